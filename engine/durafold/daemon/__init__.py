@@ -1,0 +1,1 @@
+"""The supervisor's owner: config, control socket and wiring."""

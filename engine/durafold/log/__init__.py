@@ -1,0 +1,1 @@
+"""The durable log: the store contract and the file store. No trio."""

@@ -1,0 +1,1 @@
+"""The built-in machines, a folder each: model.py is pure, effects.py holds the handlers."""

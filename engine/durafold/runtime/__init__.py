@@ -1,0 +1,1 @@
+"""The commit pipeline, effects, timers and the three front ends."""

@@ -1,0 +1,1 @@
+"""The outside world, as the built-in machines reach it."""

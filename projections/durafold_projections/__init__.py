@@ -1,0 +1,1 @@
+"""Ways to look at a durafold log, and the `durafold` command."""
