@@ -1,1 +1,93 @@
-"""An event-sourced state machine engine for things that live outside a program."""
+"""An event-sourced state machine engine for things that live outside a program.
+
+`open_engine` is for trio programs; `durafold.aio` and `durafold.blocking` have the same engine for
+asyncio and for plain ones.
+"""
+
+from typing import TYPE_CHECKING
+
+from durafold.core.codec import Upcaster
+from durafold.core.errors import (
+    AttemptFailed,
+    CommandIdReused,
+    CorruptLog,
+    DefinitionError,
+    DiskFull,
+    EngineClosed,
+    Error,
+    HistoryCompacted,
+    LimitExceeded,
+    LockTimeout,
+    LockUnusable,
+    LogMissing,
+    MachineFault,
+    OutcomeUnknown,
+    Refused,
+    StorageError,
+    UnreadableEvent,
+    UnstorableEvent,
+    UnsupportedFormat,
+    UsageError,
+    VersionConflict,
+    WaitTimeout,
+)
+from durafold.core.handlers import Handler, Retry
+from durafold.core.machine import Machine
+from durafold.core.messages import PendingEffect, Receipt, Record, Send
+from durafold.core.values import Attempt, Command, Context, Effect, Event, State, Timer, replace
+
+if TYPE_CHECKING:
+    from durafold.runtime.engine import Engine, open_engine
+else:
+
+    def __getattr__(name):
+        # Importing trio takes longer than a whole read-only command does.
+        if name in ("Engine", "open_engine"):
+            from durafold.runtime import engine
+
+            return getattr(engine, name)
+        raise AttributeError(f"module 'durafold' has no attribute {name!r}")
+
+
+__all__ = [
+    "Attempt",
+    "AttemptFailed",
+    "Command",
+    "CommandIdReused",
+    "Context",
+    "CorruptLog",
+    "DefinitionError",
+    "DiskFull",
+    "Effect",
+    "Engine",
+    "EngineClosed",
+    "Error",
+    "Event",
+    "Handler",
+    "HistoryCompacted",
+    "LimitExceeded",
+    "LockTimeout",
+    "LockUnusable",
+    "LogMissing",
+    "Machine",
+    "MachineFault",
+    "OutcomeUnknown",
+    "PendingEffect",
+    "Receipt",
+    "Record",
+    "Refused",
+    "Retry",
+    "Send",
+    "State",
+    "StorageError",
+    "Timer",
+    "UnreadableEvent",
+    "UnstorableEvent",
+    "UnsupportedFormat",
+    "Upcaster",
+    "UsageError",
+    "VersionConflict",
+    "WaitTimeout",
+    "open_engine",
+    "replace",
+]

@@ -1,0 +1,168 @@
+"""Turns a machine's values into JSON and back, upcasting old versions."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from durafold.core import limits
+from durafold.core.errors import DefinitionError, LimitExceeded, UnstorableEvent
+from durafold.core.values import Effect, Event, State, Timer, Value
+
+_encode = msgspec.json.Encoder().encode
+_encode_canonically = msgspec.json.Encoder(order="deterministic").encode
+_STRINGS_AND_SCALARS = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[^\[\]{}"]++')
+
+
+@dataclass(frozen=True)
+class Upcaster:
+    """`convert` turns the stored fields of `type` at `from_version` into those of the next."""
+
+    type: type[Event] | type[State]
+    from_version: int
+    convert: Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class Undecodable(Exception):
+    """The caller knows which stored value it was, and says so."""
+
+
+class Codec:
+    def __init__(
+        self, state: type[State], events: Iterable[type[Event]], upcasters: Iterable[Upcaster]
+    ) -> None:
+        self._events = {event.__stored_name__: event for event in events}
+        self._state = state
+        classes: list[type[Value]] = [state, *self._events.values()]
+        self._decoders = {cls: msgspec.json.Decoder(cls).decode for cls in classes}
+        self.current: dict[str, tuple[int, Callable[[Any], Any]]] = {
+            name: (cls.__stored_version__, self._decoders[cls])
+            for name, cls in self._events.items()
+        }
+        """By stored name, the present version and its decoder: the fast path of replay."""
+        self._upcasters: dict[tuple[type[Value], int], Upcaster] = {}
+        for upcaster in upcasters:
+            self._add(upcaster)
+        for cls in classes:
+            for version in range(1, cls.__stored_version__):
+                if (cls, version) not in self._upcasters:
+                    raise DefinitionError(
+                        f"{cls.__name__} is at version {cls.__stored_version__}, but nothing reads "
+                        f"version {version}: add Upcaster({cls.__name__}, {version}, convert)"
+                    )
+
+    def _add(self, upcaster: Upcaster) -> None:
+        if not isinstance(upcaster, Upcaster) or not callable(upcaster.convert):
+            raise DefinitionError(f"{upcaster!r} is not an Upcaster(type, from_version, convert)")
+        cls, version = upcaster.type, upcaster.from_version
+        name = getattr(cls, "__name__", repr(cls))
+        if cls not in self._decoders:
+            raise DefinitionError(f"an upcaster is for {name}, not for its state or an event of it")
+        if version not in range(1, cls.__stored_version__):
+            raise DefinitionError(
+                f"an upcaster reads version {version} of {name}, which is at version "
+                f"{cls.__stored_version__}: give the class a higher version="
+            )
+        if self._upcasters.setdefault((cls, version), upcaster) is not upcaster:
+            raise DefinitionError(f"two upcasters read version {version} of {name}")
+
+    def encode_event(self, event: Event) -> tuple[bytes, Event]:
+        """The event's JSON, and the event as every replay will see it."""
+        name = type(event).__name__
+        data = _checked(name, event, _encode)
+        try:
+            again: Any = self._decoders[type(event)](data)
+        except Exception as error:
+            raise UnstorableEvent(f"{name} would not be readable from the log: {error}") from None
+        if again != event:
+            field = next(
+                (f for f in event.__struct_fields__ if getattr(again, f) != getattr(event, f)), None
+            )
+            if field is None:
+                raise UnstorableEvent(f"{name} is not equal to a copy of itself: remove eq=False")
+            raise UnstorableEvent(
+                f"{name}.{field} holds a {type(getattr(event, field)).__name__} that would come "
+                f"back from the log as a different {type(getattr(again, field)).__name__}: "
+                "make the value match the annotation"
+            )
+        return data, again
+
+    def decode_event(self, name: str, version: int, data: Any) -> Event:
+        cls = self._events.get(name)
+        if cls is None:
+            raise Undecodable(
+                f"the machine has no event of that name. If its class was renamed, "
+                f'keep the stored name: class NewName(Event, name="{name}")'
+            )
+        event: Event = self._decode(cls, version, data)
+        return event
+
+    def decode_state(self, version: int, data: Any) -> Any:
+        return self._decode(self._state, version, data)
+
+    def _decode(self, cls: type[Value], version: int, data: Any) -> Any:
+        present = cls.__stored_version__
+        if not 1 <= version <= present:
+            raise Undecodable(
+                f"it was stored at version {version}, and this program knows {cls.__name__} "
+                f"up to version {present}: upgrade the program"
+            )
+        if version < present:
+            try:
+                fields = msgspec.json.decode(data)
+                for step in range(version, present):
+                    fields = self._upcasters[cls, step].convert(fields)
+                    if not isinstance(fields, dict):
+                        raise TypeError(f"it returned {type(fields).__name__}, not a dict")
+                data = _encode(fields)
+            except Exception as error:
+                raise Undecodable(
+                    f"upcasting it from version {version} failed: {type(error).__name__}: {error}"
+                ) from error
+        try:
+            return self._decoders[cls](data)
+        except Exception as error:
+            advice = (
+                "Correct its upcaster"
+                if version < present
+                else f"Give a new field a default, or give {cls.__name__} "
+                f"version={present + 1} and an Upcaster"
+            )
+            raise Undecodable(f"{error}. {advice}") from error
+
+
+def encode_effect(effect: Effect) -> bytes:
+    """An effect's fields. Of a timer's command only the name is kept."""
+    if isinstance(effect, Timer):
+        fields = {"at": effect.at, "command": effect.command.__stored_name__}
+        return _encode(fields)
+    return _checked(type(effect).__name__, effect, _encode_canonically)
+
+
+def _checked(name: str, value: Value, encode: Callable[[Any], bytes]) -> bytes:
+    try:
+        data = encode(value)
+    except RecursionError:
+        raise _too_deep(name) from None
+    except Exception as error:
+        raise UnstorableEvent(f"{name} can't be stored as JSON: {error}") from None
+    if len(data) > 2 * limits.NESTING:
+        if len(data) > limits.EVENT_BYTES:
+            raise LimitExceeded(
+                f"{name} takes {len(data):,} bytes, and the limit is {limits.EVENT_BYTES:,}: "
+                "keep the content elsewhere and store its name or digest"
+            )
+        if data.count(b"[") + data.count(b"{") > limits.NESTING:
+            brackets = _STRINGS_AND_SCALARS.sub(b"", data)
+            if max(accumulate(1 if c in b"[{" else -1 for c in brackets)) > limits.NESTING:
+                raise _too_deep(name)
+    if b"\n" in data:  # Only msgspec.Raw can do this, and a frame is one line.
+        raise UnstorableEvent(f"{name} holds raw JSON with a line break")
+    return data
+
+
+def _too_deep(name: str) -> LimitExceeded:
+    return LimitExceeded(f"{name} is nested more than {limits.NESTING} levels deep: flatten it")

@@ -1,0 +1,84 @@
+"""A handler, and how hard the engine tries it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from durafold.core import annotations
+from durafold.core.errors import DefinitionError
+from durafold.core.values import Effect, Timer
+
+
+def _require(holds: bool, name: str, value: object, wanted: str) -> None:
+    if not holds:
+        raise DefinitionError(f"{name} must be {wanted}, not {value!r}")
+
+
+def _within(value: object, low: float, high: float = math.inf) -> bool:
+    return isinstance(value, (int, float)) and math.isfinite(value) and low <= value <= high
+
+
+def _count_or_none(name: str, value: object) -> None:
+    _require(value is None or (type(value) is int and value >= 1), name, value, "1 or more")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retry:
+    """Wait `delay` seconds after a failure, `factor` times longer after each further one, up to
+    `max_delay`, less a random share of at most `jitter`. After `attempts` failures, park."""
+
+    attempts: int | None = None
+    delay: float = 0.1
+    factor: float = 2.0
+    max_delay: float = 60.0
+    jitter: float = 0.25
+
+    def __post_init__(self) -> None:
+        _count_or_none("Retry's attempts", self.attempts)
+        _require(_within(self.delay, 0), "Retry's delay", self.delay, "0 or more seconds")
+        _require(_within(self.max_delay, 0), "Retry's max_delay", self.max_delay, "0 or more")
+        _require(_within(self.factor, 1), "Retry's factor", self.factor, "1 or more")
+        _require(_within(self.jitter, 0, 1), "Retry's jitter", self.jitter, "from 0 to 1")
+
+    def backoff(self, failures: int, chance: float = 0.0) -> float | None:
+        """Seconds to wait after that many failures, or None to give up. `chance` is 0 to 1."""
+        if self.attempts is not None and failures >= self.attempts:
+            return None
+        try:
+            grown = self.delay * float(self.factor) ** (failures - 1)
+        except OverflowError:
+            grown = math.inf if self.delay else 0.0
+        return min(grown, self.max_delay) * (1 - self.jitter * chance)
+
+
+@dataclass(frozen=True)
+class Handler:
+    """A function of `(effect, attempt)` or `(effect, attempt, engine)`, with its options.
+
+    It serves the effects that its first annotation names. `timeout` bounds one attempt, in seconds.
+    `concurrency` bounds how many attempts this process runs at once; None lifts either bound.
+    """
+
+    function: Callable[..., Any]
+    _: KW_ONLY
+    retry: Retry = field(default_factory=Retry)
+    timeout: float | None = None
+    concurrency: int | None = 256
+    _effects: tuple[type[Effect], ...] = field(init=False, repr=False)
+    _takes_engine: bool = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        role = f"handler {annotations.title(self.function)}"
+        parameters, _ = annotations.signature(
+            self.function, role, "effect, attempt", "effect, attempt, engine"
+        )
+        effects = annotations.members(parameters[0], Effect, f"{role}'s first parameter")
+        if Timer in effects:
+            raise DefinitionError(f"{role} is for Timer, which the engine runs itself")
+        _require(isinstance(self.retry, Retry), f"{role}'s retry", self.retry, "a Retry")
+        bounded = self.timeout is None or (_within(self.timeout, 0) and self.timeout > 0)
+        _require(bounded, f"{role}'s timeout", self.timeout, "more than 0 seconds")
+        _count_or_none(f"{role}'s concurrency", self.concurrency)
+        object.__setattr__(self, "_effects", effects)
+        object.__setattr__(self, "_takes_engine", len(parameters) == 3)

@@ -1,0 +1,180 @@
+"""A machine: a state type and three pure functions, checked when it is defined."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from durafold.core import annotations, shapes
+from durafold.core.codec import Codec, Upcaster
+from durafold.core.errors import DefinitionError
+from durafold.core.notices import PREFIX
+from durafold.core.values import Command, Context, Effect, Event, State, Timer, Value
+
+S = TypeVar("S", bound=State)
+C = TypeVar("C", bound=Command)
+E = TypeVar("E", bound=Event)
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+
+class Machine(Generic[S, C, E]):
+    """The command, event and effect types are read from the functions' annotations.
+
+    `invariants` are functions of a state that return False or raise when it is wrong; the model
+    checker and `durafold verify` call them. `command_window` is how many of this machine's most
+    recent command ids are remembered. Raise `version` when `evolve` changes in a way that its code
+    does not show, to discard snapshots.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        state: type[S],
+        decide: Callable[[S, C, Context], Iterable[E]],
+        evolve: Callable[[S, E], S],
+        pending: Callable[[S], Iterable[Effect]] | None = None,
+        *,
+        invariants: Iterable[Callable[[S], bool | None]] = (),
+        upcasters: Iterable[Upcaster] = (),
+        command_window: int = 10_000,
+        version: int = 1,
+    ) -> None:
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise DefinitionError(
+                f"{name!r} can't name a machine: use 1 to 64 letters, digits, '_', '.' or '-'"
+            )
+        self.name = name
+        self.state = state
+        self.decide = decide
+        self.evolve = evolve
+        self.pending = pending
+        self.invariants = tuple(invariants)
+        self.upcasters = tuple(upcasters)
+        self.command_window = command_window
+        self.version = version
+        try:
+            self._check_state()
+            self.commands: tuple[type[Command], ...]
+            self.events: tuple[type[Event], ...]
+            self.commands, self.events = self._read_commands_and_events()
+            self.effects: tuple[type[Effect], ...] = self._read_effects()
+            self._codec = Codec(state, self.events, self.upcasters)
+            for invariant in self.invariants:
+                self._signature(invariant, f"invariant {annotations.title(invariant)}", "state")
+            if type(command_window) is not int or command_window < 1:
+                raise DefinitionError(f"command_window must be 1 or more, not {command_window!r}")
+        except DefinitionError as error:
+            raise DefinitionError(f"machine {name!r}: {error}") from None
+        # A state with a list or a dict in it is only ever handed out as a copy, so that code which
+        # changes it in place can't make the live state differ from the log.
+        self._copy: Callable[[S], S] = shapes.copier(state) or (lambda state: state)
+
+    def __repr__(self) -> str:
+        return f"<Machine {self.name}>"
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        from durafold.core.fingerprint import fingerprint
+
+        stored = (self.state, *self.events)
+        return fingerprint(
+            [
+                self.version,
+                self.command_window,
+                self.evolve,
+                *(upcaster.convert for upcaster in self.upcasters),
+                *map(shapes.describe, stored),
+                *map(shapes.classes_within, stored),
+            ]
+        )
+
+    def _check_state(self) -> None:
+        state = self.state
+        if not (isinstance(state, type) and issubclass(state, State)):
+            raise DefinitionError(f"its state must be a subclass of durafold.State, not {state!r}")
+        shapes.check_storable(state)
+        try:
+            initial = state()
+        except Exception as error:
+            raise DefinitionError(
+                f"{state.__name__}() must give the initial state, so every field needs a default: "
+                f"{error}"
+            ) from None
+        try:
+            msgspec.json.decode(msgspec.json.encode(initial), type=state)
+        except (TypeError, msgspec.MsgspecError) as error:
+            raise DefinitionError(f"a default of {state.__name__} is wrong: {error}") from None
+
+    def _signature(self, function: Any, role: str, shape: str) -> tuple[list[Any], Any]:
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise DefinitionError(f"{role} must be pure, not async: I/O belongs in a handler")
+        parameters, result = annotations.signature(function, role, shape)
+        first = parameters[0]
+        if isinstance(first, type) and issubclass(first, Value):
+            if not issubclass(self.state, first):
+                raise DefinitionError(
+                    f"{role} takes a {first.__name__} first, but the state is {self.state.__name__}"
+                )
+        return parameters, result
+
+    def _read_commands_and_events(
+        self,
+    ) -> tuple[tuple[type[Command], ...], tuple[type[Event], ...]]:
+        (_, command, _), decided = self._signature(self.decide, "decide", "state, command, ctx")
+        (_, event), _ = self._signature(self.evolve, "evolve", "state, event")
+        commands = annotations.members(command, Command, "decide's second parameter")
+        events = annotations.members(event, Event, "evolve's second parameter")
+        if annotations.is_stated(decided):
+            for cls in annotations.members(decided, Value, "decide's result"):
+                if cls is not Event and cls not in events:
+                    raise DefinitionError(
+                        f"decide may return {cls.__name__}, which evolve does not take"
+                    )
+        _check_names(commands)
+        _check_names(events)
+        for cls in events:
+            shapes.check_storable(cls)
+        return commands, events
+
+    def _read_effects(self) -> tuple[type[Effect], ...]:
+        if self.pending is None:
+            return ()
+        _, result = self._signature(self.pending, "pending", "state")
+        effects = annotations.members(result, Effect, "pending's result")
+        _check_names(effects)
+        for cls in effects:
+            if cls is not Timer:
+                if issubclass(cls, Timer) or cls.__stored_name__ == "Timer":
+                    raise DefinitionError(f"{cls.__name__} stands in for durafold.Timer: use that")
+                shapes.check_storable(cls)
+                shapes.check_hashable(cls)
+        try:
+            owed = list(self.pending(self.state()))
+        except Exception as error:
+            raise DefinitionError(f"pending fails on the initial state: {error!r}") from None
+        if owed:
+            raise DefinitionError(
+                f"pending gives {owed[0]!r} for the initial state, which every unused key is in: "
+                "an effect needs an event first"
+            )
+        return effects
+
+
+def _check_names(classes: Iterable[type[Value]]) -> None:
+    taken: dict[str, type[Value]] = {}
+    for cls in classes:
+        name = cls.__stored_name__
+        if name.startswith(PREFIX):
+            raise DefinitionError(f"{cls.__name__}: names that start with {PREFIX!r} are reserved")
+        if taken.setdefault(name, cls) is not cls:
+            raise DefinitionError(
+                f"{taken[name].__qualname__} and {cls.__qualname__} are both stored as {name!r}: "
+                "give one of them another name="
+            )
+
+
+AnyMachine = Machine[Any, Any, Any]

@@ -1,0 +1,65 @@
+"""What goes into an engine and what comes out of it."""
+
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from durafold.core.machine import AnyMachine
+from durafold.core.values import Command, Event
+
+S = TypeVar("S", covariant=True)
+
+
+class Send(msgspec.Struct, frozen=True):
+    """One command of an atomic `send_all`."""
+
+    machine: AnyMachine
+    key: str
+    command: Command
+    expected_version: int | None = None
+
+
+class Receipt(msgspec.Struct, Generic[S], frozen=True):
+    """The durable result of a command."""
+
+    events: tuple[Event, ...]
+    state: S
+    version: int
+    """How many events the instance has had."""
+    duplicate: bool = False
+    """Whether this is the remembered result of an earlier command with the same `command_id`."""
+
+
+class Record(msgspec.Struct, frozen=True):
+    """An event, with its place in the log."""
+
+    seq: int
+    at: float
+    machine: str
+    key: str
+    type: str
+    """The stored name."""
+    event: Event | None
+    """None for a machine that is not loaded."""
+    data: dict[str, Any]
+    """The fields as they are stored."""
+    command: str = ""
+    """The name of the command that led to it."""
+    cause: str = ""
+    """Who sent that command: the sender's `cause`, or `effect:` and an idempotency key."""
+
+
+class PendingEffect(msgspec.Struct, frozen=True):
+    """An effect as the log knows it."""
+
+    machine: str
+    key: str
+    effect: str
+    """The stored name."""
+    data: dict[str, Any]
+    idempotency_key: str
+    failures: int
+    error: str
+    """Why the last attempt failed."""
+    retry_at: float | None
+    parked: bool

@@ -1,0 +1,45 @@
+"""Events that the engine writes about an instance. They never reach `evolve`."""
+
+from durafold.core.values import Event
+
+PREFIX = "durafold."
+
+
+class EffectFailed(Event, name="durafold.EffectFailed"):
+    """An attempt failed; the next starts at `retry_at`."""
+
+    effect: str
+    idempotency_key: str
+    attempt: int
+    error: str
+    retry_at: float
+
+
+class EffectParked(Event, name="durafold.EffectParked"):
+    """An attempt failed and was the last; the effect waits for `retry`."""
+
+    effect: str
+    idempotency_key: str
+    attempt: int
+    error: str
+
+
+class EffectResumed(Event, name="durafold.EffectResumed"):
+    """`retry` was called: the effect runs now, and its retry policy starts over."""
+
+    effect: str
+    idempotency_key: str
+
+
+class EffectsChanged(Event, name="durafold.EffectsChanged"):
+    """A new version of `pending` wants other effects for the same state."""
+
+
+class CommandIgnored(Event, name="durafold.CommandIgnored"):
+    """A command with a `command_id` led to no event. A repeat must not lead to one either."""
+
+
+NOTICES: dict[str, type[Event]] = {
+    notice.__stored_name__: notice
+    for notice in (EffectFailed, EffectParked, EffectResumed, EffectsChanged, CommandIgnored)
+}

@@ -1,0 +1,71 @@
+"""The entry point: finds the verb, loads only that, and turns errors into exit statuses."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from durafold import CorruptLog, DefinitionError, Error, UnreadableEvent, UsageError
+from durafold_projections.render.text import plain
+
+# Verb -> the module of this package that has a click command of that name.
+VERBS = {
+    "tail": "tail",
+    "replay": "replay",
+}
+
+
+class _Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in VERBS:
+            import difflib
+
+            near = difflib.get_close_matches(cmd_name, VERBS, n=1)
+            if near and not ctx.resilient_parsing:
+                ctx.fail(f"No such command {cmd_name!r}. Did you mean {near[0]!r}?")
+            return None
+        module = importlib.import_module(f"{__package__}.{VERBS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+
+@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="durafold")
+def durafold() -> None:
+    """Supervise processes from an fsynced event log, and look into any durafold log."""
+
+
+def _exit_status(error: Error) -> int:
+    if isinstance(error, (CorruptLog, UnreadableEvent)):
+        return 3
+    return 2 if isinstance(error, (UsageError, DefinitionError)) else 1
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo("durafold: " + "\n".join(map(plain, message.split("\n"))), err=True)
+    sys.exit(status)
+
+
+def main() -> None:
+    try:
+        status = durafold.main(prog_name="durafold", standalone_mode=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        status = 128 + signal.SIGINT
+    except Error as error:
+        _fail(str(error), _exit_status(error))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+    sys.exit(status if isinstance(status, int) else 0)
