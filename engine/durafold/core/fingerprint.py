@@ -10,6 +10,7 @@ import functools
 import hashlib
 import sys
 import types
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -21,15 +22,15 @@ _TRUSTED = sys.stdlib_module_names | {"msgspec"}
 def fingerprint(roots: Iterable[object]) -> str:
     digest = hashlib.blake2b(sys.implementation.cache_tag.encode(), digest_size=16)
     seen: dict[int, object] = {}  # Holds each object, so that its id is not reused.
-    stack = list(roots)
-    while stack and len(seen) < _MOST_OBJECTS:
-        thing = stack.pop()
+    queue = deque(roots)  # Breadth first, so that the bound cuts off the most distant code.
+    while queue and len(seen) < _MOST_OBJECTS:
+        thing = queue.popleft()
         if isinstance(thing, _SCALARS):
             digest.update(ascii(thing).encode() + b"\0")
         elif id(thing) not in seen:
             seen[id(thing)] = thing
             digest.update(type(thing).__name__.encode() + b"\0")
-            stack.extend(_parts(thing))
+            queue.extend(_parts(thing))
     return digest.hexdigest()
 
 
@@ -111,8 +112,7 @@ def _class_parts(cls: type) -> Iterator[object]:
     for name, value in vars(cls).items():
         if isinstance(value, enum.Enum):
             yield from (name, value.value)
-        elif name.startswith("__annotat"):
+        elif name.startswith(("__annotat", "__module__", "__doc__", "__firstlineno__")):
             continue
         elif not name.startswith("_") or isinstance(value, (types.FunctionType, int, str)):
-            if name not in ("__module__", "__doc__", "__firstlineno__"):
-                yield from (name, value)
+            yield from (name, value)

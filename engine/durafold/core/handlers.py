@@ -58,6 +58,7 @@ class Handler:
 
     It serves the effects that its first annotation names. `timeout` bounds one attempt, in seconds.
     `concurrency` bounds how many attempts this process runs at once; None lifts either bound.
+    With `trio=True`, an async function runs under trio whichever front end was opened.
     """
 
     function: Callable[..., Any]
@@ -65,6 +66,7 @@ class Handler:
     retry: Retry = field(default_factory=Retry)
     timeout: float | None = None
     concurrency: int | None = 256
+    trio: bool = False
     _effects: tuple[type[Effect], ...] = field(init=False, repr=False)
     _takes_engine: bool = field(init=False, repr=False)
 

@@ -114,11 +114,11 @@ class Machine(Generic[S, C, E]):
             raise DefinitionError(f"{role} must be pure, not async: I/O belongs in a handler")
         parameters, result = annotations.signature(function, role, shape)
         first = parameters[0]
-        if isinstance(first, type) and issubclass(first, Value):
-            if not issubclass(self.state, first):
-                raise DefinitionError(
-                    f"{role} takes a {first.__name__} first, but the state is {self.state.__name__}"
-                )
+        ours = isinstance(first, type) and issubclass(first, Value)
+        if ours and not issubclass(self.state, first):
+            raise DefinitionError(
+                f"{role} takes a {first.__name__} first, but the state is {self.state.__name__}"
+            )
         return parameters, result
 
     def _read_commands_and_events(

@@ -1,0 +1,179 @@
+"""The system calls of the file log: the seam at which a simulated disk replaces the real one."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import sys
+from collections.abc import Iterator
+from typing import Protocol
+
+from durafold.core.errors import DiskFull, StorageError
+
+
+class Stat(Protocol):
+    @property
+    def st_ino(self) -> int: ...
+    @property
+    def st_size(self) -> int: ...
+    @property
+    def st_mode(self) -> int: ...
+
+
+# A forked child shares its parent's flocks for as long as it keeps their descriptors.
+_descriptors: set[int] = set()
+
+
+def _close_in_child() -> None:
+    while _descriptors:
+        with contextlib.suppress(OSError):
+            os.close(_descriptors.pop())
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+class Disk:
+    def open(self, path: str, flags: int) -> int:
+        # O_NONBLOCK, or a FIFO in place of one of our files would make this wait forever.
+        fd = os.open(path, flags | os.O_NONBLOCK, 0o600)
+        _descriptors.add(fd)
+        return fd
+
+    def close(self, fd: int) -> None:
+        if fd in _descriptors:
+            _descriptors.remove(fd)
+            os.close(fd)
+
+    def read(self, fd: int, size: int, offset: int) -> bytes:
+        return os.pread(fd, size, offset)
+
+    def write(self, fd: int, data: bytes | memoryview, offset: int) -> int:
+        """May write less than all."""
+        return os.pwrite(fd, data, offset)
+
+    def truncate(self, fd: int, size: int) -> None:
+        os.ftruncate(fd, size)
+
+    def sync(self, fd: int) -> None:
+        if sys.platform == "darwin":
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+        else:
+            os.fdatasync(fd)
+
+    def sync_folder(self, path: str) -> None:
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+    def stat(self, file: str | int) -> Stat:
+        return os.stat(file)
+
+    def list(self, folder: str) -> list[str]:
+        return os.listdir(folder)
+
+    def make_folder(self, path: str) -> None:
+        os.mkdir(path, 0o700)
+
+    def rename(self, source: str, target: str) -> None:
+        os.rename(source, target)
+
+    def remove(self, path: str) -> None:
+        os.unlink(path)
+
+    def try_lock(self, fd: int, shared: bool = False) -> bool:
+        try:
+            fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def unlock(self, fd: int) -> None:
+        if fd in _descriptors:
+            fcntl.flock(fd, fcntl.LOCK_UN)
+
+    def lock_holder(self, fd: int) -> str | None:
+        """The process that has an flock on this file, where the kernel tells."""
+        found = os.fstat(fd)
+        device = f"{os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x}:"
+        with contextlib.suppress(OSError, ValueError), open("/proc/locks") as table:
+            rows = [row.split() for row in table]
+            held = [r for r in rows if r[1] == "FLOCK" and r[5].endswith(f":{found.st_ino}")]
+            # Stacked file systems report another device there than in stat.
+            for row in sorted(held, key=lambda row: not row[5].startswith(device)):
+                return _describe_process(int(row[4]))
+        return None
+
+
+def _describe_process(pid: int) -> str:
+    """Names the program but not its arguments, which may be secret."""
+    try:
+        with open(f"/proc/{pid}/stat", errors="replace") as file:
+            name, _, rest = file.read().partition("(")[2].rpartition(") ")
+    except OSError:
+        return f"process {pid}"
+    return f"process {pid} ({name}{', stopped' if rest[:1] in 'Tt' else ''})"
+
+
+@contextlib.contextmanager
+def opened(disk: Disk, path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
+    fd = disk.open(path, flags)
+    try:
+        yield fd
+    finally:
+        disk.close(fd)
+
+
+def read_file(disk: Disk, path: str, offset: int = 0, size: int | None = None) -> bytes:
+    """`size` bytes from `offset`, or fewer only where the file ends."""
+    fd = disk.open(path, os.O_RDONLY)
+    try:
+        if size is None:
+            size = max(0, disk.stat(fd).st_size - offset)
+        data = disk.read(fd, size, offset)
+        while len(data) < size and (more := disk.read(fd, size - len(data), offset + len(data))):
+            data += more
+        return data
+    finally:
+        disk.close(fd)
+
+
+def write_all(disk: Disk, fd: int, data: bytes, offset: int) -> None:
+    done = disk.write(fd, data, offset)
+    while done < len(data):
+        done += disk.write(fd, memoryview(data)[done:], offset + done)
+
+
+def install(disk: Disk, path: str, data: bytes) -> None:
+    """Put a whole file at `path`, durably. A crash leaves either it or what was there before."""
+    draft = path + ".tmp"
+    try:
+        with opened(disk, draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
+            write_all(disk, fd, data, 0)
+            disk.sync(fd)
+        disk.rename(draft, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            disk.remove(draft)
+        raise
+    disk.sync_folder(os.path.dirname(path))
+
+
+def make_folders(disk: Disk, path: str) -> None:
+    try:
+        disk.make_folder(path)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:
+        make_folders(disk, os.path.dirname(path))
+        with contextlib.suppress(FileExistsError):
+            disk.make_folder(path)
+
+
+def storage_error(error: OSError, doing: str) -> StorageError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return DiskFull(f"can't {doing}: the disk is full. Free some space and try again")
+    where = f" ({error.filename})" if error.filename and error.filename not in doing else ""
+    return StorageError(f"can't {doing}: {error.strerror or error}{where}")

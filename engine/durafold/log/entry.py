@@ -1,0 +1,52 @@
+"""One event as every store keeps it."""
+
+import zlib
+
+import msgspec
+from msgspec import Raw, Struct
+
+
+class Opened(Struct, frozen=True, gc=False):
+    """An effect that entered `pending`."""
+
+    id: str
+    """Its idempotency key."""
+    effect: str
+    data: Raw
+
+
+class Entry(Struct, omit_defaults=True, gc=False):
+    seq: int
+    at: int
+    """Microseconds since the epoch."""
+    machine: str
+    key: str
+    type: str
+    data: Raw
+    v: int = 1
+    """The version of `type` that `data` has."""
+    command: str = ""
+    cause: str = ""
+    command_id: str = ""
+    commit: int = 0
+    """The `seq` of the first entry of its commit; 0 on that entry itself."""
+    part: int = 0
+    """Which command of a `send_all` led to it."""
+    opened: tuple[Opened, ...] = ()
+    closed: tuple[str, ...] = ()
+    """The idempotency keys of the effects that left `pending`."""
+
+    def anchor(self) -> int:
+        """Tells this entry from the one at the same `seq` in a copy of the log that diverged."""
+        return zlib.crc32(msgspec.json.encode(self))
+
+    def continues(self, previous: "Entry") -> bool:
+        """Whether the same call of `decide` gave this entry and the one before it."""
+        return self.commit != 0 and self.part == previous.part
+
+
+class Base(Struct, frozen=True):
+    """What compaction leaves in place of the events up to `seq`. It is data, not a cache."""
+
+    seq: int
+    machines: dict[str, Raw]

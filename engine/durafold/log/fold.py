@@ -1,0 +1,258 @@
+"""Folds entries into states, pending effects and remembered receipts.
+
+Replay, catching up with other processes and applying one's own commits all go through `apply`, so
+the live state can't differ from a replayed one.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from durafold.core import notices
+from durafold.core.codec import Undecodable
+from durafold.core.errors import DefinitionError, MachineFault, UnreadableEvent, UsageError
+from durafold.core.machine import AnyMachine, Machine
+from durafold.core.messages import PendingEffect, Record
+from durafold.core.values import Event, State
+from durafold.log.entry import Entry
+
+S = TypeVar("S", bound=State)
+
+
+class Owed(Struct, frozen=True, omit_defaults=True):
+    """A pending effect."""
+
+    effect: str
+    data: Raw
+    failures: int = 0
+    forgiven: int = 0
+    """The failures before the last `retry`, which the retry policy does not count."""
+    error: str = ""
+    retry_at: float | None = None
+    parked: bool = False
+
+
+class Instance(Struct, array_like=True):
+    state: Any
+    version: int = 0
+    owed: dict[str, Owed] | None = None
+    """By idempotency key."""
+
+
+class Outcome(Struct, array_like=True):
+    """What one command with a `command_id` led to."""
+
+    part: int
+    events: list[tuple[int, str, int, Raw]]
+    """The `seq`, stored name, version and fields of each."""
+    state: Any
+    version: int
+
+
+class Remembered(Struct, array_like=True):
+    commit: int
+    outcomes: list[Outcome]
+
+
+class Table:
+    """All that is known of one machine's instances."""
+
+    __slots__ = ("instances", "machine", "receipts", "seq")
+
+    def __init__(self, machine: AnyMachine | None) -> None:
+        self.machine = machine
+        self.instances: dict[str, Instance] = {}
+        self.receipts: OrderedDict[tuple[str, str], Remembered] = OrderedDict()
+        """By key and command id, oldest first."""
+        self.seq = 0
+        """The entries up to here came in a snapshot, and are skipped."""
+
+
+class Fold:
+    """With `every_effect`, the pending effects of machines that are not given are followed too."""
+
+    def __init__(self, machines: Iterable[AnyMachine], every_effect: bool = False) -> None:
+        self.tables: dict[str, Table] = {}
+        self.every_effect = every_effect
+        self.seq = 0
+        self.last: Entry | None = None
+        for machine in machines:
+            if not isinstance(machine, Machine):
+                raise UsageError(f"{machine!r} is not a durafold.Machine")
+            if self.tables.setdefault(machine.name, Table(machine)).machine is not machine:
+                raise DefinitionError(f"two machines are both named {machine.name!r}")
+
+    def table(self, machine: AnyMachine) -> Table:
+        table = self.tables.get(getattr(machine, "name", ""))
+        if table is None or table.machine is not machine:
+            raise UsageError(
+                f"{machine!r} is not one of the machines that this log was opened with"
+            )
+        return table
+
+    def state(self, machine: Machine[S, Any, Any], key: str) -> S:
+        instance = self.table(machine).instances.get(key)
+        return machine.state() if instance is None else machine._copy(instance.state)
+
+    def states(self, machine: Machine[S, Any, Any]) -> dict[str, S]:
+        instances = self.table(machine).instances
+        return {key: machine._copy(it.state) for key, it in instances.items() if it.version}
+
+    def owing(self) -> Iterator[tuple[str, str, dict[str, Owed]]]:
+        for name, table in self.tables.items():
+            for key, instance in table.instances.items():
+                if instance.owed:
+                    yield name, key, instance.owed
+
+    def pending_effects(self) -> list[PendingEffect]:
+        return [
+            describe(machine, key, idempotency_key, owed)
+            for machine, key, every in self.owing()
+            for idempotency_key, owed in every.items()
+        ]
+
+    def apply(self, entries: list[Entry]) -> None:
+        name = None
+        # Locals, looked up again only when the machine changes: this loop is all of replay.
+        for entry in entries:
+            if entry.machine != name:
+                name = entry.machine
+                table = self.tables.get(name)
+                if table is None and self.every_effect:
+                    table = self.tables[name] = Table(None)
+                if table is not None:
+                    instances, machine, known = table.instances, table.machine, table.seq
+                    decoders = machine._codec.current if machine else {}
+            if table is None or entry.seq <= known:
+                continue
+            instance = instances.get(entry.key)
+            if instance is None:
+                instance = instances[entry.key] = Instance(machine.state() if machine else None)
+            if entry.type not in decoders and entry.type.startswith(notices.PREFIX):
+                note(instance, entry)
+            elif machine is not None:
+                try:
+                    version, decode = decoders[entry.type]
+                    event = decode(entry.data) if version == entry.v else None
+                except Exception:
+                    event = None
+                if event is None:
+                    event = decode_event(machine, entry.seq, entry.type, entry.v, entry.data)
+                try:
+                    state = machine.evolve(instance.state, event)
+                    if type(state) is not machine.state:
+                        raise wrong_result(machine, state)
+                except Exception as error:
+                    raise MachineFault(
+                        f"evolve of {name} {entry.key!r} failed on event {entry.seq} "
+                        f"({entry.type}): {type(error).__name__}: {error}"
+                    ) from error
+                instance.state = state
+                instance.version += 1
+            if entry.opened or entry.closed:
+                settle(instance, entry)
+            if entry.command_id and machine is not None:
+                _remember(table, machine, instance, entry)
+        self.last = entries[-1]
+        self.seq = self.last.seq
+
+    def record(self, entry: Entry) -> Record:
+        table = self.tables.get(entry.machine)
+        event = None
+        if entry.type.startswith(notices.PREFIX):
+            event = _decode_notice(entry)
+        elif table is not None and table.machine is not None:
+            event = decode_event(table.machine, entry.seq, entry.type, entry.v, entry.data)
+        data = msgspec.json.decode(entry.data)
+        return Record(
+            entry.seq,
+            entry.at / 1e6,
+            entry.machine,
+            entry.key,
+            entry.type,
+            event,
+            data,
+            entry.command,
+            entry.cause,
+        )
+
+
+def wrong_result(machine: AnyMachine, result: object) -> TypeError:
+    hint = ": is a case missing?" if result is None else ""
+    kind = "None" if result is None else f"a {type(result).__name__}"
+    return TypeError(f"it returned {kind}, not a {machine.state.__name__}{hint}")
+
+
+def decode_event(machine: AnyMachine, seq: int, name: str, version: int, data: Raw) -> Event:
+    try:
+        return machine._codec.decode_event(name, version, data)
+    except Undecodable as error:
+        raise UnreadableEvent(seq, name, f"in machine {machine.name}, {error}") from error
+
+
+def _decode_notice(entry: Entry) -> Event:
+    try:
+        return msgspec.json.decode(entry.data, type=notices.NOTICES[entry.type])
+    except (KeyError, msgspec.DecodeError):
+        raise UnreadableEvent(entry.seq, entry.type, "a later durafold wrote it: upgrade") from None
+
+
+def describe(machine: str, key: str, idempotency_key: str, owed: Owed) -> PendingEffect:
+    return PendingEffect(
+        machine,
+        key,
+        owed.effect,
+        msgspec.json.decode(owed.data),
+        idempotency_key,
+        owed.failures,
+        owed.error,
+        owed.retry_at,
+        owed.parked,
+    )
+
+
+def settle(instance: Instance, entry: Entry) -> None:
+    """Follow the effects that left and entered `pending`."""
+    owed = instance.owed or {}
+    for idempotency_key in entry.closed:
+        owed.pop(idempotency_key, None)
+    for effect in entry.opened:
+        # A copy, since a Raw keeps alive the whole chunk that it was read from.
+        owed[effect.id] = Owed(effect.effect, effect.data.copy())
+    instance.owed = owed or None
+
+
+def note(instance: Instance, entry: Entry) -> None:
+    """Follow one of the engine's own events."""
+    notice = _decode_notice(entry)
+    idempotency_key = getattr(notice, "idempotency_key", "")
+    if not instance.owed or (owed := instance.owed.get(idempotency_key)) is None:
+        return
+    match notice:
+        case notices.EffectFailed(attempt=attempt, error=error, retry_at=retry_at):
+            owed = replace(owed, failures=attempt, error=error, retry_at=retry_at)
+        case notices.EffectParked(attempt=attempt, error=error):
+            owed = replace(owed, failures=attempt, error=error, retry_at=None, parked=True)
+        case notices.EffectResumed():
+            owed = replace(owed, forgiven=owed.failures, retry_at=None, parked=False)
+    instance.owed[idempotency_key] = owed
+
+
+def _remember(table: Table, machine: AnyMachine, instance: Instance, entry: Entry) -> None:
+    name, commit = (entry.key, entry.command_id), entry.commit or entry.seq
+    remembered = table.receipts.get(name)
+    if remembered is None or remembered.commit != commit:
+        table.receipts.pop(name, None)
+        remembered = table.receipts[name] = Remembered(commit, [])
+        if len(table.receipts) > machine.command_window:
+            table.receipts.popitem(last=False)
+    if not remembered.outcomes or remembered.outcomes[-1].part != entry.part:
+        remembered.outcomes.append(Outcome(entry.part, [], None, 0))
+    outcome = remembered.outcomes[-1]
+    outcome.state, outcome.version = machine._copy(instance.state), instance.version
+    if not entry.type.startswith(notices.PREFIX):
+        outcome.events.append((entry.seq, entry.type, entry.v, entry.data.copy()))

@@ -1,0 +1,80 @@
+"""The contract between the engine and a place that keeps a log.
+
+No method waits for another process: where one is in the way it says so, and the caller decides how
+long to keep trying. A store is used by one thread at a time; its readers are independent of it.
+"""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from durafold.log.entry import Base, Entry
+
+
+class Reader(Protocol):
+    caught_up: bool
+    """False if the last `chunks` had to stop short because a writer held the lock."""
+
+    def chunks(self) -> Iterator[list[Entry]]:
+        """The durable entries not given yet, without gaps. No list is empty or splits a commit,
+        except where the reader was asked to start inside one."""
+
+
+class Source(Protocol):
+    """A log that is only read. Nothing here changes it."""
+
+    def identity(self) -> str: ...
+
+    def first_seq(self) -> int:
+        """The first event that compaction has kept."""
+
+    def base(self) -> Base | None: ...
+
+    def reader(self, after: int) -> Reader: ...
+
+    def load_snapshot(self, machine: str) -> bytes | None: ...
+
+
+class Claim(Protocol):
+    """The right to run one shard's effects. It ends with the process that holds it."""
+
+    def valid(self) -> bool: ...
+
+    def release(self) -> None: ...
+
+
+class Store(Source, Protocol):
+    def prepare(self) -> bool:
+        """Create the log if there is none. False if the lock is needed and busy."""
+
+    def cursor(self, after: int) -> Reader:
+        """The reader at whose end `append` writes. It completes what dead writers left, and
+        under the lock it always catches up. It replaces the cursor before it."""
+
+    def try_lock(self) -> bool:
+        """After False, the caller has a place in line until it succeeds or calls `unlock`."""
+
+    def unlock(self) -> None: ...
+
+    def holder(self) -> str:
+        """Who has the lock, for an error message."""
+
+    def append(self, entries: list[Entry]) -> None:
+        """Under the lock, with the cursor caught up: make all of `entries` durable, or none.
+
+        StorageError means none. After OutcomeUnknown the store must be opened anew."""
+
+    def claim(self, machine: str, shard: int) -> Claim | None: ...
+
+    def save_snapshot(self, machine: str, data: bytes) -> None:
+        """May be called from any thread."""
+
+    def outgrown(self, limit: int) -> bool:
+        """Whether the history is about to pass `limit` bytes. Cheap when nothing has changed."""
+
+    def compaction_point(self, keep_bytes: int) -> int:
+        """Under the lock: a `seq` that `compact` accepts and that leaves at most that much."""
+
+    def compact(self, base: Base) -> None:
+        """Under the lock: keep `base` in place of the events up to it."""
+
+    def close(self) -> None: ...
