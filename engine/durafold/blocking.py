@@ -1,0 +1,6 @@
+"""durafold for programs without an event loop: `with durafold.blocking.open_engine(...)`."""
+
+from durafold.runtime.background import open_blocking as open_engine
+from durafold.runtime.blocking import Engine
+
+__all__ = ["Engine", "open_engine"]

@@ -1,0 +1,214 @@
+"""The front end for asyncio programs. Async handlers run as tasks of the caller's loop."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any, TypeVar
+
+from durafold.core.machine import AnyMachine, Machine
+from durafold.core.messages import PendingEffect, Receipt, Record, Send
+from durafold.core.values import Command, State
+from durafold.log.reading import Location
+from durafold.runtime import blocking
+from durafold.runtime.background import Background
+from durafold.runtime.feed import Feed
+from durafold.runtime.front import Front
+from durafold.runtime.handlers import Deliver
+from durafold.runtime.ledger import Request
+from durafold.runtime.wiring import LOCK_TIMEOUT, Handlers, Options, Runtime
+
+S = TypeVar("S", bound=State)
+C = TypeVar("C", bound=Command)
+
+
+def _soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
+    with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody is waiting.
+        loop.call_soon_threadsafe(callback, *args)
+
+
+def _resolve(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+class Engine(Front):
+    """`durafold.Engine`, for asyncio."""
+
+    def __init__(self, runtime: Runtime, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(runtime)
+        self._loop = loop
+        self._gathered: dict[Request, asyncio.Future[None]] = {}
+
+    async def send(
+        self,
+        machine: Machine[S, C, Any],
+        key: str,
+        command: C,
+        *,
+        command_id: str | None = None,
+        expected_version: int | None = None,
+        cause: str = "",
+    ) -> Receipt[S]:
+        """Decide a command, and return once its events are on disk.
+
+        If this call is cancelled, the command may or may not have been committed.
+        """
+        sends = (Send(machine, key, command, expected_version),)
+        receipt: Receipt[S] = (await self._call(self._send_request(sends, command_id, cause)))[0]
+        return receipt
+
+    async def send_all(
+        self, sends: Iterable[Send], *, command_id: str | None = None, cause: str = ""
+    ) -> list[Receipt[Any]]:
+        """Commit all of these commands, in order, or none."""
+        request = self._send_request(sends, command_id, cause)
+        receipts: list[Receipt[Any]] = await self._call(request)
+        return receipts
+
+    async def wait(
+        self,
+        machine: Machine[S, Any, Any],
+        key: str,
+        predicate: Callable[[S], object],
+        *,
+        timeout: float | None = None,
+    ) -> S:
+        """The first durable state, from the present one on, for which `predicate` holds."""
+        seconds, changed = self._prepare_wait(machine, key, timeout), asyncio.Event()
+        deadline = None if seconds == float("inf") else self._loop.time() + seconds
+        wake = functools.partial(_soon, self._loop, changed.set)
+        with self._view.watching(machine, key, wake) as watch:
+            while (found := watch.first(predicate)) is None:
+                try:
+                    async with asyncio.timeout_at(deadline):
+                        await changed.wait()
+                except TimeoutError:
+                    raise self._wait_timeout(machine, key, seconds) from None
+                changed.clear()
+        state: S = found
+        return state
+
+    def subscribe(
+        self, after: int = 0, *, machine: AnyMachine | None = None, key: str | None = None
+    ) -> AsyncIterator[Record]:
+        """The durable events whose `seq` is above `after`, then new ones, until closing."""
+        return _Subscription(self._feed(after, machine, key), self._loop)
+
+    async def retry(
+        self, machine: AnyMachine | None = None, key: str | None = None, *, cause: str = ""
+    ) -> list[PendingEffect]:
+        """Run the parked and the backing-off effects now. Returns them as they were."""
+        resumed: list[PendingEffect] = await self._call(self._retry_request(machine, key, cause))
+        return resumed
+
+    async def compact(self, keep_bytes: int = 0) -> int:
+        """Fold all but the newest `keep_bytes` of history into a base snapshot, and delete it."""
+        return await asyncio.to_thread(blocking.Engine(self._runtime).compact, keep_bytes)
+
+    async def _call(self, request: Request) -> Any:
+        self._ledger.check_open()
+        loop = asyncio.get_running_loop()
+        done = loop.create_future()
+        if loop is not self._loop:
+            request.notify = functools.partial(_soon, loop, _resolve, done)
+            self._runtime.pipeline.submit([request])
+        else:
+            if not self._gathered:
+                loop.call_soon(self._commit_gathered)
+            self._gathered[request] = done
+        try:
+            await done
+        finally:
+            request.withdrawn = True  # If we were cancelled, and it is not too late.
+        return request.unwrap()
+
+    def _commit_gathered(self) -> None:
+        """All that this turn of the loop sent shares one fsync."""
+        gathered, self._gathered = self._gathered, {}
+        requests = [request for request, done in gathered.items() if not done.cancelled()]
+        pipeline = self._runtime.pipeline
+        try:
+            if requests and self._ledger.quick:
+                pipeline.commit_here(requests)
+        finally:
+            left = []
+            for request in requests:
+                if request.settled:
+                    _resolve(gathered[request])
+                else:
+                    request.notify = functools.partial(
+                        _soon, self._loop, _resolve, gathered[request]
+                    )
+                    left.append(request)
+            if left:
+                pipeline.submit(left)
+
+
+class _Subscription:
+    def __init__(self, feed: Feed, loop: asyncio.AbstractEventLoop) -> None:
+        self._feed = feed
+        self._changed = asyncio.Event()
+        self._wake = functools.partial(_soon, loop, self._changed.set)
+
+    def __aiter__(self) -> "_Subscription":
+        return self
+
+    async def __anext__(self) -> Record:
+        await asyncio.sleep(0)
+        while not self._feed.finished:
+            self._changed.clear()
+            if (record := self._feed.take(self._wake)) is not None:
+                return record
+            await self._changed.wait()
+        raise StopAsyncIteration
+
+
+def _spawn_task(
+    loop: asyncio.AbstractEventLoop, call: Callable[[], Any], deliver: Deliver
+) -> Callable[[], None]:
+    tasks: list[asyncio.Task[Any]] = []
+
+    async def run() -> Any:
+        return await call()
+
+    def report(task: "asyncio.Task[Any]") -> None:
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        deliver(None if error else task.result(), error)
+
+    def start() -> None:
+        tasks.append(loop.create_task(run(), name="durafold handler"))
+        tasks[0].add_done_callback(report)
+
+    loop.call_soon_threadsafe(start)
+    return lambda: _soon(loop, lambda: tasks[0].cancel())
+
+
+@contextlib.asynccontextmanager
+async def open_engine(
+    location: Location,
+    machines: Iterable[AnyMachine],
+    *,
+    handlers: Handlers = (),
+    lock_timeout: float = LOCK_TIMEOUT,
+    history_limit: int | None = None,
+) -> AsyncIterator[Engine]:
+    """`durafold.open_engine` for asyncio."""
+    loop = asyncio.get_running_loop()
+    options = Options(
+        location, machines, handlers, lock_timeout, history_limit, front_end="asyncio"
+    )
+    options.spawners["asyncio"] = functools.partial(_spawn_task, loop)
+    engines: list[Engine] = []
+
+    def attach(runtime: Runtime) -> None:
+        engines.append(Engine(runtime, loop))
+        runtime.attempts.engines["asyncio"] = engines[0]
+
+    background = Background(options, attach)
+    try:
+        await asyncio.wrap_future(background.opened)
+        yield engines[0]
+    finally:
+        if background.stop():
+            await asyncio.wrap_future(background.closed)

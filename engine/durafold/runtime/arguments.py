@@ -1,0 +1,61 @@
+"""Checks what callers pass, before it can reach a batch that others share."""
+
+import math
+from collections.abc import Iterable
+
+from durafold.core import limits
+from durafold.core.errors import LimitExceeded, UsageError
+from durafold.core.messages import Send
+from durafold.log.fold import Fold
+
+
+def check_name(what: str, text: object, may_be_empty: bool = False) -> str:
+    if not isinstance(text, str):
+        raise UsageError(f"{what} must be a str, not {type(text).__name__}")
+    if not (text or may_be_empty):
+        raise UsageError(f"{what} must not be empty")
+    if len(text) > limits.NAME_CHARACTERS:
+        raise LimitExceeded(
+            f"{what} has {len(text):,} characters, and the limit is {limits.NAME_CHARACTERS:,}"
+        )
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise UsageError(f"{what} {text!a} is not valid Unicode") from None
+    # A subclass, such as a StrEnum's member, is stored and compared as plain text.
+    return text if type(text) is str else str.__str__(text)
+
+
+def check_count(what: str, number: object, least: int = 0) -> None:
+    if type(number) is not int or number < least:
+        raise UsageError(f"{what} must be a whole number, {least:,} or more, not {number!r}")
+
+
+def check_seconds(what: str, seconds: object) -> float:
+    if not isinstance(seconds, (int, float)) or math.isnan(seconds) or seconds < 0:
+        raise UsageError(f"{what} must be 0 or more seconds, not {seconds!r}")
+    return seconds
+
+
+def check_sends(fold: Fold, sends: Iterable[object]) -> list[Send]:
+    checked = []
+    for send in sends:
+        if not isinstance(send, Send):
+            raise UsageError(f"expected a Send(machine, key, command), not {type(send).__name__}")
+        machine, command = send.machine, send.command
+        fold.table(machine)
+        if type(command) not in machine.commands:
+            given = "the class " + command.__name__ if isinstance(command, type) else None
+            raise UsageError(
+                f"machine {machine.name!r} takes "
+                f"{', '.join(cls.__name__ for cls in machine.commands)}, "
+                f"not {given or type(command).__name__}"
+            )
+        if send.expected_version is not None:
+            check_count("expected_version", send.expected_version)
+        key = check_name("a key", send.key)
+        checked.append(
+            send if key is send.key else Send(machine, key, command, send.expected_version)
+        )
+    return checked

@@ -1,0 +1,155 @@
+"""One attempt at an effect: call the handler, then commit its result or its failure."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import trio
+
+from durafold.core.errors import AttemptFailed, Error, LockTimeout, StorageError
+from durafold.core.handlers import Handler, Retry
+from durafold.core.machine import AnyMachine
+from durafold.core.messages import Send
+from durafold.core.values import Attempt, Command, Effect, Timer
+from durafold.runtime.arguments import check_sends
+from durafold.runtime.batch import Batch
+from durafold.runtime.handlers import Outside, Spawn, Style, describe_failure, style_of
+from durafold.runtime.ledger import Ledger, Request
+from durafold.runtime.pipeline import Pipeline
+
+log = logging.getLogger("durafold")
+
+GRACE_SECONDS = 5.0
+"""How long closing waits for a handler in a thread or an asyncio task that was told to stop."""
+
+_DEFAULT_RETRY = Retry()
+_PARK = Retry(attempts=1)
+_STORAGE_RETRY = Retry(delay=0.05, max_delay=2.0)
+_LONGEST_RETRY_AFTER = 30 * 86400.0
+
+
+class Attempts:
+    def __init__(
+        self,
+        ledger: Ledger,
+        pipeline: Pipeline,
+        handlers: Mapping[type[Effect], Handler],
+        front_end: Style,
+        spawners: Mapping[Style, Spawn],
+    ) -> None:
+        self.handlers = handlers
+        self.engines: dict[Style, object] = {}
+        """What a handler of each style gets as its third argument."""
+        self._ledger = ledger
+        self._pipeline = pipeline
+        self._styles = {effect: style_of(it, front_end) for effect, it in handlers.items()}
+        self._spawners = spawners
+
+    async def run(
+        self, machine: AnyMachine, effect: Effect, attempt: Attempt, scope: trio.CancelScope
+    ) -> None:
+        """Returns only when the handler has ended, even after a timeout or `scope`'s cancelling."""
+        outside: list[Outside] = []
+        try:
+            with scope:
+                await self._run(machine, effect, attempt, outside)
+        finally:
+            if outside and not outside[0].ended.is_set():
+                attempt.cancelled = True
+                outside[0].cancel()
+                try:
+                    await outside[0].ended.wait()
+                except trio.Cancelled:
+                    with trio.CancelScope(relative_deadline=GRACE_SECONDS, shield=True):
+                        await outside[0].ended.wait()
+                    raise
+
+    async def reconcile(self, machine: AnyMachine, key: str) -> None:
+        await self._commit(Batch.reconcile, machine, key)
+
+    async def _run(
+        self, machine: AnyMachine, effect: Effect, attempt: Attempt, outside: list[Outside]
+    ) -> None:
+        name, key = (machine.name, attempt.key), attempt.idempotency_key
+        handler = self.handlers.get(type(effect))
+        try:
+            if handler is None:
+                assert isinstance(effect, Timer)
+                # The wall clock may have been set back, but the time has come all the same.
+                result, not_before = effect.command, effect.at
+            else:
+                result, not_before = await self._call(handler, effect, attempt, outside), 0.0
+            sends = self._as_sends(machine, attempt.key, result)
+            if await self._commit(Batch.deliver, name, key, sends, not_before):
+                return
+            what = type(result).__name__ if isinstance(result, Command) else "a list"
+            raise AttemptFailed(
+                f"its result ({'None' if result is None else what}) left the effect pending"
+            )
+        except Exception as error:
+            if self._ledger.view.ended is not None:
+                return
+            deliberate = error if isinstance(error, AttemptFailed) else None
+            text = describe_failure(error)
+            log.warning(
+                "attempt %d at %s for %s %r failed: %s",
+                attempt.number,
+                effect.__stored_name__,
+                *name,
+                text if text.isprintable() else ascii(text),
+                exc_info=None if deliberate else error,
+            )
+        retry, at_least = handler.retry if handler else _DEFAULT_RETRY, 0.0
+        if deliberate is not None:
+            retry = _PARK if deliberate.park else retry
+            if isinstance(deliberate.retry_after, (int, float)) and deliberate.retry_after > 0:
+                at_least = min(deliberate.retry_after, _LONGEST_RETRY_AFTER)
+        with contextlib.suppress(Error):  # The engine has ended.
+            await self._commit(Batch.fail, name, key, text, retry, at_least)
+
+    async def _call(
+        self, handler: Handler, effect: Effect, attempt: Attempt, outside: list[Outside]
+    ) -> Any:
+        style = self._styles[type(effect)]
+        extra = (self.engines[style],) if handler._takes_engine else ()
+
+        def call() -> Any:
+            return handler.function(effect, attempt, *extra)
+
+        try:
+            with trio.move_on_after(handler.timeout or math.inf):
+                if style == "trio":
+                    return await call()
+                if not self._ledger.host.threads:
+                    return call()
+                outside.append(Outside(self._spawners[style], call))
+                return await outside[0].result()
+        except trio.Cancelled:
+            attempt.cancelled = True
+            raise
+        attempt.cancelled = True
+        for running in outside:
+            running.cancel()
+            running.cancel = lambda: None
+        raise AttemptFailed(f"timed out after {handler.timeout:g} s")
+
+    def _as_sends(self, machine: AnyMachine, key: str, result: object) -> list[Send]:
+        if isinstance(result, Command):
+            result = [Send(machine, key, result)]
+        if not isinstance(result, (list, tuple, type(None))):
+            raise AttemptFailed(f"the handler returned a {type(result).__name__}, not a command")
+        return check_sends(self._ledger.view.fold, result or ())
+
+    async def _commit(self, work: Callable[..., Any], *args: object) -> Any:
+        """A full disk or a stuck neighbour is no reason to do the effect's work again."""
+        failures = 0
+        while True:
+            try:
+                return await self._pipeline.call(Request(work, *args))
+            except (StorageError, LockTimeout) as error:
+                if not failures:
+                    log.warning("the result of an effect is waiting to be recorded: %s", error)
+            failures += 1
+            await trio.sleep(_STORAGE_RETRY.backoff(failures) or 0)

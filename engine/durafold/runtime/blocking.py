@@ -1,0 +1,114 @@
+"""The front end for programs without an event loop. Any number of threads may share it."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import trio
+
+from durafold.core.errors import EngineClosed
+from durafold.core.machine import AnyMachine, Machine
+from durafold.core.messages import PendingEffect, Receipt, Record, Send
+from durafold.core.values import Command, State
+from durafold.runtime.arguments import check_count
+from durafold.runtime.feed import Feed
+from durafold.runtime.front import Front
+from durafold.runtime.ledger import Request
+
+S = TypeVar("S", bound=State)
+C = TypeVar("C", bound=Command)
+
+
+class Engine(Front):
+    """`durafold.Engine`, with methods that block."""
+
+    def send(
+        self,
+        machine: Machine[S, C, Any],
+        key: str,
+        command: C,
+        *,
+        command_id: str | None = None,
+        expected_version: int | None = None,
+        cause: str = "",
+    ) -> Receipt[S]:
+        """Decide a command, and return once its events are on disk."""
+        sends = (Send(machine, key, command, expected_version),)
+        receipt: Receipt[S] = self._call(self._send_request(sends, command_id, cause))[0]
+        return receipt
+
+    def send_all(
+        self, sends: Iterable[Send], *, command_id: str | None = None, cause: str = ""
+    ) -> list[Receipt[Any]]:
+        """Commit all of these commands, in order, or none."""
+        receipts: list[Receipt[Any]] = self._call(self._send_request(sends, command_id, cause))
+        return receipts
+
+    def wait(
+        self,
+        machine: Machine[S, Any, Any],
+        key: str,
+        predicate: Callable[[S], object],
+        *,
+        timeout: float | None = None,
+    ) -> S:
+        """The first durable state, from the present one on, for which `predicate` holds."""
+        seconds, changed = self._prepare_wait(machine, key, timeout), threading.Event()
+        deadline = time.monotonic() + seconds
+        with self._view.watching(machine, key, changed.set) as watch:
+            while (found := watch.first(predicate)) is None:
+                if not changed.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX)):
+                    raise self._wait_timeout(machine, key, seconds)
+                changed.clear()
+        state: S = found
+        return state
+
+    def subscribe(
+        self, after: int = 0, *, machine: AnyMachine | None = None, key: str | None = None
+    ) -> Iterator[Record]:
+        """The durable events whose `seq` is above `after`, then new ones, until closing."""
+        return _records(self._feed(after, machine, key))
+
+    def retry(
+        self, machine: AnyMachine | None = None, key: str | None = None, *, cause: str = ""
+    ) -> list[PendingEffect]:
+        """Run the parked and the backing-off effects now. Returns them as they were."""
+        resumed: list[PendingEffect] = self._call(self._retry_request(machine, key, cause))
+        return resumed
+
+    def compact(self, keep_bytes: int = 0) -> int:
+        """Fold all but the newest `keep_bytes` of history into a base snapshot, and delete it."""
+        check_count("keep_bytes", keep_bytes)
+        self._ledger.check_open()
+        runtime = self._runtime
+        try:
+            return trio.from_thread.run(
+                runtime.upkeep.compact, keep_bytes, trio_token=runtime.token
+            )
+        except (trio.RunFinishedError, trio.Cancelled):
+            raise EngineClosed("the engine is closed") from None
+
+    def _call(self, request: Request) -> Any:
+        self._ledger.check_open()
+        pipeline = self._runtime.pipeline
+        if not pipeline.commit_here([request]):
+            done = threading.Lock()
+            done.acquire()
+            request.notify = done.release
+            try:
+                pipeline.submit([request])
+                done.acquire()
+            finally:
+                request.withdrawn = True  # If we were interrupted, and it is not too late.
+        return request.unwrap()
+
+
+def _records(feed: Feed) -> Iterator[Record]:
+    changed = threading.Event()
+    while not feed.finished:
+        changed.clear()
+        if (record := feed.take(changed.set)) is not None:
+            yield record
+        else:
+            changed.wait()

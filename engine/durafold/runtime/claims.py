@@ -1,0 +1,66 @@
+"""Which effects this process may run.
+
+A machine's keys hash into shards, and one process at a time holds a shard. It is claimed when work
+appears in it, by the process that commits the work if it can, and let go when the work is done.
+"""
+
+import zlib
+from collections.abc import Collection
+
+from durafold.core.errors import StorageError
+from durafold.log.store import Claim, Store
+
+SHARDS = 8
+"""Part of the log's format: every process on a log must agree on it."""
+
+Shard = tuple[str, int]
+
+
+def shard_of(machine: str, key: str) -> Shard:
+    return machine, zlib.crc32(key.encode()) % SHARDS
+
+
+class Claims:
+    """Changed only under the ledger's mutex. `held` may be read from any thread."""
+
+    def __init__(self, store: Store, served: Collection[str]) -> None:
+        self.served = served
+        """The machines whose handlers this process has."""
+        self.held: dict[Shard, Claim] = {}
+        self.unusable: dict[Shard, StorageError] = {}
+        self.releases = 0
+        self._store = store
+        self._idle: set[Shard] = set()
+
+    def for_commit(self, machine: str, key: str) -> Claim | None:
+        """The claim under which a new effect would run here, taking it if it is free."""
+        if machine not in self.served:
+            return None
+        shard = shard_of(machine, key)
+        self._idle.discard(shard)
+        claim = self.held.get(shard)
+        if claim is None and (claim := self._store.claim(*shard)) is not None:
+            self.held[shard] = claim
+        return claim
+
+    def review(self, wanted: Collection[Shard]) -> dict[Shard, Claim]:
+        """Let go of what is lost or idle. Returns new claims, to be held once the log is read."""
+        # Idle twice running, since a commit's claim comes a moment before its effect is wanted.
+        for shard, claim in list(self.held.items()):
+            if (shard in self._idle and shard not in wanted) or not claim.valid():
+                self.held.pop(shard).release()
+                self.releases += 1
+        self._idle = {shard for shard in self.held if shard not in wanted}
+        gained, unusable = {}, {}
+        for shard in wanted:
+            try:
+                if shard not in self.held and (taken := self._store.claim(*shard)) is not None:
+                    gained[shard] = taken
+            except StorageError as error:
+                unusable[shard] = error
+        self.unusable = unusable
+        return gained
+
+    def release_all(self) -> None:
+        while self.held:
+            self.held.popitem()[1].release()

@@ -1,0 +1,148 @@
+"""The front end for trio programs."""
+
+import sys
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import Any, NoReturn, TypeVar
+
+import trio
+
+from durafold.core.machine import AnyMachine, Machine
+from durafold.core.messages import PendingEffect, Receipt, Record, Send
+from durafold.core.values import Command, State
+from durafold.log.reading import Location
+from durafold.runtime.arguments import check_count
+from durafold.runtime.bell import Bell
+from durafold.runtime.blocking import Engine as BlockingEngine
+from durafold.runtime.feed import Feed
+from durafold.runtime.front import Front
+from durafold.runtime.wiring import LOCK_TIMEOUT, Handlers, Options, running
+
+S = TypeVar("S", bound=State)
+C = TypeVar("C", bound=Command)
+
+
+class Engine(Front):
+    """An open log, its machines' states and their running effects. Get one from `open_engine`."""
+
+    async def send(
+        self,
+        machine: Machine[S, C, Any],
+        key: str,
+        command: C,
+        *,
+        command_id: str | None = None,
+        expected_version: int | None = None,
+        cause: str = "",
+    ) -> Receipt[S]:
+        """Decide a command, and return once its events are on disk.
+
+        A repeat of `command_id` returns the first result. `expected_version` refuses the command
+        unless the instance has had exactly that many events. `cause` is stored with the events.
+        If this call is cancelled, nothing was appended.
+        """
+        sends = (Send(machine, key, command, expected_version),)
+        request = self._send_request(sends, command_id, cause)
+        receipt: Receipt[S] = (await self._runtime.pipeline.call(request))[0]
+        return receipt
+
+    async def send_all(
+        self, sends: Iterable[Send], *, command_id: str | None = None, cause: str = ""
+    ) -> list[Receipt[Any]]:
+        """Commit all of these commands, in order, or none."""
+        request = self._send_request(sends, command_id, cause)
+        receipts: list[Receipt[Any]] = await self._runtime.pipeline.call(request)
+        return receipts
+
+    async def wait(
+        self,
+        machine: Machine[S, Any, Any],
+        key: str,
+        predicate: Callable[[S], object],
+        *,
+        timeout: float | None = None,
+    ) -> S:
+        """The first durable state, from the present one on, for which `predicate` holds."""
+        await trio.lowlevel.checkpoint()
+        seconds, bell = self._prepare_wait(machine, key, timeout), Bell()
+        with self._view.watching(machine, key, bell.ring) as watch, trio.move_on_after(seconds):
+            while (found := watch.first(predicate)) is None:
+                await bell.wait()
+            state: S = found
+            return state
+        raise self._wait_timeout(machine, key, seconds)
+
+    def subscribe(
+        self, after: int = 0, *, machine: AnyMachine | None = None, key: str | None = None
+    ) -> AsyncIterator[Record]:
+        """The durable events whose `seq` is above `after`, then new ones, until closing."""
+        return _Subscription(self._feed(after, machine, key))
+
+    async def retry(
+        self, machine: AnyMachine | None = None, key: str | None = None, *, cause: str = ""
+    ) -> list[PendingEffect]:
+        """Run the parked and the backing-off effects now. Returns them as they were."""
+        request = self._retry_request(machine, key, cause)
+        resumed: list[PendingEffect] = await self._runtime.pipeline.call(request)
+        return resumed
+
+    async def compact(self, keep_bytes: int = 0) -> int:
+        """Fold all but the newest `keep_bytes` of history into a base snapshot, and delete it.
+
+        Returns the sequence number of the first event that is kept.
+        """
+        check_count("keep_bytes", keep_bytes)
+        return await self._runtime.upkeep.compact(keep_bytes)
+
+    async def failed(self) -> NoReturn:
+        """Wait until the engine can't go on, as after a failed fsync, and raise the reason."""
+        bell = Bell()
+        self._view.listen(sys.maxsize, bell.ring)
+        if self._view.ended is None:
+            await bell.wait()
+        assert self._view.ended is not None
+        raise self._view.ended
+
+
+class _Subscription:
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._bell = Bell()
+
+    def __aiter__(self) -> "_Subscription":
+        return self
+
+    async def __anext__(self) -> Record:
+        await trio.lowlevel.checkpoint()
+        while not self._feed.finished:
+            if (record := self._feed.take(self._bell.ring)) is not None:
+                return record
+            await self._bell.wait()
+        raise StopAsyncIteration
+
+
+@asynccontextmanager
+async def open_with(options: Options) -> AsyncIterator[Engine]:
+    """`open_engine`, with the options that are not for users, such as a simulated host."""
+    async with running(options) as runtime:
+        engine = runtime.attempts.engines["trio"] = Engine(runtime)
+        runtime.attempts.engines["blocking"] = BlockingEngine(runtime)
+        yield engine
+
+
+@asynccontextmanager
+async def open_engine(
+    location: Location,
+    machines: Iterable[AnyMachine],
+    *,
+    handlers: Handlers = (),
+    lock_timeout: float = LOCK_TIMEOUT,
+    history_limit: int | None = None,
+) -> AsyncIterator[Engine]:
+    """Open the log in the folder `location`, creating it if need be, and run what is pending.
+
+    A command gives up after waiting `lock_timeout` seconds for another process. With
+    `history_limit`, old events are compacted away to keep the log within that many bytes.
+    """
+    async with open_with(Options(location, machines, handlers, lock_timeout, history_limit)) as it:
+        yield it

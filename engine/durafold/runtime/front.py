@@ -1,0 +1,88 @@
+"""What the three front ends share: the methods that never wait, and the making of requests."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from durafold.core.errors import WaitTimeout
+from durafold.core.machine import AnyMachine, Machine
+from durafold.core.messages import PendingEffect, Send
+from durafold.core.values import State
+from durafold.runtime.arguments import check_count, check_name, check_seconds, check_sends
+from durafold.runtime.batch import Batch
+from durafold.runtime.feed import Feed
+from durafold.runtime.ledger import Request
+from durafold.runtime.wiring import Runtime
+
+S = TypeVar("S", bound=State)
+
+
+class Front:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._ledger = runtime.ledger
+        self._view = runtime.ledger.view
+
+    def state(self, machine: Machine[S, Any, Any], key: str) -> S:
+        """The instance's durable state; the initial one for a key that has no events."""
+        key = check_name("a key", key)
+        self._ledger.refresh()
+        with self._view.lock:
+            return self._view.fold.state(machine, key)
+
+    def version(self, machine: AnyMachine, key: str) -> int:
+        """How many events the instance has had. Read it before `state`, for `expected_version`."""
+        key = check_name("a key", key)
+        self._ledger.refresh()
+        with self._view.lock:
+            instance = self._view.fold.table(machine).instances.get(key)
+            return instance.version if instance else 0
+
+    def states(self, machine: Machine[S, Any, Any]) -> dict[str, S]:
+        """By key, the state of every instance that has events."""
+        self._ledger.refresh()
+        with self._view.lock:
+            return self._view.fold.states(machine)
+
+    def pending_effects(self) -> list[PendingEffect]:
+        """Of the loaded machines, timers and parked effects included."""
+        self._ledger.refresh()
+        with self._view.lock:
+            return self._view.fold.pending_effects()
+
+    def _send_request(self, sends: Iterable[Send], command_id: str | None, cause: str) -> Request:
+        return Request(
+            Batch.send,
+            check_sends(self._view.fold, sends),
+            "" if command_id is None else check_name("a command_id", command_id),
+            check_name("a cause", cause, may_be_empty=True) if cause != "" else "",
+        )
+
+    def _retry_request(self, machine: AnyMachine | None, key: str | None, cause: str) -> Request:
+        cause = check_name("a cause", cause, may_be_empty=True)
+        return Request(Batch.resume, *self._filter(machine, key), cause)
+
+    def _feed(self, after: int, machine: AnyMachine | None, key: str | None) -> Feed:
+        check_count("after", after)
+        self._ledger.refresh()
+        return Feed(self._ledger, after, *self._filter(machine, key))
+
+    def _filter(self, machine: AnyMachine | None, key: str | None) -> tuple[str | None, str | None]:
+        if machine is not None:
+            self._view.fold.table(machine)
+        return machine.name if machine else None, None if key is None else check_name("a key", key)
+
+    def _prepare_wait(self, machine: AnyMachine, key: str, timeout: float | None) -> float:
+        """The timeout in seconds."""
+        self.state(machine, key)
+        return float("inf") if timeout is None else check_seconds("timeout", timeout)
+
+    def _wait_timeout(self, machine: AnyMachine, key: str, timeout: float) -> WaitTimeout:
+        message = f"{machine.name} {key!r} did not reach the awaited state within {timeout:g} s"
+        with self._view.lock:
+            instance = self._view.fold.table(machine).instances.get(key)
+            for owed in (instance.owed or {}).values() if instance else ():
+                if owed.failures:
+                    verb = "is parked after" if owed.parked else "has had"
+                    message += f"; {owed.effect} {verb} {owed.failures} failure(s): {owed.error}"
+                    break
+        return WaitTimeout(message)

@@ -1,0 +1,124 @@
+"""Finds the handler of each effect, and calls it in its own style."""
+
+import contextlib
+import inspect
+import os
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import trio
+
+from durafold.core import annotations, limits
+from durafold.core.errors import AttemptFailed, DefinitionError, Error
+from durafold.core.handlers import Handler
+from durafold.core.machine import AnyMachine
+from durafold.core.values import Effect, Timer
+
+Style = Literal["trio", "asyncio", "blocking"]
+Deliver = Callable[[Any, BaseException | None], None]
+Spawn = Callable[[Callable[[], Any], Deliver], Callable[[], None]]
+"""Starts a call outside trio, passes on its result or its error, and returns how to cancel it."""
+
+
+def style_of(handler: Handler, front_end: Style) -> Style:
+    function = handler.function
+    is_async = any(
+        inspect.iscoroutinefunction(candidate)
+        for candidate in (function, inspect.unwrap(function), type(function).__call__)
+    )
+    if not is_async:
+        return "blocking"
+    if handler.trio:
+        return "trio"
+    if front_end == "blocking":
+        raise DefinitionError(
+            f"handler {annotations.title(function)} is async, and this engine is blocking: "
+            "make it a plain function, or open the engine with durafold.aio"
+        )
+    return front_end
+
+
+def match_handlers(
+    machines: list[AnyMachine], handlers: Iterable[Handler | Callable[..., Any]]
+) -> tuple[dict[type[Effect], Handler], list[str]]:
+    """The handler of each effect, and the machines whose effects this process can run."""
+    by_effect: dict[type[Effect], Handler] = {}
+    wanted = {effect for machine in machines for effect in machine.effects}
+    for given in handlers:
+        handler = given if isinstance(given, Handler) else Handler(given)
+        title = annotations.title(handler.function)
+        if not wanted.intersection(handler._effects):
+            raise DefinitionError(
+                f"handler {title} serves {handler._effects[0].__name__}, which is not in the "
+                "annotation of any of these machines' `pending`"
+            )
+        for effect in handler._effects:
+            if (other := by_effect.setdefault(effect, handler)) is not handler:
+                raise DefinitionError(
+                    f"handlers {annotations.title(other.function)} and {title} both serve "
+                    f"{effect.__name__}: keep one"
+                )
+    served = []
+    for machine in machines:
+        needed = [effect for effect in machine.effects if effect is not Timer]
+        missing = [effect.__name__ for effect in needed if effect not in by_effect]
+        if missing and len(missing) < len(needed):
+            raise DefinitionError(
+                f"machine {machine.name!r} has no handler for {', '.join(missing)}: give a "
+                "process all of a machine's handlers, or none"
+            )
+        if machine.effects and not missing:
+            served.append(machine.name)
+    return by_effect, served
+
+
+def spawn_thread(call: Callable[[], Any], deliver: Deliver) -> Callable[[], None]:
+    def report(outcome: Any) -> None:
+        deliver(getattr(outcome, "value", None), getattr(outcome, "error", None))
+
+    trio.lowlevel.start_thread_soon(call, report, name="durafold handler")
+    return lambda: None  # A thread can't be stopped; it may poll `attempt.cancelled`.
+
+
+class Outside:
+    """A call in a thread or on an asyncio loop, which may go on after trio stops waiting."""
+
+    def __init__(self, spawn: Spawn, call: Callable[[], Any]) -> None:
+        self.ended = trio.Event()
+        self._token = trio.lowlevel.current_trio_token()
+        self._outcome: tuple[Any, BaseException | None] = (None, None)
+        self.cancel = spawn(call, self._deliver)
+
+    def _deliver(self, result: Any, error: BaseException | None) -> None:
+        self._outcome = (result, error)
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self.ended.set)
+
+    async def result(self) -> Any:
+        await self.ended.wait()
+        result, error = self._outcome
+        if isinstance(error, Exception):
+            raise error
+        if error is not None:
+            raise AttemptFailed(f"the handler was ended by {type(error).__name__}") from error
+        return result
+
+
+def describe_failure(error: BaseException) -> str:
+    """What may be stored of an exception: its text could hold a token or a password."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, AttemptFailed):
+        text = str(error)[: limits.FAILURE_CHARACTERS]
+        return text.encode(errors="backslashreplace").decode()
+    text = type(error).__name__
+    if isinstance(error, Error):
+        text += f" ({error.code})"
+    elif isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
+        text += f" ({os.strerror(error.errno)})"
+    places = list(traceback.walk_tb((error.__cause__ or error).__traceback__))
+    if places:
+        frame, line = places[-1]
+        text += f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
+    return text.encode(errors="backslashreplace").decode()

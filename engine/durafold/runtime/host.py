@@ -1,0 +1,35 @@
+"""What an engine takes from its surroundings: the seam at which a simulation replaces them."""
+
+import os
+import random
+import time
+
+from durafold.log.disk import Disk
+from durafold.log.file_store import SEGMENT_BYTES
+
+
+class Host:
+    disk = Disk()
+    threads = True
+    """Without threads, slow work and plain handlers run on the event loop."""
+    segment_bytes = SEGMENT_BYTES
+    snapshot_every = 10_000
+    """The fewest events between snapshots. A tenth of it is worth one at close."""
+    poll_seconds = 0.05
+    """The longest that another process's commit, or its death, goes unnoticed."""
+
+    _random = random.SystemRandom()
+
+    def microseconds(self) -> int:
+        return time.time_ns() // 1000
+
+    def chance(self) -> float:
+        return self._random.random()
+
+    def random_bytes(self, size: int) -> bytes:
+        return os.urandom(size)
+
+    def new_id(self) -> str:
+        """A version 4 UUID, in a fifth of the time that the uuid module takes."""
+        h = self.random_bytes(16).hex()
+        return f"{h[:8]}-{h[8:12]}-4{h[13:16]}-{'89ab'[int(h[16], 16) & 3]}{h[17:20]}-{h[20:]}"

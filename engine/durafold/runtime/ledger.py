@@ -1,0 +1,242 @@
+"""The commit path: lock, catch up, decide, append, apply. Synchronous, and for any thread.
+
+It never waits for another process. Each front end calls it from wherever is quickest for that
+front end, and leaves the waiting to the pipeline.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from durafold.core.errors import (
+    EngineClosed,
+    Error,
+    HistoryCompacted,
+    OutcomeUnknown,
+    StorageError,
+)
+from durafold.core.machine import AnyMachine
+from durafold.log.fold import Fold
+from durafold.log.restore import restore
+from durafold.log.store import Claim, Reader, Store
+from durafold.runtime.batch import Batch, Name, NextBatch
+from durafold.runtime.claims import Claims, Shard
+from durafold.runtime.host import Host
+from durafold.runtime.pending import Keys
+from durafold.runtime.view import View
+
+_QUICK_SECONDS = 0.002
+"""An append that usually takes less than this runs on the event loop: a thread would cost more."""
+
+
+class Request:
+    """One commit, and then its outcome."""
+
+    __slots__ = ("args", "error", "notify", "result", "settled", "since", "withdrawn", "work")
+
+    def __init__(self, work: Callable[..., Any], *args: Any) -> None:
+        self.work = work
+        """Called with the batch and `args`."""
+        self.args = args
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.settled = False
+        self.withdrawn = False
+        """Its sender has gone. It is skipped, unless it is already being written."""
+        self.since: float | None = None
+        """When it first found the lock taken."""
+        self.notify: Callable[[], None] | None = None
+
+    def fail(self, error: BaseException) -> None:
+        self.error, self.settled = error, True
+
+    def unwrap(self) -> Any:
+        if self.error is not None:
+            try:
+                raise self.error
+            finally:
+                self.error = None  # Or the traceback keeps itself alive through this frame.
+        return self.result
+
+
+class Ledger:
+    """The methods that say so need `mutex`. It is held across the fsync."""
+
+    def __init__(
+        self,
+        store: Store,
+        machines: list[AnyMachine],
+        served: Collection[str],
+        host: Host,
+        every_effect: bool = False,
+    ) -> None:
+        self.store = store
+        self.machines = machines
+        self.host = host
+        self.mutex = threading.Lock()
+        self.view = View(Fold(machines, every_effect), served)
+        self.claims = Claims(store, served)
+        self.keys: dict[Name, Keys] = {}
+        self.fresh: dict[str, Claim] = {}
+        """Effects committed here that have not run yet."""
+        self.pid = os.getpid()
+        self.recovered = False
+        """Whether the end of the log has been seen. Until then the state may be an old one."""
+        self.foreign_commits = 0
+        self._cursor: Reader | None = None
+        self._append_seconds: float | None = None
+
+    @property
+    def quick(self) -> bool:
+        return self._append_seconds is not None and self._append_seconds < _QUICK_SECONDS
+
+    @property
+    def sound(self) -> bool:
+        """Whether the fold is known to be whole: nothing failed or was interrupted in it."""
+        return self._cursor is not None and self.view.ended is None
+
+    def check_open(self) -> None:
+        if os.getpid() != self.pid:
+            raise EngineClosed("this engine was opened before a fork: open another in this process")
+        if (ended := self.view.ended) is not None:
+            raise ended.with_traceback(None)
+
+    def commit(self, requests: list[Request]) -> None:
+        """Needs `mutex`. Settles every request, or none if another process has the lock."""
+        try:
+            self.check_open()
+            if not self.store.try_lock():
+                return
+            try:
+                self.catch_up()
+                done = 0
+                while done < len(requests):
+                    done = self._commit_batch(requests, done)
+            finally:
+                self.store.unlock()
+        except Error as error:
+            self._consider(error)
+            for request in requests:
+                if not request.settled:
+                    request.fail(error)
+        except BaseException:
+            # A KeyboardInterrupt may come between any two steps. The log knows how far we got.
+            self._cursor = None
+            for request in requests:
+                if not request.settled:
+                    request.fail(OutcomeUnknown("the commit was interrupted: repeat it by its id"))
+            self.store.unlock()
+            raise
+
+    def _commit_batch(self, requests: list[Request], start: int) -> int:
+        batch = Batch(self.view.fold, self.store, self.claims, self.keys, self.host)
+        stop = start
+        while stop < len(requests) and not batch.full:
+            request = requests[stop]
+            try:
+                if not request.withdrawn:
+                    request.result = request.work(batch, *request.args)
+            except NextBatch:
+                break
+            except OutcomeUnknown:
+                raise
+            except Error as error:
+                request.error = error
+            stop += 1
+        if batch.entries:
+            began = time.perf_counter()
+            self.store.append(batch.entries)
+            took, usual = time.perf_counter() - began, self._append_seconds
+            self._append_seconds = took if usual is None else 0.9 * usual + 0.1 * took
+            with self.view.lock:
+                for name, keys in batch.keys.items():
+                    self.remember_keys(name, keys)
+                self.fresh.update(batch.fresh)
+                for entry in batch.entries if self.fresh else ():
+                    for idempotency_key in entry.closed:
+                        self.fresh.pop(idempotency_key, None)
+                self.view.apply(batch.entries, own=True)
+        # Only now, since a refusal too may rest on an event that was not durable yet.
+        for request in requests[start:stop]:
+            request.settled = True
+        return stop
+
+    def remember_keys(self, name: Name, keys: Keys) -> None:
+        if keys:
+            self.keys[name] = keys
+        else:
+            self.keys.pop(name, None)
+
+    def catch_up(self) -> None:
+        """Needs `mutex`. Apply what other processes have committed."""
+        if self._cursor is not None:
+            try:
+                for entries in self._cursor.chunks():
+                    self.foreign_commits += 1
+                    self.view.apply(entries, own=False)
+            except HistoryCompacted:
+                self._cursor = None
+        if self._cursor is None:
+            fold, cursor = restore(
+                self.store,
+                self.machines,
+                every_effect=self.view.fold.every_effect,
+                open_reader=self.store.cursor,
+            )
+            self.view.replace(fold)
+            self._cursor = cursor
+        self.recovered = self.recovered or self._cursor.caught_up
+
+    @contextmanager
+    def _outside_a_commit(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self._consider(error)
+        except BaseException:
+            self._cursor = None
+            raise
+
+    def _consider(self, error: Error) -> None:
+        """A disk that refuses may relent. After anything else, the state can't be trusted."""
+        if not isinstance(error, StorageError) and os.getpid() == self.pid:
+            self.view.end(error)
+
+    def refresh(self) -> None:
+        """Catch up, unless a commit is under way, which does."""
+        self.check_open()
+        if self.mutex.acquire(blocking=False):
+            try:
+                with self._outside_a_commit():
+                    self.check_open()
+                    self.catch_up()
+            finally:
+                self.mutex.release()
+            self.check_open()
+
+    def poll(self, wanted: Collection[Shard]) -> None:
+        """Needs `mutex`. Claim the shards that have work, then read what their last holders did."""
+        gained: dict[Shard, Claim] = {}
+        try:
+            with self._outside_a_commit():
+                self.check_open()
+                gained = self.claims.review(wanted)
+                self.catch_up()
+                if self.recovered:
+                    self.claims.held.update(gained)
+                    gained = {}
+        finally:
+            for claim in gained.values():
+                claim.release()
+        self.view.announce()
+
+    def close(self) -> None:
+        self.view.end(EngineClosed("the engine is closed"))
+        with self.mutex:
+            try:
+                self.claims.release_all()
+            finally:
+                self.store.close()

@@ -1,0 +1,165 @@
+"""Group commit: gathers waiting requests into one call of the ledger, and waits out the lock."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import trio
+
+from durafold.core.errors import EngineClosed, LockTimeout
+from durafold.runtime.bell import Bell
+from durafold.runtime.ledger import Ledger, Request
+
+T = TypeVar("T")
+
+
+def lock_pause(waited: float) -> float:
+    """How long to sleep before trying the lock again. Most holders are gone in a millisecond."""
+    return min(max(waited / 10, 0.0005), 0.02)
+
+
+def lock_timeout(holder: str, seconds: float) -> LockTimeout:
+    return LockTimeout(
+        f"gave up after {seconds:g} s: {holder} holds the log's lock and is still alive. "
+        "Nothing was appended. Let it finish, resume it or end it, and try again"
+    )
+
+
+class Pipeline:
+    def __init__(self, ledger: Ledger, lock_timeout: float) -> None:
+        self._ledger = ledger
+        self._lock_timeout = lock_timeout
+        self._bell = Bell()
+        self._guard = threading.Lock()
+        self._queue: list[Request] = []
+        self._writing: set[Request] = set()
+        self._busy = 0
+        self._stopped = False
+
+    def submit(self, requests: list[Request]) -> None:
+        """From any thread. Each request's `notify` is called once it is settled."""
+        with self._guard:
+            stopped = self._stopped
+            if not stopped:
+                self._queue += requests
+        if stopped:
+            self._refuse(requests)
+        else:
+            self._bell.ring()
+
+    def commit_here(self, requests: list[Request]) -> bool:
+        """From any thread: commit without a hop to the pipeline's, if nobody is ahead."""
+        mutex = self._ledger.mutex
+        if self._queue or self._busy or not mutex.acquire(blocking=False):
+            return False
+        try:
+            self._ledger.commit(requests)
+        finally:
+            mutex.release()
+        return requests[0].settled
+
+    @trio.lowlevel.enable_ki_protection
+    async def call(self, request: Request) -> Any:
+        """Once the request is being written, cancellation waits for the next checkpoint."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._ledger.check_open()
+        if self._stopped:
+            raise EngineClosed("the engine is closed")
+        task = trio.lowlevel.current_task()
+        cancellation: list[Callable[[], NoReturn]] = []
+
+        def abort(raise_cancel: Callable[[], NoReturn]) -> trio.lowlevel.Abort:
+            request.withdrawn = True
+            if request in self._writing:
+                cancellation.append(raise_cancel)
+                return trio.lowlevel.Abort.FAILED
+            request.notify = None
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        request.notify = lambda: trio.lowlevel.reschedule(task)
+        self.submit([request])
+        await trio.lowlevel.wait_task_rescheduled(abort)
+        request.notify = None
+        if cancellation and request.result is None and request.error is None:
+            cancellation[0]()
+        return request.unwrap()
+
+    async def exclusively(self, work: Callable[[], T], slow: bool = False) -> T:
+        """Call `work` with the ledger's mutex, in a thread if that or the work could take long."""
+        mutex, threads = self._ledger.mutex, self._ledger.host.threads
+        if not (slow and threads) and mutex.acquire(blocking=not threads):
+            try:
+                return work()
+            finally:
+                mutex.release()
+
+        def in_turn() -> T:
+            with mutex:
+                return work()
+
+        self._busy += 1
+        try:
+            with trio.CancelScope(shield=True):
+                return await trio.to_thread.run_sync(in_turn, limiter=trio.CapacityLimiter(1))
+            raise AssertionError("nothing cancels that scope")
+        finally:
+            self._busy -= 1
+
+    @trio.lowlevel.enable_ki_protection
+    async def run(self) -> None:
+        waiting: list[Request] = []
+        try:
+            while True:
+                if waiting:
+                    assert waiting[0].since is not None
+                    await trio.sleep(lock_pause(trio.current_time() - waiting[0].since))
+                else:
+                    await self._bell.wait()
+                with self._guard:
+                    waiting += self._queue
+                    self._queue = []
+                if waiting:
+                    waiting = await self._attempt(waiting)
+        finally:
+            with self._guard:
+                self._stopped = True
+                waiting += self._queue
+            self._refuse(waiting)
+
+    async def _attempt(self, requests: list[Request]) -> list[Request]:
+        """Returns those that must try again."""
+        ledger = self._ledger
+        self._writing = set(requests)
+        await self.exclusively(lambda: ledger.commit(requests), slow=not ledger.quick)
+        if not requests[-1].settled:
+            now = trio.current_time()
+            await self.exclusively(lambda: self._expire(requests, now))
+        self._writing = set()
+        again = []
+        for request in requests:
+            if not request.settled:
+                again.append(request)
+            elif request.notify is not None:
+                notify, request.notify = request.notify, None
+                notify()
+        return again
+
+    def _expire(self, requests: list[Request], now: float) -> None:
+        error = None
+        for request in requests:
+            if request.since is None:
+                request.since = now
+            if request.withdrawn:
+                request.settled = True
+            elif now - request.since >= self._lock_timeout:
+                error = error or lock_timeout(self._ledger.store.holder(), self._lock_timeout)
+                request.fail(error)
+        if all(request.settled for request in requests):
+            self._ledger.store.unlock()  # Gives up the place in line.
+
+    def _refuse(self, requests: list[Request]) -> None:
+        for request in requests:
+            if not request.settled:
+                request.fail(self._ledger.view.ended or EngineClosed("the engine is closed"))
+            if request.notify is not None:
+                request.notify()

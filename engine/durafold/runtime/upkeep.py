@@ -1,0 +1,111 @@
+"""Snapshots and compaction: work on the log that no sender waits for."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import trio
+
+from durafold.core.errors import Error
+from durafold.log.entry import Base
+from durafold.log.restore import build_base
+from durafold.log.snapshots import encode_snapshot, freeze
+from durafold.runtime.batch import Batch, NextBatch
+from durafold.runtime.bell import Bell
+from durafold.runtime.ledger import Ledger, Request
+from durafold.runtime.pipeline import Pipeline
+
+T = TypeVar("T")
+log = logging.getLogger("durafold")
+
+_PAUSE_AFTER_FAILURE = 30.0
+
+
+async def off_the_loop(threads: bool, work: Callable[[], T]) -> T:
+    if not threads:
+        return work()
+    return await trio.to_thread.run_sync(work, limiter=trio.CapacityLimiter(1))
+
+
+def _compaction_point(batch: Batch, keep_bytes: int) -> int:
+    if batch.entries:
+        raise NextBatch
+    return batch.store.compaction_point(keep_bytes)
+
+
+def _install(batch: Batch, base: Base) -> bool:
+    batch.store.compact(base)
+    return True
+
+
+class Upkeep:
+    def __init__(self, ledger: Ledger, pipeline: Pipeline, history_limit: int | None) -> None:
+        self._ledger = ledger
+        self._pipeline = pipeline
+        self._history_limit = history_limit
+        self._bell = Bell()
+        self._outgrown = False
+        fold = ledger.view.fold
+        self._saved = min((table.seq for table in fold.tables.values()), default=0)
+        self._saved = max(self._saved, ledger.store.first_seq() - 1)
+
+    def measure(self) -> None:
+        """Needs the ledger's mutex."""
+        limit = self._history_limit
+        self._outgrown = limit is not None and self._ledger.store.outgrown(limit)
+        if self._outgrown or self._snapshot_is_due():
+            self._bell.ring()
+
+    def _snapshot_is_due(self) -> bool:
+        """Spaced by their size, so that their cost for each event does not grow with the state."""
+        fold = self._ledger.view.fold
+        since = fold.seq - self._saved
+        return since >= self._ledger.host.snapshot_every and since >= 2 * sum(
+            len(table.instances) + len(table.receipts) for table in list(fold.tables.values())
+        )
+
+    async def run(self) -> None:
+        while True:
+            await self._bell.wait()
+            if self._snapshot_is_due():
+                await self.snapshot()
+            if self._outgrown and self._history_limit is not None:
+                try:
+                    await self.compact(self._history_limit // 2)
+                except Error as error:
+                    log.warning("the log is past its history_limit: %s", error)
+                    await trio.sleep(_PAUSE_AFTER_FAILURE)
+                self._outgrown = False
+
+    async def finish(self) -> None:
+        since = self._ledger.view.fold.seq - self._saved
+        if since and since >= self._ledger.host.snapshot_every // 10:
+            await self.snapshot()
+
+    async def snapshot(self) -> None:
+        await off_the_loop(self._ledger.host.threads, self._save_snapshots)
+
+    def _save_snapshots(self) -> None:
+        ledger = self._ledger
+        with ledger.mutex:
+            fold = ledger.view.fold
+            if not ledger.sound or (last := fold.last) is None:
+                return
+            tables = {name: freeze(it) for name, it in fold.tables.items() if it.machine}
+        self._saved = last.seq
+        for name, table in tables.items():
+            try:
+                data = encode_snapshot(ledger.store.identity(), last, table)
+                ledger.store.save_snapshot(name, data)
+            except Error as error:
+                log.warning("no snapshot was made, so the next start replays more: %s", error)
+
+    async def compact(self, keep_bytes: int) -> int:
+        ledger = self._ledger
+        seq = await self._pipeline.call(Request(_compaction_point, keep_bytes))
+        if seq:
+            base = await off_the_loop(
+                ledger.host.threads, lambda: build_base(ledger.store, ledger.machines, seq)
+            )
+            await self._pipeline.call(Request(_install, base))
+        return ledger.store.first_seq()

@@ -1,0 +1,143 @@
+"""The durable state as this process knows it, for any thread to read and to wait on."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, Generic, TypeVar
+
+from durafold.core import notices
+from durafold.core.errors import Error
+from durafold.core.machine import AnyMachine
+from durafold.log.entry import Entry
+from durafold.log.fold import Fold
+from durafold.runtime.batch import Name
+
+S = TypeVar("S")
+Wake = Callable[[], None]
+"""Safe to call from any thread, and never blocks."""
+
+
+class Watch(Generic[S]):
+    """Every state that an instance passes through, so that a short-lived one is not missed."""
+
+    def __init__(self, machine: AnyMachine, wake: Wake) -> None:
+        self.machine = machine
+        self._wake = wake
+        self._seen: deque[S | Error] = deque()
+
+    def offer(self, item: S | Error) -> None:
+        self._seen.append(item)
+        self._wake()
+
+    def first(self, predicate: Callable[[S], object]) -> S | None:
+        while self._seen:
+            item = self._seen.popleft()
+            if isinstance(item, Error):
+                raise item
+            if predicate(item):
+                return item
+        return None
+
+
+class View:
+    def __init__(self, fold: Fold, served: Collection[str]) -> None:
+        self.fold = fold
+        self.lock = threading.RLock()
+        """Held while the fold changes, and never during I/O."""
+        self.ended: Error | None = None
+        """Why there will be no more changes."""
+        self.on_effects: Wake = lambda: None
+        self._served = served
+        self._touched: dict[Name, None] = {}
+        self._watches: dict[Name, list[Watch[Any]]] = {}
+        self._listeners: dict[Wake, int] = {}
+
+    def apply(self, entries: list[Entry], own: bool) -> None:
+        with self.lock:
+            if self._watches:
+                self._apply_watched(entries)
+            else:
+                self.fold.apply(entries)
+            for entry in entries if self._served else ():
+                # Another process may have another `pending`, so all it writes is looked at.
+                if entry.machine in self._served and (
+                    not own or entry.opened or entry.closed or entry.type.startswith(notices.PREFIX)
+                ):
+                    self._touched[entry.machine, entry.key] = None
+        self.announce()
+
+    def _apply_watched(self, entries: list[Entry]) -> None:
+        start = 0
+        for stop, entry in enumerate(entries, 1):
+            watches = self._watches.get((entry.machine, entry.key))
+            if watches and not (stop < len(entries) and entries[stop].continues(entry)):
+                self.fold.apply(entries[start:stop])
+                start = stop
+                for watch in watches:
+                    watch.offer(self.fold.state(watch.machine, entry.key))
+        if start < len(entries):
+            self.fold.apply(entries[start:])
+
+    def replace(self, fold: Fold) -> None:
+        with self.lock:
+            self.fold = fold
+            for name in self._served:
+                self._touched.update({(name, key): None for key in fold.tables[name].instances})
+            for (_, key), watches in self._watches.items():
+                for watch in watches:
+                    watch.offer(fold.state(watch.machine, key))
+        self.announce()
+
+    def announce(self) -> None:
+        if self._touched:
+            self.on_effects()
+        if self._listeners:
+            with self.lock:
+                for wake, seq in list(self._listeners.items()):
+                    if seq < self.fold.seq or self.ended:
+                        del self._listeners[wake]
+                        wake()
+
+    def touch(self, name: Name) -> None:
+        with self.lock:
+            self._touched[name] = None
+        self.on_effects()
+
+    def take_touched(self) -> Collection[Name]:
+        """The instances whose effects may have changed since the last call."""
+        with self.lock:
+            touched, self._touched = self._touched, {}
+        return touched
+
+    def end(self, reason: Error) -> None:
+        with self.lock:
+            if self.ended is None:
+                self.ended = reason
+                self.fail_watches(reason, lambda name: True)
+        self.announce()
+
+    def fail_watches(self, error: Error, affected: Callable[[Name], bool]) -> None:
+        with self.lock:
+            for name, watches in self._watches.items():
+                for watch in watches if affected(name) else ():
+                    watch.offer(error)
+
+    @contextlib.contextmanager
+    def watching(self, machine: AnyMachine, key: str, wake: Wake) -> Iterator[Watch[Any]]:
+        name, watch = (machine.name, key), Watch[Any](machine, wake)
+        with self.lock:
+            watch.offer(self.ended or self.fold.state(machine, key))
+            self._watches.setdefault(name, []).append(watch)
+        try:
+            yield watch
+        finally:
+            with self.lock:
+                self._watches[name].remove(watch)
+                if not self._watches[name]:
+                    del self._watches[name]
+
+    def listen(self, seq: int, wake: Wake) -> None:
+        """Call `wake` once, at the first `announce` that finds the fold past `seq`, or ended."""
+        with self.lock:
+            self._listeners[wake] = seq

@@ -1,0 +1,200 @@
+"""Opens a log and runs the parts of an engine, in trio. Every front end stands on this."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import trio
+
+from durafold.core.errors import DiskFull, EngineClosed, UsageError
+from durafold.core.handlers import Handler
+from durafold.core.machine import AnyMachine, Machine
+from durafold.log.file_store import FileStore
+from durafold.log.fold import Fold
+from durafold.log.reading import Location, locate
+from durafold.runtime.arguments import check_count, check_seconds
+from durafold.runtime.attempts import Attempts
+from durafold.runtime.bell import Bell
+from durafold.runtime.claims import shard_of
+from durafold.runtime.effects import Effects
+from durafold.runtime.handlers import Spawn, Style, match_handlers, spawn_thread, style_of
+from durafold.runtime.host import Host
+from durafold.runtime.ledger import Ledger, Request
+from durafold.runtime.pipeline import Pipeline, lock_pause, lock_timeout
+from durafold.runtime.upkeep import Upkeep, off_the_loop
+
+log = logging.getLogger("durafold")
+
+LOCK_TIMEOUT = 10.0
+SMALLEST_HISTORY = 64 << 10
+_BRISK_POLL_SECONDS = 0.002
+
+Handlers = Iterable[Handler | Callable[..., Any]]
+
+
+class Options:
+    """The arguments of `open_engine`, checked before anything is created."""
+
+    def __init__(
+        self,
+        location: Location,
+        machines: Iterable[AnyMachine],
+        handlers: Handlers = (),
+        lock_timeout: float = LOCK_TIMEOUT,
+        history_limit: int | None = None,
+        *,
+        front_end: Style = "trio",
+        host: Host | None = None,
+        run_effects: bool = True,
+        every_effect: bool = False,
+    ) -> None:
+        if isinstance(machines, Machine) or callable(handlers) or isinstance(handlers, Handler):
+            raise UsageError("open_engine takes a list of machines and a list of handlers")
+        self.host = host or Host()
+        self.folder = locate(location, self.host.disk)
+        self.machines = list(dict.fromkeys(machines))
+        Fold(self.machines)
+        self.handlers, served = match_handlers(self.machines, handlers)
+        self.served = frozenset(served if run_effects else ())
+        for handler in self.handlers.values():
+            style_of(handler, front_end)
+        self.lock_timeout = check_seconds("lock_timeout", lock_timeout)
+        if history_limit is not None:
+            check_count("history_limit", history_limit, SMALLEST_HISTORY)
+        self.history_limit = history_limit
+        self.front_end = front_end
+        self.every_effect = every_effect
+        self.spawners: dict[Style, Spawn] = {"blocking": spawn_thread}
+
+
+class Runtime:
+    def __init__(self, options: Options, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.token = trio.lowlevel.current_trio_token()
+        self.pipeline = Pipeline(ledger, options.lock_timeout)
+        self.upkeep = Upkeep(ledger, self.pipeline, options.history_limit)
+        self.attempts = Attempts(
+            ledger, self.pipeline, options.handlers, options.front_end, options.spawners
+        )
+        self._poll_now = Bell()
+        self.effects = Effects(ledger, self.attempts, self._poll_now)
+
+    async def work(self) -> None:
+        """Run effects and upkeep until the engine fails."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.effects.run)
+            nursery.start_soon(self.upkeep.run)
+            await self._poll()
+            log.error("the engine has stopped: %s", self.ledger.view.ended)
+            nursery.cancel_scope.cancel()
+        await self.pipeline.exclusively(self.ledger.claims.release_all)
+
+    async def _poll(self) -> None:
+        """Polling costs a stat and a two-byte read, and needs no thread and no inotify slot."""
+        ledger, pause, warned = self.ledger, 0.0, set[str]()
+
+        def poll() -> None:
+            ledger.poll(list(self.effects.shards))
+            if ledger.sound:
+                self.upkeep.measure()
+
+        while ledger.view.ended is None:
+            seen = ledger.foreign_commits
+            with trio.move_on_after(pause):
+                await self._poll_now.wait()
+            await self.pipeline.exclusively(poll)
+            self.effects.follow_claims()
+            for shard, error in ledger.claims.unusable.items():
+                ledger.view.fail_watches(error, lambda name: shard_of(*name) == shard)  # noqa: B023
+                if str(error) not in warned:
+                    warned.add(str(error))
+                    log.error("effects of %s can't run: %s", shard[0], error)
+            pause = 0.0 if ledger.foreign_commits != seen else pause * 1.5
+            pause = min(max(pause, _BRISK_POLL_SECONDS), ledger.host.poll_seconds)
+
+
+async def _open_ledger(options: Options) -> Ledger:
+    host = options.host
+    segment_bytes = min(host.segment_bytes, (options.history_limit or 1 << 62) // 8)
+    store = FileStore(options.folder, host.new_id, segment_bytes)
+    try:
+        began = trio.current_time()
+        while not await off_the_loop(host.threads, store.prepare):
+            waited = trio.current_time() - began
+            if waited >= options.lock_timeout:
+                raise lock_timeout(store.holder(), options.lock_timeout)
+            await trio.sleep(lock_pause(waited))
+        ledger = Ledger(store, options.machines, options.served, host, options.every_effect)
+        for machine in options.machines:
+            _ = machine._fingerprint  # Of the code as it is before it builds any state.
+        await off_the_loop(host.threads, ledger.catch_up)
+    except BaseException:
+        store.close()
+        raise
+    return ledger
+
+
+class _Service:
+    """A task that outlives the cancellation of the block around it, to be stopped in its turn."""
+
+    def __init__(self, nursery: trio.Nursery, work: Callable[[], Awaitable[None]]) -> None:
+        self._scope = trio.CancelScope(shield=True)
+        self._done = trio.Event()
+        nursery.start_soon(self._run, work)
+
+    @trio.lowlevel.enable_ki_protection
+    async def _run(self, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            with self._scope:
+                await work()
+        finally:
+            self._done.set()
+
+    async def stop(self, then: Callable[[], None]) -> None:
+        self._scope.cancel()
+        then()
+        with trio.CancelScope(shield=True):
+            await self._done.wait()
+
+
+@asynccontextmanager
+async def running(options: Options) -> AsyncIterator[Runtime]:
+    ledger = await _open_ledger(options)
+    raised: BaseException | None = None
+    try:
+        runtime = Runtime(options, ledger)
+        async with trio.open_nursery() as nursery:
+            services = [_Service(nursery, runtime.pipeline.run)]
+            try:
+                if not ledger.recovered:
+                    await _await_recovery(runtime)
+                services.insert(0, _Service(nursery, runtime.work))
+                yield runtime
+            except BaseException as error:
+                raised = error  # Past the nursery, which would wrap it in a group.
+            closing = EngineClosed("the engine is closed")
+            for service in services:
+                # A handler's thread may be in `wait`, and only this can get it out.
+                await service.stop(lambda: ledger.view.fail_watches(closing, lambda name: True))
+            with trio.CancelScope(shield=True):
+                await runtime.upkeep.finish()
+    except trio.Cancelled:
+        if raised is None:
+            raise
+    finally:
+        with trio.CancelScope(shield=True):
+            await off_the_loop(options.host.threads, ledger.close)
+    if raised is not None:
+        try:
+            raise raised
+        finally:
+            raised = None
+
+
+async def _await_recovery(runtime: Runtime) -> None:
+    """Another process is writing, or mending the tail: take a turn at the lock to see the end."""
+    try:
+        await runtime.pipeline.call(Request(lambda batch: True))
+    except DiskFull as error:
+        log.warning("the log can be read, but not written: %s", error)
