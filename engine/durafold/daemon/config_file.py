@@ -88,3 +88,9 @@ def find_data_dir(file: str | None) -> str:
     if not isinstance(value, str) or not value or "\0" in value:
         raise ConfigError(f'{file or NAME}: data_dir: give a path, such as "{DEFAULT_DATA_DIR}"')
     return value if "://" in value else resolve_path(file or NAME, value)
+
+
+def find_control_path(file: str | None) -> str | None:
+    control = peek(file).get("control")
+    path = control.get("path") if isinstance(control, dict) else None
+    return resolve_path(file or NAME, path) if isinstance(path, str) and "\0" not in path else None

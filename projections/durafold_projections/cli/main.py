@@ -13,6 +13,13 @@ from durafold_projections.render.text import plain
 
 # Verb -> the module of this package that has a click command of that name.
 VERBS = {
+    "up": "up",
+    "down": "up",
+    "start": "lifecycle",
+    "stop": "lifecycle",
+    "restart": "lifecycle",
+    "status": "status",
+    "logs": "logs",
     "tail": "tail",
     "replay": "replay",
 }

@@ -3,7 +3,7 @@
 Invariants:
 
 - Each owner has a higher epoch than all before it. What an earlier owner reports is dropped.
-- Only `up` ends being down. An owner that a survivor brought back can't undo a `down`.
+- An owner that a survivor brought back can't undo a `down`.
 - Until it is down, the supervisor always has a guardian or is getting one.
 - Going down, once begun, is finished by whichever owner comes next: first the processes, then the
   guardian.
@@ -32,7 +32,8 @@ class Claim(Command):
 
     pid: int
     realm: str
-    for_up: bool
+    revived: bool
+    """Started by a survivor, and not by `up` or `down`."""
     fenced_at: int = 0
     """The highest epoch that a guardian has seen. A restored log may be behind it."""
 
@@ -157,7 +158,7 @@ OwnerEffect = LinkGuardian | WatchGuardian | AwaitProcesses | DismissGuardian
 def decide(state: Owner, command: OwnerCommand, ctx: Context) -> list[OwnerEvent]:
     events: list[OwnerEvent] = []
     match command:
-        case Claim(for_up=False) if state.phase == "down":
+        case Claim(revived=True) if state.phase == "down":
             raise Refused("down", "the supervisor is down: start it with `durafold up`")
         case Claim(pid, realm, _, fenced_at):
             if state.pid is not None:

@@ -105,8 +105,9 @@ def _take_report(state: Process, command: v.Report, ctx: Context) -> list[Proces
 
 def _exited(state: Process, run: Run, note: v.NoteExited, ctx: Context) -> list[ProcessEvent]:
     at = ctx.now if note.at is None else note.at
+    kind = classify(run, note.code, note.signal, note.at)
     events: list[ProcessEvent] = [
-        v.ProcessExited(state.generation, _classify(run, note), note.code, note.signal, at)
+        v.ProcessExited(state.generation, kind, note.code, note.signal, at)
     ]
     if note.leftovers and not run.stopping:
         events.append(_begin_stop(state, ctx))
@@ -115,15 +116,15 @@ def _exited(state: Process, run: Run, note: v.NoteExited, ctx: Context) -> list[
     return events
 
 
-def _classify(run: Run, note: v.NoteExited) -> v.ExitKind:
+def classify(run: Run, code: int | None, signal: str | None, at: float | None) -> v.ExitKind:
     # An exit may be reported after a stop was begun, and yet have happened before it.
-    if run.stopping and note.at is not None and note.at >= run.stopping.since:
+    if run.stopping and at is not None and at >= run.stopping.since:
         return "requested"
-    if note.signal is not None:
+    if signal is not None:
         return "signal"
-    if note.code is None:
+    if code is None:
         return "unknown"
-    return "clean" if note.code == 0 else "error"
+    return "clean" if code == 0 else "error"
 
 
 def _apply_policy(state: Process, run: Run, ctx: Context) -> list[ProcessEvent]:

@@ -1,0 +1,124 @@
+"""The client's end of the control socket. It blocks, and does without trio."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from durafold import Error, LogMissing, Refused, UsageError
+from durafold.daemon import protocol, status
+from durafold.machines.builtin import MACHINES
+from durafold.machines.owner.model import KEY, Owner, owner
+from durafold.machines.process.model import process
+from durafold.system import layout, presence, sockets
+
+POLL = 0.01
+PATIENCE = 30.0
+"""For an owner to answer at all. A stop that it is carrying out may take any time."""
+_STATUS_PATIENCE = 1.0
+
+# Nothing was done, or repeating it is harmless, and the next owner will do better.
+_ASK_AGAIN = ("busy", "retiring", "engine_closed", "outcome_unknown")
+
+
+class NoAnswer(Error):
+    code = "no_answer"
+
+
+class Client:
+    def __init__(self, data_dir: str, outside_socket: str | None = None) -> None:
+        """`outside_socket` is for a user who may use the control socket, but not the folder."""
+        self._outside_socket = outside_socket
+        if "://" in data_dir:
+            raise UsageError("the supervisor keeps its data in a folder: give a path, not a URL")
+        self.data_dir = os.path.realpath(data_dir)
+        if os.path.exists(self.data_dir) and not os.path.isdir(self.data_dir):
+            raise UsageError(f"{data_dir} can't be the data folder: it is a file")
+
+    def holder(self, role: presence.Role) -> int | None:
+        return presence.holder(self.data_dir, role)
+
+    def ask_once(self, command: str, timeout: float | None = None, **arguments: Any) -> Any:
+        """Raises `NoAnswer` if no owner took the request, or it died over it."""
+        path = self._outside_socket or self._socket()
+        request = protocol.encode(command=command, **arguments)
+        if len(request) > protocol.MOST_REQUEST_BYTES:
+            raise UsageError(f"the request exceeds {protocol.MOST_REQUEST_BYTES:,} bytes")
+        try:
+            with sockets.connect(path) as connection, connection.makefile("rb") as replies:
+                connection.settimeout(timeout)
+                connection.sendall(request)
+                line = replies.readline()
+        except OSError as error:
+            raise NoAnswer(f"{path}: {error.strerror or error}") from None
+        try:
+            reply = json.loads(line)
+            if reply["ok"]:
+                return reply["result"]
+            code, message = reply["error"]["code"], reply["error"]["message"]
+        except (ValueError, KeyError, TypeError):
+            raise NoAnswer(f"{path}: the reply was cut short or malformed") from None
+        raise NoAnswer(message) if code in _ASK_AGAIN else Refused(code, message)
+
+    def _socket(self) -> str:
+        # Without an owner, the socket is a leftover or, in a copied folder, somebody else's.
+        if self.holder("owner") is None:
+            raise NoAnswer("there is no owner")
+        pointer = layout.read_json(os.path.join(self.data_dir, layout.CONTROL_POINTER))
+        return os.path.join(self.data_dir, pointer or layout.CONTROL_SOCKET)
+
+    def ask(self, command: str, **arguments: Any) -> Any:
+        """Repeats the request until an owner answers, for as long as one is to be expected."""
+        if self._outside_socket:
+            return self.ask_once(command, **arguments)
+        while True:
+            self.await_owner(self._require_survivor)
+            with contextlib.suppress(NoAnswer):
+                return self.ask_once(command, **arguments)
+            time.sleep(POLL)
+
+    def _require_survivor(self) -> None:
+        if self.holder("guardian") is None and self.holder("owner") is None:
+            raise Refused("not_up", "durafold is not running here: start it with `durafold up`")
+
+    def await_owner(self, when_absent: Callable[[], None]) -> None:
+        """Returns once an owner answers, calling `when_absent` for as long as there is none."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            try:
+                self.ask_once("ping", timeout=_STATUS_PATIENCE)
+                return
+            except NoAnswer as silence:
+                pid = self.holder("owner")
+                if time.monotonic() > deadline:
+                    who = (
+                        "no owner came" if pid is None else f"the owner, pid {pid}, did not answer"
+                    )
+                    raise NoAnswer(
+                        f"{who} within {PATIENCE:.0f} s ({silence}). "
+                        f"See {os.path.join(self.data_dir, layout.DIAGNOSTICS)}"
+                        + ("" if pid is None else "; killing it is safe, and brings a new one")
+                    ) from None
+            if pid is None:
+                when_absent()
+            time.sleep(POLL)
+
+    def status(self) -> status.Status:
+        """From the owner if it answers soon, and else from the log."""
+        try:
+            answer: status.Status = self.ask_once("status", timeout=_STATUS_PATIENCE)
+            return answer
+        except NoAnswer:
+            if self._outside_socket:
+                raise
+        from durafold.log.reading import read_log
+
+        try:
+            fold = read_log(self.data_dir, MACHINES)
+        except LogMissing:
+            return status.describe(self.data_dir, Owner(), {}, [])
+        return status.describe(
+            self.data_dir, fold.state(owner, KEY), fold.states(process), fold.pending_effects()
+        )

@@ -1,0 +1,74 @@
+"""How an owner or a guardian is started, and what each does first."""
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+from durafold.system import layout
+
+ALREADY_DOWN = 4
+"""The exit status of an owner that was brought back after the supervisor had gone down."""
+
+_MOST_DIAGNOSTIC_BYTES = 1 << 20
+
+
+def launch(
+    argv: list[str],
+    data_dir: str,
+    stdin: int = subprocess.DEVNULL,
+    stdout: int = subprocess.DEVNULL,
+) -> "subprocess.Popen[bytes]":
+    """Starts a process in the data folder, with no tie to the caller's terminal or pipes."""
+    diagnostics = _open_diagnostics(data_dir)
+    try:
+        return subprocess.Popen(
+            argv,
+            cwd=data_dir,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=diagnostics,
+            start_new_session=True,
+        )
+    finally:
+        os.close(diagnostics)
+
+
+def _open_diagnostics(data_dir: str) -> int:
+    try:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.join(data_dir, layout.RUN), 0o700)
+        path = os.path.join(data_dir, layout.DIAGNOSTICS)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    except OSError:
+        return os.open(os.devnull, os.O_WRONLY)
+    if os.fstat(descriptor).st_size > _MOST_DIAGNOSTIC_BYTES:
+        os.ftruncate(descriptor, 0)
+    return descriptor
+
+
+def settle_in() -> None:
+    """Sheds what the launcher happened to block or ignore, and makes room for many children."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def where_am_i() -> str | None:
+    """The data folder's present path; None once it has been deleted."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def complain(role: str, message: str) -> None:
+    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {role} {os.getpid()}: {message}\n"
+    with contextlib.suppress(OSError):
+        os.write(sys.stderr.fileno(), line.encode(errors="backslashreplace"))

@@ -1,0 +1,17 @@
+"""The parent of every child. It keeps output and receipts, and leaves decisions to the owner.
+
+The owner sends one JSON object a line, `{"id": N, "op": ..., ...}`, and gets `{"id": N, "result":
+...}` or `{"id": N, "error": CODE, "message": ...}`, not necessarily in order. Every operation may
+be repeated.
+
+    hello    protocol, epoch, revive     Must come first. Fences all lower epochs, for good.
+    spawn    generation, output, ...     The start receipt, new or old, or why there is no child.
+    find     generation                  The same without spawning; null if it never was spawned.
+    attach   generation, output, child   The exit receipt, or null while the child runs.
+    wait     generation                  The exit receipt, when there is one.
+    release  generation                  Keeps the last output, and forgets the generation.
+    exit
+"""
+
+PROTOCOL = 1
+MOST_MESSAGE_BYTES = 16 << 20

@@ -1,0 +1,242 @@
+"""The guardian's main loop, and the operations that the package's docstring lists."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+from typing import Any, NoReturn
+
+from durafold.system import daemons, identity, layout, presence, tree
+from durafold.system.guardian import PROTOCOL, spawn
+from durafold.system.guardian.loop import Loop, Peer
+from durafold.system.guardian.revival import Revival
+from durafold.system.guardian.ward import Reply, Ward
+from durafold.system.identity import Identity
+from durafold.system.sockets import Listener
+
+_PR_SET_CHILD_SUBREAPER = 36
+_TICK_WITH_OWNER = 1.0
+_TICK_WITHOUT_OWNER = 0.05
+_ABANDONED_STOP_TIMEOUT = 10.0
+
+
+class _Refusal(Exception):
+    pass
+
+
+class Guardian:
+    def __init__(self, revive: list[str]) -> None:
+        self._loop = Loop()
+        self._realm = identity.realm()
+        self._epoch = layout.read_epoch()
+        self._owner: Peer | None = None
+        self._revival = Revival(revive)
+        self._wards: dict[str, Ward] = {}
+        self._own: dict[int, Ward] = {}
+        self._wakeup, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        self._loop.watch(self._wakeup, self._reap)
+        # Before any owner asks: it may be dead, and the FIFOs must have a reader all along.
+        layout.make_folders(layout.CHILDREN)
+        for generation in os.listdir(layout.CHILDREN):
+            with contextlib.suppress(OSError):
+                self._recall(generation)
+        self._listener = self._listen()
+
+    def run(self) -> NoReturn:
+        ticked = 0.0
+        while True:
+            period = _TICK_WITH_OWNER if self._has_owner() else _TICK_WITHOUT_OWNER
+            if time.monotonic() - ticked >= period:
+                self._tick()
+                ticked = time.monotonic()
+            self._loop.turn(ticked + period - time.monotonic())
+
+    def _has_owner(self) -> bool:
+        return self._owner is not None and not self._owner.closed
+
+    def _tick(self) -> None:
+        if not self._has_owner() and presence.holder(".", "owner") is None:
+            if daemons.where_am_i() is None:
+                self._abandon()
+            if self._revival.refused and not self._wards:
+                self._exit()
+            self._revival.attempt()
+        if not self._listener.is_reachable():
+            with contextlib.suppress(OSError):
+                stale, self._listener = self._listener, self._listen()
+                self._loop.forget(stale.socket.fileno())
+                stale.close()
+        for ward in self._wards.values():
+            for capture in ward.captures:
+                capture.retry()
+
+    def _listen(self) -> Listener:
+        layout.make_folders(layout.RUN)
+        listener = Listener(layout.GUARDIAN_SOCKET)
+        self._loop.watch(listener.socket.fileno(), self._accept)
+        return listener
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            Peer(self._loop, self._listener.socket.accept()[0], self._serve)
+
+    def _reap(self) -> None:
+        os.read(self._wakeup, 1 << 16)
+        with contextlib.suppress(ChildProcessError):
+            # Only peek at first: if we die before the receipt is written, the zombie still knows.
+            while info := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if ward := self._own.pop(info.si_pid, None):
+                    exited = info.si_code == os.CLD_EXITED
+                    ward.note_exit(info.si_status if exited else -info.si_status)
+                if not self._revival.reap(info.si_pid):
+                    os.waitpid(info.si_pid, 0)
+
+    def _serve(self, peer: Peer, request: dict[str, Any]) -> None:
+        number = request.get("id")
+
+        def reply(result: Any) -> None:
+            peer.send({"id": number, "result": result})
+
+        try:
+            if request.get("op") == "hello":
+                reply(self._hello(peer, request))
+            elif peer.epoch != self._epoch:
+                raise _Refusal("fenced", f"only the owner of epoch {self._epoch} is obeyed")
+            else:
+                self._obey(request, reply)
+        except _Refusal as refusal:
+            peer.send({"id": number, "error": refusal.args[0], "message": refusal.args[1]})
+        except OSError as error:
+            peer.send({"id": number, "error": "failed", "message": error.strerror})
+        except (KeyError, TypeError) as error:
+            peer.send({"id": number, "error": "bad_request", "message": repr(error)})
+
+    def _hello(self, peer: Peer, request: dict[str, Any]) -> dict[str, Any]:
+        if request["protocol"] != PROTOCOL:
+            raise _Refusal("unsupported_protocol", f"this guardian speaks protocol {PROTOCOL}")
+        epoch = request["epoch"]
+        if epoch < self._epoch:
+            raise _Refusal("fenced", f"epoch {epoch} was succeeded by epoch {self._epoch}")
+        if epoch != layout.read_epoch():
+            layout.write_json(layout.EPOCH, epoch)
+        self._epoch = peer.epoch = epoch
+        self._owner = peer
+        self._revival.note_owner(request["revive"])
+        return {"protocol": PROTOCOL, "pid": os.getpid()}
+
+    def _obey(self, request: dict[str, Any], reply: Reply) -> None:
+        match request["op"]:
+            case "spawn" | "find" as op:
+                if ward := self._recall(request["generation"]):
+                    ward.tell_start(reply)
+                elif op == "spawn":
+                    self._spawn(request, reply)
+                else:
+                    reply(None)
+            case "attach":
+                reply(self._attach(request).exited)
+            case "wait":
+                self._wards[request["generation"]].tell_exit(reply)
+            case "release":
+                reply({"lost_bytes": self._release(request["generation"])})
+            case "exit":
+                self._exit()
+            case op:
+                raise _Refusal("unknown_op", f"there is no operation {op!r}")
+
+    def _recall(self, generation: str) -> Ward | None:
+        """The generation, if this guardian or an earlier one has spawned it."""
+        if generation not in self._wards:
+            receipt = layout.read_json(f"{layout.child_folder(generation)}/{layout.STARTED}")
+            if receipt is None:
+                return None
+            self._adopt(generation, receipt["output"], receipt["child"]).started = receipt
+        return self._wards[generation]
+
+    def _attach(self, request: dict[str, Any]) -> Ward:
+        # The log knows the child even if its receipt has been deleted.
+        generation = request["generation"]
+        return self._recall(generation) or self._adopt(
+            generation, request["output"], request["child"]
+        )
+
+    def _adopt(self, generation: str, output: str, child: list[Any]) -> Ward:
+        ward = Ward(self._loop, generation, output)
+        try:
+            ward.adopt(Identity(*child), self._realm)
+        except OSError:
+            ward.close()
+            raise
+        self._wards[generation] = ward
+        return ward
+
+    def _spawn(self, request: dict[str, Any], reply: Reply) -> None:
+        ward = None
+        try:
+            ward = Ward(self._loop, request["generation"], request["output"])
+            receipt, outcome = spawn.fork(request, self._realm, self._epoch)
+        except OSError as error:
+            if ward:
+                ward.close()
+            reply({"failed": f"it can't be spawned: {error.strerror}"})
+            return
+        self._wards[request["generation"]] = self._own[receipt["child"].pid] = ward
+        ward.note_fork(receipt, outcome)
+        ward.tell_start(reply)
+
+    def _release(self, generation: str) -> int:
+        lost = 0
+        if ward := self._recall(generation):
+            del self._wards[generation]
+            if ward.child and self._own.get(ward.child.pid) is ward:
+                del self._own[ward.child.pid]
+            lost = ward.close()
+        folder = layout.child_folder(generation)
+        with contextlib.suppress(FileNotFoundError):
+            for name in os.listdir(folder):
+                os.unlink(f"{folder}/{name}")
+            os.rmdir(folder)
+        return lost
+
+    def _abandon(self) -> NoReturn:
+        """With the data folder deleted, no owner could ever stop the children."""
+        deadline = time.monotonic() + _ABANDONED_STOP_TIMEOUT
+        tree.send(self._everyone(), signal.SIGTERM)
+        while self._everyone() and time.monotonic() < deadline:
+            self._loop.turn(_TICK_WITHOUT_OWNER)
+        self._exit()
+
+    def _everyone(self) -> list[identity.Stat]:
+        census = tree.Census(spare=[os.getpid(), presence.holder(".", "owner")])
+        found = census.descendants(os.getpid())
+        for ward in self._wards.values():
+            if ward.child and ward.child.realm == self._realm:
+                found += census.tree(ward.child)
+        return list({stat.pid: stat for stat in found}.values())
+
+    def _exit(self) -> NoReturn:
+        """Whatever is left has no owner any more, and would be leaked."""
+        while (left := self._everyone()) and len(tree.send(left, signal.SIGKILL)) < len(left):
+            time.sleep(0.005)
+        for generation in list(self._wards):
+            with contextlib.suppress(OSError):
+                self._release(generation)
+        self._listener.close()
+        os._exit(0)
+
+
+def main(revive: list[str]) -> NoReturn:
+    daemons.settle_in()
+    if not presence.take(".", "guardian"):
+        sys.exit(0)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    try:
+        guardian = Guardian(revive)
+    except OSError as error:
+        daemons.complain("guardian", f"can't start: {error}")
+        sys.exit(1)
+    guardian.run()

@@ -1,0 +1,88 @@
+"""Forks a child that runs its command if, and only if, its start receipt is on disk.
+
+The receipt is the commit point. Whenever the guardian dies, its successor either finds a receipt
+and adopts that child, or finds none and knows that the fork will run nothing.
+"""
+
+import contextlib
+import os
+import resource
+import signal
+import time
+from typing import Any, NoReturn
+
+from durafold.system import layout, tree
+from durafold.system.identity import Identity, read_stat
+
+_CANNOT_RUN = 127
+
+
+def fork(request: dict[str, Any], realm: str, epoch: int) -> tuple[dict[str, Any], int]:
+    """The start receipt, and a pipe that ends once the child has executed or failed to."""
+    folder = layout.child_folder(request["generation"])
+    with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+        gate, opener = os.pipe()
+        always.callback(os.close, gate)
+        always.callback(os.close, opener)
+        outcome, reporter = os.pipe()
+        on_failure.callback(os.close, outcome)
+        always.callback(os.close, reporter)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        always.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        pid = os.fork()
+        if pid == 0:
+            _become_child(request, folder, gate, reporter)
+        stat = read_stat(pid)
+        receipt = {
+            "child": Identity(realm, pid, stat.start_ticks if stat else 0),
+            "at": time.time(),
+            "epoch": epoch,
+            "guardian": os.getpid(),
+            "output": request["output"],
+        }
+        layout.write_json(f"{folder}/{layout.STARTED}", receipt)
+        on_failure.pop_all()
+    return receipt, outcome
+
+
+def _become_child(request: dict[str, Any], folder: str, gate: int, reporter: int) -> NoReturn:
+    try:
+        # First of all, since the guardian's lock and socket must end with the guardian.
+        low, high = sorted((gate, reporter))
+        os.closerange(3, low)
+        os.closerange(low + 1, high)
+        os.closerange(high + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        os.setsid()
+        os.read(gate, 1)  # Ends when the guardian closes it, or dies.
+        receipt = layout.read_json(f"{folder}/{layout.STARTED}")
+        if receipt and receipt["child"][1] == os.getpid():
+            tree.mark_self(Identity(*receipt["child"]))
+            _execute(request, folder)
+    finally:
+        os._exit(_CANNOT_RUN)
+
+
+def _execute(request: dict[str, Any], folder: str) -> None:
+    data_dir = os.open(".", os.O_PATH)
+    problem, subject = "its output can't be captured", folder
+    try:
+        for target, stream in enumerate(layout.STREAMS, 1):
+            # As a reader of its own output, the child gets no SIGPIPE whoever else dies.
+            os.dup2(os.open(f"{folder}/{stream}", os.O_RDWR), target)
+        problem, subject = "its working folder can't be entered", request["cwd"]
+        os.chdir(request["cwd"])
+        problem, subject = "its command can't be executed", request["argv"][0]
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(request["open_files"], hard), hard))
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        os.execvpe(request["argv"][0], request["argv"], request["env"])
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it has an illegal character"
+        # The subject goes only to the output: the receipt's text ends up in the event log.
+        line = f"durafold: {problem}: {subject}: {reason}\n"
+        os.write(2, line.encode(errors="backslashreplace"))
+        os.fchdir(data_dir)
+        layout.write_json(f"{folder}/{layout.FAILED}", f"{problem}: {reason}")

@@ -1,0 +1,94 @@
+"""The supervisor's files, relative to the data folder, in which owner and guardian both run."""
+
+import contextlib
+import json
+import os
+from typing import Any
+
+CONTROL_SOCKET = "control.sock"
+RUN = "run"
+CONTROL_POINTER = "run/control-path"
+"""Names the control socket, if the running owner has it elsewhere."""
+GUARDIAN_SOCKET = "run/guardian.sock"
+EPOCH = "run/epoch"
+DIAGNOSTICS = "run/diagnostics.txt"
+"""The standard error of owner and guardian."""
+SPECS = "specs"
+CHILDREN = "children"
+OUTPUT = "output"
+
+STREAMS = ("stdout", "stderr")
+STARTED, FAILED, EXITED = "started.json", "failed.json", "exited.json"
+"""The receipts in a child's folder."""
+
+
+def child_folder(generation_id: str) -> str:
+    """Holds a generation's FIFOs and receipts, until the log has recorded its exit."""
+    return f"{CHILDREN}/{generation_id}"
+
+
+def output_folder(name: str, generation: int) -> str:
+    return f"{OUTPUT}/{name}/{generation}"
+
+
+def output_file(folder: str, stream: str) -> str:
+    """The suffix is the offset of the file's first byte in its stream."""
+    return f"{folder}/{stream}.0"
+
+
+def make_folders(path: str) -> None:
+    """Like `mkdir -p`, with every new folder private."""
+    try:
+        os.mkdir(path, 0o700)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:
+        if not (parent := os.path.dirname(path)):
+            raise
+        make_folders(parent)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+
+
+def write_file(path: str, data: bytes, *, durable: bool = False) -> None:
+    """Replaces a private file whole or not at all; `durable` makes it outlast a power cut too."""
+    folder = os.path.dirname(path)
+    make_folders(folder)
+    draft = f"{path}.draft"
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(data)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    os.rename(draft, path)
+    while durable and folder:
+        _sync_folder(folder)
+        folder = os.path.dirname(folder)
+    if durable:
+        _sync_folder(".")
+
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: str, value: object) -> None:
+    write_file(path, json.dumps(value).encode())
+
+
+def read_json(path: str) -> Any:
+    """None if the file is missing, or was left unfinished by a power cut."""
+    try:
+        with open(path, "rb") as file:
+            return json.load(file)
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def read_epoch() -> int:
+    epoch = read_json(EPOCH)
+    return epoch if isinstance(epoch, int) else 0

@@ -1,0 +1,57 @@
+"""Launch specs: private files that the event log names by digest."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Collection, Iterable
+
+import msgspec
+
+from durafold.system import layout
+
+_KEY = f"{layout.SPECS}/key"
+
+
+class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Defaults are left out, so that a field added later changes no digest."""
+
+    argv: list[str]
+    cwd: str
+    env: dict[str, str] = {}
+
+
+def store(specs: Iterable[Spec]) -> list[str]:
+    """Their digests. These are keyed, so the log can't be used to test guesses at a secret."""
+    try:
+        with open(_KEY, "rb") as file:
+            key = file.read(32)
+    except FileNotFoundError:
+        key = os.urandom(32)
+        layout.write_file(_KEY, key, durable=True)
+    digests = []
+    for spec in specs:
+        data = json.dumps(msgspec.to_builtins(spec), sort_keys=True).encode()
+        digests.append(hashlib.blake2b(data, key=key, digest_size=12).hexdigest())
+        if load(digests[-1]) != spec:
+            layout.write_file(_path(digests[-1]), data, durable=True)
+    return digests
+
+
+def load(digest: str) -> Spec | None:
+    try:
+        return msgspec.convert(layout.read_json(_path(digest)), Spec)
+    except msgspec.ValidationError:
+        return None
+
+
+def keep_only(digests: Collection[str | None]) -> None:
+    """A secret that has left the config should not stay on disk."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(layout.SPECS):
+            if name.endswith((".json", ".draft")) and name.removesuffix(".json") not in digests:
+                os.unlink(f"{layout.SPECS}/{name}")
+
+
+def _path(digest: str) -> str:
+    return f"{layout.SPECS}/{digest}.json"

@@ -1,0 +1,14 @@
+"""`durafold status`."""
+
+import click
+
+from durafold_projections.cli.options import location_options
+from durafold_projections.cli.supervisor import json_option, open_client, print_status
+
+
+@click.command()
+@location_options
+@json_option
+def status(config_file: str | None, data_dir: str | None, as_json: bool) -> None:
+    """Show the supervisor and its processes."""
+    print_status(open_client(config_file, data_dir).status(), as_json)

@@ -1,0 +1,80 @@
+"""The supervisor's status as text."""
+
+import time
+from typing import Any
+
+from durafold_projections.render.text import paint, plain
+
+_COLOURS = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}
+
+
+def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
+    lines = [_headline(status)]
+    if status["error"]:
+        lines.append(plain(status["error"]))
+    if rows := status["processes"]:
+        table = [("NAME", "STATE", "PID", "GEN", "")] + [
+            (plain(r["name"]), r["state"], str(r["pid"] or "-"), str(r["generation"]), _note(r))
+            for r in rows
+        ]
+        widths = [max(len(cells[column]) for cells in table) for column in range(4)]
+        lines.append("")
+        for index, (name, state, pid, generation, note) in enumerate(table):
+            shown = state.ljust(widths[1])
+            if colour and index:
+                shown = paint(shown, _COLOURS.get(state, "yellow"))
+            cells = name.ljust(widths[0]), shown, pid.rjust(widths[2]), generation.rjust(widths[3])
+            lines.append("  ".join((*cells, note)).rstrip())
+    return lines
+
+
+def process_line(row: dict[str, Any]) -> str:
+    line = f"{plain(row['name'])}: {row['state']}"
+    if row["pid"]:
+        return f"{line}, pid {row['pid']}, generation {row['generation']}"
+    return f"{line}, {note}" if (note := _note(row)) else line
+
+
+def _headline(status: dict[str, Any]) -> str:
+    owner, guardian = status["owner"], status["guardian"]
+    if not owner and not guardian:
+        if status["supervisor"] == "down":
+            return "durafold is down"
+        return "durafold has no owner and no guardian: run `durafold up` or `durafold down`"
+    who = ", ".join(
+        f"{role} {holder['pid']}" if holder else f"no {role}"
+        for role, holder in (("owner", owner), ("guardian", guardian))
+    )
+    return f"durafold is {'up' if status['supervisor'] == 'up' else 'going down'}: {who}"
+
+
+def _note(row: dict[str, Any]) -> str:
+    notes = []
+    if row["started_at"] is not None:
+        notes.append(f"up {_span(time.time() - row['started_at'])}")
+    elif row["last_exit"] and row["state"] != "starting" and not row["error"]:
+        notes.append(_ending(row["last_exit"]))
+    if row["error"]:
+        notes.append(plain(row["error"]))
+    if row["restart_at"] is not None:
+        notes.append(f"next try in {_span(row['restart_at'] - time.time())}")
+    return "; ".join(filter(None, notes))
+
+
+def _ending(last: dict[str, Any]) -> str:
+    if last["kind"] == "requested" and last["signal"] != "SIGKILL":
+        return ""
+    if last["signal"]:
+        return f"killed by {last['signal']}"
+    return "exit status unknown" if last["code"] is None else f"exit code {last['code']}"
+
+
+def _span(seconds: float) -> str:
+    minutes, second = divmod(max(0, round(seconds)), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return f"{days}d{hour}h"
+    if hours:
+        return f"{hour}h{minute}m"
+    return f"{minute}m{second}s" if minute else f"{second}s"
