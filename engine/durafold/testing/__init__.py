@@ -1,0 +1,1 @@
+"""Check any machine under every crash."""
