@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from durafold import CorruptLog, DefinitionError, Error, UnreadableEvent, UsageError
+from durafold import CorruptLog, DefinitionError, Error, UsageError
 from durafold_projections.render.text import plain
 
 # Verb -> the module of this package that has a click command of that name.
@@ -20,12 +20,26 @@ VERBS = {
     "restart": "lifecycle",
     "status": "status",
     "logs": "logs",
+    "demo": "demo",
     "tail": "tail",
     "replay": "replay",
+    "retry": "retry",
+    "verify": "verify",
+    "repair": "repair",
+    "compact": "compact",
 }
 
 
 class _Verbs(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            status = super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:  # Here, because click would turn it into a failure.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+        return status
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(VERBS)
 
@@ -49,7 +63,7 @@ def durafold() -> None:
 
 
 def _exit_status(error: Error) -> int:
-    if isinstance(error, (CorruptLog, UnreadableEvent)):
+    if isinstance(error, CorruptLog):
         return 3
     return 2 if isinstance(error, (UsageError, DefinitionError)) else 1
 
@@ -62,7 +76,6 @@ def _fail(message: str, status: int) -> NoReturn:
 def main() -> None:
     try:
         status = durafold.main(prog_name="durafold", standalone_mode=False)
-        sys.stdout.flush()
     except click.ClickException as error:
         error.show()
         status = error.exit_code
@@ -70,9 +83,6 @@ def main() -> None:
         status = 128 + signal.SIGINT
     except Error as error:
         _fail(str(error), _exit_status(error))
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
     sys.exit(status if isinstance(status, int) else 0)

@@ -1,0 +1,30 @@
+"""`durafold demo`."""
+
+import shlex
+import signal
+import tempfile
+from pathlib import Path
+
+import click
+
+from durafold_projections.cli.demo import crashes
+from durafold_projections.cli.demo.stage import Stage, command_name
+from durafold_projections.cli.supervisor import require_linux
+
+SCENES = {"crashes": crashes.play}
+
+
+@click.command()
+def demo() -> None:
+    """Kill durafold in a scratch folder, and see what survives."""
+    require_linux()
+    for number in (signal.SIGTERM, signal.SIGHUP):  # So that these, too, leave nothing running.
+        signal.signal(number, signal.default_int_handler)
+    scratch = Path(tempfile.mkdtemp(prefix="durafold-demo-"))
+    for name, play in SCENES.items():
+        with Stage(scratch / name) as stage:
+            play(stage)
+        data_dir = shlex.quote(str(stage.folder / ".durafold"))
+        stage.heading("Nothing is running any more, but the log is kept. To replay it:")
+        for arguments in ("tail -n 100", "replay", "replay --at 12"):
+            click.echo(f"  {command_name()} {arguments} --data-dir {data_dir}")
