@@ -143,7 +143,7 @@ class CorruptLog(Error):
     def __str__(self) -> str:
         return (
             f"the log is damaged in {self.file} at offset {self.offset}: {self.problem}. "
-            "Restore it from a backup, or see what `durafold repair` would drop"
+            "Restore it from a backup, or see what `durafold repair --dry-run` would drop"
         )
 
 

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from durafold.core import annotations
 from durafold.core.errors import DefinitionError
-from durafold.core.values import Effect, Timer
+from durafold.core.values import Command, Effect, Timer
 
 
 def _require(holds: bool, name: str, value: object, wanted: str) -> None:
@@ -59,7 +59,18 @@ class Handler:
     It serves the effects that its first annotation names. `timeout` bounds one attempt, in seconds.
     `concurrency` bounds how many attempts this process runs at once; None lifts either bound.
     With `trio=True`, an async function runs under trio whichever front end was opened.
+
+    `on_failure(effect, message)` gives a command that is committed along with each failed attempt,
+    for a machine that keeps failures in its state.
+
+    `pool(effect)` is for effects that only some processes can run. It gives None to leave that one
+    to another handler or process, and is then asked again every second. Otherwise it names the
+    processes that can run it, which take turns under claims of that name, or gives `ALONE` if no
+    other process would. Handlers that all have a `pool` may serve the same class of effect: the
+    first that gives a name runs it.
     """
+
+    ALONE: ClassVar[str] = "*"
 
     function: Callable[..., Any]
     _: KW_ONLY
@@ -67,6 +78,8 @@ class Handler:
     timeout: float | None = None
     concurrency: int | None = 256
     trio: bool = False
+    on_failure: Callable[[Any, str], Command] | None = None
+    pool: Callable[[Any], str | None] | None = None
     _effects: tuple[type[Effect], ...] = field(init=False, repr=False)
     _takes_engine: bool = field(init=False, repr=False)
 
@@ -82,5 +95,7 @@ class Handler:
         bounded = self.timeout is None or (_within(self.timeout, 0) and self.timeout > 0)
         _require(bounded, f"{role}'s timeout", self.timeout, "more than 0 seconds")
         _count_or_none(f"{role}'s concurrency", self.concurrency)
+        for name, hook in (("on_failure", self.on_failure), ("pool", self.pool)):
+            _require(hook is None or callable(hook), f"{role}'s {name}", hook, "a function")
         object.__setattr__(self, "_effects", effects)
         object.__setattr__(self, "_takes_engine", len(parameters) == 3)

@@ -12,7 +12,7 @@ from durafold.core.errors import DiskFull, LogMissing, OutcomeUnknown, StorageEr
 from durafold.log import frames
 from durafold.log.disk import install, make_folders, opened, storage_error, write_all
 from durafold.log.entry import Base, Entry
-from durafold.log.folder import FORMAT, WATERMARK_BYTES, BaseHeader, Folder, Header, Place, Seal
+from durafold.log.folder import FORMAT, BaseHeader, Folder, Header, Place, Seal, watermark_frame
 from durafold.log.locks import FileClaim, WriteLock
 from durafold.log.reader import FileReader, FileSource
 from durafold.log.tail import survey
@@ -261,18 +261,11 @@ class FileStore(FileSource):
         self._publish(header.log, cursor.place)
 
     def _publish(self, log: str, place: Place) -> None:
-        body = b'{"log":"%b","segment":%d,"offset":%d,"pid":%d}' % (
-            log.encode(),
-            place.segment,
-            place.offset,
-            os.getpid(),
-        )
-        frame = frames.encode(body.ljust(WATERMARK_BYTES - frames.length(b"")))
         disk = self._disk
         try:
             fd = disk.open(self.folder.watermark_path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
             try:
-                write_all(disk, fd, frame, 0)
+                write_all(disk, fd, watermark_frame(log, place), 0)
             finally:
                 disk.close(fd)
         except OSError:

@@ -65,6 +65,11 @@ class Watermark(Struct, frozen=True):
     pid: int
 
 
+def watermark_frame(log: str, place: Place) -> bytes:
+    body = msgspec.json.encode(Watermark(log, place.segment, place.offset, os.getpid()))
+    return frames.encode(body.ljust(WATERMARK_BYTES - frames.length(b"")))
+
+
 class BaseHeader(Struct, frozen=True):
     log: str
     segment: int

@@ -5,6 +5,7 @@ where it was written.
 """
 
 import re
+from collections.abc import Iterator
 from zlib import crc32
 
 PLAIN_SALT = 0x64757261
@@ -40,10 +41,9 @@ def length(body: bytes) -> int:
     return len(body) + 10
 
 
-def find_sound(data: bytes, salt: int, offset: int) -> int | None:
-    """The offset of the first sound frame anywhere in `data`, which was read at `offset`."""
+def sound_frames(data: bytes, salt: int, offset: int) -> Iterator[tuple[int, bytes]]:
+    """The offset and body of each sound frame anywhere in `data`, which was read at `offset`."""
     for match in _START.finditer(data):
         start = match.start()
-        if scan(data[start : data.find(b"\n", start) + 1], salt, offset + start)[0]:
-            return offset + start
-    return None
+        for body in scan(data[start : data.find(b"\n", start) + 1], salt, offset + start)[0]:
+            yield offset + start, body

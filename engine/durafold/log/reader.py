@@ -1,6 +1,7 @@
 """Reads the durable entries of a file log, in order, without keeping writers waiting."""
 
 import os
+import sys
 from collections.abc import Iterator
 
 import msgspec
@@ -10,7 +11,7 @@ from durafold.log import frames
 from durafold.log.disk import opened, read_file, storage_error
 from durafold.log.entry import Base, Entry
 from durafold.log.folder import Folder, Header, Place
-from durafold.log.tail import survey
+from durafold.log.tail import Tail, survey
 
 _CHUNK_BYTES = 256 << 10
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
@@ -187,6 +188,17 @@ class FileSource:
 
     def first_seq(self) -> int:
         return self._chain()[0].first
+
+    def last_seq(self) -> int:
+        reader = self.reader(sys.maxsize)
+        for _ in reader.chunks():
+            pass
+        return reader.seq
+
+    def tail(self) -> Tail:
+        """What lies past the watermark. Only under a lock does it hold still."""
+        header, place = self.reader(self.first_seq() - 1)._known_durable()
+        return survey(self.folder, header, place.offset)
 
     def base(self) -> Base | None:
         try:

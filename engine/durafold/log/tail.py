@@ -45,7 +45,7 @@ def survey(folder: Folder, header: Header, offset: int) -> Tail:
         header = folder.successor(header, bodies[-1])
         offset = header.start().offset
     torn = data[end - offset :]
-    if (witness := frames.find_sound(torn, header.salt, end)) is not None:
+    for witness, _ in frames.sound_frames(torn, header.salt, end):
         raise CorruptLog(
             path, end, f"a frame fails its checksum, yet a later one at {witness} holds"
         )

@@ -35,7 +35,7 @@ class Attempts:
         self,
         ledger: Ledger,
         pipeline: Pipeline,
-        handlers: Mapping[type[Effect], Handler],
+        handlers: Mapping[type[Effect], list[Handler]],
         front_end: Style,
         spawners: Mapping[Style, Spawn],
     ) -> None:
@@ -44,17 +44,24 @@ class Attempts:
         """What a handler of each style gets as its third argument."""
         self._ledger = ledger
         self._pipeline = pipeline
-        self._styles = {effect: style_of(it, front_end) for effect, it in handlers.items()}
+        self._styles = {
+            id(it): style_of(it, front_end) for some in handlers.values() for it in some
+        }
         self._spawners = spawners
 
     async def run(
-        self, machine: AnyMachine, effect: Effect, attempt: Attempt, scope: trio.CancelScope
+        self,
+        machine: AnyMachine,
+        effect: Effect,
+        handler: Handler | None,
+        attempt: Attempt,
+        scope: trio.CancelScope,
     ) -> None:
         """Returns only when the handler has ended, even after a timeout or `scope`'s cancelling."""
         outside: list[Outside] = []
         try:
             with scope:
-                await self._run(machine, effect, attempt, outside)
+                await self._run(machine, effect, handler, attempt, outside)
         finally:
             if outside and not outside[0].ended.is_set():
                 attempt.cancelled = True
@@ -70,10 +77,14 @@ class Attempts:
         await self._commit(Batch.reconcile, machine, key)
 
     async def _run(
-        self, machine: AnyMachine, effect: Effect, attempt: Attempt, outside: list[Outside]
+        self,
+        machine: AnyMachine,
+        effect: Effect,
+        handler: Handler | None,
+        attempt: Attempt,
+        outside: list[Outside],
     ) -> None:
         name, key = (machine.name, attempt.key), attempt.idempotency_key
-        handler = self.handlers.get(type(effect))
         try:
             if handler is None:
                 assert isinstance(effect, Timer)
@@ -106,13 +117,21 @@ class Attempts:
             retry = _PARK if deliberate.park else retry
             if isinstance(deliberate.retry_after, (int, float)) and deliberate.retry_after > 0:
                 at_least = min(deliberate.retry_after, _LONGEST_RETRY_AFTER)
+        if handler is not None and handler.on_failure is not None:
+            try:
+                sends = self._as_sends(machine, attempt.key, handler.on_failure(effect, text))
+                await self._commit(Batch.fail, name, key, text, retry, at_least, sends)
+                return
+            except Exception:
+                if self._ledger.view.ended is None:
+                    log.exception("on_failure of %s failed", effect.__stored_name__)
         with contextlib.suppress(Error):  # The engine has ended.
             await self._commit(Batch.fail, name, key, text, retry, at_least)
 
     async def _call(
         self, handler: Handler, effect: Effect, attempt: Attempt, outside: list[Outside]
     ) -> Any:
-        style = self._styles[type(effect)]
+        style = self._styles[id(handler)]
         extra = (self.engines[style],) if handler._takes_engine else ()
 
         def call() -> Any:

@@ -89,12 +89,22 @@ class Batch:
         return not self._owes(name, idempotency_key)
 
     def fail(
-        self, name: Name, idempotency_key: str, error: str, retry: Retry, at_least: float
+        self,
+        name: Name,
+        idempotency_key: str,
+        error: str,
+        retry: Retry,
+        at_least: float,
+        sends: Sequence[Send] = (),
     ) -> None:
         self._begin()
         if not self._owes(name, idempotency_key):
             return
-        owed = (self._find(name).owed or {})[idempotency_key]
+        for part, send in enumerate(sends):
+            self._decide(send, part, "", f"effect:{idempotency_key}", self._at / 1e6)
+        if (owed := (self._draft(name).owed or {}).get(idempotency_key)) is None:
+            self._end()  # The machine has given the effect up.
+            return
         attempt = owed.failures + 1
         delay = retry.backoff(attempt - owed.forgiven, self._host.chance())
         notice: Event = notices.EffectParked(owed.effect, idempotency_key, attempt, error)

@@ -16,8 +16,8 @@ SHARDS = 8
 Shard = tuple[str, int]
 
 
-def shard_of(machine: str, key: str) -> Shard:
-    return machine, zlib.crc32(key.encode()) % SHARDS
+def shard_of(machine: str, key: str, pool: str = "") -> Shard:
+    return f"{machine}+{pool}" if pool else machine, zlib.crc32(key.encode()) % SHARDS
 
 
 class Claims:

@@ -17,6 +17,7 @@ from typing import Literal
 import trio
 
 from durafold.core.errors import Error
+from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Attempt, Effect, Timer
 from durafold.log.fold import Owed
@@ -25,6 +26,7 @@ from durafold.runtime.attempts import Attempts
 from durafold.runtime.batch import Name
 from durafold.runtime.bell import Bell
 from durafold.runtime.claims import Shard, shard_of
+from durafold.runtime.handlers import choose
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.pending import pair, pending_of
 
@@ -32,6 +34,9 @@ log = logging.getLogger("durafold")
 
 _ENGINE_CONCURRENCY = 1024
 """Of timers that fire at once: enough to fill a batch."""
+
+_ASK_AGAIN_SECONDS = 1.0
+"""Between looks at the effects that every handler's `pool` declined."""
 
 
 class _Lane:
@@ -43,14 +48,37 @@ class _Lane:
 
 
 class _Job:
-    __slots__ = ("claim", "effect", "id", "machine", "name", "owed", "phase", "scope", "ticket")
+    __slots__ = (
+        "claim",
+        "effect",
+        "handler",
+        "id",
+        "machine",
+        "name",
+        "owed",
+        "phase",
+        "scope",
+        "shard",
+        "ticket",
+    )
 
-    def __init__(self, machine: AnyMachine, name: Name, id: str, effect: Effect | None) -> None:
+    def __init__(
+        self,
+        machine: AnyMachine,
+        name: Name,
+        id: str,
+        effect: Effect | None,
+        handler: Handler | None,
+        pool: str,
+    ) -> None:
         self.machine = machine
         self.name = name
         self.id = id
         self.effect = effect
         """None for the job that records a difference between `pending` and the log."""
+        self.handler = handler
+        self.shard = None if pool == Handler.ALONE else shard_of(*name, pool)
+        """None if it needs no claim."""
         self.owed: Owed | None = None
         self.phase: Literal["new", "unclaimed", "delayed", "blocked", "queued", "running", "gone"]
         self.phase = "new"
@@ -74,11 +102,14 @@ class Effects:
         self._tickets = itertools.count(1)
         self._delayed = self._releases = 0
         self._running: dict[tuple[Name, Effect | None], _Job] = {}
-        lanes = {id(it): _Lane(it.concurrency or math.inf) for it in attempts.handlers.values()}
-        self._lanes: dict[type, _Lane] = {
-            effect: lanes[id(handler)] for effect, handler in attempts.handlers.items()
+        self._declined: dict[Name, list[Effect]] = {}
+        self._asked_at = trio.current_time()
+        self._lanes = {
+            id(handler): _Lane(handler.concurrency or math.inf)
+            for some in attempts.handlers.values()
+            for handler in some
         }
-        self._lanes[Timer] = self._lanes[type(None)] = _Lane(_ENGINE_CONCURRENCY)
+        self._lanes[id(None)] = _Lane(_ENGINE_CONCURRENCY)
         ledger.view.on_effects = self._bell.ring
 
     async def run(self) -> None:
@@ -106,8 +137,22 @@ class Effects:
         if self._releases != self._ledger.claims.releases:
             self._releases = self._ledger.claims.releases
             for job in self._running.values():
-                if job.scope and job.claim is not held.get(shard_of(*job.name)):
+                if job.scope and job.shard and job.claim is not held.get(job.shard):
                     job.scope.cancel()
+        if self._declined and trio.current_time() - self._asked_at >= _ASK_AGAIN_SECONDS:
+            self._asked_at = trio.current_time()
+            for name, effects in self._declined.items():
+                if any(self._choose(effect) for effect in effects):
+                    self._ledger.view.touch(name)
+
+    def _choose(self, effect: Effect | None) -> tuple[Handler | None, str] | None:
+        if effect is None or isinstance(effect, Timer):
+            return None, ""
+        try:
+            return choose(self._attempts.handlers[type(effect)], effect)
+        except Exception:
+            log.exception("the pool of %s can't be told, so it is not run", effect.__stored_name__)
+            return None
 
     def _compare(self, name: Name) -> None:
         ledger, view = self._ledger, self._ledger.view
@@ -128,6 +173,7 @@ class Effects:
                 wanted = {id: (it, owed[id]) for it, id in keys.items() if not owed[id].parked}
                 if not len(effects) == len(keys) == len(owed):
                     wanted[""] = (None, None)
+        self._declined.pop(name, None)
         if not wanted and name not in self._jobs:
             return
         jobs = self._jobs.setdefault(name, {})
@@ -135,9 +181,13 @@ class Effects:
             self._drop(jobs.pop(id))
         for id, (effect, record) in wanted.items():
             if (job := jobs.get(id)) is None:
-                job = jobs[id] = _Job(machine, name, id, effect)
-                shard = shard_of(*name)
-                self.shards[shard] = self.shards.get(shard, 0) + 1
+                if (chosen := self._choose(effect)) is None:
+                    assert effect is not None
+                    self._declined.setdefault(name, []).append(effect)
+                    continue
+                job = jobs[id] = _Job(machine, name, id, effect, *chosen)
+                if job.shard:
+                    self.shards[job.shard] = self.shards.get(job.shard, 0) + 1
             changed, job.owed = job.owed != record, record
             if job.phase == "new" or (changed and job.phase in ("delayed", "queued")):
                 self._schedule(job)
@@ -147,8 +197,7 @@ class Effects:
     def _leave_phase(self, job: _Job) -> None:
         if job.phase == "delayed":
             self._delayed -= 1
-        elif job.phase == "unclaimed":
-            shard = shard_of(*job.name)
+        elif job.phase == "unclaimed" and (shard := job.shard):
             del self._unclaimed[shard][job]
             if not self._unclaimed[shard]:
                 del self._unclaimed[shard]
@@ -164,16 +213,15 @@ class Effects:
         job.phase = "gone"
 
     def _uncount(self, job: _Job) -> None:
-        shard = shard_of(*job.name)
-        self.shards[shard] -= 1
-        if not self.shards[shard]:
-            del self.shards[shard]
+        if shard := job.shard:
+            self.shards[shard] -= 1
+            if not self.shards[shard]:
+                del self.shards[shard]
 
     def _schedule(self, job: _Job) -> None:
         self._leave_phase(job)
-        shard = shard_of(*job.name)
-        if shard not in self._ledger.claims.held:
-            self._await_claim(job, shard)
+        if job.shard and job.shard not in self._ledger.claims.held:
+            self._await_claim(job, job.shard)
             return
         due = job.effect.at if isinstance(job.effect, Timer) else 0.0
         if job.owed is not None and job.owed.retry_at is not None:
@@ -206,15 +254,14 @@ class Effects:
 
     def _enqueue(self, job: _Job) -> None:
         job.phase = "queued"
-        self._lanes[type(job.effect)].queue.append(job)
+        self._lanes[id(job.handler)].queue.append(job)
 
     def _start(self, job: _Job, lane: _Lane, nursery: trio.Nursery) -> None:
         if job.phase != "queued":
             return
-        shard = shard_of(*job.name)
-        claim = self._ledger.claims.held.get(shard)
-        if claim is None or not claim.valid():
-            self._await_claim(job, shard)
+        claim = self._ledger.claims.held.get(job.shard) if job.shard else None
+        if job.shard and (claim is None or not claim.valid()):
+            self._await_claim(job, job.shard)
         elif (job.name, job.effect) in self._running:
             job.phase = "blocked"  # It left `pending` and came back before its last run ended.
         else:
@@ -228,7 +275,7 @@ class Effects:
         with ledger.view.lock:
             instance = ledger.view.fold.tables[job.name[0]].instances[job.name[1]]
             owed = (instance.owed or {}).get(job.id)
-            certain = ledger.fresh.pop(job.id, None) is job.claim
+            certain = ledger.fresh.pop(job.id, None) is job.claim and job.claim is not None
         if ledger.view.ended is not None:
             return
         if job.effect is None:
@@ -237,7 +284,7 @@ class Effects:
         # A commit may have come between the last comparison and now.
         elif owed is not None and owed == job.owed and not scope.cancel_called:
             attempt = Attempt(*job.name, job.id, owed.failures + 1, not certain)
-            await self._attempts.run(job.machine, job.effect, attempt, scope)
+            await self._attempts.run(job.machine, job.effect, job.handler, attempt, scope)
         lane.free += 1
         job.scope = None
         del self._running[job.name, job.effect]

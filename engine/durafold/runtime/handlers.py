@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import re
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -19,6 +20,8 @@ Style = Literal["trio", "asyncio", "blocking"]
 Deliver = Callable[[Any, BaseException | None], None]
 Spawn = Callable[[Callable[[], Any], Deliver], Callable[[], None]]
 """Starts a call outside trio, passes on its result or its error, and returns how to cancel it."""
+
+_POOL = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 
 def style_of(handler: Handler, front_end: Style) -> Style:
@@ -41,9 +44,9 @@ def style_of(handler: Handler, front_end: Style) -> Style:
 
 def match_handlers(
     machines: list[AnyMachine], handlers: Iterable[Handler | Callable[..., Any]]
-) -> tuple[dict[type[Effect], Handler], list[str]]:
-    """The handler of each effect, and the machines whose effects this process can run."""
-    by_effect: dict[type[Effect], Handler] = {}
+) -> tuple[dict[type[Effect], list[Handler]], list[str]]:
+    """The handlers of each effect, and the machines whose effects this process can run."""
+    by_effect: dict[type[Effect], list[Handler]] = {}
     wanted = {effect for machine in machines for effect in machine.effects}
     for given in handlers:
         handler = given if isinstance(given, Handler) else Handler(given)
@@ -54,11 +57,15 @@ def match_handlers(
                 "annotation of any of these machines' `pending`"
             )
         for effect in handler._effects:
-            if (other := by_effect.setdefault(effect, handler)) is not handler:
+            others = by_effect.setdefault(effect, [])
+            if any(other is handler for other in others):
+                continue
+            if others and not (handler.pool and others[0].pool):
                 raise DefinitionError(
-                    f"handlers {annotations.title(other.function)} and {title} both serve "
+                    f"handlers {annotations.title(others[0].function)} and {title} both serve "
                     f"{effect.__name__}: keep one"
                 )
+            others.append(handler)
     served = []
     for machine in machines:
         needed = [effect for effect in machine.effects if effect is not Timer]
@@ -71,6 +78,20 @@ def match_handlers(
         if machine.effects and not missing:
             served.append(machine.name)
     return by_effect, served
+
+
+def choose(handlers: Iterable[Handler], effect: Effect) -> tuple[Handler, str] | None:
+    """Which of its class's handlers runs an effect, and in which pool. None if all decline."""
+    for handler in handlers:
+        if handler.pool is None:
+            return handler, ""
+        if (pool := handler.pool(effect)) is not None:
+            if pool != Handler.ALONE and not _POOL.fullmatch(pool):
+                raise DefinitionError(
+                    f"{pool!r} can't name a pool: use 1 to 64 letters, digits, '_', '.' or '-'"
+                )
+            return handler, pool
+    return None
 
 
 def spawn_thread(call: Callable[[], Any], deliver: Deliver) -> Callable[[], None]:

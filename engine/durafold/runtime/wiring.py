@@ -57,8 +57,9 @@ class Options:
         Fold(self.machines)
         self.handlers, served = match_handlers(self.machines, handlers)
         self.served = frozenset(served if run_effects else ())
-        for handler in self.handlers.values():
-            style_of(handler, front_end)
+        for some in self.handlers.values():
+            for handler in some:
+                style_of(handler, front_end)
         self.lock_timeout = check_seconds("lock_timeout", lock_timeout)
         if history_limit is not None:
             check_count("history_limit", history_limit, SMALLEST_HISTORY)

@@ -1,0 +1,54 @@
+"""`durafold compact`."""
+
+import click
+import trio
+
+from durafold import UsageError
+from durafold.daemon import config_values
+from durafold.log.reading import open_source
+from durafold.runtime.engine import open_with
+from durafold.runtime.wiring import Options
+from durafold_projections.cli.apps import app_option, json_option, load_apps
+from durafold_projections.cli.options import location_options, resolve_data_dir
+from durafold_projections.render.events import to_json
+from durafold_projections.render.text import plain
+from durafold_projections.views import history
+
+
+@click.command()
+@click.option("--keep", metavar="SIZE", help="Keep this much of the newest history, such as 64MiB.")
+@json_option
+@app_option
+@location_options
+def compact(
+    keep: str | None,
+    as_json: bool,
+    apps: tuple[str, ...],
+    config_file: str | None,
+    data_dir: str | None,
+) -> None:
+    """Fold old events into a base snapshot, and delete them for good.
+
+    States, pending effects and remembered command ids stay. Engines may keep running.
+    """
+    try:
+        keep_bytes = 0 if keep is None else config_values.history_limit(keep)
+    except config_values.Mistake as mistake:
+        raise UsageError(f"--keep: {mistake}") from None
+    location = resolve_data_dir(config_file, data_dir)
+    before = history.replay(open_source(location), load_apps(apps))
+    if before.unloaded:
+        names = plain(", ".join(sorted(before.unloaded)))
+        raise UsageError(f"compacting needs the code of every machine: give --app for {names}")
+
+    async def run() -> int:
+        if keep_bytes is None:
+            return before.first
+        async with open_with(Options(location, before.machines, run_effects=False)) as engine:
+            return await engine.compact(keep_bytes)
+
+    first = trio.run(run)
+    if as_json:
+        print(to_json({"compacted": first - before.first, "first_seq": first}))
+    else:
+        print(f"compacted {first - before.first:,} events; the history now starts at {first}")

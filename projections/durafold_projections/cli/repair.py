@@ -1,0 +1,74 @@
+"""`durafold repair`."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+import click
+import msgspec
+
+from durafold import CorruptLog
+from durafold.log import repair as repairing
+from durafold.log.reading import locate
+from durafold_projections.cli.apps import json_option
+from durafold_projections.cli.options import location_options, resolve_data_dir
+from durafold_projections.render.events import EventLines, event_json, to_json
+from durafold_projections.render.text import plain, wants_colour
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="Say what would be dropped, and change nothing.")
+@json_option
+@location_options
+def repair(dry_run: bool, as_json: bool, config_file: str | None, data_dir: str | None) -> None:
+    """Drop everything from the first damage on, keeping a copy.
+
+    Acknowledged events are lost, so prefer a backup. Nothing may have the log open.
+    """
+    folder = locate(resolve_data_dir(config_file, data_dir))
+    with contextlib.suppress(CorruptLog):
+        folder.chain()  # Says so if there is no log here at all.
+    done = repairing.repair(folder, dry_run)
+    if as_json:
+        print(to_json(_report(done) if done else {"damage": None}))
+    else:
+        for line in _lines(done, dry_run) if done else ["the log is not damaged: nothing to do"]:
+            print(line)
+
+
+def _illegible(done: repairing.Repair) -> list[tuple[int, int]]:
+    known = [done.kept, *(entry.seq for entry in done.legible)]
+    return [(a + 1, b - 1) for a, b in itertools.pairwise(known) if b - a > 1]
+
+
+def _report(done: repairing.Repair) -> dict[str, object]:
+    damage = done.damage
+    return {
+        "damage": {"file": damage.file, "offset": damage.offset, "problem": damage.problem},
+        "last_kept_seq": done.kept,
+        "dropped_bytes": done.cuts,
+        "dropped_events": [msgspec.Raw(event_json(it, it.data)) for it in done.legible],
+        "dropped_unreadable_seqs": _illegible(done),
+        "copy": done.copy or None,
+    }
+
+
+def _lines(done: repairing.Repair, dry_run: bool) -> Iterator[str]:
+    damage = done.damage
+    kept, dropped = ("would keep", "would drop") if dry_run else ("kept", "dropped")
+    yield plain(f"damage in {damage.file} at offset {damage.offset}: {damage.problem}")
+    yield f"{kept} the events up to {done.kept}, and {dropped} all after it:"
+    for cut in done.cuts:
+        yield plain(f"  {cut.size:,} bytes of {cut.file}, from offset {cut.offset}")
+    for first, last in _illegible(done):
+        which = f"event {first}" if first == last else f"events {first} to {last}"
+        yield f"  {which}, which can't be read"
+    if done.legible:
+        yield "  these events, which can still be read:"
+        lines = EventLines(wants_colour())
+        lines.measure(done.legible)
+        for entry in done.legible:
+            yield "  " + lines.line(entry, msgspec.json.decode(entry.data))
+    else:
+        yield f"  no event after {done.kept} can be read, so how many there were is not known"
+    yield "nothing was changed" if dry_run else plain(f"the files as they were are in {done.copy}")

@@ -1,0 +1,42 @@
+"""`durafold retry`."""
+
+import click
+import trio
+
+from durafold import PendingEffect, Refused
+from durafold.log.reading import open_source
+from durafold.runtime.engine import open_with
+from durafold.runtime.wiring import Options
+from durafold_projections.cli.apps import json_option
+from durafold_projections.cli.options import location_options, resolve_data_dir
+from durafold_projections.render.events import to_json
+from durafold_projections.render.text import plain
+
+
+@click.command()
+@click.argument("key", required=False)
+@json_option
+@location_options
+def retry(key: str | None, as_json: bool, config_file: str | None, data_dir: str | None) -> None:
+    """Run parked and backing-off effects now: all, or those of the instance KEY.
+
+    The request goes into the log, and whichever process has the handlers acts on it.
+    """
+    location = resolve_data_dir(config_file, data_dir)
+    open_source(location)  # An engine would create a log that is missing.
+
+    async def resume() -> list[PendingEffect]:
+        async with open_with(Options(location, [], every_effect=True)) as engine:
+            tables = engine._view.fold.tables.values()
+            if key is not None and not any(key in table.instances for table in tables):
+                raise Refused("no_such_instance", f"no instance in this log has the key {key!r}")
+            return await engine.retry(key=key, cause="durafold retry")
+
+    resumed = trio.run(resume)
+    if as_json:
+        print(to_json(resumed))
+        return
+    for it in resumed:
+        print(plain(f"retrying {it.effect} of {it.machine} {it.key}, which failed: {it.error}"))
+    if not resumed:
+        print("no effect is parked or waiting to be retried")

@@ -1,0 +1,46 @@
+"""`durafold verify`."""
+
+import click
+
+from durafold import CorruptLog
+from durafold.log.reading import open_source
+from durafold_projections.cli.apps import app_option, json_option, load_apps
+from durafold_projections.cli.options import location_options, resolve_data_dir
+from durafold_projections.render.events import to_json
+from durafold_projections.render.text import plain
+from durafold_projections.views import history
+
+
+@click.command()
+@json_option
+@app_option
+@location_options
+def verify(
+    as_json: bool, apps: tuple[str, ...], config_file: str | None, data_dir: str | None
+) -> None:
+    """Check every checksum; exit 3 on damage.
+
+    The built-in machines and those of --app are replayed too, with their invariants checked after
+    each command; exit 1 if that fails. Run it with the new code before an upgrade.
+    """
+    machines = load_apps(apps)
+    try:
+        source = open_source(resolve_data_dir(config_file, data_dir))
+        replayed = history.replay(source, machines, check=True)
+    except CorruptLog as damage:
+        if as_json:
+            found = {"file": damage.file, "offset": damage.offset, "problem": damage.problem}
+            print(to_json({"ok": False, "damage": found}))
+        raise
+    first, last = replayed.first, replayed.fold.seq
+    checked, skipped = sorted(replayed.fold.tables), sorted(replayed.unloaded)
+    if as_json:
+        report = {"first_seq": first, "last_seq": last, "replayed": checked, "not_loaded": skipped}
+        print(to_json({"ok": True, "events": last - first + 1, **report}))
+        return
+    base = f", after a base snapshot at event {first - 1}" if first > 1 else ""
+    print(f"ok: {last - first + 1:,} events are sound{base}")
+    if checked:
+        print(f"replayed, with invariants: {', '.join(checked)}")
+    if skipped:
+        print(f"checksums only, for want of --app: {plain(', '.join(skipped))}")

@@ -1,0 +1,103 @@
+"""The same workloads on the peers, each with an fsync for every commit, as they ship."""
+
+import os
+import time
+
+from eventsourcing.application import Application
+from eventsourcing.domain import Aggregate, event
+
+FULL = 2
+"""SQLite's `synchronous` setting at which every commit is fsynced."""
+
+
+class Counter(Aggregate):
+    def __init__(self):
+        self.total = 0
+
+    @event("Added")
+    def add(self, amount):
+        self.total += amount
+
+
+def _application(folder):
+    folder.mkdir(exist_ok=True)
+    settings = {"PERSISTENCE_MODULE": "eventsourcing.sqlite", "SQLITE_DBNAME": str(folder / "db")}
+    application = Application(env=settings)
+    with application.factory.datastore.transaction(commit=False) as cursor:
+        cursor.execute("PRAGMA synchronous")
+        assert cursor.fetchone()[0] == FULL
+    return application
+
+
+def eventsourcing_sender(folder, count):
+    """The aggregate stays in memory between commands, which is its quickest use."""
+    application, counter = _application(folder), Counter()
+    application.save(counter)
+    began = time.perf_counter()
+    for _ in range(count):
+        counter.add(1)
+        application.save(counter)
+    rate = count / (time.perf_counter() - began)
+    application.close()
+    return rate
+
+
+def eventsourcing_fill(folder, count):
+    application, counter = _application(folder), Counter()
+    for _ in range(count):
+        counter.add(1)
+    application.save(counter)
+    application.close()
+    return counter.id
+
+
+def eventsourcing_replay(folder, count, identity):
+    application = _application(folder)
+    began = time.perf_counter()
+    counter = application.repository.get(identity)
+    rate = count / (time.perf_counter() - began)
+    assert counter.total == count
+    application.close()
+    return rate
+
+
+def dbos_steps(folder, count):
+    from dbos import DBOS
+
+    folder.mkdir()
+    url = f"sqlite:///{folder}/db"
+    dbos = DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
+
+    @DBOS.step()
+    def step(number):
+        return number
+
+    @DBOS.workflow()
+    def chain():
+        return sum(step(1) for _ in range(count))
+
+    DBOS.launch()
+    try:
+        with dbos._sys_db.engine.connect() as connection:
+            assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == FULL
+        began = time.perf_counter()
+        assert chain() == count
+        return count / (time.perf_counter() - began)
+    finally:
+        DBOS.destroy(destroy_registry=True)
+
+
+def raw_fdatasync(folder, count):
+    """The floor: a small write into a zero-filled file, and an fdatasync."""
+    folder.mkdir()
+    fd = os.open(folder / "raw", os.O_WRONLY | os.O_CREAT)
+    try:
+        os.write(fd, bytes(128 * count))
+        os.fsync(fd)
+        began = time.perf_counter()
+        for number in range(count):
+            os.pwrite(fd, b"x" * 128, 128 * number)
+            os.fdatasync(fd)
+        return count / (time.perf_counter() - began)
+    finally:
+        os.close(fd)
