@@ -1,0 +1,56 @@
+"""Leases: record a resource before acquiring it, and it is released whatever is killed when.
+
+Open an engine with `machine` and `HANDLERS`. The functions that take the engine block if it is a
+blocking one, and are awaited otherwise.
+"""
+
+from durafold.machines.cleanup.acquiring import (
+    AcquireFailed,
+    directory,
+    hold,
+    make_directory,
+    process_tree,
+    spawn,
+)
+from durafold.machines.cleanup.effects import HANDLERS, releaser
+from durafold.machines.cleanup.model import (
+    CleanupFailed,
+    Disown,
+    Hold,
+    Identify,
+    Lease,
+    Release,
+    RequireClear,
+    Resource,
+    Scope,
+    Withdraw,
+)
+from durafold.machines.cleanup.model import cleanup as machine
+from durafold.machines.cleanup.releasing import CleanupIncomplete, finish, release
+from durafold.system.holders import this_process
+
+__all__ = [
+    "HANDLERS",
+    "AcquireFailed",
+    "CleanupFailed",
+    "CleanupIncomplete",
+    "Disown",
+    "Hold",
+    "Identify",
+    "Lease",
+    "Release",
+    "RequireClear",
+    "Resource",
+    "Scope",
+    "Withdraw",
+    "directory",
+    "finish",
+    "hold",
+    "machine",
+    "make_directory",
+    "process_tree",
+    "release",
+    "releaser",
+    "spawn",
+    "this_process",
+]

@@ -1,0 +1,1 @@
+"""Leases: the one way in which machines and programs let go of what they hold."""

@@ -1,0 +1,194 @@
+"""Records a resource in a lease, and only then acquires it."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+
+import trio
+
+from durafold import Engine, Error, Refused, UsageError
+from durafold.machines.cleanup.effects import DIRECTORY, PROCESS_TREE
+from durafold.machines.cleanup.model import (
+    Hold,
+    Identify,
+    NoteHolderGone,
+    Resource,
+    Withdraw,
+    cleanup,
+)
+from durafold.machines.cleanup.releasing import finish
+from durafold.runtime.arguments import check_name
+from durafold.runtime.portable import portable
+from durafold.system import directories, holders
+from durafold.system.leased_processes import Gated, Stream
+
+Path = str | os.PathLike[str]
+Record = Callable[[Hold | Identify | Withdraw], Awaitable[object]]
+"""Commits a command to the scope."""
+
+
+class AcquireFailed(Error):
+    """The system refused a directory or a process. The message has no argument of a command."""
+
+    code = "acquire_failed"
+
+
+def directory(path: Path) -> Resource:
+    """The directory that is at `path` now, and no later one of that name."""
+    name = _resolve(path)
+    with _explaining(f"{name} can't be leased as a directory"):
+        return Resource(DIRECTORY, name, directories.identify(name))
+
+
+def process_tree(pid: int) -> Resource:
+    """The process that has this pid now, and its descendants."""
+    if type(pid) is not int or pid <= 1 or pid == os.getpid():
+        raise UsageError(f"expected the pid of another process than this one or 1, not {pid!r}")
+    if (identity := holders.name_of(pid)) is None:
+        raise AcquireFailed(f"there is no process {pid}")
+    return Resource(PROCESS_TREE, str(pid), identity)
+
+
+@portable
+async def hold(
+    engine: Engine, scope: str, lease: str, *resources: Resource, outlive: bool = False
+) -> None:
+    """Record resources that are about to be acquired. Pending cleanup is retried first.
+
+    They are released in this order, before those already in the lease. If this process dies, the
+    lease is released, unless it is to `outlive` it.
+    """
+    check_resources(resources)
+    command = await _prepare(engine, scope, lease, outlive)
+    await engine.send(cleanup, scope, command(resources))
+
+
+@portable
+async def make_directory(
+    engine: Engine, scope: str, lease: str, path: Path, *, outlive: bool = False
+) -> Resource:
+    """Create a directory with mode 0700 under a lease. Its parent must exist, and it must not."""
+    command = await _prepare(engine, scope, lease, outlive)
+    return await acquire_directory(lambda it: engine.send(cleanup, scope, it), command, path)
+
+
+@portable
+async def spawn(
+    engine: Engine,
+    scope: str,
+    lease: str,
+    argv: Sequence[Path],
+    *,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: Stream = subprocess.DEVNULL,
+    stdout: Stream = None,
+    stderr: Stream = None,
+    outlive: bool = False,
+) -> "subprocess.Popen[bytes]":
+    """Start a process under a lease, in a session of its own. Only its identity is stored."""
+    command = await _prepare(engine, scope, lease, outlive)
+    return await acquire_process(
+        lambda it: engine.send(cleanup, scope, it), command, argv, cwd, env, (stdin, stdout, stderr)
+    )
+
+
+Holding = Callable[[tuple[Resource, ...]], Hold]
+"""Makes the command that adds resources to the lease."""
+
+
+async def _prepare(engine: Engine, scope: str, lease: str, outlive: bool) -> Holding:
+    lease, holder = check_name("a lease", lease), "" if outlive else holders.this_process()
+    # A restarted program finds its predecessor's lease, perhaps before the engine has looked.
+    for it in engine.state(cleanup, scope).leases:
+        if it.holder and not it.releasing and not holders.is_alive(it.holder):
+            await engine.send(cleanup, scope, NoteHolderGone(it.name, it.holder))
+    await finish(engine, scope)
+    return lambda resources: Hold(lease, resources, holder)
+
+
+def check_resources(resources: Sequence[object]) -> None:
+    for resource in resources:
+        if not isinstance(resource, Resource):
+            raise UsageError(f"expected a Resource(kind, name), not {type(resource).__name__}")
+
+
+async def acquire_directory(
+    record: Record, holding: Holding, path: Path, kind: str = DIRECTORY
+) -> Resource:
+    name = _resolve(path)
+    if os.path.lexists(name):
+        raise Refused("already_exists", f"{name} exists: choose another path, or remove it first")
+    command = holding((Resource(kind, name),))
+    await record(command)
+    with trio.CancelScope(shield=True), _explaining(f"{name} can't be created"):
+        try:
+            await trio.to_thread.run_sync(os.mkdir, name, 0o700)
+        except OSError:
+            await record(Withdraw(command.lease, Resource(kind, name)))
+            raise
+        resource = Resource(kind, name, directories.identify(name))
+        try:
+            await record(Identify(command.lease, resource))
+        except Error:  # The release may have begun, and have passed this step already.
+            await trio.to_thread.run_sync(directories.remove, name, resource.identity)
+            raise
+    return resource
+
+
+async def acquire_process(
+    record: Record,
+    holding: Holding,
+    argv: Sequence[Path],
+    cwd: Path | None,
+    env: Mapping[str, str] | None,
+    streams: tuple[Stream, Stream, Stream],
+) -> "subprocess.Popen[bytes]":
+    words, variables = encode_command(argv, os.environ if env is None else env)
+    folder = None if cwd is None else os.fspath(cwd)
+    with _explaining("no process can be started" + (f" in {folder}" if folder else "")):
+        gated = await trio.to_thread.run_sync(Gated, folder, *streams)
+    with contextlib.closing(gated), contextlib.ExitStack() as on_failure:
+        for pipe in (gated.process.stdin, gated.process.stdout, gated.process.stderr):
+            if pipe is not None:
+                on_failure.callback(pipe.close)
+        await record(holding((Resource(PROCESS_TREE, str(gated.process.pid), gated.name),)))
+        with _explaining("the command can't be executed"):
+            await trio.to_thread.run_sync(gated.run, words, variables)
+        on_failure.pop_all()
+    return gated.process
+
+
+def encode_command(
+    argv: Sequence[Path], env: Mapping[str, str]
+) -> tuple[list[bytes], dict[bytes, bytes]]:
+    try:
+        words = [] if isinstance(argv, (str, bytes)) else [os.fsencode(word) for word in argv]
+        variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+    except (TypeError, AttributeError, UnicodeError):
+        raise UsageError("a command's words and its environment must be text") from None
+    if not (words and words[0]):
+        raise UsageError("a command must be a list of words, such as ['sleep', '60']")
+    if any(b"\0" in text for text in (*words, *variables, *variables.values())):
+        raise UsageError("a command and its environment can't hold a NUL character")
+    if any(not name or b"=" in name for name in variables):
+        raise UsageError("the name of an environment variable can't be empty or hold '='")
+    return words, variables
+
+
+def _resolve(path: Path) -> str:
+    """Absolute, and with no symlink in it but perhaps the last name, which is never followed."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    above, name = os.path.split(check_name("a path", text).rstrip("/"))
+    if name in ("", ".", "..") or "\0" in text:
+        raise UsageError(f"{text!r} must end in the name of a directory, and hold no NUL")
+    return check_name("a path", os.path.join(os.path.realpath(above), name))
+
+
+@contextlib.contextmanager
+def _explaining(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AcquireFailed(f"{what}: {error.strerror}") from error

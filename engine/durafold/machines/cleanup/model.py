@@ -1,0 +1,366 @@
+"""The rules for leases. An instance is a scope: any name for a place that leftovers would spoil.
+
+Invariants:
+
+- A lease lists a resource from before it is acquired until its release is confirmed, or until
+  somebody says in so many words that it is to be kept.
+- A lease releases one resource at a time, in order. A failure changes neither the step nor its
+  effect, so every retry, by whomever, is the engine's retry of that one effect.
+- Once a release has begun, it can't be called off, and the lease takes nothing more.
+- While a release is unfinished, its scope takes no new lease and no new resource.
+- A lease that has a holder is released once that process is gone.
+"""
+
+import re
+from typing import Literal
+
+from durafold import Command, Context, Effect, Event, Machine, Refused, State, replace
+from durafold.core.values import Value
+
+MOST_RESOURCES = 256
+"""Of one lease."""
+
+_HOLDER = re.compile(r"([0-9]+@[0-9]+@.+)?")
+
+
+class Resource(Value):
+    """Something to let go of. All three fields are stored in the log, so none may be a secret."""
+
+    kind: str
+    """Chooses the releaser."""
+    name: str
+    identity: str = ""
+    """Tells it from a successor of the same name. Often known only once it is acquired."""
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+
+class Lease(Value):
+    name: str
+    resources: tuple[Resource, ...]
+    """Those not yet released, in the order of their release."""
+    holder: str = ""
+    """The process whose death releases it, if any."""
+    releasing: bool = False
+    keep: tuple[str, ...] = ()
+    """The kinds that the release passes over."""
+    failures: int = 0
+    error: str = ""
+    """Why the present step last failed."""
+
+    @property
+    def leftovers(self) -> tuple[Resource, ...]:
+        return tuple(it for it in self.resources if it.kind not in self.keep)
+
+
+class Scope(State):
+    leases: tuple[Lease, ...] = ()
+
+    def lease(self, name: str) -> Lease | None:
+        return next((lease for lease in self.leases if lease.name == name), None)
+
+    @property
+    def leftovers(self) -> tuple[Resource, ...]:
+        """What unfinished releases still owe. The scope is blocked for as long as there is any."""
+        return tuple(it for lease in self.leases if lease.releasing for it in lease.leftovers)
+
+
+class Hold(Command):
+    """Record resources that are about to be acquired, in a new lease or in one that is held.
+
+    They are released in the order given, after the first `position` of those already there.
+    """
+
+    lease: str
+    resources: tuple[Resource, ...]
+    holder: str = ""
+    position: int = 0
+
+
+class Identify(Command):
+    """Fill in the identity of a held resource, now that it is acquired."""
+
+    lease: str
+    resource: Resource
+
+
+class Withdraw(Command):
+    """Take a resource out of a held lease, since it is certain that it was never acquired."""
+
+    lease: str
+    resource: Resource
+
+
+class Release(Command):
+    """`keep` replaces the kinds to pass over; None leaves an earlier choice as it is."""
+
+    lease: str
+    keep: tuple[str, ...] | None = None
+
+
+class Disown(Command):
+    """End a held lease and release nothing: its resources are somebody else's now."""
+
+    lease: str
+
+
+class RequireClear(Command):
+    """For `send_all`: refuses the commit while cleanup is pending; if `vacant`, also while held."""
+
+    vacant: bool = False
+
+
+class NoteReleased(Command):
+    lease: str
+    resource: Resource
+
+
+class NoteFailure(Command):
+    lease: str
+    resource: Resource
+    error: str
+
+
+class NoteHolderGone(Command):
+    lease: str
+    holder: str
+
+
+class LeaseTaken(Event):
+    lease: str
+    resources: tuple[Resource, ...]
+    holder: str
+
+
+class LeaseExtended(Event):
+    lease: str
+    resources: tuple[Resource, ...]
+    position: int
+
+
+class ResourceIdentified(Event):
+    lease: str
+    resource: Resource
+
+
+class ResourceWithdrawn(Event):
+    lease: str
+    resource: Resource
+
+
+class ReleaseBegun(Event):
+    lease: str
+    reason: Literal["asked", "holder_gone"]
+
+
+class KeepChosen(Event):
+    lease: str
+    kinds: tuple[str, ...]
+
+
+class ResourceReleased(Event):
+    lease: str
+    resource: Resource
+
+
+class CleanupFailed(Event):
+    lease: str
+    error: str
+    leftovers: tuple[Resource, ...]
+    """The first is the one that failed."""
+
+
+class LeaseEnded(Event):
+    lease: str
+    kept: tuple[Resource, ...]
+
+
+class ReleaseResource(Effect):
+    lease: str
+    resource: Resource
+
+
+class OutliveHolder(Effect):
+    """Runs only once the holder is gone."""
+
+    lease: str
+    holder: str
+
+
+CleanupCommand = (
+    Hold
+    | Identify
+    | Withdraw
+    | Release
+    | Disown
+    | RequireClear
+    | NoteReleased
+    | NoteFailure
+    | NoteHolderGone
+)
+CleanupEvent = (
+    LeaseTaken
+    | LeaseExtended
+    | ResourceIdentified
+    | ResourceWithdrawn
+    | ReleaseBegun
+    | KeepChosen
+    | ResourceReleased
+    | CleanupFailed
+    | LeaseEnded
+)
+
+
+def decide(state: Scope, command: CleanupCommand, ctx: Context) -> list[CleanupEvent]:
+    if isinstance(command, RequireClear):
+        _require_clear(state, ctx.key, command.vacant)
+        return []
+    name, lease = command.lease, state.lease(command.lease)
+    if isinstance(command, Hold):
+        _require_clear(state, ctx.key)
+        return _hold(lease, command)
+    if lease is None:
+        if isinstance(command, Identify):
+            raise Refused("not_held", f"{ctx.key!r} has no lease {name!r}")
+        return []
+    match command:
+        case Identify() | Disown() if lease.releasing:
+            raise Refused("cleanup_pending", f"lease {name!r} of {ctx.key!r} is being released")
+        case Identify(_, resource) if resource not in lease.resources:
+            if Resource(resource.kind, resource.name) not in lease.resources:
+                raise Refused("not_held", f"lease {name!r} is not waiting to identify {resource}")
+            return [ResourceIdentified(name, resource)]
+        case Withdraw(_, resource) if resource in lease.resources and not lease.releasing:
+            last = lease.resources == (resource,)
+            return [ResourceWithdrawn(name, resource), *([LeaseEnded(name, ())] if last else [])]
+        case Disown():
+            return [LeaseEnded(name, lease.resources)]
+        case Release(_, keep):
+            return _release(lease, "asked", lease.keep if keep is None else keep)
+        case NoteHolderGone(_, holder) if holder == lease.holder:
+            return _release(lease, "holder_gone", lease.keep)
+        case NoteReleased(_, resource) if resource == _step(lease):
+            if len(lease.leftovers) > 1:
+                return [ResourceReleased(name, resource)]
+            kept = tuple(it for it in lease.resources if it != resource)
+            return [ResourceReleased(name, resource), LeaseEnded(name, kept)]
+        case NoteFailure(_, resource, error) if resource == _step(lease):
+            return [CleanupFailed(name, error or "no reason was given", lease.leftovers)]
+    return []
+
+
+def _require_clear(state: Scope, scope: str, vacant: bool = False) -> None:
+    if state.leftovers:
+        raise Refused(
+            "cleanup_pending",
+            f"{scope!r} has yet to release {', '.join(map(str, state.leftovers))}: "
+            "wait for that, or run `durafold retry` if it has failed",
+        )
+    if vacant and state.leases:
+        raise Refused("scope_in_use", f"{scope!r} is in use by lease {state.leases[0].name!r}")
+
+
+def _hold(lease: Lease | None, command: Hold) -> list[CleanupEvent]:
+    name, held = command.lease, lease.resources if lease else ()
+    if not (name and command.resources and all(it.kind and it.name for it in command.resources)):
+        raise Refused("bad_lease", "a lease needs a name, and resources with a kind and a name")
+    if not _HOLDER.fullmatch(command.holder):
+        raise Refused("bad_lease", "a holder must be empty, or come from this_process()")
+    if command.position < 0:
+        raise Refused("bad_lease", f"a position must be 0 or more, not {command.position}")
+    if lease is not None and lease.holder != command.holder:
+        raise Refused("lease_conflict", f"lease {name!r} has another holder: use another name")
+    known, new = {(it.kind, it.name): it for it in held}, []
+    for resource in command.resources:
+        if (same := known.get((resource.kind, resource.name))) is None:
+            known[resource.kind, resource.name] = resource
+            new.append(resource)
+        elif resource.identity not in ("", same.identity):
+            raise Refused("lease_conflict", f"lease {name!r} already holds another {resource}")
+    if len(known) > MOST_RESOURCES:
+        raise Refused("bad_lease", f"a lease holds at most {MOST_RESOURCES} resources: split it")
+    if lease is None:
+        return [LeaseTaken(name, tuple(new), command.holder)]
+    return [LeaseExtended(name, tuple(new), command.position)] if new else []
+
+
+def _release(
+    lease: Lease, reason: Literal["asked", "holder_gone"], keep: tuple[str, ...]
+) -> list[CleanupEvent]:
+    events: list[CleanupEvent] = [] if lease.releasing else [ReleaseBegun(lease.name, reason)]
+    if set(keep) != set(lease.keep):
+        events.append(KeepChosen(lease.name, keep))
+    if all(it.kind in keep for it in lease.resources):
+        events.append(LeaseEnded(lease.name, lease.resources))
+    return events
+
+
+def _step(lease: Lease) -> Resource | None:
+    return lease.leftovers[0] if lease.releasing else None
+
+
+def evolve(state: Scope, event: CleanupEvent) -> Scope:
+    if isinstance(event, LeaseTaken):
+        return Scope((*state.leases, Lease(event.lease, event.resources, event.holder)))
+    leases = (_evolve_lease(it, event) if it.name == event.lease else it for it in state.leases)
+    return Scope(tuple(lease for lease in leases if lease is not None))
+
+
+def _evolve_lease(lease: Lease, event: CleanupEvent) -> Lease | None:
+    held = lease.resources
+    match event:
+        case LeaseExtended(_, resources, position):
+            return replace(lease, resources=held[:position] + resources + held[position:])
+        case ResourceIdentified(_, resource):
+            vague = Resource(resource.kind, resource.name)
+            return replace(lease, resources=tuple(resource if it == vague else it for it in held))
+        case ReleaseBegun():
+            return replace(lease, releasing=True)
+        case KeepChosen(_, kinds):
+            chosen = replace(lease, keep=kinds)
+            same_step = chosen.leftovers[:1] == lease.leftovers[:1]
+            return chosen if same_step else replace(chosen, error="")
+        case ResourceReleased(_, resource) | ResourceWithdrawn(_, resource):
+            return replace(lease, resources=tuple(it for it in held if it != resource), error="")
+        case CleanupFailed(_, error):
+            return replace(lease, failures=lease.failures + 1, error=error)
+    return None
+
+
+def pending(state: Scope) -> list[ReleaseResource | OutliveHolder]:
+    effects: list[ReleaseResource | OutliveHolder] = []
+    for lease in state.leases:
+        if (resource := _step(lease)) is not None:
+            effects.append(ReleaseResource(lease.name, resource))
+        elif lease.holder:
+            effects.append(OutliveHolder(lease.name, lease.holder))
+    return effects
+
+
+def every_lease_has_something_to_release(state: Scope) -> bool:
+    return all(lease.leftovers for lease in state.leases)
+
+
+def nothing_is_listed_twice(state: Scope) -> bool:
+    listed = [(lease.name, it.kind, it.name) for lease in state.leases for it in lease.resources]
+    names = [lease.name for lease in state.leases]
+    return len(set(listed)) == len(listed) and len(set(names)) == len(names)
+
+
+def only_a_release_fails_or_keeps(state: Scope) -> bool:
+    return all(lease.releasing or not (lease.failures or lease.keep) for lease in state.leases)
+
+
+cleanup = Machine(
+    "cleanup",
+    Scope,
+    decide,
+    evolve,
+    pending,
+    invariants=[
+        every_lease_has_something_to_release,
+        nothing_is_listed_twice,
+        only_a_release_fails_or_keeps,
+    ],
+)

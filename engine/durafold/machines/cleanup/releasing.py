@@ -1,0 +1,101 @@
+"""Asks for a release, or for a failed one to be tried again, and waits for how it ends."""
+
+from collections.abc import Iterable, Sequence
+
+from durafold import Engine, Error, Send, UsageError, WaitTimeout
+from durafold.machines.cleanup.model import Lease, Release, Resource, Scope, cleanup
+from durafold.runtime.arguments import check_name, check_seconds
+from durafold.runtime.portable import portable
+
+TIMEOUT = 120.0
+"""How long a caller waits. The release goes on regardless."""
+
+
+class CleanupIncomplete(Error):
+    """A release failed, or is still going on. The lease remains, and blocks its scope."""
+
+    code = "cleanup_incomplete"
+
+    def __init__(self, scope: str, reason: str, leftovers: tuple[Resource, ...]) -> None:
+        super().__init__(scope, reason, leftovers)
+        self.scope = scope
+        self.reason = reason
+        self.leftovers = leftovers
+
+    def __str__(self) -> str:
+        return (
+            f"the cleanup of {self.scope!r} is incomplete: {self.reason}. Left over: "
+            f"{', '.join(map(str, self.leftovers))}. Call again, or run `durafold retry`"
+        )
+
+
+@portable
+async def release(
+    engine: Engine,
+    scope: str,
+    lease: str | None = None,
+    *,
+    keep: Iterable[str] | None = None,
+    timeout: float | None = TIMEOUT,
+) -> None:
+    """Release one lease, or all in the scope. Raises `CleanupIncomplete` at the first failure.
+
+    `keep` names kinds of resource to leave as they are; None leaves an earlier choice standing.
+    """
+    check_timeout(timeout)
+    kinds = None if keep is None else tuple(keep)
+    if isinstance(keep, str) or not all(isinstance(kind, str) for kind in kinds or ()):
+        raise UsageError(f"keep must be a list of kinds, such as ['directory'], not {keep!r}")
+    if lease is None:
+        names = [it.name for it in engine.state(cleanup, scope).leases]
+    else:
+        names = [check_name("a lease", lease)]
+    if names:
+        receipts = await engine.send_all(Send(cleanup, scope, Release(it, kinds)) for it in names)
+        leases = [it for it in receipts[-1].state.leases if it.name in names]
+        await see_through(engine, scope, leases, timeout)
+
+
+@portable
+async def finish(engine: Engine, scope: str, *, timeout: float | None = TIMEOUT) -> None:
+    """Retry whatever cleanup is pending in the scope, now. Leases that are held stay held."""
+    check_timeout(timeout)
+    leases = [it for it in engine.state(cleanup, scope).leases if it.releasing]
+    await see_through(engine, scope, leases, timeout)
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None:
+        check_seconds("timeout", timeout)
+
+
+async def see_through(
+    engine: Engine, scope: str, leases: Sequence[Lease], timeout: float | None
+) -> None:
+    """Wait until each of these releases has ended, or has failed once more than it had."""
+    if not leases:
+        return
+    failures = {lease.name: lease.failures for lease in leases}
+
+    def unfinished(state: Scope) -> list[Lease]:
+        return [it for it in state.leases if it.releasing and it.name in failures]
+
+    def settled(state: Scope) -> bool:
+        return all(it.failures != failures[it.name] for it in unfinished(state))
+
+    # This leaves an attempt that is running alone, so all who ask during it share its outcome.
+    if any(lease.error for lease in leases):
+        await engine.retry(cleanup, scope)
+    try:
+        left = unfinished(await engine.wait(cleanup, scope, settled, timeout=timeout))
+        reasons = [lease.error or "a step has failed" for lease in left]
+    except WaitTimeout:
+        left = unfinished(engine.state(cleanup, scope))
+        reasons = [
+            f"{it.leftovers[0]} was not released within {timeout:g} s (it is slow, or no running "
+            f"process has a releaser for {it.leftovers[0].kind!r})"
+            for it in left
+        ]
+    if left:
+        leftovers = tuple(resource for lease in left for resource in lease.leftovers)
+        raise CleanupIncomplete(scope, "; ".join(reasons), leftovers)
