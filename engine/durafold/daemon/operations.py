@@ -110,11 +110,15 @@ class Operations:
         if request.id != self._applied:
             await self.apply(request, cause)
         with trio.move_on_after(_UP_PATIENCE):
+            linked = await self._engine.wait(
+                owner, KEY, lambda state: state.linked or state.phase != "up"
+            )
             for name, state in self._engine.states(process).items():
                 if state.spec is None:
                     await self._engine.wait(process, name, lambda state: state.run is None)
                 else:
-                    await self._engine.wait(process, name, _start_settled(state))
+                    adopted = await self._engine.wait(process, name, _adopted(linked.epoch))
+                    await self._engine.wait(process, name, _start_settled(adopted))
 
     async def apply(self, request: UpRequest, cause: str) -> None:
         """Makes the processes those of the plan, in one commit."""
@@ -176,6 +180,15 @@ class Operations:
 
     def _is_declared(self, name: str) -> bool:
         return name.isprintable() and self._engine.state(process, name).spec is not None
+
+
+def _adopted(epoch: int) -> Callable[[v.Process], bool]:
+    """Whether no run is left that only an earlier owner has seen."""
+
+    def adopted(state: v.Process) -> bool:
+        return state.run is None or state.run.watcher is None or state.run.watcher.epoch >= epoch
+
+    return adopted
 
 
 def _start_settled(asked: v.Process) -> Callable[[v.Process], bool]:

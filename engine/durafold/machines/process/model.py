@@ -65,7 +65,13 @@ def _why_up_starts(state: Process, command: v.Declare) -> v.StartReason | None:
         return "changed"
     if state.run is None and state.realm not in ("", command.realm):
         return "reboot"
+    if phase(state) == "exited" and state.last_exit and _restarts(command.policy, state.last_exit):
+        return "changed"
     return None
+
+
+def _restarts(policy: v.Policy, exit: v.Exit) -> bool:
+    return policy.restart == "always" or (policy.restart == "on-failure" and exit.kind != "clean")
 
 
 def _take_report(state: Process, command: v.Report, ctx: Context) -> list[ProcessEvent]:
@@ -133,7 +139,7 @@ def _apply_policy(state: Process, run: Run, ctx: Context) -> list[ProcessEvent]:
         return []
     rule, backoff = state.policy.restart, state.policy.backoff
     exit = state.last_exit if run.child else None
-    if exit and (rule == "never" or (rule == "on-failure" and exit.kind == "clean")):
+    if exit and not _restarts(state.policy, exit):
         return []
     stable = exit is not None and exit.at - run.started_at >= backoff.reset_after
     short_runs = 0 if stable else state.short_runs + 1

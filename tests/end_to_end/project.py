@@ -1,0 +1,190 @@
+"""A project folder, the real command, and the means to leave no process behind."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from durafold.daemon.client import Client
+from durafold.log.reading import read_log
+from durafold.machines.builtin import MACHINES
+from durafold.machines.owner.model import KEY, owner
+from durafold.machines.process.model import process
+from durafold.machines.process.vocabulary import Watcher
+from durafold.system.identity import open_pidfd, read_stat
+
+PROGRAMS = Path(__file__).parents[2] / "fixtures" / "programs"
+COMMAND = [sys.executable, "-P", "-c", "from durafold_projections.cli.main import main; main()"]
+SLEEP = ["sleep", "600"]
+PATIENCE = 40
+
+
+def program(name, *arguments):
+    return [sys.executable, "-I", "-S", str(PROGRAMS / f"{name}.py"), *arguments]
+
+
+def counter(name):
+    return {"command": program("counter", name)}
+
+
+def exit_on_cue(code):
+    return f"until [ -e cue ]; do sleep 0.02; done; echo last words; exit {code}"
+
+
+def until(look, what=None):
+    """The first true result of `look`."""
+    deadline = time.monotonic() + PATIENCE
+    while not (seen := look()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what or look}"
+        time.sleep(0.02)
+    return seen
+
+
+def alive(pid):
+    stat = read_stat(pid)
+    return stat is not None and not stat.dead
+
+
+def freeze(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    for pid in pids:
+        stat = Path(f"/proc/{pid}/stat")
+        until(lambda stat=stat: stat.read_text().rpartition(") ")[2][0] == "T", "a stop")
+
+
+def kill(*pids):
+    """At one stroke: none of them sees another die."""
+    if len(pids) > 1:
+        freeze(*pids)
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: not any(map(alive, pids)), "a death")
+
+
+def running_in(folder):
+    """The live processes whose working folder is below `folder`: the ones a test started there."""
+    found = []
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            stat, cwd = read_stat(pid), os.readlink(f"/proc/{pid}/cwd").removesuffix(" (deleted)")
+            if stat and not stat.dead and pid != os.getpid() and Path(cwd).is_relative_to(folder):
+                found.append(stat)
+    return found
+
+
+def kill_all_in(folder):
+    while found := running_in(folder):
+        for stat in found:
+            if (pidfd := open_pidfd(stat.pid, stat.start_ticks)) is not None:
+                with contextlib.suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                os.close(pidfd)
+        time.sleep(0.005)
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(k)} = {_toml(v)}" for k, v in value.items()) + "}"
+    return json.dumps(value)
+
+
+class Project:
+    def __init__(self, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self.data = folder / ".durafold"
+        self.config = folder / "durafold.toml"
+        self.client = Client(str(self.data))
+
+    def configure(self, top="", **processes):
+        tables = "".join(
+            f"[process.{name}]\n" + "".join(f"{k} = {_toml(v)}\n" for k, v in table.items())
+            for name, table in processes.items()
+        )
+        self.config.write_text(f"{top}\n{tables}")
+
+    def begin(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+        return subprocess.Popen([*COMMAND, *arguments], cwd=self.folder, **options)
+
+    def run(self, *arguments, status=0, **options):
+        command = self.begin(*arguments, **options)
+        out, err = command.communicate(timeout=PATIENCE)
+        assert command.returncode == status, (out, err)
+        return subprocess.CompletedProcess(arguments, status, out, err)
+
+    def up(self, top="", **processes):
+        if top or processes:
+            self.configure(top, **processes)
+        return self.run("up", "-d")
+
+    @property
+    def owner(self):
+        return self.client.holder("owner")
+
+    @property
+    def guardian(self):
+        return self.client.holder("guardian")
+
+    def rows(self):
+        return {row["name"]: row for row in self.client.status()["processes"]}
+
+    def row(self, name, **wanted):
+        """Its status, once that has the wanted fields."""
+
+        def look():
+            row = self.rows().get(name)
+            return row if row and wanted.items() <= row.items() else None
+
+        return until(look, f"{name} to have {wanted}")
+
+    def state(self, name):
+        return read_log(self.data, MACHINES).state(process, name)
+
+    def adopted(self, name):
+        """Waits until the present owner and guardian have both vouched for it."""
+
+        def look():
+            fold = read_log(self.data, MACHINES)
+            run, supervisor = fold.state(process, name).run, fold.state(owner, KEY)
+            present = Watcher(supervisor.epoch, self.guardian)
+            return supervisor.pid == self.owner and run and run.watcher == present
+
+        until(look, f"the adoption of {name}")
+        return self.row(name)
+
+    def events(self, key=None):
+        lines = self.run("tail", "-n", "100000", "--json").stdout.splitlines()
+        return [event for event in map(json.loads, lines) if key in (None, event["key"])]
+
+    def story(self, key):
+        return [event["type"] for event in self.events(key)]
+
+    def numbers(self, file, at_least=0):
+        path = self.folder / file
+
+        def look():
+            return list(map(int, path.read_text().split())) if path.exists() else []
+
+        until(lambda: len(look()) >= at_least, f"{at_least} lines in {file}")
+        return look()
+
+    def output(self, name, stream="stdout"):
+        files = (self.data / "output" / name).glob(f"*/{stream}.0")
+        return b"".join(f.read_bytes() for f in sorted(files, key=lambda f: int(f.parent.name)))
+
+    def cue(self):
+        (self.folder / "cue").touch()
+
+    def assert_counted_without_loss(self, name):
+        counts = self.numbers(f"{name}.counts", 1)
+        wanted = b"".join(b"%d\n" % n for count in counts for n in range(1, count + 1))
+        assert self.output(name) == wanted
+
+    def assert_nothing_runs(self):
+        assert running_in(self.folder) == []
