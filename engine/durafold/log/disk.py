@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import sys
+import time
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -70,6 +71,13 @@ class Disk:
 
     def stat(self, file: str | int) -> Stat:
         return os.stat(file)
+
+    def stamp(self, folder: str) -> object:
+        """A value that changes when the folder's names do; None while it is too new to rely on."""
+        found = os.stat(folder)
+        changed = found.st_ctime_ns
+        tick = 20_000_000 if changed % 1_000_000_000 else 2_000_000_000
+        return (found.st_ino, changed) if time.time_ns() - changed > tick else None
 
     def list(self, folder: str) -> list[str]:
         return os.listdir(folder)

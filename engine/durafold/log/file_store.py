@@ -13,8 +13,9 @@ from durafold.log import frames
 from durafold.log.disk import install, make_folders, opened, storage_error, write_all
 from durafold.log.entry import Base, Entry
 from durafold.log.folder import FORMAT, BaseHeader, Folder, Header, Place, Seal, watermark_frame
-from durafold.log.locks import FileClaim, WriteLock
+from durafold.log.locks import WriteLock, take_claim
 from durafold.log.reader import FileReader, FileSource
+from durafold.log.store import Claim
 from durafold.log.tail import survey
 
 SEGMENT_BYTES = 4 << 20
@@ -65,6 +66,8 @@ class FileStore(FileSource):
         self._segment_bytes = segment_bytes
         self._cursor: _Cursor | None = None
         self._fd: int | None = None
+        self._watermark: int | None = None
+        self._stamp: object = None
         self._segment = self._inode = self._allocated = 0
         self._padding = min(_PADDING_BYTES, segment_bytes) // 16
         self._wrote = self._broken = False
@@ -133,8 +136,8 @@ class FileStore(FileSource):
     def holder(self) -> str:
         return self._lock.holder()
 
-    def claim(self, machine: str, shard: int) -> FileClaim | None:
-        return FileClaim.take(self.folder, f"effects-{machine}-{shard}")
+    def claim(self, machine: str, shard: int) -> Claim | None:
+        return take_claim(self.folder, f"effects-{machine}-{shard}")
 
     def _open(self, segment: int) -> int:
         if self._fd is None or segment != self._segment:
@@ -153,13 +156,18 @@ class FileStore(FileSource):
         """The whole cost of catching up when nobody else has written."""
         try:
             fd = self._open(place.segment)
-            # Appending to a file that was deleted or replaced would lose acknowledged events.
-            if self._disk.stat(self.folder.path(place.segment)).st_ino == self._inode:
-                return self._disk.read(fd, 2, place.offset - 1) in (b"\n", b"\n\0")
+            # Appending to a file that was deleted or replaced would lose acknowledged events. The
+            # folder is asked first, since a stat of the file slows its next fsync by half.
+            stamp = self._disk.stamp(self.folder.log)
+            if stamp is None or stamp != self._stamp:
+                self._close_watermark()
+                if self._disk.stat(self.folder.path(place.segment)).st_ino != self._inode:
+                    raise FileNotFoundError
+                self._stamp = stamp
+            return self._disk.read(fd, 2, place.offset - 1) in (b"\n", b"\n\0")
         except OSError:
-            pass  # The reader meets it again, and names it.
-        self._close_segment()
-        return False
+            self._close_segment()  # The reader meets it again, and names it.
+            return False
 
     def _recover(self, header: Header, known: Place) -> Place:
         """Under the lock: make the last sound frame durable, and clear a torn one."""
@@ -184,7 +192,7 @@ class FileStore(FileSource):
         try:
             if cursor.place.offset >= self._segment_bytes and cursor.seq >= cursor.header.first:
                 self._roll(cursor)
-            self._write_frame(cursor, b"\t".join(map(_encode, entries)))
+            self._write_frame(cursor, b"\n".join(map(_encode, entries)))
         except OSError as error:
             raise storage_error(error, f"append to the log in {self.folder.root}") from error
         cursor.seq = entries[-1].seq
@@ -199,13 +207,13 @@ class FileStore(FileSource):
     def _write_frame(self, cursor: _Cursor, body: bytes, pad: bool = True) -> None:
         disk, segment, offset = self._disk, cursor.place.segment, cursor.place.offset
         fd = self._open(segment)
-        frame = frames.encode(body, cursor.header.salt, offset)
+        frame = frames.encode(body, offset, cursor.seed, cursor.header.salt)
         end = offset + len(frame)
         try:
             write_all(disk, fd, frame, offset)
         except OSError:
-            self._take_back(fd, offset)
-            self._sync(fd)
+            with contextlib.suppress(OSError):  # If the part stays, it is cleared as a tear.
+                self._take_back(fd, offset)
             raise
         if not pad:
             with contextlib.suppress(OSError):
@@ -216,11 +224,11 @@ class FileStore(FileSource):
             self._sync(fd)
         except OutcomeUnknown:
             # The page cache still shows the frame, and a reader must not take it for durable.
-            with contextlib.suppress(OutcomeUnknown):
+            with contextlib.suppress(OSError):
                 self._take_back(fd, offset)
             raise
         self._wrote = True
-        cursor.place = Place(segment, end)
+        cursor.place, cursor.seed = Place(segment, end), frames.seed_after(frame)
 
     def _pad(self, fd: int, end: int) -> None:
         """An fsync is quicker when the file does not grow, so grow it ahead, with zeros."""
@@ -233,23 +241,17 @@ class FileStore(FileSource):
 
     def _take_back(self, fd: int, offset: int) -> None:
         self._allocated = offset
-        try:
-            self._disk.truncate(fd, offset)
-        except OSError as error:
-            raise self._break("truncate", error) from error
+        self._disk.truncate(fd, offset)
 
     def _sync(self, fd: int) -> None:
         try:
             self._disk.sync(fd)
         except OSError as error:
-            raise self._break("fsync", error) from error
-
-    def _break(self, call: str, error: OSError) -> OutcomeUnknown:
-        self._broken = True
-        return OutcomeUnknown(
-            f"{call} of {self.folder.path(self._segment)} failed: {error.strerror}. The last "
-            "commit may or may not be in the log. Reopen it, and repeat that by its command_id"
-        )
+            self._broken = True
+            raise OutcomeUnknown(
+                f"fsync of {self.folder.path(self._segment)} failed: {error.strerror}. The last "
+                "commit may or may not be in the log. Reopen it, and repeat that by its command_id"
+            ) from error
 
     def _roll(self, cursor: _Cursor) -> None:
         """The next segment comes first, so a seal without one always means a lost file."""
@@ -261,15 +263,18 @@ class FileStore(FileSource):
         self._publish(header.log, cursor.place)
 
     def _publish(self, log: str, place: Place) -> None:
-        disk = self._disk
         try:
-            fd = disk.open(self.folder.watermark_path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
-            try:
-                write_all(disk, fd, watermark_frame(log, place), 0)
-            finally:
-                disk.close(fd)
+            if self._watermark is None:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+                self._watermark = self._disk.open(self.folder.watermark_path, flags)
+            write_all(self._disk, self._watermark, watermark_frame(log, place), 0)
         except OSError:
-            pass  # It is only a lower bound: readers and writers both look past it.
+            self._close_watermark()  # It is only a lower bound: everyone looks past it.
+
+    def _close_watermark(self) -> None:
+        if self._watermark is not None:
+            fd, self._watermark = self._watermark, None
+            self._disk.close(fd)
 
     def save_snapshot(self, machine: str, data: bytes) -> None:
         """No fsync: a snapshot that a crash damages fails its checksum, and is rebuilt."""
@@ -330,7 +335,7 @@ class FileStore(FileSource):
             if base.seq >= kept.first:
                 kept = next(header for header in chain if header.first == base.seq + 1)
                 head = frames.encode(_encode(BaseHeader(kept.log, kept.segment, base.seq)))
-                body = frames.encode(_encode(base), offset=len(head))
+                body = frames.encode(_encode(base), len(head), frames.seed_after(head))
                 install(disk, folder.base_path, head + body)
             else:
                 disk.sync_folder(
@@ -349,6 +354,7 @@ class FileStore(FileSource):
                     self._close_cleanly()
         finally:
             self._close_segment()
+            self._close_watermark()
             self._lock.close()
             self._disk.close(self._presence)
 

@@ -4,6 +4,7 @@ Replay, catching up with other processes and applying one's own commits all go t
 the live state can't differ from a replayed one.
 """
 
+import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -124,28 +125,33 @@ class Fold:
                 table = self.tables.get(name)
                 if table is None and self.every_effect:
                     table = self.tables[name] = Table(None)
+                known = sys.maxsize if table is None else table.seq
                 if table is not None:
-                    instances, machine, known = table.instances, table.machine, table.seq
+                    instances, machine = table.instances, table.machine
                     decoders = machine._codec.current if machine else {}
-            if table is None or entry.seq <= known:
+                    if machine is not None:
+                        loaded, evolve, state_type = machine, machine.evolve, machine.state
+            if entry.seq <= known:
                 continue
-            instance = instances.get(entry.key)
-            if instance is None:
+            try:
+                instance = instances[entry.key]
+            except KeyError:
                 instance = instances[entry.key] = Instance(machine.state() if machine else None)
-            if entry.type not in decoders and entry.type.startswith(notices.PREFIX):
-                note(instance, entry)
-            elif machine is not None:
-                try:
-                    version, decode = decoders[entry.type]
-                    event = decode(entry.data) if version == entry.v else None
-                except Exception:
-                    event = None
-                if event is None:
+            try:
+                version, decode = decoders[entry.type]
+                event = decode(entry.data) if version == entry.v else None
+            except Exception:
+                event = None
+            if event is None:
+                if entry.type.startswith(notices.PREFIX):
+                    note(instance, entry)
+                elif machine is not None:
                     event = decode_event(machine, entry.seq, entry.type, entry.v, entry.data)
+            if event is not None:
                 try:
-                    state = machine.evolve(instance.state, event)
-                    if type(state) is not machine.state:
-                        raise wrong_result(machine, state)
+                    state = evolve(instance.state, event)
+                    if type(state) is not state_type:
+                        raise wrong_result(loaded, state)
                 except Exception as error:
                     raise MachineFault(
                         f"evolve of {name} {entry.key!r} failed on event {entry.seq} "
@@ -156,7 +162,7 @@ class Fold:
             if entry.opened or entry.closed:
                 settle(instance, entry)
             if entry.command_id and machine is not None:
-                _remember(table, machine, instance, entry)
+                _remember(self.tables[name], machine, instance, entry)
         self.last = entries[-1]
         self.seq = self.last.seq
 

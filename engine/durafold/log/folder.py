@@ -21,7 +21,7 @@ from durafold.log.disk import Disk, read_file
 from durafold.log.entry import Base
 
 FORMAT = 1
-WATERMARK_BYTES = 160
+WATERMARK_BYTES = 192
 """Always this long, so that it is overwritten in place, within one sector, on a full disk too."""
 
 _SEGMENT = re.compile(r"(\d{8,})\.log")
@@ -45,6 +45,9 @@ class Header(Struct, frozen=True):
     def start(self) -> "Place":
         return Place(self.segment, len(self.frame()))
 
+    def seed(self) -> int:
+        return frames.seed_after(self.frame())
+
 
 class Seal(Struct, frozen=True):
     next: int
@@ -67,7 +70,7 @@ class Watermark(Struct, frozen=True):
 
 def watermark_frame(log: str, place: Place) -> bytes:
     body = msgspec.json.encode(Watermark(log, place.segment, place.offset, os.getpid()))
-    return frames.encode(body.ljust(WATERMARK_BYTES - frames.length(b"")))
+    return frames.encode(body[:-1].ljust(WATERMARK_BYTES - frames.OVERHEAD - 1) + b"}")
 
 
 class BaseHeader(Struct, frozen=True):
@@ -82,9 +85,9 @@ class _Version(Struct):
 
 
 def _first_frame(data: bytes, shape: type[T]) -> T | None:
-    bodies, _ = frames.scan(data[: data.find(b"\n") + 1])
+    line = data[: data.find(b"\n") + 1]
     try:
-        return msgspec.json.decode(bodies[0], type=shape) if bodies else None
+        return msgspec.json.decode(line, type=shape) if frames.sound_length(line) else None
     except msgspec.DecodeError:
         return None
 
@@ -154,10 +157,10 @@ class Folder:
             data = read_file(self.disk, self.base_path)
         except FileNotFoundError:
             return None
-        bodies, end = frames.scan(data)
-        if len(bodies) != 2 or end != len(data):
+        end = frames.sound_length(data)
+        if end != len(data) or data.count(b"\n") != 2:
             raise CorruptLog(self.base_path, end, "the base snapshot fails its checksum")
-        return msgspec.json.decode(bodies[1], type=Base)
+        return msgspec.json.decode(memoryview(data)[data.index(b"\n") :], type=Base)
 
     def chain(self) -> list[Header]:
         """The headers of the kept segments, oldest first."""

@@ -4,13 +4,15 @@ The lock that admits one writer is on the data folder itself, so there is no fil
 could admit a second. The files in locks/ only order the waiters and share out effects.
 """
 
+import contextlib
 import errno
 import os
 import stat
 
 from durafold.core.errors import LockUnusable, StorageError
-from durafold.log.disk import make_folders, storage_error
+from durafold.log.disk import storage_error
 from durafold.log.folder import Folder
+from durafold.log.store import Claim
 
 _PATIENCE = 20
 """Tries after which a waiter stops respecting the turnstile, whose holder may be suspended."""
@@ -23,33 +25,57 @@ def _unusable(path: str, error: OSError) -> StorageError:
     return LockUnusable(f"the lock {path} can't be used: {problem}. Nothing was appended")
 
 
-def _try_file(folder: Folder, name: str) -> int | None:
-    """A descriptor that holds the lock file `name`, or None if another has it."""
-    disk, path = folder.disk, f"{folder.locks}/{name}"
-    flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
+class _LockFile:
+    def __init__(self, folder: Folder, name: str) -> None:
+        self._disk = disk = folder.disk
+        self._path = path = f"{folder.locks}/{name}"
+        flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
+        with contextlib.ExitStack() as undo:
+            try:
+                try:
+                    self._fd = disk.open(path, flags)
+                except FileNotFoundError:
+                    with contextlib.suppress(FileExistsError):
+                        disk.make_folder(folder.locks)
+                    self._fd = disk.open(path, flags)
+                undo.callback(disk.close, self._fd)
+                found = disk.stat(self._fd)
+                if not stat.S_ISREG(found.st_mode):
+                    raise OSError(errno.EINVAL, "it is not a regular file")
+            except OSError as error:
+                raise _unusable(path, error) from error
+            undo.pop_all()
+        self._inode = found.st_ino
+
+    def try_lock(self) -> bool:
+        try:
+            return self._disk.try_lock(self._fd)
+        except OSError as error:
+            raise _unusable(self._path, error) from error
+
+    def unlock(self) -> None:
+        self._disk.unlock(self._fd)
+
+    def valid(self) -> bool:
+        """False once the file was deleted or replaced, for another process may hold the new one."""
+        try:
+            return self._disk.stat(self._path).st_ino == self._inode
+        except OSError:
+            return False
+
+    def release(self) -> None:
+        self.unlock()  # Closing is not enough while a child is between fork and exec.
+        self._disk.close(self._fd)
+
+
+def take_claim(folder: Folder, name: str) -> Claim | None:
+    file, held = _LockFile(folder, name), False
     try:
-        try:
-            fd = disk.open(path, flags)
-        except FileNotFoundError:
-            disk.stat(folder.root)  # A data folder that is gone must not be made anew.
-            make_folders(disk, folder.locks)
-            fd = disk.open(path, flags)
-        held = False
-        try:
-            if not stat.S_ISREG(disk.stat(fd).st_mode):
-                raise OSError(errno.EINVAL, "it is not a regular file")
-            held = disk.try_lock(fd)
-        finally:
-            if not held:
-                disk.close(fd)
-    except OSError as error:
-        raise _unusable(path, error) from error
-    return fd if held else None
-
-
-def _release(folder: Folder, fd: int) -> None:
-    folder.disk.unlock(fd)  # Closing is not enough while a child is between fork and exec.
-    folder.disk.close(fd)
+        held = file.try_lock()
+    finally:
+        if not held:
+            file.release()
+    return file if held else None
 
 
 class WriteLock:
@@ -57,19 +83,21 @@ class WriteLock:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._turnstile: int | None = None
+        self._turnstile: _LockFile | None = None
         self._tries = 0
-        self.held = False
+        self._first_in_line = self.held = False
         try:
             self._fd = folder.disk.open(folder.root, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise _unusable(folder.root, error) from error
 
     def acquire(self) -> bool:
-        if self._turnstile is None:
-            self._turnstile = _try_file(self._folder, "turnstile")
+        if self._turnstile is None or not self._turnstile.valid():
+            self._close_turnstile()
+            self._turnstile = _LockFile(self._folder, "turnstile")
+        self._first_in_line = self._turnstile.try_lock()
         self._tries += 1
-        if (self._turnstile is not None or self._tries > _PATIENCE) and self.acquire_if_free():
+        if (self._first_in_line or self._tries > _PATIENCE) and self.acquire_if_free():
             self._leave_line()
         return self.held
 
@@ -87,9 +115,14 @@ class WriteLock:
 
     def _leave_line(self) -> None:
         self._tries = 0
+        if self._first_in_line and self._turnstile is not None:
+            self._first_in_line = False
+            self._turnstile.unlock()
+
+    def _close_turnstile(self) -> None:
         if self._turnstile is not None:
-            fd, self._turnstile = self._turnstile, None
-            _release(self._folder, fd)
+            turnstile, self._turnstile = self._turnstile, None
+            turnstile.release()
 
     def holder(self) -> str:
         if (holder := self._folder.disk.lock_holder(self._fd)) is not None:
@@ -99,27 +132,5 @@ class WriteLock:
 
     def close(self) -> None:
         self.release()
+        self._close_turnstile()
         self._folder.disk.close(self._fd)
-
-
-class FileClaim:
-    def __init__(self, folder: Folder, name: str, fd: int) -> None:
-        self._folder = folder
-        self._path = f"{folder.locks}/{name}"
-        self._fd = fd
-        self._inode = folder.disk.stat(fd).st_ino
-
-    @classmethod
-    def take(cls, folder: Folder, name: str) -> "FileClaim | None":
-        fd = _try_file(folder, name)
-        return None if fd is None else cls(folder, name, fd)
-
-    def valid(self) -> bool:
-        """False once the file was deleted or replaced, for another process may hold the new one."""
-        try:
-            return self._folder.disk.stat(self._path).st_ino == self._inode
-        except OSError:
-            return False
-
-    def release(self) -> None:
-        _release(self._folder, self._fd)

@@ -13,7 +13,7 @@ from durafold.log.entry import Base, Entry
 from durafold.log.folder import Folder, Header, Place
 from durafold.log.tail import Tail, survey
 
-_CHUNK_BYTES = 256 << 10
+_CHUNK_BYTES = 64 << 10
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
 
 
@@ -40,6 +40,7 @@ class FileReader:
     def enter(self, header: Header) -> None:
         self.header = header
         self.place = header.start()
+        self.seed = header.seed()
         self.seq = header.first - 1
 
     def chunks(self) -> Iterator[list[Entry]]:
@@ -110,21 +111,19 @@ class FileReader:
         place = self._watermark()
         same = place.segment == self.header.segment
         header = self.header if same else self._folder.header(place.segment)
-        path = self._folder.path(place.segment)
-        if read_file(self._folder.disk, path, place.offset - 1, 1) != b"\n":
-            raise CorruptLog(path, place.offset, "it no longer holds what was written up to here")
         return header, place
 
     def _read_to(self, end: Place) -> Iterator[list[Entry]]:
         """Everything in front of `end` was durable once, so any fault there is corruption."""
         while self.place < end:
             offset = self.place.offset
-            bodies, stop = self._next_frames(end)
-            seal = bodies.pop() if bodies[-1].startswith(frames.SEAL) else None
-            entries = self._decode(bodies, offset) if bodies else []
+            sound = self._next_frames(end)
+            events, seal = frames.split_seal(sound)
+            entries = self._decode(events, offset) if events else []
             seq = entries[-1].seq if entries else self.seq
             if seal is None:
-                self.place, self.seq = Place(self.place.segment, stop), seq
+                self.place = Place(self.place.segment, offset + len(sound))
+                self.seq, self.seed = seq, frames.seed_after(sound)
             else:
                 following = self._folder.successor(self.header, seal)
                 if following.first != seq + 1:
@@ -136,39 +135,38 @@ class FileReader:
             if entries:
                 yield entries
 
-    def _next_frames(self, end: Place) -> tuple[list[bytes], int]:
+    def _next_frames(self, end: Place) -> bytes:
         segment, offset = self.place.segment, self.place.offset
         path = self._folder.path(segment)
         size = _CHUNK_BYTES
         while True:
             wanted = min(size, end.offset - offset) if segment == end.segment else size
             data = read_file(self._folder.disk, path, offset, wanted)
-            bodies, stop = frames.scan(data, self.header.salt, offset)
-            if bodies:
-                return bodies, stop
-            if len(data) < size or b"\n" in data:
-                cut = len(data) < wanted and b"\n" not in data
+            if length := frames.sound_length(data, self.seed):
+                return data[:length]
+            if (whole := frames.has_frame_end(data)) or len(data) < size:
+                cut = len(data) < wanted and not whole
                 problem = "the file is cut short" if cut else "a frame fails its checksum"
                 raise CorruptLog(path, offset, f"{problem} after event {self.seq}")
             size *= 4
 
-    def _decode(self, bodies: list[bytes], offset: int) -> list[Entry]:
+    def _decode(self, lines: bytes, offset: int) -> list[Entry]:
         try:
-            if self.seq < self._after:  # Seeking: the last frame tells whether the rest matter.
-                last: list[Entry] = _decode_entries(bodies[-1])
+            if self.seq < self._after:  # Seeking: the last line tells whether the rest matter.
+                last: list[Entry] = _decode_entries(lines[lines.rfind(b"\n", 0, -1) + 1 :])
                 if last[-1].seq <= self._after:
                     return last
-            entries: list[Entry] = _decode_entries(b"\n".join(bodies))
+            entries: list[Entry] = _decode_entries(lines)
         except msgspec.DecodeError:
-            raise self._unreadable(bodies) from None
+            raise self._unreadable(lines) from None
         if entries[0].seq != self.seq + 1 or entries[-1].seq != self.seq + len(entries):
             path = self._folder.path(self.place.segment)
             raise CorruptLog(path, offset, f"the events after {self.seq} are out of sequence")
         return entries
 
-    def _unreadable(self, bodies: list[bytes]) -> UnreadableEvent:
+    def _unreadable(self, lines: bytes) -> UnreadableEvent:
         seq = self.seq
-        for seq, text in enumerate(b"\t".join(bodies).split(b"\t"), self.seq + 1):
+        for seq, text in enumerate(lines.splitlines(), self.seq + 1):
             try:
                 msgspec.json.decode(text, type=Entry)
             except msgspec.DecodeError as error:
@@ -214,8 +212,7 @@ class FileSource:
             data = read_file(self.folder.disk, self._snapshot_path(machine))
         except OSError:
             return None
-        bodies, _ = frames.scan(data)
-        return bodies[0] if bodies else None
+        return data if frames.sound_length(data) == len(data) else None
 
     def _snapshot_path(self, machine: str) -> str:
         return os.path.join(self.folder.snapshots, f"{machine}.snapshot")

@@ -92,15 +92,12 @@ def _sound_beginning(folder: Folder) -> tuple[Header, Place, int]:
         offset, seq = header.start().offset, header.first - 1
         data = read_file(folder.disk, folder.path(header.segment), offset)
         following = None
-        for body in frames.scan(data, header.salt, offset)[0]:
-            if body.startswith(frames.SEAL):
-                with contextlib.suppress(CorruptLog):
-                    following = folder.successor(header, body)
-                break
-            entries = _decode_entries(body)
-            if entries[0].seq != seq + 1:
-                break
-            offset, seq = offset + frames.length(body), entries[-1].seq
+        sound = data[: frames.sound_length(data, header.seed())]
+        events, seal = frames.split_seal(sound)
+        offset, seq = offset + len(events), seq + events.count(b"\n")
+        if seal is not None:
+            with contextlib.suppress(CorruptLog):
+                following = folder.successor(header, seal)
         if following is None or following.first != seq + 1:
             return header, Place(header.segment, offset), seq
         header = following
@@ -130,7 +127,7 @@ def _legible(folder: Folder, log: str, end: Place) -> list[Entry]:
         if header.log == log and header.segment >= end.segment:
             offset = end.offset if header.segment == end.segment else 0
             data = read_file(folder.disk, folder.path(header.segment), offset)
-            for _, body in frames.sound_frames(data, header.salt, offset):
+            for _, body in frames.sound_frames(data, offset, header.salt):
                 if not body.startswith(frames.SEAL):
                     entries += _decode_entries(body)
     return entries

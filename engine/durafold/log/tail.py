@@ -35,17 +35,20 @@ def survey(folder: Folder, header: Header, offset: int) -> Tail:
     last = None
     while True:
         path = folder.path(header.segment)
-        data = read_file(folder.disk, path, offset).rstrip(b"\0")
-        bodies, end = frames.scan(data, header.salt, offset)
-        if bodies:
-            start = end - frames.length(bodies[-1])
-            last = Place(header.segment, start), data[start - offset : end - offset]
-        if not (bodies and bodies[-1].startswith(frames.SEAL)):
+        data = read_file(folder.disk, path, offset - frames.LINK)
+        if not frames.is_link(data[: frames.LINK]):
+            raise CorruptLog(path, offset, "it no longer holds what was written up to here")
+        seed, data = frames.seed_after(data[: frames.LINK]), data[frames.LINK :].rstrip(b"\0")
+        sound = data[: frames.sound_length(data, seed)]
+        if sound:
+            start = frames.last_start(sound)
+            last = Place(header.segment, start), sound[start - offset :]
+        if (seal := frames.split_seal(sound)[1]) is None:
             break
-        header = folder.successor(header, bodies[-1])
+        header = folder.successor(header, seal)
         offset = header.start().offset
-    torn = data[end - offset :]
-    for witness, _ in frames.sound_frames(torn, header.salt, end):
+    end, torn = offset + len(sound), data[len(sound) :]
+    for witness, _ in frames.sound_frames(torn, end, header.salt):
         raise CorruptLog(
             path, end, f"a frame fails its checksum, yet a later one at {witness} holds"
         )

@@ -158,6 +158,11 @@ class SimulatedDisk(Disk):
             return _Stat(node.inode, len(node.data), stat.S_IFREG | 0o600)
         return _Stat(node.inode, 0, stat.S_IFDIR | 0o700)
 
+    def stamp(self, folder: str) -> object:
+        self._call("stat", folder)
+        node = self._folder(folder)
+        return node.inode, node.changes
+
     def list(self, folder: str) -> list[str]:
         self._call("list", folder)
         return sorted(self._folder(folder).entries)

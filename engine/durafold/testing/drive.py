@@ -96,11 +96,13 @@ class Directory(Node):
     def __init__(self, inode: int) -> None:
         super().__init__(inode)
         self.entries: dict[str, File | Directory] = {}
+        self.changes = 0
         self._durable: dict[str, File | Directory] = {}
         self._unsynced: list[dict[str, File | Directory | None]] = []
 
     def change(self, names: "dict[str, File | Directory | None]") -> None:
         """One atomic step; None removes a name."""
+        self.changes += 1
         self._unsynced.append(names)
         _assign(self.entries, names)
 
