@@ -1,6 +1,8 @@
+import functools
 import json
 import os
 import re
+import resource
 import shlex
 import signal
 import stat
@@ -41,6 +43,17 @@ def test_plain_up_is_a_survivor_too_and_ends_when_another_runs_down(project):
     assert project.adopted("web") == before
     project.run("down")
     assert up.communicate(timeout=30)[0] == "web | bye\n" and up.returncode == 0
+
+
+def test_plain_up_goes_down_although_nobody_reads_its_output(project):
+    project.configure(web={"command": "seq 100000; exec sleep 600"})
+    up = project.begin("up")
+    read_until(up.stdout, "web | 1\n")
+    up.send_signal(signal.SIGTERM)
+    until(lambda: project.client.status()["supervisor"] == "down")
+    assert up.stdout.read().endswith("web | 100000\n")
+    up.communicate()
+    assert up.returncode == 0
 
 
 def test_a_second_interrupt_stops_waiting_and_the_supervisor_goes_down_by_itself(project):
@@ -117,6 +130,8 @@ def test_wrong_use_gets_a_reason_and_creates_nothing(project):
     assert project.run("status").stdout == "durafold is down\n"
     assert "start it with `durafold up`" in project.run("start", "web", status=1).stderr
     project.run("down")
+    few = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (64, 64))
+    assert "the hard limit is 64" in project.run("up", "-d", status=1, preexec_fn=few).stderr
     assert os.listdir(project.folder) == ["durafold.toml"]
 
 

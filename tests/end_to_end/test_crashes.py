@@ -18,7 +18,7 @@ from durafold.machines.builtin import MACHINES
 from durafold.machines.owner.model import KEY, Claim, NoteGuardian, owner
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
-from durafold.system import identity, specs
+from durafold.system import identity, layout, specs
 from tests.end_to_end.project import (
     SLEEP,
     Project,
@@ -234,6 +234,9 @@ def test_after_a_reboot_up_needs_no_manual_step(project, stranger, monkeypatch):
     record_child(project, v.Child(realm, stranger.pid, stranger.start_ticks), monkeypatch)
     with monkeypatch.context() as patch:
         patch.chdir(project.data)
+        # As the machine shut down, the guardian saw the child end well. It is wanted all the same.
+        folder = layout.child_folder(project.state("web").run.generation.id)
+        layout.write_json(f"{folder}/{layout.EXITED}", {"code": 0, "signal": None, "at": 1.0})
         for path in ("control.sock", "run/guardian.sock"):
             with socket.socket(socket.AF_UNIX) as dead:
                 dead.bind(path)

@@ -7,11 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from durafold import Error, LogMissing, Refused, UsageError
-from durafold.daemon import protocol, status
-from durafold.machines.builtin import MACHINES
-from durafold.machines.owner.model import KEY, Owner, owner
-from durafold.machines.process.model import process
+from durafold import Error, Refused, UsageError
+from durafold.daemon import protocol
 from durafold.system import layout, presence, sockets
 
 POLL = 0.01
@@ -93,32 +90,28 @@ class Client:
             except NoAnswer as silence:
                 pid = self.holder("owner")
                 if time.monotonic() > deadline:
-                    who = (
-                        "no owner came" if pid is None else f"the owner, pid {pid}, did not answer"
-                    )
-                    raise NoAnswer(
-                        f"{who} within {PATIENCE:.0f} s ({silence}). "
-                        f"See {os.path.join(self.data_dir, layout.DIAGNOSTICS)}"
-                        + ("" if pid is None else "; killing it is safe, and brings a new one")
-                    ) from None
+                    raise _given_up(pid, silence) from None
             if pid is None:
                 when_absent()
             time.sleep(POLL)
 
-    def status(self) -> status.Status:
+    def status(self) -> protocol.Status:
         """From the owner if it answers soon, and else from the log."""
         try:
-            answer: status.Status = self.ask_once("status", timeout=_STATUS_PATIENCE)
+            answer: protocol.Status = self.ask_once("status", timeout=_STATUS_PATIENCE)
             return answer
         except NoAnswer:
             if self._outside_socket:
                 raise
-        from durafold.log.reading import read_log
+        from durafold.daemon.status import from_log  # Slower to import than the owner to answer.
 
-        try:
-            fold = read_log(self.data_dir, MACHINES)
-        except LogMissing:
-            return status.describe(self.data_dir, Owner(), {}, [])
-        return status.describe(
-            self.data_dir, fold.state(owner, KEY), fold.states(process), fold.pending_effects()
-        )
+        return from_log(self.data_dir)
+
+
+def _given_up(owner: int | None, silence: NoAnswer) -> NoAnswer:
+    if owner is None:
+        return NoAnswer(f"no owner could start within {PATIENCE:.0f} s: `durafold up` shows why")
+    return NoAnswer(
+        f"the owner, pid {owner}, did not answer within {PATIENCE:.0f} s ({silence}). "
+        "Killing it is safe, and brings a new one"
+    )

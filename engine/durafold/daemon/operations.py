@@ -10,6 +10,7 @@ from durafold import Engine, Refused, Send
 from durafold.daemon import status
 from durafold.daemon.config_values import nearest
 from durafold.daemon.plan import Plan, Settings
+from durafold.daemon.protocol import Status
 from durafold.machines.owner import model as supervisor
 from durafold.machines.owner.model import KEY, owner
 from durafold.machines.process import vocabulary as v
@@ -84,7 +85,7 @@ class Operations:
         # `up` and `down` name every process, so one must not add any while the other lists them.
         self._listing = trio.Lock()
 
-    async def perform(self, request: Request, cause: str) -> status.Status:
+    async def perform(self, request: Request, cause: str) -> Status:
         match request:
             case PingRequest():
                 return {}
@@ -141,7 +142,7 @@ class Operations:
                 [Send(owner, KEY, supervisor.ShutDown()), *stops], cause=cause
             )
 
-    async def _start(self, request: StartRequest | RestartRequest, cause: str) -> status.Status:
+    async def _start(self, request: StartRequest | RestartRequest, cause: str) -> Status:
         name = request.name
         command = v.Start() if isinstance(request, StartRequest) else v.Restart()
         asked = await self._send(request, command, cause)
@@ -153,7 +154,7 @@ class Operations:
             raise Refused("start_failed", f"{name} was told to stop while it was starting")
         return status.describe_process(name, state)
 
-    async def _stop(self, request: StopRequest, cause: str) -> status.Status:
+    async def _stop(self, request: StopRequest, cause: str) -> Status:
         asked = await self._send(request, v.Stop(), cause)
         state = await self._engine.wait(
             process,

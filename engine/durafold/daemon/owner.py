@@ -86,7 +86,8 @@ class _Tenure:
         """Makes way for an owner with other settings. The children notice nothing."""
         if self._engine.state(owner, KEY).phase != "up":
             raise Refused("going_down", "the supervisor is going down")
-        if settings.control_path != self._orders.settings.control_path:
+        present = os.path.realpath(self._orders.settings.control_path)
+        if os.path.realpath(settings.control_path) != present:
             control.bind(settings).close()  # Stay, if the successor could not start.
         await self._link.set_revive(owner_argv(replace(self._orders, settings=settings)))
         await self._engine.send(owner, KEY, Retire("the settings changed"), cause="up")

@@ -15,8 +15,11 @@ from durafold import Error, Refused, StorageError
 from durafold.daemon.client import PATIENCE, POLL, Client, NoAnswer
 from durafold.daemon.launching import Orders, owner_argv
 from durafold.daemon.plan import Plan, Settings
-from durafold.daemon.status import Status
+from durafold.daemon.protocol import Status
 from durafold.system import daemons, identity, layout
+
+_DESCRIPTORS_PER_PROCESS = 3
+_SPARE_DESCRIPTORS = 100
 
 
 class OwnerFailed(Error):
@@ -37,6 +40,7 @@ class Switch:
 
     def up(self, plan: Plan) -> Status:
         _require_pidfds()
+        _require_descriptors(len(plan.services))
         _make_data_dir(self._client.data_dir)
         arguments = {"id": os.urandom(16).hex(), "plan": msgspec.to_builtins(plan)}
         while True:
@@ -144,6 +148,16 @@ def _require_pidfds() -> None:
             "unsupported_system",
             f"the supervisor needs pidfds: Linux 5.3 or later, and a Python built for it ({error})",
         ) from None
+
+
+def _require_descriptors(processes: int) -> None:
+    needed = _DESCRIPTORS_PER_PROCESS * processes + _SPARE_DESCRIPTORS
+    if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < needed:
+        raise Refused(
+            "too_few_descriptors",
+            f"this config needs {needed} open files, and the hard limit is {limit}: "
+            "raise it (`ulimit -Hn`, or LimitNOFILE in systemd)",
+        )
 
 
 def _make_data_dir(path: str) -> None:

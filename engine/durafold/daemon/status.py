@@ -1,15 +1,22 @@
 """What `status` shows: the log's word, checked against the kernel's."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-from durafold import PendingEffect
-from durafold.machines.owner.model import Owner
-from durafold.machines.process.model import classify, phase
+from durafold import LogMissing, PendingEffect
+from durafold.daemon.protocol import Status
+from durafold.log.reading import read_log
+from durafold.machines.owner.model import KEY, Owner, owner
+from durafold.machines.process.model import classify, phase, process
 from durafold.machines.process.vocabulary import Process
 from durafold.system import identity, layout, presence
 
-Status = dict[str, Any]
+
+def from_log(data_dir: str) -> Status:
+    try:
+        fold = read_log(data_dir, [owner, process])
+    except LogMissing:
+        return describe(data_dir, Owner(), {}, [])
+    return describe(data_dir, fold.state(owner, KEY), fold.states(process), fold.pending_effects())
 
 
 def describe(
@@ -18,7 +25,6 @@ def describe(
     processes: Mapping[str, Process],
     pending: Iterable[PendingEffect],
 ) -> Status:
-    owner, guardian = presence.holder(data_dir, "owner"), presence.holder(data_dir, "guardian")
     failing = {(e.machine, e.key): f"{e.effect} failed: {e.error}" for e in pending if e.failures}
     realm = identity.realm(data_dir) if processes else ""
     rows = []
@@ -30,12 +36,17 @@ def describe(
             rows.append(row)
     return {
         "supervisor": "stopping" if supervisor.phase == "dismissing" else supervisor.phase,
-        "owner": None if owner is None else {"pid": owner},
-        "guardian": None if guardian is None else {"pid": guardian},
+        "owner": _holder(data_dir, "owner"),
+        "guardian": _holder(data_dir, "guardian"),
         "error": next((why for (machine, _), why in failing.items() if machine == "owner"), None),
         "active_release": None,
         "processes": rows,
     }
+
+
+def _holder(data_dir: str, role: presence.Role) -> Status | None:
+    pid = presence.holder(data_dir, role)
+    return None if pid is None else {"pid": pid}
 
 
 def describe_process(name: str, state: Process) -> Status:

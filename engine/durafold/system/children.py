@@ -108,7 +108,7 @@ class Children:
                         return now
                     receipt = await guardian.call("wait", generation=slot.id)
         leftovers = len(await self._tree(slot, child))
-        other_realm = child.realm != self._realm and receipt["at"] is None
+        other_realm = child.realm != self._realm
         return Exited(receipt["code"], receipt["signal"], receipt["at"], leftovers, other_realm)
 
     async def signal(self, slot: Slot, child: Identity, name: str) -> int:

@@ -59,7 +59,7 @@ class Printer:
                 _write(self._lines.flush())
         if time.monotonic() - self._flushed_at >= _UNFINISHED_LINE_WAIT:
             self._flushed_at = time.monotonic()
-            _write(self._lines.flush(idle_only=True))
+            _write(self._lines.flush(stale_only=True))
         sys.stdout.buffer.flush()
         return printed
 

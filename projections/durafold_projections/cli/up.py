@@ -2,7 +2,7 @@
 
 import signal
 from concurrent.futures import Future
-from threading import Thread
+from threading import Event, Thread
 from typing import Any
 
 import click
@@ -39,56 +39,55 @@ def up(detach: bool, config_file: str | None, data_dir: str | None, as_json: boo
     if detach:
         _report(client, switch.up(checked.plan), as_json)
         return
-    interrupts = _Interrupts()
+    descent = _Descent(Switch(client))
     printer = Printer(client.data_dir, None, list(checked.plan.services))
     printer.skip_to_end()
     status = switch.up(checked.plan)
+    descent.arm()
     try:
         _report(client, status, as_json)
-        while not interrupts.seen and switch.keep_up():
+        while not descent.asked.is_set() and switch.keep_up():
             printer.follow_briefly()
+        if descent.asked.is_set():
+            _say("durafold is going down; Ctrl-C again stops waiting for it")
+            while not descent.outcome.done():
+                printer.follow_briefly()
+            descent.outcome.result()
     except BrokenPipeError:  # `durafold up | tee` loses its reader to the same Ctrl-C.
-        switch.down()
+        descent.asked.set()
+        descent.outcome.result()
         raise
-    if interrupts.seen:
-        _go_down(switch, printer)
     printer.print_new(last=True)
     _say("durafold is down")
 
 
-class _Interrupts:
-    """The first asks for `down`. The second stops waiting for it."""
+class _Descent:
+    """Runs `down` at the first SIGINT or SIGTERM; a second stops waiting for it.
 
-    def __init__(self) -> None:
-        self.seen = False
+    It has a thread of its own, since the main one prints last words and may be stuck on a pipe.
+    """
+
+    def __init__(self, switch: Switch) -> None:
+        self.asked = Event()
+        self.outcome: Future[bool] = Future()
+        self._switch = switch
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._note)
+            signal.signal(number, self._on_signal)
 
-    def _note(self, number: int, frame: object) -> None:
-        if self.seen:
+    def arm(self) -> None:
+        Thread(target=self._run, daemon=True).start()
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self.asked.is_set():
             raise KeyboardInterrupt
-        self.seen = True
+        self.asked.set()
 
-
-def _go_down(switch: Switch, printer: Printer) -> None:
-    """Goes on printing meanwhile: last words matter."""
-    done: Future[bool] = Future()
-
-    def work() -> None:
+    def _run(self) -> None:
+        self.asked.wait()
         try:
-            done.set_result(switch.down())
+            self.outcome.set_result(self._switch.down())
         except Exception as error:
-            done.set_exception(error)
-
-    Thread(target=work, daemon=True).start()
-    try:
-        _say("durafold is going down; Ctrl-C again stops waiting for it")
-        while not done.done():
-            printer.follow_briefly()
-    except BrokenPipeError:
-        done.result()
-        raise
-    done.result()
+            self.outcome.set_exception(error)
 
 
 def _report(client: Client, status: dict[str, Any], as_json: bool) -> None:

@@ -24,13 +24,15 @@ class Lines:
         self._colour = colour
         self._prefixes: dict[str, str] = {}
         self._unfinished: dict[_Source, tuple[str, bytes]] = {}
-        self._fed: set[_Source] = set()
+        self._recent: set[_Source] = set()
+        self._shown_early: set[_Source] = set()
 
     def feed(self, chunk: Chunk) -> str:
         source = chunk.name, chunk.generation, chunk.stream
         # What an earlier generation left unfinished comes first.
         ended = [s for s in self._unfinished if s[0] == chunk.name and s[1] != chunk.generation]
         before = "".join(map(self._finish, ended))
+        continued = source in self._unfinished
         text, undecoded = self._unfinished.pop(source, ("", b""))
         data = undecoded + chunk.data
         decoded, used = codecs.utf_8_decode(data, "backslashreplace", False)
@@ -39,13 +41,18 @@ class Lines:
             lines, rest = [*lines, rest], ""
         if rest or used < len(data):
             self._unfinished[source] = rest, data[used:]
-            self._fed.add(source)
+            if lines or not continued:
+                self._recent.add(source)
+        if source in self._shown_early:
+            self._shown_early.remove(source)
+            lines = lines[1:] if lines[:1] == [""] else lines  # Only its newline was missing.
         return before + self._render(chunk.name, lines)
 
-    def flush(self, idle_only: bool = False) -> str:
-        """The unfinished lines; with `idle_only`, those that have not grown since the last call."""
-        due = [s for s in self._unfinished if not (idle_only and s in self._fed)]
-        self._fed.clear()
+    def flush(self, stale_only: bool = False) -> str:
+        """The unfinished lines; with `stale_only`, those that were so at the last call too."""
+        due = [s for s in self._unfinished if not (stale_only and s in self._recent)]
+        self._recent.clear()
+        self._shown_early.update(due)
         return "".join(map(self._finish, due))
 
     def _finish(self, source: _Source) -> str:
