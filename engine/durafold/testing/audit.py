@@ -1,0 +1,118 @@
+"""Looks at copies of the simulated drive, since even a reader may sync the real one."""
+
+import itertools
+from collections.abc import Iterator
+
+from durafold.core.errors import Error, LogMissing
+from durafold.log.entry import Entry
+from durafold.log.folder import Folder
+from durafold.log.reader import FileSource
+from durafold.log.restore import restore
+from durafold.testing.disk import SimulatedDisk
+from durafold.testing.drive import Directory, Drive, File
+from durafold.testing.model import Broken, Model
+from durafold.testing.witness import Witness
+
+ROOT = "/data"
+
+_Image = dict[str, "bytes | _Image"]
+
+
+def source_on(drive: Drive) -> FileSource:
+    return FileSource(Folder(SimulatedDisk(drive, "a reader"), ROOT))
+
+
+def read_all(source: FileSource) -> tuple[int, list[Entry]]:
+    """The last event that was compacted away, and the entries after it."""
+    try:
+        start = source.first_seq() - 1
+    except LogMissing:
+        return 0, []
+    return start, [entry for chunk in source.reader(start).chunks() for entry in chunk]
+
+
+def commits(entries: list[Entry]) -> Iterator[list[Entry]]:
+    return (list(some) for _, some in itertools.groupby(entries, lambda it: it.commit or it.seq))
+
+
+class Audit:
+    def __init__(self, model: Model, drive: Drive, witness: Witness) -> None:
+        self._model = model
+        self._drive = drive
+        self._witness = witness
+        self._platter: _Image | None = None
+        self._durable: tuple[int, list[Entry]] = (0, [])
+        self._replayed: tuple[int, _Image] | None = None
+
+    def durable_after(self, seq: int, who: str) -> list[Entry]:
+        """What the witness has not seen up to `seq`. All of it must outlive a power cut now."""
+        image = _image(self._drive.root, durable=True)
+        if image != self._platter:
+            try:
+                self._durable = read_all(source_on(_mount(image)))
+            except Error as error:
+                raise Broken(f"after a power cut, the log would be refused: {error}") from error
+            self._platter = image
+            self.compare(*self._durable, "what is on the disk")
+        start, entries = self._durable
+        if (end := start + len(entries)) < self._witness.seq:
+            raise Broken(f"event {end + 1} was seen, and has vanished from the disk")
+        if end < seq:
+            raise Broken(f"{who} has seen event {seq}, which a power cut would lose")
+        if start > self._witness.seq:
+            raise Broken(f"events up to {start} were compacted away before anybody saw them")
+        return entries[self._witness.seq - start : max(0, seq - start)]
+
+    def compare(self, start: int, entries: list[Entry], where: str) -> None:
+        for seen, entry in zip(self._witness.entries[start:], entries, strict=False):
+            if seen != entry:
+                raise Broken(f"event {seen.seq} was seen as {seen.type}, but not so in {where}")
+
+    def check_replay(self) -> None:
+        """A full replay, and a snapshot plus the tail, both give what the witness has."""
+        seq, image = self._witness.seq, _image(self._drive.root, durable=False)
+        if not seq or self._replayed == (seq, image):
+            return
+        self._replayed = (seq, image)
+        source, machines = source_on(_mount(image)), list(self._model.machines)
+        try:
+            replayed, _ = restore(source, machines, until=seq, use_snapshots=False)
+            if replayed.seq != seq:
+                raise Broken(f"event {replayed.seq + 1} was seen, and a replay does not find it")
+            self._witness.check_fold(replayed, "a replay")
+            if not any(source.load_snapshot(machine.name) for machine in machines):
+                return
+            resumed, _ = restore(source, machines, until=seq)
+        except Error as error:
+            raise Broken(f"the log can't be replayed: {error}") from error
+        self._witness.check_fold(resumed, "a snapshot plus the tail")
+        for name, table in replayed.tables.items():
+            other = resumed.tables[name]
+            if (table.instances, table.receipts) != (other.instances, other.receipts):
+                raise Broken(f"a snapshot of {name} has other failures or receipts than a replay")
+
+
+def _image(folder: Directory, durable: bool) -> _Image:
+    image: _Image = {}
+    for name, node in (folder._durable if durable else folder.entries).items():
+        if isinstance(node, File):
+            image[name] = node.durable if durable else bytes(node.data)
+        elif name != "locks":
+            image[name] = _image(node, durable)
+    return image
+
+
+def _mount(image: _Image) -> Drive:
+    drive = Drive()
+
+    def fill(folder: Directory, contents: _Image) -> None:
+        for name, content in contents.items():
+            if isinstance(content, bytes):
+                file = folder.entries[name] = File(drive.new_inode())
+                file.data, file.durable = bytearray(content), content
+            else:
+                inner = folder.entries[name] = Directory(drive.new_inode())
+                fill(inner, content)
+
+    fill(drive.root, image)
+    return drive

@@ -1,0 +1,98 @@
+"""Runs the real engine through random histories of crashes, on a simulated disk and clock."""
+
+import contextlib
+import importlib.util
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from durafold.core.errors import UsageError
+from durafold.log.reading import Location
+from durafold.runtime.arguments import check_count
+from durafold.testing.counterexample import Counterexample
+from durafold.testing.model import Model
+from durafold.testing.seeded import play_seed
+from durafold.testing.wishes import Wishes
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+
+@dataclass(frozen=True)
+class Checked:
+    histories: int
+    """How many were played to their end."""
+    steps: Mapping[str, int]
+    """How often each rule was played."""
+
+
+def check(
+    model: Model,
+    *,
+    histories: int = 100,
+    steps: int = 30,
+    seed: int = 0,
+    patience: int = 300,
+    commands: "SearchStrategy[Any] | None" = None,
+    save_to: Location | None = None,
+) -> Checked:
+    """Let Hypothesis make up histories. Raises a shrunk `Counterexample`, saved within `save_to`.
+
+    After `steps` steps faults stop, and the model must settle within `patience` more. `commands`
+    is a strategy to use in place of the model's commands: it gives commands, or `Send`s.
+    """
+    _check_arguments(model, histories, steps, seed, patience)
+    if importlib.util.find_spec("hypothesis") is None:
+        raise UsageError(
+            "check needs Hypothesis: pip install 'durafold[testing]'. "
+            "given, explore and simulate work without it"
+        )
+    from durafold.testing.stateful import run_hypothesis
+
+    played = Counter[str]()
+    wishes = Wishes(model) if commands is None else Wishes(Model(model.machines, commands=()))
+    with _saving(save_to):
+        done = run_hypothesis(model, wishes, commands, histories, steps, seed, patience, played)
+    return Checked(done, dict(played))
+
+
+def simulate(
+    model: Model,
+    *,
+    histories: int = 100,
+    steps: int = 30,
+    seed: int = 0,
+    patience: int = 300,
+    save_to: Location | None = None,
+) -> Checked:
+    """The rules and checks of `check`, played from the seeds `seed`, `seed + 1` and so on.
+
+    It is quicker and needs no Hypothesis, but makes up commands only from the explorer's samples.
+    """
+    _check_arguments(model, histories, steps, seed, patience)
+    played, wishes = Counter[str](), Wishes(model)
+    for its_seed in range(seed, seed + histories):
+        with _saving(save_to, f"simulate(model, seed={its_seed}, histories=1, steps={steps})"):
+            play_seed(model, wishes, its_seed, steps, patience, played)
+    return Checked(histories, dict(played))
+
+
+def _check_arguments(model: Model, histories: int, steps: int, seed: int, patience: int) -> None:
+    if not isinstance(model, Model):
+        raise UsageError(f"expected a Model, such as Model([machine]), not {model!r}")
+    check_count("histories", histories, 1)
+    check_count("steps", steps, 1)
+    check_count("seed", seed)
+    check_count("patience", patience)
+
+
+@contextlib.contextmanager
+def _saving(folder: Location | None, again: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Counterexample as found:
+        found.save(folder)
+        if again:
+            found.add_note(f"\n  To see it again: {again}")
+        raise found.with_traceback(None) from found.__cause__

@@ -1,0 +1,136 @@
+"""A history that went wrong: its story, and its events as a real log."""
+
+import os
+import re
+import shlex
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from durafold.core.errors import Error, UsageError
+from durafold.core.machine import AnyMachine
+from durafold.log.entry import Entry
+from durafold.log.file_store import FileStore
+from durafold.log.fold import decode_event
+from durafold.log.reading import Location, locate
+from durafold.testing import phrases
+from durafold.testing.canonical import EPOCH, ID
+from durafold.testing.decisions import is_notice
+from durafold.testing.model import Model
+from durafold.testing.world import Scene
+
+_TIME = re.compile(r"(?<![\w.])1[7-9]\d{8}\.\d+")
+_FIRST_STEPS, _LAST_STEPS = 40, 10
+"""All that is told of a longer story."""
+
+
+class Step(NamedTuple):
+    text: str
+    entries: list[Entry]
+    world: Any
+    """After the step."""
+
+
+class Counterexample(Error, AssertionError):
+    """`problem` is what went wrong, `steps` is how, and `path` is where the log was saved."""
+
+    code = "counterexample"
+
+    def __init__(self, model: Model, problem: str, steps: list[Step], end: Scene[Any]) -> None:
+        super().__init__(problem)
+        self.problem = _shorten(problem)
+        self.steps = [_shorten(step.text) for step in steps]
+        self.path: Path | None = None
+        self._machines = model.machines
+        self._entries = [entry for step in steps for entry in step.entries]
+        self._story = _shorten("\n".join([*_tell(model, steps), "", *_ending(model, end)]))
+
+    def __str__(self) -> str:
+        text = f"{self.problem}\n\n{self._story}"
+        if self.path is None:
+            return text
+        apps = "".join(f" --app {app}" for app in dict.fromkeys(map(_app, self._machines)))
+        return f"{text}\n\n  durafold replay --data-dir {shlex.quote(str(self.path))}{apps}"
+
+    def save(self, folder: Location | None = None) -> Path:
+        """Write the events as a log, in a new folder within `folder` or the temporary one."""
+        try:
+            if folder is not None:
+                os.makedirs(folder, exist_ok=True)
+            path = tempfile.mkdtemp(prefix="counterexample-", dir=folder)
+        except OSError as error:
+            raise UsageError(f"can't save a counterexample in {folder}: {error.strerror}") from self
+        store = FileStore(locate(path), lambda: str(uuid.uuid4()))
+        try:
+            store.prepare()
+            store.try_lock()
+            list(store.cursor(0).chunks())
+            if self._entries:
+                store.append(self._entries)
+            store.unlock()
+        finally:
+            store.close()
+        self.path = Path(path).absolute()
+        return self.path
+
+
+def _shorten(text: str) -> str:
+    text = ID.sub(lambda match: f"#{int(match[1])}", text)
+    return _TIME.sub(lambda match: f"T+{round(float(match[0]) - EPOCH, 3):.10g}", text)
+
+
+def _tell(model: Model, steps: list[Step]) -> Iterator[str]:
+    world = model.world.initial
+    for number, step in enumerate(steps, 1):
+        if _FIRST_STEPS < number <= len(steps) - _LAST_STEPS:
+            if number == _FIRST_STEPS + 1:
+                yield "     ..."
+            continue
+        yield f"{number:3}. {step.text}"
+        if step.world != world:
+            world = step.world
+            yield f"       world: {world!r}"
+        for entry in step.entries:
+            if (text := _describe(model._named[entry.machine], entry)) is not None:
+                yield f"       {phrases.instance((entry.machine, entry.key))}: {text}"
+
+
+def _describe(machine: AnyMachine, entry: Entry) -> str | None:
+    if not is_notice(entry):
+        return repr(decode_event(machine, entry.seq, entry.type, entry.v, entry.data))
+    fields = msgspec.json.decode(entry.data)
+    if entry.type.endswith("Parked"):
+        return f"{fields['effect']} is parked"
+    if entry.type.endswith("Failed") and fields["error"] not in (phrases.LOST, phrases.UNREACHED):
+        return f"{fields['effect']} failed: {fields['error']}"
+    return None
+
+
+def _ending(model: Model, end: Scene[Any]) -> Iterator[str]:
+    yield "  In the end:"
+    for machine in model.machines:
+        for key, state in end.states(machine).items():
+            yield f"       {phrases.instance((machine.name, key))} is {state!r}"
+            try:
+                effects = end.pending(machine, key)
+            except Error:
+                continue  # That is the problem itself.
+            for effect in effects:
+                served = type(effect) in model._handlers or effect.__stored_name__ == "Timer"
+                yield f"         pending: {effect!r}{'' if served else ', which has no handler'}"
+    yield f"       the world is {end.world!r}"
+
+
+def _app(machine: AnyMachine) -> str:
+    """The name under which the command can import this machine."""
+    home = getattr(machine.decide, "__module__", "")
+    for name in (home, *sys.modules):
+        for attribute, value in list(getattr(sys.modules.get(name), "__dict__", {}).items()):
+            if value is machine and attribute.isidentifier() and name != "__main__":
+                return f"{name}:{attribute}"
+    return "MODULE:ATTR"

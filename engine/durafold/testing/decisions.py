@@ -1,0 +1,65 @@
+"""Reads entries back as what each call of `decide` did, and judges it by its machine's rules."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from durafold.core import notices
+from durafold.core.invariants import broken_invariant
+from durafold.core.machine import AnyMachine
+from durafold.core.values import Event
+from durafold.log.entry import Entry
+from durafold.log.fold import decode_event
+from durafold.testing.model import Broken
+
+
+class Transition(NamedTuple):
+    """What one command did to one instance."""
+
+    machine: AnyMachine
+    before: Any
+    command: str
+    """Its stored name."""
+    events: tuple[Event, ...]
+    after: Any
+
+
+def by_decision(entries: list[Entry]) -> Iterator[list[Entry]]:
+    """Each of the engine's own notices comes by itself."""
+    start = 0
+    for stop, entry in enumerate(entries, 1):
+        following = entries[stop] if stop < len(entries) else None
+        if (
+            not (following and following.continues(entry))
+            or is_notice(following)
+            or is_notice(entry)
+        ):
+            yield entries[start:stop]
+            start = stop
+
+
+def is_notice(entry: Entry) -> bool:
+    return entry.type.startswith(notices.PREFIX)
+
+
+def transition(machine: AnyMachine, before: Any, decision: list[Entry]) -> Transition:
+    """Folds the stored events without the engine's help."""
+    events = tuple(decode_event(machine, it.seq, it.type, it.v, it.data) for it in decision)
+    state = machine._copy(before)
+    for event in events:
+        try:
+            state = machine.evolve(state, event)
+        except Exception as error:
+            raise Broken(f"evolve of {machine.name} fails on replay: {error!r}") from error
+    return Transition(machine, before, decision[0].command, events, state)
+
+
+def judge(machine: AnyMachine, key: str, state: Any) -> None:
+    if (broken := broken_invariant(machine, state)) is not None:
+        raise Broken(f"{machine.name} {key!r} breaks invariant {broken}")
+
+
+def impure(machine: AnyMachine, key: str, one: Any, other: Any) -> Broken:
+    return Broken(
+        f"the same events of {machine.name} {key!r} gave {one!r} and then {other!r}: "
+        "evolve must depend on nothing but the state and the event"
+    )

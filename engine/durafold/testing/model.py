@@ -1,0 +1,196 @@
+"""What is checked: machines, a world, what users send, and what must hold.
+
+The explorer and the checker call the user's functions only through here, so that both judge alike.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from durafold.core import annotations
+from durafold.core.errors import DefinitionError, Error
+from durafold.core.machine import AnyMachine, Machine
+from durafold.core.messages import Send
+from durafold.core.values import Attempt, Command, Effect
+from durafold.log.fold import Fold
+from durafold.runtime.arguments import check_name, check_seconds, check_sends
+from durafold.runtime.batch import Name
+from durafold.runtime.handlers import match_handlers
+from durafold.testing.samples import samples
+from durafold.testing.world import Outcome, Scene, World, unhashable
+
+Wish = type[Command] | Command | Send | Sequence[Send]
+Commit = tuple[Send, ...]
+
+
+class Broken(Exception):
+    """What went wrong. Whoever drives the steps adds the story."""
+
+
+def nothing_is_pending(scene: Scene[Any]) -> bool:
+    return not scene.pending()
+
+
+class Model:
+    """Machines in a world.
+
+    `commands` is what users may send at any moment. A command goes to each of `keys`, a command
+    class stands for values made from its field types, a `Send` names its instance, a list of `Send`
+    is one atomic commit, and a function of a scene yields any of these. The default is every
+    command class that no handler, timer or change is seen to send.
+
+    `invariants` are functions of a scene that return False or raise when it is wrong; the machines'
+    own are checked too. `settled` says whether a scene is one to come to rest in. `waits` are
+    spans, in seconds, that may pass with nothing done: name those that the machines compare with.
+    """
+
+    def __init__(
+        self,
+        machines: Iterable[AnyMachine],
+        world: World[Any] | None = None,
+        *,
+        keys: Sequence[str] | Mapping[AnyMachine, Sequence[str]] = ("a",),
+        commands: Iterable[Wish | Callable[[Scene[Any]], Iterable[Wish]]] | None = None,
+        invariants: Iterable[Callable[[Scene[Any]], bool | None]] = (),
+        settled: Callable[[Scene[Any]], bool | None] = nothing_is_pending,
+        waits: Iterable[float] = (),
+    ) -> None:
+        if isinstance(machines, Machine) or callable(invariants) or callable(commands):
+            raise DefinitionError("a Model's machines, commands and invariants are each a list")
+        if not isinstance(world, (World, type(None))):
+            raise DefinitionError(f"a Model's world must be a World, not {type(world).__name__}")
+        self.machines = tuple(dict.fromkeys(machines))
+        if not self.machines:
+            raise DefinitionError("a Model needs at least one machine")
+        self._fold = Fold(self.machines)
+        self._named = {machine.name: machine for machine in self.machines}
+        self.world: World[Any] = world or World(None)
+        matched, _ = match_handlers(list(self.machines), self.world.handlers)
+        self._handlers = {effect: handler for effect, (handler,) in matched.items()}
+        self._keys = self._read_keys(keys)
+        self.invariants = tuple(invariants)
+        self.settled = settled
+        for function in (*self.invariants, settled):
+            annotations.signature(function, annotations.title(function), "scene")
+        self.waits = tuple(check_seconds("a wait", seconds) for seconds in waits)
+        if float("inf") in self.waits:
+            raise DefinitionError("a wait must end: give a number of seconds")
+        self._wishes: list[Any] | None = None if commands is None else list(commands)
+        """None until the default has been worked out, which takes a trial run."""
+        for wish in self._wishes or ():
+            if is_function(wish):
+                annotations.signature(wish, f"commands' {annotations.title(wish)}", "scene")
+            else:
+                self._expand(wish)
+
+    def _read_keys(self, keys: Any) -> dict[AnyMachine, tuple[str, ...]]:
+        given = keys if isinstance(keys, Mapping) else dict.fromkeys(self.machines, keys)
+        for machine, some in given.items():
+            self._fold.table(machine)
+            if isinstance(some, str):
+                raise DefinitionError(f"keys must be a list, such as [{some!r}]")
+        return {
+            machine: tuple(check_name("a key", key) for key in given.get(machine, ()))
+            for machine in self.machines
+        }
+
+    def _expand(self, wish: object) -> list[Commit]:
+        """Each commit that a wish stands for."""
+        if isinstance(wish, (Send, list, tuple)):
+            return [tuple(check_sends(self._fold, [wish] if isinstance(wish, Send) else wish))]
+        cls = wish if isinstance(wish, type) else type(wish)
+        takers = [machine for machine in self.machines if cls in machine.commands]
+        if not takers:
+            raise DefinitionError(f"none of this model's machines takes a {cls.__name__}")
+        if not any(self._keys[machine] for machine in takers):
+            raise DefinitionError(f"{cls.__name__} is for {takers[0].name}, which has no keys")
+        return [
+            (Send(machine, key, command),)
+            for machine in takers
+            for key in self._keys[machine]
+            for command in ([wish] if isinstance(wish, Command) else samples(cls))
+        ]
+
+    def _scene(self, states: Mapping[Name, Any], world: Any, now: float) -> Scene[Any]:
+        return Scene(self._named, states, world, now)
+
+    def _outcomes(self, effect: Effect, attempt: Attempt, scene: Scene[Any]) -> list[Outcome]:
+        if (handler := self._handlers.get(type(effect))) is None:
+            return []
+        outcomes = _collect(handler.function, effect, attempt, scene)
+        for outcome in outcomes:
+            if not isinstance(outcome.result, Exception):
+                self._sends(handler.function, outcome, (attempt.machine, attempt.key))
+        return outcomes
+
+    def _changes(self, scene: Scene[Any]) -> list[tuple[str, Outcome, Commit]]:
+        return [
+            (outcome.note or annotations.title(change), outcome, self._sends(change, outcome))
+            for change in self.world.changes
+            for outcome in _collect(change, scene)
+        ]
+
+    def _sends(self, source: object, outcome: Outcome, name: Name | None = None) -> Commit:
+        result: Any = outcome.result
+        if isinstance(result, Command) and name is not None:
+            result = [Send(self._named[name[0]], name[1], result)]
+        try:
+            if not isinstance(result, (list, tuple, type(None))):
+                wanted = "a command, an exception or " if name else ""
+                raise DefinitionError(f"give {wanted}a list of Send, not {type(result).__name__}")
+            return tuple(check_sends(self._fold, result or ()))
+        except Error as error:
+            title = annotations.title(source)
+            raise DefinitionError(f"an outcome of {title} has a wrong result: {error}") from None
+
+    def _judge(self, scene: Scene[Any]) -> None:
+        for invariant in self.invariants:
+            title = annotations.title(invariant)
+            try:
+                holds = _holds(invariant(scene))
+            except Exception as error:
+                detail = str(error) or type(error).__name__
+                raise Broken(f"invariant {title} is broken ({detail})") from error
+            if not holds:
+                raise Broken(f"invariant {title} is broken")
+
+    def _unrest(self, scene: Scene[Any]) -> str | None:
+        """Why this scene is not settled, unless it is."""
+        title = annotations.title(self.settled)
+        try:
+            return None if _holds(self.settled(scene)) else f"{title} is false"
+        except AssertionError as error:
+            return f"{title} says: {error}" if str(error) else f"{title} fails"
+        except Exception as error:
+            raise raised(self.settled, error) from error
+
+
+def is_function(wish: object) -> bool:
+    return callable(wish) and not isinstance(wish, type)
+
+
+def raised(function: object, error: Exception) -> Broken:
+    return Broken(f"{annotations.title(function)} raised {type(error).__name__}: {error}")
+
+
+def _holds(verdict: object) -> bool:
+    return verdict is None or bool(verdict)
+
+
+def _collect(function: Callable[..., Any], *arguments: object) -> list[Outcome]:
+    try:
+        given = function(*arguments)
+        outcomes = list(given) if isinstance(given, Iterable) else None
+    except Exception as error:
+        raise raised(function, error) from error
+    if outcomes is None or not all(isinstance(outcome, Outcome) for outcome in outcomes):
+        if inspect.iscoroutine(given):
+            given.close()
+        raise DefinitionError(
+            f"{annotations.title(function)} must be a plain function that yields each Outcome, "
+            "or returns a list of them"
+        )
+    for outcome in outcomes:
+        if problem := unhashable(outcome.world):
+            raise DefinitionError(f"in an outcome of {annotations.title(function)}, {problem}")
+    return outcomes

@@ -1,0 +1,182 @@
+"""Everything that can happen next in a situation."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from durafold.core.errors import AttemptFailed
+from durafold.core.handlers import Retry
+from durafold.core.messages import Send
+from durafold.core.values import Attempt, Effect, Timer
+from durafold.log.fold import Owed
+from durafold.runtime.batch import Name
+from durafold.runtime.handlers import describe_failure
+from durafold.testing import phrases
+from durafold.testing.model import Commit, Model, raised
+from durafold.testing.situations import REFUSALS, Committed, Situation, commit
+from durafold.testing.world import Outcome, Scene
+
+FAILURES_TOLD_APART = 2
+"""Situations that differ only in failures beyond this many are one, unless a policy counts them."""
+
+_PARK = Retry(attempts=1)
+_ENDLESS = Retry()
+
+
+class Move(NamedTuple):
+    tell: Callable[[], str]
+    make: Callable[[], Committed | None]
+    """None if the move turns out to be refused."""
+    commands: int = 0
+    faults: int = 0
+    sends: Commit = ()
+    """What a handler, a timer or a change sends in it."""
+
+    @property
+    def fair(self) -> bool:
+        """Whether it can still happen once users and faults have stopped."""
+        return not (self.commands or self.faults)
+
+
+def moves(model: Model, at: Situation, scene: Scene[Any], wishes: Iterable[Commit]) -> list[Move]:
+    """The plainest come first, so that of equally short stories the plainest is told."""
+    found = [
+        Move(partial(phrases.sent, sends), partial(_send, model, at, sends), commands=1)
+        for sends in wishes
+    ]
+    owing = list(at.owing())
+    timers = [it.at for _, it, _, owed in owing if isinstance(it, Timer) and not owed.failures]
+    for name, effect, key, owed in owing:
+        run = _Run(model, name, effect, key, owed, uncertain=key not in at.certain)
+        if owed.parked:
+            found.append(Move(partial(phrases.retried, name), partial(_resume, model, at, name)))
+        elif isinstance(effect, Timer):
+            found.append(run.firing(at, effect, overtakes=any(it < effect.at for it in timers)))
+        elif key in at.replies:
+            found.append(run.arrival(at, at.replies[key]))
+        elif type(effect) in model._handlers:
+            found += run.attempts(at, scene)
+    for title, outcome, sends in model._changes(scene):
+        changed = at._replace(world=outcome._after(at.world))
+        make = partial(_send, model, changed, sends)
+        found.append(Move(partial(phrases.changed, title, sends), make, 0, outcome.fault, sends))
+    for seconds in model.waits:
+        later = at._replace(microseconds=at.microseconds + math.ceil(seconds * 1e6))
+        found.append(Move(partial(phrases.waited, seconds), partial(_only, later), faults=1))
+    if at.certain or at.replies:
+        restarted = at._replace(certain=frozenset(), replies={})
+        found.append(Move(phrases.crashed, partial(_only, restarted), faults=1))
+    return found
+
+
+def identity(model: Model, at: Situation) -> Iterator[object]:
+    """The parts of a situation that its future depends on."""
+    for name in sorted(at.instances):
+        yield name
+        yield at.instances[name].state
+    for _, effect, key, owed in at.owing():
+        if isinstance(effect, Timer):
+            yield bool(owed.failures)
+            continue
+        handler = model._handlers.get(type(effect))
+        counted = handler and handler.retry.attempts and owed.failures - owed.forgiven
+        yield key
+        yield min(owed.failures, FAILURES_TOLD_APART), counted, owed.parked, key in at.certain
+        if reply := at.replies.get(key):
+            yield (reply.result,)
+    yield at.world
+
+
+def _only(situation: Situation) -> Committed:
+    return Committed(situation, [], [])
+
+
+def _send(model: Model, at: Situation, sends: Commit) -> Committed | None:
+    try:
+        return commit(model, at, lambda batch: batch.send(sends, "", ""))
+    except REFUSALS:
+        return None
+
+
+def _resume(model: Model, at: Situation, name: Name) -> Committed:
+    return commit(model, at, lambda batch: batch.resume(*name, ""))
+
+
+class _Run:
+    """The next attempt at one pending effect."""
+
+    def __init__(
+        self, model: Model, name: Name, effect: Effect, key: str, owed: Owed, uncertain: bool
+    ) -> None:
+        self._model = model
+        self._name = name
+        self._effect = effect
+        self._key = key
+        self._attempt = Attempt(*name, key, owed.failures + 1, uncertain)
+
+    def firing(self, at: Situation, timer: Timer, overtakes: bool) -> Move:
+        """Timers that are all overdue, as after a time without an engine, fire in any order."""
+        due = at._replace(microseconds=max(at.microseconds, math.ceil(timer.at * 1e6)))
+        sends = (Send(self._model._named[self._name[0]], self._name[1], timer.command),)
+        tell = partial(phrases.fired, self._name, timer, due.now - at.now)
+        return Move(tell, partial(self._finish, due, sends), 0, overtakes, sends)
+
+    def arrival(self, at: Situation, reply: Outcome) -> Move:
+        heard = at._replace(replies={k: it for k, it in at.replies.items() if k != self._key})
+        return self._answer(phrases.arrived, heard, reply, faults=0)
+
+    def attempts(self, at: Situation, scene: Scene[Any]) -> Iterator[Move]:
+        outcomes = self._model._outcomes(self._effect, self._attempt, scene)
+        begun = at._replace(certain=at.certain - {self._key})
+        acted = [(it, begun._replace(world=it._after(at.world))) for it in outcomes]
+        for outcome, after in acted:
+            yield self._answer(phrases.answered, after, outcome, outcome.fault)
+        failure = partial(self._fail, begun, AttemptFailed(phrases.UNREACHED))
+        yield Move(partial(phrases.failed, self._effect, self._attempt), failure, faults=1)
+        for outcome, after in acted:
+            about = (self._effect, self._attempt, outcome)
+            if after.world != at.world:  # Otherwise it is the failure above.
+                loss = partial(self._fail, after, AttemptFailed(phrases.LOST))
+                yield Move(partial(phrases.lost, *about), loss, faults=1 + outcome.fault)
+            held = after._replace(replies={**at.replies, self._key: outcome})
+            yield Move(partial(phrases.held, *about), partial(_only, held), 0, 1 + outcome.fault)
+
+    def _answer(
+        self, phrase: Callable[..., str], at: Situation, outcome: Outcome, faults: int
+    ) -> Move:
+        tell = partial(phrase, self._effect, self._attempt, outcome)
+        if isinstance(outcome.result, Exception):
+            return Move(tell, partial(self._fail, at, outcome.result), 0, faults)
+        sends = self._model._sends(None, outcome, self._name)
+        return Move(tell, partial(self._finish, at, sends), 0, faults, sends)
+
+    def _finish(self, at: Situation, sends: Commit) -> Committed:
+        try:
+            done = commit(self._model, at, lambda b: b.deliver(self._name, self._key, sends, 0))
+        except REFUSALS as refusal:
+            return self._fail(at, AttemptFailed(f"its result was refused: {refusal}"))
+        if self._key not in done.situation.keys.get(self._name, {}).values():
+            return done
+        failed = self._fail(done.situation, AttemptFailed("its result left the effect pending"))
+        return Committed(
+            failed.situation, done.entries + failed.entries, done.transitions + failed.transitions
+        )
+
+    def _fail(self, at: Situation, error: Exception) -> Committed:
+        handler = self._model._handlers.get(type(self._effect))
+        retry = handler.retry if handler else _ENDLESS
+        if isinstance(error, AttemptFailed) and error.park:
+            retry = _PARK
+        text = describe_failure(error)
+        failure = (self._name, self._key, text, retry, 0.0)
+        if handler is not None and handler.on_failure is not None:
+            try:
+                report = Outcome(handler.on_failure(self._effect, text))
+            except Exception as fault:
+                raise raised(handler.on_failure, fault) from fault
+            sends = self._model._sends(handler.on_failure, report, self._name)
+            with contextlib.suppress(*REFUSALS):
+                return commit(self._model, at, lambda batch: batch.fail(*failure, sends))
+        return commit(self._model, at, lambda batch: batch.fail(*failure))

@@ -1,0 +1,84 @@
+"""How the explorer and the checker word the steps that they have in common."""
+
+from collections.abc import Iterable
+
+from durafold.core.messages import Send
+from durafold.core.values import Attempt, Effect, Timer
+from durafold.runtime.batch import Name
+from durafold.testing.world import Outcome
+
+UNREACHED = "it did not reach the world"
+LOST = "its reply was lost"
+
+
+def instance(name: Name) -> str:
+    return f"{name[0]} {name[1]!r}"
+
+
+def _commands(sends: Iterable[Send]) -> str:
+    return " and ".join(f"{it.command!r} to {instance((it.machine.name, it.key))}" for it in sends)
+
+
+def sent(sends: Iterable[Send]) -> str:
+    return f"send {_commands(sends)}"
+
+
+def changed(title: str, sends: tuple[Send, ...]) -> str:
+    return f"in the world: {title}" + (f", which sends {_commands(sends)}" if sends else "")
+
+
+def waited(seconds: float) -> str:
+    return f"{seconds:g} s pass"
+
+
+def crashed() -> str:
+    return "the engine crashes and restarts"
+
+
+def retried(name: Name) -> str:
+    return f"an operator retries {instance(name)}"
+
+
+def fired(name: Name, timer: Timer, after: float) -> str:
+    pause = f"{waited(round(after, 4))}, and " if after else ""
+    return f"{pause}a timer of {instance(name)} sends {timer.command!r}"
+
+
+def running(effect: Effect, attempt: Attempt) -> str:
+    doubt = ", uncertain" if attempt.uncertain else ""
+    return (
+        f"{effect!r} of {instance((attempt.machine, attempt.key))} "
+        f"(key {attempt.idempotency_key}, attempt {attempt.number}{doubt})"
+    )
+
+
+def _note(outcome: Outcome) -> str:
+    return f" ({outcome.note})" if outcome.note else ""
+
+
+def _reply(outcome: Outcome) -> str:
+    result = outcome.result
+    if isinstance(result, Exception):
+        return f"raises {result!r}{_note(outcome)}"
+    text = _commands(result) if isinstance(result, (list, tuple)) and result else repr(result)
+    return f"returns {text}{_note(outcome)}"
+
+
+def answered(effect: Effect, attempt: Attempt, outcome: Outcome) -> str:
+    return f"{running(effect, attempt)} {_reply(outcome)}"
+
+
+def failed(effect: Effect, attempt: Attempt) -> str:
+    return f"{running(effect, attempt)} fails without reaching the world"
+
+
+def lost(effect: Effect, attempt: Attempt, outcome: Outcome) -> str:
+    return f"{running(effect, attempt)} happens{_note(outcome)}, but its reply is lost"
+
+
+def held(effect: Effect, attempt: Attempt, outcome: Outcome) -> str:
+    return f"{running(effect, attempt)} happens{_note(outcome)}, and its reply is delayed"
+
+
+def arrived(effect: Effect, attempt: Attempt, outcome: Outcome) -> str:
+    return f"at last, {effect!r} of {instance((attempt.machine, attempt.key))} {_reply(outcome)}"

@@ -1,0 +1,162 @@
+"""A few values of each type: enough for two commands to agree, and to differ."""
+
+import datetime as dt
+import decimal
+import functools
+import itertools
+import math
+import uuid
+from typing import Any
+
+import msgspec
+from msgspec import inspect as info
+
+from durafold.core.errors import DefinitionError
+
+_MOST_COMBINATIONS = 16
+"""Beyond this many, the fields of a struct are varied one at a time."""
+
+_PLAIN: dict[type, list[Any]] = {
+    info.NoneType: [None],
+    info.BoolType: [False, True],
+    info.AnyType: [1, "a"],
+    info.DateType: [dt.date(2020, 1, 1), dt.date(2020, 1, 2)],
+    info.TimeDeltaType: [dt.timedelta(seconds=1), dt.timedelta(seconds=2)],
+    info.DecimalType: [decimal.Decimal(1), decimal.Decimal(2)],
+    info.UUIDType: [uuid.UUID(int=1), uuid.UUID(int=2)],
+}
+COLLECTIONS: dict[type, type] = {
+    info.ListType: list,
+    info.VarTupleType: tuple,
+    info.SetType: set,
+    info.FrozenSetType: frozenset,
+}
+RECORDS = (info.StructType, info.DataclassType, info.NamedTupleType, info.TypedDictType)
+
+
+@functools.lru_cache(maxsize=1024)
+def samples(cls: type) -> list[Any]:
+    try:
+        values = of_type(info.type_info(cls))
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+    else:
+        if values:
+            return values
+        problem = "a field has a type, or a constraint, that no simple value fits"
+    raise DefinitionError(
+        f"no {cls.__name__} can be made from its field types ({problem}): "
+        f"list some in the Model's commands, as in commands=[{cls.__name__}(...)]"
+    )
+
+
+def of_type(node: Any, within: tuple[type, ...] = ()) -> list[Any]:
+    """`within` holds the records that are being built, to end a recursive type."""
+    kind = type(node)
+    if kind in _PLAIN:
+        return _PLAIN[kind]
+    if kind in COLLECTIONS:
+        items = of_type(node.item_type, within)
+        return _sized(node, [COLLECTIONS[kind](some) for some in _runs(node, items)])
+    match node:
+        case info.Metadata():
+            return of_type(node.type, within)
+        case info.IntType() | info.FloatType():
+            return _numbers(node)
+        case info.StrType():
+            return _texts(node)
+        case info.BytesType() | info.ByteArrayType():
+            make = bytes if kind is info.BytesType else bytearray
+            return [make(text.encode()) for text in _texts(node)]
+        case info.DateTimeType() | info.TimeType():
+            zone = None if node.tz is False else dt.UTC
+            moments = [dt.datetime(2020, 1, 1, hour, tzinfo=zone) for hour in (1, 2)]
+            return moments if kind is info.DateTimeType else [it.timetz() for it in moments]
+        case info.LiteralType():
+            return list(node.values)
+        case info.EnumType():
+            return list(node.cls)
+        case info.UnionType():
+            return [value for member in node.types for value in of_type(member, within)]
+        case info.TupleType():
+            return _combine([of_type(item, within) for item in node.item_types])
+        case info.DictType():
+            keys, values = of_type(node.key_type, within), of_type(node.value_type, within)
+            pairs = list(zip(keys, itertools.cycle(values)))
+            return _sized(node, [dict(some) for some in _runs(node, pairs)])
+        case _ if kind in RECORDS and node.cls not in within:
+            names = [field.name for field in node.fields]
+            columns = [_of_field(field, (*within, node.cls)) for field in node.fields]
+            built = (build(node.cls, dict(zip(names, r, strict=True))) for r in _combine(columns))
+            return [value for value in built if value is not None]
+    return []
+
+
+def build(cls: type, fields: dict[str, Any]) -> Any:
+    """None if the class's own validation turns these fields down."""
+    try:
+        return cls(**fields)
+    except (ValueError, TypeError):
+        return None
+
+
+def _of_field(field: info.Field, within: tuple[type, ...]) -> list[Any]:
+    values = of_type(field.type, within)
+    if field.default is not msgspec.NODEFAULT:
+        default = field.default
+    elif field.default_factory is not msgspec.NODEFAULT:
+        default = field.default_factory()
+    else:
+        return values
+    others = [value for value in values if value != default]
+    plain = isinstance(field.type, (info.IntType, info.FloatType, info.StrType))
+    return [default, *(others[:1] if plain else others)]
+
+
+def _combine(columns: list[list[Any]]) -> list[tuple[Any, ...]]:
+    if math.prod(map(len, columns)) <= _MOST_COMBINATIONS:
+        return list(itertools.product(*columns))
+    first = tuple(column[0] for column in columns)
+    return [first] + [
+        (*first[:place], value, *first[place + 1 :])
+        for place, column in enumerate(columns)
+        for value in column[1:]
+    ]
+
+
+def _runs(node: Any, items: list[Any]) -> list[list[Any]]:
+    least = node.min_length or 0
+    return [list(itertools.islice(itertools.cycle(items), size)) for size in (least, least + 1)]
+
+
+def _sized(node: Any, values: list[Any]) -> list[Any]:
+    most = math.inf if node.max_length is None else node.max_length
+    fitting = [value for value in values if (node.min_length or 0) <= len(value) <= most]
+    return [value for place, value in enumerate(fitting) if value not in fitting[:place]]
+
+
+def _texts(node: Any) -> list[str]:
+    if getattr(node, "pattern", None):
+        return []
+    size = 0 if node.max_length == 0 else node.min_length or 1
+    return _sized(node, ["a" * size, "b" * size])
+
+
+def _numbers(node: info.IntType | info.FloatType) -> list[Any]:
+    step = node.multiple_of or 1
+    bounds = [it for it in (node.ge, node.gt, node.le, node.lt) if it is not None]
+    near = [(bound // step + offset) * step for bound in bounds for offset in (0, 1, -1, 2, -2)]
+    make = int if isinstance(node, info.IntType) else float
+    middle = [sum(bounds) / 2] if len(bounds) == 2 else []
+    candidates = dict.fromkeys(map(make, [step, 2 * step, *near, *middle]))
+    return [number for number in candidates if fits(node, number)][:2]
+
+
+def fits(node: info.IntType | info.FloatType, number: float) -> bool:
+    return (
+        (node.ge is None or number >= node.ge)
+        and (node.gt is None or number > node.gt)
+        and (node.le is None or number <= node.le)
+        and (node.lt is None or number < node.lt)
+        and (node.multiple_of is None or number % node.multiple_of == 0)
+    )

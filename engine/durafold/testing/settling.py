@@ -1,0 +1,65 @@
+"""How every history ends: faults stop, users stop, and the machines must come to rest."""
+
+import random
+from collections.abc import Callable
+from functools import partial
+
+from durafold.testing import phrases, rules
+from durafold.testing.actor import POLL_SECONDS
+from durafold.testing.model import Broken
+from durafold.testing.simulation import Simulation
+
+_LONGEST_LULL = 6
+"""Pauses in which nothing happens. A claim changes hands in three polls."""
+
+_STORAGE_RETRY_SECONDS = 2.5
+"""An engine whose disk has refused a result tries again within this."""
+
+
+async def settle(sim: Simulation, patience: int) -> None:
+    sim.tell("faults stop")
+    sim.drive.capacity = None
+    for actor in sim.actors:
+        actor.trap = None
+    if not any(actor.serves for actor in sim.engines()):
+        rules.start_engine(sim, 0, 0, 0)
+        await sim.rest()
+    sim.clock.jump(POLL_SECONDS)  # Each engine learns what dead ones have left.
+    await sim.rest()
+    chance, lull = random.Random(0), 0
+    for _ in range(patience):
+        if (unrest := sim.model._unrest(sim.scene())) is None:
+            return
+        before = (sim.witness.seq, sim.world)
+        if steps := _fair_steps(sim):
+            chance.choice(steps)()
+        elif lull == _LONGEST_LULL:
+            raise Broken(f"it does not settle: nothing more happens, and {unrest}")
+        else:
+            sim.clock.jump(POLL_SECONDS if lull < _LONGEST_LULL // 2 else _STORAGE_RETRY_SECONDS)
+        await sim.rest()
+        lull = lull + 1 if not steps and before == (sim.witness.seq, sim.world) else 0
+    if (unrest := sim.model._unrest(sim.scene())) is not None:
+        raise Broken(f"it does not settle: {patience} steps after faults stopped, {unrest}")
+
+
+def _fair_steps(sim: Simulation) -> list[Callable[[], None]]:
+    answers: list[Callable[[], None]] = [
+        partial(rules.act, sim, run, outcome, phrases.answered)
+        for run, outcome in rules.options(sim)
+        if not outcome.fault
+    ]
+    answers += [partial(rules.deliver_late, sim, n) for n in range(len(rules.delayed(sim)))]
+    steps = 4 * answers  # Or a timeout would win as often as a reply.
+    steps += [
+        partial(rules.change, sim, title, outcome, sends)
+        for title, outcome, sends in sim.model._changes(sim.scene())
+        if not outcome.fault
+    ]
+    if any(owed.parked for _, _, owed in sim.witness.owing()):
+        steps.append(partial(rules.retry, sim, 0))
+    if (seconds := rules.next_due(sim)) is not None:
+        steps.append(partial(rules.wait, sim, seconds))
+    elif steps and not answers:
+        steps.append(partial(sim.clock.jump, POLL_SECONDS))  # An effect may await its claim.
+    return steps

@@ -1,0 +1,225 @@
+"""One history in the making: engines, a drive, a clock and a world, checked after every step."""
+
+import contextlib
+import logging
+import random
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+import trio
+import trio.testing
+from trio._core import _run as scheduler
+
+from durafold.core.errors import Error, LimitExceeded, MachineFault, UnstorableEvent
+from durafold.core.messages import Receipt
+from durafold.testing import phrases
+from durafold.testing.actor import Actor, Run
+from durafold.testing.audit import Audit, commits, read_all, source_on
+from durafold.testing.canonical import EPOCH, simulated_id
+from durafold.testing.counterexample import Counterexample, Step
+from durafold.testing.drive import Drive
+from durafold.testing.model import Broken, Commit, Model
+from durafold.testing.witness import Witness
+from durafold.testing.world import Scene
+
+T = TypeVar("T")
+
+MACHINE_FAULTS = (MachineFault, UnstorableEvent, LimitExceeded)
+
+
+class Simulation:
+    def __init__(self, model: Model, clock: trio.testing.MockClock, nursery: trio.Nursery) -> None:
+        self.model = model
+        self.clock = clock
+        self.drive = Drive()
+        self.world = model.world.initial
+        self.witness = Witness(model)
+        self.actors: list[Actor] = []
+        self.sent: list[tuple[Commit, str]] = []
+        """With the command_id of each."""
+        self.acknowledged: list[tuple[Commit, list[Receipt[Any]]]] = []
+        """Those that are still to be looked up in the log."""
+        self.afterwards: Callable[[], None] | None = None
+        """What to do once this step has come to rest."""
+        self.if_accepted: dict[str, Callable[[], None]] = {}
+        """By the cause of a send: how the world changes along with it."""
+        self.steps: list[Step] = []
+        self._audit = Audit(model, self.drive, self.witness)
+        self._nursery = nursery
+        self._ids = self._actors = 0
+        self._problem: Exception | None = None
+        self._own_causes: set[str] = set()
+        """Of the commits that the only process has made since it became the only one."""
+        self._judged: tuple[int, Any, float] | None = None
+
+    def microseconds(self) -> int:
+        return EPOCH * 10**6 + round(self.clock.current_time() * 1e6)
+
+    def new_id(self) -> str:
+        self._ids += 1
+        return simulated_id(self._ids)
+
+    def scene(self) -> Scene[Any]:
+        return self.model._scene(dict(self.witness.states), self.world, self.microseconds() / 1e6)
+
+    def tell(self, text: str) -> None:
+        self.steps.append(Step(text, [], self.world))
+
+    def report(self, problem: Exception) -> None:
+        """For code that runs inside an engine, where raising would only fail an attempt."""
+        self._problem = self._problem or problem
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as problem:
+            self.report(problem)
+
+    def counterexample(self, broken: Broken) -> Counterexample:
+        found = Counterexample(self.model, str(broken), self.steps, self.scene())
+        found.__cause__ = broken.__cause__
+        return found
+
+    def engines(self) -> list[Actor]:
+        return [actor for actor in self.actors if actor.alive and actor.engine is not None]
+
+    def runs(self) -> list[Run]:
+        runs = [run for actor in self.engines() for run in actor.runs]
+        return sorted(runs, key=lambda run: run.attempt.idempotency_key)
+
+    def start(self, serves: bool) -> Actor:
+        self._actors += 1
+        self._own_causes.clear()
+        actor = Actor(self, self._actors, serves)
+        self.actors.append(actor)
+        self._nursery.start_soon(actor.live)
+        return actor
+
+    def begun(self, run: Run) -> None:
+        with self.reporting():
+            key, title = run.attempt.idempotency_key, phrases.running(run.effect, run.attempt)
+            try:
+                self._follow(run.actor)
+            except Broken as broken:
+                raise Broken(f"{title} has started, but {broken}") from broken.__cause__
+            for other in self.runs():
+                if other.attempt.idempotency_key == key:
+                    raise Broken(f"{title} runs twice at once")
+            own = self.witness.causes.get(key) in self._own_causes
+            self.witness.check_attempt(run.effect, run.attempt, own and not run.actor.unlucky)
+            self.commits_as(f"effect:{key}")
+
+    def commits_as(self, cause: str) -> None:
+        if len(self.actors) == 1:
+            self._own_causes.add(cause)
+
+    def read(self) -> None:
+        """As `durafold tail` would, on the drive itself."""
+        try:
+            start, entries = read_all(source_on(self.drive))
+        except Error as error:
+            raise Broken(f"a reader fails: {error}") from error
+        self._advance(start + len(entries), "a reader")
+        self._audit.compare(start, entries, "what a reader got")
+
+    def _follow(self, actor: Actor) -> None:
+        if actor.engine is not None:
+            self._advance(actor.engine._view.fold.seq, actor.name)
+
+    def _advance(self, seq: int, who: str) -> None:
+        for commit in commits(self._audit.durable_after(seq, who)):
+            self.steps[-1].entries.extend(commit)
+            self.accept(commit[0].cause)
+            self.witness.see(commit)
+            self.judge()
+
+    def accept(self, cause: str) -> None:
+        if (happen := self.if_accepted.pop(cause, None)) is not None:
+            happen()
+
+    def judge(self) -> None:
+        moment = (self.witness.seq, self.world, self.clock.current_time())
+        if moment != self._judged:
+            self._judged = moment
+            self.model._judge(self.scene())
+
+    async def rest(self) -> None:
+        """Let every engine do all that it can without time passing, then check everything."""
+        await trio.testing.wait_all_tasks_blocked()
+        if self.afterwards is not None:
+            self._check()
+            work, self.afterwards = self.afterwards, None
+            work()
+            await trio.testing.wait_all_tasks_blocked()
+        self._check()
+
+    def _check(self) -> None:
+        if self._problem is not None:
+            raise self._problem
+        for actor in self.actors:
+            self._follow(actor)
+        self._advance(self.witness.seq, "nobody")
+        while self.acknowledged:
+            for send, receipt in zip(*self.acknowledged.pop(), strict=True):
+                self.witness.check_receipt(send, receipt)
+        for actor in self.engines():
+            assert actor.engine is not None
+            self.witness.check_fold(actor.engine._view.fold, f"the live state of {actor.name}")
+        self._audit.check_replay()
+        self.judge()
+        for actor in self.actors:
+            if not actor.alive:
+                actor.kill()
+        self.actors = [actor for actor in self.actors if actor.alive]
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        """Silences the engine's log. It only logs a machine's fault in a result, and retries."""
+        error = record.exc_info[1] if record.exc_info else None
+        if isinstance(error, MACHINE_FAULTS):
+            broken = Broken(str(error))
+            broken.__cause__ = error
+            self.report(broken)
+        return False
+
+
+def run_simulation(model: Model, drive: Callable[[Simulation], Awaitable[T]]) -> T:
+    """Calls `drive` under trio, with a clock and a scheduler that do the same every time."""
+    clock, logger = trio.testing.MockClock(), logging.getLogger("durafold")
+
+    async def main() -> tuple[T] | Exception:
+        async with trio.open_nursery() as nursery:
+            simulation = Simulation(model, clock, nursery)
+            logger.addFilter(simulation)
+            cleanup.callback(logger.removeFilter, simulation)
+            try:
+                simulation.tell("engine 1 starts")
+                simulation.start(serves=True)
+                await simulation.rest()
+                return (await drive(simulation),)
+            except Broken as broken:
+                return simulation.counterexample(broken)
+            except Exception as error:
+                return error  # Past the nursery, which would wrap it in a group.
+            finally:
+                for actor in simulation.actors:
+                    actor.kill()
+        raise AssertionError("nothing cancels that nursery")
+
+    with _repeatable_scheduling(), contextlib.ExitStack() as cleanup:
+        result = trio.run(main, clock=clock)
+    if isinstance(result, Exception):
+        raise result
+    return result[0]
+
+
+@contextlib.contextmanager
+def _repeatable_scheduling() -> Iterator[None]:
+    """Trio shuffles its tasks. These are the two names through which pytest-trio seeds that."""
+    names = {"_ALLOW_DETERMINISTIC_SCHEDULING": True, "_r": random.Random(0)}
+    before = {name: getattr(scheduler, name) for name in names}
+    vars(scheduler).update(names)
+    try:
+        yield
+    finally:
+        vars(scheduler).update(before)

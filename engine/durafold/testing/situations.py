@@ -1,0 +1,135 @@
+"""All that an engine and its world know, as a value, and one commit on it.
+
+The commit is the engine's own `Batch`, without a disk, so keys, late results and retries follow
+the engine's rules by construction.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
+
+from durafold.core.errors import Error, Refused, VersionConflict
+from durafold.core.values import Effect
+from durafold.log.entry import Entry
+from durafold.log.fold import Fold, Instance, Owed
+from durafold.log.store import Store
+from durafold.runtime.batch import Batch, Name
+from durafold.runtime.claims import Claims
+from durafold.runtime.host import Host
+from durafold.runtime.pending import Keys
+from durafold.testing.canonical import EPOCH, simulated_id
+from durafold.testing.decisions import Transition, by_decision, impure, is_notice, transition
+from durafold.testing.model import Broken, Model
+from durafold.testing.world import Outcome, Scene
+
+T = TypeVar("T")
+
+REFUSALS = (Refused, VersionConflict)
+
+_NO_STORE = cast(Store, None)
+_NO_CLAIMS = Claims(_NO_STORE, ())
+
+
+class Situation(NamedTuple):
+    """Nothing in it is changed in place."""
+
+    world: Any
+    instances: dict[Name, Instance]
+    keys: dict[Name, Keys]
+    replies: dict[str, Outcome]
+    """By idempotency key, of the attempts that have acted and not yet been heard from."""
+    certain: frozenset[str] = frozenset()
+    """The keys of the effects that have not run, in an engine that has not crashed since."""
+    microseconds: int = EPOCH * 10**6
+    ids: int = 0
+    seq: int = 0
+
+    @property
+    def now(self) -> float:
+        return self.microseconds / 1e6
+
+    def scene(self, model: Model) -> Scene[Any]:
+        states = {name: instance.state for name, instance in self.instances.items()}
+        return model._scene(states, self.world, self.now)
+
+    def owing(self) -> Iterator[tuple[Name, Effect, str, Owed]]:
+        for name in sorted(self.keys):
+            owed = self.instances[name].owed or {}
+            for effect, key in self.keys[name].items():
+                yield name, effect, key, owed[key]
+
+
+def beginning(model: Model) -> Situation:
+    return Situation(model.world.initial, {}, {}, {})
+
+
+class Committed(NamedTuple):
+    situation: Situation
+    entries: list[Entry]
+    transitions: list[tuple[str, Transition]]
+    """Each with its instance's key."""
+
+
+class _Host(Host):
+    def __init__(self, situation: Situation) -> None:
+        self._microseconds = situation.microseconds
+        self.ids = situation.ids
+
+    def microseconds(self) -> int:
+        return self._microseconds
+
+    def chance(self) -> float:
+        return 0.0
+
+    def new_id(self) -> str:
+        self.ids += 1
+        return simulated_id(self.ids)
+
+
+def commit(model: Model, before: Situation, work: Callable[[Batch], object]) -> Committed:
+    """A refusal is raised as it is, and any other error of the machine as `Broken`."""
+    fold, host = Fold(model.machines), _Host(before)
+    fold.seq = before.seq
+    for (machine_name, key), instance in before.instances.items():
+        fold.tables[machine_name].instances[key] = instance
+    batch = Batch(fold, _NO_STORE, _NO_CLAIMS, before.keys, host)
+    try:
+        work(batch)
+        if not batch.entries:
+            return Committed(before, [], [])
+        instances, transitions = _apply(model, fold, before, batch.entries)
+    except REFUSALS:
+        raise
+    except Error as error:
+        raise Broken(str(error)) from error
+    keys = {name: some for name, some in (before.keys | batch.keys).items() if some}
+    owed = {key for some in keys.values() for key in some.values()}
+    opened = {effect.id for entry in batch.entries for effect in entry.opened}
+    after = Situation(
+        before.world,
+        instances,
+        keys,
+        {key: reply for key, reply in before.replies.items() if key in owed},
+        (before.certain | opened) & owed,
+        before.microseconds,
+        host.ids,
+        fold.seq,
+    )
+    return Committed(after, batch.entries, transitions)
+
+
+def _apply(
+    model: Model, fold: Fold, before: Situation, entries: list[Entry]
+) -> tuple[dict[Name, Instance], list[tuple[str, Transition]]]:
+    instances, transitions = dict(before.instances), []
+    for decision in by_decision(entries):
+        machine, key = model._named[decision[0].machine], decision[0].key
+        old = instances.get((machine.name, key)) or Instance(machine.state())
+        new = Instance(machine._copy(old.state), old.version, old.owed and dict(old.owed))
+        instances[machine.name, key] = fold.tables[machine.name].instances[key] = new
+        fold.apply(decision)
+        if not is_notice(decision[0]):
+            again = transition(machine, old.state, decision)
+            if again.after != new.state:
+                raise impure(machine, key, new.state, again.after)
+            transitions.append((key, again))
+    return instances, transitions

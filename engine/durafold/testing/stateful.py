@@ -1,0 +1,158 @@
+"""The checker's rules as a Hypothesis state machine, which finds a failure and shrinks it."""
+
+import queue
+import sys
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import hypothesis
+from hypothesis import stateful
+from hypothesis import strategies as st
+
+from durafold.core.errors import UsageError
+from durafold.testing.counterexample import Counterexample
+from durafold.testing.model import Commit, Model
+from durafold.testing.rules import RULES, SEND, Rule
+from durafold.testing.settling import settle
+from durafold.testing.simulation import Simulation, run_simulation
+from durafold.testing.strategies import values_of
+from durafold.testing.wishes import Wishes
+
+_Work = Callable[[Simulation], Awaitable[Any]]
+
+_WEIGHT_OF_A_COPY = 5
+"""Hypothesis picks rules evenly, so a heavy rule is given to it several times."""
+
+
+class _Stage:
+    """Runs a simulation in a thread of its own, which stands still between Hypothesis's steps."""
+
+    def __init__(self, model: Model) -> None:
+        self.ended = False
+        self._orders: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[tuple[Any] | BaseException] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, args=(model,), daemon=True)
+        self._thread.start()
+        self.simulation: Simulation = self._answer()
+
+    def _run(self, model: Model) -> None:
+        async def obey(simulation: Simulation) -> None:
+            self._answers.put((simulation,))
+            while (work := self._orders.get()) is not None:
+                self._answers.put((await work(simulation),))
+
+        try:
+            run_simulation(model, obey)
+        except BaseException as error:
+            self._answers.put(error)
+
+    def _answer(self) -> Any:
+        answer = self._answers.get()
+        if isinstance(answer, BaseException):
+            self.close()
+            raise answer
+        return answer[0]
+
+    def do(self, work: _Work) -> Any:
+        self._orders.put(work)
+        return self._answer()
+
+    def close(self) -> None:
+        self.ended = True
+        self._orders.put(None)
+        self._thread.join()
+
+
+def run_hypothesis(
+    model: Model,
+    wishes: Wishes,
+    strategy: Any,
+    histories: int,
+    steps: int,
+    seed: int,
+    patience: int,
+    played: Counter[str],
+) -> int:
+    """Returns how many histories were played to their end."""
+    if strategy is not None and not isinstance(strategy, st.SearchStrategy):
+        raise UsageError(
+            f"check's commands must be a Hypothesis strategy, not a {type(strategy).__name__}: "
+            "a list belongs in the Model"
+        )
+    finished = 0
+
+    class History(stateful.RuleBasedStateMachine):
+        def __init__(self) -> None:
+            super().__init__()
+            self.stage = _Stage(model)
+
+        def play(self, name: str, rule: Rule, *arguments: Any) -> None:
+            async def work(simulation: Simulation) -> None:
+                rule.play(simulation, *arguments)
+                await simulation.rest()
+
+            played[name] += 1
+            self.stage.do(work)
+
+        def draw(self, data: st.DataObject) -> Commit | None:
+            async def on_offer(simulation: Simulation) -> list[Commit]:
+                return wishes.at(simulation.scene())
+
+            if strategy is not None:
+                offers = model._expand(data.draw(strategy))
+            elif len(wishes.classes) > 0 and data.draw(st.booleans()):
+                cls = data.draw(st.sampled_from(wishes.classes))
+                offers = model._expand(data.draw(values_of(cls)))
+            else:
+                offers = self.stage.do(on_offer)
+            return offers[data.draw(st.integers(0, len(offers) - 1))] if offers else None
+
+        def teardown(self) -> None:
+            nonlocal finished
+            try:
+                if not self.stage.ended and sys.exc_info()[1] is handled_outside:
+                    self.stage.do(lambda simulation: settle(simulation, patience))
+                    finished += 1
+            finally:
+                self.stage.close()
+
+    handled_outside = sys.exc_info()[1]
+    for number, (name, rule) in enumerate({"send": SEND, **RULES}.items()):
+        for copy in range(min(3, 1 + rule.weight // _WEIGHT_OF_A_COPY)):
+            # Shrinking prefers the rules that sort first.
+            title = f"rule_{number:02}_{copy}_{name}"
+            setattr(History, title, _as_rule(title, name, rule))
+    settings = hypothesis.settings(
+        max_examples=histories,
+        stateful_step_count=steps,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+        print_blob=False,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    try:
+        stateful.run_state_machine_as_test(hypothesis.seed(seed)(History), settings=settings)
+    except Counterexample as found:
+        found.__notes__ = []  # Hypothesis lists its own draws there, and the story says it better.
+        raise
+    return finished
+
+
+def _as_rule(title: str, name: str, rule: Rule) -> Any:
+    def step(history: Any, data: st.DataObject) -> None:
+        arguments: list[Any] = [data.draw(st.integers(0, count - 1)) for count in rule.choices]
+        if rule is SEND:
+            if (sends := history.draw(data)) is None:
+                return
+            arguments.insert(0, sends)
+        history.play(name, rule, *arguments)
+
+    step.__name__ = title
+    possible = stateful.precondition(lambda history: bool(rule.possible(history.stage.simulation)))
+    return possible(stateful.rule(data=st.data())(step))

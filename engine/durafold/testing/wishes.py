@@ -1,0 +1,74 @@
+"""What users may send to a model's machines."""
+
+import contextlib
+import random
+from typing import Any
+
+from durafold.core.errors import DefinitionError
+from durafold.core.values import Command
+from durafold.testing.model import Broken, Commit, Model, is_function, raised
+from durafold.testing.moves import moves
+from durafold.testing.situations import beginning
+from durafold.testing.world import Scene
+
+_TRIAL_WALKS = 60
+_TRIAL_STEPS = 25
+
+
+class Wishes:
+    def __init__(self, model: Model) -> None:
+        if model._wishes is None:
+            model._wishes = list(_left_to_users(model))
+        self._model = model
+        self._functions = [wish for wish in model._wishes if is_function(wish)]
+        self._fixed = [
+            sends
+            for wish in model._wishes
+            if not is_function(wish)
+            for sends in model._expand(wish)
+        ]
+        self.classes = [wish for wish in model._wishes if isinstance(wish, type)]
+        """Those whose fields are made up."""
+
+    def at(self, scene: Scene[Any]) -> list[Commit]:
+        found = list(self._fixed)
+        for function in self._functions:
+            try:
+                wishes = list(function(scene))
+            except Exception as error:
+                raise raised(function, error) from error
+            found += [sends for wish in wishes for sends in self._model._expand(wish)]
+        return found
+
+
+def _left_to_users(model: Model) -> list[type[Command]]:
+    """No annotation tells what a timer or a world sends, so watch them in some random walks."""
+    left = {cls: None for it in model.machines if model._keys[it] for cls in it.commands}
+    offers: dict[type[Command], list[Commit]] = {}
+    for cls in left:
+        with contextlib.suppress(DefinitionError):  # It matters only if it is left to users.
+            offers[cls] = model._expand(cls)
+    chance = random.Random(0)
+    for _ in range(_TRIAL_WALKS):
+        at = beginning(model)
+        with contextlib.suppress(Broken):  # Perhaps only by a command that no user would send.
+            for _ in range(_TRIAL_STEPS):
+                wishes = [chance.choice(offers[cls]) for cls in left if cls in offers]
+                possible = moves(model, at, at.scene(model), wishes)
+                for move in possible:
+                    for send in move.sends:
+                        left.pop(type(send.command), None)
+                fair = [move for move in possible if move.fair]
+                pool = fair if fair and chance.random() < 0.5 else possible
+                if pool and (done := (move := chance.choice(pool)).make()) is not None:
+                    at = done.situation
+                    for _, it in () if move.commands else done.transitions:  # From `on_failure`.
+                        for cls in it.machine.commands:
+                            if cls.__stored_name__ == it.command:
+                                left.pop(cls, None)
+    if not left and not model.world.changes:
+        raise DefinitionError(
+            "every command is also sent by a handler or a timer, or has no key to go to: "
+            "list those that users send in the Model's commands"
+        )
+    return list(left)
