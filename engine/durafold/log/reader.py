@@ -45,6 +45,12 @@ class FileReader:
 
     def chunks(self) -> Iterator[list[Entry]]:
         try:
+            yield from self._read_on()
+        except OSError as error:
+            raise storage_error(error, f"read the log in {self._folder.root}") from error
+
+    def _read_on(self) -> Iterator[list[Entry]]:
+        try:
             self.caught_up = False
             yield from self._read_to(self._watermark())
             end = self.place if self._plainly_ends() else self._settle()
@@ -60,8 +66,6 @@ class FileReader:
                 raise CorruptLog(path, 0, "this segment is missing") from None
             else:
                 raise
-        except OSError as error:
-            raise storage_error(error, f"read the log in {self._folder.root}") from error
 
     def _outrun(self, first_kept: int, base_seq: int) -> Iterator[list[Entry]]:
         """Compaction removed our segment. That only matters if it held events we still want."""
