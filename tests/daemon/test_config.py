@@ -88,6 +88,8 @@ def test_all_mistakes_are_reported_at_once_each_with_file_key_and_fix(load):
         ('[process."a\\n"]\ncommand = "x"', "use 1 to 64"),
         ("[process.web]\ncommand = []", "command: give a line for /bin/sh"),
         ('[process.web]\ncommand = "a\\u0000"', "remove the NUL"),
+        ('[process.web]\ncommand = "sleep\xa01"', "command: it has a no-break space"),
+        (WEB + 'cwd =\xa0"x"', "line 3.*has a no-break space"),
         (WEB + 'data_dir = "x"', "move it to the top of the file"),
         (WEB + "env = { DEBUG = true }", "env.DEBUG: put the value in quotes"),
         (WEB + 'stop = { signal = "SIGFOO" }', "stop.signal: give a signal"),

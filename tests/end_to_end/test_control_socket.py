@@ -5,6 +5,7 @@ import stat
 import pytest
 
 from durafold.daemon import protocol
+from durafold.daemon.client import Client
 from durafold.system import sockets
 from tests.end_to_end.project import SLEEP, Project, kill, kill_all_in
 
@@ -70,6 +71,12 @@ def test_a_silent_client_holds_up_no_other_and_a_typo_gets_a_suggestion(running)
     with sockets.connect(str(running.data / "control.sock")) as silent:
         silent.sendall(b'{"v": 1, "comm')
         assert "Did you mean 'web'?" in running.run("stop", "wbe", status=1).stderr
+
+
+def test_a_client_needs_only_the_socket(running, tmp_path):
+    outsider = Client(str(tmp_path), outside_socket=str(running.data / "control.sock"))
+    assert outsider.status()["owner"] == {"pid": running.owner}
+    assert outsider.ask("start", name="web")["state"] == "running"
 
 
 def test_changed_settings_bring_a_new_owner_and_keep_the_children(project):

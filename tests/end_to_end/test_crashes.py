@@ -3,6 +3,7 @@ import fcntl
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 import socket
@@ -174,6 +175,19 @@ def test_down_needs_neither_owner_nor_guardian_nor_config(project):
     project.assert_nothing_runs()
     project.assert_counted_without_loss("web")
     assert project.state("crashed").generation == 1
+
+
+def test_while_the_log_cannot_grow_commands_fail_and_what_happened_is_recorded_later(project):
+    project.up(web={"command": SLEEP}, job={"command": exit_on_cue(7), "restart": "never"})
+    before, job = project.row("web"), project.row("job")
+    limits = resource.prlimit(project.owner, resource.RLIMIT_FSIZE)
+    resource.prlimit(project.owner, resource.RLIMIT_FSIZE, (1, limits[1]))
+    project.cue()
+    until(lambda: not alive(job["pid"]))
+    assert "can't append to the log" in project.run("restart", "web", status=1).stderr
+    resource.prlimit(project.owner, resource.RLIMIT_FSIZE, limits)
+    assert until(lambda: project.state("job").last_exit).code == 7
+    assert project.row("web") == before
 
 
 def test_several_ups_at_once_give_one_owner(project):

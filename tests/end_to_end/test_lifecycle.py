@@ -212,3 +212,12 @@ def test_nothing_can_be_started_while_going_down_and_up_waits_its_turn(project):
         _, errors = command.communicate()
         assert command.returncode == 0, errors
     assert [(r["state"], r["generation"]) for r in project.rows().values()] == [("running", 2)] * 2
+
+
+def test_more_processes_than_the_soft_limit_on_open_files_allows_for(project):
+    project.configure(**{f"p{number}": {"command": SLEEP} for number in range(60)})
+    limits = 40, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    project.run("up", "-d", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits))
+    assert len({project.row(f"p{number}", state="running")["pid"] for number in range(60)}) == 60
+    project.run("down")
+    project.assert_nothing_runs()

@@ -1,12 +1,11 @@
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from durafold.system import guardian, layout, presence, sockets
+from durafold.system import daemons, guardian, layout, presence, sockets
 from tests.end_to_end.project import alive, kill, kill_all_in, running_in, until
 
 BOOT = Path(guardian.__file__).with_name("boot.py")
@@ -56,7 +55,7 @@ def start(tmp_path):
 
     def start(new=True):
         if new:
-            guardians.append(subprocess.Popen([sys.executable, "-I", "-S", BOOT], cwd=tmp_path))
+            guardians.append(daemons.launch([sys.executable, "-I", "-S", BOOT], tmp_path))
         owners.append(Owner(tmp_path))
         return owners[-1]
 

@@ -12,7 +12,7 @@ from durafold.system import daemons, presence
 
 
 def _main() -> int:
-    daemons.settle_in()
+    first_request = daemons.settle_in()
     if not presence.take(".", "owner"):
         return 0
 
@@ -22,9 +22,8 @@ def _main() -> int:
     from durafold.daemon import owner
 
     orders = msgspec.convert(json.loads(sys.argv[1]), Orders)
-    first_request = sys.stdin.buffer.read()
     try:
-        trio.run(owner.run, orders, json.loads(first_request) if first_request else None)
+        trio.run(owner.run, orders, first_request)
     except BaseException as raised:
         error = raised
         while isinstance(error, BaseExceptionGroup):

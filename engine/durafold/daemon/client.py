@@ -37,6 +37,9 @@ class Client:
     def holder(self, role: presence.Role) -> int | None:
         return presence.holder(self.data_dir, role)
 
+    def has_survivor(self) -> bool:
+        return self.holder("owner") is not None or self.holder("guardian") is not None
+
     def ask_once(self, command: str, timeout: float | None = None, **arguments: Any) -> Any:
         """Raises `NoAnswer` if no owner took the request, or it died over it."""
         path = self._outside_socket or self._socket()
@@ -77,7 +80,7 @@ class Client:
             time.sleep(POLL)
 
     def _require_survivor(self) -> None:
-        if self.holder("guardian") is None and self.holder("owner") is None:
+        if not self.has_survivor():
             raise Refused("not_up", "durafold is not running here: start it with `durafold up`")
 
     def await_owner(self, when_absent: Callable[[], None]) -> None:

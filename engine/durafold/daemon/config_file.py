@@ -46,7 +46,10 @@ def parse(file: str, text: str) -> dict[str, Any]:
     except RecursionError:
         raise ConfigError(f"{file}: its lists or tables are nested too deeply") from None
     except ValueError as error:
-        raise ConfigError(f"{file}: this is not valid TOML: {error}") from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else ""
+        hint = ". That line has a no-break space: type a plain one" if "\xa0" in line else ""
+        raise ConfigError(f"{file}: this is not valid TOML: {error}{hint}") from None
 
 
 def resolve_path(file: str, path: str) -> str:

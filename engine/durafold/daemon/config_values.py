@@ -72,6 +72,10 @@ def word(value: object) -> str:
 
 def command(value: object) -> list[str]:
     if isinstance(value, str) and value.strip():
+        if re.match(r"[\w./-]*\xa0", value):
+            raise Mistake(
+                "it has a no-break space, which the shell won't split at: type a plain one"
+            )
         return ["/bin/sh", "-c", word(value)]
     if isinstance(value, list) and value and value[0] != "":
         if not all(type(item) in (str, int) for item in value):

@@ -1,7 +1,6 @@
 """`up` and `down`, as the command carries them out: they start an owner when there is none."""
 
 import contextlib
-import json
 import os
 import resource
 import select
@@ -70,11 +69,19 @@ class Switch:
                     client.ask_once("down")
                     if leaving:
                         self._await_exit(leaving)
-                    self._await_loser()
-                    if self._is_down() or client.status()["supervisor"] == "up":  # A later `up`.
-                        break
+                    break
                 time.sleep(POLL)
+        self._await_loser()
+        self._await_latecomers()
         return True
+
+    def _await_latecomers(self) -> None:
+        """An owner or guardian that a survivor started too late finds out, and goes by itself."""
+        deadline = time.monotonic() + PATIENCE
+        while self._client.has_survivor() and time.monotonic() < deadline:
+            if self._client.status()["supervisor"] == "up":  # It is a later `up`'s.
+                return
+            time.sleep(POLL)
 
     def _await_exit(self, owner: identity.Stat) -> None:
         if (pidfd := identity.open_pidfd(owner.pid, owner.start_ticks)) is not None:
@@ -92,17 +99,13 @@ class Switch:
             time.sleep(POLL)
 
     def _is_down(self) -> bool:
-        client = self._client
-        if client.holder("owner") is not None or client.holder("guardian") is not None:
-            return False
-        return bool(client.status()["supervisor"] == "down")
+        return not self._client.has_survivor() and self._client.status()["supervisor"] == "down"
 
     def keep_up(self) -> bool:
         """Brings an owner back if nobody else is left to. False once the supervisor is down."""
         if self._candidate is not None:
             self._candidate.poll()
-        client = self._client
-        if client.holder("owner") is None and client.holder("guardian") is None:
+        if not self._client.has_survivor():
             try:
                 self._launch(None)
             except _AlreadyDown:
@@ -123,14 +126,11 @@ class Switch:
         orders = Orders(self._settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         os.ftruncate(self._complaint, 0)
         os.lseek(self._complaint, 0, os.SEEK_SET)
-        with open(os.memfd_create("request"), "w+b") as stdin:
-            if request:
-                cause = f"{command} by pid {os.getpid()}, uid {os.geteuid()}"
-                stdin.write(json.dumps({"request": request, "cause": cause}).encode())
-                stdin.seek(0)
-            data_dir = self._client.data_dir
-            argv = [*owner_argv(orders), data_dir]
-            self._candidate = daemons.launch(argv, data_dir, stdin.fileno(), self._complaint)
+        cause = f"{command} by pid {os.getpid()}, uid {os.geteuid()}"
+        given = request and {"request": request, "cause": cause}
+        data_dir = self._client.data_dir
+        argv = [*owner_argv(orders), data_dir]
+        self._candidate = daemons.launch(argv, data_dir, given, self._complaint)
 
     def _report_failure(self, status: int) -> None:
         if status == 3:

@@ -1,12 +1,14 @@
 """How an owner or a guardian is started, and what each does first."""
 
 import contextlib
+import json
 import os
 import resource
 import signal
 import subprocess
 import sys
 import time
+from typing import Any
 
 from durafold.system import layout
 
@@ -17,24 +19,27 @@ _MOST_DIAGNOSTIC_BYTES = 1 << 20
 
 
 def launch(
-    argv: list[str],
-    data_dir: str,
-    stdin: int = subprocess.DEVNULL,
-    stdout: int = subprocess.DEVNULL,
+    argv: list[str], data_dir: str, given: object = None, stdout: int = subprocess.DEVNULL
 ) -> "subprocess.Popen[bytes]":
-    """Starts a process in the data folder, with no tie to the caller's terminal or pipes."""
-    diagnostics = _open_diagnostics(data_dir)
-    try:
-        return subprocess.Popen(
-            argv,
-            cwd=data_dir,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=diagnostics,
-            start_new_session=True,
-        )
-    finally:
-        os.close(diagnostics)
+    """Starts a process in the data folder, with no tie to the caller's terminal or pipes.
+
+    It gets `given` from `settle_in`, by a way that neither `ps` nor the disk sees.
+    """
+    with open(os.memfd_create("given"), "w+") as stdin:
+        json.dump(given, stdin)
+        stdin.seek(0)
+        diagnostics = _open_diagnostics(data_dir)
+        try:
+            return subprocess.Popen(
+                argv,
+                cwd=data_dir,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=diagnostics,
+                start_new_session=True,
+            )
+        finally:
+            os.close(diagnostics)
 
 
 def _open_diagnostics(data_dir: str) -> int:
@@ -50,14 +55,22 @@ def _open_diagnostics(data_dir: str) -> int:
     return descriptor
 
 
-def settle_in() -> None:
-    """Sheds what the launcher happened to block or ignore, and makes room for many children."""
+def settle_in() -> Any:
+    """Sheds what the launcher happened to block or ignore, and makes room for many children.
+
+    Returns what `launch` was given.
+    """
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    given = sys.stdin.read()
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)  # Children inherit it.
+    os.close(nothing)
+    return json.loads(given) if given else None
 
 
 def where_am_i() -> str | None:

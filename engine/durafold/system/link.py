@@ -131,8 +131,8 @@ class GuardianLink:
                 raise AttemptFailed(f"the guardian failed: see {layout.DIAGNOSTICS}")
         if presence.holder(".", "guardian") is None:
             # The folder is named only for those who read `ps`.
-            argv = [sys.executable, "-I", "-S", _BOOT, os.getcwd(), *self._revive]
-            self._launched = daemons.launch(argv, ".")
+            argv = [sys.executable, "-I", "-S", _BOOT, os.getcwd()]
+            self._launched = daemons.launch(argv, ".", self._revive)
 
     async def _greet(self, connection: Connection) -> None:
         self._nursery.start_soon(connection.receive)

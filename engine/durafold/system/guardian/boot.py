@@ -11,4 +11,4 @@ if __name__ == "__main__":
 
     from durafold.system.guardian.server import main
 
-    main(revive=sys.argv[2:])
+    main()

@@ -229,8 +229,8 @@ class Guardian:
         os._exit(0)
 
 
-def main(revive: list[str]) -> NoReturn:
-    daemons.settle_in()
+def main() -> NoReturn:
+    revive = daemons.settle_in() or []
     if not presence.take(".", "guardian"):
         sys.exit(0)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
