@@ -13,12 +13,15 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, over
 
 import trio
 
-from durafold.core.errors import EngineClosed, UsageError
+from durafold.core.errors import EngineClosed, Error, UsageError
+from durafold.core.machine import AnyMachine, Machine
+from durafold.core.values import State
 from durafold.runtime import aio, blocking
 from durafold.runtime.engine import Engine
 
 P = ParamSpec("P")
 R = TypeVar("R")
+S = TypeVar("S", bound=State)
 E = TypeVar("E", covariant=True)
 
 AsyncEngine = Engine | aio.Engine
@@ -32,6 +35,26 @@ def trio_side(engine: AnyEngine) -> Engine:
     found = engine._runtime.attempts.engines["trio"]
     assert isinstance(found, Engine)
     return found
+
+
+def blocking_side(engine: Engine) -> blocking.Engine:
+    """The same engine, for code that runs in a thread."""
+    return blocking.Engine(engine._runtime)
+
+
+def require_handlers(engine: Engine, machine: AnyMachine, handlers: str) -> None:
+    """For an operation that would otherwise wait forever on an effect that nobody runs."""
+    if machine.name not in engine._ledger.claims.served:
+        raise UsageError(f"this engine runs no effects of {machine.name}: open it with {handlers}")
+
+
+def last_state(engine: Engine, machine: Machine[S, Any, Any], key: str) -> S:
+    """The instance's state; once the engine has ended, the last that it knew."""
+    try:
+        return engine.state(machine, key)
+    except Error:
+        with engine._view.lock:
+            return engine._view.fold.state(machine, key)
 
 
 class _Errand(Generic[R]):

@@ -20,7 +20,7 @@ def main(orders: int, report: int) -> None:
 
     try:
         with open(orders, "rb") as pipe:
-            identity, argv, env = marshal.loads(pipe.read())
+            identity, argv, env = marshal.load(pipe)
     except (EOFError, ValueError):
         return
     mark_self(Identity(*identity))

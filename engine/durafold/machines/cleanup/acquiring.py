@@ -36,7 +36,7 @@ class AcquireFailed(Error):
 
 def directory(path: Path) -> Resource:
     """The directory that is at `path` now, and no later one of that name."""
-    name = _resolve(path)
+    name = resolve(path)
     with _explaining(f"{name} can't be leased as a directory"):
         return Resource(DIRECTORY, name, directories.identify(name))
 
@@ -117,7 +117,7 @@ def check_resources(resources: Sequence[object]) -> None:
 async def acquire_directory(
     record: Record, holding: Holding, path: Path, kind: str = DIRECTORY
 ) -> Resource:
-    name = _resolve(path)
+    name = resolve(path)
     if os.path.lexists(name):
         raise Refused("already_exists", f"{name} exists: choose another path, or remove it first")
     command = holding((Resource(kind, name),))
@@ -177,12 +177,12 @@ def encode_command(
     return words, variables
 
 
-def _resolve(path: Path) -> str:
+def resolve(path: Path) -> str:
     """Absolute, and with no symlink in it but perhaps the last name, which is never followed."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     above, name = os.path.split(check_name("a path", text).rstrip("/"))
     if name in ("", ".", "..") or "\0" in text:
-        raise UsageError(f"{text!r} must end in the name of a directory, and hold no NUL")
+        raise UsageError(f"{text!r} must end in a name, and hold no NUL")
     return check_name("a path", os.path.join(os.path.realpath(above), name))
 
 

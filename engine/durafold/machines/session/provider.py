@@ -1,0 +1,128 @@
+"""What a provider implements, and the `Run` through which it records what it acquires."""
+
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+from durafold import Engine, Send, UsageError, blocking
+from durafold.machines.cleanup import acquiring
+from durafold.machines.cleanup.acquiring import Path
+from durafold.machines.cleanup.effects import DIRECTORY
+from durafold.machines.cleanup.model import (
+    MOST_RESOURCES,
+    Hold,
+    Identify,
+    Resource,
+    Withdraw,
+    cleanup,
+)
+from durafold.machines.session.model import Health, Lineage, Observe, RequireLive, session
+from durafold.runtime.portable import portable
+from durafold.system.leased_processes import Stream
+
+C = TypeVar("C")
+
+CLIENT = "client"
+"""The kind of the first step of every run's lease: the provider's `close`."""
+DOCUMENTS = "documents"
+
+
+def scope_of(name: str) -> str:
+    return f"session/{name}"
+
+
+class Run:
+    """One client's run on a target. Its methods block, and may be called from any thread."""
+
+    def __init__(self, engine: blocking.Engine, session: str, id: str, target: str) -> None:
+        self.id = id
+        self.target = target
+        self.retain_documents = False
+        """In `close`: whether the caller wants the documents kept."""
+        self._engine = engine
+        self._session = session
+        self._unwanted: Callable[[], bool] = lambda: False
+        self._spawned = False
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether a `start` or an `execute` that is running should give up. Poll it."""
+        return self._unwanted()
+
+    def hold(self, *resources: Resource) -> None:
+        """Record resources before acquiring them. They are released after `close`, newest first."""
+        acquiring.check_resources(resources)
+        self._engine.send_all(self._sends(self._holding(resources)))
+
+    def make_directory(self, path: Path, *, documents: bool = False) -> str:
+        """Create a private directory, and return its full path. Documents can be retained."""
+        return _make_directory(self._engine, self, path, DOCUMENTS if documents else DIRECTORY)
+
+    def spawn(
+        self,
+        argv: Sequence[Path],
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: Stream = subprocess.DEVNULL,
+        stdout: Stream = None,
+        stderr: Stream = None,
+    ) -> "subprocess.Popen[bytes]":
+        """Start a process tree that ends with the run. The first one is the run's lineage."""
+        process = _spawn(self._engine, self, argv, cwd, env, (stdin, stdout, stderr))
+        if not self._spawned:
+            self._spawned = True
+            self.observe(lineage=Lineage(process.pid, process.pid))
+        return process
+
+    def observe(self, *, healthy: bool | None = None, lineage: Lineage | None = None) -> None:
+        """Say what has been seen of the client, for `status`. Only a change is recorded."""
+        if not isinstance(lineage, (Lineage, type(None))):
+            raise UsageError(f"expected a Lineage, not {type(lineage).__name__}")
+        health: Health | None = None if healthy is None else "healthy" if healthy else "unhealthy"
+        self._engine.send(session, self._session, Observe(self.id, health, lineage))
+
+    def _holding(self, resources: tuple[Resource, ...]) -> Hold:
+        # Documents go last, so that a retry after any other failure can still choose to keep them.
+        last = all(it.kind == DOCUMENTS for it in resources)
+        return Hold(self.id, resources, position=MOST_RESOURCES if last else 1)
+
+    def _sends(self, command: Hold | Identify | Withdraw) -> list[Send]:
+        fence = [Send(session, self._session, RequireLive(self.id))]
+        send = Send(cleanup, scope_of(self._session), command)
+        return [*fence, send] if isinstance(command, Hold) else [send]
+
+
+@portable
+async def _make_directory(engine: Engine, run: Run, path: Path, kind: str) -> str:
+    resource = await acquiring.acquire_directory(
+        lambda command: engine.send_all(run._sends(command)), run._holding, path, kind
+    )
+    return resource.name
+
+
+@portable
+async def _spawn(
+    engine: Engine,
+    run: Run,
+    argv: Sequence[Path],
+    cwd: Path | None,
+    env: Mapping[str, str] | None,
+    streams: tuple[Stream, Stream, Stream],
+) -> "subprocess.Popen[bytes]":
+    return await acquiring.acquire_process(
+        lambda command: engine.send_all(run._sends(command)), run._holding, argv, cwd, env, streams
+    )
+
+
+class Provider(Protocol[C]):
+    """Plain functions, called in threads of the process that opened the target."""
+
+    def start(self, run: Run, /) -> C:
+        """Open `run.target`, and return the client. Called once for a run."""
+
+    def execute(self, run: Run, client: C, request: Any, /) -> Any:
+        """Answer one request. Calls for one run never overlap."""
+
+    def close(self, run: Run, client: C | None, /) -> None:
+        """Let go of the client, which is None if `start` raised. Called until it returns."""

@@ -1,0 +1,54 @@
+"""Writes results to a file, whole or not at all. The draft is leased, so a crash leaves none."""
+
+import hashlib
+import os
+import uuid
+
+import trio
+
+from durafold import Engine, Error
+from durafold.machines.cleanup.acquiring import make_directory
+from durafold.machines.cleanup.model import Release, cleanup
+from durafold.machines.cleanup.releasing import CleanupIncomplete, see_through
+from durafold.machines.session.errors import SaveFailed
+from durafold.machines.session.results import Results, Saved
+
+
+async def save(engine: Engine, results: Results, path: str, timeout: float | None) -> Saved:
+    folder, name = os.path.dirname(path), uuid.uuid4().hex
+    # A scope for each folder: leftovers on a broken disk must not prevent a save to a sound one.
+    scope = "session-save/" + hashlib.sha256(folder.encode()).hexdigest()[:16]
+    drafts = os.path.join(folder, f".durafold-{name}")
+    size, failure, reason = 0, None, ""
+    try:
+        await make_directory(engine, scope, name, drafts)
+        size = await trio.to_thread.run_sync(_write, results, drafts, path)
+    except (OSError, Error) as error:
+        failure = error
+    finally:
+        with trio.CancelScope(shield=True):
+            lease = (await engine.send(cleanup, scope, Release(name))).state.lease(name)
+    try:
+        await see_through(engine, scope, [lease] if lease else [], timeout)
+    except CleanupIncomplete as incomplete:
+        reason = incomplete.reason  # The lease goes on retrying, and a saved file is sound.
+    if failure is None:
+        return Saved(path, size)
+    failed = SaveFailed.of(path, getattr(failure, "strerror", None) or str(failure))
+    failed._follow(engine, scope, name, reason)
+    raise failed from failure
+
+
+def _write(results: Results, drafts: str, path: str) -> int:
+    draft, data = os.path.join(drafts, "results"), results.encode()
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+    folder = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+    return len(data)
