@@ -256,7 +256,11 @@ class FileStore(FileSource):
     def _roll(self, cursor: _Cursor) -> None:
         """The next segment comes first, so a seal without one always means a lost file."""
         old = cursor.header
-        header = Header(FORMAT, old.log, old.segment + 1, cursor.seq + 1, self._new_salt())
+        number = old.segment + 1
+        # A repeated roll keeps its salt: a power cut may bring back a seal whose fsync failed.
+        repeated = number in self.folder.numbers()
+        salt = self.folder.header(number).salt if repeated else self._new_salt()
+        header = Header(FORMAT, old.log, number, cursor.seq + 1, salt)
         install(self._disk, self.folder.path(header.segment), header.frame())
         self._write_frame(cursor, _encode(Seal(header.salt)), pad=False)
         cursor.enter(header)

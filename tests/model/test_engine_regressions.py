@@ -1,0 +1,77 @@
+"""Faults of the engine that the checker found, each tried at every I/O call."""
+
+import contextlib
+import itertools
+
+import pytest
+from msgspec import Raw
+
+from durafold import HistoryCompacted, OutcomeUnknown, StorageError
+from durafold.log.entry import Base, Entry
+from durafold.log.file_store import FileStore
+from durafold.log.folder import Folder
+from durafold.testing.audit import ROOT, read_all, source_on
+from durafold.testing.disk import Crash, SimulatedDisk
+from durafold.testing.drive import Drive, everything, nothing_unsynced, os_error
+
+ids = (f"{number:036}" for number in itertools.count())
+
+
+def locked_store(disk):
+    """Every append but the first rolls a segment."""
+    store = FileStore(Folder(disk, ROOT), lambda: next(ids), segment_bytes=1)
+    assert store.prepare() and store.try_lock()
+    list(store.cursor(0).chunks())
+    return store
+
+
+def append(store, seq):
+    store.append([Entry(seq, 0, "machine", "key", "Happened", Raw(b"{}"))])
+
+
+def test_a_reader_that_compaction_has_outrun_reports_a_read_error_as_a_storage_error():
+    for call in itertools.count(1):
+        drive = Drive()
+        store = locked_store(SimulatedDisk(drive))
+        append(store, 1)
+        source = source_on(drive)
+        reader = source.reader(1)
+        store.compact(Base(store.compaction_point(0), {}))
+        append(store, 2)
+        store.unlock()
+        before = source.folder.disk.calls
+        source.folder.disk.fail_at(call)
+        with contextlib.suppress(StorageError, HistoryCompacted):
+            assert [entry.seq for chunk in reader.chunks() for entry in chunk] == [2]
+        if source.folder.disk.calls < before + call:
+            break
+    assert call > 10
+
+
+def test_a_roll_that_is_repeated_after_a_failed_fsync_of_its_seal_outlives_a_power_cut():
+    for call in itertools.count(1):
+        drive = Drive()
+        first = SimulatedDisk(drive)
+        store = locked_store(first)
+        append(store, 1)
+
+        def store_the_seal_but_fail(name, path, drive=drive):
+            if name == "sync" and path.endswith("00000001.log"):
+                drive.find(path).flush(everything)
+                raise os_error(5)
+
+        first.before = store_the_seal_but_fail
+        with pytest.raises(OutcomeUnknown):
+            append(store, 2)
+        first.kill()
+        second = SimulatedDisk(drive)
+        store = locked_store(second)
+        second.crash_at(call)
+        with contextlib.suppress(Crash):
+            append(store, 2)
+        finished = not second.dead
+        drive.power_cut(nothing_unsynced)
+        assert [entry.seq for entry in read_all(source_on(drive))[1]] in ([1], [1, 2])
+        if finished:
+            break
+    assert call > 5
