@@ -32,6 +32,7 @@ class Surroundings(Protocol):
     def new_id(self) -> str: ...
     def tell(self, text: str) -> None: ...
     def report(self, problem: Exception) -> None: ...
+    def glance(self, actor: "Actor") -> None: ...
     def begun(self, run: "Run") -> None: ...
 
 
@@ -158,6 +159,8 @@ class Actor:
         raise error
 
     def _before(self, call: str, path: str) -> None:
+        if call == "rename" and path.endswith("/base"):  # The last chance to see those events.
+            self._surroundings.glance(self)
         if (trap := self.trap) is not None and (call in _CHANGES or not trap.only_changes):
             trap.calls -= 1
             if trap.calls < 0:

@@ -305,10 +305,8 @@ def _any_failed(sim: Simulation) -> bool:
 
 _up = Simulation.engines
 
-SEND = Rule(send, _up, 12, (2, 2))
-"""Its first argument is the commit, which each driver makes up in its own way."""
-
 RULES = {
+    "send": Rule(send, _up, 12, (1 << 20, 2, 2)),
     "run_effect": Rule(partial(_run_effect, phrases.answered), unanswered, 14, (ANY,)),
     "advance_time": Rule(advance_time, _always, 8, (ANY,)),
     "fail_effect": Rule(fail_effect, unanswered, 3, (ANY,)),

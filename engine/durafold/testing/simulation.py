@@ -96,6 +96,10 @@ class Simulation:
         self._nursery.start_soon(actor.live)
         return actor
 
+    def glance(self, actor: Actor) -> None:
+        with self.reporting():
+            self._follow(actor)
+
     def begun(self, run: Run) -> None:
         with self.reporting():
             key, title = run.attempt.idempotency_key, phrases.running(run.effect, run.attempt)

@@ -1,5 +1,6 @@
 """The checker's rules as a Hypothesis state machine, which finds a failure and shrinks it."""
 
+import functools
 import queue
 import sys
 import threading
@@ -14,7 +15,8 @@ from hypothesis import strategies as st
 from durafold.core.errors import UsageError
 from durafold.testing.counterexample import Counterexample
 from durafold.testing.model import Commit, Model
-from durafold.testing.rules import RULES, SEND, Rule
+from durafold.testing.rules import RULES
+from durafold.testing.scripts import Line, play, shorten
 from durafold.testing.settling import settle
 from durafold.testing.simulation import Simulation, run_simulation
 from durafold.testing.strategies import values_of
@@ -81,49 +83,52 @@ def run_hypothesis(
             f"check's commands must be a Hypothesis strategy, not a {type(strategy).__name__}: "
             "a list belongs in the Model"
         )
-    finished = 0
+    finished, failed = 0, list[Line]()
 
     class History(stateful.RuleBasedStateMachine):
         def __init__(self) -> None:
             super().__init__()
+            self.script: list[Line] = []
             self.stage = _Stage(model)
 
-        def play(self, name: str, rule: Rule, *arguments: Any) -> None:
-            async def work(simulation: Simulation) -> None:
-                rule.play(simulation, *arguments)
-                await simulation.rest()
-
+        def play(self, name: str, data: st.DataObject) -> None:
+            arguments: list[Any] = [data.draw(_below(count)) for count in RULES[name].choices]
+            if name == "send" and (made := make_up(data)):
+                arguments[0] = made[arguments[0] % len(made)]
             played[name] += 1
-            self.stage.do(work)
+            self.script.append((name, tuple(arguments)))
+            self.do(lambda simulation: play(simulation, wishes, self.script[-1]))
 
-        def draw(self, data: st.DataObject) -> Commit | None:
-            async def on_offer(simulation: Simulation) -> list[Commit]:
-                return wishes.at(simulation.scene())
-
-            if strategy is not None:
-                offers = model._expand(data.draw(strategy))
-            elif len(wishes.classes) > 0 and data.draw(st.booleans()):
-                cls = data.draw(st.sampled_from(wishes.classes))
-                offers = model._expand(data.draw(values_of(cls)))
-            else:
-                offers = self.stage.do(on_offer)
-            return offers[data.draw(st.integers(0, len(offers) - 1))] if offers else None
+        def do(self, work: _Work) -> None:
+            try:
+                self.stage.do(work)
+            except Counterexample:
+                failed[:] = self.script
+                raise
 
         def teardown(self) -> None:
             nonlocal finished
             try:
                 if not self.stage.ended and sys.exc_info()[1] is handled_outside:
-                    self.stage.do(lambda simulation: settle(simulation, patience))
+                    self.do(lambda simulation: settle(simulation, patience))
                     finished += 1
             finally:
                 self.stage.close()
 
+    def make_up(data: st.DataObject) -> list[Commit]:
+        """Nothing, to send one of those that the explorer would."""
+        if strategy is not None:
+            return model._expand(data.draw(strategy))
+        if wishes.classes and data.draw(_below(3)) == 2:
+            cls = wishes.classes[data.draw(_below(len(wishes.classes)))]
+            return model._expand(data.draw(values_of(cls)))
+        return []
+
     handled_outside = sys.exc_info()[1]
-    for number, (name, rule) in enumerate({"send": SEND, **RULES}.items()):
+    for number, (name, rule) in enumerate(RULES.items()):
         for copy in range(min(3, 1 + rule.weight // _WEIGHT_OF_A_COPY)):
-            # Shrinking prefers the rules that sort first.
-            title = f"rule_{number:02}_{copy}_{name}"
-            setattr(History, title, _as_rule(title, name, rule))
+            title = f"rule_{number:02}_{copy}_{name}"  # Shrinking prefers what sorts first.
+            setattr(History, title, _as_rule(title, name))
     settings = hypothesis.settings(
         max_examples=histories,
         stateful_step_count=steps,
@@ -140,19 +145,23 @@ def run_hypothesis(
         stateful.run_state_machine_as_test(hypothesis.seed(seed)(History), settings=settings)
     except Counterexample as found:
         found.__notes__ = []  # Hypothesis lists its own draws there, and the story says it better.
-        raise
+        # Hypothesis keeps a needless step if leaving it out changes which rules are on offer.
+        shortest = shorten(model, wishes, failed, patience, found)
+        raise shortest from shortest.__cause__
     return finished
 
 
-def _as_rule(title: str, name: str, rule: Rule) -> Any:
+@functools.cache
+def _below(count: int) -> st.SearchStrategy[int]:
+    return st.integers(0, count - 1)
+
+
+def _as_rule(title: str, name: str) -> Any:
     def step(history: Any, data: st.DataObject) -> None:
-        arguments: list[Any] = [data.draw(st.integers(0, count - 1)) for count in rule.choices]
-        if rule is SEND:
-            if (sends := history.draw(data)) is None:
-                return
-            arguments.insert(0, sends)
-        history.play(name, rule, *arguments)
+        history.play(name, data)
+
+    def possible(history: Any) -> bool:
+        return bool(RULES[name].possible(history.stage.simulation))
 
     step.__name__ = title
-    possible = stateful.precondition(lambda history: bool(rule.possible(history.stage.simulation)))
-    return possible(stateful.rule(data=st.data())(step))
+    return stateful.precondition(possible)(stateful.rule(data=st.data())(step))

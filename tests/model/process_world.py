@@ -1,0 +1,238 @@
+"""What the process and owner machines act on: a guardian, and children with descendants."""
+
+from typing import NamedTuple
+
+from durafold import Send
+from durafold.machines.owner import model as o
+from durafold.machines.owner.model import KEY, owner
+from durafold.machines.process import vocabulary as v
+from durafold.machines.process.model import phase, process
+from durafold.testing import Model, Outcome, World
+
+REALM = "boot"
+
+
+class Child(NamedTuple):
+    """The guardian's receipt for a generation, and what is left of its processes."""
+
+    name: str
+    generation: v.Generation
+    started: v.NoteStarted | None
+    """None if the spawn failed."""
+    exit: tuple[int | None, str | None, float] | None = None
+    descendants: bool = False
+    signalled: bool = False
+
+    @property
+    def running(self):
+        return self.started is not None and self.exit is None
+
+    @property
+    def present(self):
+        return self.running or self.descendants
+
+
+class System(NamedTuple):
+    children: frozenset[Child] = frozenset()
+    guardian: int | None = None
+    guardians_started: int = 0
+    greeted: int = 0
+    """The epoch of the owner that the guardian obeys."""
+
+    def child(self, generation):
+        return next((it for it in self.children if it.generation == generation), None)
+
+    def put(self, child):
+        return self._replace(children=self.without(child.generation).children | {child})
+
+    def without(self, generation):
+        return self._replace(children=self.children - {self.child(generation)})
+
+
+def watcher(scene):
+    """None until this owner is connected to a guardian. Until then, process handlers wait."""
+    world = scene.world
+    if world.guardian is not None and world.greeted == scene.state(owner, KEY).epoch:
+        return v.Watcher(world.greeted, world.guardian)
+    return None
+
+
+def receipt(child):
+    return child.started or v.NoteNotStarted(child.generation.number, "no such program")
+
+
+def spawn(effect: v.Spawn, attempt, scene):
+    if not (by := watcher(scene)):
+        return
+    if known := scene.world.child(effect.generation):
+        yield Outcome(receipt(known))
+        return
+    number = effect.generation.number
+    for started in (v.NoteStarted(number, v.Child(REALM, number, 0), scene.now, by), None):
+        child = Child(attempt.key, effect.generation, started)
+        yield Outcome(receipt(child), scene.world.put(child), fault=started is None)
+
+
+def find(effect: v.FindChild, attempt, scene):
+    if watcher(scene):
+        known = scene.world.child(effect.generation)
+        yield Outcome(receipt(known) if known else v.NoteNotStarted(effect.generation.number, None))
+
+
+def watch(effect: v.Watch, attempt, scene):
+    child, number = scene.world.child(effect.generation), effect.generation.number
+    assert child, "a child is watched after its receipt was released"
+    if by := watcher(scene):
+        if child.exit:
+            yield Outcome(v.NoteExited(number, *child.exit, leftovers=int(child.descendants)))
+        elif by != effect.watcher:
+            yield Outcome(v.NoteSeen(number, by))
+
+
+def killed(child, now):
+    return child._replace(exit=child.exit or (None, "SIGKILL", now), descendants=False)
+
+
+def send_signal(effect: v.SendSignal, attempt, scene):
+    if watcher(scene):
+        world, child = scene.world, scene.world.child(effect.generation)
+        if child and effect.signal == "SIGKILL":
+            world = world.put(killed(child, scene.now))
+        elif child:
+            world = world.put(child._replace(signalled=True))
+        yield Outcome(v.NoteSignalled(effect.generation.number, effect.signal, 1), world)
+
+
+def clear(effect: v.Clear, attempt, scene):
+    child = scene.world.child(effect.generation)
+    assert not (child and child.running), "a generation is cleared while its child runs"
+    if watcher(scene) and (effect.kill or not (child and child.descendants)):
+        cleared = v.NoteCleared(effect.generation.number)
+        yield Outcome(cleared, scene.world.without(effect.generation))
+
+
+def established(world, epoch):
+    if world.guardian is None:
+        pid = world.guardians_started + 1
+        world = world._replace(guardian=pid, guardians_started=pid)
+    return world._replace(greeted=epoch)
+
+
+def link(effect: o.LinkGuardian, attempt, scene):
+    world = established(scene.world, effect.epoch)
+    yield Outcome(o.NoteGuardian(effect.epoch, world.guardian), world)
+
+
+def watch_guardian(effect: o.WatchGuardian, attempt, scene):
+    if scene.world.guardian != effect.pid:
+        yield Outcome(o.NoteGuardianLost(effect.epoch))
+
+
+def await_processes(effect: o.AwaitProcesses, attempt, scene):
+    if all(state.run is None for state in scene.states(process).values()):
+        yield Outcome(o.NoteProcessesStopped(effect.epoch))
+
+
+def dismiss(effect: o.DismissGuardian, attempt, scene):
+    assert not scene.world.children, "the guardian is dismissed while it has children"
+    yield Outcome(o.NoteGuardianDismissed(effect.epoch), scene.world._replace(guardian=None))
+
+
+def a_child_ends(scene):
+    """Even obeying a signal counts as luck, since settling must not depend on it."""
+    for child in sorted(scene.world.children, key=lambda it: (it.name, it.generation.number)):
+        ends = {}
+        if child.running:
+            ends["exits 0"] = child._replace(exit=(0, None, scene.now))
+            ends["exits 1, and leaves a descendant"] = child._replace(
+                exit=(1, None, scene.now), descendants=True
+            )
+        if child.present and child.signalled:
+            exit = child.exit or (None, "SIGTERM", scene.now)
+            ends["obeys its signal"] = child._replace(exit=exit, descendants=False)
+        for how, ended in ends.items():
+            yield Outcome(world=scene.world.put(ended), fault=True, note=f"{child.name} {how}")
+
+
+def the_guardian_is_killed(scene):
+    if scene.world.guardian is not None:
+        yield Outcome(world=scene.world._replace(guardian=None), fault=True)
+
+
+def the_owner_is_killed_and_revived(scene):
+    pid = scene.state(owner, KEY).epoch + 1
+    yield Outcome([Send(owner, KEY, o.Claim(pid, REALM, revived=True))], fault=True)
+
+
+def no_process_is_doubled(scene):
+    names = [child.name for child in scene.world.children if child.present]
+    return len(names) == len(set(names))
+
+
+def no_child_is_forgotten(scene):
+    runs = [state.run.generation for state in scene.states(process).values() if state.run]
+    return all(child.generation in runs for child in scene.world.children)
+
+
+def down_leaves_nothing(scene):
+    down = scene.state(owner, KEY).phase == "down"
+    return not down or (not scene.world.children and scene.world.guardian is None)
+
+
+def all_is_as_wanted(scene):
+    supervisor = scene.state(owner, KEY)
+    if supervisor.phase == "down":
+        return not scene.pending()
+    assert supervisor.phase == "up" and watcher(scene), "the owner has no guardian"
+    assert supervisor.guardian == scene.world.guardian, "the owner knows another guardian"
+    for name, state in scene.states(process).items():
+        if phase(state) == "running":
+            child = scene.world.child(state.run.generation)
+            assert child.running and state.run.watcher == watcher(scene), f"{name} is out of date"
+            continue
+        assert phase(state) in ("stopped", "exited", "failed"), f"{name} is {phase(state)}"
+        if phase(state) == "exited":
+            assert state.policy.restart != "always", f"{name} was not restarted"
+    return True
+
+
+def supervisor(policy, names=("web",)):
+    """Users do what the daemon's operations do."""
+    keep_up = Send(owner, KEY, o.KeepUp())
+
+    def operations(scene):
+        down = scene.state(owner, KEY).phase == "down"
+        claim = [Send(owner, KEY, o.Claim(1, REALM, revived=False))] if down else []
+        for spec in ("one", "two") if scene.states(process) else ("one",):
+            declared = [Send(process, name, v.Declare(spec, policy, REALM)) for name in names]
+            yield [*claim, keep_up, *declared]
+        if down:
+            return
+        stops = [Send(process, name, v.Stop("down")) for name in scene.states(process)]
+        yield [Send(owner, KEY, o.ShutDown()), *stops]
+        for name in names:
+            yield [keep_up, Send(process, name, v.Start())]
+            yield [keep_up, Send(process, name, v.Restart())]
+            yield [keep_up, Send(process, name, v.Stop("removed"))]
+            yield Send(process, name, v.Stop())
+
+    handlers = [
+        spawn,
+        find,
+        watch,
+        send_signal,
+        clear,
+        link,
+        watch_guardian,
+        await_processes,
+        dismiss,
+    ]
+    changes = [a_child_ends, the_guardian_is_killed, the_owner_is_killed_and_revived]
+    return Model(
+        [process, owner],
+        World(System(), handlers, changes),
+        commands=[operations],
+        invariants=[no_process_is_doubled, no_child_is_forgotten, down_leaves_nothing],
+        settled=all_is_as_wanted,
+        waits=[policy.backoff.reset_after],
+    )
