@@ -257,8 +257,9 @@ class Batch:
             entry.closed = tuple(key for key in draft.owed if key not in kept)
         if opened:
             entry.opened = tuple(opened)
-            if (claim := self._claims.for_commit(*name)) is not None:
-                self._new_fresh.update((effect.id, claim) for effect in opened)
+            for effect, key in after.items():
+                if effect not in before and (claim := self._claims.for_commit(*name, effect)):
+                    self._new_fresh[key] = claim
         if opened or entry.closed:
             settle(draft, entry)
             self._new_keys[name] = after

@@ -5,9 +5,10 @@ appears in it, by the process that commits the work if it can, and let go when t
 """
 
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from durafold.core.errors import StorageError
+from durafold.core.values import Effect
 from durafold.log.store import Claim, Store
 
 SHARDS = 8
@@ -20,23 +21,30 @@ def shard_of(machine: str, key: str, pool: str = "") -> Shard:
     return f"{machine}+{pool}" if pool else machine, zlib.crc32(key.encode()) % SHARDS
 
 
+def covers(shard: Shard, name: tuple[str, str]) -> bool:
+    """Whether an instance's effects may fall in that shard, of whichever pool."""
+    return shard_of(*name, shard[0].partition("+")[2]) == shard
+
+
 class Claims:
     """Changed only under the ledger's mutex. `held` may be read from any thread."""
 
     def __init__(self, store: Store, served: Collection[str]) -> None:
         self.served = served
         """The machines whose handlers this process has."""
+        self.pool_of: Callable[[Effect], str | None] = lambda effect: ""
+        """None for an effect that would not run here under a claim."""
         self.held: dict[Shard, Claim] = {}
         self.unusable: dict[Shard, StorageError] = {}
         self.releases = 0
         self._store = store
         self._idle: set[Shard] = set()
 
-    def for_commit(self, machine: str, key: str) -> Claim | None:
+    def for_commit(self, machine: str, key: str, effect: Effect) -> Claim | None:
         """The claim under which a new effect would run here, taking it if it is free."""
-        if machine not in self.served:
+        if machine not in self.served or (pool := self.pool_of(effect)) is None:
             return None
-        shard = shard_of(machine, key)
+        shard = shard_of(machine, key, pool)
         self._idle.discard(shard)
         claim = self.held.get(shard)
         if claim is None and (claim := self._store.claim(*shard)) is not None:

@@ -7,6 +7,7 @@ from durafold.core.errors import WaitTimeout
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Send
 from durafold.core.values import State
+from durafold.log.fold import describe
 from durafold.runtime.arguments import check_count, check_name, check_seconds, check_sends
 from durafold.runtime.batch import Batch
 from durafold.runtime.feed import Feed
@@ -43,11 +44,27 @@ class Front:
         with self._view.lock:
             return self._view.fold.states(machine)
 
-    def pending_effects(self) -> list[PendingEffect]:
-        """Of the loaded machines, timers and parked effects included."""
+    def pending_effects(
+        self, machine: AnyMachine | None = None, key: str | None = None
+    ) -> list[PendingEffect]:
+        """Of the loaded machines, or of one machine or key; timers and parked effects included.
+
+        `wait` calls its predicate after each failed attempt too, so the predicate may look here.
+        """
+        name, key = self._filter(machine, key)
         self._ledger.refresh()
         with self._view.lock:
-            return self._view.fold.pending_effects()
+            if name is None or key is None:
+                every = self._view.fold.pending_effects()
+                return [it for it in every if name in (None, it.machine) and key in (None, it.key)]
+            instance = self._view.fold.tables[name].instances.get(key)
+            owed = (instance.owed or {}) if instance else {}
+            return [describe(name, key, *item) for item in owed.items()]
+
+    @property
+    def log_id(self) -> str:
+        """A UUID that the log got when it was created. A copy of the log has the same one."""
+        return self._ledger.store.identity()
 
     def _send_request(self, sends: Iterable[Send], command_id: str | None, cause: str) -> Request:
         return Request(

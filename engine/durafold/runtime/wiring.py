@@ -1,5 +1,6 @@
 """Opens a log and runs the parts of an engine, in trio. Every front end stands on this."""
 
+import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -16,7 +17,7 @@ from durafold.log.reading import Location, locate
 from durafold.runtime.arguments import check_count, check_seconds
 from durafold.runtime.attempts import Attempts
 from durafold.runtime.bell import Bell
-from durafold.runtime.claims import shard_of
+from durafold.runtime.claims import covers
 from durafold.runtime.effects import Effects
 from durafold.runtime.handlers import Spawn, Style, match_handlers, spawn_thread, style_of
 from durafold.runtime.host import Host
@@ -107,7 +108,7 @@ class Runtime:
             await self.pipeline.exclusively(poll)
             self.effects.follow_claims()
             for shard, error in ledger.claims.unusable.items():
-                ledger.view.fail_watches(error, lambda name: shard_of(*name) == shard)  # noqa: B023
+                ledger.view.fail_watches(error, functools.partial(covers, shard))
                 if str(error) not in warned:
                     warned.add(str(error))
                     log.error("effects of %s can't run: %s", shard[0], error)
