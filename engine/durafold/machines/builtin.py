@@ -1,8 +1,11 @@
 """The machines that every durafold command can read. Only models: nothing here needs trio."""
 
 from durafold.core.machine import AnyMachine
+from durafold.machines.box.model import box
+from durafold.machines.box.registry import registry
 from durafold.machines.cleanup.model import cleanup
 from durafold.machines.owner.model import owner
 from durafold.machines.process.model import process
+from durafold.machines.session.model import session
 
-MACHINES: list[AnyMachine] = [owner, process, cleanup]
+MACHINES: list[AnyMachine] = [owner, process, cleanup, session, box, registry]

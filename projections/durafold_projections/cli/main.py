@@ -27,6 +27,7 @@ VERBS = {
     "verify": "verify",
     "repair": "repair",
     "compact": "compact",
+    "box": "box",
 }
 
 

@@ -1,0 +1,1 @@
+"""One cloud sandbox for each owner: never created twice, never lost track of."""

@@ -1,0 +1,225 @@
+"""What callers do with boxes. Written once, for trio, and usable with any front end's engine."""
+
+import contextlib
+import functools
+import math
+import re
+import uuid
+from typing import Generic, TypeVar
+
+import msgspec
+
+from durafold import LimitExceeded, Refused, Send, UsageError
+from durafold.machines.box import commits, view
+from durafold.machines.box import vocabulary as v
+from durafold.machines.box.calls import BoxError, Call, ask, passed_on
+from durafold.machines.box.model import OTHER_ACCOUNT, box
+from durafold.machines.box.names import box_name, check_owner, check_prefix
+from durafold.machines.box.view import BoxRecord
+from durafold.machines.box.wiring import MACHINES
+from durafold.machines.cleanup.model import Resource
+from durafold.machines.cleanup.releasing import CleanupIncomplete, finish
+from durafold.runtime.arguments import check_seconds
+from durafold.runtime.portable import AnyEngine, portable_method, trio_side
+from durafold.system.boat.provider import (
+    ExecResult,
+    Provider,
+    ProviderError,
+    Sighting,
+    check_box_id,
+    check_provider,
+)
+
+TIMEOUT = 90.0
+TTL_SECONDS = 8 * 3600
+ROLLBACK_SECONDS = 15.0
+"""How much longer a failed call waits for its box to be deleted, which goes on regardless."""
+COMMAND_CHARACTERS = 100_000
+
+E = TypeVar("E", bound=AnyEngine, covariant=True)
+
+
+class ReadyBox(msgspec.Struct, frozen=True):
+    owner: str
+    box_id: str
+    created: bool
+    """Whether this call made it, with no other call involved."""
+    desktop_url: str | None
+    """A secret, which is not stored, and stops working when the box changes state."""
+
+    def __repr__(self) -> str:
+        return f"<ReadyBox {self.box_id} of {self.owner!r}>"
+
+
+class Boxes(Generic[E]):
+    """The boxes of one account, in an engine that was opened with `MACHINES` and `handlers`.
+
+    The methods block if the engine is a blocking one, and are awaited otherwise; `records`, `name`
+    and `resource` never wait. `prefix` begins the name of each box that is created.
+    """
+
+    def __init__(self, engine: E, provider: Provider, *, prefix: str = "durafold") -> None:
+        self.engine = engine
+        self._engine = trio_side(engine)
+        self._provider = check_provider(provider)
+        self._prefix = check_prefix(prefix)
+        for machine in MACHINES:
+            self._engine.version(machine, "box")  # Refuses an engine that lacks it.
+
+    def name(self, owner: str) -> str:
+        """What a box that is created for this owner is called at the provider."""
+        return box_name(self._prefix, self._engine.log_id, check_owner(owner))
+
+    def resource(self, box_id: str) -> Resource:
+        """A box of this account, for a cleanup lease of your own."""
+        return Resource(commits.KIND, check_box_id(box_id), self._provider.account)
+
+    @portable_method
+    async def ensure(
+        self,
+        owner: str,
+        *,
+        ttl_seconds: int | None = TTL_SECONDS,
+        desktop: bool = True,
+        timeout: float = TIMEOUT,
+    ) -> ReadyBox:
+        """The owner's box, ready: created, recovered, resumed or replaced as need be.
+
+        A new box stops by itself after `ttl_seconds` (None: never). If the call fails after it has
+        created a box that no other call came near, that box is deleted.
+        """
+        provider, call, id = self._provider, self._call(owner, timeout), str(uuid.uuid4())
+        order = v.Order(self.name(owner), provider.body(ttl_seconds), provider.key_seconds)
+        state = self._engine.state(box, owner)
+        if (state.phase, state.account) == ("deleting", provider.account):
+            with contextlib.suppress(Refused):  # It has just been finished.
+                await self._delete(call, v.Delete(state.box_id, provider.account))
+        await call.open(v.Ensure(id, provider.account, order))
+        try:
+            box_id = await call.outcome("ready", provider.account)
+            question = functools.partial(provider.desktop, box_id)
+            link = await ask("the desktop link", question, call.left) if desktop else None
+        except BoxError as error:
+            raise await self._give_up(owner, id, error) from None
+        created = self._engine.state(box, owner).creator == id
+        await self._engine.send(box, owner, v.HandOver(box_id))
+        return ReadyBox(owner, box_id, created, link)
+
+    @portable_method
+    async def exec(self, owner: str, command: str, *, timeout: int = 30) -> ExecResult:
+        """Run a shell command in the owner's box, for `timeout` seconds at most, and at most once.
+
+        A stopped box is resumed first. Neither the command nor its output is stored.
+        """
+        owner, account = check_owner(owner), self._provider.account
+        _check_command(command)
+        box_id = self._engine.state(box, owner).box_id
+        await self._engine.send(box, owner, v.HandOver(box_id))
+        try:
+            return await self._run(box_id, command, timeout)
+        except BoxError as error:
+            if error.code != "box_not_ready":
+                raise
+        call = self._call(owner, TIMEOUT)
+        await call.open(v.Ensure("", account, None))
+        await call.outcome("ready", account)
+        await self._engine.send(box, owner, v.HandOver(box_id))
+        return await self._run(box_id, command, timeout)
+
+    @portable_method
+    async def stop(self, owner: str, *, timeout: float = TIMEOUT) -> str:
+        """Stop the owner's box, keeping its disk. Returns its id once it has stopped."""
+        call = self._call(owner, timeout)
+        await call.open(v.Stop(self._provider.account))
+        return await call.outcome("stopped", self._provider.account)
+
+    @portable_method
+    async def delete(self, owner: str, *, timeout: float = TIMEOUT) -> str | None:
+        """Delete the owner's box for good. Returns its id once it is gone; None if it had none."""
+        call, account = self._call(owner, timeout), self._provider.account
+        state = self._engine.state(box, owner)
+        foreign = state.box_id and state.account != account
+        if foreign and (await self._look(state.box_id, call.left)).phase == "gone":
+            raise BoxError(OTHER_ACCOUNT.code, OTHER_ACCOUNT.message)
+        await self._delete(call, v.Delete(state.box_id, account))
+        return state.box_id or None
+
+    @portable_method
+    async def adopt(self, owner: str, box_id: str) -> BoxRecord:
+        """Make an existing box the owner's. Returns the record as it was. Nothing is deleted."""
+        engine, owner = self._engine, check_owner(owner)
+        if (await self._look(check_box_id(box_id))).phase == "gone":
+            raise BoxError("box_gone", f"this account has no box {box_id}")
+        adopt = v.Adopt(box_id, self._provider.account)
+        return await self._replace(owner, commits.taking(engine, owner, box_id, adopt))
+
+    @portable_method
+    async def abandon(self, owner: str) -> BoxRecord:
+        """Give up an unresolved create or an unconfirmed deletion. Returns the record as it was."""
+        return await self._replace(check_owner(owner), commits.abandoning(owner))
+
+    @portable_method
+    async def forget(self, owner: str) -> BoxRecord:
+        """Drop the record of a resolved box, and leave the box. Returns the record as it was."""
+        return await self._replace(check_owner(owner), [Send(box, owner, v.Forget())])
+
+    @portable_method
+    async def unowned(self) -> list[Sighting]:
+        """The boxes that the provider lists and no owner has. The list may lag behind."""
+        listed = await ask("the list", functools.partial(self._provider.search, ""), TIMEOUT)
+        return [it for it in listed if commits.owner_of(self._engine, it.box_id) is None]
+
+    def records(self) -> list[BoxRecord]:
+        """From the log alone: each owner that has a box, or may have one."""
+        return view.records(self._engine.states(box), self._engine.pending_effects())
+
+    def _call(self, owner: str, timeout: float) -> Call:
+        if not 0 < check_seconds("timeout", timeout) < math.inf:
+            raise UsageError(f"timeout must be a finite time above 0 seconds, not {timeout!r}")
+        return Call(self._engine, check_owner(owner), timeout)
+
+    async def _look(self, box_id: str, timeout: float = TIMEOUT) -> Sighting:
+        return await ask(box_id, functools.partial(self._provider.look, box_id), timeout)
+
+    async def _run(self, box_id: str, command: str, timeout: int) -> ExecResult:
+        try:
+            return await self._provider.run(box_id, command, timeout)
+        except ProviderError as error:
+            if error.verdict == "unknown":
+                return ExecResult("unknown", detail=error.message)
+            raise passed_on(error) from None
+
+    async def _replace(self, owner: str, sends: list[Send]) -> BoxRecord:
+        before = self._engine.state(box, owner)
+        await self._engine.send_all(sends)
+        return view.record_of(owner, before)
+
+    async def _delete(self, call: Call, command: v.Delete | v.RollBack) -> None:
+        await self._engine.send_all(commits.deleting(self._engine, call.owner, command))
+        await finish(self._engine, commits.scope_of(call.owner), timeout=call.left)
+
+    async def _give_up(self, owner: str, id: str, error: BoxError) -> BoxError:
+        """The error of a failed call, with what has become of the box."""
+        call, box_id = self._call(owner, ROLLBACK_SECONDS), self._engine.state(box, owner).box_id
+        try:
+            await self._delete(call, v.RollBack(box_id, self._provider.account, id))
+        except Refused:
+            await self._engine.send(box, owner, v.GiveUp(id))
+            if error.code == "box_failed":
+                return error.add("It is kept, with its disk, until `durafold box delete`")
+            return error
+        except CleanupIncomplete as incomplete:
+            return error.add(f"The new box, {box_id}, is yet to be deleted: {incomplete.reason}")
+        return error.add(f"The new box, {box_id}, was deleted")
+
+
+def _check_command(command: object) -> None:
+    """No message repeats the command."""
+    if not isinstance(command, str) or not command.strip():
+        raise UsageError("a command must be a line of shell, such as 'ls -l'")
+    if len(command) > COMMAND_CHARACTERS:
+        raise LimitExceeded(
+            f"a command has {len(command):,} characters, and the limit is {COMMAND_CHARACTERS:,}"
+        )
+    if re.search("[\0\ud800-\udfff]", command):
+        raise UsageError("a command must be valid Unicode, without a NUL character")

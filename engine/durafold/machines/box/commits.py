@@ -1,0 +1,62 @@
+"""The commits that span an owner, the registry and a cleanup lease. Each is all or nothing."""
+
+from typing import Any, Protocol, TypeVar
+
+from durafold import Machine, Send, State
+from durafold.machines.box import vocabulary as v
+from durafold.machines.box.model import box
+from durafold.machines.box.registry import Register, registry
+from durafold.machines.cleanup.model import Hold, Release, Resource, cleanup
+
+KIND = "box"
+LEASE = "deletion"
+
+S = TypeVar("S", bound=State)
+
+
+class States(Protocol):
+    """An engine, or a model checker's scene."""
+
+    def state(self, machine: Machine[S, Any, Any], key: str) -> S: ...
+
+
+def scope_of(owner: str) -> str:
+    return f"box/{owner}"
+
+
+def owner_of(states: States, box_id: str) -> str | None:
+    owner = states.state(registry, box_id).owner
+    return owner if owner and states.state(box, owner).box_id == box_id else None
+
+
+def taking(states: States, owner: str, box_id: str, command: v.BoxCommand) -> list[Send]:
+    """`command`, which gives the owner that box, and is refused if another owner has it."""
+    previous = states.state(registry, box_id).owner
+    ask = [Send(box, previous, v.RequireWithout(box_id))] if previous not in ("", owner) else []
+    return [*ask, Send(registry, box_id, Register(owner, previous)), Send(box, owner, command)]
+
+
+def created(states: States, owner: str, box_id: str) -> list[Send]:
+    if owner_of(states, box_id) not in (None, owner):
+        return [Send(box, owner, v.NoteCreated(box_id, taken=True))]
+    return taking(states, owner, box_id, v.NoteCreated(box_id))
+
+
+def deleting(states: States, owner: str, command: v.Delete | v.RollBack) -> list[Send]:
+    """`command`, with the lease that carries it out. One under another API key is called off."""
+    sends, scope = [Send(box, owner, command)], scope_of(owner)
+    resource = Resource(KIND, command.box_id, command.account)
+    if command.box_id and resource not in states.state(cleanup, scope).leftovers:
+        steps = (Release(LEASE, keep=(KIND,)), Hold(LEASE, (resource,)), Release(LEASE))
+        sends += [Send(cleanup, scope, step) for step in steps]
+    return sends
+
+
+def deleted(states: States, box_id: str) -> list[Send]:
+    owner = states.state(registry, box_id).owner
+    return [Send(box, owner, v.NoteDeleted(box_id))] if owner else []
+
+
+def abandoning(owner: str) -> list[Send]:
+    call_off = Release(LEASE, keep=(KIND,))
+    return [Send(box, owner, v.Abandon()), Send(cleanup, scope_of(owner), call_off)]

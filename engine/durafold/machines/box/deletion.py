@@ -1,0 +1,57 @@
+"""Releases the `box` kind of cleanup resource."""
+
+from durafold import Attempt, AttemptFailed, Engine, Send
+from durafold.machines.box import commits
+from durafold.machines.box.polling import Polling
+from durafold.machines.box.registry import NoteOperation, registry
+from durafold.machines.cleanup.model import Resource
+from durafold.system.boat.provider import BOX_ID, Provider, ProviderError
+
+CONFIRM_SECONDS = 15.0
+"""For how long one attempt waits for the provider to finish."""
+
+
+class Deleter:
+    def __init__(self, provider: Provider) -> None:
+        self._provider = provider
+
+    async def release(self, resource: Resource, attempt: Attempt, engine: Engine) -> list[Send]:
+        if not (resource.identity and BOX_ID.fullmatch(resource.name)):
+            raise AttemptFailed(
+                f"{resource} needs a box id and an account: see Boxes.resource", park=True
+            )
+        try:
+            await self._confirm(resource.name, await self._begin(resource.name, engine))
+        except ProviderError as error:
+            raise AttemptFailed(error.message, retry_after=error.retry_after) from None
+        return commits.deleted(engine, resource.name)
+
+    async def _begin(self, box_id: str, engine: Engine) -> str:
+        """The operation to poll, if any. What a second DELETE does is not published, so this looks
+        before it sends one."""
+        operation = engine.state(registry, box_id).operation
+        if operation and await self._provider.deleting(box_id, operation):
+            return operation
+        if await self._gone(box_id):
+            return ""
+        try:
+            operation = await self._provider.delete(box_id) or ""
+        except ProviderError as error:
+            if error.verdict == "unknown" and not error.retry_after and await self._gone(box_id):
+                return ""
+            raise
+        await engine.send(registry, box_id, NoteOperation(operation))
+        return operation
+
+    async def _confirm(self, box_id: str, operation: str) -> None:
+        polling = Polling(CONFIRM_SECONDS)
+        while True:
+            waiting = operation and await self._provider.deleting(box_id, operation)
+            if not waiting and await self._gone(box_id):
+                return
+            if not await polling.again():
+                how = f"it is {waiting}" if waiting else "the box is still there"
+                raise AttemptFailed(f"the deletion of {box_id} is not confirmed: {how}")
+
+    async def _gone(self, box_id: str) -> bool:
+        return (await self._provider.look(box_id)).phase == "gone"

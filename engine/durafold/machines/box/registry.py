@@ -1,0 +1,58 @@
+"""The rules for what is known of a box by its id. An instance is a box.
+
+Invariants:
+
+- A box that any owner has is registered to that owner, so no two owners have one box. The converse
+  does not hold: an entry only says whom to ask, and is left behind when an owner lets go.
+- An entry changes hands only in a commit in which the last owner is seen to be without the box.
+"""
+
+from durafold import Command, Context, Event, Machine, Refused, State, replace
+
+
+class Entry(State):
+    owner: str = ""
+    operation: str = ""
+    """The provider's id for the latest deletion."""
+
+
+class Register(Command):
+    owner: str
+    previous: str
+    """The owner that the rest of this commit has asked."""
+
+
+class NoteOperation(Command):
+    operation: str
+
+
+class BoxRegistered(Event):
+    owner: str
+
+
+class DeletionAccepted(Event):
+    operation: str
+
+
+def decide(
+    state: Entry, command: Register | NoteOperation, ctx: Context
+) -> list[BoxRegistered | DeletionAccepted]:
+    match command:
+        case Register(owner, previous) if owner != state.owner:
+            if previous != state.owner:
+                raise Refused("box_taken", f"{ctx.key} has just become the box of {state.owner!r}")
+            return [BoxRegistered(owner)]
+        case NoteOperation(operation) if operation != state.operation:
+            return [DeletionAccepted(operation)]
+    return []
+
+
+def evolve(state: Entry, event: BoxRegistered | DeletionAccepted) -> Entry:
+    match event:
+        case BoxRegistered(owner):
+            return replace(state, owner=owner)
+        case DeletionAccepted(operation):
+            return replace(state, operation=operation)
+
+
+registry = Machine("box-id", Entry, decide, evolve)

@@ -1,0 +1,49 @@
+"""What an engine is opened with, for boxes."""
+
+import time
+
+from durafold import Handler, Retry
+from durafold.core.machine import AnyMachine
+from durafold.machines.box.commits import KIND
+from durafold.machines.box.deletion import Deleter
+from durafold.machines.box.effects import RETRY, Steps
+from durafold.machines.box.model import box
+from durafold.machines.box.registry import registry
+from durafold.machines.cleanup import effects as leases
+from durafold.machines.cleanup.model import cleanup
+from durafold.system.boat.provider import Provider, check_provider
+
+MACHINES: tuple[AnyMachine, ...] = (box, registry, cleanup)
+
+_CONCURRENCY = 64
+
+
+def handlers(
+    provider: Provider, *, retry: Retry = RETRY, delete_retry: Retry = leases.RETRY
+) -> list[Handler]:
+    """They serve that provider's account, and leave all else in the log to other handlers.
+
+    `retry` is for a step that gets no answer or a server's error; `delete_retry` is for deletion.
+    """
+    account = check_provider(provider).account
+    pool = f"{KIND}.{account}"
+    return [
+        Handler(
+            Steps(provider, lambda: time.time()).take,
+            retry=retry,
+            concurrency=_CONCURRENCY,
+            trio=True,
+            pool=lambda effect: pool if effect.account == account else None,
+        ),
+        leases.releaser(
+            KIND,
+            Deleter(provider).release,
+            retry=delete_retry,
+            timeout=None,
+            concurrency=_CONCURRENCY,
+            trio=True,
+            pool=lambda resource: pool if resource.identity in (account, "") else None,
+        ),
+        # A process needs a handler for each of a machine's effects, if only one that declines.
+        Handler(leases.outlive_holder, trio=True, pool=lambda effect: None),
+    ]

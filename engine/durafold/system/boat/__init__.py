@@ -1,0 +1,1 @@
+"""Cloud sandboxes: the provider protocol, its Boat client, and a simulator of Boat."""

@@ -1,0 +1,277 @@
+"""`durafold box ...`. Only the verbs that reach the provider import trio and httpx."""
+
+import logging
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TextIO
+
+import click
+import msgspec
+
+from durafold import Refused, UsageError
+from durafold.log.reading import open_source, read_log
+from durafold.machines.box import model, view
+from durafold.machines.cleanup.model import cleanup
+from durafold_projections.cli.apps import json_option
+from durafold_projections.cli.options import F, location_options, resolve_data_dir
+from durafold_projections.render.boxes import left_behind, record_lines, table, terminal_output
+from durafold_projections.render.events import to_json
+from durafold_projections.render.text import plain
+
+if TYPE_CHECKING:
+    from durafold.blocking import Engine
+    from durafold.box import Boxes
+
+Where = str | None
+
+
+def _verb(function: F) -> F:
+    return click.argument("owner")(json_option(location_options(function)))
+
+
+def _timeout_option(default: float, what: str) -> Callable[[F], F]:
+    return click.option(
+        "--timeout", default=default, metavar="SECONDS", help=f"{what} [{default:g}]."
+    )
+
+
+@contextmanager
+def _open(
+    owner: str,
+    where: dict[str, Where],
+    *,
+    create: bool = False,
+    act: bool = True,
+    size: Any = None,
+    **options: str,
+) -> Iterator["Boxes[Engine]"]:
+    """Without `act` nothing that is pending is run, so an operator's verb can't race with it."""
+    from durafold.blocking import open_engine
+    from durafold.box import MACHINES, Boat, Boxes, handlers
+    from durafold.machines.box.names import check_owner
+
+    check_owner(owner)
+    location, boat = resolve_data_dir(**where), Boat.from_env(size=size)
+    if not create:
+        open_source(location)  # An engine would create a log that is missing.
+    logging.getLogger("durafold").setLevel(logging.ERROR)  # Failed attempts are in the log.
+    with open_engine(location, MACHINES, handlers=handlers(boat) if act else ()) as engine:
+        yield Boxes(engine, boat, **options)
+
+
+def _report(as_json: bool, data: object, *lines: str) -> None:
+    print(to_json(data) if as_json else "\n".join(map(plain, lines)))
+
+
+@click.group()
+def box() -> None:
+    """Keep one Boat sandbox for each owner.
+
+    The account is that of BOAT_API_KEY, at BOAT_BASE_URL if that is set.
+    """
+
+
+@box.command()
+@_verb
+@click.option(
+    "--ttl", default="28800", metavar="SECONDS|never", help="Auto-stop of a new box [28800]."
+)
+@click.option("--size", metavar="small|default|large|xlarge", help="Of a new box.")
+@click.option("--prefix", default="durafold", help="Begins a new box's name [durafold].")
+@click.option("--no-desktop", is_flag=True, help="Don't ask for the desktop link.")
+@_timeout_option(90.0, "How long to wait")
+def ensure(
+    owner: str,
+    ttl: str,
+    size: str | None,
+    prefix: str,
+    no_desktop: bool,
+    timeout: float,
+    as_json: bool,
+    **where: Where,
+) -> None:
+    """Get OWNER's box ready, creating it if need be."""
+    if not (ttl == "never" or (ttl.isdecimal() and len(ttl) < 20)):
+        raise UsageError(f"--ttl takes whole seconds or 'never', not {ttl!r}")
+    seconds = None if ttl == "never" else int(ttl)
+    with _open(owner, where, create=True, size=size, prefix=prefix) as boxes:
+        ready = boxes.ensure(owner, ttl_seconds=seconds, desktop=not no_desktop, timeout=timeout)
+    headline = f"{owner}: {ready.box_id} is ready" + (" (created)" if ready.created else "")
+    _report(as_json, ready, headline, *([f"desktop: {ready.desktop_url}"] * (not no_desktop)))
+
+
+@box.command("list")
+@json_option
+@location_options
+def list_(as_json: bool, **where: Where) -> None:
+    """Show each owner's box, from the log alone."""
+    fold = read_log(resolve_data_dir(**where), [model.box, cleanup])
+    records = view.records(fold.states(model.box), fold.pending_effects())
+    _report(as_json, records, *record_lines(records))
+
+
+@box.command("exec")
+@_verb
+@click.argument("command", nargs=-1, required=True)
+@_timeout_option(30, "How long the command may run")
+def exec_(
+    owner: str, command: tuple[str, ...], timeout: int, as_json: bool, **where: Where
+) -> None:
+    """Run COMMAND in OWNER's box, at most once.
+
+    One argument is a line of shell. Several, after --, are a program and its arguments.
+    """
+    line = command[0] if len(command) == 1 else shlex.join(command)
+    with _open(owner, where) as boxes:
+        result = boxes.exec(owner, line, timeout=timeout)
+    if as_json:
+        print(to_json(result))
+    else:
+        _write(sys.stdout, result.stdout)
+        _write(sys.stderr, result.stderr)
+        if result.truncated:
+            click.echo("durafold: the provider cut the output short", err=True)
+    if result.outcome == "unknown":
+        raise Refused(
+            "outcome_unknown",
+            "the outcome is unknown: the command may have run, and was not sent again. "
+            + result.detail,
+        )
+    if result.outcome == "timed_out":
+        raise Refused("command_timed_out", f"the command was ended after {timeout} s")
+    if result.exit_code != 0:
+        how = "was killed" if result.exit_code is None else f"exited with {result.exit_code}"
+        raise Refused("command_failed", f"the command {how}")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    text = terminal_output(text) if stream.isatty() else text
+    stream.buffer.write(text.encode(errors="replace"))
+    stream.flush()
+
+
+@box.command()
+@_verb
+@click.argument("box_id")
+def adopt(owner: str, box_id: str, as_json: bool, **where: Where) -> None:
+    """Make an existing box OWNER's. An earlier one is not deleted."""
+    _adopt(owner, box_id, as_json, where)
+
+
+def _adopt(owner: str, box_id: str, as_json: bool, where: dict[str, Where]) -> None:
+    with _open(owner, where, create=True, act=False) as boxes:
+        before = boxes.adopt(owner, box_id)
+    earlier = None if before.box_id == box_id else before.box_id
+    note = [left_behind(before)] if earlier or before.state == "creating" else []
+    data = {"owner": owner, "box_id": box_id, "resolved": True, "superseded": earlier}
+    _report(as_json, data, f"{owner}: {box_id} is adopted", *note)
+
+
+@box.command()
+@_verb
+@click.option("--adopt", "box_id", metavar="BOX_ID", help="This is the box that the create made.")
+@click.option("--abandon", is_flag=True, help="Give up the create, or an unconfirmed deletion.")
+def resolve(owner: str, box_id: str | None, abandon: bool, as_json: bool, **where: Where) -> None:
+    """Settle a create whose outcome can't be learned.
+
+    With no option, show OWNER's record and the boxes that no owner has.
+    """
+    if box_id is not None and abandon:
+        raise UsageError("give --adopt or --abandon, not both")
+    if box_id is not None:
+        _adopt(owner, box_id, as_json, where)
+    elif abandon:
+        _abandon(owner, as_json, where)
+    else:
+        _show_choices(owner, as_json, where)
+
+
+def _abandon(owner: str, as_json: bool, where: dict[str, Where]) -> None:
+    with _open(owner, where, act=False) as boxes:
+        before = boxes.abandon(owner)
+    dropped = before.state in ("creating", "naming", "deleting")
+    data = {"owner": owner, "box_id": before.box_id, "abandoned": dropped}
+    _report(
+        as_json, data, f"{owner}: {left_behind(before) if dropped else 'nothing is unresolved'}"
+    )
+
+
+def _show_choices(owner: str, as_json: bool, where: dict[str, Where]) -> None:
+    with _open(owner, where, act=False) as boxes:
+        unowned = boxes.unowned()
+        found = [it for it in boxes.records() if it.owner == owner]
+    record = found[0] if found else view.BoxRecord(owner, None, False, "absent")
+    lines = [*record_lines([record]), "", "The provider lists no box that is without an owner."]
+    if unowned:
+        rows = [(it.box_id, it.phase, it.name) for it in unowned]
+        lines[-1:] = table([("UNOWNED", "STATE", "NAME"), *rows])
+    if record.state == "creating":
+        lines += ["", "The list may lag behind. Settle it with --adopt BOX_ID or --abandon."]
+    _report(as_json, msgspec.structs.asdict(record) | {"unowned": unowned}, *lines)
+
+
+@box.command()
+@_verb
+@_timeout_option(90.0, "How long to wait")
+def stop(owner: str, timeout: float, as_json: bool, **where: Where) -> None:
+    """Stop OWNER's box, keeping its disk."""
+    with _open(owner, where) as boxes:
+        box_id = boxes.stop(owner, timeout=timeout)
+    _report(as_json, {"owner": owner, "box_id": box_id}, f"{owner}: {box_id} is stopped")
+
+
+@box.command()
+@_verb
+@_timeout_option(90.0, "How long to wait")
+def delete(owner: str, timeout: float, as_json: bool, **where: Where) -> None:
+    """Delete OWNER's box and its disk, for good."""
+    with _open(owner, where) as boxes:
+        box_id = boxes.delete(owner, timeout=timeout)
+    line = f"{owner}: {box_id} is deleted" if box_id else f"{owner}: there is no box"
+    _report(as_json, {"owner": owner, "box_id": box_id}, line)
+
+
+@box.command()
+@_verb
+def forget(owner: str, as_json: bool, **where: Where) -> None:
+    """Drop the record of OWNER's box, and leave the box."""
+    with _open(owner, where, act=False) as boxes:
+        before = boxes.forget(owner)
+    line = left_behind(before) if before.box_id else "there is no box"
+    _report(as_json, {"owner": owner, "box_id": before.box_id}, f"{owner}: {line}")
+
+
+@box.command()
+@click.option("--port", default=0, help="On 127.0.0.1 [any free one].")
+@click.option(
+    "--fault",
+    "faults",
+    multiple=True,
+    metavar="ROUTE:KIND[:TIMES|always]",
+    help="Such as create:lose_reply.",
+)
+@click.option("--trial", is_flag=True, help="Refuse what Boat refuses a trial account.")
+@click.option("--delay", default=0.0, metavar="SECONDS", help="To start, stop or delete a box [0].")
+@json_option
+@location_options
+def simulate(
+    port: int, faults: tuple[str, ...], trial: bool, delay: float, as_json: bool, **_: Where
+) -> None:
+    """Serve Boat's API on loopback until interrupted. It runs no command and keeps no file."""
+    from durafold.system.boat.faults import Fault
+    from durafold.system.boat.simulator import Simulator
+
+    simulator = Simulator(port=port, trial=trial, delay=delay)
+    for fault in map(Fault.parse, faults):
+        simulator.fail(fault.route, fault.kind, fault.times)
+    endings = {signal.SIGINT, signal.SIGTERM}
+    signal.pthread_sigmask(signal.SIG_BLOCK, endings)  # Before there are threads, which inherit it.
+    with simulator:
+        url, key = simulator.base_url, simulator.api_key
+        data = {"base_url": url, "api_key": key}
+        _report(as_json, data, f"export BOAT_BASE_URL={url} BOAT_API_KEY={key}")
+        sys.stdout.flush()
+        signal.sigwait(endings)
