@@ -9,7 +9,7 @@ from typing import Protocol
 
 import trio
 
-from durafold.core.errors import OutcomeUnknown, StorageError
+from durafold.core.errors import LockTimeout, OutcomeUnknown, StorageError
 from durafold.core.handlers import Handler
 from durafold.core.values import Attempt, Effect
 from durafold.runtime.engine import Engine, open_with
@@ -96,8 +96,8 @@ class Actor:
         self.engine: Engine | None = None
         self.runs: list[Run] = []
         self.trap: Trap | None = None
-        self.unlucky = surroundings.drive.capacity is not None
-        """Whether its disk has refused it anything."""
+        self.unlucky = False
+        """Whether its disk, or the lock, may have refused it anything."""
         self.gone = False
         self._surroundings = surroundings
         self._nursery: trio.Nursery | None = None
@@ -136,7 +136,7 @@ class Actor:
                 self._surroundings.report(broken)
 
     def excuses(self, error: Exception) -> bool:
-        return self.unlucky and isinstance(error, (StorageError, OutcomeUnknown))
+        return self.unlucky and isinstance(error, (StorageError, OutcomeUnknown, LockTimeout))
 
     def call(self, work: Callable[[Engine], Awaitable[None]]) -> None:
         assert self._nursery is not None and self.engine is not None

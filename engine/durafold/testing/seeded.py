@@ -11,7 +11,7 @@ from durafold.testing.settling import settle
 from durafold.testing.simulation import Simulation, run_simulation
 from durafold.testing.wishes import Wishes
 
-_ESSENTIAL = ("send", "run_effect", "advance_time", "restart")
+_ESSENTIAL = ("send", "run_effect", "advance_time", "restart", "release_lock", "free_disk")
 
 
 def play_seed(

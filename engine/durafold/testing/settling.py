@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from functools import partial
 
-from durafold.testing import phrases, rules
+from durafold.testing import mishaps, phrases, rules
 from durafold.testing.actor import POLL_SECONDS
 from durafold.testing.model import Broken
 from durafold.testing.simulation import Simulation
@@ -21,8 +21,11 @@ async def settle(sim: Simulation, patience: int) -> None:
     sim.drive.capacity = None
     for actor in sim.actors:
         actor.trap = None
+    if sim.locked:
+        mishaps.release_lock(sim)
+        await sim.rest()
     if not any(actor.serves for actor in sim.engines()):
-        rules.start_engine(sim, 0, 0, 0)
+        mishaps.start_engine(sim, 0, 0, 0)
         await sim.rest()
     sim.clock.jump(POLL_SECONDS)  # Each engine learns what dead ones have left.
     await sim.rest()

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import random
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import trio
@@ -17,6 +17,7 @@ from durafold.testing.actor import Actor, Run
 from durafold.testing.audit import Audit, commits, read_all, source_on
 from durafold.testing.canonical import EPOCH, simulated_id
 from durafold.testing.counterexample import Counterexample, Step
+from durafold.testing.disk import SimulatedDisk
 from durafold.testing.drive import Drive
 from durafold.testing.model import Broken, Commit, Model
 from durafold.testing.witness import Witness
@@ -27,6 +28,10 @@ T = TypeVar("T")
 MACHINE_FAULTS = (MachineFault, UnstorableEvent, LimitExceeded)
 
 
+def pick(options: Sequence[T], choice: int) -> T:
+    return options[choice % len(options)]
+
+
 class Simulation:
     def __init__(self, model: Model, clock: trio.testing.MockClock, nursery: trio.Nursery) -> None:
         self.model = model
@@ -35,11 +40,13 @@ class Simulation:
         self.world = model.world.initial
         self.witness = Witness(model)
         self.actors: list[Actor] = []
+        self.lock_holder: SimulatedDisk | None = None
+        """A process that is suspended while it has the log's lock."""
         self.sent: list[tuple[Commit, str]] = []
         """With the command_id of each."""
         self.acknowledged: list[tuple[Commit, list[Receipt[Any]]]] = []
         """Those that are still to be looked up in the log."""
-        self.afterwards: Callable[[], None] | None = None
+        self.afterwards: list[Callable[[], None]] = []
         """What to do once this step has come to rest."""
         self.if_accepted: dict[str, Callable[[], None]] = {}
         """By the cause of a send: how the world changes along with it."""
@@ -51,6 +58,14 @@ class Simulation:
         self._own_causes: set[str] = set()
         """Of the commits that the only process has made since it became the only one."""
         self._judged: tuple[int, Any, float] | None = None
+
+    @property
+    def obstructed(self) -> bool:
+        return self.drive.capacity is not None or self.locked
+
+    @property
+    def locked(self) -> bool:
+        return self.lock_holder is not None and not self.lock_holder.dead
 
     def microseconds(self) -> int:
         return EPOCH * 10**6 + round(self.clock.current_time() * 1e6)
@@ -92,6 +107,7 @@ class Simulation:
         self._actors += 1
         self._own_causes.clear()
         actor = Actor(self, self._actors, serves)
+        actor.unlucky = self.obstructed
         self.actors.append(actor)
         self._nursery.start_soon(actor.live)
         return actor
@@ -151,10 +167,9 @@ class Simulation:
     async def rest(self) -> None:
         """Let every engine do all that it can without time passing, then check everything."""
         await trio.testing.wait_all_tasks_blocked()
-        if self.afterwards is not None:
+        while self.afterwards:
             self._check()
-            work, self.afterwards = self.afterwards, None
-            work()
+            self.afterwards.pop()()
             await trio.testing.wait_all_tasks_blocked()
         self._check()
 
