@@ -27,16 +27,17 @@ def describe(
 ) -> Status:
     failing = {(e.machine, e.key): f"{e.effect} failed: {e.error}" for e in pending if e.failures}
     realm = identity.realm(data_dir) if processes else ""
+    present_owner = _holder(data_dir, "owner")
     rows = []
     for name, state in sorted(processes.items()):
         if state.spec is not None or state.run is not None:
             row = describe_process(name, state)
             row["error"] = failing.get(("process", name), row["error"])
-            _check(row, state, data_dir, realm)
+            _check(row, state, data_dir, realm, attended=present_owner is not None)
             rows.append(row)
     return {
         "supervisor": "stopping" if supervisor.phase == "dismissing" else supervisor.phase,
-        "owner": _holder(data_dir, "owner"),
+        "owner": present_owner,
         "guardian": _holder(data_dir, "guardian"),
         "error": next((why for (machine, _), why in failing.items() if machine == "owner"), None),
         "active_release": None,
@@ -70,7 +71,7 @@ def _exit(kind: str, code: int | None, signal: str | None, at: float | None) -> 
     return {"kind": kind, "code": code, "signal": signal, "at": at}
 
 
-def _check(row: Status, state: Process, data_dir: str, realm: str) -> None:
+def _check(row: Status, state: Process, data_dir: str, realm: str, attended: bool) -> None:
     """A child that has died is not shown as running just because no owner has recorded it yet."""
     run = state.run
     if run is None or run.child is None or run.over:
@@ -83,7 +84,8 @@ def _check(row: Status, state: Process, data_dir: str, realm: str) -> None:
     )
     code, signal, at = ((receipt or {}).get(field) for field in ("code", "signal", "at"))
     row.update(
-        state="stopping" if run.stopping else "exited",
+        # With an owner at work, `exited` is kept for when the restart rule has had its say.
+        state="stopping" if attended else "exited",
         pid=None,
         started_at=None,
         exit_code=code,
