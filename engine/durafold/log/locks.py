@@ -25,19 +25,23 @@ def _unusable(path: str, error: OSError) -> StorageError:
     return LockUnusable(f"the lock {path} can't be used: {problem}. Nothing was appended")
 
 
+def _open_or_create(folder: Folder, path: str) -> int:
+    flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
+    for _ in range(_PATIENCE):  # Whatever deleted the folder may do so again in between.
+        with contextlib.suppress(FileNotFoundError):
+            return folder.disk.open(path, flags)
+        with contextlib.suppress(FileExistsError):
+            folder.disk.make_folder(folder.locks)
+    return folder.disk.open(path, flags)
+
+
 class _LockFile:
     def __init__(self, folder: Folder, name: str) -> None:
         self._disk = disk = folder.disk
         self._path = path = f"{folder.locks}/{name}"
-        flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
         with contextlib.ExitStack() as undo:
             try:
-                try:
-                    self._fd = disk.open(path, flags)
-                except FileNotFoundError:
-                    with contextlib.suppress(FileExistsError):
-                        disk.make_folder(folder.locks)
-                    self._fd = disk.open(path, flags)
+                self._fd = _open_or_create(folder, path)
                 undo.callback(disk.close, self._fd)
                 found = disk.stat(self._fd)
                 if not stat.S_ISREG(found.st_mode):

@@ -111,6 +111,7 @@ class Effects:
         }
         self._lanes[id(None)] = _Lane(_ENGINE_CONCURRENCY)
         ledger.view.on_effects = self._bell.ring
+        ledger.claims.pool_of = self._pool_of
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -154,6 +155,10 @@ class Effects:
             log.exception("the pool of %s can't be told, so it is not run", effect.__stored_name__)
             return None
 
+    def _pool_of(self, effect: Effect) -> str | None:
+        chosen = self._choose(effect)
+        return None if chosen is None or chosen[1] == Handler.ALONE else chosen[1]
+
     def _compare(self, name: Name) -> None:
         ledger, view = self._ledger, self._ledger.view
         wanted: dict[str, tuple[Effect | None, Owed | None]] = {}
@@ -167,8 +172,10 @@ class Effects:
                 keys = pair(effects, owed, ledger.keys.get(name, {})) if owed else {}
             except Error as error:
                 log.error("no effect of this instance can run: %s", error, exc_info=error)
+                view.stuck[name] = error
                 view.fail_watches(error, name.__eq__)
             else:
+                view.stuck.pop(name, None)
                 ledger.remember_keys(name, keys)
                 wanted = {id: (it, owed[id]) for it, id in keys.items() if not owed[id].parked}
                 if not len(effects) == len(keys) == len(owed):

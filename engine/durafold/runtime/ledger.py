@@ -198,6 +198,7 @@ class Ledger:
             self._consider(error)
         except BaseException:
             self._cursor = None
+            self.store.unlock()
             raise
 
     def _consider(self, error: Error) -> None:
@@ -208,13 +209,10 @@ class Ledger:
     def refresh(self) -> None:
         """Catch up, unless a commit is under way, which does."""
         self.check_open()
-        if self.mutex.acquire(blocking=False):
-            try:
-                with self._outside_a_commit():
-                    self.check_open()
-                    self.catch_up()
-            finally:
-                self.mutex.release()
+        if not self.mutex.locked():
+            with self.mutex, self._outside_a_commit():
+                self.check_open()
+                self.catch_up()
             self.check_open()
 
     def poll(self, wanted: Collection[Shard]) -> None:

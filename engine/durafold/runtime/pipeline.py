@@ -50,12 +50,10 @@ class Pipeline:
     def commit_here(self, requests: list[Request]) -> bool:
         """From any thread: commit without a hop to the pipeline's, if nobody is ahead."""
         mutex = self._ledger.mutex
-        if self._queue or self._busy or not mutex.acquire(blocking=False):
+        if self._queue or self._busy or mutex.locked():
             return False
-        try:
+        with mutex:  # Not acquire(blocking=False): Ctrl-C just after it would leave it held.
             self._ledger.commit(requests)
-        finally:
-            mutex.release()
         return requests[0].settled
 
     @trio.lowlevel.enable_ki_protection

@@ -48,6 +48,8 @@ class View:
         self.ended: Error | None = None
         """Why there will be no more changes."""
         self.on_effects: Wake = lambda: None
+        self.stuck: dict[Name, Error] = {}
+        """The instances whose effects can't be known, so that waiting on them is in vain."""
         self._served = served
         self._touched: dict[Name, None] = {}
         self._watches: dict[Name, list[Watch[Any]]] = {}
@@ -128,6 +130,8 @@ class View:
         name, watch = (machine.name, key), Watch[Any](machine, wake)
         with self.lock:
             watch.offer(self.ended or self.fold.state(machine, key))
+            if name in self.stuck:
+                watch.offer(self.stuck[name])
             self._watches.setdefault(name, []).append(watch)
         try:
             yield watch

@@ -33,13 +33,14 @@ def verify(
             print(to_json({"ok": False, "damage": found}))
         raise
     first, last = replayed.first, replayed.fold.seq
+    count = last - first + 1
     checked, skipped = sorted(replayed.fold.tables), sorted(replayed.unloaded)
     if as_json:
         report = {"first_seq": first, "last_seq": last, "replayed": checked, "not_loaded": skipped}
-        print(to_json({"ok": True, "events": last - first + 1, **report}))
+        print(to_json({"ok": True, "events": count, **report}))
         return
     base = f", after a base snapshot at event {first - 1}" if first > 1 else ""
-    print(f"ok: {last - first + 1:,} events are sound{base}")
+    print(f"ok: {count:,} {'event is' if count == 1 else 'events are'} sound{base}")
     if checked:
         print(f"replayed, with invariants: {', '.join(checked)}")
     if skipped:

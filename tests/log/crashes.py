@@ -1,0 +1,244 @@
+"""Stops a script at every I/O call, and checks its promises after every way of going on.
+
+After each stop the power is cut at once, or the process is killed and another carries on, itself
+stopped at every call, or both.
+"""
+
+import contextlib
+import itertools
+import random
+
+from durafold import CorruptLog, LogMissing
+from durafold.log.folder import Folder
+from durafold.log.repair import repair
+from durafold.testing.disk import Crash, Drive, SimulatedDisk
+from durafold.testing.drive import everything, nothing_unsynced
+from tests.support.hosts import ROOT, Writer, die_at, read_lines
+
+_CHANGES = {"open", "write", "truncate", "sync", "sync_folder", "make_folder", "rename", "remove"}
+
+
+class Promises:
+    def __init__(self):
+        self.known = ()
+        """The history that was acknowledged or read."""
+        self.in_flight = ()
+        """Commits that may be in the log."""
+        self.kept = ()
+        """Bytes that some file must hold."""
+        self.vouched = False
+        """Whether damage to the last frame must be noticed."""
+        self.damaged = False
+
+    def copy(self):
+        twin = Promises()
+        vars(twin).update(vars(self))
+        return twin
+
+    def saw(self, lines):
+        assert lines[: len(self.known)] == self.known, "an event that was seen has vanished"
+        assert len(set(lines)) == len(lines), "an event is there twice"
+        rest = lines[len(self.known) :]
+        for commit in self.in_flight:
+            rest = rest[len(commit) :] if rest[: len(commit)] == commit else rest
+        assert not rest, "the log has half a commit, or one that nobody made"
+        self.known = lines
+
+    def write(self, writer, *lines):
+        self.vouched = False
+        self.in_flight += (lines,)
+        writer.write(*lines)
+        self.saw(writer.lines)
+
+    def check(self, drive):
+        files = [bytes(file.data) for _, file in drive.files()]
+        for data in self.kept:
+            assert any(data in file for file in files), "bytes that were to be kept are gone"
+        if self.vouched:
+            _check_damage_is_noticed(drive.clone())
+        mine = self.copy()
+        try:
+            with contextlib.suppress(*[] if self.known else [LogMissing]):
+                mine.saw(read_lines(SimulatedDisk(drive)))
+        except CorruptLog:
+            assert self.damaged, "an honest crash was refused"
+            repair(Folder(SimulatedDisk(drive), ROOT))
+        with Writer(SimulatedDisk(drive)) as writer:
+            mine.saw(writer.lines)
+            mine.write(writer, "afterwards")
+        assert read_lines(SimulatedDisk(drive)) == mine.known
+
+
+def _check_damage_is_noticed(drive):
+    file = [f for path, f in drive.files(ROOT + "/log") if b'"seq"' in f.data and ".log" in path][
+        -1
+    ]
+    file.data[file.data.rindex(b'"seq"')] ^= 1
+    with contextlib.suppress(CorruptLog):
+        read_lines(SimulatedDisk(drive))
+        raise AssertionError("damage to a cleanly closed log went unnoticed")
+
+
+def power_cuts(drive, most, chance):
+    """Every outcome of a power cut if there are at most `most`; else the extremes and a sample."""
+    counts = []
+    drive.clone().power_cut(lambda count: counts.append(count) or count - 1)
+    picks = list(itertools.islice(itertools.product(*map(range, counts)), most + 1))
+    if len(picks) <= most:
+        choosers = [lambda count, it=iter(pick): next(it, 0) % count for pick in picks]  # noqa: B008
+    else:
+        choosers = [nothing_unsynced, everything, *[chance.randrange] * (most - 2)]
+    for choose in choosers:
+        after = drive.clone()
+        after.power_cut(choose)
+        yield after
+
+
+class Crashes:
+    def __init__(self, disk_type=SimulatedDisk):
+        self.disk_type = disk_type
+        self.outcomes = 0
+        self._chance = random.Random(0)
+        self._checked = set()
+
+    def stops(self, drive, promises, script):
+        """The drive and the promises as they stand before each call, and at the end.
+
+        A call that only reads leaves the drive as it was, so it adds no new stop."""
+        stops, changed = [], [True]
+
+        def before(call, path):
+            if changed[0]:
+                stops.append((drive.clone(), promises.copy()))
+            changed[0] = call in _CHANGES and (call != "open" or not _exists(drive, path))
+
+        disk = self.disk_type(drive)
+        disk.before = before
+        script(disk, promises)
+        disk.kill()
+        return [*stops, (drive.clone(), promises.copy())]
+
+    def run(self, prepare, script):
+        drive, promises = Drive(), Promises()
+        prepare(drive, promises)
+        for stopped, promised in self.stops(drive, promises, script):
+            self._cut_power(stopped, promised, 32)
+            rebooted = stopped.clone()
+            rebooted.power_cut(self._chance.randrange)
+            for start in () if promised.damaged else (stopped, rebooted):
+                for again, still in self.stops(start.clone(), promised.copy(), carry_on):
+                    self._cut_power(again, still, 4)
+
+    def _cut_power(self, drive, promises, most):
+        for after in power_cuts(drive, most, self._chance):
+            files = tuple((path, bytes(file.data)) for path, file in after.files())
+            if (outcome := (files, *vars(promises).values())) not in self._checked:
+                self._checked.add(outcome)
+                self.outcomes += 1
+                promises.check(after)
+
+
+def _exists(drive, path):
+    with contextlib.suppress(OSError):
+        return drive.find(path)
+    return False
+
+
+def carry_on(disk, promises):
+    with contextlib.suppress(LogMissing):
+        promises.saw(read_lines(disk))
+    writer = Writer(disk)
+    promises.saw(writer.lines)
+    writer.compact(keep_bytes=1 << 30)  # Only removes what an interrupted compaction left.
+    promises.write(writer, "carried on")
+
+
+def _nothing(drive, promises):
+    pass
+
+
+def _history(commits):
+    def prepare(drive, promises):
+        writer = Writer(disk := SimulatedDisk(drive))
+        for number in range(commits):
+            promises.write(writer, f"old {number}")
+        disk.kill()
+
+    return prepare
+
+
+def _creating(disk, promises):
+    promises.write(Writer(disk), "first")
+
+
+def _appending(disk, promises):
+    promises.write(Writer(disk), "a" * 300, "b" * 300)
+
+
+def _recovering_a_whole_frame(drive, promises):
+    _history(1)(drive, promises)
+    writer = Writer(disk := SimulatedDisk(drive))
+    die_at(disk, "sync")
+    with contextlib.suppress(Crash):
+        promises.write(writer, "unsynced")
+
+
+def _opening(disk, promises):
+    promises.saw(Writer(disk).lines)
+
+
+def _torn(drive, promises):
+    _history(1)(drive, promises)
+    file = drive.find(ROOT + "/log/00000001.log")
+    promises.kept = (b'{"seq":2,"at":"a torn frame',)
+    file.write(promises.kept[0], len(file.data.rstrip(b"\0")))
+    file.flush(everything)
+
+
+def _rolling(disk, promises):
+    writer = Writer(disk)
+    promises.write(writer, "in the second segment")
+    assert writer.store.folder.numbers() == [1, 2]
+
+
+def _snapshotting(disk, promises):
+    Writer(disk).snapshot()
+
+
+def _compacting(disk, promises):
+    writer = Writer(disk)
+    writer.compact()
+    assert writer.store.folder.numbers() == [3]
+
+
+def _closing(disk, promises):
+    with Writer(disk) as writer:
+        promises.write(writer, "last")
+    promises.vouched = True
+
+
+def _damaged(drive, promises):
+    _history(8)(drive, promises)
+    file = drive.find(ROOT + "/log/00000001.log")
+    file.write(b"X", file.data.index(b"old 2"))
+    file.flush(everything)
+    promises.kept = (b"old 3", b"old 7")
+    promises.known, promises.in_flight, promises.damaged = promises.known[:2], (), True
+
+
+def _repairing(disk, promises):
+    assert repair(Folder(disk, ROOT)).kept == 2
+    promises.damaged, promises.vouched = False, True
+
+
+SCRIPTS = {
+    "creation": (_nothing, _creating),
+    "append": (_history(1), _appending),
+    "recovery of an unsynced frame": (_recovering_a_whole_frame, _opening),
+    "recovery of a torn frame": (_torn, _opening),
+    "segment roll": (_history(6), _rolling),
+    "snapshot": (_history(2), _snapshotting),
+    "compaction": (_history(8), _compacting),
+    "close": (_history(1), _closing),
+    "repair": (_damaged, _repairing),
+}

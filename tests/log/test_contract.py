@@ -1,0 +1,187 @@
+"""What every store must do. It runs on the real disk and on the simulated one."""
+
+import uuid
+
+import pytest
+from msgspec import Raw
+
+from durafold import HistoryCompacted, LogMissing
+from durafold.log.disk import Disk
+from durafold.log.entry import Base, Entry, Opened
+from durafold.log.file_store import FileStore
+from durafold.log.folder import Folder
+from durafold.testing.disk import Drive, SimulatedDisk
+
+
+@pytest.fixture(params=["real disk", "simulated disk"])
+def connect(request, tmp_path):
+    """Each call gives another process's store on the same log."""
+    drive, stores = Drive(), []
+
+    def connect(prepare=True):
+        disk = Disk() if request.param == "real disk" else SimulatedDisk(drive)
+        store = FileStore(Folder(disk, str(tmp_path / "a/b")), lambda: str(uuid.uuid4()), 1000)
+        stores.append(store)
+        if prepare:
+            assert store.prepare()
+            store.position = store.cursor(store.first_seq() - 1)
+        return store
+
+    yield connect
+    for store in stores:
+        store.close()
+
+
+def entry(seq, **more):
+    return Entry(seq, 5, "m", "k", "T", Raw(b'{"n":%d}' % seq), **more)
+
+
+def drain(reader):
+    return [entry for chunk in reader.chunks() for entry in chunk]
+
+
+def append(store, *entries):
+    assert store.try_lock()
+    caught_up = drain(store.position)
+    store.append(list(entries))
+    store.unlock()
+    return caught_up
+
+
+def fill(store, count):
+    for seq in range(1, count + 1):
+        append(store, entry(seq))
+
+
+def test_there_is_no_log_until_it_is_prepared(connect):
+    with pytest.raises(LogMissing):
+        connect(prepare=False).identity()
+
+
+def test_a_new_log_is_empty_and_has_one_identity(connect):
+    one, other = connect(), connect()
+    assert (drain(one.reader(0)), one.first_seq(), one.last_seq(), one.base()) == ([], 1, 0, None)
+    assert one.identity() == other.identity()
+
+
+def test_entries_come_back_whole_and_in_order(connect):
+    opened = (Opened("id", "Effect", Raw(b'{"check":"0"}')),)
+    entries = [
+        entry(1, v=3, command="C", cause='a\nb,"check":"', command_id="\u2028\0", opened=opened),
+        entry(2, commit=1, part=1, closed=("id",)),
+    ]
+    append(connect(), *entries)
+    assert drain(connect().reader(0)) == entries
+
+
+def test_a_reader_can_start_after_any_sequence_number(connect):
+    fill(store := connect(), 40)
+    append(store, entry(41), entry(42, commit=41))
+    assert len(store.folder.numbers()) > 3
+    for after in range(45):
+        assert [it.seq for it in drain(store.reader(after))] == list(range(after + 1, 43))
+    assert store.last_seq() == 42
+
+
+def test_a_reader_goes_on_from_where_it_stopped_across_segments(connect):
+    store, reader = connect(), connect().reader(0)
+    for seq in range(1, 40):
+        append(store, entry(seq))
+        assert (drain(reader), drain(reader), reader.caught_up) == ([entry(seq)], [], True)
+
+
+def test_a_commit_larger_than_a_segment_and_a_read_comes_in_one_chunk(connect):
+    entries = [entry(seq, cause="x" * 500) for seq in range(1, 1000)]
+    append(connect(), *entries)
+    assert list(connect().reader(0).chunks()) == [entries]
+
+
+def test_writers_that_take_turns_each_catch_up_with_the_other(connect):
+    stores = [connect(), connect()]
+    for seq in range(1, 40):
+        assert append(stores[seq % 2], entry(seq)) == ([entry(seq - 1)] if seq > 1 else [])
+
+
+def test_the_lock_admits_one_and_names_it(connect):
+    one, other = connect(), connect()
+    assert one.try_lock() and not other.try_lock()
+    assert "process" in other.holder()
+    one.unlock()
+    assert other.try_lock()
+
+
+def test_a_busy_writer_cannot_get_in_ahead_of_a_waiter(connect):
+    busy, waiter = connect(), connect()
+    assert busy.try_lock() and not waiter.try_lock()
+    busy.unlock()
+    assert not busy.try_lock()
+    assert waiter.try_lock()
+
+
+def test_a_waiter_that_stops_polling_does_not_block_the_others_for_long(connect):
+    busy, waiter = connect(), connect()
+    assert busy.try_lock() and not waiter.try_lock()
+    busy.unlock()
+    assert any(busy.try_lock() for _ in range(50))
+
+
+def test_reading_goes_on_while_a_writer_holds_the_lock(connect):
+    fill(store := connect(), 3)
+    assert store.try_lock()
+    assert len(drain(connect().reader(0))) == 3
+
+
+def test_a_shard_has_one_claimant_at_a_time(connect):
+    one, other = connect(), connect()
+    claim = one.claim("m", 3)
+    assert claim.valid() and other.claim("m", 3) is None
+    for free in (other.claim("m", 4), other.claim("n", 3)):
+        free.release()
+    claim.release()
+    other.claim("m", 3).release()
+
+
+def test_the_last_snapshot_of_each_machine_is_kept(connect):
+    store = connect()
+    for machine, data in [("m", b'{"a":"long and old"}'), ("n", b'{"b":2}'), ("m", b'{"a":1}')]:
+        store.save_snapshot(machine, data)
+    assert connect().load_snapshot("m").startswith(b'{"a":1')
+    assert connect().load_snapshot("unknown") is None
+
+
+def compact(store, keep_bytes):
+    assert store.try_lock()
+    drain(store.position)
+    base = Base(store.compaction_point(keep_bytes), {"m": Raw(b'"its state"')})
+    store.compact(base)
+    store.unlock()
+    return base
+
+
+def test_compaction_keeps_the_base_and_the_events_after_it(connect):
+    fill(store := connect(), 60)
+    base = compact(store, 2500)
+    assert 30 < base.seq < 55
+    other = connect()
+    assert (other.base(), other.first_seq()) == (base, base.seq + 1)
+    assert [it.seq for it in drain(other.reader(base.seq))] == list(range(base.seq + 1, 61))
+    with pytest.raises(HistoryCompacted):
+        other.reader(base.seq - 1)
+
+
+def test_a_reader_that_compaction_outran_is_told_and_one_that_had_read_it_all_goes_on(connect):
+    fill(store := connect(), 5)
+    behind, level = store.reader(0), store.reader(0)
+    drain(level)
+    assert compact(store, 0).seq == 5
+    append(store, entry(6))
+    assert drain(level) == [entry(6)]
+    with pytest.raises(HistoryCompacted, match="before 6"):
+        drain(behind)
+
+
+def test_a_store_says_when_its_history_nears_a_limit(connect):
+    fill(store := connect(), 60)
+    assert store.outgrown(8000)
+    compact(store, 4000)
+    assert not store.outgrown(8000)

@@ -1,0 +1,111 @@
+"""Engines and bare writers on a simulated disk."""
+
+import random
+
+import trio
+
+from durafold import Send
+from durafold.log.file_store import FileStore
+from durafold.log.folder import Folder
+from durafold.log.reader import FileSource
+from durafold.log.restore import build_base, restore
+from durafold.log.snapshots import encode_snapshot
+from durafold.runtime.batch import Batch
+from durafold.runtime.engine import open_with
+from durafold.runtime.host import Host
+from durafold.runtime.ledger import Ledger, Request
+from durafold.runtime.wiring import Options
+from durafold.testing.disk import Crash, SimulatedDisk
+from tests.support.machines import journal, write
+
+ROOT = "/srv/app/data"
+EPOCH = 1_800_000_000
+
+
+class SeededHost(Host):
+    threads = False
+    _seeds = iter(range(1 << 60))
+
+    def __init__(self, disk):
+        self.disk = disk
+        self._random = random.Random(next(self._seeds))
+
+    def random_bytes(self, size):
+        return self._random.randbytes(size)
+
+    def microseconds(self):
+        return EPOCH * 10**6
+
+
+class VirtualHost(SeededHost):
+    """Its wall clock follows trio's, plus `offset` seconds."""
+
+    offset = 0
+
+    def microseconds(self):
+        return round((EPOCH + self.offset + trio.current_time()) * 1e6)
+
+
+def simulated(drive, machines, handlers=(), host=None, **options):
+    host = host or VirtualHost(SimulatedDisk(drive))
+    return open_with(Options(ROOT, machines, handlers, host=host, **options))
+
+
+def die_at(disk, name, error=Crash):
+    """Raise `error` in the next call of that name."""
+
+    def before(call, path):
+        if call == name:
+            disk.before = None
+            raise error
+
+    disk.before = before
+
+
+class Writer:
+    """The engine's commit path with no event loop around it, writing to one journal."""
+
+    def __init__(self, disk, root=ROOT, segment_bytes=1000):
+        host = SeededHost(disk)
+        self.store = FileStore(Folder(disk, str(root)), host.new_id, segment_bytes)
+        try:
+            assert self.store.prepare()
+            self.ledger = Ledger(self.store, [journal], (), host)
+            self.ledger.catch_up()
+        except BaseException:
+            self.store.close()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.ledger.close()
+
+    @property
+    def lines(self):
+        return self.ledger.view.fold.state(journal, "k").lines
+
+    def _commit(self, work, *args):
+        request = Request(work, *args)
+        self.ledger.commit([request])
+        assert request.settled
+        return request.unwrap()
+
+    def write(self, *lines):
+        self._commit(Batch.send, [Send(journal, "k", write(*lines))], "", "")
+
+    def snapshot(self):
+        fold = self.ledger.view.fold
+        data = encode_snapshot(self.store.identity(), fold.last, fold.tables["journal"])
+        self.store.save_snapshot("journal", data)
+
+    def compact(self, keep_bytes=0):
+        if seq := self._commit(lambda batch: self.store.compaction_point(keep_bytes)):
+            base = build_base(self.store, [journal], seq)
+            self._commit(lambda batch: self.store.compact(base))
+
+
+def read_lines(disk, root=ROOT, use_snapshots=False):
+    source = FileSource(Folder(disk, str(root)))
+    return restore(source, [journal], use_snapshots=use_snapshots)[0].state(journal, "k").lines
