@@ -1,0 +1,39 @@
+bin := ".venv/bin"
+
+# List the recipes
+default:
+    @just --list
+
+# Create .venv, with everything that the tests and the linters need
+setup:
+    python3 -m venv .venv
+    {{bin}}/pip install -q -e '.[dev]'
+
+# Run the tests
+test *arguments:
+    {{bin}}/pytest -n 4 {{arguments}}
+
+# Run ruff, mypy --strict and import-linter
+lint:
+    {{bin}}/ruff check .
+    {{bin}}/ruff format --check .
+    {{bin}}/mypy
+    {{bin}}/mypy --strict fixtures/examples/volume.py
+    {{bin}}/lint-imports
+
+# Measure the branch coverage of log/ and runtime/, and fail under 95%
+coverage:
+    {{bin}}/coverage erase
+    {{bin}}/coverage run -m pytest -q -n 3 tests/core tests/log tests/runtime tests/cli -k 'not any_one_fsync'
+    {{bin}}/coverage combine -q
+    {{bin}}/coverage report
+    {{bin}}/coverage json -q -o - | {{bin}}/python .ci/branches.py 95
+
+# Run the benchmarks against their peers
+bench *arguments:
+    {{bin}}/pip install -q -e '.[bench]'
+    {{bin}}/python -m tests.benchmarks {{arguments}}
+
+# Kill durafold while it works, and see what survives
+demo:
+    {{bin}}/durafold demo
