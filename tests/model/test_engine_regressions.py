@@ -75,3 +75,18 @@ def test_a_roll_that_is_repeated_after_a_failed_fsync_of_its_seal_outlives_a_pow
         if finished:
             break
     assert call > 5
+
+
+def test_a_writer_whose_lock_call_fails_does_not_keep_its_place_in_line():
+    for call in itertools.count(1):
+        drive = Drive()
+        unlucky = locked_store(disk := SimulatedDisk(drive))
+        unlucky.unlock()
+        disk.fail_at(call)
+        with contextlib.suppress(StorageError):
+            if unlucky.try_lock() and not disk._faults:
+                unlucky.unlock()
+        if disk._faults:
+            break
+        assert FileStore(Folder(SimulatedDisk(drive), ROOT), lambda: next(ids)).try_lock()
+    assert call > 2

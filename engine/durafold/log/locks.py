@@ -109,6 +109,7 @@ class WriteLock:
         try:
             self.held = self._folder.disk.try_lock(self._fd)
         except OSError as error:
+            self._leave_line()  # Or every other writer waits out its patience, at every commit.
             raise _unusable(self._folder.root, error) from error
         return self.held
 
