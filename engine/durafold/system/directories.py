@@ -14,7 +14,8 @@ _NOT_A_DIRECTORY = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _NOT_EMPTY = (errno.ENOTEMPTY, errno.EEXIST)
 _FS_IOC_GETVERSION = 0x80007601 | struct.calcsize("l") << 16
 _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _STATX_BTIME = 0x100, 0x1000, 0x800
-_STATX = struct.Struct("I76xqI164x")
+_STATX_ATTR_MOUNT_ROOT = 0x2000
+_STATX = struct.Struct("I4xQ64xqI164x")
 _statx = getattr(ctypes.CDLL(None), "statx", None)
 
 
@@ -26,7 +27,7 @@ def identify(path: str) -> str:
 def _identity(directory: int) -> str:
     """An inode number is not enough: ext4 gives it to the very next directory."""
     found, generation = os.fstat(directory), 0
-    born = _birth(directory, "") or int(getattr(found, "st_birthtime", 0) * 1e9)
+    born = _extras(directory)[0] or int(getattr(found, "st_birthtime", 0) * 1e9)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             generation = struct.unpack_from(
@@ -36,12 +37,14 @@ def _identity(directory: int) -> str:
     return f"{found.st_ino}:{generation}:{born}:{0 if born or generation else found.st_dev}"
 
 
-def _birth(directory: int, name: str) -> int:
+def _extras(directory: int, name: str = "") -> tuple[int, bool]:
+    """Its birth time and whether it is a mount point; 0 and False where the system won't say."""
     buffer, flags = ctypes.create_string_buffer(_STATX.size), _AT_EMPTY_PATH | _AT_SYMLINK_NOFOLLOW
     if _statx is None or _statx(directory, os.fsencode(name), flags, _STATX_BTIME, buffer):
-        return 0
-    mask, seconds, nanoseconds = _STATX.unpack(buffer.raw)
-    return int(seconds * 10**9 + nanoseconds) if mask & _STATX_BTIME else 0
+        return 0, False
+    mask, attributes, seconds, nanoseconds = _STATX.unpack(buffer.raw)
+    born = seconds * 10**9 + nanoseconds if mask & _STATX_BTIME else 0
+    return born, bool(attributes & _STATX_ATTR_MOUNT_ROOT)
 
 
 def remove(path: str, identity: str, give_up: Callable[[], bool] = lambda: False) -> None:
@@ -80,18 +83,15 @@ def _open_if_ours(parent: int, name: str, identity: str) -> int | None:
         directory = os.open(name, _OPEN, dir_fd=parent)
     except PermissionError:
         inode, _, born, _ = identity.split(":")
-        found = os.lstat(name, dir_fd=parent).st_ino, _birth(parent, name)
+        found = os.lstat(name, dir_fd=parent).st_ino, _extras(parent, name)[0]
         if found[0] != int(inode) or found[1] not in (0, int(born)):
             return None
         directory = _enter(parent, name)
-    if _identity(directory) == identity:
-        return directory
-    # What is mounted on our directory hides it, and must not be taken for its successor.
-    hidden = os.fstat(directory).st_dev != os.fstat(parent).st_dev
-    os.close(directory)
-    if hidden:
-        raise OSError(errno.EBUSY, "a file system is mounted on it")
-    return None
+    with _closing(directory):
+        # What is mounted on our directory hides it, and must not be taken for its successor.
+        if _extras(directory)[1] or os.fstat(directory).st_dev != os.fstat(parent).st_dev:
+            raise OSError(errno.EBUSY, "a file system is mounted on it")
+        return os.dup(directory) if _identity(directory) == identity else None
 
 
 def _enter(parent: int, name: str) -> int:

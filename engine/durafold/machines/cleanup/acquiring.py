@@ -112,6 +112,13 @@ def check_resources(resources: Sequence[object]) -> None:
     for resource in resources:
         if not isinstance(resource, Resource):
             raise UsageError(f"expected a Resource(kind, name), not {type(resource).__name__}")
+        if not all(isinstance(it, str) for it in (resource.kind, resource.name, resource.identity)):
+            raise UsageError("a Resource's kind, name and identity must each be a str")
+        if resource.kind in (DIRECTORY, PROCESS_TREE) and not resource.identity:
+            raise UsageError(
+                f"{resource} could not be told from a successor: use make_directory or spawn, or "
+                "directory(path) or process_tree(pid) for one that exists"
+            )
 
 
 async def acquire_directory(
@@ -146,7 +153,7 @@ async def acquire_process(
     streams: tuple[Stream, Stream, Stream],
 ) -> "subprocess.Popen[bytes]":
     words, variables = encode_command(argv, os.environ if env is None else env)
-    folder = None if cwd is None else os.fspath(cwd)
+    folder = None if cwd is None else _text("cwd", cwd)
     with _explaining("no process can be started" + (f" in {folder}" if folder else "")):
         gated = await trio.to_thread.run_sync(Gated, folder, *streams)
     with contextlib.closing(gated), contextlib.ExitStack() as on_failure:
@@ -179,11 +186,17 @@ def encode_command(
 
 def resolve(path: Path) -> str:
     """Absolute, and with no symlink in it but perhaps the last name, which is never followed."""
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    above, name = os.path.split(check_name("a path", text).rstrip("/"))
-    if name in ("", ".", "..") or "\0" in text:
-        raise UsageError(f"{text!r} must end in a name, and hold no NUL")
+    above, name = os.path.split(_text("a path", path).rstrip("/"))
+    if name in ("", ".", ".."):
+        raise UsageError(f"the path {os.fspath(path)!r} must end in a name")
     return check_name("a path", os.path.join(os.path.realpath(above), name))
+
+
+def _text(what: str, path: Path) -> str:
+    text = check_name(what, os.fspath(path) if isinstance(path, os.PathLike) else path)
+    if "\0" in text:
+        raise UsageError(f"{what} can't hold a NUL character")
+    return text
 
 
 @contextlib.contextmanager

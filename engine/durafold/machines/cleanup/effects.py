@@ -1,13 +1,15 @@
 """Turns a function that releases one kind of resource into a handler, and has the built-in two."""
 
 import inspect
-import re
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from durafold import Attempt, AttemptFailed, DefinitionError, Handler, Retry, Send
 from durafold.core import annotations
 from durafold.machines.cleanup.model import (
+    KIND,
+    KIND_RULE,
     NoteFailure,
     NoteHolderGone,
     NoteReleased,
@@ -23,8 +25,6 @@ PROCESS_TREE = "process_tree"
 
 RETRY = Retry(attempts=8, delay=0.5, max_delay=30.0)
 """About a minute in all."""
-
-_KIND = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 
 def releaser(
@@ -43,10 +43,8 @@ def releaser(
     resource is known to be gone, also if it never existed, and raises otherwise. It may return a
     list of `Send`, which is committed along with the release.
     """
-    if not (isinstance(kind, str) and _KIND.fullmatch(kind)):
-        raise DefinitionError(
-            f"{kind!r} can't name a kind: use 1 to 64 letters, digits, '_', '.' or '-'"
-        )
+    if not (isinstance(kind, str) and KIND.fullmatch(kind)):
+        raise DefinitionError(f"{kind!r} can't name a kind: {KIND_RULE}")
     role = f"the releaser of {kind!r}"
     if isinstance(retry, Retry) and retry.attempts is None:
         raise DefinitionError(f"{role} needs a bounded schedule: give its Retry `attempts`")
@@ -90,6 +88,8 @@ def _note_failure(effect: ReleaseResource, error: str) -> NoteFailure:
 
 
 def remove_directory(resource: Resource, attempt: Attempt) -> None:
+    if not os.path.isabs(resource.name):
+        raise AttemptFailed(f"{resource} is not an absolute path, so it can't be found", park=True)
     try:
         directories.remove(resource.name, resource.identity, lambda: attempt.cancelled)
     except OSError as error:

@@ -20,6 +20,9 @@ from durafold.core.values import Value
 MOST_RESOURCES = 256
 """Of one lease."""
 
+KIND = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+KIND_RULE = "use 1 to 64 letters, digits, '_', '.' or '-'"
+
 _HOLDER = re.compile(r"([0-9]+@[0-9]+@.+)?")
 
 
@@ -263,8 +266,8 @@ def _require_clear(state: Scope, scope: str, vacant: bool = False) -> None:
 
 def _hold(lease: Lease | None, command: Hold) -> list[CleanupEvent]:
     name, held = command.lease, lease.resources if lease else ()
-    if not (name and command.resources and all(it.kind and it.name for it in command.resources)):
-        raise Refused("bad_lease", "a lease needs a name, and resources with a kind and a name")
+    if not (name and command.resources and all(it.name for it in command.resources)):
+        raise Refused("bad_lease", "a lease needs a name, and resources that each have one")
     if not _HOLDER.fullmatch(command.holder):
         raise Refused("bad_lease", "a holder must be empty, or come from this_process()")
     if command.position < 0:
@@ -273,6 +276,8 @@ def _hold(lease: Lease | None, command: Hold) -> list[CleanupEvent]:
         raise Refused("lease_conflict", f"lease {name!r} has another holder: use another name")
     known, new = {(it.kind, it.name): it for it in held}, []
     for resource in command.resources:
+        if not KIND.fullmatch(resource.kind):
+            raise Refused("bad_lease", f"{resource.kind!r} can't name a kind: {KIND_RULE}")
         if (same := known.get((resource.kind, resource.name))) is None:
             known[resource.kind, resource.name] = resource
             new.append(resource)

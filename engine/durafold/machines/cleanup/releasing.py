@@ -43,8 +43,8 @@ async def release(
     `keep` names kinds of resource to leave as they are; None leaves an earlier choice standing.
     """
     check_timeout(timeout)
-    kinds = None if keep is None else tuple(keep)
-    if isinstance(keep, str) or not all(isinstance(kind, str) for kind in kinds or ()):
+    kinds = tuple(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else None
+    if keep is not None and (kinds is None or not all(isinstance(it, str) for it in kinds)):
         raise UsageError(f"keep must be a list of kinds, such as ['directory'], not {keep!r}")
     if lease is None:
         names = [it.name for it in engine.state(cleanup, scope).leases]

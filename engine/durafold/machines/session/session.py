@@ -115,9 +115,10 @@ class Session(Generic[E]):
         finally:
             call.left = True
             del calls[command.opening]
-        if state is not None and state.outcome and state.outcome.verdict != "opened":
+        outcome = state.outcome
+        if outcome and outcome.opening == command.opening and outcome.verdict != "opened":
             raise self._open_error(command.target, call, state)
-        return self.status()
+        return status_of(state, self._engine.state(cleanup, self._scope), holder_is_gone=False)
 
     @portable_method
     async def execute(self, request: Any) -> Any:
@@ -213,17 +214,19 @@ class Session(Generic[E]):
                 await see_through(self._engine, self._scope, leases, self._timeout)
         return self._engine.state(session, self._name)
 
-    async def _open(self, command: Open, call: OpenCall) -> SessionState | None:
-        """The state in which the open ended. None if there was nothing to begin."""
-        watching, ended = trio.Event(), None
+    async def _open(self, command: Open, call: OpenCall) -> SessionState:
+        """The state in which the open ended."""
+        watching, ended = trio.Event(), SessionState()
 
         def has_ended(state: SessionState) -> bool:
             watching.set()
             return state.outcome is not None and state.outcome.opening == command.opening
 
         async def begin() -> None:
+            nonlocal ended
             await watching.wait()  # Or the next open could overwrite the outcome unseen.
-            if not await self._begin(command, call):
+            if not (receipt := await self._begin(command, call)).events:
+                ended = receipt.state
                 nursery.cancel_scope.cancel()
 
         try:
@@ -234,7 +237,7 @@ class Session(Generic[E]):
             raise group.exceptions[0] from group.exceptions[0].__cause__
         return ended
 
-    async def _begin(self, command: Open, call: OpenCall) -> bool:
+    async def _begin(self, command: Open, call: OpenCall) -> Receipt[SessionState]:
         receipts = None
         while receipts is None:
             version, state, _ = await self._turn()
@@ -243,7 +246,7 @@ class Session(Generic[E]):
             call.previous = clients.get(state.run.id) if state.run else None
             sends = [*self._reclaiming(state), Send(session, self._name, command)]
             receipts = await self._commit(version, sends)
-        return bool(receipts[-1].events)
+        return receipts[-1]
 
     def _open_error(self, target: str, call: OpenCall, state: SessionState) -> SessionError:
         assert state.outcome is not None and state.run is not None

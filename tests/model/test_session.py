@@ -1,0 +1,194 @@
+"""A session and its lease, with two processes, starts and closes that fail, and lost replies."""
+
+from typing import NamedTuple
+
+import pytest
+
+from durafold import AttemptFailed, Context, Handler, Machine, Retry, Send
+from durafold.machines.cleanup.model import NoteReleased as NoteStepDone
+from durafold.machines.cleanup.model import (
+    OutliveHolder,
+    ReleaseResource,
+    cleanup,
+)
+from durafold.machines.session import effects, model
+from durafold.machines.session.model import (
+    AwaitRelease,
+    Cancel,
+    Close,
+    HandOver,
+    NoteNotReleased,
+    NoteReleased,
+    NoteStarted,
+    NoteStartFailed,
+    Open,
+    OpenEnded,
+    Reclaim,
+    RunEnded,
+    SessionCommand,
+    SessionEvent,
+    SessionState,
+    StartClient,
+    TakeLease,
+)
+from durafold.testing import Counterexample, Model, Outcome, World, check, explore
+
+NAME, SCOPE = "main", "session/main"
+MORTAL, SURVIVOR = "7@100@boot", "8@100@boot"
+
+
+class Host(NamedTuple):
+    clients: frozenset = frozenset()
+    """The runs that have something outside, which outlives their holder."""
+    alive: frozenset = frozenset({MORTAL, SURVIVOR})
+
+
+def on_failure_of(effect):
+    return next(it.on_failure for it in effects.HANDLERS if effect in it._effects)
+
+
+def build(session, fenced=True):
+    def to_this_machine(sends):
+        """The real handlers' commits, for a machine that may have a planted fault."""
+        return [
+            Send(session if it.machine is model.session else cleanup, it.key, it.command)
+            for it in sends
+        ]
+
+    def take_lease(effect: TakeLease, attempt, scene):
+        if effect.holder in scene.world.alive:
+            sends = effects.leasing(NAME, effect.run, effect.holder)
+            if not fenced and scene.state(cleanup, SCOPE).leases:
+                sends = [it for it in sends if it.machine is not cleanup]
+            yield Outcome(to_this_machine(sends))
+
+    def start(effect: StartClient, attempt, scene):
+        if effect.holder in scene.world.alive:
+            world = scene.world._replace(clients=scene.world.clients | {effect.run})
+            yield Outcome(NoteStarted(effect.run), world)
+            yield Outcome(NoteStartFailed(effect.run, "no"), world, fault=True, note="half made")
+
+    def hand_over(effect: HandOver, attempt, scene):
+        yield Outcome(to_this_machine(effects.handing_over(NAME, effect.run)))
+
+    def await_release(effect: AwaitRelease, attempt, scene):
+        if effect.holder in scene.world.alive:
+            if (lease := scene.state(cleanup, SCOPE).lease(effect.run)) is None:
+                yield Outcome(NoteReleased(effect.run))
+            else:
+                yield Outcome(NoteNotReleased(effect.run), fault=not lease.failures)
+
+    def close(effect: ReleaseResource, attempt, scene):
+        world = scene.world._replace(clients=scene.world.clients - {effect.resource.name})
+        yield Outcome(NoteStepDone(effect.lease, effect.resource), world)
+        yield Outcome(AttemptFailed("stuck"), fault=True)
+
+    def outlive(effect: OutliveHolder, attempt, scene):
+        raise AssertionError("a run's lease waits for the session's next user")
+
+    def reclaiming(scene):
+        holder = scene.state(session, NAME).holder
+        gone = holder is not None and holder not in scene.world.alive
+        return [Send(session, NAME, Reclaim(holder))] if gone else []
+
+    def closing(scene, caller):
+        run = scene.state(session, NAME).run
+        handing = to_this_machine(effects.handing_over(NAME, run.id))
+        return [*reclaiming(scene), Send(session, NAME, Close(caller)), *handing]
+
+    def calls(scene):
+        state = scene.state(session, NAME)
+        for caller in sorted(scene.world.alive):
+            for target in ("a", "b") if caller == MORTAL else ("b",):
+                yield [*reclaiming(scene), Send(session, NAME, Open("open", target, caller))]
+            if state.run is not None:
+                yield closing(scene, caller)
+        if state.opening is not None:
+            yield Send(session, NAME, Cancel("open"))
+
+    def a_process_dies(scene):
+        if MORTAL in scene.world.alive:
+            yield Outcome(world=scene.world._replace(alive=frozenset({SURVIVOR})), fault=True)
+
+    def the_survivor_uses_the_session(scene):
+        if reclaiming(scene):
+            yield Outcome(closing(scene, SURVIVOR))
+
+    def no_client_starts_over_the_leftovers_of_another(scene):
+        return len(scene.world.clients) <= 1
+
+    def every_client_is_in_a_lease(scene):
+        return scene.world.clients <= {it.name for it in scene.state(cleanup, SCOPE).leases}
+
+    def the_open_run_has_its_client_and_its_lease_is_held(scene):
+        if (run := scene.state(session, NAME).run) is None or run.phase != "open":
+            return True
+        lease = scene.state(cleanup, SCOPE).lease(run.id)
+        return run.id in scene.world.clients and lease is not None and not lease.releasing
+
+    def only_an_open_run_of_the_living_has_anything(scene):
+        run = scene.state(session, NAME).run
+        is_open = run is not None and run.phase == "open" and run.holder in scene.world.alive
+        leases = {it.name for it in scene.state(cleanup, SCOPE).leases}
+        wanted = {run.id} if is_open else set()
+        return not scene.pending() and scene.world.clients == leases == wanted
+
+    handlers = [
+        Handler(take_lease, on_failure=on_failure_of(TakeLease)),
+        Handler(start, on_failure=on_failure_of(StartClient)),
+        Handler(close, retry=Retry(attempts=1), on_failure=on_failure_of(ReleaseResource)),
+        hand_over,
+        await_release,
+        outlive,
+    ]
+    return Model(
+        [session, cleanup],
+        World(Host(), handlers, [a_process_dies, the_survivor_uses_the_session]),
+        commands=[calls],
+        invariants=[
+            no_client_starts_over_the_leftovers_of_another,
+            every_client_is_in_a_lease,
+            the_open_run_has_its_client_and_its_lease_is_held,
+        ],
+        settled=only_an_open_run_of_the_living_has_anything,
+    )
+
+
+def planted(change):
+    """The session machine, hearing `change(command)` in place of each command."""
+
+    def decide(state: SessionState, command: SessionCommand, ctx: Context) -> list[SessionEvent]:
+        return model.decide(state, change(command), ctx)
+
+    return Machine("session", SessionState, decide, model.evolve, model.pending)
+
+
+def ignoring_failed_cleanup(command):
+    return NoteReleased(command.run) if isinstance(command, NoteNotReleased) else command
+
+
+def test_there_is_never_a_second_client_and_none_is_leaked():
+    result = explore(build(model.session), commands=3, faults=2)
+    assert result.complete
+    events = [event for it in result.transitions for event in it.events]
+    assert {it.verdict for it in events if isinstance(it, OpenEnded)} == set(model.Verdict.__args__)
+    assert {it.reason for it in events if isinstance(it, RunEnded)} == set(model.Ending.__args__)
+    assert any(
+        it.after.opening.stage == "reopening"
+        for it in result.transitions
+        if getattr(it.after, "opening", None)
+    )
+
+
+def test_no_client_is_doubled_or_leaked_on_the_real_engine_through_crashes():
+    assert check(build(model.session), histories=15).histories == 15
+
+
+def test_a_new_client_started_over_pending_cleanup_is_caught(tmp_path):
+    faulty = build(planted(ignoring_failed_cleanup), fenced=False)
+    with pytest.raises(Counterexample, match="no_client_starts_over_the_leftovers_of_another"):
+        explore(faulty, save_to=tmp_path)
+
+
+def test_the_lease_refuses_that_client_even_if_the_session_would_start_it():
+    assert explore(build(planted(ignoring_failed_cleanup)), commands=2).complete
