@@ -128,6 +128,10 @@ class Effects:
                 else:
                     await self._bell.wait()
 
+    @property
+    def awaits_claims(self) -> bool:
+        return bool(self._unclaimed)
+
     def follow_claims(self) -> None:
         """After each poll."""
         held = self._ledger.claims.held

@@ -16,7 +16,7 @@ class Host:
     snapshot_every = 10_000
     """The fewest events between snapshots. A tenth of it is worth one at close."""
     poll_seconds = 0.05
-    """The longest that another process's commit, or its death, goes unnoticed."""
+    """Between looks at what other processes have done, unless the log has gone quiet."""
 
     _random = random.SystemRandom()
 

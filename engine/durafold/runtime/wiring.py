@@ -30,6 +30,8 @@ log = logging.getLogger("durafold")
 LOCK_TIMEOUT = 10.0
 SMALLEST_HISTORY = 64 << 10
 _BRISK_POLL_SECONDS = 0.002
+_IDLE_POLLS, _IDLE_SLOWING = 40, 5
+"""After that many polls without news, they come that many times less often."""
 
 Handlers = Iterable[Handler | Callable[..., Any]]
 
@@ -95,6 +97,7 @@ class Runtime:
     async def _poll(self) -> None:
         """Polling costs a stat and a two-byte read, and needs no thread and no inotify slot."""
         ledger, pause, warned = self.ledger, 0.0, set[str]()
+        seq = quiet = 0
 
         def poll() -> None:
             ledger.poll(list(self.effects.shards))
@@ -113,7 +116,10 @@ class Runtime:
                     warned.add(str(error))
                     log.error("effects of %s can't run: %s", shard[0], error)
             pause = 0.0 if ledger.foreign_commits != seen else pause * 1.5
-            pause = min(max(pause, _BRISK_POLL_SECONDS), ledger.host.poll_seconds)
+            quiet = 0 if ledger.view.fold.seq != seq or self.effects.awaits_claims else quiet + 1
+            seq = ledger.view.fold.seq
+            longest = ledger.host.poll_seconds * (_IDLE_SLOWING if quiet > _IDLE_POLLS else 1)
+            pause = min(max(pause, _BRISK_POLL_SECONDS), longest)
 
 
 async def _open_ledger(options: Options) -> Ledger:
