@@ -29,6 +29,10 @@ coverage:
     {{bin}}/coverage report
     {{bin}}/coverage json -q -o - | {{bin}}/python .ci/branches.py 95
 
+# Check 100,000 simulated histories
+soak *arguments:
+    {{bin}}/python -m tests.model.soak {{arguments}}
+
 # Run the benchmarks against their peers
 bench *arguments:
     {{bin}}/pip install -q -e '.[bench]'
