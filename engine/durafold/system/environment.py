@@ -1,0 +1,194 @@
+"""The environment of a child.
+
+Four layers, lowest first: what the owner inherited, less durafold's own secrets; the config; the
+process's env file; and the variables that durafold owns, which no lower layer can supply.
+
+No message quotes a line of an env file: it may hold a secret.
+"""
+
+import codecs
+import io
+import os
+import re
+import stat
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from durafold import UsageError
+
+SECRETS = frozenset({"BOAT_API_KEY", "LITESTREAM_ACCESS_KEY_ID", "LITESTREAM_SECRET_ACCESS_KEY"})
+INSTANCE_KEY = "DURAFOLD_INSTANCE_KEY"
+
+MOST_FILE_BYTES = 1 << 20
+MOST_VARIABLE_BYTES = (128 << 10) - 1  # Linux executes nothing with a longer NAME=value.
+MOST_SPACES = 256  # The parser's time grows with the square of a run of them.
+
+_NAME = re.compile(r"[\w.:-]+", re.ASCII)
+_REFERENCE = re.compile(r"\$\{(\w+)(?::-([^{}]*))?\}", re.ASCII)
+
+
+class EnvFileError(UsageError):
+    """An env file is unreadable or has a mistake."""
+
+    code = "bad_env_file"
+
+    def __init__(self, path: str, problem: str) -> None:
+        super().__init__(path, problem)
+        self.path = path
+        self.problem = problem
+        """Fit for the event log."""
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.problem}"
+
+
+class Owned(NamedTuple):
+    """What durafold knows about one process. None means that the variable is removed."""
+
+    host: str | None = None
+    region: str | None = None
+    socket: str | None = None
+    db: str | None = None
+    release: str | None = None
+    replica: int | None = None
+    port: int | None = None
+    control_socket: str | None = None
+    """The supervisor's. An instance, which has a `socket`, gets one of its own instead."""
+    purge: bool = False
+
+    def variables(self) -> dict[str, str | None]:
+        known = {
+            "DURAFOLD_HOST": self.host,
+            "DURAFOLD_REGION": self.region,
+            "DURAFOLD_SOCKET": self.socket,
+            "DURAFOLD_DB": self.db,
+            "DURAFOLD_RELEASE": self.release,
+            "DURAFOLD_REPLICA": self.replica,
+            "DURAFOLD_PORT": self.port,
+            "PORT": self.port,
+            "DURAFOLD_CONTROL_SOCKET": (
+                f"{self.socket}.control" if self.socket else self.control_socket
+            ),
+            "DURAFOLD_PURGE": "header" if self.purge else None,
+        }
+        return {name: None if value in (None, "") else str(value) for name, value in known.items()}
+
+
+class Environment(NamedTuple):
+    variables: dict[str, str]
+    shadowed: list[str]
+    """Set in both the config and the env file. Sorted."""
+    ignored: list[str]
+    """Owned by durafold, and so set in vain in the config or the env file. Sorted."""
+
+
+def layer(
+    inherited: Mapping[str, str],
+    config: Mapping[str, str],
+    file: Mapping[str, str],
+    owned: Owned,
+    secrets: Collection[str] = (),
+) -> Environment:
+    """`secrets` names those that only the config knows of, beyond `SECRETS`."""
+    # Templates ship the key as an empty line to fill in, which must not blank a real one.
+    file = {name: value for name, value in file.items() if value or name != INSTANCE_KEY}
+    ours = owned.variables()
+    passed_on = {k: v for k, v in inherited.items() if k not in SECRETS and k not in secrets}
+    merged = {**passed_on, **config, **file, **ours}
+    return Environment(
+        {name: value for name, value in merged.items() if value is not None},
+        sorted(config.keys() & file.keys()),
+        sorted(ours.keys() & {*config, *file}),
+    )
+
+
+def build(
+    inherited: Mapping[str, str],
+    config: Mapping[str, str],
+    env_file: str | None,
+    owned: Owned,
+    secrets: Collection[str] = (),
+) -> Environment:
+    """`layer`, with the env file as it is on disk now."""
+    file: dict[str, str] = {}
+    if env_file is not None:
+        below = layer(inherited, config, {}, owned, secrets).variables
+        file = read_file(env_file, below, fixed=owned.variables())
+    return layer(inherited, config, file, owned, secrets)
+
+
+def read_file(
+    path: str, below: Mapping[str, str] | None = None, fixed: Collection[str] = ()
+) -> dict[str, str]:
+    """A missing file is an empty one.
+
+    `${NAME}` means an earlier line's value, or else that in `below`. No line changes what a name
+    in `fixed` means.
+    """
+    text = _read_text(path)
+    if not text:
+        return {}
+    from dotenv.parser import parse_stream  # It imports logging and tempfile: not for everyone.
+
+    found: dict[str, str] = {}
+    known = dict(below or {})
+    room = MOST_FILE_BYTES
+    for name, value, (source, start), failed in parse_stream(io.StringIO(text)):
+        line = start + source[: len(source) - len(source.lstrip())].count("\n")
+        if failed or (name is not None and not _NAME.fullmatch(name)):
+            raise EnvFileError(
+                path, f"line {line} is not NAME=value: look for a missing '=' or closing quote"
+            )
+        if name is None or value is None:  # A comment, or a bare name that keeps its value.
+            continue
+        if not source.partition("=")[2].lstrip().startswith("'"):
+            value = _expand(value, known)
+        size = len(f"{name}={value}".encode(errors="replace"))
+        if size > MOST_VARIABLE_BYTES:
+            raise EnvFileError(path, f"line {line}: a variable must be shorter than 128 KiB")
+        if (room := room - size) < 0:
+            raise EnvFileError(path, f"line {line}: the variables add up to more than 1 MiB")
+        found[name] = value
+        if name not in fixed and (value or name != INSTANCE_KEY):
+            known[name] = value
+    return found
+
+
+def _expand(value: str, known: Mapping[str, str]) -> str:
+    """Stops expanding once the result is sure to be too long."""
+    added = 0
+
+    def meaning(reference: re.Match[str]) -> str:
+        nonlocal added
+        if added > MOST_VARIABLE_BYTES:
+            return ""
+        text = known.get(reference[1]) or reference[2] or ""
+        added += len(text)
+        return text
+
+    return _REFERENCE.sub(meaning, value)
+
+
+def _read_text(path: str) -> str:
+    try:
+        # Without O_NONBLOCK, a FIFO would hold up the owner until somebody wrote to it.
+        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode) and path != os.devnull:
+                raise EnvFileError(path, "an env file must be a regular file")
+            data = file.read(MOST_FILE_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    except OSError as error:
+        raise EnvFileError(path, f"the env file can't be read: {error.strerror}") from None
+    if len(data) > MOST_FILE_BYTES:
+        raise EnvFileError(path, "an env file may have at most 1 MiB")
+    wide = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    text = re.sub(r"\r+\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig", "replace"))
+    for pattern, problem in (
+        ("[\0\ufffd]", "is not UTF-8 text: save the file as UTF-8"),
+        (rf"(?<![^\S\n])[^\S\n]{{{MOST_SPACES + 1}}}", f"has over {MOST_SPACES} spaces in a row"),
+    ):
+        if place := re.search(pattern, text):
+            line = text.count("\n", 0, place.start()) + 1
+            raise EnvFileError(path, f"line {line} {problem}")
+    return text
