@@ -1,0 +1,1 @@
+"""The output of one supervised process, on its way to a sink."""
