@@ -1,6 +1,7 @@
 """Faults of the engine that the checker found, each tried at every I/O call."""
 
 import contextlib
+import errno
 import itertools
 
 import pytest
@@ -58,7 +59,7 @@ def test_a_roll_that_is_repeated_after_a_failed_fsync_of_its_seal_outlives_a_pow
         def store_the_seal_but_fail(name, path, drive=drive):
             if name == "sync" and path.endswith("00000001.log"):
                 drive.find(path).flush(everything)
-                raise os_error(5)
+                raise os_error(errno.EIO)
 
         first.before = store_the_seal_but_fail
         with pytest.raises(OutcomeUnknown):
@@ -90,3 +91,27 @@ def test_a_writer_whose_lock_call_fails_does_not_keep_its_place_in_line():
             break
         assert FileStore(Folder(SimulatedDisk(drive), ROOT), lambda: next(ids)).try_lock()
     assert call > 2
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_what_a_reader_gets_after_a_failed_fsync_of_recovery_outlives_a_power_cut(seed):
+    def in_sync(trouble):
+        def before(name, path):
+            if name == "sync":
+                raise trouble
+
+        return before
+
+    drive = Drive()
+    store = locked_store(killed := SimulatedDisk(drive))
+    killed.before = in_sync(Crash())
+    with pytest.raises(Crash):
+        append(store, 1)
+    unlucky = SimulatedDisk(drive, seed=seed)
+    unlucky.before = in_sync(os_error(errno.EIO))
+    with pytest.raises(OutcomeUnknown):
+        locked_store(unlucky)
+    unlucky.kill()
+    _, seen = read_all(source_on(drive))
+    drive.power_cut(nothing_unsynced)
+    assert len(seen) == 1 and read_all(source_on(drive))[1] == seen

@@ -178,7 +178,13 @@ class FileStore(FileSource):
             place, frame = tail.last
             fd = self._open(place.segment)
             write_all(disk, fd, frame, place.offset)
-            self._sync(fd)
+            try:
+                self._sync(fd)
+            except OutcomeUnknown:
+                # It may have been acknowledged, so it stays: dirty, for a reader's fsync to store.
+                with contextlib.suppress(OSError):
+                    write_all(disk, fd, frame, place.offset)
+                raise
         self._publish(header.log, tail.end)
         if tail.torn:
             name = f"torn-{tail.end.segment:08}-{tail.end.offset}-{zlib.crc32(tail.torn):08x}"
