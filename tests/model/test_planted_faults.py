@@ -18,9 +18,10 @@ from tests.model import engine_workload as w
 
 @pytest.fixture
 def caught(tmp_path):
-    def run(model, problem, how=simulate, **options):
+    def run(model, problem, how=simulate):
+        options = {}
         if how is not explore:
-            options.setdefault("histories", 2000)
+            options = {"histories": 2000, "steps": 10 if how is check else 30}
         with pytest.raises(Counterexample) as raised:
             how(model, save_to=tmp_path, **options)
         assert problem in raised.value.problem, raised.value

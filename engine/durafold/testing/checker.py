@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import trio
+
 from durafold.core.errors import UsageError
 from durafold.log.reading import Location
 from durafold.runtime.arguments import check_count
@@ -81,6 +83,8 @@ def simulate(
 def _check_arguments(model: Model, histories: int, steps: int, seed: int, patience: int) -> None:
     if not isinstance(model, Model):
         raise UsageError(f"expected a Model, such as Model([machine]), not {model!r}")
+    if trio.lowlevel.in_trio_run():
+        raise UsageError("the checker runs trio itself: call it from a plain function")
     check_count("histories", histories, 1)
     check_count("steps", steps, 1)
     check_count("seed", seed)

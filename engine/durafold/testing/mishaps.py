@@ -14,12 +14,14 @@ from durafold.testing.simulation import Simulation, pick
 
 
 def start_engine(sim: Simulation, kind: int, trouble: int, calls: int) -> None:
-    """A restart, or a second engine. One in four has no handlers, and one in four is killed."""
+    """A restart, or a second engine. One in four has no handlers. Some meet trouble at once."""
     serves = kind != 3 or not any(actor.serves for actor in sim.engines())
     actor = sim.start(serves)
     sim.tell(f"{actor.name} starts" + ("" if serves else ", without handlers"))
-    if trouble == 3:
+    if trouble == 4:
         actor.trap = Trap(calls, False, actor.crash_in)
+    elif trouble == 5:  # Most likely in recovery, if there is anything to recover.
+        actor.trap = Trap(calls % 3, True, partial(_fail, sim, actor, calls // 3))
 
 
 def close_engine(sim: Simulation, engine: int) -> None:
@@ -58,9 +60,15 @@ def crash_at_io(sim: Simulation, engine: int, calls: int, power: int) -> None:
     _set_trap(actor, calls, spring)
 
 
-def fail_at_io(sim: Simulation, engine: int, calls: int, full: int) -> None:
+def _fail(sim: Simulation, actor: Actor, how: int, call: str) -> None:
+    if how & 2:
+        sim.afterwards.append(partial(read, sim))
+    actor.fail_in(errno.ENOSPC if how & 1 else errno.EIO, call)
+
+
+def fail_at_io(sim: Simulation, engine: int, calls: int, how: int) -> None:
     actor = pick(sim.engines(), engine)
-    _set_trap(actor, calls, partial(actor.fail_in, errno.ENOSPC if full else errno.EIO))
+    _set_trap(actor, calls, partial(_fail, sim, actor, how))
 
 
 def read_at_io(sim: Simulation, engine: int, calls: int) -> None:

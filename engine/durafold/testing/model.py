@@ -149,7 +149,7 @@ class Model:
             try:
                 holds = _holds(invariant(scene))
             except Exception as error:
-                detail = str(error) or type(error).__name__
+                detail = _gist(error) or type(error).__name__
                 raise Broken(f"invariant {title} is broken ({detail})") from error
             if not holds:
                 raise Broken(f"invariant {title} is broken")
@@ -160,7 +160,7 @@ class Model:
         try:
             return None if _holds(self.settled(scene)) else f"{title} is false"
         except AssertionError as error:
-            return f"{title} says: {error}" if str(error) else f"{title} fails"
+            return f"{title} says: {_gist(error)}" if _gist(error) else f"{title} fails"
         except Exception as error:
             raise raised(self.settled, error) from error
 
@@ -170,7 +170,12 @@ def is_function(wish: object) -> bool:
 
 
 def raised(function: object, error: Exception) -> Broken:
-    return Broken(f"{annotations.title(function)} raised {type(error).__name__}: {error}")
+    return Broken(f"{annotations.title(function)} raised {type(error).__name__}: {_gist(error)}")
+
+
+def _gist(error: Exception) -> str:
+    """Under pytest, a failed assertion goes on for many lines."""
+    return str(error).partition("\n")[0]
 
 
 def _holds(verdict: object) -> bool:

@@ -147,7 +147,7 @@ def _numbers(node: info.IntType | info.FloatType) -> list[Any]:
     bounds = [it for it in (node.ge, node.gt, node.le, node.lt) if it is not None]
     near = [(bound // step + offset) * step for bound in bounds for offset in (0, 1, -1, 2, -2)]
     make = int if isinstance(node, info.IntType) else float
-    middle = [sum(bounds) / 2] if len(bounds) == 2 else []
+    middle = [sum(bounds) / 2, (3 * bounds[0] + bounds[1]) / 4] if len(bounds) == 2 else []
     candidates = dict.fromkeys(map(make, [step, 2 * step, *near, *middle]))
     return [number for number in candidates if fits(node, number)][:2]
 

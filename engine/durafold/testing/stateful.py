@@ -2,6 +2,7 @@
 
 import functools
 import queue
+import random
 import sys
 import threading
 from collections import Counter
@@ -24,8 +25,20 @@ from durafold.testing.wishes import Wishes
 
 _Work = Callable[[Simulation], Awaitable[Any]]
 
-_WEIGHT_OF_A_COPY = 5
-"""Hypothesis picks rules evenly, so a heavy rule is given to it several times."""
+_WEIGHTED = [name for name, rule in RULES.items() for _ in range(rule.weight)]
+_WHEEL = [*RULES, *random.Random(0).sample(_WEIGHTED, len(_WEIGHTED))]
+"""A step plays the first possible rule from a drawn place on. Shrinking prefers the first ones."""
+
+
+@functools.cache
+def _below(count: int) -> st.SearchStrategy[int]:
+    return st.integers(0, count - 1)
+
+
+def _arguments(name: str, choices: int) -> list[Any]:
+    """From one number, since Hypothesis deletes a step whole only if it took few draws."""
+    chance = random.Random(choices)
+    return [chance.randrange(count) if choices else 0 for count in RULES[name].choices]
 
 
 class _Stage:
@@ -91,8 +104,13 @@ def run_hypothesis(
             self.script: list[Line] = []
             self.stage = _Stage(model)
 
-        def play(self, name: str, data: st.DataObject) -> None:
-            arguments: list[Any] = [data.draw(_below(count)) for count in RULES[name].choices]
+        # One Hypothesis rule for all of ours. Given each by itself, Hypothesis turns off half of
+        # them in a history and weighs the rest evenly, and under 1% of steps run an effect.
+        @stateful.rule(rule=_below(len(_WHEEL)), choices=_below(1 << 14), data=st.data())
+        def step(self, rule: int, choices: int, data: st.DataObject) -> None:
+            wanted = _WHEEL[rule:] + _WHEEL[:rule]
+            name = next(it for it in wanted if RULES[it].possible(self.stage.simulation))
+            arguments = _arguments(name, choices)
             if name == "send" and (made := make_up(data)):
                 arguments[0] = made[arguments[0] % len(made)]
             played[name] += 1
@@ -119,16 +137,12 @@ def run_hypothesis(
         """Nothing, to send one of those that the explorer would."""
         if strategy is not None:
             return model._expand(data.draw(strategy))
-        if wishes.classes and data.draw(_below(3)) == 2:
+        if wishes.classes and data.draw(_below(2)) == 1:
             cls = wishes.classes[data.draw(_below(len(wishes.classes)))]
             return model._expand(data.draw(values_of(cls)))
         return []
 
     handled_outside = sys.exc_info()[1]
-    for number, (name, rule) in enumerate(RULES.items()):
-        for copy in range(min(3, 1 + rule.weight // _WEIGHT_OF_A_COPY)):
-            title = f"rule_{number:02}_{copy}_{name}"  # Shrinking prefers what sorts first.
-            setattr(History, title, _as_rule(title, name))
     settings = hypothesis.settings(
         max_examples=histories,
         stateful_step_count=steps,
@@ -145,23 +159,7 @@ def run_hypothesis(
         stateful.run_state_machine_as_test(hypothesis.seed(seed)(History), settings=settings)
     except Counterexample as found:
         found.__notes__ = []  # Hypothesis lists its own draws there, and the story says it better.
-        # Hypothesis keeps a needless step if leaving it out changes which rules are on offer.
+        # Hypothesis keeps a needless step if leaving it out changes which rule a later one plays.
         shortest = shorten(model, wishes, failed, patience, found)
         raise shortest from shortest.__cause__
     return finished
-
-
-@functools.cache
-def _below(count: int) -> st.SearchStrategy[int]:
-    return st.integers(0, count - 1)
-
-
-def _as_rule(title: str, name: str) -> Any:
-    def step(history: Any, data: st.DataObject) -> None:
-        history.play(name, data)
-
-    def possible(history: Any) -> bool:
-        return bool(RULES[name].possible(history.stage.simulation))
-
-    step.__name__ = title
-    return stateful.precondition(possible)(stateful.rule(data=st.data())(step))

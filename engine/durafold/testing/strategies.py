@@ -15,7 +15,7 @@ _LONGEST = 4
 
 @functools.lru_cache(maxsize=1024)
 def values_of(cls: type) -> st.SearchStrategy[Any]:
-    return _of_type(info.type_info(cls), ())
+    return _any_of_type(info.type_info(cls), ())
 
 
 def _of_type(node: Any, within: tuple[type, ...]) -> st.SearchStrategy[Any]:

@@ -63,7 +63,7 @@ class Witness:
                 note(instance, first)
             else:
                 machine = self._model._named[first.machine]
-                step = transition(machine, self.states.get(name) or machine.state(), decision)
+                step = transition(machine, self.states.get(name, machine.state()), decision)
                 self.states[name] = step.after
                 self._events.setdefault(name, []).extend(step.events)
                 judge(machine, first.key, step.after)
@@ -94,7 +94,7 @@ class Witness:
         machine = self._model._named[name[0]]
         before, after, opened = self.keys.get(name, {}), {}, list(entry.opened)
         try:
-            effects = pending_of(machine, name[1], self.states.get(name) or machine.state())
+            effects = pending_of(machine, name[1], self.states.get(name, machine.state()))
         except Error as error:
             raise Broken(str(error)) from error
         for effect in effects:
@@ -129,7 +129,7 @@ class Witness:
             for key in sorted({key for it, key in states if it == machine.name} | set(instances)):
                 name = (machine.name, key)
                 found = instances.get(key) or Instance(machine.state())
-                if found.state != (expected := states.get(name) or machine.state()):
+                if found.state != (expected := states.get(name, machine.state())):
                     raise Broken(f"in {whose}, {impure(machine, key, found.state, expected)}")
                 if set(found.owed or ()) != set(keys.get(name, {}).values()):
                     raise Broken(
