@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from durafold import cleanup
+from durafold import Refused, cleanup
 from durafold.system import holders, leased_processes
 from tests.machines.cleanup.support import logged, opened, stored, tracked
 from tests.support.programs import hear, program, started
@@ -114,6 +114,18 @@ def test_a_running_engine_releases_what_a_killed_process_held(engine, tmp_path):
         engine.wait(cleanup.machine, "scope", lambda scope: not scope.leases, timeout=30)
         assert running() == [] and not (tmp_path / "scratch").exists()
     assert logged(tmp_path, "ReleaseBegun") == [{"lease": "job", "reason": "holder_gone"}]
+
+
+def test_a_successor_takes_the_same_lease_and_path_at_once(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("durafold.runtime.effects._ASK_AGAIN_SECONDS", 300)
+    with program(HOLDER, tmp_path, False) as holder, tracked(hear(holder)) as running:
+        (tmp_path / "scratch" / "old").touch()
+        with pytest.raises(Refused, match="another holder"):
+            cleanup.make_directory(engine, "scope", "job", tmp_path / "other")
+        holder.kill()
+        holder.wait()
+        cleanup.make_directory(engine, "scope", "job", tmp_path / "scratch")
+        assert running() == [] and list((tmp_path / "scratch").iterdir()) == []
 
 
 def test_a_lease_that_is_to_outlive_its_process_stays_until_it_is_released(tmp_path):

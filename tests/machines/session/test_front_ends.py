@@ -6,6 +6,7 @@ import trio
 
 import durafold
 from durafold import EngineClosed, aio, session
+from durafold.machines.session.clients import Client
 from durafold.session import Session, StartFailed, Status
 from tests.machines.session.support import HANDLERS, failing, opened
 from tests.support.programs import eventually
@@ -89,12 +90,21 @@ def test_a_start_that_its_engine_left_behind_is_closed_and_not_repeated(tmp_path
     assert provider.calls == ["start a", "close a", "start b"]
 
 
-def test_two_engines_of_one_process_start_and_close_each_client_once(tmp_path, provider):
-    def once_both_have_come(run):
-        names = lambda: [it.name for it in threading.enumerate()]  # noqa: E731
-        eventually(lambda: sum(name.startswith("durafold handler") for name in names()) >= 2)
+def test_two_engines_of_one_process_start_and_close_each_client_once(
+    tmp_path, provider, monkeypatch
+):
+    def once_both_have_come(method):
+        barrier, call = threading.Barrier(2, timeout=30), getattr(Client, method)
 
-    provider.during["start a"] = provider.during["close a"] = once_both_have_come
+        def together(*arguments, **options):
+            barrier.wait()
+            call(*arguments, **options)
+            barrier.wait()
+
+        monkeypatch.setattr(Client, method, together)
+
+    once_both_have_come("start")
+    once_both_have_come("close")
     with opened(tmp_path) as one, opened(tmp_path) as two:
         Session(one, "main", provider).open("a")
         assert Session(two, "main").execute("x") == "client of a: x"

@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from durafold import Refused, UsageError, cleanup, session
+from durafold import Handler, Refused, UsageError, cleanup, session
 from durafold.blocking import open_engine
+from durafold.machines.session import effects
+from durafold.machines.session.model import AwaitRelease
 from durafold.session import (
     CancelToken,
     CloseFailed,
@@ -76,6 +78,19 @@ def test_if_the_old_target_will_not_close_a_switch_fails_and_nothing_starts(main
     assert provider.calls == ["start a", "close a"]
     status = main.status()
     assert (status.open, status.cleanup_pending, status.run_id) == (False, True, old.run_id)
+
+
+def test_a_switch_does_not_retry_a_close_that_failed_before_it_looked(tmp_path, provider):
+    async def look_late(effect: AwaitRelease, attempt, engine):
+        await engine.wait(cleanup.machine, "session/main", lambda it: it.leases[0].failures)
+        return await effects.await_release(effect, attempt, engine)
+
+    provider.wont_close.add("a")
+    with opened(tmp_path, Handler(look_late, trio=True, pool=lambda _: Handler.ALONE)) as engine:
+        main = Session(engine, "main", provider)
+        main.open("a")
+        failing(CloseFailed, main.open, "b")
+    assert provider.calls == ["start a", "close a"]
 
 
 def test_if_the_new_target_will_not_start_the_old_is_reopened_under_a_new_run_id(main, provider):
