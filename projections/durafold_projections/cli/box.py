@@ -14,6 +14,7 @@ import msgspec
 from durafold import Refused, UsageError
 from durafold.log.reading import open_source, read_log
 from durafold.machines.box import model, view
+from durafold.machines.box.names import PREFIX, check_owner, check_prefix
 from durafold.machines.cleanup.model import cleanup
 from durafold_projections.cli.apps import json_option
 from durafold_projections.cli.options import F, location_options, resolve_data_dir
@@ -23,7 +24,7 @@ from durafold_projections.render.text import plain
 
 if TYPE_CHECKING:
     from durafold.blocking import Engine
-    from durafold.box import Boxes
+    from durafold.box import Boat, Boxes
 
 Where = str | None
 
@@ -38,28 +39,35 @@ def _timeout_option(default: float, what: str) -> Callable[[F], F]:
     )
 
 
+def _boat(size: Any = None) -> "Boat":
+    from durafold.system.boat.client import Boat
+
+    return Boat.from_env(size=size)
+
+
 @contextmanager
 def _open(
     owner: str,
     where: dict[str, Where],
+    boat: "Boat | None" = None,
     *,
     create: bool = False,
     act: bool = True,
-    size: Any = None,
-    **options: str,
+    prefix: str = PREFIX,
 ) -> Iterator["Boxes[Engine]"]:
     """Without `act` nothing that is pending is run, so an operator's verb can't race with it."""
     from durafold.blocking import open_engine
-    from durafold.box import MACHINES, Boat, Boxes, handlers
-    from durafold.machines.box.names import check_owner
+    from durafold.machines.box.boxes import Boxes
+    from durafold.machines.box.wiring import MACHINES, handlers
 
     check_owner(owner)
-    location, boat = resolve_data_dir(**where), Boat.from_env(size=size)
+    check_prefix(prefix)
+    location, boat = resolve_data_dir(**where), boat or _boat()
     if not create:
         open_source(location)  # An engine would create a log that is missing.
     logging.getLogger("durafold").setLevel(logging.ERROR)  # Failed attempts are in the log.
     with open_engine(location, MACHINES, handlers=handlers(boat) if act else ()) as engine:
-        yield Boxes(engine, boat, **options)
+        yield Boxes(engine, boat, prefix=prefix)
 
 
 def _report(as_json: bool, data: object, *lines: str) -> None:
@@ -80,7 +88,7 @@ def box() -> None:
     "--ttl", default="28800", metavar="SECONDS|never", help="Auto-stop of a new box [28800]."
 )
 @click.option("--size", metavar="small|default|large|xlarge", help="Of a new box.")
-@click.option("--prefix", default="durafold", help="Begins a new box's name [durafold].")
+@click.option("--prefix", default=PREFIX, help=f"Begins a new box's name [{PREFIX}].")
 @click.option("--no-desktop", is_flag=True, help="Don't ask for the desktop link.")
 @_timeout_option(90.0, "How long to wait")
 def ensure(
@@ -97,7 +105,9 @@ def ensure(
     if not (ttl == "never" or (ttl.isdecimal() and len(ttl) < 20)):
         raise UsageError(f"--ttl takes whole seconds or 'never', not {ttl!r}")
     seconds = None if ttl == "never" else int(ttl)
-    with _open(owner, where, create=True, size=size, prefix=prefix) as boxes:
+    boat = _boat(size)
+    boat.body(seconds)  # Refuses a bad TTL before a log is created.
+    with _open(owner, where, boat, create=True, prefix=prefix) as boxes:
         ready = boxes.ensure(owner, ttl_seconds=seconds, desktop=not no_desktop, timeout=timeout)
     headline = f"{owner}: {ready.box_id} is ready" + (" (created)" if ready.created else "")
     _report(as_json, ready, headline, *([f"desktop: {ready.desktop_url}"] * (not no_desktop)))

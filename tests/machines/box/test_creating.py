@@ -270,3 +270,15 @@ def test_no_box_is_created_while_the_list_cannot_be_read(boxes, sim):
     sim.fail("list", "internal_error", None)
     fails("provider_unavailable", boxes.ensure, "ada")
     assert not sim.calls("create") and not boxes.engine.pending_effects()
+
+
+def test_an_uncertain_create_outwaits_a_long_retry_after_with_no_caller(site, sim, monkeypatch):
+    sim.fail("create", "bad_gateway", retry_after=3600)
+    with site.open() as boxes:
+        for _ in range(2):
+            assert "wait of" in fails("provider_unavailable", boxes.ensure, "ada")
+    assert len(site.keys()) == 1
+    move_clock(monkeypatch, 3600)
+    with site.open() as boxes:
+        state = boxes.engine.wait(box, "ada", lambda it: it.phase == "resolved", timeout=30)
+    assert [state.box_id] == list(sim.boxes())

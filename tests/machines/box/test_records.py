@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from durafold import Refused, box, cleanup
+from durafold.blocking import open_engine
 from durafold.machines.box import commits, deletion, model
 from durafold.machines.box.vocabulary import Adopt
 from tests.machines.box.site import ATTEMPTS, KEY, OTHER_KEY, Site, fails, move_clock
@@ -237,3 +238,22 @@ def test_a_box_resource_with_no_account_is_never_taken_for_deleted(boxes, sim):
     cleanup.hold(boxes.engine, "nightly", "run-1", resource, outlive=True)
     assert "account" in fails("cleanup_incomplete", cleanup.release, boxes.engine, "nightly")
     assert not sim.calls()
+
+
+def test_a_lease_under_another_account_does_not_retire_an_owners_record(site, boxes):
+    box_id = boxes.ensure("ada").box_id
+    with site.open(OTHER_KEY) as stranger:
+        cleanup.hold(stranger.engine, "nightly", "run-1", stranger.resource(box_id), outlive=True)
+        cleanup.release(stranger.engine, "nightly")
+    assert [it.box_id for it in boxes.records()] == [box_id]
+
+
+def test_one_lease_can_hold_a_box_and_a_directory(site, sim, tmp_path):
+    boat = box.Boat(KEY, sim.base_url)
+    handlers = [*box.handlers(boat), *cleanup.HANDLERS]
+    with open_engine(site.data, box.MACHINES, handlers=handlers) as engine:
+        resource = box.Boxes(engine, boat).resource(sim.add_box("by hand", api_key=KEY))
+        cleanup.hold(engine, "nightly", "run-1", resource)
+        cleanup.make_directory(engine, "nightly", "run-1", tmp_path / "scratch")
+        cleanup.release(engine, "nightly")
+    assert not sim.boxes() and not (tmp_path / "scratch").exists()

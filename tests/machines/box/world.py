@@ -250,3 +250,16 @@ def model(
         settled=all_is_done,
         waits=waits,
     )
+
+
+def everything():
+    return model(
+        40,
+        EVERY_VERB,
+        TROUBLES,
+        owners=("ada", "bob"),
+        accounts=("ours", "theirs"),
+        trial=True,
+        changes=(calls_end, accidents),
+        waits=[DAY],
+    )

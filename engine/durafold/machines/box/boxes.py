@@ -14,7 +14,7 @@ from durafold.machines.box import commits, view
 from durafold.machines.box import vocabulary as v
 from durafold.machines.box.calls import BoxError, Call, ask, passed_on
 from durafold.machines.box.model import OTHER_ACCOUNT, box
-from durafold.machines.box.names import box_name, check_owner, check_prefix
+from durafold.machines.box.names import PREFIX, box_name, check_owner, check_prefix
 from durafold.machines.box.view import BoxRecord
 from durafold.machines.box.wiring import MACHINES
 from durafold.machines.cleanup.model import Resource
@@ -58,7 +58,7 @@ class Boxes(Generic[E]):
     and `resource` never wait. `prefix` begins the name of each box that is created.
     """
 
-    def __init__(self, engine: E, provider: Provider, *, prefix: str = "durafold") -> None:
+    def __init__(self, engine: E, provider: Provider, *, prefix: str = PREFIX) -> None:
         self.engine = engine
         self._engine = trio_side(engine)
         self._provider = check_provider(provider)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import trio
 
-from durafold import Engine, Error, WaitTimeout
+from durafold import Engine, Error, PendingEffect, WaitTimeout
 from durafold.machines.box import vocabulary as v
 from durafold.machines.box.effects import RETRY
 from durafold.machines.box.model import WAY_OUT, box, pending, with_wait
@@ -87,11 +87,12 @@ class Call:
     async def open(self, command: v.Ensure | v.Stop) -> None:
         await self.engine.send(box, self.owner, command)
         # A wait that the provider asked for is a timer, which this does not cut short.
-        if any(it.failures for it in self.engine.pending_effects(box, self.owner)):
+        if any(it.failures for it in self._effects()):
             await self.engine.retry(box, self.owner)
 
     async def outcome(self, goal: v.Goal, account: str) -> str:
         """The id of the box, once the request is met."""
+        parked: list[str] = []
 
         def ours(state: v.Box) -> v.Request | None:
             it = state.request
@@ -103,8 +104,8 @@ class Call:
             if request.not_before is not None:
                 return request.not_before - time.time() > self.left
             # The effects are today's, while the state may be one that has passed.
-            parked = any(it.parked for it in self.engine.pending_effects(box, self.owner))
-            return parked and state == self.engine.state(box, self.owner)
+            parked[:] = [it.error for it in self._effects() if it.parked]
+            return bool(parked) and state == self.engine.state(box, self.owner)
 
         try:
             state = await self.engine.wait(box, self.owner, settled, timeout=self.left)
@@ -115,22 +116,24 @@ class Call:
             raise BoxError("superseded", f"another call has taken over the box of {self.owner!r}")
         if request.status == "met":
             return state.box_id
-        error = self._failure(state, request)
+        error = self._failure(state, request, parked)
         if state.create and error.code != "key_expired":
             way = "Call again" if error.code != "provider_refused" else WAY_OUT
             error = error.add(f"The create may have gone through, so its key is kept. {way}")
         raise error
 
-    def _failure(self, state: v.Box, request: v.Request) -> BoxError:
+    def _effects(self) -> list[PendingEffect]:
+        return self.engine.pending_effects(box, self.owner)
+
+    def _failure(self, state: v.Box, request: v.Request, parked: list[str]) -> BoxError:
         if (problem := request.problem) is not None:
             wait = (request.not_before or 0.0) - time.time()
             message = with_wait(problem.message, wait) if wait > 0 else problem.message
             return BoxError(problem.code, message)
-        effects = self.engine.pending_effects(box, self.owner)
-        if parked := [it.error for it in effects if it.parked]:
+        if parked:
             return BoxError("provider_unavailable", parked[0])
         doing = [_DOING.get(type(effect), "waiting") for effect in pending(state)]
-        errors = [it.error for it in effects if it.error]
-        late = f"gave up after {self.timeout:g} s, while {doing[0]} for {self.owner!r}"
+        errors = [it.error for it in self._effects() if it.error]
+        late = f"the call for {self.owner!r} gave up after {self.timeout:g} s, while {doing[0]}"
         why = errors[0] if errors else _UNSERVED
         return BoxError("box_timeout", f"{late}: {why}")

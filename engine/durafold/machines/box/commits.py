@@ -52,9 +52,9 @@ def deleting(states: States, owner: str, command: v.Delete | v.RollBack) -> list
     return sends
 
 
-def deleted(states: States, box_id: str) -> list[Send]:
+def deleted(states: States, box_id: str, account: str) -> list[Send]:
     owner = states.state(registry, box_id).owner
-    return [Send(box, owner, v.NoteDeleted(box_id))] if owner else []
+    return [Send(box, owner, v.NoteDeleted(box_id, account))] if owner else []
 
 
 def abandoning(owner: str) -> list[Send]:

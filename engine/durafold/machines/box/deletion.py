@@ -24,7 +24,7 @@ class Deleter:
             await self._confirm(resource.name, await self._begin(resource.name, engine))
         except ProviderError as error:
             raise AttemptFailed(error.message, retry_after=error.retry_after) from None
-        return commits.deleted(engine, resource.name)
+        return commits.deleted(engine, resource.name, resource.identity)
 
     async def _begin(self, box_id: str, engine: Engine) -> str:
         """The operation to poll, if any. What a second DELETE does is not published, so this looks

@@ -42,7 +42,7 @@ def decide(state: Box, command: BoxCommand, ctx: Context) -> list[BoxEvent]:
     match command:
         case v.RequireWithout(box_id) if box_id == state.box_id:
             raise Refused("box_taken", f"{box_id} is the box of {ctx.key!r}")
-        case v.NoteDeleted(box_id) if box_id == state.box_id:
+        case v.NoteDeleted(box_id, account) if (box_id, account) == (state.box_id, state.account):
             return [*_supersede(state, "a deletion"), v.BoxDeleted(box_id)]
         case v.Proceed() if request and request.status == "paused":
             return [v.PauseEnded()]
@@ -208,7 +208,8 @@ def _setback(state: Box, request: Request, note: v.NoteSetback, ctx: Context) ->
     events: list[BoxEvent] = []
     # Limits and billing may be checked before the key is looked up, so a refusal speaks only for
     # the one attempt that it answers.
-    if state.create and not (note.uncertain or state.uncertain):
+    unsettled = state.create is not None and (note.uncertain or state.uncertain)
+    if state.create and not unsettled:
         events.append(v.CreateDiscarded(note.problem))
         if (
             note.instead
@@ -219,7 +220,8 @@ def _setback(state: Box, request: Request, note: v.NoteSetback, ctx: Context) ->
     if note.retry_after <= 0:
         return [*events, v.RequestFailed(note.problem, None)]
     until = ctx.now + note.retry_after
-    if note.retry_after > LONGEST_PAUSE or request.pauses >= MOST_PAUSES:
+    # A box that may exist is worth any wait: its id can be learned only while its key lasts.
+    if request.pauses >= MOST_PAUSES or (note.retry_after > LONGEST_PAUSE and not unsettled):
         return [*events, v.RequestFailed(note.problem, until)]
     return [*events, v.RequestPaused(note.problem, until)]
 

@@ -7,6 +7,7 @@ import unicodedata
 from durafold import LimitExceeded, UsageError
 from durafold.runtime.arguments import check_name
 
+PREFIX = "durafold"
 OWNER_CHARACTERS = 1000
 
 

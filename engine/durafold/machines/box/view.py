@@ -33,8 +33,9 @@ def record_of(owner: str, state: Box, problem: str | None = None) -> BoxRecord:
 def records(states: Mapping[str, Box], effects: Iterable[PendingEffect]) -> list[BoxRecord]:
     """Of the owners that have a box, or may have one, by name."""
     errors = {(it.machine, it.key): it.error for it in effects if it.error}
-    return [
-        record_of(owner, it, errors.get((box.name, owner), errors.get((cleanup.name, scope))))
-        for owner, it in sorted(states.items())
-        if it.phase != "absent" and (scope := scope_of(owner))
-    ]
+
+    def error(owner: str) -> str | None:
+        return errors.get((box.name, owner)) or errors.get((cleanup.name, scope_of(owner)))
+
+    owners = sorted(owner for owner, state in states.items() if state.phase != "absent")
+    return [record_of(owner, states[owner], error(owner)) for owner in owners]

@@ -168,6 +168,7 @@ class NoteSetback(Command):
 
 class NoteDeleted(Command):
     box_id: str
+    account: str
 
 
 class Proceed(Command):

@@ -13,7 +13,7 @@ from durafold.system.boat.provider import (
     Sighting,
     check_box_id,
 )
-from durafold.system.boat.wire import Answer, Wire
+from durafold.system.boat.wire import Answer, Wire, as_text
 
 BASE_URL = "https://boat.dev/api/v1"
 LONGEST_TTL = 30 * 86400
@@ -210,7 +210,7 @@ class Boat:
         stop = sandbox.get("stop")
         values = [sandbox.get(field) for field in ("id", "name", "state", "error")]
         values.append(stop.get("error") if isinstance(stop, dict) else None)
-        box_id, name, state, error, unsaved = (v if isinstance(v, str) else "" for v in values)
+        box_id, name, state, error, unsaved = map(as_text, values)
         if not BOX_ID.fullmatch(box_id):
             return None
         # A state that is new to us is waited out: it is no proof of anything.

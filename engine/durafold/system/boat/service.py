@@ -205,7 +205,7 @@ class Service:
             raise Rejection(409, "snapshot_data_expired", "The disk was deleted after 14 days.")
         ttl = self._ttl(call.fields(), it.ttl)
         self._admit(call)
-        it.state, it.since, it.ttl = "provisioning", self._clock(), ttl
+        it.state, it.since, it.ttl, it.fate = "provisioning", self._clock(), ttl, "ready"
         return 202, _ok("sandbox.resuming", id=it.id, status=it.state, sandbox=_show(it))
 
     def delete(self, call: Call) -> Reply:

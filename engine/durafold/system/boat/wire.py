@@ -4,6 +4,7 @@ import email.utils
 import functools
 import hashlib
 import ipaddress
+import json
 import math
 import os
 import re
@@ -13,7 +14,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import httpx
-import msgspec
 import trio
 
 from durafold.core.errors import UsageError
@@ -34,8 +34,8 @@ class Answer:
         self.status = status
         self._headers = headers
         try:
-            self._json = msgspec.json.decode(content)
-        except (msgspec.DecodeError, RecursionError, UnicodeError):
+            self._json = json.loads(content.decode(errors="replace"))
+        except (ValueError, RecursionError):
             self._json = None
 
     def find(self, *path: str) -> Any:
@@ -46,8 +46,7 @@ class Answer:
         return value
 
     def text(self, *path: str) -> str:
-        value = self.find(*path)
-        return value if isinstance(value, str) else ""
+        return as_text(self.find(*path))
 
     @property
     def ok(self) -> bool:
@@ -73,6 +72,11 @@ class Answer:
             waits += [self.find(name), self.find("error", "details", name)]
         stated = [wait for wait in waits if type(wait) in (int, float) and 0 < wait < math.inf]
         return float(min(max(stated, default=0), LONGEST_RETRY_AFTER))
+
+
+def as_text(value: object) -> str:
+    """JSON can carry half of a surrogate pair, as output that was cut short may."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else ""
 
 
 def _header_seconds(headers: Mapping[str, str]) -> float:
@@ -129,27 +133,27 @@ class Wire:
         sent |= {"Accept-Encoding": "identity", "User-Agent": "durafold", **(headers or {})}
         if body is not None:
             sent["Content-Type"] = "application/json"
-        seconds = self.timeout + extra_seconds
+        seconds, content = self.timeout + extra_seconds, bytearray()
         verdict: Verdict = "unknown"
         try:
-            with trio.move_on_after(seconds):
+            with trio.move_on_after(seconds) as scope:
                 async with (
                     self._client() as client,
                     client.stream(
                         method, self.base_url + path, content=body, headers=sent, params=query
                     ) as response,
                 ):
-                    content = bytearray()
-                    async for chunk in response.aiter_bytes():
+                    async for chunk in response.aiter_raw():
                         content += chunk
                         if len(content) > most_bytes:
-                            raise httpx.DecodingError("too long")
-                    return Answer(response.status_code, response.headers, bytes(content))
+                            scope.cancel()  # Unlike a break, this unwinds httpx's generators.
+                    if len(content) <= most_bytes:
+                        return Answer(response.status_code, response.headers, bytes(content))
             problem = f"gave no answer within {seconds:g} s"
+            if len(content) > most_bytes:
+                problem = f"gave an answer that is longer than {most_bytes >> 20} MiB"
         except _NEVER_SENT as error:
             verdict, problem = "later", f"can't be reached: {_cause(error)}"
-        except httpx.DecodingError:
-            problem = f"gave an answer that is garbled, or longer than {most_bytes >> 20} MiB"
         except (httpx.HTTPError, ssl.SSLError) as error:
             problem = f"gave no whole answer: {_cause(error)}"
         message = f"Boat at {httpx.URL(self.base_url).netloc.decode()} {self.scrub(problem)}"
