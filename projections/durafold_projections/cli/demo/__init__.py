@@ -7,11 +7,11 @@ from pathlib import Path
 
 import click
 
-from durafold_projections.cli.demo import crashes
+from durafold_projections.cli.demo import boxes, crashes
 from durafold_projections.cli.demo.stage import Stage, command_name
 from durafold_projections.cli.supervisor import require_linux
 
-SCENES = {"crashes": crashes.play}
+SCENES = {"crashes": crashes.play, "boxes": boxes.play}
 
 
 @click.command()
@@ -24,7 +24,7 @@ def demo() -> None:
     for name, play in SCENES.items():
         with Stage(scratch / name) as stage:
             play(stage)
-        data_dir = shlex.quote(str(stage.folder / ".durafold"))
-        stage.heading("Nothing is running any more, but the log is kept. To replay it:")
-        for arguments in ("tail -n 100", "replay", "replay --at 12"):
-            click.echo(f"  {command_name()} {arguments} --data-dir {data_dir}")
+    data_dir = shlex.quote(str(scratch / "crashes" / ".durafold"))
+    stage.heading("Nothing is running any more, but the supervisor's log is kept. To replay it:")
+    for arguments in ("tail -n 100", "replay", "replay --at 12"):
+        click.echo(f"  {command_name()} {arguments} --data-dir {data_dir}")

@@ -1,5 +1,6 @@
 """A scratch project in which a scene runs the real command and checks what it claims."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -86,6 +87,16 @@ class Stage:
     def run(self, *arguments: str) -> None:
         click.echo(f"  $ durafold {shlex.join(arguments)}")
         self.show(self.read(*arguments))
+
+    @contextlib.contextmanager
+    def start(self, *arguments: str) -> Iterator["subprocess.Popen[bytes]"]:
+        """Run the command in the background, for no longer than the block."""
+        click.echo(f"  $ durafold {shlex.join(arguments)} &")
+        with subprocess.Popen([*_COMMAND, *arguments], cwd=self.folder) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
 
     def status(self) -> dict[str, Any]:
         """With the processes by name, and the owner and the guardian as pids."""
