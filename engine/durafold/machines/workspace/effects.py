@@ -1,0 +1,62 @@
+"""Renames a draft into place, or has it removed."""
+
+import os
+from urllib.parse import quote, unquote_to_bytes
+
+from durafold import Attempt, AttemptFailed, Handler, Retry, Send
+from durafold.machines.cleanup import effects as cleanup_effects
+from durafold.machines.cleanup.model import Hold, Release, Resource, cleanup
+from durafold.machines.workspace.model import (
+    Failure,
+    NoteNotWritten,
+    NoteWritten,
+    Publish,
+    workspace,
+)
+from durafold.system import workspace as disk
+
+_DRAFT = "workspace.draft"
+
+
+def stored(root: str) -> str:
+    """The log takes only Unicode, and a folder's name may be any bytes."""
+    return quote(os.fsencode(root))
+
+
+def _real(stored_root: str) -> str:
+    return os.fsdecode(unquote_to_bytes(stored_root))
+
+
+def draft_resource(stored_root: str, path: str) -> Resource:
+    return Resource(_DRAFT, path, stored_root)
+
+
+def publish(effect: Publish, attempt: Attempt) -> NoteWritten | list[Send]:
+    draft, root = effect.draft, _real(effect.draft.root)
+    try:
+        disk.rename_draft(root, draft.path, draft.destination, draft.inode, draft.replaces)
+    except OSError as error:
+        failure = Failure(effect.write, *disk.meaning(error))
+        # In a scope of its own, where no other cleanup can be in the way.
+        scope = f"workspace/{os.path.basename(draft.path)}"
+        return [
+            Send(workspace, attempt.key, NoteNotWritten(failure)),
+            Send(cleanup, scope, Hold("draft", (draft_resource(draft.root, draft.path),))),
+            Send(cleanup, scope, Release("draft")),
+        ]
+    disk.sync_rename(root, draft.path, draft.destination)
+    return NoteWritten(effect.write)
+
+
+def remove_draft(resource: Resource, attempt: Attempt) -> None:
+    try:
+        disk.remove_draft(_real(resource.identity), resource.name)
+    except OSError as error:
+        raise AttemptFailed(f"a draft can't be removed: {disk.meaning(error)[1]}") from error
+
+
+HANDLERS = (
+    Handler(publish, retry=Retry(max_delay=5.0)),
+    cleanup_effects.releaser(_DRAFT, remove_draft),
+    *cleanup_effects.HANDLERS,
+)
