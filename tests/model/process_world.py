@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-from durafold import Send
+from durafold import Send, Timer
 from durafold.machines.owner import model as o
 from durafold.machines.owner.model import KEY, owner
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import phase, process
 from durafold.testing import Model, Outcome, World
-
-REALM = "boot"
 
 
 class Child(NamedTuple):
@@ -19,7 +17,7 @@ class Child(NamedTuple):
     generation: v.Generation
     started: v.NoteStarted | None
     """None if the spawn failed."""
-    exit: tuple[int | None, str | None, float] | None = None
+    exit: tuple[int | None, str | None, float | None] | None = None
     descendants: bool = False
     signalled: bool = False
 
@@ -38,6 +36,7 @@ class System(NamedTuple):
     guardians_started: int = 0
     greeted: int = 0
     """The epoch of the owner that the guardian obeys."""
+    realm: str = "boot"
 
     def child(self, generation):
         return next((it for it in self.children if it.generation == generation), None)
@@ -68,7 +67,8 @@ def spawn(effect: v.Spawn, attempt, scene):
         yield Outcome(receipt(known))
         return
     number = effect.generation.number
-    for started in (v.NoteStarted(number, v.Child(REALM, number, 0), scene.now, by), None):
+    identity = v.Child(scene.world.realm, number, 0)
+    for started in (v.NoteStarted(number, identity, scene.now, by), None):
         child = Child(attempt.key, effect.generation, started)
         yield Outcome(receipt(child), scene.world.put(child), fault=started is None)
 
@@ -84,7 +84,8 @@ def watch(effect: v.Watch, attempt, scene):
     assert child, "a child is watched after its receipt was released"
     if by := watcher(scene):
         if child.exit:
-            yield Outcome(v.NoteExited(number, *child.exit, leftovers=int(child.descendants)))
+            other_realm = effect.child.realm != scene.world.realm
+            yield Outcome(v.NoteExited(number, *child.exit, int(child.descendants), other_realm))
         elif by != effect.watcher:
             yield Outcome(v.NoteSeen(number, by))
 
@@ -138,6 +139,18 @@ def dismiss(effect: o.DismissGuardian, attempt, scene):
     yield Outcome(o.NoteGuardianDismissed(effect.epoch), scene.world._replace(guardian=None))
 
 
+def with_the_rest_refused(handlers):
+    """A model needs a handler for every effect, even for those that its policy never asks for."""
+
+    def not_modelled(effect, attempt, scene):
+        raise AssertionError(f"this world has no handler for {effect!r}")
+
+    served = {handler.__annotations__["effect"] for handler in handlers}
+    rest = [it for it in (*process.effects, *owner.effects) if it not in (*served, Timer)]
+    not_modelled.__annotations__["effect"] = tuple[tuple(rest)]
+    return [*handlers, not_modelled] if rest else handlers
+
+
 def a_child_ends(scene):
     """Even obeying a signal counts as luck, since settling must not depend on it."""
     for child in sorted(scene.world.children, key=lambda it: (it.name, it.generation.number)):
@@ -161,7 +174,25 @@ def the_guardian_is_killed(scene):
 
 def the_owner_is_killed_and_revived(scene):
     pid = scene.state(owner, KEY).epoch + 1
-    yield Outcome([Send(owner, KEY, o.Claim(pid, REALM, revived=True))], fault=True)
+    yield Outcome([Send(owner, KEY, o.Claim(pid, scene.world.realm, revived=True))], fault=True)
+
+
+def the_host_reboots_and_up_is_run(scene):
+    """Only the receipts are left, and nobody saw the children end."""
+    world, realm = scene.world, scene.world.realm + "+"
+    gone = {
+        it._replace(exit=it.exit or (None, None, None), descendants=False) if it.started else it
+        for it in world.children
+    }
+    sends = [Send(owner, KEY, o.Claim(1, realm, revived=False))]
+    if scene.state(owner, KEY).phase in ("up", "down"):
+        sends += [
+            Send(process, name, v.Declare(state.spec, state.policy, realm))
+            for name, state in scene.states(process).items()
+            if state.spec
+        ]
+    after = world._replace(children=frozenset(gone), guardian=None, realm=realm)
+    yield Outcome(sends, after, fault=True)
 
 
 def no_process_is_doubled(scene):
@@ -193,6 +224,7 @@ def all_is_as_wanted(scene):
         assert phase(state) in ("stopped", "exited", "failed"), f"{name} is {phase(state)}"
         if phase(state) == "exited":
             assert state.policy.restart != "always", f"{name} was not restarted"
+            assert state.realm == scene.world.realm, f"{name} was not started after the reboot"
     return True
 
 
@@ -201,10 +233,10 @@ def supervisor(policy, names=("web",)):
     keep_up = Send(owner, KEY, o.KeepUp())
 
     def operations(scene):
-        down = scene.state(owner, KEY).phase == "down"
-        claim = [Send(owner, KEY, o.Claim(1, REALM, revived=False))] if down else []
+        down, realm = scene.state(owner, KEY).phase == "down", scene.world.realm
+        claim = [Send(owner, KEY, o.Claim(1, realm, revived=False))] if down else []
         for spec in ("one", "two") if scene.states(process) else ("one",):
-            declared = [Send(process, name, v.Declare(spec, policy, REALM)) for name in names]
+            declared = [Send(process, name, v.Declare(spec, policy, realm)) for name in names]
             yield [*claim, keep_up, *declared]
         if down:
             return
@@ -227,10 +259,15 @@ def supervisor(policy, names=("web",)):
         await_processes,
         dismiss,
     ]
-    changes = [a_child_ends, the_guardian_is_killed, the_owner_is_killed_and_revived]
+    changes = [
+        a_child_ends,
+        the_guardian_is_killed,
+        the_owner_is_killed_and_revived,
+        the_host_reboots_and_up_is_run,
+    ]
     return Model(
         [process, owner],
-        World(System(), handlers, changes),
+        World(System(), with_the_rest_refused(handlers), changes),
         commands=[operations],
         invariants=[no_process_is_doubled, no_child_is_forgotten, down_leaves_nothing],
         settled=all_is_as_wanted,

@@ -2,7 +2,8 @@
 
 import pytest
 
-from durafold.machines.owner.model import owner
+from durafold.machines.owner.model import OwnerRetired, owner
+from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
 from durafold.machines.process.vocabulary import Backoff, Policy
 from durafold.testing import check, explore, simulate
@@ -24,11 +25,27 @@ def test_a_started_process_comes_back_after_any_two_faults():
     assert explore(supervisor(Policy()), commands=1, faults=2).states > 300
 
 
-def test_the_checks_reach_every_event_but_a_planned_retirement():
+def test_the_checks_reach_every_way_to_start_to_stop_and_to_be_found_again():
     reached = events_of(explore(supervisor(Policy()), commands=2, faults=1))
     reached |= events_of(explore(supervisor(GIVES_UP), commands=1, faults=1))
-    missed = {*process.events, *owner.events} - reached
-    assert {event.__name__ for event in missed} == {"OwnerRetired"}
+    assert reached >= set(owner.events) - {OwnerRetired}
+    assert reached >= {v.SpawnFailed, v.SpawnAbandoned, v.ProcessReady, v.ProcessSeenAgain}
+    assert reached >= {v.SignalSent, v.StopTimedOut, v.ProcessExited, v.GenerationEnded}
+    assert reached >= {v.RestartScheduled, v.GaveUp}
+
+
+def test_a_stop_that_overlooks_a_spawn_whose_reply_was_lost_is_caught(monkeypatch):
+    decide = process.decide
+
+    def decide_hastily(state, command, ctx):
+        unborn = state.run and not state.run.child and not state.run.over
+        events = decide(state, command, ctx)
+        hasty = isinstance(command, v.Stop) and unborn and events
+        return [*events, v.SpawnAbandoned(state.generation)] if hasty else events
+
+    monkeypatch.setattr(process, "decide", decide_hastily)
+    found = explore(supervisor(Policy()), commands=2, faults=1, strict=False).counterexample
+    assert "a generation is cleared while its child runs" in found.problem
 
 
 def test_two_processes_are_supervised_through_crashes_of_the_real_engine():

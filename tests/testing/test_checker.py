@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 
 from durafold import Handler, Retry, Send, UsageError
-from durafold.testing import Counterexample, Model, Outcome, World, check, simulate
+from durafold.testing import Counterexample, Model, Outcome, World, check, explore, simulate
 from durafold.testing.scripts import perform
 from durafold.testing.simulation import run_simulation
 from durafold.testing.wishes import Wishes
@@ -168,3 +168,26 @@ def test_a_wrong_argument_is_named():
 async def test_a_call_from_an_async_test_is_refused_with_the_cause():
     with pytest.raises(UsageError, match="call it from a plain function"):
         simulate(careful())
+
+
+def test_a_failure_that_does_not_come_again_is_still_a_counterexample(failure):
+    verdicts = iter([False])
+    invariants = [lambda scene: not scene.states(volume) or next(verdicts, True)]
+    found = failure(check, Model([volume], careful().world, invariants=invariants), steps=3)
+    assert found.problem == "invariant <lambda> is broken"
+
+
+def test_the_explorer_and_the_real_engine_hand_out_the_same_attempts():
+    def attempts_under(how, **options):
+        seen = set()
+
+        def warm(effect: w.Warm, attempt, scene):
+            seen.add((min(attempt.number, 3), attempt.uncertain))
+            return w.warm(effect, attempt, scene)
+
+        how(Model([w.lamp], World(None, [warm]), commands=[w.Switch]), **options)
+        return seen
+
+    explored = attempts_under(explore, commands=None, faults=None)
+    assert explored == {(1, False), (1, True), (2, True), (3, True)}
+    assert attempts_under(simulate, histories=25) == explored

@@ -1,9 +1,8 @@
 """Runs the real engine through random histories of crashes, on a simulated disk and clock."""
 
-import contextlib
 import importlib.util
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +43,7 @@ def check(
     After `steps` steps faults stop, and the model must settle within `patience` more. `commands`
     is a strategy to use in place of the model's commands: it gives commands, or `Send`s.
     """
+    __tracebackhide__ = True
     _check_arguments(model, histories, steps, seed, patience)
     if importlib.util.find_spec("hypothesis") is None:
         raise UsageError(
@@ -54,8 +54,10 @@ def check(
 
     played = Counter[str]()
     wishes = Wishes(model) if commands is None else Wishes(Model(model.machines, commands=()))
-    with _saving(save_to):
+    try:
         done = run_hypothesis(model, wishes, commands, histories, steps, seed, patience, played)
+    except Counterexample as found:
+        raise _saved(found, save_to) from found.__cause__
     return Checked(done, dict(played))
 
 
@@ -72,11 +74,16 @@ def simulate(
 
     It is quicker and needs no Hypothesis, but makes up commands only from the explorer's samples.
     """
+    __tracebackhide__ = True
     _check_arguments(model, histories, steps, seed, patience)
     played, wishes = Counter[str](), Wishes(model)
     for its_seed in range(seed, seed + histories):
-        with _saving(save_to, f"simulate(model, seed={its_seed}, histories=1, steps={steps})"):
+        try:
             play_seed(model, wishes, its_seed, steps, patience, played)
+        except Counterexample as found:
+            again = f"simulate(model, seed={its_seed}, histories=1, steps={steps})"
+            found.add_note(f"\n  To see it again: {again}")
+            raise _saved(found, save_to) from found.__cause__
     return Checked(histories, dict(played))
 
 
@@ -91,12 +98,6 @@ def _check_arguments(model: Model, histories: int, steps: int, seed: int, patien
     check_count("patience", patience)
 
 
-@contextlib.contextmanager
-def _saving(folder: Location | None, again: str = "") -> Iterator[None]:
-    try:
-        yield
-    except Counterexample as found:
-        found.save(folder)
-        if again:
-            found.add_note(f"\n  To see it again: {again}")
-        raise found.with_traceback(None) from found.__cause__
+def _saved(found: Counterexample, folder: Location | None) -> Counterexample:
+    found.save(folder)
+    return found.with_traceback(None)  # The checker's own frames would only bury the story.

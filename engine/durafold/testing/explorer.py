@@ -48,6 +48,7 @@ def explore(
     `Counterexample`, saved within `save_to`, or `LimitExceeded` past `max_states`. With
     `strict=False` it raises neither, and the result tells.
     """
+    __tracebackhide__ = True
     if not isinstance(model, Model):
         raise UsageError(f"explore takes a Model, such as Model([machine]), not {model!r}")
     for name, bound in (("commands", commands), ("faults", faults), ("depth", depth)):

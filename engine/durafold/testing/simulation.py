@@ -119,10 +119,7 @@ class Simulation:
     def begun(self, run: Run) -> None:
         with self.reporting():
             key, title = run.attempt.idempotency_key, phrases.running(run.effect, run.attempt)
-            try:
-                self._follow(run.actor)
-            except Broken as broken:
-                raise Broken(f"{title} has started, but {broken}") from broken.__cause__
+            self._follow(run.actor, f"{title} has started, but ")
             for other in self.runs():
                 if other.attempt.idempotency_key == key:
                     raise Broken(f"{title} runs twice at once")
@@ -143,9 +140,9 @@ class Simulation:
         self._advance(start + len(entries), "a reader")
         self._audit.compare(start, entries, "what a reader got")
 
-    def _follow(self, actor: Actor) -> None:
+    def _follow(self, actor: Actor, preface: str = "") -> None:
         if actor.engine is not None:
-            self._advance(actor.engine._view.fold.seq, actor.name)
+            self._advance(actor.engine._view.fold.seq, preface + actor.name)
 
     def _advance(self, seq: int, who: str) -> None:
         for commit in commits(self._audit.durable_after(seq, who)):

@@ -96,7 +96,8 @@ def run_hypothesis(
             f"check's commands must be a Hypothesis strategy, not a {type(strategy).__name__}: "
             "a list belongs in the Model"
         )
-    finished, failed = 0, list[Line]()
+    finished = 0
+    latest: tuple[list[Line], Counterexample] | None = None
 
     class History(stateful.RuleBasedStateMachine):
         def __init__(self) -> None:
@@ -118,10 +119,11 @@ def run_hypothesis(
             self.do(lambda simulation: play(simulation, wishes, self.script[-1]))
 
         def do(self, work: _Work) -> None:
+            nonlocal latest
             try:
                 self.stage.do(work)
-            except Counterexample:
-                failed[:] = self.script
+            except Counterexample as found:
+                latest = self.script, found
                 raise
 
         def teardown(self) -> None:
@@ -157,9 +159,13 @@ def run_hypothesis(
     )
     try:
         stateful.run_state_machine_as_test(hypothesis.seed(seed)(History), settings=settings)
-    except Counterexample as found:
-        found.__notes__ = []  # Hypothesis lists its own draws there, and the story says it better.
-        # Hypothesis keeps a needless step if leaving it out changes which rule a later one plays.
-        shortest = shorten(model, wishes, failed, patience, found)
-        raise shortest from shortest.__cause__
-    return finished
+    except (Counterexample, hypothesis.errors.Flaky):
+        # A machine that is not pure may fail once and never again. It has failed all the same.
+        if latest is None:
+            raise
+    if latest is None:
+        return finished
+    script, found = latest
+    found.__notes__ = []  # Hypothesis lists its own draws there, and the story says it better.
+    # Hypothesis keeps a needless step if leaving it out changes which rule a later one plays.
+    raise shorten(model, wishes, script, patience, found)
