@@ -36,9 +36,8 @@ def test_logs_labels_each_process_and_lets_no_escape_through(project):
     )
     project.row("a", state="exited")
     project.row("long", state="exited")
-    assert (
-        project.run("logs").stdout == "a    | \\x1b]0;title\\x07red\tx\na    | \\xff\nlong | oops\n"
-    )
+    lines = sorted(project.run("logs", "--no-timestamps").stdout.splitlines())
+    assert lines == ["a    | \\x1b]0;title\\x07red\tx", "a    | \\xff", "long | oops"]
     assert "Did you mean 'long'?" in project.run("logs", "lung", status=1).stderr
     assert "no process named" in project.run("logs", "../..", status=1).stderr
 
@@ -72,4 +71,6 @@ def test_output_that_is_deleted_to_free_space_is_captured_anew(project):
     until(lambda: project.output("web"))
     shutil.rmtree(project.data / "output")
     project.cue()
-    assert until(lambda: project.output("web")) == b"two\n"
+    until(lambda: project.run("logs", "web", "--raw").stdout == "two\n")
+    gap = "[durafold: 4 bytes of stdout are missing from generation 1]"
+    assert project.run("logs", "web").stdout == f"{gap}\ntwo\n"

@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -117,6 +119,10 @@ def build(
             note(key, "give stdout_key and stderr_key different values")
     if "sink" in top and "url" in top:
         note(("output", "sink"), "it takes the place of the spool that `url` drains: keep one")
+    if "sink" in top:
+        package = re.split("[.:]", top["sink"])[0]
+        if not (PathFinder.find_spec(package, [folder]) or find_spec(package)):
+            note(("output", "sink"), f"there is no module {package}: put it beside the config")
     token = top.get("token")
     if token is None and "url" in top and (given := os.environ.get(TOKEN_VARIABLE, "").strip()):
         try:

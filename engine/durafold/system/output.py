@@ -1,96 +1,147 @@
 """Reads captured output. It needs no owner, and changes nothing."""
 
+import heapq
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
-from durafold.system import layout
+from durafold.system import layout, segments
+from durafold.system.captured import Captured
+from durafold.system.lines import LONGEST_LINE
+from durafold.system.segments import Place
 
-_CHUNK_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 16
+_UNTIMED_CHUNK_BYTES = 1 << 20
 _MTIME_RESOLUTION = 2.0
 
 
-class Chunk(NamedTuple):
+class Source(NamedTuple):
     name: str
     generation: int
     stream: str
+
+
+class Chunk(NamedTuple):
+    """Bytes that were captured at one time."""
+
+    source: Source
+    at: float
+    offset: int
     data: bytes
+    last: bool
+    """Nothing has followed them so far."""
+
+
+class Gap(NamedTuple):
+    source: Source
+    at: float
+    """Of the bytes that follow."""
+    offset: int
+    size: int | None
+    """None for the rest of this generation and all of the earlier ones."""
 
 
 def names(data_dir: str) -> list[str]:
     """The processes that have written anything."""
-    return sorted(_listing(os.path.join(data_dir, layout.OUTPUT)))
+    return sorted(segments.listing(os.path.join(data_dir, layout.OUTPUT)))
 
 
-def _listing(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+def merged(sources: Iterable[Iterable[Chunk | Gap]]) -> Iterator[Chunk | Gap]:
+    """By time, with each source in its own order whatever the clock did."""
+    return heapq.merge(*sources, key=attrgetter("at"))
 
 
 class Reader:
     """One process's output, generation by generation. Each `read` goes on from the last."""
 
-    def __init__(self, data_dir: str, name: str, streams: Sequence[str] = layout.STREAMS) -> None:
-        self._data_dir = data_dir
+    def __init__(
+        self, data_dir: str, name: str, streams: Sequence[str] = layout.STREAMS, timed: bool = True
+    ) -> None:
+        self._folder = os.path.join(data_dir, layout.OUTPUT, name)
         self._name = name
-        self._offsets = dict.fromkeys(streams, 0)
-        self._generation = 0
+        self._timed = timed
+        self._places = dict.fromkeys(streams, Place(0, 0))
+        self._generations: list[int] = []
         self._listed_at = 0.0
 
-    def read(self) -> Iterator[Chunk]:
+    def read(self) -> Iterator[Chunk | Gap]:
         # Listed first: once a later generation has output, the present one has no more to come.
-        later = self._later_generations()
-        yield from self._read_generation()
-        for self._generation in later:
-            self._offsets = dict.fromkeys(self._offsets, 0)
-            yield from self._read_generation()
+        for generation in self._unread_generations():
+            yield from merged(self._read(generation, stream) for stream in self._places)
 
-    def skip_to_end(self) -> None:
-        self._generation = max(self._later_generations(), default=self._generation)
-        self._offsets = {stream: self._size(stream) for stream in self._offsets}
+    def keep_last(self, lines: int) -> None:
+        """Skips all but that many lines of each stream."""
+        for stream in self._places:
+            place, wanted = Place(0, 0), lines
+            for generation in reversed(self._unread_generations()):
+                captured = self._captured(generation, stream)
+                end = captured.end()
+                offset, found = captured.back(end, wanted) if wanted else (end, 0)
+                if (wanted := wanted - found) == 0:
+                    place = Place(generation, offset)
+                    break
+            self._places[stream] = max(self._places[stream], place)
 
-    def _later_generations(self) -> list[int]:
-        folder = os.path.join(self._data_dir, layout.OUTPUT, self._name)
+    def keep_since(self, moment: float) -> None:
+        """Skips the lines that were complete before then."""
+        for stream in self._places:
+            place = Place(0, 0)
+            for generation in self._unread_generations():
+                captured = self._captured(generation, stream)
+                end = captured.end()
+                if (offset := captured.offset_at(moment)) is not None:
+                    floor = min(captured.read(max(offset - LONGEST_LINE, 0), 1).start, offset)
+                    place = Place(generation, captured.back(offset + 1, 1, floor)[0])
+                    break
+                place = Place(generation, end)
+            self._places[stream] = max(self._places[stream], place)
+
+    def _captured(self, generation: int, stream: str) -> Captured:
+        return Captured(f"{self._folder}/{generation}", stream)
+
+    def _unread_generations(self) -> list[int]:
         try:
-            changed_at = os.stat(folder).st_mtime
-        except FileNotFoundError:
+            changed_at = os.stat(self._folder).st_mtime
+        except (FileNotFoundError, NotADirectoryError):
             return []
         now = time.time()
-        if changed_at + _MTIME_RESOLUTION < self._listed_at <= now:
-            return []
-        self._listed_at = now
-        numbers = (int(entry) for entry in _listing(folder) if entry.isdecimal())
-        return sorted(number for number in numbers if number > self._generation)
+        if not changed_at + _MTIME_RESOLUTION < self._listed_at <= now:
+            self._generations, self._listed_at = segments.generations(self._folder), now
+        first = min(self._places.values()).generation
+        self._generations = [number for number in self._generations if number >= first]
+        return self._generations
 
-    def _path(self, stream: str) -> str:
-        folder = layout.output_folder(self._name, self._generation)
-        return os.path.join(self._data_dir, layout.output_file(folder, stream))
-
-    def _size(self, stream: str) -> int:
-        try:
-            return os.stat(self._path(stream)).st_size
-        except FileNotFoundError:
-            return 0
-
-    def _read_generation(self) -> Iterator[Chunk]:
-        for stream, offset in self._offsets.items():
-            end = self._size(stream)
-            if end < offset:  # The file was emptied or deleted.
-                offset = self._offsets[stream] = 0
-            if end == offset:
-                continue
-            try:
-                file = open(self._path(stream), "rb", buffering=0)  # noqa: SIM115
-            except FileNotFoundError:
-                continue
-            with file:
-                file.seek(offset)
-                while data := file.read(min(_CHUNK_BYTES, end - self._offsets[stream])):
-                    self._offsets[stream] += len(data)
-                    yield Chunk(self._name, self._generation, stream, data)
+    def _read(self, generation: int, stream: str) -> Iterator[Chunk | Gap]:
+        place = self._places[stream]
+        if generation < place.generation:
+            return
+        source, captured = (
+            Source(self._name, generation, stream),
+            self._captured(generation, stream),
+        )
+        if generation > place.generation:
+            horizon = segments.horizon(self._folder).get(stream, place)
+            if place < horizon and horizon.generation < generation:
+                yield Gap(source._replace(generation=horizon.generation), 0.0, 0, None)
+            place = self._places[stream] = Place(generation, 0)
+        offset, end, at = place.offset, captured.end(), 0.0
+        while offset < end:
+            run = captured.read(offset, _CHUNK_BYTES if self._timed else _UNTIMED_CHUNK_BYTES)
+            if run.end == offset:  # It has just been deleted.
+                return
+            self._places[stream] = Place(generation, run.end)
+            pieces = [(run.end, at)]
+            if self._timed and run.data:
+                pieces = list(captured.times(run.start, run.end))
+            if run.start > offset:
+                yield Gap(source, pieces[0][1], offset, run.start - offset)
+            offset = run.start
+            for stop, at in pieces if run.data else ():
+                data = run.data[offset - run.start : stop - run.start]
+                yield Chunk(source, at, offset, data, stop == run.end and stop >= end)
+                offset = stop
 
 
 def why_not_started(data_dir: str, name: str, generation: int) -> str:

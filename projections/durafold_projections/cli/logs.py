@@ -1,22 +1,29 @@
 """`durafold logs`."""
 
+import itertools
 import select
 import sys
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 
 import click
 
 from durafold import Refused, UsageError
-from durafold.daemon.config_values import nearest
+from durafold.daemon.config_values import Mistake, duration, nearest
 from durafold.system import layout, output
 from durafold_projections.cli.options import location_options
-from durafold_projections.cli.supervisor import open_client
-from durafold_projections.render.output import Lines
-from durafold_projections.render.text import wants_colour
+from durafold_projections.cli.supervisor import json_option, open_client
+from durafold_projections.render import output as render
+from durafold_projections.render.text import plain, wants_colour
 
 _POLL = 0.05
-_UNFINISHED_LINE_WAIT = 0.3
+_UNFINISHED_LINE_WAIT = 0.25
+_LINES_A_WRITE = 64
+_MOST_LINES = 10_000_000
+
+_Item = render.Line | output.Gap
 
 
 class Printer:
@@ -28,82 +35,167 @@ class Printer:
         name: str | None,
         known: Sequence[str],
         streams: Sequence[str] = layout.STREAMS,
-        raw: bool = False,
+        form: Callable[[_Item], str] | None = None,
     ) -> None:
         self._data_dir = data_dir
         self._name = name
         self._streams = streams
-        self._raw = raw
-        self._lines = Lines(None if name else known, wants_colour())
+        self._form = form or render.Text(known, wants_colour(), timestamps=False)
+        self._joiner = render.Joiner()
         self._readers: dict[str, output.Reader] = {}
         self._flushed_at = time.monotonic()
+        self._most: int | None = None
 
     def _each_reader(self) -> list[output.Reader]:
-        for name in [self._name] if self._name else output.names(self._data_dir):
-            if name not in self._readers:
-                self._readers[name] = output.Reader(self._data_dir, name, self._streams)
+        for key in output.names(self._data_dir):
+            if key not in self._readers and _covers(self._name, key):
+                self._readers[key] = output.Reader(self._data_dir, key, self._streams)
         return list(self._readers.values())
 
     def skip_to_end(self) -> None:
+        self.narrow(0, None)
+        self._most = None
+
+    def narrow(self, lines: int | None, since: float | None) -> None:
+        """Of what has been written so far, only the last `lines` since then will be printed."""
+        self._most = lines
         for reader in self._each_reader():
-            reader.skip_to_end()
+            if lines is not None:
+                reader.keep_last(lines)
+            if since is not None:
+                reader.keep_since(since)
 
     def print_new(self, last: bool = False) -> bool:
         """Returns whether there was anything."""
-        printed = False
-        for reader in self._each_reader():
-            for chunk in reader.read():
-                printed = True
-                _write(chunk.data if self._raw else self._lines.feed(chunk))
-            if last:
-                _write(self._lines.flush())
+        chunks = output.merged(reader.read() for reader in self._each_reader())
+        items: Iterable[_Item] = (
+            item for chunk in chunks for item in self._joiner.feed(chunk, following=not last)
+        )
+        if last:
+            items = itertools.chain(items, self._joiner.rest())
+        if self._most is not None:
+            items, self._most = deque(items, self._most), None
+        printed = self._print(items)
         if time.monotonic() - self._flushed_at >= _UNFINISHED_LINE_WAIT:
             self._flushed_at = time.monotonic()
-            _write(self._lines.flush(stale_only=True))
+            self._print(self._joiner.stale())
         sys.stdout.buffer.flush()
+        return printed
+
+    def _print(self, items: Iterable[_Item]) -> bool:
+        texts, printed = map(self._form, items), False
+        while text := "".join(itertools.islice(texts, _LINES_A_WRITE)):
+            sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
+            printed = True
         return printed
 
     def follow_briefly(self) -> None:
         if not self.print_new():
-            # Waits on the output, so that `logs -f | head` ends without another line to print.
-            closed = select.poll()
-            closed.register(sys.stdout, select.POLLERR)
-            if closed.poll(1000 * max(_POLL, len(self._readers) / 1000)):
-                raise BrokenPipeError
+            _pause(max(_POLL, min(len(self._readers) / 1000, _UNFINISHED_LINE_WAIT)))
 
 
-def _write(data: str | bytes) -> None:
-    if isinstance(data, str):
-        data = data.encode(sys.stdout.encoding, "backslashreplace")
-    sys.stdout.buffer.write(data)
+def _pause(seconds: float) -> None:
+    """Waits on the output, so that `logs -f | head` ends without another line to print."""
+    closed = select.poll()
+    closed.register(sys.stdout, select.POLLERR)
+    if closed.poll(1000 * seconds):
+        raise BrokenPipeError
+
+
+def _covers(name: str | None, key: str) -> bool:
+    """A name covers its replicas. Replica 0 has the bare name if it was running when scaled."""
+    return name in (None, key, key.partition("#")[0], f"{key}#0")
+
+
+def _print_raw(reader: output.Reader, follow: bool) -> None:
+    while True:
+        item = None
+        for item in reader.read():
+            if isinstance(item, output.Gap):
+                click.echo(f"durafold: {render.describe(item)}", err=True)
+            else:
+                sys.stdout.buffer.write(item.data)
+        sys.stdout.buffer.flush()
+        if not follow:
+            return
+        if item is None:
+            _pause(_POLL)
+
+
+def _moment(text: str) -> float:
+    try:
+        return time.time() - duration(text)
+    except Mistake:
+        pass
+    today = datetime.now().strftime("%Y-%m-%dT")
+    try:
+        return datetime.fromisoformat(today + text if text[2:3] == ":" else text).timestamp()
+    except (ValueError, OverflowError, OSError):
+        raise UsageError(
+            f"--since {plain(text[:80])}: give an age such as 10m or 1h30m, "
+            "or a time such as 14:05, 2025-03-01 or 2025-03-01T14:05:00Z"
+        ) from None
 
 
 @click.command()
 @click.argument("name", required=False)
 @click.option("-f", "--follow", is_flag=True, help="Go on printing what is written.")
+@click.option(
+    "-n", "--lines", type=click.IntRange(0, _MOST_LINES), metavar="N", help="Only the last N lines."
+)
+@click.option("--since", metavar="AGE_OR_TIME", help="Only from then on: 10m, 14:05, 2025-03-01.")
+@click.option(
+    "-t",
+    "--timestamps/--no-timestamps",
+    default=None,
+    help="Show when each line was written [without a NAME].",
+)
 @click.option("--raw", is_flag=True, help="The bytes as written: of stdout, or of --stream.")
 @click.option("--stream", type=click.Choice(layout.STREAMS), help="Only this stream.")
+@json_option
 @location_options
 def logs(
     name: str | None,
     follow: bool,
+    lines: int | None,
+    since: str | None,
+    timestamps: bool | None,
     raw: bool,
     stream: str | None,
+    as_json: bool,
     config_file: str | None,
     data_dir: str | None,
 ) -> None:
-    """Print the output of a process, or of all."""
+    """Print the output of a process, or of all, in the order it was written."""
     if raw and name is None:
         raise UsageError("--raw prints one process's bytes: give its NAME")
+    if raw and (as_json or timestamps):
+        raise UsageError("--raw adds nothing to the bytes: leave out --json and --timestamps")
+    moment = None if since is None else _moment(since)
     client = open_client(config_file, data_dir)
     known = output.names(client.data_dir)
-    if name is not None and name not in known:
+    if name is not None and not any(_covers(name, key) for key in known):
         known += (row["name"] for row in client.status()["processes"])
-        if name not in known:
-            advice = f". Did you mean {near!r}?" if (near := nearest(name, known)) else ""
-            raise Refused("unknown_process", f"no process named {name!r} has run here{advice}")
-    streams = [stream or "stdout"] if stream or raw else layout.STREAMS
-    printer = Printer(client.data_dir, name, known, streams, raw)
+    keys = [key for key in known if _covers(name, key)]
+    if name is not None and not keys:
+        advice = f". Did you mean {near!r}?" if (near := nearest(name, known)) else ""
+        raise Refused("unknown_process", f"no process named {name!r} has run here{advice}")
+    if raw:
+        if name not in keys and len(keys) > 1:
+            raise UsageError(f"--raw prints one process's bytes: name a replica, such as {keys[0]}")
+        key = name if name is not None and name in keys else keys[0]
+        reader = output.Reader(client.data_dir, key, [stream or "stdout"], timed=False)
+        if lines is not None:
+            reader.keep_last(lines)
+        if moment is not None:
+            reader.keep_since(moment)
+        _print_raw(reader, follow)
+        return
+    labels = keys if name is None or len(keys) > 1 else None
+    text = render.Text(labels, wants_colour(), name is None if timestamps is None else timestamps)
+    streams = [stream] if stream else layout.STREAMS
+    printer = Printer(client.data_dir, name, keys, streams, render.as_json if as_json else text)
+    printer.narrow(lines, moment)
     printer.print_new(last=not follow)
     while follow:
         printer.follow_briefly()

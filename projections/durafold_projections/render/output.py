@@ -1,75 +1,138 @@
-"""Captured output as lines that are safe to put on a terminal."""
+"""Captured output as lines: safe to put on a terminal, or as JSON."""
 
+import base64
 import codecs
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from durafold.system.output import Chunk
-from durafold_projections.render.text import paint, plain
-
-_LONGEST_LINE = 1 << 16
-"""In characters. A longer one is broken, so that memory stays bounded."""
+from durafold.system import lines
+from durafold.system.output import Chunk, Gap, Source
+from durafold_projections.render.text import local_time, paint, plain
 
 _PALETTE = ("cyan", "green", "yellow", "magenta", "blue")
 _STYLE = re.compile(r"\x1b\[[0-9;]*m")
-_Source = tuple[str, int, str]
 
 
-class Lines:
-    """Joins chunks into lines, each with its process's name if `labels` is given."""
+class Line(NamedTuple):
+    source: Source
+    at: float
+    """When its last byte was captured."""
+    offset: int
+    data: bytes
 
-    def __init__(self, labels: Sequence[str] | None, colour: bool) -> None:
+
+class Joiner:
+    """Joins chunks into lines. A very long one is broken, so that memory stays bounded."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[Source, Line] = {}
+        self._generations: dict[str, int] = {}
+        self._recent: set[Source] = set()
+        self._shown_early: set[Source] = set()
+
+    def feed(self, item: Chunk | Gap, following: bool) -> Iterator[Line | Gap]:
+        source = item.source
+        if self._generations.get(source.name) != source.generation:
+            self._generations[source.name] = source.generation
+            for ended in [it for it in self._unfinished if it.name == source.name]:
+                yield self._unfinished.pop(ended)
+        begun = self._unfinished.pop(source, None)
+        if isinstance(item, Gap):
+            yield from (begun, item) if begun else (item,)
+            return
+        data, offset = (begun.data + item.data, begun.offset) if begun else (item.data, item.offset)
+        start = 0
+        for end in lines.ends(data, closed=item.last and not following):
+            # The newline that was all that a line shown early still lacked is no line of its own.
+            if start or source not in self._shown_early or data[:end] not in (b"\n", b"\r\n"):
+                yield Line(source, item.at, offset + start, data[start:end])
+            start = end
+        self._shown_early.discard(source)
+        if start < len(data):
+            self._unfinished[source] = Line(source, item.at, offset + start, data[start:])
+            if start or not begun:
+                self._recent.add(source)
+
+    def stale(self) -> Iterator[Line]:
+        """The lines that were unfinished at the last call too, less half a character."""
+        for source, line in list(self._unfinished.items()):
+            whole = codecs.utf_8_decode(line.data, "replace", False)[1]
+            if whole and source not in self._recent:
+                del self._unfinished[source]
+                if rest := line.data[whole:]:
+                    self._unfinished[source] = line._replace(offset=line.offset + whole, data=rest)
+                self._shown_early.add(source)
+                yield line._replace(data=line.data[:whole])
+        self._recent.clear()
+
+    def rest(self) -> Iterator[Line]:
+        while self._unfinished:
+            yield self._unfinished.pop(next(iter(self._unfinished)))
+
+
+class Text:
+    """Each line has its process's name if `labels` is given."""
+
+    def __init__(self, labels: Sequence[str] | None, colour: bool, timestamps: bool) -> None:
         self._labelled = labels is not None
         self._width = max(map(len, labels or ()), default=0)
         self._colour = colour
-        self._prefixes: dict[str, str] = {}
-        self._unfinished: dict[_Source, tuple[str, bytes]] = {}
-        self._recent: set[_Source] = set()
-        self._shown_early: set[_Source] = set()
+        self._timestamps = timestamps
+        self._colours = {name: index for index, name in enumerate(sorted(set(labels or ())))}
+        self._last: tuple[Source | None, float, str] = None, 0.0, ""
 
-    def feed(self, chunk: Chunk) -> str:
-        source = chunk.name, chunk.generation, chunk.stream
-        # What an earlier generation left unfinished comes first.
-        ended = [s for s in self._unfinished if s[0] == chunk.name and s[1] != chunk.generation]
-        before = "".join(map(self._finish, ended))
-        continued = source in self._unfinished
-        text, undecoded = self._unfinished.pop(source, ("", b""))
-        data = undecoded + chunk.data
-        decoded, used = codecs.utf_8_decode(data, "backslashreplace", False)
-        *lines, rest = (text + decoded).split("\n")
-        if len(rest) > _LONGEST_LINE:
-            lines, rest = [*lines, rest], ""
-        if rest or used < len(data):
-            self._unfinished[source] = rest, data[used:]
-            if lines or not continued:
-                self._recent.add(source)
-        if source in self._shown_early:
-            self._shown_early.remove(source)
-            lines = lines[1:] if lines[:1] == [""] else lines  # Only its newline was missing.
-        return before + self._render(chunk.name, lines)
+    def __call__(self, item: Line | Gap) -> str:
+        if self._last[:2] != item[:2]:
+            self._last = item.source, item.at, self._prefix(item.source, item.at)
+        if isinstance(item, Gap):
+            return f"{self._last[2]}{self._paint(f'[durafold: {describe(item)}]', 'red')}\n"
+        text = item.data.removesuffix(b"\n").decode(errors="backslashreplace")
+        return f"{self._last[2]}{_readable(text)}\n"
 
-    def flush(self, stale_only: bool = False) -> str:
-        """The unfinished lines; with `stale_only`, those that were so at the last call too."""
-        due = [s for s in self._unfinished if not (stale_only and s in self._recent)]
-        self._recent.clear()
-        self._shown_early.update(due)
-        return "".join(map(self._finish, due))
+    def _paint(self, text: str, colour: str) -> str:
+        return paint(text, colour) if self._colour else text
 
-    def _finish(self, source: _Source) -> str:
-        text, undecoded = self._unfinished.pop(source)
-        return self._render(source[0], [text + undecoded.decode(errors="backslashreplace")])
+    def _prefix(self, source: Source, at: float) -> str:
+        parts = []
+        if self._timestamps:
+            time = local_time(at)
+            parts.append(self._paint(time if at else " " * len(time), "dim"))
+        if self._labelled:
+            index = self._colours.setdefault(source.name, len(self._colours))
+            colour = _PALETTE[index % len(_PALETTE)]
+            parts.append(self._paint(f"{plain(source.name):{self._width}}", colour))
+            parts.append(self._paint("|", "red" if source.stream == "stderr" else colour))
+        return "".join(part + " " for part in parts)
 
-    def _render(self, name: str, lines: list[str]) -> str:
-        prefix = self._prefix(name)
-        return "".join(f"{prefix}{_readable(line)}\n" for line in lines)
 
-    def _prefix(self, name: str) -> str:
-        if self._labelled and name not in self._prefixes:
-            label = f"{plain(name):{self._width}} |"
-            if self._colour:
-                label = paint(label, _PALETTE[len(self._prefixes) % len(_PALETTE)])
-            self._prefixes[name] = label + " "
-        return self._prefixes.get(name, "")
+def describe(gap: Gap) -> str:
+    _, generation, stream = gap.source
+    if gap.size is None:
+        return f"{stream} up to generation {generation} was dropped"
+    return f"{gap.size:,} bytes of {stream} are missing from generation {generation}"
+
+
+def as_json(item: Line | Gap) -> str:
+    name, generation, stream = item.source
+    record: dict[str, object] = {
+        "type": "gap" if isinstance(item, Gap) else "line",
+        "process": name,
+        "generation": generation,
+        "stream": stream,
+        "offset": item.offset,
+    }
+    if isinstance(item, Gap):
+        record["bytes"] = item.size
+    else:
+        data = item.data.removesuffix(b"\n")
+        record.update(at=item.at, text=(text := data.decode(errors="replace")))
+        if data == item.data:
+            record["partial"] = True
+        if "\ufffd" in text:
+            record["base64"] = base64.b64encode(data).decode()
+    return json.dumps(record) + "\n"
 
 
 def _readable(line: str) -> str:

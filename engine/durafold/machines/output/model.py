@@ -47,12 +47,10 @@ def _take(state: Output, command: v.OutputCommand, ctx: Context) -> Iterator[Out
         case v.CommitOffset() if found := find(state, command.session, command.stream):
             yield from _commit(*found, command)
             yield from _note_retention(state, command.horizons)
-        case v.NoteDelivered(id, name, offset, shipped) if found := find(state, id, name):
+        case v.NoteDelivered(id, name, offset) if found := find(state, id, name):
             session, stream = found
-            shipped = shipped and stream.drained and offset >= stream.offset
-            if not stream.shipped and (offset > stream.delivered or shipped):
-                offset = max(offset, stream.delivered)
-                yield v.DeliveryAcknowledged(session.generation, name, offset, shipped)
+            if offset > stream.delivered:
+                yield v.DeliveryAcknowledged(session.generation, name, offset)
 
 
 def _commit(session: Session, stream: Stream, command: v.CommitOffset) -> Iterator[OutputEvent]:
@@ -96,8 +94,7 @@ def _live(state: Output) -> list[Session]:
 
 
 def _must_ship(stream: Stream, route: v.Route) -> bool:
-    nothing_left = stream.shipped or (stream.drained and stream.delivered >= stream.offset)
-    return route.kind == "http" and not nothing_left
+    return route.kind == "http" and not (stream.drained and stream.delivered >= stream.offset)
 
 
 def _is_done(session: Session, route: v.Route) -> bool:
@@ -137,7 +134,7 @@ def _evolve_session(
         return replace(session, retired=True)
     old = next(stream for stream in session.streams if stream.name == event.stream)
     if isinstance(event, v.DeliveryAcknowledged):
-        new = replace(old, delivered=event.offset, shipped=event.shipped)
+        new = replace(old, delivered=event.offset)
     else:
         delivered = event.offset if route.kind == "python" else old.delivered
         new = replace(

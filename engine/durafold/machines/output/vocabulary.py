@@ -7,6 +7,7 @@ from msgspec import Struct
 from durafold import Command, Effect, Event, State
 
 StreamName = Literal["stdout", "stderr"]
+STREAMS: tuple[StreamName, ...] = ("stdout", "stderr")
 GapReason = Literal["retention", "deleted", "disk_full", "backlog"]
 
 
@@ -28,8 +29,6 @@ class Stream(Struct, frozen=True):
     """The sink has accepted the last line that there will ever be."""
     delivered: int = 0
     """Everything before this has left the host. The spool may know of more."""
-    shipped: bool = False
-    """HTTP delivery has emptied the spool of a drained stream."""
 
 
 class Session(Struct, frozen=True):
@@ -93,7 +92,6 @@ class NoteDelivered(Command):
     session: str
     stream: StreamName
     offset: int
-    shipped: bool = False
 
 
 # Events.
@@ -123,7 +121,6 @@ class DeliveryAcknowledged(Event):
     generation: int
     stream: StreamName
     offset: int
-    shipped: bool
 
 
 class GapRecorded(Event):
