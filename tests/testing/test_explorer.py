@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 from durafold import (
@@ -59,6 +61,11 @@ def test_without_strict_it_returns_the_counterexample_and_saves_nothing():
     result = explore(careless(), strict=False)
     assert result.counterexample.path is None
     assert result.states > 3 and not result.complete
+
+
+def test_the_story_of_a_counterexample_can_cross_to_another_process():
+    story = found(careless())
+    assert str(pickle.loads(pickle.dumps(story))) == str(story)
 
 
 def test_the_bound_on_commands_is_exact():

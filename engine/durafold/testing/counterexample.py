@@ -57,6 +57,10 @@ class Counterexample(Error, AssertionError):
         apps = "".join(f" --app {app}" for app in dict.fromkeys(map(_app, self._machines)))
         return f"{text}\n\n  durafold replay --data-dir {shlex.quote(str(self.path))}{apps}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Machines can't cross to another process, but the story can."""
+        return AssertionError, (str(self),)
+
     def save(self, folder: Location | None = None) -> Path:
         """Write the events as a log, in a new folder within `folder` or the temporary one."""
         try:
