@@ -16,7 +16,14 @@ from typing import NamedTuple
 
 from durafold import UsageError
 
-SECRETS = frozenset({"BOAT_API_KEY", "LITESTREAM_ACCESS_KEY_ID", "LITESTREAM_SECRET_ACCESS_KEY"})
+SECRETS = frozenset(
+    {
+        "BOAT_API_KEY",
+        "DURAFOLD_OUTPUT_TOKEN",
+        "LITESTREAM_ACCESS_KEY_ID",
+        "LITESTREAM_SECRET_ACCESS_KEY",
+    }
+)
 INSTANCE_KEY = "DURAFOLD_INSTANCE_KEY"
 
 MOST_FILE_BYTES = 1 << 20
