@@ -59,8 +59,7 @@ class JobRunner:
     async def perform(self, request: Request, cause: str) -> dict[str, Any]:
         match request:
             case CapabilitiesRequest():
-                roots = sorted(self._config.server_roots)
-                return {"capabilities": list(self._config.capabilities), "server_roots": roots}
+                return self._scopes.offer(self._config.capabilities)
             case CancelRequest():
                 return {"writes": self._files.cancel(request.id)}
         job = request.job

@@ -61,6 +61,10 @@ class Files:
     async def run(self, job: Job, cause: str) -> Result:
         place = self._scopes.place(job.scope, job.target)
         result = Result(job.id, job.capability, place.target or ".", "done")
+        if not place.scope and not await in_thread(os.path.isdir, place.root):
+            raise Refused(
+                "scope_unavailable", f"the server root {job.scope.server_root!r} has no folder"
+            )
         with disk.explaining(place.key):
             if job.capability == "files.list":
                 return await in_thread(_list, job, place, result)
@@ -145,6 +149,7 @@ class Files:
 
     async def _offer(self, job: Job, place: Place, data: bytes, cause: str) -> Receipt[File]:
         """Makes a draft, and hands it from its lease to the machine in one commit."""
+        await self._ended(place)  # The draft takes its mode from what that leaves.
         path = await in_thread(disk.draft_for, place.root, place.path)
         digest = await in_thread(self._digest, path, data)
         root, mode = (
@@ -235,7 +240,7 @@ def _list(job: Job, place: Place, result: Result) -> Result:
             wanted = (it for it in entries if fnmatch.fnmatchcase(it.name, job.filter or "*"))
             found = tuple(itertools.islice(wanted, limit + 1))
     except FileNotFoundError:
-        if place.target or not place.scope:
+        if place.target:
             raise
         found = ()  # A workspace gets its folder with its first file.
     return replace(result, entries=found[:limit], truncated=len(found) > limit)

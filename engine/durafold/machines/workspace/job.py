@@ -3,6 +3,7 @@
 import re
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
 from durafold import Refused
@@ -95,6 +96,19 @@ class Result(Struct, frozen=True, omit_defaults=True):
     generation: int | None = None
     exit: Exit | None = None
     error: str | None = None
+
+
+def parse(job: object) -> Job:
+    """From its JSON fields, or from a `Job`, whose constructor checks no types."""
+    if isinstance(job, Job):
+        job = msgspec.structs.asdict(job)
+        if isinstance(job["scope"], Scope):
+            job["scope"] = msgspec.structs.asdict(job["scope"])
+    try:
+        return msgspec.convert(job, Job)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        problem = "it is not valid Unicode" if isinstance(error, UnicodeError) else str(error)
+        raise Refused("bad_job", f"this is no job: {problem[:300]}") from None
 
 
 def check(job: Job, capabilities: tuple[str, ...]) -> None:

@@ -37,6 +37,9 @@ class Scopes(NamedTuple):
             raise Refused("scope_not_allowed", f"{name!r} is no server root. Allowed: {allowed}")
         return Place(self.server_roots[name], "", target, f"{name}:{target}")
 
+    def offer(self, capabilities: tuple[str, ...]) -> dict[str, list[str]]:
+        return {"capabilities": list(capabilities), "server_roots": sorted(self.server_roots)}
+
     def overlap(self) -> str | None:
         """A server root whose files another scope reaches too. They would have two versions."""
         others = [self.root]
