@@ -27,8 +27,8 @@ class Range(NamedTuple):
 class Index(msgspec.Struct, frozen=True):
     session: str
     started_at: float
-    accepted: Position
-    removed: Position
+    accepted: Position = Position(0, 0)
+    removed: int = 0
     ranges: tuple[Range, ...] = ()
     """What lies between `removed` and `accepted` and is in no range is a gap."""
 
@@ -41,9 +41,7 @@ class Spool:
         self._captured = Captured(folder, origin.stream)
         self._path = f"{folder}/{origin.stream}.spool"
         self._writing = threading.Lock()
-        self.index = self._load() or Index(
-            origin.session, origin.started_at, Position(0, 0), Position(0, 0)
-        )
+        self.index = self._load() or Index(origin.session, origin.started_at)
         self.catch_up(committed, delivered)
 
     def _load(self) -> Index | None:
@@ -55,13 +53,13 @@ class Spool:
 
     def catch_up(self, committed: Position, delivered: int) -> None:
         """The index may have been deleted, or another sink may have had its turn."""
-        if committed > self.index.accepted or delivered > self.index.removed.offset:
+        if committed > self.index.accepted or delivered > self.index.removed:
             with self._writing:
                 index = self.index
                 self.index = msgspec.structs.replace(
                     index,
                     accepted=max(index.accepted, committed),
-                    removed=max(index.removed, Position(delivered, index.removed.lines)),
+                    removed=max(index.removed, delivered),
                     ranges=tuple(it for it in index.ranges if it.end > delivered),
                 )
 
@@ -106,7 +104,7 @@ class Spool:
 
     def is_empty(self) -> bool:
         index = self.index
-        return index.removed.offset >= index.accepted.offset
+        return index.removed >= index.accepted.offset
 
     def first(self) -> tuple[Batch, Position]:
         """The oldest batch, and what to `remove` once it has been acknowledged."""
@@ -114,7 +112,7 @@ class Spool:
         offset, count = index.accepted
         held = index.ranges[0] if index.ranges else Range(offset, offset, count, count)
         run, before = self._read(held)
-        after = Position(index.removed.offset, before)
+        after = Position(min(index.removed, run.start), before)
         return lines.make_batch(self._origin, self._captured, after, run, run.end == held.end)
 
     def _read(self, held: Range) -> tuple[Run, int]:
@@ -130,10 +128,9 @@ class Spool:
         return Run(held.end - len(rest), rest[: lines.BATCH_BYTES]), before
 
     def remove(self, acknowledged: Position) -> None:
+        offset, count = acknowledged
         with self._writing:
-            if acknowledged.offset > self.index.removed.offset:
-                offset, count = acknowledged
-                ranges = [it for it in self.index.ranges if it.end > offset]
-                if ranges and ranges[0].start < offset:
-                    ranges[0] = ranges[0]._replace(start=offset, lines_before=count)
-                self._store(removed=acknowledged, ranges=tuple(ranges))
+            ranges = [it for it in self.index.ranges if it.end > offset]
+            if ranges and ranges[0].start < offset:
+                ranges[0] = ranges[0]._replace(start=offset, lines_before=count)
+            self._store(removed=max(offset, self.index.removed), ranges=tuple(ranges))

@@ -1,5 +1,6 @@
 """The output machine's handlers. They move lines and report how far they came."""
 
+import contextlib
 import math
 import os
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import trio
 
-from durafold import Attempt, AttemptFailed, Engine, Handler, Retry
+from durafold import Attempt, AttemptFailed, Engine, Error, Handler, Retry
 from durafold.machines.output import vocabulary as v
 from durafold.machines.output.model import find, output
 from durafold.system import layout, segments
@@ -81,9 +82,10 @@ def handlers(destination: Destination, changes: Changes, pace: Pace) -> list[Han
             return found is None or found[1].drained
 
         async def await_drained() -> None:
-            await engine.wait(output, attempt.key, is_drained)
-            drained.set()
-            sink.wake()
+            with contextlib.suppress(Error):  # The engine has ended, and is cancelling us.
+                await engine.wait(output, attempt.key, is_drained)
+                drained.set()
+                sink.wake()
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(await_drained)
@@ -91,7 +93,7 @@ def handlers(destination: Destination, changes: Changes, pace: Pace) -> list[Han
             nursery.cancel_scope.cancel()
         if failure:
             raise failure
-        return v.NoteDelivered(source.session, source.stream, sink.spool.index.removed.offset)
+        return v.NoteDelivered(source.session, source.stream, sink.spool.index.removed)
 
     # No limit on concurrency: most of them only wait. `Sinks` bounds the work.
     return [Handler(function, retry=pace.retry, concurrency=None) for function in (tail, ship)]
@@ -174,7 +176,7 @@ async def _empty(
     due = trio.current_time() + pace.commit
 
     def is_ahead() -> bool:
-        return sink.spool.index.removed.offset > effect.delivered
+        return sink.spool.index.removed > effect.delivered
 
     while not (attempt.number > 1 and is_ahead()):
         if not sink.spool.is_empty():
