@@ -1,5 +1,6 @@
 """Renames a draft into place, or has it removed."""
 
+import errno
 import os
 from urllib.parse import quote, unquote_to_bytes
 
@@ -16,6 +17,7 @@ from durafold.machines.workspace.model import (
 from durafold.system import workspace as disk
 
 _DRAFT = "workspace.draft"
+_TELLS_NOTHING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def stored(root: str) -> str:
@@ -36,6 +38,8 @@ def publish(effect: Publish, attempt: Attempt) -> NoteWritten | list[Send]:
     try:
         disk.rename_draft(root, draft.path, draft.destination, draft.inode, draft.replaces)
     except OSError as error:
+        if attempt.uncertain and error.errno in _TELLS_NOTHING:
+            raise  # An earlier run may have renamed it.
         failure = Failure(effect.write, *disk.meaning(error))
         # In a scope of its own, where no other cleanup can be in the way.
         scope = f"workspace/{os.path.basename(draft.path)}"

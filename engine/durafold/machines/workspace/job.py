@@ -14,6 +14,7 @@ MOST_ENTRIES = 10_000
 USUAL_ENTRIES = 1000
 MOST_PATH_CHARACTERS = 800
 MOST_PATH_PARTS = 64
+MOST_NAME_BYTES = 255
 MOST_ID_CHARACTERS = 200
 LONGEST_TIMEOUT = 86_400
 
@@ -167,6 +168,8 @@ def inside(path: str, role: str) -> str:
         problem = "has '..' in it: give a path inside the scope"
     elif re.search("[\0\ud800-\udfff]", path):
         problem = "must be valid Unicode, without NUL"
+    elif any(len(part.encode()) > MOST_NAME_BYTES for part in parts):
+        problem = f"has a name of more than {MOST_NAME_BYTES} bytes"
     elif any(part.startswith(RESERVED) for part in parts):
         problem = f"has a name that starts with {RESERVED!r}, and those are durafold's own"
     else:
