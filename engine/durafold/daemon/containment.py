@@ -4,6 +4,7 @@ from durafold import Engine, Handler
 from durafold.daemon import containment_report as report
 from durafold.daemon.containment_config import Containment
 from durafold.daemon.protocol import Status
+from durafold.machines.cleanup.effects import HANDLERS
 from durafold.machines.cleanup.model import cleanup
 from durafold.machines.containment.effects import closer
 from durafold.machines.containment.groups import Groups
@@ -11,10 +12,10 @@ from durafold.machines.process.model import process
 from durafold.system import identity, specs
 
 
-def wire(settings: Containment) -> tuple[Groups, Handler]:
+def wire(settings: Containment) -> tuple[Groups, list[Handler]]:
     realm = identity.realm()
     groups = Groups(lambda: report.survey(settings, "."), realm, settings.default_limits)
-    return groups, closer(realm)
+    return groups, [closer(realm), *HANDLERS]
 
 
 def preflight(engine: Engine, settings: Containment, name: str | None) -> Status:

@@ -68,7 +68,7 @@ def describe(
     subtree = site.subtree
     if isinstance(subtree, Obstacle):
         return {"containment": "tracking", "subtree": None, **subtree._asdict(), "processes": rows}
-    found = {**subtree._asdict(), "controllers": list(subtree.controllers)}
+    found = {"path": subtree.path, "source": subtree.source, "controllers": [*subtree.controllers]}
     return {"containment": "cgroup", "subtree": found, **_NO_OBSTACLE, "processes": rows}
 
 

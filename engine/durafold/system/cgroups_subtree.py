@@ -5,8 +5,10 @@ can write to all of them, and a user to all below `user@.service`.
 """
 
 import contextlib
+import functools
 import os
 import re
+import subprocess
 from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
@@ -29,6 +31,7 @@ _MARKS = ("user.delegate", "trusted.delegate")  # systemd sets the first since v
 _CONTROL_LEAF = ".control"  # Where systemd runs ExecReload= and the like.
 _UNIT = re.compile(r"(?!user@).+\.(service|scope)")  # user@.service is the user's own systemd's.
 _MOST_SWEEPS = 10
+_SYSTEMCTL_PATIENCE = 3.0
 
 
 class Obstacle(NamedTuple):
@@ -41,6 +44,8 @@ class Subtree(NamedTuple):
     path: str
     source: Literal["config", "systemd"]
     controllers: tuple[str, ...]
+    full: bool = False
+    """It may have no further group."""
 
 
 class _Mount(NamedTuple):
@@ -65,12 +70,13 @@ def find(configured: str | None, pids: Collection[int], proc: str = "/proc") -> 
     else:
         assert unit is not None
         name, place = unit, _translate(unit, mounts)
-        if place is None or not _is_marked(path := str(place)):
+        if place is None or not (_is_marked(path := str(place)) or _user_manager_says(unit)):
             return _NOT_DELEGATED
     try:
         if obstacle := _flaw(path):
             return obstacle
         controllers = tuple(cgroups.read(path, "cgroup.controllers").split())
+        full = _is_full(path)
     except OSError as error:
         return Obstacle("no_delegation", f"the subtree can't be read: {error.strerror}")
     if not homes or not all(home.is_relative_to(name) for home in homes):
@@ -79,7 +85,7 @@ def find(configured: str | None, pids: Collection[int], proc: str = "/proc") -> 
             "the supervisor runs outside its delegated subtree: "
             "run `durafold down`, then `durafold up` from within it",
         )
-    return Subtree(path, "systemd" if configured is None else "config", controllers)
+    return Subtree(path, "systemd" if configured is None else "config", controllers, full)
 
 
 _NOT_DELEGATED = Obstacle(
@@ -100,6 +106,14 @@ def _flaw(path: str) -> Obstacle | None:
     if (kind := cgroups.read(path, "cgroup.type").strip()) != "domain":
         return Obstacle("cannot_prepare", f"the subtree's cgroup.type is {kind!r}, not 'domain'")
     return None
+
+
+def _is_full(path: str) -> bool:
+    most = cgroups.read(path, "cgroup.max.descendants").strip()
+    count = re.search(r"nr_descendants (\d+)", cgroups.read(path, "cgroup.stat"))
+    if most != "max" and count and int(count[1]) >= int(most):
+        return True
+    return cgroups.read(path, "cgroup.max.depth").strip() == "0"
 
 
 def _home(process: str) -> PurePosixPath | None:
@@ -123,6 +137,19 @@ def _is_marked(path: str) -> bool:
             if os.getxattr(path, mark) == b"1":
                 return True
     return False
+
+
+@functools.cache
+def _user_manager_says(unit: PurePosixPath) -> bool:
+    """A user's own systemd leaves no mark, so it is asked, once."""
+    if f"user@{os.geteuid()}.service" not in unit.parts:
+        return False
+    question = ["systemctl", "--user", "show", "--property=Delegate,ControlGroup", "--", unit.name]
+    try:
+        answer = subprocess.run(question, capture_output=True, timeout=_SYSTEMCTL_PATIENCE).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return {"Delegate=yes", f"ControlGroup={unit}"} <= set(os.fsdecode(answer).split("\n"))
 
 
 def _mounts(proc: str) -> list[_Mount]:

@@ -42,6 +42,7 @@ class Verdict(NamedTuple):
 
 
 _POPULATED = Obstacle("group_populated", "its cgroup already has processes in it")
+_FULL = Obstacle("cannot_prepare", "the subtree is at its cgroup.max.descendants or .depth")
 
 
 def scope_of(slot: str) -> str:
@@ -67,6 +68,8 @@ def judge(
         return Verdict("refused", _POPULATED, "strict_required" if wish.strict else "group_in_use")
     if isinstance(subtree, Obstacle):
         return without_group(wish, subtree)
+    if subtree.full and not scope.leases:
+        return without_group(wish, _FULL)
     lacking = {file for file in wish.limits if controller_of(file) not in subtree.controllers}
     return with_group(wish, dict.fromkeys(lacking, "the subtree lacks that controller"))
 
