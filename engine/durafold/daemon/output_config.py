@@ -121,7 +121,9 @@ def build(
         note(("output", "sink"), "it takes the place of the spool that `url` drains: keep one")
     if "sink" in top:
         package = re.split("[.:]", top["sink"])[0]
-        if not (PathFinder.find_spec(package, [folder]) or find_spec(package)):
+        if package == "__main__" or not (
+            PathFinder.find_spec(package, [folder]) or find_spec(package)
+        ):
             note(("output", "sink"), f"there is no module {package}: put it beside the config")
     token = top.get("token")
     if token is None and "url" in top and (given := os.environ.get(TOKEN_VARIABLE, "").strip()):

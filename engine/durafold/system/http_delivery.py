@@ -46,8 +46,9 @@ class Receiver:
         if token:
             headers["Authorization"] = f"Bearer {token}"
         try:
-            proxied = not _is_loopback(httpx.URL(url).host)
-            self._client = httpx.AsyncClient(headers=headers, timeout=None, trust_env=proxied)
+            # A transport of our own is how httpx is told to ignore the proxy variables.
+            direct = httpx.AsyncHTTPTransport() if _is_loopback(httpx.URL(url).host) else None
+            self._client = httpx.AsyncClient(headers=headers, timeout=None, transport=direct)
         except (httpx.InvalidURL, ValueError):
             raise AttemptFailed("output.url, or a proxy variable, is not a valid URL") from None
 

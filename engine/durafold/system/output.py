@@ -1,13 +1,14 @@
 """Reads captured output. It needs no owner, and changes nothing."""
 
+import contextlib
 import heapq
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from durafold.system import layout, segments
+from durafold.system import inotify, layout, segments
 from durafold.system.captured import Captured
 from durafold.system.lines import LONGEST_LINE
 from durafold.system.segments import Place
@@ -98,6 +99,11 @@ class Reader:
                 place = Place(generation, end)
             self._places[stream] = max(self._places[stream], place)
 
+    def folders(self) -> Iterator[str]:
+        """Where its next output will appear."""
+        yield self._folder
+        yield from (f"{self._folder}/{it}" for it in self._unread_generations()[-1:])
+
     def _captured(self, generation: int, stream: str) -> Captured:
         return Captured(f"{self._folder}/{generation}", stream)
 
@@ -142,6 +148,38 @@ class Reader:
                 data = run.data[offset - run.start : stop - run.start]
                 yield Chunk(source, at, offset, data, stop == run.end and stop >= end)
                 offset = stop
+
+
+class Lookout:
+    """Tells a follower when reading again is worth while, so that an idle one costs nothing."""
+
+    def __init__(self, data_dir: str) -> None:
+        self._data_dir = data_dir
+        self._notifier: inotify.Inotify | None = None
+        self._watches: set[int] = set()
+        self._complete = False
+
+    def watch(self, readers: Callable[[], Iterable[Reader]]) -> None:
+        """Call it before reading. A folder is watched before it is listed, so none is missed."""
+        before, self._watches, self._complete = self._watches, set(), False
+        with contextlib.suppress(OSError):  # The user's quota of watches is used up.
+            self._notifier = notifier = self._notifier or inotify.Inotify()
+            self._watches.add(notifier.add(self._data_dir, inotify.CREATE))
+            self._add(notifier, os.path.join(self._data_dir, layout.OUTPUT))
+            for reader in readers():
+                for folder in reader.folders():
+                    self._add(notifier, folder)
+            for watch in before - self._watches:
+                notifier.remove(watch)
+            self._complete = True
+
+    def _add(self, notifier: inotify.Inotify, folder: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._watches.add(notifier.add(folder, inotify.CREATE | inotify.CLOSE_WRITE))
+
+    def may_have_news(self) -> bool:
+        """Since the last call."""
+        return self._notifier is None or bool(self._notifier.fired()) or not self._complete
 
 
 def why_not_started(data_dir: str, name: str, generation: int) -> str:

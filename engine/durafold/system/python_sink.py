@@ -32,6 +32,7 @@ class Function:
             importlib.invalidate_caches()
         if self._folder not in sys.path:
             sys.path.append(self._folder)  # Last: the user's files must not replace our modules.
+            sys.stdout = sys.stderr  # So that what it prints can be read, in the diagnostics.
         module = importlib.import_module(self._module)
         self._imported = self._imported or _version(module.__file__ or "")
         function: Callable[[Batch], object] | None = getattr(module, self._attribute, None)

@@ -43,6 +43,7 @@ class Printer:
         self._form = form or render.Text(known, wants_colour(), timestamps=False)
         self._joiner = render.Joiner()
         self._readers: dict[str, output.Reader] = {}
+        self._lookout = output.Lookout(data_dir)
         self._flushed_at = time.monotonic()
         self._most: int | None = None
 
@@ -75,23 +76,26 @@ class Printer:
             items = itertools.chain(items, self._joiner.rest())
         if self._most is not None:
             items, self._most = deque(items, self._most), None
-        printed = self._print(items)
-        if time.monotonic() - self._flushed_at >= _UNFINISHED_LINE_WAIT:
-            self._flushed_at = time.monotonic()
-            self._print(self._joiner.stale())
-        sys.stdout.buffer.flush()
-        return printed
+        return self._print(items)
 
     def _print(self, items: Iterable[_Item]) -> bool:
         texts, printed = map(self._form, items), False
         while text := "".join(itertools.islice(texts, _LINES_A_WRITE)):
             sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
             printed = True
+        sys.stdout.buffer.flush()
         return printed
 
     def follow_briefly(self) -> None:
-        if not self.print_new():
-            _pause(max(_POLL, min(len(self._readers) / 1000, _UNFINISHED_LINE_WAIT)))
+        began, printed = time.monotonic(), False
+        if self._lookout.may_have_news():
+            self._lookout.watch(self._each_reader)
+            printed = self.print_new()
+        if began - self._flushed_at >= _UNFINISHED_LINE_WAIT:
+            self._flushed_at = began
+            self._print(self._joiner.stale())
+        if not printed or time.monotonic() - began < _POLL:
+            _pause(_POLL)
 
 
 def _pause(seconds: float) -> None:

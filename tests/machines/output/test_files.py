@@ -9,7 +9,7 @@ import pytest
 from durafold.system import lines
 from durafold.system.guardian.capture import Capture
 from durafold.system.guardian.loop import Loop
-from durafold.system.output import Chunk, Gap, Reader
+from durafold.system.output import Chunk, Gap, Lookout, Reader, names
 from tests.machines.output.site import MIB, numbered
 
 
@@ -31,6 +31,24 @@ def test_output_never_exceeds_its_limit_and_the_newest_is_kept_after_a_gap(site)
     gaps, kept = read(site)
     assert len(kept) > MIB // 2 and data.endswith(kept) and gaps == [(0, len(data) - len(kept))]
     assert read(site, stream="stderr") == ([], b"rare\n")
+
+
+def test_a_lowered_limit_holds_from_the_next_write(site):
+    site.write(bytes(2 * MIB), stream="stderr")
+    site.limit(MIB)
+    site.write(b"one\n")
+    site.write(b"two\n", stream="stderr")
+    assert read(site, stream="stderr") == ([(0, 2 * MIB)], b"two\n")
+
+
+def test_a_follower_is_woken_by_new_processes_generations_and_lines_and_by_nothing_else(site):
+    lookout, folder = Lookout(str(site.folder)), str(site.folder)
+    for where in ({}, {}, {"generation": 2}, {"generation": 2}, {"name": "db"}):
+        lookout.watch(lambda: [Reader(folder, name) for name in names(folder)])
+        lookout.may_have_news()
+        assert not lookout.may_have_news()
+        site.write(b"line\n", **where)
+        assert lookout.may_have_news()
 
 
 def test_the_limit_covers_all_generations_of_a_crash_loop(site):

@@ -57,7 +57,7 @@ class Retention:
         if self._used is None or self._used + spare > limit:
             self._used = sum(map(self._weigh, segments.generations(self._folder)))
             if self._used + spare > limit:
-                self._used -= self._drop(self._used + spare + segment - limit, generation)
+                self._used -= self._drop(self._used + spare + segment - limit, generation, segment)
         return segment
 
     def _weigh(self, generation: int) -> int:
@@ -65,19 +65,20 @@ class Retention:
         sizes = (segments.size(f"{folder}/{name}") for name in segments.listing(folder))
         return BLOCK + sum(BLOCK + size for size in sizes)
 
-    def _drop(self, excess: int, live: str) -> int:
+    def _drop(self, excess: int, live: str, segment_bytes: int) -> int:
         horizon, freed = segments.horizon(self._folder), 0
         doomed: list[str] = []
         emptied: list[str] = []
         for generation in segments.generations(self._folder):
             folder, is_live = f"{self._folder}/{generation}", str(generation) == live
-            streams = (_segments(folder, stream, is_live) for stream in layout.STREAMS)
+            spared = segment_bytes if is_live else -1
+            streams = (_segments(folder, stream, spared) for stream in layout.STREAMS)
             before = freed
             for segment in heapq.merge(*streams):
                 if freed >= excess:
                     break
                 file = segments.path(folder, segment.stream, segment.start)
-                doomed += file, file + segments.TIMES
+                doomed += file + segments.TIMES, file  # A kill between them leaves no orphan.
                 freed += segment.size + segments.size(file + segments.TIMES) + BLOCK
                 horizon[segment.stream] = segments.Place(generation, segment.start + segment.size)
             else:
@@ -100,13 +101,14 @@ class Retention:
         return freed
 
 
-def _segments(folder: str, stream: str, is_live: bool) -> Iterator[_Segment]:
-    """Oldest first, and without one that is still being written."""
+def _segments(folder: str, stream: str, spared: int) -> Iterator[_Segment]:
+    """Oldest first. The last is left out unless it is above `spared`, as after a lowered limit."""
     starts = segments.starts(folder, stream)
-    for start in starts[:-1] if is_live else starts:
+    for start in starts:
         with contextlib.suppress(FileNotFoundError):
             stat = os.stat(segments.path(folder, stream, start))
-            yield _Segment(stat.st_mtime, stream, start, stat.st_size)
+            if start != starts[-1] or stat.st_size > spared:
+                yield _Segment(stat.st_mtime, stream, start, stat.st_size)
 
 
 @functools.lru_cache(maxsize=1)
