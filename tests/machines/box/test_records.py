@@ -257,3 +257,26 @@ def test_one_lease_can_hold_a_box_and_a_directory(site, sim, tmp_path):
         cleanup.make_directory(engine, "nightly", "run-1", tmp_path / "scratch")
         cleanup.release(engine, "nightly")
     assert not sim.boxes() and not (tmp_path / "scratch").exists()
+
+
+def test_concurrent_deletes_share_one_request_and_none_returns_early(site, boxes, sim):
+    box_id = boxes.ensure("ada").box_id
+    sim.fail("operation", "blocked", 4)
+
+    def delete(through):
+        return through.delete("ada"), through.records()
+
+    with site.open() as others, ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(delete, [boxes, others] * 3))
+    assert (box_id, []) in results and not any(records for _, records in results)
+    assert len(sim.calls("delete")) == site.types("cleanup").count("LeaseTaken") == 1
+
+
+def test_a_delete_that_is_abandoned_meanwhile_does_not_claim_success(boxes, sim):
+    boxes.ensure("ada")
+    sim.fail("operation", "blocked", None)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(fails, "superseded", boxes.delete, "ada")
+        sim.wait_for("operation")
+        boxes.abandon("ada")
+        assert "may still exist" in call.result()

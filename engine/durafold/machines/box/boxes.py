@@ -1,6 +1,5 @@
 """What callers do with boxes. Written once, for trio, and usable with any front end's engine."""
 
-import contextlib
 import functools
 import math
 import re
@@ -15,6 +14,7 @@ from durafold.machines.box import vocabulary as v
 from durafold.machines.box.calls import BoxError, Call, ask, passed_on
 from durafold.machines.box.model import OTHER_ACCOUNT, box
 from durafold.machines.box.names import PREFIX, box_name, check_owner, check_prefix
+from durafold.machines.box.registry import registry
 from durafold.machines.box.view import BoxRecord
 from durafold.machines.box.wiring import MACHINES
 from durafold.machines.cleanup.model import Resource
@@ -92,8 +92,7 @@ class Boxes(Generic[E]):
         order = v.Order(self.name(owner), provider.body(ttl_seconds), provider.key_seconds)
         state = self._engine.state(box, owner)
         if (state.phase, state.account) == ("deleting", provider.account):
-            with contextlib.suppress(Refused):  # It has just been finished.
-                await self._delete(call, v.Delete(state.box_id, provider.account))
+            await finish(self._engine, commits.scope_of(owner), timeout=call.left)
         await call.open(v.Ensure(id, provider.account, order))
         try:
             box_id = await call.outcome("ready", provider.account)
@@ -141,7 +140,14 @@ class Boxes(Generic[E]):
         foreign = state.box_id and state.account != account
         if foreign and (await self._look(state.box_id, call.left)).phase == "gone":
             raise BoxError(OTHER_ACCOUNT.code, OTHER_ACCOUNT.message)
-        await self._delete(call, v.Delete(state.box_id, account))
+        try:
+            await self._delete(owner, v.Delete(state.box_id, account))
+        except Refused as refusal:
+            # Another call may have begun the same deletion just now, or even have finished it.
+            if not (state.box_id and refusal.code in ("cleanup_pending", "superseded")):
+                raise
+        if state.box_id:
+            await self._confirm(call, state.box_id)
         return state.box_id or None
 
     @portable_method
@@ -194,20 +200,28 @@ class Boxes(Generic[E]):
         await self._engine.send_all(sends)
         return view.record_of(owner, before)
 
-    async def _delete(self, call: Call, command: v.Delete | v.RollBack) -> None:
-        await self._engine.send_all(commits.deleting(self._engine, call.owner, command))
+    async def _delete(self, owner: str, command: v.Delete | v.RollBack) -> None:
+        await self._engine.send_all(commits.deleting(self._engine, owner, command))
+
+    async def _confirm(self, call: Call, box_id: str) -> None:
         await finish(self._engine, commits.scope_of(call.owner), timeout=call.left)
+        if self._engine.state(registry, box_id).gone_for != self._provider.account:
+            raise BoxError("superseded", f"another call took over, and {box_id} may still exist")
 
     async def _give_up(self, owner: str, id: str, error: BoxError) -> BoxError:
         """The error of a failed call, with what has become of the box."""
         call, box_id = self._call(owner, ROLLBACK_SECONDS), self._engine.state(box, owner).box_id
         try:
-            await self._delete(call, v.RollBack(box_id, self._provider.account, id))
+            await self._delete(owner, v.RollBack(box_id, self._provider.account, id))
         except Refused:
             await self._engine.send(box, owner, v.GiveUp(id))
             if error.code == "box_failed":
                 return error.add("It is kept, with its disk, until `durafold box delete`")
             return error
+        try:
+            await self._confirm(call, box_id)
+        except BoxError as superseded:
+            return error.add(f"Its rollback is unconfirmed: {superseded}")
         except CleanupIncomplete as incomplete:
             return error.add(f"The new box, {box_id}, is yet to be deleted: {incomplete.reason}")
         return error.add(f"The new box, {box_id}, was deleted")

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeVar
 from durafold import Machine, Send, State
 from durafold.machines.box import vocabulary as v
 from durafold.machines.box.model import box
-from durafold.machines.box.registry import Register, registry
+from durafold.machines.box.registry import NoteGone, Register, registry
 from durafold.machines.cleanup.model import Hold, Release, Resource, cleanup
 
 KIND = "box"
@@ -43,20 +43,25 @@ def created(states: States, owner: str, box_id: str) -> list[Send]:
 
 
 def deleting(states: States, owner: str, command: v.Delete | v.RollBack) -> list[Send]:
-    """`command`, with the lease that carries it out. One under another API key is called off."""
+    """`command`, with the lease that carries it out. Refused if that has just been taken."""
     sends, scope = [Send(box, owner, command)], scope_of(owner)
     resource = Resource(KIND, command.box_id, command.account)
-    if command.box_id and resource not in states.state(cleanup, scope).leftovers:
-        steps = (Release(LEASE, keep=(KIND,)), Hold(LEASE, (resource,)), Release(LEASE))
-        sends += [Send(cleanup, scope, step) for step in steps]
+    leftovers = states.state(cleanup, scope).leftovers
+    if command.box_id and resource not in leftovers:
+        sends += [_calling_off(owner)] if leftovers else []  # It is under another API key.
+        sends += [Send(cleanup, scope, it) for it in (Hold(LEASE, (resource,)), Release(LEASE))]
     return sends
 
 
 def deleted(states: States, box_id: str, account: str) -> list[Send]:
     owner = states.state(registry, box_id).owner
-    return [Send(box, owner, v.NoteDeleted(box_id, account))] if owner else []
+    retire = [Send(box, owner, v.NoteDeleted(box_id, account))] if owner else []
+    return [Send(registry, box_id, NoteGone(account)), *retire]
 
 
 def abandoning(owner: str) -> list[Send]:
-    call_off = Release(LEASE, keep=(KIND,))
-    return [Send(box, owner, v.Abandon()), Send(cleanup, scope_of(owner), call_off)]
+    return [Send(box, owner, v.Abandon()), _calling_off(owner)]
+
+
+def _calling_off(owner: str) -> Send:
+    return Send(cleanup, scope_of(owner), Release(LEASE, keep=(KIND,)))

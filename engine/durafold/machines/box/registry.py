@@ -14,6 +14,8 @@ class Entry(State):
     owner: str = ""
     operation: str = ""
     """The provider's id for the latest deletion."""
+    gone_for: str = ""
+    """The account under which a deletion was confirmed."""
 
 
 class Register(Command):
@@ -26,6 +28,10 @@ class NoteOperation(Command):
     operation: str
 
 
+class NoteGone(Command):
+    account: str
+
+
 class BoxRegistered(Event):
     owner: str
 
@@ -34,9 +40,15 @@ class DeletionAccepted(Event):
     operation: str
 
 
-def decide(
-    state: Entry, command: Register | NoteOperation, ctx: Context
-) -> list[BoxRegistered | DeletionAccepted]:
+class DeletionConfirmed(Event):
+    account: str
+
+
+EntryCommand = Register | NoteOperation | NoteGone
+EntryEvent = BoxRegistered | DeletionAccepted | DeletionConfirmed
+
+
+def decide(state: Entry, command: EntryCommand, ctx: Context) -> list[EntryEvent]:
     match command:
         case Register(owner, previous) if owner != state.owner:
             if previous != state.owner:
@@ -44,15 +56,19 @@ def decide(
             return [BoxRegistered(owner)]
         case NoteOperation(operation) if operation != state.operation:
             return [DeletionAccepted(operation)]
+        case NoteGone(account) if account != state.gone_for:
+            return [DeletionConfirmed(account)]
     return []
 
 
-def evolve(state: Entry, event: BoxRegistered | DeletionAccepted) -> Entry:
+def evolve(state: Entry, event: EntryEvent) -> Entry:
     match event:
         case BoxRegistered(owner):
             return replace(state, owner=owner)
         case DeletionAccepted(operation):
             return replace(state, operation=operation)
+        case DeletionConfirmed(account):
+            return replace(state, gone_for=account)
 
 
 registry = Machine("box-id", Entry, decide, evolve)
