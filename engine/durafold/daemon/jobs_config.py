@@ -21,6 +21,9 @@ class JobsConfig(Struct, frozen=True, omit_defaults=True):
     """By default relative to the data folder, so that the folder can be moved."""
     server_roots: dict[str, str] = {}
     capabilities: tuple[str, ...] = CAPABILITIES
+    region: str | None = None
+    purge: bool = False
+    """Both are from elsewhere in the config, for the variables that every process gets."""
 
 
 def _server_roots(value: object) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _SUMMARIES = {
     "process.start": "Start the process that the action file TARGET describes.",
     "process.stop": "Stop the process of the action file TARGET.",
     "process.status": "Show the process of the action file TARGET.",
-    "config.write": "Write standard input, which must be text, to a private file.",
+    "config.write": "Write text to a file, which is private if it is new.",
     "files.read": "Print a file.",
     "files.write": "Write standard input to a file.",
     "files.list": "List a folder. `.` is the scope's own.",

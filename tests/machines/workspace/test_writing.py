@@ -231,6 +231,21 @@ def test_a_full_disk_fails_the_write_and_leaves_the_old_file(site, monkeypatch):
     assert (site.read("f").content, site.on_disk()) == ("one", {"s1", "s1/w1", "s1/w1/f"})
 
 
+def test_a_draft_that_leaves_no_room_for_the_log_is_removed(site, monkeypatch):
+    send_all = durafold.Engine.send_all
+
+    async def unless_full(engine, sends, **options):
+        if list(site.root.glob(".durafold-????????*")):
+            raise durafold.DiskFull("the disk is full")
+        return await send_all(engine, sends, **options)
+
+    monkeypatch.setattr(durafold.Engine, "send_all", unless_full)
+    with pytest.raises(durafold.DiskFull):
+        site.write("f", "one")
+    assert site.on_disk() == set()
+    assert site.is_at_rest()
+
+
 def test_a_rename_that_could_not_be_confirmed_at_once_counts_as_written(site, monkeypatch):
     def failing_on(call, number):
         calls = itertools.count(1)

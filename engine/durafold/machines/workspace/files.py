@@ -14,7 +14,7 @@ import trio
 from msgspec.structs import replace
 from trio.to_thread import run_sync as in_thread
 
-from durafold import Engine, Error, Receipt, Refused, Send, VersionConflict, WaitTimeout
+from durafold import DiskFull, Engine, Error, Receipt, Refused, Send, VersionConflict, WaitTimeout
 from durafold.machines.cleanup.acquiring import hold
 from durafold.machines.cleanup.model import Disown, cleanup
 from durafold.machines.cleanup.releasing import release
@@ -204,10 +204,14 @@ class Files:
         try:
             yield Send(cleanup, scope, Disown(lease))
         finally:
-            # If this fails the lease stays, and the engine goes on with it.
-            with trio.CancelScope(shield=True), contextlib.suppress(Error):
+            # If this fails the lease stays, and an engine goes on with it.
+            with trio.CancelScope(shield=True), contextlib.suppress(Error, OSError):
                 if self._engine.state(cleanup, scope).lease(lease):
-                    await release(self._engine, scope, lease, timeout=PATIENCE)
+                    try:
+                        await release(self._engine, scope, lease, timeout=PATIENCE)
+                    except DiskFull:  # The draft may be what leaves no room to record its release.
+                        await in_thread(disk.remove_draft, place.root, path)
+                        await release(self._engine, scope, lease, timeout=PATIENCE)
 
     def _digest(self, draft: str, data: bytes) -> str:
         """Salted too, so that the log does not even show which contents are equal."""
