@@ -102,8 +102,8 @@ def test_all_mistakes_are_reported_at_once_each_with_file_key_and_fix(load):
         ("[control]\nmode = 600", "control.mode: give octal digits in quotes"),
         ('history_limit = "1kB"', 'at least "1MiB"'),
         ('data_dir = "postgresql://host/db"', "a URL is not supported"),
-        ("[proxy]\nlisten = 1", "proxy: this key is not supported"),
-        (WEB + "replicas = 2", "process.web.replicas: this key is not supported"),
+        ("[proxy]\nlisten = 1", "proxy.listen: this key is not supported"),
+        ('[instance.a]\ncommand = "x"', "instance: this key is not supported"),
         (WEB + 'policy = "proxied"', 'the policy "proxied" is not supported'),
     ],
 )

@@ -160,7 +160,8 @@ class Project:
 
     def events(self, key=None):
         lines = self.run("tail", "-n", "100000", "--json").stdout.splitlines()
-        return [event for event in map(json.loads, lines) if key in (None, event["key"])]
+        events = (event for event in map(json.loads, lines) if event["machine"] != "output")
+        return [event for event in events if key in (None, event["key"])]
 
     def story(self, key):
         return [event["type"] for event in self.events(key)]
@@ -175,8 +176,11 @@ class Project:
         return look()
 
     def output(self, name, stream="stdout"):
-        files = (self.data / "output" / name).glob(f"*/{stream}.0")
-        return b"".join(f.read_bytes() for f in sorted(files, key=lambda f: int(f.parent.name)))
+        found = (self.data / "output" / name).glob(f"*/{stream}.*")
+        files = {
+            (int(f.parent.name), int(f.suffix[1:])): f for f in found if f.suffix[1:].isdecimal()
+        }
+        return b"".join(file.read_bytes() for _, file in sorted(files.items()))
 
     def cue(self):
         (self.folder / "cue").touch()

@@ -156,13 +156,13 @@ def test_a_child_starts_clean_whatever_up_inherited(project):
         )
 
     (project.folder / "sub").mkdir()
-    project.configure(web={"command": SLEEP, "cwd": "sub", "env": {"BOTH": "config", "PORT": 80}})
+    project.configure(web={"command": SLEEP, "cwd": "sub", "env": {"BOTH": "config", "NUMBER": 80}})
     env = {**os.environ, "BOTH": "shell", "SHELL_ONLY": "yes"}
     project.run("up", "-d", env=env, preexec_fn=ignore_signals)
     pid = project.row("web")["pid"]
     proc = Path(f"/proc/{pid}")
     variables = until(lambda: (proc / "environ").read_bytes()).split(b"\0")
-    assert {b"BOTH=config", b"PORT=80", b"SHELL_ONLY=yes"} <= set(variables)
+    assert {b"BOTH=config", b"NUMBER=80", b"SHELL_ONLY=yes"} <= set(variables)
     assert (proc / "cwd").readlink() == project.folder / "sub"
     until(lambda: sorted(os.listdir(proc / "fd")) == ["0", "1", "2"], "only the standard streams")
     assert (proc / "fd/0").readlink() == Path("/dev/null")

@@ -73,15 +73,25 @@ class Client:
         """Repeats the request until an owner answers, for as long as one is to be expected."""
         if self._outside_socket:
             return self.ask_once(command, **arguments)
+        self.await_owner(self.require_survivor)
         while True:
-            self.await_owner(self._require_survivor)
             with contextlib.suppress(NoAnswer):
                 return self.ask_once(command, **arguments)
             time.sleep(POLL)
+            self.await_owner(lambda: self.require_survivor(unanswered=command))
 
-    def _require_survivor(self) -> None:
-        if not self.has_survivor():
-            raise Refused("not_up", "durafold is not running here: start it with `durafold up`")
+    def require_survivor(self, unanswered: str | None = None) -> None:
+        if self.has_survivor():
+            return
+        why = "durafold is not running here: start it with `durafold up`"
+        if self.status()["supervisor"] != "down":
+            why = (
+                "durafold has no owner and no guardian, and its processes may still run: "
+                "`durafold up` takes them over, and `durafold down` stops them"
+            )
+        if unanswered:
+            why = f"`{unanswered}` got no answer, and may or may not have been carried out. {why}"
+        raise Refused("not_up", why)
 
     def await_owner(self, when_absent: Callable[[], None]) -> None:
         """Returns once an owner answers, calling `when_absent` for as long as there is none."""

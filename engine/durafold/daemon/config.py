@@ -1,133 +1,103 @@
-"""Checks a durafold.toml, and reports all its mistakes at once."""
+"""Checks a durafold.toml, or a Procfile, and reports all its mistakes at once."""
 
+import hashlib
 import json
 import os
-import re
-from collections.abc import Callable, Mapping
 from typing import Any
 
-from durafold.daemon import config_file
+from durafold import replace
+from durafold.daemon import (
+    config_file,
+    config_process,
+    containment_config,
+    jobs_config,
+    output_config,
+    procfile,
+)
 from durafold.daemon import config_values as values
+from durafold.daemon.config_checker import UNSUPPORTED, Checker, Key, Readers, table, unsupported
 from durafold.daemon.config_file import ConfigError
 from durafold.daemon.config_values import Mistake
-from durafold.daemon.plan import NAME_PATTERN, Config, Plan, Service, Settings
-from durafold.machines.process.vocabulary import Backoff, Policy
-from durafold.system import layout
+from durafold.daemon.plan import Config, Plan, Settings
+from durafold.system import environment, layout
 from durafold.system.specs import Spec
 
 DEFAULT_HISTORY_LIMIT = 256 << 20
-MOST_PROCESSES = 2000
-
-_Key = tuple[str, ...]
-_Readers = Mapping[str, Callable[[Any], Any]]
-_UNSUPPORTED = "is not supported by this version of durafold"
 
 
-def _unsupported(value: object) -> None:
-    raise Mistake(f"this key {_UNSUPPORTED}: remove it")
-
-
-def _table(value: object) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise Mistake("make it a table: `[name]` with keys below it, or `name = { key = ... }`")
+def _region(value: object) -> str:
+    if not isinstance(value, str) or not value.isprintable() or len(value) > 200:
+        raise Mistake('give a name of at most 200 characters, in quotes, such as "eu-west"')
     return value
 
 
-def _policy(value: object) -> str:
-    if value in ("proxied", "companion", "singleton"):
-        raise Mistake(f'the policy "{value}" {_UNSUPPORTED}: use "service"')
-    return values.one_of("service")(value)
-
-
-_TOP: _Readers = {
+_TOP: Readers = {
     "data_dir": values.path,
     "history_limit": values.history_limit,
-    "control": _table,
-    "process": _table,
-    **dict.fromkeys(("region", "proxy", "tier", "instance", "cgroup_root"), _unsupported),
+    "region": _region,
+    **containment_config.TOP,
+    **dict.fromkeys(("control", "process", "proxy", "output", "tier", "jobs"), table),
+    "instance": unsupported,
 }
-_CONTROL: _Readers = {
+_TOP_VALUES = [name for name, reader in _TOP.items() if reader not in (table, unsupported)]
+_CONTROL: Readers = {
     "path": values.path,
     "mode": values.socket_mode,
-    **dict.fromkeys(("owner", "group"), _unsupported),
+    **dict.fromkeys(("owner", "group"), unsupported),
 }
-_PROCESS: _Readers = {
-    "command": values.command,
-    "policy": _policy,
-    "restart": values.one_of("always", "on-failure", "never"),
-    "cwd": values.path,
-    "env": _table,
-    "stop": _table,
-    "backoff": _table,
-    **dict.fromkeys(
-        ("port", "ready", "memory", "tier", "after", "env_file", "replicas", "user", "containment"),
-        _unsupported,
-    ),
-}
-_STOP: _Readers = {"signal": values.stop_signal, "timeout": values.duration, "drain": _unsupported}
-_BACKOFF: _Readers = {
-    "delay": values.delay,
-    "factor": values.factor,
-    "max_delay": values.delay,
-    "reset_after": values.duration,
-    "attempts": values.count,
-}
-# What other supervisors call the same thing.
-_SYNONYMS = {
-    "program": "process",
-    "programs": "process",
-    "service": "process",
-    "services": "process",
-    "cmd": "command",
-    "directory": "cwd",
-    "environment": "env",
-}
+_PROXY: Readers = {"purge": values.flag, **dict.fromkeys(("listen", "drain_timeout"), unsupported)}
 
 
-class _Checker:
+class _Reader(Checker):
     def __init__(self, file: str) -> None:
-        self.file = file
-        self.mistakes: list[str] = []
-
-    def note(self, key: _Key, fix: object) -> None:
-        parts = (part if re.fullmatch(r"[\w-]+", part) else json.dumps(part) for part in key)
-        self.mistakes.append(f"{self.file}: {'.'.join(parts)}: {fix}")
-
-    def read(self, key: _Key, table: dict[str, Any], readers: _Readers) -> dict[str, Any]:
-        """The sound entries of a table."""
-        sound = {}
-        for name, value in table.items():
-            try:
-                if name not in readers:
-                    raise Mistake(_unknown(name, readers))
-                sound[name] = readers[name](value)
-            except Mistake as mistake:
-                self.note((*key, name), mistake)
-        return sound
+        super().__init__(file, _TOP_VALUES)
+        self._warnings: list[str] = []
+        self._env_files: dict[str, tuple[dict[str, str], str | None]] = {}
 
     def config(self, document: dict[str, Any], data_dir: str | None) -> Config:
         top = self.read((), document, _TOP)
         if data_dir is None:
             data_dir = top.get("data_dir", config_file.DEFAULT_DATA_DIR)
             if "://" in data_dir:
-                self.note(("data_dir",), f"a URL {_UNSUPPORTED}: give a folder")
+                self.note(("data_dir",), f"a URL {UNSUPPORTED}: give a folder")
             data_dir = config_file.resolve_path(self.file, data_dir)
         control = self.read(("control",), top.get("control", {}), _CONTROL)
+        purge = self.read(("proxy",), top.get("proxy", {}), _PROXY).get("purge", False)
+        tiers = containment_config.Tiers(top, self.read, self.note)
         settings = Settings(
             self._control_path(control.get("path"), data_dir),
             control.get("mode", Settings().control_mode),
             top.get("history_limit", DEFAULT_HISTORY_LIMIT),
+            jobs_config.read(top.get("jobs", {}), self.file, data_dir, self.read, self.note),
+            tiers.settings,
         )
-        tables = top.get("process", {})
-        if len(tables) > MOST_PROCESSES:
-            self.note(("process",), f"keep to at most {MOST_PROCESSES:,} processes")
-        services = {}
-        for name, table in tables.items():
-            if not isinstance(table, dict):
-                self.note(("process", name), "give each process its own [process.NAME] table")
-            else:
-                services[name] = self._service(("process", name), table)
-        return Config(data_dir, Plan(settings, services))
+        services, outputs = {}, {}
+        for name, written in top.get("process", {}).items():
+            key = ("process", name)
+            if not isinstance(written, dict):
+                self.note(key, "give each process its own [process.NAME] table")
+                continue
+            own = self.read(key, written, config_process.PROCESS)
+            service = config_process.read(self, key, written, own)
+            spec = replace(
+                service.spec,
+                env_file_digest=self._look_at_variables(key, service.spec),
+                region=top.get("region") or None,
+                purge=purge,
+                **tiers.spec_fields(key, own),
+            )
+            services[name] = replace(service, spec=spec)
+            outputs[name] = self.read(
+                (*key, "output"), own.get("output", {}), output_config.PROCESS
+            )
+        output = output_config.build(
+            self.read(("output",), top.get("output", {}), output_config.TOP),
+            outputs,
+            config_file.resolve_path(self.file, "."),
+            self.note,
+        )
+        plan = Plan(settings, config_process.relate(self, services), output)
+        return Config(data_dir, plan, tuple(self._warnings))
 
     def _control_path(self, path: str | None, data_dir: str) -> str:
         if path is None:
@@ -135,71 +105,40 @@ class _Checker:
         path = config_file.resolve_path(self.file, path)
         return path.removeprefix(data_dir + os.sep)
 
-    def _service(self, key: _Key, table: dict[str, Any]) -> Service:
-        if not re.match(NAME_PATTERN, key[-1]):
-            self.note(
-                key, "use 1 to 64 ASCII letters, digits, '_', '.' or '-', with no '.' or '-' first"
-            )
-        own = self.read(key, table, _PROCESS)
-        if not any(_meant(name, _PROCESS) == "command" for name in table):
-            self.note((*key, "command"), 'this key is missing: add command = "python3 app.py"')
-        stop = self.read((*key, "stop"), own.get("stop", {}), _STOP)
-        backoff = self.read((*key, "backoff"), own.get("backoff", {}), _BACKOFF)
-        delay, max_delay = backoff.get("delay", 0.0), backoff.get("max_delay")
-        if max_delay is None:
-            backoff["max_delay"] = max(delay, Backoff().max_delay)
-        elif max_delay < delay:
-            self.note((*key, "backoff", "max_delay"), "make it at least as long as delay")
-        usual = Policy()
-        return Service(
-            Spec(
-                own.get("command", []),
-                config_file.resolve_path(self.file, own.get("cwd", ".")),
-                self._environment((*key, "env"), own.get("env", {})),
-            ),
-            Policy(
-                own.get("restart", usual.restart),
-                stop.get("signal", usual.stop_signal),
-                stop.get("timeout", usual.stop_timeout),
-                Backoff(**backoff),
-            ),
-        )
+    def _look_at_variables(self, key: Key, spec: Spec) -> str | None:
+        """Warns of those that are set in vain. Returns a digest of those in the env file."""
+        file, digest = self._env_file(key, spec.env_file) if spec.env_file else ({}, None)
+        for name in environment.layer({}, spec.env, file, environment.Owned()).ignored:
+            # Many an env file has PORT for the one process that does get a port.
+            if name != "PORT" or name in spec.env or not spec.ports:
+                fix = ": give the process a `port` instead" if name == "PORT" else ""
+                self._warnings.append(f"{key[-1]}: {name} is ignored, since durafold sets it{fix}")
+        return digest
 
-    def _environment(self, key: _Key, table: dict[str, Any]) -> dict[str, str]:
-        for name in table:
-            if not name or "=" in name or "\0" in name:
-                shown = name.partition("=")[0]
-                self.note((*key, shown), "give the variable a name without '=' or NUL")
-        named = {name: value for name, value in table.items() if "=" not in name}
-        return self.read(key, named, dict.fromkeys(named, values.word))
-
-
-def _supported(readers: _Readers) -> list[str]:
-    return [name for name, reader in readers.items() if reader is not _unsupported]
-
-
-def _meant(name: str, readers: _Readers) -> str | None:
-    if name in readers:
-        return name
-    if _SYNONYMS.get(name) in readers:
-        return _SYNONYMS[name]
-    return values.nearest(name, _supported(readers))
-
-
-def _unknown(name: str, readers: _Readers) -> str:
-    if near := _meant(name, readers):
-        return f'unknown key: did you mean "{near}"?'
-    if name in _TOP:
-        return "unknown key here: move it to the top of the file, above the first table"
-    return f"unknown key: remove it, or use one of {', '.join(_supported(readers))}"
+    def _env_file(self, key: Key, path: str) -> tuple[dict[str, str], str | None]:
+        if path not in self._env_files:
+            try:
+                found = environment.read_file(path)
+            except environment.EnvFileError as error:
+                self.note((*key, "env_file"), error)
+                found = {}
+            digest = hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest()
+            self._env_files[path] = found, digest
+        return self._env_files[path]
 
 
 def load(file: str | None, data_dir: str | None = None) -> Config:
     """`data_dir`, if given, stands in for the config's."""
+    if file is None and not os.path.lexists(config_file.NAME):
+        file = procfile.find()
     file = file or config_file.NAME
-    checker = _Checker(file)
-    config = checker.config(config_file.parse(file, config_file.read_text(file)), data_dir)
-    if mistakes := checker.mistakes:
+    if procfile.is_procfile(file):
+        document = procfile.load(file)
+    else:
+        document = config_file.parse(file, config_file.read_text(file))
+    reader = _Reader(file)
+    config = reader.config(document, data_dir)
+    if mistakes := reader.mistakes:
         heading = [f"the config has {len(mistakes)} mistakes:"] if len(mistakes) > 1 else []
         raise ConfigError("\n".join(heading + mistakes))
     return config

@@ -24,7 +24,7 @@ def read_text(file: str) -> str:
         with open(file, "rb") as source:
             data = source.read(MOST_BYTES + 1)
     except FileNotFoundError:
-        place = "here" if file == NAME else "at that path"
+        place = "here, and no Procfile" if file == NAME else "at that path"
         raise ConfigError(
             f"{file}: there is no config file {place}. Write one, or name it with -c FILE"
         ) from None
@@ -68,8 +68,12 @@ def peek(file: str | None) -> dict[str, Any]:
         if os.path.isdir(resolve_path(file, DEFAULT_DATA_DIR)):
             return {}
         if file == NAME:
+            from durafold.daemon import procfile  # It imports this module.
+
+            if procfile.find():
+                return {}
             raise ConfigError(
-                f"there is no {NAME} here: name a config with -c FILE, "
+                f"there is no {NAME} here, and no Procfile: name a config with -c FILE, "
                 "or a data folder with --data-dir DIR"
             )
     text = read_text(file)

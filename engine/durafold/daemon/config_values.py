@@ -118,6 +118,20 @@ def count(value: object) -> int:
     return value
 
 
+def bound(value: object) -> float | None:
+    """A duration, or None for no end."""
+    try:
+        return None if value == "unlimited" else duration(value)
+    except Mistake as mistake:
+        raise Mistake(f'{mistake}; or use "unlimited"') from None
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise Mistake(f"use true or false, without quotes, not {_show(value)}")
+    return value
+
+
 def history_limit(value: object) -> int | None:
     if value == "unlimited":
         return None

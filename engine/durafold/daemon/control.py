@@ -14,8 +14,8 @@ import trio
 
 from durafold import Error, Refused
 from durafold.daemon import protocol
-from durafold.daemon.operations import COMMANDS, Request
 from durafold.daemon.plan import Settings
+from durafold.daemon.requests import COMMANDS, Request
 from durafold.system import daemons, layout
 from durafold.system.sockets import Listener
 

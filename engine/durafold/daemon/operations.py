@@ -1,110 +1,86 @@
-"""What a client may ask of the owner, as commands to the machines."""
+"""Carries out what a client asks of the owner, as commands to the machines."""
 
-from collections.abc import Awaitable, Callable
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import NoReturn
 
-import msgspec
 import trio
 
-from durafold import Engine, Refused, Send
-from durafold.daemon import status
-from durafold.daemon.config_values import nearest
-from durafold.daemon.plan import Plan, Settings
+from durafold import Engine, Refused, Send, replace
+from durafold.daemon import containment, jobs, power, roster, settling, status
+from durafold.daemon import requests as r
+from durafold.daemon.config_values import Mistake, stop_signal
+from durafold.daemon.output import Outputs
+from durafold.daemon.plan import MOST_PROCESSES, Service, Settings
 from durafold.daemon.protocol import Status
+from durafold.machines.cleanup.model import cleanup
+from durafold.machines.containment.model import scope_of, why_blocked
 from durafold.machines.owner import model as supervisor
 from durafold.machines.owner.model import KEY, owner
+from durafold.machines.process import family
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
-from durafold.system import identity, output, specs
+from durafold.system import foreign, identity, specs
 
 _UP_PATIENCE = 10.0
-
-_Id = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
-
-
-class _Request(msgspec.Struct, tag_field="command", forbid_unknown_fields=True):
-    pass
-
-
-class StatusRequest(_Request, tag="status"):
-    pass
-
-
-class PingRequest(_Request, tag="ping"):
-    pass
-
-
-class DownRequest(_Request, tag="down"):
-    pass
-
-
-class UpRequest(_Request, tag="up"):
-    id: _Id
-    plan: Plan
-
-
-class _ProcessRequest(_Request):
-    name: str
-    id: _Id | None = None
-
-
-class StartRequest(_ProcessRequest, tag="start"):
-    pass
-
-
-class StopRequest(_ProcessRequest, tag="stop"):
-    pass
-
-
-class RestartRequest(_ProcessRequest, tag="restart"):
-    pass
-
-
-Request = (
-    PingRequest
-    | StatusRequest
-    | UpRequest
-    | DownRequest
-    | StartRequest
-    | StopRequest
-    | RestartRequest
-)
-COMMANDS = ("ping", "status", "up", "down", "start", "stop", "restart")
 
 _KEEP_UP = Send(owner, KEY, supervisor.KeepUp())
 
 
 class Operations:
     def __init__(
-        self, engine: Engine, settings: Settings, retire: Callable[[Settings], Awaitable[None]]
+        self,
+        engine: Engine,
+        settings: Settings,
+        outputs: Outputs,
+        retire: Callable[[Settings], Awaitable[None]],
     ) -> None:
         self._engine = engine
         self._settings = settings
+        self._outputs = outputs
         self._retire = retire
         self._applied: str | None = None
         # `up` and `down` name every process, so one must not add any while the other lists them.
         self._listing = trio.Lock()
+        self._redeclared = trio.Event()
+        self._jobs = jobs.JobRunner(engine, settings.jobs, self._listing)
 
-    async def perform(self, request: Request, cause: str) -> Status:
-        match request:
-            case PingRequest():
-                return {}
-            case UpRequest():
-                await self._up(request, cause)
-            case DownRequest():
-                await self.shut_down(cause)
-                await self._engine.wait(owner, KEY, lambda state: state.phase == "down")
-                return {}
-            case StartRequest() | RestartRequest():
-                return await self._start(request, cause)
-            case StopRequest():
-                return await self._stop(request, cause)
+    async def perform(self, request: r.Request, cause: str) -> Status:
         engine = self._engine
+        match request:
+            case r.PingRequest():
+                return {}
+            case r.StatusRequest():
+                pass
+            case r.UpRequest():
+                await self._up(request, cause)
+            case r.DownRequest():
+                await self.shut_down(cause)
+                await engine.wait(owner, KEY, lambda state: state.phase == "down")
+                self._require_closed(self._states)
+                return {}
+            case r.StartRequest() | r.RestartRequest():
+                return await self._start(request, cause)
+            case r.StopRequest():
+                return await self._stop(request, cause)
+            case r.SignalRequest():
+                return await self._signal(request, cause)
+            case r.ScaleRequest():
+                return await self._scale(request, cause)
+            case r.AdoptRequest():
+                return await self._adopt(request, cause)
+            case r.PreflightRequest():
+                return containment.preflight(engine, self._settings.containment, request.name)
+            case _:
+                return await self._jobs.perform(request, cause)
         return status.describe(
-            ".", engine.state(owner, KEY), engine.states(process), engine.pending_effects()
+            ".", engine.state(owner, KEY), self._states, engine.pending_effects()
         )
 
-    async def _up(self, request: UpRequest, cause: str) -> None:
+    @property
+    def _states(self) -> Mapping[str, v.Process]:
+        return self._engine.states(process)
+
+    async def _up(self, request: r.UpRequest, cause: str) -> None:
         if request.plan.settings != self._settings:
             await self._retire(request.plan.settings)
             raise Refused("retiring", "this owner makes way for one with the new settings")
@@ -114,91 +90,167 @@ class Operations:
             linked = await self._engine.wait(
                 owner, KEY, lambda state: state.linked or state.phase != "up"
             )
-            for name, state in self._engine.states(process).items():
-                if state.spec is None:
-                    await self._engine.wait(process, name, lambda state: state.run is None)
-                else:
-                    adopted = await self._engine.wait(process, name, _adopted(linked.epoch))
-                    await self._engine.wait(process, name, _start_settled(adopted))
+            keys = [key for key in self._states if not family.is_job(key)]
+            await settling.executed(self._engine, keys, linked.epoch)
+        await self._sweep()
 
-    async def apply(self, request: UpRequest, cause: str) -> None:
+    async def apply(self, request: r.UpRequest, cause: str) -> None:
         """Makes the processes those of the plan, in one commit."""
-        services, realm = request.plan.services, identity.realm()
         async with self._listing:
-            digests = specs.store(service.spec for service in services.values())
-            sends = [_KEEP_UP]
-            for name in self._engine.states(process).keys() - services.keys():
-                sends.append(Send(process, name, v.Stop("removed")))
-            for (name, service), digest in zip(services.items(), digests, strict=True):
-                sends.append(Send(process, name, v.Declare(digest, service.policy, realm)))
-            await self._engine.send_all(sends, cause=cause)
-            specs.keep_only(set(digests))
+            sends = roster.apply(self._states, _store(request.plan.services))
+            sends += self._outputs.configure(request.plan.output, self._engine)
+            await self._engine.send_all([_KEEP_UP, *sends], cause=cause)
             self._applied = request.id
+            self._redeclared.set()
+
+    async def sweep_specs(self) -> NoReturn:
+        """A spec that has left the config is needed until its run has ended, and no longer."""
+        while True:
+            self._redeclared = trio.Event()
+            await self._sweep()
+            outdated = any(it.run and it.run.spec != it.spec for it in self._states.values())
+            with trio.move_on_after(1.0 if outdated else float("inf")):
+                await self._redeclared.wait()
+
+    async def _sweep(self) -> None:
+        async with self._listing:
+            specs.keep_only(roster.digests_in_use(self._states))
 
     async def shut_down(self, cause: str) -> None:
         async with self._listing:
-            stops = [Send(process, name, v.Stop("down")) for name in self._engine.states(process)]
+            stops = [Send(process, name, v.Stop("down")) for name in self._states]
             await self._engine.send_all(
                 [Send(owner, KEY, supervisor.ShutDown()), *stops], cause=cause
             )
 
-    async def _start(self, request: StartRequest | RestartRequest, cause: str) -> Status:
-        name = request.name
-        command = v.Start() if isinstance(request, StartRequest) else v.Restart()
-        asked = await self._send(request, command, cause)
-        state = await self._engine.wait(process, name, _start_settled(asked))
-        if state.spawn_error:
-            detail = output.why_not_started(".", name, state.generation)
-            raise Refused("start_failed", f"{name} did not start: {detail or state.spawn_error}")
-        if state.wanted != "up":
-            raise Refused("start_failed", f"{name} was told to stop while it was starting")
-        return status.describe_process(name, state)
+    async def _start(self, request: r.StartRequest | r.RestartRequest, cause: str) -> Status:
+        keys = roster.resolve(self._states, request.name)
+        self._require_closed(keys)
+        command = v.Start() if isinstance(request, r.StartRequest) else v.Restart()
+        asked = await self._send(request, keys, command, cause)
+        refusals = []
 
-    async def _stop(self, request: StopRequest, cause: str) -> Status:
-        asked = await self._send(request, v.Stop(), cause)
-        state = await self._engine.wait(
-            process,
-            request.name,
-            lambda state: state.run is None or state.generation > asked.generation,
+        async def settle(key: str) -> None:
+            try:
+                await settling.ready(self._engine, key, asked[key])
+            except Refused as refusal:
+                refusals.append(refusal)
+
+        async with trio.open_nursery() as nursery:
+            for key in keys:
+                nursery.start_soon(settle, key)
+        if refusals:
+            raise refusals[0]
+        return self._describe(request.name, keys)
+
+    async def _stop(self, request: r.StopRequest, cause: str) -> Status:
+        keys = roster.resolve(self._states, request.name)
+        if self._engine.state(owner, KEY).phase == "up":
+            asked = await self._send(request, keys, v.Stop(), cause)
+        else:  # `down` is stopping them already.
+            asked = {key: self._engine.state(process, key) for key in keys}
+        for key, before in asked.items():
+            await self._until(key, before, lambda run: False)
+        self._require_closed(keys)
+        return self._describe(request.name, keys)
+
+    async def _signal(self, request: r.SignalRequest, cause: str) -> Status:
+        try:
+            command = v.Signal(stop_signal(request.signal))
+        except Mistake as mistake:
+            raise Refused("bad_request", f"signal: {mistake}") from None
+        states = self._states
+        keys = roster.resolve(states, request.name)
+        alive = [key for key in keys if (run := states[key].run) and run.child and not run.over]
+        for key, asked in (await self._send(request, alive or keys, command, cause)).items():
+            await self._until(key, asked, lambda run: not run.signals)
+        return self._describe(request.name, keys)
+
+    def _require_closed(self, keys: Iterable[str]) -> None:
+        """Refuses if a cgroup has failed to close: something of that process may be alive."""
+        for key in keys:
+            scope = self._engine.state(cleanup, scope_of(key))
+            if any(lease.failures for lease in scope.leases) and (why := why_blocked(scope)):
+                raise Refused("cleanup_pending", f"{key}: {why}")
+
+    async def _until(self, key: str, asked: v.Process, done: Callable[[v.Run], object]) -> None:
+        """Waits until the run of `asked` has ended, or is `done`."""
+        await self._engine.wait(
+            process, key, lambda it: not it.run or it.generation > asked.generation or done(it.run)
         )
-        return status.describe_process(request.name, state)
 
-    async def _send(self, request: _ProcessRequest, command: Any, cause: str) -> v.Process:
+    async def _scale(self, request: r.ScaleRequest, cause: str) -> Status:
         name = request.name
-        if not (name.isascii() and 0 < len(name) <= 200 and self._is_declared(name)):
-            known = [key for key in self._engine.states(process) if self._is_declared(key)]
-            near = nearest(name[:200], known)
-            advice = f"Did you mean {near!r}?" if near else "`durafold up` applies a changed config"
-            raise Refused("unknown_process", f"there is no process named {name[:200]!r}. {advice}")
-        command_id = request.id and f"{type(command).__name__}:{name}:{request.id}"
-        guard = [] if isinstance(command, v.Stop) else [_KEEP_UP]
-        if not guard and self._engine.state(owner, KEY).phase != "up":
-            return self._engine.state(process, name)  # `down` is stopping it already.
-        sends = [*guard, Send(process, name, command)]
+        async with self._listing:
+            sends = roster.scale(self._states, name, request.replicas, identity.realm())
+            others = family.replicas(self._states)
+            total = request.replicas + sum(len(keys) for it, keys in others.items() if it != name)
+            if total > MOST_PROCESSES:
+                raise Refused("too_many_processes", f"at most {MOST_PROCESSES:,} may run in all")
+            power.require_descriptors(total)
+            receipts = await self._engine.send_all([_KEEP_UP, *sends], cause=cause)
+        for send, receipt in zip(sends, receipts[1:], strict=True):
+            if isinstance(send.command, v.Stop):
+                await self._until(send.key, receipt.state, lambda run: False)
+        keys = family.replicas(self._states).get(name, [])
+        await settling.executed(self._engine, keys, 0)
+        return {"name": name, "processes": status.describe_processes(self._states, keys)}
+
+    async def _adopt(self, request: r.AdoptRequest, cause: str) -> Status:
+        name, number = family.split(request.name)
+        if name not in request.plan.services:
+            raise Refused("unknown_process", f"the config has no process named {name[:200]!r}")
+        realm, given = identity.realm(), request.process.child
+        child = identity.Identity(realm, given.pid, given.start_ticks)
+        async with self._listing:
+            states = self._states
+            declare = _store({name: request.plan.services[name]})[name]
+            key = roster.key_of(states, name, number, declare.policy)
+            if not identity.is_running(child, realm):
+                raise Refused("no_such_process", f"pid {child.pid} has ended")
+            foreign.require_unsupervised(
+                child,
+                (
+                    (other, identity.Identity(it.realm, it.pid, it.start_ticks))
+                    for other, state in states.items()
+                    if state.run and other != key and (it := state.run.known_child)
+                ),
+            )
+            policy = roster.policy_of(declare.policy, number)
+            foreigner = replace(request.process, child=v.Child(*child))
+            sends = [Send(process, key, v.Adopt(declare.spec, policy, foreigner))]
+            if all(state.wanted == "down" for state in states.values()):
+                sends += self._outputs.configure(request.plan.output, self._engine)
+            receipts = await self._engine.send_all([_KEEP_UP, *sends], cause=cause)
+        await self._until(key, receipts[1].state, lambda run: run.child)
+        return status.describe_processes(self._states, [key])[0]
+
+    async def _send(
+        self, request: r.ProcessRequest, keys: list[str], command: v.Wish, cause: str
+    ) -> dict[str, v.Process]:
+        command_id = request.id and f"{type(command).__name__}:{request.name}:{request.id}"
+        guard = [_KEEP_UP] if isinstance(command, (v.Start, v.Restart)) else []
+        sends = [*guard, *(Send(process, key, command) for key in keys)]
         receipts = await self._engine.send_all(sends, command_id=command_id, cause=cause)
-        state: v.Process = receipts[-1].state
-        return state
+        return {key: it.state for key, it in zip(keys, receipts[len(guard) :], strict=True)}
 
-    def _is_declared(self, name: str) -> bool:
-        return name.isprintable() and self._engine.state(process, name).spec is not None
-
-
-def _adopted(epoch: int) -> Callable[[v.Process], bool]:
-    """Whether no run is left that only an earlier owner has seen."""
-
-    def adopted(state: v.Process) -> bool:
-        return state.run is None or state.run.watcher is None or state.run.watcher.epoch >= epoch
-
-    return adopted
+    def _describe(self, name: str, keys: list[str]) -> Status:
+        rows = status.describe_processes(self._states, keys)
+        return rows[0] if rows[0]["name"] == name else {"name": name, "processes": rows}
 
 
-def _start_settled(asked: v.Process) -> Callable[[v.Process], bool]:
-    """Whether the generation that was running or owed in that state has started, or never will."""
-    generation = asked.generation + asked.start_owed
-
-    def settled(state: v.Process) -> bool:
-        if state.wanted != "up" or state.generation > generation:
-            return True
-        return state.generation == generation and (state.run is None or state.run.ready)
-
-    return settled
+def _store(services: Mapping[str, Service]) -> dict[str, v.Declare]:
+    """Puts all that may hold a secret into files, and their digests into the commands."""
+    realm, declared = identity.realm(), {}
+    for name, service in services.items():
+        spec, *others = specs.store([service.spec, *service.errands.values()])
+        digests, policy = dict(zip(service.errands, others, strict=True)), service.policy
+        ready, live = (
+            probe and replace(probe, target=digests[probe.target])
+            for probe in (policy.ready, policy.live)
+        )
+        hooks = tuple(replace(hook, command=digests[hook.command]) for hook in policy.hooks)
+        declared[name] = v.Declare(
+            spec, replace(policy, ready=ready, live=live, hooks=hooks), realm
+        )
+    return declared

@@ -7,16 +7,20 @@ import msgspec
 import trio
 
 from durafold import Engine, Refused, open_engine, replace
-from durafold.daemon import control
+from durafold.daemon import containment, control, jobs
 from durafold.daemon.launching import Orders, owner_argv
-from durafold.daemon.operations import DownRequest, Operations, Request, UpRequest
+from durafold.daemon.operations import Operations
+from durafold.daemon.output import Outputs
 from durafold.daemon.plan import Settings
+from durafold.daemon.requests import DownRequest, Request, UpRequest
 from durafold.machines.builtin import MACHINES
 from durafold.machines.owner import effects as owner_effects
 from durafold.machines.owner.model import KEY, Claim, Retire, owner
 from durafold.machines.process import effects as process_effects
 from durafold.system import daemons, identity, layout
 from durafold.system.children import Children
+from durafold.system.errands import Errands
+from durafold.system.launch import Launcher
 from durafold.system.link import GuardianLink
 
 
@@ -25,24 +29,36 @@ async def run(orders: Orders, first: dict[str, Any] | None) -> None:
     data_dir = os.getcwd()
     async with trio.open_nursery() as nursery:
         link = GuardianLink(nursery, owner_argv(orders))
+        control_socket = os.path.abspath(orders.settings.control_path)
+        launcher = Launcher(orders.open_files, control_socket)
+        groups, closers = containment.wire(orders.settings.containment)
+        children = Children(link, launcher, groups)
+        outputs = Outputs(nursery)
         handlers = [
             *owner_effects.handlers(link),
-            *process_effects.handlers(Children(link, orders.open_files)),
+            *outputs.around(process_effects.handlers(children, Errands(link, children, launcher))),
+            *outputs.handlers(),
+            *closers,
+            *jobs.HANDLERS,
         ]
         async with open_engine(
             data_dir, MACHINES, handlers=handlers, history_limit=orders.settings.history_limit
         ) as engine:
-            await _Tenure(engine, link, orders, data_dir).run(first)
+            groups.begin(engine)
+            await _Tenure(engine, link, outputs, orders, data_dir).run(first)
         nursery.cancel_scope.cancel()
 
 
 class _Tenure:
-    def __init__(self, engine: Engine, link: GuardianLink, orders: Orders, data_dir: str) -> None:
+    def __init__(
+        self, engine: Engine, link: GuardianLink, outputs: Outputs, orders: Orders, data_dir: str
+    ) -> None:
         self._engine = engine
         self._link = link
+        self._outputs = outputs
         self._orders = orders
         self._data_dir = data_dir
-        self._operations = Operations(engine, orders.settings, self._retire)
+        self._operations = Operations(engine, orders.settings, outputs, self._retire)
         self._over = trio.Event()
 
     async def run(self, first: dict[str, Any] | None) -> None:
@@ -52,6 +68,7 @@ class _Tenure:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(server.serve)
                 nursery.start_soon(self._engine.failed)
+                nursery.start_soon(self._operations.sweep_specs)
                 nursery.start_soon(self._end_when_down)
                 nursery.start_soon(self._end_when_displaced)
                 await self._over.wait()
@@ -74,6 +91,7 @@ class _Tenure:
 
     async def _end_when_down(self) -> None:
         await self._engine.wait(owner, KEY, lambda state: state.phase == "down")
+        await self._outputs.finish(self._engine)
         self._over.set()
 
     async def _end_when_displaced(self) -> None:

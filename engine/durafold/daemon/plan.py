@@ -4,12 +4,17 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from durafold.daemon.containment_config import Containment
+from durafold.daemon.jobs_config import JobsConfig
+from durafold.daemon.output_config import OutputPlan
 from durafold.machines.process.vocabulary import Policy
 from durafold.system import layout
 from durafold.system.specs import Spec
 
 # A name is also a folder. '#' and '@' are kept for the names that durafold makes from it.
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}\Z"
+MOST_PROCESSES = 2000
+"""Replicas count."""
 
 
 class Settings(Struct, frozen=True):
@@ -19,18 +24,24 @@ class Settings(Struct, frozen=True):
     """Relative to the data folder if it is inside, so that the folder can be moved."""
     control_mode: int = 0o600
     history_limit: int | None = None
+    jobs: JobsConfig = JobsConfig()
+    containment: Containment = Containment()
 
 
 class Service(Struct, frozen=True):
     spec: Spec
     policy: Policy
+    errands: dict[str, Spec] = {}
+    """What its probes and hooks run or reach. `policy` has these keys where digests belong."""
 
 
 class Plan(Struct, frozen=True):
     settings: Settings
     services: dict[Annotated[str, Meta(pattern=NAME_PATTERN)], Service]
+    output: OutputPlan = OutputPlan()
 
 
 class Config(Struct, frozen=True):
     data_dir: str
     plan: Plan
+    warnings: tuple[str, ...] = ()

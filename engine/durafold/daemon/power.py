@@ -15,6 +15,7 @@ from durafold.daemon.client import PATIENCE, POLL, Client, NoAnswer
 from durafold.daemon.launching import Orders, owner_argv
 from durafold.daemon.plan import Plan, Settings
 from durafold.daemon.protocol import Status
+from durafold.machines.process.state import Foreigner
 from durafold.system import daemons, identity, layout
 
 _DESCRIPTORS_PER_PROCESS = 3
@@ -38,14 +39,21 @@ class Switch:
         self._complaint = os.memfd_create("complaint")
 
     def up(self, plan: Plan) -> Status:
+        require_descriptors(sum(it.policy.replicas or 1 for it in plan.services.values()))
+        return self._ask("up", id=os.urandom(16).hex(), plan=plan)
+
+    def adopt(self, plan: Plan, name: str, foreigner: Foreigner) -> Status:
+        """It starts no other process: that one's predecessor may have yet to be adopted."""
+        return self._ask("adopt", id=os.urandom(16).hex(), plan=plan, name=name, process=foreigner)
+
+    def _ask(self, command: str, **given: Any) -> Status:
         _require_pidfds()
-        _require_descriptors(len(plan.services))
         _make_data_dir(self._client.data_dir)
-        arguments = {"id": os.urandom(16).hex(), "plan": msgspec.to_builtins(plan)}
+        arguments = msgspec.to_builtins(given)
         while True:
-            self._client.await_owner(lambda: self._launch({"command": "up", **arguments}))
+            self._client.await_owner(lambda: self._launch({"command": command, **arguments}))
             try:
-                status: Status = self._client.ask_once("up", **arguments)
+                status: Status = self._client.ask_once(command, **arguments)
                 self._await_loser()
                 return status
             except NoAnswer:
@@ -121,7 +129,7 @@ class Switch:
             if status > 0 and status != daemons.ALREADY_DOWN:
                 self._report_failure(status)
         command = request["command"] if request else None
-        if command != "up" and self._is_down():
+        if command in ("down", None) and self._is_down():
             raise _AlreadyDown
         orders = Orders(self._settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         os.ftruncate(self._complaint, 0)
@@ -150,12 +158,12 @@ def _require_pidfds() -> None:
         ) from None
 
 
-def _require_descriptors(processes: int) -> None:
+def require_descriptors(processes: int) -> None:
     needed = _DESCRIPTORS_PER_PROCESS * processes + _SPARE_DESCRIPTORS
     if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < needed:
         raise Refused(
             "too_few_descriptors",
-            f"this config needs {needed} open files, and the hard limit is {limit}: "
+            f"{processes} processes need {needed} open files, and the hard limit is {limit}: "
             "raise it (`ulimit -Hn`, or LimitNOFILE in systemd)",
         )
 

@@ -5,15 +5,19 @@ from collections.abc import Iterable, Mapping
 from durafold import LogMissing, PendingEffect
 from durafold.daemon.protocol import Status
 from durafold.log.reading import read_log
+from durafold.machines.cleanup.model import cleanup
+from durafold.machines.containment.model import scope_of
+from durafold.machines.output.model import output
 from durafold.machines.owner.model import KEY, Owner, owner
+from durafold.machines.process import family
 from durafold.machines.process.model import classify, phase, process
-from durafold.machines.process.vocabulary import Process
+from durafold.machines.process.vocabulary import Process, Stopping
 from durafold.system import identity, layout, presence
 
 
 def from_log(data_dir: str) -> Status:
     try:
-        fold = read_log(data_dir, [owner, process])
+        fold = read_log(data_dir, [owner, process, output, cleanup])
     except LogMissing:
         return describe(data_dir, Owner(), {}, [])
     return describe(data_dir, fold.state(owner, KEY), fold.states(process), fold.pending_effects())
@@ -29,12 +33,13 @@ def describe(
     realm = identity.realm(data_dir) if processes else ""
     present_owner = _holder(data_dir, "owner")
     rows = []
-    for name, state in sorted(processes.items()):
-        if state.spec is not None or state.run is not None:
-            row = describe_process(name, state)
-            row["error"] = failing.get(("process", name), row["error"])
-            _check(row, state, data_dir, realm, attended=present_owner is not None)
-            rows.append(row)
+    names = family.shown_names(processes)
+    for key, row in zip(names, describe_processes(processes, names), strict=True):
+        row["error"] = failing.get(("process", key), row["error"])
+        row["output_error"] = failing.get(("output", key))
+        row["cleanup_error"] = failing.get(("cleanup", scope_of(key)))
+        _check(row, processes[key], data_dir, realm, attended=present_owner is not None)
+        rows.append(row)
     return {
         "supervisor": "stopping" if supervisor.phase == "dismissing" else supervisor.phase,
         "owner": present_owner,
@@ -50,8 +55,16 @@ def _holder(data_dir: str, role: presence.Role) -> Status | None:
     return None if pid is None else {"pid": pid}
 
 
-def describe_process(name: str, state: Process) -> Status:
-    run, last = state.run, state.last_exit
+def describe_processes(processes: Mapping[str, Process], keys: Iterable[str]) -> list[Status]:
+    names = family.shown_names(processes)
+    unmet = {
+        family.split(key)[0] for key, it in processes.items() if it.spec and not family.is_met(it)
+    }
+    return [_describe_process(names.get(key, key), processes[key], unmet) for key in keys]
+
+
+def _describe_process(name: str, state: Process, unmet: set[str]) -> Status:
+    run, last, fault = state.run, state.last_exit, state.fault
     child = run.child if run and not run.over else None
     return {
         "name": name,
@@ -64,7 +77,25 @@ def describe_process(name: str, state: Process) -> Status:
         "restart_at": state.restart_at,
         "last_exit": last and _exit(last.kind, last.code, last.signal, last.at),
         "error": state.spawn_error,
+        "output_error": None,
+        "cleanup_error": None,
+        "error_code": state.spawn_code if state.spawn_error else None,
+        "port": run.port if run else None,
+        "ready": family.is_met(state),
+        "waiting_for": [
+            it for it in state.policy.after if it in unmet and family.is_waiting(state)
+        ],
+        "unhealthy": fault and {"reason": fault.ailment, "detail": fault.detail},
+        "stop_step": _stop_step(run.stopping) if run and run.stopping else None,
     }
+
+
+def _stop_step(stopping: Stopping) -> str:
+    if stopping.behind_dependents:
+        return "dependents"
+    if stopping.hooks:
+        return stopping.hooks[0].name
+    return "kill" if stopping.signal == "SIGKILL" else "exit"
 
 
 def _exit(kind: str, code: int | None, signal: str | None, at: float | None) -> Status:
@@ -87,6 +118,7 @@ def _check(row: Status, state: Process, data_dir: str, realm: str, attended: boo
         # With an owner at work, `exited` is kept for when the restart rule has had its say.
         state="stopping" if attended else "exited",
         pid=None,
+        ready=False,
         started_at=None,
         exit_code=code,
         last_exit=_exit(classify(run, code, signal, at), code, signal, at),

@@ -4,8 +4,10 @@ from durafold.core.machine import AnyMachine
 from durafold.machines.box.model import box
 from durafold.machines.box.registry import registry
 from durafold.machines.cleanup.model import cleanup
+from durafold.machines.output.model import output
 from durafold.machines.owner.model import owner
 from durafold.machines.process.model import process
 from durafold.machines.session.model import session
+from durafold.machines.workspace.model import workspace
 
-MACHINES: list[AnyMachine] = [owner, process, cleanup, session, box, registry]
+MACHINES: list[AnyMachine] = [owner, process, output, workspace, cleanup, session, box, registry]

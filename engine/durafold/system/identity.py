@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import struct
+import time
 from typing import NamedTuple
 
 _PIDFD_GET_INFO = 0xC040FF0B
@@ -52,6 +53,11 @@ def read_stat(pid: int) -> Stat | None:
     dead = fields[0] in b"ZX" and int(fields[17]) <= 1
     parent, group, session = map(int, fields[1:4])
     return Stat(pid, parent, group, session, int(fields[19]), dead, int(fields[49]))
+
+
+def age(start_ticks: int) -> float:
+    """Of a process of this boot, in seconds."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / os.sysconf("SC_CLK_TCK")
 
 
 def is_running(identity: Identity, here: str) -> bool:

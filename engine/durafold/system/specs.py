@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 from collections.abc import Collection, Iterable
 
 import msgspec
@@ -11,6 +12,7 @@ import msgspec
 from durafold.system import layout
 
 _KEY = f"{layout.SPECS}/key"
+_OUR_FILE = re.compile(r"[0-9a-f]{24}\.json(\.draft)?")  # The data folder may be the user's own.
 
 
 class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -19,6 +21,16 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     argv: list[str]
     cwd: str
     env: dict[str, str] = {}
+    env_file: str | None = None
+    env_file_digest: str | None = None
+    """Of the variables that `up` found in it. Each start reads the file anew."""
+    user: str | None = None
+    ports: tuple[int, int] | None = None
+    region: str | None = None
+    purge: bool = False
+    strict: bool = False
+    limits: dict[str, str] | None = None
+    """Its tier's: control files, and what to write to them. None for the default tier."""
 
 
 def store(specs: Iterable[Spec]) -> list[str]:
@@ -49,7 +61,7 @@ def keep_only(digests: Collection[str | None]) -> None:
     """A secret that has left the config should not stay on disk."""
     with contextlib.suppress(OSError):
         for name in os.listdir(layout.SPECS):
-            if name.endswith((".json", ".draft")) and name.removesuffix(".json") not in digests:
+            if _OUR_FILE.fullmatch(name) and name.removesuffix(".json") not in digests:
                 os.unlink(f"{layout.SPECS}/{name}")
 
 

@@ -1,13 +1,12 @@
-"""`durafold start`, `stop` and `restart`."""
+"""`durafold start`, `stop`, `restart`, `scale` and `signal`."""
 
-import json
 import os
 
 import click
 
+from durafold.daemon.config_values import Mistake, stop_signal
 from durafold_projections.cli.options import location_options
-from durafold_projections.cli.supervisor import json_option, open_client
-from durafold_projections.render.status import process_line
+from durafold_projections.cli.supervisor import json_option, open_client, print_processes
 
 
 def _verb(verb: str, summary: str) -> click.Command:
@@ -17,8 +16,8 @@ def _verb(verb: str, summary: str) -> click.Command:
     @json_option
     def command(name: str, config_file: str | None, data_dir: str | None, as_json: bool) -> None:
         # The id makes it safe to ask again when an owner dies over the request.
-        row = open_client(config_file, data_dir).ask(verb, name=name, id=os.urandom(16).hex())
-        click.echo(json.dumps(row) if as_json else process_line(row))
+        client = open_client(config_file, data_dir)
+        print_processes(client.ask(verb, name=name, id=os.urandom(16).hex()), as_json)
 
     return command
 
@@ -26,3 +25,33 @@ def _verb(verb: str, summary: str) -> click.Command:
 start = _verb("start", "Start a process, unless it is running.")
 stop = _verb("stop", "Stop a process and all its descendants.")
 restart = _verb("restart", "Stop a process, then start it again.")
+
+
+@click.command()
+@click.argument("name")
+@click.argument("count", metavar="N", type=click.IntRange(min=0))
+@location_options
+@json_option
+def scale(
+    name: str, count: int, config_file: str | None, data_dir: str | None, as_json: bool
+) -> None:
+    """Run N replicas of a process. Those that stay are left alone."""
+    client = open_client(config_file, data_dir)
+    print_processes(client.ask("scale", name=name, replicas=count), as_json)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("which", metavar="SIGNAL")
+@location_options
+@json_option
+def signal(
+    name: str, which: str, config_file: str | None, data_dir: str | None, as_json: bool
+) -> None:
+    """Send a signal, such as HUP, to a process but not to its descendants."""
+    try:
+        which = stop_signal(which)
+    except Mistake as mistake:
+        raise click.BadParameter(str(mistake), param_hint="SIGNAL") from None
+    client = open_client(config_file, data_dir)
+    print_processes(client.ask("signal", name=name, signal=which, id=os.urandom(16).hex()), as_json)

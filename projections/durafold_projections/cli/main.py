@@ -18,6 +18,11 @@ VERBS = {
     "start": "lifecycle",
     "stop": "lifecycle",
     "restart": "lifecycle",
+    "scale": "lifecycle",
+    "signal": "lifecycle",
+    "wait": "wait",
+    "adopt": "adopt",
+    "env": "env",
     "status": "status",
     "logs": "logs",
     "demo": "demo",
@@ -28,6 +33,8 @@ VERBS = {
     "repair": "repair",
     "compact": "compact",
     "box": "box",
+    "job": "job",
+    "doctor": "doctor",
 }
 
 

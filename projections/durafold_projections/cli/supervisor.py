@@ -10,11 +10,12 @@ import click
 from durafold import LogMissing, Refused
 from durafold.daemon.config_file import find_control_path
 from durafold_projections.cli.options import resolve_data_dir
-from durafold_projections.render.status import status_lines
+from durafold_projections.render.status import process_line, status_lines
 from durafold_projections.render.text import wants_colour
 
 if TYPE_CHECKING:
     from durafold.daemon.client import Client
+    from durafold.daemon.plan import Config, Service
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -40,8 +41,35 @@ def open_client(config_file: str | None, data_dir: str | None) -> "Client":
     return client
 
 
+def load_config(config_file: str | None, data_dir: str | None) -> "Config":
+    require_linux()
+    from durafold.daemon import config
+    from durafold.daemon.client import Client
+
+    given = None if data_dir is None else Client(resolve_data_dir(config_file, data_dir)).data_dir
+    return config.load(config_file, given)
+
+
+def service_named(config: "Config", name: str) -> "Service":
+    """`name` may be that of a replica."""
+    from durafold.daemon.config_values import nearest
+    from durafold.machines.process.family import split
+
+    services = config.plan.services
+    if service := services.get(split(name)[0]):
+        return service
+    advice = f". Did you mean {near!r}?" if (near := nearest(name[:200], services)) else ""
+    raise Refused("unknown_process", f"the config has no process named {name[:200]!r}{advice}")
+
+
 def print_status(status: dict[str, Any], as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(status))
     else:
         click.echo("\n".join(status_lines(status, wants_colour())))
+
+
+def print_processes(result: dict[str, Any], as_json: bool) -> None:
+    """One process, or several under `processes`."""
+    rows = result.get("processes", [result])
+    click.echo(json.dumps(result) if as_json else "\n".join(map(process_line, rows)))

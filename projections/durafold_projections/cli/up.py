@@ -7,17 +7,16 @@ from typing import Any
 
 import click
 
-from durafold.daemon import config
 from durafold.daemon.client import Client
 from durafold.daemon.power import Switch
 from durafold.system import output
 from durafold_projections.cli.logs import Printer
-from durafold_projections.cli.options import location_options, resolve_data_dir
+from durafold_projections.cli.options import location_options
 from durafold_projections.cli.supervisor import (
     json_option,
+    load_config,
     open_client,
     print_status,
-    require_linux,
 )
 from durafold_projections.render.text import plain
 
@@ -31,9 +30,9 @@ def up(detach: bool, config_file: str | None, data_dir: str | None, as_json: boo
 
     Without -d, follow their output, and go down on Ctrl-C or SIGTERM.
     """
-    require_linux()
-    given = None if data_dir is None else Client(resolve_data_dir(config_file, data_dir)).data_dir
-    checked = config.load(config_file, given)
+    checked = load_config(config_file, data_dir)
+    for warning in checked.warnings:
+        _say(f"durafold: {warning}")
     client = Client(checked.data_dir)
     switch = Switch(client, checked.plan.settings)
     if detach:
@@ -93,7 +92,7 @@ class _Descent:
 def _report(client: Client, status: dict[str, Any], as_json: bool) -> None:
     print_status(status, as_json)
     for row in status["processes"]:
-        if row["error"]:
+        if row["error"] and not row["name"].startswith("job@"):
             why = output.why_not_started(client.data_dir, row["name"], row["generation"])
             _say(f"durafold: {row['name']} did not start: {why or row['error']}")
 

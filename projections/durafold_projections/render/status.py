@@ -6,6 +6,11 @@ from typing import Any
 from durafold_projections.render.text import paint, plain
 
 _COLOURS = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}
+_AILMENTS = {"not_ready": "never got ready", "not_live": "failed its probe", "memory": "too large"}
+_STOP_STEPS = {
+    "dependents": "waiting for those that come after it",
+    **{hook: f"running its {hook} hook" for hook in ("quiet", "drain", "stop")},
+}
 
 
 def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
@@ -25,13 +30,18 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
                 shown = paint(shown, _COLOURS.get(state, "yellow"))
             cells = name.ljust(widths[0]), shown, pid.rjust(widths[2]), generation.rjust(widths[3])
             lines.append("  ".join((*cells, note)).rstrip())
+    for row in rows:
+        for what in ("output", "cleanup"):
+            if error := row.get(f"{what}_error"):
+                lines.append(plain(f"warning: the {what} of {row['name']} is held up: {error}"))
     return lines
 
 
 def process_line(row: dict[str, Any]) -> str:
     line = f"{plain(row['name'])}: {row['state']}"
     if row["pid"]:
-        return f"{line}, pid {row['pid']}, generation {row['generation']}"
+        port = f", port {row['port']}" if row["port"] else ""
+        return f"{line}, pid {row['pid']}, generation {row['generation']}{port}"
     return f"{line}, {note}" if (note := _note(row)) else line
 
 
@@ -54,6 +64,13 @@ def _note(row: dict[str, Any]) -> str:
         notes.append(f"up {_span(time.time() - row['started_at'])}")
     elif row["last_exit"] and row["state"] != "starting" and not row["error"]:
         notes.append(_ending(row["last_exit"]))
+    if row["port"]:
+        notes.append(f"port {row['port']}")
+    if row["waiting_for"]:
+        notes.append(f"waiting for {plain(', '.join(row['waiting_for']))}")
+    if fault := row["unhealthy"]:
+        notes.append(f"{_AILMENTS[fault['reason']]}: {plain(fault['detail'])}")
+    notes.append(_STOP_STEPS.get(row["stop_step"], ""))
     if row["error"]:
         notes.append(plain(row["error"]))
     if row["restart_at"] is not None:

@@ -1,29 +1,87 @@
 """The process machine's handlers. They report what the world did, and decide nothing."""
 
+import itertools
+import math
+import random
 from typing import Protocol
 
-from durafold import Attempt, Handler, Retry
+import trio
+
+from durafold import Attempt, Engine, Handler, Retry
+from durafold.machines.owner.model import KEY, owner
+from durafold.machines.process import family
 from durafold.machines.process import vocabulary as v
+from durafold.machines.process.model import process
+from durafold.machines.process.state import ANY_PORT
+from durafold.system import ports, probes
 from durafold.system.children import Exited, NotStarted, Seen, Slot, Started
+from durafold.system.errands import Errands
 from durafold.system.identity import Identity
+from durafold.system.launch import Place
 
 _RETRY = Retry(max_delay=2.0)
 
 
 class World(Protocol):
-    """All that the handlers can do. `durafold.system.children.Children` is the real one."""
+    """What the handlers can do to a child. `durafold.system.children.Children` is the real one."""
 
+    async def begun(self) -> None: ...
     async def spawn(self, slot: Slot, digest: str) -> Started | NotStarted: ...
+    async def take_over(
+        self, slot: Slot, child: Identity, stdout: str | None, stderr: str | None
+    ) -> Started: ...
     async def find(self, slot: Slot) -> Started | NotStarted: ...
     async def watch(self, slot: Slot, child: Identity, last: Seen) -> Seen | Exited: ...
+    async def watch_memory(self, slot: Slot, child: Identity, limit: int) -> int: ...
+    async def pass_signal(self, child: Identity, name: str) -> None: ...
     async def signal(self, slot: Slot, child: Identity, name: str) -> int: ...
     async def clear(self, slot: Slot, child: Identity | None, kill: bool) -> int: ...
 
 
-def handlers(world: World) -> list[Handler]:
-    async def spawn(effect: v.Spawn, attempt: Attempt) -> v.NoteStarted | v.NoteNotStarted:
-        slot = _slot(effect.generation, attempt)
+def handlers(world: World, errands: Errands) -> list[Handler]:
+    offers: dict[str, int] = {}
+
+    async def await_dependencies(
+        effect: v.AwaitDependencies, attempt: Attempt, engine: Engine
+    ) -> v.NoteDependenciesMet:
+        await world.begun()
+        epoch = engine.state(owner, KEY).epoch
+        while keys := family.unmet(engine.states(process), effect.names, epoch):
+            await engine.wait(process, keys[0], lambda it: not it.spec or family.is_met(it, epoch))
+        return v.NoteDependenciesMet(effect.generation)
+
+    async def choose_port(
+        effect: v.ChoosePort, attempt: Attempt, engine: Engine
+    ) -> v.NotePort | v.NoteNotStarted:
+        holder = family.claimed_ports(engine.states(process), attempt.key)[0].get(effect.ports.low)
+        if holder and effect.ports.low == effect.ports.high:
+            await engine.wait(process, holder, lambda state: not family.is_leaving(state))
+        # No await from here on: an offer stands in for the port until the log has it.
+        states = engine.states(process)
+        for key in [key for key in offers if not family.needs_port(states[key])]:
+            del offers[key]
+        held, wished = family.claimed_ports(states, attempt.key)
+        held |= {port: key for key, port in offers.items() if key != attempt.key}
+        port = _free_port(effect.ports, effect.previous, held, wished)
+        if port is None:
+            low, high = effect.ports.low, effect.ports.high
+            why = f"{held[low]} has port {low}" if low == high else f"ports {low}-{high} are taken"
+            return v.NoteNotStarted(effect.generation.number, why, "no_free_port")
+        offers[attempt.key] = port
+        return v.NotePort(effect.generation.number, port)
+
+    async def spawn(
+        effect: v.Spawn, attempt: Attempt, engine: Engine
+    ) -> v.NoteStarted | v.NoteNotStarted:
+        place = _place(engine, attempt.key, effect.port)
+        slot = _slot(effect.generation, attempt)._replace(place=place, automatic=effect.automatic)
         return _report_spawn(slot, await world.spawn(slot, effect.spec))
+
+    async def take_over(effect: v.TakeOver, attempt: Attempt) -> v.NoteStarted | v.NoteNotStarted:
+        slot, it = _slot(effect.generation, attempt), effect.foreigner
+        return _report_spawn(
+            slot, await world.take_over(slot, _identity(it.child), it.stdout, it.stderr)
+        )
 
     async def find(effect: v.FindChild, attempt: Attempt) -> v.NoteStarted | v.NoteNotStarted:
         slot = _slot(effect.generation, attempt)
@@ -37,6 +95,54 @@ def handlers(world: World) -> list[Handler]:
             return v.NoteSeen(slot.generation, v.Watcher(*news))
         return v.NoteExited(slot.generation, *news)
 
+    async def check(
+        effect: v.Check, attempt: Attempt, engine: Engine
+    ) -> v.NoteReady | v.NoteUnhealthy:
+        await world.begun()
+        probe, slot = effect.probe, _beside(effect, attempt, engine)
+
+        async def once() -> str | None:
+            if probe.kind != "command":
+                return await probes.check(probe.kind, probe.target, effect.port, probe.timeout)
+            name = effect.purpose
+            return await errands.probe(slot, name, effect.spec, probe.target, probe.timeout)
+
+        if effect.purpose == "live":
+            failures = 0
+            while True:
+                await trio.sleep(probe.interval)
+                failure = await once()
+                failures = failures + 1 if failure else 0
+                if failure and failures >= probe.failures:
+                    return v.NoteUnhealthy(slot.generation, "not_live", failure)
+        failure = "no check came to an end"
+        with trio.move_on_after(math.inf if probe.patience is None else probe.patience):
+            while failure := await once():
+                await trio.sleep(probe.interval)
+            return v.NoteReady(slot.generation)
+        return v.NoteUnhealthy(slot.generation, "not_ready", failure or "")
+
+    async def watch_memory(effect: v.WatchMemory, attempt: Attempt) -> v.NoteUnhealthy:
+        slot = _slot(effect.generation, attempt)
+        used = await world.watch_memory(slot, _identity(effect.child), effect.limit)
+        return v.NoteUnhealthy(slot.generation, "memory", f"{used / (1 << 20):.0f} MiB in use")
+
+    async def pass_signal(effect: v.PassSignal, attempt: Attempt) -> v.NoteSignalPassed:
+        await world.pass_signal(_identity(effect.child), effect.signal)
+        return v.NoteSignalPassed(effect.generation.number, effect.number)
+
+    async def await_dependents(
+        effect: v.AwaitDependents, attempt: Attempt, engine: Engine
+    ) -> v.NoteDependentsGone:
+        for key in family.leaving_dependents(engine.states(process), attempt.key):
+            await engine.wait(process, key, lambda state: not family.is_leaving(state))
+        return v.NoteDependentsGone(effect.generation.number)
+
+    async def run_hook(effect: v.RunHook, attempt: Attempt, engine: Engine) -> v.NoteHookEnded:
+        hook, slot = effect.hook, _beside(effect, attempt, engine)
+        failure = await errands.hook(slot, hook.name, effect.spec, hook.command, hook.timeout)
+        return v.NoteHookEnded(slot.generation, hook.name, failure)
+
     async def send_signal(effect: v.SendSignal, attempt: Attempt) -> v.NoteSignalled:
         slot = _slot(effect.generation, attempt)
         count = await world.signal(slot, _identity(effect.child), effect.signal)
@@ -45,17 +151,58 @@ def handlers(world: World) -> list[Handler]:
     async def clear(effect: v.Clear, attempt: Attempt) -> v.NoteCleared:
         slot = _slot(effect.generation, attempt)
         child = _identity(effect.child) if effect.child else None
+        await errands.dismiss(slot)
         return v.NoteCleared(slot.generation, await world.clear(slot, child, effect.kill))
 
+    starting = (await_dependencies, choose_port, spawn, take_over, find)
+    running = (watch, check, watch_memory, pass_signal)
+    stopping = (await_dependents, run_hook, send_signal, clear)
     # No limit on concurrency: a process that hangs must not hold up another.
     return [
         Handler(function, retry=_RETRY, concurrency=None)
-        for function in (spawn, find, watch, send_signal, clear)
+        for function in (*starting, *running, *stopping)
     ]
+
+
+def _free_port(
+    among: v.Ports, previous: int | None, held: dict[int, str], wished: set[int]
+) -> int | None:
+    """A port that another process would like to get back is the last resort."""
+    if among.low == among.high:  # The user's word. If a stranger has it, the program will say so.
+        return None if among.low in held else among.low
+    allowed = range(among.low, among.high + 1)
+    # Other supervisors on this machine choose too, and their programs may have yet to bind.
+    first = random.randrange(len(allowed)) if among == ANY_PORT else 0
+    fresh = (
+        port for port in itertools.chain(allowed[first:], allowed[:first]) if port not in wished
+    )
+    for port in itertools.chain([previous or 0], fresh, sorted(wished)):
+        if port in allowed and port not in held and ports.is_free(port):
+            return port
+    return None
 
 
 def _slot(generation: v.Generation, attempt: Attempt) -> Slot:
     return Slot(attempt.key, generation.number, generation.id)
+
+
+def _beside(effect: v.Check | v.RunHook, attempt: Attempt, engine: Engine) -> Slot:
+    place = _place(engine, attempt.key, effect.port)._replace(pid=effect.child.pid)
+    return _slot(effect.generation, attempt)._replace(place=place)
+
+
+def _place(engine: Engine, key: str, port: int | None) -> Place:
+    def declared(key: str) -> v.Process | None:
+        state = engine.state(process, key)
+        return state if state.spec else None
+
+    policy, (name, number) = engine.state(process, key).policy, family.split(key)
+    numbered = number or policy.replicas or (not family.is_job(key) and declared(f"{name}#1"))
+    firsts = ((other, declared(other) or declared(f"{other}#0")) for other in policy.after)
+    neighbours = tuple(
+        (other, it.port) for other, it in firsts if it and it.policy.ports and it.port
+    )
+    return Place(number if numbered else None, port, neighbours, verbatim=family.is_job(key))
 
 
 def _identity(child: v.Child) -> Identity:
@@ -64,6 +211,6 @@ def _identity(child: v.Child) -> Identity:
 
 def _report_spawn(slot: Slot, outcome: Started | NotStarted) -> v.NoteStarted | v.NoteNotStarted:
     if isinstance(outcome, NotStarted):
-        return v.NoteNotStarted(slot.generation, outcome.error)
+        return v.NoteNotStarted(slot.generation, outcome.error, outcome.code)
     child, watcher = v.Child(*outcome.child), v.Watcher(*outcome.by)
     return v.NoteStarted(slot.generation, child, outcome.at, watcher)

@@ -7,6 +7,9 @@ Invariants:
 - A run is never dropped: until it has ended, some effect is pending that will tell more about it.
 - What is not wanted is on its way out, and no start is owed or scheduled for it.
 - A restart is scheduled only while there is no run.
+- No generation begins before what the process comes after was seen to be ready.
+- A stop does one thing at a time: it waits for its dependents, runs each hook, and only then
+  signals. What is being stopped is neither ready nor probed.
 
 Whether the process is wanted, whether it runs and whether it is ready are three separate facts.
 """
@@ -14,11 +17,13 @@ Whether the process is wanted, whether it runs and whether it is ready are three
 from functools import reduce
 from typing import Literal
 
-from durafold import Context, Machine, Refused, Retry, Timer, replace
+from durafold import Context, Machine, Refused, Timer, replace
+from durafold.machines.process import family, restarts
 from durafold.machines.process import vocabulary as v
+from durafold.machines.process.state import phase as phase
 from durafold.machines.process.vocabulary import Process, ProcessEvent, Run
 
-Phase = Literal["starting", "running", "stopping", "stopped", "exited", "backoff", "failed"]
+MOST_QUEUED_SIGNALS = 64
 
 
 def decide(state: Process, command: v.ProcessCommand, ctx: Context) -> list[ProcessEvent]:
@@ -30,17 +35,19 @@ def decide(state: Process, command: v.ProcessCommand, ctx: Context) -> list[Proc
     return events + _next_step(reduce(evolve, events, state), ctx)
 
 
-def _take_wish(
-    state: Process, command: v.Declare | v.Start | v.Restart | v.Stop, ctx: Context
-) -> list[ProcessEvent]:
+def _take_wish(state: Process, command: v.Wish, ctx: Context) -> list[ProcessEvent]:
+    run = state.run
     match command:
         case v.Declare(spec, policy):
-            events: list[ProcessEvent] = []
-            if (spec, policy) != (state.spec, state.policy):
-                events.append(v.ProcessDeclared(spec, policy))
-            if reason := _why_up_starts(state, command):
-                events.append(v.StartRequested(reason))
-            return events
+            why = restarts.why_up_starts(state, command)
+            return _declare(state, spec, policy) + ([v.StartRequested(why)] if why else [])
+        case v.Adopt(spec, policy, foreigner) if run is None:
+            begun = v.AdoptionBegun(state.generation + 1, ctx.new_id(), spec, foreigner)
+            return [*_declare(state, spec, policy), v.StartRequested("adopt"), begun]
+        case v.Adopt(_, _, foreigner):
+            if run and run.foreigner and run.foreigner.child == foreigner.child:
+                return []
+            raise Refused("already_running", f"{ctx.key} has a process already: stop it first")
         case v.Stop(reason):
             if state.spec is None or state.wanted == {"stop": "stopped", "down": "down"}.get(
                 reason
@@ -49,63 +56,63 @@ def _take_wish(
             return [v.StopRequested(reason)]
         case _ if state.spec is None:
             raise Refused("unknown_process", f"there is no process named {ctx.key!r}")
+        case v.Signal(signal):
+            if run is None or run.child is None or run.over:
+                raise Refused("not_running", f"{ctx.key} is {phase(state)}: nothing was signalled")
+            if len(run.signals) >= MOST_QUEUED_SIGNALS:
+                raise Refused("too_many_signals", f"{ctx.key} has yet to get the earlier signals")
+            return [v.SignalRequested(state.generation, signal)]
         case v.Start():
-            running = state.run is not None and not state.run.over and not state.run.stopping
+            running = run is not None and not run.over and not run.stopping
             return [] if running or state.start_owed else [v.StartRequested("start")]
         case v.Restart():
             return [] if state.start_owed else [v.StartRequested("restart")]
 
 
-def _why_up_starts(state: Process, command: v.Declare) -> v.StartReason | None:
-    if state.wanted == "stopped" or state.start_owed:
-        return None
-    if state.wanted == "down" or state.gave_up:
-        return "up"
-    if command.spec != state.spec:
-        return "changed"
-    if state.run is None and state.realm not in ("", command.realm):
-        return "reboot"
-    if phase(state) == "exited" and state.last_exit and _restarts(command.policy, state.last_exit):
-        return "changed"
-    return None
-
-
-def _restarts(policy: v.Policy, exit: v.Exit) -> bool:
-    return policy.restart == "always" or (policy.restart == "on-failure" and exit.kind != "clean")
+def _declare(state: Process, spec: str, policy: v.Policy) -> list[ProcessEvent]:
+    return [] if (spec, policy) == (state.spec, state.policy) else [v.ProcessDeclared(spec, policy)]
 
 
 def _take_report(state: Process, command: v.Report, ctx: Context) -> list[ProcessEvent]:
     run, number = state.run, state.generation
     if run is None:
-        due = isinstance(command, v.EndBackoff) and state.restart_at is not None
-        return [_begin(state, ctx)] if due else []
+        if isinstance(command, v.EndBackoff) and state.restart_at is not None:
+            return [v.RestartDeferred() if state.policy.after else _begin(state, ctx)]
+        met = isinstance(command, v.NoteDependenciesMet) and state.start_owed
+        return [_begin(state, ctx)] if met else []
     unborn = run.child is None and not run.over
+    alive = run.child is not None and not run.over
+    stopping = run.stopping
     match command:
-        case v.NoteStarted(_, child, at, watcher) if unborn:
-            started = v.ProcessStarted(
-                number,
-                child.pid,
-                watcher.epoch,
-                watcher.guardian,
-                at,
-                child.start_ticks,
-                child.realm,
-            )
-            return [started] if run.stopping else [started, v.ProcessReady(number)]
-        case v.NoteNotStarted(_, str(error)) if unborn:
-            return [v.SpawnFailed(number, error)]
-        case v.NoteNotStarted() if unborn and run.stopping:
+        case v.NotePort(_, port) if unborn and run.port is None and not stopping:
+            return [v.PortAssigned(number, port)]
+        case v.NoteStarted(_, child, at, by) if unborn:
+            pid, ticks = child.pid, child.start_ticks
+            return [v.ProcessStarted(number, pid, by.epoch, by.guardian, at, ticks, child.realm)]
+        case v.NoteNotStarted(_, str(error), code) if unborn:
+            return [v.SpawnFailed(number, error, code)]
+        case v.NoteNotStarted() if unborn and stopping:
             return [v.SpawnAbandoned(number)]
-        case v.NoteSeen(_, watcher) if run.child and not run.over and watcher != run.watcher:
+        case v.NoteSeen(_, watcher) if run.child and alive and watcher != run.watcher:
             return [v.ProcessSeenAgain(number, run.child.pid, watcher.epoch, watcher.guardian)]
+        case v.NoteReady() if alive and not run.ready and not stopping:
+            return [v.ProcessReady(number)]
+        case v.NoteUnhealthy(_, ailment, detail) if alive and not stopping:
+            return [v.ProcessUnhealthy(number, ailment, detail), _begin_stop(state, ctx)]
+        case v.NoteSignalPassed(_, passed) if run.signals and passed == run.signals_passed:
+            return [v.SignalPassed(number, run.signals[0])]
+        case v.NoteDependentsGone() if stopping and stopping.behind_dependents:
+            return [v.DependentsStopped(number)]
+        case v.NoteHookEnded(_, name, failure) if (hook := _hook_owed(run)) and hook.name == name:
+            return [v.HookEnded(number, name, failure, ctx.now)]
         case v.NoteSignalled(_, signal, processes) if _signal_owed(run) == signal:
             return [v.SignalSent(number, signal, processes, ctx.now)]
-        case v.Escalate() if run.stopping and run.stopping.sent_at is not None:
-            return [] if run.stopping.signal == "SIGKILL" else [v.StopTimedOut(number)]
-        case v.NoteExited() if run.child and not run.over:
+        case v.Escalate() if stopping and stopping.sent_at is not None:
+            return [] if stopping.signal == "SIGKILL" else [v.StopTimedOut(number)]
+        case v.NoteExited() if alive:
             return _exited(state, run, command, ctx)
         case v.NoteCleared(_, lost_bytes) if run.over:
-            return [v.GenerationEnded(number, lost_bytes), *_apply_policy(state, run, ctx)]
+            return [v.GenerationEnded(number, lost_bytes), *restarts.sequel(state, run, ctx.now)]
     return []
 
 
@@ -113,11 +120,12 @@ def _exited(state: Process, run: Run, note: v.NoteExited, ctx: Context) -> list[
     at = ctx.now if note.at is None else note.at
     kind = classify(run, note.code, note.signal, note.at)
     events: list[ProcessEvent] = [
-        v.ProcessExited(state.generation, kind, note.code, note.signal, at)
+        v.ProcessExited(state.generation, kind, note.code, note.signal, at, note.unattended)
     ]
     if note.leftovers and not run.stopping:
-        events.append(_begin_stop(state, ctx))
-    if note.other_realm and state.wanted == "up" and not state.start_owed:
+        events.append(_begin_stop(state, ctx, orderly=False))
+    rebooted = note.other_realm and not family.is_job(ctx.key)  # A job's process runs only once.
+    if rebooted and state.wanted == "up" and not state.start_owed:
         events.append(v.StartRequested("reboot"))
     return events
 
@@ -133,30 +141,17 @@ def classify(run: Run, code: int | None, signal: str | None, at: float | None) -
     return "clean" if code == 0 else "error"
 
 
-def _apply_policy(state: Process, run: Run, ctx: Context) -> list[ProcessEvent]:
-    """What follows a run that ended by itself."""
-    if state.wanted != "up" or state.start_owed:
-        return []
-    rule, backoff = state.policy.restart, state.policy.backoff
-    exit = state.last_exit if run.child else None
-    if exit and not _restarts(state.policy, exit):
-        return []
-    stable = exit is not None and exit.at - run.started_at >= backoff.reset_after
-    short_runs = 0 if stable else state.short_runs + 1
-    if rule == "never" or (backoff.attempts is not None and short_runs >= backoff.attempts):
-        return [v.GaveUp(short_runs)]
-    schedule = Retry(delay=backoff.delay, factor=backoff.factor, max_delay=backoff.max_delay)
-    delay = schedule.backoff(max(short_runs, 1)) or 0.0
-    return [v.RestartScheduled(short_runs, delay, ctx.now + delay)]
-
-
 def _next_step(state: Process, ctx: Context) -> list[ProcessEvent]:
     """What brings the run in line with what is wanted."""
     run = state.run
     if run is None:
-        return [_begin(state, ctx)] if state.start_owed else []
-    if (state.wanted != "up" or state.start_owed) and not run.stopping and not run.over:
+        return [_begin(state, ctx)] if state.start_owed and not state.policy.after else []
+    if run.stopping or run.over:
+        return []
+    if state.wanted != "up" or state.start_owed:
         return [_begin_stop(state, ctx)]
+    if run.child and not run.ready and state.policy.ready is None:
+        return [v.ProcessReady(state.generation)]
     return []
 
 
@@ -165,9 +160,13 @@ def _begin(state: Process, ctx: Context) -> v.SpawnBegun:
     return v.SpawnBegun(state.generation + 1, ctx.new_id(), state.spec)
 
 
-def _begin_stop(state: Process, ctx: Context) -> v.StopBegun:
+def _begin_stop(state: Process, ctx: Context, orderly: bool = True) -> v.StopBegun:
+    """What a dead child left behind just gets the signal, and so does a child that is not known."""
     policy = state.policy
-    return v.StopBegun(state.generation, policy.stop_signal, policy.stop_timeout, ctx.now)
+    begun = v.StopBegun(state.generation, policy.stop_signal, policy.stop_timeout, ctx.now)
+    if orderly and state.run and state.run.child:
+        return replace(begun, behind_dependents=policy.has_dependents, hooks=policy.hooks)
+    return begun
 
 
 def evolve(state: Process, event: ProcessEvent) -> Process:
@@ -175,7 +174,7 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
         case v.ProcessDeclared(spec, policy):
             return replace(state, spec=spec, policy=policy)
         case v.StartRequested():
-            return replace(_afresh(state), wanted="up", start_owed=True)
+            return replace(_afresh(state), wanted="up", start_owed=True, automatic=False)
         case v.StopRequested(reason):
             return replace(
                 _afresh(state),
@@ -184,32 +183,48 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
                 start_owed=False,
             )
         case v.SpawnBegun(number, id, spec):
-            run = Run(v.Generation(number, id), spec)
-            return replace(state, generation=number, run=run, start_owed=False, restart_at=None)
+            return _begun(state, Run(v.Generation(number, id), spec, ports=state.policy.ports))
+        case v.AdoptionBegun(number, id, spec, foreigner):
+            run = Run(v.Generation(number, id), spec, port=foreigner.port, foreigner=foreigner)
+            return _begun(replace(state, port=run.port), run)
         case v.GenerationEnded():
             return replace(state, run=None)
         case v.RestartScheduled(short_runs, _, at):
-            return replace(state, short_runs=short_runs, restart_at=at)
+            return replace(state, short_runs=short_runs, restart_at=at, automatic=True)
+        case v.RestartDeferred():
+            return replace(state, restart_at=None, start_owed=True)
         case v.GaveUp(short_runs):
             return replace(state, short_runs=short_runs, gave_up=True)
         case _ if state.run is None:
             return state
+        case v.PortAssigned(_, port):
+            return replace(state, run=replace(state.run, port=port), port=port)
+        case v.ProcessUnhealthy(_, ailment, detail):
+            return replace(state, fault=v.Fault(ailment, detail))
         case v.ProcessStarted(_, pid, epoch, guardian, at, start_ticks, realm):
             child, watcher = v.Child(realm, pid, start_ticks), v.Watcher(epoch, guardian)
             run = replace(state.run, child=child, started_at=at, watcher=watcher)
-            return replace(state, run=run, realm=realm, spawn_error=None)
-        case v.SpawnFailed(_, error):
-            run = replace(state.run, over=True)
-            return replace(state, run=run, spawn_error=error, last_exit=None)
+            return replace(state, run=run, realm=realm, spawn_error=None, fault=None)
+        case v.SpawnFailed(_, error, code):
+            failed = replace(state, run=replace(state.run, over=True), last_exit=None, fault=None)
+            return replace(failed, spawn_error=error, spawn_code=code)
         case v.ProcessExited(_, kind, code, signal, at):
-            run = replace(state.run, over=True, ready=False)
+            stopping = state.run.stopping and _without_child(state.run.stopping)
+            run = replace(state.run, over=True, ready=False, stopping=stopping, signals=())
             return replace(state, run=run, last_exit=v.Exit(kind, code, signal, at))
         case _:
             return replace(state, run=_evolve_run(state.run, event))
 
 
 def _afresh(state: Process) -> Process:
-    return replace(state, short_runs=0, restart_at=None, gave_up=False, spawn_error=None)
+    return replace(
+        state, short_runs=0, restart_at=None, gave_up=False, spawn_error=None, fault=None
+    )
+
+
+def _begun(state: Process, run: Run) -> Process:
+    number = run.generation.number
+    return replace(state, generation=number, run=run, start_owed=False, restart_at=None)
 
 
 def _evolve_run(run: Run, event: v.RunEvent) -> Run:
@@ -220,57 +235,105 @@ def _evolve_run(run: Run, event: v.RunEvent) -> Run:
             return replace(run, ready=True)
         case v.ProcessSeenAgain(_, _, epoch, guardian):
             return replace(run, watcher=v.Watcher(epoch, guardian))
-        case v.StopBegun(_, signal, timeout, at):
-            return replace(run, ready=False, stopping=v.Stopping(at, signal, timeout))
-        case _ if run.stopping is None:
-            return run
+        case v.SignalRequested(_, signal):
+            return replace(run, signals=(*run.signals, signal))
+        case v.SignalPassed():
+            return replace(run, signals=run.signals[1:], signals_passed=run.signals_passed + 1)
+        case v.StopBegun(_, signal, timeout, at, behind_dependents, hooks):
+            stopping = v.Stopping(at, signal, timeout, None, behind_dependents, hooks)
+            return replace(run, ready=False, stopping=stopping)
+        case _:
+            return replace(run, stopping=run.stopping and _evolve_stop(run, run.stopping, event))
+
+
+def _evolve_stop(run: Run, stopping: v.Stopping, event: v.StopEvent) -> v.Stopping:
+    match event:
+        case v.DependentsStopped():
+            return replace(stopping, behind_dependents=False)
+        case v.HookEnded(_, "stop", None, at) if not run.over:
+            return replace(stopping, hooks=(), sent_at=at, by_hook=True)
+        case v.HookEnded():
+            return replace(stopping, hooks=stopping.hooks[1:])
         case v.SignalSent(_, _, _, at):
-            return replace(run, stopping=replace(run.stopping, sent_at=at))
+            return replace(stopping, sent_at=at)
         case v.StopTimedOut():
-            return replace(run, stopping=replace(run.stopping, signal="SIGKILL", sent_at=None))
+            return replace(stopping, signal="SIGKILL", sent_at=None, by_hook=False)
+
+
+def _without_child(stopping: v.Stopping) -> v.Stopping:
+    """A hook that has begun is left to end. Then whatever remains is signalled."""
+    if stopping.by_hook:
+        return replace(stopping, sent_at=None, by_hook=False)
+    begun = () if stopping.behind_dependents else stopping.hooks[:1]
+    return replace(stopping, behind_dependents=False, hooks=begun)
 
 
 def pending(state: Process) -> list[v.ProcessEffect | Timer]:
     run = state.run
     if run is None:
-        if state.restart_at is None:
-            return []
-        return [Timer(state.restart_at, v.EndBackoff(state.generation))]
+        if state.restart_at is not None:
+            return [Timer(state.restart_at, v.EndBackoff(state.generation))]
+        waiting = state.start_owed and state.policy.after
+        return [v.AwaitDependencies(state.generation, state.policy.after)] if waiting else []
+    if run.child is None or run.watcher is None:
+        return [_first_step(state, run)]
     generation, child, stopping = run.generation, run.child, run.stopping
-    if child is None or run.watcher is None:
-        if run.over:
-            return [v.Clear(generation, None, kill=True)]
-        return [v.FindChild(generation) if stopping else v.Spawn(generation, run.spec)]
-    patient = stopping is not None and stopping.signal != "SIGKILL"
-    effects: list[v.ProcessEffect | Timer] = [
-        v.Clear(generation, child, kill=not patient)
-        if run.over
-        else v.Watch(generation, child, run.watcher)
-    ]
-    if signal := _signal_owed(run):
-        effects.append(v.SendSignal(generation, child, signal))
-    elif patient and stopping and stopping.sent_at is not None:
-        # The timeout counts from the signal, so that time without an owner does not use it up.
-        effects.append(Timer(stopping.sent_at + stopping.timeout, v.Escalate(generation.number)))
+    effects = _stop_step(run, child, stopping) if stopping else []
+    if not run.over:
+        effects.insert(0, v.Watch(generation, child, run.watcher))
+    elif not _hook_owed(run):
+        kill = stopping is None or stopping.signal == "SIGKILL"
+        effects.insert(0, v.Clear(generation, child, kill))
+    if run.signals:
+        effects.append(v.PassSignal(generation, child, run.signals[0], run.signals_passed))
+    if not stopping and not run.over:
+        if probe := state.policy.live if run.ready else state.policy.ready:
+            purpose: Literal["ready", "live"] = "live" if run.ready else "ready"
+            effects.append(v.Check(generation, purpose, probe, child, run.spec, run.port))
+        if state.policy.memory is not None:
+            effects.append(v.WatchMemory(generation, child, state.policy.memory))
     return effects
+
+
+def _first_step(state: Process, run: Run) -> v.ProcessEffect:
+    if run.over:
+        return v.Clear(run.generation, None, kill=True)
+    if run.foreigner:
+        return v.TakeOver(run.generation, run.foreigner)
+    if run.stopping:
+        return v.FindChild(run.generation)
+    if run.ports and run.port is None:
+        return v.ChoosePort(run.generation, run.ports, state.port)
+    return v.Spawn(run.generation, run.spec, run.port, state.automatic)
+
+
+def _stop_step(run: Run, child: v.Child, stopping: v.Stopping) -> list[v.ProcessEffect | Timer]:
+    if stopping.behind_dependents:
+        return [v.AwaitDependents(run.generation)]
+    if hook := _hook_owed(run):
+        return [v.RunHook(run.generation, hook, child, run.spec, run.port)]
+    if stopping.sent_at is None:
+        return [v.SendSignal(run.generation, child, stopping.signal)]
+    if stopping.signal == "SIGKILL" or stopping.timeout is None:
+        return []
+    # The timeout counts from the signal, so that time without an owner does not use it up.
+    return [Timer(stopping.sent_at + stopping.timeout, v.Escalate(run.generation.number))]
+
+
+def _hook_owed(run: Run) -> v.Hook | None:
+    stopping = run.stopping
+    return (
+        stopping.hooks[0]
+        if stopping and stopping.hooks and not stopping.behind_dependents
+        else None
+    )
 
 
 def _signal_owed(run: Run) -> str | None:
     stopping = run.stopping
-    return stopping.signal if run.child and stopping and stopping.sent_at is None else None
-
-
-def phase(state: Process) -> Phase:
-    """The one word that `status` shows."""
-    if run := state.run:
-        if run.stopping or run.over:
-            return "stopping"
-        return "running" if run.ready else "starting"
-    if state.wanted != "up":
-        return "stopped"
-    if state.restart_at is not None:
-        return "backoff"
-    return "failed" if state.gave_up else "exited"
+    if run.child is None or stopping is None or stopping.behind_dependents or stopping.hooks:
+        return None
+    return stopping.signal if stopping.sent_at is None else None
 
 
 def a_run_is_of_the_latest_generation(state: Process) -> bool:
@@ -278,8 +341,14 @@ def a_run_is_of_the_latest_generation(state: Process) -> bool:
 
 
 def a_run_is_never_dropped(state: Process) -> bool:
-    tellers = (v.Spawn, v.FindChild, v.Watch, v.Clear)
+    tellers: tuple[type, ...] = (v.ChoosePort, v.Spawn, v.TakeOver, v.FindChild, v.Watch, v.Clear)
+    if state.run and state.run.over:
+        tellers += (v.RunHook,)
     return state.run is None or sum(isinstance(e, tellers) for e in pending(state)) == 1
+
+
+def what_is_being_stopped_is_not_ready(state: Process) -> bool:
+    return not (state.run and state.run.ready and (state.run.stopping or state.run.over))
 
 
 def what_is_not_wanted_is_on_its_way_out(state: Process) -> bool:
@@ -300,6 +369,7 @@ process = Machine(
     invariants=[
         a_run_is_of_the_latest_generation,
         a_run_is_never_dropped,
+        what_is_being_stopped_is_not_ready,
         what_is_not_wanted_is_on_its_way_out,
         a_restart_is_scheduled_only_without_a_run,
     ],

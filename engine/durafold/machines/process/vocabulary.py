@@ -1,103 +1,28 @@
-"""The state, commands, events and effects of the process machine. model.py has the rules."""
+"""The commands, events and effects of the process machine. model.py has the rules."""
 
 from typing import Literal
 
-from msgspec import Struct
+from durafold import Command, Effect, Event
+from durafold.machines.process.state import Ailment as Ailment
+from durafold.machines.process.state import Backoff as Backoff
+from durafold.machines.process.state import Child as Child
+from durafold.machines.process.state import Exit as Exit
+from durafold.machines.process.state import ExitKind as ExitKind
+from durafold.machines.process.state import Fault as Fault
+from durafold.machines.process.state import Foreigner as Foreigner
+from durafold.machines.process.state import Generation as Generation
+from durafold.machines.process.state import Hook as Hook
+from durafold.machines.process.state import HookName as HookName
+from durafold.machines.process.state import Policy as Policy
+from durafold.machines.process.state import Ports as Ports
+from durafold.machines.process.state import Probe as Probe
+from durafold.machines.process.state import Process as Process
+from durafold.machines.process.state import Run as Run
+from durafold.machines.process.state import Stopping as Stopping
+from durafold.machines.process.state import Watcher as Watcher
 
-from durafold import Command, Effect, Event, State
-
-RestartRule = Literal["always", "on-failure", "never"]
-ExitKind = Literal["clean", "error", "signal", "requested", "unknown"]
-StartReason = Literal["up", "start", "restart", "changed", "reboot"]
+StartReason = Literal["up", "start", "restart", "changed", "reboot", "adopt"]
 StopReason = Literal["stop", "down", "removed"]
-
-
-class Backoff(Struct, frozen=True):
-    delay: float = 0.25
-    factor: float = 2.0
-    max_delay: float = 30.0
-    reset_after: float = 10.0
-    attempts: int | None = None
-    """Give up once this many runs in a row have ended before `reset_after`."""
-
-
-class Policy(Struct, frozen=True):
-    """How a process is restarted and stopped. Changing it restarts nothing."""
-
-    restart: RestartRule = "always"
-    stop_signal: str = "SIGTERM"
-    stop_timeout: float = 10.0
-    backoff: Backoff = Backoff()
-
-
-class Generation(Struct, frozen=True):
-    number: int
-    id: str
-    """Unique everywhere; spawning is idempotent by it."""
-
-
-class Child(Struct, frozen=True):
-    """A process of the operating system. A pid alone may be anybody's."""
-
-    realm: str
-    """The boot and the data folder within which the rest means something."""
-    pid: int
-    start_ticks: int
-
-
-class Watcher(Struct, frozen=True):
-    """The owner (by epoch) and the guardian (by pid) that last saw a child."""
-
-    epoch: int
-    guardian: int
-
-
-class Exit(Struct, frozen=True):
-    kind: ExitKind
-    code: int | None
-    signal: str | None
-    at: float
-
-
-class Stopping(Struct, frozen=True):
-    since: float
-    signal: str
-    """The stop signal, and SIGKILL once the timeout has passed."""
-    timeout: float
-    sent_at: float | None = None
-
-
-class Run(Struct, frozen=True):
-    """A generation, from before its spawn until the last of its descendants is gone."""
-
-    generation: Generation
-    spec: str
-    child: Child | None = None
-    started_at: float = 0.0
-    watcher: Watcher | None = None
-    ready: bool = False
-    stopping: Stopping | None = None
-    over: bool = False
-    """The child has exited, or it is known that there never was one."""
-
-
-class Process(State):
-    spec: str | None = None
-    """The digest of the launch spec, or None if the config has no such process."""
-    policy: Policy = Policy()
-    wanted: Literal["up", "stopped", "down"] = "down"
-    """`stopped` is the user's word about this process, which `up` respects."""
-    start_owed: bool = False
-    """A new generation is to begin as soon as there is no run."""
-    generation: int = 0
-    run: Run | None = None
-    realm: str = ""
-    """Of the latest child."""
-    last_exit: Exit | None = None
-    spawn_error: str | None = None
-    short_runs: int = 0
-    restart_at: float | None = None
-    gave_up: bool = False
 
 
 # Commands from the user.
@@ -109,6 +34,16 @@ class Declare(Command):
     spec: str
     policy: Policy
     realm: str
+
+
+class Adopt(Command):
+    spec: str
+    policy: Policy
+    foreigner: Foreigner
+
+
+class Signal(Command):
+    signal: str
 
 
 class Start(Command):
@@ -130,6 +65,14 @@ class Report(Command):
     generation: int
 
 
+class NoteDependenciesMet(Report):
+    pass
+
+
+class NotePort(Report):
+    port: int
+
+
 class NoteStarted(Report):
     child: Child
     at: float
@@ -139,6 +82,29 @@ class NoteStarted(Report):
 class NoteNotStarted(Report):
     error: str | None
     """None if no spawn was tried."""
+    code: str | None = None
+
+
+class NoteReady(Report):
+    pass
+
+
+class NoteUnhealthy(Report):
+    ailment: Ailment
+    detail: str
+
+
+class NoteSignalPassed(Report):
+    number: int
+
+
+class NoteDependentsGone(Report):
+    pass
+
+
+class NoteHookEnded(Report):
+    hook: HookName
+    failure: str | None
 
 
 class NoteSeen(Report):
@@ -157,6 +123,7 @@ class NoteExited(Report):
     """None if nobody saw it happen."""
     leftovers: int = 0
     other_realm: bool = False
+    unattended: bool = False
 
 
 class NoteCleared(Report):
@@ -193,9 +160,22 @@ class SpawnBegun(Event):
     spec: str
 
 
+class AdoptionBegun(Event):
+    generation: int
+    id: str
+    spec: str
+    foreigner: Foreigner
+
+
+class PortAssigned(Event):
+    generation: int
+    port: int
+
+
 class SpawnFailed(Event):
     generation: int
     error: str
+    code: str | None = None
 
 
 class SpawnAbandoned(Event):
@@ -216,6 +196,22 @@ class ProcessReady(Event):
     generation: int
 
 
+class ProcessUnhealthy(Event):
+    generation: int
+    ailment: Ailment
+    detail: str
+
+
+class SignalRequested(Event):
+    generation: int
+    signal: str
+
+
+class SignalPassed(Event):
+    generation: int
+    signal: str
+
+
 class ProcessSeenAgain(Event):
     """A new owner or a new guardian found the child still running."""
 
@@ -228,7 +224,20 @@ class ProcessSeenAgain(Event):
 class StopBegun(Event):
     generation: int
     signal: str
-    timeout: float
+    timeout: float | None
+    at: float
+    behind_dependents: bool = False
+    hooks: tuple[Hook, ...] = ()
+
+
+class DependentsStopped(Event):
+    generation: int
+
+
+class HookEnded(Event):
+    generation: int
+    hook: HookName
+    failure: str | None
     at: float
 
 
@@ -249,10 +258,12 @@ class ProcessExited(Event):
     code: int | None
     signal: str | None
     at: float
+    unattended: bool = False
+    """It ended while there was neither owner nor guardian, so its last output may be lost."""
 
 
 class GenerationEnded(Event):
-    """No descendant is left, and the output is in its files, but for `lost_bytes`."""
+    """No descendant is left, and the pipes are empty. The disk would not take `lost_bytes`."""
 
     generation: int
     lost_bytes: int
@@ -264,6 +275,10 @@ class RestartScheduled(Event):
     at: float
 
 
+class RestartDeferred(Event):
+    """The backoff is over, and the restart now waits for what the process comes after."""
+
+
 class GaveUp(Event):
     short_runs: int
 
@@ -271,9 +286,27 @@ class GaveUp(Event):
 # Effects.
 
 
+class AwaitDependencies(Effect):
+    generation: int
+    names: tuple[str, ...]
+
+
+class ChoosePort(Effect):
+    generation: Generation
+    ports: Ports
+    previous: int | None
+
+
 class Spawn(Effect):
     generation: Generation
     spec: str
+    port: int | None = None
+    automatic: bool = False
+
+
+class TakeOver(Effect):
+    generation: Generation
+    foreigner: Foreigner
 
 
 class FindChild(Effect):
@@ -286,6 +319,44 @@ class Watch(Effect):
     generation: Generation
     child: Child
     watcher: Watcher
+
+
+class Check(Effect):
+    """Probe until it is ready or, once it is, until it is no longer live."""
+
+    generation: Generation
+    purpose: Literal["ready", "live"]
+    probe: Probe
+    child: Child
+    spec: str
+    port: int | None
+
+
+class WatchMemory(Effect):
+    generation: Generation
+    child: Child
+    limit: int
+
+
+class PassSignal(Effect):
+    """To the child alone."""
+
+    generation: Generation
+    child: Child
+    signal: str
+    number: int
+
+
+class AwaitDependents(Effect):
+    generation: Generation
+
+
+class RunHook(Effect):
+    generation: Generation
+    hook: Hook
+    child: Child
+    spec: str
+    port: int | None
 
 
 class SendSignal(Effect):
@@ -304,33 +375,27 @@ class Clear(Effect):
     kill: bool
 
 
+Wish = Declare | Adopt | Start | Restart | Stop | Signal
 ProcessCommand = (
-    Declare
-    | Start
-    | Restart
-    | Stop
-    | NoteStarted
-    | NoteNotStarted
-    | NoteSeen
-    | NoteSignalled
-    | NoteExited
-    | NoteCleared
-    | Escalate
-    | EndBackoff
+    Wish
+    | (NoteDependenciesMet | NotePort | NoteStarted | NoteNotStarted | EndBackoff)
+    | (NoteSeen | NoteReady | NoteUnhealthy | NoteSignalPassed)
+    | (NoteDependentsGone | NoteHookEnded | NoteSignalled | Escalate | NoteExited | NoteCleared)
 )
-RunEvent = SpawnAbandoned | ProcessReady | ProcessSeenAgain | StopBegun | SignalSent | StopTimedOut
+StopEvent = DependentsStopped | HookEnded | SignalSent | StopTimedOut
+"""The events that change nothing but a stop that has begun."""
+RunEvent = (SpawnAbandoned | ProcessReady | ProcessSeenAgain | SignalRequested | SignalPassed) | (
+    StopBegun | StopEvent
+)
 """The events that change nothing but the run."""
 ProcessEvent = (
-    ProcessDeclared
-    | StartRequested
-    | StopRequested
-    | SpawnBegun
-    | SpawnFailed
-    | ProcessStarted
-    | ProcessExited
-    | GenerationEnded
-    | RestartScheduled
-    | GaveUp
-    | RunEvent
+    (ProcessDeclared | StartRequested | StopRequested)
+    | (SpawnBegun | AdoptionBegun | PortAssigned | SpawnFailed | ProcessStarted)
+    | (ProcessUnhealthy | ProcessExited | GenerationEnded | RunEvent)
+    | (RestartScheduled | RestartDeferred | GaveUp)
 )
-ProcessEffect = Spawn | FindChild | Watch | SendSignal | Clear
+ProcessEffect = (
+    (AwaitDependencies | ChoosePort | Spawn | TakeOver | FindChild)
+    | (Watch | Check | WatchMemory | PassSignal)
+    | (AwaitDependents | RunHook | SendSignal | Clear)
+)

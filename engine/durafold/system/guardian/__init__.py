@@ -11,6 +11,9 @@ be repeated.
     wait     generation                  The exit receipt, when there is one.
     release  generation                  Keeps the last output, and forgets the generation.
     exit
+
+A spawn has `argv`, `cwd`, `env` and `open_files`. It may have a `user`, a `cgroup` to join, and
+`streams`: the folder of another generation whose FIFOs it is to write to, or null for none.
 """
 
 PROTOCOL = 1

@@ -164,7 +164,7 @@ class Guardian:
             generation, request["output"], request["child"]
         )
 
-    def _adopt(self, generation: str, output: str, child: list[Any]) -> Ward:
+    def _adopt(self, generation: str, output: str | None, child: list[Any]) -> Ward:
         ward = Ward(self._loop, generation, output)
         try:
             ward.adopt(Identity(*child), self._realm)

@@ -66,9 +66,16 @@ def _execute(request: dict[str, Any], folder: str) -> None:
     data_dir = os.open(".", os.O_PATH)
     problem, subject = "its output can't be captured", folder
     try:
+        streams, user = request.get("streams", folder), request.get("user")
         for target, stream in enumerate(layout.STREAMS, 1):
             # As a reader of its own output, the child gets no SIGPIPE whoever else dies.
-            os.dup2(os.open(f"{folder}/{stream}", os.O_RDWR), target)
+            os.dup2(os.open(f"{streams}/{stream}" if streams else os.devnull, os.O_RDWR), target)
+        if group := request.get("cgroup"):
+            problem, subject = "its cgroup can't be joined", group
+            os.write(os.open(f"{group}/cgroup.procs", os.O_WRONLY), b"0")
+        if user:
+            problem, subject = "its user can't be taken on", user["uid"]
+            _become_user(user, own_streams=bool(streams))
         problem, subject = "its working folder can't be entered", request["cwd"]
         os.chdir(request["cwd"])
         problem, subject = "its command can't be executed", request["argv"][0]
@@ -84,5 +91,16 @@ def _execute(request: dict[str, Any], folder: str) -> None:
         # The subject goes only to the output: the receipt's text ends up in the event log.
         line = f"durafold: {problem}: {subject}: {reason}\n"
         os.write(2, line.encode(errors="backslashreplace"))
+        os.seteuid(os.getresuid()[2])
         os.fchdir(data_dir)
         layout.write_json(f"{folder}/{layout.FAILED}", f"{problem}: {reason}")
+
+
+def _become_user(user: dict[str, Any], own_streams: bool) -> None:
+    if own_streams:  # Or it could not open /dev/stdout.
+        for descriptor in (1, 2):
+            os.fchown(descriptor, user["uid"], user["gid"])
+    os.setgroups(user["groups"])
+    os.setgid(user["gid"])
+    # The saved id lets a failure be written down. A successful exec drops it for good.
+    os.setresuid(user["uid"], user["uid"], os.geteuid())

@@ -21,7 +21,8 @@ Reply = Callable[[Any], None]
 
 
 class Ward:
-    def __init__(self, loop: Loop, generation: str, output: str) -> None:
+    def __init__(self, loop: Loop, generation: str, output: str | None) -> None:
+        """A hook or a probe has no `output` of its own."""
         self._loop = loop
         self._folder = layout.child_folder(generation)
         self.child: Identity | None = None
@@ -32,6 +33,8 @@ class Ward:
         self._awaiting_start: list[Reply] = []
         self._awaiting_exit: list[Reply] = []
         self.captures: list[Capture] = []
+        if output is None:
+            return
         try:
             for stream in layout.STREAMS:
                 with contextlib.suppress(FileNotFoundError):

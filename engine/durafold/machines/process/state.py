@@ -1,0 +1,199 @@
+"""The state of the process machine, and the values that it is made of."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from durafold import State
+
+RestartRule = Literal["always", "on-failure", "never"]
+ExitKind = Literal["clean", "error", "signal", "requested", "unknown"]
+HookName = Literal["quiet", "drain", "stop"]
+Phase = Literal["starting", "running", "stopping", "stopped", "exited", "backoff", "failed"]
+Ailment = Literal["not_ready", "not_live", "memory"]
+
+
+class Backoff(Struct, frozen=True):
+    delay: float = 0.25
+    factor: float = 2.0
+    max_delay: float = 30.0
+    reset_after: float = 10.0
+    attempts: int | None = None
+    """Give up once this many runs in a row have ended before `reset_after`."""
+
+
+class Probe(Struct, frozen=True):
+    kind: Literal["http", "tcp", "command"]
+    target: str
+    """The digest of a spec that holds the URL, the address or the command."""
+    interval: float
+    timeout: float
+    """Of one check."""
+    failures: int = 1
+    """It is no longer live after this many in a row."""
+    patience: float | None = None
+    """It has this long to get ready."""
+
+
+class Hook(Struct, frozen=True):
+    name: HookName
+    command: str
+    """The digest of a spec."""
+    timeout: float | None
+
+
+class Ports(Struct, frozen=True):
+    """From `low` to `high`, both included."""
+
+    low: int
+    high: int
+
+
+# Below the range from which Linux takes the ports of outgoing connections.
+ANY_PORT = Ports(20000, 32767)
+
+
+class Policy(Struct, frozen=True, omit_defaults=True):
+    """How a process is watched, restarted and stopped. Changing it restarts nothing."""
+
+    restart: RestartRule = "always"
+    stop_signal: str = "SIGTERM"
+    stop_timeout: float | None = 10.0
+    backoff: Backoff = Backoff()
+    hooks: tuple[Hook, ...] = ()
+    ready: Probe | None = None
+    live: Probe | None = None
+    memory: int | None = None
+    ports: Ports | None = None
+    """The spec says the same, so a change of this one does restart."""
+    task: bool = False
+    """Those that come after it wait for it to succeed, and not just to run."""
+    after: tuple[str, ...] = ()
+    has_dependents: bool = False
+    replicas: int | None = None
+    """As in the config."""
+    scaled: int | None = None
+    """What `scale` has made of that. Only replica 0 has it."""
+
+
+class Generation(Struct, frozen=True):
+    number: int
+    id: str
+    """Unique everywhere; spawning is idempotent by it."""
+
+
+class Child(Struct, frozen=True):
+    """A process of the operating system. A pid alone may be anybody's."""
+
+    realm: str
+    """The boot and the data folder within which the rest means something."""
+    pid: int
+    start_ticks: int
+
+
+class Foreigner(Struct, frozen=True):
+    """A process that durafold did not start, and the files that it writes to."""
+
+    child: Child
+    stdout: str | None
+    stderr: str | None
+    port: int | None
+
+
+class Watcher(Struct, frozen=True):
+    """The owner (by epoch) and the guardian (by pid) that last saw a child."""
+
+    epoch: int
+    guardian: int
+
+
+class Exit(Struct, frozen=True):
+    kind: ExitKind
+    code: int | None
+    signal: str | None
+    at: float
+
+
+class Fault(Struct, frozen=True):
+    ailment: Ailment
+    detail: str
+
+
+class Stopping(Struct, frozen=True):
+    """A stop goes through its dependents, its hooks, its signal and SIGKILL, in that order."""
+
+    since: float
+    signal: str
+    """The stop signal, and SIGKILL once the timeout has passed."""
+    timeout: float | None
+    sent_at: float | None = None
+    behind_dependents: bool = False
+    hooks: tuple[Hook, ...] = ()
+    """Those that have yet to end."""
+    by_hook: bool = False
+    """The stop hook took the place of the signal."""
+
+
+class Run(Struct, frozen=True):
+    """A generation, from before its spawn until the last of its descendants is gone."""
+
+    generation: Generation
+    spec: str
+    child: Child | None = None
+    started_at: float = 0.0
+    watcher: Watcher | None = None
+    ready: bool = False
+    stopping: Stopping | None = None
+    over: bool = False
+    """The child has exited, or it is known that there never was one."""
+    ports: Ports | None = None
+    port: int | None = None
+    foreigner: Foreigner | None = None
+    signals: tuple[str, ...] = ()
+    """The user's, yet to be passed on."""
+    signals_passed: int = 0
+
+    @property
+    def known_child(self) -> Child | None:
+        return self.foreigner.child if self.foreigner else self.child
+
+
+class Process(State):
+    spec: str | None = None
+    """The digest of the launch spec, or None if the config has no such process."""
+    policy: Policy = Policy()
+    wanted: Literal["up", "stopped", "down"] = "down"
+    """`stopped` is the user's word about this process, which `up` respects."""
+    start_owed: bool = False
+    """A new generation is to begin as soon as there is no run, and its dependencies are met."""
+    generation: int = 0
+    run: Run | None = None
+    realm: str = ""
+    """Of the latest child."""
+    last_exit: Exit | None = None
+    spawn_error: str | None = None
+    short_runs: int = 0
+    restart_at: float | None = None
+    gave_up: bool = False
+    automatic: bool = False
+    """The latest start is the restart rule's, so nobody is waiting to hear how it went."""
+    spawn_code: str | None = None
+    port: int | None = None
+    """The latest one, which the next generation gets again if it can."""
+    fault: Fault | None = None
+    """Why the latest generation was stopped unasked."""
+
+
+def phase(state: Process) -> Phase:
+    """The one word that `status` shows."""
+    if run := state.run:
+        if run.stopping or run.over:
+            return "stopping"
+        return "running" if run.ready else "starting"
+    if state.wanted != "up":
+        return "stopped"
+    if state.start_owed:
+        return "starting"
+    if state.restart_at is not None:
+        return "backoff"
+    return "failed" if state.gave_up else "exited"

@@ -1,0 +1,67 @@
+"""`durafold adopt`."""
+
+import os
+
+import click
+
+from durafold import Refused, UsageError
+from durafold.daemon import roster
+from durafold.daemon.client import Client
+from durafold.daemon.power import Switch
+from durafold.machines.process import family
+from durafold.machines.process.state import Child, Foreigner
+from durafold.system import foreign
+from durafold_projections.cli.options import location_options
+from durafold_projections.cli.supervisor import (
+    json_option,
+    load_config,
+    print_processes,
+    service_named,
+)
+
+_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
+
+
+@click.command()
+@click.argument("name")
+@click.option("--pid", required=True, type=click.IntRange(1, 1 << 22), help="The live process.")
+@click.option("--stdout", type=_FILE, help="The file that it writes to [the one it has open].")
+@click.option("--stderr", type=_FILE, help="The same for its errors.")
+@click.option(
+    "--port", type=click.IntRange(1, 65535), help="Its port, if the config leaves it open."
+)
+@location_options
+@json_option
+def adopt(
+    name: str,
+    pid: int,
+    stdout: str | None,
+    stderr: str | None,
+    port: int | None,
+    config_file: str | None,
+    data_dir: str | None,
+    as_json: bool,
+) -> None:
+    """Supervise a live process as the config's NAME, without restarting it."""
+    config = load_config(config_file, data_dir)
+    service, number = service_named(config, name), family.split(name)[1]
+    replicas = service.policy.replicas or 1
+    if number >= replicas or (replicas > 1 and "#" not in name):
+        base = family.split(name)[0]
+        raise UsageError(f"name one replica, from {base}#0 to {base}#{replicas - 1}")
+    if service.spec.strict:
+        raise Refused("strict_required", f"{name} is strict, so only durafold can start it")
+    child = Child("", pid, foreign.inspect(pid).start_ticks)
+    files = stdout or foreign.output_file(pid, 1), stderr or foreign.output_file(pid, 2)
+    for file in filter(None, files):
+        if not os.path.isfile(file) or not file.isprintable():
+            raise UsageError(f"{file} can't be followed: give a regular file with a plain name")
+    if (ports := roster.policy_of(service.policy, number).ports) and port is None:
+        port = ports.low if ports.low == ports.high else foreign.port(pid)
+        if port is None:
+            raise UsageError(f"pid {pid} has no PORT in its environment: give --port")
+    switch = Switch(Client(config.data_dir), config.plan.settings)
+    print_processes(switch.adopt(config.plan, name, Foreigner(child, *files, port)), as_json)
+    for stream, path in zip(("stdout", "stderr"), files, strict=True):
+        if path is None:
+            click.echo(f"durafold: its {stream} is not a file, and so is not captured", err=True)

@@ -1,0 +1,31 @@
+"""`durafold env`."""
+
+import json
+import os
+
+import click
+
+from durafold.system import environment
+from durafold_projections.cli.options import location_options
+from durafold_projections.cli.supervisor import json_option, load_config, service_named
+from durafold_projections.render.text import plain
+
+
+@click.command()
+@click.argument("name")
+@location_options
+@json_option
+def env(name: str, config_file: str | None, data_dir: str | None, as_json: bool) -> None:
+    """List the variables of a process's config that its env file overrides. No value is shown."""
+    spec = service_named(load_config(config_file, data_dir), name).spec
+    found = environment.build(os.environ, spec.env, spec.env_file, environment.Owned())
+    if as_json:
+        report = {"env_file": spec.env_file, "shadowed": found.shadowed, "ignored": found.ignored}
+        click.echo(json.dumps({"name": name, **report}))
+        return
+    for variable in found.shadowed:
+        click.echo(plain(variable))
+    if not found.shadowed:
+        click.echo("no variable is set in both the config and the env file", err=True)
+    if found.ignored:
+        click.echo(f"ignored, since durafold sets them: {', '.join(found.ignored)}", err=True)

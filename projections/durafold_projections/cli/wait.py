@@ -1,0 +1,106 @@
+"""`durafold wait`."""
+
+import math
+import time
+from typing import Any
+
+import click
+
+from durafold import Refused
+from durafold.daemon import config_values as values
+from durafold_projections.cli.options import location_options
+from durafold_projections.cli.supervisor import json_option, open_client, print_processes
+from durafold_projections.render.status import process_line
+
+_Row = dict[str, Any]
+
+_FIRST_POLL = 0.02
+_SLOWEST_POLL = 0.25
+_AT_REST = ("stopped", "exited", "failed")
+
+
+def _seconds(ctx: click.Context, parameter: click.Parameter, text: str | None) -> float:
+    if text is None:
+        return math.inf
+    try:
+        return values.duration(f"{text}s" if text[-1:].isdecimal() else text)
+    except values.Mistake as mistake:
+        raise click.BadParameter(str(mistake)) from None
+
+
+@click.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.option(
+    "--for",
+    "goal",
+    type=click.Choice(["ready", "exit"]),
+    default="ready",
+    help="What to wait for [ready]. A task is ready once it has succeeded.",
+)
+@click.option("--timeout", callback=_seconds, metavar="DURATION", help="Fail after this long.")
+@location_options
+@json_option
+def wait(
+    names: tuple[str, ...],
+    goal: str,
+    timeout: float,
+    config_file: str | None,
+    data_dir: str | None,
+    as_json: bool,
+) -> None:
+    """Wait until processes are ready, or have exited. Without a NAME: all that are not stopped."""
+    client = open_client(config_file, data_dir)
+    deadline, pause = time.monotonic() + timeout, _FIRST_POLL
+    first_seen: dict[str, int] = {}
+    while True:
+        status = client.status()
+        rows = _chosen(status["processes"], names)
+        if goal == "exit":
+            late = [row for row in rows if not _has_exited(row, first_seen)]
+        else:
+            late = [row for row in rows if not row["ready"]]
+            _require_hope(late, status["processes"])
+        if late or not rows:
+            client.require_survivor()
+        if not late:
+            break
+        if (left := deadline - time.monotonic()) <= 0:
+            raise Refused("wait_timeout", f"gave up after {timeout:g} s: {process_line(late[0])}")
+        time.sleep(min(pause, left))
+        pause = min(1.5 * pause, _SLOWEST_POLL)
+    single = len(rows) == 1 and (rows[0]["name"],) == names
+    print_processes(rows[0] if single else {"processes": rows}, as_json)
+
+
+def _is_called(row: _Row, name: str) -> bool:
+    return name in (row["name"], row["name"].partition("#")[0])
+
+
+def _chosen(rows: list[_Row], names: tuple[str, ...]) -> list[_Row]:
+    for name in names:
+        if not any(_is_called(row, name) for row in rows):
+            near = values.nearest(name[:200], (row["name"] for row in rows))
+            advice = f"Did you mean {near!r}?" if near else "`durafold up` applies the config"
+            raise Refused("unknown_process", f"there is no process named {name[:200]!r}. {advice}")
+    if not names:
+        return [it for it in rows if it["state"] != "stopped" and not it["name"].startswith("job@")]
+    return [row for row in rows if any(_is_called(row, name) for name in names)]
+
+
+def _has_exited(row: _Row, first_seen: dict[str, int]) -> bool:
+    """Of the generation that was running, or about to, at the first look."""
+    awaited = row["generation"] + bool(row["waiting_for"])
+    first = first_seen.setdefault(row["name"], awaited)
+    return bool(row["state"] in (*_AT_REST, "backoff") or row["generation"] > first)
+
+
+def _require_hope(late: list[_Row], rows: list[_Row]) -> None:
+    """Refuses if one of them, or what it is waiting for, will not get ready by itself."""
+    ahead, seen = list(late), set[str]()
+    while ahead:
+        row = ahead.pop()
+        if row["state"] in _AT_REST and not row["ready"]:
+            raise Refused("not_ready", process_line(row))
+        for name in set(row["waiting_for"]) - seen:
+            seen.add(name)
+            ahead += [other for other in rows if _is_called(other, name)]
