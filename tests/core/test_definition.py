@@ -122,6 +122,7 @@ FAULTS = {
     "an upcaster is for Third": {"upcasters": [Upcaster(Third, 1, dict)]},
     "is not an Upcaster": {"upcasters": [dict]},
     r"invariant evolve must take \(state\)": {"invariants": [evolve]},
+    "invariants= takes a list": {"invariants": evolve},
     "command_window must be 1 or more": {"command_window": 0},
 }
 

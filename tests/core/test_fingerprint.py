@@ -41,6 +41,36 @@ machine = Machine("m", S, decide, make(37), version=41)
 """
 
 
+HIDDEN = """
+import collections, functools, types
+from durafold import *
+PROXY, SPACE = types.MappingProxyType({"a": 43}), types.SimpleNamespace(step=47)
+QUEUE = collections.deque([53])
+class Rules:
+    _TABLE = {"a": 59}
+    @staticmethod
+    def _step(): return 61
+    @property
+    def _size(self): return 67
+    @functools.cached_property
+    def weight(self): return 71
+class S(State): pass
+class C(Command): pass
+class E(Event): pass
+def decide(state, command: C, ctx): return []
+def evolve(state, event: E):
+    from tests_settings import OFFSET
+    return PROXY, SPACE, QUEUE, Rules, OFFSET
+machine = Machine("m", S, decide, evolve)
+"""
+
+
+@pytest.mark.parametrize("old", ["43", "47", "53", "59", "61", "67", "71", "an import"])
+def test_private_members_other_containers_and_local_imports_count(monkeypatch, old):
+    changed = fingerprint(monkeypatch, HIDDEN.replace(old, "0"), offset=int(old == "an import"))
+    assert changed != fingerprint(monkeypatch, HIDDEN) == fingerprint(monkeypatch, HIDDEN)
+
+
 def fingerprint(monkeypatch, source=SOURCE, offset=0):
     settings = types.ModuleType("tests_settings")
     settings.OFFSET = offset

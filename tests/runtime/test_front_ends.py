@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -252,3 +253,32 @@ async def test_a_plain_function_serves_an_async_engine_from_a_thread(tmp_path):
     async with durafold.open_engine(tmp_path, [task], handlers=[work]) as engine:
         await engine.send(task, "k", Want("False"))
         assert (await engine.wait(task, "k", is_done)).done == ("False",)
+
+
+@pytest.mark.parametrize("front_end", ["blocking", "asyncio", "trio"])
+def test_a_slow_predicate_on_a_busy_instance_does_not_outlast_the_timeout(tmp_path, front_end):
+    calls = []
+
+    def slow(state):
+        if not calls:
+            with blocking.open_engine(tmp_path, [journal]) as other:
+                other.send_all([Send(journal, "k", write("a"))] * 200)
+            engines[0].state(journal, "k")
+        calls.append(time.sleep(0.02))
+
+    async def wait(opening):
+        async with opening as engine:
+            engines.append(engine)
+            await engine.wait(journal, "k", slow, timeout=0.3)
+
+    engines = []
+    with pytest.raises(durafold.WaitTimeout):
+        if front_end == "asyncio":
+            asyncio.run(wait(aio.open_engine(tmp_path, [journal])))
+        elif front_end == "trio":
+            trio.run(wait, durafold.open_engine(tmp_path, [journal]))
+        else:
+            with blocking.open_engine(tmp_path, [journal]) as engine:
+                engines.append(engine)
+                engine.wait(journal, "k", slow, timeout=0.3)
+    assert len(calls) < 50

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import threading
 import time
 
 import pytest
@@ -277,3 +278,44 @@ def test_200_sigkills_of_two_writing_processes_lose_and_double_nothing(tmp_path,
     for _, key, idempotency_key, uncertain in (it for it in told if it[0] == "ran"):
         assert key in tasks and (uncertain or key not in first_keys)
         assert first_keys.setdefault(key, idempotency_key) == idempotency_key
+
+
+def test_moving_the_log_into_a_new_folder_of_the_same_name_gives_no_second_writer(tmp_path):
+    data = tmp_path / "data"
+    with open_engine(data, [journal], lock_timeout=0.05) as engine:
+        engine.send(journal, "k", write("a"))
+        (tmp_path / "new").mkdir()
+        with engine._ledger.mutex:  # Keeps the poller from seeing the folder half empty.
+            for path in data.iterdir():
+                path.rename(tmp_path / "new" / path.name)
+            (tmp_path / "new").rename(data)
+        with locked(data):
+            with pytest.raises(durafold.LockUnusable, match="was replaced"):
+                engine.send(journal, "k", write("refused"))
+            with pytest.raises(durafold.LockTimeout):
+                engine.send(journal, "k", write("refused"))
+        assert engine.send(journal, "k", write("b")).state.lines == ("a", "b")
+
+
+def test_state_never_misses_a_commit_that_another_process_has_acknowledged(tmp_path):
+    code = """
+        with open_engine(sys.argv[1], [journal]) as engine:
+            for key in sys.stdin:
+                say(engine.send(journal, key.strip(), write("a")).version)
+    """
+    done = threading.Event()
+
+    def read_all_the_time():
+        while not done.is_set():
+            engine.state(journal, "other")
+            time.sleep(0)
+
+    with open_engine(tmp_path, [journal]) as engine, program(code, tmp_path) as writer:
+        (rival := threading.Thread(target=read_all_the_time)).start()
+        try:
+            for key in map(str, range(200)):
+                tell(writer, key)
+                assert int(hear(writer)) == engine.version(journal, key)
+        finally:
+            done.set()
+            rival.join()

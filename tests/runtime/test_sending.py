@@ -3,6 +3,7 @@ import enum
 import errno
 import threading
 import uuid
+from decimal import Decimal
 from typing import Any
 
 import pytest
@@ -278,6 +279,7 @@ class Held(Event):
     ratio: float = 0.0
     names: list[str] = []  # noqa: RUF012
     text: str = ""
+    amount: Decimal = Decimal(0)
 
 
 class Rich(Event):
@@ -300,6 +302,8 @@ def decide_bag(state, command: Do, ctx):
 def evolve_bag(state, event: Held | Rich):
     state.things.append(len(state.things))  # In place, as a careless reducer would.
     state.nested.setdefault("a", []).append(1)
+    if event == Held(text="evolve keeps a generator"):
+        state.things.append(it for it in ())
     if event == Held(text="evolve raises"):
         raise KeyError("no")
     return None if event == Held(text="evolve forgets") else state
@@ -328,6 +332,8 @@ FAULTS = [
     ([Written("a")], "machine_fault", "Written, which evolve does not take"),
     ([Held(), Held(text="evolve raises")], "machine_fault", "evolve(Held)"),
     ([Held(text="evolve forgets")], "machine_fault", "is a case missing"),
+    ([Held(text="evolve keeps a generator")], "machine_fault", "cannot pickle"),
+    ([Held(amount=Decimal("sNaN"))], "unstorable_event", "Held would not be readable"),
     ([Held()] * 2, "machine_fault", "Written, which its annotation lacks"),
     ([Held()] * 3, "machine_fault", "a Timer's time"),
     ([Held()] * 4, "machine_fault", "Want, which decide does not take"),
@@ -361,6 +367,16 @@ async def test_a_fault_leaves_log_and_state_untouched_and_fails_that_sender_alon
         assert engine.state(journal, "k").lines == ("fine", "fine")
     fold = read_log(tmp_path, [bag])
     assert (fold.seq, fold.state(bag, "k")) == (3, Bag([0], {"a": [1]}))
+
+
+async def test_a_state_that_cannot_be_copied_fails_that_sender_alone():
+    plain = Machine("bag", Bag, decide_bag, evolve_bag)
+    async with simulated(Drive(), [plain]) as engine:
+        error, receipt = await together(
+            lambda: engine.send(plain, "k", Do([Held(text="evolve keeps a generator")])),
+            lambda: engine.send(plain, "k", Do([Held()])),
+        )
+    assert (error.code, receipt.version) == ("machine_fault", 1)
 
 
 async def test_rich_values_and_fields_named_like_the_envelope_come_back_the_same(tmp_path):
@@ -397,6 +413,8 @@ async def test_big_commits_sent_together_are_spread_over_batches(tmp_path):
         ("a cause must be a str", lambda e: e.send(journal, "k", write(), cause=None)),
         ("expected_version must", lambda e: e.send(journal, "k", write(), expected_version=-1)),
         ("expected a Send", lambda e: e.send_all([(journal, "k", write())])),
+        ("expected a list of Send", lambda e: e.send_all(Send(journal, "k", write()))),
+        ("not an async one", lambda e: e.wait(journal, "k", trio.sleep)),
         ("timeout must be", lambda e: e.wait(journal, "k", bool, timeout="1s")),
         ("after must be", lambda e: e.subscribe(-1)),
         ("keep_bytes must be", lambda e: e.compact("1MiB")),

@@ -3,6 +3,7 @@ import trio
 
 import durafold
 from durafold import Machine, Send
+from durafold.core import limits
 from durafold.log import frames
 from durafold.testing.disk import Drive, SimulatedDisk
 from tests.support.hosts import ROOT, VirtualHost, simulated
@@ -149,3 +150,15 @@ async def test_a_limit_that_cannot_be_kept_is_reported_and_drops_nothing(autojum
             await engine.send(journal, "k", write("x" * 9000))
         await trio.sleep(1)
     assert caplog.text.count("past its history_limit") == 1 and history_bytes(drive) > 90_000
+
+
+async def test_remembered_states_are_bounded_and_their_ids_outlast_them(monkeypatch):
+    monkeypatch.setattr(limits, "REMEMBERED_STATE_BYTES", 100_000)
+    async with simulated(drive := Drive(), [journal], host=eager(drive)) as engine:
+        for number in range(300):
+            await engine.send(journal, "k", write("x" * 50), command_id=str(number))
+    assert len(drive.find(SNAPSHOT).data) < 200_000  # A state for each id would take 2,400,000.
+    async with simulated(drive, [journal]) as engine:
+        old, recent = [await engine.send(journal, "k", write(), command_id=n) for n in ("0", "297")]
+    assert (old.duplicate, old.version, len(old.events), len(old.state.lines)) == (True, 1, 1, 300)
+    assert (recent.duplicate, recent.version, len(recent.state.lines)) == (True, 298, 298)

@@ -75,9 +75,10 @@ class Codec:
         data = _checked(name, event, _encode)
         try:
             again: Any = self._decoders[type(event)](data)
+            same = again == event
         except Exception as error:
             raise UnstorableEvent(f"{name} would not be readable from the log: {error}") from None
-        if again != event:
+        if not same:
             field = next(
                 (f for f in event.__struct_fields__ if getattr(again, f) != getattr(event, f)), None
             )

@@ -5,12 +5,16 @@ outside the standard library. A digest that changes needlessly costs one replay;
 change would give a wrong state, so it errs on the side of changing.
 """
 
+import array
+import contextlib
+import dis
 import enum
 import functools
 import hashlib
+import importlib
 import sys
 import types
-from collections import deque
+from collections import ChainMap, UserDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -46,6 +50,22 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
+def _local_imports(code: types.CodeType, package: str | None) -> Iterator[object]:
+    """The modules that a function imports when it runs."""
+    imports = dis.opmap["IMPORT_NAME"] in code.co_code[::2]
+    steps = (
+        [it for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"] if imports else []
+    )
+    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and (level.argval or not _trusted(step.argval)):
+            with contextlib.suppress(Exception):
+                scope = {"__package__": package}
+                yield importlib.__import__(step.argval, scope, {}, names.argval or (), level.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _local_imports(constant, package)
+
+
 def _parts(thing: Any) -> Iterator[object]:
     if isinstance(thing, types.CodeType):
         yield from (thing.co_code, thing.co_exceptiontable, *thing.co_names, *thing.co_consts)
@@ -53,10 +73,10 @@ def _parts(thing: Any) -> Iterator[object]:
         yield from _function_parts(thing)
     elif isinstance(thing, type):
         yield from _class_parts(thing)
-    elif isinstance(thing, dict):
+    elif isinstance(thing, (dict, types.MappingProxyType, ChainMap, UserDict)):
         yield from (*thing.keys(), *thing.values())
-    elif isinstance(thing, (list, tuple)):
-        yield from thing
+    elif isinstance(thing, (list, tuple, deque, bytearray, array.array)):
+        yield from (type(thing), *thing)
     elif isinstance(thing, (set, frozenset)):
         yield from sorted(thing, key=repr)
     elif isinstance(thing, functools.partial):
@@ -65,6 +85,12 @@ def _parts(thing: Any) -> Iterator[object]:
         yield from (thing.__func__, thing.__self__)
     elif isinstance(thing, property):
         yield thing.fget
+    elif isinstance(thing, functools.cached_property):
+        yield thing.func
+    elif isinstance(thing, functools.singledispatchmethod):
+        yield thing.dispatcher
+    elif isinstance(thing, types.SimpleNamespace):
+        yield vars(thing)
     elif isinstance(thing, (types.ModuleType, types.BuiltinFunctionType)):
         yield thing.__name__
     elif hasattr(type(thing), "__struct_fields__"):
@@ -74,7 +100,15 @@ def _parts(thing: Any) -> Iterator[object]:
         yield wrapped
     elif not _trusted(type(thing).__module__):
         yield from (type(thing), getattr(thing, "__dict__", None))
-    elif type(thing).__module__ in ("datetime", "decimal", "fractions", "re", "uuid", "pathlib"):
+    elif type(thing).__module__ in (
+        "datetime",
+        "decimal",
+        "fractions",
+        "re",
+        "uuid",
+        "pathlib",
+        "operator",
+    ):
         yield repr(thing)
     else:
         yield getattr(thing, "factory", None)  # How msgspec holds a field's default_factory.
@@ -89,6 +123,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[object]:
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
     names = list(dict.fromkeys(_names(function.__code__)))
     found = [function.__globals__[name] for name in names if name in function.__globals__]
+    found += _local_imports(function.__code__, function.__globals__.get("__package__"))
     for cell in function.__closure__ or ():
         try:
             found.append(cell.cell_contents)
@@ -114,5 +149,5 @@ def _class_parts(cls: type) -> Iterator[object]:
             yield from (name, value.value)
         elif name.startswith(("__annotat", "__module__", "__doc__", "__firstlineno__")):
             continue
-        elif not name.startswith("_") or isinstance(value, (types.FunctionType, int, str)):
+        elif name[0] + name[-1] != "__" or isinstance(value, (types.FunctionType, int, str)):
             yield from (name, value)

@@ -12,5 +12,8 @@ NESTING = 64
 COMMIT_BYTES = 16 << 20
 """Of all that one `send` or `send_all` appends."""
 
+REMEMBERED_STATE_BYTES = 8 << 20
+"""Of the states, as JSON, that one machine keeps for the receipts of repeated command ids."""
+
 FAILURE_CHARACTERS = 2000
 """Of a failed attempt's message; the rest is cut."""

@@ -47,6 +47,9 @@ class Machine(Generic[S, C, E]):
             raise DefinitionError(
                 f"{name!r} can't name a machine: use 1 to 64 letters, digits, '_', '.' or '-'"
             )
+        for option, given in (("invariants", invariants), ("upcasters", upcasters)):
+            if not isinstance(given, Iterable):
+                raise DefinitionError(f"machine {name!r}: {option}= takes a list")
         self.name = name
         self.state = state
         self.decide = decide

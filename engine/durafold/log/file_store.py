@@ -172,6 +172,7 @@ class FileStore(FileSource):
     def _recover(self, header: Header, known: Place) -> Place:
         """Under the lock: make the last sound frame durable, and clear a torn one."""
         disk, folder = self._disk, self.folder
+        self._lock.confirm()
         tail = survey(folder, header, known.offset)
         if tail.last is not None:
             # After a failed fsync the kernel holds these pages as clean, so write them again.
@@ -207,7 +208,8 @@ class FileStore(FileSource):
     def _ready(self) -> _Cursor:
         if self._broken:
             raise StorageError(f"an fsync in {self.folder.root} has failed: open the log anew")
-        assert self._lock.held and self._cursor is not None and self._cursor.caught_up
+        self._lock.confirm()
+        assert self._cursor is not None and self._cursor.caught_up
         return self._cursor
 
     def _write_frame(self, cursor: _Cursor, body: bytes, pad: bool = True) -> None:

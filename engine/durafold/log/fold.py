@@ -5,7 +5,6 @@ the live state can't differ from a replayed one.
 """
 
 import sys
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -20,6 +19,7 @@ from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Record
 from durafold.core.values import Event, State
 from durafold.log.entry import Entry
+from durafold.log.receipts import Receipts
 
 S = TypeVar("S", bound=State)
 
@@ -44,21 +44,6 @@ class Instance(Struct, array_like=True):
     """By idempotency key."""
 
 
-class Outcome(Struct, array_like=True):
-    """What one command with a `command_id` led to."""
-
-    part: int
-    events: list[tuple[int, str, int, Raw]]
-    """The `seq`, stored name, version and fields of each."""
-    state: Any
-    version: int
-
-
-class Remembered(Struct, array_like=True):
-    commit: int
-    outcomes: list[Outcome]
-
-
 class Table:
     """All that is known of one machine's instances."""
 
@@ -67,8 +52,7 @@ class Table:
     def __init__(self, machine: AnyMachine | None) -> None:
         self.machine = machine
         self.instances: dict[str, Instance] = {}
-        self.receipts: OrderedDict[tuple[str, str], Remembered] = OrderedDict()
-        """By key and command id, oldest first."""
+        self.receipts = Receipts()
         self.seq = 0
         """The entries up to here came in a snapshot, and are skipped."""
 
@@ -162,7 +146,7 @@ class Fold:
             if entry.opened or entry.closed:
                 settle(instance, entry)
             if entry.command_id and machine is not None:
-                _remember(self.tables[name], machine, instance, entry)
+                self.tables[name].receipts.add(machine, entry, instance.state, instance.version)
         self.last = entries[-1]
         self.seq = self.last.seq
 
@@ -246,19 +230,3 @@ def note(instance: Instance, entry: Entry) -> None:
         case notices.EffectResumed():
             owed = replace(owed, forgiven=owed.failures, retry_at=None, parked=False)
     instance.owed[idempotency_key] = owed
-
-
-def _remember(table: Table, machine: AnyMachine, instance: Instance, entry: Entry) -> None:
-    name, commit = (entry.key, entry.command_id), entry.commit or entry.seq
-    remembered = table.receipts.get(name)
-    if remembered is None or remembered.commit != commit:
-        table.receipts.pop(name, None)
-        remembered = table.receipts[name] = Remembered(commit, [])
-        if len(table.receipts) > machine.command_window:
-            table.receipts.popitem(last=False)
-    if not remembered.outcomes or remembered.outcomes[-1].part != entry.part:
-        remembered.outcomes.append(Outcome(entry.part, [], None, 0))
-    outcome = remembered.outcomes[-1]
-    outcome.state, outcome.version = machine._copy(instance.state), instance.version
-    if not entry.type.startswith(notices.PREFIX):
-        outcome.events.append((entry.seq, entry.type, entry.v, entry.data.copy()))

@@ -90,10 +90,36 @@ class WriteLock:
         self._turnstile: _LockFile | None = None
         self._tries = 0
         self._first_in_line = self.held = False
+        self._fd, self._inode = self._open()
+
+    def _open(self) -> tuple[int, int]:
+        disk, root = self._folder.disk, self._folder.root
         try:
-            self._fd = folder.disk.open(folder.root, os.O_RDONLY | os.O_DIRECTORY)
+            with contextlib.ExitStack() as undo:
+                fd = disk.open(root, os.O_RDONLY | os.O_DIRECTORY)
+                undo.callback(disk.close, fd)
+                inode = disk.stat(fd).st_ino
+                undo.pop_all()
         except OSError as error:
-            raise _unusable(folder.root, error) from error
+            raise _unusable(root, error) from error
+        return fd, inode
+
+    def confirm(self) -> None:
+        """Just before a write. If the log's files were moved into a new folder of the same name,
+        others lock that one, and so must we from now on."""
+        disk, root = self._folder.disk, self._folder.root
+        try:
+            if self.held and disk.stat(root).st_ino == self._inode:
+                return
+        except OSError as error:
+            raise _unusable(root, error) from error
+        stale = self._fd
+        self._fd, self._inode = self._open()
+        self.held = False
+        disk.close(stale)
+        raise LockUnusable(
+            f"the folder {root} was replaced while it was in use. Nothing was appended: try again"
+        )
 
     def acquire(self) -> bool:
         if self._turnstile is None or not self._turnstile.valid():

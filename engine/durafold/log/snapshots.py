@@ -1,6 +1,5 @@
 """A machine's table as JSON, for snapshots, which are a cache, and for the base, which is data."""
 
-from collections import OrderedDict
 from typing import Any
 
 import msgspec
@@ -10,10 +9,12 @@ from durafold.core.codec import Undecodable
 from durafold.core.errors import UnreadableEvent, UnstorableEvent
 from durafold.core.machine import AnyMachine
 from durafold.log.entry import Entry
-from durafold.log.fold import Instance, Outcome, Owed, Remembered, Table
+from durafold.log.fold import Instance, Owed, Table
+from durafold.log.receipts import Outcome, Remembered
 from durafold.log.store import Source
 
 _encode = msgspec.json.Encoder().encode
+_NULL = Raw(b"null")
 
 
 class _StoredInstance(Struct, array_like=True):
@@ -64,6 +65,8 @@ def encode_table(table: Table) -> Raw:
     version = machine.state.__stored_version__
 
     def stored(key: str, state: Any) -> Raw:
+        if state is None:
+            return _NULL
         try:
             data = _encode(state)
             if machine._codec.decode_state(version, data) == state:
@@ -101,7 +104,7 @@ def decode_table(machine: AnyMachine | None, data: Raw, seq: int) -> Table:
     table.seq = seq
 
     def state(key: str, raw: Raw) -> Any:
-        if machine is None:
+        if machine is None or raw == _NULL:
             return None
         try:
             return machine._codec.decode_state(stored.v, raw)
@@ -113,16 +116,11 @@ def decode_table(machine: AnyMachine | None, data: Raw, seq: int) -> Table:
         key: Instance(state(key, it.state), it.version, it.owed)
         for key, it in stored.instances.items()
     }
-    window = stored.receipts[-machine.command_window :] if machine else []
-    table.receipts = OrderedDict(
-        (
-            (key, command_id),
-            Remembered(
-                commit, [Outcome(o.part, o.events, state(key, o.state), o.version) for o in parts]
-            ),
-        )
-        for key, command_id, commit, parts in window
-    )
+    window = machine.command_window if machine else 0
+    for key, command_id, commit, parts in stored.receipts[-window:] if window else ():
+        outcomes = [Outcome(it.part, it.events, state(key, it.state), it.version) for it in parts]
+        weight = sum(len(it.state) for it in parts)
+        table.receipts.keep((key, command_id), Remembered(commit, outcomes), weight, window)
     return table
 
 

@@ -80,6 +80,8 @@ class Engine(Front):
         wake = functools.partial(_soon, self._loop, changed.set)
         with self._view.watching(machine, key, wake) as watch:
             while (found := watch.first(predicate)) is None:
+                if deadline is not None and self._loop.time() >= deadline:
+                    raise self._wait_timeout(machine, key, seconds)
                 try:
                     async with asyncio.timeout_at(deadline):
                         await changed.wait()

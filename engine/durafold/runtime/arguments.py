@@ -39,6 +39,8 @@ def check_seconds(what: str, seconds: object) -> float:
 
 
 def check_sends(fold: Fold, sends: Iterable[object]) -> list[Send]:
+    if not hasattr(sends, "__iter__"):
+        raise UsageError(f"expected a list of Send, not a {type(sends).__name__}")
     checked = []
     for send in sends:
         if not isinstance(send, Send):

@@ -281,7 +281,9 @@ class Batch:
                 )
             outcome = remembered.outcomes[earlier]
             events = tuple(decode_event(send.machine, *stored) for stored in outcome.events)
-            state = send.machine._copy(outcome.state)
+            if (state := outcome.state) is None:
+                state = self._find((send.machine.name, send.key)).state
+            state = send.machine._copy(state)
             receipts.append(Receipt(events, state, outcome.version, duplicate=True))
         return receipts
 

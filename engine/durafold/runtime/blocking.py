@@ -58,7 +58,8 @@ class Engine(Front):
         deadline = time.monotonic() + seconds
         with self._view.watching(machine, key, changed.set) as watch:
             while (found := watch.first(predicate)) is None:
-                if not changed.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX)):
+                left = deadline - time.monotonic()
+                if left <= 0 or not changed.wait(min(left, threading.TIMEOUT_MAX)):
                     raise self._wait_timeout(machine, key, seconds)
                 changed.clear()
         state: S = found

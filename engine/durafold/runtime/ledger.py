@@ -15,6 +15,7 @@ from durafold.core.errors import (
     EngineClosed,
     Error,
     HistoryCompacted,
+    MachineFault,
     OutcomeUnknown,
     StorageError,
 )
@@ -30,6 +31,9 @@ from durafold.runtime.view import View
 
 _QUICK_SECONDS = 0.002
 """An append that usually takes less than this runs on the event loop: a thread would cost more."""
+
+_REFRESH_PATIENCE = 5.0
+"""Only so that an `evolve` which reads its own engine does not wait for itself for ever."""
 
 
 class Request:
@@ -87,6 +91,8 @@ class Ledger:
         """Whether the end of the log has been seen. Until then the state may be an old one."""
         self.foreign_commits = 0
         self._cursor: Reader | None = None
+        self._current = False
+        """The lock is held and the log is read, so no other process can have news."""
         self._append_seconds: float | None = None
 
     @property
@@ -112,10 +118,12 @@ class Ledger:
                 return
             try:
                 self.catch_up()
+                self._current = True
                 done = 0
                 while done < len(requests):
                     done = self._commit_batch(requests, done)
             finally:
+                self._current = False
                 self.store.unlock()
         except Error as error:
             self._consider(error)
@@ -124,7 +132,7 @@ class Ledger:
                     request.fail(error)
         except BaseException:
             # A KeyboardInterrupt may come between any two steps. The log knows how far we got.
-            self._cursor = None
+            self._cursor, self._current = None, False
             for request in requests:
                 if not request.settled:
                     request.fail(OutcomeUnknown("the commit was interrupted: repeat it by its id"))
@@ -145,6 +153,11 @@ class Ledger:
                 raise
             except Error as error:
                 request.error = error
+            except Exception as error:  # A machine's values have code too: __eq__, __deepcopy__.
+                request.error = MachineFault(
+                    f"a value of the machine can't be handled: {type(error).__name__}: {error}"
+                )
+                request.error.__cause__ = error
             stop += 1
         if batch.entries:
             began = time.perf_counter()
@@ -207,13 +220,17 @@ class Ledger:
             self.view.end(error)
 
     def refresh(self) -> None:
-        """Catch up, unless a commit is under way, which does."""
+        """See all that other processes have acknowledged, without waiting out an fsync."""
         self.check_open()
-        if not self.mutex.locked():
-            with self.mutex, self._outside_a_commit():
-                self.check_open()
-                self.catch_up()
+        patience = time.monotonic() + _REFRESH_PATIENCE
+        while self.mutex.locked():
+            if self._current or not self.host.threads or time.monotonic() > patience:
+                return
+            time.sleep(0.00005)  # Its holder is only reading, and may have looked too early.
+        with self.mutex, self._outside_a_commit():
             self.check_open()
+            self.catch_up()
+        self.check_open()
 
     def poll(self, wanted: Collection[Shard]) -> None:
         """Needs `mutex`. Claim the shards that have work, then read what their last holders did."""

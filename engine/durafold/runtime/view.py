@@ -1,13 +1,15 @@
 """The durable state as this process knows it, for any thread to read and to wait on."""
 
 import contextlib
+import inspect
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Generic, TypeVar
 
 from durafold.core import notices
-from durafold.core.errors import Error
+from durafold.core.errors import Error, UsageError
 from durafold.core.machine import AnyMachine
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold
@@ -16,6 +18,8 @@ from durafold.runtime.batch import Name
 S = TypeVar("S")
 Wake = Callable[[], None]
 """Safe to call from any thread, and never blocks."""
+
+_SLICE_SECONDS = 0.05
 
 
 class Watch(Generic[S]):
@@ -31,12 +35,21 @@ class Watch(Generic[S]):
         self._wake()
 
     def first(self, predicate: Callable[[S], object]) -> S | None:
+        """A slow predicate gets a slice of time, so that its caller can keep a deadline."""
+        began = time.monotonic()
         while self._seen:
             item = self._seen.popleft()
             if isinstance(item, Error):
                 raise item
-            if predicate(item):
+            verdict = predicate(item)
+            if inspect.iscoroutine(verdict):
+                verdict.close()
+                raise UsageError("the predicate of wait must be a plain function, not an async one")
+            if verdict:
                 return item
+            if self._seen and time.monotonic() - began > _SLICE_SECONDS:
+                self._wake()
+                break
         return None
 
 
