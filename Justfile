@@ -29,6 +29,10 @@ coverage:
     {{bin}}/coverage report
     {{bin}}/coverage json -q -o - | {{bin}}/python .ci/branches.py 95
 
+# Install a wheel and a git URL of the last commit outside the checkout, and run each
+installed:
+    .ci/installed
+
 # Check 100,000 simulated histories
 soak *arguments:
     {{bin}}/python -m tests.model.soak {{arguments}}
