@@ -22,11 +22,5 @@ def preflight(engine: Engine, settings: Containment, name: str | None) -> Status
     """Whether the next spawn of each process, or of one, would be strict, and why not."""
     states = engine.states(process)
     declared = {key: it.spec and specs.load(it.spec) for key, it in states.items()}
-    return report.describe(
-        report.survey(settings, "."),
-        settings,
-        {key: spec for key, spec in declared.items() if spec},
-        engine.states(cleanup),
-        {key: it.run.generation.id for key, it in states.items() if it.run},
-        name,
-    )
+    found = {key: spec for key, spec in declared.items() if spec}
+    return report.describe(settings, ".", found, engine.states(cleanup), states, name)

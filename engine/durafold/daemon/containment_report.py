@@ -5,17 +5,22 @@ import os
 from collections.abc import Mapping
 
 from durafold import LogMissing, Refused
+from durafold.daemon import roster
 from durafold.daemon.config_values import nearest
 from durafold.daemon.containment_config import Containment
+from durafold.daemon.plan import Plan
 from durafold.daemon.protocol import Status
 from durafold.log.reading import read_log
 from durafold.machines.cleanup.model import Scope, cleanup
 from durafold.machines.containment import model
 from durafold.machines.containment.preflight import Site
 from durafold.machines.process.model import process
+from durafold.machines.process.state import Process
 from durafold.system import cgroups_subtree, identity, presence
 from durafold.system.cgroups_subtree import Obstacle
 from durafold.system.specs import Spec
+
+_NO_OBSTACLE = {"reason": None, "detail": None}
 
 
 def survey(settings: Containment, data_dir: str) -> Site:
@@ -26,45 +31,42 @@ def survey(settings: Containment, data_dir: str) -> Site:
     return Site(cgroups_subtree.find(settings.root, pids), realm)
 
 
-def from_log(
-    settings: Containment, data_dir: str, specs: Mapping[str, Spec], name: str | None
-) -> Status:
+def from_log(plan: Plan, data_dir: str, name: str | None) -> Status:
     """What an owner would answer if this process started one."""
     scopes: Mapping[str, Scope] = {}
-    runs: dict[str, str] = {}
+    states: Mapping[str, Process] = {}
     with contextlib.suppress(LogMissing):
         fold = read_log(data_dir, [process, cleanup])
-        scopes = fold.states(cleanup)
-        runs = {key: it.run.generation.id for key, it in fold.states(process).items() if it.run}
-    return describe(survey(settings, data_dir), settings, specs, scopes, runs, name)
+        scopes, states = fold.states(cleanup), fold.states(process)
+    specs = {
+        roster.key_of(states, process_name, number, service.policy): service.spec
+        for process_name, service in plan.services.items()
+        for number in range(service.policy.replicas or 1)
+    }
+    return describe(plan.settings.containment, data_dir, specs, scopes, states, name)
 
 
 def describe(
-    site: Site,
     settings: Containment,
+    data_dir: str,
     specs: Mapping[str, Spec],
     scopes: Mapping[str, Scope],
-    runs: Mapping[str, str],
+    states: Mapping[str, Process],
     name: str | None,
 ) -> Status:
-    """`specs` and `runs` are by slot. A run is given by its generation's id."""
+    site = survey(settings, data_dir)
     # A process may have left the config, and its group not have closed.
+    listed = {model.scope_of(slot) for slot in specs}
     slots = {*specs} | {
         key.removeprefix(model.SCOPE_PREFIX)
         for key, scope in scopes.items()
-        if key.startswith(model.SCOPE_PREFIX) and scope.leftovers
+        if key.startswith(model.SCOPE_PREFIX) and scope.leftovers and key not in listed
     }
-    chosen = [slot for slot in sorted(slots) if name in (None, slot, slot.partition("#")[0])]
-    if name is not None and not chosen:
-        near = nearest(name[:200], slots)
-        advice = f". Did you mean {near!r}?" if near else ""
-        raise Refused("unknown_process", f"there is no process named {name[:200]!r}{advice}")
     rows = []
-    for slot in chosen:
+    for slot in _choose(slots, name):
         wish = model.wish_of(specs.get(slot, Spec([], "")), settings.default_limits)
-        rows.append(
-            _row(site, slot, wish, scopes.get(model.scope_of(slot), Scope()), runs.get(slot))
-        )
+        scope = scopes.get(model.scope_of(slot), Scope())
+        rows.append(_row(site, slot, wish, scope, states.get(slot, Process())))
     subtree = site.subtree
     if isinstance(subtree, Obstacle):
         return {"containment": "tracking", "subtree": None, **subtree._asdict(), "processes": rows}
@@ -72,17 +74,27 @@ def describe(
     return {"containment": "cgroup", "subtree": found, **_NO_OBSTACLE, "processes": rows}
 
 
-_NO_OBSTACLE = {"reason": None, "detail": None}
+def _choose(slots: set[str], name: str | None) -> list[str]:
+    if name is None:
+        return sorted(slots)
+    wanted = model.canonical(name)
+    if chosen := [it for it in slots if wanted == model.canonical(it) or name == it.split("#")[0]]:
+        return sorted(chosen)
+    near = nearest(name[:200], slots)
+    advice = f". Did you mean {near!r}?" if near else ""
+    raise Refused("unknown_process", f"there is no process named {name[:200]!r}{advice}")
 
 
-def _row(site: Site, slot: str, wish: model.Wish, scope: Scope, generation: str | None) -> Status:
+def _row(site: Site, slot: str, wish: model.Wish, scope: Scope, state: Process) -> Status:
+    run = state.run
+    generation = run.generation.id if run else None
     verdict = site.preflight(slot, wish, scope, generation)
     group = model.leased_group(scope, generation, site.realm)
     return {
         "name": slot,
         "wanted": "strict" if wish.strict else "best-effort",
         "limits": wish.limits,
-        "now": "cgroup" if group else "tracking" if generation else None,
+        "now": "cgroup" if group else "tracking" if run and run.child else None,
         "group": group.path if group else None,
         "next": verdict.outcome,
         "strict": verdict.obstacle is None,

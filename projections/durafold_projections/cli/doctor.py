@@ -43,5 +43,4 @@ def _foresee(data_dir: str, file: str | None, configured: bool, name: str | None
     from durafold.daemon.plan import Plan, Settings
 
     plan = config.load(file, data_dir).plan if configured else Plan(Settings(), {})
-    specs = {key: service.spec for key, service in plan.services.items()}
-    return containment_report.from_log(plan.settings.containment, data_dir, specs, name)
+    return containment_report.from_log(plan, data_dir, name)

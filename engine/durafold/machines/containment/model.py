@@ -46,7 +46,12 @@ _FULL = Obstacle("cannot_prepare", "the subtree is at its cgroup.max.descendants
 
 
 def scope_of(slot: str) -> str:
-    return SCOPE_PREFIX + slot
+    return SCOPE_PREFIX + canonical(slot)
+
+
+def canonical(slot: str) -> str:
+    """The first replica has the key `web` or `web#0`, depending on `replicas`. It is one slot."""
+    return slot.removesuffix("#0")
 
 
 def wish_of(spec: Spec, default_limits: dict[str, str]) -> Wish:

@@ -17,7 +17,7 @@ class Site(NamedTuple):
     def path(self, slot: str) -> str | None:
         if isinstance(self.subtree, Obstacle):
             return None
-        return cgroups.path_of(self.subtree.path, slot, self.realm)
+        return cgroups.path_of(self.subtree.path, model.canonical(slot), self.realm)
 
     def preflight(
         self, slot: str, wish: model.Wish, scope: Scope, generation: str | None
