@@ -1,5 +1,6 @@
 """Joins the output machine to the owner: its settings, and the process machine's generations."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -15,7 +16,13 @@ from durafold.machines.output import effects
 from durafold.machines.output import vocabulary as v
 from durafold.machines.output.model import output
 from durafold.machines.process.model import process
-from durafold.machines.process.vocabulary import NoteCleared, NoteSeen, NoteStarted
+from durafold.machines.process.vocabulary import (
+    NoteCleared,
+    NoteExited,
+    NoteSeen,
+    NoteStarted,
+    Watch,
+)
 from durafold.system import layout, segments
 from durafold.system.changes import Changes
 from durafold.system.python_sink import Function
@@ -56,17 +63,23 @@ class Outputs:
         async def wrapped(effect: object, attempt: Attempt, *engine: Engine) -> object:
             result = await function(effect, attempt, *engine)
             sends = [Send(process, attempt.key, result)] if isinstance(result, Command) else result
-            added = [it for send in sends or () for it in self._implied_by(send)]
+            added = [it for send in sends or () for it in self._implied_by(effect, send)]
             return [*sends, *added] if added else result
 
         return wrapped
 
-    def _implied_by(self, send: Send) -> list[Send]:
+    def _implied_by(self, effect: object, send: Send) -> list[Send]:
         match send.command:
             case NoteStarted(generation=generation, at=at):
                 return self.opening(send.key, generation, at)
             case NoteSeen(generation=generation):
                 return self.opening(send.key, generation)
+            case NoteExited(generation=generation, unattended=True) if _had_pipes(effect):
+                folder = layout.output_folder(send.key, generation)
+                with contextlib.suppress(OSError):  # For `logs`, which does not read the log.
+                    layout.write_file(f"{folder}/{segments.UNATTENDED}", b"")
+                gap = Send(output, send.key, v.NoteUnattended(generation))
+                return [*self.opening(send.key, generation), gap]
             case NoteCleared(generation=generation, lost_bytes=lost):
                 # A generation that never started may have said why.
                 retire = Send(output, send.key, v.Retire(generation, lost))
@@ -129,6 +142,14 @@ class Outputs:
             to = self._plan().destination
             self._receiver = Receiver(to.url or "", to.token, to.timeout)
         return self._receiver
+
+
+def _had_pipes(effect: object) -> bool:
+    """An adopted process writes to files, which lose nothing."""
+    if not isinstance(effect, Watch):
+        return False
+    folder = layout.child_folder(effect.generation.id)
+    return not any(os.path.islink(f"{folder}/{stream}") for stream in layout.STREAMS)
 
 
 def _new_route(destination: Destination) -> v.Route:

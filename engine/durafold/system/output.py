@@ -42,6 +42,8 @@ class Gap(NamedTuple):
     offset: int
     size: int | None
     """None for the rest of this generation and all of the earlier ones."""
+    unattended: bool = False
+    """Instead, the generation ended with nobody there, which may have cost its last bytes."""
 
 
 def names(data_dir: str) -> list[str]:
@@ -66,14 +68,28 @@ class Reader:
         self._places = dict.fromkeys(streams, Place(0, 0))
         self._generations: list[int] = []
         self._listed_at = 0.0
+        self._warned_until = 0.0
 
     def read(self) -> Iterator[Chunk | Gap]:
         # Listed first: once a later generation has output, the present one has no more to come.
         for generation in self._unread_generations():
             yield from merged(self._read(generation, stream) for stream in self._places)
+            yield from self._warn_if_unattended(generation)
+
+    def _warn_if_unattended(self, generation: int) -> Iterator[Gap]:
+        try:
+            at = os.stat(f"{self._folder}/{generation}/{segments.UNATTENDED}").st_mtime
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        if at > self._warned_until:
+            self._warned_until = at
+            stream, place = next(iter(self._places.items()))
+            yield Gap(Source(self._name, generation, stream), at, place.offset, None, True)
 
     def keep_last(self, lines: int) -> None:
         """Skips all but that many lines of each stream."""
+        if not lines:
+            self._warned_until = time.time()
         for stream in self._places:
             place, wanted = Place(0, 0), lines
             for generation in reversed(self._unread_generations()):
@@ -87,6 +103,7 @@ class Reader:
 
     def keep_since(self, moment: float) -> None:
         """Skips the lines that were complete before then."""
+        self._warned_until = max(self._warned_until, moment)
         for stream in self._places:
             place = Place(0, 0)
             for generation in self._unread_generations():

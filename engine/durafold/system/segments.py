@@ -4,6 +4,7 @@
     output/NAME/GENERATION/stdout.N        a segment: the stream's bytes from offset N on
     output/NAME/GENERATION/stdout.N.times  when they were captured
     output/NAME/GENERATION/stdout.spool    the spool's index
+    output/NAME/GENERATION/unattended      there if its last bytes may have been lost
 
 Offsets never start again, so whatever is missing shows as a hole before the next segment.
 """
@@ -24,6 +25,7 @@ STAMP = struct.Struct("<Qd")
 """An offset in the stream, and the time at which the bytes from there on were captured."""
 TIMES = ".times"
 HORIZON = "horizon"
+UNATTENDED = "unattended"
 
 
 class Place(NamedTuple):

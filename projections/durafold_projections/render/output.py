@@ -109,6 +109,8 @@ class Text:
 
 def describe(gap: Gap) -> str:
     _, generation, stream = gap.source
+    if gap.unattended:
+        return f"generation {generation} ended unattended, so its last output may be missing"
     if gap.size is None:
         return f"{stream} up to generation {generation} was dropped"
     return f"{gap.size:,} bytes of {stream} are missing from generation {generation}"

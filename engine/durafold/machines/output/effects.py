@@ -116,7 +116,8 @@ async def _feed(
     def is_ahead() -> bool:
         return sink.accepted.offset > effect.offset
 
-    while not (is_ahead() and trio.current_time() >= due):
+    # A backlog earns more time, or a flood would be read only in the pauses between gatherings.
+    while not (is_ahead() and trio.current_time() >= due + (pace.commit if more else 0)):
         if not more and not effect.final:
             with trio.move_on_at(due if is_ahead() else math.inf):
                 await _await_growth(captured, seen, changes, gather)

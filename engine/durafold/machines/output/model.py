@@ -40,10 +40,12 @@ def _take(state: Output, command: v.OutputCommand, ctx: Context) -> Iterator[Out
                 yield from _give_up(state.sessions[0], state.route)
             at = ctx.now if at is None else at
             yield v.LogSessionOpened(generation, ctx.new_id(), at, stdout_key, stderr_key)
-        case v.Retire(generation, lost) if any(it.generation == generation for it in _live(state)):
+        case v.Retire(generation, lost) if generation == state.generation and _live(state):
             if lost:
                 yield v.GapRecorded(generation, None, "disk_full", 0, lost)
             yield v.LogSessionRetired(generation)
+        case v.NoteUnattended(generation) if generation == state.generation and _live(state):
+            yield v.GapRecorded(generation, None, "unattended", 0, None)
         case v.CommitOffset() if found := find(state, command.session, command.stream):
             yield from _commit(*found, command)
             yield from _note_retention(state, command.horizons)

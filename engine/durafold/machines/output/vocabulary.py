@@ -8,7 +8,7 @@ from durafold import Command, Effect, Event, State
 
 StreamName = Literal["stdout", "stderr"]
 STREAMS: tuple[StreamName, ...] = ("stdout", "stderr")
-GapReason = Literal["retention", "deleted", "disk_full", "backlog"]
+GapReason = Literal["retention", "deleted", "disk_full", "unattended", "backlog"]
 
 
 class Route(Struct, frozen=True):
@@ -77,6 +77,12 @@ class Retire(Command):
     lost_bytes: int = 0
 
 
+class NoteUnattended(Command):
+    """The generation ended while nobody held its pipes, and what was in them went with it."""
+
+    generation: int
+
+
 class CommitOffset(Command):
     session: str
     stream: StreamName
@@ -126,8 +132,8 @@ class DeliveryAcknowledged(Event):
 class GapRecorded(Event):
     """Bytes `start` to `end` are gone; with `retention`, so is all of the stream before them.
 
-    For `disk_full` the streams are not told apart, and `end` is the number of bytes. For `backlog`
-    the bytes are still there, but all from `start` on will never be delivered.
+    Without a `stream`, it is the generation's last `end` bytes, or an unknown number of them. For
+    `backlog` the bytes are still there, but all from `start` on will never be delivered.
     """
 
     generation: int
@@ -176,7 +182,7 @@ class Ship(Effect):
     delivered: int
 
 
-OutputCommand = Reroute | Open | Retire | CommitOffset | NoteDelivered
+OutputCommand = Reroute | Open | Retire | NoteUnattended | CommitOffset | NoteDelivered
 OutputEvent = (
     RouteChanged
     | LogSessionOpened
