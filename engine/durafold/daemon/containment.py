@@ -1,13 +1,19 @@
 """Containment as the owner wires it: the groups, their releaser, and the `preflight` request."""
 
+import contextlib
+
+import trio
+
 from durafold import Engine, Handler
 from durafold.daemon import containment_report as report
 from durafold.daemon.containment_config import Containment
 from durafold.daemon.protocol import Status
+from durafold.machines.cleanup import releasing
 from durafold.machines.cleanup.effects import HANDLERS
 from durafold.machines.cleanup.model import cleanup
 from durafold.machines.containment.effects import closer
 from durafold.machines.containment.groups import Groups
+from durafold.machines.containment.model import SCOPE_PREFIX
 from durafold.machines.process.model import process
 from durafold.system import identity, specs
 
@@ -16,6 +22,19 @@ def wire(settings: Containment) -> tuple[Groups, list[Handler]]:
     realm = identity.realm()
     groups = Groups(lambda: report.survey(settings, "."), realm, settings.default_limits)
     return groups, [closer(realm), *HANDLERS]
+
+
+async def finish(engine: Engine) -> None:
+    """Gives each group that has yet to close one more attempt, before the owner goes."""
+
+    async def try_again(scope: str) -> None:
+        with contextlib.suppress(releasing.CleanupIncomplete):
+            await releasing.finish(engine, scope)
+
+    async with trio.open_nursery() as nursery:
+        for key, scope in engine.states(cleanup).items():
+            if key.startswith(SCOPE_PREFIX) and scope.leftovers:
+                nursery.start_soon(try_again, key)
 
 
 def preflight(engine: Engine, settings: Containment, name: str | None) -> Status:

@@ -80,7 +80,7 @@ def _choose(slots: set[str], name: str | None) -> list[str]:
     wanted = model.canonical(name)
     if chosen := [it for it in slots if wanted == model.canonical(it) or name == it.split("#")[0]]:
         return sorted(chosen)
-    near = nearest(name[:200], slots)
+    near = nearest(name[:200], {slot.split("#")[0] for slot in slots})
     advice = f". Did you mean {near!r}?" if near else ""
     raise Refused("unknown_process", f"there is no process named {name[:200]!r}{advice}")
 

@@ -30,6 +30,19 @@ def doctor_lines(report: dict[str, Any]) -> list[str]:
     return [plain(line) for line in lines]
 
 
+def unenforced_lines(report: dict[str, Any]) -> list[str]:
+    """For `up`: a tier that does nothing should not pass in silence."""
+    names: dict[str, list[str]] = {}
+    for row in report["processes"]:
+        if row["limits"] and row["detail"] and not row["code"]:
+            names.setdefault(row["detail"], []).append(row["name"])
+    lines = []
+    for why, some in names.items():
+        others = f" and {len(some) - 1} more" if len(some) > 1 else ""
+        lines.append(plain(f"the tier of {some[0]}{others} is not fully enforced: {why}"))
+    return lines
+
+
 def _next(row: dict[str, Any], report: dict[str, Any]) -> str:
     outcome = f"refused ({row['code']})" if row["code"] else str(row["next"])
     return outcome if row["detail"] in (None, report["detail"]) else f"{outcome}: {row['detail']}"

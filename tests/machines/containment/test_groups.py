@@ -9,6 +9,7 @@ import pytest
 import trio
 
 from durafold import Refused, Retry, open_engine
+from durafold.daemon import containment
 from durafold.machines.cleanup.effects import HANDLERS
 from durafold.machines.cleanup.model import Hold, Release, Resource, Scope, cleanup
 from durafold.machines.containment import model
@@ -243,6 +244,19 @@ async def test_pending_cleanup_blocks_its_slot_alone_until_a_retry_closes_the_gr
         await groups.wait_until_closed("web")
         assert not host.path("web").exists()
         assert await groups.prepare("web", "g2", STRICT)
+
+
+async def test_an_owner_that_goes_down_tries_a_failed_close_once_more(host):
+    async with host.owner(deadline=0.05) as groups:
+        child = host.sleeper(await groups.prepare("web", "g1", STRICT))
+        with unkillable(child.pid):
+            await groups.close("web", "g1")
+            await containment.finish(host.engine)
+            assert host.scope("web").leftovers
+        child.wait()
+    async with host.owner():
+        await containment.finish(host.engine)
+        assert (groups_in(host.root), host.scope("web")) == ([], Scope())
 
 
 async def test_cleanup_deletes_only_its_own_generations_group(host):

@@ -120,5 +120,7 @@ def _limit(subtree: Subtree, path: str, limits: dict[str, str]) -> dict[str, str
         cgroups_subtree.hand_down(subtree, limits)
     except OSError as error:
         why = f"the controller can't be enabled: {error.strerror}"
-        return dict.fromkeys(cgroups.set_limits(path, limits), why)
-    return cgroups.set_limits(path, limits)
+        unset = dict.fromkeys(cgroups.set_limits(path, limits), why)
+    else:
+        unset = cgroups.set_limits(path, limits)
+    return unset | model.unavailable(subtree, limits)

@@ -75,8 +75,12 @@ def judge(
         return without_group(wish, subtree)
     if subtree.full and not scope.leases:
         return without_group(wish, _FULL)
-    lacking = {file for file in wish.limits if controller_of(file) not in subtree.controllers}
-    return with_group(wish, dict.fromkeys(lacking, "the subtree lacks that controller"))
+    return with_group(wish, unavailable(subtree, wish.limits))
+
+
+def unavailable(subtree: Subtree, limits: dict[str, str]) -> dict[str, str]:
+    lacking = (file for file in limits if controller_of(file) not in subtree.controllers)
+    return dict.fromkeys(lacking, "the subtree lacks that controller")
 
 
 def without_group(wish: Wish, obstacle: Obstacle) -> Verdict:
