@@ -34,6 +34,13 @@ def test_the_checks_reach_every_way_to_start_to_stop_and_to_be_found_again():
     assert reached >= {v.RestartScheduled, v.GaveUp}
 
 
+def test_ports_probes_and_hooks_never_keep_a_process_from_settling():
+    probe, hooks = v.Probe("tcp", "", 1, 1), (v.Hook("drain", "", 1), v.Hook("stop", "", 1))
+    policy = Policy(ready=probe, live=probe, hooks=hooks, ports=v.Ports(80, 81))
+    reached = events_of(explore(supervisor(policy), commands=2, faults=1))
+    assert reached >= {v.PortAssigned, v.ProcessUnhealthy, v.HookEnded, v.StopTimedOut}
+
+
 def test_a_stop_that_overlooks_a_spawn_whose_reply_was_lost_is_caught(monkeypatch):
     decide = process.decide
 
