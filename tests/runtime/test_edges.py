@@ -4,19 +4,22 @@ import errno
 import os
 import threading
 
+import msgspec
 import pytest
 import trio
 import trio.testing
 
 import durafold
 from durafold import Effect, Machine, Send, blocking
-from durafold.log import following, reading
-from durafold.log.disk import Disk
-from durafold.log.folder import Folder
+from durafold.log import following, frames, reading
+from durafold.log.disk import Disk, opened
+from durafold.log.fold import Owed
+from durafold.log.folder import BaseHeader, Folder
 from durafold.log.reader import FileSource
 from durafold.log.restore import build_base, restore
 from durafold.runtime.batch import Batch
 from durafold.runtime.ledger import Request
+from durafold.runtime.pending import pair
 from durafold.testing.disk import Drive, SimulatedDisk
 from durafold.testing.drive import os_error
 from tests.runtime.test_effects import Worker, history
@@ -329,3 +332,96 @@ async def test_an_event_of_a_later_engine_is_refused_by_name():
             await engine._runtime.pipeline.call(Request(write_notice))
     with pytest.raises(durafold.UnreadableEvent, match=r"1 \(durafold.Invented\).*upgrade"):
         read_lines(SimulatedDisk(drive))
+
+
+@pytest.mark.parametrize("end", ["dropped", "closed"])
+async def test_an_error_in_a_handlers_nursery_as_it_is_cancelled_harms_nothing(end):
+    async def fail_on_the_way_out():
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise KeyError
+
+    async def work(effect: Work, attempt):
+        attempts.append(attempt)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(fail_on_the_way_out)
+            await trio.sleep_forever()
+
+    attempts = []
+    async with simulated(Drive(), [task], [work]) as engine:
+        for command in [Want(), Drop(), Finish("other")] if end == "dropped" else [Want()]:
+            await engine.send(task, "k", command)
+            await trio.testing.wait_all_tasks_blocked()
+    assert [attempt.cancelled for attempt in attempts] == [True]
+
+
+async def test_one_handler_listed_twice_counts_once():
+    handler = durafold.Handler(worker := Worker())
+    async with simulated(Drive(), [task], [handler, handler]) as engine:
+        await engine.send(task, "k", Want())
+        await engine.wait(task, "k", is_done)
+    assert len(worker.attempts) == 1
+
+
+async def test_a_subscriber_is_never_ahead_of_the_state(autojump_clock):
+    drive = Drive()
+    async with simulated(drive, [journal]) as engine, simulated(drive, [journal]) as other:
+        await engine.send(journal, "k", write("a"))
+        await trio.sleep(1)
+        records = engine.subscribe()
+        await other.send(journal, "k", write("b"))
+        for seq in (1, 2):
+            assert (await anext(records)).seq == seq <= engine._view.fold.seq
+
+
+def test_a_base_that_does_not_meet_its_segment_is_damage():
+    with Writer(SimulatedDisk(drive := written("a"))) as writer:
+        writer.compact()
+        wrong = BaseHeader(writer.store.identity(), 2, 7)
+    drive.find(ROOT + "/log/base").data = bytearray(frames.encode(msgspec.json.encode(wrong)))
+    with pytest.raises(durafold.CorruptLog, match="starts at event 2, not 8"):
+        source_on(drive).first_seq()
+
+
+def test_a_segment_that_starts_at_the_wrong_event_is_damage():
+    with Writer(SimulatedDisk(drive := Drive()), segment_bytes=100) as writer:
+        writer.write("a"), writer.write("b")
+        wrong = durafold.replace(writer.store.folder.header(2), first=9)
+    drive.find(ROOT + "/log/00000002.log").data = bytearray(wrong.frame())
+    with pytest.raises(durafold.CorruptLog, match="starts at 9, not 2"):
+        read_lines(SimulatedDisk(drive))
+
+
+def test_a_folder_above_the_log_that_is_closed_to_us_does_not_stop_its_creation():
+    def refuse(call, path):
+        if (call, path) == ("sync_folder", "/"):
+            raise os_error(errno.EACCES)
+
+    disk = SimulatedDisk(Drive())
+    disk.before = refuse
+    with Writer(disk) as writer:
+        writer.write("a")
+        assert writer.lines == ("a",)
+
+
+def test_a_lock_that_nobody_holds_has_no_holder(tmp_path):
+    with opened(disk := Disk(), str(tmp_path)) as fd:
+        assert disk.lock_holder(fd) is None
+
+
+def test_pending_effects_pair_with_their_own_keys_when_there_are_more_than_were_stored():
+    owed = {
+        "x's": Owed("Work", msgspec.Raw(b'{"name":"x"}')),
+        "y's": Owed("Work", msgspec.Raw(b"{}")),
+    }
+    keys = pair([Work("new"), Work("x"), Work("y")], owed, {Work("y"): "y's"})
+    assert keys == {Work("x"): "x's", Work("y"): "y's"}
+
+
+def test_an_engine_never_waits_for_itself_when_its_mutex_is_busy(tmp_path, monkeypatch):
+    monkeypatch.setattr("durafold.runtime.ledger._REFRESH_PATIENCE", 0.01)
+    with blocking.open_engine(tmp_path, [journal]) as engine:
+        engine.send(journal, "k", write("a"))
+        with engine._ledger.mutex:
+            assert engine.version(journal, "k") == 1

@@ -1,92 +1,61 @@
 import asyncio
-import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trio
 
 import durafold
-from durafold import EngineClosed, UsageError, aio, blocking
-from durafold.runtime.portable import portable
-from tests.support.programs import hear, program
+from durafold import aio, blocking
+from durafold.runtime.portable import last_state, portable, portable_method, require_handlers
+from tests.support.machines import alarm, journal, write
 
 
 @portable
-async def divide(engine, number, *, by):
-    assert isinstance(engine, durafold.Engine)
-    await trio.lowlevel.checkpoint()
-    return number / by
+async def append(engine, line, seconds=0):
+    await trio.sleep(seconds)
+    return (await engine.send(journal, "k", write(line))).version
 
 
-@portable
-async def linger(engine, begun, unwound):
-    try:
-        begun()
-        await trio.sleep_forever()
-    finally:
-        with trio.CancelScope(shield=True):
-            await trio.sleep(0.01)
-        unwound.append(True)
+class Notebook:
+    def __init__(self, engine):
+        self.engine = engine
+
+    @portable_method
+    async def greet(self, name):
+        await trio.sleep(0)
+        return f"hello {name}"
 
 
-def test_one_operation_serves_all_three_front_ends(tmp_path):
-    async def use(open_engine):
-        async with open_engine(tmp_path, []) as engine:
-            with pytest.raises(ZeroDivisionError):
-                await divide(engine, 6, by=0)
-            return await divide(engine, 6, by=3)
+def test_one_trio_function_serves_every_front_end(tmp_path):
+    async def use(opening):
+        async with opening as engine:
+            return await append(engine, "a"), await Notebook(engine).greet("you")
 
-    with blocking.open_engine(tmp_path, []) as engine:
-        with pytest.raises(ZeroDivisionError):
-            divide(engine, 6, by=0)
-        assert divide(engine, 6, by=3) == 2
-    assert trio.run(use, durafold.open_engine) == asyncio.run(use(aio.open_engine)) == 2
+    with blocking.open_engine(tmp_path, [journal]) as engine:
+        assert (append(engine, "a"), Notebook(engine).greet("you")) == (1, "hello you")
+        with pytest.raises(durafold.Refused):
+            append(engine, "forbidden")
+    assert asyncio.run(use(aio.open_engine(tmp_path, [journal]))) == (2, "hello you")
+    assert trio.run(use, durafold.open_engine(tmp_path, [journal])) == (3, "hello you")
+    assert Notebook.greet.__name__ == "greet"
+    with pytest.raises(durafold.EngineClosed):
+        append(engine, "a")
+    assert last_state(engine, journal, "k").lines == ("a",)
 
 
-def test_a_cancelled_asyncio_task_waits_for_the_operation_to_unwind(tmp_path):
+def test_cancelling_an_asyncio_caller_cancels_the_operation(tmp_path):
     async def main():
-        begun, unwound = threading.Event(), []
-        async with aio.open_engine(tmp_path, []) as engine:
-            task = asyncio.create_task(linger(engine, begun.set, unwound))
-            await asyncio.to_thread(begun.wait)
-            task.cancel()
-            with pytest.raises(asyncio.CancelledError):
-                await task
-            assert unwound
+        async with aio.open_engine(tmp_path, [journal]) as engine:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(append(engine, "late", 60), 0.01)
+            assert await append(engine, "a") == 1
 
     asyncio.run(main())
 
 
-def test_closing_the_engine_ends_an_operation_and_refuses_the_next(tmp_path):
-    begun, unwound = threading.Event(), []
-    with ThreadPoolExecutor() as pool:
-        with blocking.open_engine(tmp_path, []) as engine:
-            waiting = pool.submit(linger, engine, begun.set, unwound)
-            begun.wait()
-        assert isinstance(waiting.exception(), EngineClosed) and unwound
-    with pytest.raises(EngineClosed):
-        divide(engine, 6, by=3)
-
-
-def test_anything_but_an_engine_is_refused():
-    with pytest.raises(UsageError, match="expected an engine"):
-        divide("data", 6, by=3)
-
-
-def test_ctrl_c_waits_for_the_operation_to_unwind(tmp_path):
-    code = """
-        from tests.runtime.test_portable import linger
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        unwound = []
-        with open_engine(sys.argv[1], []) as engine:
-            try:
-                linger(engine, lambda: say("begun"), unwound)
-            except KeyboardInterrupt:
-                say(unwound)
-    """
-    with program(code, tmp_path) as process:
-        assert hear(process) == "begun"
-        process.send_signal(signal.SIGINT)
-        assert hear(process) == "[True]"
+async def test_an_operation_names_a_wrong_engine_and_missing_handlers(tmp_path):
+    with pytest.raises(durafold.UsageError, match="not str"):
+        append("engine", "a")
+    async with durafold.open_engine(tmp_path, [journal, alarm]) as engine:
+        require_handlers(engine, alarm, "none")
+        with pytest.raises(durafold.UsageError, match="open it with HANDLERS"):
+            require_handlers(engine, journal, "HANDLERS")

@@ -148,6 +148,11 @@ class Attempts:
         except trio.Cancelled:
             attempt.cancelled = True
             raise
+        except BaseExceptionGroup as group:
+            if (cancellations := group.subgroup(trio.Cancelled)) is None:
+                raise
+            attempt.cancelled = True
+            raise cancellations from None  # Its other tasks' errors no longer matter.
         attempt.cancelled = True
         for running in outside:
             running.cancel()
