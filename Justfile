@@ -25,7 +25,8 @@ lint:
 coverage:
     {{bin}}/coverage erase
     {{bin}}/coverage run -m pytest -q -n 3 tests/core tests/log tests/runtime tests/cli -k 'not any_one_fsync'
-    {{bin}}/coverage combine -q
+    {{bin}}/coverage combine -q 2>/dev/null # It warns of the files of processes that tests killed.
+    rm -f .coverage.*
     {{bin}}/coverage report
     {{bin}}/coverage json -q -o - | {{bin}}/python .ci/branches.py 95
 
