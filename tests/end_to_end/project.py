@@ -9,8 +9,13 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
+from durafold import Refused
+from durafold.daemon import config
 from durafold.daemon.client import Client
-from durafold.log.reading import read_log
+from durafold.daemon.power import Switch
+from durafold.log.reading import open_source, read_log
 from durafold.machines.builtin import MACHINES
 from durafold.machines.owner.model import KEY, owner
 from durafold.machines.process.model import process
@@ -29,6 +34,10 @@ def program(name, *arguments):
 
 def counter(name):
     return {"command": program("counter", name)}
+
+
+def await_file(name):
+    return f"until [ -e {name} ]; do sleep 0.02; done"
 
 
 def exit_on_cue(code):
@@ -123,6 +132,39 @@ class Project:
             self.configure(top, **processes)
         return self.run("up", "-d")
 
+    def apply(self, top="", **processes):
+        """`up -d`, without the cost of starting the command."""
+        if top or processes:
+            self.configure(top, **processes)
+        plan = config.load(str(self.config)).plan
+        return {
+            row["name"]: row for row in Switch(self.client, plan.settings).up(plan)["processes"]
+        }
+
+    def refusal(self, command, **arguments):
+        with pytest.raises(Refused) as raised:
+            self.client.ask(command, **arguments)
+        return raised.value
+
+    def history(self, *keys):
+        """The process machine's entries, read in this process."""
+        entries = (entry for chunk in open_source(self.data).reader(0).chunks() for entry in chunk)
+        return [it for it in entries if it.machine == "process" and it.key in keys]
+
+    def lines(self, file, at_least=0):
+        path = self.folder / file
+
+        def look():
+            return path.read_text().splitlines() if path.exists() else []
+
+        until(lambda: len(look()) >= at_least, f"{at_least} lines in {file}")
+        return look()
+
+    def environment(self, name):
+        path = Path(f"/proc/{self.row(name, state='running')['pid']}/environ")
+        entries = os.fsdecode(until(path.read_bytes)).split("\0")
+        return dict(entry.split("=", 1) for entry in entries if entry)
+
     @property
     def owner(self):
         return self.client.holder("owner")
@@ -167,13 +209,7 @@ class Project:
         return [event["type"] for event in self.events(key)]
 
     def numbers(self, file, at_least=0):
-        path = self.folder / file
-
-        def look():
-            return list(map(int, path.read_text().split())) if path.exists() else []
-
-        until(lambda: len(look()) >= at_least, f"{at_least} lines in {file}")
-        return look()
+        return list(map(int, self.lines(file, at_least)))
 
     def output(self, name, stream="stdout"):
         found = (self.data / "output" / name).glob(f"*/{stream}.*")
@@ -182,8 +218,8 @@ class Project:
         }
         return b"".join(file.read_bytes() for _, file in sorted(files.items()))
 
-    def cue(self):
-        (self.folder / "cue").touch()
+    def cue(self, file="cue"):
+        (self.folder / file).touch()
 
     def assert_counted_without_loss(self, name):
         counts = self.numbers(f"{name}.counts", 1)

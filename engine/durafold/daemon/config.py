@@ -64,11 +64,13 @@ class _Reader(Checker):
         control = self.read(("control",), top.get("control", {}), _CONTROL)
         purge = self.read(("proxy",), top.get("proxy", {}), _PROXY).get("purge", False)
         tiers = containment_config.Tiers(top, self.read, self.note)
+        region = top.get("region") or None
+        jobs = jobs_config.read(top.get("jobs", {}), self.file, data_dir, self.read, self.note)
         settings = Settings(
             self._control_path(control.get("path"), data_dir),
             control.get("mode", Settings().control_mode),
             top.get("history_limit", DEFAULT_HISTORY_LIMIT),
-            jobs_config.read(top.get("jobs", {}), self.file, data_dir, self.read, self.note),
+            replace(jobs, region=region, purge=purge),
             tiers.settings,
         )
         services, outputs = {}, {}
@@ -82,7 +84,7 @@ class _Reader(Checker):
             spec = replace(
                 service.spec,
                 env_file_digest=self._look_at_variables(key, service.spec),
-                region=top.get("region") or None,
+                region=region,
                 purge=purge,
                 **tiers.spec_fields(key, own),
             )
