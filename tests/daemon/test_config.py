@@ -104,6 +104,29 @@ def test_all_mistakes_are_reported_at_once_each_with_file_key_and_fix(load):
         ('data_dir = "postgresql://host/db"', "a URL is not supported"),
         ("[proxy]\nlisten = 1", "proxy.listen: this key is not supported"),
         ('[instance.a]\ncommand = "x"', "instance: this key is not supported"),
+        (WEB + 'after = ["web"]', "web.after: this makes a cycle, web after web"),
+        (WEB + 'after = ["wbe"]', 'there is no .wbe.: did you mean "web"'),
+        (WEB + "after = [1]", "after: give a list of process names"),
+        (WEB + 'depends_on = ["db"]', 'did you mean "after"'),
+        (WEB + "replicas = 0", "replicas: give a whole number from 1 to 2000"),
+        (WEB + 'replicas = 2000\n[process.b]\ncommand = "x"', "at most 2,000 processes and"),
+        (WEB + "port = 0", 'port: use "auto"'),
+        (WEB + 'port = "9-1"', 'port: use "auto"'),
+        (WEB + 'port = "80-81"\nreplicas = 3', "port: each replica needs a port"),
+        (WEB + 'port = 80\nreplicas = 2\n[process.b]\ncommand = "x"\nport = 81', "web has port 81"),
+        (WEB + 'ready = { http = "/" }', "ready.http: this needs the process's port"),
+        (WEB + 'ready = { http = "health" }', "ready.http: give a path"),
+        (WEB + "ready = { tcp = false }", "ready.tcp: use true"),
+        (WEB + 'live = { tcp = 80, command = "x" }', "live: give exactly one of"),
+        (WEB + 'ready = { timeout = "1s" }', "ready: give exactly one of"),
+        (WEB + "ready = { tcp = 80, timeout = 0 }", "ready.timeout: give it some time"),
+        (WEB + 'task = true\nrestart = "always"', "a task must be able to end"),
+        (WEB + "task = true\nready = { tcp = 80 }", "a task is ready once it has succeeded"),
+        (WEB + 'stop = { drain_timeout = "never" }', 'drain_timeout: .* or use "unlimited"'),
+        (WEB + 'user = "a b"', "user: give a name or a number"),
+        (WEB + "memory = 512", 'memory: give a size of at least "1MiB"'),
+        (WEB + 'env_file = "."', "env_file: .*Is a directory"),
+        ('[proxy]\npurge = "true"', "proxy.purge: use true or false"),
         (WEB + 'policy = "proxied"', 'the policy "proxied" is not supported'),
     ],
 )
@@ -111,6 +134,42 @@ def test_a_mistake_is_named(load, content, message):
     with pytest.raises(ConfigError, match=message) as raised:
         load(content)
     assert str(raised.value).startswith("durafold.toml: ")
+
+
+def test_a_cycle_is_named_in_full(load):
+    tables = (f'[process.{a}]\ncommand = "x"\nafter = ["{b}"]\n' for a, b in ("ab", "bc", "ca"))
+    with pytest.raises(ConfigError, match="a after b after c after a"):
+        load("".join(tables))
+
+
+@pytest.mark.parametrize(
+    ("keys", "task", "restart"),
+    [
+        ("task = true", True, "never"),
+        ('task = true\nrestart = "on-failure"', True, "on-failure"),
+        ('restart = "never"', True, "never"),
+        ('restart = "never"\ntask = false', False, "never"),
+        ('restart = "never"\nport = 80', False, "never"),
+        ('restart = "on-failure"', False, "on-failure"),
+    ],
+)
+def test_what_counts_as_a_task(load, keys, task, restart):
+    policy = load(WEB + keys).plan.services["web"].policy
+    assert (policy.task, policy.restart) == (task, restart)
+
+
+def test_a_hook_has_the_stop_timeout_unless_it_has_its_own(load):
+    stop = 'stop = { command = "c", drain = "d", quiet = "q", timeout = 7, '
+    stop += 'drain_timeout = "unlimited" }'
+    hooks = load(WEB + stop).plan.services["web"].policy.hooks
+    assert [(it.name, it.timeout) for it in hooks] == [("quiet", 7), ("drain", None), ("stop", 7)]
+
+
+def test_a_procfile_is_read_only_where_there_is_no_toml(load):
+    Path("Procfile").write_text("other: serve")
+    assert list(config.load(None).plan.services) == ["other"]
+    assert list(load(WEB).plan.services) == ["web"]
+    assert list(config.load("Procfile").plan.services) == ["other"]
 
 
 def test_no_message_quotes_a_command_or_a_value(load):

@@ -54,7 +54,7 @@ def test_an_adopted_replica_is_probed_and_replaced_when_it_dies(shared, foreign)
     shared.configure(pool={"command": SLEEP, "replicas": 2, "port": "auto", "ready": ready})
     pid = foreign(shared, "pool", SLEEP, env={"PORT": "4321"}, stderr=subprocess.DEVNULL)
     (shared.folder / "pid").write_text(str(pid))
-    assert "its stderr is not a file" in shared.run("adopt", "pool#1", "--pid", str(pid)).stderr
+    assert "its stderr is not a file" in shared.run("adopt", "pool#1", "--pid-file", "pid").stderr
     shared.row("pool#1", state="running", pid=pid, port=4321)
     assert list(shared.apply()) == ["pool#0", "pool#1"]
     kill(pid)
@@ -73,5 +73,8 @@ def test_adopt_refuses_what_is_gone_or_supervised_and_a_name_that_is_in_use(shar
     assert "supervised already, as part of busy" in refusal("vacant", child)
     assert "busy has a process already" in refusal("busy", stranger)
     assert "durafold itself runs under" in refusal("vacant", os.getpid())
+    (shared.folder / "pid").write_text(f"{stranger}\n")
+    os.utime(shared.folder / "pid", (0, 0))
+    assert "is stale" in shared.run("adopt", "vacant", "--pid-file", "pid", status=1).stderr
     assert alive(stranger) and list(shared.rows()) == ["busy"]
     kill(stranger)

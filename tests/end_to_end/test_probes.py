@@ -26,6 +26,8 @@ def test_a_process_is_starting_until_its_http_tcp_or_command_probe_passes(shared
     assert shared.lines("by_http.asked", 2)[0] == "GET /health?key=s3cret HTTP/1.1"
     assert shared.numbers("probed", 2)[0] == rows["by_command"]["pid"]
     assert {(it["state"], it["ready"]) for it in shared.rows().values()} == {("starting", False)}
+    shared.row("by_http", probe_error="HTTP 503")
+    shared.row("by_tcp", probe_error="connection refused")
     shared.cue("go")
     (shared.folder / "by_http.sick").unlink()
     waited = json.loads(shared.run("wait", "--json").stdout)["processes"]

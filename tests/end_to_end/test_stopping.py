@@ -85,6 +85,19 @@ def test_a_removed_process_is_drained_as_it_was_configured_and_then_its_secrets_
     until(lambda: not list((shared.data / "specs").glob("*.json")), "the specs to go")
 
 
+def test_no_hook_is_given_a_pid_that_is_no_longer_the_childs(project):
+    quiet = f"echo quiet >> steps; {await_file('go')}"
+    pid = start(project, "web", quiet=quiet, quiet_timeout="1h", drain="echo drain >> steps")
+    stop = project.begin("stop", "web")
+    project.lines("steps", 1)
+    kill(project.owner, project.guardian, pid)
+    stop.communicate()
+    project.cue("go")
+    project.run("down")
+    assert project.lines("steps") == ["quiet"]
+    project.assert_nothing_runs()
+
+
 def test_no_hook_runs_for_a_child_that_ended_by_itself(shared):
     kill(start(shared, "crashing", drain="echo drain >> steps"))
     shared.row("crashing", generation=2)

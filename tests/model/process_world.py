@@ -157,6 +157,9 @@ def dismiss(effect: o.DismissGuardian, attempt, scene):
     yield Outcome(o.NoteGuardianDismissed(effect.epoch), scene.world._replace(guardian=None))
 
 
+HANDLERS = [spawn, find, watch, send_signal, clear, link, watch_guardian, await_processes, dismiss]
+
+
 def with_the_rest_refused(handlers):
     """A model needs a handler for every effect, even for those that its policy never asks for."""
 
@@ -266,20 +269,6 @@ def supervisor(policy, names=("web",)):
             yield [keep_up, Send(process, name, v.Stop("removed"))]
             yield Send(process, name, v.Stop())
 
-    handlers = [
-        spawn,
-        find,
-        watch,
-        send_signal,
-        clear,
-        choose_port,
-        probe,
-        run_hook,
-        link,
-        watch_guardian,
-        await_processes,
-        dismiss,
-    ]
     changes = [
         a_child_ends,
         the_guardian_is_killed,
@@ -288,7 +277,7 @@ def supervisor(policy, names=("web",)):
     ]
     return Model(
         [process, owner],
-        World(System(), with_the_rest_refused(handlers), changes),
+        World(System(), with_the_rest_refused(HANDLERS), changes),
         commands=[operations],
         invariants=[no_process_is_doubled, no_child_is_forgotten, down_leaves_nothing],
         settled=all_is_as_wanted,

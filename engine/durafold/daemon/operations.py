@@ -32,11 +32,13 @@ class Operations:
         engine: Engine,
         settings: Settings,
         outputs: Outputs,
+        probe_errors: Mapping[str, str | None],
         retire: Callable[[Settings], Awaitable[None]],
     ) -> None:
         self._engine = engine
         self._settings = settings
         self._outputs = outputs
+        self._probe_errors = probe_errors
         self._retire = retire
         self._applied: str | None = None
         # `up` and `down` name every process, so one must not add any while the other lists them.
@@ -72,9 +74,8 @@ class Operations:
                 return containment.preflight(engine, self._settings.containment, request.name)
             case _:
                 return await self._jobs.perform(request, cause)
-        return status.describe(
-            ".", engine.state(owner, KEY), self._states, engine.pending_effects()
-        )
+        present, pending = engine.state(owner, KEY), engine.pending_effects()
+        return status.describe(".", present, self._states, pending, self._probe_errors)
 
     @property
     def _states(self) -> Mapping[str, v.Process]:
@@ -193,7 +194,8 @@ class Operations:
             if isinstance(send.command, v.Stop):
                 await self._until(send.key, receipt.state, lambda run: False)
         keys = family.replicas(self._states).get(name, [])
-        await settling.executed(self._engine, keys, 0)
+        with trio.move_on_after(_UP_PATIENCE):
+            await settling.executed(self._engine, keys, 0)
         return {"name": name, "processes": status.describe_processes(self._states, keys)}
 
     async def _adopt(self, request: r.AdoptRequest, cause: str) -> Status:

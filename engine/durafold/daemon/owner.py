@@ -1,6 +1,7 @@
 """The owner: wires the machines to the world, takes charge, and serves until it is done."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -26,39 +27,46 @@ from durafold.system.link import GuardianLink
 
 async def run(orders: Orders, first: dict[str, Any] | None) -> None:
     """`first` is the request that this owner was started for, with its cause."""
-    data_dir = os.getcwd()
+    data_dir, settings = os.getcwd(), orders.settings
     async with trio.open_nursery() as nursery:
         link = GuardianLink(nursery, owner_argv(orders))
-        control_socket = os.path.abspath(orders.settings.control_path)
-        launcher = Launcher(orders.open_files, control_socket)
-        groups, closers = containment.wire(orders.settings.containment)
+        launcher = Launcher(orders.open_files, os.path.abspath(settings.control_path))
+        groups, closers = containment.wire(settings.containment)
         children = Children(link, launcher, groups)
+        errands = Errands(link, children, launcher)
         outputs = Outputs(nursery)
+        probe_errors: dict[str, str | None] = {}
         handlers = [
             *owner_effects.handlers(link),
-            *outputs.around(process_effects.handlers(children, Errands(link, children, launcher))),
+            *outputs.around(process_effects.handlers(children, errands, probe_errors)),
             *outputs.handlers(),
             *closers,
             *jobs.HANDLERS,
         ]
         async with open_engine(
-            data_dir, MACHINES, handlers=handlers, history_limit=orders.settings.history_limit
+            data_dir, MACHINES, handlers=handlers, history_limit=settings.history_limit
         ) as engine:
             groups.begin(engine)
-            await _Tenure(engine, link, outputs, orders, data_dir).run(first)
+            await _Tenure(engine, link, outputs, probe_errors, orders, data_dir).run(first)
         nursery.cancel_scope.cancel()
 
 
 class _Tenure:
     def __init__(
-        self, engine: Engine, link: GuardianLink, outputs: Outputs, orders: Orders, data_dir: str
+        self,
+        engine: Engine,
+        link: GuardianLink,
+        outputs: Outputs,
+        probe_errors: Mapping[str, str | None],
+        orders: Orders,
+        data_dir: str,
     ) -> None:
         self._engine = engine
         self._link = link
         self._outputs = outputs
         self._orders = orders
         self._data_dir = data_dir
-        self._operations = Operations(engine, orders.settings, outputs, self._retire)
+        self._operations = Operations(engine, orders.settings, outputs, probe_errors, self._retire)
         self._over = trio.Event()
 
     async def run(self, first: dict[str, Any] | None) -> None:

@@ -61,8 +61,9 @@ def key_of(states: States, name: str, number: int, policy: v.Policy) -> str:
     if number:
         return f"{name}#{number}"
     usual, other = (f"{name}#0", name) if policy.replicas else (name, f"{name}#0")
-    state = states.get(other)
-    return other if state and state.spec and (state.run or state.wanted != "down") else usual
+    state = states.get(other, v.Process())
+    in_use = state.run is not None or state.wanted != "down"
+    return other if in_use and states.get(usual, v.Process()).spec is None else usual
 
 
 def policy_of(policy: v.Policy, number: int) -> v.Policy:

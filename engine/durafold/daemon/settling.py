@@ -7,7 +7,7 @@ import trio
 from durafold import Engine, Refused
 from durafold.machines.process import family
 from durafold.machines.process.model import phase, process
-from durafold.machines.process.state import Process
+from durafold.machines.process.state import Process, Run
 from durafold.system import output
 
 _OBSTACLE_POLL = 0.1
@@ -18,51 +18,51 @@ async def executed(engine: Engine, keys: Iterable[str], epoch: int) -> None:
     ahead = list(keys)
     while ahead:
         for key in ahead:
-            if engine.state(process, key).spec is None:
-                await engine.wait(process, key, lambda state: state.run is None or state.spec)
-            else:
-                asked = await engine.wait(process, key, _adopted(epoch))
-                done = _started(asked, lambda it: it.run and it.run.child)
-                await engine.wait(process, key, lambda it, done=done: done(it) or _held(engine, it))  # type: ignore[misc]
+            await _executed(engine, key, epoch)
         states = engine.states(process)
-        ahead = [k for k, it in states.items() if family.is_waiting(it) and not _held(engine, it)]
+        waiting = {key: it.policy.after for key, it in states.items() if family.is_waiting(it)}
+        met = {after for after in set(waiting.values()) if not family.unmet(states, after)}
+        ahead = [key for key, after in waiting.items() if after in met]
 
 
-def _held(engine: Engine, state: Process) -> bool:
-    return family.is_waiting(state) and bool(
-        family.unmet(engine.states(process), state.policy.after)
-    )
+async def _executed(engine: Engine, key: str, epoch: int) -> None:
+    def held(state: Process) -> object:
+        return family.is_waiting(state) and family.unmet(engine.states(process), state.policy.after)
+
+    if engine.state(process, key).spec is None:
+        await engine.wait(process, key, lambda state: state.run is None or state.spec)
+    else:
+        done = _started(await engine.wait(process, key, _adopted(epoch)), lambda run: run.child)
+        await engine.wait(process, key, lambda state: done(state) or held(state))
 
 
 async def ready(engine: Engine, key: str, asked: Process) -> None:
     """Until the start that was owed or under way in `asked` has succeeded. Refuses if it won't."""
-    done = _started(asked, lambda state: state.run and state.run.ready)
-    while family.is_waiting(
-        await engine.wait(process, key, lambda it: done(it) or _waits(it, asked))
-    ):
-        if done(engine.state(process, key)):
-            break
-        states = engine.states(process)
-        if other := family.obstacle(states, key):
-            raise Refused(
-                "start_deferred",
-                f"{key} comes after {other}, which is {phase(states[other])}: "
-                "it will start once that is ready",
-            )
-        with trio.move_on_after(_OBSTACLE_POLL):
-            await engine.wait(process, key, lambda state: not family.is_waiting(state))
-    state = await engine.wait(process, key, done)
+    done = _started(asked, lambda run: run.ready)
+    state = asked
+    while not done(state):
+        state = await engine.wait(process, key, lambda it: done(it) or family.is_waiting(it))
+        if not done(state):
+            _require_no_obstacle(engine, key)
+            with trio.move_on_after(_OBSTACLE_POLL):
+                await engine.wait(process, key, lambda it: not family.is_waiting(it))
     if state.spawn_error:
         why = output.why_not_started(".", key, state.generation) or state.spawn_error
         raise Refused(state.spawn_code or "start_failed", f"{key} did not start: {why}")
     if state.wanted != "up":
         raise Refused("start_failed", f"{key} was told to stop while it was starting")
-    if state.policy.ready and state.run is None:
+    if state.policy.ready and state.run is None and not state.start_owed:
         raise Refused("not_ready", f"{key} did not get ready: {_why_not_ready(state)}")
 
 
-def _waits(state: Process, asked: Process) -> bool:
-    return family.is_waiting(state) and state.generation == asked.generation
+def _require_no_obstacle(engine: Engine, key: str) -> None:
+    states = engine.states(process)
+    if other := family.obstacle(states, key):
+        raise Refused(
+            "start_deferred",
+            f"{key} comes after {other}, which is {phase(states[other])}: "
+            "it will start once that is ready",
+        )
 
 
 def _why_not_ready(state: Process) -> str:
@@ -82,13 +82,13 @@ def _adopted(epoch: int) -> Callable[[Process], bool]:
     return adopted
 
 
-def _started(asked: Process, far_enough: Callable[[Process], object]) -> Callable[[Process], bool]:
+def _started(asked: Process, far_enough: Callable[[Run], object]) -> Callable[[Process], bool]:
     """Whether the generation that was running or owed in `asked` has got there, or never will."""
     generation = asked.generation + asked.start_owed
 
     def started(state: Process) -> bool:
         if state.wanted != "up" or state.generation > generation:
             return True
-        return state.generation == generation and (state.run is None or bool(far_enough(state)))
+        return state.generation == generation and (state.run is None or bool(far_enough(state.run)))
 
     return started

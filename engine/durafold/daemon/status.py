@@ -28,6 +28,7 @@ def describe(
     supervisor: Owner,
     processes: Mapping[str, Process],
     pending: Iterable[PendingEffect],
+    probe_errors: Mapping[str, str | None] | None = None,
 ) -> Status:
     failing = {(e.machine, e.key): f"{e.effect} failed: {e.error}" for e in pending if e.failures}
     realm = identity.realm(data_dir) if processes else ""
@@ -36,6 +37,8 @@ def describe(
     names = family.shown_names(processes)
     for key, row in zip(names, describe_processes(processes, names), strict=True):
         row["error"] = failing.get(("process", key), row["error"])
+        if probe_errors and _is_probed(processes[key]):
+            row["probe_error"] = probe_errors.get(key)
         row["output_error"] = failing.get(("output", key))
         row["cleanup_error"] = failing.get(("cleanup", scope_of(key)))
         _check(row, processes[key], data_dir, realm, attended=present_owner is not None)
@@ -48,6 +51,13 @@ def describe(
         "active_release": None,
         "processes": rows,
     }
+
+
+def _is_probed(state: Process) -> bool:
+    run = state.run
+    if run is None or run.child is None or run.over or run.stopping:
+        return False
+    return (state.policy.live if run.ready else state.policy.ready) is not None
 
 
 def _holder(data_dir: str, role: presence.Role) -> Status | None:
@@ -77,6 +87,7 @@ def _describe_process(name: str, state: Process, unmet: set[str]) -> Status:
         "restart_at": state.restart_at,
         "last_exit": last and _exit(last.kind, last.code, last.signal, last.at),
         "error": state.spawn_error,
+        "probe_error": None,
         "output_error": None,
         "cleanup_error": None,
         "error_code": state.spawn_code if state.spawn_error else None,

@@ -9,11 +9,11 @@ import math
 import os
 import stat
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
-from durafold.system import layout, specs
+from durafold.system import identity, layout, specs
 from durafold.system.children import Children, Slot
 from durafold.system.identity import Identity
 from durafold.system.launch import Launcher, Unlaunchable
@@ -22,28 +22,35 @@ from durafold.system.link import GuardianLink
 _NAMES = ("ready", "live", "quiet", "drain", "stop")
 
 
+class Beside(NamedTuple):
+    """The generation that an errand is about."""
+
+    slot: Slot
+    child: Identity
+    spec: str
+
+
 class Errands:
-    """`spec` is the child's, and `command` the errand's own. A failure is safe for the log."""
+    """`command` is the digest of an errand's own spec. A failure is safe for the log."""
 
     def __init__(self, link: GuardianLink, children: Children, launcher: Launcher) -> None:
         self._link = link
         self._children = children
         self._launcher = launcher
+        self._realm = identity.realm()
 
     async def hook(
-        self, slot: Slot, name: str, spec: str, command: str, timeout: float | None
+        self, beside: Beside, name: str, command: str, timeout: float | None
     ) -> str | None:
         """Runs it once, however often this is called. Its output joins the child's."""
-        streams = layout.child_folder(slot.id)
+        streams = layout.child_folder(beside.slot.id)
         piped = all(_is_fifo(f"{streams}/{stream}") for stream in layout.STREAMS)
-        return await self._run(slot, name, spec, command, timeout, streams if piped else None)
+        return await self._run(beside, name, command, timeout, streams if piped else None)
 
-    async def probe(
-        self, slot: Slot, name: str, spec: str, command: str, timeout: float
-    ) -> str | None:
-        await self._dismiss(slot, name)  # One that an earlier owner left.
-        failure = await self._run(slot, name, spec, command, timeout, None)
-        await self._link.call("release", generation=_errand(slot, name).id)
+    async def probe(self, beside: Beside, name: str, command: str, timeout: float) -> str | None:
+        await self._dismiss(beside.slot, name)  # One that an earlier owner left.
+        failure = await self._run(beside, name, command, timeout, None)
+        await self._link.call("release", generation=_errand(beside.slot, name).id)
         return failure
 
     async def dismiss(self, slot: Slot) -> None:
@@ -60,18 +67,20 @@ class Errands:
 
     async def _run(
         self,
-        slot: Slot,
+        beside: Beside,
         name: str,
-        spec: str,
         command: str,
         timeout: float | None,
         streams: str | None,
     ) -> str | None:
-        errand = _errand(slot, name)
+        errand = _errand(beside.slot, name)
         receipt = await self._link.call("find", generation=errand.id)
         if receipt is None:
+            # Its pid is handed to the errand, and may by now be a stranger's.
+            if not identity.is_running(beside.child, self._realm):
+                return "the process had ended"
             try:
-                orders = self._orders(slot, spec, command)
+                orders = self._orders(beside, command)
             except Unlaunchable as problem:
                 return str(problem)
             layout.make_folders(layout.child_folder(errand.id))
@@ -95,11 +104,11 @@ class Errands:
             return "exit status unknown"
         return f"exit code {exited['code']}" if exited["code"] else None
 
-    def _orders(self, slot: Slot, spec: str, command: str) -> dict[str, Any]:
-        childs, own = specs.load(spec), specs.load(command)
+    def _orders(self, beside: Beside, command: str) -> dict[str, Any]:
+        slot, childs, own = beside.slot, specs.load(beside.spec), specs.load(command)
         if childs is None or own is None:
             raise Unlaunchable("its launch spec is gone: run `durafold up`")
-        orders = self._launcher.orders(childs, slot.place, own.argv)
+        orders = self._launcher.orders(childs, slot.place._replace(pid=beside.child.pid), own.argv)
         return {**orders, "cgroup": self._children.groups.path(slot.name, slot.id)}
 
 

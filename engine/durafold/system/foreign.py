@@ -3,11 +3,28 @@
 import contextlib
 import os
 import stat
+import time
 from collections.abc import Iterable
 
 from durafold import Refused
 from durafold.system import identity, presence, tree
 from durafold.system.identity import Identity, Stat
+
+MOST_PID = 1 << 22
+
+_CLOCK_SLACK = 2.0
+
+
+def read_pid_file(path: str) -> int:
+    """Refuses a file that is older than the process: the pid has changed hands since."""
+    with open(path, "rb", opener=lambda it, flags: os.open(it, flags | os.O_NONBLOCK)) as file:
+        words, written_at = (file.read(100) or b"").split(), os.fstat(file.fileno()).st_mtime
+    if not (words and words[0].isdigit() and 0 < int(words[0]) <= MOST_PID):
+        raise Refused("bad_pid_file", f"{path} does not begin with a pid")
+    found = identity.read_stat(pid := int(words[0]))
+    if found and time.time() - identity.age(found.start_ticks) > written_at + _CLOCK_SLACK:
+        raise Refused("bad_pid_file", f"{path} is stale: pid {pid} began after it was written")
+    return pid
 
 
 def inspect(pid: int) -> Stat:

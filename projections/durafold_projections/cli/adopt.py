@@ -24,7 +24,8 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 
 @click.command()
 @click.argument("name")
-@click.option("--pid", required=True, type=click.IntRange(1, 1 << 22), help="The live process.")
+@click.option("--pid", type=click.IntRange(1, foreign.MOST_PID), help="The live process.")
+@click.option("--pid-file", type=_FILE, help="A file that has its pid.")
 @click.option("--stdout", type=_FILE, help="The file that it writes to [the one it has open].")
 @click.option("--stderr", type=_FILE, help="The same for its errors.")
 @click.option(
@@ -34,7 +35,8 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 @json_option
 def adopt(
     name: str,
-    pid: int,
+    pid: int | None,
+    pid_file: str | None,
     stdout: str | None,
     stderr: str | None,
     port: int | None,
@@ -43,6 +45,10 @@ def adopt(
     as_json: bool,
 ) -> None:
     """Supervise a live process as the config's NAME, without restarting it."""
+    if pid is None and pid_file is not None:
+        pid = foreign.read_pid_file(pid_file)
+    elif pid is None or pid_file is not None:
+        raise UsageError("give either --pid or --pid-file")
     config = load_config(config_file, data_dir)
     service, number = service_named(config, name), family.split(name)[1]
     replicas = service.policy.replicas or 1

@@ -41,7 +41,8 @@ def process_line(row: dict[str, Any]) -> str:
     line = f"{plain(row['name'])}: {row['state']}"
     if row["pid"]:
         port = f", port {row['port']}" if row["port"] else ""
-        return f"{line}, pid {row['pid']}, generation {row['generation']}{port}"
+        probe = f", probe: {plain(row['probe_error'])}" if row["probe_error"] else ""
+        return f"{line}, pid {row['pid']}, generation {row['generation']}{port}{probe}"
     return f"{line}, {note}" if (note := _note(row)) else line
 
 
@@ -68,6 +69,8 @@ def _note(row: dict[str, Any]) -> str:
         notes.append(f"port {row['port']}")
     if row["waiting_for"]:
         notes.append(f"waiting for {plain(', '.join(row['waiting_for']))}")
+    if row["probe_error"]:
+        notes.append(f"probe: {plain(row['probe_error'])}")
     if fault := row["unhealthy"]:
         notes.append(f"{_AILMENTS[fault['reason']]}: {plain(fault['detail'])}")
     notes.append(_STOP_STEPS.get(row["stop_step"], ""))

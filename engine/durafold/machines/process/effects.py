@@ -15,7 +15,7 @@ from durafold.machines.process.model import process
 from durafold.machines.process.state import ANY_PORT
 from durafold.system import ports, probes
 from durafold.system.children import Exited, NotStarted, Seen, Slot, Started
-from durafold.system.errands import Errands
+from durafold.system.errands import Beside, Errands
 from durafold.system.identity import Identity
 from durafold.system.launch import Place
 
@@ -38,7 +38,8 @@ class World(Protocol):
     async def clear(self, slot: Slot, child: Identity | None, kill: bool) -> int: ...
 
 
-def handlers(world: World, errands: Errands) -> list[Handler]:
+def handlers(world: World, errands: Errands, probe_errors: dict[str, str | None]) -> list[Handler]:
+    """`probe_errors` gets the latest result of each key's probe: a live fact, not for the log."""
     offers: dict[str, int] = {}
 
     async def await_dependencies(
@@ -99,14 +100,18 @@ def handlers(world: World, errands: Errands) -> list[Handler]:
         effect: v.Check, attempt: Attempt, engine: Engine
     ) -> v.NoteReady | v.NoteUnhealthy:
         await world.begun()
-        probe, slot = effect.probe, _beside(effect, attempt, engine)
+        probe, number = effect.probe, effect.generation.number
 
         async def once() -> str | None:
-            if probe.kind != "command":
-                return await probes.check(probe.kind, probe.target, effect.port, probe.timeout)
-            name = effect.purpose
-            return await errands.probe(slot, name, effect.spec, probe.target, probe.timeout)
+            if probe.kind == "command":
+                beside = _beside(effect, attempt, engine)
+                error = await errands.probe(beside, effect.purpose, probe.target, probe.timeout)
+            else:
+                error = await probes.check(probe.kind, probe.target, effect.port, probe.timeout)
+            probe_errors[attempt.key] = error
+            return error
 
+        probe_errors.pop(attempt.key, None)
         if effect.purpose == "live":
             failures = 0
             while True:
@@ -114,13 +119,13 @@ def handlers(world: World, errands: Errands) -> list[Handler]:
                 failure = await once()
                 failures = failures + 1 if failure else 0
                 if failure and failures >= probe.failures:
-                    return v.NoteUnhealthy(slot.generation, "not_live", failure)
+                    return v.NoteUnhealthy(number, "not_live", failure)
         failure = "no check came to an end"
         with trio.move_on_after(math.inf if probe.patience is None else probe.patience):
             while failure := await once():
                 await trio.sleep(probe.interval)
-            return v.NoteReady(slot.generation)
-        return v.NoteUnhealthy(slot.generation, "not_ready", failure or "")
+            return v.NoteReady(number)
+        return v.NoteUnhealthy(number, "not_ready", failure or "")
 
     async def watch_memory(effect: v.WatchMemory, attempt: Attempt) -> v.NoteUnhealthy:
         slot = _slot(effect.generation, attempt)
@@ -139,9 +144,9 @@ def handlers(world: World, errands: Errands) -> list[Handler]:
         return v.NoteDependentsGone(effect.generation.number)
 
     async def run_hook(effect: v.RunHook, attempt: Attempt, engine: Engine) -> v.NoteHookEnded:
-        hook, slot = effect.hook, _beside(effect, attempt, engine)
-        failure = await errands.hook(slot, hook.name, effect.spec, hook.command, hook.timeout)
-        return v.NoteHookEnded(slot.generation, hook.name, failure)
+        hook, beside = effect.hook, _beside(effect, attempt, engine)
+        failure = await errands.hook(beside, hook.name, hook.command, hook.timeout)
+        return v.NoteHookEnded(effect.generation.number, hook.name, failure)
 
     async def send_signal(effect: v.SendSignal, attempt: Attempt) -> v.NoteSignalled:
         slot = _slot(effect.generation, attempt)
@@ -186,9 +191,10 @@ def _slot(generation: v.Generation, attempt: Attempt) -> Slot:
     return Slot(attempt.key, generation.number, generation.id)
 
 
-def _beside(effect: v.Check | v.RunHook, attempt: Attempt, engine: Engine) -> Slot:
-    place = _place(engine, attempt.key, effect.port)._replace(pid=effect.child.pid)
-    return _slot(effect.generation, attempt)._replace(place=place)
+def _beside(effect: v.Check | v.RunHook, attempt: Attempt, engine: Engine) -> Beside:
+    place = _place(engine, attempt.key, effect.port)
+    slot = _slot(effect.generation, attempt)._replace(place=place)
+    return Beside(slot, _identity(effect.child), effect.spec)
 
 
 def _place(engine: Engine, key: str, port: int | None) -> Place:

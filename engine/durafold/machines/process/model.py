@@ -211,7 +211,9 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
         case v.ProcessExited(_, kind, code, signal, at):
             stopping = state.run.stopping and _without_child(state.run.stopping)
             run = replace(state.run, over=True, ready=False, stopping=stopping, signals=())
-            return replace(state, run=run, last_exit=v.Exit(kind, code, signal, at))
+            # A probe may have failed only because the child had just ended.
+            fault = state.fault if kind == "requested" else None
+            return replace(state, run=run, last_exit=v.Exit(kind, code, signal, at), fault=fault)
         case _:
             return replace(state, run=_evolve_run(state.run, event))
 
