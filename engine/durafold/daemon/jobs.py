@@ -8,12 +8,15 @@ from typing import Any
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from durafold import Engine, Error, Receipt, Refused, Send, VersionConflict
-from durafold.daemon import job_actions
+from durafold.daemon import job_actions, power, roster
 from durafold.daemon.jobs_config import JobsConfig
+from durafold.daemon.plan import MOST_PROCESSES
 from durafold.machines.owner.model import KEY, KeepUp, owner
 from durafold.machines.process import vocabulary as v
+from durafold.machines.process.family import JOB_PREFIX
 from durafold.machines.process.model import phase, process
 from durafold.machines.workspace.effects import HANDLERS as HANDLERS
 from durafold.machines.workspace.files import Files, recall
@@ -21,8 +24,6 @@ from durafold.machines.workspace.job import Exit, Job, Result, check
 from durafold.machines.workspace.scopes import Place, Scopes
 from durafold.system import identity, specs
 from durafold.system import workspace as disk
-
-PREFIX = "job@"
 
 _POLICY = v.Policy(restart="never")
 
@@ -81,7 +82,7 @@ class JobRunner:
         if not place.target:
             raise Refused("not_a_file", "the target is the scope's folder, not an action file")
         name, receipt = process_name(place), None
-        command_id = job.command_id and f"{job.capability}:{job.command_id}"
+        command_id = job.command_id and f"{job.capability}:{name}:{job.command_id}"
         if job.capability == "process.start":
             receipt = await self._start(job, place, name, command_id, cause)
             state = await self._started(name, receipt.state)
@@ -107,7 +108,7 @@ class JobRunner:
             process=name,
             generation=state.generation,
             exit=Exit(last.kind, last.code, last.signal) if last else None,
-            error=state.spawn_error,
+            error=_why_not_started(state),
         )
 
     async def _start(
@@ -124,7 +125,10 @@ class JobRunner:
                 spec = await trio.to_thread.run_sync(
                     job_actions.load, self._scopes, job.scope, place
                 )
+                spec = replace(spec, region=self._config.region, purge=self._config.purge)
             async with self._listing:
+                if state.run is None:
+                    self._require_room()
                 digest = specs.store([spec])[0] if spec else state.spec
                 assert digest is not None
                 declare = Send(process, name, v.Declare(digest, _POLICY, identity.realm()), seen)
@@ -136,7 +140,16 @@ class JobRunner:
                     )
                 except VersionConflict:
                     continue
+                finally:
+                    if digest != state.spec:  # The spec that lost out may hold a secret.
+                        specs.keep_only(roster.digests_in_use(engine.states(process)))
             return receipts[-1]
+
+    def _require_room(self) -> None:
+        running = sum(it.run is not None for it in self._engine.states(process).values())
+        if running >= MOST_PROCESSES:
+            raise Refused("too_many_processes", f"at most {MOST_PROCESSES:,} may run in all")
+        power.require_descriptors(running + 1)
 
     async def _started(self, name: str, asked: v.Process) -> v.Process:
         generation = asked.generation + asked.start_owed
@@ -148,14 +161,22 @@ class JobRunner:
 
         state = await self._engine.wait(process, name, settled)
         if state.spawn_error and state.generation == generation:
-            raise Refused("start_failed", f"{name} did not start: {state.spawn_error}")
+            code = state.spawn_code or "start_failed"
+            raise Refused(code, f"{name} did not start: {_why_not_started(state)}")
         return state
 
 
 def process_name(place: Place) -> str:
     """Readable, short enough for a folder, and different for each scope and target."""
     words = re.sub(r"[^A-Za-z0-9_]+", "-", os.path.splitext(place.key)[0])[-48:].strip("-")
-    return f"{PREFIX}{words}-{hashlib.blake2b(place.key.encode(), digest_size=6).hexdigest()}"
+    return f"{JOB_PREFIX}{words}-{hashlib.blake2b(place.key.encode(), digest_size=6).hexdigest()}"
+
+
+def _why_not_started(state: v.Process) -> str | None:
+    """The text of a refusal, such as containment's, may name a folder of the host."""
+    if state.spawn_error and state.spawn_code:
+        return f"its spawn was refused ({state.spawn_code}): `durafold status` says why"
+    return state.spawn_error
 
 
 def _require_action(place: Place) -> None:
