@@ -14,9 +14,10 @@ from durafold.system.lines import Batch
 
 _LONGEST_RETRY_AFTER = 3600
 _MOST_REPLY_BYTES = 1 << 16
+_TOO_LARGE = 413
 
 
-def encode(batch: Batch) -> bytes:
+def _encode(batch: Batch, count: int) -> bytes:
     origin = {
         "process": batch.process,
         "generation": batch.generation,
@@ -28,7 +29,7 @@ def encode(batch: Batch) -> bytes:
     records: list[dict[str, Any]] = []
     if missing := batch.missing:
         records.append({"type": "gap", **origin, "offset": batch.start - missing, "bytes": missing})
-    for line in batch.lines:
+    for line in batch.lines[:count]:
         where = {"line": line.number, "offset": line.offset, "at": line.at}
         record = {"type": "line", **origin, **where, "text": (text := line.text)}
         if not line.data.endswith(b"\n"):
@@ -52,8 +53,21 @@ class Receiver:
         except (httpx.InvalidURL, ValueError):
             raise AttemptFailed("output.url, or a proxy variable, is not a valid URL") from None
 
-    async def post(self, body: bytes) -> None:
-        """Returns once the receiver has acknowledged it."""
+    async def deliver(self, batch: Batch) -> int:
+        """Returns how many of its lines the receiver has acknowledged."""
+        count = len(batch.lines)
+        reply = await self._post(_encode(batch, count))
+        while reply.status_code == _TOO_LARGE and count > 1:  # Or it would be refused for ever.
+            count //= 2
+            reply = await self._post(_encode(batch, count))
+        if not reply.is_success:
+            raise AttemptFailed(
+                f"the receiver answered with status {reply.status_code}",
+                retry_after=min(_number(reply, "Retry-After", 0), _LONGEST_RETRY_AFTER),
+            )
+        return count
+
+    async def _post(self, body: bytes) -> httpx.Response:
         try:
             with trio.fail_after(self._timeout):
                 async with self._client.stream("POST", self._url, content=body) as reply:
@@ -65,11 +79,7 @@ class Receiver:
             raise AttemptFailed(f"the receiver did not answer in {self._timeout:g} s") from None
         except (httpx.HTTPError, OSError, UnicodeError) as error:
             raise AttemptFailed(f"the receiver can't be reached: {_cause(error)}") from None
-        if not reply.is_success:
-            raise AttemptFailed(
-                f"the receiver answered with status {reply.status_code}",
-                retry_after=min(_number(reply, "Retry-After", 0), _LONGEST_RETRY_AFTER),
-            )
+        return reply
 
     async def aclose(self) -> None:
         await self._client.aclose()

@@ -84,16 +84,11 @@ class SpoolSink:
         self.filled = trio.Event()
 
     async def ship(self, receiver: "Receiver") -> None:
-        """Delivers the oldest batch, and removes it."""
-        from durafold.system.http_delivery import encode
-
-        def prepare() -> tuple[bytes, Position]:
-            batch, after = self.spool.first()
-            return encode(batch), after
-
+        """Delivers the oldest batch, and removes what was acknowledged."""
         async with self._calls:
-            body, after = await self._in_thread(prepare)
-            await receiver.post(body)
+            batch, after = await self._in_thread(self.spool.first)
+            if left := batch.lines[await receiver.deliver(batch) :]:
+                after = Position(left[0].offset, left[0].number - 1)
         with trio.CancelScope(shield=True):  # Or an orderly end would repeat the batch.
             await self._in_thread(self.spool.remove, after)
 

@@ -4,6 +4,7 @@ It remembers how far it has accepted even when it holds nothing, so a line is ne
 The methods block, and may be called from several threads.
 """
 
+import os
 import threading
 from typing import NamedTuple
 
@@ -65,7 +66,17 @@ class Spool:
 
     def _store(self, **changes: object) -> None:
         index = msgspec.structs.replace(self.index, **changes)
-        layout.write_file(self._path, msgspec.json.encode(index), durable=True)
+        data = msgspec.json.encode(index)
+        if index.accepted != self.index.accepted or not os.path.exists(self._path):
+            layout.write_file(self._path, data, durable=True)
+        else:
+            # A removal that a power cut undoes only repeats lines, so no folder need be synced.
+            draft = f"{self._path}.draft"
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fdatasync(file.fileno())
+            os.rename(draft, self._path)
         self.index = index
 
     def take(self, final: bool) -> bool:

@@ -129,6 +129,7 @@ class Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/ingest?key=s3cret-in-url"
         self.status, self.refused, self.records, self.headers = 204, 0, [], None
+        self.most_bytes, self.retry_after = 1 << 30, "0"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *exception):
@@ -151,6 +152,7 @@ class _Handler(BaseHTTPRequestHandler):
         if status is None or len(body) < size:  # Never answers.
             self.rfile.read()
             return
+        status = 413 if size > server.most_bytes else status
         if status < 300:
             server.headers = self.headers
             server.records += [json.loads(line) for line in body.split(b"\n")[:-1]]
@@ -158,6 +160,7 @@ class _Handler(BaseHTTPRequestHandler):
             server.refused += 1
         self.send_response(status)
         self.send_header("Content-Length", "0")
+        self.send_header("Retry-After", server.retry_after)
         self.end_headers()
 
     def log_message(self, *arguments):

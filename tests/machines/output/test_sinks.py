@@ -281,6 +281,23 @@ async def test_a_healthy_receiver_costs_no_events_and_recovery_resets_the_backof
         assert not any(it.failures for it in owner.engine.pending_effects())
 
 
+async def test_a_receiver_may_ask_for_smaller_requests_and_for_a_pause(site, receiver):
+    receiver.status, receiver.retry_after, receiver.most_bytes = 429, "600", 3000
+    async with site.owner(url=receiver.url) as owner:
+        session = await owner.open()
+        site.write(numbered(1, 40))
+        await owner.retire()
+        await owner.failure()
+        (waiting,) = (it for it in owner.engine.pending_effects() if it.failures)
+        assert waiting.retry_at > session.started_at + 599
+        receiver.status = 204
+        await owner.engine.retry()
+        await owner.forgotten()
+    assert [(it["line"], it["text"].split()[0]) for it in receiver.records] == [
+        (n, str(n)) for n in range(1, 41)
+    ]
+
+
 async def test_undelivered_output_waits_if_the_settings_are_deleted(site, receiver):
     receiver.status = 503
     async with site.owner(url=receiver.url) as owner:

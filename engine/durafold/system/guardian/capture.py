@@ -14,6 +14,8 @@ from durafold.system.guardian.writer import Writer
 
 _DEFAULT_PIPE_BYTES = 1 << 16
 _BUSY_PIPE_BYTES = 1 << 20
+_SPLICE_BYTES = 1 << 18
+"""Larger ones take large folios, which a virtual machine often has to fault in: 4 times slower."""
 
 
 class Capture:
@@ -64,7 +66,7 @@ class _Pipe:
 
     def _on_output(self) -> None:
         try:
-            moved = self._writer.append(self._splice, _BUSY_PIPE_BYTES)
+            moved = self._writer.append(self._splice, _SPLICE_BYTES)
         except OSError:
             # The disk is full, say. The bytes stay in the pipe, and at worst the child waits.
             self._stalled = True
