@@ -202,6 +202,15 @@ def test_if_saving_fails_nothing_closes_and_no_retry_is_offered(main, provider, 
     assert sorted(os.listdir(tmp_path)) == ["data", "runs"]
 
 
+@pytest.mark.parametrize("make", [os.mkfifo, lambda path: os.symlink("elsewhere", path)])
+def test_a_save_replaces_nothing_but_a_regular_file(main, tmp_path, make):
+    status, path = main.open("a"), tmp_path / "results"
+    make(path)
+    before = os.lstat(path)
+    assert "not a regular file" in str(failing(SaveFailed, main.close, save_to=path))
+    assert os.path.samestat(os.lstat(path), before) and main.status() == status
+
+
 def test_a_failed_save_that_leaves_cleanup_pending_offers_no_retry_either(
     engine, main, provider, tmp_path, unremovable
 ):

@@ -1,7 +1,10 @@
 """Writes results to a file, whole or not at all. The draft is leased, so a crash leaves none."""
 
+import contextlib
+import errno
 import hashlib
 import os
+import stat
 import uuid
 
 import trio
@@ -40,6 +43,10 @@ async def save(engine: Engine, results: Results, path: str, timeout: float | Non
 
 
 def _write(results: Results, drafts: str, path: str) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        # A rename would put a file in the place of /dev/null, a pipe or a link.
+        if not stat.S_ISREG(os.lstat(path).st_mode):
+            raise OSError(errno.EEXIST, "it exists, and is not a regular file")
     draft, data = os.path.join(drafts, "results"), results.encode()
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(data)
