@@ -39,6 +39,16 @@ def test_a_command_that_was_refused_is_an_error_and_not_unknown(boxes, sim, box_
     assert len(sim.calls("exec")) == 1
 
 
+def test_a_message_that_quotes_the_command_is_left_out(boxes, sim, box_id):
+    command = "mysql  --password=canary-word\nselect 1"
+    sim.fail("exec", "bad_gateway", message=f"Could not run {command[:-5]}...")
+    sim.fail("exec", "limit_reached", message=f"Too busy for {command!r}")
+    sim.fail("exec", "limit_reached", message="Too busy.")
+    told = boxes.exec("ada", command).detail + fails("rate_limited", boxes.exec, "ada", command)
+    assert "canary" not in told and "HTTP 502" in told and "limit_reached" in told
+    assert "Too busy" in fails("rate_limited", boxes.exec, "ada", command)
+
+
 def test_a_command_wakes_a_stopped_box_and_runs_once(boxes, sim, box_id):
     boxes.stop("ada")
     assert boxes.exec("ada", "echo up").stdout == "up\n"

@@ -167,7 +167,7 @@ class Boat:
         exit_code, timed_out = answer.find("exitCode"), answer.find("timedOut") is True
         ended = timed_out or type(exit_code) is int or type(answer.find("success")) is bool
         if not (answer.ok and ended):
-            error = self._wire.failure(answer, f"run the command in {box_id}")
+            error = self._wire.failure(answer, f"run the command in {box_id}", command)
             if answer.missing or (answer.status == 409 and error.verdict != "unknown"):
                 error.code = "box_not_ready"
             raise error

@@ -5,11 +5,19 @@ import re
 MESSAGE_CHARACTERS = 500
 _TELLTALE = 12
 """A word that shares this many characters in a row with the key gives too much of it away."""
+_QUOTATION = 8
+"""A message that shares this many characters in a row with a command is taken to quote it."""
 
 _WORD = re.compile(r"[A-Za-z0-9_+=%-]+")
 _CREDENTIAL = re.compile(r"(?i:\bbearer\s+)\S{12,}|\b(?:boat|box)_(?=[\w-]*[0-9A-Z])[\w-]{16,}")
 _LINK = re.compile(r"\b([a-z]{2,8}://)([^\s\"'<>]*)")
 _PLAIN_PAGE = re.compile(r"[a-z.-]{1,40}(?:/[a-z-]{0,15}){0,3}[.,;)]?")
+
+
+def quotes(text: str, command: str) -> bool:
+    text = text[: 8 * MESSAGE_CHARACTERS]
+    pieces = {text[i : i + _QUOTATION] for i in range(len(text) - _QUOTATION + 1)}
+    return any(command[i : i + _QUOTATION] in pieces for i in range(len(command)))
 
 
 def scrub(text: str, api_key: str) -> str:

@@ -18,7 +18,7 @@ import trio
 
 from durafold.core.errors import UsageError
 from durafold.system.boat.provider import ProviderError, Verdict
-from durafold.system.boat.secrecy import scrub
+from durafold.system.boat.secrecy import quotes, scrub
 
 ANSWER_BYTES = 8 << 20
 LONGEST_RETRY_AFTER = 86400.0
@@ -159,7 +159,7 @@ class Wire:
         message = f"Boat at {httpx.URL(self.base_url).netloc.decode()} {self.scrub(problem)}"
         raise ProviderError("provider_unavailable", message, verdict)
 
-    def failure(self, answer: Answer, doing: str) -> ProviderError:
+    def failure(self, answer: Answer, doing: str, command: str = "") -> ProviderError:
         """The error for an answer that is not the one that was hoped for."""
         status, verdict = answer.status, _verdict(answer)
         code = _CODES.get(
@@ -168,6 +168,8 @@ class Wire:
         said = answer.text("message") or answer.text("error", "message") or answer.text("error")
         if answer.ok or not answer.is_boats:
             said = "the answer is not one that Boat's API describes"
+        elif quotes(said, command):
+            said = "its message is left out, since it quotes the command"
         label = self.scrub(f"HTTP {status} {answer.code[:64]}")
         message = f"Boat {'refused' if verdict == 'refused' else 'failed'} to {doing} ({label})"
         if said:
