@@ -4,16 +4,17 @@ import logging
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 import msgspec
 
-from durafold import Refused, UsageError
+from durafold import Handler, Refused, Send, UsageError
 from durafold.log.reading import open_source, read_log
-from durafold.machines.box import model, view
+from durafold.machines.box import commits, model, view
 from durafold.machines.box.names import PREFIX, check_owner, check_prefix
 from durafold.machines.cleanup.model import cleanup
 from durafold_projections.cli.apps import json_option
@@ -56,18 +57,37 @@ def _open(
     prefix: str = PREFIX,
 ) -> Iterator["Boxes[Engine]"]:
     """Without `act` nothing that is pending is run, so an operator's verb can't race with it."""
-    from durafold.blocking import open_engine
     from durafold.machines.box.boxes import Boxes
-    from durafold.machines.box.wiring import MACHINES, handlers
+    from durafold.machines.box.wiring import handlers
 
     check_owner(owner)
     check_prefix(prefix)
     location, boat = resolve_data_dir(**where), boat or _boat()
+    with _engine(location, handlers(boat) if act else (), create) as engine:
+        yield Boxes(engine, boat, prefix=prefix)
+
+
+def _drop(owner: str, where: dict[str, Where], sends: list[Send]) -> view.BoxRecord:
+    """Returns the record as it was. This needs no API key, which may be the thing that was lost."""
+    check_owner(owner)
+    with _engine(resolve_data_dir(**where)) as engine:
+        before = engine.state(model.box, owner)
+        engine.send_all(sends)
+    return view.record_of(owner, before)
+
+
+@contextmanager
+def _engine(
+    location: Path | str, handlers: Sequence[Handler] = (), create: bool = False
+) -> Iterator["Engine"]:
+    from durafold.blocking import open_engine
+    from durafold.machines.box.wiring import MACHINES
+
     if not create:
         open_source(location)  # An engine would create a log that is missing.
     logging.getLogger("durafold").setLevel(logging.ERROR)  # Failed attempts are in the log.
-    with open_engine(location, MACHINES, handlers=handlers(boat) if act else ()) as engine:
-        yield Boxes(engine, boat, prefix=prefix)
+    with open_engine(location, MACHINES, handlers=handlers) as engine:
+        yield engine
 
 
 def _report(as_json: bool, data: object, *lines: str) -> None:
@@ -200,8 +220,7 @@ def resolve(owner: str, box_id: str | None, abandon: bool, as_json: bool, **wher
 
 
 def _abandon(owner: str, as_json: bool, where: dict[str, Where]) -> None:
-    with _open(owner, where, act=False) as boxes:
-        before = boxes.abandon(owner)
+    before = _drop(owner, where, commits.abandoning(owner))
     dropped = before.state in ("creating", "naming", "deleting")
     data = {"owner": owner, "box_id": before.box_id, "abandoned": dropped}
     _report(
@@ -248,8 +267,7 @@ def delete(owner: str, timeout: float, as_json: bool, **where: Where) -> None:
 @_verb
 def forget(owner: str, as_json: bool, **where: Where) -> None:
     """Drop the record of OWNER's box, and leave the box."""
-    with _open(owner, where, act=False) as boxes:
-        before = boxes.forget(owner)
+    before = _drop(owner, where, commits.forgetting(owner))
     line = left_behind(before) if before.box_id else "there is no box"
     _report(as_json, {"owner": owner, "box_id": before.box_id}, f"{owner}: {line}")
 

@@ -19,6 +19,7 @@ import time
 now, now_ns = time.time, time.time_ns
 time.time, time.time_ns = lambda: now() + 86400, lambda: now_ns() + 86400 * 10**9
 """
+NO_KEY = {"BOAT_API_KEY": ""}
 WITHOUT_TRIO = "import sys; sys.modules['trio'] = sys.modules['httpx'] = None\n"
 
 
@@ -45,9 +46,9 @@ def test_a_box_goes_through_every_verb(site, sim):
     assert sim.boxes()[box_id].name.startswith("ci-")
     assert site.run("stop", "ada").stdout == f"ada: {box_id} is stopped\n"
     assert site.run("exec", "ada", "--", "echo", "a  b", "-n").stdout == "a  b -n\n"
-    assert "not deleted" in site.run("forget", "ada").stdout
+    assert "not deleted" in site.run("forget", "ada", env=NO_KEY).stdout
     assert site.json("adopt", "bob", box_id)["superseded"] is None
-    [row] = site.json("list", prelude=WITHOUT_TRIO, env={"BOAT_API_KEY": ""})
+    [row] = site.json("list", prelude=WITHOUT_TRIO, env=NO_KEY)
     assert (row["owner"], row["box_id"], row["resolved"]) == ("bob", box_id, True)
     assert site.json("delete", "bob")["box_id"] == box_id and not sim.boxes()
 
@@ -112,9 +113,9 @@ def test_an_operator_resolves_a_create_that_is_too_old_or_another_accounts(site,
     assert len(site.keys()) == 1
 
 
-def test_abandoning_sends_nothing_even_though_the_create_is_pending(site, sim):
+def test_abandoning_needs_no_api_key_and_sends_nothing_even_though_the_create_is_pending(site, sim):
     kill_at(site, "create", "ensure", "ada")
-    assert "not deleted" in site.run("resolve", "ada", "--abandon").stdout
+    assert "not deleted" in site.run("resolve", "ada", "--abandon", env=NO_KEY).stdout
     assert site.json("list") == [] and len(site.keys()) == 1
 
 

@@ -145,6 +145,33 @@ def test_a_refusal_after_an_uncertain_attempt_keeps_the_key(site, boxes, sim, fa
     assert len(site.keys()) == 4 and len(set(site.keys())) == 1
 
 
+def test_a_refused_uncertain_create_is_parked_until_a_retry_carries_it_on(site, sim):
+    sim.fail("create", "lose_reply")
+    sim.fail("create", "billing_required", 2)
+    with site.open() as boxes:
+        fails("payment_required", boxes.ensure, "ada")
+    with site.open() as boxes:
+        engine = boxes.engine
+        for sent in (2, 3):
+            engine.wait(box, "ada", lambda _: engine.pending_effects()[0].parked, timeout=30)
+            assert len(site.keys()) == sent
+            [retried] = engine.retry()
+            assert "no plan or funds" in retried.error
+        state = engine.wait(box, "ada", lambda it: it.phase == "resolved", timeout=30)
+    assert [state.box_id] == list(sim.boxes()) and len(set(site.keys())) == 1
+
+
+def test_a_retry_of_a_refused_create_waits_out_retry_after(site, boxes, sim):
+    sim.fail("create", "lose_reply")
+    sim.fail("create", "rate_limited", MOST_PAUSES, retry_after=0.01)
+    sim.fail("create", "rate_limited", retry_after=3600)
+    assert "wait of" in fails("rate_limited", boxes.ensure, "ada")
+    sent = len(site.keys())
+    assert boxes.engine.retry()
+    boxes.engine.wait(box, "ada", lambda it: it.request.status == "paused", timeout=30)
+    assert len(site.keys()) == sent
+
+
 @pytest.mark.parametrize(("fault", "code"), REFUSALS)
 def test_a_refusal_of_the_only_attempt_discards_the_key(site, boxes, sim, fault, code):
     sim.fail("create", fault)
@@ -258,7 +285,8 @@ def test_a_trial_gets_its_ttl_with_a_new_body_and_a_new_key(tmp_path):
 def test_a_trial_refusal_after_an_uncertain_attempt_changes_neither_key_nor_body(tmp_path):
     with Simulator(trial=True) as sim, (site := Site(tmp_path, sim)).open() as boxes:
         sim.fail("create", "lose_request")
-        assert "box resolve" in fails("provider_refused", boxes.ensure, "ada")
+        message = fails("provider_refused", boxes.ensure, "ada")
+        assert "box resolve" in message and "only after `resolve --abandon`" in message
         assert {call.body for call in sim.calls("create")} == {BODY}
         assert len(set(site.keys())) == 1
         boxes.abandon("ada")

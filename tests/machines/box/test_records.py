@@ -175,6 +175,35 @@ def test_a_blocked_deletion_keeps_the_record_across_restarts_and_is_sent_once(si
     assert len(sim.calls("delete")) == len(sim.calls("create")) == 1
 
 
+def test_delete_waits_through_failed_attempts_while_its_timeout_lasts(boxes, sim, impatient):
+    box_id = boxes.ensure("ada").box_id
+    sim.fail("delete", "internal_error")
+    sim.fail("operation", "blocked")
+    assert boxes.delete("ada") == box_id
+    assert not sim.boxes() and not boxes.records()
+
+
+def test_a_deletion_that_needs_an_operator_fails_at_once_and_is_parked(boxes, sim):
+    boxes.ensure("ada")
+    sim.fail("delete", "unauthorized", None)
+    assert "not valid. Left over" in fails("cleanup_incomplete", boxes.delete, "ada")
+    assert len(sim.calls("delete")) == 1 and boxes.engine.pending_effects()[0].parked
+
+
+def test_a_deletions_retry_after_binds_later_calls_and_restarts(site, sim, monkeypatch):
+    sim.fail("delete", "rate_limited", retry_after=3600)
+    with site.open() as boxes:
+        box_id = boxes.ensure("ada").box_id
+        assert "wait of 3,600 s" in fails("cleanup_incomplete", boxes.delete, "ada")
+    sent = len(sim.calls())
+    with site.open() as boxes:
+        for call in (boxes.delete, boxes.ensure):
+            assert "wait of" in fails("cleanup_incomplete", call, "ada")
+        assert len(sim.calls()) == sent
+        move_clock(monkeypatch, 3600)
+        assert boxes.delete("ada") == box_id
+
+
 def test_a_completed_operation_does_not_retire_a_box_that_cannot_be_asked_for(boxes, sim):
     box_id = boxes.ensure("ada").box_id
     sim.fail("delete", "hold_reply")

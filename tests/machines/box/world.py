@@ -231,7 +231,8 @@ def model(
 
     def release(effect: ReleaseResource, attempt, scene):
         it = Provider(scene, effect.resource.identity, "")
-        sends = _finish(Deleter(it).release(effect.resource, attempt, _Engine(scene)))
+        deleter = Deleter(it, lambda: scene.now)
+        sends = _finish(deleter.release(effect.resource, attempt, _Engine(scene)))
         released = Send(cleanup, attempt.key, NoteReleased(effect.lease, effect.resource))
         yield Outcome([released, *sends], it.cloud)
 

@@ -18,7 +18,7 @@ from durafold.machines.box.registry import registry
 from durafold.machines.box.view import BoxRecord
 from durafold.machines.box.wiring import MACHINES
 from durafold.machines.cleanup.model import Resource
-from durafold.machines.cleanup.releasing import CleanupIncomplete, finish
+from durafold.machines.cleanup.releasing import CleanupIncomplete
 from durafold.runtime.arguments import check_seconds
 from durafold.runtime.portable import AnyEngine, portable_method, trio_side
 from durafold.system.boat.provider import (
@@ -92,7 +92,7 @@ class Boxes(Generic[E]):
         order = v.Order(self.name(owner), provider.body(ttl_seconds), provider.key_seconds)
         state = self._engine.state(box, owner)
         if (state.phase, state.account) == ("deleting", provider.account):
-            await finish(self._engine, commits.scope_of(owner), timeout=call.left)
+            await call.await_deletion()
         await call.open(v.Ensure(id, provider.account, order))
         try:
             box_id = await call.outcome("ready", provider.account)
@@ -167,7 +167,7 @@ class Boxes(Generic[E]):
     @portable_method
     async def forget(self, owner: str) -> BoxRecord:
         """Drop the record of a resolved box, and leave the box. Returns the record as it was."""
-        return await self._replace(check_owner(owner), [Send(box, owner, v.Forget())])
+        return await self._replace(check_owner(owner), commits.forgetting(owner))
 
     @portable_method
     async def unowned(self) -> list[Sighting]:
@@ -204,7 +204,7 @@ class Boxes(Generic[E]):
         await self._engine.send_all(commits.deleting(self._engine, owner, command))
 
     async def _confirm(self, call: Call, box_id: str) -> None:
-        await finish(self._engine, commits.scope_of(call.owner), timeout=call.left)
+        await call.await_deletion()
         if self._engine.state(registry, box_id).gone_for != self._provider.account:
             raise BoxError("superseded", f"another call took over, and {box_id} may still exist")
 

@@ -1,5 +1,6 @@
 """Sees a request through for one caller: waits for it within a deadline, and explains a failure."""
 
+import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -8,9 +9,12 @@ import trio
 
 from durafold import Engine, Error, PendingEffect, WaitTimeout
 from durafold.machines.box import vocabulary as v
+from durafold.machines.box.commits import LEASE, scope_of
 from durafold.machines.box.effects import RETRY
 from durafold.machines.box.model import WAY_OUT, box, pending, with_wait
 from durafold.machines.box.polling import Polling
+from durafold.machines.cleanup.model import Scope, cleanup
+from durafold.machines.cleanup.releasing import CleanupIncomplete, finish
 from durafold.system.boat.provider import ProviderError
 
 T = TypeVar("T")
@@ -99,9 +103,10 @@ class Call:
             return it if it and (it.goal, it.account) == (goal, account) else None
 
         def settled(state: v.Box) -> bool:
-            if (request := ours(state)) is None or not request.live:
+            # A refused create is left parked, where `durafold retry` finds it.
+            if (request := ours(state)) is None or not pending(state):
                 return True
-            if request.not_before is not None:
+            if request.live and request.not_before is not None:
                 return request.not_before - time.time() > self.left
             # The effects are today's, while the state may be one that has passed.
             parked[:] = [it.error for it in self._effects() if it.parked]
@@ -121,6 +126,25 @@ class Call:
             way = "Call again" if error.code != "provider_refused" else WAY_OUT
             error = error.add(f"The create may have gone through, so its key is kept. {way}")
         raise error
+
+    async def await_deletion(self) -> None:
+        """Retry the owner's deletion now, and stay for its later attempts while time is left."""
+        engine, scope = self.engine, scope_of(self.owner)
+
+        def settled(state: Scope) -> bool:
+            return not state.leftovers or any(
+                it.parked or (it.retry_at or 0.0) - time.time() > self.left
+                for it in engine.pending_effects(cleanup, scope)
+            )
+
+        try:
+            await finish(engine, scope, timeout=self.left)
+        except CleanupIncomplete as first:
+            with contextlib.suppress(WaitTimeout):
+                await engine.wait(cleanup, scope, settled, timeout=self.left)
+            if lease := engine.state(cleanup, scope).lease(LEASE):
+                reason = lease.error or first.reason
+                raise CleanupIncomplete(scope, reason, lease.leftovers) from None
 
     def _effects(self) -> list[PendingEffect]:
         return self.engine.pending_effects(box, self.owner)

@@ -63,5 +63,9 @@ def abandoning(owner: str) -> list[Send]:
     return [Send(box, owner, v.Abandon()), _calling_off(owner)]
 
 
+def forgetting(owner: str) -> list[Send]:
+    return [Send(box, owner, v.Forget())]
+
+
 def _calling_off(owner: str) -> Send:
     return Send(cleanup, scope_of(owner), Release(LEASE, keep=(KIND,)))

@@ -1,29 +1,44 @@
 """Releases the `box` kind of cleanup resource."""
 
+from collections.abc import Callable
+
 from durafold import Attempt, AttemptFailed, Engine, Send
 from durafold.machines.box import commits
+from durafold.machines.box.model import with_wait
 from durafold.machines.box.polling import Polling
-from durafold.machines.box.registry import NoteOperation, registry
+from durafold.machines.box.registry import NoteOperation, NoteRetryAfter, registry
+from durafold.machines.box.vocabulary import CLOCK_SLACK
 from durafold.machines.cleanup.model import Resource
 from durafold.system.boat.provider import BOX_ID, Provider, ProviderError
 
 CONFIRM_SECONDS = 15.0
 """For how long one attempt waits for the provider to finish."""
 
+_NEEDS_AN_OPERATOR = ("unauthorized", "payment_required", "forbidden")
+
 
 class Deleter:
-    def __init__(self, provider: Provider) -> None:
+    def __init__(self, provider: Provider, clock: Callable[[], float]) -> None:
         self._provider = provider
+        self._clock = clock
 
     async def release(self, resource: Resource, attempt: Attempt, engine: Engine) -> list[Send]:
         if not (resource.identity and BOX_ID.fullmatch(resource.name)):
             raise AttemptFailed(
                 f"{resource} needs a box id and an account: see Boxes.resource", park=True
             )
+        # A caller's retry cuts the engine's backoff short, and must not do so to the provider's.
+        (since, until), now = engine.state(registry, resource.name).quiet, self._clock()
+        if since - CLOCK_SLACK <= now < until:
+            message = with_wait(f"the deletion of {resource.name} is put off", until - now)
+            raise AttemptFailed(message, retry_after=until - now)
         try:
             await self._confirm(resource.name, await self._begin(resource.name, engine))
         except ProviderError as error:
-            raise AttemptFailed(error.message, retry_after=error.retry_after) from None
+            if not (wait := error.retry_after):
+                raise AttemptFailed(error.message, park=error.code in _NEEDS_AN_OPERATOR) from None
+            await engine.send(registry, resource.name, NoteRetryAfter(wait))
+            raise AttemptFailed(with_wait(error.message, wait), retry_after=wait) from None
         return commits.deleted(engine, resource.name, resource.identity)
 
     async def _begin(self, box_id: str, engine: Engine) -> str:

@@ -52,6 +52,10 @@ class Steps:
                 return commits.created(
                     engine, owner, await provider.create(create.key, create.body)
                 )
+            case v.AwaitRetry(_, reason):
+                if not attempt.uncertain:  # Any later run is a retry, or follows a restart.
+                    raise AttemptFailed(reason, park=True)
+                return v.Replay()
             case v.Rename(_, box_id, name):
                 try:
                     await provider.rename(box_id, name)

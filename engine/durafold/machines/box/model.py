@@ -9,6 +9,7 @@ Invariants:
   account, and within the provider's window.
 - A key is let go of only when its box is known, when the only attempt that was ever made with it
   is refused, or when an operator says so.
+- While a key is kept an effect is pending, if only a parked one, unless it takes an operator.
 - A box is let go of only when its own account says by id that it is gone, or an operator says so.
 - Nothing is deleted unasked but a box that the failing call created, and that no other came near.
 - Every request ends: it pauses a bounded number of times, and supplies one box a caller at most.
@@ -30,6 +31,9 @@ KEY_EXPIRED = Problem(
     "a create may have made a box, but its key is older than the provider remembers (or the clock "
     f"was set back), so to send it again could make a second. Nothing was sent. {WAY_OUT}",
 )
+BEYOND_RETRY = (KEY_EXPIRED.code, "provider_refused")
+"""Refusals of the key or the body itself, which to send again can't help."""
+NO_FALLBACK = "The next call falls back to what is allowed only after `resolve --abandon`"
 OTHER_ACCOUNT = Problem(
     "other_account",
     "the box was recorded under another API key, and this one can't see it, which proves nothing. "
@@ -46,6 +50,10 @@ def decide(state: Box, command: BoxCommand, ctx: Context) -> list[BoxEvent]:
             return [*_supersede(state, "a deletion"), v.BoxDeleted(box_id)]
         case v.Proceed() if request and request.status == "paused":
             return [v.PauseEnded()]
+        case v.Replay() if request and (problem := _refusal(state)):
+            opened = v.RequestOpened("ready", request.account, "", None)
+            until = request.not_before or 0.0
+            return [opened, v.RequestPaused(problem, until)] if until > ctx.now else [opened]
     if isinstance(command, v.Wish):
         return _decide_wish(state, command, ctx)
     if isinstance(command, v.Note) and request and request.status == "open":
@@ -122,6 +130,14 @@ def _require_box(state: Box, owner: str) -> None:
             "create_unresolved",
             f"{owner!r} has an unresolved create: `durafold box ensure` finishes it, and {WAY_OUT}",
         )
+
+
+def _refusal(state: Box) -> Problem | None:
+    """Why an uncertain create is not being sent, if a retry could help."""
+    request = state.request
+    if state.create is None or request is None or request.live or request.problem is None:
+        return None
+    return None if request.problem.code in BEYOND_RETRY else request.problem
 
 
 def _require_same(state: Box, box_id: str, owner: str) -> None:
@@ -217,6 +233,9 @@ def _setback(state: Box, request: Request, note: v.NoteSetback, ctx: Context) ->
             and state.create.body == request.order.body != note.instead
         ):
             return [*events, _begin(request, request.order, note.instead, ctx)]
+    if unsettled and note.instead:
+        message = f"{note.problem.message.rstrip('.')}. {NO_FALLBACK}"
+        return [v.RequestFailed(Problem(note.problem.code, message), None)]
     if note.retry_after <= 0:
         return [*events, v.RequestFailed(note.problem, None)]
     until = ctx.now + note.retry_after
@@ -281,6 +300,8 @@ def _evolve_request(request: Request | None, event: BoxEvent) -> Request | None:
 
 def pending(state: Box) -> list[BoxEffect | Timer]:
     request = state.request
+    if problem := _refusal(state):
+        return [v.AwaitRetry(state.account, problem.message)]
     if request is None or not request.live:
         return []
     if request.not_before is not None:

@@ -16,6 +16,8 @@ class Entry(State):
     """The provider's id for the latest deletion."""
     gone_for: str = ""
     """The account under which a deletion was confirmed."""
+    quiet: tuple[float, float] = (0.0, 0.0)
+    """From when and until when the provider asked to hear nothing of its deletion."""
 
 
 class Register(Command):
@@ -26,6 +28,10 @@ class Register(Command):
 
 class NoteOperation(Command):
     operation: str
+
+
+class NoteRetryAfter(Command):
+    seconds: float
 
 
 class NoteGone(Command):
@@ -40,12 +46,17 @@ class DeletionAccepted(Event):
     operation: str
 
 
+class DeletionPaused(Event):
+    since: float
+    until: float
+
+
 class DeletionConfirmed(Event):
     account: str
 
 
-EntryCommand = Register | NoteOperation | NoteGone
-EntryEvent = BoxRegistered | DeletionAccepted | DeletionConfirmed
+EntryCommand = Register | NoteOperation | NoteRetryAfter | NoteGone
+EntryEvent = BoxRegistered | DeletionAccepted | DeletionPaused | DeletionConfirmed
 
 
 def decide(state: Entry, command: EntryCommand, ctx: Context) -> list[EntryEvent]:
@@ -56,6 +67,8 @@ def decide(state: Entry, command: EntryCommand, ctx: Context) -> list[EntryEvent
             return [BoxRegistered(owner)]
         case NoteOperation(operation) if operation != state.operation:
             return [DeletionAccepted(operation)]
+        case NoteRetryAfter(seconds):
+            return [DeletionPaused(ctx.now, ctx.now + seconds)]
         case NoteGone(account) if account != state.gone_for:
             return [DeletionConfirmed(account)]
     return []
@@ -67,6 +80,8 @@ def evolve(state: Entry, event: EntryEvent) -> Entry:
             return replace(state, owner=owner)
         case DeletionAccepted(operation):
             return replace(state, operation=operation)
+        case DeletionPaused(since, until):
+            return replace(state, quiet=(since, until))
         case DeletionConfirmed(account):
             return replace(state, gone_for=account)
 

@@ -175,6 +175,10 @@ class Proceed(Command):
     pass
 
 
+class Replay(Command):
+    """Send an uncertain create that was refused again, with no caller."""
+
+
 class RequestOpened(Event):
     goal: Goal
     account: str
@@ -296,6 +300,13 @@ class SendCreate(Effect):
     create: Create
 
 
+class AwaitRetry(Effect):
+    """Stands for an uncertain create that was refused: it parks, until somebody retries it."""
+
+    account: str
+    reason: str
+
+
 class Rename(Effect):
     account: str
     box_id: str
@@ -321,7 +332,7 @@ class SendStop(Effect):
 
 Wish = Ensure | Stop | HandOver | GiveUp | RollBack | Delete | Adopt | Abandon | Forget
 Note = NoteSearched | NoteCreated | NoteRenamed | NoteSeen | NoteSetback
-BoxCommand = Wish | RequireWithout | Note | NoteDeleted | Proceed
+BoxCommand = Wish | RequireWithout | Note | NoteDeleted | Proceed | Replay
 
 RequestEvent = RequestOpened | RequestJoined | RequestPaused | PauseEnded | RequestFailed
 BoxEvent = (
@@ -342,4 +353,4 @@ BoxEvent = (
     | BoxDeleted
     | RecordDropped
 )
-BoxEffect = Search | SendCreate | Rename | Inspect | Resume | SendStop
+BoxEffect = Search | SendCreate | AwaitRetry | Rename | Inspect | Resume | SendStop

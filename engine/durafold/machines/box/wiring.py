@@ -37,7 +37,7 @@ def handlers(
         ),
         leases.releaser(
             KIND,
-            Deleter(provider).release,
+            Deleter(provider, lambda: time.time()).release,
             retry=delete_retry,
             timeout=None,
             concurrency=_CONCURRENCY,

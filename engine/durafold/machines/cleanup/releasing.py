@@ -24,7 +24,7 @@ class CleanupIncomplete(Error):
 
     def __str__(self) -> str:
         return (
-            f"the cleanup of {self.scope!r} is incomplete: {self.reason}. Left over: "
+            f"the cleanup of {self.scope!r} is incomplete: {self.reason.rstrip('.')}. Left over: "
             f"{', '.join(map(str, self.leftovers))}. Call again, or run `durafold retry`"
         )
 
