@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.end_to_end.project import SLEEP, program, until
+from tests.end_to_end.project import SLEEP, alive, program, until
 
 OWNED = ["HOST", "REGION", "SOCKET", "DB", "RELEASE", "REPLICA", "PORT", "PURGE", "PID", "PORT_DB"]
 FORGED = {f"DURAFOLD_{name}": "forged" for name in [*OWNED, "CONTROL_SOCKET"]} | {"PORT": "1"}
@@ -83,7 +83,7 @@ def test_a_procfile_and_a_dotenv_are_enough(project):
         f"web: echo $WORD >> steps; exec {serve}\nrelease: echo released >> steps\n"
     )
     (project.folder / ".env").write_text("WORD='from the file'\nPORT=0\n")
-    project.run("up", "-d")
+    assert project.run("up", "-d").stderr == ""
     assert project.lines("steps", 2) == ["released", "from the file"]
     assert project.environment("web")["PORT"] == str(project.row("web")["port"])
     project.run("down")
@@ -94,7 +94,8 @@ def test_a_procfile_and_a_dotenv_are_enough(project):
 def test_a_process_and_its_hooks_run_as_their_user(shared):
     nobody = pwd.getpwnam("nobody")
     table = {"user": "nobody", "cwd": "/", "restart": "never"}
-    script = "echo $(id -u) $(id -G) $HOME $USER $PWD > /dev/stdout; exec sleep 600"
+    script = "(setsid sleep 600 & echo $! >&2); "
+    script += "echo $(id -u) $(id -G) $HOME $USER $PWD > /dev/stdout; exec sleep 600"
     rows = shared.apply(
         humble={**table, "command": script, "stop": {"drain": "id -u"}},
         barred={**table, "command": ["/etc/passwd"]},
@@ -106,6 +107,7 @@ def test_a_process_and_its_hooks_run_as_their_user(shared):
         assert "Uid:" + f"\t{nobody.pw_uid}" * 4 in status and f"CapPrm:\t{0:016}" in status
     finally:
         shared.client.ask("stop", name="humble")
+    assert not alive(int(shared.output("humble", "stderr")))
     assert shared.output("humble") == words + b"%d\n" % nobody.pw_uid
     assert "Permission denied" in shared.row("barred", state="failed")["error"]
 

@@ -90,6 +90,17 @@ def test_failures_that_are_not_in_a_row_restart_nothing(shared):
     assert shared.row("wobbly")["generation"] == 1
 
 
+def test_a_check_that_cannot_be_made_is_not_held_against_the_process(shared):
+    live = {"command": "echo >> checks", "failures": 1, "timeout": "1m", **OFTEN}
+    pid = shared.apply(innocent={"command": SLEEP, "env_file": "e", "live": live})["innocent"][
+        "pid"
+    ]
+    (shared.folder / "e").write_text("HALF='typed")
+    assert "env file" in until(lambda: shared.row("innocent")["probe_error"])
+    (shared.folder / "e").unlink()
+    assert shared.row("innocent", probe_error=None)["pid"] == pid
+
+
 def test_a_probe_that_hangs_is_cut_short_and_holds_up_no_other_process(shared):
     once = {"failures": 1, "timeout": "300ms", **OFTEN}
     shared.cue("mute.stuck")

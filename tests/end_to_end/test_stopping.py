@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -116,6 +117,11 @@ def test_signal_reaches_the_child_alone_once_for_each_id(shared):
     assert shared.refusal("signal", name="hupped", signal="LOUD").code == "bad_request"
     shared.client.ask("stop", name="hupped")
     assert shared.refusal("signal", name="hupped", signal="HUP").code == "not_running"
+
+
+def test_the_child_of_a_one_program_line_is_the_program_and_not_a_shell(shared):
+    pid = shared.apply(direct={"command": "sleep '600' 2>&1"})["direct"]["pid"]
+    until(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
 
 
 def test_wait_gives_up_at_its_timeout_and_returns_at_an_exit(shared):

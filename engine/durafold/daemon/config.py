@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from durafold import replace
@@ -18,9 +19,8 @@ from durafold.daemon import config_values as values
 from durafold.daemon.config_checker import UNSUPPORTED, Checker, Key, Readers, table, unsupported
 from durafold.daemon.config_file import ConfigError
 from durafold.daemon.config_values import Mistake
-from durafold.daemon.plan import Config, Plan, Settings
-from durafold.system import environment, layout
-from durafold.system.specs import Spec
+from durafold.daemon.plan import Config, Plan, Service, Settings
+from durafold.system import environment, launch, layout
 
 DEFAULT_HISTORY_LIMIT = 256 << 20
 
@@ -51,8 +51,7 @@ _PROXY: Readers = {"purge": values.flag, **dict.fromkeys(("listen", "drain_timeo
 class _Reader(Checker):
     def __init__(self, file: str) -> None:
         super().__init__(file, _TOP_VALUES)
-        self._warnings: list[str] = []
-        self._env_files: dict[str, tuple[dict[str, str], str | None]] = {}
+        self._env_files: dict[str, tuple[dict[str, str], str]] = {}
 
     def config(self, document: dict[str, Any], data_dir: str | None) -> Config:
         top = self.read((), document, _TOP)
@@ -83,7 +82,7 @@ class _Reader(Checker):
             service = config_process.read(self, key, written, own)
             spec = replace(
                 service.spec,
-                env_file_digest=self._look_at_variables(key, service.spec),
+                env_file_digest=self._env_file_digest(key, service.spec.env_file),
                 region=region,
                 purge=purge,
                 **tiers.spec_fields(key, own),
@@ -99,7 +98,7 @@ class _Reader(Checker):
             self.note,
         )
         plan = Plan(settings, config_process.relate(self, services), output)
-        return Config(data_dir, plan, tuple(self._warnings))
+        return Config(data_dir, plan, tuple(self._warnings(services)))
 
     def _control_path(self, path: str | None, data_dir: str) -> str:
         if path is None:
@@ -107,17 +106,20 @@ class _Reader(Checker):
         path = config_file.resolve_path(self.file, path)
         return path.removeprefix(data_dir + os.sep)
 
-    def _look_at_variables(self, key: Key, spec: Spec) -> str | None:
-        """Warns of those that are set in vain. Returns a digest of those in the env file."""
-        file, digest = self._env_file(key, spec.env_file) if spec.env_file else ({}, None)
-        for name in environment.layer({}, spec.env, file, environment.Owned()).ignored:
-            # Many an env file has PORT for the one process that does get a port.
-            if name != "PORT" or name in spec.env or not spec.ports:
-                fix = ": give the process a `port` instead" if name == "PORT" else ""
-                self._warnings.append(f"{key[-1]}: {name} is ignored, since durafold sets it{fix}")
-        return digest
+    def _warnings(self, services: Mapping[str, Service]) -> Iterator[str]:
+        # Many an env file has PORT for the one process of several that does get a port.
+        with_port = {it.spec.env_file for it in services.values() if it.spec.ports}
+        for name, service in services.items():
+            spec = service.spec
+            file = self._env_files[spec.env_file][0] if spec.env_file else {}
+            for variable in launch.ignored(spec.env, file):
+                if variable != "PORT" or variable in spec.env or spec.env_file not in with_port:
+                    fix = ": give the process a `port` instead" if variable == "PORT" else ""
+                    yield f"{name}: {variable} is ignored, since durafold sets it{fix}"
 
-    def _env_file(self, key: Key, path: str) -> tuple[dict[str, str], str | None]:
+    def _env_file_digest(self, key: Key, path: str | None) -> str | None:
+        if path is None:
+            return None
         if path not in self._env_files:
             try:
                 found = environment.read_file(path)
@@ -126,7 +128,7 @@ class _Reader(Checker):
                 found = {}
             digest = hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest()
             self._env_files[path] = found, digest
-        return self._env_files[path]
+        return self._env_files[path][1]
 
 
 def load(file: str | None, data_dir: str | None = None) -> Config:

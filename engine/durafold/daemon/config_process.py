@@ -138,10 +138,9 @@ def read(checker: Checker, key: Key, written: dict[str, Any], own: dict[str, Any
     if not any(meant(name, PROCESS) == "command" for name in written):
         checker.note((*key, "command"), 'this key is missing: add command = "python3 app.py"')
     errands: dict[str, Spec] = {}
+    has_port = "port" in written or written.get("policy") == "proxied"
     ready, live = (
-        _probe(checker, (*key, name), own[name], "port" in written, errands)
-        if name in own
-        else None
+        _probe(checker, (*key, name), own[name], has_port, errands) if name in own else None
         for name in ("ready", "live")
     )
     stop = checker.read((*key, "stop"), own.get("stop", {}), _STOP)

@@ -58,6 +58,7 @@ class Operations:
             case r.DownRequest():
                 await self.shut_down(cause)
                 await engine.wait(owner, KEY, lambda state: state.phase == "down")
+                await containment.finish(engine)
                 self._require_closed(self._states)
                 return {}
             case r.StartRequest() | r.RestartRequest():

@@ -99,6 +99,7 @@ class _Tenure:
 
     async def _end_when_down(self) -> None:
         await self._engine.wait(owner, KEY, lambda state: state.phase == "down")
+        await containment.finish(self._engine)
         await self._outputs.finish(self._engine)
         self._over.set()
 

@@ -45,9 +45,13 @@ class Errands:
         """Runs it once, however often this is called. Its output joins the child's."""
         streams = layout.child_folder(beside.slot.id)
         piped = all(_is_fifo(f"{streams}/{stream}") for stream in layout.STREAMS)
-        return await self._run(beside, name, command, timeout, streams if piped else None)
+        try:
+            return await self._run(beside, name, command, timeout, streams if piped else None)
+        except Unlaunchable as problem:
+            return str(problem)
 
     async def probe(self, beside: Beside, name: str, command: str, timeout: float) -> str | None:
+        """Raises `Unlaunchable` for what is no fault of the child's, such as a full disk."""
         await self._dismiss(beside.slot, name)  # One that an earlier owner left.
         failure = await self._run(beside, name, command, timeout, None)
         await self._link.call("release", generation=_errand(beside.slot, name).id)
@@ -78,15 +82,17 @@ class Errands:
         if receipt is None:
             # Its pid is handed to the errand, and may by now be a stranger's.
             if not identity.is_running(beside.child, self._realm):
-                return "the process had ended"
+                raise Unlaunchable("the process had ended")
+            orders = self._orders(beside, command)
             try:
-                orders = self._orders(beside, command)
-            except Unlaunchable as problem:
-                return str(problem)
-            layout.make_folders(layout.child_folder(errand.id))
+                layout.make_folders(layout.child_folder(errand.id))
+            except OSError as error:
+                raise Unlaunchable(f"it can't be spawned: {error.strerror}") from None
             receipt = await self._link.call(
                 "spawn", generation=errand.id, output=None, streams=streams, **orders
             )
+        if receipt.get("untried"):
+            raise Unlaunchable(receipt["failed"])
         if "failed" in receipt:
             return str(receipt["failed"])
         child = Identity(*receipt["child"])

@@ -15,6 +15,18 @@ SHELL = ["/bin/sh", "-c"]
 _OURS = re.compile(r"DURAFOLD_(PID|PORT_\w+)")
 _REFERENCE = re.compile(r"\$\{(PORT|DURAFOLD_\w+)\}")
 
+# One program with its arguments and redirections, and nothing that the shell has to stay for.
+_ONE_PROGRAM = re.compile(
+    r"""\s*([\w/.~][\w/.~+-]*+)(?=\s|\Z)"""
+    r"""(?:>&\d|[^\n;&|()#'"\\]|'[^']*+'|"(?:[^"\\]|\\.)*+"|\\.)*+\s*""",
+    re.DOTALL,
+)
+_SHELL_WORDS = re.compile(
+    r"\.|alias|bg|break|builtin|case|cd|command|continue|declare|echo|eval|exec|exit|export|false"
+    r"|fg|for|getopts|hash|if|jobs|kill|let|local|printf|pwd|read|readonly|return|set|shift|source"
+    r"|test|time|times|trap|true|type|ulimit|umask|unalias|unset|until|wait|while"
+)
+
 
 class Unlaunchable(Exception):
     """Its text is safe for the event log."""
@@ -41,12 +53,15 @@ class Launcher(NamedTuple):
         """`argv` stands in for the spec's."""
         user, profile = _account(spec.user) if spec.user else (None, {})
         try:
-            variables = self.environment(spec, place, profile).variables
+            variables = self._variables(spec, place, profile)
         except environment.EnvFileError as error:
             raise Unlaunchable(f"its env file can't be used: {error.problem}") from None
         argv = argv or spec.argv
-        # A shell expands variables itself, and knows about quotes.
-        if argv[:2] != SHELL and not place.verbatim:
+        if place.verbatim:
+            pass
+        elif argv[:2] == SHELL and len(argv) > 2:  # It expands variables itself.
+            argv = [*SHELL, without_shell_in_between(argv[2]), *argv[3:]]
+        else:
             argv = [expand(argument, variables) for argument in argv]
         return {
             "argv": argv,
@@ -56,9 +71,7 @@ class Launcher(NamedTuple):
             "open_files": self.open_files,
         }
 
-    def environment(
-        self, spec: Spec, place: Place, profile: Mapping[str, str] | None = None
-    ) -> environment.Environment:
+    def _variables(self, spec: Spec, place: Place, profile: Mapping[str, str]) -> dict[str, str]:
         owned = environment.Owned(
             region=spec.region,
             replica=place.replica,
@@ -70,11 +83,23 @@ class Launcher(NamedTuple):
         if place.pid is not None:
             ours["DURAFOLD_PID"] = str(place.pid)
         known = {name: value for name, value in owned.variables().items() if value} | ours
-        inherited = {**os.environ, **(profile or {}), "PWD": spec.cwd, **ours}
+        inherited = {**os.environ, **profile, "PWD": spec.cwd, **ours}
         config = {k: v if place.verbatim else expand(v, known) for k, v in spec.env.items()}
         built = environment.build(inherited, config, spec.env_file, owned)
-        variables = {k: v for k, v in built.variables.items() if not _OURS.fullmatch(k)} | ours
-        return built._replace(variables=variables)
+        return {k: v for k, v in built.variables.items() if not _OURS.fullmatch(k)} | ours
+
+
+def without_shell_in_between(line: str) -> str:
+    """Some shells stay as the parent of their only command, and would get its signals."""
+    found = _ONE_PROGRAM.fullmatch(line)
+    plain = found and not _SHELL_WORDS.fullmatch(found[1]) and not re.search(r"`|\$\(", line)
+    return f"exec {line.lstrip()}" if plain else line
+
+
+def ignored(config: Mapping[str, str], file: Mapping[str, str]) -> list[str]:
+    """The names that these layers set in vain."""
+    owned = environment.layer({}, config, file, environment.Owned()).ignored
+    return sorted({*owned, *filter(_OURS.fullmatch, {*config, *file})})
 
 
 def port_variable(name: str) -> str:

@@ -24,7 +24,7 @@ async def check(kind: str, target: str, port: int | None, timeout: float) -> str
     """`target` is the digest of a URL or an address, which may lack its host."""
     spec = specs.load(target)
     if spec is None:
-        return "its probe's spec is gone: run `durafold up`"
+        raise launch.Unlaunchable("its probe's spec is gone: run `durafold up`")
     text = launch.expand(spec.argv[0], dict.fromkeys(("PORT", "DURAFOLD_PORT"), str(port)))
     scheme, attempt = ("http://", _get) if kind == "http" else ("", _connect)
     places = [scheme + host + text for host in _LOOPBACK] if text.startswith(":") else [text]

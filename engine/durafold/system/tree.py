@@ -32,6 +32,17 @@ def mark_self(child: Identity) -> None:
         resource.setrlimit(_RLIMIT_LOCKS, (_mark(child), hard))
 
 
+def _mark_of(pid: int) -> int:
+    try:
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+    except PermissionError:
+        if os.geteuid() != 0:
+            raise
+    # Root in a container may start and kill another user's processes, but not ask for their limits.
+    with open(f"/proc/{pid}/limits", "rb") as file:
+        return int(file.read().partition(b"Max file locks")[2].lstrip().partition(b" ")[0])
+
+
 class Census:
     """All processes at one moment, but for those in `spare`."""
 
@@ -55,8 +66,8 @@ class Census:
             self._stats[pid] = stat
             self._by_parent[stat.parent].append(stat)
             self._by_session[stat.session].append(stat)
-            with contextlib.suppress(OSError):
-                self._by_mark[resource.prlimit(pid, _RLIMIT_LOCKS)[0]].append(stat)
+            with contextlib.suppress(OSError, ValueError):
+                self._by_mark[_mark_of(pid)].append(stat)
 
     def tree(self, child: Identity, known: Iterable[Stat] = ()) -> list[Stat]:
         """The living among the child, its descendants, and those `known` from an earlier census."""

@@ -5,7 +5,7 @@ import os
 
 import click
 
-from durafold.system import environment
+from durafold.system import environment, launch
 from durafold_projections.cli.options import location_options
 from durafold_projections.cli.supervisor import json_option, load_config, service_named
 from durafold_projections.render.text import plain
@@ -18,7 +18,9 @@ from durafold_projections.render.text import plain
 def env(name: str, config_file: str | None, data_dir: str | None, as_json: bool) -> None:
     """List the variables of a process's config that its env file overrides. No value is shown."""
     spec = service_named(load_config(config_file, data_dir), name).spec
-    found = environment.build(os.environ, spec.env, spec.env_file, environment.Owned())
+    file = environment.read_file(spec.env_file, {**os.environ, **spec.env}) if spec.env_file else {}
+    found = environment.layer({}, spec.env, file, environment.Owned())
+    found = found._replace(ignored=launch.ignored(spec.env, file))
     if as_json:
         report = {"env_file": spec.env_file, "shadowed": found.shadowed, "ignored": found.ignored}
         click.echo(json.dumps({"name": name, **report}))

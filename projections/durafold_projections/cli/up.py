@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from durafold.daemon.client import Client
+from durafold.daemon.plan import Plan
 from durafold.daemon.power import Switch
 from durafold.system import output
 from durafold_projections.cli.logs import Printer
@@ -18,6 +19,7 @@ from durafold_projections.cli.supervisor import (
     open_client,
     print_status,
 )
+from durafold_projections.render.containment import unenforced_lines
 from durafold_projections.render.text import plain
 
 
@@ -36,7 +38,7 @@ def up(detach: bool, config_file: str | None, data_dir: str | None, as_json: boo
     client = Client(checked.data_dir)
     switch = Switch(client, checked.plan.settings)
     if detach:
-        _report(client, switch.up(checked.plan), as_json)
+        _report(client, checked.plan, switch.up(checked.plan), as_json)
         return
     descent = _Descent(Switch(client))
     printer = Printer(client.data_dir, None, list(checked.plan.services))
@@ -44,7 +46,7 @@ def up(detach: bool, config_file: str | None, data_dir: str | None, as_json: boo
     status = switch.up(checked.plan)
     descent.arm()
     try:
-        _report(client, status, as_json)
+        _report(client, checked.plan, status, as_json)
         while not descent.asked.is_set() and switch.keep_up():
             printer.follow_briefly()
         if descent.asked.is_set():
@@ -89,12 +91,15 @@ class _Descent:
             self.outcome.set_exception(error)
 
 
-def _report(client: Client, status: dict[str, Any], as_json: bool) -> None:
+def _report(client: Client, plan: Plan, status: dict[str, Any], as_json: bool) -> None:
     print_status(status, as_json)
     for row in status["processes"]:
         if row["error"] and not row["name"].startswith("job@"):
             why = output.why_not_started(client.data_dir, row["name"], row["generation"])
             _say(f"durafold: {row['name']} did not start: {why or row['error']}")
+    if any(service.spec.limits for service in plan.services.values()):
+        for line in unenforced_lines(client.ask("preflight")):
+            _say(f"durafold: {line}")
 
 
 def _say(line: str) -> None:

@@ -17,7 +17,7 @@ from durafold.system import ports, probes
 from durafold.system.children import Exited, NotStarted, Seen, Slot, Started
 from durafold.system.errands import Beside, Errands
 from durafold.system.identity import Identity
-from durafold.system.launch import Place
+from durafold.system.launch import Place, Unlaunchable
 
 _RETRY = Retry(max_delay=2.0)
 
@@ -102,30 +102,36 @@ def handlers(world: World, errands: Errands, probe_errors: dict[str, str | None]
         await world.begun()
         probe, number = effect.probe, effect.generation.number
 
-        async def once() -> str | None:
-            if probe.kind == "command":
-                beside = _beside(effect, attempt, engine)
-                error = await errands.probe(beside, effect.purpose, probe.target, probe.timeout)
-            else:
-                error = await probes.check(probe.kind, probe.target, effect.port, probe.timeout)
+        async def passes() -> bool | None:
+            """None if the check could not be made."""
+            try:
+                if probe.kind == "command":
+                    beside = _beside(effect, attempt, engine)
+                    error = await errands.probe(beside, effect.purpose, probe.target, probe.timeout)
+                else:
+                    error = await probes.check(probe.kind, probe.target, effect.port, probe.timeout)
+            except Unlaunchable as problem:
+                probe_errors[attempt.key] = str(problem)
+                return None
             probe_errors[attempt.key] = error
-            return error
+            return error is None
 
         probe_errors.pop(attempt.key, None)
         if effect.purpose == "live":
             failures = 0
-            while True:
+            while failures < probe.failures:
                 await trio.sleep(probe.interval)
-                failure = await once()
-                failures = failures + 1 if failure else 0
-                if failure and failures >= probe.failures:
-                    return v.NoteUnhealthy(number, "not_live", failure)
-        failure = "no check came to an end"
-        with trio.move_on_after(math.inf if probe.patience is None else probe.patience):
-            while failure := await once():
-                await trio.sleep(probe.interval)
-            return v.NoteReady(number)
-        return v.NoteUnhealthy(number, "not_ready", failure or "")
+                if (passed := await passes()) is not None:
+                    failures = 0 if passed else failures + 1
+        else:
+            with trio.move_on_after(math.inf if probe.patience is None else probe.patience):
+                while not await passes():
+                    await trio.sleep(probe.interval)
+                return v.NoteReady(number)
+        detail = probe_errors.get(attempt.key) or "no check came to an end"
+        return v.NoteUnhealthy(
+            number, "not_live" if effect.purpose == "live" else "not_ready", detail
+        )
 
     async def watch_memory(effect: v.WatchMemory, attempt: Attempt) -> v.NoteUnhealthy:
         slot = _slot(effect.generation, attempt)

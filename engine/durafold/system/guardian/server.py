@@ -182,7 +182,7 @@ class Guardian:
         except OSError as error:
             if ward:
                 ward.close()
-            reply({"failed": f"it can't be spawned: {error.strerror}"})
+            reply({"failed": f"it can't be spawned: {error.strerror}", "untried": True})
             return
         self._wards[request["generation"]] = self._own[receipt["child"].pid] = ward
         ward.note_fork(receipt, outcome)
