@@ -112,11 +112,12 @@ def test_being_root_in_a_writable_group_is_not_delegation(project, root):
 def test_doctor_foresees_that_a_supervisor_started_outside_its_subtree_refuses_strict(
     project, root
 ):
-    project.configure(f'cgroup_root = "{root}"', web={"command": SLEEP, **STRICT})
+    top = f'cgroup_root = "{root}"\ntier.default.pids = 100'
+    project.configure(top, web={"command": SLEEP, **STRICT}, easy={"command": SLEEP})
     foreseen = json.loads(project.run("doctor", "--json", status=1).stdout)
     assert (foreseen["running"], foreseen["reason"]) == (False, "outside_subtree")
     assert not project.data.exists()
-    project.up()
+    assert "the tier of easy is not fully enforced" in project.up().stderr
     assert refusal(project, "start", "web") == "strict_required"
     assert preflight(project, "web")["reason"] == "outside_subtree"
     assert groups_in(root) == []
