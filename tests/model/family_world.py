@@ -84,7 +84,8 @@ def all_is_as_wanted(scene):
     states = scene.states(process)
     for key, state in states.items():
         if family.is_waiting(state):
-            assert family.obstacle(states, key), f"{key} waits for nothing"
+            task = any(it.run and it.policy.task for it in states.values())  # Its end is luck.
+            assert task or family.obstacle(states, key), f"{key} waits for nothing"
         else:
             assert phase(state) in ("running", "stopped", "exited", "failed"), phase(state)
             assert not (state.run and state.run.signals), f"{key} has yet to get a signal"
@@ -111,9 +112,10 @@ def supervisor(policies, *wishes, invariants=()):
 
     handlers = [await_dependencies, choose_port, take_over, check, watch_memory, pass_signal]
     handlers += [await_dependents, run_hook, *base.HANDLERS]
+    changes = [base.a_child_ends, base.the_owner_is_killed_and_revived]
     return Model(
         [process, owner],
-        World(System(), handlers, [base.a_child_ends, base.the_owner_is_killed_and_revived]),
+        World(System(), handlers, [*changes, base.the_host_reboots_and_up_is_run]),
         commands=[operations],
         invariants=[
             base.no_process_is_doubled,

@@ -112,24 +112,6 @@ def clear(effect: v.Clear, attempt, scene):
         yield Outcome(cleared, scene.world.without(effect.generation))
 
 
-def choose_port(effect: v.ChoosePort, attempt, scene):
-    yield Outcome(v.NotePort(effect.generation.number, effect.ports.low))
-    yield Outcome(v.NoteNotStarted(effect.generation.number, "no port is free"), fault=True)
-
-
-def probe(effect: v.Check, attempt, scene):
-    if effect.purpose == "ready":
-        yield Outcome(v.NoteReady(effect.generation.number))
-    ailment = f"not_{effect.purpose}"
-    yield Outcome(v.NoteUnhealthy(effect.generation.number, ailment, ""), fault=True)
-
-
-def run_hook(effect: v.RunHook, attempt, scene):
-    for failure in (None, "it exited 1"):
-        ended = v.NoteHookEnded(effect.generation.number, effect.hook.name, failure)
-        yield Outcome(ended, fault=failure is not None)
-
-
 def established(world, epoch):
     if world.guardian is None:
         pid = world.guardians_started + 1

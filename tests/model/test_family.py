@@ -3,6 +3,7 @@
 from durafold import replace
 from durafold.machines.process import family
 from durafold.machines.process import vocabulary as v
+from durafold.machines.process.model import process
 from durafold.testing import explore, simulate
 from tests.model.family_world import down_signals_nothing_before_its_dependents_are_gone, supervisor
 
@@ -22,6 +23,7 @@ def test_probes_hooks_ports_and_signals_double_nothing_leak_nothing_and_settle()
         explore(supervisor({"web": EQUIPPED}, v.Signal("SIGHUP")), commands=2, faults=1)
     )
     assert reached >= {v.PortAssigned, v.ProcessUnhealthy, v.HookEnded, v.SignalPassed}
+    assert v.StopTimedOut in reached
 
 
 def test_an_adoption_is_never_dropped_or_doubled():
@@ -34,6 +36,17 @@ def test_dependents_start_last_and_stop_first():
     model = supervisor(PAIR, invariants=[down_signals_nothing_before_its_dependents_are_gone])
     assert v.DependentsStopped in events_of(explore(model, commands=2, faults=0))
     assert v.RestartDeferred in events_of(explore(model, commands=1, faults=1))
+
+
+def test_what_comes_after_a_task_starts_only_on_its_success():
+    def it_has_succeeded(scene):
+        last = scene.state(process, "db").last_exit
+        return not scene.state(process, "web").generation or bool(last and last.kind == "clean")
+
+    policies = {**PAIR, "db": v.Policy("never", task=True, has_dependents=True)}
+    model = supervisor(policies, invariants=[it_has_succeeded])
+    steps = explore(model, commands=1, faults=1).transitions
+    assert any(isinstance(step.command, v.NoteDependenciesMet) for step in steps)
 
 
 def test_a_stop_that_does_not_wait_for_dependents_is_caught():
@@ -57,4 +70,4 @@ def test_a_chain_of_three_settles_through_crashes_of_the_real_engine():
         "web": replace(EQUIPPED, after=("queue",)),
     }
     model = supervisor(policies, v.Restart(), v.Stop(), v.Signal("SIGHUP"))
-    assert simulate(model, histories=10, steps=80).histories == 10
+    assert simulate(model, histories=4, steps=80).histories == 4

@@ -21,8 +21,9 @@ def test_no_process_is_doubled_or_leaked_whatever_two_operations_and_a_fault_do(
     assert explore(supervisor(policy), commands=2, faults=1).states > 1000
 
 
-def test_a_started_process_comes_back_after_any_two_faults():
-    assert explore(supervisor(Policy()), commands=1, faults=2).states > 300
+@pytest.mark.parametrize("policy", [Policy(), Policy("never")], ids=lambda it: it.restart)
+def test_a_started_process_comes_back_after_any_two_faults(policy):
+    assert explore(supervisor(policy), commands=1, faults=2).states > 300
 
 
 def test_the_checks_reach_every_way_to_start_to_stop_and_to_be_found_again():
@@ -32,13 +33,6 @@ def test_the_checks_reach_every_way_to_start_to_stop_and_to_be_found_again():
     assert reached >= {v.SpawnFailed, v.SpawnAbandoned, v.ProcessReady, v.ProcessSeenAgain}
     assert reached >= {v.SignalSent, v.StopTimedOut, v.ProcessExited, v.GenerationEnded}
     assert reached >= {v.RestartScheduled, v.GaveUp}
-
-
-def test_ports_probes_and_hooks_never_keep_a_process_from_settling():
-    probe, hooks = v.Probe("tcp", "", 1, 1), (v.Hook("drain", "", 1), v.Hook("stop", "", 1))
-    policy = Policy(ready=probe, live=probe, hooks=hooks, ports=v.Ports(80, 81))
-    reached = events_of(explore(supervisor(policy), commands=2, faults=1))
-    assert reached >= {v.PortAssigned, v.ProcessUnhealthy, v.HookEnded, v.StopTimedOut}
 
 
 def test_a_stop_that_overlooks_a_spawn_whose_reply_was_lost_is_caught(monkeypatch):

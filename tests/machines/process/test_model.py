@@ -136,6 +136,51 @@ def test_up_runs_a_finished_process_again_only_for_a_reason():
     assert v.StartRequested("changed") in story.up()
 
 
+def test_a_process_that_never_got_ready_was_never_stable():
+    story = Story(ready=v.Probe("tcp", "", 1, 1), backoff=v.Backoff(attempts=2))
+    for wanted in ("backoff", "failed"):
+        story.start().now += 60
+        story.send(v.NoteUnhealthy(story.state.generation, "not_ready", "refused"))
+        story.end(0)
+        assert phase(story.state) == wanted
+        story.send(v.EndBackoff(story.state.generation))
+
+
+def test_a_probe_that_failed_because_of_a_clean_exit_restarts_nothing():
+    story = Story(restart="on-failure", live=v.Probe("tcp", "", 1, 1)).start()
+    story.now = 10
+    story.send(v.NoteUnhealthy(1, "not_live", "refused"))
+    story.send(v.NoteExited(1, 0, at=9))
+    story.send(v.NoteCleared(1))
+    assert (phase(story.state), story.state.fault) == ("exited", None)
+
+
+def test_a_hook_that_has_begun_is_waited_for_and_the_later_ones_are_dropped_at_an_exit():
+    story = Story(hooks=(v.Hook("quiet", "", 1), v.Hook("drain", "", 1))).start()
+    story.send(v.Stop())
+    story.send(v.NoteExited(1, 0, at=0))
+    assert story.owed == [v.RunHook]
+    story.send(v.NoteHookEnded(1, "quiet", None))
+    assert story.owed == [v.Clear, v.SendSignal]
+
+
+def test_an_unlimited_stop_has_no_timer():
+    story = Story(stop_timeout=None).start()
+    story.send(v.Stop())
+    story.send(v.NoteSignalled(1, "SIGTERM", 1))
+    assert story.owed == [v.Watch]
+
+
+def test_signals_are_passed_in_order_and_their_queue_is_bounded():
+    story = Story().start()
+    for number in range(64):
+        story.send(v.Signal("SIGHUP" if number else "SIGUSR1"))
+    with pytest.raises(Refused, match="earlier signals"):
+        story.send(v.Signal("SIGHUP"))
+    assert story.send(v.NoteSignalPassed(1, 0)) == [v.SignalPassed(1, "SIGUSR1")]
+    assert story.send(v.NoteSignalPassed(1, 0)) == []
+
+
 def test_a_removed_process_cannot_be_started():
     story = Story().start()
     story.send(v.Stop("removed"))

@@ -12,7 +12,8 @@ def why_up_starts(state: Process, command: v.Declare) -> v.StartReason | None:
         return "up"
     if command.spec != state.spec:
         return "changed"
-    if state.run is None and state.realm not in ("", command.realm):
+    # Of a run that is not over, its watcher will tell.
+    if (state.run is None or state.run.over) and state.realm not in ("", command.realm):
         return "reboot"
     if phase(state) == "exited" and (exit := state.last_exit):
         if _restarts(command.policy, exit):
