@@ -72,7 +72,7 @@ def nothing_has_started_before_what_it_comes_after(scene):
 
 
 def down_signals_nothing_before_its_dependents_are_gone(scene):
-    """With no other stop in play, and for children that had started."""
+    """With no other stop in play."""
     states = scene.states(process)
     signalled = {it.name for it in scene.world.children if it.signalled and it.running}
     return not any(family.leaving_dependents(states, name) for name in signalled)

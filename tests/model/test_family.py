@@ -46,7 +46,7 @@ def test_what_comes_after_a_task_starts_only_on_its_success():
     policies = {**PAIR, "db": v.Policy("never", task=True, has_dependents=True)}
     model = supervisor(policies, invariants=[it_has_succeeded])
     steps = explore(model, commands=1, faults=1).transitions
-    assert any(isinstance(step.command, v.NoteDependenciesMet) for step in steps)
+    assert any(step.command == "NoteDependenciesMet" for step in steps)
 
 
 def test_a_stop_that_does_not_wait_for_dependents_is_caught():

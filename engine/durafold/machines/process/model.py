@@ -49,11 +49,8 @@ def _take_wish(state: Process, command: v.Wish, ctx: Context) -> list[ProcessEve
                 return []
             raise Refused("already_running", f"{ctx.key} has a process already: stop it first")
         case v.Stop(reason):
-            if state.spec is None or state.wanted == {"stop": "stopped", "down": "down"}.get(
-                reason
-            ):
-                return []
-            return [v.StopRequested(reason)]
+            already = state.wanted == {"stop": "stopped", "down": "down"}.get(reason)
+            return [] if state.spec is None or already else [v.StopRequested(reason)]
         case _ if state.spec is None:
             raise Refused("unknown_process", f"there is no process named {ctx.key!r}")
         case v.Signal(signal):
@@ -161,10 +158,10 @@ def _begin(state: Process, ctx: Context) -> v.SpawnBegun:
 
 
 def _begin_stop(state: Process, ctx: Context, orderly: bool = True) -> v.StopBegun:
-    """What a dead child left behind just gets the signal, and so does a child that is not known."""
+    """What a dead child left behind is not `orderly`: it just gets the signal."""
     policy = state.policy
     begun = v.StopBegun(state.generation, policy.stop_signal, policy.stop_timeout, ctx.now)
-    if orderly and state.run and state.run.child:
+    if orderly:
         return replace(begun, behind_dependents=policy.has_dependents, hooks=policy.hooks)
     return begun
 
