@@ -47,13 +47,14 @@ def test_a_stop_hook_that_fails_is_followed_by_the_signal(shared):
 
 def test_each_step_is_bounded_and_sigkill_comes_last(shared):
     hang = {"quiet": "sleep 600", "quiet_timeout": "50ms", "drain": "setsid sleep 600 & sleep 600"}
-    start(shared, "stubborn", **hang, drain_timeout="50ms", command="true", timeout="2s")
+    unheeded = {"command": "sleep 600", "signal": "SIGCONT", "timeout": "50ms"}
+    start(shared, "stubborn", **hang, **unheeded)
     assert shared.client.ask("stop", name="stubborn")["last_exit"]["signal"] == "SIGKILL"
     ended = [it for it in shared.events("stubborn") if it["type"] == "HookEnded"]
     assert [(it["data"]["hook"], it["data"]["failure"]) for it in ended] == [
         ("quiet", "no result within 0.05 s"),
         ("drain", "no result within 0.05 s"),
-        ("stop", None),
+        ("stop", "no result within 0.05 s"),
     ]
 
 

@@ -100,7 +100,8 @@ def test_a_spawn_whose_receipt_cannot_be_written_fails_and_runs_nothing(start, t
     order = owner.order(RECORD_AND_SLEEP)
     (tmp_path / layout.child_folder("g") / "started.json.draft").symlink_to("/dev/full")
     assert owner.call("spawn", **order) == {
-        "failed": "it can't be spawned: No space left on device"
+        "failed": "it can't be spawned: No space left on device",
+        "untried": True,
     }
     until(lambda: len(running_in(tmp_path)) == 1, "the fork to give up")
     assert not (tmp_path / "starts").exists()

@@ -164,6 +164,15 @@ def test_a_hook_that_has_begun_is_waited_for_and_the_later_ones_are_dropped_at_a
     assert story.owed == [v.Clear, v.SendSignal]
 
 
+def test_a_child_that_does_not_heed_its_stop_hook_gets_sigkill_and_no_other_signal():
+    story = Story(hooks=(v.Hook("stop", "", 5),), stop_timeout=5).start()
+    story.send(v.Stop())
+    story.send(v.NoteHookEnded(1, "stop", None))
+    assert pending(story.state)[1:] == [Timer(5, v.Escalate(1))]
+    story.send(v.Escalate(1))
+    assert pending(story.state)[1].signal == "SIGKILL"
+
+
 def test_an_unlimited_stop_has_no_timer():
     story = Story(stop_timeout=None).start()
     story.send(v.Stop())
