@@ -8,9 +8,18 @@ from pathlib import Path
 import pytest
 from hypothesis import strategies as st
 
-from durafold import Handler, Retry, Send, UsageError
-from durafold.testing import Counterexample, Model, Outcome, World, check, explore, simulate
-from durafold.testing.scripts import perform
+from durafold import DefinitionError, Handler, Retry, Send, Timer, UsageError
+from durafold.testing import (
+    Counterexample,
+    Model,
+    Outcome,
+    World,
+    check,
+    explore,
+    simulate,
+    stateful,
+)
+from durafold.testing.scripts import perform, shorten
 from durafold.testing.simulation import run_simulation
 from durafold.testing.wishes import Wishes
 from fixtures.examples.volume import Request, volume
@@ -71,6 +80,69 @@ def test_hypothesis_makes_up_field_values_beyond_the_samples(failure):
 
     model = Model([volume], careful().world, invariants=[small])
     assert failure(check, model, steps=3).steps[-1] == "send Request(size=1000) to volume 'a'"
+
+
+def test_a_made_up_value_that_does_not_matter_gives_way_to_a_sample():
+    model = Model([volume], careful().world, invariants=[lambda scene: not scene.states(volume)])
+    script = [("send", ((Send(volume, "a", Request(7919)),), 0, 0))]
+    with pytest.raises(Counterexample) as raised:
+        played(model, *script)
+    found = shorten(model, Wishes(model), script, 100, raised.value)
+    assert found.steps[-1] == "send Request(size=1) to volume 'a'"
+
+
+def test_hypothesis_shrinks_only_for_so_long(failure, monkeypatch):
+    stages, stage = [], stateful._Stage
+    monkeypatch.setattr(stateful, "_Stage", lambda it: stages.append(stage(it)) or stages[-1])
+    monkeypatch.setattr(stateful, "_MOST_SHRINKING_STEPS", 25)
+    model = Model([volume], careful().world, invariants=[lambda scene: not scene.states(volume)])
+    threads = threading.active_count()
+    assert len(failure(check, model).steps) == 2
+    assert len(stages) <= 3 and threading.active_count() == threads
+
+
+def test_check_reaches_a_fault_that_lies_a_dozen_commits_deep(failure, monkeypatch):
+    def step(state, word, ctx):
+        if word == "go" and state.phase:
+            return None
+        return Cell("busy" if state.number < 11 else "over", state.number + 1)
+
+    def finish(effect: Do, attempt, scene):
+        yield Outcome(Say("done"))
+
+    machine = cell(step, lambda it: [Do(str(it.number))] if it.phase == "busy" else [])
+    model = Model(
+        [machine],
+        World(0, [finish]),
+        commands=[Go()],
+        invariants=[lambda scene: scene.state(machine, "a").phase != "over"],
+        settled=lambda scene: True,  # Or the end of every history would lead there.
+    )
+    monkeypatch.setattr(stateful, "_MOST_SHRINKING_STEPS", 0)
+    found = failure(check, model, histories=20)
+    assert "Cell(phase='over', number=12" in str(found)
+
+
+def alarm(seconds):
+    return cell(
+        lambda state, word, ctx: Cell("set", at=ctx.now + seconds) if word == "go" else Cell(),
+        lambda state: [Timer(state.at, Say("ring"))],
+    )
+
+
+@pytest.mark.parametrize(("seconds", "events"), [(86400 * 365, 2), (5e16, 1)])
+def test_a_timer_fires_unless_it_is_further_off_than_the_clock_can_go(seconds, events):
+    def never(effect: Do, attempt, scene):
+        return []
+
+    model = Model([alarm(seconds)], World(0, [never]), commands=[Go()])
+    _, entries, _ = played(model, SEND, ("advance_time", (0,)))
+    assert len(entries) == events
+
+
+def test_a_timer_that_stays_unfired_for_want_of_a_handler_is_explained():
+    with pytest.raises(Counterexample, match="no handler for Do, so no engine runs the effects or"):
+        played(Model([alarm(5)], commands=[Go()]), SEND)
 
 
 def test_a_strategy_of_ones_own_replaces_the_commands(failure):
@@ -154,6 +226,38 @@ check(careful())
     command = [sys.executable, "-c", code]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert "UsageError: check needs Hypothesis: pip install 'durafold[testing]'" in done.stderr
+
+
+async def awaits(scene):
+    return False
+
+
+def forgets_all(scene):
+    return (state.size < 0 for state in scene.states(volume).values())
+
+
+@pytest.mark.parametrize("how", [explore, check, simulate])
+@pytest.mark.parametrize(
+    "options", [{"invariants": [forgets_all]}, {"invariants": [awaits]}, {"settled": forgets_all}]
+)
+def test_a_condition_that_could_never_be_false_is_refused(how, options):
+    with pytest.raises(DefinitionError, match="so it checks nothing"):
+        how(Model([volume], careful().world, commands=[Request(1)], **options))
+
+
+@pytest.mark.parametrize("options", [{"keys": 2}, {"commands": Request(1)}, {"waits": 5}])
+def test_one_value_in_place_of_a_list_is_named(options):
+    with pytest.raises(DefinitionError, match=f"{next(iter(options))} must be a list"):
+        Model([volume], **options)
+
+
+def test_a_class_in_place_of_a_result_is_named_at_once():
+    def finish(effect: Do, attempt, scene):
+        yield Outcome(Go)
+
+    model = Model([cell(table(new_go="busy"), doing("busy"))], World(0, [finish]), commands=[Go()])
+    with pytest.raises(DefinitionError, match="not the class Go"):
+        check(model)
 
 
 def test_a_wrong_argument_is_named():

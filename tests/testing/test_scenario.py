@@ -1,3 +1,4 @@
+from functools import partial
 from unittest.mock import ANY
 
 import pytest
@@ -84,3 +85,10 @@ def test_misuse_is_named():
         given(volume).when(Go())
     with pytest.raises(UsageError, match=r"call when\(command\) first"):
         given(volume).then()
+
+
+def test_a_list_in_place_of_its_items_is_named():
+    done = given(volume).when(Request(1))
+    for mistake in (partial(given, volume), done.then, done.then_pending):
+        with pytest.raises(UsageError, match="takes each as an argument, not a list"):
+            mistake([Requested(1)])

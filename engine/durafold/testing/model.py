@@ -57,6 +57,9 @@ class Model:
     ) -> None:
         if isinstance(machines, Machine) or callable(invariants) or callable(commands):
             raise DefinitionError("a Model's machines, commands and invariants are each a list")
+        for name, given in (("keys", keys), ("commands", commands), ("waits", waits)):
+            if given is not None and not isinstance(given, Iterable):
+                raise DefinitionError(f"a Model's {name} must be a list, not {given!r}")
         if not isinstance(world, (World, type(None))):
             raise DefinitionError(f"a Model's world must be a World, not {type(world).__name__}")
         self.machines = tuple(dict.fromkeys(machines))
@@ -137,7 +140,10 @@ class Model:
         try:
             if not isinstance(result, (list, tuple, type(None))):
                 wanted = "a command, an exception or " if name else ""
-                raise DefinitionError(f"give {wanted}a list of Send, not {type(result).__name__}")
+                found = type(result).__name__
+                if isinstance(result, type):
+                    found = f"the class {result.__name__}"
+                raise DefinitionError(f"give {wanted}a list of Send, not {found}")
             return tuple(check_sends(self._fold, result or ()))
         except Error as error:
             title = annotations.title(source)
@@ -147,22 +153,23 @@ class Model:
         for invariant in self.invariants:
             title = annotations.title(invariant)
             try:
-                holds = _holds(invariant(scene))
+                verdict = invariant(scene)
             except Exception as error:
                 detail = _gist(error) or type(error).__name__
                 raise Broken(f"invariant {title} is broken ({detail})") from error
-            if not holds:
+            if not _holds(invariant, verdict):
                 raise Broken(f"invariant {title} is broken")
 
     def _unrest(self, scene: Scene[Any]) -> str | None:
         """Why this scene is not settled, unless it is."""
         title = annotations.title(self.settled)
         try:
-            return None if _holds(self.settled(scene)) else f"{title} is false"
+            verdict = self.settled(scene)
         except AssertionError as error:
             return f"{title} says: {_gist(error)}" if _gist(error) else f"{title} fails"
         except Exception as error:
             raise raised(self.settled, error) from error
+        return None if _holds(self.settled, verdict) else f"{title} is false"
 
 
 def is_function(wish: object) -> bool:
@@ -178,7 +185,13 @@ def _gist(error: Exception) -> str:
     return str(error).partition("\n")[0]
 
 
-def _holds(verdict: object) -> bool:
+def _holds(function: object, verdict: object) -> bool:
+    if inspect.isgenerator(verdict) or inspect.iscoroutine(verdict):  # True, without having run.
+        verdict.close()
+        raise DefinitionError(
+            f"{annotations.title(function)} gave a {type(verdict).__name__}, so it checks nothing: "
+            "make it a plain function that returns a bool, such as all(...)"
+        )
     return verdict is None or bool(verdict)
 
 

@@ -22,6 +22,9 @@ ANY = 64
 
 _TICK = 0.001
 
+_LAST_SECOND = 100 * 365 * 86400
+"""Far beyond this a float can't tell a poll's end from its start, and an engine would spin."""
+
 
 class Rule(NamedTuple):
     play: Callable[..., None]
@@ -186,14 +189,26 @@ def change_world(sim: Simulation, which: int) -> None:
         change(sim, *pick(found, which))
 
 
-def next_due(sim: Simulation) -> float | None:
-    """Seconds until the first timer or retry."""
+def _all_due(sim: Simulation) -> list[float]:
+    """Seconds until each timer and retry."""
     now = sim.microseconds() / 1e6
     times = [
         owed.retry_at or (effect.at if isinstance(effect, Timer) else 0.0)
         for _, effect, owed in sim.witness.owing()
     ]
-    return min((time - now + _TICK for time in times if time > now), default=None)
+    return [time - now + _TICK for time in times if time > now]
+
+
+def _within_reach(sim: Simulation, seconds: float) -> bool:
+    return sim.clock.current_time() + seconds <= _LAST_SECOND
+
+
+def next_due(sim: Simulation) -> float | None:
+    return min((it for it in _all_due(sim) if _within_reach(sim, it)), default=None)
+
+
+def awaits_the_far_future(sim: Simulation) -> bool:
+    return not all(_within_reach(sim, it) for it in _all_due(sim))
 
 
 def wait(sim: Simulation, seconds: float) -> None:
@@ -203,7 +218,8 @@ def wait(sim: Simulation, seconds: float) -> None:
 
 def advance_time(sim: Simulation, which: int) -> None:
     due = next_due(sim) or POLL_SECONDS
-    wait(sim, pick([due, POLL_SECONDS + _TICK, due, *sim.model.waits], which))
+    waits = [it for it in sim.model.waits if _within_reach(sim, it)]
+    wait(sim, pick([due, POLL_SECONDS + _TICK, due, *waits], which))
 
 
 def _always(sim: Simulation) -> bool:
@@ -245,3 +261,26 @@ RULES = {
     "hold_lock": Rule(mishaps.hold_lock, lambda sim: _up(sim) and not sim.locked, 1),
     "release_lock": Rule(mishaps.release_lock, lambda sim: sim.locked, 6),
 }
+
+_CALM = {
+    "send": 8,
+    "run_effect": 24,
+    "advance_time": 3,
+    "fail_effect": 2,
+    "lose_reply": 6,
+    "delay_reply": 2,
+    "deliver_late": 12,
+    "change_world": 4,
+    "restart": 40,
+    "crash_at_io": 1,
+    "retry": 6,
+}
+"""With every rule in play, one step in twenty runs an effect, and a machine never gets far."""
+
+
+def weights(sim: Simulation, calm: bool) -> dict[str, int]:
+    """Of the rules that are possible now. A calm history has one engine, and a sound disk."""
+    wanted = dict(_CALM) if calm else {name: rule.weight for name, rule in RULES.items()}
+    if calm and not sim.runs() and next_due(sim) is not None:
+        wanted["advance_time"] = wanted["run_effect"]  # Only time can move the machine on.
+    return {name: weight for name, weight in wanted.items() if RULES[name].possible(sim)}

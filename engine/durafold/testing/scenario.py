@@ -20,6 +20,7 @@ E = TypeVar("E", bound=Event)
 
 def given(machine: Machine[S, C, E], *events: E, key: str = "a") -> "Scenario[S, C, E]":
     """The instance that has had these events."""
+    _refuse_lists("given", events)
     model, state = Model([machine], commands=()), machine.state()
     for event in events:
         if type(event) not in machine.events:
@@ -77,6 +78,7 @@ class Scenario(Generic[S, C, E]):
     def then(self, *events: E) -> "Scenario[S, C, E]":
         """The command led to exactly these events. With none: it was ignored."""
         __tracebackhide__ = True
+        _refuse_lists("then", events)
         command, result = self._decision()
         self._expect_no_refusal()
         if result != events:
@@ -96,6 +98,7 @@ class Scenario(Generic[S, C, E]):
         """Exactly these effects are pending, in any order."""
         __tracebackhide__ = True
         self._expect_no_refusal()
+        _refuse_lists("then_pending", effects)
         found = list(pending_of(self._machine, self._key, self.state))
         matched = all(it in found for it in effects) and all(it in effects for it in found)
         if not matched or len(found) != len(effects):
@@ -111,6 +114,11 @@ class Scenario(Generic[S, C, E]):
         __tracebackhide__ = True
         if self._decided is not None and isinstance(refusal := self._decided[1], Refused):
             raise AssertionError(f"{self._decided[0]!r} was refused ({refusal.code}): {refusal}")
+
+
+def _refuse_lists(function: str, values: tuple[object, ...]) -> None:
+    if any(isinstance(value, (list, tuple)) for value in values):
+        raise UsageError(f"{function} takes each as an argument, not a list: write *[...]")
 
 
 def _mismatch(what: str, expected: Any, found: Any) -> AssertionError:

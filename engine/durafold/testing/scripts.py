@@ -1,5 +1,6 @@
 """A history as a list of rules and their arguments, which can be played again, and shortened."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ Line = tuple[str, tuple[Any, ...]]
 """The first argument of a send is its commit, or the number of one that is on offer."""
 
 _MOST_SHRINKING_RUNS = 500
+_MOST_SAMPLES = 8
 
 
 async def play(sim: Simulation, wishes: Wishes, line: Line) -> None:
@@ -37,16 +39,32 @@ def shorten(
     model: Model, wishes: Wishes, script: list[Line], patience: int, found: Counterexample
 ) -> Counterexample:
     """Leaves out one line after another, for as long as something still goes wrong."""
-    place, shortened = len(script), False
-    for _ in range(_MOST_SHRINKING_RUNS):
-        if place == 0:
-            if not (shortened and script):
-                break
-            place, shortened = len(script), False
-        place -= 1
-        shorter = script[:place] + script[place + 1 :]
-        try:
-            run_simulation(model, partial(perform, wishes, shorter, patience))
-        except Counterexample as again:
-            script, found, shortened = shorter, again, True
+    runs = 0
+
+    def still_fails(simpler: list[Line]) -> bool:
+        nonlocal script, found, runs
+        if (runs := runs + 1) <= _MOST_SHRINKING_RUNS:
+            try:
+                run_simulation(model, partial(perform, wishes, simpler, patience))
+            except Counterexample as again:
+                script, found = simpler, again
+                return True
+        return False
+
+    before = None
+    while script != before:
+        before = script
+        for place in reversed(range(len(script))):
+            still_fails(script[:place] + script[place + 1 :])
+        for place, line in enumerate(script):
+            for plainer in _plainer(line):
+                if still_fails([*script[:place], plainer, *script[place + 1 :]]):
+                    break
     return found
+
+
+def _plainer(line: Line) -> Iterator[Line]:
+    """For a send with made-up fields, the same with each of the explorer's first samples."""
+    name, arguments = line
+    if name == "send" and not isinstance(arguments[0], int):
+        yield from ((name, (number, *arguments[1:])) for number in range(_MOST_SAMPLES))

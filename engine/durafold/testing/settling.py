@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from functools import partial
 
+from durafold.core.values import Timer
 from durafold.testing import mishaps, phrases, rules
 from durafold.testing.actor import POLL_SECONDS
 from durafold.testing.model import Broken
@@ -37,13 +38,29 @@ async def settle(sim: Simulation, patience: int) -> None:
         if steps := _fair_steps(sim):
             chance.choice(steps)()
         elif lull == _LONGEST_LULL:
-            raise Broken(f"it does not settle: nothing more happens, and {unrest}")
+            _give_up(sim, f"nothing more happens, and {unrest}")
+            return
         else:
             sim.clock.jump(POLL_SECONDS if lull < _LONGEST_LULL // 2 else _STORAGE_RETRY_SECONDS)
         await sim.rest()
         lull = lull + 1 if not steps and before == (sim.witness.seq, sim.world) else 0
     if (unrest := sim.model._unrest(sim.scene())) is not None:
-        raise Broken(f"it does not settle: {patience} steps after faults stopped, {unrest}")
+        _give_up(sim, f"{patience} steps after faults stopped, {unrest}")
+
+
+def _give_up(sim: Simulation, why: str) -> None:
+    """There is no verdict on a history with a timer that the clock can't reach."""
+    if rules.awaits_the_far_future(sim):
+        return
+    model = sim.model
+    for name in sorted({name[0] for name, _, _ in sim.witness.owing()}):
+        effects = model._named[name].effects
+        if missing := [it.__name__ for it in effects if it not in (Timer, *model._handlers)]:
+            why += (
+                f". The world has no handler for {', '.join(missing)}, so no engine runs "
+                f"the effects or the timers of {name}"
+            )
+    raise Broken(f"it does not settle: {why}")
 
 
 def _fair_steps(sim: Simulation) -> list[Callable[[], None]]:

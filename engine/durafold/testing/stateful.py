@@ -13,10 +13,10 @@ import hypothesis
 from hypothesis import stateful
 from hypothesis import strategies as st
 
-from durafold.core.errors import UsageError
+from durafold.core.errors import DefinitionError, UsageError
 from durafold.testing.counterexample import Counterexample
 from durafold.testing.model import Commit, Model
-from durafold.testing.rules import RULES
+from durafold.testing.rules import RULES, weights
 from durafold.testing.scripts import Line, play, shorten
 from durafold.testing.settling import settle
 from durafold.testing.simulation import Simulation, run_simulation
@@ -25,20 +25,20 @@ from durafold.testing.wishes import Wishes
 
 _Work = Callable[[Simulation], Awaitable[Any]]
 
-_WEIGHTED = [name for name, rule in RULES.items() for _ in range(rule.weight)]
-_WHEEL = [*RULES, *random.Random(0).sample(_WEIGHTED, len(_WEIGHTED))]
-"""A step plays the first possible rule from a drawn place on. Shrinking prefers the first ones."""
+_MOST_SHRINKING_STEPS = 3000
+"""Left alone, Hypothesis shrinks for up to five minutes. `shorten` does the rest in seconds."""
+
+_STEPS_PER_START = 10
+"""What starting and ending a history costs."""
+
+
+class _Enough(BaseException):
+    """Ends the search. Hypothesis would take an Exception for one more failure to shrink."""
 
 
 @functools.cache
 def _below(count: int) -> st.SearchStrategy[int]:
     return st.integers(0, count - 1)
-
-
-def _arguments(name: str, choices: int) -> list[Any]:
-    """From one number, since Hypothesis deletes a step whole only if it took few draws."""
-    chance = random.Random(choices)
-    return [chance.randrange(count) if choices else 0 for count in RULES[name].choices]
 
 
 class _Stage:
@@ -96,22 +96,28 @@ def run_hypothesis(
             f"check's commands must be a Hypothesis strategy, not a {type(strategy).__name__}: "
             "a list belongs in the Model"
         )
-    finished = 0
+    finished = shrinking = 0
     latest: tuple[list[Line], Counterexample] | None = None
 
     class History(stateful.RuleBasedStateMachine):
         def __init__(self) -> None:
             super().__init__()
+            spend(_STEPS_PER_START)
+            self.chance = random.Random(seed)
             self.script: list[Line] = []
             self.stage = _Stage(model)
 
         # One Hypothesis rule for all of ours. Given each by itself, Hypothesis turns off half of
         # them in a history and weighs the rest evenly, and under 1% of steps run an effect.
-        @stateful.rule(rule=_below(len(_WHEEL)), choices=_below(1 << 14), data=st.data())
-        def step(self, rule: int, choices: int, data: st.DataObject) -> None:
-            wanted = _WHEEL[rule:] + _WHEEL[:rule]
-            name = next(it for it in wanted if RULES[it].possible(self.stage.simulation))
-            arguments = _arguments(name, choices)
+        @stateful.rule(number=_below(1 << 14), data=st.data())
+        def step(self, number: int, data: st.DataObject) -> None:
+            spend(1)
+            # Most of Hypothesis's examples are an earlier one with a draw changed. Each draw stirs
+            # all later choices, so that such a history is a new one from there on.
+            self.chance.seed(self.chance.getrandbits(64) + number)
+            offered = weights(self.stage.simulation, calm)
+            name = self.chance.choices(list(offered), list(offered.values()))[0]
+            arguments: list[Any] = list(map(self.chance.randrange, RULES[name].choices))
             if name == "send" and (made := make_up(data)):
                 arguments[0] = made[arguments[0] % len(made)]
             played[name] += 1
@@ -125,6 +131,8 @@ def run_hypothesis(
             except Counterexample as found:
                 latest = self.script, found
                 raise
+            except DefinitionError as mistake:
+                raise _Enough from mistake
 
         def teardown(self) -> None:
             nonlocal finished
@@ -134,6 +142,12 @@ def run_hypothesis(
                     finished += 1
             finally:
                 self.stage.close()
+
+    def spend(cost: int) -> None:
+        nonlocal shrinking
+        shrinking += 0 if latest is None else cost
+        if shrinking > _MOST_SHRINKING_STEPS:
+            raise _Enough
 
     def make_up(data: st.DataObject) -> list[Commit]:
         """Nothing, to send one of those that the explorer would."""
@@ -146,7 +160,6 @@ def run_hypothesis(
 
     handled_outside = sys.exc_info()[1]
     settings = hypothesis.settings(
-        max_examples=histories,
         stateful_step_count=steps,
         database=None,
         deadline=None,
@@ -158,7 +171,14 @@ def run_hypothesis(
         verbosity=hypothesis.Verbosity.quiet,
     )
     try:
-        stateful.run_state_machine_as_test(hypothesis.seed(seed)(History), settings=settings)
+        for calm, count in ((True, histories // 2), (False, histories - histories // 2)):
+            if count:
+                share = hypothesis.settings(settings, max_examples=count)
+                seeded = hypothesis.seed(2 * seed + calm)(History)
+                stateful.run_state_machine_as_test(seeded, settings=share)
+    except _Enough as enough:
+        if enough.__cause__ is not None:
+            raise enough.__cause__ from None
     except (Counterexample, hypothesis.errors.Flaky):
         # A machine that is not pure may fail once and never again. It has failed all the same.
         if latest is None:
@@ -167,5 +187,5 @@ def run_hypothesis(
         return finished
     script, found = latest
     found.__notes__ = []  # Hypothesis lists its own draws there, and the story says it better.
-    # Hypothesis keeps a needless step if leaving it out changes which rule a later one plays.
+    # Hypothesis keeps needless steps, since leaving one out changes which rules later ones play.
     raise shorten(model, wishes, script, patience, found)
