@@ -1,6 +1,14 @@
+import compileall
 import os
 
 import pytest
+
+
+def pytest_configure(config):
+    """Tests start the command hundreds of times, also where Python is told to write no bytecode."""
+    if not hasattr(config, "workerinput"):
+        for folder in ("engine", "projections", "tests/support"):
+            compileall.compile_dir(config.rootpath / folder, quiet=2)
 
 
 @pytest.hookimpl(wrapper=True)
