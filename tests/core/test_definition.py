@@ -16,6 +16,7 @@ from durafold import (
     Timer,
     Upcaster,
 )
+from durafold.core.invariants import broken_invariant
 from tests.support.machines import Finish, Task, Want, Wanted, Work, task
 
 
@@ -154,6 +155,14 @@ def test_types_are_read_from_unions_strings_generators_and_partials():
     machine = Machine("m", Task, functools.partial(flexible, switch=True), evolve, pending)
     assert (machine.commands, machine.effects) == ((Want, Finish), (Work, Timer))
     assert repr(task) == "<Machine task>"
+
+
+def test_an_invariant_that_gives_a_generator_is_broken_rather_than_always_true():
+    def all_are_named(state):
+        return (name for name in state.wanted)
+
+    machine = Machine("m", Task, decide, evolve, invariants=[all_are_named])
+    assert "is all(...) missing?" in broken_invariant(machine, Task())
 
 
 def test_values_are_frozen():
