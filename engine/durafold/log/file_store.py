@@ -71,7 +71,8 @@ class FileStore(FileSource):
         self._segment = self._inode = self._allocated = 0
         self._padding = min(_PADDING_BYTES, segment_bytes) // 16
         self._wrote = self._broken = False
-        self._sized: tuple[int, bool] = (0, False)
+        self._sized = (0, 0)
+        """A segment, and the bytes in those before it."""
         try:
             make_folders(disk, folder.log)
             # Every open store shares this lock, and `repair` needs it alone.
@@ -316,12 +317,12 @@ class FileStore(FileSource):
 
     def outgrown(self, limit: int) -> bool:
         assert self._cursor is not None
-        segment = self._cursor.place.segment
-        if self._sized[0] != segment:
+        place = self._cursor.place
+        if self._sized[0] != place.segment:
             with contextlib.suppress(OSError):
-                sealed = sum(size for _, size in self._sizes(segment))
-                self._sized = (segment, sealed > 0 and sealed + 2 * self._segment_bytes > limit)
-        return self._sized[1]
+                self._sized = (place.segment, sum(size for _, size in self._sizes(place.segment)))
+        # Another process may have let the open segment grow past our own size for one.
+        return self._sized[1] + max(place.offset, self._segment_bytes) + self._segment_bytes > limit
 
     def compaction_point(self, keep_bytes: int) -> int:
         cursor = self._ready()
@@ -340,7 +341,7 @@ class FileStore(FileSource):
 
     def compact(self, base: Base) -> None:
         cursor, disk, folder = self._ready(), self._disk, self.folder
-        self._sized = (0, False)
+        self._sized = (0, 0)
         try:
             chain = [h for h in folder.chain() if h.segment <= cursor.place.segment]
             kept = chain[0]
