@@ -249,6 +249,8 @@ class Ledger:
         self.view.announce()
 
     def close(self) -> None:
+        if os.getpid() != self.pid:
+            return  # A forked child: these descriptors' numbers may be another file's by now.
         self.view.end(EngineClosed("the engine is closed"))
         with self.mutex:
             try:
