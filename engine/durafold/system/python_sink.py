@@ -1,11 +1,12 @@
 """A user's function as the sink."""
 
+import contextlib
 import importlib
 import inspect
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 from durafold import AttemptFailed
 from durafold.system import layout, lines
@@ -76,12 +77,27 @@ class Feed:
         folder = layout.output_folder(origin.process, origin.generation)
         self._captured = Captured(folder, origin.stream)
         self._calling = threading.Lock()
+        self._unspooled: tuple[int, int] | None = None
 
-    def take(self, function: Function, final: bool) -> bool:
-        """Passes one batch on. Returns whether more are waiting."""
+    @contextlib.contextmanager
+    def _turn(self, function: Function) -> Iterator[None]:
         if not self._calling.acquire(timeout=function.timeout):
             raise AttemptFailed("the sink has not returned from its last call")
         try:
+            yield
+        finally:
+            self._calling.release()
+
+    def pass_spooled(self, function: Function, batch: Batch) -> None:
+        """Unless a call that outlasted its attempt has accepted that batch."""
+        with self._turn(function):
+            if self._unspooled != (batch.start, batch.end):
+                function(batch)
+                self._unspooled = batch.start, batch.end
+
+    def take(self, function: Function, final: bool) -> bool:
+        """Passes one batch on. Returns whether more are waiting."""
+        with self._turn(function):
             run = self._captured.read(self.accepted.offset, lines.BATCH_BYTES)
             more = len(run.data) == lines.BATCH_BYTES or run.before_hole
             closed = run.before_hole or (final and not more)
@@ -92,5 +108,3 @@ class Feed:
                 function(batch)
                 self.accepted = after
             return more or len(batch.lines) == lines.BATCH_LINES
-        finally:
-            self._calling.release()

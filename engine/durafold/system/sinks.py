@@ -3,17 +3,14 @@
 import math
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import trio
 
 from durafold import AttemptFailed
-from durafold.system.lines import Origin, Position
+from durafold.system.lines import Batch, Origin, Position
 from durafold.system.python_sink import Feed, Function
 from durafold.system.spool import Spool
-
-if TYPE_CHECKING:
-    from durafold.system.http_delivery import Receiver
 
 T = TypeVar("T")
 
@@ -29,6 +26,13 @@ class Sink(Protocol):
 
     async def take(self, final: bool) -> bool:
         """Accepts some of the lines after `accepted`, or raises. True if more are waiting."""
+
+
+class Recipient(Protocol):
+    """What a spool is drained to."""
+
+    async def deliver(self, batch: Batch) -> int:
+        """Returns how many of its lines have been acknowledged, or raises."""
 
 
 class Sinks:
@@ -47,13 +51,13 @@ class Sinks:
         sink.spool.catch_up(committed, delivered)
         return sink
 
-    def function(self, origin: Origin, committed: Position, function: Function) -> Sink:
+    def function(self, origin: Origin, committed: Position, function: Function) -> "FunctionSink":
         feed = self._feeds.setdefault(origin, Feed(origin, committed))
         feed.accepted = max(feed.accepted, committed)
-        return _FunctionSink(feed, function, self._calls)
+        return FunctionSink(feed, function, self._calls)
 
     def release(self, origin: Origin) -> None:
-        """The stream is drained."""
+        """The function has had all that there is for it."""
         self._feeds.pop(origin, None)
 
 
@@ -83,17 +87,17 @@ class SpoolSink:
         self.filled.set()
         self.filled = trio.Event()
 
-    async def ship(self, receiver: "Receiver") -> None:
+    async def ship(self, recipient: Recipient) -> None:
         """Delivers the oldest batch, and removes what was acknowledged."""
         async with self._calls:
             batch, after = await self._in_thread(self.spool.first)
-            if left := batch.lines[await receiver.deliver(batch) :]:
+            if left := batch.lines[await recipient.deliver(batch) :]:
                 after = Position(left[0].offset, left[0].number - 1)
         with trio.CancelScope(shield=True):  # Or an orderly end would repeat the batch.
             await self._in_thread(self.spool.remove, after)
 
 
-class _FunctionSink:
+class FunctionSink:
     def __init__(self, feed: Feed, function: Function, calls: trio.CapacityLimiter) -> None:
         self._feed, self._function, self._calls = feed, function, calls
 
@@ -103,13 +107,20 @@ class _FunctionSink:
 
     async def take(self, final: bool) -> bool:
         async with self._calls:
-            with trio.move_on_after(self._function.timeout):
-                # A call that hangs is left behind, and counts against no limit that others need.
-                return await trio.to_thread.run_sync(
-                    self._feed.take,
-                    self._function,
-                    final,
-                    abandon_on_cancel=True,
-                    limiter=trio.CapacityLimiter(math.inf),
-                )
+            return await self._call(self._feed.take, final)
+
+    async def deliver(self, batch: Batch) -> int:
+        await self._call(self._feed.pass_spooled, batch)
+        return len(batch.lines)
+
+    async def _call(self, method: Callable[..., T], argument: object) -> T:
+        with trio.move_on_after(self._function.timeout):
+            # A call that hangs is left behind, and counts against no limit that others need.
+            return await trio.to_thread.run_sync(
+                method,
+                self._function,
+                argument,
+                abandon_on_cancel=True,
+                limiter=trio.CapacityLimiter(math.inf),
+            )
         raise AttemptFailed(f"the sink did not return in {self._function.timeout:g} s")

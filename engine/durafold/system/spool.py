@@ -117,6 +117,13 @@ class Spool:
         index = self.index
         return index.removed >= index.accepted.offset
 
+    def delivered(self) -> Position:
+        """How far it has been emptied, or the very start if a gap follows there."""
+        index = self.index
+        if index.ranges and index.ranges[0].start == index.removed:
+            return Position(index.removed, index.ranges[0].lines_before)
+        return index.accepted if index.removed >= index.accepted.offset else Position(0, 0)
+
     def first(self) -> tuple[Batch, Position]:
         """The oldest batch, and what to `remove` once it has been acknowledged."""
         index = self.index

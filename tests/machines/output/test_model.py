@@ -73,6 +73,15 @@ def test_sessions_that_waited_only_for_delivery_go_when_it_is_turned_off():
     given(output, *past).when(v.Reroute(off)).then(v.RouteChanged(off), v.LogSessionForgotten(1))
 
 
+def test_a_function_gets_what_the_spool_holds_before_any_later_line():
+    past = [v.RouteChanged(HTTP), opened(1), v.OffsetCommitted(1, "stdout", 9, 1, False)]
+    switched = given(output, *past).when(v.Reroute(v.Route("python", "r2")))
+    emptied = switched.when(v.NoteDelivered("s1", "stdout", 9))
+    for step, kind in ((switched, v.Ship), (emptied, v.Tail)):
+        effects = model.pending(step.state)
+        assert [type(it) for it in effects if it.source.stream == "stdout"] == [kind]
+
+
 class Lines(NamedTuple):
     """How many lines of each generation's stdout have come how far. Each is one byte."""
 

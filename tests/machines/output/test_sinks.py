@@ -298,6 +298,51 @@ async def test_a_receiver_may_ask_for_smaller_requests_and_for_a_pause(site, rec
     ]
 
 
+async def test_a_pause_that_a_healthy_receiver_asks_for_is_shown_and_retry_ends_it(site, receiver):
+    async with site.owner(url=receiver.url) as owner:
+        session = await owner.open()
+        site.write(b"one\n")
+        await until(lambda: receiver.records)
+        receiver.status, receiver.retry_after = 429, "600"
+        site.write(b"two\n")
+        assert await owner.failure() == "the receiver answered with status 429"
+        (waiting,) = (it for it in owner.engine.pending_effects() if it.failures)
+        assert waiting.retry_at > session.started_at + 599 and receiver.refused == 1
+        receiver.status = 204
+        await owner.engine.retry()
+        await until(lambda: receiver.texts() == ["one", "two"])
+
+
+@pytest.mark.parametrize("ended", [True, False])
+async def test_a_sink_that_replaces_a_url_gets_what_was_spooled_and_not_delivered(
+    site, receiver, ended
+):
+    async with site.owner(url=receiver.url) as owner:
+        session = await owner.open()
+        site.write(numbered(1, 2))
+        await until(lambda: spool_of(session).index.removed)
+        receiver.status = 503
+        site.write(numbered(3, 1500))
+        if ended:
+            await owner.retire()
+        await until(lambda: (owner.stdout().lines, owner.stdout().drained) == (1500, ended))
+    if not ended:
+        site.write(numbered(1501, 1502))
+        spool_of(session).take(final=False)  # Spooled, and then a crash before the commit.
+        site.write(numbered(1503, 1504))
+    async with site.owner(sink=lambda batch: False) as owner:
+        await until(
+            lambda: any("False" in (it.error or "") for it in owner.engine.pending_effects())
+        )
+        assert owner.stdout().delivered <= len(numbered(1, 2))
+    batches = []
+    async with site.owner(sink=batches.append, timeout=29) as owner:
+        await owner.retire()
+        await owner.forgotten()
+    seen = [(line.number, int(line.text.split()[0])) for line in lines_of(batches)]
+    assert seen == [(n, n) for n in range(3, 1501 if ended else 1505)]
+
+
 async def test_undelivered_output_waits_if_the_settings_are_deleted(site, receiver):
     receiver.status = 503
     async with site.owner(url=receiver.url) as owner:

@@ -4,11 +4,11 @@ import contextlib
 import math
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import trio
 
-from durafold import Attempt, AttemptFailed, Engine, Error, Handler, Retry
+from durafold import Attempt, AttemptFailed, Engine, Error, Handler, Retry, replace
 from durafold.machines.output import vocabulary as v
 from durafold.machines.output.model import find, output
 from durafold.system import layout, segments
@@ -16,10 +16,7 @@ from durafold.system.captured import Captured
 from durafold.system.changes import Changes
 from durafold.system.lines import Origin, Position
 from durafold.system.python_sink import Function
-from durafold.system.sinks import Sink, Sinks, SpoolSink
-
-if TYPE_CHECKING:
-    from durafold.system.http_delivery import Receiver
+from durafold.system.sinks import Recipient, Sink, Sinks, SpoolSink
 
 _MOST_DELETED_RANGES = 16
 
@@ -37,11 +34,13 @@ class Destination(Protocol):
 
     def route(self) -> v.Route | None: ...
     def function(self) -> Function: ...
-    def receiver(self) -> "Receiver": ...
+    def receiver(self) -> Recipient: ...
 
 
 def handlers(destination: Destination, changes: Changes, pace: Pace) -> list[Handler]:
     sinks = Sinks()
+    unreported: dict[v.Source, tuple[v.Ship, Exception]] = {}
+    """Failures that followed progress. An attempt reports only one, so the next effect fails."""
 
     def reroute(effect: v.Tail | v.Ship) -> v.Reroute | None:
         """The settings are stored before the log hears of them, and a crash can come between."""
@@ -60,12 +59,11 @@ def handlers(destination: Destination, changes: Changes, pace: Pace) -> list[Han
         if command := reroute(effect):
             return command
         origin = _origin(effect.source, attempt)
-        sink: Sink
+        spooling = spool(effect.source, attempt, engine)
+        sink: Sink = spooling
         if effect.route.kind == "python":
-            committed = Position(effect.offset, effect.lines)
-            sink = sinks.function(origin, committed, destination.function())
-        else:
-            sink = spool(effect.source, attempt, engine)
+            done = max(Position(effect.offset, effect.lines), spooling.spool.delivered())
+            sink = sinks.function(origin, done, destination.function())
         captured = Captured(layout.output_folder(attempt.key, origin.generation), origin.stream)
         if drained := await _feed(effect, captured, sink, changes, pace):
             sinks.release(origin)
@@ -75,11 +73,19 @@ def handlers(destination: Destination, changes: Changes, pace: Pace) -> list[Han
         if command := reroute(effect):
             return command
         source, sink = effect.source, spool(effect.source, attempt, engine)
-        drained = trio.Event()
+        heir, failure = unreported.pop(source, (None, None))
+        if failure and heir == effect:
+            raise failure
+        origin, drained = _origin(source, attempt), trio.Event()
+
+        def recipient() -> Recipient:
+            if effect.route.kind == "http":
+                return destination.receiver()
+            return sinks.function(origin, Position(0, 0), destination.function())
 
         def is_drained(state: v.Output) -> bool:
             found = find(state, source.session, source.stream)
-            return found is None or found[1].drained
+            return found is None or found[1].drained or effect.route.kind == "python"
 
         async def await_drained() -> None:
             with contextlib.suppress(Error):  # The engine has ended, and is cancelling us.
@@ -89,11 +95,16 @@ def handlers(destination: Destination, changes: Changes, pace: Pace) -> list[Han
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(await_drained)
-            failure = await _empty(effect, attempt, sink, destination.receiver, drained, pace)
+            failure = await _empty(effect, attempt, sink, recipient, drained, pace)
             nursery.cancel_scope.cancel()
-        if failure:
+        removed = sink.spool.index.removed
+        if failure and removed <= effect.delivered:
             raise failure
-        return v.NoteDelivered(source.session, source.stream, sink.spool.index.removed)
+        if failure:
+            unreported[source] = replace(effect, delivered=removed), failure
+        elif sink.spool.is_empty():
+            sinks.release(origin)
+        return v.NoteDelivered(source.session, source.stream, removed)
 
     # No limit on concurrency: most of them only wait. `Sinks` bounds the work.
     return [Handler(function, retry=pace.retry, concurrency=None) for function in (tail, ship)]
@@ -165,7 +176,7 @@ async def _empty(
     effect: v.Ship,
     attempt: Attempt,
     sink: SpoolSink,
-    receiver: Callable[[], "Receiver"],
+    recipient: Callable[[], Recipient],
     drained: trio.Event,
     pace: Pace,
 ) -> Exception | None:
@@ -182,13 +193,11 @@ async def _empty(
     while not (attempt.number > 1 and is_ahead()):
         if not sink.spool.is_empty():
             try:
-                await sink.ship(receiver())
+                await sink.ship(recipient())
             except Exception as error:
-                if not is_ahead():
-                    return error
-                asked = error.retry_after if isinstance(error, AttemptFailed) else 0
-                await trio.sleep_until(max(due, trio.current_time() + asked))
-                break
+                if is_ahead():
+                    await trio.sleep_until(due)
+                return error
         elif drained.is_set():
             break
         else:

@@ -7,7 +7,8 @@ Invariants:
 - Only the latest generation's session can be live. The others are retired, and drain beside it.
 - An offset moves only forwards, and only on a report about its own session.
 - A session is kept until all its output has been accepted, and delivered if there is an address
-  to deliver to; then it is forgotten. While any is kept, some effect is pending.
+  or a function to deliver to; then it is forgotten. While any is kept, some effect is pending.
+- A function that takes the spool's place gets what the spool still holds before any later line.
 """
 
 from collections.abc import Iterator
@@ -79,7 +80,7 @@ def _note_retention(state: Output, horizons: tuple[v.Horizon, ...]) -> Iterator[
 def _give_up(session: Session, route: v.Route) -> Iterator[OutputEvent]:
     for stream in session.streams:
         if not stream.drained or _must_ship(stream, route):
-            start = stream.delivered if route.kind == "http" else stream.offset
+            start = stream.offset if route.kind == "spool" else stream.delivered
             yield v.GapRecorded(session.generation, stream.name, "backlog", start, None)
     yield v.LogSessionForgotten(session.generation)
 
@@ -96,6 +97,8 @@ def _live(state: Output) -> list[Session]:
 
 
 def _must_ship(stream: Stream, route: v.Route) -> bool:
+    if route.kind == "python":
+        return stream.delivered < stream.offset
     return route.kind == "http" and not (stream.drained and stream.delivered >= stream.offset)
 
 
@@ -150,9 +153,10 @@ def pending(state: Output) -> list[v.Tail | v.Ship]:
     for session in (*state.sessions[:-1][:DRAINING_AT_ONCE], *state.sessions[-1:]):
         for it in session.streams:
             source = v.Source(session.generation, session.id, session.started_at, it.name, it.key)
-            if not it.drained:
+            shipping = _must_ship(it, state.route)
+            if not it.drained and not (shipping and state.route.kind == "python"):
                 effects.append(v.Tail(source, state.route, it.offset, it.lines, session.retired))
-            if _must_ship(it, state.route):
+            if shipping:
                 effects.append(v.Ship(source, state.route, it.delivered))
     return effects
 

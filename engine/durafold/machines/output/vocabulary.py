@@ -175,7 +175,7 @@ class Tail(Effect):
 
 
 class Ship(Effect):
-    """Drain the spool over HTTP."""
+    """Drain the spool: over HTTP, or to the function that has taken its place."""
 
     source: Source
     route: Route
