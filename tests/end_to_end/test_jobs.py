@@ -1,5 +1,6 @@
 """Jobs on a real supervisor. Most tests share one, and have a workspace each."""
 
+import fcntl
 import json
 import os
 import subprocess
@@ -16,7 +17,9 @@ from tests.end_to_end.project import SLEEP, Project, alive, kill, kill_all_in, u
 from tests.machines.workspace.site import checksum, refused
 from tests.support.programs import contents
 
-CONFIG = 'region = "north"\n[jobs]\nroot = "work"\nserver_roots = { games = "games" }'
+CONFIG = (
+    'region = "north"\n[jobs]\nroot = "work"\nserver_roots = { games = "games", gone = "gone" }'
+)
 SERVE = 'echo $$ >> pids; echo "$1|$2|$GREETING|$PWD" > seen; exec sleep 600'
 
 
@@ -65,11 +68,32 @@ def test_the_supervisor_advertises_its_capabilities_and_server_roots(space):
             *("process.start", "process.stop", "process.status"),
             *("config.write", "files.read", "files.write", "files.list"),
         ],
-        "server_roots": ["games"],
+        "server_roots": ["games", "gone"],
     }
     job = {"id": "j", "scope": {"server_root": "games"}, "capability": "rm", "target": "f"}
     with refused("unsupported_capability"):
         space.project.client.ask("job", job=job)
+
+
+def test_a_server_root_without_its_folder_is_unavailable_to_every_job(space):
+    for capability in ("files.read", "process.start", "process.stop", "process.status"):
+        with refused("scope_unavailable"):
+            space.connection.run(Job("j", Scope(server_root="gone"), capability, "run.json"))
+
+
+def test_a_write_in_flight_is_cancelled_over_the_socket_and_changes_nothing(space):
+    space.run("files.write", "f", content="old")
+    key = space.project.folder / "work" / ".durafold-key"
+    with ThreadPoolExecutor(1) as pool, key.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)  # Every write takes this lock before it is accepted.
+        write = pool.submit(space.run, "files.write", "f", content="new", command_id="c")
+        until(lambda: space.connection.cancel("job-1"), "the write to be in flight")
+        assert space.connection.cancel("another") == 0
+    with refused("file_cancelled"):
+        write.result()
+    read = space.run("files.read", "f")
+    assert (read.version, read.content, os.listdir(space.folder)) == (1, "old", ["f"])
+    assert space.run("files.write", "f", content="new", command_id="c").version == 2
 
 
 def test_a_process_starts_once_from_its_action_file_and_stops(space):

@@ -19,7 +19,7 @@ from durafold.machines.process import vocabulary as v
 from durafold.machines.process.family import JOB_PREFIX
 from durafold.machines.process.model import phase, process
 from durafold.machines.workspace.effects import HANDLERS as HANDLERS
-from durafold.machines.workspace.files import Files, recall
+from durafold.machines.workspace.files import Files, recall, require_folder
 from durafold.machines.workspace.job import Exit, Job, Result, check
 from durafold.machines.workspace.scopes import Place, Scopes
 from durafold.system import identity, specs
@@ -89,6 +89,7 @@ class JobRunner:
         else:
             state = self._engine.state(process, name)
             if state.spec is None:
+                await require_folder(job, place)
                 await trio.to_thread.run_sync(_require_action, place)
             if job.capability == "process.stop":
                 receipt = await self._engine.send(
@@ -122,6 +123,7 @@ class JobRunner:
             # One that runs is left alone, whatever has become of its action file.
             spec = None
             if phase(state) not in ("starting", "running"):
+                await require_folder(job, place)
                 spec = await trio.to_thread.run_sync(
                     job_actions.load, self._scopes, job.scope, place
                 )

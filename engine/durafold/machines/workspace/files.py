@@ -50,6 +50,14 @@ async def recall(engine: Engine, send: Send, command_id: str | None) -> Receipt[
     return None
 
 
+async def require_folder(job: Job, place: Place) -> None:
+    """A workspace gets its folder with its first file, but a server root's must be there."""
+    if not place.scope and not await in_thread(os.path.isdir, place.root):
+        raise Refused(
+            "scope_unavailable", f"the server root {job.scope.server_root!r} has no folder"
+        )
+
+
 class Files:
     def __init__(self, engine: Engine, scopes: Scopes) -> None:
         self._engine = engine
@@ -61,10 +69,7 @@ class Files:
     async def run(self, job: Job, cause: str) -> Result:
         place = self._scopes.place(job.scope, job.target)
         result = Result(job.id, job.capability, place.target or ".", "done")
-        if not place.scope and not await in_thread(os.path.isdir, place.root):
-            raise Refused(
-                "scope_unavailable", f"the server root {job.scope.server_root!r} has no folder"
-            )
+        await require_folder(job, place)
         with disk.explaining(place.key):
             if job.capability == "files.list":
                 return await in_thread(_list, job, place, result)
