@@ -150,6 +150,7 @@ def test_a_cycle_is_named_in_full(load):
         ('restart = "never"', True, "never"),
         ('restart = "never"\ntask = false', False, "never"),
         ('restart = "never"\nport = 80', False, "never"),
+        ('restart = "never"\nlive.command = "true"', False, "never"),
         ('restart = "on-failure"', False, "on-failure"),
     ],
 )
@@ -198,3 +199,18 @@ def test_a_broken_data_dir_line_is_not_taken_for_the_default(tmp_path):
     (tmp_path / "app.toml").write_text('data_dir = "state\n')
     with pytest.raises(ConfigError, match="not valid TOML"):
         find_data_dir(str(tmp_path / "app.toml"))
+
+
+def test_a_changed_reference_in_the_env_file_is_a_changed_config(load, tmp_path):
+    def spec(line):
+        (tmp_path / ".env").write_text(line)
+        return load(WEB + 'env_file = ".env"').plan.services["web"].spec
+
+    lines = ["A=${B}", "A=${C}", "A='${B}'", "A=${B:-1}", "A=1", "A="]
+    assert len({spec(line).env_file_digest for line in lines}) == len(lines)
+    assert spec('A="${B}"  # Only the look has changed.') == spec("A=${B}")
+
+
+def test_a_variable_that_builds_on_itself_in_env_gets_a_warning_without_its_value(load):
+    (warning,) = load(WEB + 'env = { PATH = "/s3cret:$PATH", A = "$AB" }').warnings
+    assert "does not expand $PATH" in warning and "s3cret" not in warning

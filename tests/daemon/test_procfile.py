@@ -24,6 +24,11 @@ SAVED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _no_inherited_port(monkeypatch):
+    monkeypatch.delenv("PORT", raising=False)
+
+
 def load(folder, content, env=None):
     (folder / "Procfile").write_bytes(content if isinstance(content, bytes) else content.encode())
     if env is not None:
@@ -45,6 +50,14 @@ def test_the_port_in_the_env_file_goes_to_web_or_else_to_the_first_process(tmp_p
     assert ports("a: x\nb: x") == [3000, "auto"]
     with pytest.raises(ConfigError, match=r"\.env: PORT: give a number"):
         load(tmp_path, PLAIN, "PORT=http")
+
+
+def test_web_gets_the_port_of_the_shell_unless_the_env_file_has_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("PORT", "8080")
+    assert load(tmp_path, PLAIN)["process"]["web"]["port"] == 8080
+    assert load(tmp_path, PLAIN, "PORT=3000")["process"]["web"]["port"] == 3000
+    monkeypatch.setenv("PORT", "/dev/ttyUSB0")
+    assert load(tmp_path, PLAIN, "") == DOCUMENT
 
 
 def test_release_is_a_task_that_the_others_wait_for(tmp_path):

@@ -77,6 +77,12 @@ def test_env_reports_shadowed_names_sorted_and_without_values(project):
     assert not project.data.exists()
 
 
+def test_env_does_not_call_the_port_that_a_procfile_takes_ignored(project):
+    (project.folder / "Procfile").write_text("web: serve")
+    (project.folder / ".env").write_text("PORT=3000\nDURAFOLD_REGION=forged")
+    assert json.loads(project.run("env", "web", "--json").stdout)["ignored"] == ["DURAFOLD_REGION"]
+
+
 def test_a_procfile_and_a_dotenv_are_enough(project):
     serve = " ".join(program("server", "web"))
     (project.folder / "Procfile").write_text(

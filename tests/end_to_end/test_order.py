@@ -3,6 +3,7 @@
 import json
 import socket
 
+from durafold_projections.render.status import status_lines
 from tests.end_to_end.project import SLEEP, alive, await_file, kill, program
 
 LISTENING = {"ready": {"tcp": True}}
@@ -29,6 +30,7 @@ def test_after_starts_on_readiness_or_success_and_stops_in_reverse_across_kills(
     kill(project.owner)
     project.cue("db1")
     assert not project.row("migrate", state="running")["ready"]
+    assert "a task, ready once it exits" in "".join(status_lines(project.client.status(), False))
     assert project.row("web")["generation"] == 0
     project.cue("migrated")
     project.row("web", state="running")
@@ -165,3 +167,20 @@ def test_a_renamed_process_gets_its_fixed_port_once_the_old_one_is_gone(shared):
     shared.row("new_name", state="running", port=9)
     steps = [(it.key, it.type) for it in shared.history("old_name", "new_name")]
     assert steps.index(("old_name", "GenerationEnded")) < steps.index(("new_name", "PortAssigned"))
+
+
+def test_scale_refuses_a_replica_whose_fixed_port_is_anothers(shared):
+    rows = shared.apply(low={"command": SLEEP, "port": 9}, high={"command": SLEEP, "port": 11})
+    assert "needs port 11, which high has" in str(shared.refusal("scale", name="low", replicas=3))
+    assert shared.rows() == rows
+    assert shared.client.ask("scale", name="low", replicas=2)["processes"][1]["port"] == 10
+
+
+def test_a_stopped_process_stays_stopped_when_the_config_adds_replicas(shared):
+    table = {"command": "touch ran$DURAFOLD_REPLICA; exec sleep 600"}
+    shared.apply(resting={**table, "replicas": 1})
+    shared.client.ask("stop", name="resting")
+    shared.apply(resting={**table, "replicas": 2})
+    shared.row("resting#1", state="stopped")
+    assert not (shared.folder / "ran1").exists()
+    assert all(row["pid"] for row in shared.client.ask("start", name="resting")["processes"])

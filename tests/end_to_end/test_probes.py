@@ -1,7 +1,10 @@
 import json
+import os
+import signal
 import sys
+import time
 
-from tests.end_to_end.project import SLEEP, alive, await_file, kill, program, until
+from tests.end_to_end.project import SLEEP, alive, await_file, freeze, kill, program, until
 
 HANG = "echo $$ >> hung; exec sleep 600"
 OFTEN = {"interval": "20ms"}
@@ -141,3 +144,19 @@ def test_a_tree_above_its_memory_limit_is_restarted_gracefully(shared):
     shared.row("hog", state="running", generation=2)
     assert shared.lines("steps") == ["drained", "signalled"]
     assert until(lambda: [it for it in shared.history("hog") if it.type == "ProcessUnhealthy"])
+
+
+def test_a_probe_whose_result_died_with_the_guardian_is_not_held_against_the_process(project):
+    live = {"command": f"echo $$ >> checks; {await_file('cue')}", "timeout": "1m", "failures": 1}
+    pid = project.apply(sound={"command": SLEEP, "live": {**live, **OFTEN}})["sound"]["pid"]
+    (check,) = project.numbers("checks", 1)
+    freeze(owner := project.owner)
+    kill(project.guardian)
+    project.cue()
+    until(lambda: not alive(check), "the check to pass")
+    # Its status is gone once it is reaped, which not every container's init does.
+    deadline = time.monotonic() + 3
+    until(lambda: not os.path.exists(f"/proc/{check}") or time.monotonic() > deadline)
+    os.kill(owner, signal.SIGCONT)
+    project.lines("checks", 2)
+    assert (project.row("sound")["pid"], project.row("sound")["generation"]) == (pid, 1)

@@ -1,12 +1,14 @@
 """Stop hooks, `signal` and `wait`."""
 
 import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.end_to_end.project import SLEEP, alive, await_file, kill, until
+from tests.end_to_end.project import COMMAND, PATIENCE, SLEEP, alive, await_file, kill, until
+from tests.support.cgroups import unkillable
 
 LISTENER = {
     "command": """
@@ -132,3 +134,18 @@ def test_wait_gives_up_at_its_timeout_and_returns_at_an_exit(shared):
     waiting = shared.begin("wait", "errand", "--for", "exit", "--json")
     shared.cue("go")
     assert json.loads(waiting.communicate()[0])["exit_code"] == 4
+
+
+def test_down_waits_for_a_process_that_outlives_sigkill_and_says_so(project):
+    pid = project.apply(stuck={"command": SLEEP, "stop": {"timeout": "10ms"}})["stuck"]["pid"]
+    hasty = "from durafold_projections.cli import hold_ups; hold_ups.INTERVAL = 0.05; "
+    command = [*COMMAND[:-1], hasty + COMMAND[-1], "down"]
+    with unkillable(pid):
+        down = subprocess.Popen(command, cwd=project.folder, stderr=subprocess.PIPE, text=True)
+        assert f"stuck (pid {pid}) is not gone yet: waiting for SIGKILL to take effect" in (
+            line.removeprefix("durafold: ").strip() for line in down.stderr
+        )
+        assert down.poll() is None
+    down.communicate(timeout=PATIENCE)
+    assert down.returncode == 0
+    project.assert_nothing_runs()

@@ -90,6 +90,7 @@ def test_shadowed_names_are_those_in_both_the_config_and_the_env_file_sorted():
 def test_an_instance_key_in_the_env_file_wins_and_is_reported():
     result = layer({}, {INSTANCE_KEY: "config"}, {INSTANCE_KEY: "file"}, NOTHING)
     assert result == ({INSTANCE_KEY: "file"}, [INSTANCE_KEY], [])
+    assert layer({}, {}, {INSTANCE_KEY: "file"}, NOTHING) == result
 
 
 def test_an_empty_instance_key_in_the_env_file_neither_wins_nor_is_reported(saved):

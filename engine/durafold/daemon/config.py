@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -116,13 +117,21 @@ class _Reader(Checker):
                 if variable != "PORT" or variable in spec.env or spec.env_file not in with_port:
                     fix = ": give the process a `port` instead" if variable == "PORT" else ""
                     yield f"{name}: {variable} is ignored, since durafold sets it{fix}"
+            for variable, value in spec.env.items():
+                own = re.search(rf"\$\{{?{re.escape(variable)}\b", value)
+                if own and not launch.ignored({variable: value}, {}):
+                    yield (
+                        f"{name}: `env` does not expand ${variable}: "
+                        f"write ${{{variable}}} in an env_file, or set it in the command"
+                    )
 
     def _env_file_digest(self, key: Key, path: str | None) -> str | None:
         if path is None:
             return None
         if path not in self._env_files:
             try:
-                found = environment.read_file(path)
+                environment.read_file(path)  # Some mistakes show only once it is expanded.
+                found = environment.read_file(path, as_written=True)
             except environment.EnvFileError as error:
                 self.note((*key, "env_file"), error)
                 found = {}

@@ -151,7 +151,7 @@ def read(checker: Checker, key: Key, written: dict[str, Any], own: dict[str, Any
             errands[name] = Spec(stop[entry], "")
             hooks.append(Hook(name, name, stop.get(f"{name}_timeout", timeout)))
     restart = own.get("restart", "never" if own.get("task") else "always")
-    task = own.get("task", restart == "never" and not {"ready", "port"} & own.keys())
+    task = own.get("task", restart == "never" and not {"ready", "live", "port"} & own.keys())
     if task and restart == "always":
         checker.note((*key, "restart"), 'a task must be able to end: use "on-failure" or "never"')
     if task and ready:

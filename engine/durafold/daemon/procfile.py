@@ -41,11 +41,15 @@ def load(file: str) -> dict[str, Any]:
     env_file = config_file.resolve_path(file, ENV_FILE)
     # Python users often keep a virtual environment under that name.
     if os.path.isdir(env_file):
-        return parse(file, text, env_file=None)
+        return parse(file, text, _port(os.environ.get("PORT", "")), env_file=None)
     port = environment.read_file(env_file, os.environ).get("PORT", "").strip()
-    if port and not (re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536):
+    if port and _port(port) is None:
         raise ConfigError(f"{env_file}: PORT: give a number from 1 to 65535, or remove it")
-    return parse(file, text, int(port) if port else None)
+    return parse(file, text, _port(port or os.environ.get("PORT", "")))
+
+
+def _port(text: str) -> int | None:
+    return int(text) if re.fullmatch("[0-9]{1,5}", text) and int(text) < 65536 else None
 
 
 def parse(

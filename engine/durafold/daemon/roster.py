@@ -22,7 +22,12 @@ def apply(states: States, declared: Mapping[str, v.Declare]) -> list[Send]:
         # What `scale` said holds until the config says something new, or until `down`.
         if first.wanted != "down" and first.policy.replicas == declare.policy.replicas:
             declare = replace(declare, policy=replace(declare.policy, scaled=first.policy.scaled))
-        sends += _staff(states, name, present.get(name, []), declare)
+        keys = present.get(name, [])
+        staffed = list(_staff(states, name, keys, declare))
+        sends += staffed
+        # What the user stopped stays stopped, also when the config gives it more replicas.
+        if keys and first.policy.scaled != 0 and all(states[it].wanted == "stopped" for it in keys):
+            sends += [Send(process, it.key, v.Stop()) for it in staffed if it.key not in keys]
     return sends
 
 
@@ -38,7 +43,20 @@ def scale(states: States, name: str, count: int, realm: str) -> list[Send]:
         room = (_LAST_PORT if ports.low == ports.high else ports.high) - ports.low + 1
         if count > room:
             raise Refused("no_free_port", f"the `port` of {name} allows only {room} replicas")
+        if ports.low == ports.high:
+            _require_unclaimed(states, name, range(ports.low + len(keys), ports.low + count))
     return list(_staff(states, name, keys, v.Declare(state.spec, policy, realm)))
+
+
+def _require_unclaimed(states: States, name: str, wanted: range) -> None:
+    for key, state in states.items():
+        ports = state.policy.ports if state.spec and family.split(key)[0] != name else None
+        fixed = ports.low if ports and ports.low == ports.high else None
+        if ports and (port := fixed or (state.run and state.run.port)) and port in wanted:
+            raise Refused(
+                "no_free_port",
+                f'{name} needs port {port}, which {key} has: give it a range or "auto"',
+            )
 
 
 def _staff(states: States, name: str, present: list[str], declare: v.Declare) -> Iterator[Send]:

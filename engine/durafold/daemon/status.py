@@ -93,6 +93,7 @@ def _describe_process(name: str, state: Process, unmet: set[str]) -> Status:
         "error_code": state.spawn_code if state.spawn_error else None,
         "port": run.port if run else None,
         "ready": family.is_met(state),
+        "task": state.policy.task,
         "waiting_for": [
             it for it in state.policy.after if it in unmet and family.is_waiting(state)
         ],

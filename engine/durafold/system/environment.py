@@ -84,7 +84,7 @@ class Owned(NamedTuple):
 class Environment(NamedTuple):
     variables: dict[str, str]
     shadowed: list[str]
-    """Set in both the config and the env file. Sorted."""
+    """Set in both the config and the env file, or the instance key in the env file. Sorted."""
     ignored: list[str]
     """Owned by durafold, and so set in vain in the config or the env file. Sorted."""
 
@@ -104,7 +104,7 @@ def layer(
     merged = {**passed_on, **config, **file, **ours}
     return Environment(
         {name: value for name, value in merged.items() if value is not None},
-        sorted(config.keys() & file.keys()),
+        sorted({*config, INSTANCE_KEY} & file.keys()),
         sorted(ours.keys() & {*config, *file}),
     )
 
@@ -125,12 +125,15 @@ def build(
 
 
 def read_file(
-    path: str, below: Mapping[str, str] | None = None, fixed: Collection[str] = ()
+    path: str,
+    below: Mapping[str, str] | None = None,
+    fixed: Collection[str] = (),
+    as_written: bool = False,
 ) -> dict[str, str]:
     """A missing file is an empty one.
 
     `${NAME}` means an earlier line's value, or else that in `below`. No line changes what a name
-    in `fixed` means.
+    in `fixed` means. `as_written` keeps each reference, with a NUL before it to tell it from text.
     """
     text = _read_text(path)
     if not text:
@@ -149,7 +152,7 @@ def read_file(
         if name is None or value is None:  # A comment, or a bare name that keeps its value.
             continue
         if not source.partition("=")[2].lstrip().startswith("'"):
-            value = _expand(value, known)
+            value = _REFERENCE.sub("\0\\g<0>", value) if as_written else _expand(value, known)
         size = len(f"{name}={value}".encode(errors="replace"))
         if size > MOST_VARIABLE_BYTES:
             raise EnvFileError(path, f"line {line}: a variable must be shorter than 128 KiB")

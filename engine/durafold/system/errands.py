@@ -20,6 +20,7 @@ from durafold.system.launch import Launcher, Unlaunchable
 from durafold.system.link import GuardianLink
 
 _NAMES = ("ready", "live", "quiet", "drain", "stop")
+_UNKNOWN = "exit status unknown"
 
 
 class Beside(NamedTuple):
@@ -55,6 +56,8 @@ class Errands:
         await self._dismiss(beside.slot, name)  # One that an earlier owner left.
         failure = await self._run(beside, name, command, timeout, None)
         await self._link.call("release", generation=_errand(beside.slot, name).id)
+        if failure == _UNKNOWN:
+            raise Unlaunchable("its result was lost with the guardian")
         return failure
 
     async def dismiss(self, slot: Slot) -> None:
@@ -107,7 +110,7 @@ class Errands:
         if exited["signal"]:
             return f"killed by {exited['signal']}"
         if exited["code"] is None:
-            return "exit status unknown"
+            return _UNKNOWN
         return f"exit code {exited['code']}" if exited["code"] else None
 
     def _orders(self, beside: Beside, command: str) -> dict[str, Any]:

@@ -21,6 +21,11 @@ _ONE_PROGRAM = re.compile(
     r"""(?:>&\d|[^\n;&|()#'"\\]|'[^']*+'|"(?:[^"\\]|\\.)*+"|\\.)*+\s*""",
     re.DOTALL,
 )
+# What may come before it: `cd app && ` and `NAME=value `.
+_WORD = r"""(?:\$\{\w+\}|[^\s;&|()<>#'"\\{]|'[^']*+'|"(?:\$\{\w+\}|[^"\\{])*+")"""
+_PREAMBLE = re.compile(
+    rf"\s*+(?:cd[ \t]++{_WORD}++[ \t]*+&&\s*+)?(?:[A-Za-z_][A-Za-z0-9_]*+={_WORD}*+[ \t]++)*+"
+)
 _SHELL_WORDS = re.compile(
     r"\.|alias|bg|break|builtin|case|cd|command|continue|declare|echo|eval|exec|exit|export|false"
     r"|fg|for|getopts|hash|if|jobs|kill|let|local|printf|pwd|read|readonly|return|set|shift|source"
@@ -91,9 +96,10 @@ class Launcher(NamedTuple):
 
 def without_shell_in_between(line: str) -> str:
     """Some shells stay as the parent of their only command, and would get its signals."""
-    found = _ONE_PROGRAM.fullmatch(line)
+    start = preamble.end() if (preamble := _PREAMBLE.match(line)) else 0
+    found = None if line[start:][:1].isspace() else _ONE_PROGRAM.fullmatch(line, start)
     plain = found and not _SHELL_WORDS.fullmatch(found[1]) and not re.search(r"`|\$\(", line)
-    return f"exec {line.lstrip()}" if plain else line
+    return f"{line[:start].lstrip()}exec {line[start:]}" if plain else line
 
 
 def ignored(config: Mapping[str, str], file: Mapping[str, str]) -> list[str]:

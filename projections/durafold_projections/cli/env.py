@@ -20,7 +20,11 @@ def env(name: str, config_file: str | None, data_dir: str | None, as_json: bool)
     spec = service_named(load_config(config_file, data_dir), name).spec
     file = environment.read_file(spec.env_file, {**os.environ, **spec.env}) if spec.env_file else {}
     found = environment.layer({}, spec.env, file, environment.Owned())
-    found = found._replace(ignored=launch.ignored(spec.env, file))
+    ignored = launch.ignored(spec.env, file)
+    # A PORT that is the process's port, as a Procfile takes it from .env, is not set in vain.
+    if spec.ports and {str(port) for port in spec.ports} == {{**spec.env, **file}.get("PORT")}:
+        ignored.remove("PORT")
+    found = found._replace(ignored=ignored)
     if as_json:
         report = {"env_file": spec.env_file, "shadowed": found.shadowed, "ignored": found.ignored}
         click.echo(json.dumps({"name": name, **report}))

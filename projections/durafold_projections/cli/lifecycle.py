@@ -5,6 +5,7 @@ import os
 import click
 
 from durafold.daemon.config_values import Mistake, stop_signal
+from durafold_projections.cli import hold_ups
 from durafold_projections.cli.options import location_options
 from durafold_projections.cli.supervisor import json_option, open_client, print_processes
 
@@ -17,7 +18,9 @@ def _verb(verb: str, summary: str) -> click.Command:
     def command(name: str, config_file: str | None, data_dir: str | None, as_json: bool) -> None:
         # The id makes it safe to ask again when an owner dies over the request.
         client = open_client(config_file, data_dir)
-        print_processes(client.ask(verb, name=name, id=os.urandom(16).hex()), as_json)
+        with hold_ups.told(client, name):
+            result = client.ask(verb, name=name, id=os.urandom(16).hex())
+        print_processes(result, as_json)
 
     return command
 

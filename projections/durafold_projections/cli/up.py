@@ -11,6 +11,7 @@ from durafold.daemon.client import Client
 from durafold.daemon.plan import Plan
 from durafold.daemon.power import Switch
 from durafold.system import output
+from durafold_projections.cli import hold_ups
 from durafold_projections.cli.logs import Printer
 from durafold_projections.cli.options import location_options
 from durafold_projections.cli.supervisor import (
@@ -51,8 +52,9 @@ def up(detach: bool, config_file: str | None, data_dir: str | None, as_json: boo
             printer.follow_briefly()
         if descent.asked.is_set():
             _say("durafold is going down; Ctrl-C again stops waiting for it")
-            while not descent.outcome.done():
-                printer.follow_briefly()
+            with hold_ups.told(client):
+                while not descent.outcome.done():
+                    printer.follow_briefly()
             descent.outcome.result()
     except BrokenPipeError:  # `durafold up | tee` loses its reader to the same Ctrl-C.
         descent.asked.set()
@@ -110,5 +112,7 @@ def _say(line: str) -> None:
 @location_options
 def down(config_file: str | None, data_dir: str | None) -> None:
     """Stop every process, then the supervisor."""
-    was_up = Switch(open_client(config_file, data_dir)).down()
+    client = open_client(config_file, data_dir)
+    with hold_ups.told(client):
+        was_up = Switch(client).down()
     click.echo("durafold is down" if was_up else "durafold was down already")

@@ -10,6 +10,8 @@ _AILMENTS = {"not_ready": "never got ready", "not_live": "failed its probe", "me
 _STOP_STEPS = {
     "dependents": "waiting for those that come after it",
     **{hook: f"running its {hook} hook" for hook in ("quiet", "drain", "stop")},
+    "exit": "waiting for it to exit",
+    "kill": "waiting for SIGKILL to take effect",
 }
 
 
@@ -46,6 +48,15 @@ def process_line(row: dict[str, Any]) -> str:
     return f"{line}, {note}" if (note := _note(row)) else line
 
 
+def hold_up(row: dict[str, Any]) -> str | None:
+    """What a stop of it is waiting for. It changes only when that does."""
+    why = row["cleanup_error"]
+    if not why and row["state"] == "stopping":
+        why = row["error"] or _STOP_STEPS.get(row["stop_step"], _STOP_STEPS["kill"])
+    pid = f" (pid {row['pid']})" if row["pid"] else ""
+    return plain(f"{row['name']}{pid} is not gone yet: {why}") if why else None
+
+
 def _headline(status: dict[str, Any]) -> str:
     owner, guardian = status["owner"], status["guardian"]
     if not owner and not guardian:
@@ -67,6 +78,8 @@ def _note(row: dict[str, Any]) -> str:
         notes.append(_ending(row["last_exit"]))
     if row["port"]:
         notes.append(f"port {row['port']}")
+    if row.get("task") and row["state"] == "running":
+        notes.append("a task, ready once it exits with 0")
     if row["waiting_for"]:
         notes.append(f"waiting for {plain(', '.join(row['waiting_for']))}")
     if row["probe_error"]:

@@ -247,3 +247,9 @@ def test_in_any_order_of_wishes_and_answers_no_run_overlaps_and_down_converges(r
         for effect in pending(story.state)[:1]:
             story.send(answers(effect, story.state.generation)[0])
     assert (phase(story.state), story.owed) == ("stopped", [])
+
+
+def test_an_unhealthy_process_is_replaced_without_waiting_for_its_dependents():
+    story = Story(has_dependents=True).start()
+    story.send(v.NoteUnhealthy(1, "not_live", "exit code 1"))
+    assert story.owed == [v.Watch, v.SendSignal]

@@ -95,7 +95,9 @@ def _take_report(state: Process, command: v.Report, ctx: Context) -> list[Proces
         case v.NoteReady() if alive and not run.ready and not stopping:
             return [v.ProcessReady(number)]
         case v.NoteUnhealthy(_, ailment, detail) if alive and not stopping:
-            return [v.ProcessUnhealthy(number, ailment, detail), _begin_stop(state, ctx)]
+            # It does not wait for dependents: their drain may be waiting for its successor.
+            begun = replace(_begin_stop(state, ctx), behind_dependents=False)
+            return [v.ProcessUnhealthy(number, ailment, detail), begun]
         case v.NoteSignalPassed(_, passed) if run.signals and passed == run.signals_passed:
             return [v.SignalPassed(number, run.signals[0])]
         case v.NoteDependentsGone() if stopping and stopping.behind_dependents:

@@ -220,8 +220,10 @@ class Guardian:
 
     def _exit(self) -> NoReturn:
         """Whatever is left has no owner any more, and would be leaked."""
+        pause = 0.005
         while (left := self._everyone()) and len(tree.send(left, signal.SIGKILL)) < len(left):
-            time.sleep(0.005)
+            time.sleep(pause)
+            pause = min(2 * pause, 0.25)  # One that outlives SIGKILL may do so for hours.
         for generation in list(self._wards):
             with contextlib.suppress(OSError):
                 self._release(generation)
