@@ -243,7 +243,9 @@ def supervisor(policy, names=("web",)):
             yield [*claim, keep_up, *declared]
         if down:
             return
-        stops = [Send(process, name, v.Stop("down")) for name in scene.states(process)]
+        # The daemon lists the processes and commits under one lock, so its list is never stale.
+        # The checker may send this much later, so it names all that there can be by then.
+        stops = [Send(process, name, v.Stop("down")) for name in names]
         yield [Send(owner, KEY, o.ShutDown()), *stops]
         for name in names:
             yield [keep_up, Send(process, name, v.Start())]
