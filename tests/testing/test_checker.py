@@ -96,9 +96,9 @@ def test_hypothesis_shrinks_only_for_so_long(failure, monkeypatch):
     monkeypatch.setattr(stateful, "_Stage", lambda it: stages.append(stage(it)) or stages[-1])
     monkeypatch.setattr(stateful, "_MOST_SHRINKING_STEPS", 25)
     model = Model([volume], careful().world, invariants=[lambda scene: not scene.states(volume)])
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     assert len(failure(check, model).steps) == 2
-    assert len(stages) <= 3 and threading.active_count() == threads
+    assert len(stages) <= 3 and set(threading.enumerate()) <= threads
 
 
 def test_check_reaches_a_fault_that_lies_a_dozen_commits_deep(failure, monkeypatch):
