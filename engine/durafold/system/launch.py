@@ -78,7 +78,11 @@ class Launcher(NamedTuple):
 
     def _variables(self, spec: Spec, place: Place, profile: Mapping[str, str]) -> dict[str, str]:
         owned = environment.Owned(
+            host=spec.host,
             region=spec.region,
+            socket=spec.socket,
+            db=spec.db,
+            release=spec.release,
             replica=place.replica,
             port=place.port,
             control_socket=self.control_socket,

@@ -31,6 +31,11 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     strict: bool = False
     limits: dict[str, str] | None = None
     """Its tier's: control files, and what to write to them. None for the default tier."""
+    release: str | None = None
+    host: str | None = None
+    """An instance's, as are the absolute paths `socket` and `db`."""
+    socket: str | None = None
+    db: str | None = None
 
 
 def store(specs: Iterable[Spec]) -> list[str]:
