@@ -9,9 +9,9 @@ from durafold import Engine, Refused, Send, replace
 from durafold.daemon import containment, jobs, power, roster, settling, status
 from durafold.daemon import requests as r
 from durafold.daemon.config_values import Mistake, stop_signal
-from durafold.daemon.output import Outputs
 from durafold.daemon.plan import MOST_PROCESSES, Service, Settings
 from durafold.daemon.protocol import Status
+from durafold.daemon.wiring import Wiring
 from durafold.machines.cleanup.model import cleanup
 from durafold.machines.containment.model import scope_of, why_blocked
 from durafold.machines.owner import model as supervisor
@@ -30,21 +30,19 @@ class Operations:
     def __init__(
         self,
         engine: Engine,
-        settings: Settings,
-        outputs: Outputs,
-        probe_errors: Mapping[str, str | None],
+        wiring: Wiring,
         retire: Callable[[Settings], Awaitable[None]],
     ) -> None:
         self._engine = engine
-        self._settings = settings
-        self._outputs = outputs
-        self._probe_errors = probe_errors
+        self._settings = wiring.settings
+        self._outputs = wiring.outputs
+        self._probe_errors = wiring.probe_errors
         self._retire = retire
         self._applied: str | None = None
         # `up` and `down` name every process, so one must not add any while the other lists them.
         self._listing = trio.Lock()
         self._redeclared = trio.Event()
-        self._jobs = jobs.JobRunner(engine, settings.jobs, self._listing)
+        self._jobs = jobs.JobRunner(engine, wiring.settings.jobs, self._listing)
 
     async def perform(self, request: r.Request, cause: str) -> Status:
         engine = self._engine

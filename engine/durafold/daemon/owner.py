@@ -1,27 +1,21 @@
-"""The owner: wires the machines to the world, takes charge, and serves until it is done."""
+"""The owner: takes charge, and serves until it is done."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 import trio
 
 from durafold import Engine, Refused, open_engine, replace
-from durafold.daemon import containment, control, jobs
+from durafold.daemon import control
 from durafold.daemon.launching import Orders, owner_argv
 from durafold.daemon.operations import Operations
-from durafold.daemon.output import Outputs
 from durafold.daemon.plan import Settings
 from durafold.daemon.requests import DownRequest, Request, UpRequest
+from durafold.daemon.wiring import Wiring
 from durafold.machines.builtin import MACHINES
-from durafold.machines.owner import effects as owner_effects
 from durafold.machines.owner.model import KEY, Claim, Retire, owner
-from durafold.machines.process import effects as process_effects
 from durafold.system import daemons, identity, layout
-from durafold.system.children import Children
-from durafold.system.errands import Errands
-from durafold.system.launch import Launcher
 from durafold.system.link import GuardianLink
 
 
@@ -30,24 +24,12 @@ async def run(orders: Orders, first: dict[str, Any] | None) -> None:
     data_dir, settings = os.getcwd(), orders.settings
     async with trio.open_nursery() as nursery:
         link = GuardianLink(nursery, owner_argv(orders))
-        launcher = Launcher(orders.open_files, os.path.abspath(settings.control_path))
-        groups, closers = containment.wire(settings.containment)
-        children = Children(link, launcher, groups)
-        errands = Errands(link, children, launcher)
-        outputs = Outputs(nursery)
-        probe_errors: dict[str, str | None] = {}
-        handlers = [
-            *owner_effects.handlers(link),
-            *outputs.around(process_effects.handlers(children, errands, probe_errors)),
-            *outputs.handlers(),
-            *closers,
-            *jobs.HANDLERS,
-        ]
+        wiring = Wiring(nursery, link, orders)
         async with open_engine(
-            data_dir, MACHINES, handlers=handlers, history_limit=settings.history_limit
+            data_dir, MACHINES, handlers=wiring.handlers, history_limit=settings.history_limit
         ) as engine:
-            groups.begin(engine)
-            await _Tenure(engine, link, outputs, probe_errors, orders, data_dir).run(first)
+            wiring.begin(engine)
+            await _Tenure(engine, link, wiring, orders, data_dir).run(first)
         nursery.cancel_scope.cancel()
 
 
@@ -56,17 +38,16 @@ class _Tenure:
         self,
         engine: Engine,
         link: GuardianLink,
-        outputs: Outputs,
-        probe_errors: Mapping[str, str | None],
+        wiring: Wiring,
         orders: Orders,
         data_dir: str,
     ) -> None:
         self._engine = engine
         self._link = link
-        self._outputs = outputs
+        self._wiring = wiring
         self._orders = orders
         self._data_dir = data_dir
-        self._operations = Operations(engine, orders.settings, outputs, probe_errors, self._retire)
+        self._operations = Operations(engine, wiring, self._retire)
         self._over = trio.Event()
 
     async def run(self, first: dict[str, Any] | None) -> None:
@@ -99,8 +80,7 @@ class _Tenure:
 
     async def _end_when_down(self) -> None:
         await self._engine.wait(owner, KEY, lambda state: state.phase == "down")
-        await containment.finish(self._engine)
-        await self._outputs.finish(self._engine)
+        await self._wiring.finish(self._engine)
         self._over.set()
 
     async def _end_when_displaced(self) -> None:

@@ -1,0 +1,43 @@
+"""Connects the built-in machines to the world, for as long as one owner lasts."""
+
+import os
+
+import trio
+
+from durafold import Engine
+from durafold.daemon import containment, jobs
+from durafold.daemon.launching import Orders
+from durafold.daemon.output import Outputs
+from durafold.machines.owner import effects as owner_effects
+from durafold.machines.process import effects as process_effects
+from durafold.system.children import Children
+from durafold.system.errands import Errands
+from durafold.system.launch import Launcher
+from durafold.system.link import GuardianLink
+
+
+class Wiring:
+    def __init__(self, nursery: trio.Nursery, link: GuardianLink, orders: Orders) -> None:
+        self.settings = settings = orders.settings
+        launcher = Launcher(orders.open_files, os.path.abspath(settings.control_path))
+        self._groups, closers = containment.wire(settings.containment)
+        children = Children(link, launcher, self._groups)
+        errands = Errands(link, children, launcher)
+        self.outputs = Outputs(nursery)
+        self.probe_errors: dict[str, str | None] = {}
+        self.handlers = [
+            *owner_effects.handlers(link),
+            *self.outputs.around(process_effects.handlers(children, errands, self.probe_errors)),
+            *self.outputs.handlers(),
+            *closers,
+            *jobs.HANDLERS,
+        ]
+
+    def begin(self, engine: Engine) -> None:
+        """The engine is open, and this owner is about to take charge."""
+        self._groups.begin(engine)
+
+    async def finish(self, engine: Engine) -> None:
+        """The supervisor is down."""
+        await containment.finish(engine)
+        await self.outputs.finish(engine)
