@@ -208,6 +208,35 @@ def test_a_bad_action_file_is_refused_and_nothing_runs(space):
             space.run(capability, "mistyped.json")
 
 
+@pytest.mark.parametrize("swapped", ["bin/app", "bin", "."])
+def test_a_symlink_put_there_after_the_check_is_not_followed_to_the_executable(space, swapped):
+    before = space.project.rows().keys()
+    space.install(SERVE)
+    space.run("process.start")
+    space.pids()
+    [name] = space.project.rows().keys() - before
+    place = space.folder / swapped
+    elsewhere = place.rename(space.project.folder / space.folder.name)
+    place.symlink_to(elsewhere)
+    assert "symlink" in space.project.run("restart", name, status=1).stderr
+    assert len(space.pids()) == 1
+
+
+def test_a_binary_runs_under_its_own_path_and_a_script_can_find_its_own(space):
+    space.install('readlink -f "$0" > own; cp /bin/sleep bin/nap')
+    space.run("process.start")
+    space.status("exited")
+    assert (space.folder / "own").read_text() == f"{space.folder}/bin/app\n"
+    before = space.project.rows().keys()
+    action = {"version": 1, "executable_key": "bin/nap", "arguments": ["600"]}
+    space.run("config.write", "nap.json", content=json.dumps(action))
+    space.run("process.start", "nap.json")
+    [name] = space.project.rows().keys() - before
+    pid = space.project.row(name, state="running")["pid"]
+    assert os.readlink(f"/proc/{pid}/exe") == f"{space.folder}/bin/nap"
+    until(lambda: sorted(os.listdir(f"/proc/{pid}/fd")) == ["0", "1", "2"])
+
+
 def test_no_pid_host_path_or_secret_is_in_a_result_and_no_secret_in_the_log(space):
     space.install(SERVE, arguments=["argument-canary"], environment={"TOKEN": "token-canary"})
     results = [space.run("process.start"), space.run("process.status")]

@@ -40,6 +40,7 @@ def load(scopes: Scopes, scope: Scope, place: Place) -> Spec:
         argv=[os.path.join(program.root, program.path), *action.arguments],
         cwd=os.path.normpath(os.path.join(place.root, place.scope)),
         env=action.environment,
+        root=place.root,
     )
 
 

@@ -74,6 +74,7 @@ class Launcher(NamedTuple):
             "env": variables,
             "user": user,
             "open_files": self.open_files,
+            "root": spec.root,
         }
 
     def _variables(self, spec: Spec, place: Place, profile: Mapping[str, str]) -> dict[str, str]:

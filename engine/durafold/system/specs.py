@@ -36,6 +36,8 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     """An instance's, as are the absolute paths `socket` and `db`."""
     socket: str | None = None
     db: str | None = None
+    root: str | None = None
+    """A job's: `cwd` and the executable are below it, and no symlink is followed to either."""
 
 
 def store(specs: Iterable[Spec]) -> list[str]:

@@ -95,6 +95,19 @@ def look(root: str, path: str) -> os.stat_result | None:
     return None
 
 
+def pin(root: str, path: str) -> int:
+    """A descriptor that stands for the regular file now at `path`, and can be executed."""
+    above, name = os.path.split(path)
+    with folder(root, above) as parent:
+        descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        _regular(os.fstat(descriptor))
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
 def _stamp(found: os.stat_result) -> str:
     return f"{found.st_ino}:{found.st_ctime_ns}"
 

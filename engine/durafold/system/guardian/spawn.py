@@ -11,7 +11,7 @@ import signal
 import time
 from typing import Any, NoReturn
 
-from durafold.system import layout, tree
+from durafold.system import layout, tree, workspace
 from durafold.system.identity import Identity, read_stat
 
 _CANNOT_RUN = 127
@@ -77,7 +77,11 @@ def _execute(request: dict[str, Any], folder: str) -> None:
             problem, subject = "its user can't be taken on", user["uid"]
             _become_user(user, own_streams=bool(streams))
         problem, subject = "its working folder can't be entered", request["cwd"]
-        os.chdir(request["cwd"])
+        if root := request.get("root"):
+            with workspace.folder(root, os.path.relpath(request["cwd"], root)) as entered:
+                os.fchdir(entered)
+        else:
+            os.chdir(request["cwd"])
         problem, subject = "its command can't be executed", request["argv"][0]
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(request["open_files"], hard), hard))
@@ -85,15 +89,27 @@ def _execute(request: dict[str, Any], folder: str) -> None:
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        if root:
+            _execute_below(root, request["argv"], request["env"])
         os.execvpe(request["argv"][0], request["argv"], request["env"])
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it has an illegal character"
+        if request.get("root") and isinstance(error, OSError):
+            reason = workspace.meaning(error)[1]
         # The subject goes only to the output: the receipt's text ends up in the event log.
         line = f"durafold: {problem}: {subject}: {reason}\n"
         os.write(2, line.encode(errors="backslashreplace"))
         os.seteuid(os.getresuid()[2])
         os.fchdir(data_dir)
         layout.write_json(f"{folder}/{layout.FAILED}", f"{problem}: {reason}")
+
+
+def _execute_below(root: str, argv: list[str], env: dict[str, str]) -> NoReturn:
+    program = workspace.pin(root, os.path.relpath(argv[0], root))
+    with contextlib.suppress(FileNotFoundError):
+        os.execve(program, argv, env)
+    os.set_inheritable(program, True)  # It is a script, which its interpreter opens as /dev/fd/N.
+    os.execve(program, argv, env)
 
 
 def _become_user(user: dict[str, Any], own_streams: bool) -> None:
