@@ -24,6 +24,12 @@ from durafold.log.receipts import Receipts
 S = TypeVar("S", bound=State)
 
 
+class EvolveFailed(MachineFault):
+    """Carries the event, so that a debugger can be brought back to it."""
+
+    entry: Entry
+
+
 class Owed(Struct, frozen=True, omit_defaults=True):
     """A pending effect."""
 
@@ -137,10 +143,7 @@ class Fold:
                     if type(state) is not state_type:
                         raise wrong_result(loaded, state)
                 except Exception as error:
-                    raise MachineFault(
-                        f"evolve of {name} {entry.key!r} failed on event {entry.seq} "
-                        f"({entry.type}): {type(error).__name__}: {error}"
-                    ) from error
+                    raise _evolve_failed(entry, error) from error
                 instance.state = state
                 instance.version += 1
             if entry.opened or entry.closed:
@@ -169,6 +172,15 @@ class Fold:
             entry.command,
             entry.cause,
         )
+
+
+def _evolve_failed(entry: Entry, error: Exception) -> EvolveFailed:
+    fault = EvolveFailed(
+        f"evolve of {entry.machine} {entry.key!r} failed on event {entry.seq} "
+        f"({entry.type}): {type(error).__name__}: {error}"
+    )
+    fault.entry = entry
+    return fault
 
 
 def wrong_result(machine: AnyMachine, result: object) -> TypeError:

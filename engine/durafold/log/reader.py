@@ -17,8 +17,15 @@ _CHUNK_BYTES = 64 << 10
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
 
 
+def _last_seq(lines: bytes) -> int:
+    last: Entry = _decode_entries(lines[lines.rfind(b"\n", 0, -1) + 1 :])[-1]
+    return last.seq
+
+
 class FileReader:
     """Holds no descriptor and no lock between chunks, so it needs no closing."""
+
+    _gives_empty_lists = False
 
     def __init__(self, folder: Folder, after: int) -> None:
         self._folder = folder
@@ -123,8 +130,7 @@ class FileReader:
             offset = self.place.offset
             sound = self._next_frames(end)
             events, seal = frames.split_seal(sound)
-            entries = self._decode(events, offset) if events else []
-            seq = entries[-1].seq if entries else self.seq
+            entries, seq = self._decode(events, offset) if events else ([], self.seq)
             if seal is None:
                 self.place = Place(self.place.segment, offset + len(sound))
                 self.seq, self.seed = seq, frames.seed_after(sound)
@@ -134,9 +140,7 @@ class FileReader:
                     path = self._folder.path(following.segment)
                     raise CorruptLog(path, 0, f"it starts at {following.first}, not {seq + 1}")
                 self.enter(following)
-            if entries and entries[0].seq <= self._after:
-                del entries[: self._after - entries[0].seq + 1]
-            if entries:
+            if entries or self._gives_empty_lists:
                 yield entries
 
     def _next_frames(self, end: Place) -> bytes:
@@ -154,19 +158,24 @@ class FileReader:
                 raise CorruptLog(path, offset, f"{problem} after event {self.seq}")
             size *= 4
 
-    def _decode(self, lines: bytes, offset: int) -> list[Entry]:
+    def _decode(self, lines: bytes, offset: int) -> tuple[list[Entry], int]:
+        """The wanted entries, and the `seq` of the last line."""
         try:
-            if self.seq < self._after:  # Seeking: the last line tells whether the rest matter.
-                last: list[Entry] = _decode_entries(lines[lines.rfind(b"\n", 0, -1) + 1 :])
-                if last[-1].seq <= self._after:
-                    return last
+            # Seeking: the last line tells whether the rest matter.
+            if self.seq < self._after and (last := _last_seq(lines)) <= self._after:
+                return [], last
             entries: list[Entry] = _decode_entries(lines)
         except msgspec.DecodeError:
             raise self._unreadable(lines) from None
         if entries[0].seq != self.seq + 1 or entries[-1].seq != self.seq + len(entries):
-            path = self._folder.path(self.place.segment)
-            raise CorruptLog(path, offset, f"the events after {self.seq} are out of sequence")
-        return entries
+            raise self._out_of_sequence(offset)
+        if self.seq < self._after:
+            del entries[: self._after - self.seq]
+        return entries, entries[-1].seq
+
+    def _out_of_sequence(self, offset: int) -> CorruptLog:
+        path = self._folder.path(self.place.segment)
+        return CorruptLog(path, offset, f"the events after {self.seq} are out of sequence")
 
     def _unreadable(self, lines: bytes) -> UnreadableEvent:
         seq = self.seq
@@ -176,6 +185,45 @@ class FileReader:
             except msgspec.DecodeError as error:
                 return UnreadableEvent(seq, "unknown type", f"its envelope is wrong: {error}")
         return UnreadableEvent(seq, "unknown type", "its envelope is wrong")
+
+
+class FileSelection(FileReader):
+    """Decodes only the lines in which the machine and the key are spelled out.
+
+    Every byte is still checksummed: damage to a key would otherwise hide an event in silence. An
+    index would spare that pass, but readers may not write one, and writers would pay for it.
+    """
+
+    _gives_empty_lists = True
+
+    def __init__(self, folder: Folder, after: int, machine: str | None, key: str | None) -> None:
+        super().__init__(folder, after)
+        self._machine, self._key = machine, key
+        named = {"machine": machine, "key": key}
+        wanted = {name: value for name, value in named.items() if value is not None}
+        self._spelling = msgspec.json.encode(wanted)[1:-1]
+
+    def _decode(self, lines: bytes, offset: int) -> tuple[list[Entry], int]:
+        if not self._spelling:
+            return super()._decode(lines, offset)
+        found, end = [], 0
+        try:
+            last = _last_seq(lines)
+            while last > self._after and (at := lines.find(self._spelling, end)) >= 0:
+                end = lines.index(b"\n", at) + 1
+                found.append(lines[lines.rfind(b"\n", 0, at) + 1 : end])
+            entries: list[Entry] = _decode_entries(b"".join(found)) if found else []
+        except msgspec.DecodeError:
+            raise self._unreadable(lines) from None
+        if last <= self.seq or (entries and entries[0].seq <= self.seq):
+            raise self._out_of_sequence(offset)
+        return [  # An event's own fields can hold the same spelling.
+            entry
+            for entry in entries
+            if entry.seq > self._after
+            and self._machine in (None, entry.machine)
+            and self._key in (None, entry.key)
+        ], last
 
 
 class FileSource:
@@ -210,6 +258,9 @@ class FileSource:
 
     def reader(self, after: int) -> FileReader:
         return FileReader(self.folder, after)
+
+    def select(self, after: int, machine: str | None, key: str | None) -> FileSelection:
+        return FileSelection(self.folder, after, machine, key)
 
     def load_snapshot(self, machine: str) -> bytes | None:
         try:

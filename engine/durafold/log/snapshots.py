@@ -98,8 +98,12 @@ def encode_table(table: Table) -> Raw:
     return Raw(_encode(_StoredTable(version, instances, receipts)))
 
 
-def decode_table(machine: AnyMachine | None, data: Raw, seq: int) -> Table:
+def decode_table(machine: AnyMachine | None, data: Raw, seq: int, only: str | None = None) -> Table:
+    """With `only`, just the instance of that key, and no receipts."""
     stored = msgspec.json.decode(data, type=_StoredTable)
+    if only is not None:
+        kept = {key: it for key, it in stored.instances.items() if key == only}
+        stored = _StoredTable(stored.v, kept, [])
     table = Table(machine)
     table.seq = seq
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Callable
 
 _COLOURS = {"dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 
@@ -20,6 +21,11 @@ def wants_colour() -> bool:
 
 def paint(text: str, colour: str) -> str:
     return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m"
+
+
+def painter(colour: bool) -> Callable[[str, str], str]:
+    """`paint`, or a stand-in for it that leaves the text alone."""
+    return paint if colour else lambda text, colour: text
 
 
 def local_time(at: float) -> str:

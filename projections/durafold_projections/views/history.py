@@ -1,101 +1,203 @@
-"""A replay of every kept event, with no help from snapshots."""
+"""A replay of the kept events, with no help from snapshots: at full speed, or step by step."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
 
 from durafold.core.errors import HistoryCompacted, Refused, UnreadableEvent
 from durafold.core.invariants import broken_invariant
 from durafold.core.machine import AnyMachine
 from durafold.core.notices import PREFIX
 from durafold.log.entry import Base, Entry
-from durafold.log.fold import Fold, Table
+from durafold.log.fold import Fold, Instance, Owed, Table
 from durafold.log.snapshots import decode_table
 from durafold.log.store import Source
 from durafold.machines.builtin import MACHINES
+from durafold_projections.views.changes import Change, changes
+from durafold_projections.views.selecting import Report, select
 
 
-@dataclass
+class Step(Struct, frozen=True):
+    """One event, and what it did to its instance."""
+
+    entry: Entry
+    machine: AnyMachine | None
+    """None if its code was not given; the states are then None too."""
+    before: Any
+    after: Any
+    version: int
+    closed: dict[str, Owed]
+    """The effects that left `pending`, by idempotency key. `entry.opened` has those that came."""
+
+    @property
+    def changes(self) -> list[Change]:
+        return changes(self.before, self.after)
+
+
+class InvariantBroken(Refused):
+    def __init__(self, machine: str, key: str, invariant: str, entry: Entry | None, seq: int):
+        when = (
+            f"after event {seq} ({entry.type})" if entry else f"in the base snapshot at event {seq}"
+        )
+        super().__init__("invariant_broken", f"{machine} {key!r} breaks {invariant} {when}")
+        self.machine, self.key, self.invariant, self.entry = machine, key, invariant, entry
+
+
 class History:
-    fold: Fold
-    first: int
-    """The first event that compaction has kept."""
-    unloaded: set[str]
-    """The machines that are in the log, and whose code was not given."""
+    """Starts at what compaction left, with `apps` and the built-in machines, and only goes forward.
+
+    `machine` and `key` narrow it to those instances, whose events alone are then decoded. With
+    `every_effect` the pending effects of machines without code are followed too. `check` raises
+    InvariantBroken after the first decision that breaks one: a state between two events of one
+    decision is never seen by anyone, and owes nothing to the invariants.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        apps: list[AnyMachine],
+        machine: str | None = None,
+        key: str | None = None,
+        *,
+        every_effect: bool = False,
+        check: bool = False,
+        progress: Report | None = None,
+    ) -> None:
+        self._source, self._machine, self._key = source, machine, key
+        self._check, self._progress = check, progress
+        self._mid_decision: int | None = None
+        self.fold = Fold(apps, every_effect)
+        self.unloaded: set[str] = set()
+        """The machines that are in the log, and whose code was not given."""
+        base = source.base()
+        self.first = base.seq + 1 if base else 1
+        """The first event that compaction has kept."""
+        if base is not None:
+            self._load(base)
 
     @property
     def machines(self) -> list[AnyMachine]:
         return [table.machine for table in self.fold.tables.values() if table.machine]
 
+    def instance(self, machine: str, key: str) -> Instance | None:
+        table = self.fold.tables.get(machine)
+        return table.instances.get(key) if table else None
 
-def replay(
-    source: Source, apps: list[AnyMachine], until: int | None = None, check: bool = False
-) -> History:
-    """With `apps` and the built-in machines. `check` refuses the first broken invariant."""
-    base = source.base()
-    history = History(Fold(apps), base.seq + 1 if base else 1, set())
-    fold = history.fold
-    if until is not None and until < history.first - 1:
-        raise HistoryCompacted(history.first)
-    if base is not None:
-        _load_base(history, base, check)
-    for entries in source.reader(fold.seq).chunks() if until != fold.seq else ():
-        if until is not None:
-            del entries[until - entries[0].seq + 1 :]
-        for name in {entry.machine for entry in entries} - fold.tables.keys() - history.unloaded:
-            _meet(history, next(entry for entry in entries if entry.machine == name))
-        for decision in _decisions(entries) if check else [entries]:
-            fold.apply(decision)
-            if check:
-                last = decision[-1]
-                _check(fold, last.machine, last.key, f"after event {last.seq} ({last.type})")
-        if fold.seq == until:
-            break
-    return history
+    def advance(self, until: int | None = None) -> None:
+        """To event `until`, or to the end of the log if that comes first."""
+        for entries in self._chunks(until):
+            if not self._check:
+                self.fold.apply(entries)
+                continue
+            start = 0
+            for stop in range(1, len(entries) + 1):
+                if self._ends_decision(entries, stop):
+                    self.fold.apply(entries[start:stop])
+                    self._judge(entries[stop - 1].machine, entries[stop - 1].key, entries[stop - 1])
+                    start = stop
+
+    def steps(self, until: int | None = None) -> Iterator[Step]:
+        """Like `advance`. While a step is looked at, and if no more are taken, `fold` is at it."""
+        for entries in self._chunks(until):
+            for stop, entry in enumerate(entries, 1):
+                yield self._step(entry)
+                if self._check and self._ends_decision(entries, stop):
+                    self._judge(entry.machine, entry.key, entry)
+
+    def _step(self, entry: Entry) -> Step:
+        table = self.fold.tables.get(entry.machine)
+        machine = table.machine if table else None
+        old = self.instance(entry.machine, entry.key)
+        owed = (old.owed if old else None) or {}
+        closed = {name: owed[name] for name in entry.closed if name in owed}
+        before = self.fold.state(machine, entry.key) if machine else None
+        self.fold.apply([entry])
+        new = self.instance(entry.machine, entry.key)
+        after = self.fold.state(machine, entry.key) if machine else None
+        return Step(entry, machine, before, after, new.version if new else 0, closed)
+
+    def _chunks(self, until: int | None) -> Iterator[list[Entry]]:
+        fold, source = self.fold, self._source
+        if until is not None and until < self.first - 1:
+            raise HistoryCompacted(self.first)
+        narrowed = self._machine is not None or self._key is not None
+        last = source.last_seq() if narrowed or self._progress else None
+        end = until if last is None else last if until is None else min(until, last)
+        self._mid_decision = until if self._check and _splits_decision(source, until) else None
+        for entries in select(
+            source, self._machine, self._key, after=fold.seq, until=end, progress=self._progress
+        ):
+            for name in {entry.machine for entry in entries} - fold.tables.keys() - self.unloaded:
+                self._meet(next(entry for entry in entries if entry.machine == name))
+            yield entries
+        if narrowed and end is not None:
+            fold.seq = max(fold.seq, end)
+
+    def _ends_decision(self, entries: list[Entry], stop: int) -> bool:
+        """Whether the entry in front of index `stop` is the last that its `decide` gave."""
+        last = entries[stop - 1]
+        if stop == len(entries):
+            return last.seq != self._mid_decision
+        return entries[stop].seq != last.seq + 1 or not entries[stop].continues(last)
+
+    def _meet(self, first: Entry) -> None:
+        """A user's machine may have a built-in one's name; its first event tells them apart."""
+        machine = built_in(first.machine)
+        if machine and (first.type in machine._codec.current or first.type.startswith(PREFIX)):
+            self.fold.tables[machine.name] = Table(machine)
+        else:
+            self.unloaded.add(first.machine)
+
+    def _load(self, base: Base) -> None:
+        fold = self.fold
+        fold.seq = base.seq
+        for name, data in base.machines.items():
+            if self._machine not in (None, name):
+                continue
+            given = name in fold.tables
+            machine = fold.tables[name].machine if given else built_in(name)
+            try:
+                table = decode_table(machine, data, base.seq, self._key)
+            except UnreadableEvent:
+                if given:
+                    raise
+                table = decode_table(None, data, base.seq, self._key)
+            if not table.instances:
+                continue
+            if table.machine is None:
+                self.unloaded.add(name)
+            if table.machine is not None or fold.every_effect:
+                fold.tables[name] = table
+            for key in table.instances if self._check else ():
+                self._judge(name, key, None)
+
+    def _judge(self, name: str, key: str, entry: Entry | None) -> None:
+        table = self.fold.tables.get(name)
+        if table is not None and table.machine is not None:
+            broken = broken_invariant(table.machine, table.instances[key].state)
+            if broken is not None:
+                raise InvariantBroken(name, key, broken, entry, self.fold.seq)
 
 
-def _built_in(name: str) -> AnyMachine | None:
+def built_in(name: str) -> AnyMachine | None:
     return next((machine for machine in MACHINES if machine.name == name), None)
 
 
-def _meet(history: History, first: Entry) -> None:
-    """A user's machine may have a built-in one's name; its first event tells them apart."""
-    machine = _built_in(first.machine)
-    if machine and (first.type in machine._codec.current or first.type.startswith(PREFIX)):
-        history.fold.tables[machine.name] = Table(machine)
-    else:
-        history.unloaded.add(first.machine)
+def _splits_decision(source: Source, seq: int | None) -> bool:
+    if seq is None or seq < source.first_seq():
+        return False
+    pair = [it for entries in select(source, after=seq - 1, until=seq + 1) for it in entries]
+    return len(pair) == 2 and pair[1].continues(pair[0])
 
 
-def _load_base(history: History, base: Base, check: bool) -> None:
-    fold = history.fold
-    fold.seq = base.seq
-    for name, data in base.machines.items():
-        given = name in fold.tables
-        if (machine := fold.tables[name].machine if given else _built_in(name)) is None:
-            history.unloaded.add(name)
-            continue
-        try:
-            fold.tables[name] = decode_table(machine, data, base.seq)
-        except UnreadableEvent:
-            if given:
-                raise
-            history.unloaded.add(name)
-            continue
-        for key in fold.tables[name].instances if check else ():
-            _check(fold, name, key, f"in the base snapshot at event {base.seq}")
-
-
-def _decisions(entries: list[Entry]) -> Iterator[list[Entry]]:
-    start = 0
-    for stop in range(1, len(entries) + 1):
-        if stop == len(entries) or not entries[stop].continues(entries[stop - 1]):
-            yield entries[start:stop]
-            start = stop
-
-
-def _check(fold: Fold, name: str, key: str, when: str) -> None:
-    table = fold.tables.get(name)
-    if table is not None and table.machine is not None:
-        broken = broken_invariant(table.machine, table.instances[key].state)
-        if broken is not None:
-            raise Refused("invariant_broken", f"{name} {key!r} breaks {broken} {when}")
+def replay(
+    source: Source,
+    apps: list[AnyMachine],
+    until: int | None = None,
+    check: bool = False,
+    progress: Report | None = None,
+) -> History:
+    history = History(source, apps, check=check, progress=progress)
+    history.advance(until)
+    return history

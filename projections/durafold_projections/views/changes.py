@@ -1,0 +1,61 @@
+"""What differs between two values, field by field."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, Struct
+
+
+class Change(Struct, frozen=True):
+    """`before` is UNSET for what was added, and `after` for what was removed."""
+
+    field: str
+    """A path, such as `child.pid` or `lines[2]`. Empty for the value itself."""
+    before: Any = UNSET
+    after: Any = UNSET
+
+
+def as_data(value: Any) -> Any:
+    """`value` as JSON would give it back, with sets in order. It shares nothing with `value`."""
+    try:
+        encoded = msgspec.json.encode(value, order="deterministic")
+    except TypeError:  # The members of a set may have no order, and `replace` validates nothing.
+        encoded = msgspec.json.encode(value, enc_hook=repr)
+    return msgspec.json.decode(encoded)
+
+
+def changes(before: Any, after: Any) -> list[Change]:
+    return [] if before is after else list(compare(as_data(before), as_data(after)))
+
+
+def compare(before: Any, after: Any, path: str = "") -> Iterator[Change]:
+    """Of two results of `as_data`."""
+    if before == after and type(before) is type(after):
+        return
+    if isinstance(before, dict) and isinstance(after, dict):
+        for name in before | after:
+            yield from compare(before.get(name, UNSET), after.get(name, UNSET), _join(path, name))
+    elif isinstance(before, list) and isinstance(after, list):
+        yield from _compare_lists(before, after, path)
+    else:
+        yield Change(path, before, after)
+
+
+def _compare_lists(before: list[Any], after: list[Any], path: str) -> Iterator[Change]:
+    """The ends that both share are left out, so one item added or removed is one change."""
+    shorter = min(len(before), len(after))
+    start = next((i for i in range(shorter) if before[i] != after[i]), shorter)
+    room = shorter - start
+    end = next((i for i in range(room) if before[-1 - i] != after[-1 - i]), room)
+    old, new = before[start : len(before) - end], after[start : len(after) - end]
+    for index in range(max(len(old), len(new))):
+        pair = [items[index] if index < len(items) else UNSET for items in (old, new)]
+        yield from compare(pair[0], pair[1], f"{path}[{start + index}]")
+
+
+def _join(path: str, name: str) -> str:
+    if not name or any(character in name for character in '.[]="'):
+        return f"{path}[{json.dumps(name, ensure_ascii=False)}]"
+    return f"{path}.{name}" if path else name

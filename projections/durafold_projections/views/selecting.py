@@ -1,0 +1,73 @@
+"""The events of one machine, key or instance, at less than the cost of reading them all."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from durafold.log.entry import Entry
+from durafold.log.store import Source
+
+Report = Callable[[int, int], None]
+"""Is told how many events have been gone through, and of how many."""
+
+_FIRST_WINDOW = 4096
+
+
+def select(
+    source: Source,
+    machine: str | None = None,
+    key: str | None = None,
+    *,
+    after: int | None = None,
+    until: int | None = None,
+    progress: Report | None = None,
+) -> Iterator[list[Entry]]:
+    """Oldest first, in lists that are not empty. `after` defaults to the start of what is kept."""
+    start = source.first_seq() - 1 if after is None else after
+    if until is not None and until <= start:
+        return
+    end = until if until is not None else source.last_seq() if progress else sys.maxsize
+    selection = source.select(start, machine, key)
+    for entries in selection.chunks():
+        if progress is not None:
+            progress(min(max(selection.seq, start), end) - start, end - start)
+        if entries and entries[-1].seq > end:
+            entries = [entry for entry in entries if entry.seq <= end]
+        if entries:
+            yield entries
+        if selection.seq >= end:
+            return
+
+
+def start_of_latest(
+    source: Source,
+    count: int,
+    machine: str | None = None,
+    key: str | None = None,
+    *,
+    wanted: Callable[[Entry], bool] = lambda entry: True,
+    after: int,
+    until: int,
+    progress: Report | None = None,
+) -> int:
+    """The `seq` that the last `count` wanted events follow. It looks back in growing windows."""
+    end, window = until, _FIRST_WINDOW
+    while count and end > after:
+        start = max(after, end - window)
+        chunks = select(source, machine, key, after=start, until=end, progress=progress)
+        found = deque((it.seq for entries in chunks for it in entries if wanted(it)), count)
+        if len(found) == count:
+            return found[0] - 1
+        count, end, window = count - len(found), start, window * 8
+    return end
+
+
+def latest(
+    source: Source, count: int, machine: str | None = None, key: str | None = None
+) -> list[Entry]:
+    """The last `count` events, oldest first."""
+    first, last = source.first_seq(), source.last_seq()
+    after = start_of_latest(source, count, machine, key, after=first - 1, until=last)
+    return [
+        it for entries in select(source, machine, key, after=after, until=last) for it in entries
+    ]
