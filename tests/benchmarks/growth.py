@@ -1,0 +1,144 @@
+"""The engine's cost for each item, at the usual size and at ten times that."""
+
+import time
+
+import trio
+
+from durafold import Attempt, Command, Event, Machine, State, Timer, open_engine
+from tests.benchmarks import ours
+from tests.benchmarks.ours import Add, Begin, Finish, Step, chain, counter
+from tests.benchmarks.rows import Comparison, Row
+
+SAME = 1.5
+"""The most that counts as the same cost. One that grows with the size shows as about 10."""
+
+
+class Alarm(State):
+    at: float | None = None
+
+
+class Set(Command):
+    at: float | None
+
+
+class WasSet(Event):
+    at: float | None
+
+
+def decide(state, command: Set, ctx):
+    return [WasSet(command.at)]
+
+
+def evolve(state, event: WasSet):
+    return Alarm(event.at)
+
+
+def ringing(state) -> list[Timer]:
+    return [] if state.at is None else [Timer(state.at, Set(None))]
+
+
+alarm = Machine("alarm", Alarm, decide, evolve, ringing)
+
+
+def _tenfold(work, usual, cost, unit="µs"):
+    return Comparison(
+        f"at {usual:,}",
+        lambda: cost(usual),
+        [Row(f"{work} {10 * usual:,}", lambda: cost(10 * usual), at_most=SAME)],
+        unit,
+        most_rounds=3,
+    )
+
+
+async def _send_to_each(engine, machine, count, command):
+    async def sender(first):
+        for number in range(first, count, 250):
+            await engine.send(machine, f"c{number}", command)
+
+    async with trio.open_nursery() as nursery:
+        for first in range(250):
+            nursery.start_soon(sender, first)
+
+
+def _command_cost(folder, count=3000):
+    async def main():
+        async with open_engine(folder, [counter]) as engine:
+            began = time.perf_counter()
+            for _ in range(count):
+                await engine.send(counter, "c0", Add(0))
+            return (time.perf_counter() - began) / count * 1e6
+
+    return trio.run(main)
+
+
+def _command_costs(work, folder, empty):
+    row = Row(work, lambda: _command_cost(folder), at_most=SAME)
+    return Comparison("in a new log", lambda: _command_cost(empty()), [row], "µs")
+
+
+def events(fresh):
+    folders, appending = {}, {}
+    for count in (1_000_000, 10_000_000):
+        began = time.perf_counter()
+        ours.fill_widely(folders.setdefault(count, fresh()), count, instances=10_000)
+        appending[count] = (time.perf_counter() - began) / count * 1e6
+    yield _tenfold("append, each event of", 1_000_000, appending.get)
+    yield _tenfold("replay, each event of", 1_000_000, lambda n: 1e6 / ours.replay(folders[n], n))
+    yield _tenfold(
+        "reopen with events:", 1_000_000, lambda n: 1000 * n / ours.reopen(folders[n], n), "ms"
+    )
+    yield _command_costs("a command after 10,000,000 events", folders[10_000_000], fresh)
+
+
+def instances(fresh):
+    folders = {}
+
+    def create(count):
+        began = time.perf_counter()
+        folders[count] = fresh()
+        ours.fill_widely(folders[count], count, instances=count)
+        return (time.perf_counter() - began) / count * 1e6
+
+    yield _tenfold("create, each instance of", 10_000, create)
+    yield _tenfold("reopen, each instance of", 10_000, lambda n: 1e6 / ours.reopen(folders[n], n))
+    yield _command_costs("a command among 100,000 instances", folders[100_000], fresh)
+
+
+async def _until_none_is_pending(engine, count):
+    """Each instance has two events: one that makes its effect pending, and one that ends that."""
+    async for record in engine.subscribe(after=2 * count - 1):
+        assert record.seq == 2 * count and not engine.pending_effects()
+        return
+
+
+def timers(fresh):
+    async def cost(count):
+        """The CPU time to set them all, reopen the log, and see them all fire at one instant."""
+        folder, at, began = fresh(), time.time() + 1 + count / 4000, time.process_time()
+        async with open_engine(folder, [alarm]) as engine:
+            await _send_to_each(engine, alarm, count, Set(at))
+        async with open_engine(folder, [alarm]) as engine:
+            assert len(engine.pending_effects()) == count
+            await _until_none_is_pending(engine, count)
+        return (time.process_time() - began) / count * 1e6
+
+    yield _tenfold("set and fire, each timer of", 10_000, lambda count: trio.run(cost, count))
+
+
+def pending(fresh):
+    async def cost(count):
+        """To make them all pending at once, and then to let them all finish."""
+        go = trio.Event()
+
+        async def step(effect: Step, attempt: Attempt):
+            await go.wait()
+            return Finish(effect.step)
+
+        async with open_engine(fresh(), [chain], handlers=[step]) as engine:
+            began = time.perf_counter()
+            await _send_to_each(engine, chain, count, Begin(1))
+            go.set()
+            await _until_none_is_pending(engine, count)
+            return (time.perf_counter() - began) / count * 1e6
+
+    yield _tenfold("run, each pending effect of", 1000, lambda count: trio.run(cost, count))

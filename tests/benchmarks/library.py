@@ -1,0 +1,48 @@
+"""The engine against eventsourcing and DBOS."""
+
+from tests.benchmarks import ours, peers
+from tests.benchmarks.rows import Comparison, Row
+
+
+def senders(fresh):
+    yield Comparison(
+        "eventsourcing",
+        lambda: peers.eventsourcing_sender(fresh(), 2000),
+        [
+            Row("one sender, trio", lambda: ours.trio_senders(fresh(), 4000), 2),
+            Row("one sender, asyncio", lambda: ours.asyncio_senders(fresh(), 4000), 2),
+            Row("one sender, blocking", lambda: ours.blocking_sender(fresh(), 4000), 2),
+            Row("write + fdatasync alone", lambda: peers.raw_fdatasync(fresh(), 4000)),
+            Row("256 senders, trio", lambda: ours.trio_senders(fresh(), 40_000, 256), 15),
+            Row("256 senders, asyncio", lambda: ours.asyncio_senders(fresh(), 40_000, 256), 15),
+        ],
+    )
+
+
+def replay(fresh):
+    mine, theirs, count = fresh(), fresh(), 30_000
+    ours.fill_one_by_one(mine, count)
+    identity = peers.eventsourcing_fill(theirs, count)
+    yield Comparison(
+        "eventsourcing",
+        lambda: peers.eventsourcing_replay(theirs, count, identity),
+        [Row("full replay", lambda: ours.replay(mine, count), 20)],
+    )
+
+
+def effects(fresh):
+    yield Comparison(
+        "DBOS",
+        lambda: peers.dbos_steps(fresh(), 300),
+        [Row("effects in a row", lambda: ours.effects(fresh(), 2000), 5)],
+    )
+
+
+def reopen(fresh):
+    folder, count = fresh(), 1_000_000
+    ours.fill_widely(folder, count, instances=10_000)
+    yield Comparison(
+        "own full replay",
+        lambda: ours.reopen(folder, count, snapshots=False),
+        [Row("reopen 1,000,000 events", lambda: ours.reopen(folder, count), 20)],
+    )
