@@ -70,9 +70,11 @@ def _proxies(fresh):
     (folder / "template").write_text(_NGINX % _BACKEND.replace("%d", "PORT"))
     start = f'sed "s/PORT/$PORT/" template >nginx.conf; exec {program("nginx")} '
     web = {"policy": "proxied", "command": start + " ".join(_RUN_NGINX), "ready": {"http": "/"}}
-    with running(Durafold(folder, {"web": web}, '[proxy]\nlisten = "127.0.0.1:0"')) as ours:
-        with _nginx_before(fresh(), ours.project.row("web")["port"]) as theirs:
-            yield ours.proxy_port(), theirs
+    with (
+        running(Durafold(folder, {"web": web}, '[proxy]\nlisten = "127.0.0.1:0"')) as ours,
+        _nginx_before(fresh(), ours.project.row("web")["port"]) as theirs,
+    ):
+        yield ours.proxy_port(), theirs
 
 
 def _rate(port, connections):
