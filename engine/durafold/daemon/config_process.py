@@ -130,15 +130,21 @@ _BACKOFF: Readers = {
 }
 
 
-def read(checker: Checker, key: Key, written: dict[str, Any], own: dict[str, Any]) -> Service:
-    """`own` has the sound entries of the table `written`."""
-    if not re.match(NAME_PATTERN, key[-1]):
+def read(
+    checker: Checker,
+    key: Key,
+    written: dict[str, Any],
+    own: dict[str, Any],
+    has_socket: bool = False,
+) -> Service:
+    """`own` has the sound entries of the table `written`. An instance `has_socket`, and no port."""
+    if not has_socket and not re.match(NAME_PATTERN, key[-1]):
         fix = "use 1 to 64 ASCII letters, digits, '_', '.' or '-', with no '.' or '-' first"
         checker.note(key, fix)
     if not any(meant(name, PROCESS) == "command" for name in written):
         checker.note((*key, "command"), 'this key is missing: add command = "python3 app.py"')
     errands: dict[str, Spec] = {}
-    has_port = "port" in written or written.get("policy") == "proxied"
+    has_port = has_socket or "port" in written or written.get("policy") == "proxied"
     ready, live = (
         _probe(checker, (*key, name), own[name], has_port, errands) if name in own else None
         for name in ("ready", "live")

@@ -13,10 +13,11 @@ _LAST_PORT = 65535
 
 
 def apply(states: States, declared: Mapping[str, v.Declare]) -> list[Send]:
-    """What makes the processes those of a config. `declared` is by name, and for replica 0."""
+    """What makes the services those of a config. `declared` is by name, and for replica 0."""
     present, sends = family.replicas(states), []
-    for name in present.keys() - declared.keys():
-        sends += [Send(process, key, v.Stop("removed")) for key in present[name]]
+    for name in sorted(present.keys() - declared.keys()):
+        if family.release_of(name) is None:
+            sends += [Send(process, key, v.Stop("removed")) for key in present[name]]
     for name, declare in declared.items():
         first = states.get(key_of(states, name, 0, declare.policy), v.Process())
         # What `scale` said holds until the config says something new, or until `down`.
@@ -94,7 +95,11 @@ def policy_of(policy: v.Policy, number: int) -> v.Policy:
 
 def resolve(states: States, name: str) -> list[str]:
     """The keys that a user means: of all replicas of a process, or of one."""
-    shown = {it: key for key, it in family.shown_names(states).items() if states[key].spec}
+    shown = {
+        it: key
+        for key, it in family.shown_names(states).items()
+        if states[key].spec and (family.is_job(key) or not family.is_managed(key))
+    }
     groups = family.replicas(states)
     if keys := groups.get(name) or ([shown[name]] if name in shown else None):
         return keys

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from durafold.system import launch, specs
+from durafold.system import launch, sockets, specs
 
 if TYPE_CHECKING:
     import httpx
+
+OWN_PORT = ":${PORT}"
 
 # A server that binds "localhost" may get either.
 _LOOPBACK = ("127.0.0.1", "[::1]")
@@ -20,11 +22,22 @@ class _Unreachable(Exception):
     pass
 
 
-async def check(kind: str, target: str, port: int | None, timeout: float) -> str | None:
-    """`target` is the digest of a URL or an address, which may lack its host."""
+async def check(
+    kind: str, target: str, process: str, port: int | None, timeout: float
+) -> str | None:
+    """`target` is the digest of a URL or an address, which may lack its host.
+
+    `process` is the digest of the process's spec. If that has a socket, it stands for its port.
+    """
     spec = specs.load(target)
     if spec is None:
         raise launch.Unlaunchable("its probe's spec is gone: run `durafold up`")
+    own = specs.load(process) if port is None and spec.argv[0].startswith(OWN_PORT) else None
+    if own and own.socket:
+        url = f"http://{own.host or 'localhost'}{spec.argv[0].removeprefix(OWN_PORT)}"
+        with trio.move_on_after(timeout):
+            return await _through_socket(own.socket, url if kind == "http" else None)
+        return f"no answer within {timeout:g} s"
     text = launch.expand(spec.argv[0], dict.fromkeys(("PORT", "DURAFOLD_PORT"), str(port)))
     scheme, attempt = ("http://", _get) if kind == "http" else ("", _connect)
     places = [scheme + host + text for host in _LOOPBACK] if text.startswith(":") else [text]
@@ -48,11 +61,30 @@ async def _connect(address: str) -> None:
     stream.socket.close()
 
 
-async def _get(url: str) -> str | None:
+async def _through_socket(path: str, url: str | None) -> str | None:
+    try:
+        if url is None:
+            sockets.connect(path).close()
+            return None
+        pinned = os.open(path, os.O_PATH)  # The path may be too long for an address.
+    except FileNotFoundError:
+        return "its socket is not there"
+    except OSError as error:
+        return os.strerror(error.errno or 0).lower()
+    try:
+        async with _new_client(f"/proc/self/fd/{pinned}") as client:
+            return await _get(url, client)
+    except _Unreachable as error:
+        return str(error)
+    finally:
+        os.close(pinned)
+
+
+async def _get(url: str, client: "httpx.AsyncClient | None" = None) -> str | None:
     import httpx
 
     try:
-        async with _client().stream("GET", url) as response:
+        async with (client or _client()).stream("GET", url) as response:
             return None if 200 <= response.status_code < 400 else f"HTTP {response.status_code}"
     except httpx.ConnectError as error:
         raise _Unreachable(_reason(error)) from None
@@ -62,16 +94,22 @@ async def _get(url: str) -> str | None:
 
 @functools.cache
 def _client() -> "httpx.AsyncClient":
+    return _new_client(None)
+
+
+def _new_client(socket_path: str | None) -> "httpx.AsyncClient":
     from http.cookiejar import CookieJar, DefaultCookiePolicy
 
     import httpx
 
     # A probe asks whether the server answers, not who it is, and each asks afresh and directly.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     return httpx.AsyncClient(
-        verify=False,
+        transport=httpx.AsyncHTTPTransport(
+            verify=False, trust_env=False, limits=limits, uds=socket_path
+        ),
         trust_env=False,
         timeout=None,
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         headers={"User-Agent": "durafold-probe", "Connection": "close"},
         cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
     )

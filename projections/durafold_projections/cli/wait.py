@@ -83,7 +83,7 @@ def _chosen(rows: list[_Row], names: tuple[str, ...]) -> list[_Row]:
             advice = f"Did you mean {near!r}?" if near else "`durafold up` applies the config"
             raise Refused("unknown_process", f"there is no process named {name[:200]!r}. {advice}")
     if not names:
-        return [it for it in rows if it["state"] != "stopped" and not it["name"].startswith("job@")]
+        return [it for it in rows if it["state"] != "stopped" and "@" not in it["name"]]
     return [row for row in rows if any(_is_called(row, name) for name in names)]
 
 

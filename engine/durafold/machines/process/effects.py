@@ -109,7 +109,9 @@ def handlers(world: World, errands: Errands, probe_errors: dict[str, str | None]
                     beside = _beside(effect, attempt, engine)
                     error = await errands.probe(beside, effect.purpose, probe.target, probe.timeout)
                 else:
-                    error = await probes.check(probe.kind, probe.target, effect.port, probe.timeout)
+                    error = await probes.check(
+                        probe.kind, probe.target, effect.spec, effect.port, probe.timeout
+                    )
             except Unlaunchable as problem:
                 probe_errors[attempt.key] = str(problem)
                 return None
@@ -209,10 +211,10 @@ def _place(engine: Engine, key: str, port: int | None) -> Place:
         return state if state.spec else None
 
     policy, (name, number) = engine.state(process, key).policy, family.split(key)
-    numbered = number or policy.replicas or (not family.is_job(key) and declared(f"{name}#1"))
+    numbered = number or policy.replicas or (not family.is_managed(key) and declared(f"{name}#1"))
     firsts = ((other, declared(other) or declared(f"{other}#0")) for other in policy.after)
     neighbours = tuple(
-        (other, it.port) for other, it in firsts if it and it.policy.ports and it.port
+        (family.plain(other), it.port) for other, it in firsts if it and it.policy.ports and it.port
     )
     return Place(number if numbered else None, port, neighbours, verbatim=family.is_job(key))
 

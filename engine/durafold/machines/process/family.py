@@ -1,7 +1,8 @@
 """What processes mean to one another: replicas, and those that come after others. All pure.
 
 The key of a replica is its process's name, '#' and its number. Replica 0 may also have the bare
-name, which it keeps if the process is scaled while it runs.
+name, which it keeps if the process is scaled while it runs. The name of a release's process ends
+in ':' and the release's id. A key with '@' is another machine's, and has no parts.
 """
 
 from collections import defaultdict
@@ -12,10 +13,41 @@ from durafold.machines.process.state import Process, phase
 States = Mapping[str, Process]
 
 JOB_PREFIX = "job@"
+_PROXY_PREFIX = "proxy@"
 
 
 def is_job(key: str) -> bool:
     return key.startswith(JOB_PREFIX)
+
+
+def is_managed(key: str) -> bool:
+    """Whether something else than the config declares it: a job, the proxy, an instance."""
+    return "@" in key
+
+
+def scoped(name: str, release: str | None) -> str:
+    """`name` may be a replica's."""
+    base, mark, number = name.partition("#")
+    return name if release is None else f"{base}:{release}{mark}{number}"
+
+
+def release_of(key: str) -> str | None:
+    return None if is_managed(key) else split(key)[0].partition(":")[2] or None
+
+
+def plain(key: str) -> str:
+    """Without its release."""
+    release = release_of(key)
+    return key if release is None else key.replace(f":{release}", "", 1)
+
+
+def of_release(states: States, release: str | None) -> dict[str, Process]:
+    """Those that are declared or still run. Of None: the services."""
+    return {
+        key: state
+        for key, state in states.items()
+        if (state.spec or state.run) and release_of(key) == release and not is_managed(key)
+    }
 
 
 def split(key: str) -> tuple[str, int]:
@@ -23,7 +55,7 @@ def split(key: str) -> tuple[str, int]:
     name, _, number = key.rpartition("#")
     return (
         (name, int(number))
-        if name and number.isdecimal() and len(number) < 10 and not is_job(key)
+        if name and number.isdecimal() and len(number) < 10 and not is_managed(key)
         else (key, 0)
     )
 
@@ -32,14 +64,21 @@ def replicas(states: States) -> dict[str, list[str]]:
     """The keys of each declared process, in the order of their numbers."""
     found = defaultdict(list)
     for key in sorted(states, key=split):
-        if states[key].spec is not None and not is_job(key):
+        if states[key].spec is not None and not is_managed(key):
             found[split(key)[0]].append(key)
     return dict(found)
 
 
+def _is_listed(key: str, state: Process) -> bool:
+    if key.startswith(_PROXY_PREFIX):
+        return False
+    at_rest_too = is_job(key) or not is_managed(key)
+    return state.run is not None or (state.spec is not None and at_rest_too)
+
+
 def shown_names(states: States) -> dict[str, str]:
     """What `status` calls each key that it lists, in its order."""
-    listed = [key for key, state in states.items() if state.spec is not None or state.run]
+    listed = [key for key, state in states.items() if _is_listed(key, state)]
     numbered = {
         name
         for key, (name, number) in zip(listed, map(split, listed), strict=True)

@@ -10,6 +10,7 @@ RestartRule = Literal["always", "on-failure", "never"]
 ExitKind = Literal["clean", "error", "signal", "requested", "unknown"]
 HookName = Literal["quiet", "drain", "stop"]
 Phase = Literal["starting", "running", "stopping", "stopped", "exited", "backoff", "failed"]
+Role = Literal["service", "per_release", "companion", "proxied", "singleton"]
 Ailment = Literal["not_ready", "not_live", "memory"]
 
 
@@ -74,6 +75,9 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     """As in the config."""
     scaled: int | None = None
     """What `scale` has made of that. Only replica 0 has it."""
+    role: Role = "service"
+    """All but a service belong to a release."""
+    drain_at_switch: bool = False
 
 
 class Generation(Struct, frozen=True):
