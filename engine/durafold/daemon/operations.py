@@ -90,7 +90,7 @@ class Operations:
             linked = await self._engine.wait(
                 owner, KEY, lambda state: state.linked or state.phase != "up"
             )
-            keys = [key for key in self._states if not family.is_job(key)]
+            keys = [key for key in self._states if not family.is_managed(key)]
             await settling.executed(self._engine, keys, linked.epoch)
         await self._sweep()
 

@@ -11,7 +11,7 @@ from durafold.machines.process.vocabulary import Policy
 from durafold.system import layout
 from durafold.system.specs import Spec
 
-# A name is also a folder. '#' and '@' are kept for the names that durafold makes from it.
+# A name is also a folder. '#', ':' and '@' are kept for the names that durafold makes from it.
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}\Z"
 MOST_PROCESSES = 2000
 """Replicas count."""

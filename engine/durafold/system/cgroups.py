@@ -41,7 +41,7 @@ def suffix(realm: str) -> str:
 
 
 def path_of(subtree: str, slot: str, realm: str) -> str:
-    stem = quote(slot, safe="#@")
+    stem = quote(slot, safe="#@:")
     if len(stem) > _LONGEST_STEM:
         stem = f"{stem[:_LONGEST_STEM]}+{hashlib.blake2b(stem.encode(), digest_size=8).hexdigest()}"
     return f"{subtree}/{stem}{suffix(realm)}"

@@ -77,5 +77,5 @@ def horizon(process_folder: str) -> dict[str, Place]:
 
 
 def configured_name(key: str) -> str:
-    """The name in the config of a process such as `worker#0`. A job has none."""
-    return "" if key.startswith("job@") else re.split("[#@]", key)[0]
+    """The name in the config of a process such as `worker:v2#0`. A job has none."""
+    return "" if "@" in key else re.split("[#:]", key)[0]
