@@ -62,9 +62,9 @@ def test_an_idempotency_key_that_changes_on_restart_is_caught(monkeypatch, caugh
 def change_attempts(monkeypatch, change):
     run = attempts.Attempts.run
 
-    async def run_changed(self, machine, effect, handler, attempt, scope):
+    async def run_changed(self, machine, effect, handler, attempt, *rest):
         change(attempt)
-        await run(self, machine, effect, handler, attempt, scope)
+        await run(self, machine, effect, handler, attempt, *rest)
 
     monkeypatch.setattr(attempts.Attempts, "run", run_changed)
 

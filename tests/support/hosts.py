@@ -30,6 +30,9 @@ class SeededHost(Host):
         self.disk = disk
         self._random = random.Random(next(self._seeds))
 
+    def caller(self):
+        return ""
+
     def random_bytes(self, size):
         return self._random.randbytes(size)
 

@@ -117,8 +117,14 @@ class DiskFull(StorageError):
     code = "disk_full"
 
 
+class Unreachable(StorageError):
+    """The server that keeps the log does not answer, or turns us away. Nothing was appended."""
+
+    code = "unreachable"
+
+
 class LogMissing(StorageError):
-    """There is no log in that folder."""
+    """There is no log in that folder or schema."""
 
     code = "log_missing"
 

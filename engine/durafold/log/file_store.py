@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
@@ -120,6 +120,11 @@ class FileStore(FileSource):
                     raise
         if created is not None:
             self._publish(created.log, created.start())
+
+    def load(self, identity: str, base: Base | None, chunks: Iterable[list[Entry]]) -> None:
+        from durafold.log import file_loading
+
+        file_loading.load(self.folder, identity, base, chunks, self._new_id, self._segment_bytes)
 
     def _new_salt(self) -> int:
         return zlib.crc32(self._new_id().encode())

@@ -1,36 +1,50 @@
 """Reads a log without an engine: no trio, no lock held for long, nothing changed on disk."""
 
-import os
 import time
-from collections.abc import Iterable
+import uuid
+from collections.abc import Callable, Iterable
 
 from durafold.core.errors import LockTimeout, UsageError
 from durafold.core.machine import AnyMachine
 from durafold.log.disk import Disk, opened
 from durafold.log.fold import Fold
 from durafold.log.folder import Folder
+from durafold.log.location import Address, find
+from durafold.log.location import Location as Location
 from durafold.log.reader import FileSource
 from durafold.log.restore import restore
-
-Location = str | os.PathLike[str]
+from durafold.log.store import Source, Store
 
 _PATIENCE_SECONDS = 5
 
 
 def locate(location: Location, disk: Disk | None = None) -> Folder:
-    path = os.fspath(location) if isinstance(location, (str, os.PathLike)) else None
-    if not isinstance(path, str) or not path or "\0" in path:
-        raise UsageError(f"a log's location must be the path of a folder, not {location!r}")
-    if "://" in path:  # The rest of a URL may hold a password.
-        raise UsageError(f"there is no store for {path.partition('://')[0]}:// URLs: give a folder")
-    return Folder(disk or Disk(), os.path.abspath(path))
+    """For what works only on files."""
+    place = find(location, disk)
+    if isinstance(place, Address):
+        raise UsageError(f"this needs a log in a folder, and {place} is a database")
+    return place
 
 
-def open_source(location: Location) -> FileSource:
+def open_source(location: Location) -> Source:
     source = FileSource(locate(location))
     source.identity()
     _await_watermark(source)
     return source
+
+
+def open_store(location: Location) -> Store:
+    """For a writer that is no engine. It is not prepared yet."""
+    return store_at(find(location), lambda: str(uuid.uuid4()))
+
+
+def store_at(
+    place: Folder | Address, new_id: Callable[[], str], segment_bytes: int | None = None
+) -> Store:
+    from durafold.log.file_store import SEGMENT_BYTES, FileStore
+
+    assert isinstance(place, Folder)
+    return FileStore(place, new_id, segment_bytes or SEGMENT_BYTES)
 
 
 def _await_watermark(source: FileSource) -> None:

@@ -4,7 +4,7 @@ No method waits for another process: where one is in the way it says so, and the
 long to keep trying. A store is used by one thread at a time; its readers are independent of it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Protocol
 
 from durafold.log.entry import Base, Entry
@@ -19,8 +19,15 @@ class Reader(Protocol):
         except where the reader was asked to start inside one."""
 
 
+class Selection(Reader, Protocol):
+    """Gives only the entries of one machine, key or instance. Its lists may be empty."""
+
+    seq: int
+    """How far the log has been gone through, matching or not."""
+
+
 class Source(Protocol):
-    """A log that is only read. Nothing here changes it."""
+    """A log that is only read. Nothing here changes it, and threads may share it."""
 
     def identity(self) -> str: ...
 
@@ -33,7 +40,14 @@ class Source(Protocol):
 
     def reader(self, after: int) -> Reader: ...
 
+    def select(self, after: int, machine: str | None, key: str | None) -> Selection: ...
+
+    def changes(self) -> Generator[object, None, None]:
+        """Yields once it listens, then when the log may have grown, and at least every 0.25 s."""
+
     def load_snapshot(self, machine: str) -> bytes | None: ...
+
+    def close(self) -> None: ...
 
 
 class Claim(Protocol):
@@ -47,6 +61,9 @@ class Claim(Protocol):
 class Store(Source, Protocol):
     def prepare(self) -> bool:
         """Create the log if there is none. False if the lock is needed and busy."""
+
+    def load(self, identity: str, base: Base | None, chunks: Iterable[list[Entry]]) -> None:
+        """In place of `prepare`: fill a log that is missing or empty, with all of this or none."""
 
     def cursor(self, after: int) -> Reader:
         """The reader at whose end `append` writes. It completes what dead writers left, and
@@ -78,5 +95,3 @@ class Store(Source, Protocol):
 
     def compact(self, base: Base) -> None:
         """Under the lock: keep `base` in place of the events up to it."""
-
-    def close(self) -> None: ...

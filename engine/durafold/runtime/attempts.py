@@ -1,6 +1,8 @@
 """One attempt at an effect: call the handler, then commit its result or its failure."""
 
 import contextlib
+import contextvars
+import functools
 import logging
 import math
 from collections.abc import Callable, Mapping
@@ -13,6 +15,8 @@ from durafold.core.handlers import Handler, Retry
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Command, Effect, Timer
+from durafold.log.store import Claim
+from durafold.runtime.acting import ACTING, Acting
 from durafold.runtime.arguments import check_sends
 from durafold.runtime.batch import Batch
 from durafold.runtime.handlers import Outside, Spawn, Style, describe_failure, style_of
@@ -56,12 +60,14 @@ class Attempts:
         handler: Handler | None,
         attempt: Attempt,
         scope: trio.CancelScope,
+        claim: Claim | None,
     ) -> None:
         """Returns only when the handler has ended, even after a timeout or `scope`'s cancelling."""
         outside: list[Outside] = []
+        acting = Acting(self._ledger, attempt.idempotency_key, claim)
         try:
             with scope:
-                await self._run(machine, effect, handler, attempt, outside)
+                await self._run(machine, effect, handler, attempt, acting, outside)
         finally:
             if outside and not outside[0].ended.is_set():
                 attempt.cancelled = True
@@ -72,6 +78,7 @@ class Attempts:
                     with trio.CancelScope(relative_deadline=GRACE_SECONDS, shield=True):
                         await outside[0].ended.wait()
                     raise
+            acting.ledger = None
 
     async def reconcile(self, machine: AnyMachine, key: str) -> None:
         await self._commit(Batch.reconcile, machine, key)
@@ -82,6 +89,7 @@ class Attempts:
         effect: Effect,
         handler: Handler | None,
         attempt: Attempt,
+        acting: Acting,
         outside: list[Outside],
     ) -> None:
         name, key = (machine.name, attempt.key), attempt.idempotency_key
@@ -91,7 +99,8 @@ class Attempts:
                 # The wall clock may have been set back, but the time has come all the same.
                 result, not_before = effect.command, effect.at
             else:
-                result, not_before = await self._call(handler, effect, attempt, outside), 0.0
+                result = await self._call(handler, effect, attempt, acting, outside)
+                not_before = 0.0
             sends = self._as_sends(machine, attempt.key, result)
             if await self._commit(Batch.deliver, name, key, sends, not_before):
                 return
@@ -129,13 +138,24 @@ class Attempts:
             await self._commit(Batch.fail, name, key, text, retry, at_least)
 
     async def _call(
-        self, handler: Handler, effect: Effect, attempt: Attempt, outside: list[Outside]
+        self,
+        handler: Handler,
+        effect: Effect,
+        attempt: Attempt,
+        acting: Acting,
+        outside: list[Outside],
     ) -> Any:
         style = self._styles[id(handler)]
         extra = (self.engines[style],) if handler._takes_engine else ()
 
-        def call() -> Any:
+        def act() -> Any:
+            ACTING.set(acting)
             return handler.function(effect, attempt, *extra)
+
+        # A task has a context of its own, but a thread goes on to other work.
+        call: Callable[[], Any] = act
+        if style == "blocking":
+            call = functools.partial(contextvars.Context().run, act)
 
         try:
             with trio.move_on_after(handler.timeout or math.inf):

@@ -138,7 +138,7 @@ class Batch:
         name = (machine.name, key)
         draft = self._draft(name)
         before = self._keys_of(machine, name, draft)
-        entry = self._notify(name, notices.EffectsChanged(), "")
+        entry = self._notify(name, notices.EffectsChanged(), "a new version of pending")
         self._compare_pending(machine, name, draft, before, entry)
         if entry.opened or entry.closed:
             self._end()

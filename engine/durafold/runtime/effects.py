@@ -295,7 +295,9 @@ class Effects:
         # A commit may have come between the last comparison and now.
         elif owed is not None and owed == job.owed and not scope.cancel_called:
             attempt = Attempt(*job.name, job.id, owed.failures + 1, not certain)
-            await self._attempts.run(job.machine, job.effect, job.handler, attempt, scope)
+            await self._attempts.run(
+                job.machine, job.effect, job.handler, attempt, scope, job.claim
+            )
         lane.free += 1
         job.scope = None
         del self._running[job.name, job.effect]

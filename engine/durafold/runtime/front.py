@@ -8,6 +8,7 @@ from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Send
 from durafold.core.values import State
 from durafold.log.fold import describe
+from durafold.runtime.acting import ACTING
 from durafold.runtime.arguments import check_count, check_name, check_seconds, check_sends
 from durafold.runtime.batch import Batch
 from durafold.runtime.feed import Feed
@@ -71,12 +72,17 @@ class Front:
             Batch.send,
             check_sends(self._view.fold, sends),
             "" if command_id is None else check_name("a command_id", command_id),
-            check_name("a cause", cause, may_be_empty=True) if cause != "" else "",
+            self._cause(cause),
         )
 
     def _retry_request(self, machine: AnyMachine | None, key: str | None, cause: str) -> Request:
-        cause = check_name("a cause", cause, may_be_empty=True)
-        return Request(Batch.resume, *self._filter(machine, key), cause)
+        return Request(Batch.resume, *self._filter(machine, key), self._cause(cause))
+
+    def _cause(self, given: str) -> str:
+        if given != "":
+            return check_name("a cause", given)
+        acting = ACTING.get()
+        return acting.cause if acting and acting.ledger is self._ledger else self._ledger.caller
 
     def _feed(self, after: int, machine: AnyMachine | None, key: str | None) -> Feed:
         check_count("after", after)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import time
 
 from durafold.log.disk import Disk
@@ -22,6 +23,15 @@ class Host:
 
     def microseconds(self) -> int:
         return time.time_ns() // 1000
+
+    def caller(self) -> str:
+        """The cause of a command that was given none. A program's arguments may be secret."""
+        program = os.path.basename(sys.argv[0]) if sys.argv else ""
+        if program == "__main__.py":
+            program = os.path.basename(os.path.dirname(sys.argv[0]))
+        if program in ("", "-", "-c") or not program.isprintable():
+            program = "python"
+        return f"{program} by pid {os.getpid()}, uid {os.geteuid()}"
 
     def chance(self) -> float:
         return self._random.random()

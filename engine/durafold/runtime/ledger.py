@@ -26,6 +26,7 @@ from durafold.log.store import Claim, Reader, Store
 from durafold.runtime.batch import Batch, Name, NextBatch
 from durafold.runtime.claims import Claims, Shard
 from durafold.runtime.host import Host
+from durafold.runtime.meter import Meter
 from durafold.runtime.pending import Keys
 from durafold.runtime.view import View
 
@@ -90,6 +91,8 @@ class Ledger:
         self.recovered = False
         """Whether the end of the log has been seen. Until then the state may be an old one."""
         self.foreign_commits = 0
+        self.meter = Meter()
+        self.caller = host.caller()
         self._cursor: Reader | None = None
         self._current = False
         """The lock is held and the log is read, so no other process can have news."""
@@ -165,6 +168,7 @@ class Ledger:
             took, usual = time.perf_counter() - began, self._append_seconds
             self._append_seconds = took if usual is None else 0.9 * usual + 0.1 * took
             with self.view.lock:
+                self.meter.note(batch.entries, took)
                 for name, keys in batch.keys.items():
                     self.remember_keys(name, keys)
                 self.fresh.update(batch.fresh)

@@ -11,9 +11,9 @@ import trio
 from durafold.core.errors import DiskFull, EngineClosed, UsageError
 from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine, Machine
-from durafold.log.file_store import FileStore
 from durafold.log.fold import Fold
-from durafold.log.reading import Location, locate
+from durafold.log.location import Location, find
+from durafold.log.reading import store_at
 from durafold.runtime.arguments import check_count, check_seconds
 from durafold.runtime.attempts import Attempts
 from durafold.runtime.bell import Bell
@@ -55,7 +55,7 @@ class Options:
         if isinstance(machines, Machine) or callable(handlers) or isinstance(handlers, Handler):
             raise UsageError("open_engine takes a list of machines and a list of handlers")
         self.host = host or Host()
-        self.folder = locate(location, self.host.disk)
+        self.place = find(location, self.host.disk)
         self.machines = list(dict.fromkeys(machines))
         Fold(self.machines)
         self.handlers, served = match_handlers(self.machines, handlers)
@@ -125,7 +125,7 @@ class Runtime:
 async def _open_ledger(options: Options) -> Ledger:
     host = options.host
     segment_bytes = min(host.segment_bytes, (options.history_limit or 1 << 62) // 8)
-    store = FileStore(options.folder, host.new_id, segment_bytes)
+    store = store_at(options.place, host.new_id, segment_bytes)
     try:
         began = trio.current_time()
         while not await off_the_loop(host.threads, store.prepare):

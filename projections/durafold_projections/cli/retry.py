@@ -1,5 +1,7 @@
 """`durafold retry`."""
 
+import os
+
 import click
 import trio
 
@@ -30,7 +32,9 @@ def retry(key: str | None, as_json: bool, config_file: str | None, data_dir: str
             tables = engine._view.fold.tables.values()
             if key is not None and not any(key in table.instances for table in tables):
                 raise Refused("no_such_instance", f"no instance in this log has the key {key!r}")
-            return await engine.retry(key=key, cause="durafold retry")
+            return await engine.retry(
+                key=key, cause=f"retry by pid {os.getpid()}, uid {os.geteuid()}"
+            )
 
     resumed = trio.run(resume)
     if as_json:

@@ -1,0 +1,20 @@
+"""Tells a command that a handler sends from one that anybody else does."""
+
+from contextvars import ContextVar
+
+from durafold.log.store import Claim
+
+
+class Acting:
+    """One call of a handler."""
+
+    __slots__ = ("cause", "claim", "ledger")
+
+    def __init__(self, ledger: object, idempotency_key: str, claim: Claim | None) -> None:
+        self.ledger: object | None = ledger
+        """None once the call has ended: a task that it left behind acts for itself."""
+        self.cause = f"during:{idempotency_key}"
+        self.claim = claim
+
+
+ACTING: ContextVar[Acting | None] = ContextVar("durafold_acting", default=None)
