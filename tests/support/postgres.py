@@ -1,0 +1,209 @@
+"""A throwaway PostgreSQL server, on a Unix socket and on loopback.
+
+The fixture `postgres_url` gives a place of its own on a server that the whole run shares. A test
+that kills or reconfigures a server starts its own `Server`.
+"""
+
+import contextlib
+import fcntl
+import functools
+import glob
+import os
+import pwd
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+
+USER, PASSWORD = "durafold", "canary-7c1e-password"
+_PATIENCE = 100
+_SETTINGS = {
+    "listen_addresses": "127.0.0.1",
+    "shared_buffers": "32MB",
+    "max_connections": "400",
+    "dynamic_shared_memory_type": "mmap",
+    "wal_init_zero": "off",
+}
+# It ends the server and removes its files when its pipe closes, however the tests ended.
+_JANITOR = """
+import os, shutil, signal, sys, time
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+sys.stdin.read()
+try:
+    pid = int(open(sys.argv[1] + "/data/postmaster.pid").readline())
+    if sys.argv[1] in open(f"/proc/{pid}/cmdline").read():
+        os.kill(pid, signal.SIGQUIT)
+        time.sleep(1)
+except (OSError, ValueError):
+    pass
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
+
+
+def programs():
+    """The folder of the newest server's programs, or None."""
+    found = sorted(
+        glob.glob("/usr/lib/postgresql/*/bin/initdb"), key=lambda it: float(it.split("/")[4])
+    )
+    initdb = found[-1] if found else shutil.which("initdb")
+    return initdb and Path(initdb).parent
+
+
+def require():
+    pytest.importorskip("psycopg", reason="psycopg is not installed")
+    if not programs():
+        pytest.skip("PostgreSQL is not installed")
+
+
+def _account():
+    """The server refuses to run as root."""
+    if os.geteuid():
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+def _hand_over(folder):
+    if account := _account():
+        subprocess.run(["chown", "-R", f"{account['user']}:{account['group']}", folder], check=True)
+
+
+def _template():
+    """What initdb makes. It takes seconds, so it is kept for the other servers and runs."""
+    version = int((programs() / "initdb").stat().st_mtime)
+    home = Path(tempfile.gettempdir()) / f"durafold-initdb-{os.geteuid()}-{version}"
+    home.mkdir(mode=0o755, exist_ok=True)
+    assert home.lstat().st_uid == os.geteuid(), f"{home} is another user's"
+    with open(home / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (home / "made").exists():
+            shutil.rmtree(home / "draft", ignore_errors=True)
+            (draft := home / "draft").mkdir()
+            (draft / "password").write_text(PASSWORD)
+            _hand_over(draft)
+            options = ["--no-sync", "--no-locale", "--encoding=UTF8", "--wal-segsize=1"]
+            options += ["--auth-local=trust", "--auth-host=password", f"--username={USER}"]
+            argv = [programs() / "initdb", *options, "--pwfile=password", "data"]
+            subprocess.run(argv, cwd=draft, check=True, stdout=subprocess.DEVNULL, **_account())
+            draft.rename(home / "made")
+    return home / "made/data"
+
+
+class Server:
+    """Keywords are settings of the server."""
+
+    def __init__(self, **settings):
+        self._settings = {**_SETTINGS, **settings}
+        self._process = None
+        # Not under pytest's folder, which is closed to other users and too long for a socket.
+        self.folder = Path(tempfile.mkdtemp(prefix="durafold-pg-"))
+        self._janitor = subprocess.Popen(
+            [sys.executable, "-ISc", _JANITOR, self.folder], stdin=subprocess.PIPE
+        )
+        subprocess.run(["cp", "-a", _template(), self.folder / "data"], check=True)
+        _hand_over(self.folder)
+        self.port = None
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *error):
+        self.close()
+
+    def url(self, port=None, database="postgres", **parameters):
+        query = "&".join(f"{name}={value}" for name, value in parameters.items())
+        place = f"127.0.0.1:{port or self.port}/{database}"
+        return f"postgresql://{USER}:{PASSWORD}@{place}{'?' if query else ''}{query}"
+
+    def sql(self, statement, parameters=None, database="postgres"):
+        import psycopg
+
+        where = {"host": str(self.folder), "port": self.port, "user": USER, "dbname": database}
+        with psycopg.connect(autocommit=True, **where) as connection:
+            cursor = connection.execute(statement, parameters)
+            return cursor.fetchall() if cursor.description else None
+
+    def start(self):
+        import psycopg
+
+        deadline, chosen = time.monotonic() + _PATIENCE, self.port
+        while True:
+            # Its port may be taken, or the memory of a killed one not yet free.
+            if self._process is None or self._process.poll() is not None:
+                self.port = chosen or _free_port()
+                self._launch()
+            with contextlib.suppress(psycopg.OperationalError):
+                return self.sql("SELECT 1")
+            assert time.monotonic() < deadline, (self.folder / "server.log").read_text()[-2000:]
+            time.sleep(0.02)
+
+    def _launch(self):
+        settings = {**self._settings, "port": self.port, "unix_socket_directories": self.folder}
+        argv = [programs() / "postgres", "-D", self.folder / "data"]
+        argv += [f"--{name}={value}" for name, value in settings.items()]
+        with open(self.folder / "server.log", "a") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self._process = subprocess.Popen(argv, cwd=self.folder, **streams, **_account())
+
+    def stop(self, how=signal.SIGINT):
+        """SIGINT is a fast shutdown, and SIGQUIT an immediate one."""
+        if self._process is not None:
+            self._process.send_signal(how)
+            self._process.wait()
+            self._process = None
+
+    def kill(self):
+        """SIGKILL for the server and all of its children, each of which has a session."""
+        pid = self._process.pid
+        os.kill(pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, pid, os.WSTOPPED)  # It now neither forks nor reaps.
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError, IndexError):
+                if int(stat.read_text().rpartition(") ")[2].split()[1]) == pid:
+                    os.kill(int(stat.parent.name), signal.SIGKILL)
+        self.stop(signal.SIGKILL)
+
+    def close(self):
+        self.stop(signal.SIGQUIT)
+        self._janitor.stdin.close()
+        self._janitor.wait()
+
+
+def _free_port():
+    """Below the range that outgoing connections draw from, so that it is free at a restart."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", 20000 + int.from_bytes(os.urandom(2)) % 12000))
+            return probe.getsockname()[1]
+
+
+@functools.cache
+def shared():
+    """This process's server, until it exits. It does without fsync: no test cuts the power."""
+    import atexit
+
+    require()
+    server, pid = Server(fsync="off").__enter__(), os.getpid()
+    atexit.register(lambda: os.getpid() == pid and server.close())
+    return server
+
+
+def fresh_schema():
+    return f"log_{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def postgres_url():
+    return shared().url(schema=fresh_schema())
