@@ -4,13 +4,38 @@
 within bounds, and `check` and `simulate` run it on the real engine with a disk that fails.
 """
 
-from durafold.testing.checker import Checked, check, simulate
-from durafold.testing.counterexample import Counterexample
-from durafold.testing.decisions import Transition
-from durafold.testing.explorer import Exploration, explore
-from durafold.testing.model import Model
-from durafold.testing.scenario import Scenario, given
-from durafold.testing.world import Outcome, Scene, World
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from durafold.testing.checker import Checked, check, simulate
+    from durafold.testing.counterexample import Counterexample
+    from durafold.testing.explorer import Exploration, explore
+    from durafold.testing.model import Model
+    from durafold.testing.scenario import Scenario, given
+    from durafold.testing.transitions import Transition
+    from durafold.testing.world import Outcome, Scene, World
+else:
+    # Loaded on first use, since they need trio and `durafold graph` does not.
+    _HOMES = {
+        "checker": ("Checked", "check", "simulate"),
+        "counterexample": ("Counterexample",),
+        "explorer": ("Exploration", "explore"),
+        "model": ("Model",),
+        "scenario": ("Scenario", "given"),
+        "transitions": ("Transition",),
+        "world": ("Outcome", "Scene", "World"),
+    }
+
+    def __getattr__(name):
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Checked",

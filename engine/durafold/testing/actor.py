@@ -49,6 +49,9 @@ class _Host(Host):
     def microseconds(self) -> int:
         return self._surroundings.microseconds()
 
+    def caller(self) -> str:
+        return ""
+
     def chance(self) -> float:
         return 0.0
 

@@ -28,6 +28,10 @@ def simulated_id(number: int) -> str:
     return f"{number:08}{_MARK}{number:012}"
 
 
+def is_time(number: float) -> bool:
+    return _EARLIEST < number < _LATEST
+
+
 class Form(NamedTuple):
     shape: int
     """Equal for values that are equal but for their ids and times."""
@@ -82,9 +86,9 @@ class Canon:
             return self._leaf((kind, ID.sub("\0", text)), ids=tuple(ID.findall(text)))
         if isinstance(value, (int, float, dt.datetime)):
             seconds = value.timestamp() if isinstance(value, dt.datetime) else value
-            if _EARLIEST < seconds < _LATEST:
+            if is_time(seconds):
                 return self._leaf("time", times=(seconds,))
-        if (parts := _parts(value)) is None:
+        if (parts := parts_of(value)) is None:
             return self._leaf((kind, value if isinstance(value, Hashable) else repr(value)))
         forms = [self.form(part) for part in parts]
         if isinstance(value, (set, frozenset)):
@@ -108,7 +112,7 @@ def field_names(value: Any) -> list[str] | None:
     return None if names is None else list(names)
 
 
-def _parts(value: Any) -> Iterable[Any] | None:
+def parts_of(value: Any) -> Iterable[Any] | None:
     if isinstance(value, (tuple, list, set, frozenset)):
         return value
     if isinstance(value, Mapping):

@@ -1,26 +1,15 @@
 """Reads entries back as what each call of `decide` did, and judges it by its machine's rules."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from durafold.core import notices
 from durafold.core.invariants import broken_invariant
 from durafold.core.machine import AnyMachine
-from durafold.core.values import Event
 from durafold.log.entry import Entry
 from durafold.log.fold import decode_event
 from durafold.testing.model import Broken
-
-
-class Transition(NamedTuple):
-    """What one command did to one instance."""
-
-    machine: AnyMachine
-    before: Any
-    command: str
-    """Its stored name."""
-    events: tuple[Event, ...]
-    after: Any
+from durafold.testing.transitions import Transition
 
 
 def by_decision(entries: list[Entry]) -> Iterator[list[Entry]]:

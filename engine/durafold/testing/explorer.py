@@ -11,10 +11,11 @@ from durafold.log.reading import Location
 from durafold.runtime.arguments import check_count, check_seconds
 from durafold.testing.canonical import Canon, field_names
 from durafold.testing.counterexample import Counterexample, Step
-from durafold.testing.decisions import Transition, judge
+from durafold.testing.decisions import judge
 from durafold.testing.model import Broken, Model
 from durafold.testing.moves import Move, identity, moves
 from durafold.testing.situations import Situation, beginning
+from durafold.testing.transitions import Transition
 from durafold.testing.wishes import Wishes
 
 

@@ -79,15 +79,15 @@ def of_type(node: Any, within: tuple[type, ...] = ()) -> list[Any]:
         case info.UnionType():
             return [value for member in node.types for value in of_type(member, within)]
         case info.TupleType():
-            return _combine([of_type(item, within) for item in node.item_types])
+            return combine([of_type(item, within) for item in node.item_types])
         case info.DictType():
             keys, values = of_type(node.key_type, within), of_type(node.value_type, within)
             pairs = list(zip(keys, itertools.cycle(values)))
             return _sized(node, [dict(some) for some in _runs(node, pairs)])
         case _ if kind in RECORDS and node.cls not in within:
             names = [field.name for field in node.fields]
-            columns = [_of_field(field, (*within, node.cls)) for field in node.fields]
-            built = (build(node.cls, dict(zip(names, r, strict=True))) for r in _combine(columns))
+            columns = [of_field(field, (*within, node.cls)) for field in node.fields]
+            built = (build(node.cls, dict(zip(names, r, strict=True))) for r in combine(columns))
             return [value for value in built if value is not None]
     return []
 
@@ -100,7 +100,7 @@ def build(cls: type, fields: dict[str, Any]) -> Any:
         return None
 
 
-def _of_field(field: info.Field, within: tuple[type, ...]) -> list[Any]:
+def of_field(field: info.Field, within: tuple[type, ...]) -> list[Any]:
     values = of_type(field.type, within)
     if field.default is not msgspec.NODEFAULT:
         default = field.default
@@ -113,7 +113,7 @@ def _of_field(field: info.Field, within: tuple[type, ...]) -> list[Any]:
     return [default, *(others[:1] if plain else others)]
 
 
-def _combine(columns: list[list[Any]]) -> list[tuple[Any, ...]]:
+def combine(columns: list[list[Any]]) -> list[tuple[Any, ...]]:
     if math.prod(map(len, columns)) <= _MOST_COMBINATIONS:
         return list(itertools.product(*columns))
     first = tuple(column[0] for column in columns)

@@ -17,8 +17,9 @@ from durafold.runtime.claims import Claims
 from durafold.runtime.host import Host
 from durafold.runtime.pending import Keys
 from durafold.testing.canonical import EPOCH, simulated_id
-from durafold.testing.decisions import Transition, by_decision, impure, is_notice, transition
+from durafold.testing.decisions import by_decision, impure, is_notice, transition
 from durafold.testing.model import Broken, Model
+from durafold.testing.transitions import Transition
 from durafold.testing.world import Outcome, Scene
 
 T = TypeVar("T")
@@ -76,6 +77,9 @@ class _Host(Host):
 
     def microseconds(self) -> int:
         return self._microseconds
+
+    def caller(self) -> str:
+        return ""
 
     def chance(self) -> float:
         return 0.0
