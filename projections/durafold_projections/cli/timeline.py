@@ -1,0 +1,103 @@
+"""`durafold replay --html FILE`."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+from durafold import MachineFault, UnreadableEvent, UsageError
+from durafold.core.machine import AnyMachine
+from durafold.log.store import Source
+from durafold_projections.cli.apps import note_unloaded
+from durafold_projections.render.events import to_json
+from durafold_projections.render.progress import Progress
+from durafold_projections.render.text import plain
+from durafold_projections.render.timeline import Page
+from durafold_projections.views import timeline as view
+
+
+def write_timeline(
+    source: Source,
+    machines: list[AnyMachine],
+    file: str,
+    *,
+    machine: str | None = None,
+    key: str | None = None,
+    until: int | None = None,
+    as_json: bool = False,
+) -> None:
+    """If an event can't be replayed, the page is written up to it before the error is raised."""
+    failure = None
+    with Progress("drawing") as progress, _replacing(file) as output:
+        timeline = view.Timeline(source, machines, machine, key, until, progress)
+        page = Page(output)
+        try:
+            for record in timeline:
+                page.add(record)
+        except (MachineFault, UnreadableEvent) as error:
+            failure = error
+        notes = _notes(timeline, failure)
+        for note in notes:
+            page.note(note)
+        page.finish()
+    events, lanes = timeline.events, len(timeline.stages)
+    if file != "-" and as_json:
+        name = os.fsencode(file).decode(errors="replace")
+        print(to_json({"file": name, "events": events, "instances": lanes, "notes": notes}))
+    elif file != "-":
+        latest = "the latest " if timeline.is_cut else ""
+        print(
+            f"wrote {plain(file)}: {latest}{_count(events, 'event')} of {_count(lanes, 'instance')}"
+        )
+    note_unloaded(timeline.history.unloaded)
+    if failure is not None:
+        raise failure
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'' if number == 1 else 's'}"
+
+
+def _notes(timeline: view.Timeline, failure: Exception | None) -> list[str]:
+    notes, history = [], timeline.history
+    if failure is not None:
+        notes.append(plain(f"The replay ends here: {failure}"))
+    if timeline.is_cut:
+        notes.append(
+            f"These are the latest {view.MOST_EVENTS:,} events. "
+            "For earlier ones, give --at, --machine or --key."
+        )
+    elif history.first > 1:
+        notes.append(f"The events before {history.first:,} were compacted away.")
+    if history.unloaded:
+        names = ", ".join(sorted(history.unloaded))
+        notes.append(f"For the states of {names}, give --app MODULE:ATTR.")
+    return notes
+
+
+@contextlib.contextmanager
+def _replacing(path: str) -> Iterator[IO[bytes]]:
+    """A file appears whole or not at all, and is as private as the log."""
+    if path == "-":
+        yield sys.stdout.buffer
+        return
+    if not os.path.basename(path) or os.path.isdir(path):
+        raise UsageError(f"--html {path!r}: give a file's name, such as timeline.html")
+    if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device.
+        with open(path, "wb") as device:
+            yield device
+        return
+    target = os.path.realpath(path)
+    try:
+        descriptor, draft = tempfile.mkstemp(".draft", ".timeline-", os.path.dirname(target))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    try:
+        with open(descriptor, "wb") as file:
+            yield file
+        os.replace(draft, target)
+    except BaseException:
+        os.unlink(draft)
+        raise

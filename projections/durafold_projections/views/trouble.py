@@ -1,0 +1,31 @@
+"""Which events are bad news."""
+
+import functools
+import re
+
+import msgspec
+
+from durafold.log.entry import Entry
+
+_BAD_WORD = re.compile(
+    r"(Fail(ed|ure)|Lost|GaveUp|Unhealthy|TimedOut|Aborted|Refused|Rejected|Crashed|EffectParked)"
+    r"(?![a-z])"
+)
+
+
+def is_crash(entry: Entry) -> bool:
+    """Whether it says that an owner ended without a word."""
+    return entry.type == "OwnerLost" and entry.machine == "owner"
+
+
+def is_trouble(entry: Entry) -> bool:
+    """By its name, which is all that is known of a user's event."""
+    if entry.machine == "process" and entry.type in ("ProcessExited", "HookEnded"):
+        data = msgspec.json.decode(entry.data)
+        return data.get("kind") in ("error", "signal", "unknown") or bool(data.get("failure"))
+    return _sounds_bad(entry.type)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sounds_bad(name: str) -> bool:
+    return _BAD_WORD.search(name) is not None
