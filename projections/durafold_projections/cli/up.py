@@ -12,6 +12,7 @@ from durafold.daemon.plan import Plan
 from durafold.daemon.power import Switch
 from durafold.system import output
 from durafold_projections.cli import hold_ups
+from durafold_projections.cli.hosting import Host
 from durafold_projections.cli.logs import Printer
 from durafold_projections.cli.options import location_options
 from durafold_projections.cli.supervisor import (
@@ -28,7 +29,7 @@ from durafold_projections.render.text import plain
 @click.option("-d", "--detach", is_flag=True, help="Return once it is up.")
 @location_options
 @json_option
-def up(detach: bool, config_file: str | None, data_dir: str | None, as_json: bool) -> None:
+def up(detach: bool, config_file: str | None, data_dir: str | None, as_json: bool) -> int:
     """Start the config's processes, or apply its changes.
 
     Without -d, follow their output, and go down on Ctrl-C or SIGTERM.
@@ -37,15 +38,17 @@ def up(detach: bool, config_file: str | None, data_dir: str | None, as_json: boo
     for warning in checked.warnings:
         _say(f"durafold: {warning}")
     client = Client(checked.data_dir)
+    host = Host(client, checked.plan, detach)
     switch = Switch(client, checked.plan.settings)
     if detach:
         _report(client, checked.plan, switch.up(checked.plan), as_json)
-        return
+        return 0
     descent = _Descent(Switch(client))
     printer = Printer(client.data_dir, None, list(checked.plan.services))
     printer.skip_to_end()
     status = switch.up(checked.plan)
     descent.arm()
+    host.attend(descent.asked)
     try:
         _report(client, checked.plan, status, as_json)
         while not descent.asked.is_set() and switch.keep_up():
@@ -62,6 +65,7 @@ def up(detach: bool, config_file: str | None, data_dir: str | None, as_json: boo
         raise
     printer.print_new(last=True)
     _say("durafold is down")
+    return host.exit_status
 
 
 class _Descent:
