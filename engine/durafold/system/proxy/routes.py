@@ -1,0 +1,45 @@
+"""What the owner tells a proxy: its settings at the start, and its routes at any time."""
+
+from msgspec import Struct
+
+DEFAULT = "*"
+"""The name of the route for every host that has none. Other names are lower-case host names."""
+
+
+class Failure(Struct, frozen=True):
+    number: int
+    message: str
+
+
+class Answer(Struct, frozen=True):
+    status: int
+    message: str
+
+
+class Route(Struct, frozen=True, omit_defaults=True):
+    backends: tuple[str, ...] = ()
+    """Those that are ready, as "HOST:PORT" or "unix:PATH". With none, requests are held."""
+    group: str = ""
+    """What the requests that take this route are counted under, for as long as they last."""
+    wake: bool = False
+    """The owner is told of held requests."""
+    failure: Failure | None = None
+    """A new one answers the requests that are held when it arrives."""
+    answer: Answer | None = None
+    """What every request gets instead."""
+    patience: float | None = None
+    """Stands in for `wait_timeout`."""
+
+
+class Settings(Struct, frozen=True, omit_defaults=True):
+    """Changing any of it takes a new generation."""
+
+    wait_timeout: float = 30.0
+    header_timeout: float = 30.0
+    idle_timeout: float = 75.0
+    stall_timeout: float | None = 300.0
+    backend_idle_timeout: float = 1.0
+    """Below that of common servers, so that they don't close a connection as a request is sent."""
+    max_header_size: int = 32 << 10
+    max_connections: int = 10_000
+    trusted: tuple[str, ...] = ("127.0.0.0/8", "::1/128")
