@@ -1,17 +1,32 @@
 """`durafold doctor`."""
 
-import json
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
+from durafold import CorruptLog, Error, LogMissing, Refused
+from durafold.daemon import config, containment_report, procfile
 from durafold.daemon import config_file as files
-from durafold.daemon import procfile
 from durafold.daemon.client import Client
-from durafold_projections.cli.options import location_options
+from durafold.daemon.plan import Plan, Settings
+from durafold.log.location import is_url
+from durafold.log.reading import open_source
+from durafold_projections.cli.check import mistakes
+from durafold_projections.cli.options import location_options, resolve_data_dir
 from durafold_projections.cli.supervisor import json_option, open_client, require_linux
 from durafold_projections.render.containment import doctor_lines
+from durafold_projections.render.events import to_json
+from durafold_projections.render.progress import Progress
+from durafold_projections.render.text import painter, plain, wants_colour
+from durafold_projections.views import diagnosis
+from durafold_projections.views.diagnosis import Finding
+from durafold_projections.views.vitals import Monitor
+
+_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
+_PREFLIGHT_PATIENCE = 10.0
 
 
 @click.command()
@@ -19,28 +34,108 @@ from durafold_projections.render.containment import doctor_lines
 @location_options
 @json_option
 def doctor(name: str | None, config_file: str | None, data_dir: str | None, as_json: bool) -> int:
-    """Say how processes are contained, and what stands in the way of strict containment.
+    """Examine the system, the config, the log, the supervisor and containment.
 
-    The exit status is 1 if the next spawn of any process, or of NAME, would be refused.
+    It changes nothing. The exit status is 3 if the log is damaged, 2 if the config is wrong, and 1
+    on another problem, such as that the next spawn of any process, or of NAME, would be refused.
     """
     require_linux()
-    configured = config_file is not None or os.path.lexists(files.NAME) or bool(procfile.find())
-    if configured or data_dir is not None:
-        client = open_client(config_file, data_dir)
-    else:
-        client = Client(files.DEFAULT_DATA_DIR)
-    if running := client.has_survivor():
-        report = client.ask("preflight", name=name)
-    else:
-        report = _foresee(client.data_dir, config_file, configured, name)
-    report = {"running": running, "kernel": os.uname().release, **report}
-    click.echo(json.dumps(report) if as_json else "\n".join(doctor_lines(report)))
-    return int(any(row["code"] for row in report["processes"]))
+    visit = _Visit(config_file, data_dir)
+    visit.examine(name)
+    findings, containment = visit.findings, visit.containment
+    status = visit.gravest or int(any(it.level == "problem" for it in findings))
+    if as_json:
+        print(to_json({"ok": not status, "findings": findings, **containment}))
+        return status
+    paint = painter(wants_colour())
+    for it in findings:
+        print(f"{paint(it.level.ljust(7), _COLOURS[it.level])}  {it.topic:<11}  {plain(it.detail)}")
+    if containment:
+        print("", *doctor_lines(containment), sep="\n")
+    return status
 
 
-def _foresee(data_dir: str, file: str | None, configured: bool, name: str | None) -> dict[str, Any]:
-    from durafold.daemon import config, containment_report
-    from durafold.daemon.plan import Plan, Settings
+class _Visit:
+    """One examination that fails is a finding, and the others go on."""
 
-    plan = config.load(file, data_dir).plan if configured else Plan(Settings(), {})
-    return containment_report.from_log(plan, data_dir, name)
+    def __init__(self, file: str | None, data_dir: str | None) -> None:
+        self.findings: list[Finding] = []
+        self.containment: dict[str, Any] = {}
+        self.gravest = 0
+        self._file = file
+        self._configured = file is not None or os.path.lexists(files.NAME) or bool(procfile.find())
+        self._plan: Plan | None = None
+        self._status: dict[str, Any] | None = None
+        self._client: Client | None = None
+        if not self._configured and data_dir is None:
+            self._client = Client(files.DEFAULT_DATA_DIR)
+        elif not is_url(resolve_data_dir(file, data_dir)):
+            self._client = open_client(file, data_dir)
+        self._location = self._client.data_dir if self._client else resolve_data_dir(file, data_dir)
+
+    def examine(self, name: str | None) -> None:
+        if (client := self._client) is None:
+            self._examine_log()
+            return
+        self._examine_config()
+        self.findings += diagnosis.of_system(self._plan)
+        with self._examining("folder"):
+            self.findings += diagnosis.of_folder(client.data_dir)
+        self._examine_log()
+        if self._status is not None:
+            self.findings += diagnosis.of_supervisor(client, self._status)
+        if self._plan is not None:
+            self.findings += diagnosis.of_ports(self._plan, self._status)
+        if not self.gravest or client.has_survivor():
+            with self._examining("containment"):
+                self._examine_containment(client, name)
+
+    @contextlib.contextmanager
+    def _examining(self, topic: str) -> Iterator[None]:
+        try:
+            yield
+        except (Error, OSError) as error:
+            if isinstance(error, Refused) and error.code == "unknown_process":
+                raise
+            if isinstance(error, CorruptLog):
+                self.gravest = 3
+            self.findings.append(Finding(topic, "problem", str(error)))
+
+    def _examine_config(self) -> None:
+        if not self._configured:
+            self.findings.append(Finding("config", "ok", "there is none here"))
+            return
+        try:
+            checked = config.load(self._file, self._location)
+        except files.ConfigError as error:
+            self.findings += (Finding("config", "problem", it) for it in mistakes(error))
+            self.gravest = 2
+        else:
+            self._plan = checked.plan
+            self.findings += diagnosis.of_config(checked)
+
+    def _examine_log(self) -> None:
+        with self._examining("log"), Progress("reading the log") as progress:
+            try:
+                source = open_source(self._location)
+            except LogMissing:
+                self.findings.append(Finding("log", "ok", "there is none yet"))
+                return
+            self.findings.append(diagnosis.of_log(source, progress))
+            vitals = Monitor(self._location).sample(progress)
+            self.findings += diagnosis.of_work(vitals)
+            self._status = vitals.status
+
+    def _examine_containment(self, client: Client, name: str | None) -> None:
+        if running := client.has_survivor():
+            if client.holder("owner") is None:
+                client.await_owner(client.require_survivor)
+            report = client.ask_once("preflight", timeout=_PREFLIGHT_PATIENCE, name=name)
+        else:
+            plan = self._plan or Plan(Settings(), {})
+            report = containment_report.from_log(plan, client.data_dir, name)
+        self.containment = {"running": running, "kernel": os.uname().release, **report}
+        if refused := [row["name"] for row in report["processes"] if row["code"]]:
+            others = f" and {len(refused) - 1} more" if len(refused) > 1 else ""
+            detail = f"the next spawn of {refused[0]}{others} would be refused"
+            self.findings.append(Finding("containment", "problem", detail))

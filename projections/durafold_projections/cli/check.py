@@ -1,0 +1,46 @@
+"""`durafold check`."""
+
+import click
+
+from durafold.daemon import foresight
+from durafold.daemon.config_file import ConfigError
+from durafold_projections.cli.options import location_options
+from durafold_projections.cli.supervisor import json_option, load_config
+from durafold_projections.render.events import to_json
+from durafold_projections.render.text import painter, plain, wants_colour
+
+
+@click.command()
+@click.option("--strict", is_flag=True, help="Exit with 1 if there is a warning.")
+@location_options
+@json_option
+def check(strict: bool, config_file: str | None, data_dir: str | None, as_json: bool) -> int:
+    """Check the config as `up` would, and start nothing; exit 2 on a mistake.
+
+    Programs, folders and users that this machine lacks are warnings.
+    """
+    try:
+        checked = load_config(config_file, data_dir)
+    except ConfigError as error:
+        if as_json:
+            print(to_json({"ok": False, "mistakes": mistakes(error), "warnings": []}))
+        raise
+    services = checked.plan.services
+    warnings = [*checked.warnings, *foresight.obstacles(checked.plan)]
+    ok = not (strict and warnings)
+    if as_json:
+        found = {"data_dir": checked.data_dir, "processes": list(services)}
+        print(to_json({"ok": ok, "mistakes": [], "warnings": warnings, **found}))
+        return int(not ok)
+    paint = painter(wants_colour())
+    for warning in warnings:
+        print(f"{paint('warning', 'yellow')}: {plain(warning)}")
+    count = sum(it.policy.replicas or 1 for it in services.values())
+    print(f"the config is valid: {count:,} {'process' if count == 1 else 'processes'}")
+    return int(not ok)
+
+
+def mistakes(error: ConfigError) -> list[str]:
+    """Without the line that counts them."""
+    lines = str(error).split("\n")
+    return lines[1:] if lines[0].startswith("the config has ") else lines

@@ -1,0 +1,120 @@
+"""`durafold completion`, and the words that a shell is offered."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+
+import click
+from click.shell_completion import CompletionItem, get_completion_class
+
+from durafold import Error
+from durafold.core.machine import AnyMachine
+from durafold_projections.cli.options import resolve_data_dir
+
+_MOST_WORDS = 1000
+_Words = Callable[[click.Context], Iterable[str]]
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(ctx: click.Context, shell: str) -> None:
+    """Print a shell's completion script.
+
+    \b
+    bash, in ~/.bashrc:             eval "$(durafold completion bash)"
+    zsh, in ~/.zshrc after compinit: eval "$(durafold completion zsh)"
+    fish, in config.fish:           durafold completion fish | source
+    """
+    script = get_completion_class(shell)
+    assert script is not None
+    click.echo(script(ctx.find_root().command, {}, "durafold", "_DURAFOLD_COMPLETE").source())
+
+
+def equip(command: click.Command) -> None:
+    """Teaches a verb's parameters their words. It goes by their names, so no verb has to."""
+    for parameter in command.params:
+        offer = None
+        if kind := _PATHS.get(parameter.name or ""):
+            offer = functools.partial(_offer_paths, kind)
+        elif words := _words_for(command.name or "", parameter.name or ""):
+            offer = functools.partial(_offer_words, words)
+        if offer and not isinstance(parameter.type, click.Choice):
+            parameter.shell_complete = offer  # type: ignore[method-assign]
+
+
+def _words_for(verb: str, parameter: str) -> _Words | None:
+    if parameter in ("name", "names"):
+        return _processes
+    if parameter == "machine":
+        return _own_machines if verb == "send" else _machines
+    if (verb, parameter) == ("send", "command"):
+        return _commands
+    return None
+
+
+_PATHS = {"config_file": "file", "data_dir": "dir", "path": "dir", "html": "file"}
+
+
+def _offer_paths(kind: str, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+    return [CompletionItem(incomplete, type=kind)]
+
+
+def _offer_words(words: _Words, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+    try:
+        found = sorted({word for word in words(ctx) if word.startswith(incomplete)})
+    except (Error, OSError):  # An error message would land in the middle of the user's line.
+        return []
+    return [CompletionItem(word) for word in found[:_MOST_WORDS] if _is_one_word(word)]
+
+
+def _is_one_word(word: str) -> bool:
+    """bash inserts a word as it is, and a copied log may have come from anywhere."""
+    return all(character.isalnum() or character in "_.-#@:" for character in word)
+
+
+def _given(ctx: click.Context, name: str) -> str | None:
+    value = ctx.params.get(name)
+    return os.path.expanduser(value) if isinstance(value, str) else None
+
+
+def _processes(ctx: click.Context) -> Iterable[str]:
+    """The supervisor's, and those of the config that it has yet to hear of."""
+    from durafold.daemon import config_file, procfile
+    from durafold.daemon.client import Client
+
+    file, data_dir = _given(ctx, "config_file"), _given(ctx, "data_dir")
+    client = Client(resolve_data_dir(file, data_dir))
+    if os.path.isdir(client.data_dir):
+        for row in client.status()["processes"]:
+            yield from (row["name"], row["name"].partition("#")[0])
+    if data_dir is None:
+        if file is None and not os.path.lexists(config_file.NAME):
+            file = procfile.find()
+        is_procfile = file is not None and procfile.is_procfile(file)
+        tables = (procfile.load(file) if file and is_procfile else config_file.peek(file)).get(
+            "process"
+        )
+        yield from tables if isinstance(tables, dict) else ()
+
+
+def _apps(ctx: click.Context) -> list[AnyMachine]:
+    from durafold_projections.cli.apps import load_apps
+
+    apps = ctx.params.get("apps")
+    return load_apps(apps) if isinstance(apps, tuple) else []
+
+
+def _own_machines(ctx: click.Context) -> Iterable[str]:
+    return (machine.name for machine in _apps(ctx))
+
+
+def _machines(ctx: click.Context) -> Iterable[str]:
+    from durafold.machines.builtin import MACHINES
+
+    return (machine.name for machine in (*MACHINES, *_apps(ctx)))
+
+
+def _commands(ctx: click.Context) -> Iterable[str]:
+    chosen = (machine for machine in _apps(ctx) if machine.name == ctx.params.get("machine"))
+    return (cls.__stored_name__ for machine in chosen for cls in machine.commands)

@@ -1,0 +1,146 @@
+"""`durafold send`."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import click
+import msgspec
+import trio
+
+from durafold import Command, Error, LogMissing, PendingEffect, Receipt, UsageError
+from durafold.core import limits
+from durafold.core.machine import AnyMachine
+from durafold.daemon.config_values import nearest
+from durafold.log.reading import open_source
+from durafold.machines.builtin import MACHINES
+from durafold.runtime.arguments import check_name
+from durafold.runtime.engine import open_with
+from durafold.runtime.wiring import Options
+from durafold_projections.cli.apps import app_option, json_option, load_apps
+from durafold_projections.cli.options import location_options, resolve_data_dir
+from durafold_projections.render.events import to_json
+from durafold_projections.render.receipts import receipt_json, receipt_lines
+
+
+@click.command()
+@click.argument("machine")
+@click.argument("key")
+@click.argument("command")
+@click.argument("fields", metavar="[JSON]", default="{}")
+@click.option("--id", "command_id", metavar="ID", help="A repeat with this id does nothing new.")
+@click.option(
+    "--expect-version",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Refuse unless the instance has had exactly N events.",
+)
+@click.option("--create", is_flag=True, help="Start a new log if there is none.")
+@json_option
+@app_option
+@location_options
+def send(
+    machine: str,
+    key: str,
+    command: str,
+    fields: str,
+    command_id: str | None,
+    expect_version: int | None,
+    create: bool,
+    as_json: bool,
+    apps: tuple[str, ...],
+    config_file: str | None,
+    data_dir: str | None,
+) -> None:
+    """Send a command to an instance of your machine.
+
+    JSON has the command's fields; - reads it from standard input. The effects that it makes
+    pending are run by whichever process has the handlers.
+    """
+    chosen = _machine_named(machine, load_apps(apps))
+    value = _decode(_command_named(chosen, command), fields)
+    check_name("a key", key)
+    location = resolve_data_dir(config_file, data_dir)
+    try:
+        open_source(location)
+    except LogMissing as missing:
+        if not create:
+            raise LogMissing(f"{missing}: check --data-dir, or give --create") from None
+
+    async def commit() -> tuple[Receipt[Any], list[PendingEffect]]:
+        async with open_with(Options(location, [chosen], run_effects=False)) as engine:
+            receipt = await engine.send(
+                chosen,
+                key,
+                value,
+                command_id=command_id,
+                expected_version=expect_version,
+                cause=f"send by pid {os.getpid()}, uid {os.geteuid()}",
+            )
+            return receipt, engine.pending_effects(chosen, key)
+
+    try:
+        receipt, pending = trio.run(commit)
+    except Error as error:
+        if as_json:
+            print(to_json({"ok": False, "error": {"code": error.code, "message": str(error)}}))
+        raise
+    if as_json:
+        print(receipt_json(receipt, pending))
+    else:
+        print("\n".join(receipt_lines(chosen.name, key, receipt, pending)))
+
+
+def _machine_named(name: str, machines: list[AnyMachine]) -> AnyMachine:
+    by_name = {machine.name: machine for machine in machines if machine not in MACHINES}
+    if name in by_name:
+        return by_name[name]
+    if any(machine.name == name for machine in MACHINES):
+        raise UsageError(
+            f"{name} is a built-in machine, which has verbs of its own: see `durafold --help`. "
+            "For a machine of yours with that name, give --app MODULE:ATTR"
+        )
+    if not by_name:
+        raise UsageError("send needs the machine's code: give --app MODULE:ATTR")
+    raise UsageError(f"--app has no machine named {name[:200]!r}. {_advice(name, by_name)}")
+
+
+def _command_named(machine: AnyMachine, name: str) -> type[Command]:
+    stored = {cls.__stored_name__: cls for cls in machine.commands}
+    if found := ({cls.__name__: cls for cls in machine.commands} | stored).get(name):
+        return found
+    raise UsageError(f"{machine.name} has no command {name[:200]!r}. {_advice(name, stored)}")
+
+
+def _advice(name: str, known: Iterable[str]) -> str:
+    near = nearest(name[:200], known)
+    return f"Did you mean {near!r}?" if near else f"It has: {', '.join(known)}"
+
+
+def _decode(cls: type[Command], fields: str) -> Command:
+    data = sys.stdin.buffer.read(limits.EVENT_BYTES + 1) if fields == "-" else os.fsencode(fields)
+    if len(data) > limits.EVENT_BYTES:
+        raise UsageError(f"a command's JSON may have at most {limits.EVENT_BYTES:,} bytes")
+    try:
+        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=cls)
+    except msgspec.ValidationError as error:
+        problem = f"that JSON is not a {cls.__name__}: {str(error)[:500]}"
+    except ValueError as error:
+        problem = f"the fields are not valid JSON: {error}. Put it in single quotes for the shell"
+    except RecursionError:
+        problem = "that JSON is nested too deeply"
+    except (TypeError, NameError) as error:
+        raise UsageError(f"a {cls.__name__} can't be made from JSON: {error}") from None
+    raise UsageError(f"{problem}. {cls.__name__} takes {_signature(cls)}")
+
+
+def _signature(cls: Any) -> str:
+    def spelled(kind: object) -> str:
+        return kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+
+    parts = [
+        f'"{it.encode_name}": {spelled(it.type)}{"" if it.required else " (optional)"}'
+        for it in msgspec.structs.fields(cls)
+    ]
+    return f"{{{', '.join(parts)}}}" if parts else "no fields"

@@ -1,0 +1,76 @@
+"""`durafold systemd`."""
+
+import os
+import pwd
+import re
+import shutil
+import sys
+import sysconfig
+
+import click
+
+from durafold import Refused, UsageError
+from durafold.daemon import config_file as files
+from durafold.daemon import procfile
+from durafold_projections.cli.options import location_options
+from durafold_projections.cli.supervisor import json_option, load_config
+from durafold_projections.render.events import to_json
+from durafold_projections.render.systemd import Service, unit
+
+_ACCOUNT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,255}")
+
+
+@click.command()
+@click.option("--user", "own", is_flag=True, help="For your own systemd: `systemctl --user`.")
+@click.option("--run-as", metavar="USER", help="The account of a system unit [yours].")
+@location_options
+@json_option
+def systemd(
+    own: bool, run_as: str | None, config_file: str | None, data_dir: str | None, as_json: bool
+) -> None:
+    """Print a systemd unit that runs this config.
+
+    It has readiness notification, a cgroup subtree for containment, and your present PATH.
+    """
+    if own and run_as is not None:
+        raise UsageError("a --user unit runs as its user: leave out --run-as")
+    if run_as is not None and not _ACCOUNT.fullmatch(run_as):
+        raise UsageError(f"--run-as: {run_as[:300]!r} can't be the name of a user")
+    checked = load_config(config_file, data_dir)
+    if checked.plan.settings.containment.root is not None:
+        click.echo("durafold: remove cgroup_root from the config: systemd hands one over", err=True)
+    if config_file is None and not os.path.lexists(files.NAME):
+        config_file = procfile.find()
+    file = os.path.abspath(config_file or files.NAME)
+    folder = os.path.dirname(file)
+    path = os.environ.get("PATH", os.defpath).split(os.pathsep)
+    service = Service(
+        name="durafold-"
+        + (re.sub(r"[^A-Za-z0-9_.]+", "-", os.path.basename(folder))[:64].strip("-") or "app"),
+        folder=folder,
+        program=_program(),
+        options=["-c", file, *([] if data_dir is None else ["--data-dir", checked.data_dir])],
+        data_dir=checked.data_dir,
+        path=os.pathsep.join(dict.fromkeys(filter(os.path.isabs, path))),
+        account=None if own else run_as or _own_account(),
+    )
+    text = unit(service)
+    sys.stdout.write(
+        to_json({"name": f"{service.name}.service", "unit": text}) + "\n" if as_json else text
+    )
+
+
+def _program() -> str:
+    """As it was called: a symbolic link, such as `current`, is to be followed at each start."""
+    if os.path.basename(sys.argv[0]) == "durafold":
+        return os.path.abspath(sys.argv[0])
+    if found := shutil.which("durafold", path=sysconfig.get_path("scripts")):
+        return found
+    raise Refused("not_installed", "a unit needs the `durafold` command: install the package")
+
+
+def _own_account() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())

@@ -1,0 +1,127 @@
+"""Vitals as metrics: in Prometheus's text format, or as JSON."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+
+from durafold import PendingEffect
+from durafold.machines.process import family
+from durafold.machines.process.state import Phase
+from durafold_projections.render.text import plain
+from durafold_projections.views.vitals import ProcessVitals, Vitals
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_Labels = dict[str, str]
+_Kind = Literal["counter", "gauge", "histogram"]
+
+
+class Sample(Struct, frozen=True):
+    name: str
+    labels: _Labels
+    value: float
+
+
+class Metric(Struct, frozen=True):
+    name: str
+    type: _Kind
+    help: str
+    samples: list[Sample]
+
+
+def collect(vitals: Vitals, meter: dict[str, Any] | None) -> list[Metric]:
+    metrics = [*_of_log(vitals), *(_of_meter(meter) if meter else ())]
+    if vitals.status is not None:
+        for role in ("owner", "guardian"):
+            metrics.append(
+                _one(f"{role}_up", f"Whether the {role} runs.", vitals.status[role] is not None)
+            )
+        metrics += _of_processes([it for it in vitals.processes if not family.is_job(it.name)])
+    return [metric for metric in metrics if metric.samples]
+
+
+def _many(name: str, meaning: str, values: Iterable[tuple[_Labels, float | None]]) -> Metric:
+    name = f"durafold_{name}"
+    samples = [Sample(name, labels, value + 0) for labels, value in values if value is not None]
+    return Metric(name, "counter" if name.endswith("_total") else "gauge", meaning, samples)
+
+
+def _one(name: str, meaning: str, value: float) -> Metric:
+    return _many(name, meaning, [({}, value)])
+
+
+def _of_log(vitals: Vitals) -> Iterator[Metric]:
+    def effects(name: str, meaning: str, counts: Callable[[PendingEffect], object]) -> Metric:
+        found = Counter(it.machine for it in vitals.pending if counts(it))
+        return _many(name, meaning, (({"machine": it}, found[it]) for it in vitals.machines))
+
+    last, cleanups = vitals.last_seq, vitals.cleanups
+    yield _one("events_total", "Events that the log has ever had.", last)
+    yield _one("events_kept", "Events that compaction has kept.", last - vitals.first_seq + 1)
+    yield effects("effects_pending", "Pending effects.", lambda it: it.effect != "Timer")
+    yield effects(
+        "effects_failing",
+        "Effects that have failed, and will be tried again.",
+        lambda it: it.failures and not it.parked,
+    )
+    yield effects("effects_parked", "Effects that wait for a retry.", lambda it: it.parked)
+    yield effects("timers_pending", "Timers yet to fire.", lambda it: it.effect == "Timer")
+    yield _one("cleanups_pending", "Cleanups that have begun and not finished.", len(cleanups))
+    failing = sum(it.failures > 0 for it in cleanups)
+    yield _one("cleanups_failing", "Pending cleanups whose present step has failed.", failing)
+
+
+def _of_meter(meter: dict[str, Any]) -> Iterator[Metric]:
+    yield _one("commits_total", "Commits by the present owner.", meter["commits"])
+    name, counts = "durafold_fsync_seconds", list(accumulate(meter["buckets"]))
+    samples = [
+        Sample(f"{name}_bucket", {"le": str(bound)}, count)
+        for bound, count in zip([*meter["bounds"], "+Inf"], counts, strict=True)
+    ]
+    samples += [
+        Sample(f"{name}_sum", {}, meter["seconds"]),
+        Sample(f"{name}_count", {}, counts[-1]),
+    ]
+    yield Metric(name, "histogram", "The present owner's writes, each with its fsync.", samples)
+
+
+def _of_processes(processes: list[ProcessVitals]) -> Iterator[Metric]:
+    labelled = [
+        ({"process": it.name, **({"release": it.release} if it.release else {})}, it)
+        for it in processes
+    ]
+
+    def each(name: str, meaning: str, field: str) -> Metric:
+        values = ((labels, getattr(it, field)) for labels, it in labelled)
+        return _many(f"process_{name}", meaning, values)
+
+    yield each("restarts_total", "Starts after the first, asked for or not.", "restarts")
+    yield each("ready", "Whether it is ready.", "ready")
+    yield each("memory_bytes", "Resident memory, with its descendants'.", "memory")
+    yield each("start_time_seconds", "When the running generation started.", "started_at")
+    yield _many(
+        "process_state",
+        "1 for the state that it is in.",
+        (
+            ({**labels, "state": state}, it.state == state)
+            for labels, it in labelled
+            for state in get_args(Phase)
+        ),
+    )
+
+
+def exposition(metrics: list[Metric]) -> str:
+    lines = []
+    for metric in metrics:
+        lines += [f"# HELP {metric.name} {metric.help}", f"# TYPE {metric.name} {metric.type}"]
+        for sample in metric.samples:
+            labels = ",".join(f'{name}="{_escaped(text)}"' for name, text in sample.labels.items())
+            lines.append(f"{sample.name}{labels and f'{{{labels}}}'} {sample.value!r}")
+    return "\n".join(lines) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return plain(text).replace("\\", "\\\\").replace('"', '\\"')

@@ -1,0 +1,182 @@
+"""The examinations of `doctor`. Each only looks, and says what to do about what it finds."""
+
+import contextlib
+import os
+import re
+import resource
+import stat
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from durafold.core.errors import Error
+from durafold.daemon import foresight, power
+from durafold.daemon.client import Client
+from durafold.daemon.plan import Config, Plan
+from durafold.log.store import Source
+from durafold.machines.process import family
+from durafold.system import layout, ports
+from durafold.system.inotify import Inotify
+from durafold_projections.views.selecting import Report
+from durafold_projections.views.vitals import Vitals
+
+_LOW_SPACE, _NO_SPACE = 512 << 20, 1 << 20
+_MOST_LISTED = 10
+_PING_PATIENCE = 5.0
+_FLEETING = ("tmpfs", "ramfs")
+_REMOTE = re.compile(r"nfs\d?|cifs|smb3|9p|virtiofs|vboxsf|ceph|fuse\.(?!fuse-overlayfs).*")
+
+Level = Literal["ok", "warning", "problem"]
+
+
+class Finding(Struct, frozen=True):
+    topic: str
+    level: Level
+    detail: str
+
+
+def _listed(topic: str, level: Level, details: list[str]) -> Iterator[Finding]:
+    yield from (Finding(topic, level, detail) for detail in details[:_MOST_LISTED])
+    if len(details) > _MOST_LISTED:
+        yield Finding(topic, level, f"and {len(details) - _MOST_LISTED:,} more")
+
+
+def of_system(plan: Plan | None) -> Iterator[Finding]:
+    count = sum(it.policy.replicas or 1 for it in plan.services.values()) if plan else 0
+    try:
+        power.require_pidfds()
+        power.require_descriptors(count)
+    except Error as error:
+        yield Finding("system", "problem", str(error))
+    else:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        yield Finding("system", "ok", f"pidfds work, and {limit:,} files may be open")
+    try:
+        Inotify().close()
+    except OSError as error:
+        advice = "raise fs.inotify.max_user_instances"
+        yield Finding("system", "warning", f"inotify fails ({error.strerror}): {advice}")
+
+
+def of_config(config: Config) -> Iterator[Finding]:
+    yield Finding("config", "ok", "it is valid")
+    yield from _listed("config", "warning", [*config.warnings, *foresight.obstacles(config.plan)])
+
+
+def of_ports(plan: Plan, status: dict[str, Any] | None) -> Iterator[Finding]:
+    """Of the fixed ports that no process of ours has."""
+    ours = {row["port"] for row in status["processes"] if row["pid"]} if status else set()
+    taken = [
+        f"{name}: port {wanted.low} is taken, or needs a privilege"
+        for name, service in plan.services.items()
+        if (wanted := service.policy.ports) and wanted.low == wanted.high
+        if wanted.low not in ours and not ports.is_free(wanted.low)
+    ]
+    return _listed("ports", "warning", taken)
+
+
+def of_folder(path: str) -> Iterator[Finding]:
+    def found(level: Level, detail: str) -> Finding:
+        return Finding("folder", level, detail)
+
+    nearest = path
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    space, kind = os.statvfs(nearest), _file_system(nearest)
+    free = space.f_bavail * space.f_frsize
+    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
+        yield found("problem", f"this user can't write in {nearest}")
+    elif free < _NO_SPACE or (space.f_files and not space.f_favail):
+        yield found("problem", f"the disk of {path} is full, so nothing can be committed")
+    else:
+        made = "is" if nearest == path else "will be made"
+        level: Level = "warning" if free < _LOW_SPACE else "ok"
+        yield found(level, f"{path} {made} on {kind}, with {free >> 20:,} MiB free")
+    if kind in _FLEETING:
+        yield found("warning", f"{kind} is memory, so a reboot loses the log: set data_dir")
+    elif _REMOTE.fullmatch(kind):
+        yield found("warning", f"locks and fsync may not be reliable on {kind}: use a local disk")
+    if nearest == path and (mode := stat.S_IMODE(os.stat(path).st_mode)) & 0o022:
+        advice = "so they can replace the log: run `chmod go-w` on it"
+        yield found("warning", f"other users can write in it (mode {mode:o}), {advice}")
+    if os.path.isdir(left := os.path.join(path, "log.loading")):
+        yield found("warning", f"{left} is of an unfinished import: delete it, unless that runs")
+
+
+def _file_system(path: str) -> str:
+    mounts = {}
+    with contextlib.suppress(OSError), open("/proc/self/mounts", "rb") as table:
+        for _, point, kind, *_ in map(bytes.split, table):
+            point = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), point)
+            mounts[os.fsdecode(point)] = os.fsdecode(kind)
+    while path not in mounts and path != os.sep:
+        path = os.path.dirname(path)
+    return mounts.get(path, "an unknown file system")
+
+
+def of_log(source: Source, progress: Report) -> Finding:
+    """Reads every byte, since a restart from snapshots would not notice old damage."""
+    source.base()
+    start, last = source.first_seq() - 1, source.last_seq()
+    for entries in source.reader(start).chunks():
+        progress(entries[-1].seq - start, last - start)
+        if entries[-1].seq >= last:
+            break
+    count, base = last - start, f", after a base snapshot at event {start:,}" if start else ""
+    return Finding(
+        "log", "ok", f"{count:,} {'event is' if count == 1 else 'events are'} sound{base}"
+    )
+
+
+def of_supervisor(client: Client, status: dict[str, Any]) -> Iterator[Finding]:
+    def found(level: Level, detail: str) -> Finding:
+        return Finding("supervisor", level, detail)
+
+    diagnostics = os.path.join(client.data_dir, layout.DIAGNOSTICS)
+    owner, guardian = status["owner"], status["guardian"]
+    if not owner and not guardian:
+        if status["supervisor"] != "down":
+            advice = "`durafold up` takes its processes over, and `durafold down` stops them"
+            yield found(
+                "warning", f"it was not shut down, and has no owner and no guardian: {advice}"
+            )
+        return
+    if not owner or not guardian:
+        missing = "guardian" if owner else "owner"
+        yield found("warning", f"there is no {missing}: if none comes back, see {diagnostics}")
+    if owner:
+        try:
+            client.ask_once("ping", timeout=_PING_PATIENCE)
+        except Error as error:
+            advice = "Killing it is safe, and brings a new one"
+            yield found("problem", f"the owner, pid {owner['pid']}, is silent ({error}). {advice}")
+        else:
+            yield found("ok", f"the owner, pid {owner['pid']}, answers")
+    rows = [row for row in status["processes"] if not family.is_job(row["name"])]
+    ailing = [
+        f"{row['name']} is in state {row['state']}: see `durafold why {row['name']}`"
+        for row in rows
+        if row["state"] in ("failed", "backoff")
+    ]
+    yield from _listed("processes", "warning", ailing)
+
+
+def of_work(vitals: Vitals) -> Iterator[Finding]:
+    parked, failing = [], []
+    for it in vitals.pending:
+        what = f"{it.effect} of {it.machine} {it.key}"
+        if it.parked:
+            parked.append(f"{what} is parked: {it.error}. Fix that, then run `durafold retry`")
+        elif it.failures:
+            failing.append(f"{what} has failed at attempt {it.failures}: {it.error}")
+    stuck = [
+        f"{it.lease} of {it.scope} is not released yet: {it.error}"
+        for it in vitals.cleanups
+        if it.failures
+    ]
+    yield from _listed("effects", "problem", parked)
+    yield from _listed("effects", "warning", failing)
+    yield from _listed("cleanups", "warning", stuck)
+    if not (parked or failing or stuck):
+        yield Finding("effects", "ok", "no effect or cleanup is parked or failing")
