@@ -45,8 +45,10 @@ def _listed(topic: str, level: Level, details: list[str]) -> Iterator[Finding]:
 def of_system(plan: Plan | None) -> Iterator[Finding]:
     count = sum(it.policy.replicas or 1 for it in plan.services.values()) if plan else 0
     try:
-        power.require_pidfds()
+        os.close(os.pidfd_open(os.getpid()))
         power.require_descriptors(count)
+    except (AttributeError, OSError) as error:
+        yield Finding("system", "problem", f"pidfds don't work ({error}): use Linux 5.3 or later")
     except Error as error:
         yield Finding("system", "problem", str(error))
     else:
