@@ -6,7 +6,7 @@ from typing import NoReturn
 import trio
 
 from durafold import Engine, Refused, Send, replace
-from durafold.daemon import containment, jobs, power, roster, settling, status
+from durafold.daemon import containment, jobs, metering, power, roster, settling, status
 from durafold.daemon import requests as r
 from durafold.daemon.config_values import Mistake, stop_signal
 from durafold.daemon.plan import MOST_PROCESSES, Service, Settings
@@ -69,6 +69,8 @@ class Operations:
                 return await self._scale(request, cause)
             case r.AdoptRequest():
                 return await self._adopt(request, cause)
+            case r.MeterRequest():
+                return metering.read(engine)
             case r.PreflightRequest():
                 return containment.preflight(engine, self._settings.containment, request.name)
             case _:

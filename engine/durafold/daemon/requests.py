@@ -62,6 +62,10 @@ class AdoptRequest(ProcessRequest, tag="adopt", kw_only=True):
     process: Foreigner
 
 
+class MeterRequest(_Request, tag="meter"):
+    pass
+
+
 class PreflightRequest(_Request, tag="preflight"):
     name: str | None = None
 
@@ -69,6 +73,6 @@ class PreflightRequest(_Request, tag="preflight"):
 Request = (
     (PingRequest | StatusRequest | UpRequest | DownRequest)
     | (StartRequest | StopRequest | RestartRequest | SignalRequest | ScaleRequest | AdoptRequest)
-    | (PreflightRequest | jobs.Request)
+    | (MeterRequest | PreflightRequest | jobs.Request)
 )
 COMMANDS: tuple[str, ...] = tuple(it.__struct_config__.tag for it in get_args(Request))

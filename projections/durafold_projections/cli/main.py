@@ -1,6 +1,7 @@
 """The entry point: finds the verb, loads only that, and turns errors into exit statuses."""
 
 import importlib
+import keyword
 import os
 import signal
 import sys
@@ -35,6 +36,14 @@ VERBS = {
     "box": "box",
     "job": "job",
     "doctor": "doctor",
+    "check": "check",
+    "top": "top",
+    "metrics": "metrics",
+    "send": "send",
+    "export": "export",
+    "import": "export",
+    "systemd": "systemd",
+    "completion": "completion",
 }
 
 
@@ -60,7 +69,11 @@ class _Verbs(click.Group):
                 ctx.fail(f"No such command {cmd_name!r}. Did you mean {near[0]!r}?")
             return None
         module = importlib.import_module(f"{__package__}.{VERBS[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name)
+        command: click.Command = getattr(module, cmd_name + "_" * keyword.iskeyword(cmd_name))
+        if ctx.resilient_parsing:
+            from durafold_projections.cli.completion import equip
+
+            equip(command)
         return command
 
 
@@ -82,6 +95,10 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def main() -> None:
+    if os.getpid() == 1:
+        from durafold.system import init
+
+        init.split()
     try:
         status = durafold.main(prog_name="durafold", standalone_mode=False)
     except click.ClickException as error:

@@ -16,22 +16,22 @@ _STOP_STEPS = {
 
 
 def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
-    lines = [_headline(status)]
+    lines = [headline(status)]
     if status["error"]:
         lines.append(plain(status["error"]))
     if rows := status["processes"]:
         table = [("NAME", "STATE", "PID", "GEN", "")] + [
-            (plain(r["name"]), r["state"], str(r["pid"] or "-"), str(r["generation"]), _note(r))
+            (plain(r["name"]), r["state"], str(r["pid"] or "-"), str(r["generation"]), note(r))
             for r in rows
         ]
         widths = [max(len(cells[column]) for cells in table) for column in range(4)]
         lines.append("")
-        for index, (name, state, pid, generation, note) in enumerate(table):
+        for index, (name, state, pid, generation, said) in enumerate(table):
             shown = state.ljust(widths[1])
             if colour and index:
                 shown = paint(shown, _COLOURS.get(state, "yellow"))
             cells = name.ljust(widths[0]), shown, pid.rjust(widths[2]), generation.rjust(widths[3])
-            lines.append("  ".join((*cells, note)).rstrip())
+            lines.append("  ".join((*cells, said)).rstrip())
     for row in rows:
         for what in ("output", "cleanup"):
             if error := row.get(f"{what}_error"):
@@ -45,7 +45,7 @@ def process_line(row: dict[str, Any]) -> str:
         port = f", port {row['port']}" if row["port"] else ""
         probe = f", probe: {plain(row['probe_error'])}" if row["probe_error"] else ""
         return f"{line}, pid {row['pid']}, generation {row['generation']}{port}{probe}"
-    return f"{line}, {note}" if (note := _note(row)) else line
+    return f"{line}, {said}" if (said := note(row)) else line
 
 
 def hold_up(row: dict[str, Any]) -> str | None:
@@ -57,7 +57,7 @@ def hold_up(row: dict[str, Any]) -> str | None:
     return plain(f"{row['name']}{pid} is not gone yet: {why}") if why else None
 
 
-def _headline(status: dict[str, Any]) -> str:
+def headline(status: dict[str, Any]) -> str:
     owner, guardian = status["owner"], status["guardian"]
     if not owner and not guardian:
         if status["supervisor"] == "down":
@@ -70,10 +70,10 @@ def _headline(status: dict[str, Any]) -> str:
     return f"durafold is {'up' if status['supervisor'] == 'up' else 'going down'}: {who}"
 
 
-def _note(row: dict[str, Any]) -> str:
+def note(row: dict[str, Any]) -> str:
     notes = []
     if row["started_at"] is not None:
-        notes.append(f"up {_span(time.time() - row['started_at'])}")
+        notes.append(f"up {span(time.time() - row['started_at'])}")
     elif row["last_exit"] and row["state"] != "starting" and not row["error"]:
         notes.append(_ending(row["last_exit"]))
     if row["port"]:
@@ -90,7 +90,7 @@ def _note(row: dict[str, Any]) -> str:
     if row["error"]:
         notes.append(plain(row["error"]))
     if row["restart_at"] is not None:
-        notes.append(f"next try in {_span(row['restart_at'] - time.time())}")
+        notes.append(f"next try in {span(row['restart_at'] - time.time())}")
     return "; ".join(filter(None, notes))
 
 
@@ -102,7 +102,7 @@ def _ending(last: dict[str, Any]) -> str:
     return "exit status unknown" if last["code"] is None else f"exit code {last['code']}"
 
 
-def _span(seconds: float) -> str:
+def span(seconds: float) -> str:
     minutes, second = divmod(max(0, round(seconds)), 60)
     hours, minute = divmod(minutes, 60)
     days, hour = divmod(hours, 24)
