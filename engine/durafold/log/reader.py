@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import msgspec
 
@@ -12,6 +12,7 @@ from durafold.log.disk import opened, read_file, storage_error
 from durafold.log.entry import Base, Entry
 from durafold.log.folder import Folder, Header, Place
 from durafold.log.tail import Tail, survey
+from durafold.log.watching import watch
 
 _CHUNK_BYTES = 64 << 10
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
@@ -261,6 +262,12 @@ class FileSource:
 
     def select(self, after: int, machine: str | None, key: str | None) -> FileSelection:
         return FileSelection(self.folder, after, machine, key)
+
+    def changes(self) -> Generator[object, None, None]:
+        return watch(self.folder.log)
+
+    def close(self) -> None:
+        """Nothing is held between calls."""
 
     def load_snapshot(self, machine: str) -> bytes | None:
         try:

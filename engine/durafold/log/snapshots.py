@@ -61,11 +61,10 @@ def freeze(table: Table) -> Table:
 def encode_table(table: Table) -> Raw:
     """`replace` validates nothing, so each state is decoded again before it is trusted."""
     machine = table.machine
-    assert machine is not None
-    version = machine.state.__stored_version__
+    version = machine.state.__stored_version__ if machine else 0
 
     def stored(key: str, state: Any) -> Raw:
-        if state is None:
+        if machine is None or state is None:
             return _NULL
         try:
             data = _encode(state)

@@ -1,0 +1,161 @@
+"""A projection: a named fold over a log's events, checked when it is defined."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from durafold.core.errors import DefinitionError, Error, HistoryCompacted, UsageError
+from durafold.core.machine import AnyMachine
+from durafold.core.messages import Record
+from durafold.log.entry import Base, Entry
+from durafold.log.fold import Fold
+from durafold.log.restore import from_base
+
+T = TypeVar("T")
+
+
+class ProjectionFailed(Error):
+    """`fold` or `seed` raised, or gave a result that can't be kept. See `__cause__`."""
+
+    code = "projection_failed"
+    entry: Entry | None = None
+
+
+class _Unseeded(HistoryCompacted):
+    def __init__(self, name: str, first_kept: int) -> None:
+        super().__init__(first_kept)
+        self._name = name
+
+    def __str__(self) -> str:
+        return (
+            f"projection {self._name!r} needs events before {self.first_kept}, which were "
+            "compacted away: give it seed=, to start from the states that compaction left"
+        )
+
+
+class Projection(Generic[T]):
+    """`fold` is given the result so far and each event of `machines`, and returns the next result.
+
+    `result` is its type, and `result()` its initial value. With no `machines`, `fold` is given
+    every event, undecoded. Raise `version` to have a kept result rebuilt. Where compaction has
+    taken the first events, `seed` is given each instance's key and state in their place.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        result: type[T],
+        fold: Callable[[T, Record], T],
+        machines: Iterable[AnyMachine] = (),
+        *,
+        version: int = 1,
+        seed: Callable[[T, str, Any], T] | None = None,
+    ) -> None:
+        if not (isinstance(name, str) and name and name.isprintable()):
+            raise DefinitionError(f"{name!r} can't name a projection: use printable text")
+        problem = None
+        if not callable(result):
+            problem = f"its result must be a type, such as dict[str, int], not {result!r}"
+        elif not _takes(fold, 2):
+            problem = "fold must be a plain function of (result, record)"
+        elif seed is not None and not _takes(seed, 3):
+            problem = "seed must be a plain function of (result, key, state)"
+        elif not isinstance(machines, Iterable):
+            problem = "machines takes a list"
+        elif type(version) is not int or version < 1:
+            problem = f"version must be 1 or more, not {version!r}"
+        if problem:
+            raise DefinitionError(f"projection {name!r}: {problem}")
+        self.name = name
+        self.result = result
+        self.fold = fold
+        self.machines = tuple(machines)
+        self.version = version
+        self.seed = seed
+        try:
+            self._decoding = Fold(self.machines)
+        except Error as error:
+            raise DefinitionError(f"projection {name!r}: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"<Projection {self.name}>"
+
+    @property
+    def _edition(self) -> str:
+        """Changes when a kept result is to be rebuilt."""
+        return str(self.version)
+
+    def _initial(self) -> T:
+        try:
+            return self.result()
+        except Exception as error:
+            raise UsageError(
+                f"projection {self.name!r} has no initial result ({error}): "
+                "give every field a default, or run it with the keeper that holds its result"
+            ) from error
+
+    def _wants(self, entry: Entry) -> bool:
+        return not self.machines or entry.machine in self._decoding.tables
+
+    def _apply(self, result: T, entries: list[Entry]) -> T:
+        for entry in filter(self._wants, entries):
+            record = self._decoding.record(entry)
+            try:
+                result = _returned(self.fold(result, record))
+            except Exception as error:
+                failure = self._failure(f"event {entry.seq} ({entry.type})", error)
+                failure.entry = entry
+                raise failure from error
+        return result
+
+    def _start(self, result: T, base: Base) -> T:
+        if self.machines and not base.machines.keys() & self._decoding.tables.keys():
+            return result  # None of the events that are gone were its own.
+        if self.seed is None:
+            raise _Unseeded(self.name, base.seq + 1)
+        left = from_base(base, self.machines)
+        for machine in self.machines:
+            for key, state in left.states(machine).items():
+                try:
+                    result = _returned(self.seed(result, key, state))
+                except Exception as error:
+                    raise self._failure(f"the state of {machine.name} {key!r}", error) from error
+        return result
+
+    def _encode(self, result: T) -> bytes:
+        try:
+            data = msgspec.json.encode(result)
+            if self._decode(data) != result:
+                raise ValueError("it would come back as another value")
+        except Exception as error:
+            raise ProjectionFailed(
+                f"the result of projection {self.name!r} can't be kept as JSON: {error}. "
+                "Make fold's values match the result's type"
+            ) from error
+        return data
+
+    def _decode(self, data: bytes) -> T:
+        return msgspec.json.decode(data, type=self.result)
+
+    def _failure(self, subject: str, error: Exception) -> ProjectionFailed:
+        return ProjectionFailed(
+            f"projection {self.name!r} failed on {subject}: {type(error).__name__}: {error}"
+        )
+
+
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # A built-in that does not tell.
+        return True
+    return not (inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function))
+
+
+def _returned(result: T) -> T:
+    if result is None:
+        raise TypeError("it returned None: return the result, even if it was changed in place")
+    return result

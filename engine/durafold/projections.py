@@ -1,0 +1,22 @@
+"""Folds over a log's events, one-off or live, that resume without skipping or repeating."""
+
+from durafold.log.keepers import InFile, InSQLite, Keeper
+from durafold.log.projecting import follow, project
+from durafold.log.projection import Projection, ProjectionFailed
+from durafold.machines.projections import boxes, cleanups, effects, owners, processes, timers
+
+__all__ = [
+    "InFile",
+    "InSQLite",
+    "Keeper",
+    "Projection",
+    "ProjectionFailed",
+    "boxes",
+    "cleanups",
+    "effects",
+    "follow",
+    "owners",
+    "processes",
+    "project",
+    "timers",
+]
