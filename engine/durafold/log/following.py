@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from contextlib import closing
 
-from durafold.core.errors import HistoryCompacted
+from durafold.core.errors import HistoryCompacted, Unreachable
 from durafold.log.entry import Entry
 from durafold.log.store import Source
 
@@ -22,6 +22,7 @@ def stretches(
     """The matching entries, with how far the log has been gone through.
 
     The list is empty when nothing matched, and at least four times a second while nothing happens.
+    A follower waits for a server that has gone away.
     """
     with closing(source.changes() if follow else _once()) as changes:
         selection = None
@@ -32,11 +33,15 @@ def stretches(
                     for entries in selection.chunks():
                         after = max(after, selection.seq)
                         yield entries, after
+                    after = max(after, selection.seq)
+                    break
+                except Unreachable:
+                    if not follow:
+                        raise
                     break
                 except HistoryCompacted as compacted:
                     on_gap(after + 1, compacted.first_kept - 1)
                     after, selection = compacted.first_kept - 1, None
-            after = max(after, selection.seq)
             yield [], after
 
 

@@ -14,14 +14,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Generic, TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from durafold.core.errors import HistoryCompacted, Refused, UsageError
+from durafold.core.errors import HistoryCompacted, Refused, Unreachable, UsageError
 from durafold.log.entry import Entry
 from durafold.log.keepers import InMemory, Keeper
 from durafold.log.projection import Projection
@@ -61,6 +61,7 @@ class Run(Generic[T]):
         self._keeper = InMemory[T]() if keeper is None else keeper
         self._position: _Position | None = None
         self._reader: Reader | None = None
+        self._interruption: Unreachable | None = None
         self._seconds = _TRANSACTION_SECONDS
         self.changed = False
         """Set whenever the result may have changed."""
@@ -79,9 +80,12 @@ class Run(Generic[T]):
 
     def step(self, until: int = sys.maxsize) -> bool:
         """One transaction, if there is anything to do. Whether there may be more."""
-        chunks = self._chunks()
+        if self._interruption is not None:
+            error, self._interruption = self._interruption, None
+            raise error
         if self._position is not None and self.seq >= until:
             return False
+        chunks = self._chunks()
         if self._reader is not None:
             first = next(chunks, None)
             if first is None:
@@ -90,6 +94,7 @@ class Run(Generic[T]):
         try:
             self._transact(chunks, until)
         except BaseException:
+            self._reader = None
             self._keeper.rollback()
             raise
         return True
@@ -100,6 +105,8 @@ class Run(Generic[T]):
             yield from self._reader.chunks()
         except HistoryCompacted:
             self._reader = None
+        except Unreachable as error:  # What has been folded is committed first.
+            self._reader, self._interruption = None, error
 
     def _transact(self, chunks: Iterator[list[Entry]], until: int) -> None:
         projection, began = self._projection, time.monotonic()
@@ -206,15 +213,16 @@ def follow(
 ) -> Generator[T, None, None]:
     """The result once it has caught up, and again after more of its events, until `stop` is set.
 
-    Each is given after the keeper has committed it.
+    Each is given after the keeper has committed it. A server that goes away is waited for.
     """
     stop = stop or threading.Event()
     with closing(open_source(location)) as source, closing(source.changes()) as changes:
         run, last = Run(projection, source, keeper), source.last_seq()
         for _ in changes:
-            while not stop.is_set() and run.step():
-                if run.changed and run.seq >= last:
-                    run.changed = False
-                    yield run.result
+            with suppress(Unreachable):
+                while not stop.is_set() and run.step():
+                    if run.changed and run.seq >= last:
+                        run.changed = False
+                        yield run.result
             if stop.is_set():
                 return

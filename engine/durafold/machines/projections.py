@@ -88,7 +88,7 @@ def _boxes(fold: Fold, machine: str, key: str) -> dict[str, BoxRecord]:
 def _owners(fold: Fold, machine: str, key: str) -> dict[str, OwnerRow]:
     if (state := _state(fold, machine, key)) is None:
         return {}
-    stage = "stopping" if state.phase == "dismissing" else state.phase
+    stage: Any = "stopping" if state.phase == "dismissing" else state.phase
     return {key: OwnerRow(stage, state.epoch, state.pid, state.guardian)}
 
 

@@ -3,13 +3,20 @@
 import importlib
 import os
 import sys
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from durafold import Error, Machine, UsageError
 from durafold.core.machine import AnyMachine
+from durafold_projections.cli.options import F
 from durafold_projections.render.text import plain
+
+if TYPE_CHECKING:
+    from durafold.log.projection import Projection
+    from durafold_projections.views.history import History
 
 app_option = click.option(
     "--app",
@@ -21,22 +28,58 @@ app_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+def projection_option(does: str) -> Callable[[F], F]:
+    return click.option(
+        "--projection",
+        "projection_name",
+        metavar="NAME",
+        help=f"{does}: processes, boxes, releases, owners, cleanups, effects, timers, or "
+        "MODULE:ATTR for your own.",
+    )
+
+
 def load_apps(names: tuple[str, ...]) -> list[AnyMachine]:
-    if names:
-        sys.dont_write_bytecode = True  # Verbs that only read change nothing on disk.
-        sys.path.insert(0, os.getcwd())
     return list(dict.fromkeys(machine for name in names for machine in _load(name)))
 
 
-def _load(name: str) -> list[AnyMachine]:
+def load_projection(name: str) -> "Projection[Any]":
+    from durafold.log.projection import Projection
+
+    if ":" not in name:
+        from durafold.machines.projections import BUILT_IN
+
+        if name not in BUILT_IN:
+            raise UsageError(
+                f"--projection {name}: give MODULE:ATTR, or one of {', '.join(BUILT_IN)}"
+            )
+        return BUILT_IN[name]
+    module, path, attribute = _import("--projection", name)
+    found = getattr(module, attribute, None)
+    if not isinstance(found, Projection):
+        there = [key for key, value in vars(module).items() if isinstance(value, Projection)]
+        problem = "is not a projection" if found is not None else "is missing"
+        hint = f" Its projections are: {', '.join(there)}" if there else ""
+        raise UsageError(f"--projection {name}: {attribute} in {path} {problem}.{hint}")
+    return found
+
+
+def _import(option: str, name: str) -> tuple[ModuleType, str, str]:
     path, _, attribute = name.rpartition(":")
     if not path or not attribute:
-        raise UsageError(f"--app {name}: write MODULE:ATTR, such as volume:volume")
+        raise UsageError(f"{option} {name}: write MODULE:ATTR, such as volume:volume")
+    sys.dont_write_bytecode = True  # Verbs that only read change nothing on disk.
+    if sys.path[:1] != [os.getcwd()]:
+        sys.path.insert(0, os.getcwd())
     try:
         module = importlib.import_module(path.removesuffix(".py").replace("/", ".").lstrip("."))
     except (Exception, SystemExit) as error:
         cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-        raise UsageError(f"--app {name}: importing {path} failed: {cause}") from error
+        raise UsageError(f"{option} {name}: importing {path} failed: {cause}") from error
+    return module, path, attribute
+
+
+def _load(name: str) -> list[AnyMachine]:
+    module, path, attribute = _import("--app", name)
     found = getattr(module, attribute, None)
     machines: list[Any] = list(found) if isinstance(found, (list, tuple)) else [found]
     if not machines or not all(isinstance(machine, Machine) for machine in machines):
@@ -51,3 +94,12 @@ def note_unloaded(names: set[str]) -> None:
     if names:
         listed = plain(", ".join(sorted(names)))
         click.echo(f"durafold: not replayed, for want of --app MODULE:ATTR: {listed}", err=True)
+
+
+def note_unmatched(history: "History", machine: str | None, key: str | None) -> None:
+    found = history.unloaded or any(it.instances for it in history.fold.tables.values())
+    if not found and (machine, key) != (None, None):
+        named = {"--machine": machine, "--key": key}
+        given = " ".join(f"{option} {it}" for option, it in named.items() if it is not None)
+        note = f"no instance matches {plain(given)} by event {history.fold.seq}"
+        click.echo(f"durafold: {note}", err=True)

@@ -8,8 +8,9 @@ import msgspec
 
 from durafold.core.notices import PREFIX
 from durafold.log.entry import Entry
-from durafold.log.fold import Fold
-from durafold_projections.render.text import local_time, paint, plain
+from durafold.log.fold import Fold, Owed
+from durafold_projections.render.text import local_time, padded, painter, plain, width
+from durafold_projections.views.changes import as_data
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _WIDEST_COLUMN = 32
@@ -29,8 +30,12 @@ def _escape(character: str) -> str:
 
 
 def event_json(entry: Entry, data: Any) -> str:
+    return to_json(event_object(entry, data))
+
+
+def event_object(entry: Entry, data: Any) -> dict[str, Any]:
     at = _EPOCH + datetime.timedelta(microseconds=entry.at)
-    line = {
+    return {
         "seq": entry.seq,
         "at": at.isoformat(timespec="microseconds").replace("+00:00", "Z"),
         "machine": entry.machine,
@@ -45,63 +50,98 @@ def event_json(entry: Entry, data: Any) -> str:
         ],
         "closed": entry.closed,
     }
-    return to_json(line)
 
 
-def _fields(data: Any) -> str:
+def fields_text(data: Any) -> str:
     if not isinstance(data, dict):
         return to_json(data)
     return " ".join(f"{plain(name)}={to_json(value)}" for name, value in data.items())
 
 
+def effect_text(effect: str, data: msgspec.Raw) -> str:
+    return f"{plain(effect)} {fields_text(msgspec.json.decode(data))}".rstrip()
+
+
+def owed_text(owed: Owed) -> str:
+    text = f"{'parked' if owed.parked else 'pending'}: {effect_text(owed.effect, owed.data)}"
+    if owed.failures:
+        text += f"  (attempt {owed.failures} failed: {plain(owed.error)})"
+    return text
+
+
 class EventLines:
     """Columns widen as longer names appear, so that a stream stays aligned without a first pass."""
 
-    def __init__(self, colour: bool) -> None:
-        self._paint = paint if colour else lambda text, colour: text
-        self._widths = [4, 0, 0]
+    def __init__(self, colour: bool, last_seq: int = 0) -> None:
+        self.paint = painter(colour)
+        self._widths = [max(4, len(str(last_seq))), 0, 0]
+
+    @property
+    def indent(self) -> str:
+        """Puts a line under an event's time."""
+        return " " * (self._widths[0] + 2)
 
     def measure(self, entries: list[Entry]) -> None:
+        if not entries:
+            return
         seq, name, kind = self._widths
+        names = {(entry.machine, entry.key) for entry in entries}
+        kinds = {entry.type for entry in entries}
         self._widths = [
             max(seq, len(str(entries[-1].seq))),
-            min(max(name, *(len(e.machine) + 1 + len(e.key) for e in entries)), _WIDEST_COLUMN),
-            min(max(kind, *(len(e.type) for e in entries)), _WIDEST_COLUMN),
+            min(max(name, *(width(plain(" ".join(it))) for it in names)), _WIDEST_COLUMN),
+            min(max(kind, *(width(plain(it)) for it in kinds)), _WIDEST_COLUMN),
         ]
 
-    def line(self, entry: Entry, data: Any) -> str:
+    def head(self, entry: Entry) -> str:
+        """The aligned columns: sequence number, time, instance and type."""
         seq, name, kind = self._widths
         parts = [
-            self._paint(f"{entry.seq:>{seq}}  {local_time(entry.at / 1e6)}", "dim"),
-            self._paint(plain(f"{entry.machine} {entry.key}").ljust(name), "cyan"),
-            self._paint(
-                plain(entry.type).ljust(kind),
+            self.paint(f"{entry.seq:>{seq}}  {local_time(entry.at / 1e6)}", "dim"),
+            self.paint(padded(plain(f"{entry.machine} {entry.key}"), name), "cyan"),
+            self.paint(
+                padded(plain(entry.type), kind),
                 "yellow" if entry.type.startswith(PREFIX) else "green",
             ),
-            _fields(data),
         ]
-        if entry.opened:
+        return "  ".join(parts)
+
+    def line(self, entry: Entry, data: Any, effects: bool = True) -> str:
+        parts = [self.head(entry), fields_text(data)]
+        if effects and entry.opened:
             owed = ", ".join(plain(effect.effect) for effect in entry.opened)
-            parts.append(self._paint(f"-> {owed}", "magenta"))
+            parts.append(self.paint(f"-> {owed}", "magenta"))
         return "  ".join(filter(None, parts)).rstrip()
 
 
 def states_json(fold: Fold) -> str:
     machines = [table.machine for table in fold.tables.values() if table.machine]
-    return to_json({it.name: states for it in machines if (states := fold.states(it))})
+    return to_json(
+        {
+            it.name: {key: as_data(state) for key, state in states.items()}
+            for it in machines
+            if (states := fold.states(it))
+        }
+    )
 
 
-def state_lines(fold: Fold) -> Iterator[str]:
+def field_lines(state: Any) -> Iterator[str]:
+    data = as_data(state)
+    if isinstance(data, dict) and not state.__struct_config__.omit_defaults:
+        fields = data
+    else:
+        fields = {name: as_data(getattr(state, name)) for name in state.__struct_fields__}
+    return (f"  {plain(name)} = {to_json(value)}" for name, value in fields.items())
+
+
+def state_lines(fold: Fold, colour: bool = False) -> Iterator[str]:
+    paint = painter(colour)
     for name, table in sorted(fold.tables.items()):
-        for key, instance in sorted(table.instances.items()):
+        for key, instance in sorted(table.instances.items()) if table.machine else ():
             if not instance.version:
                 continue
-            yield f"{name} {plain(key)}  (version {instance.version})"
-            for field in instance.state.__struct_fields__:
-                yield f"  {field} = {to_json(getattr(instance.state, field))}"
+            version = paint(f"(version {instance.version})", "dim")
+            yield f"{paint(plain(f'{name} {key}'), 'cyan')}  {version}"
+            yield from field_lines(instance.state)
             for owed in (instance.owed or {}).values():
-                line = f"  {'parked' if owed.parked else 'pending'}: {plain(owed.effect)}"
-                line += f" {_fields(msgspec.json.decode(owed.data))}".rstrip()
-                if owed.failures:
-                    line += f"  (attempt {owed.failures} failed: {plain(owed.error)})"
-                yield line
+                yield "  " + paint(owed_text(owed), "yellow" if owed.failures else "magenta")

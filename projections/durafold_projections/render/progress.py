@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import stat
 import sys
 import time
-from typing import Self
+from typing import Self, TextIO
 
 _PATIENCE_SECONDS = 0.5
 _REDRAW_SECONDS = 0.1
@@ -16,6 +17,8 @@ class Progress:
     def __init__(self, doing: str, unit: str = "events") -> None:
         self._doing, self._unit = doing, unit
         self._wanted = sys.stderr.isatty() and os.getenv("TERM") != "dumb"
+        # A pipe may lead to the same terminal, through `grep` or `less`. A file does not.
+        self._shares_terminal = self._wanted and not _is_file(sys.stdout)
         self._due = time.monotonic() + _PATIENCE_SECONDS
         self._width = 0
 
@@ -42,7 +45,19 @@ class Progress:
             self._width = 0
         self._due = time.monotonic() + _PATIENCE_SECONDS
 
+    def make_way(self) -> None:
+        """Call it before each of many lines on stdout. If they go to a file, the line stays."""
+        if self._shares_terminal:
+            self.clear()
+
     def _write(self, text: str) -> None:
         with contextlib.suppress(OSError):
             sys.stderr.write("\r" + text)
             sys.stderr.flush()
+
+
+def _is_file(stream: TextIO) -> bool:
+    try:
+        return stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
+    except (OSError, ValueError):
+        return False

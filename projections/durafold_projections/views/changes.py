@@ -1,7 +1,7 @@
 """What differs between two values, field by field."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -22,8 +22,23 @@ def as_data(value: Any) -> Any:
     try:
         encoded = msgspec.json.encode(value, order="deterministic")
     except TypeError:  # The members of a set may have no order, and `replace` validates nothing.
-        encoded = msgspec.json.encode(value, enc_hook=repr)
+        try:
+            encoded = msgspec.json.encode(value, enc_hook=_stand_in)
+        except TypeError:  # A key that JSON has no spelling for.
+            return _spelled(value)
     return msgspec.json.decode(encoded)
+
+
+def _stand_in(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else repr(value)
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, Mapping):
+        return {k if isinstance(k, str) else repr(k): as_data(it) for k, it in value.items()}
+    return [as_data(it) for it in value] if isinstance(value, (list, tuple)) else repr(value)
 
 
 def changes(before: Any, after: Any) -> list[Change]:

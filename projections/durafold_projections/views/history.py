@@ -1,8 +1,9 @@
 """A replay of the kept events, with no help from snapshots: at full speed, or step by step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from durafold.core.errors import HistoryCompacted, Refused, UnreadableEvent
@@ -10,12 +11,12 @@ from durafold.core.invariants import broken_invariant
 from durafold.core.machine import AnyMachine
 from durafold.core.notices import PREFIX
 from durafold.log.entry import Base, Entry
-from durafold.log.fold import Fold, Instance, Owed, Table
+from durafold.log.fold import Fold, Instance, Owed, Table, decode_event
 from durafold.log.snapshots import decode_table
 from durafold.log.store import Source
 from durafold.machines.builtin import MACHINES
-from durafold_projections.views.changes import Change, changes
-from durafold_projections.views.selecting import Report, select
+from durafold_projections.views.changes import Change, as_data, changes
+from durafold_projections.views.selecting import Report, end_of, select
 
 
 class Step(Struct, frozen=True):
@@ -33,6 +34,17 @@ class Step(Struct, frozen=True):
     @property
     def changes(self) -> list[Change]:
         return changes(self.before, self.after)
+
+    @property
+    def data(self) -> Any:
+        return event_data(self.machine, self.entry)
+
+
+def event_data(machine: AnyMachine | None, entry: Entry) -> Any:
+    """The event's fields as the machine's classes read them today, or else as they are stored."""
+    if machine is None or entry.type.startswith(PREFIX):
+        return msgspec.json.decode(entry.data)
+    return as_data(decode_event(machine, entry.seq, entry.type, entry.v, entry.data))
 
 
 class InvariantBroken(Refused):
@@ -97,13 +109,20 @@ class History:
                     self._judge(entries[stop - 1].machine, entries[stop - 1].key, entries[stop - 1])
                     start = stop
 
-    def steps(self, until: int | None = None) -> Iterator[Step]:
-        """Like `advance`. While a step is looked at, and if no more are taken, `fold` is at it."""
+    def steps(
+        self, until: int | None = None, last: Callable[[Step], bool] | None = None
+    ) -> Iterator[Step]:
+        """Like `advance`. While a step is looked at, and if no more are taken, `fold` is at it.
+
+        It ends early after a step for which `last` is true.
+        """
         for entries in self._chunks(until):
             for stop, entry in enumerate(entries, 1):
-                yield self._step(entry)
+                yield (step := self._step(entry))
                 if self._check and self._ends_decision(entries, stop):
                     self._judge(entry.machine, entry.key, entry)
+                if last is not None and last(step):
+                    return
 
     def _step(self, entry: Entry) -> Step:
         table = self.fold.tables.get(entry.machine)
@@ -122,7 +141,7 @@ class History:
         if until is not None and until < self.first - 1:
             raise HistoryCompacted(self.first)
         narrowed = self._machine is not None or self._key is not None
-        last = source.last_seq() if narrowed or self._progress else None
+        last = end_of(source) if narrowed or self._progress else None
         end = until if last is None else last if until is None else min(until, last)
         self._mid_decision = until if self._check and _splits_decision(source, until) else None
         for entries in select(

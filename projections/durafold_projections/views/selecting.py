@@ -4,13 +4,27 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from durafold.core.errors import CorruptLog
 from durafold.log.entry import Entry
 from durafold.log.store import Source
 
 Report = Callable[[int, int], None]
 """Is told how many events have been gone through, and of how many."""
 
-_FIRST_WINDOW = 4096
+FIRST_WINDOW = 4096
+
+
+def end_of(source: Source) -> int:
+    """The last `seq`. Where damage hides it, the first that can't be read: all before can."""
+    try:
+        return source.last_seq()
+    except CorruptLog:
+        selection = source.select(source.first_seq() - 1, None, None)
+        try:
+            deque(selection.chunks(), 0)
+        except CorruptLog:
+            return selection.seq + 1
+        raise
 
 
 def select(
@@ -26,7 +40,7 @@ def select(
     start = source.first_seq() - 1 if after is None else after
     if until is not None and until <= start:
         return
-    end = until if until is not None else source.last_seq() if progress else sys.maxsize
+    end = until if until is not None else end_of(source) if progress else sys.maxsize
     selection = source.select(start, machine, key)
     for entries in selection.chunks():
         if progress is not None:
@@ -51,7 +65,7 @@ def start_of_latest(
     progress: Report | None = None,
 ) -> int:
     """The `seq` that the last `count` wanted events follow. It looks back in growing windows."""
-    end, window = until, _FIRST_WINDOW
+    end, window = until, FIRST_WINDOW
     while count and end > after:
         start = max(after, end - window)
         chunks = select(source, machine, key, after=start, until=end, progress=progress)

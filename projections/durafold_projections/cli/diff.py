@@ -1,0 +1,81 @@
+"""`durafold diff`."""
+
+import click
+
+from durafold import UsageError
+from durafold.log.projecting import Run
+from durafold.log.reading import open_source
+from durafold_projections.cli.apps import (
+    app_option,
+    json_option,
+    load_apps,
+    load_projection,
+    note_unloaded,
+    note_unmatched,
+    projection_option,
+)
+from durafold_projections.cli.options import location_options, resolve_data_dir
+from durafold_projections.cli.points import POINT, instance_options
+from durafold_projections.render.changes import change_text, difference_lines, difference_object
+from durafold_projections.render.events import to_json
+from durafold_projections.render.progress import Progress
+from durafold_projections.render.text import painter, wants_colour
+from durafold_projections.views.changes import as_data, compare
+from durafold_projections.views.comparing import differences
+from durafold_projections.views.history import History
+from durafold_projections.views.points import Point, resolve
+
+
+@click.command()
+@click.argument("a", type=POINT)
+@click.argument("b", type=POINT, required=False)
+@instance_options
+@projection_option("Compare the results of")
+@json_option
+@app_option
+@location_options
+def diff(
+    a: Point,
+    b: Point | None,
+    machine: str | None,
+    key: str | None,
+    projection_name: str | None,
+    as_json: bool,
+    apps: tuple[str, ...],
+    config_file: str | None,
+    data_dir: str | None,
+) -> None:
+    """Compare the states and the pending effects at two points of the log.
+
+    A and B are sequence numbers, or times such as 14:05, 2026-03-01T14:05:30Z, or 10m for ten
+    minutes ago. B defaults to the end.
+    """
+    if projection_name is not None and (machine, key) != (None, None):
+        raise UsageError("--projection takes neither --machine nor --key")
+    machines = load_apps(apps)
+    projection = None if projection_name is None else load_projection(projection_name)
+    source = open_source(resolve_data_dir(config_file, data_dir))
+    paint, history = painter(wants_colour()), None
+    with Progress("replaying") as progress:
+        start = resolve(source, a, machine, key, progress)
+        end = source.last_seq() if b is None else resolve(source, b, machine, key, progress)
+        if projection is not None:
+            run = Run(projection, source, None, progress)
+            at = {seq: as_data(run.advance(seq)) for seq in sorted((start, end))}
+            changes = list(compare(at[start], at[end]))
+            found: dict[str, object] = {"changes": changes}
+            lines = [change_text(change, paint) for change in changes]
+        else:
+            history = History(source, machines, machine, key, progress=progress)
+            every = differences(history, start, end)
+            found = {"instances": [difference_object(it) for it in every]}
+            lines = [line for it in every for line in difference_lines(it, paint)]
+    if as_json:
+        print(to_json({"from": start, "to": end, **found}))
+    else:
+        print(f"from event {start} to event {end}{'' if lines else ': no difference'}")
+        for line in lines:
+            print(line)
+    if history is not None:
+        note_unloaded(history.unloaded)
+        note_unmatched(history, machine, key)

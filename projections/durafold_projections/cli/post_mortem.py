@@ -1,0 +1,130 @@
+"""Shows where a replay failed, and opens the debugger there."""
+
+import sys
+import traceback
+from types import TracebackType
+from typing import Any, Self
+
+import msgspec
+
+from durafold import Error, UnreadableEvent
+from durafold.core.machine import AnyMachine
+from durafold.log.entry import Entry
+from durafold.log.fold import EvolveFailed, decode_event
+from durafold.log.projection import ProjectionFailed
+from durafold.log.store import Source
+from durafold_projections.render.changes import change_text
+from durafold_projections.render.events import EventLines, event_object, field_lines, to_json
+from durafold_projections.render.text import plain, wants_colour
+from durafold_projections.views.changes import as_data
+from durafold_projections.views.faults import Scene, first_to_break, scene_of
+from durafold_projections.views.history import History, InvariantBroken, event_data
+from durafold_projections.views.selecting import select
+
+_ENGINE = ("durafold.log.", "durafold.core.")
+_MOST_FRAMES = 10
+
+
+class PostMortem:
+    """Around a replay. The error goes on, to be the command's last line and its exit status."""
+
+    def __init__(self, source: Source, apps: list[AnyMachine], as_json: bool, debug: bool) -> None:
+        self._source, self._apps, self._as_json, self._debug = source, apps, as_json, debug
+        self.history: History | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if not isinstance(
+            error, (EvolveFailed, InvariantBroken, UnreadableEvent, ProjectionFailed)
+        ):
+            return
+        entry = self._entry_of(error)
+        table = self.history.fold.tables.get(entry.machine) if entry and self.history else None
+        scene, verdict = None, error
+        if entry and table and table.machine:
+            if isinstance(error, InvariantBroken):
+                scene, verdict = first_to_break(self._source, self._apps, table.machine, entry)
+            else:
+                scene = scene_of(self._source, self._apps, table.machine, entry)
+            entry = scene.entry
+        raised = _users_traceback(error)
+        can_rerun = scene is not None and not isinstance(error, UnreadableEvent)
+        self._report(verdict, entry, scene, raised)
+        if self._debug:
+            _open_debugger(raised, scene if can_rerun else None)
+        elif (raised or can_rerun) and not self._as_json:
+            print("Add --pdb to open the debugger there.")
+        sys.stdout.flush()
+        if verdict is not error:
+            raise verdict from None
+
+    def _entry_of(self, error: Error) -> Entry | None:
+        if not isinstance(error, UnreadableEvent):
+            entry: Entry | None = getattr(error, "entry", None)
+            return entry
+        try:
+            return next(select(self._source, after=error.seq - 1, until=error.seq))[0]
+        except (Error, StopIteration):  # It is in the base, or its very envelope is unreadable.
+            return None
+
+    def _report(
+        self, error: Error, entry: Entry | None, scene: Scene | None, raised: TracebackType | None
+    ) -> None:
+        data = None
+        if entry is not None:
+            readable = scene is not None and not isinstance(error, UnreadableEvent)
+            data = event_data(scene.machine if scene and readable else None, entry)
+        frames = traceback.extract_tb(raised)[-_MOST_FRAMES:] if raised else []
+        if self._as_json:
+            report: dict[str, Any] = {
+                "code": error.code,
+                "message": str(error),
+                "event": entry and event_object(entry, data),
+                "before": scene and as_data(scene.before),
+                "changes": scene.step.changes if scene and scene.step else None,
+                "raised_at": [f"{it.filename}:{it.lineno}" for it in frames],
+            }
+            print(to_json({"error": report}))
+            return
+        lines = EventLines(wants_colour())
+        if entry is not None:
+            lines.measure([entry])
+            print(f"the event:\n{lines.line(entry, data)}")
+        if scene is not None:
+            print(f"the state before it (version {scene.version}):")
+            print("\n".join(field_lines(scene.before)) or "  (it has no fields)")
+        if scene is not None and scene.step is not None:
+            print("what it changed:")
+            for change in scene.step.changes:
+                print("  " + change_text(change, lines.paint))
+        if frames:
+            print("raised at:")
+        for it in frames:
+            print(plain(f"  {it.filename}:{it.lineno} in {it.name}: {it.line}"))
+
+
+def _users_traceback(error: BaseException) -> TracebackType | None:
+    """Of the exception that began it, from the first frame that is not the engine's."""
+    cause = error.__cause__
+    while cause is not None:
+        trace = cause.__traceback__
+        while trace and trace.tb_frame.f_globals.get("__name__", "").startswith(_ENGINE):
+            trace = trace.tb_next
+        if trace is not None and not isinstance(cause, msgspec.MsgspecError):
+            return trace
+        cause = cause.__cause__
+    return None
+
+
+def _open_debugger(raised: TracebackType | None, scene: Scene | None) -> None:
+    """Where it raised. If nothing did, at the start of the call of `evolve` that went wrong."""
+    import pdb
+
+    if raised is not None:
+        pdb.post_mortem(raised)
+    elif scene is not None:
+        entry = scene.entry
+        event = decode_event(scene.machine, entry.seq, entry.type, entry.v, entry.data)
+        pdb.runcall(scene.machine.evolve, scene.before, event)

@@ -1,0 +1,95 @@
+"""Changes of fields and of pending effects, as lines and as JSON."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec import UNSET
+
+from durafold.log.entry import Entry
+from durafold.log.fold import Owed
+from durafold_projections.render.events import (
+    EventLines,
+    effect_text,
+    event_object,
+    owed_text,
+    to_json,
+)
+from durafold_projections.render.text import painter, plain
+from durafold_projections.views.changes import Change
+from durafold_projections.views.comparing import Difference
+from durafold_projections.views.history import Step
+
+Paint = Callable[[str, str], str]
+
+_NO_PAINT = painter(False)
+
+
+def change_text(change: Change, paint: Paint = _NO_PAINT) -> str:
+    field = plain(change.field) or "result"
+    if change.before is UNSET:
+        return paint(f"+ {field} = {to_json(change.after)}", "green")
+    if change.after is UNSET:
+        return paint(f"- {field} = {to_json(change.before)}", "red")
+    before, after = paint(to_json(change.before), "red"), paint(to_json(change.after), "green")
+    return f"{field}: {before} -> {after}"
+
+
+def step_lines(step: Step, lines: EventLines) -> Iterator[str]:
+    yield lines.line(step.entry, step.data, effects=False)
+    paint, indent = lines.paint, lines.indent
+    for change in step.changes:
+        yield indent + change_text(change, paint)
+    for owed in step.closed.values():
+        yield indent + _closed_text(owed, paint)
+    for it in step.entry.opened:
+        yield indent + paint(f"pending: {effect_text(it.effect, it.data)}", "magenta")
+
+
+def step_object(step: Step) -> dict[str, Any]:
+    """`changes` and `version` are null for a machine whose code was not given."""
+    known = step.machine is not None
+    return event_object(step.entry, step.data) | {
+        "version": step.version if known else None,
+        "changes": step.changes if known else None,
+    }
+
+
+def traced_line(entry: Entry, changes: list[Change], lines: EventLines) -> str:
+    return f"{lines.head(entry)}  {'; '.join(change_text(it, lines.paint) for it in changes)}"
+
+
+def difference_lines(difference: Difference, paint: Paint) -> Iterator[str]:
+    old, new = difference.versions
+    name = paint(plain(f"{difference.machine} {difference.key}"), "cyan")
+    yield f"{name}  {paint(f'(version {old} -> {new})', 'dim')}"
+    for change in difference.changes:
+        yield "  " + change_text(change, paint)
+    for owed in difference.closed.values():
+        yield "  " + _closed_text(owed, paint)
+    for owed in difference.retried.values():
+        yield "  " + paint(f"still {owed_text(owed)}", "yellow")
+    for owed in difference.opened.values():
+        yield "  " + paint(owed_text(owed), "magenta")
+
+
+def difference_object(difference: Difference) -> dict[str, Any]:
+    def effects(owed: dict[str, Owed]) -> list[dict[str, Any]]:
+        fields = ("effect", "data", "failures", "error", "parked")
+        return [
+            {name: getattr(it, name) for name in fields} | {"idempotency_key": key}
+            for key, it in owed.items()
+        ]
+
+    return {
+        "machine": difference.machine,
+        "key": difference.key,
+        "versions": difference.versions,
+        "changes": difference.changes,
+        "opened": effects(difference.opened),
+        "closed": effects(difference.closed),
+        "retried": effects(difference.retried),
+    }
+
+
+def _closed_text(owed: Owed, paint: Paint) -> str:
+    return paint(f"no longer pending: {effect_text(owed.effect, owed.data)}", "dim")
