@@ -29,6 +29,7 @@ VERBS = {
     "demo": "demo",
     "tail": "tail",
     "replay": "replay",
+    "diff": "diff",
     "retry": "retry",
     "verify": "verify",
     "repair": "repair",
