@@ -12,6 +12,7 @@ from durafold.daemon import (
     config_file,
     config_process,
     containment_config,
+    control_config,
     jobs_config,
     output_config,
     procfile,
@@ -41,11 +42,6 @@ _TOP: Readers = {
     "instance": unsupported,
 }
 _TOP_VALUES = [name for name, reader in _TOP.items() if reader not in (table, unsupported)]
-_CONTROL: Readers = {
-    "path": values.path,
-    "mode": values.socket_mode,
-    **dict.fromkeys(("owner", "group"), unsupported),
-}
 _PROXY: Readers = {"purge": values.flag, **dict.fromkeys(("listen", "drain_timeout"), unsupported)}
 
 
@@ -61,7 +57,7 @@ class _Reader(Checker):
             if "://" in data_dir:
                 self.note(("data_dir",), f"a URL {UNSUPPORTED}: give a folder")
             data_dir = config_file.resolve_path(self.file, data_dir)
-        control = self.read(("control",), top.get("control", {}), _CONTROL)
+        control = self.read(("control",), top.get("control", {}), control_config.READERS)
         purge = self.read(("proxy",), top.get("proxy", {}), _PROXY).get("purge", False)
         tiers = containment_config.Tiers(top, self.read, self.note)
         region = top.get("region") or None
@@ -72,6 +68,7 @@ class _Reader(Checker):
             top.get("history_limit", DEFAULT_HISTORY_LIMIT),
             replace(jobs, region=region, purge=purge),
             tiers.settings,
+            **control_config.settings_fields(control),
         )
         services, outputs = {}, {}
         for name, written in top.get("process", {}).items():

@@ -26,6 +26,9 @@ class Settings(Struct, frozen=True):
     history_limit: int | None = None
     jobs: JobsConfig = JobsConfig()
     containment: Containment = Containment()
+    control_uid: int = -1
+    control_gid: int = -1
+    replace_timeout: float = 10.0
 
 
 class Service(Struct, frozen=True):
