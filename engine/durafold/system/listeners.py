@@ -28,7 +28,7 @@ _KEEPERS = f"{layout.RUN}/listeners"
 _MOST_MESSAGE_BYTES = 1 << 15
 _PATIENCE = 5.0
 _DYING_HOLDER_PATIENCE = 0.5
-_BACKLOG = 65_535  # The kernel lowers it to net.core.somaxconn.
+BACKLOG = 65_535  # The kernel lowers it to net.core.somaxconn.
 
 
 class Keeper:
@@ -165,7 +165,7 @@ def _bind_tcp(host: str, port: int) -> socket.socket:
         if family == socket.AF_INET6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         listener.bind((host, port))
-        listener.listen(_BACKLOG)
+        listener.listen(BACKLOG)
         on_failure.pop_all()
     return listener
 

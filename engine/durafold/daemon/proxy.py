@@ -1,0 +1,77 @@
+"""Joins the proxy machine to the owner: which generation a config comes to."""
+
+import itertools
+
+import msgspec
+import trio
+
+from durafold import Engine, Refused, Send, replace
+from durafold.daemon.proxy_config import ProxyConfig
+from durafold.machines.process import vocabulary as v
+from durafold.machines.process.model import process
+from durafold.machines.proxy.model import KEY, PREFIX, Begin, Close, Generation, proxy
+from durafold.machines.proxy.traffic import Traffic
+from durafold.system import identity, runtimes, specs
+from durafold.system.link import GuardianLink
+from durafold.system.proxy.holding import CannotListen
+
+_POLICY = v.Policy(backoff=v.Backoff(delay=0.02, max_delay=2.0, reset_after=2.0))
+_UP_PATIENCE = 10.0
+_FINISH_PATIENCE = 5.0
+
+
+def wire(link: GuardianLink) -> Traffic:
+    async def epoch() -> int:
+        await link.connection()
+        return link.epoch
+
+    return Traffic(epoch)
+
+
+def configure(engine: Engine, config: ProxyConfig) -> list[Send]:
+    """What makes the proxy that of the config and of this owner's code."""
+    if config.listen is None:
+        return close(engine)
+    state, settings = engine.state(proxy, KEY), msgspec.json.encode(config.settings).decode()
+    argv = [*runtimes.argv("durafold.system.proxy"), config.listen, settings]
+    [blueprint] = specs.store([specs.Spec(argv, ".")])
+    generation = Generation("", blueprint, config.listen, config.mode)
+    if state.current and replace(state.current, key="") == generation:
+        key = state.current.key
+    else:
+        unused = (f"{PREFIX}{number}" for number in itertools.count(1))
+        key = next(
+            it for it in unused if it not in state.keys and not engine.state(process, it).run
+        )
+    [spec] = specs.store([specs.Spec([*argv, key], ".")])
+    return [
+        Send(process, key, v.Declare(spec, _POLICY, identity.realm())),
+        Send(proxy, KEY, Begin(replace(generation, key=key))),
+    ]
+
+
+def close(engine: Engine) -> list[Send]:
+    stops = [Send(process, key, v.Stop("removed")) for key in engine.state(proxy, KEY).keys]
+    return [*stops, Send(proxy, KEY, Close())] if stops else []
+
+
+async def settle(engine: Engine, traffic: Traffic) -> None:
+    """Waits for the current generation to take over. Refuses if its address can't be had."""
+    state = engine.state(proxy, KEY)
+    if (it := state.current) is None:
+        return
+    with trio.move_on_after(_UP_PATIENCE):
+        try:
+            await (await traffic.holding()).obtain(it.address, it.mode, state.address, state.port)
+        except CannotListen as error:
+            raise Refused("cannot_listen", str(error)) from None
+        await engine.wait(
+            proxy,
+            KEY,
+            lambda now: now.current != it or (now.serving and now.address == it.address),
+        )
+
+
+async def finish(engine: Engine) -> None:
+    with trio.move_on_after(_FINISH_PATIENCE):
+        await engine.wait(proxy, KEY, lambda state: not state.listening)

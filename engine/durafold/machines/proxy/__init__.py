@@ -1,0 +1,1 @@
+"""The listening socket, and the generations of the proxy that serve it."""

@@ -1,0 +1,156 @@
+"""A readiness loop, and sockets on it that never block."""
+
+import contextlib
+import select
+import socket
+import struct
+import time
+import traceback
+from collections.abc import Callable
+from select import EPOLLIN, EPOLLOUT
+
+PIECE = 1 << 16
+"""The most that is read at once, and so about the most that one direction of a relay holds."""
+
+
+class Loop:
+    def __init__(self) -> None:
+        self.now = time.monotonic()
+        self.epoll = select.epoll()
+        self.callbacks: dict[int, Callable[[int], None]] = {}
+
+    def watch(self, descriptor: int, callback: Callable[[], None]) -> None:
+        """The callback may find nothing to read: its number may just have been another's."""
+        self.epoll.register(descriptor, EPOLLIN)
+        self.callbacks[descriptor] = lambda events: callback()
+
+    def forget(self, descriptor: int) -> None:
+        """Before closing it: epoll would go on reporting a socket that another process shares."""
+        if self.callbacks.pop(descriptor, None):
+            self.epoll.unregister(descriptor)
+
+    def turn(self, timeout: float) -> None:
+        ready = self.epoll.poll(timeout)
+        self.now = time.monotonic()
+        callbacks = self.callbacks
+        for descriptor, events in ready:
+            if descriptor in callbacks:
+                callbacks[descriptor](events)
+
+
+def ignore(*arguments: object) -> None:
+    pass
+
+
+class Stream:
+    """A connection. Its callbacks are made by the loop alone, and never from within a method.
+
+    `on_data` gets b"" once, at the end. Whoever sends is to pause its source while there is
+    something `unsent`, until `on_drained`.
+    """
+
+    __slots__ = (
+        *("_descriptor", "_events", "_loop", "broken", "ended", "on_data", "on_drained"),
+        *("on_fault", "paused", "socket", "unsent", "wrote"),
+    )
+
+    def __init__(self, loop: Loop, connection: socket.socket) -> None:
+        self.socket = connection
+        self.on_data: Callable[[bytes], None] = ignore
+        self.on_drained: Callable[[], None] = ignore
+        self.on_fault: Callable[[], None] = ignore
+        """One of the other two has raised. That is a bug, and should cost only this connection."""
+        self.unsent = b""
+        self.paused = False
+        self.ended = False
+        """Nothing more will be read."""
+        self.wrote = False
+        """The kernel has taken a byte, so the peer may have it."""
+        self.broken = False
+        """It was reset, or refused. What is sent is dropped."""
+        self._loop = loop
+        self._descriptor = connection.fileno()
+        self._events = 0
+        self._update()
+
+    def send(self, data: bytes) -> None:
+        if self.unsent:
+            self.unsent += data
+            return
+        try:
+            sent = self.socket.send(data)
+            self.wrote = True
+        except BlockingIOError:
+            sent = 0
+        except OSError:
+            self.broken = True
+            return
+        if sent < len(data):
+            self.unsent = data[sent:]
+            self._update()
+
+    def pause(self) -> None:
+        self.paused = True
+        self._update()
+
+    def resume(self) -> None:
+        self.paused = False
+        self._update()
+
+    def end(self) -> None:
+        """Tells the peer that no more will come."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.ended, self.unsent = True, b""
+        self._update()
+        self.on_data = self.on_drained = self.on_fault = ignore
+        self.socket.close()
+
+    def reset(self) -> None:
+        """Closes so that the peer can't take what it got for all there was."""
+        with contextlib.suppress(OSError):
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.close()
+
+    def _update(self) -> None:
+        events = (0 if self.paused or self.ended else EPOLLIN) | (EPOLLOUT if self.unsent else 0)
+        if events == self._events:
+            return
+        if not events:  # A hang-up can't be masked, and would be reported without end.
+            self._loop.forget(self._descriptor)
+        elif self._events:
+            self._loop.epoll.modify(self._descriptor, events)
+        else:
+            self._loop.epoll.register(self._descriptor, events)
+            self._loop.callbacks[self._descriptor] = self._on_ready
+        self._events = events
+
+    def _on_ready(self, events: int) -> None:
+        try:
+            if self.unsent and events != EPOLLIN:
+                self._flush()
+            if events == EPOLLOUT or not self._events & EPOLLIN:
+                return
+            try:
+                data = self.socket.recv(PIECE)
+            except BlockingIOError:
+                return
+            except OSError:
+                data, self.broken = b"", True
+            if not data:
+                self.ended = True
+                self._update()
+            self.on_data(data)
+        except Exception:
+            traceback.print_exc()
+            self.on_fault()
+            self.close()
+
+    def _flush(self) -> None:
+        data, self.unsent = self.unsent, b""
+        self.send(data)
+        if not self.unsent:
+            self._update()
+            self.on_drained()

@@ -1,0 +1,103 @@
+"""The routes in force, and the requests that wait for a backend."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from durafold.system.proxy.backends import Backend
+from durafold.system.proxy.loop import Loop
+from durafold.system.proxy.routes import Route
+
+
+class Held(Protocol):
+    def dispatch(self) -> None: ...
+    def refuse(self, status: int, message: str) -> None: ...
+
+
+class Lane:
+    """A route, and what is live about it."""
+
+    __slots__ = ("backends", "held", "name", "route", "turn", "used_at")
+
+    def __init__(self, name: str, now: float) -> None:
+        self.name = name
+        self.route = Route()
+        self.backends: list[Backend] = []
+        self.turn = 0
+        self.held: dict[Held, None] = {}
+        """In the order of their coming."""
+        self.used_at = now
+
+    def choose(self, now: float) -> Backend | None:
+        backends = self.backends
+        for _ in backends:
+            self.turn = turn = (self.turn + 1) % len(backends)
+            if backends[turn].shunned_until <= now:
+                return backends[turn]
+        return None
+
+
+class Router:
+    def __init__(self, loop: Loop) -> None:
+        self.lanes: dict[str, Lane] = {}
+        self.wanted: set[Lane] = set()
+        """Those whose held requests the owner has yet to be told of."""
+        self._loop = loop
+        self._holding: set[Lane] = set()
+        self._served: set[Lane] = set()
+
+    def update(self, routes: Mapping[str, Route | None], whole: bool) -> None:
+        if whole:
+            routes = {**dict.fromkeys(self.lanes), **routes}
+        for name, route in routes.items():
+            if name not in self.lanes:
+                self.lanes[name] = Lane(name, self._loop.now)
+            lane = self.lanes[name]
+            if route is None:
+                del self.lanes[name]
+            if route != lane.route:
+                self._change(lane, route or Route())
+
+    def _change(self, lane: Lane, route: Route) -> None:
+        before, lane.route = lane.route, route
+        if (route.backends, route.group) != (before.backends, before.group):
+            known = {it.address: it for it in lane.backends}
+            lane.backends = [
+                known.pop(it, None) or Backend(self._loop, it) for it in route.backends
+            ]
+            for backend in known.values():
+                backend.retire()
+            lane.used_at = self._loop.now
+            (self._served.add if lane.backends else self._served.discard)(lane)
+        if route.failure and route.failure != before.failure and not lane.backends:
+            for request in list(lane.held):
+                request.refuse(503, route.failure.message)
+        self._release(lane)
+
+    def hold(self, lane: Lane, request: Held) -> None:
+        if lane.route.wake and not lane.held:
+            self.wanted.add(lane)
+        lane.held[request] = None
+        self._holding.add(lane)
+
+    def retry(self) -> bool:
+        """Gives held requests another go at backends that refused. Returns whether any are left."""
+        if not self._holding:
+            return False
+        for lane in list(self._holding):
+            if any(it.shunned_until <= self._loop.now for it in lane.backends):
+                self._release(lane)
+        self._holding = {lane for lane in self._holding if lane.held}
+        return any(lane.backends for lane in self._holding)
+
+    def remind(self) -> None:
+        self.wanted |= {lane for lane in self._holding if lane.route.wake and lane.held}
+
+    def expire(self, before: float) -> None:
+        for lane in self._served:
+            for backend in lane.backends:
+                backend.expire(before)
+
+    def _release(self, lane: Lane) -> None:
+        held, lane.held = lane.held, {}
+        for request in held:
+            request.dispatch()

@@ -1,0 +1,40 @@
+"""What the connections of one generation share."""
+
+import socket
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from durafold.system.proxy.loop import Loop
+from durafold.system.proxy.router import Lane, Router
+from durafold.system.proxy.routes import Settings
+
+LINGER = 5.0
+"""How long a connection that one side has closed may stay silent."""
+
+Activity = Literal["idle", "waiting", "requests", "websockets", "closing"]
+
+
+class Connection(Protocol):
+    deadline: float
+    lane: Lane | None
+    group: str | None
+    """That of the route by which it has reached a backend, for as long as it has one."""
+
+    def activity(self) -> Activity: ...
+    def time_out(self) -> None: ...
+    def cut(self) -> None: ...
+    def between_requests(self) -> socket.socket | None:
+        """Its socket, if nothing of it is in this process's memory."""
+
+    def close(self) -> None: ...
+
+
+class Site:
+    def __init__(self, loop: Loop, settings: Settings) -> None:
+        self.loop = loop
+        self.settings = settings
+        self.router = Router(loop)
+        self.connections: set[Connection] = set()
+        self.on_idle: Callable[[Connection], None] | None = None
+        """Set once the generation is leaving."""
+        self.stall_timeout = settings.stall_timeout or float("inf")
