@@ -6,6 +6,8 @@ import msgspec
 import trio
 
 from durafold import Engine, Refused, Send, replace
+from durafold.daemon import proxy_status
+from durafold.daemon.protocol import Status
 from durafold.daemon.proxy_config import ProxyConfig
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
@@ -70,6 +72,14 @@ async def settle(engine: Engine, traffic: Traffic) -> None:
             KEY,
             lambda now: now.current != it or (now.serving and now.address == it.address),
         )
+
+
+async def describe(engine: Engine) -> Status | None:
+    state = engine.state(proxy, KEY)
+    processes = {key: engine.state(process, key) for key in state.keys}
+    if not processes:
+        return None
+    return await trio.to_thread.run_sync(proxy_status.describe, ".", state, processes)
 
 
 async def finish(engine: Engine) -> None:

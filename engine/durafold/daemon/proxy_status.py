@@ -6,13 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from durafold.daemon.protocol import Status
+from durafold.log.fold import Fold
+from durafold.machines.process.model import process
 from durafold.machines.process.state import Process
-from durafold.machines.proxy.model import Proxy
+from durafold.machines.proxy.model import KEY, Proxy, proxy
 from durafold.system import identity, sockets
 from durafold.system.proxy import socket_path
 
 _COUNTS = ("connections", "requests", "websockets", "waiting")
 _PATIENCE = 0.5
+
+
+def from_log(data_dir: str, fold: Fold) -> Status | None:
+    return describe(data_dir, fold.state(proxy, KEY), fold.states(process))
 
 
 def describe(data_dir: str, state: Proxy, processes: Mapping[str, Process]) -> Status | None:
