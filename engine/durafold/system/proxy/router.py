@@ -62,7 +62,7 @@ class Router:
         if (route.backends, route.group) != (before.backends, before.group):
             known = {it.address: it for it in lane.backends}
             lane.backends = [
-                known.pop(it, None) or Backend(self._loop, it) for it in route.backends
+                known.pop(it) if it in known else Backend(self._loop, it) for it in route.backends
             ]
             for backend in known.values():
                 backend.retire()
