@@ -16,6 +16,7 @@ from durafold.daemon import (
     jobs_config,
     output_config,
     procfile,
+    proxy_config,
 )
 from durafold.daemon import config_values as values
 from durafold.daemon.config_checker import UNSUPPORTED, Checker, Key, Readers, table, unsupported
@@ -42,7 +43,6 @@ _TOP: Readers = {
     "instance": unsupported,
 }
 _TOP_VALUES = [name for name, reader in _TOP.items() if reader not in (table, unsupported)]
-_PROXY: Readers = {"purge": values.flag, **dict.fromkeys(("listen", "drain_timeout"), unsupported)}
 
 
 class _Reader(Checker):
@@ -58,7 +58,7 @@ class _Reader(Checker):
                 self.note(("data_dir",), f"a URL {UNSUPPORTED}: give a folder")
             data_dir = config_file.resolve_path(self.file, data_dir)
         control = self.read(("control",), top.get("control", {}), control_config.READERS)
-        purge = self.read(("proxy",), top.get("proxy", {}), _PROXY).get("purge", False)
+        proxy, purge = proxy_config.read(self, top.get("proxy", {}))
         tiers = containment_config.Tiers(top, self.read, self.note)
         region = top.get("region") or None
         jobs = jobs_config.read(top.get("jobs", {}), self.file, data_dir, self.read, self.note)
@@ -95,7 +95,7 @@ class _Reader(Checker):
             config_file.resolve_path(self.file, "."),
             self.note,
         )
-        plan = Plan(settings, config_process.relate(self, services), output)
+        plan = Plan(settings, config_process.relate(self, services), output, proxy)
         return Config(data_dir, plan, tuple(self._warnings(services)))
 
     def _control_path(self, path: str | None, data_dir: str) -> str:

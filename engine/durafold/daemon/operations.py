@@ -6,7 +6,7 @@ from typing import NoReturn
 import trio
 
 from durafold import Engine, Refused, Send, replace
-from durafold.daemon import containment, jobs, metering, power, roster, settling, status
+from durafold.daemon import containment, jobs, metering, power, proxy, roster, settling, status
 from durafold.daemon import requests as r
 from durafold.daemon.config_values import Mistake, stop_signal
 from durafold.daemon.plan import MOST_PROCESSES, Service, Settings
@@ -36,6 +36,7 @@ class Operations:
         self._engine = engine
         self._settings = wiring.settings
         self._outputs = wiring.outputs
+        self._traffic = wiring.traffic
         self._probe_errors = wiring.probe_errors
         self._retire = retire
         self._applied: str | None = None
@@ -76,7 +77,8 @@ class Operations:
             case _:
                 return await self._jobs.perform(request, cause)
         present, pending = engine.state(owner, KEY), engine.pending_effects()
-        return status.describe(".", present, self._states, pending, self._probe_errors)
+        report = status.describe(".", present, self._states, pending, self._probe_errors)
+        return {**report, "proxy": await proxy.describe(engine)}
 
     @property
     def _states(self) -> Mapping[str, v.Process]:
@@ -94,6 +96,7 @@ class Operations:
             )
             keys = [key for key in self._states if not family.is_managed(key)]
             await settling.executed(self._engine, keys, linked.epoch)
+        await proxy.settle(self._engine, self._traffic)
         await self._sweep()
 
     async def apply(self, request: r.UpRequest, cause: str) -> None:
@@ -101,6 +104,7 @@ class Operations:
         async with self._listing:
             sends = roster.apply(self._states, _store(request.plan.services))
             sends += self._outputs.configure(request.plan.output, self._engine)
+            sends += proxy.configure(self._engine, request.plan.proxy)
             await self._engine.send_all([_KEEP_UP, *sends], cause=cause)
             self._applied = request.id
             self._redeclared.set()
@@ -121,6 +125,7 @@ class Operations:
     async def shut_down(self, cause: str) -> None:
         async with self._listing:
             stops = [Send(process, name, v.Stop("down")) for name in self._states]
+            stops += proxy.close(self._engine)
             await self._engine.send_all(
                 [Send(owner, KEY, supervisor.ShutDown()), *stops], cause=cause
             )

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from durafold.daemon.containment_config import Containment
 from durafold.daemon.jobs_config import JobsConfig
 from durafold.daemon.output_config import OutputPlan
+from durafold.daemon.proxy_config import ProxyConfig
 from durafold.machines.process.vocabulary import Policy
 from durafold.system import layout
 from durafold.system.specs import Spec
@@ -42,6 +43,7 @@ class Plan(Struct, frozen=True):
     settings: Settings
     services: dict[Annotated[str, Meta(pattern=NAME_PATTERN)], Service]
     output: OutputPlan = OutputPlan()
+    proxy: ProxyConfig = ProxyConfig()
 
 
 class Config(Struct, frozen=True):

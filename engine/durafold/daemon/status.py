@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from durafold import LogMissing, PendingEffect
+from durafold.daemon import proxy_status
 from durafold.daemon.protocol import Status
 from durafold.log.reading import read_log
 from durafold.machines.cleanup.model import cleanup
@@ -12,15 +13,19 @@ from durafold.machines.owner.model import KEY, Owner, owner
 from durafold.machines.process import family
 from durafold.machines.process.model import classify, phase, process
 from durafold.machines.process.vocabulary import Process, Stopping
+from durafold.machines.proxy.model import proxy
 from durafold.system import identity, layout, presence
 
 
 def from_log(data_dir: str) -> Status:
     try:
-        fold = read_log(data_dir, [owner, process, output, cleanup])
+        fold = read_log(data_dir, [owner, process, output, cleanup, proxy])
     except LogMissing:
         return describe(data_dir, Owner(), {}, [])
-    return describe(data_dir, fold.state(owner, KEY), fold.states(process), fold.pending_effects())
+    report = describe(
+        data_dir, fold.state(owner, KEY), fold.states(process), fold.pending_effects()
+    )
+    return {**report, "proxy": proxy_status.from_log(data_dir, fold)}
 
 
 def describe(
@@ -49,6 +54,7 @@ def describe(
         "guardian": _holder(data_dir, "guardian"),
         "error": next((why for (machine, _), why in failing.items() if machine == "owner"), None),
         "active_release": None,
+        "proxy": None,
         "processes": rows,
     }
 

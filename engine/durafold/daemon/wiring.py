@@ -5,11 +5,12 @@ import os
 import trio
 
 from durafold import Engine
-from durafold.daemon import containment, jobs
+from durafold.daemon import containment, jobs, proxy
 from durafold.daemon.launching import Orders
 from durafold.daemon.output import Outputs
 from durafold.machines.owner import effects as owner_effects
 from durafold.machines.process import effects as process_effects
+from durafold.machines.proxy import effects as proxy_effects
 from durafold.system.children import Children
 from durafold.system.errands import Errands
 from durafold.system.launch import Launcher
@@ -24,20 +25,24 @@ class Wiring:
         children = Children(link, launcher, self._groups)
         errands = Errands(link, children, launcher)
         self.outputs = Outputs(nursery)
+        self.traffic = proxy.wire(link)
         self.probe_errors: dict[str, str | None] = {}
         self.handlers = [
             *owner_effects.handlers(link),
             *self.outputs.around(process_effects.handlers(children, errands, self.probe_errors)),
             *self.outputs.handlers(),
             *closers,
+            *proxy_effects.handlers(self.traffic),
             *jobs.HANDLERS,
         ]
 
     def begin(self, engine: Engine) -> None:
         """The engine is open, and this owner is about to take charge."""
         self._groups.begin(engine)
+        self.traffic.begin(engine)
 
     async def finish(self, engine: Engine) -> None:
         """The supervisor is down."""
         await containment.finish(engine)
+        await proxy.finish(engine)
         await self.outputs.finish(engine)

@@ -7,7 +7,18 @@ from durafold.machines.cleanup.model import cleanup
 from durafold.machines.output.model import output
 from durafold.machines.owner.model import owner
 from durafold.machines.process.model import process
+from durafold.machines.proxy.model import proxy
 from durafold.machines.session.model import session
 from durafold.machines.workspace.model import workspace
 
-MACHINES: list[AnyMachine] = [owner, process, output, workspace, cleanup, session, box, registry]
+MACHINES: list[AnyMachine] = [
+    proxy,
+    owner,
+    process,
+    output,
+    workspace,
+    cleanup,
+    session,
+    box,
+    registry,
+]

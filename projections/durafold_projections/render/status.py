@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from durafold_projections.render.proxy import proxy_lines
 from durafold_projections.render.text import paint, plain
 
 _COLOURS = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}
@@ -19,6 +20,7 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
     lines = [headline(status)]
     if status["error"]:
         lines.append(plain(status["error"]))
+    lines += proxy_lines(status.get("proxy"))
     if rows := status["processes"]:
         table = [("NAME", "STATE", "PID", "GEN", "")] + [
             (plain(r["name"]), r["state"], str(r["pid"] or "-"), str(r["generation"]), note(r))
