@@ -2,7 +2,7 @@
 
 import pytest
 
-from durafold.machines.owner.model import OwnerRetired, owner
+from durafold.machines.owner.model import owner
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
 from durafold.machines.process.vocabulary import Backoff, Policy
@@ -29,7 +29,8 @@ def test_a_started_process_comes_back_after_any_two_faults(policy):
 def test_the_checks_reach_every_way_to_start_to_stop_and_to_be_found_again():
     reached = events_of(explore(supervisor(Policy()), commands=2, faults=1))
     reached |= events_of(explore(supervisor(GIVES_UP), commands=1, faults=1))
-    assert reached >= set(owner.events) - {OwnerRetired}
+    others = ("Replacement", "Incumbent", "OwnerRetired")
+    assert reached >= {it for it in owner.events if not it.__name__.startswith(others)}
     assert reached >= {v.SpawnFailed, v.SpawnAbandoned, v.ProcessReady, v.ProcessSeenAgain}
     assert reached >= {v.SignalSent, v.StopTimedOut, v.ProcessExited, v.GenerationEnded}
     assert reached >= {v.RestartScheduled, v.GaveUp}

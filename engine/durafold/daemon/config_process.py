@@ -8,10 +8,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from durafold import replace
-from durafold.daemon import config_file, containment_config
+from durafold.daemon import config_file, containment_config, release_policies
 from durafold.daemon import config_values as values
 from durafold.daemon.config_checker import (
-    UNSUPPORTED,
     Checker,
     Key,
     Readers,
@@ -27,12 +26,6 @@ _LAST_PORT = 65535
 _MOST_DEPENDENCIES = 256
 _OWN_PORT = ":${PORT}"
 _HOOK_KEYS: dict[HookName, str] = {"quiet": "quiet", "drain": "drain", "stop": "command"}
-
-
-def _policy(value: object) -> str:
-    if value in ("proxied", "companion", "singleton"):
-        raise Mistake(f'the policy "{value}" {UNSUPPORTED}: use "service"')
-    return values.one_of("service")(value)
 
 
 def _ports(value: object) -> Ports:
@@ -90,7 +83,7 @@ def _tcp(value: object) -> list[str]:
 
 PROCESS: Readers = {
     "command": values.command,
-    "policy": _policy,
+    **release_policies.PROCESS,
     "restart": values.one_of("always", "on-failure", "never"),
     "task": values.flag,
     "after": _names,
@@ -144,6 +137,9 @@ def read(
     if not any(meant(name, PROCESS) == "command" for name in written):
         checker.note((*key, "command"), 'this key is missing: add command = "python3 app.py"')
     errands: dict[str, Spec] = {}
+    role = release_policies.role_of(checker, key, own)
+    if role == "proxied":
+        own = {"port": ANY_PORT, "ready": {"tcp": True}, **own}
     has_port = has_socket or "port" in written or written.get("policy") == "proxied"
     ready, live = (
         _probe(checker, (*key, name), own[name], has_port, errands) if name in own else None
@@ -186,6 +182,8 @@ def read(
         task,
         own.get("after", ()),
         replicas=own.get("replicas"),
+        role=role,
+        drain_at_switch=own.get("drain_at_switch", False),
     )
     return Service(spec, policy, errands)
 
@@ -240,6 +238,7 @@ def _environment(checker: Checker, key: Key, written: dict[str, Any]) -> dict[st
 
 def relate(checker: Checker, services: Mapping[str, Service]) -> dict[str, Service]:
     """Checks `after` and the fixed ports, and tells each process whether others come after it."""
+    services = release_policies.relate(checker, services)
     order = {name: service.policy.after for name, service in services.items()}
     for name, after in order.items():
         for other in after:

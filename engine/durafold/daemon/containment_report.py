@@ -14,8 +14,11 @@ from durafold.log.reading import read_log
 from durafold.machines.cleanup.model import Scope, cleanup
 from durafold.machines.containment import model
 from durafold.machines.containment.preflight import Site
+from durafold.machines.process import family
 from durafold.machines.process.model import process
 from durafold.machines.process.state import Process
+from durafold.machines.release.model import KEY, release
+from durafold.machines.release.vocabulary import INITIAL
 from durafold.system import cgroups_subtree, identity, presence
 from durafold.system.cgroups_subtree import Obstacle
 from durafold.system.specs import Spec
@@ -35,12 +38,15 @@ def from_log(plan: Plan, data_dir: str, name: str | None) -> Status:
     """What an owner would answer if this process started one."""
     scopes: Mapping[str, Scope] = {}
     states: Mapping[str, Process] = {}
+    active = INITIAL
     with contextlib.suppress(LogMissing):
-        fold = read_log(data_dir, [process, cleanup])
+        fold = read_log(data_dir, [process, cleanup, release])
+        active = fold.state(release, KEY).active or INITIAL
         scopes, states = fold.states(cleanup), fold.states(process)
     specs = {
-        roster.key_of(states, process_name, number, service.policy): service.spec
-        for process_name, service in plan.services.items()
+        roster.key_of(states, scoped, number, service.policy): service.spec
+        for own, service in plan.services.items()
+        for scoped in [family.scoped(own, None if service.policy.role == "service" else active)]
         for number in range(service.policy.replicas or 1)
     }
     return describe(plan.settings.containment, data_dir, specs, scopes, states, name)
@@ -78,9 +84,12 @@ def _choose(slots: set[str], name: str | None) -> list[str]:
     if name is None:
         return sorted(slots)
     wanted = model.canonical(name)
-    if chosen := [it for it in slots if wanted == model.canonical(it) or name == it.split("#")[0]]:
+    forms = [(slot, it) for slot in slots for it in (slot, family.plain(slot))]
+    if chosen := {
+        slot for slot, it in forms if wanted == model.canonical(it) or name == it.split("#")[0]
+    }:
         return sorted(chosen)
-    near = nearest(name[:200], {slot.split("#")[0] for slot in slots})
+    near = nearest(name[:200], {it.split("#")[0] for _, it in forms})
     advice = f". Did you mean {near!r}?" if near else ""
     raise Refused("unknown_process", f"there is no process named {name[:200]!r}{advice}")
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from durafold import Error
+from durafold_projections.render.releases import label
 from durafold_projections.render.status import hold_up
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ def told(client: "Client", name: str | None = None) -> Iterator[None]:
         while not over.wait(INTERVAL):
             with contextlib.suppress(Error, OSError):
                 for row in client.status()["processes"]:
-                    meant = name in (None, row["name"], row["name"].partition("#")[0])
+                    names = (row["name"], label(row))
+                    meant = name in (None, *names, *(it.partition("#")[0] for it in names))
                     if meant and (line := hold_up(row)) not in said and not over.is_set():
                         said.add(line)
                         click.echo(f"durafold: {line}", err=True)

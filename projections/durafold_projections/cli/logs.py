@@ -1,21 +1,24 @@
 """`durafold logs`."""
 
+import heapq
 import itertools
 import select
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 
 import click
 
 from durafold import Refused, UsageError
 from durafold.daemon.config_values import Mistake, duration, nearest
+from durafold.machines.process import family
 from durafold.system import layout, output
 from durafold_projections.cli.options import location_options
 from durafold_projections.cli.supervisor import json_option, open_client
 from durafold_projections.render import output as render
+from durafold_projections.render.releases import label
 from durafold_projections.render.text import plain, wants_colour
 
 _POLL = 0.05
@@ -24,6 +27,7 @@ _LINES_A_WRITE = 64
 _MOST_LINES = 10_000_000
 
 _Item = render.Line | output.Gap
+_Raw = output.Chunk | output.Gap
 
 
 class Printer:
@@ -107,14 +111,75 @@ def _pause(seconds: float) -> None:
 
 
 def _covers(name: str | None, key: str) -> bool:
-    """A name covers its replicas. Replica 0 has the bare name if it was running when scaled."""
-    return name in (None, key, key.partition("#")[0], f"{key}#0")
+    """A name covers its replicas and releases. Replica 0 may have the bare name."""
+    forms = (key, family.plain(key))
+    return any(name in (None, it, it.partition("#")[0], f"{it}#0") for it in forms)
 
 
-def _print_raw(reader: output.Reader, follow: bool) -> None:
+class _RawReader:
+    """One replica's bytes, a generation at a time, in whichever releases it has run."""
+
+    def __init__(self, data_dir: str, name: str, keys: list[str], stream: str) -> None:
+        replicas = sorted({family.plain(key) for key in keys})
+        if family.plain(name) in replicas:  # Replica 0, which kept its bare name when scaled.
+            replicas = [family.plain(name)]
+        if len({it.removesuffix("#0") for it in replicas}) > 1:
+            example = next(it for it in replicas if "#" in it)
+            raise UsageError(f"--raw prints one process's bytes: name a replica, such as {example}")
+        self._data_dir, self._name, self._stream = data_dir, name, stream
+        self._replica = replicas[0].removesuffix("#0")
+        self._readers: dict[str, output.Reader] = {}
+
+    def _each_reader(self) -> list[output.Reader]:
+        keys = [
+            key
+            for key in output.names(self._data_dir)
+            if _covers(self._name, key) and family.plain(key).removesuffix("#0") == self._replica
+        ]
+        for key in set(keys) - self._readers.keys():
+            timed = len(keys) > 1 or family.release_of(key) is not None
+            self._readers[key] = output.Reader(self._data_dir, key, [self._stream], timed)
+        return list(self._readers.values())
+
+    def first(self, lines: int | None, since: float | None) -> Iterable[_Raw]:
+        for reader in (readers := self._each_reader()):
+            if lines is not None:
+                reader.keep_last(lines)
+            if since is not None:
+                reader.keep_since(since)
+        several = lines is not None and len(readers) > 1
+        return _last_lines(list(self.read()), lines or 0) if several else self.read()
+
+    def read(self) -> Iterator[_Raw]:
+        generations = map(_generations, self._each_reader())
+        for _, items in heapq.merge(*generations, key=lambda it: it[0]):
+            yield from items
+
+
+def _generations(reader: output.Reader) -> Iterator[tuple[float, Iterable[_Raw]]]:
+    """The output of each, and when it began."""
+    for _, items in itertools.groupby(reader.read(), lambda item: item.source.generation):
+        first = next(items)
+        yield first.at, itertools.chain([first], items)  # noqa: B031 - it goes on where it was
+
+
+def _last_lines(items: list[_Raw], wanted: int) -> list[_Raw]:
+    kept: list[_Raw] = []
+    wanted += bool(items) and getattr(items[-1], "data", b"").endswith(b"\n")
+    for item in reversed(items):
+        if isinstance(item, output.Chunk):
+            if len(pieces := item.data.rsplit(b"\n", wanted)) > wanted:
+                kept.append(item._replace(data=b"\n".join(pieces[1:])))
+                break
+            wanted -= len(pieces) - 1
+        kept.append(item)
+    return kept[::-1]
+
+
+def _print_raw(reader: _RawReader, items: Iterable[_Raw], follow: bool) -> None:
     while True:
         item = None
-        for item in reader.read():
+        for item in items:
             if isinstance(item, output.Gap):
                 click.echo(f"durafold: {render.describe(item)}", err=True)
             else:
@@ -124,6 +189,7 @@ def _print_raw(reader: output.Reader, follow: bool) -> None:
             return
         if item is None:
             _pause(_POLL)
+        items = reader.read()
 
 
 def _moment(text: str) -> float:
@@ -179,21 +245,16 @@ def logs(
     client = open_client(config_file, data_dir)
     known = output.names(client.data_dir)
     if name is not None and not any(_covers(name, key) for key in known):
-        known += (row["name"] for row in client.status()["processes"])
+        known += map(label, client.status()["processes"])
     keys = [key for key in known if _covers(name, key)]
     if name is not None and not keys:
-        advice = f". Did you mean {near!r}?" if (near := nearest(name, known)) else ""
+        advice = (
+            f". Did you mean {near!r}?" if (near := nearest(name, map(family.plain, known))) else ""
+        )
         raise Refused("unknown_process", f"no process named {name!r} has run here{advice}")
-    if raw:
-        if name not in keys and len(keys) > 1:
-            raise UsageError(f"--raw prints one process's bytes: name a replica, such as {keys[0]}")
-        key = name if name is not None and name in keys else keys[0]
-        reader = output.Reader(client.data_dir, key, [stream or "stdout"], timed=False)
-        if lines is not None:
-            reader.keep_last(lines)
-        if moment is not None:
-            reader.keep_since(moment)
-        _print_raw(reader, follow)
+    if raw and name is not None:
+        reader = _RawReader(client.data_dir, name, keys, stream or "stdout")
+        _print_raw(reader, reader.first(lines, moment), follow)
         return
     labels = keys if name is None or len(keys) > 1 else None
     text = render.Text(labels, wants_colour(), name is None if timestamps is None else timestamps)

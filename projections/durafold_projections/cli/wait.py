@@ -8,8 +8,10 @@ import click
 
 from durafold import Refused
 from durafold.daemon import config_values as values
+from durafold.machines.process import family
 from durafold_projections.cli.options import location_options
 from durafold_projections.cli.supervisor import json_option, open_client, print_processes
+from durafold_projections.render.releases import label
 from durafold_projections.render.status import process_line
 
 _Row = dict[str, Any]
@@ -52,9 +54,12 @@ def wait(
     client = open_client(config_file, data_dir)
     deadline, pause = time.monotonic() + timeout, _FIRST_POLL
     first_seen: dict[str, int] = {}
+    active = None
     while True:
         status = client.status()
-        rows = _chosen(status["processes"], names)
+        # An exit is awaited of the release that was active at the first look.
+        active = (goal == "exit" and active) or status["active_release"]
+        rows = _chosen(status, names, goal, active)
         if goal == "exit":
             late = [row for row in rows if not _has_exited(row, first_seen)]
         else:
@@ -68,29 +73,39 @@ def wait(
             raise Refused("wait_timeout", f"gave up after {timeout:g} s: {process_line(late[0])}")
         time.sleep(min(pause, left))
         pause = min(1.5 * pause, _SLOWEST_POLL)
-    single = len(rows) == 1 and (rows[0]["name"],) == names
+    single = len(rows) == 1 and names in ((rows[0]["name"],), (label(rows[0]),))
     print_processes(rows[0] if single else {"processes": rows}, as_json)
 
 
-def _is_called(row: _Row, name: str) -> bool:
-    return name in (row["name"], row["name"].partition("#")[0])
+def _is_called(row: _Row, name: str, release: str | None) -> bool:
+    """A name without a release means a service, or the process of `release`."""
+    names = [label(row), *([row["name"]] if row["release"] == release else [])]
+    return any(name in (it, it.partition("#")[0]) for it in names)
 
 
-def _chosen(rows: list[_Row], names: tuple[str, ...]) -> list[_Row]:
+def _chosen(
+    status: dict[str, Any], names: tuple[str, ...], goal: str, active: str | None
+) -> list[_Row]:
+    rows = status["processes"]
+    replaced = {it["id"] for it in status["releases"]} - {status["active_release"]}
     for name in names:
-        if not any(_is_called(row, name) for row in rows):
+        left = (
+            goal == "exit" and (family.release_of(name) or active) in replaced
+        )  # Its rows have gone.
+        if not left and not any(_is_called(row, name, active) for row in rows):
             near = values.nearest(name[:200], (row["name"] for row in rows))
             advice = f"Did you mean {near!r}?" if near else "`durafold up` applies the config"
             raise Refused("unknown_process", f"there is no process named {name[:200]!r}. {advice}")
     if not names:
-        return [it for it in rows if it["state"] != "stopped" and "@" not in it["name"]]
-    return [row for row in rows if any(_is_called(row, name) for name in names)]
+        ours = (it for it in rows if it["release"] in (None, active) and "@" not in it["name"])
+        return [it for it in ours if it["state"] != "stopped"]
+    return [row for row in rows if any(_is_called(row, name, active) for name in names)]
 
 
 def _has_exited(row: _Row, first_seen: dict[str, int]) -> bool:
     """Of the generation that was running, or about to, at the first look."""
     awaited = row["generation"] + bool(row["waiting_for"])
-    first = first_seen.setdefault(row["name"], awaited)
+    first = first_seen.setdefault(row["key"], awaited)
     return bool(row["state"] in (*_AT_REST, "backoff") or row["generation"] > first)
 
 
@@ -103,4 +118,4 @@ def _require_hope(late: list[_Row], rows: list[_Row]) -> None:
             raise Refused("not_ready", process_line(row))
         for name in set(row["waiting_for"]) - seen:
             seen.add(name)
-            ahead += [other for other in rows if _is_called(other, name)]
+            ahead += [other for other in rows if _is_called(other, name, row["release"])]

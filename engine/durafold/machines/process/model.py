@@ -1,4 +1,4 @@
-"""The rules for one supervised process. The key is its name.
+"""The rules for one supervised process. family.py says what its key is.
 
 Invariants:
 
@@ -51,6 +51,15 @@ def _take_wish(state: Process, command: v.Wish, ctx: Context) -> list[ProcessEve
         case v.Stop(reason):
             already = state.wanted == {"stop": "stopped", "down": "down"}.get(reason)
             return [] if state.spec is None or already else [v.StopRequested(reason)]
+        case v.Quiet(True):
+            wanted = state.spec is not None and _quiet_hook(state) is not None
+            return [v.QuietRequested()] if wanted and not state.quiet else []
+        case v.Quiet() if state.quiet and run and not run.over and not run.stopping:
+            # It does not wait for dependents, whose drain may take any time.
+            stop = replace(_begin_stop(state, ctx), behind_dependents=False)
+            return [v.QuietLifted(), v.StartRequested("restart"), stop]
+        case v.Quiet():
+            return [v.QuietLifted()] if state.quiet else []
         case _ if state.spec is None:
             raise Refused("unknown_process", f"there is no process named {ctx.key!r}")
         case v.Signal(signal):
@@ -104,6 +113,8 @@ def _take_report(state: Process, command: v.Report, ctx: Context) -> list[Proces
             return [v.DependentsStopped(number)]
         case v.NoteHookEnded(_, name, failure) if (hook := _hook_owed(run)) and hook.name == name:
             return [v.HookEnded(number, name, failure, ctx.now)]
+        case v.NoteHookEnded(_, "quiet", failure) if _quiet_owed(state, run):
+            return [v.ProcessQuieted(number, failure)]
         case v.NoteSignalled(_, signal, processes) if _signal_owed(run) == signal:
             return [v.SignalSent(number, signal, processes, ctx.now)]
         case v.Escalate() if stopping and stopping.sent_at is not None:
@@ -164,7 +175,9 @@ def _begin_stop(state: Process, ctx: Context, orderly: bool = True) -> v.StopBeg
     policy = state.policy
     begun = v.StopBegun(state.generation, policy.stop_signal, policy.stop_timeout, ctx.now)
     if orderly:
-        return replace(begun, behind_dependents=policy.has_dependents, hooks=policy.hooks)
+        quieted = state.run is not None and state.run.quieted
+        hooks = tuple(it for it in policy.hooks if not (quieted and it.name == "quiet"))
+        return replace(begun, behind_dependents=policy.has_dependents, hooks=hooks)
     return begun
 
 
@@ -180,7 +193,10 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
                 spec=None if reason == "removed" else state.spec,
                 wanted="stopped" if reason == "stop" else "down",
                 start_owed=False,
+                quiet=state.quiet and reason == "stop",
             )
+        case v.QuietRequested() | v.QuietLifted():
+            return replace(state, quiet=isinstance(event, v.QuietRequested))
         case v.SpawnBegun(number, id, spec):
             return _begun(state, Run(v.Generation(number, id), spec, ports=state.policy.ports))
         case v.AdoptionBegun(number, id, spec, foreigner):
@@ -234,6 +250,8 @@ def _evolve_run(run: Run, event: v.RunEvent) -> Run:
             return replace(run, over=True)
         case v.ProcessReady():
             return replace(run, ready=True)
+        case v.ProcessQuieted():
+            return replace(run, quieted=True)
         case v.ProcessSeenAgain(_, _, epoch, guardian):
             return replace(run, watcher=v.Watcher(epoch, guardian))
         case v.SignalRequested(_, signal):
@@ -288,7 +306,10 @@ def pending(state: Process) -> list[v.ProcessEffect | Timer]:
     if run.signals:
         effects.append(v.PassSignal(generation, child, run.signals[0], run.signals_passed))
     if not stopping and not run.over:
-        if probe := state.policy.live if run.ready else state.policy.ready:
+        live = None if state.quiet else state.policy.live
+        if hook := _quiet_owed(state, run):
+            effects.append(v.RunHook(generation, hook, child, run.spec, run.port))
+        if probe := live if run.ready else state.policy.ready:
             purpose: Literal["ready", "live"] = "live" if run.ready else "ready"
             effects.append(v.Check(generation, purpose, probe, child, run.spec, run.port))
         if state.policy.memory is not None:
@@ -328,6 +349,14 @@ def _hook_owed(run: Run) -> v.Hook | None:
         if stopping and stopping.hooks and not stopping.behind_dependents
         else None
     )
+
+
+def _quiet_hook(state: Process) -> v.Hook | None:
+    return next((hook for hook in state.policy.hooks if hook.name == "quiet"), None)
+
+
+def _quiet_owed(state: Process, run: Run) -> v.Hook | None:
+    return _quiet_hook(state) if state.quiet and run.ready and not run.quieted else None
 
 
 def _signal_owed(run: Run) -> str | None:

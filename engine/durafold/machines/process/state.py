@@ -156,6 +156,8 @@ class Run(Struct, frozen=True):
     signals: tuple[str, ...] = ()
     """The user's, yet to be passed on."""
     signals_passed: int = 0
+    quieted: bool = False
+    """Its quiet hook has run ahead of any stop."""
 
     @property
     def known_child(self) -> Child | None:
@@ -186,6 +188,8 @@ class Process(State):
     """The latest one, which the next generation gets again if it can."""
     fault: Fault | None = None
     """Why the latest generation was stopped unasked."""
+    quiet: bool = False
+    """It is to go on running, but each generation gets its quiet hook once it is ready."""
 
 
 def phase(state: Process) -> Phase:

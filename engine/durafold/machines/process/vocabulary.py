@@ -46,6 +46,12 @@ class Signal(Command):
     signal: str
 
 
+class Quiet(Command):
+    """No hook undoes the quiet one, so taking this back restarts the process."""
+
+    on: bool
+
+
 class Start(Command):
     pass
 
@@ -152,6 +158,19 @@ class StartRequested(Event):
 
 class StopRequested(Event):
     reason: StopReason
+
+
+class QuietRequested(Event):
+    pass
+
+
+class QuietLifted(Event):
+    pass
+
+
+class ProcessQuieted(Event):
+    generation: int
+    failure: str | None
 
 
 class SpawnBegun(Event):
@@ -375,7 +394,7 @@ class Clear(Effect):
     kill: bool
 
 
-Wish = Declare | Adopt | Start | Restart | Stop | Signal
+Wish = Declare | Adopt | Start | Restart | Stop | Signal | Quiet
 ProcessCommand = (
     Wish
     | (NoteDependenciesMet | NotePort | NoteStarted | NoteNotStarted | EndBackoff)
@@ -385,11 +404,11 @@ ProcessCommand = (
 StopEvent = DependentsStopped | HookEnded | SignalSent | StopTimedOut
 """The events that change nothing but a stop that has begun."""
 RunEvent = (SpawnAbandoned | ProcessReady | ProcessSeenAgain | SignalRequested | SignalPassed) | (
-    StopBegun | StopEvent
+    ProcessQuieted | StopBegun | StopEvent
 )
 """The events that change nothing but the run."""
 ProcessEvent = (
-    (ProcessDeclared | StartRequested | StopRequested)
+    (ProcessDeclared | StartRequested | StopRequested | QuietRequested | QuietLifted)
     | (SpawnBegun | AdoptionBegun | PortAssigned | SpawnFailed | ProcessStarted)
     | (ProcessUnhealthy | ProcessExited | GenerationEnded | RunEvent)
     | (RestartScheduled | RestartDeferred | GaveUp)

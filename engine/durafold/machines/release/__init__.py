@@ -1,0 +1,1 @@
+"""Releases: which folder serves, and how another takes its place."""

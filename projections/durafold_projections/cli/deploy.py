@@ -1,0 +1,132 @@
+"""`durafold deploy` and `rollback`."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from threading import Event, Thread
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from durafold import Error, UsageError
+from durafold_projections.cli.options import location_options
+from durafold_projections.cli.supervisor import json_option, load_config, open_client
+from durafold_projections.render import releases as render
+from durafold_projections.render.text import plain
+
+if TYPE_CHECKING:
+    from durafold.daemon.client import Client
+
+_FIRST_LOOK = 0.1
+_SLOWEST_LOOK = 1.0
+
+
+def _release_id(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    from durafold.daemon.plan import NAME_PATTERN
+
+    if text is not None and not re.match(NAME_PATTERN, text):
+        raise click.BadParameter(
+            "use 1 to 64 ASCII letters, digits, '_', '.' or '-', with no '.' or '-' first"
+        )
+    return text
+
+
+def _revision(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    from durafold.daemon.release_requests import LONGEST_REVISION
+
+    if text is None:
+        return None
+    if not 0 < len(text := text.strip()) <= LONGEST_REVISION or not text.isprintable():
+        raise click.BadParameter(f"give 1 to {LONGEST_REVISION} characters, on one line")
+    return text
+
+
+@click.command()
+@click.argument("path", type=click.Path(exists=True, file_okay=False))
+@click.option(
+    "--id",
+    "release",
+    callback=_release_id,
+    metavar="ID",
+    help="Its name [its revision, or its folder's].",
+)
+@click.option("--revision", callback=_revision, help="What is in the folder, such as a commit.")
+@location_options
+@json_option
+def deploy(
+    path: str,
+    release: str | None,
+    revision: str | None,
+    config_file: str | None,
+    data_dir: str | None,
+    as_json: bool,
+) -> None:
+    """Run the config's release processes in PATH, and switch to them once they are ready."""
+    from durafold.daemon.client import Client
+
+    if not (path := os.path.realpath(path)).isprintable():
+        raise UsageError(f"{path!r} can't be a release: give its folder a plain name")
+    config = load_config(config_file, data_dir)
+    if all(it.policy.role == "service" for it in config.plan.services.values()):
+        _say('durafold: no process belongs to a release: give one a policy, such as "proxied"')
+    for warning in config.warnings:
+        _say(f"durafold: {warning}")
+    plan = msgspec.to_builtins(config.plan)
+    arguments = {"plan": plan, "path": path, "release": release, "revision": revision}
+    _carry_out(Client(config.data_dir), "deploy", arguments, as_json)
+
+
+@click.command()
+@click.argument("release", metavar="[ID]", required=False, callback=_release_id)
+@location_options
+@json_option
+def rollback(
+    release: str | None, config_file: str | None, data_dir: str | None, as_json: bool
+) -> None:
+    """Go back to the release that was active before, or to the one with this ID."""
+    _carry_out(open_client(config_file, data_dir), "rollback", {"release": release}, as_json)
+
+
+def _carry_out(client: "Client", verb: str, arguments: dict[str, Any], as_json: bool) -> None:
+    try:
+        with _progress(client):
+            # The id makes it safe to ask again when an owner dies over the request.
+            result = client.ask(verb, id=os.urandom(16).hex(), **arguments)
+    except KeyboardInterrupt:
+        _say(f"durafold: the {verb} goes on without this command: `durafold status` shows it")
+        raise
+    click.echo(json.dumps(result) if as_json else render.outcome(result))
+    if names := result.get("awaiting_deploy"):
+        _say(f"durafold: the config of {', '.join(names)} has changed: deploy with another --id")
+
+
+@contextlib.contextmanager
+def _progress(client: "Client") -> Iterator[None]:
+    """While the block runs, says each thing that the deploy waits for, once."""
+    over = Event()
+
+    def tell() -> None:
+        said: set[str] = set()
+        pause = _FIRST_LOOK
+        while not over.wait(pause):
+            pause = min(1.2 * pause, _SLOWEST_LOOK)
+            with contextlib.suppress(Error, OSError):
+                for line in render.progress(client.status()):
+                    if line not in said and not over.is_set():
+                        said.add(line)
+                        _say(line)
+
+    teller = Thread(target=tell, daemon=True)
+    teller.start()
+    try:
+        yield
+    finally:
+        over.set()
+        teller.join(_FIRST_LOOK)
+
+
+def _say(line: str) -> None:
+    click.echo(plain(line), err=True)
