@@ -127,7 +127,7 @@ def test_all_mistakes_are_reported_at_once_each_with_file_key_and_fix(load):
         (WEB + "memory = 512", 'memory: give a size of at least "1MiB"'),
         (WEB + 'env_file = "."', "env_file: .*Is a directory"),
         ('[proxy]\npurge = "true"', "proxy.purge: use true or false"),
-        (WEB + 'policy = "proxied"', 'the policy "proxied" is not supported'),
+        (WEB + 'policy = "proxyed"', 'did you mean "proxied"?'),
     ],
 )
 def test_a_mistake_is_named(load, content, message):

@@ -17,6 +17,7 @@ from durafold.daemon import (
     output_config,
     procfile,
     proxy_config,
+    release_config,
 )
 from durafold.daemon import config_values as values
 from durafold.daemon.config_checker import UNSUPPORTED, Checker, Key, Readers, table, unsupported
@@ -39,7 +40,7 @@ _TOP: Readers = {
     "history_limit": values.history_limit,
     "region": _region,
     **containment_config.TOP,
-    **dict.fromkeys(("control", "process", "proxy", "output", "tier", "jobs"), table),
+    **dict.fromkeys(("control", "process", "proxy", "output", "tier", "jobs", "releases"), table),
     "instance": unsupported,
 }
 _TOP_VALUES = [name for name, reader in _TOP.items() if reader not in (table, unsupported)]
@@ -96,6 +97,7 @@ class _Reader(Checker):
             self.note,
         )
         plan = Plan(settings, config_process.relate(self, services), output, proxy)
+        plan = replace(plan, releases=release_config.read(self, top))
         return Config(data_dir, plan, tuple(self._warnings(services)))
 
     def _control_path(self, path: str | None, data_dir: str) -> str:

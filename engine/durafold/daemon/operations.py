@@ -6,11 +6,23 @@ from typing import NoReturn
 import trio
 
 from durafold import Engine, Refused, Send, replace
-from durafold.daemon import containment, jobs, metering, power, proxy, roster, settling, status
+from durafold.daemon import (
+    containment,
+    declaring,
+    jobs,
+    metering,
+    power,
+    proxy,
+    roster,
+    settling,
+    status,
+)
 from durafold.daemon import requests as r
 from durafold.daemon.config_values import Mistake, stop_signal
-from durafold.daemon.plan import MOST_PROCESSES, Service, Settings
+from durafold.daemon.plan import MOST_PROCESSES, Settings
 from durafold.daemon.protocol import Status
+from durafold.daemon.release_requests import DeployRequest, RollbackRequest
+from durafold.daemon.releases import Deployer
 from durafold.daemon.wiring import Wiring
 from durafold.machines.cleanup.model import cleanup
 from durafold.machines.containment.model import scope_of, why_blocked
@@ -43,10 +55,12 @@ class Operations:
         # `up` and `down` name every process, so one must not add any while the other lists them.
         self._listing = trio.Lock()
         self._redeclared = trio.Event()
+        self._releases = Deployer(engine, self._listing)
         self._jobs = jobs.JobRunner(engine, wiring.settings.jobs, self._listing)
 
     async def perform(self, request: r.Request, cause: str) -> Status:
         engine = self._engine
+        notes: Status = {}
         match request:
             case r.PingRequest():
                 return {}
@@ -54,6 +68,9 @@ class Operations:
                 pass
             case r.UpRequest():
                 await self._up(request, cause)
+                notes["awaiting_deploy"] = self._releases.awaiting_deploy(request.plan)
+            case DeployRequest() | RollbackRequest():
+                return await self._releases.perform(request, cause)
             case r.DownRequest():
                 await self.shut_down(cause)
                 await engine.wait(owner, KEY, lambda state: state.phase == "down")
@@ -77,7 +94,8 @@ class Operations:
             case _:
                 return await self._jobs.perform(request, cause)
         present, pending = engine.state(owner, KEY), engine.pending_effects()
-        report = status.describe(".", present, self._states, pending, self._probe_errors)
+        releases, errors = self._releases.state, self._probe_errors
+        report = status.describe(".", present, self._states, pending, errors, releases) | notes
         return {**report, "proxy": await proxy.describe(engine)}
 
     @property
@@ -94,7 +112,8 @@ class Operations:
             linked = await self._engine.wait(
                 owner, KEY, lambda state: state.linked or state.phase != "up"
             )
-            keys = [key for key in self._states if not family.is_managed(key)]
+            await self._releases.settled()
+            keys = self._releases.keys_of_up()
             await settling.executed(self._engine, keys, linked.epoch)
         await proxy.settle(self._engine, self._traffic)
         await self._sweep()
@@ -102,7 +121,7 @@ class Operations:
     async def apply(self, request: r.UpRequest, cause: str) -> None:
         """Makes the processes those of the plan, in one commit."""
         async with self._listing:
-            sends = roster.apply(self._states, _store(request.plan.services))
+            sends = self._releases.apply(request.plan)
             sends += self._outputs.configure(request.plan.output, self._engine)
             sends += proxy.configure(self._engine, request.plan.proxy)
             await self._engine.send_all([_KEEP_UP, *sends], cause=cause)
@@ -116,22 +135,23 @@ class Operations:
             await self._sweep()
             outdated = any(it.run and it.run.spec != it.spec for it in self._states.values())
             with trio.move_on_after(1.0 if outdated else float("inf")):
-                await self._redeclared.wait()
+                await self._releases.until_pruned_or(self._redeclared)
 
     async def _sweep(self) -> None:
         async with self._listing:
-            specs.keep_only(roster.digests_in_use(self._states))
+            specs.keep_only(roster.digests_in_use(self._states) | self._releases.digests())
 
     async def shut_down(self, cause: str) -> None:
         async with self._listing:
             stops = [Send(process, name, v.Stop("down")) for name in self._states]
+            stops += self._releases.halt()
             stops += proxy.close(self._engine)
             await self._engine.send_all(
                 [Send(owner, KEY, supervisor.ShutDown()), *stops], cause=cause
             )
 
     async def _start(self, request: r.StartRequest | r.RestartRequest, cause: str) -> Status:
-        keys = roster.resolve(self._states, request.name)
+        keys = roster.resolve(self._states, request.name, self._releases.state.active)
         self._require_closed(keys)
         command = v.Start() if isinstance(request, r.StartRequest) else v.Restart()
         asked = await self._send(request, keys, command, cause)
@@ -151,7 +171,7 @@ class Operations:
         return self._describe(request.name, keys)
 
     async def _stop(self, request: r.StopRequest, cause: str) -> Status:
-        keys = roster.resolve(self._states, request.name)
+        keys = roster.resolve(self._states, request.name, self._releases.state.active)
         if self._engine.state(owner, KEY).phase == "up":
             asked = await self._send(request, keys, v.Stop(), cause)
         else:  # `down` is stopping them already.
@@ -167,7 +187,7 @@ class Operations:
         except Mistake as mistake:
             raise Refused("bad_request", f"signal: {mistake}") from None
         states = self._states
-        keys = roster.resolve(states, request.name)
+        keys = roster.resolve(states, request.name, self._releases.state.active)
         alive = [key for key in keys if (run := states[key].run) and run.child and not run.over]
         for key, asked in (await self._send(request, alive or keys, command, cause)).items():
             await self._until(key, asked, lambda run: not run.signals)
@@ -187,9 +207,8 @@ class Operations:
         )
 
     async def _scale(self, request: r.ScaleRequest, cause: str) -> Status:
-        name = request.name
         async with self._listing:
-            sends = roster.scale(self._states, name, request.replicas, identity.realm())
+            name, sends = self._releases.scale(request.name, request.replicas)
             others = family.replicas(self._states)
             total = request.replicas + sum(len(keys) for it, keys in others.items() if it != name)
             if total > MOST_PROCESSES:
@@ -202,17 +221,19 @@ class Operations:
         keys = family.replicas(self._states).get(name, [])
         with trio.move_on_after(_UP_PATIENCE):
             await settling.executed(self._engine, keys, 0)
-        return {"name": name, "processes": status.describe_processes(self._states, keys)}
+        return {"name": request.name, "processes": status.describe_processes(self._states, keys)}
 
     async def _adopt(self, request: r.AdoptRequest, cause: str) -> Status:
         name, number = family.split(request.name)
         if name not in request.plan.services:
             raise Refused("unknown_process", f"the config has no process named {name[:200]!r}")
+        if request.plan.services[name].policy.role != "service":
+            raise Refused("bad_request", f"{name} is no service, so it can't be adopted")
         realm, given = identity.realm(), request.process.child
         child = identity.Identity(realm, given.pid, given.start_ticks)
         async with self._listing:
             states = self._states
-            declare = _store({name: request.plan.services[name]})[name]
+            declare = declaring.store({name: request.plan.services[name]})[name]
             key = roster.key_of(states, name, number, declare.policy)
             if not identity.is_running(child, realm):
                 raise Refused("no_such_process", f"pid {child.pid} has ended")
@@ -244,21 +265,6 @@ class Operations:
 
     def _describe(self, name: str, keys: list[str]) -> Status:
         rows = status.describe_processes(self._states, keys)
-        return rows[0] if rows[0]["name"] == name else {"name": name, "processes": rows}
-
-
-def _store(services: Mapping[str, Service]) -> dict[str, v.Declare]:
-    """Puts all that may hold a secret into files, and their digests into the commands."""
-    realm, declared = identity.realm(), {}
-    for name, service in services.items():
-        spec, *others = specs.store([service.spec, *service.errands.values()])
-        digests, policy = dict(zip(service.errands, others, strict=True)), service.policy
-        ready, live = (
-            probe and replace(probe, target=digests[probe.target])
-            for probe in (policy.ready, policy.live)
+        return (
+            rows[0] if rows[0]["name"] == family.plain(name) else {"name": name, "processes": rows}
         )
-        hooks = tuple(replace(hook, command=digests[hook.command]) for hook in policy.hooks)
-        declared[name] = v.Declare(
-            spec, replace(policy, ready=ready, live=live, hooks=hooks), realm
-        )
-    return declared

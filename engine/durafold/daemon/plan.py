@@ -8,6 +8,7 @@ from durafold.daemon.containment_config import Containment
 from durafold.daemon.jobs_config import JobsConfig
 from durafold.daemon.output_config import OutputPlan
 from durafold.daemon.proxy_config import ProxyConfig
+from durafold.daemon.release_config import ReleasePlan
 from durafold.machines.process.vocabulary import Policy
 from durafold.system import layout
 from durafold.system.specs import Spec
@@ -43,6 +44,7 @@ class Plan(Struct, frozen=True):
     settings: Settings
     services: dict[Annotated[str, Meta(pattern=NAME_PATTERN)], Service]
     output: OutputPlan = OutputPlan()
+    releases: ReleasePlan = ReleasePlan()
     proxy: ProxyConfig = ProxyConfig()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from durafold import LogMissing, PendingEffect
-from durafold.daemon import proxy_status
+from durafold.daemon import proxy_status, release_status
 from durafold.daemon.protocol import Status
 from durafold.log.reading import read_log
 from durafold.machines.cleanup.model import cleanup
@@ -14,16 +14,23 @@ from durafold.machines.process import family
 from durafold.machines.process.model import classify, phase, process
 from durafold.machines.process.vocabulary import Process, Stopping
 from durafold.machines.proxy.model import proxy
+from durafold.machines.release.model import KEY as RELEASES
+from durafold.machines.release.model import release
+from durafold.machines.release.vocabulary import Releases
 from durafold.system import identity, layout, presence
 
 
 def from_log(data_dir: str) -> Status:
     try:
-        fold = read_log(data_dir, [owner, process, output, cleanup, proxy])
+        fold = read_log(data_dir, [owner, process, release, output, cleanup, proxy])
     except LogMissing:
         return describe(data_dir, Owner(), {}, [])
     report = describe(
-        data_dir, fold.state(owner, KEY), fold.states(process), fold.pending_effects()
+        data_dir,
+        fold.state(owner, KEY),
+        fold.states(process),
+        fold.pending_effects(),
+        releases=fold.state(release, RELEASES),
     )
     return {**report, "proxy": proxy_status.from_log(data_dir, fold)}
 
@@ -34,7 +41,9 @@ def describe(
     processes: Mapping[str, Process],
     pending: Iterable[PendingEffect],
     probe_errors: Mapping[str, str | None] | None = None,
+    releases: Releases | None = None,
 ) -> Status:
+    releases = releases or Releases()
     failing = {(e.machine, e.key): f"{e.effect} failed: {e.error}" for e in pending if e.failures}
     realm = identity.realm(data_dir) if processes else ""
     present_owner = _holder(data_dir, "owner")
@@ -52,10 +61,12 @@ def describe(
         "supervisor": "stopping" if supervisor.phase == "dismissing" else supervisor.phase,
         "owner": present_owner,
         "guardian": _holder(data_dir, "guardian"),
-        "error": next((why for (machine, _), why in failing.items() if machine == "owner"), None),
-        "active_release": None,
+        "error": next(
+            (why for (machine, _), why in failing.items() if machine in ("owner", "release")), None
+        ),
+        **release_status.describe(releases),
         "proxy": None,
-        "processes": rows,
+        "processes": release_status.in_deploy_order(releases, rows),
     }
 
 
@@ -76,18 +87,20 @@ def describe_processes(processes: Mapping[str, Process], keys: Iterable[str]) ->
     unmet = {
         family.split(key)[0] for key, it in processes.items() if it.spec and not family.is_met(it)
     }
-    return [_describe_process(names.get(key, key), processes[key], unmet) for key in keys]
+    return [_describe_process(key, names.get(key, key), processes[key], unmet) for key in keys]
 
 
-def _describe_process(name: str, state: Process, unmet: set[str]) -> Status:
+def _describe_process(key: str, name: str, state: Process, unmet: set[str]) -> Status:
     run, last, fault = state.run, state.last_exit, state.fault
     child = run.child if run and not run.over else None
     return {
-        "name": name,
+        "name": family.plain(name),
+        "key": key,
+        "policy": release_status.policy_name(state.policy),
         "state": phase(state),
         "pid": child.pid if child else None,
         "generation": state.generation,
-        "release": None,
+        "release": family.release_of(key),
         "exit_code": last.code if last and (run is None or run.over) else None,
         "started_at": run.started_at if run and child else None,
         "restart_at": state.restart_at,
@@ -101,7 +114,9 @@ def _describe_process(name: str, state: Process, unmet: set[str]) -> Status:
         "ready": family.is_met(state),
         "task": state.policy.task,
         "waiting_for": [
-            it for it in state.policy.after if it in unmet and family.is_waiting(state)
+            family.plain(it)
+            for it in state.policy.after
+            if it in unmet and family.is_waiting(state)
         ],
         "unhealthy": fault and {"reason": fault.ailment, "detail": fault.detail},
         "stop_step": _stop_step(run.stopping) if run and run.stopping else None,

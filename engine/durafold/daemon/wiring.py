@@ -5,7 +5,7 @@ import os
 import trio
 
 from durafold import Engine
-from durafold.daemon import containment, jobs, proxy
+from durafold.daemon import containment, jobs, proxy, release_traffic
 from durafold.daemon.launching import Orders
 from durafold.daemon.output import Outputs
 from durafold.machines.owner import effects as owner_effects
@@ -31,6 +31,7 @@ class Wiring:
             *owner_effects.handlers(link),
             *self.outputs.around(process_effects.handlers(children, errands, self.probe_errors)),
             *self.outputs.handlers(),
+            *release_traffic.wire(self.traffic, self.probe_errors),
             *closers,
             *proxy_effects.handlers(self.traffic),
             *jobs.HANDLERS,

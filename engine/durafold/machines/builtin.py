@@ -8,6 +8,7 @@ from durafold.machines.output.model import output
 from durafold.machines.owner.model import owner
 from durafold.machines.process.model import process
 from durafold.machines.proxy.model import proxy
+from durafold.machines.release.model import release
 from durafold.machines.session.model import session
 from durafold.machines.workspace.model import workspace
 
@@ -15,6 +16,7 @@ MACHINES: list[AnyMachine] = [
     proxy,
     owner,
     process,
+    release,
     output,
     workspace,
     cleanup,

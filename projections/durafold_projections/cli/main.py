@@ -22,6 +22,8 @@ VERBS = {
     "scale": "lifecycle",
     "signal": "lifecycle",
     "wait": "wait",
+    "deploy": "deploy",
+    "rollback": "deploy",
     "adopt": "adopt",
     "env": "env",
     "status": "status",

@@ -53,10 +53,10 @@ def load_config(config_file: str | None, data_dir: str | None) -> "Config":
 def service_named(config: "Config", name: str) -> "Service":
     """`name` may be that of a replica."""
     from durafold.daemon.config_values import nearest
-    from durafold.machines.process.family import split
+    from durafold.machines.process.family import plain, split
 
     services = config.plan.services
-    if service := services.get(split(name)[0]):
+    if service := services.get(split(plain(name))[0]):
         return service
     advice = f". Did you mean {near!r}?" if (near := nearest(name[:200], services)) else ""
     raise Refused("unknown_process", f"the config has no process named {name[:200]!r}{advice}")

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from durafold.machines.process import family
 from durafold.system import lines
 from durafold.system.output import Chunk, Gap, Source
 from durafold_projections.render.text import local_time, paint, plain
@@ -120,7 +121,8 @@ def as_json(item: Line | Gap) -> str:
     name, generation, stream = item.source
     record: dict[str, object] = {
         "type": "gap" if isinstance(item, Gap) else "line",
-        "process": name,
+        "process": family.plain(name),
+        **({"release": release} if (release := family.release_of(name)) else {}),
         "generation": generation,
         "stream": stream,
         "offset": item.offset,

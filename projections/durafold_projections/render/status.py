@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from durafold_projections.render import releases
 from durafold_projections.render.proxy import proxy_lines
 from durafold_projections.render.text import paint, plain
 
@@ -21,9 +22,16 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
     if status["error"]:
         lines.append(plain(status["error"]))
     lines += proxy_lines(status.get("proxy"))
+    lines += releases.lines(status)
     if rows := status["processes"]:
         table = [("NAME", "STATE", "PID", "GEN", "")] + [
-            (plain(r["name"]), r["state"], str(r["pid"] or "-"), str(r["generation"]), note(r))
+            (
+                plain(releases.label(r)),
+                r["state"],
+                str(r["pid"] or "-"),
+                str(r["generation"]),
+                note(r),
+            )
             for r in rows
         ]
         widths = [max(len(cells[column]) for cells in table) for column in range(4)]
@@ -42,7 +50,7 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
 
 
 def process_line(row: dict[str, Any]) -> str:
-    line = f"{plain(row['name'])}: {row['state']}"
+    line = f"{plain(releases.label(row))}: {row['state']}"
     if row["pid"]:
         port = f", port {row['port']}" if row["port"] else ""
         probe = f", probe: {plain(row['probe_error'])}" if row["probe_error"] else ""
@@ -56,7 +64,7 @@ def hold_up(row: dict[str, Any]) -> str | None:
     if not why and row["state"] == "stopping":
         why = row["error"] or _STOP_STEPS.get(row["stop_step"], _STOP_STEPS["kill"])
     pid = f" (pid {row['pid']})" if row["pid"] else ""
-    return plain(f"{row['name']}{pid} is not gone yet: {why}") if why else None
+    return plain(f"{releases.label(row)}{pid} is not gone yet: {why}") if why else None
 
 
 def headline(status: dict[str, Any]) -> str:
