@@ -5,9 +5,7 @@ from tests.end_to_end.project import Project, kill_all_in, running_in, until
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    # As in a user's shell. One would hide a missing flush; the other slows every command.
-    for variable in ("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"):
-        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # It would hide a missing flush.
     try:
         yield Project(tmp_path / "project")
     finally:

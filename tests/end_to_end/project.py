@@ -27,6 +27,10 @@ COMMAND = [sys.executable, "-P", "-c", "from durafold_projections.cli.main impor
 SLEEP = ["sleep", "600"]
 PATIENCE = 40
 
+# Or each `up` would make a copy of the runtime that has to compile itself.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
 
 def program(name, *arguments):
     return [sys.executable, "-I", "-S", str(PROGRAMS / f"{name}.py"), *arguments]
@@ -109,6 +113,7 @@ class Project:
         self.data = folder / ".durafold"
         self.config = folder / "durafold.toml"
         self.client = Client(str(self.data))
+        self.command = COMMAND
 
     def configure(self, top="", **processes):
         tables = "".join(
@@ -119,7 +124,7 @@ class Project:
 
     def begin(self, *arguments, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
-        return subprocess.Popen([*COMMAND, *arguments], cwd=self.folder, **options)
+        return subprocess.Popen([*self.command, *arguments], cwd=self.folder, **options)
 
     def run(self, *arguments, status=0, **options):
         command = self.begin(*arguments, **options)

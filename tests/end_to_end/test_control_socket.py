@@ -91,7 +91,7 @@ def test_changed_settings_bring_a_new_owner_and_keep_the_children(project):
     kill(project.owner)
     project.adopted("web")
     assert converse(path, protocol.encode(command="ping"))[0]["ok"]
-    assert project.story("supervisor").count("OwnerRetired") == 1
+    assert project.story("supervisor").count("ReplacementCommitted") == 1
     project.run("down", "--data-dir", project.data)
     assert not path.exists()
 

@@ -1,7 +1,6 @@
 """What the supervisor does, and says, when it fails itself."""
 
-import os
-
+from tests.end_to_end.installation import Installation
 from tests.end_to_end.project import SLEEP, alive, exit_on_cue, kill, until
 
 FAILING_DISK = """
@@ -19,9 +18,9 @@ os.fdatasync = fdatasync
 
 
 def test_an_owner_whose_engine_fails_exits_and_is_brought_back(project, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(FAILING_DISK.format(cue=str(project.folder / "cue")))
-    project.configure(web={"command": SLEEP}, other={"command": SLEEP})
-    project.run("up", "-d", env={**os.environ, "PYTHONPATH": str(tmp_path)})
+    failing = FAILING_DISK.format(cue=str(project.folder / "cue"))
+    project.command = Installation(tmp_path / "venv").edit(failing, "daemon/owner.py").command
+    project.up(web={"command": SLEEP}, other={"command": SLEEP})
     first, other = project.owner, project.row("other")
     project.cue()
     assert project.client.ask("restart", name="web", id="once")["generation"] == 2

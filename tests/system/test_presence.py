@@ -10,7 +10,7 @@ import sys
 from durafold.system import presence
 print(flush=True)
 sys.stdin.readline()
-print(presence.take(sys.argv[1], "owner"), flush=True)
+print(presence.take(sys.argv[1], "owner") is not None, flush=True)
 sys.stdin.read()
 """
 

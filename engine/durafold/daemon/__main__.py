@@ -3,31 +3,39 @@
 import json
 import os
 import sys
+from typing import Any
 
 import msgspec
 
 from durafold import CorruptLog, Error, UnreadableEvent
-from durafold.daemon.launching import Orders
+from durafold.daemon.launching import Orders, Superseded
 from durafold.system import daemons, presence
 
 
-def _main() -> int:
-    first_request = daemons.settle_in()
-    if not presence.take(".", "owner"):
-        return 0
+def _serve(first: dict[str, Any] | None) -> None:
+    is_candidate = first is not None and first.get("candidate", False)
+    if not is_candidate and presence.take(".", "owner") is None:
+        return
 
-    # Only the winner pays for importing trio.
+    # Only the winner pays for importing trio. A candidate pays while the incumbent still serves.
     import trio
 
     from durafold.daemon import owner
 
     orders = msgspec.convert(json.loads(sys.argv[1]), Orders)
+    if (inheritance := owner.prepare(orders, first, is_candidate)) is not None:
+        trio.run(owner.run, orders, first, inheritance)
+
+
+def _main() -> int:
     try:
-        trio.run(owner.run, orders, first_request)
+        _serve(daemons.settle_in())
     except BaseException as raised:
         error = raised
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
+        if isinstance(error, Superseded):
+            os.execv(error.argv[0], [*error.argv, os.getcwd()])
         if not isinstance(error, (Error, OSError)):
             raise
         if isinstance(error, Error) and error.code == "down":

@@ -17,7 +17,7 @@ PATIENCE = 30.0
 _STATUS_PATIENCE = 1.0
 
 # Nothing was done, or repeating it is harmless, and the next owner will do better.
-_ASK_AGAIN = ("busy", "retiring", "engine_closed", "outcome_unknown")
+_ASK_AGAIN = ("busy", "fenced", "engine_closed", "outcome_unknown")
 
 
 class NoAnswer(Error):
@@ -38,7 +38,7 @@ class Client:
         return presence.holder(self.data_dir, role)
 
     def has_survivor(self) -> bool:
-        return self.holder("owner") is not None or self.holder("guardian") is not None
+        return any(self.holder(role) for role in ("candidate", "owner", "guardian"))
 
     def ask_once(self, command: str, timeout: float | None = None, **arguments: Any) -> Any:
         """Raises `NoAnswer` if no owner took the request, or it died over it."""
@@ -66,8 +66,7 @@ class Client:
         # Without an owner, the socket is a leftover or, in a copied folder, somebody else's.
         if self.holder("owner") is None:
             raise NoAnswer("there is no owner")
-        pointer = layout.read_json(os.path.join(self.data_dir, layout.CONTROL_POINTER))
-        return os.path.join(self.data_dir, pointer or layout.CONTROL_SOCKET)
+        return advertised_socket(self.data_dir)
 
     def ask(self, command: str, **arguments: Any) -> Any:
         """Repeats the request until an owner answers, for as long as one is to be expected."""
@@ -103,7 +102,7 @@ class Client:
             except NoAnswer as silence:
                 pid = self.holder("owner")
                 if time.monotonic() > deadline:
-                    raise _given_up(pid, silence) from None
+                    raise given_up(pid, silence) from None
             if pid is None:
                 when_absent()
             time.sleep(POLL)
@@ -121,7 +120,12 @@ class Client:
         return from_log(self.data_dir)
 
 
-def _given_up(owner: int | None, silence: NoAnswer) -> NoAnswer:
+def advertised_socket(data_dir: str) -> str:
+    pointer = layout.read_json(os.path.join(data_dir, layout.CONTROL_POINTER))
+    return os.path.join(data_dir, pointer if isinstance(pointer, str) else layout.CONTROL_SOCKET)
+
+
+def given_up(owner: int | None, silence: NoAnswer) -> NoAnswer:
     if owner is None:
         return NoAnswer(f"no owner could start within {PATIENCE:.0f} s: `durafold up` shows why")
     return NoAnswer(

@@ -1,10 +1,10 @@
 """The owner's end of the control socket."""
 
 import contextlib
+import errno
 import json
 import os
 import socket
-import struct
 import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -13,35 +13,46 @@ import msgspec
 import trio
 
 from durafold import Error, Refused
-from durafold.daemon import protocol
+from durafold.daemon import protocol, replacing
 from durafold.daemon.plan import Settings
 from durafold.daemon.requests import COMMANDS, Request
-from durafold.system import daemons, layout
+from durafold.system import daemons, layout, sockets
 from durafold.system.sockets import Listener
 
-_CREDENTIALS = struct.Struct("iII")
+AnyRequest = Request | replacing.Request
+_ALL_COMMANDS = (*COMMANDS, *replacing.COMMANDS)
 
 
-def bind(settings: Settings) -> Listener:
+def bind(settings: Settings, rehearsal: bool = False) -> Listener:
+    """A `rehearsal` binds beside the path, to learn whether the real thing would work."""
+    folder, path = os.path.dirname(settings.control_path), settings.control_path
+    if rehearsal:
+        path = os.path.join(folder, f".{os.urandom(6).hex()}.sock")
     try:
-        if folder := os.path.dirname(settings.control_path):
+        if folder:
             os.makedirs(folder, exist_ok=True)
-        return Listener(settings.control_path, settings.control_mode)
+        return Listener(path, settings.control_mode, settings.control_uid, settings.control_gid)
     except OSError as error:
+        advice = "Clear that path, or set another as [control] path"
+        if error.errno in (errno.EPERM, errno.EINVAL):
+            advice = "Only root may set a [control] owner, or a group that it is not in"
         raise Refused(
             "control_socket_unusable",
             f"the control socket can't be made at {os.path.abspath(settings.control_path)}: "
-            f"{error.strerror}. Clear that path, or set another as [control] path",
+            f"{error.strerror}. {advice}",
         ) from None
 
 
 class ControlServer:
     def __init__(
-        self, settings: Settings, perform: Callable[[Request, str], Awaitable[Any]]
+        self,
+        settings: Settings,
+        perform: Callable[[AnyRequest, str], Awaitable[Any]],
+        bound: Listener | None = None,
     ) -> None:
         self._settings = settings
         self._perform = perform
-        self._listener = bind(settings)
+        self._listener = bound or bind(settings)
         self._connections = 0
         self._answering = 0
         self._advertise()
@@ -74,9 +85,7 @@ class ControlServer:
                 nursery.start_soon(self._converse, connection)
 
     async def _converse(self, connection: socket.socket) -> None:
-        pid, uid, _ = _CREDENTIALS.unpack(
-            connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        )
+        pid, uid = sockets.peer(connection)
         stream = trio.SocketStream(trio.socket.from_stdlib_socket(connection))
         self._connections += 1
         try:
@@ -113,9 +122,9 @@ class ControlServer:
         finally:
             self._answering -= 1
 
-    async def finish_answers(self) -> None:
+    async def finish_answers(self, patience: float) -> None:
         """Gives the replies that are on their way a moment to leave."""
-        with trio.move_on_after(1.0):
+        with trio.move_on_after(patience):
             while True:
                 await trio.sleep(0.002)
                 if not self._answering:
@@ -153,7 +162,7 @@ async def _read_line(stream: trio.SocketStream, received: bytearray) -> bytes | 
     return line
 
 
-def _parse(line: bytes) -> tuple[str, Request]:
+def _parse(line: bytes) -> tuple[str, AnyRequest]:
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError):
@@ -166,10 +175,10 @@ def _parse(line: bytes) -> tuple[str, Request]:
     name = fields.get("command")
     if not isinstance(name, str):
         raise Refused("bad_request", f'give a "command": one of {", ".join(COMMANDS)}')
-    if name not in COMMANDS:
+    if name not in _ALL_COMMANDS:
         raise Refused("unknown_command", f"unknown command: {name[:200]}")
     try:
-        request: Request = msgspec.convert(fields, Request)
+        request: AnyRequest = msgspec.convert(fields, AnyRequest)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise Refused("bad_request", f"{name}: {str(error)[:500]}") from None
     return name, request

@@ -1,35 +1,51 @@
 """The owner: takes charge, and serves until it is done."""
 
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import trio
 
-from durafold import Engine, Refused, open_engine, replace
-from durafold.daemon import control
-from durafold.daemon.launching import Orders, owner_argv
+from durafold import Engine, Refused, open_engine
+from durafold.daemon import control, launching, replacing
+from durafold.daemon.launching import Orders
 from durafold.daemon.operations import Operations
-from durafold.daemon.plan import Settings
+from durafold.daemon.protocol import Status
 from durafold.daemon.requests import DownRequest, Request, UpRequest
+from durafold.daemon.succession import Inheritance, succeed
 from durafold.daemon.wiring import Wiring
 from durafold.machines.builtin import MACHINES
-from durafold.machines.owner.model import KEY, Claim, Retire, owner
-from durafold.system import daemons, identity, layout
+from durafold.machines.owner import model
+from durafold.machines.owner.model import KEY, owner
+from durafold.system import daemons, identity, layout, runtimes
 from durafold.system.link import GuardianLink
 
+READ_ONLY = ("ping", "status", "preflight", "meter", "job.capabilities")
+"""The commands that are answered behind a fence."""
 
-async def run(orders: Orders, first: dict[str, Any] | None) -> None:
+_PRUNING_PERIOD = 2.0
+
+
+def prepare(orders: Orders, first: dict[str, Any] | None, is_candidate: bool) -> Inheritance | None:
+    """Returns as the holder of the owner's lock; None if this process is not needed."""
+    if first is not None:
+        launching.record(orders)
+    if first is None or not is_candidate:
+        return Inheritance()
+    return succeed(msgspec.convert(first["request"], UpRequest).plan)
+
+
+async def run(orders: Orders, first: dict[str, Any] | None, inheritance: Inheritance) -> None:
     """`first` is the request that this owner was started for, with its cause."""
     data_dir, settings = os.getcwd(), orders.settings
     async with trio.open_nursery() as nursery:
-        link = GuardianLink(nursery, owner_argv(orders))
+        link = GuardianLink(nursery, launching.owner_argv(orders))
         wiring = Wiring(nursery, link, orders)
         async with open_engine(
             data_dir, MACHINES, handlers=wiring.handlers, history_limit=settings.history_limit
         ) as engine:
             wiring.begin(engine)
-            await _Tenure(engine, link, wiring, orders, data_dir).run(first)
+            await _Tenure(engine, link, wiring, orders, data_dir).run(first, inheritance)
         nursery.cancel_scope.cancel()
 
 
@@ -46,30 +62,55 @@ class _Tenure:
         self._link = link
         self._wiring = wiring
         self._orders = orders
+        self._authority = launching.authority_of(orders.settings)
         self._data_dir = data_dir
-        self._operations = Operations(engine, wiring, self._retire)
+        self._operations = Operations(engine, wiring, None)  # type: ignore[arg-type]
         self._over = trio.Event()
 
-    async def run(self, first: dict[str, Any] | None) -> None:
-        server = control.ControlServer(self._orders.settings, self._operations.perform)
+    async def run(self, first: dict[str, Any] | None, inheritance: Inheritance) -> None:
+        if first is None:
+            self._defer_to_the_log()
+        server = control.ControlServer(self._orders.settings, self._perform, inheritance.listener)
         try:
-            await self._take_charge(first)
+            await self._take_charge(first, inheritance)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(server.serve)
                 nursery.start_soon(self._engine.failed)
                 nursery.start_soon(self._operations.sweep_specs)
+                nursery.start_soon(self._prune_runtimes)
                 nursery.start_soon(self._end_when_down)
+                nursery.start_soon(self._end_when_replaced)
                 nursery.start_soon(self._end_when_displaced)
                 await self._over.wait()
-                await server.finish_answers()
+                # A successor waits for this process to end, and can answer what is asked again.
+                await server.finish_answers(0.05 if self._state.heir else 1.0)
                 nursery.cancel_scope.cancel()
         finally:
             server.close()
 
-    async def _take_charge(self, first: dict[str, Any] | None) -> None:
+    @property
+    def _state(self) -> model.Owner:
+        return self._engine.state(owner, KEY)
+
+    def _defer_to_the_log(self) -> None:
+        """The survivor that brought this owner back may not have heard of a replacement."""
+        argv = launching.recorded_argv(".", self._state.authority)
+        mine = launching.owner_argv(self._orders)
+        if self._state.authority != self._authority and argv not in (None, mine):
+            raise launching.Superseded(argv or [])
+
+    async def _take_charge(self, first: dict[str, Any] | None, inheritance: Inheritance) -> None:
         request = msgspec.convert(first["request"], Request) if first else None
         cause = first["cause"] if first else "brought back by a survivor"
-        claim = Claim(os.getpid(), identity.realm(), request is None, layout.read_epoch())
+        claim = model.Claim(
+            os.getpid(),
+            identity.realm(),
+            request is None,
+            layout.read_epoch(),
+            self._authority,
+            inheritance.replacement,
+            inheritance.ousted,
+        )
         claimed = await self._engine.send(owner, KEY, claim, cause=cause)
         # Before any effect reaches the world, so that nothing starts only to be stopped.
         if isinstance(request, DownRequest):
@@ -78,24 +119,35 @@ class _Tenure:
             await self._operations.apply(request, cause)
         self._link.begin(claimed.state.epoch)
 
+    async def _perform(self, request: control.AnyRequest, cause: str) -> Status:
+        if isinstance(request, replacing.Request):
+            return await replacing.perform(self._engine, request, cause)
+        if request.__struct_config__.tag not in READ_ONLY and model.is_fenced(self._state):
+            raise model.fenced()
+        if isinstance(request, UpRequest) and request.plan.settings != self._orders.settings:
+            raise Refused("authority_changed", "those settings take another owner")
+        return await self._operations.perform(request, cause)
+
+    async def _prune_runtimes(self) -> NoReturn:
+        # Until then, the guardian may have orders to bring back an owner of another runtime.
+        await self._link.connection()
+        while True:
+            for path in runtimes.others():
+                if not model.is_fenced(self._state):
+                    await trio.to_thread.run_sync(runtimes.prune, path)
+            await trio.sleep(_PRUNING_PERIOD)
+
     async def _end_when_down(self) -> None:
         await self._engine.wait(owner, KEY, lambda state: state.phase == "down")
         await self._wiring.finish(self._engine)
+        self._over.set()
+
+    async def _end_when_replaced(self) -> None:
+        await self._engine.wait(owner, KEY, lambda state: state.heir)
         self._over.set()
 
     async def _end_when_displaced(self) -> None:
         """If the data folder was moved, the guardian starts an owner at its new place."""
         while daemons.where_am_i() == self._data_dir:
             await trio.sleep(1.0)
-        self._over.set()
-
-    async def _retire(self, settings: Settings) -> None:
-        """Makes way for an owner with other settings. The children notice nothing."""
-        if self._engine.state(owner, KEY).phase != "up":
-            raise Refused("going_down", "the supervisor is going down")
-        present = os.path.realpath(self._orders.settings.control_path)
-        if os.path.realpath(settings.control_path) != present:
-            control.bind(settings).close()  # Stay, if the successor could not start.
-        await self._link.set_revive(owner_argv(replace(self._orders, settings=settings)))
-        await self._engine.send(owner, KEY, Retire("the settings changed"), cause="up")
         self._over.set()

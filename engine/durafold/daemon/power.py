@@ -4,26 +4,26 @@ import contextlib
 import os
 import resource
 import select
-import subprocess
 import time
 from typing import Any
 
 import msgspec
 
-from durafold import Error, Refused, StorageError
-from durafold.daemon.client import PATIENCE, POLL, Client, NoAnswer
-from durafold.daemon.launching import Orders, owner_argv
+from durafold import Refused, StorageError
+from durafold.daemon import launching
+from durafold.daemon.client import PATIENCE, POLL, Client, NoAnswer, given_up
+from durafold.daemon.owner_launcher import OwnerLauncher
 from durafold.daemon.plan import Plan, Settings
 from durafold.daemon.protocol import Status
 from durafold.machines.process.state import Foreigner
-from durafold.system import daemons, identity, layout
+from durafold.system import identity
 
 _DESCRIPTORS_PER_PROCESS = 3
 _SPARE_DESCRIPTORS = 100
-
-
-class OwnerFailed(Error):
-    code = "owner_failed"
+_MOMENT = 1.0
+"""After which an owner that has not answered is judged by the log."""
+_COURTESY = 5.0
+"""How long the candidate of another `up` is left to take a vacant place."""
 
 
 class _AlreadyDown(Exception):
@@ -35,10 +35,10 @@ class Switch:
         self._client = client
         # Without a config to go by, the owner keeps all history.
         self._settings = settings or Settings()
-        self._candidate: subprocess.Popen[bytes] | None = None
-        self._complaint = os.memfd_create("complaint")
+        self._launcher = OwnerLauncher(client, self._settings)
 
     def up(self, plan: Plan) -> Status:
+        """Starts, reuses or replaces the owner."""
         require_descriptors(sum(it.policy.replicas or 1 for it in plan.services.values()))
         return self._ask("up", id=os.urandom(16).hex(), plan=plan)
 
@@ -50,25 +50,68 @@ class Switch:
         _require_pidfds()
         _make_data_dir(self._client.data_dir)
         arguments = msgspec.to_builtins(given)
+        request = {"command": command, **arguments}
+        with self._launcher.in_use():
+            while True:
+                if command == "up":
+                    self._await_authority(request)
+                else:
+                    self._client.await_owner(lambda: self._launch(request))
+                try:
+                    status: Status = self._client.ask_once(command, **arguments)
+                    self._await_loser()
+                    return status
+                except NoAnswer:
+                    pass
+                except Refused as refusal:
+                    if refusal.code not in ("going_down", "authority_changed"):
+                        raise
+                time.sleep(POLL)
+
+    def _await_authority(self, request: dict[str, Any]) -> None:
+        """Returns once an owner with these settings and this code answers."""
+        client, launcher = self._client, self._launcher
+        wanted = msgspec.to_builtins(launcher.authority())
+        launcher.check(mind_signals=False)  # One that was killed after it had answered.
+        began = judged = time.monotonic()
         while True:
-            self._client.await_owner(lambda: self._launch({"command": command, **arguments}))
+            launcher.check(mind_signals=True)
+            pid, unfit, silence = client.holder("owner"), False, NoAnswer("it is another's socket")
             try:
-                status: Status = self._client.ask_once(command, **arguments)
-                self._await_loser()
-                return status
-            except NoAnswer:
-                pass
+                answer = client.ask_once("replace.authority", timeout=_MOMENT)
+                if answer == {"pid": pid, "authority": wanted}:
+                    return
+                unfit = not isinstance(answer, dict) or answer.get("pid", pid) == pid
             except Refused as refusal:
-                if refusal.code != "going_down":
-                    raise
-            time.sleep(POLL)
+                unfit = refusal.code != "going_down"
+                began = began if unfit else time.monotonic()
+            except NoAnswer as error:
+                silence = error
+            now, started = time.monotonic(), launcher.pid
+            if now > began + PATIENCE + (started is not None) * 5 * self._settings.replace_timeout:
+                raise given_up(pid, silence)
+            if started is None:
+                launcher.check(mind_signals=True)
+                if pid is not None and not unfit and now > judged + _MOMENT:
+                    unfit, judged = self._is_outdated(pid), now
+                vacant = pid is None and (now > began + _COURTESY or not client.holder("candidate"))
+                if unfit or vacant:
+                    launcher.start(request, candidate=unfit)
+            # A candidate's imports take a while, and each question takes the incumbent's time.
+            time.sleep(POLL if pid in (None, launcher.pid) else 2 * POLL)
+
+    def _is_outdated(self, pid: int) -> bool:
+        state = launching.logged(self._client.data_dir)
+        if state.pid == pid:
+            return state.authority != self._launcher.authority()
+        return state.heir is not None
 
     def down(self) -> bool:
         """Returns when nothing is left: False if nothing had been there."""
         client = self._client
         if self._is_down():
             return False
-        with contextlib.suppress(_AlreadyDown):
+        with self._launcher.in_use(), contextlib.suppress(_AlreadyDown):
             while True:
                 client.await_owner(lambda: self._launch({"command": "down"}))
                 pid = client.holder("owner")
@@ -100,10 +143,7 @@ class Switch:
 
     def _await_loser(self) -> None:
         """An owner that we started in vain must not act on its request after we have returned."""
-        candidate = self._candidate
-        while candidate and candidate.poll() is None:
-            if self._client.holder("owner") == candidate.pid:
-                return
+        while (pid := self._launcher.pid) and self._client.holder("owner") != pid:
             time.sleep(POLL)
 
     def _is_down(self) -> bool:
@@ -111,41 +151,22 @@ class Switch:
 
     def keep_up(self) -> bool:
         """Brings an owner back if nobody else is left to. False once the supervisor is down."""
-        if self._candidate is not None:
-            self._candidate.poll()
-        if not self._client.has_survivor():
+        if self._launcher.pid is None and not self._client.has_survivor():
             try:
-                self._launch(None)
+                with self._launcher.in_use():
+                    self._launch(None)
             except _AlreadyDown:
                 return False
         return True
 
     def _launch(self, request: dict[str, Any] | None) -> None:
         """Starts an owner, unless the last one started here is still on its way."""
-        if self._candidate is not None:
-            if (status := self._candidate.poll()) is None:
-                return
-            self._candidate = None
-            if status > 0 and status != daemons.ALREADY_DOWN:
-                self._report_failure(status)
-        command = request["command"] if request else None
-        if command in ("down", None) and self._is_down():
+        if self._launcher.pid is not None:
+            return
+        self._launcher.check(mind_signals=False)
+        if (request is None or request["command"] == "down") and self._is_down():
             raise _AlreadyDown
-        orders = Orders(self._settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
-        os.ftruncate(self._complaint, 0)
-        os.lseek(self._complaint, 0, os.SEEK_SET)
-        cause = f"{command} by pid {os.getpid()}, uid {os.geteuid()}"
-        given = request and {"request": request, "cause": cause}
-        data_dir = self._client.data_dir
-        argv = [*owner_argv(orders), data_dir]
-        self._candidate = daemons.launch(argv, data_dir, given, self._complaint)
-
-    def _report_failure(self, status: int) -> None:
-        if status == 3:
-            self._client.status()  # Meets the same damage, and raises its own error.
-        diagnostics = os.path.join(self._client.data_dir, layout.DIAGNOSTICS)
-        complaint = os.pread(self._complaint, 4000, 0).decode(errors="replace")
-        raise OwnerFailed(complaint or f"the owner exited with status {status}: see {diagnostics}")
+        self._launcher.start(request)
 
 
 def _require_pidfds() -> None:

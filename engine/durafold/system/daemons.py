@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from durafold.system import layout
@@ -25,9 +26,7 @@ def launch(
 
     It gets `given` from `settle_in`, by a way that neither `ps` nor the disk sees.
     """
-    with open(os.memfd_create("given"), "w+") as stdin:
-        json.dump(given, stdin)
-        stdin.seek(0)
+    with in_memory(given) as stdin:
         diagnostics = _open_diagnostics(data_dir)
         try:
             return subprocess.Popen(
@@ -40,6 +39,15 @@ def launch(
             )
         finally:
             os.close(diagnostics)
+
+
+@contextlib.contextmanager
+def in_memory(given: object) -> Iterator[int]:
+    """A standard input for `settle_in`."""
+    with open(os.memfd_create("given"), "w+") as file:
+        json.dump(given, file)
+        file.seek(0)
+        yield file.fileno()
 
 
 def _open_diagnostics(data_dir: str) -> int:

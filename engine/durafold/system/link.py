@@ -4,16 +4,14 @@ import itertools
 import json
 import os
 import subprocess
-import sys
 from typing import Any
 
 import trio
 
 from durafold import AttemptFailed
-from durafold.system import daemons, layout, presence, sockets
+from durafold.system import daemons, layout, presence, runtimes, sockets
 from durafold.system.guardian import PROTOCOL
 
-_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "guardian", "boot.py")
 _POLL = 0.01
 
 
@@ -130,9 +128,7 @@ class GuardianLink:
             if status > 0:
                 raise AttemptFailed(f"the guardian failed: see {layout.DIAGNOSTICS}")
         if presence.holder(".", "guardian") is None:
-            # The folder is named only for those who read `ps`.
-            argv = [sys.executable, "-I", "-S", _BOOT, os.getcwd()]
-            self._launched = daemons.launch(argv, ".", self._revive)
+            self._launched = daemons.launch(_guardian_argv(), ".", {"revive": self._revive})
 
     async def _greet(self, connection: Connection) -> None:
         self._nursery.start_soon(connection.receive)
@@ -146,14 +142,9 @@ class GuardianLink:
         self._connected = trio.Event()
 
     async def _hello(self, connection: Connection) -> Any:
-        return await connection.call(
-            "hello", protocol=PROTOCOL, epoch=self.epoch, revive=self._revive
-        )
-
-    async def set_revive(self, argv: list[str]) -> None:
-        """Tells the guardian how to start the next owner."""
-        self._revive = argv
-        await self.call("hello", protocol=PROTOCOL, epoch=self.epoch, revive=argv)
+        """A guardian of another runtime upgrades itself and hangs up, and is dialled anew."""
+        ours = {"runtime": runtimes.current(), "upgrade": _guardian_argv(), "revive": self._revive}
+        return await connection.call("hello", protocol=PROTOCOL, epoch=self.epoch, **ours)
 
     async def wait_lost(self) -> None:
         await self._begun.wait()
@@ -174,3 +165,8 @@ class GuardianLink:
                     while self._launched is not None and self._launched.poll() is None:
                         await trio.sleep(_POLL / 10)
                     return
+
+
+def _guardian_argv() -> list[str]:
+    """The folder is named only for those who read `ps`."""
+    return [*runtimes.script("system/guardian/boot.py"), os.getcwd()]

@@ -14,10 +14,10 @@ import struct
 import time
 from typing import Literal
 
-Role = Literal["owner", "guardian"]
+Role = Literal["owner", "guardian", "candidate"]
 
 _SPAN = 1 << 32
-_CONTENDING = {"owner": 0, "guardian": 2 * _SPAN}
+_CONTENDING = {"owner": 0, "guardian": 2 * _SPAN, "candidate": 4 * _SPAN}
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -43,16 +43,16 @@ def holder(data_dir: str, role: Role) -> int | None:
         os.close(folder)
 
 
-def take(data_dir: str, role: Role) -> bool:
-    """Takes the role for the rest of this process's life, unless another process has it."""
+def take(data_dir: str, role: Role) -> int | None:
+    """Takes the role, unless another process has it, until the returned descriptor is closed."""
     folder = os.open(data_dir, os.O_RDONLY | os.O_DIRECTORY)
     contending, holding = _CONTENDING[role], _CONTENDING[role] + _SPAN
     while _other(folder, holding) is None:
         _lock(folder, fcntl.F_RDLCK, contending + os.getpid())
         if _other(folder, contending) is None:
             _lock(folder, fcntl.F_RDLCK, holding + os.getpid())
-            return True
+            return folder
         _lock(folder, fcntl.F_UNLCK, contending + os.getpid())
         time.sleep(os.urandom(1)[0] / 25_000)
     os.close(folder)
-    return False
+    return None

@@ -5,8 +5,10 @@ import errno
 import os
 import socket
 import stat
+import struct
 
 _LONGEST_ADDRESS = 107
+_CREDENTIALS = struct.Struct("iII")
 
 
 def connect(path: str) -> socket.socket:
@@ -23,21 +25,34 @@ def connect(path: str) -> socket.socket:
     return connection
 
 
-class Listener:
-    """A non-blocking listening socket. It replaces a dead socket, and nothing else."""
+def peer(connection: socket.socket) -> tuple[int, int]:
+    """The pid and the uid at the other end."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(credentials)
+    return pid, uid
 
-    def __init__(self, path: str, mode: int = 0o600) -> None:
+
+class Listener:
+    """A non-blocking listening socket. It replaces a dead socket of its user, and nothing else."""
+
+    def __init__(self, path: str, mode: int = 0o600, uid: int = -1, gid: int = -1) -> None:
         self.path = path
-        _remove_if_dead(path)
+        remove_if_dead(path, uid)
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
             os.fchmod(self.socket.fileno(), 0o600)  # The file is born with this mode.
             _bind(self.socket, path)
             self.socket.listen(socket.SOMAXCONN)
-            os.chmod(path, mode)
             self._file = os.lstat(path)
         except OSError:
             self.socket.close()
+            raise
+        try:
+            if (uid, gid) != (-1, -1):  # First, or the wrong group would be let in for a moment.
+                os.chown(path, uid, gid, follow_symlinks=False)
+            os.chmod(path, mode)
+        except OSError:
+            self.close()
             raise
 
     def is_reachable(self) -> bool:
@@ -54,13 +69,17 @@ class Listener:
         self.socket.close()
 
 
-def _remove_if_dead(path: str) -> None:
+def remove_if_dead(path: str, uid: int = -1) -> None:
+    """Raises unless the path is free, or was a dead socket of this user or of `uid`."""
     with contextlib.suppress(FileNotFoundError):
-        if not stat.S_ISSOCK(os.lstat(path).st_mode):
+        found = os.lstat(path)
+        if not stat.S_ISSOCK(found.st_mode):
             raise OSError(errno.EEXIST, "something that is not a socket is there", path)
         try:
             connect(path).close()
         except ConnectionRefusedError:
+            if found.st_uid not in (os.geteuid(), uid):
+                raise OSError(errno.EEXIST, "another user's socket is there", path) from None
             os.unlink(path)
             return
         except BlockingIOError:

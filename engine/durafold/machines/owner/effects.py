@@ -1,16 +1,20 @@
 """The owner machine's handlers."""
 
+import os
 from typing import Protocol
+
+import trio
 
 from durafold import Attempt, Engine, Handler, Retry
 from durafold.machines.owner import model
 from durafold.machines.process.model import process
+from durafold.system import identity
 
 _RETRY = Retry(max_delay=2.0)
 
 
 class World(Protocol):
-    """All that the handlers can do. `durafold.system.link.GuardianLink` is the real one."""
+    """The way to the guardian. `durafold.system.link.GuardianLink` is the real one."""
 
     async def establish(self) -> int: ...
     async def wait_lost(self) -> None: ...
@@ -38,4 +42,14 @@ def handlers(world: World) -> list[Handler]:
         await world.dismiss()
         return model.NoteGuardianDismissed(effect.epoch)
 
-    return [Handler(function, retry=_RETRY) for function in (link, watch, await_processes, dismiss)]
+    functions = link, watch, await_processes, dismiss, _watch_candidate
+    return [Handler(function, retry=_RETRY) for function in functions]
+
+
+async def _watch_candidate(effect: model.WatchCandidate, attempt: Attempt) -> model.Abort:
+    if (pidfd := identity.open_pidfd(effect.pid, effect.start_ticks)) is not None:
+        try:
+            await trio.lowlevel.wait_readable(pidfd)
+        finally:
+            os.close(pidfd)
+    return model.Abort(effect.id, "the candidate died")

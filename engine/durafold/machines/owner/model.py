@@ -7,13 +7,46 @@ Invariants:
 - Until it is down, the supervisor always has a guardian or is getting one.
 - Going down, once begun, is finished by whichever owner comes next: first the processes, then the
   guardian.
+- At most one replacement is prepared, and only against the present epoch and authority. Until it
+  is aborted, or its candidate or another owner has taken charge, nothing may be asked of the
+  supervisor.
+- A prepared replacement ends: by its commit, its deadline, or the death of either party.
+- An owner that a survivor brought back never changes the authority.
 """
 
 from typing import Literal
 
-from durafold import Command, Context, Effect, Event, Machine, Refused, State, replace
+from durafold import Command, Context, Effect, Event, Machine, Refused, State, Timer, replace
 
 KEY = "supervisor"
+
+Force = Literal["deadline", "legacy"]
+"""Why a candidate killed the incumbent."""
+
+_WHY_KILLED: dict[Force, str] = {
+    "deadline": "the incumbent did not retire in time, and was killed",
+    "legacy": "the incumbent has no replacement protocol, and was killed",
+}
+
+
+class Authority(State):
+    """The digests of what an owner runs with. Any other takes another owner."""
+
+    config: str
+    runtime: str
+
+
+class Replacement(State):
+    id: str
+    authority: Authority
+    pid: int
+    start_ticks: int
+    deadline: float
+
+
+class Transition(State):
+    mode: Literal["atomic", "deadline", "legacy"]
+    reason: str
 
 
 class Owner(State):
@@ -25,6 +58,12 @@ class Owner(State):
     """Its pid."""
     linked: bool = False
     """Whether the guardian has accepted the present epoch."""
+    authority: Authority | None = None
+    prepared: Replacement | None = None
+    heir: str | None = None
+    """The replacement that is committed, and whose candidate has yet to take charge."""
+    transition: Transition | None = None
+    """How the present authority came to be, if by a replacement."""
 
 
 class Claim(Command):
@@ -36,14 +75,38 @@ class Claim(Command):
     """Started by a survivor, and not by `up` or `down`."""
     fenced_at: int = 0
     """The highest epoch that a guardian has seen. A restored log may be behind it."""
+    authority: Authority | None = None
+    """None for whichever the log has."""
+    replacement: str | None = None
+    """The one that it was the candidate of, however far that got."""
+    ousted: Force | None = None
+
+
+class Prepare(Command):
+    id: str
+    epoch: int
+    expected: Authority | None
+    authority: Authority
+    pid: int
+    start_ticks: int
+    timeout: float
+
+
+class Commit(Command):
+    id: str
+
+
+class Abort(Command):
+    id: str
+    reason: str
 
 
 class KeepUp(Command):
     """Sent along with whatever may start a process, so that none starts while going down."""
 
 
-class Retire(Command):
-    reason: str
+class KeepAuthority(Command):
+    """Sent along with any other request's commands, so that none gets past a fence."""
 
 
 class ShutDown(Command):
@@ -74,6 +137,7 @@ class OwnerStarted(Event):
     epoch: int
     pid: int
     realm: str
+    authority: Authority | None = None
 
 
 class OwnerLost(Event):
@@ -83,9 +147,25 @@ class OwnerLost(Event):
     pid: int
 
 
-class OwnerRetired(Event):
+class ReplacementPrepared(Event):
+    replacement: Replacement
+
+
+class ReplacementCommitted(Event):
+    id: str
     epoch: int
+    pid: int
+    authority: Authority
     reason: str
+
+
+class ReplacementAborted(Event):
+    id: str
+    reason: str
+
+
+class IncumbentKilled(Event):
+    mode: Force
 
 
 class GuardianStarted(Event):
@@ -131,10 +211,19 @@ class DismissGuardian(Effect):
     epoch: int
 
 
+class WatchCandidate(Effect):
+    id: str
+    pid: int
+    start_ticks: int
+
+
 OwnerCommand = (
     Claim
+    | Prepare
+    | Commit
+    | Abort
     | KeepUp
-    | Retire
+    | KeepAuthority
     | ShutDown
     | NoteGuardian
     | NoteGuardianLost
@@ -144,7 +233,10 @@ OwnerCommand = (
 OwnerEvent = (
     OwnerStarted
     | OwnerLost
-    | OwnerRetired
+    | ReplacementPrepared
+    | ReplacementCommitted
+    | ReplacementAborted
+    | IncumbentKilled
     | GuardianStarted
     | GuardianSeenAgain
     | GuardianLost
@@ -152,29 +244,48 @@ OwnerEvent = (
     | ProcessesStopped
     | ShutdownCompleted
 )
-OwnerEffect = LinkGuardian | WatchGuardian | AwaitProcesses | DismissGuardian
+OwnerEffect = LinkGuardian | WatchGuardian | AwaitProcesses | DismissGuardian | WatchCandidate
+
+
+def is_fenced(state: Owner) -> bool:
+    return state.prepared is not None or state.heir is not None
+
+
+def fenced() -> Refused:
+    return Refused("fenced", "this owner is being replaced, and did nothing: ask again in a moment")
+
+
+def going_down() -> Refused:
+    return Refused("going_down", "the supervisor is going down: `durafold up` starts it anew")
 
 
 def decide(state: Owner, command: OwnerCommand, ctx: Context) -> list[OwnerEvent]:
     events: list[OwnerEvent] = []
     match command:
-        case Claim(revived=True) if state.phase == "down":
-            raise Refused("down", "the supervisor is down: start it with `durafold up`")
-        case Claim(pid, realm, _, fenced_at):
-            if state.pid is not None:
-                events.append(OwnerLost(state.epoch, state.pid))
-            if state.guardian is not None and realm != state.realm:
-                events.append(GuardianLost(state.guardian))
-            events.append(OwnerStarted(max(state.epoch, fenced_at) + 1, pid, realm))
-        case KeepUp() | Retire() if state.phase != "up":
-            raise Refused(
-                "going_down", "the supervisor is going down: `durafold up` starts it anew"
-            )
-        case Retire(reason) if state.pid is not None:
-            events.append(OwnerRetired(state.epoch, reason))
+        case Claim():
+            events = _claim(state, command, ctx)
+        case Prepare(id) | Commit(id) if id == state.heir:
+            pass
+        case Prepare(id) if state.prepared and state.prepared.id == id:
+            pass
+        case KeepUp() | KeepAuthority() | ShutDown() | Prepare() if is_fenced(state):
+            raise fenced()
+        case KeepUp() | Prepare() if state.phase != "up":
+            raise going_down()
+        case Prepare(id, epoch, expected, authority, pid, start_ticks, timeout):
+            if (epoch, expected) != (state.epoch, state.authority):
+                raise Refused("authority_changed", "another owner has taken charge meanwhile")
+            replacement = Replacement(id, authority, pid, start_ticks, ctx.now + timeout)
+            events.append(ReplacementPrepared(replacement))
+        case Commit(id) if state.prepared and state.prepared.id == id:
+            events.append(_committed(state, state.prepared))
+        case Commit():
+            raise Refused("not_prepared", "that replacement was aborted, or never prepared")
+        case Abort(id, reason) if state.prepared and state.prepared.id == id:
+            events.append(ReplacementAborted(id, reason))
         case ShutDown() if state.phase == "up":
             events.append(ShutdownBegun())
-        case Report(epoch) if epoch != state.epoch or state.phase == "down":
+        case Report(epoch) if epoch != state.epoch or state.phase == "down" or state.heir:
             pass
         case NoteGuardian(_, pid) if not state.linked:
             if state.guardian not in (None, pid):
@@ -189,13 +300,62 @@ def decide(state: Owner, command: OwnerCommand, ctx: Context) -> list[OwnerEvent
     return events
 
 
+def _claim(state: Owner, claim: Claim, ctx: Context) -> list[OwnerEvent]:
+    authority, id, prepared = claim.authority or state.authority, claim.replacement, state.prepared
+    if claim.revived and state.phase == "down":
+        raise Refused("down", "the supervisor is down: start it with `durafold up`")
+    if claim.revived and state.authority not in (None, authority):
+        raise Refused("superseded", "a replacement has superseded this owner: run `durafold up`")
+    events: list[OwnerEvent] = []
+    if prepared and prepared.id != id:
+        events.append(ReplacementAborted(prepared.id, "another owner took charge"))
+        prepared = None
+    epoch, inherits = state.epoch, id is not None and id == state.heir
+    # The incumbent is dead, so the candidate records what was left for the incumbent to record.
+    if id and authority and claim.ousted and not prepared and not inherits:
+        prepared = Replacement(id, authority, claim.pid, 0, ctx.now)
+        events.append(ReplacementPrepared(prepared))
+    if prepared:
+        events.append(_committed(state, prepared))
+    elif state.pid is not None and not inherits:
+        events.append(OwnerLost(state.epoch, state.pid))
+    if claim.ousted:
+        events.append(IncumbentKilled(claim.ousted))
+    if state.guardian is not None and claim.realm != state.realm:
+        events.append(GuardianLost(state.guardian))
+    epoch = max(epoch if inherits else epoch + 1, claim.fenced_at + 1)
+    return [*events, OwnerStarted(epoch, claim.pid, claim.realm, authority)]
+
+
+def _committed(state: Owner, replacement: Replacement) -> ReplacementCommitted:
+    old, new = state.authority, replacement.authority
+    same = {
+        "settings": old and old.config == new.config,
+        "code": old and old.runtime == new.runtime,
+    }
+    reason = f"the {' and the '.join(it for it in same if not same[it]) or 'owner'} changed"
+    return ReplacementCommitted(replacement.id, state.epoch + 1, replacement.pid, new, reason)
+
+
 def evolve(state: Owner, event: OwnerEvent) -> Owner:
     match event:
-        case OwnerStarted(epoch, pid, realm):
+        case OwnerStarted(epoch, pid, realm, authority):
+            if authority != state.authority:
+                state = replace(state, authority=authority, transition=None)
             phase = "up" if state.phase == "down" else state.phase
-            return replace(state, phase=phase, epoch=epoch, pid=pid, realm=realm, linked=False)
-        case OwnerLost() | OwnerRetired():
+            state = replace(state, phase=phase, epoch=epoch, pid=pid, realm=realm)
+            return replace(state, linked=False, heir=None)
+        case OwnerLost():
             return replace(state, pid=None)
+        case ReplacementPrepared(replacement):
+            return replace(state, prepared=replacement)
+        case ReplacementAborted():
+            return replace(state, prepared=None)
+        case ReplacementCommitted(id, epoch, pid, authority, reason):
+            state = replace(state, epoch=epoch, pid=pid, authority=authority, linked=False)
+            return replace(state, prepared=None, heir=id, transition=Transition("atomic", reason))
+        case IncumbentKilled(mode):
+            return replace(state, transition=Transition(mode, _WHY_KILLED[mode]))
         case GuardianStarted(pid) | GuardianSeenAgain(pid):
             return replace(state, guardian=pid, linked=True)
         case GuardianLost():
@@ -205,11 +365,18 @@ def evolve(state: Owner, event: OwnerEvent) -> Owner:
         case ProcessesStopped():
             return replace(state, phase="dismissing")
         case ShutdownCompleted():
-            return replace(state, phase="down", pid=None, guardian=None, linked=False)
+            return Owner(epoch=state.epoch, realm=state.realm)
 
 
-def pending(state: Owner) -> list[OwnerEffect]:
-    if state.phase == "down":
+def pending(state: Owner) -> list[OwnerEffect | Timer]:
+    if (it := state.prepared) is None:
+        return [*_for_the_guardian(state)]
+    expiry = Timer(it.deadline, Abort(it.id, "the candidate did not commit in time"))
+    return [*_for_the_guardian(state), WatchCandidate(it.id, it.pid, it.start_ticks), expiry]
+
+
+def _for_the_guardian(state: Owner) -> list[OwnerEffect]:
+    if state.phase == "down" or state.heir:
         return []
     if state.phase == "dismissing":
         return [DismissGuardian(state.epoch)]
@@ -225,7 +392,12 @@ def down_means_nobody_is_left(state: Owner) -> bool:
 
 def the_guardian_is_attended_to_until_down(state: Owner) -> bool:
     attending = (LinkGuardian, WatchGuardian, DismissGuardian)
-    return sum(isinstance(e, attending) for e in pending(state)) == (state.phase != "down")
+    in_charge = state.phase != "down" and state.heir is None
+    return sum(isinstance(e, attending) for e in pending(state)) == in_charge
+
+
+def only_a_settled_owner_that_is_up_has_a_candidate(state: Owner) -> bool:
+    return state.prepared is None or (state.phase == "up" and state.heir is None)
 
 
 owner = Machine(
@@ -234,5 +406,9 @@ owner = Machine(
     decide,
     evolve,
     pending,
-    invariants=[down_means_nobody_is_left, the_guardian_is_attended_to_until_down],
+    invariants=[
+        down_means_nobody_is_left,
+        the_guardian_is_attended_to_until_down,
+        only_a_settled_owner_that_is_up_has_a_candidate,
+    ],
 )

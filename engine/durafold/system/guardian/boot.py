@@ -7,7 +7,9 @@ import types
 if __name__ == "__main__":
     # An empty stand-in for the package, whose own __init__ would import the library.
     package = sys.modules["durafold"] = types.ModuleType("durafold")
-    package.__path__ = [os.path.dirname(os.path.dirname(os.path.dirname(__file__)))]
+    package.__path__ = [
+        os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    ]
 
     from durafold.system.guardian.server import main
 

@@ -31,6 +31,10 @@ class Capture:
         elif stat.S_ISREG(mode) and not _is_stdout_again(source):
             self._source = Follower(loop, source, self._writer)
 
+    @property
+    def pipe(self) -> int | None:
+        return self._source.fifo if isinstance(self._source, _Pipe) else None
+
     def retry(self) -> None:
         """Called every second or so, to go on after a full disk."""
         if self._source:
@@ -59,10 +63,10 @@ class _Pipe:
         self._loop = loop
         self._writer = writer
         # Open for writing too, so that there is no end of file to wake the loop for ever.
-        self._fifo = os.open(fifo, os.O_RDWR | os.O_NONBLOCK)
+        self.fifo = os.open(fifo, os.O_RDWR | os.O_NONBLOCK)
         self._enlarged = False
         self._stalled = False
-        loop.watch(self._fifo, self._on_output)
+        loop.watch(self.fifo, self._on_output)
 
     def _on_output(self) -> None:
         try:
@@ -70,32 +74,32 @@ class _Pipe:
         except OSError:
             # The disk is full, say. The bytes stay in the pipe, and at worst the child waits.
             self._stalled = True
-            self._loop.forget(self._fifo)
+            self._loop.forget(self.fifo)
             return
         # Only pipes that need it grow: a user's pipes together have a quota.
         if moved >= _DEFAULT_PIPE_BYTES // 2 and not self._enlarged:
             self._enlarged = True
             with contextlib.suppress(OSError):
-                fcntl.fcntl(self._fifo, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_BYTES)
+                fcntl.fcntl(self.fifo, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_BYTES)
 
     def retry(self) -> None:
         if self._stalled:
             self._stalled = False
-            self._loop.watch(self._fifo, self._on_output)
+            self._loop.watch(self.fifo, self._on_output)
 
     def _splice(self, file: int, size: int, most: int) -> int:
         try:
-            return os.splice(self._fifo, file, most, offset_dst=size, flags=os.SPLICE_F_NONBLOCK)
+            return os.splice(self.fifo, file, most, offset_dst=size, flags=os.SPLICE_F_NONBLOCK)
         except BlockingIOError:
             return 0
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
-            return os.write(file, os.read(self._fifo, most))  # This file system can't splice.
+            return os.write(file, os.read(self.fifo, most))  # This file system can't splice.
 
     def drain(self) -> int:
         count = array.array("i", [0])
-        fcntl.ioctl(self._fifo, termios.FIONREAD, count)
+        fcntl.ioctl(self.fifo, termios.FIONREAD, count)
         left = count[0]
         try:
             while left and (moved := self._writer.append(self._splice, left)):
@@ -105,5 +109,5 @@ class _Pipe:
         return 0
 
     def close(self) -> None:
-        self._loop.forget(self._fifo)
-        os.close(self._fifo)
+        self._loop.forget(self.fifo)
+        os.close(self.fifo)

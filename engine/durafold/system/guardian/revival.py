@@ -4,10 +4,12 @@ import os
 import subprocess
 import time
 
-from durafold.system import daemons
+from durafold.system import daemons, presence
 
 _FIRST_DELAY = 0.25
 _LONGEST_DELAY = 5.0
+_COURTESY = 5.0
+"""How long the candidate of a replacement is left to take the vacant place."""
 
 
 class Revival:
@@ -19,11 +21,16 @@ class Revival:
         self._candidate: subprocess.Popen[bytes] | None = None
         self._delay = 0.0
         self._not_before = 0.0
+        self._vacant_since: float | None = None
 
     def note_owner(self, argv: list[str]) -> None:
         self.argv, self.refused, self._delay, self._not_before = argv, False, 0.0, 0.0
+        self._vacant_since = None
 
     def attempt(self) -> None:
+        self._vacant_since = self._vacant_since or time.monotonic()
+        if time.monotonic() < self._vacant_since + _COURTESY and presence.holder(".", "candidate"):
+            return
         if self._candidate is None and self.argv and time.monotonic() >= self._not_before:
             try:
                 self._candidate = daemons.launch([*self.argv, os.getcwd()], ".")

@@ -8,8 +8,8 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from durafold.system import daemons, identity, layout, presence, tree
-from durafold.system.guardian import PROTOCOL, spawn
+from durafold.system import daemons, identity, layout, listeners, presence, runtimes, tree
+from durafold.system.guardian import PROTOCOL, spawn, upgrade
 from durafold.system.guardian.loop import Loop, Peer
 from durafold.system.guardian.revival import Revival
 from durafold.system.guardian.ward import Reply, Ward
@@ -27,7 +27,9 @@ class _Refusal(Exception):
 
 
 class Guardian:
-    def __init__(self, revive: list[str]) -> None:
+    def __init__(self, revive: list[str], role: int, bequeathed: dict[str, Any]) -> None:
+        """`role` holds the guardian's lock. `bequeathed` are the wards from before an upgrade."""
+        self._role = role
         self._loop = Loop()
         self._realm = identity.realm()
         self._epoch = layout.read_epoch()
@@ -41,9 +43,14 @@ class Guardian:
         self._loop.watch(self._wakeup, self._reap)
         # Before any owner asks: it may be dead, and the FIFOs must have a reader all along.
         layout.make_folders(layout.CHILDREN)
+        for generation, legacy in bequeathed.items():
+            with contextlib.suppress(OSError):
+                self._inherit(generation, legacy)
         for generation in os.listdir(layout.CHILDREN):
             with contextlib.suppress(OSError):
                 self._recall(generation)
+        os.write(waker, b"\0")  # A child may have ended during the upgrade.
+        self._keeper = listeners.Keeper(self._loop.watch, self._loop.forget)
         self._listener = self._listen()
 
     def run(self) -> NoReturn:
@@ -70,6 +77,7 @@ class Guardian:
                 stale, self._listener = self._listener, self._listen()
                 self._loop.forget(stale.socket.fileno())
                 stale.close()
+        self._keeper.tend()
         for ward in self._wards.values():
             for capture in ward.captures:
                 capture.retry()
@@ -116,11 +124,15 @@ class Guardian:
             peer.send({"id": number, "error": "bad_request", "message": repr(error)})
 
     def _hello(self, peer: Peer, request: dict[str, Any]) -> dict[str, Any]:
-        if request["protocol"] != PROTOCOL:
-            raise _Refusal("unsupported_protocol", f"this guardian speaks protocol {PROTOCOL}")
         epoch = request["epoch"]
         if epoch < self._epoch:
             raise _Refusal("fenced", f"epoch {epoch} was succeeded by epoch {self._epoch}")
+        if request.get("runtime", "") not in ("", runtimes.current()):
+            wards, own = self._wards.items(), set(self._own.values())
+            legacies = {name: it.bequeath(it in own) for name, it in wards}
+            upgrade.execute(request["upgrade"], request["revive"], self._role, legacies)
+        if request["protocol"] != PROTOCOL:
+            raise _Refusal("unsupported_protocol", f"this guardian speaks protocol {PROTOCOL}")
         if epoch != layout.read_epoch():
             layout.write_json(layout.EPOCH, epoch)
         self._epoch = peer.epoch = epoch
@@ -173,6 +185,12 @@ class Guardian:
             raise
         self._wards[generation] = ward
         return ward
+
+    def _inherit(self, generation: str, legacy: dict[str, Any]) -> None:
+        ward = self._wards[generation] = Ward(self._loop, generation, legacy["output"])
+        ward.inherit(legacy)
+        if legacy["own"]:
+            self._own[legacy["child"][1]] = ward
 
     def _spawn(self, request: dict[str, Any], reply: Reply) -> None:
         ward = None
@@ -227,18 +245,23 @@ class Guardian:
         for generation in list(self._wards):
             with contextlib.suppress(OSError):
                 self._release(generation)
+        self._keeper.close()
         self._listener.close()
         os._exit(0)
 
 
 def main() -> NoReturn:
-    revive = daemons.settle_in() or []
-    if not presence.take(".", "guardian"):
+    given = daemons.settle_in() or {}
+    if (role := given.get("role") or presence.take(".", "guardian")) is None:
         sys.exit(0)
+    os.set_inheritable(role, False)
+    runtimes.hold_current()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     try:
-        guardian = Guardian(revive)
+        guardian = Guardian(given.get("revive", []), role, given.get("wards", {}))
     except OSError as error:
         daemons.complain("guardian", f"can't start: {error}")
         sys.exit(1)
+    for descriptor in given.get("spare", ()):
+        os.close(descriptor)
     guardian.run()

@@ -25,6 +25,7 @@ class Ward:
         """A hook or a probe has no `output` of its own."""
         self._loop = loop
         self._folder = layout.child_folder(generation)
+        self._output = output
         self.child: Identity | None = None
         self.started: dict[str, Any] | None = None
         self.exited: dict[str, Any] | None = None
@@ -75,6 +76,28 @@ class Ward:
                 self._loop.watch(self._pidfd, self._on_stranger_exit)
         elif self.exited is None:
             self.note_exit(None, seen=False)
+
+    def bequeath(self, own: bool) -> dict[str, Any]:
+        """For `inherit`, in this process after an upgrade. The receipts may not have it all."""
+        return {
+            "output": self._output,
+            "child": self.child,
+            "own": own,
+            "started": self.started,
+            "exited": self.exited,
+            "outcome": self._outcome,
+            "pidfd": self._pidfd,
+            "pipes": [it.pipe for it in self.captures if it.pipe is not None],
+        }
+
+    def inherit(self, legacy: dict[str, Any]) -> None:
+        self.child = Identity(*legacy["child"])
+        self.started, self.exited = legacy["started"], legacy["exited"]
+        self._outcome, self._pidfd = legacy["outcome"], legacy["pidfd"]
+        for kept, call in (self._outcome, self._on_executed), (self._pidfd, self._on_stranger_exit):
+            if kept is not None:
+                os.set_inheritable(kept, False)
+                self._loop.watch(kept, call)
 
     def _on_stranger_exit(self, seen: bool = True) -> None:
         assert self.child and self._pidfd is not None
