@@ -52,7 +52,7 @@ class Clues:
                 self._gather(name, item, depth + 1)
 
 
-def guesses(cls: type[Command], clues: Clues) -> list[Command]:
+def guesses(cls: type, clues: Clues) -> list[Command]:
     """None at all if no value of some field can be made."""
     return _records(_plan(cls), clues)
 
@@ -108,7 +108,11 @@ def _values(field: _Field, clues: Clues) -> list[Any]:
     found = found[:_MOST_NAMESAKES]
     if found and type(found[0]) is int:
         found.append(found[0] + 1)
-    plain = field.samples[: 1 if found and field.required and len(field.members) == 1 else None]
+    plain = field.samples
+    if found and field.required and len(field.members) == 1:
+        plain = [it for it in plain if it not in found][:1]
+    if str in field.types and field.required and len(field.members) == 1:
+        plain = [*plain, ""]  # It often stands for "none".
     if not found:
         for kind in field.types:
             strangers = clues.by_type.get(kind, [])

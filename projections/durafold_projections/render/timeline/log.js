@@ -88,7 +88,7 @@ function notice(event, index) {
 }
 
 /** The event that this one follows from: the one that made its effect pending or, if that is later,
- * the last request from outside that changed the instance's stage. As in views/causes.py. */
+ * the last request from outside that changed the instance's stage. As in views/why/causes.py. */
 function precursor(index) {
   const { effect, lane } = log.events[index];
   if (!effect) return undefined;

@@ -1,0 +1,90 @@
+"""`durafold graph`."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from durafold import Command, UsageError
+from durafold.core.machine import AnyMachine
+from durafold.machines.builtin import MACHINES
+from durafold.testing.survey import MOST_DECISIONS
+from durafold_projections.cli.apps import app_option, json_option, load_apps
+from durafold_projections.cli.options import location_options
+from durafold_projections.render.events import to_json
+from durafold_projections.render.mermaid import mermaid_lines
+from durafold_projections.render.progress import Progress
+from durafold_projections.render.text import plain
+from durafold_projections.views.diagram import diagram
+
+
+@click.command()
+@click.argument("machine")
+@click.option(
+    "--by",
+    metavar="FIELD",
+    multiple=True,
+    help="Tell stages apart by this field of the state, or by `pending` effects [its phase].",
+)
+@click.option(
+    "--loops/--no-loops",
+    default=None,
+    help="Draw the events that leave the stage as it is [if there are few].",
+)
+@click.option(
+    "--commands",
+    metavar="MODULE:ATTR",
+    help="A list of commands to send, in place of guesses at their classes' fields.",
+)
+@json_option
+@app_option
+@location_options
+def graph(
+    machine: str,
+    by: tuple[str, ...],
+    loops: bool | None,
+    commands: str | None,
+    as_json: bool,
+    apps: tuple[str, ...],
+    config_file: str | None,
+    data_dir: str | None,
+) -> None:
+    """Print a Mermaid diagram of a machine, found by exploring its code. No log is read."""
+    found = _find(machine, load_apps(apps))
+    examples = _load_commands(commands, found) if commands else []
+    with Progress("exploring", "decisions at most") as progress:
+        drawn = diagram(found, by, examples, lambda done: progress(done, MOST_DECISIONS))
+    print(to_json(drawn) if as_json else "\n".join(mermaid_lines(drawn, loops)))
+    if drawn.unreached:
+        names = plain(", ".join(drawn.unreached))
+        click.echo(
+            f"durafold: no command that was tried led to {names}: give some with --commands",
+            err=True,
+        )
+
+
+def _find(name: str, apps: list[AnyMachine]) -> AnyMachine:
+    known = {it.name: it for it in (*MACHINES, *apps)}
+    if name not in known:
+        raise UsageError(
+            f"there is no machine named {name[:80]!r}: choose from {', '.join(known)}, "
+            "or give yours with --app MODULE:ATTR"
+        )
+    return known[name]
+
+
+def _load_commands(name: str, machine: AnyMachine) -> list[Command]:
+    path, _, attribute = name.rpartition(":")
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, os.getcwd())
+    try:
+        commands = list(getattr(importlib.import_module(path.removesuffix(".py")), attribute))
+    except (Exception, SystemExit) as error:
+        raise UsageError(
+            f"--commands {name}: write MODULE:ATTR of a list ({type(error).__name__}: {error})"
+        ) from error
+    for it in commands:
+        if type(it) not in machine.commands:
+            raise UsageError(f"--commands {name}: {it!r:.200} is not a command of {machine.name}")
+    return commands

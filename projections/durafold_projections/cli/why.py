@@ -1,0 +1,117 @@
+"""`durafold why`."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+
+import click
+
+from durafold import Error, UsageError
+from durafold.daemon.client import Client
+from durafold.log.reading import open_source
+from durafold.machines.process.model import process
+from durafold.runtime.arguments import check_name
+from durafold.system import presence
+from durafold_projections.cli.apps import app_option, json_option, load_apps, note_unloaded
+from durafold_projections.cli.options import location_options, resolve_data_dir
+from durafold_projections.cli.points import POINT
+from durafold_projections.render.events import to_json
+from durafold_projections.render.progress import Progress
+from durafold_projections.render.text import wants_colour
+from durafold_projections.render.why import Text
+from durafold_projections.views.points import Point, resolve
+from durafold_projections.views.why.evidence import add_evidence
+from durafold_projections.views.why.explaining import MOMENTS, Inquiry
+from durafold_projections.views.why.explanation import Explanation
+from durafold_projections.views.why.naming import subjects
+
+_OVERDUE_SECONDS = 2.0
+
+
+@click.command()
+@click.argument("words", nargs=-1, required=True, metavar="[MACHINE] NAME")
+@click.option("--at", type=POINT, help="Explain the state after this event, or at this time.")
+@click.option(
+    "-n",
+    "moments",
+    type=click.IntRange(1, 10_000),
+    metavar="N",
+    help=f"Show the last N steps, also from before the request [{MOMENTS}, since the request].",
+)
+@json_option
+@app_option
+@location_options
+def why(
+    words: tuple[str, ...],
+    at: Point | None,
+    moments: int | None,
+    as_json: bool,
+    apps: tuple[str, ...],
+    config_file: str | None,
+    data_dir: str | None,
+) -> None:
+    """Say how something came to be as it is.
+
+    NAME is a process, a release, a host, a box's owner or id, `owner`, or any instance's key.
+    """
+    if len(words) > 2:
+        raise UsageError("give one NAME, or a MACHINE and a NAME")
+    *machine, name = (check_name("a name", word) for word in words)
+    machines, location = load_apps(apps), resolve_data_dir(config_file, data_dir)
+    source = open_source(location)
+    seq = source.last_seq() if at is None else resolve(source, at)
+    now = time.time() if at is None else None
+    text = Text(wants_colour(), now)
+    with Progress("reading") as progress:
+        inquiry = Inquiry(source, machines, seq, moments, progress)
+        for index, subject in enumerate(subjects(inquiry, name, machine[0] if machine else None)):
+            explanation = inquiry.explain(subject)
+            _add_the_present(explanation, inquiry, location, now)
+            progress.clear()
+            lines = [to_json(explanation)] if as_json else text.lines(explanation)
+            sys.stdout.write("\n" * bool(index and not as_json) + "\n".join(lines) + "\n")
+    note_unloaded(inquiry.unloaded)
+
+
+def _all(explanation: Explanation) -> Iterator[Explanation]:
+    yield explanation
+    for other in explanation.related:
+        yield from _all(other)
+
+
+def _add_the_present(top: Explanation, inquiry: Inquiry, location: str, now: float | None) -> None:
+    """What the log can't say: output, commands, probes, and whether anybody is at work."""
+    is_folder = os.path.isdir(location)
+    has_owner = is_folder and sys.platform == "linux" and presence.holder(location, "owner")
+    for it in _all(top):
+        if it.run and is_folder:
+            state = inquiry.states(process).get(it.run.process)
+            run = state and state.run
+            is_alive = run and not run.over and run.generation.number == it.run.generation
+            add_evidence(it.run, location, inquiry.source, it.seq, bool(is_alive and not now))
+            if now and has_owner and is_alive:
+                it.run.probe = _probe_error(location, it.run.process)
+    waits = [wait for it in _all(top) for wait in it.awaiting]
+    if now is None or has_owner or not waits:
+        return
+    if inquiry.needs_owner:
+        top.notes.append(
+            "No owner is running here: this is the log's last word, and nothing is tried."
+        )
+    elif any(it.next_at and it.next_at < now - _OVERDUE_SECONDS for it in waits):
+        top.notes.append(
+            "That time has passed. Effects and timers run only while a program that has their "
+            "handlers has the log open."
+        )
+
+
+def _probe_error(data_dir: str, key: str) -> str | None:
+    """Only the owner knows it, since a probe that is still being tried adds no events."""
+    with contextlib.suppress(Error):
+        for row in Client(data_dir).ask_once("status", timeout=1.0)["processes"]:
+            if row.get("key", row["name"]) == key:
+                error: str | None = row["probe_error"]
+                return error
+    return None

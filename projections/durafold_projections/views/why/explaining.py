@@ -1,0 +1,190 @@
+"""Puts an explanation together from the log alone."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from durafold.core.machine import AnyMachine
+from durafold.log.fold import Instance, Owed
+from durafold.log.restore import restore
+from durafold.log.snapshots import load_snapshot
+from durafold.log.store import Source
+from durafold_projections.views.history import History, built_in
+from durafold_projections.views.selecting import Report, select, start_of_latest
+from durafold_projections.views.trouble import is_crash
+from durafold_projections.views.why import story
+from durafold_projections.views.why.causes import Moment, Named, Trail, effect_key, find_openers
+from durafold_projections.views.why.explanation import (
+    Explanation,
+    Line,
+    Link,
+    Request,
+    Subject,
+    Wait,
+)
+from durafold_projections.views.why.teller import Case, Teller, count
+from durafold_projections.views.why.tellers.choice import teller_of
+
+MOMENTS = 6
+"""Of the chain, besides the request and the last failure."""
+
+_MOST_RELATED = 4
+_MOST_LINKS = 8
+_MOST_WAITS = 20
+
+
+class Inquiry:
+    """Answers about a log as it was after event `seq`. Each instance is explained only once."""
+
+    def __init__(
+        self,
+        source: Source,
+        apps: list[AnyMachine],
+        seq: int,
+        moments: int | None = None,
+        progress: Report | None = None,
+    ) -> None:
+        self.source, self.seq = source, seq
+        self.unloaded: set[str] = set()
+        self.needs_owner = False
+        """Whether something that was explained is the supervisor's."""
+        self._apps, self._moments, self._progress = apps, moments, progress
+        self._explained: set[Subject] = set()
+        self._states: dict[AnyMachine, Mapping[str, Any]] = {}
+
+    def history(self, machine: str | None, key: str | None) -> History:
+        return History(
+            self.source, self._apps, machine, key, every_effect=True, progress=self._progress
+        )
+
+    def machine_named(self, name: str) -> AnyMachine | None:
+        """Without --app, that may be a built-in machine whose name a user's has too."""
+        return next((it for it in self._apps if it.name == name), None) or built_in(name)
+
+    def states(self, machine: AnyMachine) -> Mapping[str, Any]:
+        if machine not in self._states:
+            snapshot = load_snapshot(self.source, machine)
+            if snapshot and snapshot.seq <= self.seq:
+                fold = restore(self.source, [machine], until=self.seq)[0]
+            else:
+                history = self.history(machine.name, None)
+                history.advance(self.seq)
+                fold = history.fold
+            table = fold.tables.get(machine.name)
+            is_ours = table is not None and table.machine is machine
+            self._states[machine] = fold.states(machine) if is_ours else {}
+        return self._states[machine]
+
+    def is_held_up(self, subject: Subject) -> bool:
+        history = self.history(subject.machine, subject.key)
+        history.advance(self.seq)
+        found = history.instance(subject.machine, subject.key)
+        return any(it.failures for it in ((found and found.owed) or {}).values())
+
+    def explain(self, subject: Subject) -> Explanation:
+        self._explained.add(subject)
+        history, teller, trail = self._follow(subject, self.seq)
+        self.unloaded |= history.unloaded
+        self.needs_owner |= teller.needs_owner
+        found = history.instance(subject.machine, subject.key)
+        awaiting = list(_waits((found and found.owed) or {}, trail, teller, subject.part))
+        state = history.fold.state(teller.machine, subject.key) if teller.machine else None
+        case = Case(subject, state, trail, awaiting, self)
+        chain = self._chain(trail, teller)
+        if teller.needs_owner and subject.machine != "owner":
+            chain = self._with_crashes(chain)
+        asked = self._request(trail.turn)
+        notes = list(teller.hints(case))
+        if asked is None and history.first > 1:
+            notes.append(f"What led to this was compacted away: the log begins at {history.first}.")
+        if len(awaiting) > _MOST_WAITS:
+            notes.append(f"It waits for {count(len(awaiting) - _MOST_WAITS, 'more effect')}.")
+        explanation = Explanation(
+            subject.machine,
+            subject.key,
+            subject.part,
+            self.seq,
+            trail.stage if teller.machine else None,
+            f"{teller.title(subject)} {teller.summary(case)}",
+            asked,
+            chain,
+            awaiting[:_MOST_WAITS],
+            teller.run(case),
+            notes,
+        )
+        for other in teller.related(case):
+            if other not in self._explained and len(explanation.related) < _MOST_RELATED:
+                explanation.related.append(self.explain(other))
+        return explanation
+
+    def _follow(self, subject: Subject, until: int) -> tuple[History, Teller, Trail]:
+        name, key, part = subject
+        history = self.history(name, key)
+        table = history.fold.tables.get(name)
+        machine = table.machine if table else self._machine_of_first_event(subject)
+        teller = teller_of(machine)
+        trail = Trail(
+            functools.partial(teller.stage, part=part),
+            None if part is None else functools.partial(teller.concerns, part=part),
+            self._moments or MOMENTS,
+        )
+        start = history.instance(name, key) or Instance(machine.state() if machine else None)
+        trail.follow(start, history.steps(until))
+        return history, teller, trail
+
+    def _machine_of_first_event(self, subject: Subject) -> AnyMachine | None:
+        history = self.history(subject.machine, subject.key)
+        first = next(history.steps(self.seq), None)
+        return first.machine if first else self.machine_named(subject.machine)
+
+    def _chain(self, trail: Trail, teller: Teller) -> list[Line]:
+        moments = story.told_moments(trail, everything=self._moments is not None)
+        foreign = {key: it.seq for it in moments if not it.effect and (key := effect_key(it.cause))}
+        openers = find_openers(self.source, foreign, max(foreign.values(), default=0))
+
+        def sender(moment: Moment) -> str:
+            if (key := effect_key(moment.cause)) is None:
+                return moment.cause or moment.command
+            if (opener := openers.get(key)) is None:
+                return "by another instance's effect"
+            return f"by {opener.effect.name} of {opener.machine} {opener.key}"
+
+        return list(story.lines(moments, teller, sender))
+
+    def _with_crashes(self, chain: list[Line]) -> list[Line]:
+        """Adds the last few crashes of the owner since the chain began."""
+        if not chain or (start := chain[0].seq) is None:
+            return chain
+        source, until = self.source, self.seq
+        after = start_of_latest(source, 3, "owner", wanted=is_crash, after=start, until=until)
+        chunks = select(source, "owner", after=after, until=until)
+        for entry in (it for entries in chunks for it in entries if is_crash(it)):
+            text = f"(the owner, pid {Named('', bytes(entry.data)).data['pid']}, had crashed)"
+            later = (at for at, it in enumerate(chain) if it.seq and it.seq > entry.seq)
+            line = Line(entry.seq, entry.at / 1e6, (entry.type,), text)
+            chain.insert(next(later, len(chain)), line)
+        return chain
+
+    def _request(self, turn: Moment | None) -> Request | None:
+        """Goes from instance to instance, until a cause is not an effect."""
+        root, through = turn.root if turn else None, list[Link]()
+        while root is not None and (key := effect_key(root.cause)) and len(through) < _MOST_LINKS:
+            if (opener := find_openers(self.source, [key], root.seq).get(key)) is None:
+                break
+            _, teller, trail = self._follow(Subject(opener.machine, opener.key), opener.seq)
+            text = teller.effect(opener.effect)
+            through.insert(0, Link(opener.machine, opener.key, opener.effect.name, text))
+            root = trail.pending[key].root
+        if root is None:
+            return None
+        return Request(root.seq, root.at, root.command, root.cause, tuple(through))
+
+
+def _waits(owed: dict[str, Owed], trail: Trail, teller: Teller, part: str | None) -> Iterator[Wait]:
+    """Those that have failed come first."""
+    for id, it in sorted(owed.items(), key=lambda item: not item[1].failures):
+        effect, since, _ = trail.pending[id]
+        if part is None or teller.concerns(effect, part):
+            due = effect.data["at"] if it.effect == "Timer" and not it.failures else it.retry_at
+            text = teller.effect(effect)
+            yield Wait(it.effect, id, text, since, it.failures, it.error or None, due, it.parked)

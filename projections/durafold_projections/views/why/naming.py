@@ -1,0 +1,60 @@
+"""From the name that a user typed to the instances that it means."""
+
+from durafold.core.errors import Refused
+from durafold.daemon.config_values import nearest
+from durafold.machines.box.registry import registry
+from durafold.machines.builtin import MACHINES
+from durafold.machines.owner.model import KEY, owner
+from durafold.machines.process import family
+from durafold.machines.process.model import process
+from durafold_projections.views.why.explaining import Inquiry
+from durafold_projections.views.why.explanation import Subject
+
+
+def subjects(inquiry: Inquiry, name: str, machine: str | None) -> list[Subject]:
+    found = [
+        *(_processes(inquiry, name) if machine in (None, process.name) else ()),
+        *_keyed(inquiry, name, machine),
+    ]
+    if machine is None:
+        # A process's output has the same key, and is a topic of its own.
+        found = [it for it in found if it.machine != "output"] or found
+        found = found or (_keyed(inquiry, KEY, owner.name) if name == owner.name else [])
+    if machine in (None, "box") and all(it.machine == registry.name for it in found):
+        entry = inquiry.states(registry).get(name)
+        found = [Subject("box", entry.owner)] if entry and entry.owner else found
+    if not found:
+        raise _unknown(inquiry, name, machine)
+    return list(dict.fromkeys(found))
+
+
+def _keyed(inquiry: Inquiry, key: str, machine: str | None) -> list[Subject]:
+    history = inquiry.history(machine, key)
+    history.advance(inquiry.seq)
+    return [Subject(name, key) for name, it in history.fold.tables.items() if key in it.instances]
+
+
+def _processes(inquiry: Inquiry, name: str) -> list[Subject]:
+    """A name covers its replicas, in each release that still has any; or else in the last."""
+    states = inquiry.states(process)
+    keys = [key for key in states if name in _names(key)]
+    present = [key for key in keys if states[key].spec or states[key].run]
+    last = [key for key in keys if family.release_of(key) == family.release_of(keys[-1])]
+    return [Subject(process.name, key) for key in sorted(present or last, key=family.split)]
+
+
+def _names(key: str) -> set[str]:
+    """Replica 0 has the bare name if it was running when it was scaled."""
+    split = [family.split(it) for it in (key, family.plain(key))]
+    return {key, *(name for name, _ in split), *(f"{name}#{number}" for name, number in split)}
+
+
+def _unknown(inquiry: Inquiry, name: str, machine: str | None) -> Refused:
+    known = [it for it in MACHINES if machine in (None, it.name)]
+    if machine is not None and (given := inquiry.machine_named(machine)):
+        known = [given]
+    keys = [key for it in known for key in inquiry.states(it)]
+    near = nearest(name[:200], [*keys, *(family.split(family.plain(it))[0] for it in keys)])
+    advice = f"Did you mean {near!r}?" if near else "`durafold replay` lists all instances."
+    what = "nothing" if machine is None else f"no instance of {machine[:80]!r}"
+    return Refused("unknown_instance", f"{what} in this log is named {name[:200]!r}. {advice}")

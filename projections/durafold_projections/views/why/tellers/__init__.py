@@ -1,0 +1,1 @@
+"""Words for the built-in machines, a module each."""
