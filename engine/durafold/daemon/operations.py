@@ -1,6 +1,6 @@
 """Carries out what a client asks of the owner, as commands to the machines."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NoReturn
 
 import trio
@@ -19,7 +19,7 @@ from durafold.daemon import (
 )
 from durafold.daemon import requests as r
 from durafold.daemon.config_values import Mistake, stop_signal
-from durafold.daemon.plan import MOST_PROCESSES, Settings
+from durafold.daemon.plan import MOST_PROCESSES
 from durafold.daemon.protocol import Status
 from durafold.daemon.release_requests import DeployRequest, RollbackRequest
 from durafold.daemon.releases import Deployer
@@ -36,6 +36,7 @@ from durafold.system import foreign, identity, specs
 _UP_PATIENCE = 10.0
 
 _KEEP_UP = Send(owner, KEY, supervisor.KeepUp())
+_KEEP_AUTHORITY = Send(owner, KEY, supervisor.KeepAuthority())
 
 
 class Operations:
@@ -43,14 +44,12 @@ class Operations:
         self,
         engine: Engine,
         wiring: Wiring,
-        retire: Callable[[Settings], Awaitable[None]],
     ) -> None:
         self._engine = engine
         self._settings = wiring.settings
         self._outputs = wiring.outputs
         self._traffic = wiring.traffic
         self._probe_errors = wiring.probe_errors
-        self._retire = retire
         self._applied: str | None = None
         # `up` and `down` name every process, so one must not add any while the other lists them.
         self._listing = trio.Lock()
@@ -103,9 +102,6 @@ class Operations:
         return self._engine.states(process)
 
     async def _up(self, request: r.UpRequest, cause: str) -> None:
-        if request.plan.settings != self._settings:
-            await self._retire(request.plan.settings)
-            raise Refused("retiring", "this owner makes way for one with the new settings")
         if request.id != self._applied:
             await self.apply(request, cause)
         with trio.move_on_after(_UP_PATIENCE):
@@ -258,7 +254,7 @@ class Operations:
         self, request: r.ProcessRequest, keys: list[str], command: v.Wish, cause: str
     ) -> dict[str, v.Process]:
         command_id = request.id and f"{type(command).__name__}:{request.name}:{request.id}"
-        guard = [_KEEP_UP] if isinstance(command, (v.Start, v.Restart)) else []
+        guard = [_KEEP_UP] if isinstance(command, (v.Start, v.Restart)) else [_KEEP_AUTHORITY]
         sends = [*guard, *(Send(process, key, command) for key in keys)]
         receipts = await self._engine.send_all(sends, command_id=command_id, cause=cause)
         return {key: it.state for key, it in zip(keys, receipts[len(guard) :], strict=True)}

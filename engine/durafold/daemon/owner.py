@@ -64,7 +64,7 @@ class _Tenure:
         self._orders = orders
         self._authority = launching.authority_of(orders.settings)
         self._data_dir = data_dir
-        self._operations = Operations(engine, wiring, None)  # type: ignore[arg-type]
+        self._operations = Operations(engine, wiring)
         self._over = trio.Event()
 
     async def run(self, first: dict[str, Any] | None, inheritance: Inheritance) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from durafold import LogMissing, PendingEffect
-from durafold.daemon import proxy_status, release_status
+from durafold.daemon import owner_status, proxy_status, release_status
 from durafold.daemon.protocol import Status
 from durafold.log.reading import read_log
 from durafold.machines.cleanup.model import cleanup
@@ -65,6 +65,7 @@ def describe(
             (why for (machine, _), why in failing.items() if machine in ("owner", "release")), None
         ),
         **release_status.describe(releases),
+        **owner_status.describe(data_dir, supervisor),
         "proxy": None,
         "processes": release_status.in_deploy_order(releases, rows),
     }

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 
 from durafold import AttemptFailed
-from durafold.system import layout, lines
+from durafold.system import layout, lines, runtimes
 from durafold.system.captured import Captured
 from durafold.system.lines import Batch, Origin, Position
 
@@ -30,6 +30,7 @@ class Function:
 
     def _find(self) -> Callable[[Batch], object]:
         if self._module not in sys.modules:
+            runtimes.reach_origin()
             importlib.invalidate_caches()
         if self._folder not in sys.path:
             sys.path.append(self._folder)  # Last: the user's files must not replace our modules.

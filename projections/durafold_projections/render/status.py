@@ -21,6 +21,8 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
     lines = [headline(status)]
     if status["error"]:
         lines.append(plain(status["error"]))
+    if (transition := status.get("owner_transition")) and transition["disruptive"]:
+        lines.append(plain(f"the last owner transition was disruptive: {transition['reason']}"))
     lines += proxy_lines(status.get("proxy"))
     lines += releases.lines(status)
     if rows := status["processes"]:
