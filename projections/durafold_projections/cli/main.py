@@ -32,6 +32,8 @@ VERBS = {
     "tail": "tail",
     "replay": "replay",
     "diff": "diff",
+    "why": "why",
+    "graph": "graph",
     "retry": "retry",
     "verify": "verify",
     "repair": "repair",
