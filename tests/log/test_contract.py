@@ -1,27 +1,33 @@
-"""What every store must do. It runs on the real disk and on the simulated one."""
+"""What every store must do. It runs on the real disk, the simulated one and PostgreSQL."""
 
 import uuid
 
 import pytest
 from msgspec import Raw
 
-from durafold import HistoryCompacted, LogMissing
+from durafold import HistoryCompacted, LogMissing, Refused
 from durafold.log.disk import Disk
 from durafold.log.entry import Base, Entry, Opened
 from durafold.log.file_store import FileStore
 from durafold.log.folder import Folder
+from durafold.log.reading import open_store
 from durafold.testing.disk import Drive, SimulatedDisk
+from tests.support import postgres
 
 
-@pytest.fixture(params=["real disk", "simulated disk"])
+@pytest.fixture(params=["real disk", "simulated disk", "postgresql"])
 def connect(request, tmp_path):
     """Each call gives another process's store on the same log."""
-    drive, stores = Drive(), []
+    drive, stores, schema = Drive(), [], postgres.fresh_schema()
+
+    def open_one():
+        if request.param == "postgresql":
+            return in_step(open_store(postgres.shared().url(schema=schema, lease=60)))
+        disk = Disk() if request.param == "real disk" else SimulatedDisk(drive)
+        return FileStore(Folder(disk, str(tmp_path / "a/b")), lambda: str(uuid.uuid4()), 1000)
 
     def connect(prepare=True):
-        disk = Disk() if request.param == "real disk" else SimulatedDisk(drive)
-        store = FileStore(Folder(disk, str(tmp_path / "a/b")), lambda: str(uuid.uuid4()), 1000)
-        stores.append(store)
+        stores.append(store := open_one())
         if prepare:
             assert store.prepare()
             store.position = store.cursor(store.first_seq() - 1)
@@ -30,6 +36,18 @@ def connect(request, tmp_path):
     yield connect
     for store in stores:
         store.close()
+
+
+def in_step(store):
+    """Its `unlock` does not wait for the server, and these tests hand the lock over by hand."""
+    unlock = store.unlock
+
+    def unlock_and_wait():
+        unlock()
+        store.holder()
+
+    store.unlock = unlock_and_wait
+    return store
 
 
 def entry(seq, **more):
@@ -77,7 +95,7 @@ def test_entries_come_back_whole_and_in_order(connect):
 def test_a_reader_can_start_after_any_sequence_number(connect):
     fill(store := connect(), 40)
     append(store, entry(41), entry(42, commit=41))
-    assert len(store.folder.numbers()) > 3
+    assert not isinstance(store, FileStore) or len(store.folder.numbers()) > 3
     for after in range(45):
         assert [it.seq for it in drain(store.reader(after))] == list(range(after + 1, 43))
     assert store.last_seq() == 42
@@ -155,6 +173,7 @@ def compact(store, keep_bytes):
     base = Base(store.compaction_point(keep_bytes), {"m": Raw(b'"its state"')})
     store.compact(base)
     store.unlock()
+    store.sweep()
     return base
 
 
@@ -185,3 +204,61 @@ def test_a_store_says_when_its_history_nears_a_limit(connect):
     assert store.outgrown(8000)
     compact(store, 4000)
     assert not store.outgrown(8000)
+
+
+def test_a_selection_gives_one_machine_key_or_instance_and_goes_on_later(connect):
+    store = connect()
+    # The last two have the same CRC-32.
+    keys = ["k", "\0", "\u00e9" * 1024, "plumless", "buckeroo"]
+    entries = [
+        Entry(seq, 5, "mn"[seq % 2], keys[seq % 5], "T", Raw(b'{"key":"k"}'))
+        for seq in range(1, 61)
+    ]
+    filters = [(machine, key) for machine in (None, "m", "other") for key in (None, *keys)]
+    append(store, *entries[:30])
+    selections = [store.select(7, *it) for it in filters]
+    found = [drain(it) for it in selections]
+    append(store, *entries[30:])
+    for (machine, key), selection, first in zip(filters, selections, found, strict=True):
+        wanted = [
+            it for it in entries[7:] if machine in (None, it.machine) and key in (None, it.key)
+        ]
+        assert (first + drain(selection), selection.seq) == (wanted, 60)
+
+
+@pytest.mark.parametrize("size", [1, 1500])
+def test_a_long_history_comes_in_several_lists_that_split_no_commit(connect, size):
+    store, count = connect(), 9000 if size == 1 else 3000
+    for first in range(1, count, 300):
+        commit = [entry(seq, cause="x" * size, commit=first) for seq in range(first, first + 300)]
+        append(store, *commit)
+    for reader in (store.reader(0), store.select(0, "m", None), store.select(0, None, "k")):
+        chunks = [chunk for chunk in reader.chunks() if chunk]
+        assert [it.seq for chunk in chunks for it in chunk] == list(range(1, count + 1))
+        assert all(len(chunk) % 300 == 0 for chunk in chunks)
+    assert len(chunks) > 1
+
+
+@pytest.mark.parametrize("base", [None, Base(7, {"m": Raw(b'"its state"')})])
+def test_a_loaded_log_has_the_identity_base_and_entries_it_was_given(connect, base):
+    start = base.seq if base else 0
+    chunks = [[entry(start + 1)], [entry(start + 2), entry(start + 3, commit=start + 2)]]
+    connect(prepare=False).load("its identity", base, iter(chunks))
+    store = connect()
+    assert (store.identity(), store.base()) == ("its identity", base)
+    assert append(store, entry(start + 4)) == [*chunks[0], *chunks[1]]
+    with pytest.raises(Refused) as refusal:
+        connect(prepare=False).load("another", None, [])
+    assert refusal.value.code in ("log_not_empty", "log_in_use")
+    assert store.last_seq() == start + 4
+
+
+def test_a_load_that_fails_leaves_no_log(connect):
+    def chunks():
+        yield [entry(1)]
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        connect(prepare=False).load("its identity", None, chunks())
+    with pytest.raises(LogMissing):
+        connect(prepare=False).identity()

@@ -99,6 +99,12 @@ class LockTimeout(Error):
     code = "lock_timeout"
 
 
+class ClaimLost(Error):
+    """A handler sent a command after its engine had lost the effect's shard. It was refused."""
+
+    code = "claim_lost"
+
+
 class StorageError(Error):
     """The disk refused. Nothing was appended, and the call may be repeated."""
 
@@ -130,7 +136,10 @@ class LogMissing(StorageError):
 
 
 class OutcomeUnknown(Error):
-    """A commit may or may not be in the log. Reopen, and repeat it with its `command_id`."""
+    """A commit may or may not be in the log. Repeat it with its `command_id`.
+
+    An engine on a folder has stopped, and must be reopened first. One on PostgreSQL goes on.
+    """
 
     code = "outcome_unknown"
 

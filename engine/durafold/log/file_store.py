@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import msgspec
 
@@ -15,7 +15,7 @@ from durafold.log.entry import Base, Entry
 from durafold.log.folder import FORMAT, BaseHeader, Folder, Header, Place, Seal, watermark_frame
 from durafold.log.locks import WriteLock, take_claim
 from durafold.log.reader import FileReader, FileSource
-from durafold.log.store import Claim
+from durafold.log.store import Claim, Company
 from durafold.log.tail import survey
 
 SEGMENT_BYTES = 4 << 20
@@ -57,6 +57,8 @@ class _Cursor(FileReader):
 
 
 class FileStore(FileSource):
+    lease: float | None = None
+
     def __init__(
         self, folder: Folder, new_id: Callable[[], str], segment_bytes: int = SEGMENT_BYTES
     ) -> None:
@@ -144,6 +146,9 @@ class FileStore(FileSource):
 
     def claim(self, machine: str, shard: int) -> Claim | None:
         return take_claim(self.folder, f"effects-{machine}-{shard}")
+
+    def census(self, names: Collection[str], shards: int) -> dict[str, Company]:
+        return {}
 
     def _open(self, segment: int) -> int:
         if self._fd is None or segment != self._segment:
@@ -364,6 +369,9 @@ class FileStore(FileSource):
                     disk.remove(folder.path(number))
         except OSError as error:
             raise storage_error(error, f"compact the log in {folder.root}") from error
+
+    def sweep(self) -> None:
+        pass
 
     def close(self) -> None:
         try:

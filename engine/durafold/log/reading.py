@@ -1,5 +1,6 @@
 """Reads a log without an engine: no trio, no lock held for long, nothing changed on disk."""
 
+import contextlib
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -27,7 +28,17 @@ def locate(location: Location, disk: Disk | None = None) -> Folder:
 
 
 def open_source(location: Location) -> Source:
-    source = FileSource(locate(location))
+    place = find(location)
+    if isinstance(place, Address):
+        from durafold.log.postgres.source import PostgresSource
+
+        remote = PostgresSource(place)
+        with contextlib.ExitStack() as undo:
+            undo.callback(remote.close)
+            remote.identity()
+            undo.pop_all()
+        return remote
+    source = FileSource(place)
     source.identity()
     _await_watermark(source)
     return source
@@ -39,11 +50,17 @@ def open_store(location: Location) -> Store:
 
 
 def store_at(
-    place: Folder | Address, new_id: Callable[[], str], segment_bytes: int | None = None
+    place: Folder | Address,
+    new_id: Callable[[], str],
+    segment_bytes: int | None = None,
+    patience: float = _PATIENCE_SECONDS,
 ) -> Store:
+    if isinstance(place, Address):
+        from durafold.log.postgres.store import PostgresStore
+
+        return PostgresStore(place, new_id, patience)
     from durafold.log.file_store import SEGMENT_BYTES, FileStore
 
-    assert isinstance(place, Folder)
     return FileStore(place, new_id, segment_bytes or SEGMENT_BYTES)
 
 
@@ -70,10 +87,11 @@ def read_log(
     every_effect: bool = False,
 ) -> Fold:
     """The states of `machines` after event `until`, or after the last durable one."""
-    return restore(
-        open_source(location),
-        list(machines),
-        until=until,
-        use_snapshots=use_snapshots,
-        every_effect=every_effect,
-    )[0]
+    with contextlib.closing(open_source(location)) as source:
+        return restore(
+            source,
+            list(machines),
+            until=until,
+            use_snapshots=use_snapshots,
+            every_effect=every_effect,
+        )[0]

@@ -2,10 +2,13 @@
 
 No method waits for another process: where one is in the way it says so, and the caller decides how
 long to keep trying. A store is used by one thread at a time; its readers are independent of it.
+
+Any call on a log on a server may take a round trip, or raise Unreachable, after which the same
+store goes on once the server is back. If the lock was held, it is then lost.
 """
 
-from collections.abc import Generator, Iterable, Iterator
-from typing import Protocol
+from collections.abc import Collection, Generator, Iterable, Iterator
+from typing import NamedTuple, Protocol
 
 from durafold.log.entry import Base, Entry
 
@@ -53,12 +56,26 @@ class Source(Protocol):
 class Claim(Protocol):
     """The right to run one shard's effects. It ends with the process that holds it."""
 
-    def valid(self) -> bool: ...
+    def valid(self) -> bool:
+        """From any thread, and without a round trip. On a server, if this holds under the lock,
+        then `append` succeeds only while the claim is still held."""
 
     def release(self) -> None: ...
 
 
+class Company(NamedTuple):
+    """Who serves one machine or pool."""
+
+    engines: int
+    """This one included."""
+    taken: set[int]
+    """The shards that others hold."""
+
+
 class Store(Source, Protocol):
+    lease: float | None
+    """For a log on a server: the seconds without a call after which its lock and claims lapse."""
+
     def prepare(self) -> bool:
         """Create the log if there is none. False if the lock is needed and busy."""
 
@@ -80,9 +97,14 @@ class Store(Source, Protocol):
     def append(self, entries: list[Entry]) -> None:
         """Under the lock, with the cursor caught up: make all of `entries` durable, or none.
 
-        StorageError means none. After OutcomeUnknown the store must be opened anew."""
+        StorageError means none. After OutcomeUnknown a file store must be opened anew. If a
+        server's answer is lost this waits to learn it, and the cursor may then have more to read.
+        """
 
     def claim(self, machine: str, shard: int) -> Claim | None: ...
+
+    def census(self, names: Collection[str], shards: int) -> dict[str, Company]:
+        """Count as serving just these machines and pools. Empty where shards are not spread."""
 
     def save_snapshot(self, machine: str, data: bytes) -> None:
         """May be called from any thread."""
@@ -95,3 +117,6 @@ class Store(Source, Protocol):
 
     def compact(self, base: Base) -> None:
         """Under the lock: keep `base` in place of the events up to it."""
+
+    def sweep(self) -> None:
+        """From any thread, without the lock: free what `compact` left for later."""

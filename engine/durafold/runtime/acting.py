@@ -15,6 +15,7 @@ class Acting:
         """None once the call has ended: a task that it left behind acts for itself."""
         self.cause = f"during:{idempotency_key}"
         self.claim = claim
+        """What it commits is refused once this is lost. None where nothing is fenced."""
 
 
 ACTING: ContextVar[Acting | None] = ContextVar("durafold_acting", default=None)

@@ -81,15 +81,14 @@ class Engine(Front):
         with self._view.watching(machine, key, wake) as watch:
             while (found := watch.first(predicate)) is None:
                 if deadline is not None and self._loop.time() >= deadline:
-                    raise self._wait_timeout(machine, key, seconds)
+                    return self._time_out(watch, key, predicate, seconds)
                 try:
                     async with asyncio.timeout_at(deadline):
                         await changed.wait()
                 except TimeoutError:
-                    raise self._wait_timeout(machine, key, seconds) from None
+                    return self._time_out(watch, key, predicate, seconds)
                 changed.clear()
-        state: S = found
-        return state
+        return found
 
     def subscribe(
         self, after: int = 0, *, machine: AnyMachine | None = None, key: str | None = None

@@ -10,7 +10,14 @@ from typing import Any
 
 import trio
 
-from durafold.core.errors import AttemptFailed, Error, LockTimeout, StorageError
+from durafold.core.errors import (
+    AttemptFailed,
+    ClaimLost,
+    Error,
+    LockTimeout,
+    OutcomeUnknown,
+    StorageError,
+)
 from durafold.core.handlers import Handler, Retry
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import Send
@@ -64,7 +71,9 @@ class Attempts:
     ) -> None:
         """Returns only when the handler has ended, even after a timeout or `scope`'s cancelling."""
         outside: list[Outside] = []
-        acting = Acting(self._ledger, attempt.idempotency_key, claim)
+        acting = Acting(
+            self._ledger, attempt.idempotency_key, claim if self._ledger.remote else None
+        )
         try:
             with scope:
                 await self._run(machine, effect, handler, attempt, acting, outside)
@@ -81,7 +90,7 @@ class Attempts:
             acting.ledger = None
 
     async def reconcile(self, machine: AnyMachine, key: str) -> None:
-        await self._commit(Batch.reconcile, machine, key)
+        await self._commit(None, Batch.reconcile, machine, key)
 
     async def _run(
         self,
@@ -102,14 +111,14 @@ class Attempts:
                 result = await self._call(handler, effect, attempt, acting, outside)
                 not_before = 0.0
             sends = self._as_sends(machine, attempt.key, result)
-            if await self._commit(Batch.deliver, name, key, sends, not_before):
+            if await self._commit(acting.claim, Batch.deliver, name, key, sends, not_before):
                 return
             what = type(result).__name__ if isinstance(result, Command) else "a list"
             raise AttemptFailed(
                 f"its result ({'None' if result is None else what}) left the effect pending"
             )
         except Exception as error:
-            if self._ledger.view.ended is not None:
+            if self._ledger.view.ended is not None or (acting.claim and not acting.claim.valid()):
                 return
             deliberate = error if isinstance(error, AttemptFailed) else None
             text = describe_failure(error)
@@ -129,13 +138,17 @@ class Attempts:
         if handler is not None and handler.on_failure is not None:
             try:
                 sends = self._as_sends(machine, attempt.key, handler.on_failure(effect, text))
-                await self._commit(Batch.fail, name, key, text, retry, at_least, sends)
+                await self._commit(
+                    acting.claim, Batch.fail, name, key, text, retry, at_least, sends
+                )
+                return
+            except ClaimLost:
                 return
             except Exception:
                 if self._ledger.view.ended is None:
                     log.exception("on_failure of %s failed", effect.__stored_name__)
-        with contextlib.suppress(Error):  # The engine has ended.
-            await self._commit(Batch.fail, name, key, text, retry, at_least)
+        with contextlib.suppress(Error):  # The engine has ended, or the shard is another's.
+            await self._commit(acting.claim, Batch.fail, name, key, text, retry, at_least)
 
     async def _call(
         self,
@@ -186,13 +199,15 @@ class Attempts:
             raise AttemptFailed(f"the handler returned a {type(result).__name__}, not a command")
         return check_sends(self._ledger.view.fold, result or ())
 
-    async def _commit(self, work: Callable[..., Any], *args: object) -> Any:
+    async def _commit(self, claim: Claim | None, work: Callable[..., Any], *args: object) -> Any:
         """A full disk or a stuck neighbour is no reason to do the effect's work again."""
         failures = 0
         while True:
             try:
-                return await self._pipeline.call(Request(work, *args))
-            except (StorageError, LockTimeout) as error:
+                return await self._pipeline.call(Request(work, *args, claim=claim))
+            except (StorageError, LockTimeout, OutcomeUnknown) as error:
+                if self._ledger.view.ended is not None:
+                    raise
                 if not failures:
                     log.warning("the result of an effect is waiting to be recorded: %s", error)
             failures += 1

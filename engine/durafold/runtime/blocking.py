@@ -23,6 +23,8 @@ C = TypeVar("C", bound=Command)
 class Engine(Front):
     """`durafold.Engine`, with methods that block."""
 
+    _may_block = True
+
     def send(
         self,
         machine: Machine[S, C, Any],
@@ -60,10 +62,9 @@ class Engine(Front):
             while (found := watch.first(predicate)) is None:
                 left = deadline - time.monotonic()
                 if left <= 0 or not changed.wait(min(left, threading.TIMEOUT_MAX)):
-                    raise self._wait_timeout(machine, key, seconds)
+                    return self._time_out(watch, key, predicate, seconds)
                 changed.clear()
-        state: S = found
-        return state
+        return found
 
     def subscribe(
         self, after: int = 0, *, machine: AnyMachine | None = None, key: str | None = None

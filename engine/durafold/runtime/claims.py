@@ -5,16 +5,26 @@ appears in it, by the process that commits the work if it can, and let go when t
 """
 
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
-from durafold.core.errors import StorageError
+from durafold.core.errors import StorageError, Unreachable
 from durafold.core.values import Effect
 from durafold.log.store import Claim, Store
+from durafold.runtime.sharing import Shard as Shard
+from durafold.runtime.sharing import Sharing
 
 SHARDS = 8
 """Part of the log's format: every process on a log must agree on it."""
 
-Shard = tuple[str, int]
+
+class Load(NamedTuple):
+    """What the scheduler is doing, as far as handing shards over depends on it."""
+
+    running: Mapping[Shard, float] = {}
+    """For how many seconds each shard's oldest attempt has run."""
+    drained: Collection[Shard] = ()
+    """Nothing runs in these, and nothing will start before the next review is over."""
 
 
 def shard_of(machine: str, key: str, pool: str = "") -> Shard:
@@ -37,6 +47,9 @@ class Claims:
         self.held: dict[Shard, Claim] = {}
         self.unusable: dict[Shard, StorageError] = {}
         self.releases = 0
+        self.leaving: Collection[Shard] = ()
+        """Held, and due to go to another engine."""
+        self._sharing = None if store.lease is None else Sharing(store, served, SHARDS)
         self._store = store
         self._idle: set[Shard] = set()
 
@@ -47,27 +60,43 @@ class Claims:
         shard = shard_of(machine, key, pool)
         self._idle.discard(shard)
         claim = self.held.get(shard)
-        if claim is None and (claim := self._store.claim(*shard)) is not None:
+        if claim is None and (claim := self._take(shard, self.held)) is not None:
             self.held[shard] = claim
         return claim
 
-    def review(self, wanted: Collection[Shard]) -> dict[Shard, Claim]:
-        """Let go of what is lost or idle. Returns new claims, to be held once the log is read."""
+    def _take(self, shard: Shard, held: Collection[Shard]) -> Claim | None:
+        if self._sharing is None:
+            return self._store.claim(*shard)
+        if not self._sharing.may_take(shard, held):
+            return None
+        if (claim := self._store.claim(*shard)) is None:
+            self._sharing.refused(shard)
+        return claim
+
+    def review(self, wanted: Collection[Shard], load: Load, gained: dict[Shard, Claim]) -> None:
+        """Let go of what is lost, idle or due to another. New claims go into `gained`, to be held
+        once the log is read."""
         # Idle twice running, since a commit's claim comes a moment before its effect is wanted.
         for shard, claim in list(self.held.items()):
-            if (shard in self._idle and shard not in wanted) or not claim.valid():
+            idle = shard in self._idle and shard not in wanted
+            if idle or (shard in self.leaving and shard in load.drained) or not claim.valid():
                 self.held.pop(shard).release()
                 self.releases += 1
         self._idle = {shard for shard in self.held if shard not in wanted}
-        gained, unusable = {}, {}
+        if self._sharing is not None:
+            self.leaving = ()
+            self._sharing.count(wanted, self.held)
+            self.leaving = self._sharing.surplus(self.held, load.running)
+        unusable = {}
         for shard in wanted:
             try:
-                if shard not in self.held and (taken := self._store.claim(*shard)) is not None:
+                if shard not in self.held and (taken := self._take(shard, [*self.held, *gained])):
                     gained[shard] = taken
+            except Unreachable:
+                raise
             except StorageError as error:
                 unusable[shard] = error
         self.unusable = unusable
-        return gained
 
     def release_all(self) -> None:
         while self.held:

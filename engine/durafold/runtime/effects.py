@@ -25,7 +25,7 @@ from durafold.log.store import Claim
 from durafold.runtime.attempts import Attempts
 from durafold.runtime.batch import Name
 from durafold.runtime.bell import Bell
-from durafold.runtime.claims import Shard, shard_of
+from durafold.runtime.claims import Load, Shard, shard_of
 from durafold.runtime.handlers import choose
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.pending import pair, pending_of
@@ -37,6 +37,10 @@ _ENGINE_CONCURRENCY = 1024
 
 _ASK_AGAIN_SECONDS = 1.0
 """Between looks at the effects that every handler's `pool` declined."""
+
+_HANDOVER_SECONDS = 2.0
+"""A shard that is due to another engine starts nothing new while its attempts end, unless one has
+run for longer than this: it may never end."""
 
 
 class _Lane:
@@ -59,6 +63,7 @@ class _Job:
         "phase",
         "scope",
         "shard",
+        "started",
         "ticket",
     )
 
@@ -86,6 +91,7 @@ class _Job:
         """Tells its entry in the heap from the ones it has left behind there."""
         self.scope: trio.CancelScope | None = None
         self.claim: Claim | None = None
+        self.started = 0.0
 
 
 class Effects:
@@ -103,6 +109,7 @@ class Effects:
         self._delayed = self._releases = 0
         self._running: dict[tuple[Name, Effect | None], _Job] = {}
         self._declined: dict[Name, list[Effect]] = {}
+        self._held_back: set[Shard] = set()
         self._asked_at = trio.current_time()
         self._lanes = {
             id(handler): _Lane(handler.concurrency or math.inf)
@@ -132,10 +139,28 @@ class Effects:
     def awaits_claims(self) -> bool:
         return bool(self._unclaimed)
 
+    def load(self) -> Load:
+        """Before each poll."""
+        if not self._ledger.claims.leaving:
+            return Load()
+        now, running = trio.current_time(), dict[Shard, float]()
+        for job in self._running.values():  # Oldest first.
+            if job.shard:
+                running.setdefault(job.shard, now - job.started)
+        return Load(running, self._held_back - running.keys())
+
+    def cancel_lapsed(self) -> None:
+        if not all(claim.valid() for claim in list(self._ledger.claims.held.values())):
+            for job in self._running.values():
+                if job.scope and job.claim and not job.claim.valid():
+                    job.scope.cancel()
+
     def follow_claims(self) -> None:
         """After each poll."""
-        held = self._ledger.claims.held
-        for shard in [shard for shard in self._unclaimed if shard in held]:
+        held, leaving = self._ledger.claims.held, self._ledger.claims.leaving
+        running = self.load().running
+        self._held_back = {it for it in leaving if running.get(it, 0) < _HANDOVER_SECONDS}
+        for shard in [it for it in self._unclaimed if it in held and it not in self._held_back]:
             for job in list(self._unclaimed[shard]):
                 self._schedule(job)
             self._bell.ring()
@@ -271,13 +296,14 @@ class Effects:
         if job.phase != "queued":
             return
         claim = self._ledger.claims.held.get(job.shard) if job.shard else None
-        if job.shard and (claim is None or not claim.valid()):
+        if job.shard and (claim is None or job.shard in self._held_back or not claim.valid()):
             self._await_claim(job, job.shard)
         elif (job.name, job.effect) in self._running:
             job.phase = "blocked"  # It left `pending` and came back before its last run ended.
         else:
             lane.free -= 1
             job.phase, job.scope, job.claim = "running", trio.CancelScope(), claim
+            job.started = trio.current_time()
             self._running[job.name, job.effect] = job
             nursery.start_soon(self._attempt, job, job.scope, lane)
 

@@ -68,9 +68,8 @@ class Engine(Front):
         with self._view.watching(machine, key, bell.ring) as watch, trio.move_on_after(seconds):
             while (found := watch.first(predicate)) is None:
                 await bell.wait()
-            state: S = found
-            return state
-        raise self._wait_timeout(machine, key, seconds)
+            return found
+        return self._time_out(watch, key, predicate, seconds)
 
     def subscribe(
         self, after: int = 0, *, machine: AnyMachine | None = None, key: str | None = None
@@ -139,7 +138,7 @@ async def open_engine(
     lock_timeout: float = LOCK_TIMEOUT,
     history_limit: int | None = None,
 ) -> AsyncIterator[Engine]:
-    """Open the log in the folder `location`, creating it if need be, and run what is pending.
+    """Open the log in a folder or at a postgresql:// URL, or create it, and run what is pending.
 
     A command gives up after waiting `lock_timeout` seconds for another process. With
     `history_limit`, old events are compacted away to keep the log within that many bytes.

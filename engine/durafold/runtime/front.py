@@ -1,6 +1,6 @@
 """What the three front ends share: the methods that never wait, and the making of requests."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from durafold.core.errors import WaitTimeout
@@ -8,17 +8,21 @@ from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Send
 from durafold.core.values import State
 from durafold.log.fold import describe
+from durafold.log.store import Claim
 from durafold.runtime.acting import ACTING
 from durafold.runtime.arguments import check_count, check_name, check_seconds, check_sends
 from durafold.runtime.batch import Batch
-from durafold.runtime.feed import Feed
+from durafold.runtime.feed import Feed, RemoteFeed
 from durafold.runtime.ledger import Request
+from durafold.runtime.view import Watch
 from durafold.runtime.wiring import Runtime
 
 S = TypeVar("S", bound=State)
 
 
 class Front:
+    _may_block = False
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._ledger = runtime.ledger
@@ -27,21 +31,21 @@ class Front:
     def state(self, machine: Machine[S, Any, Any], key: str) -> S:
         """The instance's durable state; the initial one for a key that has no events."""
         key = check_name("a key", key)
-        self._ledger.refresh()
+        self._refresh()
         with self._view.lock:
             return self._view.fold.state(machine, key)
 
     def version(self, machine: AnyMachine, key: str) -> int:
         """How many events the instance has had. Read it before `state`, for `expected_version`."""
         key = check_name("a key", key)
-        self._ledger.refresh()
+        self._refresh()
         with self._view.lock:
             instance = self._view.fold.table(machine).instances.get(key)
             return instance.version if instance else 0
 
     def states(self, machine: Machine[S, Any, Any]) -> dict[str, S]:
         """By key, the state of every instance that has events."""
-        self._ledger.refresh()
+        self._refresh()
         with self._view.lock:
             return self._view.fold.states(machine)
 
@@ -53,7 +57,7 @@ class Front:
         `wait` calls its predicate after each failed attempt too, so the predicate may look here.
         """
         name, key = self._filter(machine, key)
-        self._ledger.refresh()
+        self._refresh()
         with self._view.lock:
             if name is None or key is None:
                 every = self._view.fold.pending_effects()
@@ -63,9 +67,22 @@ class Front:
             return [describe(name, key, *item) for item in owed.items()]
 
     @property
+    def seq(self) -> int:
+        """Of the newest durable event: `subscribe(engine.seq)` gives only what comes next."""
+        self._refresh()
+        return self._view.fold.seq
+
+    @property
     def log_id(self) -> str:
         """A UUID that the log got when it was created. A copy of the log has the same one."""
         return self._ledger.store.identity()
+
+    def _refresh(self) -> None:
+        """An event loop can't wait for a server, so it gets what notifications have brought."""
+        if self._may_block or not self._ledger.remote:
+            self._ledger.refresh()
+        else:
+            self._ledger.check_open()
 
     def _send_request(self, sends: Iterable[Send], command_id: str | None, cause: str) -> Request:
         return Request(
@@ -73,6 +90,7 @@ class Front:
             check_sends(self._view.fold, sends),
             "" if command_id is None else check_name("a command_id", command_id),
             self._cause(cause),
+            claim=self._claim() if self._ledger.remote else None,
         )
 
     def _retry_request(self, machine: AnyMachine | None, key: str | None, cause: str) -> Request:
@@ -84,10 +102,15 @@ class Front:
         acting = ACTING.get()
         return acting.cause if acting and acting.ledger is self._ledger else self._ledger.caller
 
+    def _claim(self) -> Claim | None:
+        acting = ACTING.get()
+        return acting.claim if acting and acting.ledger is self._ledger else None
+
     def _feed(self, after: int, machine: AnyMachine | None, key: str | None) -> Feed:
         check_count("after", after)
-        self._ledger.refresh()
-        return Feed(self._ledger, after, *self._filter(machine, key))
+        self._refresh()
+        kind = RemoteFeed if self._ledger.remote else Feed
+        return kind(self._ledger, after, *self._filter(machine, key))
 
     def _filter(self, machine: AnyMachine | None, key: str | None) -> tuple[str | None, str | None]:
         if machine is not None:
@@ -96,8 +119,19 @@ class Front:
 
     def _prepare_wait(self, machine: AnyMachine, key: str, timeout: float | None) -> float:
         """The timeout in seconds."""
-        self.state(machine, key)
+        self._filter(machine, check_name("a key", key))
+        if self._ledger.remote:
+            self._ledger.check_open()  # The watch asks the poller to look.
+        else:
+            self._ledger.refresh()
         return float("inf") if timeout is None else check_seconds("timeout", timeout)
+
+    def _time_out(
+        self, watch: Watch[S], key: str, predicate: Callable[[S], object], timeout: float
+    ) -> S:
+        if (found := watch.last_look(predicate)) is None:
+            raise self._wait_timeout(watch.machine, key, timeout) from None
+        return found
 
     def _wait_timeout(self, machine: AnyMachine, key: str, timeout: float) -> WaitTimeout:
         message = f"{machine.name} {key!r} did not reach the awaited state within {timeout:g} s"
@@ -108,4 +142,6 @@ class Front:
                     verb = "is parked after" if owed.parked else "has had"
                     message += f"; {owed.effect} {verb} {owed.failures} failure(s): {owed.error}"
                     break
+        if outage := self._ledger.outage:
+            message += f"; {outage}"
         return WaitTimeout(message)

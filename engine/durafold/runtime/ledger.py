@@ -4,6 +4,7 @@ It never waits for another process. Each front end calls it from wherever is qui
 front end, and leaves the waiting to the pipeline.
 """
 
+import logging
 import os
 import threading
 import time
@@ -12,23 +13,27 @@ from contextlib import contextmanager
 from typing import Any
 
 from durafold.core.errors import (
+    ClaimLost,
     EngineClosed,
     Error,
     HistoryCompacted,
     MachineFault,
     OutcomeUnknown,
     StorageError,
+    Unreachable,
 )
 from durafold.core.machine import AnyMachine
 from durafold.log.fold import Fold
 from durafold.log.restore import restore
 from durafold.log.store import Claim, Reader, Store
 from durafold.runtime.batch import Batch, Name, NextBatch
-from durafold.runtime.claims import Claims, Shard
+from durafold.runtime.claims import Claims, Load, Shard
 from durafold.runtime.host import Host
 from durafold.runtime.meter import Meter
 from durafold.runtime.pending import Keys
 from durafold.runtime.view import View
+
+log = logging.getLogger("durafold")
 
 _QUICK_SECONDS = 0.002
 """An append that usually takes less than this runs on the event loop: a thread would cost more."""
@@ -40,12 +45,24 @@ _REFRESH_PATIENCE = 5.0
 class Request:
     """One commit, and then its outcome."""
 
-    __slots__ = ("args", "error", "notify", "result", "settled", "since", "withdrawn", "work")
+    __slots__ = (
+        "args",
+        "claim",
+        "error",
+        "notify",
+        "result",
+        "settled",
+        "since",
+        "withdrawn",
+        "work",
+    )
 
-    def __init__(self, work: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, work: Callable[..., Any], *args: Any, claim: Claim | None = None) -> None:
         self.work = work
         """Called with the batch and `args`."""
         self.args = args
+        self.claim = claim
+        """It is refused unless this is still held."""
         self.result: Any = None
         self.error: BaseException | None = None
         self.settled = False
@@ -79,6 +96,10 @@ class Ledger:
         every_effect: bool = False,
     ) -> None:
         self.store = store
+        self.remote = store.lease is not None
+        """Whether calls on the store cross a network, and so must stay off every event loop."""
+        self.outage: Unreachable | None = None
+        """Why the server could not be reached, the last time that was tried."""
         self.machines = machines
         self.host = host
         self.mutex = threading.Lock()
@@ -100,7 +121,8 @@ class Ledger:
 
     @property
     def quick(self) -> bool:
-        return self._append_seconds is not None and self._append_seconds < _QUICK_SECONDS
+        usual = self._append_seconds
+        return usual is not None and usual < _QUICK_SECONDS and not self.remote
 
     @property
     def sound(self) -> bool:
@@ -114,20 +136,31 @@ class Ledger:
             raise ended.with_traceback(None)
 
     def commit(self, requests: list[Request]) -> None:
-        """Needs `mutex`. Settles every request, or none if another process has the lock."""
+        """Needs `mutex`. Settles every request, or none if another process has the lock.
+
+        If the server goes away, the rest are left to be decided again.
+        """
         try:
             self.check_open()
             if not self.store.try_lock():
+                self._note_outage(None)
                 return
             try:
                 self.catch_up()
                 self._current = True
                 done = 0
                 while done < len(requests):
+                    if done and self.remote:
+                        self.catch_up()  # The last append may have had to take the lock anew.
                     done = self._commit_batch(requests, done)
             finally:
                 self._current = False
                 self.store.unlock()
+        except Unreachable as error:
+            self._note_outage(error)
+            for request in requests:
+                if not request.settled:
+                    request.result = request.error = None
         except Error as error:
             self._consider(error)
             for request in requests:
@@ -148,11 +181,13 @@ class Ledger:
         while stop < len(requests) and not batch.full:
             request = requests[stop]
             try:
+                if request.claim is not None and not request.claim.valid():
+                    raise ClaimLost("this engine has lost the shard of the effect that sent this")
                 if not request.withdrawn:
                     request.result = request.work(batch, *request.args)
             except NextBatch:
                 break
-            except OutcomeUnknown:
+            except (OutcomeUnknown, Unreachable):
                 raise
             except Error as error:
                 request.error = error
@@ -206,6 +241,14 @@ class Ledger:
             self.view.replace(fold)
             self._cursor = cursor
         self.recovered = self.recovered or self._cursor.caught_up
+        self._note_outage(None)
+
+    def _note_outage(self, error: Unreachable | None) -> None:
+        if error is not None and self.outage is None:
+            log.warning("%s. The engine keeps trying", error)
+        elif error is None and self.outage is not None:
+            log.warning("the log's server answers again")
+        self.outage = error
 
     @contextmanager
     def _outside_a_commit(self) -> Iterator[None]:
@@ -220,15 +263,23 @@ class Ledger:
 
     def _consider(self, error: Error) -> None:
         """A disk that refuses may relent. After anything else, the state can't be trusted."""
-        if not isinstance(error, StorageError) and os.getpid() == self.pid:
+        if isinstance(error, Unreachable):
+            self._note_outage(error)
+        elif isinstance(error, OutcomeUnknown) and self.remote:
+            pass  # The server knows, and the next read tells.
+        elif not isinstance(error, StorageError) and os.getpid() == self.pid:
             self.view.end(error)
 
     def refresh(self) -> None:
         """See all that other processes have acknowledged, without waiting out an fsync."""
         self.check_open()
+        if self.outage:
+            return  # The poller is trying.
         patience = time.monotonic() + _REFRESH_PATIENCE
         while self.mutex.locked():
-            if self._current or not self.host.threads or time.monotonic() > patience:
+            if self._current or self.outage or not self.host.threads:
+                return
+            if time.monotonic() > patience:
                 return
             time.sleep(0.00005)  # Its holder is only reading, and may have looked too early.
         with self.mutex, self._outside_a_commit():
@@ -236,14 +287,16 @@ class Ledger:
             self.catch_up()
         self.check_open()
 
-    def poll(self, wanted: Collection[Shard]) -> None:
+    def poll(self, wanted: Collection[Shard], load: Load) -> None:
         """Needs `mutex`. Claim the shards that have work, then read what their last holders did."""
         gained: dict[Shard, Claim] = {}
         try:
             with self._outside_a_commit():
                 self.check_open()
-                gained = self.claims.review(wanted)
+                self.claims.review(wanted, load, gained)
+                doubting = self.view.doubting()
                 self.catch_up()
+                self.view.assure(doubting)
                 if self.recovered:
                     self.claims.held.update(gained)
                     gained = {}

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeVar
 
 import trio
 
-from durafold.core.errors import EngineClosed, LockTimeout
+from durafold.core.errors import EngineClosed, Error, LockTimeout, Unreachable
 from durafold.runtime.bell import Bell
 from durafold.runtime.ledger import Ledger, Request
 
@@ -85,6 +85,7 @@ class Pipeline:
     async def exclusively(self, work: Callable[[], T], slow: bool = False) -> T:
         """Call `work` with the ledger's mutex, in a thread if that or the work could take long."""
         mutex, threads = self._ledger.mutex, self._ledger.host.threads
+        slow = slow or self._ledger.remote
         if not (slow and threads) and mutex.acquire(blocking=not threads):
             try:
                 return work()
@@ -128,10 +129,11 @@ class Pipeline:
         """Returns those that must try again."""
         ledger = self._ledger
         self._writing = set(requests)
+        began = trio.current_time()
         await self.exclusively(lambda: ledger.commit(requests), slow=not ledger.quick)
         if not requests[-1].settled:
             now = trio.current_time()
-            await self.exclusively(lambda: self._expire(requests, now))
+            await self.exclusively(lambda: self._expire(requests, began, now))
         self._writing = set()
         again = []
         for request in requests:
@@ -142,18 +144,27 @@ class Pipeline:
                 notify()
         return again
 
-    def _expire(self, requests: list[Request], now: float) -> None:
+    def _expire(self, requests: list[Request], began: float, now: float) -> None:
         error = None
         for request in requests:
+            if request.settled:
+                continue
             if request.since is None:
-                request.since = now
+                request.since = began
             if request.withdrawn:
                 request.settled = True
             elif now - request.since >= self._lock_timeout:
-                error = error or lock_timeout(self._ledger.store.holder(), self._lock_timeout)
+                error = error or self._timeout()
                 request.fail(error)
         if all(request.settled for request in requests):
             self._ledger.store.unlock()  # Gives up the place in line.
+
+    def _timeout(self) -> Error:
+        if (outage := self._ledger.outage) is None:
+            return lock_timeout(self._ledger.store.holder(), self._lock_timeout)
+        return Unreachable(
+            f"gave up after {self._lock_timeout:g} s: {outage}. Nothing was appended"
+        )
 
     def _refuse(self, requests: list[Request]) -> None:
         for request in requests:

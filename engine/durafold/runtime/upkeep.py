@@ -39,7 +39,9 @@ def _install(batch: Batch, base: Base) -> bool:
 
 
 class Upkeep:
-    def __init__(self, ledger: Ledger, pipeline: Pipeline, history_limit: int | None) -> None:
+    def __init__(
+        self, ledger: Ledger, pipeline: Pipeline, history_limit: int | None, first_seq: int
+    ) -> None:
         self._ledger = ledger
         self._pipeline = pipeline
         self._history_limit = history_limit
@@ -47,7 +49,7 @@ class Upkeep:
         self._outgrown = False
         fold = ledger.view.fold
         self._saved = min((table.seq for table in fold.tables.values()), default=0)
-        self._saved = max(self._saved, ledger.store.first_seq() - 1)
+        self._saved = max(self._saved, first_seq - 1)
 
     def measure(self) -> None:
         """Needs the ledger's mutex."""
@@ -108,4 +110,5 @@ class Upkeep:
                 ledger.host.threads, lambda: build_base(ledger.store, ledger.machines, seq)
             )
             await self._pipeline.call(Request(_install, base))
-        return ledger.store.first_seq()
+        await off_the_loop(ledger.remote, ledger.store.sweep)
+        return await off_the_loop(ledger.remote, ledger.store.first_seq)

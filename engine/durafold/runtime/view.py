@@ -10,12 +10,13 @@ from typing import Any, Generic, TypeVar
 
 from durafold.core import notices
 from durafold.core.errors import Error, UsageError
-from durafold.core.machine import AnyMachine
+from durafold.core.machine import AnyMachine, Machine
+from durafold.core.values import State
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold
 from durafold.runtime.batch import Name
 
-S = TypeVar("S")
+S = TypeVar("S", bound=State)
 Wake = Callable[[], None]
 """Safe to call from any thread, and never blocks."""
 
@@ -29,15 +30,25 @@ class Watch(Generic[S]):
         self.machine = machine
         self._wake = wake
         self._seen: deque[S | Error] = deque()
+        self.doubts = False
+        """Whether another process may have replaced the states seen so far before it began."""
 
-    def offer(self, item: S | Error) -> None:
+    def offer(self, item: S | Error, own: bool = True) -> None:
+        if self.doubts and not own:
+            self._seen.clear()
+        else:
+            self.doubts = False  # A commit of our own has read the log to its end.
         self._seen.append(item)
+        self._wake()
+
+    def assure(self) -> None:
+        self.doubts = False
         self._wake()
 
     def first(self, predicate: Callable[[S], object]) -> S | None:
         """A slow predicate gets a slice of time, so that its caller can keep a deadline."""
         began = time.monotonic()
-        while self._seen:
+        while self._seen and not self.doubts:
             item = self._seen.popleft()
             if isinstance(item, Error):
                 raise item
@@ -52,6 +63,11 @@ class Watch(Generic[S]):
                 break
         return None
 
+    def last_look(self, predicate: Callable[[S], object]) -> S | None:
+        """When time has run out before the server answered, what is known has to do."""
+        doubted, self.doubts = self.doubts, False
+        return self.first(predicate) if doubted else None
+
 
 class View:
     def __init__(self, fold: Fold, served: Collection[str]) -> None:
@@ -61,17 +77,20 @@ class View:
         self.ended: Error | None = None
         """Why there will be no more changes."""
         self.on_effects: Wake = lambda: None
+        self.on_doubt: Wake | None = None
+        """Asks for a poll, where a look at the log is too slow to take before each wait."""
         self.stuck: dict[Name, Error] = {}
         """The instances whose effects can't be known, so that waiting on them is in vain."""
         self._served = served
         self._touched: dict[Name, None] = {}
         self._watches: dict[Name, list[Watch[Any]]] = {}
+        self._doubting: set[Watch[Any]] = set()
         self._listeners: dict[Wake, int] = {}
 
     def apply(self, entries: list[Entry], own: bool) -> None:
         with self.lock:
             if self._watches:
-                self._apply_watched(entries)
+                self._apply_watched(entries, own)
             else:
                 self.fold.apply(entries)
             for entry in entries if self._served else ():
@@ -82,7 +101,7 @@ class View:
                     self._touched[entry.machine, entry.key] = None
         self.announce()
 
-    def _apply_watched(self, entries: list[Entry]) -> None:
+    def _apply_watched(self, entries: list[Entry], own: bool) -> None:
         start = 0
         for stop, entry in enumerate(entries, 1):
             watches = self._watches.get((entry.machine, entry.key))
@@ -90,7 +109,7 @@ class View:
                 self.fold.apply(entries[start:stop])
                 start = stop
                 for watch in watches:
-                    watch.offer(self.fold.state(watch.machine, entry.key))
+                    watch.offer(self.fold.state(watch.machine, entry.key), own)
         if start < len(entries):
             self.fold.apply(entries[start:])
 
@@ -101,7 +120,7 @@ class View:
                 self._touched.update({(name, key): None for key in fold.tables[name].instances})
             for (_, key), watches in self._watches.items():
                 for watch in watches:
-                    watch.offer(fold.state(watch.machine, key))
+                    watch.offer(fold.state(watch.machine, key), own=False)
         self.announce()
 
     def announce(self) -> None:
@@ -139,20 +158,36 @@ class View:
                     watch.offer(error)
 
     @contextlib.contextmanager
-    def watching(self, machine: AnyMachine, key: str, wake: Wake) -> Iterator[Watch[Any]]:
+    def watching(self, machine: Machine[S, Any, Any], key: str, wake: Wake) -> Iterator[Watch[S]]:
         name, watch = (machine.name, key), Watch[Any](machine, wake)
         with self.lock:
             watch.offer(self.ended or self.fold.state(machine, key))
             if name in self.stuck:
                 watch.offer(self.stuck[name])
+            elif self.on_doubt is not None and self.ended is None:
+                watch.doubts = True
+                self._doubting.add(watch)
+                self.on_doubt()
             self._watches.setdefault(name, []).append(watch)
         try:
             yield watch
         finally:
             with self.lock:
+                self._doubting.discard(watch)
                 self._watches[name].remove(watch)
                 if not self._watches[name]:
                     del self._watches[name]
+
+    def doubting(self) -> list[Watch[Any]]:
+        """Before a look at the log, to be assured after it."""
+        with self.lock:
+            return list(self._doubting)
+
+    def assure(self, watches: list[Watch[Any]]) -> None:
+        with self.lock:
+            for watch in self._doubting.intersection(watches):
+                self._doubting.remove(watch)
+                watch.assure()
 
     def listen(self, seq: int, wake: Wake) -> None:
         """Call `wake` once, at the first `announce` that finds the fold past `seq`, or ended."""

@@ -1,6 +1,5 @@
 """Opens a log and runs the parts of an engine, in trio. Every front end stands on this."""
 
-import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -17,21 +16,18 @@ from durafold.log.reading import store_at
 from durafold.runtime.arguments import check_count, check_seconds
 from durafold.runtime.attempts import Attempts
 from durafold.runtime.bell import Bell
-from durafold.runtime.claims import covers
 from durafold.runtime.effects import Effects
 from durafold.runtime.handlers import Spawn, Style, match_handlers, spawn_thread, style_of
 from durafold.runtime.host import Host
 from durafold.runtime.ledger import Ledger, Request
 from durafold.runtime.pipeline import Pipeline, lock_pause, lock_timeout
+from durafold.runtime.polling import Poller
 from durafold.runtime.upkeep import Upkeep, off_the_loop
 
 log = logging.getLogger("durafold")
 
 LOCK_TIMEOUT = 10.0
 SMALLEST_HISTORY = 64 << 10
-_BRISK_POLL_SECONDS = 0.002
-_IDLE_POLLS, _IDLE_SLOWING = 40, 5
-"""After that many polls without news, they come that many times less often."""
 
 Handlers = Iterable[Handler | Callable[..., Any]]
 
@@ -73,72 +69,50 @@ class Options:
 
 
 class Runtime:
-    def __init__(self, options: Options, ledger: Ledger) -> None:
+    def __init__(self, options: Options, ledger: Ledger, first_seq: int) -> None:
         self.ledger = ledger
         self.token = trio.lowlevel.current_trio_token()
         self.pipeline = Pipeline(ledger, options.lock_timeout)
-        self.upkeep = Upkeep(ledger, self.pipeline, options.history_limit)
+        self.upkeep = Upkeep(ledger, self.pipeline, options.history_limit, first_seq)
         self.attempts = Attempts(
             ledger, self.pipeline, options.handlers, options.front_end, options.spawners
         )
-        self._poll_now = Bell()
-        self.effects = Effects(ledger, self.attempts, self._poll_now)
+        poll_now = Bell()
+        self.effects = Effects(ledger, self.attempts, poll_now)
+        self._poller = Poller(ledger, self.pipeline, self.effects, self.upkeep, poll_now)
+        if ledger.remote:
+            ledger.view.on_doubt = poll_now.ring
 
     async def work(self) -> None:
         """Run effects and upkeep until the engine fails."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.effects.run)
             nursery.start_soon(self.upkeep.run)
-            await self._poll()
+            await self._poller.run()
             log.error("the engine has stopped: %s", self.ledger.view.ended)
             nursery.cancel_scope.cancel()
         await self.pipeline.exclusively(self.ledger.claims.release_all)
-
-    async def _poll(self) -> None:
-        """Polling costs a stat and a two-byte read, and needs no thread and no inotify slot."""
-        ledger, pause, warned = self.ledger, 0.0, set[str]()
-        seq = quiet = 0
-
-        def poll() -> None:
-            ledger.poll(list(self.effects.shards))
-            if ledger.sound:
-                self.upkeep.measure()
-
-        while ledger.view.ended is None:
-            seen = ledger.foreign_commits
-            with trio.move_on_after(pause):
-                await self._poll_now.wait()
-            await self.pipeline.exclusively(poll)
-            self.effects.follow_claims()
-            for shard, error in ledger.claims.unusable.items():
-                ledger.view.fail_watches(error, functools.partial(covers, shard))
-                if str(error) not in warned:
-                    warned.add(str(error))
-                    log.error("effects of %s can't run: %s", shard[0], error)
-            pause = 0.0 if ledger.foreign_commits != seen else pause * 1.5
-            quiet = 0 if ledger.view.fold.seq != seq or self.effects.awaits_claims else quiet + 1
-            seq = ledger.view.fold.seq
-            longest = ledger.host.poll_seconds * (_IDLE_SLOWING if quiet > _IDLE_POLLS else 1)
-            pause = min(max(pause, _BRISK_POLL_SECONDS), longest)
 
 
 async def _open_ledger(options: Options) -> Ledger:
     host = options.host
     segment_bytes = min(host.segment_bytes, (options.history_limit or 1 << 62) // 8)
-    store = store_at(options.place, host.new_id, segment_bytes)
+    store = store_at(options.place, host.new_id, segment_bytes, options.lock_timeout)
+    remote = store.lease is not None
     try:
         began = trio.current_time()
         while not await off_the_loop(host.threads, store.prepare):
             waited = trio.current_time() - began
             if waited >= options.lock_timeout:
-                raise lock_timeout(store.holder(), options.lock_timeout)
+                raise lock_timeout(await off_the_loop(remote, store.holder), options.lock_timeout)
             await trio.sleep(lock_pause(waited))
         ledger = Ledger(store, options.machines, options.served, host, options.every_effect)
         for machine in options.machines:
             _ = machine._fingerprint  # Of the code as it is before it builds any state.
         await off_the_loop(host.threads, ledger.catch_up)
     except BaseException:
-        store.close()
+        with trio.CancelScope(shield=True):
+            await off_the_loop(remote, store.close)
         raise
     return ledger
 
@@ -171,7 +145,9 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
     ledger = await _open_ledger(options)
     raised: BaseException | None = None
     try:
-        runtime = Runtime(options, ledger)
+        runtime = Runtime(
+            options, ledger, await off_the_loop(ledger.remote, ledger.store.first_seq)
+        )
         async with trio.open_nursery() as nursery:
             services = [_Service(nursery, runtime.pipeline.run)]
             try:

@@ -1,0 +1,45 @@
+"""Fills a missing or empty log in PostgreSQL, in one transaction."""
+
+import contextlib
+from collections.abc import Iterable
+
+from durafold.core.errors import LogMissing, OutcomeUnknown, Refused, Unreachable
+from durafold.log.entry import Base, Entry
+from durafold.log.location import Address
+from durafold.log.postgres import schema
+from durafold.log.postgres.connection import Connection, Statement, number
+from durafold.log.postgres.source import END, page_of, reading
+
+
+def load(address: Address, log: str, base: Base | None, chunks: Iterable[list[Entry]]) -> None:
+    with contextlib.closing(Connection(address, writable=True)) as connection:
+        connection.call(("BEGIN",))
+        connection.call(*_clearing(connection, address), *schema.starting(log, base))
+        for entries in chunks:
+            connection.call(schema.appending(entries, schema.new_append_id()))
+        try:
+            connection.call(("COMMIT",))
+        except Unreachable as error:
+            raise OutcomeUnknown(
+                f"{error}. The log is there whole or not at all: `durafold verify` tells which"
+            ) from None
+
+
+def _clearing(connection: Connection, address: Address) -> list[Statement]:
+    """Every open store shares the lock that this takes."""
+    presence = schema.lock_key(address, "presence")
+    alone = number(connection.call(("SELECT pg_try_advisory_xact_lock($1)", presence))[0][0])
+    try:
+        schema.identity(connection, address)
+    except LogMissing:
+        statements = schema.creating(connection, address)
+    else:
+        if newest := page_of(address, connection.call(reading(END))[0]).newest:
+            raise Refused(
+                "log_not_empty",
+                f"the log in {address} has events up to {newest}: import into an empty schema",
+            )
+        statements = [(f"DELETE FROM {table}",) for table in ("log", "appends", "snapshots")]
+    if not alone:
+        raise Refused("log_in_use", f"another process has the log in {address} open: stop it first")
+    return statements

@@ -1,0 +1,223 @@
+"""Reads a log in PostgreSQL, a page at a time, with no transaction open in between.
+
+Appends are serialised, and each is visible before the next begins. So whatever a reader is shown
+is a beginning of the log, and no event can turn up later behind one that it has seen.
+"""
+
+import struct
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from durafold.core.errors import HistoryCompacted, StorageError, UnreadableEvent
+from durafold.log.entry import Base, Entry
+from durafold.log.location import Address
+from durafold.log.postgres import schema
+from durafold.log.postgres.connection import Connection, Line, Row, Statement, number
+from durafold.log.postgres.schema import Damage
+
+T = TypeVar("T")
+
+END = sys.maxsize
+"""A page after this has only the log's bounds."""
+
+_TICK_SECONDS = 0.25
+_decode_entry = msgspec.json.Decoder(Entry).decode
+_decode_entries = msgspec.json.Decoder(Entry).decode_lines
+
+
+class Page(Struct, frozen=True):
+    """What `read_events` gives."""
+
+    first_kept: int
+    newest: int
+    kept_bytes: int
+    after_id: int | None
+    """Of the append that ends where the page begins, if one does."""
+    upto: int
+    upto_id: int
+    crcs: bytes
+    lines: bytes
+
+
+def reading(after: int, machine: str | None = None, key: str | None = None) -> Statement:
+    return (
+        "SELECT * FROM read_events($1, $2, $3)",
+        min(after, END),
+        None if machine is None else machine.replace("\0", "?").encode(errors="replace"),
+        None if key is None else schema.key_crc(key),
+    )
+
+
+def page_of(address: Address, row: Row) -> Page:
+    first_kept, newest, kept_bytes, strays, after_id, upto, upto_id = map(number, row[:7])
+    if not row[1] or strays:
+        raise Damage(address, newest + 1, "rows of the table `appends` or `log` are missing")
+    known = after_id if row[4] else None
+    return Page(first_kept, newest, kept_bytes, known, upto, upto_id, row[7], row[8])
+
+
+class PostgresReader:
+    def __init__(
+        self,
+        address: Address,
+        fetch: Callable[[Statement], Page],
+        after: int,
+        machine: str | None = None,
+        key: str | None = None,
+    ) -> None:
+        self.seq = after
+        self.append_id: int | None = None
+        """Of the append that ends at `seq`. It tells this history from one that replaced it."""
+        self.caught_up = False
+        self._address, self._fetch = address, fetch
+        self._machine, self._key = machine, key
+        self._narrowed = machine is not None or key is not None
+        if after + 1 < (first_kept := fetch(reading(END)).first_kept):
+            raise HistoryCompacted(first_kept)
+
+    def chunks(self) -> Iterator[list[Entry]]:
+        self.caught_up = False
+        while not self.caught_up:
+            page = self._next_page()
+            if self.seq + 1 < page.first_kept:
+                raise HistoryCompacted(page.first_kept)
+            if self.append_id not in (None, page.after_id):
+                raise Damage(
+                    self._address,
+                    self.seq,
+                    "the server no longer has that event as this process read it: it was restored, "
+                    "or a standby that lagged took its place",
+                )
+            self.append_id = page.after_id
+            if page.upto:
+                entries = self._decode(page)
+                self.seq, self.append_id = page.upto, page.upto_id
+                yield entries
+            self.caught_up = self.seq >= page.newest
+
+    def _next_page(self) -> Page:
+        return self._fetch(reading(self.seq, self._machine, self._key))
+
+    def _decode(self, page: Page) -> list[Entry]:
+        lines = page.lines.split(b"\n") if page.crcs else []
+        if struct.pack(f">{len(lines)}q", *map(zlib.crc32, lines)) != page.crcs:
+            raise self._fault(page, lines)
+        try:
+            entries: list[Entry] = _decode_entries(page.lines) if lines else []
+        except msgspec.DecodeError:
+            raise self._fault(page, lines) from None
+        if self._narrowed:  # Keys can share a checksum.
+            machine, key = self._machine, self._key
+            return [it for it in entries if machine in (None, it.machine) and key in (None, it.key)]
+        if [it.seq for it in entries] != list(range(self.seq + 1, page.upto + 1)):
+            raise self._fault(page, lines)
+        return entries
+
+    def _fault(self, page: Page, lines: list[bytes]) -> Exception:
+        """The first thing that is wrong with a page."""
+        seq = self.seq + 1
+        for line, (crc,) in zip(lines, struct.iter_unpack(">q", page.crcs), strict=False):
+            if zlib.crc32(line) != crc:
+                which = "its row, or a later one," if self._narrowed else "its row"
+                return Damage(self._address, seq, f"{which} fails its checksum")
+            try:
+                entry = _decode_entry(line)
+            except msgspec.DecodeError as error:
+                return UnreadableEvent(seq, "unknown type", f"its envelope is wrong: {error}")
+            if entry.seq != seq and not self._narrowed:
+                break
+            seq = entry.seq + 1
+        return Damage(self._address, seq, "its row is missing")
+
+
+class PostgresSource:
+    _writable = False
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._identity = ""
+        self._side = Line(address, self._writable)
+        self._side_guard = threading.Lock()
+        self._closed = False
+
+    def _aside(self, work: Callable[[Connection], T]) -> T:
+        with self._side_guard:
+            try:
+                return self._side.run(work)
+            finally:
+                if self._closed:  # A subscriber may still be reading what it is owed.
+                    self._side.close()
+
+    def _ask(self, *statements: Statement) -> list[Row]:
+        return self._aside(lambda connection: connection.call(*statements))
+
+    def _page(self, statement: Statement) -> Page:
+        return page_of(self.address, self._ask(statement)[0])
+
+    def identity(self) -> str:
+        if not self._identity:
+            self._identity = self._aside(lambda it: schema.identity(it, self.address))
+        return self._identity
+
+    def first_seq(self) -> int:
+        return self._page(reading(END)).first_kept
+
+    def last_seq(self) -> int:
+        return self._page(reading(END)).newest
+
+    def base(self) -> Base | None:
+        rows = self._ask(("SELECT first_seq, base_crc, base FROM log WHERE first_seq > 1",))
+        if not rows:
+            return None
+        first, crc, data = rows[0]
+        if not data or zlib.crc32(data) != number(crc):
+            raise Damage(self.address, number(first) - 1, "the base snapshot fails its checksum")
+        return msgspec.json.decode(data, type=Base)
+
+    def reader(self, after: int) -> PostgresReader:
+        return PostgresReader(self.address, self._page, after)
+
+    def select(self, after: int, machine: str | None, key: str | None) -> PostgresReader:
+        return PostgresReader(self.address, self._page, after, machine, key)
+
+    def load_snapshot(self, machine: str) -> bytes | None:
+        rows = self._ask(("SELECT crc, data FROM snapshots WHERE machine = $1", machine))
+        return next((data for crc, data in rows if zlib.crc32(data) == number(crc)), None)
+
+    def changes(self) -> Generator[bool, None, None]:
+        """True if there is reason to think that another process has appended."""
+
+        def listen(connection: Connection) -> None:
+            connection.call((f'LISTEN "{self.address.schema}"',))
+
+        line, known = Line(self.address, self._writable, listen), None
+        try:
+            while True:
+                try:
+                    if (connection := line.connection()) is not known:
+                        known, news = connection, True  # Nobody was listening until now.
+                    else:
+                        news = not all(map(self._is_own, connection.notifiers(_TICK_SECONDS)))
+                        if not news and time.monotonic() - connection.heard > self.address.lease:
+                            connection.call(("SELECT",))  # Silence may be a dead connection's.
+                except StorageError:  # The server is away, or is a standby, which has no LISTEN.
+                    time.sleep(_TICK_SECONDS)
+                    news = False
+                yield news
+        finally:
+            line.close()
+
+    def _is_own(self, pid: int) -> bool:
+        return False
+
+    def close(self) -> None:
+        with self._side_guard:
+            self._closed = True
+            self._side.close()

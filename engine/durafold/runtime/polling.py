@@ -1,0 +1,100 @@
+"""Keeps an engine up with what other processes do: their commits, and their claims."""
+
+import contextlib
+import functools
+import logging
+import threading
+
+import trio
+
+from durafold.log.store import Source
+from durafold.runtime.bell import Bell
+from durafold.runtime.claims import Load, covers
+from durafold.runtime.effects import Effects
+from durafold.runtime.ledger import Ledger
+from durafold.runtime.pipeline import Pipeline
+from durafold.runtime.upkeep import Upkeep
+
+log = logging.getLogger("durafold")
+
+_BRISK_POLL_SECONDS = 0.002
+_IDLE_POLLS, _IDLE_SLOWING = 40, 5
+"""After that many polls without news, they come that many times less often."""
+
+
+class Poller:
+    def __init__(
+        self, ledger: Ledger, pipeline: Pipeline, effects: Effects, upkeep: Upkeep, now: Bell
+    ) -> None:
+        self._ledger, self._pipeline = ledger, pipeline
+        self._effects, self._upkeep = effects, upkeep
+        self._now = now
+        self._warned: set[str] = set()
+
+    async def run(self) -> None:
+        """Until the engine fails."""
+        if (lease := self._ledger.store.lease) is None:
+            await self._poll_files()
+        else:
+            await self._poll_server(lease)
+
+    async def _poll_files(self) -> None:
+        """Polling costs a stat and a two-byte read, and needs no thread and no inotify slot."""
+        ledger, pause = self._ledger, 0.0
+        seq = quiet = 0
+        while ledger.view.ended is None:
+            seen = ledger.foreign_commits
+            await self._poll_after(pause)
+            pause = 0.0 if ledger.foreign_commits != seen else pause * 1.5
+            quiet = 0 if ledger.view.fold.seq != seq or self._effects.awaits_claims else quiet + 1
+            seq = ledger.view.fold.seq
+            longest = ledger.host.poll_seconds * (_IDLE_SLOWING if quiet > _IDLE_POLLS else 1)
+            pause = min(max(pause, _BRISK_POLL_SECONDS), longest)
+
+    async def _poll_server(self, lease: float) -> None:
+        """Commits are announced. The polls in between keep the lease, and look at claims."""
+        ledger, pause, done = self._ledger, 0.0, threading.Event()
+        listening = (ledger.store, self._now, done)
+        threading.Thread(target=_listen, args=listening, name="durafold", daemon=True).start()
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._watch_the_lease, lease)
+                while ledger.view.ended is None:
+                    await self._poll_after(pause)
+                    busy = self._effects.shards or ledger.claims.held or ledger.outage
+                    pause = min(ledger.host.poll_seconds * (2 if busy else 20), lease / 5)
+                nursery.cancel_scope.cancel()
+        finally:
+            done.set()
+
+    async def _watch_the_lease(self, lease: float) -> None:
+        """A poll can't do this: it is itself waiting for the server when a claim lapses."""
+        while True:
+            await trio.sleep(lease / 10)
+            self._effects.cancel_lapsed()
+
+    async def _poll_after(self, pause: float) -> None:
+        ledger = self._ledger
+        with trio.move_on_after(pause):
+            await self._now.wait()
+        await self._pipeline.exclusively(functools.partial(self._poll, self._effects.load()))
+        self._effects.follow_claims()
+        for shard, error in ledger.claims.unusable.items():
+            ledger.view.fail_watches(error, functools.partial(covers, shard))
+            if str(error) not in self._warned:
+                self._warned.add(str(error))
+                log.error("effects of %s can't run: %s", shard[0], error)
+
+    def _poll(self, load: Load) -> None:
+        self._ledger.poll(list(self._effects.shards), load)
+        if self._ledger.sound:
+            self._upkeep.measure()
+
+
+def _listen(source: Source, bell: Bell, done: threading.Event) -> None:
+    with contextlib.closing(source.changes()) as changes:
+        for news in changes:
+            if done.is_set():
+                return
+            if news:
+                bell.ring()
