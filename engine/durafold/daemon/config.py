@@ -96,7 +96,7 @@ class _Reader(Checker):
             config_file.resolve_path(self.file, "."),
             self.note,
         )
-        plan = Plan(settings, config_process.relate(self, services), output, proxy)
+        plan = Plan(settings, config_process.relate(self, services), output, proxy=proxy)
         plan = replace(plan, releases=release_config.read(self, top))
         return Config(data_dir, plan, tuple(self._warnings(services)))
 
