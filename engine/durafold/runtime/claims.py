@@ -49,7 +49,7 @@ class Claims:
         self.releases = 0
         self.leaving: Collection[Shard] = ()
         """Held, and due to go to another engine."""
-        self._sharing = None if store.lease is None else Sharing(store, served, SHARDS)
+        self._sharing = Sharing(store, served, SHARDS) if served and store.lease else None
         self._store = store
         self._idle: set[Shard] = set()
 
