@@ -19,6 +19,9 @@ from durafold.testing.canonical import EPOCH, ID, field_names, is_time, simulate
 from durafold.testing.guesses import Clues, guesses
 from durafold.testing.transitions import Transition
 
+Examples = Callable[[Any], Iterable[Command]]
+"""Gives commands to send in a state, and a class that it has given is no longer guessed at."""
+
 PATIENCE = 12_000
 """It stops after this many decisions in a row that showed no new transition."""
 MOST_DECISIONS = 200_000
@@ -61,21 +64,21 @@ class _Context(Context):
 def survey(
     machine: AnyMachine,
     stage: Callable[[Any], Hashable],
-    examples: Iterable[Command] = (),
+    examples: Examples = lambda state: (),
     tick: Callable[[int], object] = lambda decisions: None,
 ) -> list[Transition]:
-    """One transition for each way between two stages. `examples` replace their classes' guesses."""
-    return _Survey(machine, stage, list(examples)).run(tick)
+    """One transition for each way between two stages."""
+    return _Survey(machine, stage, examples).run(tick)
 
 
 class _Survey:
     def __init__(
-        self, machine: AnyMachine, stage: Callable[[Any], Hashable], examples: list[Command]
+        self, machine: AnyMachine, stage: Callable[[Any], Hashable], examples: Examples
     ) -> None:
         self._machine = machine
         self._stage = stage
         self._examples = examples
-        self._guessed = [it for it in machine.commands if it not in set(map(type, examples))]
+        self._given: set[type] = set()
         self._found: dict[Hashable, Transition] = {}
         self._queue: list[tuple[int, int, _Place]] = []
         self._order = itertools.count()
@@ -98,10 +101,12 @@ class _Survey:
             if isinstance(timer, Timer):
                 self._send(place, timer.command, max(place.now, timer.at))
         clues = Clues([*place.effects, place.state], place.now)
-        for command in self._examples:
+        examples = list(self._examples(place.state))
+        self._given.update(map(type, examples))
+        for command in examples:
             self._send(place, command, place.now)
-        for cls in self._guessed:
-            for command in guesses(cls, clues):
+        for cls in self._machine.commands:
+            for command in () if cls in self._given else guesses(cls, clues):
                 self._send(place, command, place.now)
 
     def _send(self, place: _Place, command: Command, now: float) -> None:

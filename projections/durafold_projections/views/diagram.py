@@ -7,9 +7,10 @@ from msgspec import Struct
 from durafold.core.errors import LimitExceeded
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Command, Effect, Timer
+from durafold.machines.release.model import release
 from durafold.testing.survey import survey
 from durafold.testing.transitions import Transition
-from durafold_projections.views.examples import EXAMPLES
+from durafold_projections.views.examples import EXAMPLES, FOLLOWED_RELEASE
 from durafold_projections.views.stages import Stage, stage_of
 
 MOST_STAGES = 60
@@ -42,15 +43,19 @@ class Diagram(Struct, frozen=True):
 def diagram(
     machine: AnyMachine,
     by: Sequence[str] = (),
-    examples: Iterable[Command] = (),
+    examples: Sequence[Command] = (),
     tick: Callable[[int], object] = lambda decisions: None,
 ) -> Diagram:
-    stage = _bounded(stage_of(machine, by), machine)
-    found = survey(machine, stage, [*EXAMPLES.get(machine, ()), *examples], tick)
-    return diagram_of(machine, stage, found)
+    known = EXAMPLES.get(machine, lambda state: ())
+    part = FOLLOWED_RELEASE if machine is release and not by else None
+    stage = _bounded(stage_of(machine, by, part), machine)
+    found = survey(machine, stage, lambda state: [*known(state), *examples], tick)
+    return _drawn(machine, stage, found, part)
 
 
-def diagram_of(machine: AnyMachine, stage: Stage, found: Iterable[Transition]) -> Diagram:
+def _drawn(
+    machine: AnyMachine, stage: Stage, found: Iterable[Transition], part: str | None
+) -> Diagram:
     initial = stage(machine.state())
     effects: dict[str, set[str]] = {initial: set()}
     ways: dict[tuple[str, str], tuple[set[str], set[str]]] = {}
@@ -62,7 +67,9 @@ def diagram_of(machine: AnyMachine, stage: Stage, found: Iterable[Transition]) -
         commands.add(it.command)
         reached.update(map(type, it.events))
         pending = machine.pending(machine._copy(it.after)) if machine.pending else ()
-        effects.setdefault(target, set()).update(map(_effect_name, pending))
+        effects.setdefault(target, set()).update(
+            _effect_name(effect) for effect in pending if part in (None, _release_of(effect))
+        )
     order = _by_distance(initial, ways)
     return Diagram(
         machine.name,
@@ -109,6 +116,10 @@ def _effect_name(effect: Effect) -> str:
     if isinstance(effect, Timer):
         return f"Timer({effect.command.__stored_name__})"
     return effect.__stored_name__
+
+
+def _release_of(effect: Effect) -> str | None:
+    return getattr(effect.command if isinstance(effect, Timer) else effect, "release", None)
 
 
 def _by_distance(initial: str, ways: Iterable[tuple[str, str]]) -> list[str]:

@@ -2,25 +2,87 @@
 
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Command
+from durafold.machines.cleanup import model as cleanup
+from durafold.machines.output import vocabulary as o
+from durafold.machines.output.model import output
 from durafold.machines.process import vocabulary as p
 from durafold.machines.process.model import process
+from durafold.machines.release import vocabulary as r
+from durafold.machines.release.model import release
+from durafold.testing.survey import Examples
 
+FOLLOWED_RELEASE = "one"
+"""The release machine holds them all, and its diagram is the life of one."""
+
+_PROBE = p.Probe("tcp", "", 1.0, 1.0)
 _POLICIES = (
-    p.Policy("never"),
-    p.Policy("on-failure", backoff=p.Backoff(attempts=1), ports=p.Ports(1, 2)),
+    p.Policy("never", ports=p.Ports(1, 2)),
+    p.Policy("on-failure", backoff=p.Backoff(attempts=2)),
     p.Policy(
-        hooks=(p.Hook("drain", "", None),),
-        ready=p.Probe("tcp", "", 1.0, 1.0),
-        live=p.Probe("tcp", "", 1.0, 1.0),
+        hooks=(p.Hook("quiet", "", None),),
+        ready=_PROBE,
+        live=_PROBE,
         memory=1,
         after=("other",),
         has_dependents=True,
     ),
 )
 
-EXAMPLES: dict[AnyMachine, list[Command]] = {
-    process: [
-        *(p.Declare("spec", policy, "realm") for policy in _POLICIES),
-        p.Adopt("spec", _POLICIES[0], p.Foreigner(p.Child("realm", 1, 1), None, None, None)),
-    ],
+
+def _of_process(state: p.Process) -> list[Command]:
+    child, number = p.Child("realm", 1, 1), state.generation
+    policies = [state.policy] if state.spec else _POLICIES
+    return [
+        *(p.Declare("spec", policy, "realm") for policy in policies),
+        p.Adopt("spec", policies[0], p.Foreigner(child, None, None, None)),
+        p.Signal("SIGHUP"),
+        p.NotePort(number, 1),
+        p.NoteStarted(number, child, 0.0, p.Watcher(1, 1)),
+        p.NoteSeen(number, p.Watcher(2, 1)),
+        *(p.NoteNotStarted(number, error) for error in (None, "error")),
+        p.NoteUnhealthy(number, "not_live", ""),
+        p.NoteHookEnded(number, "quiet", None),
+        *(p.NoteSignalled(number, signal, 1) for signal in ("SIGTERM", "SIGKILL")),
+        *(p.NoteExited(number, code, at=1.0) for code in (0, 1)),
+        p.NoteCleared(number),
+    ]
+
+
+def _of_output(state: o.Output) -> list[Command]:
+    streams = [(it.id, stream) for it in state.sessions[:1] for stream in it.streams]
+    return [
+        o.Open(min(state.generation + 1, 2)),
+        *(o.CommitOffset(id, it.name, 1, 1, drained=True) for id, it in streams),
+        *(o.NoteDelivered(id, it.name, 1) for id, it in streams),
+    ]
+
+
+def _of_scope(state: cleanup.Scope) -> list[Command]:
+    return [cleanup.Hold(lease, (cleanup.Resource(kind, lease),)) for lease in "ab" for kind in "ab"]
+
+
+def _of_releases(state: r.Releases) -> list[Command]:
+    """The config's folder is the other release. It takes turns with this one, and never stops."""
+    followed, members = FOLLOWED_RELEASE, (r.Member("a", "spec", p.Policy(role="singleton")),)
+    request = next(it for it in "abc" if it not in [known.request for known in state.releases])
+    rollout = state.rollout or r.Rollout(followed)
+    plain = [it for it in r.Report.__subclasses__() if it.__struct_fields__ == ("release",)]
+    first = [r.UseConfigFolder("folder", ()), r.SetRules(r.Rules(keep=1))]
+    return [
+        *(first if state == r.Releases() else ()),
+        r.Deploy(request, followed, "path", None, members),
+        r.RollBack(request),
+        r.RequireActive(followed),
+        r.NoteStageReady(rollout.release, rollout.stage),
+        r.NoteFailure(followed, r.Failure("exited")),
+        r.NoteSwitched(r.INITIAL),
+        *(report(followed) for report in plain),
+    ]
+
+
+EXAMPLES: dict[AnyMachine, Examples] = {
+    process: _of_process,
+    output: _of_output,
+    cleanup.cleanup: _of_scope,
+    release: _of_releases,
 }

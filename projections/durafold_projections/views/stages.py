@@ -13,6 +13,8 @@ from durafold.machines.box import registry
 from durafold.machines.cleanup import model as cleanup
 from durafold.machines.output import model as output
 from durafold.machines.process import model as process
+from durafold.machines.proxy import model as proxy
+from durafold.machines.release import model as release
 from durafold.machines.session import model as session
 from durafold.machines.workspace import model as workspace
 from durafold.testing.canonical import field_names
@@ -37,6 +39,18 @@ def _of_output(state: Any) -> str:
     return "draining" if state.sessions[-1].retired else "live"
 
 
+def _of_releases(state: Any) -> str:
+    return f"deploying {state.rollout.release}" if state.rollout else state.active or "idle"
+
+
+def _of_proxy(state: proxy.Proxy) -> str:
+    if state.current is None:
+        return "closing" if state.listening else "closed"
+    if state.error or not state.serving:
+        return "failing" if state.error else "starting"
+    return "draining" if state.leaving else "serving"
+
+
 def _of_session(state: session.SessionState) -> str:
     return state.run.phase if state.run else "idle"
 
@@ -53,6 +67,8 @@ def _of_box_id(state: registry.Entry) -> str:
 
 _BUILT_IN: dict[AnyMachine, Stage] = {
     process.process: process.phase,
+    release.release: _of_releases,
+    proxy.proxy: _of_proxy,
     cleanup.cleanup: _of_scope,
     output.output: _of_output,
     session.session: _of_session,
@@ -61,8 +77,10 @@ _BUILT_IN: dict[AnyMachine, Stage] = {
 }
 
 
-def stage_of(machine: AnyMachine, by: Sequence[str] = ()) -> Stage:
-    """By the fields given; otherwise by those that look most like a phase."""
+def stage_of(machine: AnyMachine, by: Sequence[str] = (), part: str | None = None) -> Stage:
+    """By the fields given; otherwise by those that look most like a phase. A part is a release."""
+    if part is not None:
+        return lambda state: found.phase if (found := state.get(part)) else "absent"
     if by:
         return _by_fields(machine, by)
     if machine in _BUILT_IN:

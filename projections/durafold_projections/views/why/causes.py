@@ -148,6 +148,7 @@ class Trail:
                 self._request = moment
         moment.earlier = self.totals
         if not relevant:
+            moment.count = moment.troubles = 0  # It may yet be told, as the origin of another.
             return
         self.totals = (self.totals[0] + moment.count, self.totals[1] + moment.troubles)
         if self.recent and _is_same_failure(self.recent[-1], moment):

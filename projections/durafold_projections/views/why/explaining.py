@@ -87,8 +87,12 @@ class Inquiry:
         self.unloaded |= history.unloaded
         self.needs_owner |= teller.needs_owner
         found = history.instance(subject.machine, subject.key)
-        awaiting = list(_waits((found and found.owed) or {}, trail, teller, subject.part))
         state = history.fold.state(teller.machine, subject.key) if teller.machine else None
+        awaiting = [
+            wait
+            for effect, wait in _waits((found and found.owed) or {}, trail, teller)
+            if subject.part is None or teller.awaits(effect, subject.part, state)
+        ]
         case = Case(subject, state, trail, awaiting, self)
         chain = self._chain(trail, teller)
         if teller.needs_owner and subject.machine != "owner":
@@ -180,11 +184,10 @@ class Inquiry:
         return Request(root.seq, root.at, root.command, root.cause, tuple(through))
 
 
-def _waits(owed: dict[str, Owed], trail: Trail, teller: Teller, part: str | None) -> Iterator[Wait]:
+def _waits(owed: dict[str, Owed], trail: Trail, teller: Teller) -> Iterator[tuple[Named, Wait]]:
     """Those that have failed come first."""
     for id, it in sorted(owed.items(), key=lambda item: not item[1].failures):
         effect, since, _ = trail.pending[id]
-        if part is None or teller.concerns(effect, part):
-            due = effect.data["at"] if it.effect == "Timer" and not it.failures else it.retry_at
-            text = teller.effect(effect)
-            yield Wait(it.effect, id, text, since, it.failures, it.error or None, due, it.parked)
+        due = effect.data["at"] if it.effect == "Timer" and not it.failures else it.retry_at
+        text, error = teller.effect(effect), it.error or None
+        yield effect, Wait(it.effect, id, text, since, it.failures, error, due, it.parked)

@@ -7,6 +7,8 @@ from durafold.machines.builtin import MACHINES
 from durafold.machines.owner.model import KEY, owner
 from durafold.machines.process import family
 from durafold.machines.process.model import process
+from durafold.machines.release.model import KEY as RELEASES
+from durafold.machines.release.model import release
 from durafold_projections.views.why.explaining import Inquiry
 from durafold_projections.views.why.explanation import Subject
 
@@ -14,18 +16,34 @@ from durafold_projections.views.why.explanation import Subject
 def subjects(inquiry: Inquiry, name: str, machine: str | None) -> list[Subject]:
     found = [
         *(_processes(inquiry, name) if machine in (None, process.name) else ()),
+        *(_releases(inquiry, name) if machine in (None, release.name) else ()),
         *_keyed(inquiry, name, machine),
     ]
     if machine is None:
         # A process's output has the same key, and is a topic of its own.
         found = [it for it in found if it.machine != "output"] or found
-        found = found or (_keyed(inquiry, KEY, owner.name) if name == owner.name else [])
+        found = found or _by_role(inquiry, name)
     if machine in (None, "box") and all(it.machine == registry.name for it in found):
         entry = inquiry.states(registry).get(name)
         found = [Subject("box", entry.owner)] if entry and entry.owner else found
     if not found:
         raise _unknown(inquiry, name, machine)
     return list(dict.fromkeys(found))
+
+
+def _by_role(inquiry: Inquiry, name: str) -> list[Subject]:
+    if name == owner.name:
+        return _keyed(inquiry, KEY, owner.name)
+    latest = _release_ids(inquiry)[-1:] if name in (release.name, "deploy") else []
+    return [Subject(release.name, RELEASES, id) for id in latest]
+
+
+def _release_ids(inquiry: Inquiry) -> list[str]:
+    return [it.id for state in inquiry.states(release).values() for it in state.releases]
+
+
+def _releases(inquiry: Inquiry, name: str) -> list[Subject]:
+    return [Subject(release.name, RELEASES, name)] if name in _release_ids(inquiry) else []
 
 
 def _keyed(inquiry: Inquiry, key: str, machine: str | None) -> list[Subject]:
@@ -54,7 +72,7 @@ def _unknown(inquiry: Inquiry, name: str, machine: str | None) -> Refused:
     if machine is not None and (given := inquiry.machine_named(machine)):
         known = [given]
     keys = [key for it in known for key in inquiry.states(it)]
-    near = nearest(name[:200], [*keys, *(family.split(family.plain(it))[0] for it in keys)])
+    near = nearest(name[:200], [*keys, *_release_ids(inquiry), *(family.split(family.plain(it))[0] for it in keys)])
     advice = f"Did you mean {near!r}?" if near else "`durafold replay` lists all instances."
     what = "nothing" if machine is None else f"no instance of {machine[:80]!r}"
     return Refused("unknown_instance", f"{what} in this log is named {name[:200]!r}. {advice}")

@@ -59,6 +59,9 @@ class Teller:
     def concerns(self, named: Named, part: str) -> bool:
         return True
 
+    def awaits(self, effect: Named, part: str, state: Any) -> bool:
+        return self.concerns(effect, part)
+
     def title(self, subject: Subject) -> str:
         return f"{subject.machine} {subject.key}"
 

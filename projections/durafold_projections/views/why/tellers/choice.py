@@ -6,12 +6,16 @@ from durafold.machines.cleanup.model import cleanup
 from durafold.machines.output.model import output
 from durafold.machines.owner.model import owner
 from durafold.machines.process.model import process
+from durafold.machines.proxy.model import proxy
+from durafold.machines.release.model import release
 from durafold_projections.views.why.teller import Teller
 from durafold_projections.views.why.tellers.box import OfBox
 from durafold_projections.views.why.tellers.cleanup import OfCleanup
 from durafold_projections.views.why.tellers.output import OfOutput
 from durafold_projections.views.why.tellers.owner import OfOwner
 from durafold_projections.views.why.tellers.process import OfProcess
+from durafold_projections.views.why.tellers.proxy import OfProxy
+from durafold_projections.views.why.tellers.release import OfRelease
 
 TELLERS: dict[AnyMachine | None, type[Teller]] = {
     box: OfBox,
@@ -19,6 +23,8 @@ TELLERS: dict[AnyMachine | None, type[Teller]] = {
     output: OfOutput,
     owner: OfOwner,
     process: OfProcess,
+    proxy: OfProxy,
+    release: OfRelease,
 }
 
 
