@@ -1,5 +1,6 @@
 """Joins the proxy machine to the owner: which generation a config comes to."""
 
+import hashlib
 import itertools
 
 import msgspec
@@ -36,7 +37,7 @@ def configure(engine: Engine, config: ProxyConfig) -> list[Send]:
         return close(engine)
     state, settings = engine.state(proxy, KEY), msgspec.json.encode(config.settings).decode()
     argv = [*runtimes.argv("durafold.system.proxy"), config.listen, settings]
-    [blueprint] = specs.store([specs.Spec(argv, ".")])
+    blueprint = hashlib.blake2b(msgspec.json.encode(argv), digest_size=12).hexdigest()
     generation = Generation("", blueprint, config.listen, config.mode)
     if state.current and replace(state.current, key="") == generation:
         key = state.current.key

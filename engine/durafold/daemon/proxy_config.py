@@ -71,7 +71,7 @@ _SETTINGS: Readers = {
     "header_timeout": values.delay,
     "idle_timeout": values.delay,
     "stall_timeout": _stall_timeout,
-    "backend_idle_timeout": values.duration,
+    "backend_idle_timeout": values.delay,
     "max_header_size": _header_size,
     "max_connections": values.count,
     "trusted": _trusted,

@@ -44,7 +44,7 @@ class Keeper:
         self.listener: socket.socket | None = None
         self._watch = watch
         self._forget = forget
-        self.name = name
+        self._path = _path(name)
         self._door: sockets.Listener | None = None
         self._epoch = 0
         self.tend()
@@ -55,7 +55,7 @@ class Keeper:
             self._close_door()
             with contextlib.suppress(OSError):
                 layout.make_folders(_KEEPERS)
-                self._door = sockets.Listener(_path(self.name))
+                self._door = sockets.Listener(self._path)
                 self._watch(self._door.socket.fileno(), self._accept)
 
     def keep(self, address: str | None, listener: socket.socket | None) -> None:
@@ -112,11 +112,12 @@ def deposit(
     return peer
 
 
-def borrow(address: str, but: str | None = None) -> socket.socket | None:
-    """From any keeper that has it. TimeoutError means that one which is stuck may have it."""
+def borrow(address: str, keeper: str | None = None) -> socket.socket | None:
+    """From that keeper, or any. TimeoutError means that one which is stuck may have it."""
     stuck = None
     with contextlib.suppress(FileNotFoundError):
-        for name in sorted({it.removesuffix(".sock") for it in os.listdir(_KEEPERS)} - {but}):
+        present = sorted(it.removesuffix(".sock") for it in os.listdir(_KEEPERS))
+        for name in [keeper] if keeper else present:
             try:
                 with _dial(_path(name)) as peer:
                     _send(peer, {"lend": address}, None)

@@ -48,8 +48,10 @@ def handlers(traffic: Traffic) -> list[Handler]:
 
     async def attend(effect: model.Attend, attempt: Attempt, engine: Engine) -> None:
         fleet = await traffic.fleet()
-        while True:
-            await traffic.wake(engine, await fleet.wanted(effect.key))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(fleet.link(effect.key).keep_current)
+            while True:
+                await traffic.wake(engine, await fleet.wanted(effect.key))
 
     async def await_serving(effect: model.AwaitServing, attempt: Attempt) -> model.NoteServing:
         await (await traffic.fleet()).accepting(effect.key)

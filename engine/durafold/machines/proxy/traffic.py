@@ -33,7 +33,6 @@ class Traffic:
         self._begun = trio.Event()
         self._fleet: Fleet | None = None
         self._holding: Holding | None = None
-        self._changed = trio.Event()
 
     def add(self, source: Source) -> None:
         self._sources.append(source)
@@ -83,26 +82,18 @@ class Traffic:
         return self._holding
 
     async def follow(self, engine: Engine) -> None:
-        """Tells the generations of each change as the log gets it."""
+        """Keeps the routes in line with the log."""
         fleet, touched = await self.fleet(), set[str]()
-        records = engine.subscribe(engine._view.fold.seq)
+        newest = engine._view.fold.seq
         fleet.change({**dict.fromkeys(fleet.routes), **self._all_routes()})
-
-        async def push() -> None:
-            while True:
-                self._changed = trio.Event()
-                names = list(touched)
+        async for record in engine.subscribe(newest):
+            for source in self._sources:
+                if name := source.touches(record.machine, record.key):
+                    touched.add(name)
+            if record.seq >= newest:  # A commit that changes a thousand routes is one change.
+                newest = engine._view.fold.seq
+                fleet.change({name: self._look_up(name)[1] for name in touched})
                 touched.clear()
-                await self._ask(names, None)
-                await self._changed.wait()
-
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(push)
-            async for record in records:
-                for source in self._sources:
-                    if name := source.touches(record.machine, record.key):
-                        touched.add(name)
-                        self._changed.set()
 
     async def wake(self, engine: Engine, wanted: Mapping[str, Failure | None]) -> None:
         async def wake(name: str) -> None:

@@ -85,14 +85,14 @@ class Client:
 
     def _begin(self, data: bytes) -> None:
         earlier = self._unread
-        if earlier or data[0] == 13:  # An empty line may come before a request.
+        if earlier or data[0] <= 13:  # Empty lines may come before a request.
             self._unread = b""
-            data = (earlier + data).removeprefix(b"\r\n")
+            data = (earlier + data).lstrip(b"\r\n")
         settings = self._site.settings
         end = data.find(END) + 4
         try:
             if end == 3:
-                heads.check_unfinished(data, max(len(earlier) - 2, 0), settings.max_header_size)
+                heads.check_unfinished(data, len(earlier), settings.max_header_size)
                 self._unread = data
                 if data and not earlier:
                     self.deadline = self._loop.now + settings.header_timeout
@@ -164,9 +164,14 @@ class Client:
         while backend := lane.choose(now):
             idle = None if self._repeats else backend.reuse(request.method not in IDEMPOTENT)
             if upstream := idle or backend.connect():
+                upstream.send(copy)
+                if upstream.broken:
+                    upstream.close()
+                    if not idle:
+                        backend.shun()
+                    continue
                 self._backend, self._upstream, self.group = backend, upstream, route.group
                 upstream.on_data, upstream.on_fault = self._on_response, self.abort
-                upstream.send(copy)
                 self.deadline = now + self._patience
                 if self._upload:
                     upstream.on_drained = self._on_uploaded
@@ -183,7 +188,7 @@ class Client:
 
     def _on_uploaded(self) -> None:
         self.deadline = self._loop.now + self._patience
-        if self._upload:
+        if self._upstream and self._upstream.wrote:
             self._stream.resume()
 
     def _on_backend_end(self, upstream: Stream) -> None:
@@ -224,6 +229,8 @@ class Client:
             self.refuse(502, f"the application's answer was refused: {error.reason}")
             return
         stream = self._stream
+        if self._upstream is None:  # It has become a tunnel.
+            return
         if piece:
             stream.send(piece)
         if stream.broken:
@@ -284,6 +291,7 @@ class Client:
             upstream.send(self._unread)
         self._site.connections.discard(self)
         Tunnel(self._site, self._stream, upstream, self.lane, self.group)
+        self._upstream = None
 
     def _finish(self, upstream: Stream) -> None:
         request, backend, lane = self._request, self._backend, self.lane

@@ -40,8 +40,9 @@ class Entrance(listeners.Keeper):
         self.resume()
 
     def borrow(self) -> None:
+        """Only from the guardian: two generations that asked each other would both wait."""
         with contextlib.suppress(OSError):
-            if listener := listeners.borrow(self._own_address, but=self.name):
+            if listener := listeners.borrow(self._own_address, listeners.GUARDIAN):
                 self.keep(self._own_address, listener)
 
     def note_routes(self) -> None:

@@ -36,10 +36,10 @@ class Fleet:
                 self.routes[name] = route
             else:
                 del self.routes[name]
-        for link in self._links.values():
-            link.changed |= changed
         if changed or not self._cached:
             self._cache()
+            for link in self._links.values():
+                link.note(changed)
 
     def _cache(self) -> None:
         try:

@@ -29,8 +29,9 @@ _HOST = re.compile(rb"(\[[0-9A-Fa-f:.]++\]|[\w.~%-]*+)(?::\d{0,5})?")
 _ABSOLUTE = re.compile(rb"(?i:https?)://([^/?#]++)([/?].*)?")
 _OTHER_VERSION = re.compile(rb"%b \S++ HTTP/(?!1\.[01])\d\.\d\r\n" % _TOKEN)
 _BARE_LINE_FEED = re.compile(rb"(?<!\r)\n")
-_METHOD_SO_FAR = re.compile(rb"\r?\Z|%b(?: |\Z)" % _TOKEN)
+_METHOD_SO_FAR = re.compile(rb"\Z|%b(?: |\Z)" % _TOKEN)
 _MOST_LENGTH_DIGITS = 18
+_PHRASES = {it.value: it.phrase for it in HTTPStatus}
 
 
 class Malformed(Exception):
@@ -224,7 +225,7 @@ def host_name(host: bytes) -> str:
 def own_answer(status: int, message: str, with_body: bool = True) -> bytes:
     body = message.encode(errors="replace") + b"\n"
     head = (
-        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
+        f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\n"
         "Content-Type: text/plain; charset=utf-8\r\n"
         "X-Content-Type-Options: nosniff\r\n"
         "Cache-Control: no-store\r\n"

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import trio
@@ -20,12 +20,23 @@ class ProxyLink:
     """Calls come after the routes that have changed, or all of them for a new process."""
 
     def __init__(self, key: str, epoch: int, routes: Mapping[str, Route]) -> None:
-        self.changed: set[str] = set()
+        self._changed: set[str] = set()
+        self._news = trio.Event()
         self._key = key
         self._epoch = epoch
         self._routes = routes
         self._stream: trio.SocketStream | None = None
         self._turn = trio.Lock()
+
+    def note(self, changed: set[str]) -> None:
+        self._changed |= changed
+        self._news.set()
+
+    async def keep_current(self) -> NoReturn:
+        while True:
+            self._news = trio.Event()
+            await self.call(None)
+            await self._news.wait()
 
     async def call(self, op: str | None, **arguments: Any) -> Any:
         """None if the generation is not running. With no `op`, only routes are sent."""
@@ -38,8 +49,8 @@ class ProxyLink:
                 try:
                     if fresh:
                         await _ask(stream, "hello", epoch=self._epoch)
-                    if fresh or self.changed:
-                        names, self.changed = self._routes if fresh else self.changed, set()
+                    if fresh or self._changed:
+                        names, self._changed = self._routes if fresh else self._changed, set()
                         routes = {name: self._routes.get(name) for name in names}
                         await _ask(stream, "routes", routes=routes, whole=fresh)
                     result = await _ask(stream, op, **arguments) if op else None

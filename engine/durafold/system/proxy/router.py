@@ -5,7 +5,7 @@ from typing import Protocol
 
 from durafold.system.proxy.backends import Backend
 from durafold.system.proxy.loop import Loop
-from durafold.system.proxy.routes import Route
+from durafold.system.proxy.routes import DEFAULT, Route
 
 
 class Held(Protocol):
@@ -38,7 +38,8 @@ class Lane:
 
 class Router:
     def __init__(self, loop: Loop) -> None:
-        self.lanes: dict[str, Lane] = {}
+        self.lanes = {DEFAULT: Lane(DEFAULT, loop.now)}
+        """Until routes come, requests are held: a predecessor may be passing connections on."""
         self.wanted: set[Lane] = set()
         """Those whose held requests the owner has yet to be told of."""
         self._loop = loop
@@ -49,13 +50,14 @@ class Router:
         if whole:
             routes = {**dict.fromkeys(self.lanes), **routes}
         for name, route in routes.items():
-            if name not in self.lanes:
-                self.lanes[name] = Lane(name, self._loop.now)
-            lane = self.lanes[name]
+            lane = self.lanes[name] = self.lanes.get(name) or Lane(name, self._loop.now)
             if route is None:
                 del self.lanes[name]
             if route != lane.route:
                 self._change(lane, route or Route())
+        for lane in list(self._holding):
+            if lane.name in routes or lane.name == DEFAULT:  # A host may have got its own route.
+                self._release(lane)
 
     def _change(self, lane: Lane, route: Route) -> None:
         before, lane.route = lane.route, route
@@ -71,7 +73,6 @@ class Router:
         if route.failure and route.failure != before.failure and not lane.backends:
             for request in list(lane.held):
                 request.refuse(503, route.failure.message)
-        self._release(lane)
 
     def hold(self, lane: Lane, request: Held) -> None:
         if lane.route.wake and not lane.held:

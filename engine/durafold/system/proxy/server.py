@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import math
+import os
 import resource
 import signal
 import sys
@@ -34,9 +36,14 @@ class Server:
         # Before the cache is read: an owner that finds no socket counts on the cache alone.
         self._control = Control(key, self._site, self._entrance)
         self._started_at = self._loop.now
-        self._stop_at = float("inf")
+        self._stop_at = math.inf
+        self._signals, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.signal(signal.SIGTERM, lambda number, frame: None)
+        self._loop.watch(self._signals, self._on_signal)
 
-    def stop(self) -> None:
+    def _on_signal(self) -> None:
+        os.read(self._signals, 1 << 10)
         self._stop_at = min(self._stop_at, self._loop.now + STOP_PATIENCE)
 
     def run(self) -> None:
@@ -49,7 +56,7 @@ class Server:
             timeout = SHUNNED_FOR if router.retry() else _TICK
             if router.wanted:
                 self._control.announce()
-            if self._stop_at != float("inf") and self._wind_down():
+            if self._stop_at != math.inf and self._wind_down():
                 break
             loop.turn(min(timeout, tick_at - loop.now))
         self._entrance.close()
@@ -92,6 +99,5 @@ def main(address: str, settings: str, key: str) -> None:
         server = Server(key, address, msgspec.json.decode(settings, type=Settings))
     except OSError as error:
         sys.exit(f"durafold: the proxy can't start: {error}")
-    signal.signal(signal.SIGTERM, lambda number, frame: server.stop())
     gc.freeze()
     server.run()

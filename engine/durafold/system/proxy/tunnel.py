@@ -29,7 +29,9 @@ class Tunnel:
         def flow() -> None:
             if source.ended or sink.ended:
                 self.deadline = self._site.loop.now + LINGER
-            if sink.unsent:
+            if sink.broken and sink.ended and not source.unsent:
+                self.close()
+            elif sink.unsent:
                 source.pause()
             elif source.ended:
                 sink.end()
