@@ -54,6 +54,6 @@ def _address(text: str) -> tuple[str, int]:
     found = _ADDRESS.fullmatch(text)
     if found is None or int(found[3]) > 65535:
         raise UsageError(
-            f"--listen {text[:300]}: give a port or HOST:PORT, such as 9464, 0.0.0.0:9464 or [::1]:9464"
+            f"--listen {text[:300]}: give a port or HOST:PORT, such as 9464 or 0.0.0.0:9464"
         )
     return found[1] or found[2] or "127.0.0.1", int(found[3])

@@ -1,4 +1,4 @@
-"""Answers Prometheus's scrapes. It is no part of the owner, so it can report that one is missing."""
+"""Answers Prometheus's scrapes. It is no part of the owner, so it can report a missing one."""
 
 import socket
 import socketserver

@@ -66,8 +66,8 @@ def _require_writable(service: Service) -> None:
         raise UsageError(f"systemd can't work in {service.folder!r}: rename the folder")
     if re.search(r"""["'\\$]""", service.program):
         raise UsageError(
-            f"systemd runs no program with a quote, a backslash or a $ in its path, as {service.program} "
-            "has: install durafold elsewhere"
+            "systemd runs no program with a quote, a backslash or a $ in its path: "
+            f"install durafold elsewhere than at {service.program}"
         )
 
 
