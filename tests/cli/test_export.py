@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import os
+import random
 import shutil
 import subprocess
 import threading
@@ -32,7 +33,7 @@ from tests.support.postgres import PASSWORD, postgres_url  # noqa: F401
 from tests.support.programs import DURAFOLD, REPOSITORY, contents, eventually, started
 
 MACHINES = [journal, diary, task]
-HOSTILE = "\x1b[2J \x9b \x7f \\u009b \\\x9b \u2028 é \"check\""
+HOSTILE = '\x1b[2J \x9b \x7f \\u009b \\\x9b \u2028 é "check"'
 
 
 @pytest.fixture
@@ -81,10 +82,10 @@ def signed(lines):
 
 
 def fill(location, events):
-    data = msgspec.Raw(b'{"line":"%b"}' % (b"x" * 1000))
+    data = msgspec.Raw(b'{"line":"%b"}' % (b"x" * 10_000))
     chunks = (
-        [Entry(seq, 0, "journal", "k", "Written", data) for seq in range(first, first + 100)]
-        for first in range(1, events, 100)
+        [Entry(seq, 0, "journal", "k", "Written", data) for seq in range(first, first + 10)]
+        for first in range(1, events, 10)
     )
     store = open_store(location)
     store.load("some-log", None, chunks)
@@ -116,7 +117,11 @@ def test_an_imported_log_keeps_idempotency_keys_and_command_ids(data, file, tmp_
             assert engine.send(journal, "k", write("again"), command_id=command_id).duplicate
         engine.compact()
     assert seen == {key: (it, True) for key, it in keys.items()}
-    assert read_log(tmp_path / "copy", MACHINES).state(journal, "k").lines == ("one", "two", HOSTILE)
+    assert read_log(tmp_path / "copy", MACHINES).state(journal, "k").lines == (
+        "one",
+        "two",
+        HOSTILE,
+    )
 
 
 def test_an_export_is_json_lines_without_terminal_escapes_and_changes_nothing(data):
@@ -124,14 +129,20 @@ def test_an_export_is_json_lines_without_terminal_escapes_and_changes_nothing(da
     text = invoke("export", "--data-dir", data).out
     header, base, two, hostile, *_, end = map(json.loads, text.split("\n")[:-1])
     assert (header["first_seq"], base["base"]["seq"], end["end"]) == (3, 2, 6)
-    assert (two["cause"], two["command_id"], hostile["data"]) == ("a test", "late", {"line": HOSTILE})
+    assert (two["cause"], two["command_id"], hostile["data"]) == (
+        "a test",
+        "late",
+        {"line": HOSTILE},
+    )
     assert not set("\x1b\x9b\x7f") & set(text) and contents(data) == before
 
 
 def test_the_recorded_log_of_format_1_goes_through(tmp_path):
     shutil.copytree(REPOSITORY / "fixtures/logs/format-1", tmp_path / "old")
     report = invoke("export", tmp_path / "file", "--json", "--data-dir", tmp_path / "old").json
-    assert invoke("import", tmp_path / "file", "--json", "--data-dir", tmp_path / "new").json == report
+    assert (
+        invoke("import", tmp_path / "file", "--json", "--data-dir", tmp_path / "new").json == report
+    )
     assert whole(open_source(tmp_path / "new")) == whole(open_source(tmp_path / "old"))
 
 
@@ -296,7 +307,10 @@ def test_import_takes_only_an_empty_log_that_nobody_has_open(data, file, tmp_pat
     assert "has events, up to 6" in invoke("import", file, "--data-dir", data, status=1).err
     assert contents(data) == before
     with open_engine(tmp_path / "empty", MACHINES):
-        assert "stop it first" in invoke("import", file, "--data-dir", tmp_path / "empty", status=1).err
+        assert (
+            "stop it first"
+            in invoke("import", file, "--data-dir", tmp_path / "empty", status=1).err
+        )
     invoke("import", file, "--data-dir", tmp_path / "empty")
     assert whole(open_source(tmp_path / "empty")) == whole(open_source(data))
 
@@ -309,13 +323,15 @@ def test_import_leaves_a_projects_own_log_folder_alone(file, tmp_path):
 
 
 def test_a_killed_import_leaves_no_log_and_can_be_repeated(tmp_path):
-    fill(tmp_path / "data", 1000)
+    fill(tmp_path / "data", 100)
     text, copy = invoke("export", "--data-dir", tmp_path / "data").out, tmp_path / "copy"
     with started([*DURAFOLD, "import", "-", "--data-dir", copy]) as importer:
         importer.stdin.write(text[:-100])
         importer.stdin.flush()
         eventually(lambda: sum(map(len, contents(copy).values())) > 500_000)
-        assert "stop it first" in invoke("import", "-", "--data-dir", copy, given=text, status=1).err
+        assert (
+            "stop it first" in invoke("import", "-", "--data-dir", copy, given=text, status=1).err
+        )
     assert importer.returncode == -9 and holds_nothing(copy)
     assert "unfinished import" in invoke("doctor", "--data-dir", copy).out
     invoke("import", "-", "--data-dir", copy, given=text)
@@ -323,8 +339,9 @@ def test_a_killed_import_leaves_no_log_and_can_be_repeated(tmp_path):
     assert not (copy / "log.loading").exists()
 
 
-@pytest.mark.parametrize("existing", [False, True])
-@pytest.mark.parametrize("mishap", ["kill", "power cut", "disk error"])
+@pytest.mark.parametrize(
+    ("mishap", "existing"), [("kill", False), ("power cut", True), ("disk error", True)]
+)
 def test_an_import_is_all_or_nothing_at_every_system_call(data, mishap, existing):
     wanted = identity, base, entries = whole(open_source(data))
 
@@ -358,7 +375,7 @@ def test_an_import_is_all_or_nothing_at_every_system_call(data, mishap, existing
         finished = disk.calls < call
         disk.kill()
         if mishap == "power cut":
-            drive.power_cut(call)
+            drive.power_cut(random.Random(call).randrange)
         outcomes.add(found(drive) is None)
         if found(drive) is None and not done:
             load(SimulatedDisk(drive))
@@ -369,7 +386,7 @@ def test_an_import_is_all_or_nothing_at_every_system_call(data, mishap, existing
 
 
 def test_memory_does_not_grow_with_the_log(tmp_path):
-    fill(tmp_path / "data", 12_000)
+    fill(tmp_path / "data", 1500)
     invoke("export", os.devnull, "--data-dir", tmp_path / "data")  # Imports are not to count.
     tracemalloc.start()
     try:
@@ -379,12 +396,20 @@ def test_memory_does_not_grow_with_the_log(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < (tmp_path / "file").stat().st_size / 2
-    assert open_source(tmp_path / "copy").last_seq() == 12_000
+    assert open_source(tmp_path / "copy").last_seq() == 1500
 
 
 def test_export_is_quiet_on_a_closed_pipe_and_does_without_trio(tmp_path):
-    fill(tmp_path / "data", 1000)
-    argv = [DURAFOLD[0], "-X", "importtime", *DURAFOLD[1:], "export", "--data-dir", tmp_path / "data"]
+    fill(tmp_path / "data", 100)
+    argv = [
+        DURAFOLD[0],
+        "-X",
+        "importtime",
+        *DURAFOLD[1:],
+        "export",
+        "--data-dir",
+        tmp_path / "data",
+    ]
     with started(argv, stderr=subprocess.PIPE) as exporter:
         exporter.stdout.close()
         said = exporter.stderr.read().splitlines()

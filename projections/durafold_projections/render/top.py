@@ -184,8 +184,8 @@ def _table(
     if not count:
         return []
     shown = [[_styled(cell) for cell in row] for row in rows[start : start + count]]
-    part = f"({start + 1:,}-{start + count:,} of {len(rows):,})" if count < len(rows) else ""
-    shown.insert(0, [*((title, "bold") for title in titles[:-1]), (part, "dim")])
+    part = f" {start + 1:,}-{start + count:,} of {len(rows):,}" if count < len(rows) else ""
+    shown.insert(0, [(title, "bold") for title in (titles[0] + part, *titles[1:])])
     widths = [
         min(_WIDEST_COLUMN, max(cell_len(row[column][0]) for row in shown))
         for column in range(len(titles) - 1)

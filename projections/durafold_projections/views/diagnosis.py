@@ -160,6 +160,7 @@ def of_supervisor(client: Client, status: dict[str, Any]) -> Iterator[Finding]:
         f"{row['name']} is in state {row['state']}: see `durafold why {row['name']}`"
         for row in rows
         if row["state"] in ("failed", "backoff")
+        or (row["state"] == "exited" and row["exit_code"] != 0)
     ]
     yield from _listed("processes", "warning", ailing)
 

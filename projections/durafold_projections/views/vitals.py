@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from durafold.core.errors import Error, HistoryCompacted
 from durafold.core.messages import PendingEffect
+from durafold.core.notices import NOTICES
 from durafold.daemon.client import Client
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold
@@ -19,6 +20,7 @@ from durafold.log.restore import restore
 from durafold.log.store import Reader
 from durafold.machines.builtin import MACHINES
 from durafold.machines.cleanup.model import cleanup
+from durafold.machines.output.model import output
 from durafold.machines.owner.model import owner
 from durafold.machines.process.model import process
 from durafold.system import layout
@@ -28,6 +30,8 @@ from durafold_projections.views.history import History
 from durafold_projections.views.selecting import Report, select
 
 _METER_PATIENCE = 2.0
+_LOOK_BACK = 100
+"""How many events are looked through for each recent one that is wanted."""
 
 
 class ProcessVitals(Struct, frozen=True):
@@ -77,14 +81,15 @@ class Monitor:
         self._history: History | None = None
         self._restored: tuple[Fold, Reader] | None = None
         self._recent = deque[Entry](maxlen=recent)
+        self._seen = 0
         self._gauge = Gauge()
 
     def sample(self, progress: Report | None = None) -> Vitals:
         fold = self._catch_up(progress)
         first = self._source.first_seq()
-        self._note_recent(first, fold.seq)
         used = {name: table.machine for name, table in fold.tables.items() if table.instances}
         supervised = self._client is not None and used.get(owner.name) is owner
+        self._note_recent(first, fold.seq, supervised)
         status = self._client.status() if self._client and supervised else None
         return Vitals(
             time.time(),
@@ -135,12 +140,13 @@ class Monitor:
         self._history.advance()
         return self._history.fold
 
-    def _note_recent(self, first: int, last: int) -> None:
-        seen = self._recent[-1].seq if self._recent else 0
-        after = max(seen, first - 1, last - (self._recent.maxlen or 0))
+    def _note_recent(self, first: int, last: int, supervised: bool) -> None:
+        """The bookkeeping of captured output would drown all else, so only its failures count."""
+        after = max(self._seen, first - 1, last - _LOOK_BACK * (self._recent.maxlen or 0))
+        self._seen, noisy = last, output.name if supervised else None
         with contextlib.suppress(HistoryCompacted):
             for entries in select(self._source, after=after, until=last):
-                self._recent += entries
+                self._recent += (e for e in entries if e.machine != noisy or e.type in NOTICES)
 
     def _processes(self, rows: list[dict[str, Any]], fold: Fold) -> list[ProcessVitals]:
         table, alive = fold.tables.get(process.name), {row["pid"] for row in rows}

@@ -1,0 +1,293 @@
+"""`top`, `metrics` and `doctor`: on a user's log, on a live supervisor, and on a copy of its folder."""
+
+import http.client
+import math
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import termios
+
+import pytest
+from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
+from rich.cells import cell_len
+
+from durafold import AttemptFailed, Send
+from durafold.blocking import open_engine
+from durafold.machines.cleanup import model as leases
+from durafold_projections.cli.metrics_server import MOST_CONNECTIONS
+from durafold_projections.render.top import Screen, frame
+from durafold_projections.views.vitals import Monitor
+from tests.end_to_end.project import SLEEP, Project, kill_all_in, until
+from tests.support.invoking import invoke
+from tests.support.machines import Arm, Want, Work, alarm, journal, task, write
+from tests.support.programs import DURAFOLD, contents, eventually, hear, started
+from tests.support.terminals import Terminal
+
+HOSTILE = "\x1b]0;owned\x07[red]界\x9b"
+MACHINES = [journal, task, alarm, leases.cleanup]
+# It is large only with its child.
+LARGE = f"{sys.executable} -ISc 'import time; x = b\"x\" * (40 << 20); time.sleep(600)' & wait"
+
+
+@pytest.fixture
+def data(tmp_path):
+    """A user's log with a parked effect, a timer and a cleanup that has begun."""
+
+    def work(effect: Work, attempt):
+        raise AttemptFailed(f"no luck {HOSTILE}", park=True)
+
+    with open_engine(tmp_path / "data", MACHINES, handlers=[work]) as engine:
+        engine.send(task, "stuck", Want())
+        eventually(lambda: engine.pending_effects(task)[0].parked)
+        engine.send(alarm, "clock", Arm(3600))
+        engine.send(leases.cleanup, "here", leases.Hold("it", (leases.Resource("dir", "a"),)))
+        engine.send(leases.cleanup, "here", leases.Release("it"))
+        engine.send(journal, HOSTILE, write(HOSTILE))
+    return tmp_path / "data"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("watched"))
+    try:
+        project.apply(
+            again={"command": SLEEP},
+            broken={"command": "exit 3", "restart": "never"},
+            large={"command": LARGE},
+            worker={"command": SLEEP, "replicas": 2},
+        )
+        project.client.ask("restart", name="again")
+        project.row("broken", state="exited")
+        monitor = Monitor(str(project.data))
+        until(lambda: (monitor.sample().processes[2].memory or 0) > 40 << 20)
+        yield project
+    finally:
+        kill_all_in(project.folder)
+
+
+def parsed(text):
+    return {
+        (sample.name, *sample.labels.values()): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+def scrape(port, path="/metrics"):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    try:
+        connection.request("GET", path)
+        answer = connection.getresponse()
+        return answer.status, answer.read().decode()
+    except ConnectionError:
+        return None, ""
+    finally:
+        connection.close()
+
+
+def test_metrics_count_parked_effects_timers_and_cleanups_of_a_users_log(data):
+    values = parsed(invoke("metrics", "--data-dir", data).out)
+    assert values["durafold_effects_parked", "task"] == 1
+    assert values["durafold_effects_parked", "journal"] == 0
+    assert values["durafold_timers_pending", "alarm"] == 1
+    assert values["durafold_effects_pending", "alarm"] == 0
+    assert (values["durafold_cleanups_pending",], values["durafold_events_total",]) == (1, 6)
+    assert ("durafold_owner_up",) not in values
+    samples = [
+        it
+        for family in invoke("metrics", "--json", "--data-dir", data).json
+        for it in family["samples"]
+    ]
+    assert {(it["name"], *it["labels"].values()): it["value"] for it in samples} == values
+
+
+def test_metrics_give_a_supervisors_commits_fsync_time_restarts_and_memory(site):
+    before = parsed(invoke("metrics", "--data-dir", site.data).out)
+    site.client.ask("signal", name="worker", signal="SIGCONT")
+    text = invoke("metrics", "--data-dir", site.data).out
+    values, kinds = parsed(text), {it.name: it.type for it in text_string_to_metric_families(text)}
+    assert (kinds["durafold_commits"], kinds["durafold_fsync_seconds"]) == ("counter", "histogram")
+    for name in ("commits_total", "fsync_seconds_count", "fsync_seconds_sum"):
+        assert values[f"durafold_{name}",] > before[f"durafold_{name}",] > 0
+    buckets = {float(it[1]): n for it, n in values.items() if it[0].endswith("_bucket")}
+    assert [buckets[bound] for bound in sorted(buckets)] == sorted(buckets.values())
+    assert buckets[math.inf] == values["durafold_fsync_seconds_count",]
+    assert values["durafold_process_restarts_total", "again"] == 1
+    assert values["durafold_process_restarts_total", "worker#1"] == 0
+    assert values["durafold_process_state", "broken", "exited"] == values["durafold_owner_up",] == 1
+    memory = "durafold_process_memory_bytes"
+    assert values[memory, "large"] > 40 << 20 > values[memory, "again"] > 0
+
+
+def test_commits_are_counted_as_commits_and_not_as_events(tmp_path):
+    with open_engine(tmp_path, MACHINES) as engine:
+        engine.send_all([Send(journal, "k", write("a", "b")), Send(task, "t", Want())])
+        engine.send(journal, "k", write("c"))
+        assert (engine._ledger.meter.commits, sum(engine._ledger.meter.buckets)) == (2, 2)
+
+
+def test_the_metrics_server_follows_the_log_through_compaction_idle_clients_and_damage(data):
+    argv = [*DURAFOLD, "metrics", "--listen", "0", "--data-dir", data]
+    with started(argv, stderr=subprocess.DEVNULL) as server:
+        port = int(hear(server).removeprefix("serving http://127.0.0.1:").removesuffix("/metrics"))
+        assert scrape(port, "/")[0] == 404
+        with open_engine(data, MACHINES) as engine:
+            engine.retry()
+            engine.compact()
+            engine.send(journal, "k", write("sound"))
+        values = parsed(scrape(port)[1])
+        assert (values["durafold_effects_parked", "task"], values["durafold_events_kept",]) == (
+            0,
+            1,
+        )
+
+        idle = [socket.create_connection(("127.0.0.1", port)) for _ in range(MOST_CONNECTIONS)]
+        eventually(lambda: scrape(port)[0] is None)
+        for connection in idle:
+            connection.close()
+        eventually(lambda: scrape(port)[0] == 200)
+        assert "in use" in invoke("metrics", "--listen", port, "--data-dir", data, status=1).err
+
+        (data / "log/base").write_text("damage")
+        assert scrape(port) == (503, "the log can't be read: corrupt_log\n")
+        server.terminate()
+        assert server.wait() == 0
+
+
+@pytest.mark.parametrize("address", ["", "http://x:1", "70000", "a b:1", "::1:80"])
+def test_metrics_refuses_a_malformed_address(data, address):
+    assert "HOST:PORT" in invoke("metrics", "--listen", address, "--data-dir", data, status=2).err
+
+
+def test_top_on_a_terminal_shows_processes_and_obeys_keys_and_resizing(site):
+    with Terminal([*DURAFOLD, "top", "--interval", "0.2"], cwd=site.folder) as top:
+
+        def row(name):
+            return next((it.split() for it in top.screen if it.startswith(f"{name} ")), [""] * 7)
+
+        top.until(lambda: row("again")[6].endswith("%"))
+        assert row("again")[1:4] == ["running", str(site.row("again")["pid"]), "1"]
+        assert float(row("large")[4]) > 40 and row("large")[5] == "MiB"
+        assert row("broken")[-3:] == ["exit", "code", "3"] and "\x1b[32mrunning" in top.raw
+        assert f"owner {site.owner}" in top.screen[0] and len(top.screen) == 30
+        assert any("ProcessReady" in it for it in top.screen)
+        assert not any("OffsetCommitted" in it for it in top.screen)
+
+        top.type("s")
+        top.until(lambda: "(memory)" in top.screen[-1] and top.screen[4].startswith("large"))
+        top.type("sss")
+        top.resize(40, 11)
+        top.until(lambda: len(top.screen) == 11 and row("PROCESS")[1:4] == ["1-3", "of", "5"])
+        assert max(map(cell_len, top.screen)) < 40
+        top.type("\x1b[B" * 9 + "k")
+        top.until(lambda: row("PROCESS")[1] == "2-4")
+        top.type("q")
+        assert top.wait() == 0 and top.raw.endswith("\x1b[?25h\x1b[?1049l")
+        assert termios.tcgetattr(top.slave) == top.modes
+
+
+def test_top_follows_a_users_log_without_colour_or_escapes_and_restores_the_terminal(data):
+    argv = [*DURAFOLD, "top", "--interval", "0.1", "--data-dir", data]
+    with Terminal(argv, NO_COLOR="1") as top:
+        top.until(lambda: any("parked after 1 failure: no luck" in it for it in top.screen))
+        with open_engine(data, MACHINES) as engine:
+            engine.send(journal, "k", write("the latest news"))
+        top.until(lambda: any("the latest news" in it for it in top.screen))
+
+        top.process.send_signal(signal.SIGTSTP)
+        os.waitpid(top.process.pid, os.WUNTRACED)
+        assert termios.tcgetattr(top.slave) == top.modes
+        top.process.send_signal(signal.SIGCONT)
+        (data / "log").rename(data / "gone")
+        top.until(lambda: any("not up to date" in it for it in top.screen))
+        top.process.terminate()
+        assert top.wait() == 0 and termios.tcgetattr(top.slave) == top.modes
+    assert r"\x1b]0;owned\x07[red]界\x9b" in top.text
+    assert top.text.replace("\r\n", "").isprintable() and "\x1b[0m" not in top.raw
+
+
+def test_top_prints_one_plain_screen_into_a_pipe_or_json(data):
+    text = invoke("top", "--data-dir", data).out
+    assert "6 events, 2 pending, 0 failing, 1 parked, 1 timer, 1 cleanup" in text
+    assert text.index("task stuck") < text.index("cleanup here") < text.index("alarm clock")
+    said = invoke("top", "--json", "--data-dir", data)
+    assert (text + said.out).replace("\n", "").isprintable()
+    assert said.json["events"][-1]["key"] == HOSTILE and said.json["cleanups"][0]["lease"] == "it"
+
+
+def test_top_fits_any_screen(site, data):
+    mine = Monitor(str(data), 10).sample()
+    vitals = replace(Monitor(str(site.data)).sample(), pending=mine.pending, recent=mine.recent)
+    for width, height in [(1, 0), (2, 1), (9, 5), (33, 9), (47, 12), (80, 24)]:
+        lines = frame(vitals, Screen(width, height, scroll=99))
+        assert len(lines) <= height and all(line.cell_len <= width for line in lines)
+
+
+def test_a_copied_folder_shows_no_live_process_and_is_left_unchanged(site, tmp_path):
+    def special(folder, names):
+        paths = {name: os.path.join(folder, name) for name in names}
+        odd = [n for n, it in paths.items() if not (os.path.isfile(it) or os.path.isdir(it))]
+        return [*odd, "runtimes"]
+
+    shutil.copytree(site.data, copy := tmp_path / "copy", ignore=special)
+    before = contents(copy)
+    seen = invoke("top", "--json", "--data-dir", copy).json
+    assert seen["owner"] is None and {(it["pid"], it["memory"]) for it in seen["processes"]} == {
+        (None, None)
+    }
+    values = parsed(invoke("metrics", "--data-dir", copy).out)
+    assert values["durafold_owner_up",] == 0 and ("durafold_commits_total",) not in values
+    assert values["durafold_process_restarts_total", "again"] == 1
+    assert "has no owner and no guardian" in invoke("doctor", "--data-dir", copy).out
+    assert contents(copy) == before
+
+
+def findings(*arguments, status=0):
+    report = invoke("doctor", "--json", *arguments, status=status).json
+    assert report["ok"] == (status == 0)
+    return {(it["topic"], it["level"]): it["detail"] for it in report["findings"]}
+
+
+def test_doctor_examines_a_running_supervisor(site):
+    found = findings("-c", site.config)
+    assert found["supervisor", "ok"] == f"the owner, pid {site.owner}, answers"
+    assert "durafold why broken" in found["processes", "warning"]
+    assert {("config", "ok"), ("system", "ok"), ("log", "ok"), ("effects", "ok")} <= found.keys()
+    assert "Did you mean 'large'" in invoke("doctor", "lagre", "-c", site.config, status=1).err
+
+
+def test_doctor_reports_an_owner_that_does_not_answer(site, monkeypatch):
+    monkeypatch.setattr("durafold_projections.views.diagnosis._PING_PATIENCE", 0.05)
+    monkeypatch.setattr("durafold_projections.cli.doctor._PREFLIGHT_PATIENCE", 0.05)
+    os.kill(owner := site.owner, signal.SIGSTOP)
+    try:
+        assert (
+            "Killing it is safe" in findings("-c", site.config, status=1)["supervisor", "problem"]
+        )
+    finally:
+        os.kill(owner, signal.SIGCONT)
+
+
+def test_doctor_finds_parked_effects_an_open_folder_and_damage(data):
+    data.chmod(0o777)
+    found = findings("--data-dir", data, status=1)
+    assert "durafold retry" in found["effects", "problem"] and "777" in found["folder", "warning"]
+    assert invoke("doctor", "--data-dir", data, status=1).out.replace("\n", "").isprintable()
+    segment = data / "log/00000001.log"
+    segment.write_bytes(segment.read_bytes().replace(b"clock", b"CLOCK"))
+    assert "durafold repair" in findings("--data-dir", data, status=3)["log", "problem"]
+
+
+def test_doctor_foresees_a_taken_port_and_goes_on_past_a_wrong_config(tmp_path):
+    project = Project(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        project.configure(web={"command": SLEEP, "port": taken.getsockname()[1]})
+        assert "is taken" in findings("-c", project.config)["ports", "warning"]
+    project.configure(web={"comand": SLEEP})
+    found = findings("-c", project.config, status=2)
+    assert "command" in found["config", "problem"] and ("system", "ok") in found
+    assert not project.data.exists()

@@ -1,0 +1,185 @@
+"""A foreground `up` under systemd, and as the first process of a container."""
+
+import contextlib
+import functools
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from durafold.system.identity import read_stat
+from durafold.system.notify import Notifier
+from tests.end_to_end.project import COMMAND, PATIENCE, SLEEP, await_file, until
+from tests.support.terminals import Terminal
+
+UNSHARE = [
+    "unshare",
+    *(["--map-root-user"] if os.geteuid() else []),
+    *("--pid", "--fork", "--mount-proc", "--kill-child"),
+]
+
+
+@contextlib.contextmanager
+def listening(address):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(address)
+        manager.settimeout(PATIENCE)
+        yield manager
+
+
+def hear(manager):
+    return dict(line.split("=", 1) for line in manager.recv(4096).decode().splitlines())
+
+
+def hear_until(manager, wanted):
+    heard = [hear(manager)]
+    while not wanted(heard[-1]):
+        heard.append(hear(manager))
+    return heard
+
+
+def test_systemd_hears_of_readiness_only_once_each_process_has_had_its_try(project):
+    project.configure(
+        web={"command": SLEEP, "ready": {"command": "test -e cue", "interval": "50ms"}},
+        broken={"command": "exit 1", "restart": "never", "ready": {"command": "false"}},
+        behind={"command": SLEEP, "after": ["broken"]},
+    )
+    address = f"durafold-test-{os.getpid()}"
+    with listening(f"\0{address}") as manager:
+        up = project.begin("up", env={**os.environ, "NOTIFY_SOCKET": f"@{address}"})
+        early = hear_until(manager, lambda it: "broken: exited" in it["STATUS"])
+        assert all("EXTEND_TIMEOUT_USEC" in it and "READY" not in it for it in early)
+        project.cue()
+        ready = hear_until(manager, lambda it: "READY" in it)[-1]
+        assert ready["READY"] == "1" and ready["STATUS"].startswith("1 of 3 processes ready")
+        assert project.rows()["web"]["ready"] and "NOTIFY_SOCKET" not in project.environment("web")
+        up.terminate()
+        hear_until(manager, lambda it: it.get("STOPPING") == "1")
+        up.communicate(timeout=PATIENCE)
+    assert up.returncode == 0
+    project.assert_nothing_runs()
+
+
+def test_a_notification_reaches_a_socket_file_and_a_value_stays_one_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NOTIFY_SOCKET", "notify")
+    with listening("notify") as manager:
+        Notifier().send(STATUS="a\nREADY=1")
+        assert hear(manager) == {"STATUS": "a READY=1"}
+
+
+@functools.cache
+def namespaces_work():
+    with contextlib.suppress(FileNotFoundError):
+        return subprocess.run([*UNSHARE, "true"], capture_output=True).returncode == 0
+    return False
+
+
+@pytest.fixture
+def container(project):
+    """Runs the command as PID 1. The project's fixture ends what is left."""
+    if not namespaces_work():
+        pytest.skip("the kernel does not let this user make a PID namespace")
+
+    def begin(*arguments):
+        pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+        argv = [*UNSHARE, *COMMAND, *arguments]
+        return subprocess.Popen(argv, cwd=project.folder, text=True, **pipes)
+
+    return begin
+
+
+def children(pid):
+    stats = (read_stat(int(name)) for name in os.listdir("/proc") if name.isdigit())
+    return [stat for stat in stats if stat and stat.parent == pid]
+
+
+def outer_pid(first, inner):
+    """The pid here of the process that has `inner` in the namespace of `first`."""
+    for stat in children(first):
+        with contextlib.suppress(OSError):
+            if f"\t{stat.pid}\t{inner}\n" in Path(f"/proc/{stat.pid}/status").read_text():
+                return stat.pid
+        if found := outer_pid(stat.pid, inner):
+            return found
+    return None
+
+
+def test_as_pid_1_it_reaps_orphans_and_stops_in_order_on_sigterm(project, container):
+    project.configure(web={"command": "trap 'echo bye; exit' TERM; echo >ran; sleep 600 & wait"})
+    outer = container("up")
+    project.lines("ran", 1)
+    (first,) = children(outer.pid)
+    # The guardian is the owner's child, so it falls to PID 1, which has to reap it in its turn.
+    for role in ("owner", "guardian"):
+        old = project.client.holder(role)
+        victim = outer_pid(first.pid, old)
+        assert role == "owner" or read_stat(victim).parent == first.pid
+        os.kill(victim, signal.SIGKILL)
+        until(lambda victim=victim: read_stat(victim) is None, "it to be reaped")
+        until(lambda role=role, old=old: project.client.holder(role) not in (None, old))
+    os.kill(first.pid, signal.SIGTERM)
+    out, err = outer.communicate(timeout=PATIENCE)
+    assert outer.returncode == 0 and "bye" in out and err.endswith("durafold is down\n"), err
+    assert project.lines("ran") == [""] and project.client.status()["supervisor"] == "down"
+
+
+def test_a_container_ends_with_the_status_of_the_first_process_that_failed(project, container):
+    project.configure(
+        fine={"command": "true", "restart": "never"},
+        migrate={"command": "touch failed; exit 7", "task": True, "restart": "never"},
+        later={"command": f"{await_file('cue')}; kill -9 $$", "restart": "never"},
+        web={"command": SLEEP, "after": ["migrate"]},
+    )
+    outer = container("up")
+    until((project.folder / "failed").exists)
+    project.row("migrate", state="exited")
+    project.cue()
+    err = outer.communicate(timeout=PATIENCE)[1]
+    assert outer.returncode == 7 and "no process is left to run (migrate: exited" in err
+
+
+def test_as_pid_1_a_detached_up_is_refused(project, container):
+    project.configure(web={"command": SLEEP})
+    outer = container("up", "-d")
+    assert "leave out -d" in outer.communicate(timeout=PATIENCE)[1] and outer.returncode == 2
+
+
+def first_process(code):
+    prelude = "import os, signal, sys, time; from durafold.system import init; init.split()\n"
+    return [*UNSHARE, sys.executable, "-c", prelude + code]
+
+
+def test_pid_1_reaps_a_burst_of_orphans_and_reports_a_signal_as_a_shell_does(container):
+    code = """
+os.system("for i in $(seq 50); do (true &); done")
+while len([name for name in os.listdir("/proc") if name.isdigit()]) > 2: time.sleep(0.01)
+os.kill(1, signal.SIGUSR1)
+time.sleep(600)
+"""
+    assert subprocess.run(first_process(code), timeout=PATIENCE).returncode == 128 + signal.SIGUSR1
+
+
+def test_ctrl_c_in_a_containers_terminal_comes_once_and_ctrl_z_does_not_hang_it(container):
+    code = """
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGCONT, signal.SIGUSR2})
+print("listening", flush=True)
+signal.sigwait({signal.SIGCONT})
+print("continued", flush=True)
+signal.sigwait({signal.SIGINT})
+os.kill(1, signal.SIGUSR2)  # PID 1 takes its signals in the order of their numbers.
+signal.sigwait({signal.SIGUSR2})
+sys.exit(9 if signal.SIGINT in signal.sigpending() else 5)
+"""
+    *unshare, python, _, program = first_process(code)
+    # As a runtime does it: PID 1 leads the terminal's session.
+    with Terminal([*unshare, "setsid", "--ctty", python, "-c", program], lead=False) as terminal:
+        terminal.until(lambda: "listening" in terminal.text)
+        terminal.type("\x1a")
+        terminal.until(lambda: "continued" in terminal.text)
+        terminal.type("\x03")
+        assert terminal.wait() == 5
