@@ -136,7 +136,8 @@ class _Watch:
             following = ORDERS[(ORDERS.index(screen.order) + 1) % len(ORDERS)]
             self._screen = screen._replace(order=following, scroll=0)
         elif step := _STEPS.get(key.replace(b"\x1bO", b"\x1b[")):
-            self._screen = screen._replace(scroll=max(0, screen.scroll + step))
+            moved = screen._replace(scroll=max(0, screen.scroll + step))
+            self._screen = screen._replace(scroll=scrolled(self._vitals, moved))
         return key not in (b"q", b"Q", b"\x04")
 
     def _sample(self) -> None:
