@@ -12,7 +12,7 @@ from click.shell_completion import ShellComplete
 from durafold_projections.cli.main import durafold
 from tests.end_to_end.project import SLEEP, Project
 from tests.support.invoking import invoke
-from tests.support.programs import contents
+from tests.support.programs import REPOSITORY, contents
 from tests.support.terminals import Terminal
 
 PATH = f"{Path(sys.executable).parent}:/usr/bin:/bin"
@@ -137,6 +137,14 @@ def test_tab_completes_a_verb_and_a_process_name(project, tmp_path, shell):
             terminal.until(lambda: typed.exists() and typed.read_text())
             == "durafold restart worker\n"
         )
+
+
+def test_bash_completes_past_the_colon_of_an_app(project):
+    shutil.copy(REPOSITORY / "tests/support/machines.py", project.folder)
+    words = "durafold send --app machines : journal journal k WriteO"
+    script = f"{invoke('completion', 'bash').out}COMP_WORDS=({words}) COMP_CWORD=8\n"
+    script += '_durafold_completion durafold; echo "${COMPREPLY[*]}"'
+    assert subprocess.check_output(["bash", "-c", script], env={"PATH": PATH}) == b"WriteOnce\n"
 
 
 def offered(*words):

@@ -1,4 +1,4 @@
-"""`top`, `metrics` and `doctor`: on a user's log, on a live supervisor, and on a copy of its folder."""
+"""`top`, `metrics` and `doctor`: on a user's log, a live supervisor and a copy of its folder."""
 
 import http.client
 import math
@@ -11,6 +11,7 @@ import sys
 import termios
 
 import pytest
+from click.shell_completion import ShellComplete
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 from rich.cells import cell_len
@@ -18,6 +19,7 @@ from rich.cells import cell_len
 from durafold import AttemptFailed, Send
 from durafold.blocking import open_engine
 from durafold.machines.cleanup import model as leases
+from durafold_projections.cli.main import durafold
 from durafold_projections.cli.metrics_server import MOST_CONNECTIONS
 from durafold_projections.render.top import Screen, frame
 from durafold_projections.views.vitals import Monitor
@@ -244,6 +246,13 @@ def test_a_copied_folder_shows_no_live_process_and_is_left_unchanged(site, tmp_p
     assert values["durafold_process_restarts_total", "again"] == 1
     assert "has no owner and no guardian" in invoke("doctor", "--data-dir", copy).out
     assert contents(copy) == before
+
+
+def test_completion_knows_a_supervisors_replicas(site):
+    complete = ShellComplete(durafold, {}, "durafold", "").get_completions
+    for typed, wanted in [("w", ["worker"]), ("worker#", ["worker#0", "worker#1"])]:
+        found = complete(["stop", "--data-dir", str(site.data)], typed)
+        assert [it.value for it in found] == wanted
 
 
 def findings(*arguments, status=0):

@@ -181,7 +181,7 @@ class Import:
             raise self._wrong(f"has event {entry.seq}, where {seq} belongs")
         if entry.commit not in (0, commit):
             raise self._wrong(f"continues commit {entry.commit}, which is not the one before it")
-        if not 0 <= entry.at <= _LAST_MICROSECOND or memoryview(entry.data)[:1] != b"{":
+        if not 0 <= entry.at <= _LAST_MICROSECOND or memoryview(entry.data)[0] != ord("{"):
             raise self._wrong("is not an event: its time or its data is impossible")
         return entry
 

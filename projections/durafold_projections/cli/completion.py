@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import click
 from click.shell_completion import CompletionItem, get_completion_class
@@ -12,7 +13,34 @@ from durafold.core.machine import AnyMachine
 from durafold_projections.cli.options import resolve_data_dir
 
 _MOST_WORDS = 1000
+_PATHS = {"config_file": "file", "data_dir": "dir", "path": "dir", "html": "file"}
+_SIGNALS = ("HUP", "INT", "QUIT", "TERM", "KILL", "USR1", "USR2", "WINCH")
 _Words = Callable[[click.Context], Iterable[str]]
+
+# click's own script takes the words as bash splits them, which breaks `--app MODULE:ATTR` in three.
+_BASH = r"""_durafold_completion() {
+    local words=() word glued= kind
+    for word in "${COMP_WORDS[@]:0:COMP_CWORD+1}"; do
+        if [[ $word == [:=] || ( $glued && $word ) ]]; then
+            words[${#words[@]}-1]+=$word
+        else
+            words+=("$word")
+        fi
+        [[ $word == [:=] ]] && glued=1 || glued=
+    done
+    local typed=${words[${#words[@]}-1]} IFS=$' \t\n'
+    typed=${typed#--*=}
+    COMPREPLY=()
+    while IFS=, read -r kind word; do
+        case $kind in
+            dir) compopt -o dirnames ;;
+            file) compopt -o default ;;
+            plain) COMPREPLY+=("${word#"${typed%"${typed##*:}"}"}") ;;
+        esac
+    done < <(env COMP_WORDS="${words[*]}" COMP_CWORD=$((${#words[@]} - 1)) \
+        _DURAFOLD_COMPLETE=bash_complete "$1" 2>/dev/null)
+}
+complete -F _durafold_completion durafold"""
 
 
 @click.command()
@@ -22,10 +50,13 @@ def completion(ctx: click.Context, shell: str) -> None:
     """Print a shell's completion script.
 
     \b
-    bash, in ~/.bashrc:             eval "$(durafold completion bash)"
-    zsh, in ~/.zshrc after compinit: eval "$(durafold completion zsh)"
-    fish, in config.fish:           durafold completion fish | source
+    In ~/.bashrc:                 eval "$(durafold completion bash)"
+    In ~/.zshrc, after compinit:  eval "$(durafold completion zsh)"
+    In config.fish:               durafold completion fish | source
     """
+    if shell == "bash":
+        click.echo(_BASH)
+        return
     script = get_completion_class(shell)
     assert script is not None
     click.echo(script(ctx.find_root().command, {}, "durafold", "_DURAFOLD_COMPLETE").source())
@@ -44,16 +75,17 @@ def equip(command: click.Command) -> None:
 
 
 def _words_for(verb: str, parameter: str) -> _Words | None:
-    if parameter in ("name", "names"):
+    if parameter in ("name", "names") or (verb, parameter) == ("why", "words"):
         return _processes
+    if (verb, parameter) == ("rollback", "release"):
+        return lambda ctx: (it["id"] for it in _status(ctx).get("releases", ()))
+    if (verb, parameter) == ("signal", "which"):
+        return lambda ctx: _SIGNALS
     if parameter == "machine":
         return _own_machines if verb == "send" else _machines
     if (verb, parameter) == ("send", "command"):
         return _commands
     return None
-
-
-_PATHS = {"config_file": "file", "data_dir": "dir", "path": "dir", "html": "file"}
 
 
 def _offer_paths(kind: str, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
@@ -63,6 +95,8 @@ def _offer_paths(kind: str, ctx: click.Context, incomplete: str) -> list[Complet
 def _offer_words(words: _Words, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
     try:
         found = sorted({word for word in words(ctx) if word.startswith(incomplete)})
+        # `web#1` and `web:v2` come once their mark is typed, so that `w` completes to `web`.
+        found = [it for it in found if all(mark in incomplete for mark in "#:" if mark in it)]
     except (Error, OSError):  # An error message would land in the middle of the user's line.
         return []
     return [CompletionItem(word) for word in found[:_MOST_WORDS] if _is_one_word(word)]
@@ -78,17 +112,22 @@ def _given(ctx: click.Context, name: str) -> str | None:
     return os.path.expanduser(value) if isinstance(value, str) else None
 
 
+def _status(ctx: click.Context) -> dict[str, Any]:
+    from durafold.daemon.client import Client
+
+    client = Client(resolve_data_dir(_given(ctx, "config_file"), _given(ctx, "data_dir")))
+    return client.status() if os.path.isdir(client.data_dir) else {}
+
+
 def _processes(ctx: click.Context) -> Iterable[str]:
     """The supervisor's, and those of the config that it has yet to hear of."""
     from durafold.daemon import config_file, procfile
-    from durafold.daemon.client import Client
 
-    file, data_dir = _given(ctx, "config_file"), _given(ctx, "data_dir")
-    client = Client(resolve_data_dir(file, data_dir))
-    if os.path.isdir(client.data_dir):
-        for row in client.status()["processes"]:
-            yield from (row["name"], row["name"].partition("#")[0])
-    if data_dir is None:
+    for row in _status(ctx).get("processes", ()):
+        for name in (row["name"], row["key"]):
+            yield from (name, name.partition("#")[0])
+    if _given(ctx, "data_dir") is None:
+        file = _given(ctx, "config_file")
         if file is None and not os.path.lexists(config_file.NAME):
             file = procfile.find()
         is_procfile = file is not None and procfile.is_procfile(file)

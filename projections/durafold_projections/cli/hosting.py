@@ -50,8 +50,9 @@ class Host:
         while not going_down.is_set():
             if (status := self._ask()) and status["supervisor"] == "up":
                 rows = [row for row in status["processes"] if _counts(row, status)]
-                self._report(rows)
-                busy = any(row["pid"] for row in status["processes"])
+                deploying = status["deploy"] is not None  # It has processes yet to declare.
+                self._report(rows, deploying)
+                busy = deploying or any(row["pid"] for row in status["processes"])
                 if self._ends_with_processes and not busy and (ended := _ended(rows)):
                     self._conclude(ended)
                     going_down.set()
@@ -70,9 +71,9 @@ class Host:
             return None
         return status
 
-    def _report(self, rows: list[_Row]) -> None:
+    def _report(self, rows: list[_Row], deploying: bool) -> None:
         news: dict[str, object] = {"STATUS": _summary(rows)}
-        if not self._ready and self._have_settled(rows):
+        if not self._ready and self._have_settled(rows) and not deploying:
             self._ready, news["READY"] = True, 1
         elif not self._ready:
             news["EXTEND_TIMEOUT_USEC"] = _EXTENSION_MICROSECONDS
@@ -84,11 +85,11 @@ class Host:
         """Whether each has got ready, or failed to at its first try. Holding back for one that
         fails would have systemd kill the healthy ones."""
         for row in rows:
-            first = self._first_seen.setdefault(row["name"], max(row["generation"], 1))
+            first = self._first_seen.setdefault(row["key"], max(row["generation"], 1))
             trying = row["state"] in ("starting", "running", "stopping") and not row["ready"]
             if not trying or (row["generation"] > first and row["last_exit"]):
-                self._settled.add(row["name"])
-        return all(row["name"] in self._settled or row["waiting_for"] for row in rows)
+                self._settled.add(row["key"])
+        return all(row["key"] in self._settled or row["waiting_for"] for row in rows)
 
     def _conclude(self, ended: list[_Row]) -> None:
         failed = [row for row in ended if _exit_status(row)]
@@ -115,13 +116,13 @@ def _works_on_demand(plan: Plan) -> bool:
 def _counts(row: _Row, status: dict[str, Any]) -> bool:
     """Jobs and instances come and go, and so do the processes of a past release."""
     past = row["release"] not in (None, status["active_release"]) and row["state"] == "stopped"
-    return not family.is_managed(row["name"]) and not past
+    return not family.is_managed(row["key"]) and not past
 
 
 def _summary(rows: list[_Row]) -> str:
     late = [row for row in rows if not row["ready"] and row["state"] != "stopped"]
     text = f"{sum(row['ready'] for row in rows)} of {len(rows)} processes ready"
-    named = ", ".join(f"{row['name']}: {row['state']}" for row in late[:_MOST_NAMED])
+    named = ", ".join(f"{row['key']}: {row['state']}" for row in late[:_MOST_NAMED])
     return f"{text} ({named}{', ...' if len(late) > _MOST_NAMED else ''})" if late else text
 
 

@@ -101,7 +101,7 @@ def _report(client: Client, plan: Plan, status: dict[str, Any], as_json: bool) -
     print_status(status, as_json)
     for row in status["processes"]:
         if row["error"] and not row["name"].startswith("job@"):
-            why = output.why_not_started(client.data_dir, row["name"], row["generation"])
+            why = output.why_not_started(client.data_dir, row["key"], row["generation"])
             _say(f"durafold: {row['name']} did not start: {why or row['error']}")
     if any(service.spec.limits for service in plan.services.values()):
         for line in unenforced_lines(client.ask("preflight")):

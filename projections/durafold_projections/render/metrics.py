@@ -15,6 +15,13 @@ from durafold_projections.views.vitals import ProcessVitals, Vitals
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+_PROXY = {
+    "connections": "Open connections of clients.",
+    "requests": "Requests in flight.",
+    "websockets": "Open WebSockets.",
+    "waiting": "Requests that wait for a ready backend.",
+}
+
 _Labels = dict[str, str]
 _Kind = Literal["counter", "gauge", "histogram"]
 
@@ -39,6 +46,8 @@ def collect(vitals: Vitals, meter: dict[str, Any] | None) -> list[Metric]:
             metrics.append(
                 _one(f"{role}_up", f"Whether the {role} runs.", vitals.status[role] is not None)
             )
+        if proxy := vitals.status["proxy"]:
+            metrics += (_one(f"proxy_{name}", said, proxy[name]) for name, said in _PROXY.items())
         metrics += _of_processes([it for it in vitals.processes if not family.is_job(it.name)])
     return [metric for metric in metrics if metric.samples]
 

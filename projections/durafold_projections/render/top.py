@@ -14,6 +14,7 @@ from durafold.log.entry import Entry
 from durafold_projections.render import status
 from durafold_projections.render.events import event_json, to_json
 from durafold_projections.render.receipts import assignments
+from durafold_projections.render.releases import label
 from durafold_projections.render.text import plain
 from durafold_projections.views.vitals import ProcessVitals, Vitals
 
@@ -89,6 +90,10 @@ def _head(vitals: Vitals, screen: Screen) -> list[Text]:
     ]
     lines = [Text.assemble((_clock(vitals.at), "dim"), "  ", (plain(said), "bold"))]
     lines.append(Text(", ").join(counts))
+    if proxy := (vitals.status or {}).get("proxy"):
+        traffic = (_counted(proxy[f"{it}s"], it) for it in ("connection", "request", "websocket"))
+        said = proxy["error"] or f"{', '.join(traffic)}, {proxy['waiting']:,} waiting"
+        lines.append(Text(plain(f"proxy {proxy['listen'] or 'not listening'}: {said}")))
     if trouble := screen.trouble or (vitals.status or {}).get("error"):
         lines.append(Text(plain(trouble), "red"))
     return lines
@@ -106,13 +111,12 @@ def _process_rows(vitals: Vitals, order: str) -> list[list[_Cell]]:
     pairs = list(zip(vitals.processes, (vitals.status or {}).get("processes", ()), strict=True))
     if order != "name":
         pairs.sort(key=lambda pair: -(getattr(pair[0], order) or 0))
-    several = len({it.release for it in vitals.processes} - {None}) > 1
-    return [_process_row(it, status.note(row), several) for it, row in pairs]
+    return [_process_row(it, label(row), status.note(row)) for it, row in pairs]
 
 
-def _process_row(it: ProcessVitals, note: str, with_release: bool) -> list[_Cell]:
+def _process_row(it: ProcessVitals, name: str, note: str) -> list[_Cell]:
     return [
-        f"{it.name} ({it.release})" if it.release and with_release else it.name,
+        name,
         (it.state, _STYLES.get(it.state, "yellow")),
         str(it.pid or "-"),
         (f"{it.restarts:,}", "yellow" if it.restarts else ""),

@@ -75,6 +75,11 @@ def of_ports(plan: Plan, status: dict[str, Any] | None) -> Iterator[Finding]:
         if (wanted := service.policy.ports) and wanted.low == wanted.high
         if wanted.low not in ours and not ports.is_free(wanted.low)
     ]
+    proxy = (status or {}).get("proxy") or {}
+    port = (plan.proxy.listen or "").rpartition(":")[2]
+    fixed = int(port) if port.isdecimal() else 0
+    if fixed and not (proxy.get("pid") and proxy["port"] == fixed) and not ports.is_free(fixed):
+        taken.append(f"the proxy: port {fixed} is taken, or needs a privilege")
     return _listed("ports", "warning", taken)
 
 
@@ -155,9 +160,11 @@ def of_supervisor(client: Client, status: dict[str, Any]) -> Iterator[Finding]:
             yield found("problem", f"the owner, pid {owner['pid']}, is silent ({error}). {advice}")
         else:
             yield found("ok", f"the owner, pid {owner['pid']}, answers")
+    if error := (status["proxy"] or {}).get("error"):
+        yield Finding("proxy", "problem", error)
     rows = [row for row in status["processes"] if not family.is_job(row["name"])]
     ailing = [
-        f"{row['name']} is in state {row['state']}: see `durafold why {row['name']}`"
+        f"{row['key']} is in state {row['state']}: see `durafold why {row['key']}`"
         for row in rows
         if row["state"] in ("failed", "backoff")
         or (row["state"] == "exited" and row["exit_code"] != 0)
