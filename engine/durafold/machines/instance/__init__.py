@@ -1,0 +1,1 @@
+"""An HTTP application with a SQLite database, which sleeps, wakes and moves."""
