@@ -182,8 +182,8 @@ def _evolve_stint(state: Instance, stint: Stint, event: v.StintEvent) -> Instanc
             return at("checking", replace(stint, txid=txid, anew=anew))
         case v.RestoreBegun(txid):
             return replace(at("restoring", replace(stint, txid=txid)), local=None)
-        case v.StagingFound(txid):
-            return at("vetting", replace(stint, txid=txid))
+        case v.StagingFound(txid, occupied):
+            return at("vetting", replace(stint, txid=txid, occupied=occupied))
         case v.PromotionBegun(txid):
             promotion = state.promotion or Promotion(txid, None)
             return replace(at("promoting"), promotion=promotion, txid=txid, local=None)

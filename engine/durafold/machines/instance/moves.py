@@ -29,7 +29,7 @@ REMEMBERED_ARRIVALS = 32
 MOST_WITHDRAWALS = 8
 CALLED_OFF = "move_called_off"
 
-_CANCELLED = Failure("move_cancelled", "the move was cancelled")
+CANCELLED = Failure("move_cancelled", "the move was cancelled")
 
 
 def require_setup(state: Instance, host: str) -> Setup:
@@ -61,14 +61,14 @@ def decide(state: Instance, command: v.MoveCommand, host: str) -> list[v.Instanc
                 f"{move.target} may have {host} already: only it can cancel the move now",
             )
         case v.CancelMove():
-            return [v.MoveAbandoned(move.id, _CANCELLED)] if move else []
+            return [v.MoveAbandoned(move.id, CANCELLED)] if move else []
         case v.Reclaim():
             require_setup(state, host)
             events = decide(state, v.CancelMove(), host) if state.expected else []
-            events += [v.MoveAbandoned(move.id, _CANCELLED)] if move else []
+            events += [v.MoveAbandoned(move.id, CANCELLED)] if move else []
             return events + ([v.InstanceReclaimed()] if state.moved_to or state.newcomer else [])
         case v.Expect(id) if id != state.expected:
-            _require_room(state, id, host)
+            require_room(state, id, host)
             return [v.ArrivalExpected(id)]
         case v.Arrive(id, txid) if id == state.expected:
             return [v.InstanceArrived(id, txid)]
@@ -111,7 +111,7 @@ def _require_movable(state: Instance, host: str) -> None:
         raise Refused("starting", f"{host} is starting")
 
 
-def _require_room(state: Instance, move: str, host: str) -> None:
+def require_room(state: Instance, move: str, host: str) -> Setup:
     setup = require_setup(state, host)
     if state.move and state.move.id == move:
         raise Refused("same_supervisor", "it is the supervisor that has the instance now")
@@ -125,6 +125,7 @@ def _require_room(state: Instance, move: str, host: str) -> None:
         raise Refused("moving", f"{host} is in another move there")
     if state.stint or state.wanted or state.local is not None or state.promotion:
         raise Refused("target_in_use", f"{host} is in use there: park it first")
+    return setup
 
 
 def next_step(state: Instance) -> list[v.InstanceEvent]:

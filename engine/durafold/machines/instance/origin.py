@@ -50,7 +50,7 @@ def _staged(
             return Failure(
                 "staging_damaged", f"the staged copy does not reach transaction {promotion.txid}"
             )
-        return v.StagingFound(staged.txid)
+        return v.StagingFound(staged.txid, found.local)
     if setup.staging == "keep" or not staged.objects or outcome_of(state, move) is not None:
         return None
     if move is not None:
@@ -61,4 +61,4 @@ def _staged(
         )
     if not staged.txid:
         return Failure("staging_damaged", "staging has files, but none of Litestream 0.5")
-    return v.StagingFound(staged.txid)
+    return v.StagingFound(staged.txid, found.local)

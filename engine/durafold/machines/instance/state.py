@@ -44,6 +44,8 @@ class Stint(Struct, frozen=True):
     fresh: bool = False
     anew: bool = False
     """Litestream's own notes beside the database are about another replica, and must go."""
+    occupied: bool = False
+    """A local copy is in the way of the staged one."""
     strict: bool = False
     """A move demanded it of the app's spawn."""
     socket: str | None = None

@@ -190,6 +190,7 @@ class RestoreBegun(Event):
 
 class StagingFound(Event):
     txid: int
+    occupied: bool
 
 
 class PromotionBegun(Event):

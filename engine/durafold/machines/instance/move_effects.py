@@ -1,0 +1,95 @@
+"""The handlers of a move, which run at its source."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import trio
+
+from durafold import Attempt, AttemptFailed, Handler, Refused, Retry
+from durafold.machines.instance import vocabulary as v
+from durafold.machines.instance.moves import CALLED_OFF
+from durafold.machines.instance.state import Failure, Move
+from durafold.machines.instance.storage import failure_of, in_thread, replica_of
+from durafold.system.replica_address import ReplicaError
+
+_OFFER_ATTEMPTS = 12
+
+
+class Unreachable(Exception):
+    """The target gave no verdict, and may or may not have acted."""
+
+
+Ask = Callable[..., Awaitable[Any]]
+"""`ask(target, command, **arguments)`. It raises `Refused` or `Unreachable`."""
+
+
+def handlers(ask: Ask) -> list[Handler]:
+    # A cancelled copy goes on to the end of its object, and must not meet its own cleaning up.
+    staging: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
+
+    def failed(move: Move, code: str, message: str) -> v.NoteMoveFailed:
+        return v.NoteMoveFailed(move.id, move.step, Failure(code, message))
+
+    async def offer(effect: v.OfferMove, attempt: Attempt) -> v.MoveReport:
+        move = effect.move
+        try:
+            answer = await ask(move.target, "instance.expect", host=attempt.key, move=move.id)
+        except Refused as refusal:
+            return failed(move, refusal.code, f"the target refuses: {refusal}")
+        except Unreachable as silence:
+            if attempt.number < _OFFER_ATTEMPTS:
+                raise AttemptFailed(str(silence)) from None
+            return failed(move, "target_unreachable", str(silence))
+        return v.NoteOfferAccepted(move.id, answer["store"])
+
+    async def stage(effect: v.StageCopy, attempt: Attempt) -> v.MoveReport:
+        move, host = effect.move, attempt.key
+
+        def copy() -> int:
+            target = replica_of(host, move.setup, move.store)
+            return replica_of(host, move.setup).stage(target, move.id, effect.txid)
+
+        try:
+            async with staging[host]:
+                return v.NoteStaged(move.id, await in_thread(copy))
+        except ReplicaError as error:
+            return v.NoteMoveFailed(move.id, move.step, failure_of(error))
+
+    async def hand_over(effect: v.HandOver, attempt: Attempt) -> v.MoveReport:
+        move = effect.move
+        arguments = {"host": attempt.key, "move": move.id, "txid": effect.txid}
+        try:
+            await ask(move.target, "instance.arrive", **arguments)
+        except (Refused, Unreachable) as problem:
+            if isinstance(problem, Refused) and problem.code == CALLED_OFF:
+                return failed(move, CALLED_OFF, f"the target refuses: {problem}")
+            raise AttemptFailed(f"the target has yet to confirm the move: {problem}") from None
+        return v.NoteHandedOver(move.id)
+
+    async def withdraw(effect: v.WithdrawMove, attempt: Attempt) -> v.NoteWithdrawn:
+        move, host = effect.move, attempt.key
+
+        def unstage() -> None:
+            target = replica_of(host, move.setup, move.store)
+            if target.list_staging()[1] == move.id:
+                target.drop_staging()
+
+        # After a handover that was forced back, the copy may be all that the target has.
+        if move.step == "copying":
+            with contextlib.suppress(ReplicaError):  # The target knows to ignore what is left.
+                async with staging[host]:
+                    await in_thread(unstage)
+        try:
+            await ask(move.target, "instance.withdraw", host=host, move=move.id)
+        except Refused:
+            pass  # It is in no position to have expected anything.
+        except Unreachable as silence:
+            raise AttemptFailed(str(silence)) from None
+        return v.NoteWithdrawn(move.id)
+
+    return [
+        *(Handler(it, retry=Retry(max_delay=2.0)) for it in (offer, stage, hand_over)),
+        Handler(withdraw, retry=Retry(max_delay=30.0)),
+    ]

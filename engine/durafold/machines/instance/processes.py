@@ -1,0 +1,75 @@
+"""An instance's app and its Litestream, as instances of the process machine."""
+
+from typing import NamedTuple
+
+from durafold import Attempt, Engine
+from durafold.machines.cleanup.model import cleanup
+from durafold.machines.containment.model import scope_of
+from durafold.machines.process import vocabulary as v
+from durafold.machines.process.model import process
+from durafold.system import identity, output, specs
+from durafold.system.specs import Spec
+
+_LAST_LINES = 20
+
+
+class Supervised(NamedTuple):
+    """One of the two, as an attempt sees it. Each method may be repeated."""
+
+    engine: Engine
+    attempt: Attempt
+    prefix: str
+    offered: dict[str, str]
+    """The specs that are stored and not yet in the log, by key, which must not be swept."""
+
+    @property
+    def key(self) -> str:
+        return self.prefix + self.attempt.key
+
+    @property
+    def state(self) -> v.Process:
+        return self.engine.state(process, self.key)
+
+    async def start(self, spec: Spec, policy: v.Policy) -> None:
+        (self.offered[self.key],) = specs.store([spec])
+        try:
+            await self._send(v.Declare(self.offered[self.key], policy, identity.realm()))
+        finally:
+            self.offered.pop(self.key, None)
+
+    async def ready_or_ended(self) -> v.Process:
+        return await self.engine.wait(
+            process, self.key, lambda it: it.run.ready if it.run else not it.start_owed
+        )
+
+    async def ended(self) -> v.Process:
+        return await self.engine.wait(process, self.key, lambda it: not (it.run or it.start_owed))
+
+    async def no_longer_ready(self) -> v.Process:
+        return await self.engine.wait(process, self.key, lambda it: not (it.run and it.run.ready))
+
+    async def stop(self) -> None:
+        """Until its cgroup has closed, one of its descendants may still be writing."""
+        await self._send(v.Stop("removed"))
+        await self.ended()
+        await self.engine.wait(cleanup, scope_of(self.key), lambda scope: not scope.leftovers)
+
+    def last_output(self) -> str:
+        reader, generation = output.Reader(".", self.key, timed=False), self.state.generation
+        reader.keep_last(_LAST_LINES)
+        chunks = (it for it in reader.read() if isinstance(it, output.Chunk))
+        data = b"".join(it.data for it in chunks if it.source.generation == generation)
+        return data.decode(errors="replace")
+
+    async def _send(self, command: v.Wish) -> None:
+        cause = f"effect:{self.attempt.idempotency_key}"
+        await self.engine.send(process, self.key, command, cause=cause)
+
+
+def how_it_ended(state: v.Process) -> str:
+    if state.fault:
+        ailment = {"not_ready": "did not get ready", "not_live": "stopped answering"}
+        return f"{ailment.get(state.fault.ailment, 'outgrew its limit')}: {state.fault.detail}"
+    exit = state.last_exit if state.run is None or state.run.over else None
+    how = exit and (exit.signal or (exit.code is not None and f"exit code {exit.code}"))
+    return f"ended with {how}" if how else "ended"
