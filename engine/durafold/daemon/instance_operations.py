@@ -158,7 +158,10 @@ class _One:
 
     def _require_strict(self, setup: Setup) -> None:
         """By the preflight that a spawn goes through."""
-        site, defaults = containment_report.survey(self._settings, "."), self._settings.default_limits
+        site, defaults = (
+            containment_report.survey(self._settings, "."),
+            self._settings.default_limits,
+        )
         spec = specs.load(setup.spec)
         for prefix, limits in ((APP_PREFIX, spec and spec.limits), (LITESTREAM_PREFIX, None)):
             slot = prefix + self._host

@@ -40,7 +40,9 @@ def describe(
 def _pid(app: Process | None, realm: str) -> int | None:
     if app is None or app.run is None or (child := app.run.child) is None:
         return None
-    running = identity.is_running(identity.Identity(child.realm, child.pid, child.start_ticks), realm)
+    running = identity.is_running(
+        identity.Identity(child.realm, child.pid, child.start_ticks), realm
+    )
     return child.pid if running else None
 
 

@@ -47,7 +47,9 @@ def declare(
     store: Callable[[Mapping[str, Service]], Mapping[str, Declare]],
 ) -> list[Send]:
     """What makes the instances those of a config. `store` puts specs into files."""
-    stored = store({host: Service(it.spec, it.policy, it.errands) for host, it in plan.hosts.items()})
+    stored = store(
+        {host: Service(it.spec, it.policy, it.errands) for host, it in plan.hosts.items()}
+    )
     tools = specs.store([plan.tools])[0] if plan.tools else None
     gone = (host for host, it in engine.states(instance).items() if it.setup)
     sends = [Send(instance, host, v.Remove()) for host in gone if host not in plan.hosts]

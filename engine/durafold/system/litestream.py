@@ -39,7 +39,9 @@ def keys_of(tools: str | None) -> dict[str, str]:
 class Litestream:
     def __init__(self, tools: str | None, home: Home) -> None:
         found = specs.load(tools) if tools else None
-        program = next(filter(None, map(shutil.which, [*(found.argv if found else ()), "litestream"])), "")
+        program = next(
+            filter(None, map(shutil.which, [*(found.argv if found else ()), "litestream"])), ""
+        )
         if not program:
             raise ReplicaError("no_litestream", address.NO_LITESTREAM)
         self._program = os.path.abspath(program)
@@ -51,7 +53,9 @@ class Litestream:
             said = (await self._run("version", cwd=None))[1]
             version = re.match(r"v?(\d+)\.(\d+)\.(\d+)", said)
             if version and tuple(map(int, version.groups())) < (0, 5, 10):
-                raise ReplicaError("no_litestream", f"{version[0]} is too old: {address.NO_LITESTREAM}")
+                raise ReplicaError(
+                    "no_litestream", f"{version[0]} is too old: {address.NO_LITESTREAM}"
+                )
             _vetted.add(this)
 
     def replicating(self, replica: dict[str, Any]) -> Spec:
@@ -98,7 +102,9 @@ class Litestream:
     def complaint(self, output: str) -> str:
         """Its last error, fit for the event log."""
         errors = re.findall(r'error="((?:[^"\\]|\\.)*)"', output) or output.strip().splitlines()
-        return f"Litestream says: {address.without(self._keys, errors[-1] if errors else 'nothing')}"
+        return (
+            f"Litestream says: {address.without(self._keys, errors[-1] if errors else 'nothing')}"
+        )
 
     async def _run(self, *arguments: str, cwd: str | None) -> tuple[int, str]:
         done = await trio.run_process(

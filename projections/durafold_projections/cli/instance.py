@@ -125,4 +125,6 @@ def _line(row: dict[str, Any], width: int) -> str:
         get("error"),
     ]
     word = painter(wants_colour())(f"{state:<8}", _COLOURS.get(state, "yellow"))
-    return f"{plain(row['host']):<{width}}  {word}  {plain(', '.join(filter(None, details)))}".rstrip()
+    return (
+        f"{plain(row['host']):<{width}}  {word}  {plain(', '.join(filter(None, details)))}".rstrip()
+    )
