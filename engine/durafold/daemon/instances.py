@@ -1,13 +1,11 @@
 """Joins the instance machine to the owner: its config, its routes, and going down."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
 from typing import Any
 
-from durafold import Attempt, Engine, Handler, Refused, Send
-from durafold.daemon import instance_peer
+from durafold import Attempt, Engine, Handler, Send
+from durafold.daemon import declaring, instance_peer
 from durafold.daemon.instance_plan import InstancesPlan
 from durafold.daemon.plan import Service
 from durafold.machines.instance import effects, move_effects
@@ -15,7 +13,6 @@ from durafold.machines.instance import vocabulary as v
 from durafold.machines.instance.model import instance
 from durafold.machines.instance.state import APP_PREFIX, LITESTREAM_PREFIX, Instance, Setup
 from durafold.machines.owner.model import AwaitProcesses
-from durafold.machines.process.vocabulary import Declare
 from durafold.machines.proxy.traffic import Source, Traffic
 from durafold.system import specs
 from durafold.system.proxy.routes import Answer, Failure, Route
@@ -41,13 +38,9 @@ class Instances:
         return used
 
 
-def declare(
-    engine: Engine,
-    plan: InstancesPlan,
-    store: Callable[[Mapping[str, Service]], Mapping[str, Declare]],
-) -> list[Send]:
-    """What makes the instances those of a config. `store` puts specs into files."""
-    stored = store(
+def declare(engine: Engine, plan: InstancesPlan) -> list[Send]:
+    """What makes the instances those of a config."""
+    stored = declaring.store(
         {host: Service(it.spec, it.policy, it.errands) for host, it in plan.hosts.items()}
     )
     tools = specs.store([plan.tools])[0] if plan.tools else None
@@ -116,5 +109,4 @@ def route(state: Instance, host: str) -> Route | None:
 
 
 async def _wake(engine: Engine, host: str) -> None:
-    with contextlib.suppress(Refused):
-        await engine.send(instance, host, v.Wake(), cause=f"a request for {host}")
+    await engine.send(instance, host, v.Wake(), cause=f"a request for {host}")

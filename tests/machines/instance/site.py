@@ -1,0 +1,210 @@
+"""A real supervisor with a proxy, and the instances that tests add to it."""
+
+import contextlib
+import http.client
+import itertools
+import json
+import os
+import shutil
+import sqlite3
+
+import pytest
+
+from durafold.daemon import config
+from durafold.daemon.power import Switch
+from durafold.log.reading import open_source
+from durafold.system.replica_address import keys_in
+from durafold.system.replica_stores import open_store
+from durafold.system.replicas import Replica
+from tests.end_to_end.project import PATIENCE, Project, _toml, program, running_in, until
+from tests.machines.instance.seaweed import KEYS
+from tests.support.cgroups import join
+
+_numbers = itertools.count(1)
+
+
+def require_litestream():
+    if not shutil.which("litestream"):
+        pytest.skip("Litestream is not installed")
+
+
+def isolate(environ):
+    """So that no client has any keys or address but those of the test's own server."""
+    for name in list(environ):
+        if name.startswith(("AWS_", "LITESTREAM_")) or name.lower().endswith("_proxy"):
+            del environ[name]
+    environ.update(KEYS, AWS_EC2_METADATA_DISABLED="true")
+    environ.pop("PYTHONUNBUFFERED", None)
+
+
+def replica_in(store, host):
+    return Replica(open_store(str(store), keys_in(KEYS)), host, lambda: None)
+
+
+def contents(store, prefix):
+    opened = open_store(str(store), keys_in(KEYS))
+    sizes = opened.list(prefix)
+    return {name: b"".join(opened.read(f"{prefix}/{name}", size)) for name, size in sizes.items()}
+
+
+def put(store, prefix, objects):
+    opened = open_store(str(store), keys_in(KEYS))
+    for name, data in objects.items():
+        opened.write(f"{prefix}/{name}", [data], len(data))
+
+
+def wipe(store, prefix):
+    opened = open_store(str(store), keys_in(KEYS))
+    opened.delete(prefix, opened.list(prefix))
+
+
+class Site(Project):
+    def __init__(self, folder, group=None, top=""):
+        """`group` is a cgroup to hand over."""
+        super().__init__(folder)
+        self.store = folder / "replicas"
+        self.instances = {}
+        self.top = (f"cgroup_root = {json.dumps(str(group))}\n" if group else "") + top
+        self._group = group
+        self.start()
+
+    def start(self):
+        self._write()
+        self.run("up", "-d", preexec_fn=self._group and (lambda: join(self._group)))
+        self.port = self.client.status()["proxy"]["port"]
+
+    def _write(self):
+        tables = "".join(
+            f'[instance."{host}"]\n'
+            + "".join(f"{k} = {_toml(v)}\n" for k, v in table.items() if v is not None)
+            for host, table in self.instances.items()
+        )
+        self.config.write_text(f'{self.top}\n[proxy]\nlisten = "127.0.0.1:0"\n{tables}')
+
+    def reapply(self):
+        self._write()
+        plan = config.load(str(self.config)).plan
+        Switch(self.client, plan.settings).up(plan)
+
+    def add(self, host=None, **table):
+        host = host or f"n{next(_numbers)}.test"
+        (self.folder / host).mkdir(exist_ok=True)
+        usual = {"command": program("notes"), "cwd": host, "replica": str(self.store)}
+        self.instances[host] = {**usual, **table}
+        self.reapply()
+        return Host(self, host)
+
+    def clear(self):
+        for hold in self.folder.glob("*/hold-*"):
+            hold.unlink()
+        self.instances.clear()
+        self.reapply()
+        until(lambda: not self.client.ask("instance.list")["instances"], "the instances to go")
+
+
+class Host:
+    """One instance at one supervisor."""
+
+    def __init__(self, site, name):
+        self.site, self.name = site, name
+        self.folder = site.folder / name
+        self.home = site.data / "instances" / name
+        self.database = self.home / "db.sqlite"
+        self.staging = f"moves/{name}"
+
+    @property
+    def store(self):
+        return self.site.instances[self.name]["replica"]
+
+    def change(self, **table):
+        self.site.instances[self.name].update(table)
+        self.site.reapply()
+
+    def request(self, method="GET", path="/", body=None, host=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.site.port, timeout=2 * PATIENCE)
+        with contextlib.closing(connection):
+            connection.request(method, path, body, {"Host": host or self.name})
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    def get(self, path="/", **options):
+        status, body = self.request("GET", path, **options)
+        assert status == 200, (body, self.row())
+        return json.loads(body)
+
+    def write(self, *notes):
+        for note in notes:
+            assert self.request("POST", body=note)[0] == 200, self.row()
+
+    def ask(self, verb, **arguments):
+        return self.site.client.ask(f"instance.{verb}", host=self.name, **arguments)
+
+    def refusal(self, verb, **arguments):
+        return self.site.refusal(f"instance.{verb}", host=self.name, **arguments)
+
+    def parked_with(self, *notes):
+        self.write(*notes)
+        return self.ask("park")
+
+    def row(self, **wanted):
+        def look():
+            rows = self.site.client.ask("instance.list")["instances"]
+            row = next(it for it in rows if it["host"] == self.name)
+            return row if wanted.items() <= row.items() else None
+
+        return until(look, f"{self.name} to have {wanted}")
+
+    def entries(self):
+        """Of the instance and of its two processes."""
+        chunks = open_source(self.site.data).reader(0).chunks()
+        return [
+            it
+            for chunk in chunks
+            for it in chunk
+            if it.key.rpartition("@")[2] == self.name and it.machine in ("instance", "process")
+        ]
+
+    def story(self):
+        return [f"{it.key.rpartition('@')[0]} {it.type}".strip() for it in self.entries()]
+
+    def steps(self, at_least=0):
+        return self.site.lines(f"{self.name}/steps", at_least)
+
+    @contextlib.contextmanager
+    def held_at(self, step):
+        hold = self.folder / f"hold-{step}"
+        hold.touch()
+        try:
+            yield
+        finally:
+            hold.unlink()
+
+    def litestream(self):
+        """The pids of those that run."""
+        return [it.pid for it in running_in(self.home) if _is_replicating(it.pid)]
+
+    def local_notes(self):
+        assert self.database.exists()
+        with contextlib.closing(sqlite3.connect(self.database)) as db:
+            return [text for (text,) in db.execute("SELECT text FROM notes")]
+
+
+def _is_replicating(pid):
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return b"\0replicate\0" in file.read()
+
+
+def in_order(story, *wanted):
+    rest = iter(story)
+    return all(it in rest for it in wanted)
+
+
+@contextlib.contextmanager
+def isolated():
+    before = dict(os.environ)
+    isolate(os.environ)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
