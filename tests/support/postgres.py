@@ -22,6 +22,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.tcp_relay import Relay
+
 USER, PASSWORD = "durafold", "canary-7c1e-password"
 _PATIENCE = 100
 _SETTINGS = {
@@ -207,3 +209,29 @@ def fresh_schema():
 @pytest.fixture
 def postgres_url():
     return shared().url(schema=fresh_schema())
+
+
+class Place:
+    """One log's schema, reached directly or through a relay."""
+
+    def __init__(self, server):
+        self.server, self.schema = server, fresh_schema()
+        self.url = self.at()
+
+    def at(self, relay=None, **parameters):
+        return self.server.url(relay and relay.port, schema=self.schema, **parameters)
+
+    def sql(self, statement, parameters=None):
+        """`{}` stands for the schema."""
+        return self.server.sql(statement.replace("{}", self.schema), parameters)
+
+
+@pytest.fixture
+def place():
+    return Place(shared())
+
+
+@pytest.fixture
+def relay():
+    with Relay(shared().port) as it:
+        yield it

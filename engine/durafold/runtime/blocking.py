@@ -23,8 +23,6 @@ C = TypeVar("C", bound=Command)
 class Engine(Front):
     """`durafold.Engine`, with methods that block."""
 
-    _may_block = True
-
     def send(
         self,
         machine: Machine[S, C, Any],

@@ -1,7 +1,10 @@
 """What the three front ends share: the methods that never wait, and the making of requests."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
+
+import trio
 
 from durafold.core.errors import WaitTimeout
 from durafold.core.machine import AnyMachine, Machine
@@ -20,9 +23,12 @@ from durafold.runtime.wiring import Runtime
 S = TypeVar("S", bound=State)
 
 
-class Front:
-    _may_block = False
+def _on_an_event_loop() -> bool:
+    asyncio = sys.modules.get("asyncio")
+    return trio.lowlevel.in_trio_run() or bool(asyncio and asyncio._get_running_loop())
 
+
+class Front:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._ledger = runtime.ledger
@@ -79,10 +85,10 @@ class Front:
 
     def _refresh(self) -> None:
         """An event loop can't wait for a server, so it gets what notifications have brought."""
-        if self._may_block or not self._ledger.remote:
-            self._ledger.refresh()
-        else:
+        if self._ledger.remote and _on_an_event_loop():
             self._ledger.check_open()
+        else:
+            self._ledger.refresh()
 
     def _send_request(self, sends: Iterable[Send], command_id: str | None, cause: str) -> Request:
         return Request(

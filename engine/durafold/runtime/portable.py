@@ -17,6 +17,7 @@ from durafold.core.errors import EngineClosed, Error, UsageError
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.values import State
 from durafold.runtime import aio, blocking
+from durafold.runtime.bell import Bell
 from durafold.runtime.engine import Engine
 
 P = ParamSpec("P")
@@ -120,7 +121,20 @@ async def _await(engine: AnyEngine, work: Callable[[], Awaitable[R]]) -> R:
     return errand.done.result()
 
 
+async def _when_caught_up(engine: AnyEngine, work: Callable[[], Awaitable[R]]) -> R:
+    """An operation starts from `state`, which on the loop does not ask the server."""
+    ledger, bell = engine._ledger, Bell()
+    ledger.check_open()
+    if ledger.outage is None:
+        ledger.view.doubt(bell.ring)
+        with trio.move_on_after(ledger.store.lease or 0):
+            await bell.wait()
+    return await work()
+
+
 def _call(engine: AnyEngine, work: Callable[[], Awaitable[Any]]) -> Any:
+    if engine._ledger.remote:
+        work = functools.partial(_when_caught_up, engine, work)
     if isinstance(engine, Engine):
         return work()
     return _block(engine, work) if isinstance(engine, blocking.Engine) else _await(engine, work)

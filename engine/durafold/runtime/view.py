@@ -84,7 +84,7 @@ class View:
         self._served = served
         self._touched: dict[Name, None] = {}
         self._watches: dict[Name, list[Watch[Any]]] = {}
-        self._doubting: set[Watch[Any]] = set()
+        self._doubting: set[Wake] = set()
         self._listeners: dict[Wake, int] = {}
 
     def apply(self, entries: list[Entry], own: bool) -> None:
@@ -166,28 +166,34 @@ class View:
                 watch.offer(self.stuck[name])
             elif self.on_doubt is not None and self.ended is None:
                 watch.doubts = True
-                self._doubting.add(watch)
-                self.on_doubt()
+                self.doubt(watch.assure)
             self._watches.setdefault(name, []).append(watch)
         try:
             yield watch
         finally:
             with self.lock:
-                self._doubting.discard(watch)
+                self._doubting.discard(watch.assure)
                 self._watches[name].remove(watch)
                 if not self._watches[name]:
                     del self._watches[name]
 
-    def doubting(self) -> list[Watch[Any]]:
+    def doubt(self, wake: Wake) -> None:
+        """Call `wake` after the first look at the log that begins from now on."""
+        assert self.on_doubt is not None
+        with self.lock:
+            self._doubting.add(wake)
+        self.on_doubt()
+
+    def doubting(self) -> list[Wake]:
         """Before a look at the log, to be assured after it."""
         with self.lock:
             return list(self._doubting)
 
-    def assure(self, watches: list[Watch[Any]]) -> None:
+    def assure(self, doubting: list[Wake]) -> None:
         with self.lock:
-            for watch in self._doubting.intersection(watches):
-                self._doubting.remove(watch)
-                watch.assure()
+            for wake in self._doubting.intersection(doubting):
+                self._doubting.remove(wake)
+                wake()
 
     def listen(self, seq: int, wake: Wake) -> None:
         """Call `wake` once, at the first `announce` that finds the fold past `seq`, or ended."""

@@ -84,7 +84,7 @@ def _engine(
     from durafold.machines.box.wiring import MACHINES
 
     if not create:
-        open_source(location)  # An engine would create a log that is missing.
+        open_source(location).close()  # An engine would create a log that is missing.
     logging.getLogger("durafold").setLevel(logging.ERROR)  # Failed attempts are in the log.
     with open_engine(location, MACHINES, handlers=handlers) as engine:
         yield engine

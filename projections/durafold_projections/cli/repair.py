@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import click
 import msgspec
 
-from durafold import CorruptLog
+from durafold import CorruptLog, UsageError
 from durafold.log import repair as repairing
+from durafold.log.location import is_url, shown
 from durafold.log.reading import locate
 from durafold_projections.cli.apps import json_option
 from durafold_projections.cli.options import location_options, resolve_data_dir
@@ -25,7 +26,13 @@ def repair(dry_run: bool, as_json: bool, config_file: str | None, data_dir: str 
 
     Acknowledged events are lost, so prefer a backup. Nothing may have the log open.
     """
-    folder = locate(resolve_data_dir(config_file, data_dir))
+    location = resolve_data_dir(config_file, data_dir)
+    if is_url(location):
+        raise UsageError(
+            "repair is for a log in a folder. PostgreSQL mends its own tail after a crash. If "
+            f"`durafold verify` finds damage in {shown(location)}, restore it from a backup"
+        )
+    folder = locate(location)
     with contextlib.suppress(CorruptLog):
         folder.chain()  # Says so if there is no log here at all.
     done = repairing.repair(folder, dry_run)

@@ -25,7 +25,7 @@ def retry(key: str | None, as_json: bool, config_file: str | None, data_dir: str
     The request goes into the log, and whichever process has the handlers acts on it.
     """
     location = resolve_data_dir(config_file, data_dir)
-    open_source(location)  # An engine would create a log that is missing.
+    open_source(location).close()  # An engine would create a log that is missing.
 
     async def resume() -> list[PendingEffect]:
         async with open_with(Options(location, [], every_effect=True)) as engine:

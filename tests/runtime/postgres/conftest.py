@@ -1,0 +1,3 @@
+from tests.support.postgres import place, relay
+
+__all__ = ["place", "relay"]
