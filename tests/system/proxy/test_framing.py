@@ -75,7 +75,8 @@ def feed(body, data, places):
 
 
 def forward(data, places=()):
-    request, data = heads.read_request(data), data.partition(END)[2]
+    head, _, data = data.partition(END)
+    request = heads.read_request(head)
     head = b"%b HTTP/1.1\r\nHost: %b%b\r\n\r\n" % (request.line, request.host, request.fields)
     body, rest = (
         feed(bodies.of_request(request.length), data, places) if request.length else (b"", data)
@@ -153,7 +154,7 @@ def test_a_response_means_the_same_once_it_is_framed_anew(body, places, kind, in
         "chunked": (FRAMING[1], chunks + b"more"),
         "closed": (b"", meant),
     }[kind]
-    response = heads.read_response(b"HTTP/1.1 200 OK\r\n" + field + b"\r\n", b"GET")
+    response = heads.read_response((b"HTTP/1.1 200 OK\r\n" + field).rstrip(), b"GET")
     download = bodies.of_response(response.length, in_chunks)
     passed, rest = feed(download, sent, places)
     assert rest == (None if kind == "closed" else b"more")
@@ -191,9 +192,9 @@ def test_a_response_means_the_same_once_it_is_framed_anew(body, places, kind, in
 )
 def test_ambiguous_framing_is_refused_in_both_directions(fields):
     with pytest.raises(Malformed):
-        heads.read_request(b"POST / HTTP/1.1\r\nHost: a\r\n" + fields + END)
+        heads.read_request(b"POST / HTTP/1.1\r\nHost: a\r\n" + fields)
     with pytest.raises(Malformed):
-        heads.read_response(b"HTTP/1.1 200 OK\r\n" + fields + END, b"GET")
+        heads.read_response(b"HTTP/1.1 200 OK\r\n" + fields, b"GET")
 
 
 @pytest.mark.parametrize(
@@ -215,7 +216,7 @@ def test_ambiguous_framing_is_refused_in_both_directions(fields):
 )
 def test_other_bad_heads_get_the_status_that_says_why(head, status):
     with pytest.raises(Malformed) as raised:
-        heads.read_request(head + END)
+        heads.read_request(head)
     assert raised.value.status == status
 
 

@@ -84,14 +84,14 @@ class Traffic:
     async def follow(self, engine: Engine) -> None:
         """Keeps the routes in line with the log."""
         fleet, touched = await self.fleet(), set[str]()
-        newest = engine._view.fold.seq
+        newest = engine.seq
         fleet.change({**dict.fromkeys(fleet.routes), **self._all_routes()})
         async for record in engine.subscribe(newest):
             for source in self._sources:
                 if name := source.touches(record.machine, record.key):
                     touched.add(name)
             if record.seq >= newest:  # A commit that changes a thousand routes is one change.
-                newest = engine._view.fold.seq
+                newest = engine.seq
                 fleet.change({name: self._look_up(name)[1] for name in touched})
                 touched.clear()
 

@@ -89,17 +89,17 @@ class Client:
             self._unread = b""
             data = (earlier + data).lstrip(b"\r\n")
         settings = self._site.settings
-        end = data.find(END) + 4
+        head, whole, rest = data.partition(END)
         try:
-            if end == 3:
+            if not whole:
                 heads.check_unfinished(data, len(earlier), settings.max_header_size)
                 self._unread = data
                 if data and not earlier:
                     self.deadline = self._loop.now + settings.header_timeout
                 return
-            if end > settings.max_header_size:
+            if len(head) > settings.max_header_size:
                 heads.refuse_size(data, settings.max_header_size)
-            self._request = request = heads.read_request(data)
+            self._request = request = heads.read_request(head)
             host = request.host
             if host != self._host:
                 self._name, self._host = heads.host_name(host), host
@@ -111,11 +111,11 @@ class Client:
             )
             if request.length:
                 upload = bodies.of_request(request.length)
-                piece, rest = upload.feed(data[end:])
+                piece, after = upload.feed(rest)
                 copy += piece
-                self._upload, self._unread = (upload, b"") if rest is None else (None, rest)
+                self._upload, self._unread = (upload, b"") if after is None else (None, after)
             else:
-                self._unread = data[end:]
+                self._unread = rest
         except Malformed as error:
             self.refuse(error.status, error.reason)
             return
@@ -252,13 +252,12 @@ class Client:
         if self._head:
             data, self._head = self._head + data, b""
         while True:
-            end = data.find(END, 0, MOST_RESPONSE_HEAD_BYTES) + 4
-            if end == 3:
-                heads.check_unfinished_response(data, MOST_RESPONSE_HEAD_BYTES)
-                self._head = data
+            head, whole, data = data.partition(END)
+            if not whole or len(head) > MOST_RESPONSE_HEAD_BYTES:
+                heads.check_unfinished_response(head, MOST_RESPONSE_HEAD_BYTES)
+                self._head = head
                 return b"", None
-            response = heads.read_response(data, request.method)
-            data = data[end:]
+            response = heads.read_response(head, request.method)
             if response.status >= 200:
                 break
             if response.status == 101:

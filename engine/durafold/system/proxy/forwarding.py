@@ -3,6 +3,7 @@
 import functools
 import ipaddress
 import socket
+from collections.abc import Sequence
 
 _FOR, _PROTO, _HOST = b"x-forwarded-for", b"x-forwarded-proto", b"x-forwarded-host"
 
@@ -19,7 +20,7 @@ class Origin:
             address = connection.getpeername()[0].partition("%")[0]
             self._address = address.removeprefix("::ffff:") if "." in address else address
 
-    def fields(self, host: bytes, claimed: tuple[tuple[bytes, bytes], ...] = ()) -> bytes:
+    def fields(self, host: bytes, claimed: Sequence[tuple[bytes, bytes]] = ()) -> bytes:
         """Each comes after a line break."""
         # Who can reach a Unix socket is up to its mode.
         if claimed and self._address and not _is_among(self._address, self._trusted):

@@ -5,7 +5,10 @@ They are taken out and written anew, so the next hop can't read them in another 
 """
 
 import re
+from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -15,23 +18,22 @@ CHUNKED, UNTIL_CLOSE = -1, -2
 
 _TOKEN = rb"[!#-'*+.0-9A-Z^-z|~-]++"
 _TEXT = rb"[\t -~\x80-\xff]*+"
-_FIELDS = rb"((?:\r\n%b:%b)*+)\r\n\r\n" % (_TOKEN, _TEXT)
-_match_request = re.compile(
-    rb"((%b) ([!-~\x80-\xff]++)) HTTP/1\.([01])%b" % (_TOKEN, _FIELDS)
-).match
-_match_response = re.compile(rb"HTTP/1\.([01])( ([1-9]\d\d)(?: %b)?)%b" % (_TEXT, _FIELDS)).match
+_FIELD = re.compile(rb"(%b):(%b)" % (_TOKEN, _TEXT))
+_REQUEST_LINE = re.compile(rb"((%b) ([!-~\x80-\xff]++)) HTTP/1\.([01])" % _TOKEN)
+_STATUS_LINE = re.compile(rb"HTTP/1\.([01])( ([1-9]\d\d)(?: %b)?)" % _TEXT)
 _HOP = rb"content-length|connection|transfer-encoding|keep-alive|upgrade|proxy-connection|te"
-# Some gateways read "_" as "-".
-_FORWARDED = rb"x[-_]forwarded[-_][\w-]++|forwarded|x[-_]real[-_]ip"
-_split_request = re.compile(rb"\r\n((?i:host|%b|%b)):[ \t]*+([^\r]*+)" % (_HOP, _FORWARDED)).split
-_split_response = re.compile(rb"\r\n((?i:%b)):[ \t]*+([^\r]*+)" % _HOP).split
+_FORWARDED = rb"x[-_]forwarded[-_].*|forwarded|x[-_]real[-_]ip"  # Some gateways read "_" as "-".
 _HOST = re.compile(rb"(\[[0-9A-Fa-f:.]++\]|[\w.~%-]*+)(?::\d{0,5})?")
 _ABSOLUTE = re.compile(rb"(?i:https?)://([^/?#]++)([/?].*)?")
-_OTHER_VERSION = re.compile(rb"%b \S++ HTTP/(?!1\.[01])\d\.\d\r\n" % _TOKEN)
+_OTHER_VERSION = re.compile(rb"%b \S++ HTTP/(?!1\.[01])\d\.\d" % _TOKEN)
 _BARE_LINE_FEED = re.compile(rb"(?<!\r)\n")
 _METHOD_SO_FAR = re.compile(rb"\Z|%b(?: |\Z)" % _TOKEN)
 _MOST_LENGTH_DIGITS = 18
 _PHRASES = {it.value: it.phrase for it in HTTPStatus}
+_MOST_REMEMBERED_LINES = 2048
+_LONGEST_REMEMBERED_LINE = 512
+
+T = TypeVar("T")
 
 
 class Malformed(Exception):
@@ -49,7 +51,7 @@ class Request(Struct, gc=False):
     host: bytes
     fields: bytes
     """Those to pass on, each after a line break."""
-    forwarded: tuple[tuple[bytes, bytes], ...]
+    forwarded: list[tuple[bytes, bytes]]
     """What the client says of earlier hops."""
     length: int
     keep_alive: bool
@@ -64,6 +66,62 @@ class Response(Struct, gc=False):
     keep_alive: bool
 
 
+class _Memory(dict[bytes, T]):
+    """What lines mean. Most come again and again, and a look-up is far cheaper than a check."""
+
+    def __init__(self, read: Callable[[bytes], T]) -> None:
+        self._read = read
+
+    def __missing__(self, line: bytes) -> T:
+        meaning = self._read(line)
+        if len(line) <= _LONGEST_REMEMBERED_LINE:
+            if len(self) >= _MOST_REMEMBERED_LINES:
+                self.clear()
+            self[line] = meaning
+        return meaning
+
+
+def _read_field(notable: re.Pattern[bytes], line: bytes) -> tuple[bytes, bytes] | None:
+    """The name and the value, or None for a field that is just passed on."""
+    found = _FIELD.fullmatch(line)
+    if found is None:
+        raise Malformed("a field of the head is malformed")
+    name = found[1].lower()
+    return (name, found[2].strip()) if notable.fullmatch(name) else None
+
+
+def _read_request_line(line: bytes) -> tuple[bytes, bytes, bool, bytes | None]:
+    """As in a `Request`, and the host if the target is a URL."""
+    found = _REQUEST_LINE.fullmatch(line)
+    if found is None:
+        if _OTHER_VERSION.fullmatch(line):
+            raise Malformed("only HTTP/1.1 and HTTP/1.0 are spoken here", 505)
+        raise Malformed("the request line is malformed")
+    line, method, target, minor = found.groups()
+    if method == b"CONNECT":
+        raise Malformed("CONNECT is not supported", 501)
+    if target.startswith(b"/") or line == b"OPTIONS *":
+        return method, line, minor == b"1", None
+    url = _ABSOLUTE.fullmatch(target)
+    if url is None:
+        raise Malformed("the request's target is neither a path nor an HTTP URL")
+    return method, b"%b /%b" % (method, (url[2] or b"").removeprefix(b"/")), minor == b"1", url[1]
+
+
+def _read_status_line(line: bytes) -> tuple[int, bytes, bool]:
+    """The status, the line to pass on, and whether it is HTTP/1.1."""
+    found = _STATUS_LINE.fullmatch(line)
+    if found is None:
+        raise Malformed("the status line is malformed")
+    return int(found[3]), b"HTTP/1.1" + found[2], found[1] == b"1"
+
+
+_request_lines = _Memory(_read_request_line)
+_status_lines = _Memory(_read_status_line)
+_request_fields = _Memory(partial(_read_field, re.compile(b"host|%b|%b" % (_HOP, _FORWARDED))))
+_response_fields = _Memory(partial(_read_field, re.compile(_HOP)))
+
+
 def check_unfinished(data: bytes, checked: int, limit: int) -> None:
     """Refuses the start of a request's head that can't end well."""
     if len(data) > limit:
@@ -75,7 +133,7 @@ def check_unfinished(data: bytes, checked: int, limit: int) -> None:
 
 
 def check_unfinished_response(data: bytes, limit: int) -> None:
-    if len(data) >= limit:
+    if len(data) > limit:
         raise Malformed(f"the head is larger than {limit} bytes")
     if not b"HTTP/1.".startswith(data[:7]) or b"\n\n" in data:
         raise Malformed("the head is malformed")
@@ -87,21 +145,20 @@ def refuse_size(data: bytes, limit: int) -> None:
     raise Malformed(f"the request's head is larger than {limit} bytes", 431)
 
 
-def read_request(data: bytes) -> Request:
-    """`data` starts with a whole head."""
-    found = _match_request(data)
-    if found is None:
-        if _OTHER_VERSION.match(data):
-            raise Malformed("only HTTP/1.1 and HTTP/1.0 are spoken here", 505)
-        raise Malformed("the request's head is malformed")
-    line, method, target, minor, fields = found.groups()
-    modern = minor == b"1"
+def read_request(head: bytes) -> Request:
+    """`head` is without its `END`."""
+    lines = head.split(b"\r\n")
+    method, line, modern, authority = _request_lines[lines.pop(0)]
     host = length = coding = None
     options = upgrade = b""
-    forwarded: tuple[tuple[bytes, bytes], ...] = ()
-    parts = _split_request(fields)
-    for index in range(1, len(parts), 3):
-        name, value = parts[index].lower(), parts[index + 1].rstrip()
+    forwarded: list[tuple[bytes, bytes]] = []
+    kept = [b""]
+    for text in lines:
+        field = _request_fields[text]
+        if field is None:
+            kept.append(text)
+            continue
+        name, value = field
         if name == b"host":
             if host is not None:
                 raise Malformed("the request has two Host fields")
@@ -115,69 +172,65 @@ def read_request(data: bytes) -> Request:
         elif name == b"upgrade":
             upgrade = value
         elif name[0] in b"xf":
-            forwarded += ((name, value),)
-    fields = b"".join(parts[::3])
+            forwarded.append(field)
     keep_alive, websocket = modern, False
-    if options:
-        named, fields = _apply_options(options, fields)
+    if options == b",keep-alive":
+        keep_alive = True
+    elif options:
+        named = _apply_options(options, kept)
         keep_alive = b"close" not in named and (modern or b"keep-alive" in named)
         websocket = modern and b"upgrade" in named and upgrade.lower() == b"websocket"
-    if host is None:
-        if modern:
-            raise Malformed("the request has no Host field")
-        host = b""
-    if method == b"CONNECT":
-        raise Malformed("CONNECT is not supported", 501)
-    if target[0] != 47 and line != b"OPTIONS *":  # 47 is "/".
-        host, line = _from_absolute(method, target)
+    if host is None and modern:
+        raise Malformed("the request has no Host field")
     if coding is not None:
         length = _chunked(coding, length, modern)
-        fields += b"\r\nTransfer-Encoding: chunked"
+        kept.append(b"Transfer-Encoding: chunked")
     elif length is not None:
-        fields += b"\r\nContent-Length: %d" % length
+        kept.append(b"Content-Length: %d" % length)
     if websocket:
         if length:
             raise Malformed("a WebSocket handshake can't have a body")
-        fields += b"\r\nConnection: Upgrade\r\nUpgrade: websocket"
+        kept.append(b"Connection: Upgrade\r\nUpgrade: websocket")
+    host, fields = authority or host or b"", b"\r\n".join(kept)
     return Request(
         method, line, modern, host, fields, forwarded, length or 0, keep_alive, websocket
     )
 
 
-def read_response(data: bytes, method: bytes) -> Response:
-    """`data` starts with a whole head, which answers a request with that method."""
-    found = _match_response(data)
-    if found is None:
-        raise Malformed("the head is malformed")
-    minor, line, code, fields = found.groups()
-    status, keep_alive = int(code), minor == b"1"
+def read_response(head: bytes, method: bytes) -> Response:
+    """`head` is without its `END`, and answers a request with that method."""
+    lines = head.split(b"\r\n")
+    status, line, modern = _status_lines[lines.pop(0)]
     length = coding = None
     options = b""
-    parts = _split_response(fields)
-    for index in range(1, len(parts), 3):
-        name = parts[index].lower()
+    kept = [line]
+    for text in lines:
+        field = _response_fields[text]
+        if field is None:
+            kept.append(text)
+            continue
+        name, value = field
         if name == b"content-length":
-            length = _length(length, parts[index + 1].rstrip())
+            length = _length(length, value)
         elif name == b"connection":
-            options += b"," + parts[index + 1]
+            options += b"," + value
         elif name == b"transfer-encoding":
-            value = parts[index + 1].rstrip()
             coding = value if coding is None else coding + b"," + value
-    fields = b"".join(parts[::3])
+    keep_alive = modern
     if options == b",keep-alive":
         keep_alive = True
     elif options:
-        named, fields = _apply_options(options, fields)
-        keep_alive = b"close" not in named and (keep_alive or b"keep-alive" in named)
+        named = _apply_options(options, kept)
+        keep_alive = b"close" not in named and (modern or b"keep-alive" in named)
     if coding is not None:
-        length = _chunked(coding, length, minor == b"1")
-    if status < 200 or status == 204:
-        return Response(status, b"HTTP/1.1%b%b" % (line, fields), 0, keep_alive)
-    if length is None or length == CHUNKED:
-        head, length = b"HTTP/1.1%b%b" % (line, fields), length or UNTIL_CLOSE
-    else:
-        head = b"HTTP/1.1%b%b\r\nContent-Length: %d" % (line, fields, length)
-    return Response(status, head, 0 if status == 304 or method == b"HEAD" else length, keep_alive)
+        length = _chunked(coding, length, modern)
+    elif length is None:
+        length = UNTIL_CLOSE
+    elif status >= 200 and status != 204:
+        kept.append(b"Content-Length: %d" % length)
+    if status < 200 or status == 204 or status == 304 or method == b"HEAD":
+        length = 0
+    return Response(status, b"\r\n".join(kept), length, keep_alive)
 
 
 def _length(earlier: int | None, value: bytes) -> int:
@@ -198,20 +251,12 @@ def _chunked(coding: bytes, length: int | None, modern: bool) -> int:
     return CHUNKED
 
 
-def _apply_options(options: bytes, fields: bytes) -> tuple[set[bytes], bytes]:
-    """What Connection names, and the fields without those."""
+def _apply_options(options: bytes, kept: list[bytes]) -> set[bytes]:
+    """What Connection names. Such fields are taken out of `kept`, whose first line is no field."""
     named = set(options.lower().replace(b",", b" ").split())
     if not named <= {b"keep-alive", b"close", b"upgrade"}:
-        lines = fields.split(b"\r\n")
-        fields = b"\r\n".join(it for it in lines if it.partition(b":")[0].lower() not in named)
-    return named, fields
-
-
-def _from_absolute(method: bytes, target: bytes) -> tuple[bytes, bytes]:
-    found = _ABSOLUTE.fullmatch(target)
-    if found is None:
-        raise Malformed("the request's target is neither a path nor an HTTP URL")
-    return found[1], b"%b /%b" % (method, (found[2] or b"").removeprefix(b"/"))
+        kept[1:] = [it for it in kept[1:] if it.partition(b":")[0].lower() not in named]
+    return named
 
 
 def host_name(host: bytes) -> str:

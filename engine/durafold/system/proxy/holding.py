@@ -72,13 +72,11 @@ class Holding:
 def _obtain(address: str, mode: int, former: str | None, port: int | None) -> socket.socket:
     if listener := listeners.borrow(address):
         return listener
-    try:
+    ours = listeners.borrow(former) if former and port and address.endswith(f":{port}") else None
+    if ours is None:
         return listeners.bind(address, mode, port if former == address else None)
-    except OSError as error:
-        overlaps = error.errno == errno.EADDRINUSE and address.endswith(f":{port}")
-        ours = listeners.borrow(former) if former and overlaps else None
-        if ours is None:
-            raise
+    if ours.getsockname()[:2] == listeners.split(address):  # What port 0 gave is now spelled out.
+        return ours
     # As from 127.0.0.1:80 to 0.0.0.0:80: the two can't listen at once.
     with ours:
         ours.shutdown(socket.SHUT_RD)
