@@ -4,12 +4,10 @@ import errno
 import select
 import sys
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import click
-import msgspec
-from msgspec import Struct
 
 from durafold import HistoryCompacted
 from durafold.log.entry import Entry
@@ -26,16 +24,16 @@ from durafold_projections.cli.apps import (
 )
 from durafold_projections.cli.options import location_options, resolve_data_dir
 from durafold_projections.cli.points import POINT, name
+from durafold_projections.render.changes import traced_line
 from durafold_projections.render.events import EventLines, event_json, event_object, to_json
 from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import wants_colour
-from durafold_projections.views.changes import as_data
+from durafold_projections.views.changes import Change
+from durafold_projections.views.filtering import Filter
+from durafold_projections.views.history import event_data
 from durafold_projections.views.points import Point, Time
-from durafold_projections.views.selecting import end_of, latest, start_of_latest
-
-if TYPE_CHECKING:
-    from durafold.log.projection import Projection
-    from durafold_projections.views.changes import Change
+from durafold_projections.views.selecting import end_of, latest
+from durafold_projections.views.tracing import Trace
 
 _MEASURED_AHEAD = 200
 """A follower takes its columns' widths from this many of the latest events."""
@@ -44,85 +42,40 @@ _COMMIT_MICROSECONDS = 1_000_000
 """An event gets its time before it is durable, so a follower outstays `--until` by this much."""
 
 
-class _Filter(Struct, frozen=True):
-    machines: tuple[str, ...]
-    keys: tuple[str, ...]
-    types: tuple[str, ...]
-    since: Point | None
-    until: Point | None
+class _View:
+    """Makes a line of each wanted event or, with a trace, of each that changes the result."""
 
-    @property
-    def narrowing(self) -> tuple[str | None, str | None]:
-        """The machine and the key that the store can select by."""
-        machines, keys = self.machines, self.keys
-        return machines[0] if len(machines) == 1 else None, keys[0] if len(keys) == 1 else None
-
-    @property
-    def takes_all(self) -> bool:
-        return self == _Filter((), (), (), None, None)
-
-    def wants(self, entry: Entry) -> bool:
-        since, until = self.since, self.until
-        return (
-            (not self.machines or entry.machine in self.machines)
-            and (not self.keys or entry.key in self.keys)
-            and (not self.types or entry.type in self.types)
-            and (entry.at >= since.start if isinstance(since, Time) else entry.seq >= (since or 0))
-            and (
-                until is None
-                or (entry.at <= until.end if isinstance(until, Time) else entry.seq <= until)
-            )
-        )
-
-
-class _Events:
-    """Makes a line of each wanted event."""
-
-    def __init__(self, wanted: _Filter, fold: Fold, lines: EventLines, as_json: bool) -> None:
-        self._wanted, self._fold, self._lines, self._as_json = wanted, fold, lines, as_json
-
-    def render(self, entries: list[Entry], write: Callable[[str], None]) -> None:
-        entries = entries if self._wanted.takes_all else list(filter(self._wanted.wants, entries))
-        self._lines.measure(entries)
-        line = event_json if self._as_json else self._lines.line
-        for entry in entries:
-            write(line(entry, self._fields(entry)))
-
-    def leap(self, seq: int, write: Callable[[str], None]) -> None:
-        pass
-
-    def _fields(self, entry: Entry) -> Any:
-        if entry.machine in self._fold.tables:
-            return as_data(self._fold.record(entry).event)
-        return msgspec.json.decode(entry.data)
-
-
-class _Changes(_Events):
-    """Makes a line of each wanted event that changes a projection."""
-
-    def start(
-        self, projection: "Projection[Any]", source: Source, after: int, progress: Progress
+    def __init__(
+        self, wanted: Filter, apps: Fold, lines: EventLines, as_json: bool, trace: Trace | None
     ) -> None:
-        from durafold_projections.views.tracing import Trace
+        self.wanted = wanted
+        self.narrowing = wanted.narrowing if trace is None else (None, None)
+        self._machines = {name: table.machine for name, table in apps.tables.items()}
+        self._lines, self._as_json, self._trace = lines, as_json, trace
 
-        self._trace = Trace(projection, source, after, progress)
-
-    def render(self, entries: list[Entry], write: Callable[[str], None]) -> None:
-        self._lines.measure(entries)
+    def of(self, entries: list[Entry]) -> Iterator[str]:
+        wanted = entries if self.wanted.takes_all else list(filter(self.wanted.wants, entries))
+        self._lines.measure(wanted)
+        if self._trace is None:
+            line = event_json if self._as_json else self._lines.line
+            yield from (line(entry, self._data(entry)) for entry in wanted)
+            return
         for entry in entries:
-            if (changes := self._trace.take(entry)) and self._wanted.wants(entry):
-                write(self._line(entry, changes))
+            if (changes := self._trace.take(entry)) and self.wanted.wants(entry):
+                yield self._traced(entry, changes)
 
-    def leap(self, seq: int, write: Callable[[str], None]) -> None:
-        entry, changes = self._trace.leap(seq)
-        if changes:
-            write(self._line(entry, changes))
+    def of_gap(self, seq: int) -> Iterator[str]:
+        if self._trace is not None:
+            entry, changes = self._trace.leap(seq)
+            if changes:
+                yield self._traced(entry, changes)
 
-    def _line(self, entry: Entry, changes: "list[Change]") -> str:
-        from durafold_projections.render.changes import traced_line
+    def _data(self, entry: Entry) -> Any:
+        return event_data(self._machines.get(entry.machine), entry)
 
+    def _traced(self, entry: Entry, changes: list[Change]) -> str:
         if self._as_json:
-            return to_json(event_object(entry, self._fields(entry)) | {"changes": changes})
+            return to_json(event_object(entry, self._data(entry)) | {"changes": changes})
         return traced_line(entry, changes, self._lines)
 
 
@@ -168,7 +121,7 @@ def tail(
     They are shown as stored; those of an --app machine as its classes read them today. A POINT is
     a sequence number, or a time such as 14:05, 2026-03-01T14:05:30Z, or 10m for ten minutes ago.
     """
-    wanted = _Filter(machine, key, type, since, until)
+    wanted = Filter(machine, key, type, since, until)
     fold = Fold(load_apps(apps))
     projection = None if projection_name is None else load_projection(projection_name)
     source = open_source(resolve_data_dir(config_file, data_dir))
@@ -179,93 +132,44 @@ def tail(
             try:
                 if follow and not as_json and not (machine or key or type):
                     lines.measure(latest(source, _MEASURED_AHEAD))
-                after = _start(source, wanted, count, projection, first, last, progress)
-                view = _Events(wanted, fold, lines, as_json)
-                if projection is not None:
-                    view = _Changes(wanted, fold, lines, as_json)
-                    view.start(projection, source, after, progress)
+                after = wanted.start(source, count, projection, first, last, progress)
+                trace = None if projection is None else Trace(projection, source, after, progress)
                 break
             except HistoryCompacted:
                 if source.first_seq() == first:
                     raise
         if isinstance(since, int) and max(since, 1) < first and after == first - 1:
             _note(f"the events before {first} were compacted away")
-        narrowing = wanted.narrowing if projection is None else (None, None)
-        printed = _print(source, view, narrowing, after, last, until, follow, progress)
+        view = _View(wanted, fold, lines, as_json, trace)
+        printed = _print(source, view, after, last, follow, progress)
     if not printed and count != 0 and not wanted.takes_all:
         _note("no event matches")
 
 
-def _start(
-    source: Source,
-    wanted: _Filter,
-    count: int | None,
-    projection: "Projection[Any] | None",
-    first: int,
-    last: int,
-    progress: Progress,
-) -> int:
-    """The `seq` to read on from."""
-    after = first - 1
-    end = max(min(last, wanted.until), after) if isinstance(wanted.until, int) else last
-    if isinstance(wanted.since, int):
-        after = max(after, min(wanted.since - 1, end))
-    if count is None or count >= end - after:
-        return after
-    if projection is not None:
-        from durafold_projections.views.tracing import start_of_latest_changes
-
-        return start_of_latest_changes(
-            projection,
-            source,
-            count,
-            wanted=wanted.wants,
-            after=after,
-            until=end,
-            progress=progress,
-        )
-    if wanted.takes_all:
-        return end - count
-    return start_of_latest(
-        source,
-        count,
-        *wanted.narrowing,
-        wanted=wanted.wants,
-        after=after,
-        until=end,
-        progress=progress,
-    )
-
-
 def _print(
-    source: Source,
-    view: _Events,
-    narrowing: tuple[str | None, str | None],
-    after: int,
-    last: int,
-    until: Point | None,
-    follow: bool,
-    progress: Progress,
-) -> int:
-    """How many lines it printed."""
-    printed = 0
-    end = until if isinstance(until, int) else sys.maxsize
-    end = end if follow else min(end, last)
+    source: Source, view: _View, after: int, last: int, follow: bool, progress: Progress
+) -> bool:
+    """Whether there was anything to print."""
+    printed, until = False, view.wanted.until
+    end = min(until if isinstance(until, int) else sys.maxsize, sys.maxsize if follow else last)
 
-    def write(line: str) -> None:
+    def write(lines: Iterator[str]) -> None:
         nonlocal printed
-        printed += 1
-        progress.make_way()
-        sys.stdout.write(line + "\n")
+        for line in lines:
+            printed = True
+            progress.make_way()
+            sys.stdout.write(line + "\n")
+        sys.stdout.flush()
 
     def on_gap(first: int, last: int) -> None:
         progress.clear()
         _note(f"events {first} to {last} were compacted away unread")
-        view.leap(last, write)
+        write(view.of_gap(last))
 
-    for entries, seq in stretches(source, after, follow, on_gap, *narrowing):
-        view.render(entries if seq <= end else [it for it in entries if it.seq <= end], write)
-        sys.stdout.flush()
+    for entries, seq in stretches(source, after, follow, on_gap, *view.narrowing):
+        write(view.of(entries if seq <= end else [it for it in entries if it.seq <= end]))
+        if end == sys.maxsize and isinstance(until, Time) and _has_passed(until):
+            end = source.last_seq()
         if seq >= end:
             break
         if seq < last:
@@ -273,8 +177,6 @@ def _print(
         elif not entries:
             progress.clear()
             _check_for_a_reader()
-        if end == sys.maxsize and isinstance(until, Time) and _has_passed(until):
-            end = source.last_seq()
     return printed
 
 

@@ -11,6 +11,7 @@ from durafold_projections.render.events import (
     EventLines,
     effect_text,
     event_object,
+    fields_text,
     owed_text,
     to_json,
 )
@@ -55,7 +56,19 @@ def step_object(step: Step) -> dict[str, Any]:
 
 
 def traced_line(entry: Entry, changes: list[Change], lines: EventLines) -> str:
-    return f"{lines.head(entry)}  {'; '.join(change_text(it, lines.paint) for it in changes)}"
+    texts = [_row_text(it, lines.paint) or change_text(it, lines.paint) for it in changes]
+    return f"{lines.head(entry)}  {'; '.join(texts)}"
+
+
+def _row_text(change: Change, paint: Paint) -> str | None:
+    """Of a row that came or went, less the fields that are empty or only repeat its name."""
+    added = change.before is UNSET
+    row = change.after if added else change.before if change.after is UNSET else None
+    if not isinstance(row, dict):
+        return None
+    fields = {name: it for name, it in row.items() if it not in (None, "", change.field)}
+    text = f"{'+' if added else '-'} {plain(change.field)} {fields_text(fields)}"
+    return paint(text.rstrip(), "green" if added else "red")
 
 
 def difference_lines(difference: Difference, paint: Paint) -> Iterator[str]:

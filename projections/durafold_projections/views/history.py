@@ -14,7 +14,6 @@ from durafold.log.entry import Base, Entry
 from durafold.log.fold import Fold, Instance, Owed, Table, decode_event
 from durafold.log.snapshots import decode_table
 from durafold.log.store import Source
-from durafold.machines.builtin import MACHINES
 from durafold_projections.views.changes import Change, as_data, changes
 from durafold_projections.views.selecting import Report, end_of, select
 
@@ -108,6 +107,8 @@ class History:
                     self.fold.apply(entries[start:stop])
                     self._judge(entries[stop - 1].machine, entries[stop - 1].key, entries[stop - 1])
                     start = stop
+            if start < len(entries):  # `until` is within a decision.
+                self.fold.apply(entries[start:])
 
     def steps(
         self, until: int | None = None, last: Callable[[Step], bool] | None = None
@@ -200,6 +201,8 @@ class History:
 
 
 def built_in(name: str) -> AnyMachine | None:
+    from durafold.machines.builtin import MACHINES  # Slow to import, and `tail` needs none.
+
     return next((machine for machine in MACHINES if machine.name == name), None)
 
 

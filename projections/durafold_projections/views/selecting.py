@@ -11,7 +11,7 @@ from durafold.log.store import Source
 Report = Callable[[int, int], None]
 """Is told how many events have been gone through, and of how many."""
 
-FIRST_WINDOW = 4096
+_FIRST_WINDOW = 4096
 
 
 def end_of(source: Source) -> int:
@@ -64,12 +64,21 @@ def start_of_latest(
     until: int,
     progress: Report | None = None,
 ) -> int:
-    """The `seq` that the last `count` wanted events follow. It looks back in growing windows."""
-    end, window = until, FIRST_WINDOW
+    """The `seq` that the last `count` wanted events follow."""
+
+    def find(start: int, end: int) -> Iterator[int]:
+        chunks = select(source, machine, key, after=start, until=end, progress=progress)
+        return (it.seq for entries in chunks for it in entries if wanted(it))
+
+    return look_back(count, after, until, find)
+
+
+def look_back(count: int, after: int, until: int, find: Callable[[int, int], Iterator[int]]) -> int:
+    """The `seq` before the last `count` that `find` gives, which is asked in growing windows."""
+    end, window = until, _FIRST_WINDOW
     while count and end > after:
         start = max(after, end - window)
-        chunks = select(source, machine, key, after=start, until=end, progress=progress)
-        found = deque((it.seq for entries in chunks for it in entries if wanted(it)), count)
+        found = deque(find(start, end), count)
         if len(found) == count:
             return found[0] - 1
         count, end, window = count - len(found), start, window * 8

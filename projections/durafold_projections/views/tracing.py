@@ -1,21 +1,21 @@
 """What each event changes in a projection's result."""
 
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec import Raw
 
+from durafold.core.errors import HistoryCompacted
 from durafold.log.entry import Entry
 from durafold.log.projecting import Run
 from durafold.log.projection import Projection
 from durafold.log.rows import RowProjection
 from durafold.log.store import Source
 from durafold_projections.views.changes import Change, as_data, compare
-from durafold_projections.views.selecting import FIRST_WINDOW, Report, select
+from durafold_projections.views.selecting import Report, look_back, select
 
-COMPACTED = "durafold.Compacted"
+_COMPACTED = "durafold.Compacted"
 
 
 class Trace:
@@ -43,10 +43,15 @@ class Trace:
 
     def leap(self, seq: int) -> tuple[Entry, list[Change]]:
         """Over the events up to `seq`, which compaction has taken. One entry stands for them."""
+        entry = Entry(seq, time.time_ns() // 1000, "", "", _COMPACTED, Raw(b"{}"))
         before = as_data(self._result)
-        self._result = Run(self._projection, self._source).advance(seq)
+        try:
+            self._result = Run(self._projection, self._source).advance(seq)
+        except HistoryCompacted as compacted:
+            if compacted.first_kept == seq + 1:
+                raise
+            return entry, []  # Compaction has gone on, so another leap follows.
         self._data = as_data(self._result)
-        entry = Entry(seq, time.time_ns() // 1000, "", "", COMPACTED, Raw(b"{}"))
         return entry, list(compare(before, self._data))
 
 
@@ -61,15 +66,10 @@ def start_of_latest_changes(
     progress: Report | None,
 ) -> int:
     """The `seq` that the last `count` wanted events that changed the result follow."""
-    end, window = until, FIRST_WINDOW
-    while count and end > after:
-        start = max(after, end - window)
+
+    def find(start: int, end: int) -> Iterator[int]:
         trace = Trace(projection, source, start, progress)
         chunks = select(source, after=start, until=end, progress=progress)
-        found = deque(
-            (it.seq for entries in chunks for it in entries if trace.take(it) and wanted(it)), count
-        )
-        if len(found) == count:
-            return found[0] - 1
-        count, end, window = count - len(found), start, window * 8
-    return end
+        return (it.seq for entries in chunks for it in entries if trace.take(it) and wanted(it))
+
+    return look_back(count, after, until, find)
