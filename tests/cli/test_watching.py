@@ -248,6 +248,20 @@ def test_a_copied_folder_shows_no_live_process_and_is_left_unchanged(site, tmp_p
     assert contents(copy) == before
 
 
+def test_send_keeps_a_users_machine_out_of_the_supervisors_log(site):
+    app = ("--app", "tests.support.machines:task")
+    said = invoke("send", "task", "t", "Want", *app, "-c", site.config, status=2)
+    assert "is the supervisor's data folder" in said.err
+
+
+def test_progress_is_reported_only_to_the_sample_that_asked(data):
+    monitor, heard = Monitor(str(data)), []
+    monitor.sample(lambda *counts: heard.append(counts))
+    with open_engine(data, MACHINES) as engine:
+        engine.send(journal, "k", write("more"))
+    assert monitor.sample().last_seq == 7 and heard == [(6, 6)]
+
+
 def test_completion_knows_a_supervisors_replicas(site):
     complete = ShellComplete(durafold, {}, "durafold", "").get_completions
     for typed, wanted in [("w", ["worker"]), ("worker#", ["worker#0", "worker#1"])]:

@@ -22,6 +22,7 @@ from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import plain
 
 _TRIES = 5
+_DESCRIPTORS = ("/dev/stdout", "/dev/fd/", "/proc/self/fd/")
 
 
 @click.command()
@@ -39,7 +40,7 @@ def export(file: str, as_json: bool, config_file: str | None, data_dir: str | No
     try:
         if file == "-":
             _write(source, sys.stdout.buffer)
-        elif os.path.exists(file) and (not os.path.isfile(file) or file.startswith("/dev/")):
+        elif file.startswith(_DESCRIPTORS) or (os.path.exists(file) and not os.path.isfile(file)):
             with open(file, "wb") as stream:
                 _write(source, stream)
         else:

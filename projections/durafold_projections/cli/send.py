@@ -22,6 +22,8 @@ from durafold_projections.cli.apps import app_option, json_option, load_apps
 from durafold_projections.cli.options import location_options, resolve_data_dir
 from durafold_projections.render.events import to_json
 from durafold_projections.render.receipts import receipt_json, receipt_lines
+from durafold_projections.views.selecting import latest
+from durafold_projections.views.vitals import is_supervisors
 
 
 @click.command()
@@ -63,10 +65,16 @@ def send(
     check_name("a key", key)
     location = resolve_data_dir(config_file, data_dir)
     try:
-        open_source(location)
+        source = open_source(location)
     except LogMissing as missing:
         if not create:
             raise LogMissing(f"{missing}: check --data-dir, or give --create") from None
+    else:
+        if is_supervisors(location) and not latest(source, 1, chosen.name):
+            raise UsageError(  # A forgotten --data-dir, which would stop its compaction for good.
+                f"{location} is the supervisor's data folder, and has no {chosen.name} in it: "
+                "give --data-dir the folder that your program opens"
+            )
 
     async def commit() -> tuple[Receipt[Any], list[PendingEffect]]:
         async with open_with(Options(location, [chosen], run_effects=False)) as engine:

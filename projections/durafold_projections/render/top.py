@@ -21,7 +21,7 @@ from durafold_projections.views.vitals import ProcessVitals, Vitals
 ORDERS = ("name", "memory", "cpu", "restarts")
 
 _STYLES = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}
-_STANDING = ("Watch", "Check", "Tail", "Ship", "Outlive")
+_STANDING = ("Watch", "Check", "Tail", "Ship", "Outlive", "Follow", "Attend", "HoldListener")
 """How the names of the effects begin that only keep watch."""
 _WIDEST_COLUMN = 32
 _LONGEST_CELL = 500
@@ -90,10 +90,11 @@ def _head(vitals: Vitals, screen: Screen) -> list[Text]:
     ]
     lines = [Text.assemble((_clock(vitals.at), "dim"), "  ", (plain(said), "bold"))]
     lines.append(Text(", ").join(counts))
-    if proxy := (vitals.status or {}).get("proxy"):
+    if (proxy := (vitals.status or {}).get("proxy")) and (proxy["pid"] or proxy["error"]):
         traffic = (_counted(proxy[f"{it}s"], it) for it in ("connection", "request", "websocket"))
         said = proxy["error"] or f"{', '.join(traffic)}, {proxy['waiting']:,} waiting"
-        lines.append(Text(plain(f"proxy {proxy['listen'] or 'not listening'}: {said}")))
+        where = f"on port {proxy['port']}" if proxy["port"] else proxy["listen"] or "not listening"
+        lines.append(Text(plain(f"proxy {where}: {said}")))
     if trouble := screen.trouble or (vitals.status or {}).get("error"):
         lines.append(Text(plain(trouble), "red"))
     return lines

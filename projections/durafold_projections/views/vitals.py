@@ -30,6 +30,7 @@ from durafold_projections.views.history import History
 from durafold_projections.views.selecting import Report, select
 
 _METER_PATIENCE = 2.0
+_TRIES = 5
 _LOOK_BACK = 100
 """How many events are looked through for each recent one that is wanted."""
 
@@ -81,6 +82,7 @@ class Monitor:
         self._history: History | None = None
         self._restored: tuple[Fold, Reader] | None = None
         self._recent = deque[Entry](maxlen=recent)
+        self._progress: Report | None = None
         self._seen = 0
         self._gauge = Gauge()
 
@@ -114,17 +116,21 @@ class Monitor:
         return meter
 
     def _is_supervisors(self) -> bool:
-        folder = self._client.data_dir if self._client else None
-        return folder is not None and os.path.exists(os.path.join(folder, layout.EPOCH))
+        return self._client is not None and is_supervisors(self._client.data_dir)
 
     def _catch_up(self, progress: Report | None) -> Fold:
-        while True:
-            try:
-                return self._restore() if self._is_supervisors() else self._replay(progress)
-            except BaseException as error:  # The fold may have been left within a commit.
-                self._history = self._restored = None
-                if not isinstance(error, HistoryCompacted):
-                    raise
+        self._progress = progress
+        for _ in range(_TRIES - 1):
+            with contextlib.suppress(HistoryCompacted):
+                return self._read_on()
+        return self._read_on()
+
+    def _read_on(self) -> Fold:
+        try:
+            return self._restore() if self._is_supervisors() else self._replay()
+        except BaseException:  # The fold may have been left within a commit.
+            self._history = self._restored = None
+            raise
 
     def _restore(self) -> Fold:
         """All of a supervisor's machines are known, so its snapshots can spare the replay."""
@@ -133,9 +139,14 @@ class Monitor:
             fold.apply(entries)
         return fold
 
-    def _replay(self, progress: Report | None) -> Fold:
+    def _report(self, done: int, total: int) -> None:
+        """The history outlives the sample that wanted to hear of progress."""
+        if self._progress is not None:
+            self._progress(done, total)
+
+    def _replay(self) -> Fold:
         self._history = self._history or History(
-            self._source, [], every_effect=True, progress=progress
+            self._source, [], every_effect=True, progress=self._report
         )
         self._history.advance()
         return self._history.fold
@@ -169,6 +180,11 @@ class Monitor:
             )
             for row in rows
         ]
+
+
+def is_supervisors(location: str) -> bool:
+    """Whether an owner has ever worked in that folder."""
+    return os.path.exists(os.path.join(location, layout.EPOCH))
 
 
 def _cleanups(fold: Fold) -> list[Cleanup]:
