@@ -3,7 +3,15 @@
 from durafold.log.keepers import InFile, InSQLite, Keeper
 from durafold.log.projecting import follow, project
 from durafold.log.projection import Projection, ProjectionFailed
-from durafold.machines.projections import boxes, cleanups, effects, owners, processes, timers
+from durafold.machines.projections import (
+    boxes,
+    cleanups,
+    effects,
+    owners,
+    processes,
+    releases,
+    timers,
+)
 
 __all__ = [
     "InFile",
@@ -18,5 +26,6 @@ __all__ = [
     "owners",
     "processes",
     "project",
+    "releases",
     "timers",
 ]

@@ -10,6 +10,8 @@ from durafold.machines.owner import model as owner_words
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
 from durafold.machines.projections import BUILT_IN
+from durafold.machines.release import vocabulary as releases
+from durafold.machines.release.model import KEY, release
 from durafold.projections import InFile, project
 from durafold_projections.views.changes import as_data, compare
 from tests.support.machines import Arm, Want, Work, alarm, task
@@ -34,6 +36,11 @@ def populate(data):
         for name in ("job", "gone"):
             engine.send(process, name, v.NoteExited(1, 3, at=1.0))
             engine.send(process, name, v.NoteCleared(1))
+        engine.send(release, KEY, releases.Deploy("first", "v1", "/srv/v1", "abc", ()))
+        engine.send(
+            release, KEY, releases.NoteFailure("v1", releases.Failure("timed out", "web:v1"))
+        )
+        engine.send(process, "web:v1#0", v.Declare("spec", v.Policy(), "boot"))
         engine.send(box, "ada", box_words.Adopt("bx_1", "account"))
         engine.send(cleanup, "site", Hold("build", (FOLDER,)))
         engine.send(cleanup, "site", Release("build"))
@@ -54,7 +61,16 @@ def test_processes_has_those_that_are_declared_or_running(data):
     assert [(name, it.state, it.pid, it.exit) for name, it in rows.items()] == [
         ("job", "exited", None, 3),
         ("web", "running", 41, None),
+        ("web:v1#0", "starting", None, None),
     ]
+    assert rows["web:v1#0"].release == "v1"
+
+
+def test_releases_has_each_release_with_its_state_and_its_failure(data):
+    (begun,) = objects(data, "tail", "--type", "DeployBegun")
+    early = project(projections.releases, data, until=begun["seq"])["v1"]
+    assert (early.state, early.path, early.revision) == ("starting", "/srv/v1", "abc")
+    assert project(projections.releases, data)["v1"].error == "web timed out"
 
 
 def test_owners_boxes_and_cleanups_show_their_machines(data):
@@ -102,9 +118,10 @@ def test_the_changes_that_tail_prints_are_those_between_the_results(data, name):
 
 def test_replay_prints_a_projection_as_a_table(data):
     assert call(data, "replay", "--projection", "processes").out.splitlines()[1:] == [
-        "NAME  STATE    PID  GENERATION  RELEASE  PORT  EXIT",
-        "job   exited   -    1           -        -     3",
-        "web   running  41   1           -        -     -",
+        "NAME      STATE     PID  GENERATION  RELEASE  PORT  EXIT",
+        "job       exited    -    1           -        -     3",
+        "web       running   41   1           -        -     -",
+        "web:v1#0  starting  -    1           v1       -     -",
     ]
     assert call(data, "replay", "--projection", "timers", "--at", 0).out.endswith("(empty)\n")
     (result,) = objects(data, "replay", "--projection", "owners")

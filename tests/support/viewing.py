@@ -13,16 +13,19 @@ import pytest
 from durafold.log.entry import Entry
 from durafold.log.reading import open_store
 from durafold_projections.cli.main import main
+from tests.support import postgres
 
 APP = ("--app", "tests.support.machines:everything")
 NOON = 1_772_366_400
 """2026-03-01T12:00:00Z"""
 
 
-@pytest.fixture(params=["folder"])
+@pytest.fixture(params=["folder", "postgres"])
 def anywhere(request, tmp_path):
     """A location in each store."""
-    return str(tmp_path / "data")
+    if request.param == "folder":
+        return str(tmp_path / "data")
+    return postgres.shared().url(schema=postgres.fresh_schema())
 
 
 def call(location, *arguments, status=0):

@@ -12,8 +12,11 @@ from durafold.machines.box.model import box
 from durafold.machines.box.view import BoxRecord, records
 from durafold.machines.cleanup.model import cleanup
 from durafold.machines.owner.model import owner
+from durafold.machines.process import family
 from durafold.machines.process.model import process
 from durafold.machines.process.state import Phase, phase
+from durafold.machines.release.model import release
+from durafold.machines.release.view import state_of, summary
 
 
 class ProcessRow(Struct, frozen=True):
@@ -24,6 +27,14 @@ class ProcessRow(Struct, frozen=True):
     port: int | None
     exit: int | str | None
     """How the last generation ended: its status, a signal's name, or `unknown`."""
+
+
+class ReleaseRow(Struct, frozen=True):
+    state: str
+    path: str
+    revision: str | None
+    deployed_at: float
+    error: str | None
 
 
 class OwnerRow(Struct, frozen=True):
@@ -74,7 +85,9 @@ def _processes(fold: Fold, machine: str, key: str) -> dict[str, ProcessRow]:
     pid = run.child.pid if run and run.child and not run.over else None
     ended = last and (last.code if last.code is not None else last.signal or "unknown")
     port = run.port if run else None
-    return {key: ProcessRow(phase(state), pid, state.generation, None, port, ended)}
+    return {
+        key: ProcessRow(phase(state), pid, state.generation, family.release_of(key), port, ended)
+    }
 
 
 def _boxes(fold: Fold, machine: str, key: str) -> dict[str, BoxRecord]:
@@ -83,6 +96,16 @@ def _boxes(fold: Fold, machine: str, key: str) -> dict[str, BoxRecord]:
         return {}
     owed = _owed(fold, box.name, name) + _owed(fold, cleanup.name, scope_of(name))
     return {it.owner: it for it in records({name: state}, owed)}
+
+
+def _releases(fold: Fold, machine: str, key: str) -> dict[str, ReleaseRow]:
+    state = _state(fold, machine, key)
+    return {
+        it.id: ReleaseRow(
+            state_of(it), it.path, it.revision, it.deployed_at, it.failure and summary(it.failure)
+        )
+        for it in (state.releases if state else ())
+    }
 
 
 def _owners(fold: Fold, machine: str, key: str) -> dict[str, OwnerRow]:
@@ -123,10 +146,11 @@ def _timers(fold: Fold, machine: str, key: str) -> dict[str, TimerRow]:
 
 processes = RowProjection("processes", [process], _processes)
 boxes = RowProjection("boxes", [box, cleanup], _boxes)
+releases = RowProjection("releases", [release], _releases)
 owners = RowProjection("owners", [owner], _owners)
 cleanups = RowProjection("cleanups", [cleanup], _cleanups)
 effects = RowProjection("effects", [], _effects)
 timers = RowProjection("timers", [], _timers)
 
-_ALL: list[RowProjection[Any]] = [processes, boxes, owners, cleanups, effects, timers]
+_ALL: list[RowProjection[Any]] = [processes, boxes, releases, owners, cleanups, effects, timers]
 BUILT_IN = {it.name: it for it in _ALL}

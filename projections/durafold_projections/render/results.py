@@ -7,7 +7,7 @@ from typing import Any
 from durafold_projections.render.events import to_json
 from durafold_projections.render.text import local_time, padded, painter, plain, width
 
-_TIMES = ("at", "retry_at")
+_TIMES = ("at", "retry_at", "deployed_at")
 _LONG = ("error", "data")
 _LATEST = 2**37
 """Seconds since the epoch. A timer may be set for later than a calendar can show."""
