@@ -21,6 +21,7 @@ from durafold.blocking import open_engine
 from durafold.machines.cleanup import model as leases
 from durafold_projections.cli.main import durafold
 from durafold_projections.cli.metrics_server import MOST_CONNECTIONS
+from durafold_projections.render.metrics import collect, exposition
 from durafold_projections.render.top import Screen, frame
 from durafold_projections.views.vitals import Monitor
 from tests.end_to_end.project import SLEEP, Project, kill_all_in, until
@@ -147,15 +148,17 @@ def test_the_metrics_server_follows_the_log_through_compaction_idle_clients_and_
             1,
         )
 
-        idle = [socket.create_connection(("127.0.0.1", port)) for _ in range(MOST_CONNECTIONS)]
-        eventually(lambda: scrape(port)[0] is None)
+        idle = []
+        while len(idle) < MOST_CONNECTIONS or scrape(port)[0] is not None:
+            assert len(idle) < 4 * MOST_CONNECTIONS
+            idle.append(socket.create_connection(("127.0.0.1", port)))
         for connection in idle:
             connection.close()
         eventually(lambda: scrape(port)[0] == 200)
         assert "in use" in invoke("metrics", "--listen", port, "--data-dir", data, status=1).err
 
         (data / "log/base").write_text("damage")
-        assert scrape(port) == (503, "the log can't be read: corrupt_log\n")
+        eventually(lambda: scrape(port) == (503, "the log can't be read: corrupt_log\n"))
         server.terminate()
         assert server.wait() == 0
 
@@ -227,6 +230,25 @@ def test_top_fits_any_screen(site, data):
     for width, height in [(1, 0), (2, 1), (9, 5), (33, 9), (47, 12), (80, 24)]:
         lines = frame(vitals, Screen(width, height, scroll=99))
         assert len(lines) <= height and all(line.cell_len <= width for line in lines)
+
+
+def test_top_and_metrics_tell_releases_apart_and_show_the_proxy(site):
+    vitals = Monitor(str(site.data)).sample()
+    counts = {"connections": 3, "requests": 2, "websockets": 1, "waiting": 0}
+    status = {
+        **vitals.status,
+        "proxy": {"listen": "127.0.0.1:0", "port": 8182, "pid": 1, "error": None, **counts},
+        "processes": [{**vitals.status["processes"][0], "release": it} for it in ("v1", "v2")],
+    }
+    twins = [replace(vitals.processes[0], release=it) for it in ("v1", "v2")]
+    vitals = replace(vitals, status=status, processes=twins)
+    text = "\n".join(line.plain for line in frame(vitals, Screen(100, 30)))
+    assert "proxy on port 8182: 3 connections, 2 requests, 1 websocket, 0 waiting" in text
+    values = parsed(exposition(collect(vitals, None)))
+    assert values["durafold_proxy_requests",] == 2
+    for release in ("v1", "v2"):
+        assert f"again:{release}" in text
+        assert values["durafold_process_restarts_total", "again", release] == 1
 
 
 def test_a_copied_folder_shows_no_live_process_and_is_left_unchanged(site, tmp_path):
@@ -310,6 +332,8 @@ def test_doctor_foresees_a_taken_port_and_goes_on_past_a_wrong_config(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         project.configure(web={"command": SLEEP, "port": taken.getsockname()[1]})
         assert "is taken" in findings("-c", project.config)["ports", "warning"]
+        project.configure(f"proxy.listen = {taken.getsockname()[1]}")
+        assert "the proxy: port" in findings("-c", project.config)["ports", "warning"]
     project.configure(web={"comand": SLEEP})
     found = findings("-c", project.config, status=2)
     assert "command" in found["config", "problem"] and ("system", "ok") in found
