@@ -215,6 +215,7 @@ def _receive(peer: socket.socket) -> tuple[Any, socket.socket | None]:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
         listener = socket.socket(fileno=descriptor)
+        listener.setblocking(False)  # Or a `dup` of it would make it block, for every holder.
     try:
         return json.loads(data), listener
     except ValueError:

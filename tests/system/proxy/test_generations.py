@@ -1,4 +1,5 @@
 import contextlib
+import os
 import socket
 import stat
 import threading
@@ -117,6 +118,11 @@ def test_the_listener_is_one_socket_and_not_a_shared_port(own, guardian):
         )
         assert not lent.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT)
     assert listeners.borrow("127.0.0.1:1") is None
+
+
+def test_no_holder_makes_the_listener_block_for_the_others(own, guardian):
+    with listeners.borrow(own.address) as lent, lent.dup():
+        assert not os.get_blocking(own.listener.fileno())
 
 
 def test_an_earlier_owner_cannot_take_the_listener_from_a_keeper(own, guardian):

@@ -35,8 +35,6 @@ class Entrance(listeners.Keeper):
             return
         self._rest()
         super().keep(address, listener)
-        if listener:
-            listener.setblocking(False)
         self.resume()
 
     def borrow(self) -> None:
