@@ -1,0 +1,75 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from durafold.daemon import config
+from durafold.daemon.config_file import ConfigError
+from durafold.daemon.proxy_config import ProxyConfig
+from durafold.system.proxy.routes import Settings
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "proxy.md").read_text()
+
+
+def load(folder, text, table="[proxy]\n"):
+    (folder / "durafold.toml").write_text(table + text)
+    return config.load(str(folder / "durafold.toml")).plan.proxy
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("8182", "127.0.0.1:8182"),
+        ('"localhost:0"', "127.0.0.1:0"),
+        ('"0.0.0.0:80"', "0.0.0.0:80"),
+        ('"[0::1]:80"', "[::1]:80"),
+        ('"unix:a/web.sock"', "unix:FOLDER/a/web.sock"),
+    ],
+)
+def test_an_address_has_one_spelling(tmp_path, written, meant):
+    assert load(tmp_path, f"listen = {written}").listen == meant.replace("FOLDER", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "written",
+    ['":80"', '"example.com:80"', '"http://127.0.0.1:80"', '"::1:80"', "65536", "true", '"unix:"'],
+)
+def test_a_bad_address_is_told_how_to_look(tmp_path, written):
+    with pytest.raises(ConfigError, match=r"proxy\.listen: give an IP address and a port"):
+        load(tmp_path, f"listen = {written}")
+
+
+def test_limits_are_read_with_their_units(tmp_path):
+    text = """
+        drain_timeout = "unlimited"
+        stall_timeout = "unlimited"
+        wait_timeout = 0
+        max_header_size = "8 KiB"
+        trusted = ["10.1.2.3/8", "::1"]
+    """
+    limits = {"wait_timeout": 0, "stall_timeout": None, "max_header_size": 8192}
+    settings = Settings(**limits, trusted=("10.0.0.0/8", "::1/128"))
+    assert load(tmp_path, text) == ProxyConfig(drain_timeout=None, settings=settings)
+
+
+def test_every_mistake_is_named_at_once(tmp_path):
+    text = """
+        listen = 80
+        mode = "660"
+        idle_timeout = 0
+        max_header_size = "1GiB"
+        trusted = [1]
+        drain_timout = "1s"
+    """
+    with pytest.raises(ConfigError, match="5 mistakes") as raised:
+        load(tmp_path, text)
+    assert 'did you mean "drain_timeout"' in str(raised.value)
+
+
+def test_the_manual_gives_the_real_defaults_and_a_sound_example(tmp_path):
+    rows = re.findall(r"^\| `(\w+)` \| `(.+?)` \|", MANUAL, re.MULTILINE)
+    assert {name for name, _ in rows} >= {*Settings.__struct_fields__, "drain_timeout", "mode"}
+    text = "".join(f"{name} = {value}\n" for name, value in rows)
+    read = load(tmp_path, f'listen = "unix:/a"\n{text}')
+    assert read == ProxyConfig("unix:/a")
+    assert load(tmp_path, re.search("```toml\n(.*?)```", MANUAL, re.DOTALL)[1], "").listen
