@@ -139,7 +139,7 @@ def read(
     errands: dict[str, Spec] = {}
     role = release_policies.role_of(checker, key, own)
     if role == "proxied":
-        own = {"port": ANY_PORT, "ready": {"tcp": True}, **own}
+        own = {"port": ANY_PORT, "ready": {"tcp": True}, **own, "task": False}
     has_port = has_socket or "port" in written or written.get("policy") == "proxied"
     ready, live = (
         _probe(checker, (*key, name), own[name], has_port, errands) if name in own else None

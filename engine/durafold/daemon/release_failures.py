@@ -1,7 +1,6 @@
 """Tells the user why a deploy failed. The output in it is read from disk, and never logged."""
 
-from durafold.machines.process import family
-from durafold.machines.process.state import Exit
+from durafold.machines.release.view import summary as summary
 from durafold.machines.release.vocabulary import Failure
 from durafold.system import layout
 from durafold.system.captured import Captured
@@ -9,11 +8,6 @@ from durafold.system.captured import Captured
 _LAST_LINES = 10
 """Of each stream."""
 _LAST_BYTES = 4000
-
-
-def summary(failure: Failure) -> str:
-    who = f"{family.plain(failure.process)} " if failure.process else ""
-    return who + (_ending(failure.exit) if failure.exit else failure.what)
 
 
 def explain(heading: str, failure: Failure) -> str:
@@ -26,14 +20,6 @@ def explain(heading: str, failure: Failure) -> str:
             if last := _last_lines(Captured(folder, stream)):
                 lines += [f"last output ({stream}):", *(f"  {line}" for line in last)]
     return "\n".join(lines)
-
-
-def _ending(exit: Exit) -> str:
-    if exit.signal:
-        return f"was killed by {exit.signal}"
-    return (
-        "exited, with an unknown status" if exit.code is None else f"exited with code {exit.code}"
-    )
 
 
 def _last_lines(captured: Captured) -> list[str]:

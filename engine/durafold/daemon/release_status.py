@@ -1,11 +1,9 @@
 """The releases' part of `status`."""
 
-from durafold.daemon import release_failures
 from durafold.daemon.protocol import Status
 from durafold.machines.process.state import Policy
-from durafold.machines.release.vocabulary import Phase, Release, Releases
-
-_STATES: dict[Phase, str] = {"retiring": "draining", "drained": "stopping", "closing": "stopping"}
+from durafold.machines.release import view
+from durafold.machines.release.vocabulary import Release, Releases
 
 
 def describe(state: Releases) -> Status:
@@ -30,16 +28,15 @@ def policy_name(policy: Policy) -> str:
 
 
 def row(release: Release) -> Status:
-    failed = release.failure and not release.turn and release.phase == "stopped"
     return {
         "id": release.id,
         "path": release.path,
         "revision": release.revision,
-        "state": "failed" if failed else _STATES.get(release.phase, release.phase),
+        "state": view.state_of(release),
         "deployed_at": release.deployed_at,
         "drain_until": release.drain_until,
         "stopped_at": release.stopped_at,
-        "error": release.failure and release_failures.summary(release.failure),
+        "error": release.failure and view.summary(release.failure),
     }
 
 

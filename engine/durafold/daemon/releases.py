@@ -147,6 +147,8 @@ class Deployer:
             )
         if own:
             await self._await_singletons(own)
+        else:  # It may repeat one whose command was killed.
+            await self.settled()
         assert state.active is not None
         shown = own or state[state.active]
         done: Status = {"changed": own is not None}
@@ -171,7 +173,8 @@ class Deployer:
         plan, path, revision = request.plan, request.path, request.revision
         _require_folder(path)
         id = request.release or release_plans.choose_id(self.state, plan, path, revision)
-        members, missing = release_plans.members(plan, id, path), self._missing(plan)
+        members = () if id == self.state.active else release_plans.members(plan, id, path)
+        missing = self._missing(plan)
         deploy = v.Deploy(request.id, id, path, revision, members, tuple(missing))
         return [
             Send(release, KEY, v.SetRules(release_plans.rules(plan))),
@@ -226,8 +229,10 @@ class Deployer:
 
 
 def _is_broken(state: Process) -> bool:
-    troubled = state.automatic or phase(state) in ("exited", "failed")
-    return state.wanted == "up" and troubled and not family.is_met(state)
+    run = state.run
+    settled = run and run.ready and time.time() - run.started_at >= state.policy.backoff.reset_after
+    ended = phase(state) in ("exited", "failed") and not family.is_met(state)
+    return state.wanted == "up" and (ended or (state.short_runs > 0 and not settled))
 
 
 def _require_folder(path: str) -> None:

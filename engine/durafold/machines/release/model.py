@@ -222,7 +222,8 @@ def _begun(state: Releases, release: Release, services: tuple[str, ...]) -> Rele
 
 def _activated(state: Releases, id: str) -> Releases:
     state = _changed(state, id, phase="active", turn=1 + max(it.turn for it in state.releases))
-    lone = any(it.policy.role == "singleton" for it in state[id].members)
+    members = (member for it in state.releases if it.phase != "stopped" for member in it.members)
+    lone = any(it.policy.role == "singleton" for it in members)
     return replace(state, active=id, staffed=False, vacated=not lone)
 
 
