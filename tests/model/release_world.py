@@ -1,0 +1,329 @@
+"""Releases, processes and owners together, with a proxy and the owner's lock.
+
+`python -m tests.model.release_world` checks it further than the tests have time for.
+"""
+
+import math
+import time
+from typing import NamedTuple
+
+from durafold import Send, replace
+from durafold.machines.owner import model as o
+from durafold.machines.owner.model import owner
+from durafold.machines.process import family
+from durafold.machines.process import vocabulary as p
+from durafold.machines.process.model import phase, process
+from durafold.machines.release import crew
+from durafold.machines.release import vocabulary as v
+from durafold.machines.release.model import KEY, is_deploying, is_steady, previous, release
+from durafold.testing import Model, Outcome, World, explore, simulate
+from tests.model import family_world as probes
+from tests.model import process_world as base
+
+PROBE = p.Probe("tcp", "target", 1, 1)
+# test_process.py explores the steps of a stop. Here they would only multiply the states.
+ABRUPT = p.Policy(stop_signal="SIGKILL")
+WEB = {"web": replace(ABRUPT, role="proxied", ready=PROBE)}
+CLOCK = {"clock": replace(ABRUPT, role="singleton")}
+BROKER = {"broker": replace(ABRUPT, role="per_release", hooks=(p.Hook("quiet", "hook", 1),))}
+WORKER = {"worker": p.Policy(role="companion", drain_at_switch=True)}
+KEEP_UP = Send(owner, o.KEY, o.KeepUp())
+
+
+class System(NamedTuple):
+    """That of process_world, and more."""
+
+    children: frozenset[base.Child] = frozenset()
+    guardian: int | None = None
+    guardians_started: int = 0
+    greeted: int = 0
+    realm: str = "boot"
+    owners: frozenset[int] = frozenset()
+    """The live processes that have taken charge. The lock is free when there is none."""
+    routed: str | None = None
+    """The proxy may still send requests there."""
+    busy: frozenset[str] = frozenset()
+    """The releases that have a request open."""
+
+    child, put, without = base.System.child, base.System.put, base.System.without
+
+
+def view(scene):
+    return scene.state(release, KEY), scene.states(process)
+
+
+# The release machine's handlers. They come to their verdicts as the real ones do.
+
+
+def await_stage(effect: v.AwaitStage, attempt, scene):
+    verdict = crew.advance(*view(scene), scene.world.realm, math.inf)
+    if isinstance(verdict, v.Failure):
+        yield Outcome(v.NoteFailure(effect.release, v.Failure(verdict.what)))
+    elif verdict:
+        yield Outcome(verdict)
+
+
+def switch(effect: v.Switch, attempt, scene):
+    yield Outcome(v.NoteSwitched(effect.release), scene.world._replace(routed=effect.release))
+
+
+def staff(effect: v.Staff, attempt, scene):
+    sends = crew.staff(*view(scene), scene.world.realm)
+    yield Outcome([crew.note(v.NoteStaffed(effect.release)), *sends])
+
+
+def await_singletons(effect: v.AwaitSingletons, attempt, scene):
+    state, states = view(scene)
+    if not crew.rivals(state[effect.release], states):
+        yield Outcome(v.NoteSingletonsGone(effect.release))
+
+
+def quieten(effect: v.Quieten, attempt, scene):
+    assert scene.world.routed != effect.release, "it is quieted while it still gets requests"
+    sends = crew.quieten(scene.states(process), effect.release)
+    yield Outcome([crew.note(v.NoteQuieted(effect.release)), *sends])
+
+
+def await_drained(effect: v.AwaitDrained, attempt, scene):
+    if effect.release not in scene.world.busy:
+        yield Outcome(v.NoteDrained(effect.release))
+
+
+def dismiss(effect: v.Dismiss, attempt, scene):
+    state, states = view(scene)
+    assert state.halted or scene.world.routed != effect.release, "it still gets requests"
+    sends = [crew.note(v.NoteDismissed(effect.release)), *crew.dismiss(states, effect.release)]
+    yield Outcome(sends, scene.world._replace(busy=scene.world.busy - {effect.release}))
+
+
+def await_clients(effect: v.AwaitClients, attempt, scene):
+    if not crew.clients(states := scene.states(process), effect.release):
+        sends = crew.close(states, effect.release)
+        yield Outcome([crew.note(v.NoteClientsGone(effect.release)), *sends])
+
+
+def await_stopped(effect: v.AwaitStopped, attempt, scene):
+    if not family.of_release(scene.states(process), effect.release):
+        yield Outcome(v.NoteStopped(effect.release))
+
+
+def discard(effect: v.Discard, attempt, scene):
+    yield Outcome(v.NoteDiscarded(effect.release))
+
+
+def run_hook(effect: p.RunHook, attempt, scene):
+    if base.watcher(scene):
+        yield Outcome(p.NoteHookEnded(effect.generation.number, effect.hook.name, None))
+
+
+def watch_candidate(effect: o.WatchCandidate, attempt, scene):
+    yield Outcome(o.Abort(effect.id, "it died"), fault=True)
+
+
+def dismiss_guardian(effect: o.DismissGuardian, attempt, scene):
+    for outcome in base.dismiss(effect, attempt, scene):
+        gone = outcome.world._replace(routed=None, busy=frozenset())
+        yield Outcome(outcome.result, gone)
+
+
+# What happens by itself.
+
+
+def a_long_request_arrives(scene):
+    world = scene.world
+    if world.routed and world.routed not in world.busy and not scene.state(release, KEY).halted:
+        yield Outcome(world=world._replace(busy=world.busy | {world.routed}), fault=True)
+
+
+def _claims(scene, claim):
+    return [Send(owner, o.KEY, claim)], scene.world._replace(
+        owners=scene.world.owners | {claim.pid}
+    )
+
+
+def the_incumbent_commits(scene):
+    supervisor = scene.state(owner, o.KEY)
+    if supervisor.prepared and supervisor.pid in scene.world.owners:
+        yield Outcome([Send(owner, o.KEY, o.Commit(supervisor.prepared.id))])
+
+
+def an_owner_exits_or_is_killed(scene):
+    supervisor = scene.state(owner, o.KEY)
+    for pid in scene.world.owners:
+        done = supervisor.heir is not None or supervisor.phase == "down"
+        yield Outcome(world=scene.world._replace(owners=scene.world.owners - {pid}), fault=not done)
+
+
+def the_heir_takes_charge(scene, waits=True):
+    supervisor = scene.state(owner, o.KEY)
+    if supervisor.heir and not (waits and scene.world.owners):
+        claim = o.Claim(supervisor.pid, "boot", False, 0, supervisor.authority, supervisor.heir)
+        yield Outcome(*_claims(scene, claim))
+
+
+def the_guardian_revives_an_owner(scene):
+    supervisor = scene.state(owner, o.KEY)
+    if not scene.world.owners and supervisor.phase != "down":
+        yield Outcome(*_claims(scene, o.Claim(supervisor.epoch + 1, "boot", revived=True)))
+
+
+def the_first_up_is_run(policies):
+    def the_first_up_is_run(scene):
+        if not scene.state(owner, o.KEY).epoch:
+            sends, world = _claims(scene, o.Claim(1, "boot", False, 0, o.Authority("0", "r")))
+            use = v.UseConfigFolder("/", members(policies, v.INITIAL))
+            yield Outcome([*sends, Send(release, KEY, use)], world._replace(routed=v.INITIAL))
+
+    return the_first_up_is_run
+
+
+# What must hold.
+
+
+def never_two_owners(scene):
+    supervisor, owners = scene.state(owner, o.KEY), scene.world.owners
+    retiring = supervisor.heir is not None or supervisor.phase == "down"
+    return len(owners) <= 1 and (retiring or owners <= {supervisor.pid})
+
+
+def never_two_active_releases(scene):
+    return sum(it.phase == "active" for it in scene.state(release, KEY).releases) <= 1
+
+
+def never_two_singletons(scene):
+    states = scene.states(process)
+    present = (child.name for child in scene.world.children if child.present)
+    return (
+        len({family.release_of(it) for it in present if states[it].policy.role == "singleton"}) < 2
+    )
+
+
+def every_child_is_in_a_referenced_folder(scene):
+    used = {it.id for it in scene.state(release, KEY).releases if it.phase != "stopped"}
+    return all(family.release_of(child.name) in used for child in scene.world.children)
+
+
+def a_releases_services_stop_last(scene):
+    state, states = view(scene)
+    removed = (key for key, it in states.items() if it.run and not it.spec)
+    return all(
+        state[id].phase != "closing" or not crew.clients(states, id)
+        for id in (family.release_of(key) for key in removed)
+    )
+
+
+def one_release_serves_and_the_rest_have_stopped(scene):
+    (state, states), supervisor = view(scene), scene.state(owner, o.KEY)
+    assert not o.is_fenced(supervisor) and not is_deploying(state)
+    assert all(it.phase in ("active", "stopped") for it in state.releases)
+    running = {key for key, it in states.items() if phase(it) == "running"}
+    assert running == {child.name for child in scene.world.children}
+    if supervisor.phase == "down":
+        return supervisor.epoch > 0 and not running
+    assert scene.world.owners == {supervisor.pid} and scene.world.routed == state.active
+    assert not any(states[key].quiet or states[key].policy.restart == "never" for key in running)
+    return running == {family.scoped(it.name, state.active) for it in state[state.active].members}
+
+
+def members(policies, id):
+    """As the config has them: the rest come after the release's own services."""
+    own = [name for name, it in policies.items() if it.role == "per_release"]
+    after = tuple(family.scoped(name, id) for name in own)
+    return tuple(
+        v.Member(
+            name, id, replace(it, has_dependents=True) if name in own else replace(it, after=after)
+        )
+        for name, it in policies.items()
+    )
+
+
+def _is_running(state, states):
+    return is_steady(state) and all(phase(it) == "running" for it in states.values())
+
+
+def supervisor(policies, *verbs, changes=(), keep=10):
+    """Users may run `verbs`: deploy, rollback, replace and down.
+
+    Unless `early` is among them, they begin once the config's own release is running.
+    """
+
+    def operations(scene):
+        state, states = view(scene)
+        present = scene.state(owner, o.KEY)
+        if present.phase != "up" or not scene.world.owners:
+            return
+        used = {it.request for it in state.releases}
+        request = next(it for it in map(str, range(99)) if it not in used)
+        rules = Send(
+            release,
+            KEY,
+            v.SetRules(v.Rules(60.0 if a_long_request_arrives in changes else None, keep, None)),
+        )
+        if "early" not in verbs and len(state.releases) == 1 and not _is_running(state, states):
+            return
+        if "deploy" in verbs:
+            id = "v2" if state.active == "v1" else "v1"
+            deploy = v.Deploy(request, id, f"/{id}", None, members(policies, id))
+            yield [KEEP_UP, rules, Send(release, KEY, deploy)]
+        if "rollback" in verbs and previous(state):
+            yield [KEEP_UP, Send(release, KEY, v.RollBack(request))]
+        if "replace" in verbs:
+            pid, authority = 100 + present.epoch, o.Authority(str(present.epoch), "r")
+            prepare = o.Prepare(
+                f"by {pid}", present.epoch, present.authority, authority, pid, 0, 30
+            )
+            yield Send(owner, o.KEY, prepare)
+        if "down" in verbs:
+            # The daemon lists and commits under one lock. The checker may send this much later.
+            keys = (family.scoped(name, id) for name in policies for id in (v.INITIAL, "v1", "v2"))
+            stops = [Send(process, key, p.Stop("down")) for key in keys]
+            yield [Send(owner, o.KEY, o.ShutDown()), *stops, Send(release, KEY, v.Halt())]
+
+    handlers = [await_stage, switch, staff, await_singletons, quieten, await_drained, dismiss]
+    handlers += [await_clients, await_stopped, discard, run_hook, watch_candidate, dismiss_guardian]
+    handlers += [probes.await_dependencies, probes.await_dependents, probes.check]
+    served = {handler.__annotations__["effect"] for handler in handlers}
+    handlers += [it for it in base.HANDLERS if it.__annotations__["effect"] not in served]
+    owners = [the_incumbent_commits, an_owner_exits_or_is_killed, the_heir_takes_charge]
+    owners += [the_guardian_revives_an_owner, the_first_up_is_run(policies)]
+    return Model(
+        [release, process, owner],
+        World(System(), base.with_the_rest_refused(handlers), [*owners, *changes]),
+        commands=[operations],
+        invariants=[
+            never_two_owners,
+            never_two_active_releases,
+            never_two_singletons,
+            every_child_is_in_a_referenced_folder,
+            a_releases_services_stop_last,
+            base.no_process_is_doubled,
+            base.no_child_is_forgotten,
+            base.down_leaves_nothing,
+        ],
+        settled=one_release_serves_and_the_rest_have_stopped,
+    )
+
+
+def everything():
+    changes = [base.a_child_ends, base.the_guardian_is_killed, a_long_request_arrives]
+    verbs = ("early", "deploy", "rollback", "replace", "down")
+    return supervisor(BROKER | WORKER | WEB | CLOCK, *verbs, changes=changes, keep=1)
+
+
+def main():
+    ends, requests = [base.a_child_ends], [a_long_request_arrives]
+    for name, model, commands, faults in [
+        ("singleton", supervisor(CLOCK, "deploy", "rollback", "replace"), 3, 0),
+        ("singleton, owners", supervisor(CLOCK, "deploy", "replace"), 2, 1),
+        ("singleton, exits", supervisor(CLOCK, "deploy", "rollback", "down", changes=ends), 2, 1),
+        ("server", supervisor(WEB, "deploy", "rollback", changes=[*ends, *requests]), 2, 1),
+        ("all policies", supervisor(BROKER | WORKER | WEB | CLOCK, "deploy"), 1, 0),
+    ]:
+        began = time.process_time()
+        found = explore(model, commands=commands, faults=faults, horizon=0, max_states=2_000_000)
+        print(f"{name}: {found.states:,} states, {time.process_time() - began:.0f} s", flush=True)
+    print(simulate(everything(), histories=100, steps=400).histories, "histories")
+
+
+if __name__ == "__main__":
+    main()

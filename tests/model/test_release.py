@@ -1,0 +1,55 @@
+"""The release, process and owner machines, checked together."""
+
+from durafold.machines.owner import model as o
+from durafold.machines.process import vocabulary as p
+from durafold.machines.release import crew
+from durafold.machines.release import vocabulary as v
+from durafold.testing import explore, simulate
+from tests.model import process_world, release_world
+from tests.model.release_world import BROKER, CLOCK, WEB, WORKER, supervisor
+
+
+def reached(model, commands, faults):
+    steps = explore(model, commands=commands, faults=faults, horizon=0).transitions
+    return {type(event) for step in steps for event in step.events}
+
+
+def problem(model, commands):
+    found = explore(model, commands=commands, faults=0, horizon=0, strict=False)
+    return found.counterexample.problem
+
+
+def test_a_deploy_and_a_replacement_never_give_two_owners_releases_or_singletons():
+    events = reached(supervisor(CLOCK, "deploy", "replace"), commands=2, faults=0)
+    assert events >= {o.ReplacementCommitted, o.ReplacementAborted, v.SingletonsVacated}
+
+
+def test_a_rollback_at_any_step_of_the_drain_settles_on_one_release():
+    events = reached(supervisor(CLOCK, "deploy", "rollback"), commands=2, faults=0)
+    assert events >= {v.RollbackBegun, v.ReleaseStopped}
+
+
+def test_a_deploy_settles_whatever_dies_at_whichever_step():
+    changes = [process_world.a_child_ends, release_world.a_long_request_arrives]
+    events = reached(supervisor(WEB, "deploy", changes=changes), commands=1, faults=1)
+    assert events >= {v.DeployFailed, v.ReleaseActivated, o.OwnerLost, p.RestartScheduled}
+
+
+def test_a_releases_services_are_quieted_at_the_switch_and_stop_last():
+    assert p.ProcessQuieted in reached(supervisor(BROKER | WORKER, "deploy"), commands=1, faults=0)
+
+
+def test_a_singleton_that_does_not_wait_for_the_old_one_is_caught(monkeypatch):
+    monkeypatch.setattr(crew, "rivals", lambda active, states: [])
+    assert "never_two_singletons" in problem(supervisor(CLOCK, "deploy"), commands=1)
+
+
+def test_an_heir_that_does_not_wait_for_the_lock_is_caught():
+    def a_hasty_heir(scene):
+        return release_world.the_heir_takes_charge(scene, waits=False)
+
+    assert "never_two_owners" in problem(supervisor(WEB, "replace", changes=[a_hasty_heir]), 1)
+
+
+def test_all_policies_settle_through_crashes_of_the_real_engine():
+    assert simulate(release_world.everything(), histories=3, steps=150).histories == 3
