@@ -110,7 +110,7 @@ class Host:
 
 
 def _works_on_demand(plan: Plan) -> bool:
-    return bool(getattr(plan, "instances", None))
+    return bool(getattr(getattr(plan, "instances", None), "hosts", None))
 
 
 def _counts(row: _Row, status: dict[str, Any]) -> bool:

@@ -21,7 +21,7 @@ from durafold_projections.views.vitals import ProcessVitals, Vitals
 ORDERS = ("name", "memory", "cpu", "restarts")
 
 _STYLES = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}
-_STANDING = ("Watch", "Check", "Tail", "Ship", "Outlive", "Follow", "Attend", "HoldListener")
+_STANDING = ("Watch", "Check", "Tail", "Ship", "Outlive", "Follow", "Attend", "Hold", "AwaitIdle")
 """How the names of the effects begin that only keep watch."""
 _WIDEST_COLUMN = 32
 _LONGEST_CELL = 500
