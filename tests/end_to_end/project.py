@@ -151,10 +151,10 @@ class Project:
             self.client.ask(command, **arguments)
         return raised.value
 
-    def history(self, *keys):
-        """The process machine's entries, read in this process."""
+    def history(self, *keys, machine="process"):
+        """One machine's entries, read in this process."""
         entries = (entry for chunk in open_source(self.data).reader(0).chunks() for entry in chunk)
-        return [it for it in entries if it.machine == "process" and it.key in keys]
+        return [it for it in entries if it.machine == machine and it.key in keys]
 
     def lines(self, file, at_least=0):
         path = self.folder / file

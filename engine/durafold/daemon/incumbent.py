@@ -25,6 +25,10 @@ class Unreachable(Exception):
     """The connection was refused or closed, or led to another process."""
 
 
+class Malformed(Exception):
+    pass
+
+
 class Silent(Exception):
     pass
 
@@ -115,7 +119,7 @@ class Incumbent(Holder):
             code, message = reply["error"]["code"], reply["error"]["message"]
             if isinstance(code, str) and isinstance(message, str):
                 raise Refused(code, message)
-        raise Unreachable("its reply was malformed")
+        raise Malformed
 
 
 def _read_line(connection: socket.socket, deadline: float) -> bytes:
@@ -130,6 +134,6 @@ def _read_line(connection: socket.socket, deadline: float) -> bytes:
                 raise
             data = b""
         if not data or len(received) > _MOST_REPLY_BYTES:
-            raise Unreachable("its reply was malformed" if received else "it closed the connection")
+            raise Unreachable("its reply was cut short" if received else "it closed the connection")
         received += data
     return received

@@ -116,7 +116,12 @@ class _Tenure:
         if isinstance(request, DownRequest):
             await self._operations.shut_down(cause)
         elif isinstance(request, UpRequest) and claimed.state.phase == "up":
-            await self._operations.apply(request, cause)
+            try:
+                await self._operations.apply(request, cause)
+            except Refused:
+                if inheritance.replacement is None:
+                    raise
+                # There is no incumbent to go back to. `up` repeats its request, and hears why.
         self._link.begin(claimed.state.epoch)
 
     async def _perform(self, request: control.AnyRequest, cause: str) -> Status:

@@ -25,6 +25,7 @@ from durafold.daemon.incumbent import (
     Holder,
     Incumbent,
     LacksCommand,
+    Malformed,
     NotReplaced,
     Silent,
     Unreachable,
@@ -119,7 +120,7 @@ class _Candidacy:
             if state.pid == incumbent.pid and state.authority == self._authority:
                 raise _Needless
             hindrance = self._negotiate(incumbent, state)
-            if incumbent.ends_within(POLL):
+            if incumbent.ends_within(10 * POLL):
                 return
             if time.monotonic() > deadline and launching.logged(".").heir != self._id:
                 raise self._failure(incumbent, hindrance or "the log does not show its commit")
@@ -159,8 +160,8 @@ class _Candidacy:
             self._overrule(incumbent)
         except Unreachable as why:
             return str(why)
-        except LacksCommand:
-            raise self._failure(incumbent, "it does not know how to commit") from None
+        except (LacksCommand, Malformed):
+            raise self._failure(incumbent, "its reply was malformed") from None
         except Refused as refusal:
             if refusal.code == "control_socket_unusable":
                 raise self._failure(incumbent, str(refusal)) from None
@@ -181,7 +182,7 @@ class _Candidacy:
                 self._require_unchanged(incumbent)
             self._oust(incumbent, "deadline")
             return
-        except (Unreachable, LacksCommand, Refused):
+        except (Unreachable, LacksCommand, Malformed, Refused):
             pass
         if launching.logged(".").heir != self._id and not incumbent.ends_within(_LAST_CALL):
             why = f"it runs, but did not get to the log within {self._timeout:g} s"

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 import msgspec
 
 from durafold import replace
-from durafold.daemon import roster
+from durafold.daemon import declaring, release_plans, roster
 from durafold.daemon.launching import Orders
-from durafold.daemon.plan import Plan, Service, Settings
+from durafold.daemon.plan import Plan, Settings
 from durafold.log.reading import read_log
 from durafold.machines.process import family
 from durafold.machines.process.model import process
-from durafold.machines.process.vocabulary import Policy, Process
-from durafold.system import specs
+from durafold.machines.proxy import model as proxies
+from durafold.machines.release import model as releases
+from durafold.system import layout, segments, specs
 
 
 def difference(plan: Plan, owner_pid: int) -> str | None:
@@ -24,13 +25,50 @@ def difference(plan: Plan, owner_pid: int) -> str | None:
 def _differences(plan: Plan, owner_pid: int) -> Iterator[str]:
     if _settings_of(owner_pid) != plan.settings:
         yield "the config's settings are not those that it was started with"
-    states = read_log(".", [process]).states(process)
-    running = family.replicas(states)
-    for name in sorted(running.keys() ^ plan.services.keys()):
-        yield f"the config has {'lost' if name in running else 'gained'} the process {name}"
-    for name, service in plan.services.items():
-        if not _is_declared(service, running[name][0], states[running[name][0]]):
-            yield f"the config has changed the process {name}"
+    fold = read_log(".", [process, releases.release, proxies.proxy])
+    for name in _changed_services(plan, fold.states(process)):
+        yield f"the config has added, removed or changed the process {name}"
+    history = fold.state(releases.release, releases.KEY)
+    for name in release_plans.changes(plan, history[history.active]) if history.active else ():
+        yield f"the config has added, removed or changed the process {name}"
+    if history.active is None and release_plans.services(plan) != plan.services:
+        yield "the config has processes of a release, and no release is active"
+    if not _is_served(plan, fold.state(proxies.proxy, proxies.KEY).current):
+        yield "the config has changed [proxy]"
+    if not _means((layout.read_json(segments.SETTINGS) or {}).get("plan", {}), plan.output):
+        yield "the config has changed its output settings"
+
+
+def _changed_services(plan: Plan, states: family.States) -> Iterator[str]:
+    wanted = release_plans.services(plan)
+    present = {
+        it: keys for it, keys in family.replicas(states).items() if not family.release_of(it)
+    }
+    yield from sorted(present.keys() ^ wanted.keys())
+    for name in sorted(present.keys() & wanted.keys()):
+        state = states[key := present[name][0]]
+        policy = replace(roster.policy_of(state.policy, -family.split(key)[1]), scaled=None)
+        if not state.spec or not declaring.is_stored(wanted[name], state.spec, policy):
+            yield name
+
+
+def _is_served(plan: Plan, generation: proxies.Generation | None) -> bool:
+    if generation is None:
+        return plan.proxy.listen is None
+    spec = specs.load(generation.blueprint)
+    return (
+        (generation.address, generation.mode) == (plan.proxy.listen, plan.proxy.mode)
+        and spec is not None
+        and _means(json.loads(spec.argv[-1]), plan.proxy.settings)
+    )
+
+
+def _means(stored: object, wanted: object) -> bool:
+    """Fields that are newer than the owner count as having their defaults."""
+    try:
+        return msgspec.convert(stored, type(wanted)) == wanted
+    except msgspec.ValidationError:
+        return False
 
 
 def _settings_of(pid: int) -> Settings | None:
@@ -39,22 +77,3 @@ def _settings_of(pid: int) -> Settings | None:
             with contextlib.suppress(ValueError, msgspec.ValidationError):
                 return msgspec.convert(json.loads(argument), Orders).settings
     return None
-
-
-def _is_declared(service: Service, key: str, state: Process) -> bool:
-    policy = replace(roster.policy_of(state.policy, -family.split(key)[1]), scaled=None)
-    rules, errands = _split(service.policy)
-    stored_rules, digests = _split(policy)
-    wanted = [service.spec, *(service.errands[it] for it in errands)]
-    return rules == stored_rules and wanted == [
-        it and specs.load(it) for it in (state.spec, *digests)
-    ]
-
-
-def _split(policy: Policy) -> tuple[Policy, list[str]]:
-    """The rules, and apart from them the names of what their probes and hooks run."""
-    probes = policy.ready, policy.live
-    names = [*(it.target for it in probes if it), *(it.command for it in policy.hooks)]
-    ready, live = (it and replace(it, target="") for it in probes)
-    hooks = tuple(replace(it, command="") for it in policy.hooks)
-    return replace(policy, ready=ready, live=live, hooks=hooks), names

@@ -1,0 +1,18 @@
+from durafold.machines.owner import model as o
+from durafold.testing import explore, simulate
+from tests.model.owner_world import replacements
+
+
+def test_there_are_never_two_owners_whatever_befalls_two_replacements():
+    explored = explore(replacements(), faults=2)
+    assert explored.complete and explored.states > 500
+
+
+def test_an_incumbent_that_is_not_fenced_after_the_commit_is_caught(monkeypatch):
+    monkeypatch.setattr(o, "is_fenced", lambda state: state.prepared is not None)
+    found = explore(replacements(), faults=0, strict=False).counterexample
+    assert found and "ReplacementCommitted" in str(found)
+
+
+def test_replacements_survive_crashes_of_the_real_engine():
+    assert simulate(replacements(), histories=10, steps=40).histories == 10
