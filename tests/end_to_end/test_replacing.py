@@ -170,7 +170,7 @@ def test_while_one_is_prepared_mutations_are_fenced_and_status_answers(running, 
         assert say(running, command, name="web") == "fenced"
     assert say(running, "scale", name="web", replicas=2) == "fenced"
     assert say(running, "signal", name="web", signal="KILL") == "fenced"
-    assert say(running, "down") == say(running, "rollback") == "fenced"
+    assert say(running, "down") == say(running, "rollback", id="r") == "fenced"
     assert candidate.prepare(id="a rival") == "fenced"
     assert say(running, "status")["processes"] == [before]
 

@@ -78,7 +78,8 @@ def the_lock_is_taken(scene):
         yield Outcome(world=world._replace(holder=world.candidate, candidate=None))
     orders = world.survivors_orders or scene.state(owner, KEY).authority
     if world.holder is None and orders:
-        yield Outcome(world=world._replace(holder=Runner(pid, orders, revived=True), pids=pid))
+        revived = world._replace(holder=Runner(pid, orders, revived=True), pids=pid)
+        yield Outcome(world=revived, fault=world.candidate is not None, note="by a survivor's")
 
 
 def the_holder_takes_charge(scene):

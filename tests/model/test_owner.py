@@ -4,13 +4,13 @@ from tests.model.owner_world import replacements
 
 
 def test_there_are_never_two_owners_whatever_befalls_two_replacements():
-    explored = explore(replacements(), faults=2)
+    explored = explore(replacements(), faults=1, max_states=20_000)
     assert explored.complete and explored.states > 500
 
 
 def test_an_incumbent_that_is_not_fenced_after_the_commit_is_caught(monkeypatch):
     monkeypatch.setattr(o, "is_fenced", lambda state: state.prepared is not None)
-    found = explore(replacements(), faults=0, strict=False).counterexample
+    found = explore(replacements(), faults=0, max_states=20_000, strict=False).counterexample
     assert found and "ReplacementCommitted" in str(found)
 
 

@@ -153,3 +153,34 @@ def test_a_dismissed_guardian_leaves_no_child(start, tmp_path):
     owner.send("exit")
     until(lambda: not alive(pid))
     assert (running_in(tmp_path), presence.holder(tmp_path, "guardian")) == ([], None)
+
+
+def test_a_guardian_that_cannot_execute_its_upgrade_carries_on(start):
+    owner = start()
+    pid = owner.hello(1)["pid"]
+    receipt = owner.call("spawn", **owner.order(RECORD_AND_SLEEP))
+    upgrade = {"runtime": "newer", "upgrade": [sys.executable, "-I", "-S", "gone/boot.py"]}
+    assert (
+        owner.call("hello", protocol=guardian.PROTOCOL, epoch=2, revive=[], **upgrade)["pid"] == pid
+    )
+    assert owner.call("find", generation="g") == receipt
+
+
+def test_an_upgrade_keeps_the_output_and_status_of_a_child_that_ends_during_it(start, tmp_path):
+    owner = start()
+    pid = owner.hello(1)["pid"]
+    script = "until [ -e cue ]; do sleep 0.02; done; echo last words; exit 7"
+    child = owner.call("spawn", **owner.order(["sh", "-c", script]))["child"][1]
+    (tmp_path / "slowly.py").write_text(
+        f"import os, runpy, select\nopen('cue', 'w').close()\n"
+        f"select.select([os.pidfd_open({child})], [], [])\n"
+        f"runpy.run_path({str(BOOT)!r}, run_name='__main__')"
+    )
+    upgrade = {"runtime": "newer", "upgrade": [sys.executable, "-I", "-S", "slowly.py"]}
+    owner.send("hello", protocol=guardian.PROTOCOL + 1, epoch=2, revive=[], **upgrade)
+    assert owner.replies.readline() == b""
+    until((tmp_path / "cue").exists)
+    owner = start(new=False)
+    assert owner.hello(2)["pid"] == pid
+    assert owner.call("wait", generation="g")["code"] == 7
+    assert (tmp_path / "out/stdout.0").read_text() == "last words\n"

@@ -20,7 +20,7 @@ from durafold.machines.owner.model import KEY, owner
 from durafold.system import daemons, identity, layout, runtimes
 from durafold.system.link import GuardianLink
 
-READ_ONLY = ("ping", "status", "preflight", "meter", "job.capabilities")
+READ_ONLY = ("ping", "status", "preflight", "meter", "job.capabilities", "instance.list")
 """The commands that are answered behind a fence."""
 
 _PRUNING_PERIOD = 2.0

@@ -33,7 +33,7 @@ def _differences(plan: Plan, owner_pid: int) -> Iterator[str]:
         yield f"the config has added, removed or changed the process {name}"
     if history.active is None and release_plans.services(plan) != plan.services:
         yield "the config has processes of a release, and no release is active"
-    if not _is_served(plan, fold.state(proxies.proxy, proxies.KEY).current):
+    if not _is_served(plan, fold.state(proxies.proxy, proxies.KEY).current, fold.states(process)):
         yield "the config has changed [proxy]"
     if not _means((layout.read_json(segments.SETTINGS) or {}).get("plan", {}), plan.output):
         yield "the config has changed its output settings"
@@ -52,15 +52,14 @@ def _changed_services(plan: Plan, states: family.States) -> Iterator[str]:
             yield name
 
 
-def _is_served(plan: Plan, generation: proxies.Generation | None) -> bool:
+def _is_served(plan: Plan, generation: proxies.Generation | None, states: family.States) -> bool:
     if generation is None:
         return plan.proxy.listen is None
-    spec = specs.load(generation.blueprint)
-    return (
-        (generation.address, generation.mode) == (plan.proxy.listen, plan.proxy.mode)
-        and spec is not None
-        and _means(json.loads(spec.argv[-1]), plan.proxy.settings)
-    )
+    digest = states[generation.key].spec
+    spec = specs.load(digest) if digest else None
+    settings = [it for it in spec.argv if it.startswith("{")] if spec else []
+    same_place = (generation.address, generation.mode) == (plan.proxy.listen, plan.proxy.mode)
+    return same_place and any(_means(json.loads(it), plan.proxy.settings) for it in settings)
 
 
 def _means(stored: object, wanted: object) -> bool:
