@@ -36,7 +36,8 @@ def start_old_owner(project):
     argv = [sys.executable, str(PROGRAMS / "old_owner.py"), orders]
     process = daemons.launch(argv, str(project.data), {"request": request, "cause": "up"})
     until(lambda: project.owner, "the old owner")
-    until(lambda: project.client.status()["active_release"], "the first release")
+    for name in PROCESSES:
+        project.row(name, state="running")
     until(lambda: project.client.status()["proxy"]["port"], "the proxy")
     return process
 

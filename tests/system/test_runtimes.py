@@ -95,7 +95,7 @@ def test_a_copy_on_another_file_system_works_too(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", fail_with(errno.EXDEV))
     survey = runtime_files.survey()
     with runtime_copying.installed(str(tmp_path), survey):
-        argv = runtimes.argv("httpx._version", survey.digest)
+        argv = runtimes.argv("httptools._version", survey.digest)
         subprocess.run(argv, cwd=tmp_path, check=True)
 
 
