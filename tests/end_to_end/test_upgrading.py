@@ -5,11 +5,22 @@ import os
 import shutil
 import signal
 import socket
+import sys
 from pathlib import Path
 
+from durafold.system import daemons
 from tests.end_to_end.deploying import PROXY, WEB, Site
 from tests.end_to_end.installation import Installation
-from tests.end_to_end.project import PATIENCE, SLEEP, alive, counter, exit_on_cue, kill, until
+from tests.end_to_end.project import (
+    PATIENCE,
+    PROGRAMS,
+    SLEEP,
+    alive,
+    counter,
+    exit_on_cue,
+    kill,
+    until,
+)
 
 SINK = """
 import pathlib
@@ -107,6 +118,27 @@ def test_the_guardian_is_upgraded_by_exec_and_old_copies_are_pruned(project, tmp
     until(lambda: not os.path.exists(f"/proc/{before['job']['pid']}"), "it to be reaped")
     project.client.ask("stop", name="web")
     project.assert_counted_without_loss("web")
+
+
+def test_a_guardian_that_cannot_upgrade_itself_is_succeeded_by_a_new_one(project):
+    project.data.mkdir()
+    old = daemons.launch([sys.executable, str(PROGRAMS / "old_guardian.py")], str(project.data))
+    until(lambda: project.guardian == old.pid)
+    project.apply(web={"command": SLEEP})
+    assert old.wait(PATIENCE) == -signal.SIGKILL
+    assert project.adopted("web")["generation"] == 1
+    assert project.client.status()["runtime"]["digest"] in cmdline(project.guardian)
+
+
+def test_an_owner_that_is_brought_back_has_the_environment_of_the_last_replacement(
+    project, monkeypatch
+):
+    project.apply(web={"command": SLEEP})
+    monkeypatch.setenv("EDITION", "second")
+    project.apply('history_limit = "1GiB"', web={"command": SLEEP})
+    kill(project.owner)
+    project.client.ask("restart", name="web")
+    assert project.environment("web")["EDITION"] == "second"
 
 
 def test_releases_port_and_connections_are_kept_when_config_path_and_package_all_change(

@@ -17,7 +17,9 @@ from durafold.daemon.wiring import Wiring
 from durafold.machines.builtin import MACHINES
 from durafold.machines.owner import model
 from durafold.machines.owner.model import KEY, owner
-from durafold.system import daemons, identity, layout, runtimes
+from durafold.machines.process.model import process
+from durafold.machines.proxy import model as proxies
+from durafold.system import daemons, identity, layout, runtimes, specs
 from durafold.system.link import GuardianLink
 
 READ_ONLY = ("ping", "status", "preflight", "meter", "job.capabilities", "instance.list")
@@ -138,9 +140,16 @@ class _Tenure:
         await self._link.connection()
         while True:
             for path in runtimes.others():
-                if not model.is_fenced(self._state):
+                if not model.is_fenced(self._state) and not self._may_restart_a_proxy(path):
                     await trio.to_thread.run_sync(runtimes.prune, path)
             await trio.sleep(_PRUNING_PERIOD)
+
+    def _may_restart_a_proxy(self, copy: str) -> bool:
+        """One that has just been killed holds no lock on its copy."""
+        keys = self._engine.state(proxies.proxy, proxies.KEY).keys
+        digests = (self._engine.state(process, key).spec for key in keys)
+        argvs = (spec.argv for it in digests if it and (spec := specs.load(it)))
+        return any(word.startswith(f"{copy}/") for argv in argvs for word in argv)
 
     async def _end_when_down(self) -> None:
         await self._engine.wait(owner, KEY, lambda state: state.phase == "down")

@@ -3,13 +3,14 @@
 import itertools
 import json
 import os
+import signal
 import subprocess
 from typing import Any
 
 import trio
 
 from durafold import AttemptFailed
-from durafold.system import daemons, layout, presence, runtimes, sockets
+from durafold.system import daemons, identity, layout, presence, runtimes, sockets, tree
 from durafold.system.guardian import PROTOCOL
 
 _POLL = 0.01
@@ -143,8 +144,19 @@ class GuardianLink:
 
     async def _hello(self, connection: Connection) -> Any:
         """A guardian of another runtime upgrades itself and hangs up, and is dialled anew."""
-        ours = {"runtime": runtimes.current(), "upgrade": _guardian_argv(), "revive": self._revive}
-        return await connection.call("hello", protocol=PROTOCOL, epoch=self.epoch, **ours)
+        ours = {
+            "runtime": runtimes.current(),
+            "upgrade": _guardian_argv(),
+            "revive": self._revive,
+            "environment": {name: it for name, it in os.environ.items() if name},
+        }
+        hello = await connection.call("hello", protocol=PROTOCOL, epoch=self.epoch, **ours)
+        if "runtime" not in hello:  # It can't upgrade itself. Its successor adopts the children.
+            stat = identity.read_stat(hello["pid"])
+            if stat and presence.holder(".", "guardian") == stat.pid:
+                tree.send([stat], signal.SIGKILL)
+            raise LinkLost
+        return hello
 
     async def wait_lost(self) -> None:
         await self._begun.wait()

@@ -12,8 +12,8 @@ be repeated.
     release  generation                  Keeps the last output, and forgets the generation.
     exit
 
-A hello may have a `runtime` and an `upgrade`. If that is not the guardian's runtime, it executes
-`upgrade` in place of an answer, whatever the protocol, and the owner connects again.
+A hello may have the owner's `environment`, a `runtime` and an `upgrade`. A guardian of another
+runtime executes `upgrade` in place of an answer, whatever the protocol, and is dialled again.
 
 A spawn has `argv`, `cwd`, `env` and `open_files`. It may have a `user`, a `cgroup` to join, and
 `streams`: the folder of another generation whose FIFOs it is to write to, or null for none.

@@ -127,6 +127,9 @@ class Guardian:
         epoch = request["epoch"]
         if epoch < self._epoch:
             raise _Refusal("fenced", f"epoch {epoch} was succeeded by epoch {self._epoch}")
+        if "environment" in request:  # For the owners that are brought back, and their children.
+            os.environ.clear()
+            os.environ.update(request["environment"])
         if request.get("runtime", "") not in ("", runtimes.current()):
             wards, own = self._wards.items(), set(self._own.values())
             legacies = {name: it.bequeath(it in own) for name, it in wards}
@@ -138,7 +141,7 @@ class Guardian:
         self._epoch = peer.epoch = epoch
         self._owner = peer
         self._revival.note_owner(request["revive"])
-        return {"protocol": PROTOCOL, "pid": os.getpid()}
+        return {"protocol": PROTOCOL, "pid": os.getpid(), "runtime": runtimes.current()}
 
     def _obey(self, request: dict[str, Any], reply: Reply) -> None:
         match request["op"]:
