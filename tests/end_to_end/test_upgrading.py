@@ -44,7 +44,8 @@ def request_on(connection):
     connection.sendall(b"GET / HTTP/1.1\r\nHost: test\r\n\r\n")
     received = b""
     while not received.partition(b"\r\n\r\n")[2]:
-        assert (data := connection.recv(4096)), "the connection was closed"
+        data = connection.recv(4096)
+        assert data, "the connection was closed"
         received += data
     assert b" 200 " in received
     return received.partition(b"\r\n\r\n")[2].split()[0].decode()
