@@ -115,7 +115,11 @@ def supervisor(policies, *wishes, invariants=()):
     changes = [base.a_child_ends, base.the_owner_is_killed_and_revived]
     return Model(
         [process, owner],
-        World(System(), handlers, [*changes, base.the_host_reboots_and_up_is_run]),
+        World(
+            System(),
+            base.with_the_rest_refused(handlers),
+            [*changes, base.the_host_reboots_and_up_is_run],
+        ),
         commands=[operations],
         invariants=[
             base.no_process_is_doubled,
