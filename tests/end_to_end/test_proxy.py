@@ -14,7 +14,7 @@ from durafold.daemon import status
 from durafold.system import listeners, sockets
 from durafold.system.proxy import ROUTES_CACHE
 from tests.end_to_end.installation import Installation
-from tests.end_to_end.project import alive, freeze, kill, program, until
+from tests.end_to_end.project import Project, alive, freeze, kill, kill_all_in, program, until
 from tests.system.proxy.rig import UPGRADE, Wire, request
 
 WEB = {"policy": "proxied", "command": program("echo")}
@@ -93,6 +93,20 @@ def site(project):
         yield Site(project, stack)
 
 
+@pytest.fixture(scope="module")
+def _long_lived(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("proxied"))
+    yield project
+    kill_all_in(project.folder)
+
+
+@pytest.fixture
+def used(_long_lived):
+    """A site whose supervisor other tests have used."""
+    with contextlib.ExitStack() as stack:
+        yield Site(_long_lived, stack)
+
+
 def is_served(client):
     return client.send(request()).answer() == (200, b"")
 
@@ -122,18 +136,15 @@ def test_traffic_and_its_counts_never_depend_on_the_owner(site, project):
     assert site.proxy is None and client.has_ended()
 
 
-def test_killing_the_proxy_loses_only_its_open_connections_whoever_dies_with_it(site, project):
+def test_killing_the_proxy_loses_only_its_open_connections_whoever_dies_with_it(used):
+    site, project = used, used.project
     site.apply()
     web = project.row("web", state="running")["pid"]
     inode = site.socket_of(site.holders()["proxy"])
     for victims in (["proxy"], ["proxy", "owner"], ["proxy", "guardian"]):
         assert is_served(before := site.client())
         pids = site.holders()
-        (project.data / ROUTES_CACHE).write_text(
-            '{"*": {"answer": {"status": 410, "message": ""}}}'
-        )
-        if "owner" in victims:
-            (project.data / ROUTES_CACHE).unlink()
+        (project.data / ROUTES_CACHE).unlink(missing_ok=True)
         kill(*(pids[it] for it in victims))
         meanwhile = site.client()
         assert before.has_ended() and is_served(meanwhile)
@@ -146,8 +157,10 @@ def test_killing_the_proxy_loses_only_its_open_connections_whoever_dies_with_it(
     assert (site.proxy["port"], project.row("web")["pid"]) == (site.port, web)
 
 
-def test_new_settings_bring_a_new_generation_and_no_client_notices(site, project):
+def test_new_settings_bring_a_new_generation_and_no_client_notices(used):
+    site, project = used, used.project
     site.apply()
+    until(lambda: len(site.proxy["generations"]) == 1)
     first, port, tunnel = site.proxy["pid"], site.port, site.websocket()
     project.apply()
     assert [it["pid"] for it in site.proxy["generations"]] == [first]
@@ -180,9 +193,8 @@ def test_the_proxy_is_upgraded_with_the_code(site, project, tmp_path):
     assert site.proxy["port"] == before["port"]
 
 
-def test_an_address_that_is_taken_is_reported_and_the_old_one_serves_until_it_is_free(
-    site, project
-):
+def test_an_address_that_is_taken_is_reported_and_the_old_one_serves_until_it_is_free(used):
+    site, project = used, used.project
     site.apply()
     assert is_served(client := site.client())
     with socket.create_server(("127.0.0.1", 0)) as stranger:
@@ -197,7 +209,20 @@ def test_an_address_that_is_taken_is_reported_and_the_old_one_serves_until_it_is
     assert is_served(client) and is_served(site.client())
 
 
-def test_the_proxy_may_listen_on_a_unix_socket_and_be_taken_away(site, project):
+def test_the_same_port_may_move_to_an_address_that_overlaps_the_old(used):
+    site = used
+    try:
+        listeners.bind("[::ffff:127.0.0.1]:0", 0, None).close()
+    except OSError:
+        pytest.skip("this kernel has no IPv6")
+    site.apply()
+    assert is_served(client := site.client())
+    site.apply(f"[::ffff:127.0.0.1]:{site.port}")
+    assert is_served(client) and is_served(site.client())
+
+
+def test_the_proxy_may_listen_on_a_unix_socket_and_be_taken_away(used):
+    site, project = used, used.project
     site.apply("unix:web.sock", 'mode = "666"')
     path = project.folder / "web.sock"
     assert (site.port, stat.S_IMODE(path.stat().st_mode)) == (None, 0o666)
@@ -207,14 +232,3 @@ def test_the_proxy_may_listen_on_a_unix_socket_and_be_taken_away(site, project):
     project.apply("# Nothing.")
     until(lambda: not path.exists() and not alive(pid))
     assert site.proxy is None
-
-
-def test_the_same_port_may_move_to_an_address_that_overlaps_the_old(site):
-    try:
-        listeners.bind("[::ffff:127.0.0.1]:0", 0, None).close()
-    except OSError:
-        pytest.skip("this kernel has no IPv6")
-    site.apply()
-    assert is_served(client := site.client())
-    site.apply(f"[::ffff:127.0.0.1]:{site.port}")
-    assert is_served(client) and is_served(site.client())

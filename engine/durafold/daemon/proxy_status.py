@@ -39,7 +39,6 @@ def describe(data_dir: str, state: Proxy, processes: Mapping[str, Process]) -> S
         generations.append(
             {"key": key, "pid": pid, "state": word, **{it: counts.get(it) for it in _COUNTS}}
         )
-    problem = processes.get(state.current.key, Process()).spawn_error
     return {
         "listen": state.address if state.listening else None,
         "port": state.port if state.listening else None,
@@ -47,8 +46,17 @@ def describe(data_dir: str, state: Proxy, processes: Mapping[str, Process]) -> S
         **{name: sum(it[name] or 0 for it in generations) for name in _COUNTS},
         "groups": {name: dict(numbers) for name, numbers in groups.items()},
         "generations": generations,
-        "error": state.error or (problem and f"the proxy did not start: {problem}"),
+        "error": state.error or _trouble(state.current.key, processes),
     }
+
+
+def _trouble(key: str, processes: Mapping[str, Process]) -> str | None:
+    state = processes.get(key, Process())
+    if state.spawn_error:
+        return f"the proxy did not start: {state.spawn_error}"
+    if state.restart_at is not None and state.last_exit and state.last_exit.kind == "error":
+        return f"the proxy exited with code {state.last_exit.code}: see `durafold logs {key}`"
+    return None
 
 
 def _pid(data_dir: str, state: Process) -> int | None:

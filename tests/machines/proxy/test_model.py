@@ -86,4 +86,4 @@ def one_serves_or_none_is_wanted(scene):
 def test_whatever_is_configured_when_one_generation_ends_up_serving():
     world = World(Host(), [hold, give_up, wait, await_serving, drain], [regain])
     model = Model([proxy], world, commands=[configure], settled=one_serves_or_none_is_wanted)
-    assert explore(model, commands=3, faults=1).states > 100
+    assert explore(model, commands=2, faults=2).states > 100

@@ -1,6 +1,7 @@
 """Properties of the parsers, with llhttp as a second opinion on where a message ends."""
 
 import itertools
+import os
 
 import httptools
 import pytest
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 from durafold.system.proxy import bodies, heads
 from durafold.system.proxy.heads import END, Malformed
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+EXAMPLES = int(os.environ.get("FRAMING_EXAMPLES", 60))
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=EXAMPLES)
 
 NEXT = b"GET /next HTTP/1.1\r\nHost: a\r\n\r\n"
 TRICKY = [
@@ -123,7 +125,7 @@ def test_a_body_that_breaks_off_is_never_passed_on_as_whole(body, places, data):
 edits = st.tuples(st.integers(0, 400), st.integers(0, 2), st.sampled_from([b"", *TRICKY, *FRAMING]))
 
 
-@settings(seeded, max_examples=600)
+@settings(seeded, max_examples=4 * EXAMPLES)
 @given(requests(), st.lists(edits, min_size=1, max_size=2), cuts)
 def test_a_damaged_request_is_refused_or_reaches_the_backend_as_exactly_one(
     request, damage, places

@@ -164,6 +164,7 @@ def test_a_failed_wake_answers_the_held_requests_and_no_later_ones(rig):
     assert (fields["content-type"], body) == ("text/plain; charset=utf-8", b"<b>\r\nX: y\n")
     client = rig.client().send(request())
     rig.proxy.until(waiting=1)
+    rig.proxy.set({"a.test": Route((Backend(rig.stack).address,))})
     rig.proxy.set(failed)
     assert rig.proxy.ask("counts")["waiting"] == 1
     rig.proxy.set({"a.test": Route(answer=Answer(421, "moved"))})

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from durafold.system.proxy.backends import Backend
 from durafold.system.proxy.loop import Loop
-from durafold.system.proxy.routes import DEFAULT, Route
+from durafold.system.proxy.routes import DEFAULT, Failure, Route
 
 
 class Held(Protocol):
@@ -16,13 +16,14 @@ class Held(Protocol):
 class Lane:
     """A route, and what is live about it."""
 
-    __slots__ = ("backends", "held", "name", "route", "turn", "used_at")
+    __slots__ = ("backends", "failure", "held", "name", "route", "turn", "used_at")
 
     def __init__(self, name: str, now: float) -> None:
         self.name = name
         self.route = Route()
         self.backends: list[Backend] = []
         self.turn = 0
+        self.failure: Failure | None = None
         self.held: dict[Held, None] = {}
         """In the order of their coming."""
         self.used_at = now
@@ -70,8 +71,9 @@ class Router:
                 backend.retire()
             lane.used_at = self._loop.now
             (self._served.add if lane.backends else self._served.discard)(lane)
-        if route.failure and route.failure != before.failure and not lane.backends:
-            for request in list(lane.held):
+        if route.failure and route.failure != lane.failure:
+            lane.failure = route.failure
+            for request in [] if lane.backends else list(lane.held):
                 request.refuse(503, route.failure.message)
 
     def hold(self, lane: Lane, request: Held) -> None:
