@@ -52,7 +52,7 @@ class Text:
             who = "an effect that is too far back"
         yield f"{plain(who)}, at {self._time(asked.at)} (event {asked.seq})"
         for link in asked.through:
-            yield _cut(plain(f"through {link.effect} of {link.machine} {link.key}"))
+            yield _cut(plain(f"through {link.text}"))
 
     def _chain(self, it: Explanation) -> Iterator[str]:
         width = max((len(str(line.seq)) for line in it.chain if line.seq), default=0)

@@ -58,7 +58,9 @@ def _of_output(state: o.Output) -> list[Command]:
 
 
 def _of_scope(state: cleanup.Scope) -> list[Command]:
-    return [cleanup.Hold(lease, (cleanup.Resource(kind, lease),)) for lease in "ab" for kind in "ab"]
+    return [
+        cleanup.Hold(lease, (cleanup.Resource(kind, lease),)) for lease, kind in ("aa", "ab", "ba")
+    ]
 
 
 def _of_releases(state: r.Releases) -> list[Command]:

@@ -13,7 +13,14 @@ from durafold_projections.views.history import History, built_in
 from durafold_projections.views.selecting import Report, select, start_of_latest
 from durafold_projections.views.trouble import is_crash
 from durafold_projections.views.why import story
-from durafold_projections.views.why.causes import Moment, Named, Trail, effect_key, find_openers
+from durafold_projections.views.why.causes import (
+    Moment,
+    Named,
+    Opener,
+    Trail,
+    effect_key,
+    find_openers,
+)
 from durafold_projections.views.why.explanation import (
     Explanation,
     Line,
@@ -151,9 +158,13 @@ class Inquiry:
                 return moment.cause or moment.command
             if (opener := openers.get(key)) is None:
                 return "by another instance's effect"
-            return f"by {opener.effect.name} of {opener.machine} {opener.key}"
+            return f"by {self._naming(opener)}"
 
         return list(story.lines(moments, teller, sender))
+
+    def _naming(self, opener: Opener) -> str:
+        teller = teller_of(self.machine_named(opener.machine))
+        return f"{opener.effect.name} of {teller.title(Subject(opener.machine, opener.key))}"
 
     def _with_crashes(self, chain: list[Line]) -> list[Line]:
         """Adds the last few crashes of the owner since the chain began."""
@@ -175,8 +186,8 @@ class Inquiry:
         while root is not None and (key := effect_key(root.cause)) and len(through) < _MOST_LINKS:
             if (opener := find_openers(self.source, [key], root.seq).get(key)) is None:
                 break
-            _, teller, trail = self._follow(Subject(opener.machine, opener.key), opener.seq)
-            text = teller.effect(opener.effect)
+            trail = self._follow(Subject(opener.machine, opener.key), opener.seq)[2]
+            text = self._naming(opener)
             through.insert(0, Link(opener.machine, opener.key, opener.effect.name, text))
             root = trail.pending[key].root
         if root is None:

@@ -72,7 +72,10 @@ def _unknown(inquiry: Inquiry, name: str, machine: str | None) -> Refused:
     if machine is not None and (given := inquiry.machine_named(machine)):
         known = [given]
     keys = [key for it in known for key in inquiry.states(it)]
-    near = nearest(name[:200], [*keys, *_release_ids(inquiry), *(family.split(family.plain(it))[0] for it in keys)])
+    near = nearest(
+        name[:200],
+        [*keys, *_release_ids(inquiry), *(family.split(family.plain(it))[0] for it in keys)],
+    )
     advice = f"Did you mean {near!r}?" if near else "`durafold replay` lists all instances."
     what = "nothing" if machine is None else f"no instance of {machine[:80]!r}"
     return Refused("unknown_instance", f"{what} in this log is named {name[:200]!r}. {advice}")

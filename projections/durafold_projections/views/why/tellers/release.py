@@ -85,7 +85,7 @@ class OfRelease(Teller):
         return self.concerns(effect, part)
 
     def title(self, subject: Subject) -> str:
-        return f"release {subject.part}" if subject.part else "the list of releases"
+        return f"release {subject.part}" if subject.part else "the release machine"
 
     def summary(self, case: Case) -> str:
         state: Releases = case.state
@@ -93,8 +93,8 @@ class OfRelease(Teller):
             return f"has {state.active or 'none'} as the active one{hold_up(case)}"
         phase = _PHASES.get(it.phase, "is stopping")
         if it.failure:
-            rest = f", and {state.active} stayed active" if state.active else ""
-            return f"failed to deploy{rest}: {release_failures.summary(it.failure)}"
+            rest = f". The active release is {state.active}" if state.active else ""
+            return f"failed to deploy: {release_failures.summary(it.failure)}{rest}"
         if it.phase in ("starting", "active"):
             return phase + hold_up(case)
         return f"{phase}: it was replaced, and {state.active} is active{hold_up(case)}"

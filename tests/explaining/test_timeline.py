@@ -1,0 +1,295 @@
+"""`replay --html`, and its page in headless Chromium."""
+
+import json
+import os
+import random
+import subprocess
+
+import pytest
+
+from durafold import AttemptFailed, Handler, MachineFault, Retry, Send, UsageError
+from durafold_projections.views import timeline
+from tests.explaining.support import (
+    APP,
+    SHOP,
+    Charge,
+    Count,
+    Place,
+    Put,
+    fill,
+    invoke,
+    meter,
+    opened,
+    order,
+    ship,
+    shelf,
+)
+from tests.support.browser import CHROMIUM, browser_tab, settle, visit
+from tests.support.machines import journal, write
+from tests.support.programs import DURAFOLD, ENVIRONMENT, contents, eventually
+
+RED = [207, 36, 48]
+AXIS, LANE = 40, 42
+_RED_COLUMNS = """([top, bottom, red]) => {
+  const canvas = document.getElementById("chart"), counts = {};
+  const { data } = canvas.getContext("2d").getImageData(0, top, canvas.width, bottom - top);
+  for (let i = 0; i < data.length; i += 4) {
+    if (data[i + 3] > 128 && red.every((it, n) => Math.abs(data[i + n] - it) < 60)) {
+      counts[i / 4 % canvas.width] = (counts[i / 4 % canvas.width] ?? 0) + 1;
+    }
+  }
+  return Object.entries(counts).map(([x, count]) => [Number(x), count]);
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if CHROMIUM is None:
+        pytest.skip("chromium is not on PATH")
+    with browser_tab() as tab:
+        yield tab
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a log's page. It must load nothing, and raise nothing."""
+    file, surprises = tmp_path / "timeline.html", []
+    listeners = {
+        "pageerror": lambda error: surprises.append(error),
+        "console": lambda line: line.type == "error" and surprises.append(line.text),
+        "request": lambda it: it.url.startswith(file.as_uri()) or surprises.append(it.url),
+    }
+
+    def show(data=None, *arguments):
+        if data is not None:
+            invoke("replay", "--html", file, *arguments, data=data)
+        visit(browser, file)
+        return browser
+
+    for name, listener in listeners.items():
+        browser.on(name, listener)
+    yield show
+    for name, listener in listeners.items():
+        browser.remove_listener(name, listener)
+    assert surprises == []
+
+
+def slide(tab, position):
+    tab.evaluate(
+        """(value) => Object.assign(document.getElementById("slider"), { value })
+           .dispatchEvent(new Event("input"))""",
+        position,
+    )
+
+
+def lines(tab, panel):
+    return tab.locator(f"{panel} .line").all_text_contents()
+
+
+def events(data):
+    return [json.loads(line) for line in invoke("tail", "--json", data=data).stdout.splitlines()]
+
+
+def red_columns(tab, top, bottom):
+    settle(tab)
+    return dict(tab.evaluate(_RED_COLUMNS, [top, bottom, RED]))
+
+
+def picked_by_click(tab, x, y):
+    tab.click("#chart", position={"x": x, "y": y})
+    return tab.inner_text("#event .title")
+
+
+def test_each_instance_has_a_lane_whose_name_pins_its_state(show):
+    instances = {f"{it['machine']} {it['key']}" for it in events(SHOP)}
+    tab, names = show(SHOP), []
+    tab.set_viewport_size({"width": 1400, "height": 2 * (AXIS + LANE * len(instances)) + 2})
+    settle(tab)
+    for row in range(len(instances)):
+        tab.click("#chart", position={"x": 30, "y": AXIS + LANE * row + 10})
+        names.append(tab.evaluate("document.querySelector('#state .title').firstChild.data"))
+    tab.set_viewport_size({"width": 1400, "height": 860})
+    assert set(names) == instances and names[0] == "owner supervisor"
+    slide(tab, 0)
+    assert tab.inner_text("#state .title").startswith(names[-1])
+
+
+def test_an_owners_crash_is_marked_across_all_lanes(show):
+    tab = show(SHOP)
+    columns = red_columns(tab, AXIS, AXIS + 4 * LANE)
+    x = max(columns, key=columns.get)
+    assert columns[x] > 2 * LANE and picked_by_click(tab, x, AXIS + 10) == "OwnerLost"
+
+
+def test_attempts_are_marked_and_the_state_says_how_they_went(show, tmp_path):
+    def charge(effect: Charge, attempt):
+        raise AttemptFailed(f"declined {attempt.number}")
+
+    with opened(
+        tmp_path / "data", ship, Handler(charge, retry=Retry(attempts=3, delay=0.001))
+    ) as engine:
+        engine.send(order, "a", Place(), cause="the till")
+        eventually(lambda: engine.pending_effects()[0].parked)
+    tab = show(tmp_path / "data", *APP)
+    columns = red_columns(tab, AXIS + 22, AXIS + LANE)
+    marks = [x for x in columns if not any(x - gap in columns for gap in range(1, 9))]
+    assert [picked_by_click(tab, x, AXIS + 26) for x in sorted(marks)] == [
+        "durafold.EffectFailed",
+        "durafold.EffectFailed",
+        "durafold.EffectParked",
+    ]
+    assert "parked after attempt 3" in lines(tab, "#state")[0]
+    assert lines(tab, "#event")[-2:] == ["Charge, pending since 1 Placed", "the till (Place)"]
+    tab.keyboard.press("p")
+    assert 'attempt 2 failed: "declined 2"' in lines(tab, "#state")[0]
+    tab.click("#event .link")
+    assert lines(tab, "#state")[:2] == ["Charge round=1", 'phase "new" → "charging"']
+
+
+def test_the_causes_of_an_event_lead_to_the_latest_request(show):
+    tab = show(SHOP)
+    tab.fill("#filter", "key:prices type:ProcessExited")
+    [origin] = [line for line in lines(tab, "#event") if " by pid " in line]
+    assert origin.startswith("restart by pid")
+
+
+def test_the_filter_narrows_the_events_and_the_lanes(show):
+    tab, every = show(SHOP), events(SHOP)
+    for text, wanted in {
+        "machine:process key:WEB": lambda it: (it["machine"], it["key"]) == ("process", "web"),
+        '"status 503" -key:web': lambda it: "status 503" in str(it) and it["key"] != "web",
+        "type:exited (": lambda it: False,
+        "": lambda it: True,
+    }.items():
+        tab.fill("#filter", text)
+        settle(tab)
+        found = list(filter(wanted, every))
+        lanes = len({(it["machine"], it["key"]) for it in found})
+        assert tab.inner_text("#position").endswith(f" of {len(found)}"), text
+        assert tab.evaluate("document.getElementById('lanes').scrollHeight") == AXIS + LANE * max(
+            lanes, 1
+        )
+    tab.check("#only-trouble")
+    slide(tab, 0)
+    assert tab.inner_text("#event .title") in ("durafold.EffectFailed", "ProcessExited")
+
+
+def some_value(chance, depth=0):
+    kind = chance.randrange(5 if depth < 2 else 3)
+    if kind < 3:
+        return chance.choice([None, "a", "b", 2**63 + 1, 2.5])
+    if kind == 3:
+        return [some_value(chance, depth + 1) for _ in range(chance.randrange(4))]
+    names = chance.sample(["x", "y", "__proto__", "constructor"], chance.randrange(4))
+    return {name: some_value(chance, depth + 1) for name in names}
+
+
+def flattened(value, path):
+    if not value or not isinstance(value, (dict, list)):
+        return [f"{path} {json.dumps(value)}"]
+    if isinstance(value, list):
+        return [line for n, it in enumerate(value) for line in flattened(it, f"{path}[{n}]")]
+    return [line for name, it in value.items() for line in flattened(it, f"{path}.{name}")]
+
+
+def test_the_slider_shows_the_exact_state_at_each_event(show, tmp_path):
+    chance, puts, things = random.Random(1), [], {}
+    for _ in range(600):
+        things = {**things, chance.choice("abc"): some_value(chance)}
+        puts.append(Put(things, frozenset(chance.sample(range(9), chance.randrange(5)))))
+    with opened(tmp_path / "data") as engine:
+        engine.send_all([Send(shelf, "s", put) for put in puts])
+    positions = chance.sample(range(len(puts)), 150)
+    shown = show(tmp_path / "data", *APP).evaluate(
+        """(positions) => positions.map((value) => {
+          Object.assign(document.getElementById("slider"), { value })
+            .dispatchEvent(new Event("input"));
+          return [...document.querySelectorAll("#state .line")]
+            .filter((it) => it.lastChild.data !== "removed")
+            .map((it) => it.firstChild.textContent + it.lastChild.data).sort();
+        })""",
+        positions,
+    )
+    assert shown == [
+        sorted(flattened(puts[n].things, "things") + flattened(sorted(puts[n].tags), "tags"))
+        for n in positions
+    ]
+
+
+def test_event_text_stays_text(show, tmp_path):
+    text = "</script><img src=x><b id=bold>{x}&amp; <!-- \u202e\x1b"
+    with opened(tmp_path / "data") as engine:
+        engine.send(shelf, text, Put({text: text}), cause=text)
+    tab = show(tmp_path / "data", *APP)
+    tab.hover("#chart", position={"x": 30, "y": AXIS + 10})
+    assert b"bold" not in (tmp_path / "timeline.html").read_bytes()
+    assert tab.locator("img, #bold").count() == 0
+    for place in ("#state .title", "#state .changed", "#event .line", "#rows .row", "#tip"):
+        assert text[:-2] + "\\u202e\\u001b" in tab.locator(place).last.text_content(), place
+
+
+def test_a_page_of_100_000_events_can_be_searched_and_stepped_through(show, tmp_path):
+    with opened(tmp_path / "data") as engine:
+        for start in range(0, 100_000, 500):
+            engine.send(meter, f"m{start // 500 % 50}", Count(start + 1, 500))
+    tab = show(tmp_path / "data", *APP)
+    assert tab.inner_text("#summary").startswith("100,000 events · 50 instances")
+    assert tab.locator("*").count() < 400
+    slide(tab, 75_050)
+    assert lines(tab, "#state") == ["reading 75050 → 75051", 'phase "counting"']
+    tab.fill("#filter", ":99901}")
+    assert (tab.input_value("#seq"), tab.inner_text("#position")) == ("99901", "1 of 1")
+
+
+def test_a_longer_log_gives_its_latest_events_on_top_of_the_earlier_state(
+    show, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(timeline, "MOST_EVENTS", 10)
+    tab = show(fill(tmp_path / "data", 1000), *APP)
+    assert tab.inner_text("#summary").startswith("10 events · 50 instances")
+    assert "the latest 10 events" in tab.inner_text("#notes")
+    assert lines(tab, "#state")[-1] == "rounds 7"
+    assert "Charge" in "".join(lines(tab, "#event"))
+
+
+def test_without_its_code_a_compacted_machine_has_events_and_effects(show, tmp_path):
+    with opened(tmp_path / "data") as engine:
+        engine.send(order, "a", Place())
+        engine.compact()
+    tab = show(tmp_path / "data")
+    assert "compacted" in tab.inner_text("#notes") and "--app" in tab.inner_text("#notes")
+    assert lines(tab, "#state") == ["Charge round=1"]
+
+
+def test_a_reducer_that_raises_ends_the_page_there(show, tmp_path):
+    with opened(tmp_path / "data") as engine:
+        engine.send(journal, "k", write("one", "two", "three"))
+    with pytest.raises(MachineFault):
+        show(tmp_path / "data", "--app", "tests.explaining.support:brittle")
+    tab = show()
+    assert "failed on event 2" in tab.inner_text("#notes") and tab.input_value("#seq") == "1"
+
+
+def test_the_file_is_private_and_the_log_is_left_alone(tmp_path):
+    before, file = contents(SHOP), tmp_path / "t.html"
+    said = invoke("replay", "--html", file, "--key", "web", "--at", 30, "--json", data=SHOP).stdout
+    ours = [it for it in events(SHOP)[:30] if it["key"] == "web"]
+    assert json.loads(said) == {
+        "file": str(file),
+        "events": len(ours),
+        "instances": len({it["machine"] for it in ours}),
+        "notes": [],
+    }
+    assert (os.listdir(tmp_path), file.stat().st_mode & 0o777) == (["t.html"], 0o600)
+    assert contents(SHOP) == before
+    with pytest.raises(UsageError, match="give a file's name"):
+        invoke("replay", "--html", tmp_path, data=SHOP)
+    with pytest.raises(FileNotFoundError, match=r"missing/t\.html"):
+        invoke("replay", "--html", tmp_path / "missing" / "t.html", data=SHOP)
+
+
+def test_the_page_goes_down_a_pipe_without_trio():
+    code = "import sys; sys.modules['trio'] = None; " + DURAFOLD[-1]
+    argv = [*DURAFOLD[:-1], code, "replay", "--html", "-", "--data-dir", SHOP]
+    page = subprocess.run(argv, capture_output=True, env=ENVIRONMENT, check=True).stdout
+    assert page.startswith(b"<!doctype html>") and page.endswith(b"</script>\n")
