@@ -3,6 +3,9 @@
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Command
 from durafold.machines.cleanup import model as cleanup
+from durafold.machines.instance import state as instances
+from durafold.machines.instance import vocabulary as i
+from durafold.machines.instance.model import instance
 from durafold.machines.output import vocabulary as o
 from durafold.machines.output.model import output
 from durafold.machines.process import vocabulary as p
@@ -82,9 +85,38 @@ def _of_releases(state: r.Releases) -> list[Command]:
     ]
 
 
+def _of_instance(state: instances.Instance) -> list[Command]:
+    """One move and one failure at a time, and no change of config during a move."""
+    stint, step = (state.stint.id, state.stint.step) if state.stint else ("", "")
+    failure, some = instances.Failure("code", "message"), i.Holdings(1, max(state.txid, 1))
+    settled = not (state.move or state.expected or state.withdrawals or state.arrivals)
+    moving = [i.BeginMove("move", "target"), i.Expect("move")]
+    configuring = [i.Declare(instances.Setup("spec", idle_timeout=1, store="store")), i.Suspend(), i.Remove()]
+    return [
+        *(configuring + moving if settled else ()),
+        *(i.NoteSurveyed(stint, local, some) for local in (False, True)),
+        i.NoteSurveyed(stint, False),
+        i.NoteSurveyed(stint, False, staged=some, staged_by=state.promotion and state.promotion.move),
+        i.NoteDone(stint, step),
+        i.NoteReplicated(stint, 1, step == "syncing"),
+        i.NoteAwake(stint, "socket"),
+        i.NoteIdle(stint),
+        i.NoteAppEnded(stint, "how"),
+        i.NoteFailed(stint if not state.failures else "", step, failure),
+        i.NoteOfferAccepted("move", "store"),
+        i.NoteStaged("move", 1),
+        i.NoteHandedOver("move"),
+        i.NoteMoveFailed("move", state.move.step if state.move else "", failure),
+        i.NoteWithdrawn("move"),
+        i.Arrive("move", 1),
+        *([i.Withdraw("move")] if state.expected or not state.setup else ()),
+    ]
+
+
 EXAMPLES: dict[AnyMachine, Examples] = {
     process: _of_process,
     output: _of_output,
     cleanup.cleanup: _of_scope,
     release: _of_releases,
+    instance: _of_instance,
 }

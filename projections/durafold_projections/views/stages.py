@@ -11,7 +11,9 @@ from durafold.core.errors import UsageError
 from durafold.core.machine import AnyMachine
 from durafold.machines.box import registry
 from durafold.machines.cleanup import model as cleanup
+from durafold.machines.instance import model as instance
 from durafold.machines.output import model as output
+from durafold.machines.owner import model as owner
 from durafold.machines.process import model as process
 from durafold.machines.proxy import model as proxy
 from durafold.machines.release import model as release
@@ -43,6 +45,10 @@ def _of_releases(state: Any) -> str:
     return f"deploying {state.rollout.release}" if state.rollout else state.active or "idle"
 
 
+def _of_owner(state: owner.Owner) -> str:
+    return "fenced" if state.prepared else "handing over" if state.heir else state.phase
+
+
 def _of_proxy(state: proxy.Proxy) -> str:
     if state.current is None:
         return "closing" if state.listening else "closed"
@@ -69,6 +75,8 @@ _BUILT_IN: dict[AnyMachine, Stage] = {
     process.process: process.phase,
     release.release: _of_releases,
     proxy.proxy: _of_proxy,
+    instance.instance: instance.phase,
+    owner.owner: _of_owner,
     cleanup.cleanup: _of_scope,
     output.output: _of_output,
     session.session: _of_session,

@@ -11,6 +11,7 @@ _BAD_WORD = re.compile(
     r"(Fail(ed|ure)|Lost|GaveUp|Unhealthy|TimedOut|Aborted|Refused|Rejected|Crashed|EffectParked)"
     r"(?![a-z])"
 )
+_BAD_NEWS = {("instance", "AppEnded"), ("instance", "MoveAbandoned"), ("owner", "IncumbentKilled")}
 
 
 def is_crash(entry: Entry) -> bool:
@@ -23,7 +24,7 @@ def is_trouble(entry: Entry) -> bool:
     if entry.machine == "process" and entry.type in ("ProcessExited", "HookEnded"):
         data = msgspec.json.decode(entry.data)
         return data.get("kind") in ("error", "signal", "unknown") or bool(data.get("failure"))
-    return _sounds_bad(entry.type)
+    return _sounds_bad(entry.type) or (entry.machine, entry.type) in _BAD_NEWS
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,6 +3,7 @@
 from durafold.core.machine import AnyMachine
 from durafold.machines.box.model import box
 from durafold.machines.cleanup.model import cleanup
+from durafold.machines.instance.model import instance
 from durafold.machines.output.model import output
 from durafold.machines.owner.model import owner
 from durafold.machines.process.model import process
@@ -11,6 +12,7 @@ from durafold.machines.release.model import release
 from durafold_projections.views.why.teller import Teller
 from durafold_projections.views.why.tellers.box import OfBox
 from durafold_projections.views.why.tellers.cleanup import OfCleanup
+from durafold_projections.views.why.tellers.instance import OfInstance
 from durafold_projections.views.why.tellers.output import OfOutput
 from durafold_projections.views.why.tellers.owner import OfOwner
 from durafold_projections.views.why.tellers.process import OfProcess
@@ -20,6 +22,7 @@ from durafold_projections.views.why.tellers.release import OfRelease
 TELLERS: dict[AnyMachine | None, type[Teller]] = {
     box: OfBox,
     cleanup: OfCleanup,
+    instance: OfInstance,
     output: OfOutput,
     owner: OfOwner,
     process: OfProcess,
