@@ -1,4 +1,4 @@
-"""Records the failure of docs/debugging.md anew: `python -m tests.docs.record_shop [FOLDER]`.
+"""Records the failure of docs/debugging.md.
 
 It runs fixtures/projects/shop under a real supervisor, breaks it, and keeps the log and the output.
 """
@@ -6,7 +6,6 @@ It runs fixtures/projects/shop under a real supervisor, breaks it, and keeps the
 import contextlib
 import http.server
 import shutil
-import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -15,7 +14,6 @@ from durafold.log.reading import read_log
 from tests.end_to_end.project import Project, kill, kill_all_in, until
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
-RECORDING = FIXTURES / "logs" / "shop"
 
 
 class Receiver(http.server.BaseHTTPRequestHandler):
@@ -75,7 +73,3 @@ def record(target):
             shutil.copytree(
                 shop.data / part, target / part, ignore=shutil.ignore_patterns("*.spool")
             )
-
-
-if __name__ == "__main__":
-    record(Path(sys.argv[1]) if sys.argv[1:] else RECORDING)

@@ -144,17 +144,16 @@ class Chart {
     const { pen } = this, y = (effect) => top + effect.row * 5;
     for (const row of lane.rows) {
       this.each(row, (it) => it.from, 1, (effect) => {
-        const start = this.x(effect.from), end = this.x(effect.to);
+        const start = this.x(effect.from), end = this.x(effect.reach);
         this.box(start, y(effect) - 1, Math.max(end - start - 1, 1), 2, "--effect");
       });
-      this.each(row, (it) => it.to, 3, (effect) => {
-        if (!effect.done) return;
-        pen.fillStyle = this.variable("--done");
-        pen.beginPath();
-        pen.arc(this.x(effect.to), y(effect), 2.5, 0, 2 * Math.PI);
-        pen.fill();
-      });
     }
+    this.each(lane.successes, (it) => it.index, 3, ({ index, effect }) => {
+      pen.fillStyle = this.variable("--done");
+      pen.beginPath();
+      pen.arc(this.x(index), y(effect), 2.5, 0, 2 * Math.PI);
+      pen.fill();
+    });
     this.each(lane.attempts, (it) => it.index, 3, ({ index, effect }) => {
       const x = this.x(index), middle = y(effect);
       this.stroke("--bad", 1.8, [x - 3.5, middle - 3.5, x + 3.5, middle + 3.5]);

@@ -37,12 +37,17 @@ async function load(tell) {
     }
     block.remove();
   }
+  // In a lane's last row effects may overlap, and there a bar stands for all that began before it.
+  for (const row of log.lanes.flatMap((lane) => lane.rows)) {
+    row.forEach((effect, at) => (effect.reach = Math.max(effect.to, row[at - 1]?.reach ?? 0)));
+  }
 }
 
 function addLane({ machine, key, state, stage, effects }) {
   const lane = {
     machine, key, name: plain(`${machine} ${key}`), copies: [state], events: [], effects: [], requests: [],
-    stages: stage === null ? [] : [{ from: -1, stage }], rows: [], attempts: [], parkings: [],
+    stages: stage === null ? [] : [{ from: -1, stage }], rows: [],
+    attempts: [], parkings: [], successes: [],
   };
   log.lanes.push(lane);
   for (const effect of effects) open(lane, effect, -1);
@@ -63,6 +68,7 @@ function addEvent(event) {
   for (const id of event.closed ?? []) {
     const effect = log.effects.get(id);
     if (effect) Object.assign(effect, { to: index, done: event.cause === `effect:${id}` });
+    if (effect?.done) effect.lane.successes.push({ index, effect });
   }
   event.opened = event.opened?.map((effect) => open(lane, effect, index));
 }

@@ -1,0 +1,24 @@
+import re
+import shlex
+
+from tests.docs import debugging, diagrams
+from tests.explaining.support import SHOP, invoke
+from tests.support.programs import contents
+
+
+def test_the_guides_commands_print_what_it_says():
+    text, before = debugging.PAGE.read_text(), contents(SHOP)
+    assert len(debugging.EXAMPLE.findall(text)) == text.count("```console") == 5
+    assert debugging.page() == text, f"run `{debugging.COMMAND}`"
+    assert contents(SHOP) == before
+
+
+def test_the_recording_names_no_folder():
+    paths = re.compile(rb"""[\s"'=]/[\w.-]+/""")
+    assert [it for it, data in contents(SHOP).items() if paths.search(data)] == []
+
+
+def test_the_example_of_a_users_diagram_runs(monkeypatch):
+    monkeypatch.chdir(SHOP.parents[2])
+    [command] = re.findall(r"^durafold (graph volume .*)", diagrams.PAGE.read_text(), re.MULTILINE)
+    assert '"from":"creating","to":"ready"' in invoke(*shlex.split(command)).stdout
