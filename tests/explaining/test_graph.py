@@ -9,7 +9,7 @@ import pytest
 from durafold import Command, Event, LimitExceeded, Machine, State, UsageError
 from durafold.log.reading import open_source
 from durafold.testing import survey
-from durafold_projections.views.history import History
+from durafold_projections.views.history import History, built_in
 from durafold_projections.views.stages import stage_of
 from tests.docs import diagrams
 from tests.explaining.support import APP, SHOP, invoke
@@ -118,6 +118,9 @@ def test_the_built_in_diagrams_are_current_and_have_all_that_a_real_log_has():
     found = diagrams.survey_all()
     assert diagrams.PAGE.read_text() == diagrams.page(found), f"run `{diagrams.COMMAND}`"
     assert {it.machine: it.unreached for it in found if it.unreached} == {}
+    for it in found:
+        shown = {name.partition("(")[0] for stage in it.stages for name in stage.effects}
+        assert shown == {cls.__stored_name__ for cls in built_in(it.machine).effects}, it.machine
     known = {(it.machine, way.source, way.target) for it in found for way in it.transitions}
     steps = [it for it in History(open_source(SHOP), []).steps() if it.entry.command]
     before = None

@@ -9,7 +9,7 @@ familiar first, and stops when it has long learned nothing. The result is the sa
 import enum
 import heapq
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from durafold.core.invariants import broken_invariant
@@ -71,6 +71,10 @@ def survey(
     return _Survey(machine, stage, examples).run(tick)
 
 
+def _blanks(command: Command) -> int:
+    return sum(getattr(command, name) == "" for name in command.__struct_fields__)
+
+
 class _Survey:
     def __init__(
         self, machine: AnyMachine, stage: Callable[[Any], Hashable], examples: Examples
@@ -106,18 +110,30 @@ class _Survey:
         for command in examples:
             self._send(place, command, place.now)
         for cls in self._machine.commands:
-            for command in () if cls in self._given else guesses(cls, clues):
-                self._send(place, command, place.now)
+            if cls not in self._given:
+                self._guess(place, guesses(cls, clues))
 
-    def _send(self, place: _Place, command: Command, now: float) -> None:
+    def _guess(self, place: _Place, commands: list[Command]) -> None:
+        """An empty text is seldom meant, so it counts only where it leads to other events."""
+        outcomes: set[Hashable] = set()
+        for _, some in itertools.groupby(sorted(commands, key=_blanks), _blanks):
+            outcomes |= {self._send(place, command, place.now, outcomes) for command in some}
+
+    def _send(
+        self, place: _Place, command: Command, now: float, unless: Container[Hashable] = ()
+    ) -> Hashable:
+        """Returns the types of the events."""
         ctx = _Context(now, place.ids)
         events = self._decide(place, command, ctx)
+        if (outcome := tuple(map(type, events))) in unless:
+            return outcome
         self._follow(place, command, events, ctx)
         if ctx.timed:
             ctx = _Context(now + _MUCH_LATER, place.ids)
             late = self._decide(place, command, ctx)
-            if list(map(type, late)) != list(map(type, events)):
+            if tuple(map(type, late)) != outcome:
                 self._follow(place, command, late, ctx)
+        return outcome
 
     def _decide(self, place: _Place, command: Command, ctx: _Context) -> tuple[Event, ...]:
         self._decisions += 1

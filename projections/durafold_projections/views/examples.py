@@ -54,6 +54,7 @@ def _of_process(state: p.Process) -> list[Command]:
 def _of_output(state: o.Output) -> list[Command]:
     streams = [(it.id, stream) for it in state.sessions[:1] for stream in it.streams]
     return [
+        o.Reroute(o.Route("http")),
         o.Open(min(state.generation + 1, 2)),
         *(o.CommitOffset(id, it.name, 1, 1, drained=True) for id, it in streams),
         *(o.NoteDelivered(id, it.name, 1) for id, it in streams),
@@ -61,9 +62,8 @@ def _of_output(state: o.Output) -> list[Command]:
 
 
 def _of_scope(state: cleanup.Scope) -> list[Command]:
-    return [
-        cleanup.Hold(lease, (cleanup.Resource(kind, lease),)) for lease, kind in ("aa", "ab", "ba")
-    ]
+    holds = (("a", "a", ""), ("a", "b", ""), ("b", "a", "1@1@realm"))
+    return [cleanup.Hold(lease, (cleanup.Resource(kind, lease),), by) for lease, kind, by in holds]
 
 
 def _of_releases(state: r.Releases) -> list[Command]:

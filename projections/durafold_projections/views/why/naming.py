@@ -9,15 +9,19 @@ from durafold.machines.process import family
 from durafold.machines.process.model import process
 from durafold.machines.release.model import KEY as RELEASES
 from durafold.machines.release.model import release
+from durafold_projections.views.history import built_in
 from durafold_projections.views.why.explaining import Inquiry
 from durafold_projections.views.why.explanation import Subject
 
 
 def subjects(inquiry: Inquiry, name: str, machine: str | None) -> list[Subject]:
+    keyed = _keyed(inquiry, name, machine)
+    if keyed and not any(built_in(it.machine) for it in keyed):
+        return keyed  # A program's log is spared the search for the supervisor's names.
     found = [
         *(_processes(inquiry, name) if machine in (None, process.name) else ()),
         *(_releases(inquiry, name) if machine in (None, release.name) else ()),
-        *_keyed(inquiry, name, machine),
+        *keyed,
     ]
     if machine is None:
         # A process's output has the same key, and is a topic of its own.
