@@ -1,4 +1,4 @@
-"""Brings the output in docs/debugging.md up to date: `python -m tests.docs.debugging [--record]`."""
+"""Renews the output in docs/debugging.md: `python -m tests.docs.debugging [--record]`."""
 
 import contextlib
 import os

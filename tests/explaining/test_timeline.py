@@ -21,8 +21,8 @@ from tests.explaining.support import (
     meter,
     opened,
     order,
-    ship,
     shelf,
+    ship,
 )
 from tests.support.browser import CHROMIUM, browser_tab, settle, visit
 from tests.support.machines import journal, write

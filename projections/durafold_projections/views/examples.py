@@ -91,12 +91,18 @@ def _of_instance(state: instances.Instance) -> list[Command]:
     failure, some = instances.Failure("code", "message"), i.Holdings(1, max(state.txid, 1))
     settled = not (state.move or state.expected or state.withdrawals or state.arrivals)
     moving = [i.BeginMove("move", "target"), i.Expect("move")]
-    configuring = [i.Declare(instances.Setup("spec", idle_timeout=1, store="store")), i.Suspend(), i.Remove()]
+    configuring = [
+        i.Declare(instances.Setup("spec", idle_timeout=1, store="store")),
+        i.Suspend(),
+        i.Remove(),
+    ]
     return [
         *(configuring + moving if settled else ()),
         *(i.NoteSurveyed(stint, local, some) for local in (False, True)),
         i.NoteSurveyed(stint, False),
-        i.NoteSurveyed(stint, False, staged=some, staged_by=state.promotion and state.promotion.move),
+        i.NoteSurveyed(
+            stint, False, staged=some, staged_by=state.promotion and state.promotion.move
+        ),
         i.NoteDone(stint, step),
         i.NoteReplicated(stint, 1, step == "syncing"),
         i.NoteAwake(stint, "socket"),
