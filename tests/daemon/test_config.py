@@ -103,7 +103,7 @@ def test_all_mistakes_are_reported_at_once_each_with_file_key_and_fix(load):
         ('history_limit = "1kB"', 'at least "1MiB"'),
         ('data_dir = "postgresql://host/db"', "a URL is not supported"),
         ("[proxy]\nlisten = 1", "proxy.listen: this key is not supported"),
-        ('[instance.a]\ncommand = "x"', "instance: this key is not supported"),
+        ('[instance.a]\ncommand = "x"\nport = 1', "instance.a.port: unknown key"),
         (WEB + 'after = ["web"]', "web.after: this makes a cycle, web after web"),
         (WEB + 'after = ["wbe"]', 'there is no .wbe.: did you mean "web"'),
         (WEB + "after = [1]", "after: give a list of process names"),

@@ -13,6 +13,7 @@ from durafold.daemon import (
     config_process,
     containment_config,
     control_config,
+    instance_config,
     jobs_config,
     output_config,
     procfile,
@@ -20,11 +21,12 @@ from durafold.daemon import (
     release_config,
 )
 from durafold.daemon import config_values as values
-from durafold.daemon.config_checker import UNSUPPORTED, Checker, Key, Readers, table, unsupported
+from durafold.daemon.config_checker import UNSUPPORTED, Checker, Key, Readers, table
 from durafold.daemon.config_file import ConfigError
 from durafold.daemon.config_values import Mistake
 from durafold.daemon.plan import Config, Plan, Service, Settings
 from durafold.system import environment, launch, layout
+from durafold.system.specs import Spec
 
 DEFAULT_HISTORY_LIMIT = 256 << 20
 
@@ -41,9 +43,9 @@ _TOP: Readers = {
     "region": _region,
     **containment_config.TOP,
     **dict.fromkeys(("control", "process", "proxy", "output", "tier", "jobs", "releases"), table),
-    "instance": unsupported,
+    "instance": table,
 }
-_TOP_VALUES = [name for name, reader in _TOP.items() if reader not in (table, unsupported)]
+_TOP_VALUES = [name for name, reader in _TOP.items() if reader is not table]
 
 
 class _Reader(Checker):
@@ -71,6 +73,11 @@ class _Reader(Checker):
             tiers.settings,
             **control_config.settings_fields(control),
         )
+
+        def complete(key: Key, own: dict[str, Any], spec: Spec) -> Spec:
+            digest, tier = self._env_file_digest(key, spec.env_file), tiers.spec_fields(key, own)
+            return replace(spec, env_file_digest=digest, region=region, purge=purge, **tier)
+
         services, outputs = {}, {}
         for name, written in top.get("process", {}).items():
             key = ("process", name)
@@ -79,14 +86,7 @@ class _Reader(Checker):
                 continue
             own = self.read(key, written, config_process.PROCESS)
             service = config_process.read(self, key, written, own)
-            spec = replace(
-                service.spec,
-                env_file_digest=self._env_file_digest(key, service.spec.env_file),
-                region=region,
-                purge=purge,
-                **tiers.spec_fields(key, own),
-            )
-            services[name] = replace(service, spec=spec)
+            services[name] = replace(service, spec=complete(key, own, service.spec))
             outputs[name] = self.read(
                 (*key, "output"), own.get("output", {}), output_config.PROCESS
             )
@@ -98,7 +98,13 @@ class _Reader(Checker):
         )
         plan = Plan(settings, config_process.relate(self, services), output, proxy=proxy)
         plan = replace(plan, releases=release_config.read(self, top))
-        return Config(data_dir, plan, tuple(self._warnings(services)))
+        instances = instance_config.read(self, top.get("instance", {}), complete)
+        apps = {host: Service(it.spec, it.policy) for host, it in instances.hosts.items()}
+        warnings = (
+            *self._warnings({**apps, **services}),
+            *instance_config.warnings(instances, has_proxy=proxy.listen is not None),
+        )
+        return Config(data_dir, replace(plan, instances=instances), warnings)
 
     def _control_path(self, path: str | None, data_dir: str) -> str:
         if path is None:

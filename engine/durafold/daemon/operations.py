@@ -9,6 +9,9 @@ from durafold import Engine, Refused, Send, replace
 from durafold.daemon import (
     containment,
     declaring,
+    instance_operations,
+    instance_requests,
+    instances,
     jobs,
     metering,
     power,
@@ -49,6 +52,7 @@ class Operations:
         self._settings = wiring.settings
         self._outputs = wiring.outputs
         self._traffic = wiring.traffic
+        self._instances = wiring.instances
         self._probe_errors = wiring.probe_errors
         self._applied: str | None = None
         # `up` and `down` name every process, so one must not add any while the other lists them.
@@ -59,6 +63,9 @@ class Operations:
 
     async def perform(self, request: r.Request, cause: str) -> Status:
         engine = self._engine
+        if isinstance(request, instance_requests.Request):
+            settings = self._settings.containment
+            return await instance_operations.perform(engine, settings, request, cause)
         notes: Status = {}
         match request:
             case r.PingRequest():
@@ -119,6 +126,7 @@ class Operations:
         async with self._listing:
             sends = self._releases.apply(request.plan)
             sends += self._outputs.configure(request.plan.output, self._engine)
+            sends += instances.declare(self._engine, request.plan.instances)
             sends += proxy.configure(self._engine, request.plan.proxy)
             await self._engine.send_all([_KEEP_UP, *sends], cause=cause)
             self._applied = request.id
@@ -135,11 +143,14 @@ class Operations:
 
     async def _sweep(self) -> None:
         async with self._listing:
-            specs.keep_only(roster.digests_in_use(self._states) | self._releases.digests())
+            used = roster.digests_in_use(self._states) | self._releases.digests()
+            specs.keep_only(used | self._instances.digests_in_use(self._engine))
 
     async def shut_down(self, cause: str) -> None:
         async with self._listing:
-            stops = [Send(process, name, v.Stop("down")) for name in self._states]
+            keys = [key for key in self._states if not instances.owns(key)]
+            stops = [Send(process, key, v.Stop("down")) for key in keys]
+            stops += instances.suspend(self._engine)
             stops += self._releases.halt()
             stops += proxy.close(self._engine)
             await self._engine.send_all(

@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from durafold.daemon.containment_config import Containment
+from durafold.daemon.instance_plan import InstancesPlan
 from durafold.daemon.jobs_config import JobsConfig
 from durafold.daemon.output_config import OutputPlan
 from durafold.daemon.proxy_config import ProxyConfig
@@ -46,6 +47,7 @@ class Plan(Struct, frozen=True):
     output: OutputPlan = OutputPlan()
     releases: ReleasePlan = ReleasePlan()
     proxy: ProxyConfig = ProxyConfig()
+    instances: InstancesPlan = InstancesPlan()
 
 
 class Config(Struct, frozen=True):

@@ -4,7 +4,7 @@ from typing import Annotated, get_args
 
 from msgspec import Meta, Struct
 
-from durafold.daemon import jobs, release_requests
+from durafold.daemon import instance_requests, jobs, release_requests
 from durafold.daemon.plan import MOST_PROCESSES, Plan
 from durafold.machines.process.state import Foreigner
 
@@ -74,6 +74,6 @@ Request = (
     (PingRequest | StatusRequest | UpRequest | DownRequest)
     | (StartRequest | StopRequest | RestartRequest | SignalRequest | ScaleRequest | AdoptRequest)
     | (MeterRequest | PreflightRequest | jobs.Request)
-    | release_requests.Request
+    | (release_requests.Request | instance_requests.Request)
 )
 COMMANDS: tuple[str, ...] = tuple(it.__struct_config__.tag for it in get_args(Request))

@@ -5,7 +5,7 @@ import os
 import trio
 
 from durafold import Engine
-from durafold.daemon import containment, jobs, proxy, release_traffic
+from durafold.daemon import containment, instances, jobs, proxy, release_traffic
 from durafold.daemon.launching import Orders
 from durafold.daemon.output import Outputs
 from durafold.machines.owner import effects as owner_effects
@@ -26,9 +26,11 @@ class Wiring:
         errands = Errands(link, children, launcher)
         self.outputs = Outputs(nursery)
         self.traffic = proxy.wire(link)
+        self.instances = instances.Instances(self.traffic)
         self.probe_errors: dict[str, str | None] = {}
         self.handlers = [
-            *owner_effects.handlers(link),
+            *instances.parked_first(owner_effects.handlers(link)),
+            *self.instances.handlers,
             *self.outputs.around(process_effects.handlers(children, errands, self.probe_errors)),
             *self.outputs.handlers(),
             *release_traffic.wire(self.traffic, self.probe_errors),

@@ -4,6 +4,7 @@ from durafold.core.machine import AnyMachine
 from durafold.machines.box.model import box
 from durafold.machines.box.registry import registry
 from durafold.machines.cleanup.model import cleanup
+from durafold.machines.instance.model import instance
 from durafold.machines.output.model import output
 from durafold.machines.owner.model import owner
 from durafold.machines.process.model import process
@@ -17,6 +18,7 @@ MACHINES: list[AnyMachine] = [
     owner,
     process,
     release,
+    instance,
     output,
     workspace,
     cleanup,

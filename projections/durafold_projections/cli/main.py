@@ -39,6 +39,7 @@ VERBS = {
     "repair": "repair",
     "compact": "compact",
     "box": "box",
+    "instance": "instance",
     "job": "job",
     "doctor": "doctor",
     "check": "check",

@@ -51,13 +51,17 @@ def load_config(config_file: str | None, data_dir: str | None) -> "Config":
 
 
 def service_named(config: "Config", name: str) -> "Service":
-    """`name` may be that of a replica."""
+    """`name` may be that of a replica, or the host of an instance."""
     from durafold.daemon.config_values import nearest
+    from durafold.daemon.instance_plan import canonical
+    from durafold.daemon.plan import Service
     from durafold.machines.process.family import plain, split
 
     services = config.plan.services
     if service := services.get(split(plain(name))[0]):
         return service
+    if it := config.plan.instances.hosts.get(canonical(name.removeprefix("instance@"))):
+        return Service(it.spec, it.policy, it.errands)
     advice = f". Did you mean {near!r}?" if (near := nearest(name[:200], services)) else ""
     raise Refused("unknown_process", f"the config has no process named {name[:200]!r}{advice}")
 
