@@ -187,7 +187,10 @@ def _print_states(history: History, as_json: bool) -> None:
 
 
 def _verdict(history: History) -> str:
-    checked = sorted(machine.name for machine in history.machines if machine.invariants)
+    tables = history.fold.tables
+    checked = sorted(
+        it.name for it in history.machines if it.invariants and tables[it.name].instances
+    )
     if not checked:
         return "none of the machines that were replayed has an invariant"
     return f"the invariants of {', '.join(checked)} hold up to event {history.fold.seq}"
