@@ -1,5 +1,6 @@
 """Shows where a replay failed, and opens the debugger there."""
 
+import os
 import sys
 import traceback
 from types import TracebackType
@@ -102,7 +103,11 @@ class PostMortem:
         if frames:
             print("raised at:")
         for it in frames:
-            print(plain(f"  {it.filename}:{it.lineno} in {it.name}: {it.line}"))
+            print(plain(f"  {_near(it.filename)}:{it.lineno} in {it.name}: {it.line}"))
+
+
+def _near(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)
 
 
 def _users_traceback(error: BaseException) -> TracebackType | None:

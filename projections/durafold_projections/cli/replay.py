@@ -1,5 +1,7 @@
 """`durafold replay`."""
 
+import sys
+
 import click
 
 from durafold import Refused, UsageError
@@ -113,10 +115,11 @@ def replay(
     if conditions:
         if match is None:
             raise _never_met(conditions, history, end)
+        met = plain(" and ".join(it.text for it in conditions))
+        sys.stdout.flush()
+        click.echo(f"durafold: {met} at event {match.entry.seq}", err=True)
         if not step and not as_json:
             _print_step(match, lines, as_json)
-        met = plain(" and ".join(it.text for it in conditions))
-        click.echo(f"durafold: {met} at event {match.entry.seq}", err=True)
     if check:
         click.echo(f"durafold: {_verdict(history)}", err=True)
     if not step:
