@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from durafold.core.codec import Upcaster
 from durafold.core.errors import (
     AttemptFailed,
+    ClaimLost,
     CommandIdReused,
     CorruptLog,
     DefinitionError,
@@ -24,6 +25,7 @@ from durafold.core.errors import (
     OutcomeUnknown,
     Refused,
     StorageError,
+    Unreachable,
     UnreadableEvent,
     UnstorableEvent,
     UnsupportedFormat,
@@ -52,6 +54,7 @@ else:
 __all__ = [
     "Attempt",
     "AttemptFailed",
+    "ClaimLost",
     "Command",
     "CommandIdReused",
     "Context",
@@ -81,6 +84,7 @@ __all__ = [
     "State",
     "StorageError",
     "Timer",
+    "Unreachable",
     "UnreadableEvent",
     "UnstorableEvent",
     "UnsupportedFormat",

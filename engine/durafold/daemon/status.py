@@ -20,9 +20,9 @@ from durafold.machines.release.vocabulary import Releases
 from durafold.system import identity, layout, presence
 
 
-def from_log(data_dir: str) -> Status:
+def from_log(data_dir: str, url: str | None = None) -> Status:
     try:
-        fold = read_log(data_dir, [owner, process, release, output, cleanup, proxy])
+        fold = read_log(url or data_dir, [owner, process, release, output, cleanup, proxy])
     except LogMissing:
         return describe(data_dir, Owner(), {}, [])
     report = describe(

@@ -2,6 +2,7 @@
 
 import click
 
+from durafold.log.location import is_url
 from durafold_projections.cli.options import location_options
 from durafold_projections.cli.supervisor import json_option, open_client, print_status
 
@@ -11,4 +12,9 @@ from durafold_projections.cli.supervisor import json_option, open_client, print_
 @json_option
 def status(config_file: str | None, data_dir: str | None, as_json: bool) -> None:
     """Show the supervisor and its processes."""
-    print_status(open_client(config_file, data_dir).status(), as_json)
+    if data_dir and is_url(data_dir):
+        from durafold.daemon import database_status
+
+        print_status(database_status.describe(data_dir), as_json)
+    else:
+        print_status(open_client(config_file, data_dir).status(), as_json)
