@@ -43,6 +43,11 @@ bench *arguments:
     {{bin}}/pip install -q -e '.[bench]'
     {{bin}}/python -m tests.benchmarks {{arguments}}
 
+# Write the diagrams and the debugging guide's output anew; --record also records its failure
+docs *options:
+    {{bin}}/python -m tests.docs.diagrams
+    {{bin}}/python -m tests.docs.debugging {{options}}
+
 # Kill durafold while it works, and see what survives
 demo:
     {{bin}}/durafold demo
