@@ -102,7 +102,7 @@ def test_all_mistakes_are_reported_at_once_each_with_file_key_and_fix(load):
         ("[control]\nmode = 600", "control.mode: give octal digits in quotes"),
         ('history_limit = "1kB"', 'at least "1MiB"'),
         ('data_dir = "postgresql://host/db"', "a URL is not supported"),
-        ("[proxy]\nlisten = 1", "proxy.listen: this key is not supported"),
+        ("[proxy]\nlisten = true", "proxy.listen: give an IP address and a port"),
         ('[instance.a]\ncommand = "x"\nport = 1', "instance.a.port: unknown key"),
         (WEB + 'after = ["web"]', "web.after: this makes a cycle, web after web"),
         (WEB + 'after = ["wbe"]', 'there is no .wbe.: did you mean "web"'),
