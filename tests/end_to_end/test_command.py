@@ -181,8 +181,9 @@ def test_status_answers_while_the_owner_is_suspended(project):
 def test_the_demo_passes_its_checks_leaves_nothing_running_and_can_be_replayed(project):
     shown = project.run("demo", env={**os.environ, "TMPDIR": str(project.folder)}).stdout
     assert "the counter was started exactly once" in shown and "lines were kept" in shown
+    assert "each reached the application once" in shown and "a_missing_module" in shown
     project.assert_nothing_runs()
     hints = [shlex.split(line)[1:] for line in shown.splitlines() if "--data-dir" in line]
-    assert [hint[0] for hint in hints] == ["tail", "replay", "replay"]
+    assert [hint[0] for hint in hints] == ["tail", "why", "replay"]
     for hint in hints:
         assert "counter" in subprocess.check_output([*COMMAND, *hint], text=True)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import click
 
-from durafold_projections.cli.demo import boxes, crashes
+from durafold_projections.cli.demo import boxes, crashes, deploys
 from durafold_projections.cli.demo.stage import Stage, command_name
 from durafold_projections.cli.supervisor import require_linux
 
-SCENES = {"crashes": crashes.play, "boxes": boxes.play}
+SCENES = {"crashes": crashes.play, "deploys": deploys.play, "boxes": boxes.play}
 
 
 @click.command()
@@ -26,5 +26,5 @@ def demo() -> None:
             play(stage)
     data_dir = shlex.quote(str(scratch / "crashes" / ".durafold"))
     stage.heading("Nothing is running any more, but the supervisor's log is kept. To replay it:")
-    for arguments in ("tail -n 100", "replay", "replay --at 12"):
+    for arguments in ("tail -n 100", "why counter", "replay --at 12"):
         click.echo(f"  {command_name()} {arguments} --data-dir {data_dir}")

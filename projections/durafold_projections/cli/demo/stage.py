@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _COMMAND = [sys.executable, "-P", "-c", "from durafold_projections.cli.main import main; main()"]
 _SECONDS = 25.0
+"""For one step. The whole demo takes less, but a busy machine is no failure."""
 
 
 class DemoFailed(Error):
@@ -44,7 +45,6 @@ def _painted(text: str, colour: str) -> str:
 class Stage:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._deadline = time.monotonic() + _SECONDS
         self._frozen: set[int] = set()
 
     def __enter__(self) -> Self:
@@ -68,25 +68,27 @@ class Stage:
             raise DemoFailed(f"this should hold, and does not: {claim}. See {self.folder}")
         click.echo(f"  {_painted('ok', 'green')}  {claim}")
 
-    def read(self, *arguments: str) -> str:
-        """What the command prints."""
+    def read(self, *arguments: str, status: int = 0) -> str:
+        """What the command prints: its error, if it is meant to fail with `status`."""
         try:
             done = subprocess.run(
                 [*_COMMAND, *arguments],
                 cwd=self.folder,
                 capture_output=True,
                 text=True,
-                timeout=max(1.0, self._deadline - time.monotonic()),
+                timeout=_SECONDS,
             )
         except subprocess.TimeoutExpired:
             raise DemoFailed(f"`durafold {arguments[0]}` ran out of time") from None
-        if done.returncode:
-            raise DemoFailed(f"`durafold {arguments[0]}` failed: {done.stderr.strip()}")
-        return done.stdout
+        if done.returncode != status:
+            raise DemoFailed(
+                f"`durafold {arguments[0]}` exited with {done.returncode}: {done.stderr.strip()}"
+            )
+        return done.stderr if status else done.stdout
 
-    def run(self, *arguments: str) -> None:
+    def run(self, *arguments: str, status: int = 0) -> None:
         click.echo(f"  $ durafold {shlex.join(arguments)}")
-        self.show(self.read(*arguments))
+        self.show(self.read(*arguments, status=status))
 
     @contextlib.contextmanager
     def start(self, *arguments: str) -> Iterator["subprocess.Popen[bytes]"]:
@@ -105,8 +107,9 @@ class Stage:
         return {**pids, **{row["name"]: row for row in status["processes"]}}
 
     def until(self, what: str, look: Callable[[], T], holds: Callable[[T], object] = bool) -> T:
+        deadline = time.monotonic() + _SECONDS
         while not holds(seen := look()):
-            if time.monotonic() > self._deadline:
+            if time.monotonic() > deadline:
                 raise DemoFailed(f"ran out of time waiting for {what}. See {self.folder}")
             time.sleep(0.01)
         return seen
