@@ -5,6 +5,7 @@ for ever on a server that has gone silent, and can't send a statement without aw
 """
 
 import contextlib
+import copy
 import os
 import select
 import socket
@@ -260,16 +261,17 @@ class Line:
         self.last: Connection | None = None
         """The newest one that was greeted."""
         self._address, self._writable, self._greet = address, writable, greet
-        self._failure, self._redial_at = "", 0.0
+        self._failure, self._redial_at = Unreachable(), 0.0
 
     def connection(self) -> Connection:
         if self.last is None or self.last.closed:
             if time.monotonic() < self._redial_at:
-                raise Unreachable(self._failure)
+                raise copy.copy(self._failure)
             try:
                 self.last = self._connect()
             except Unreachable as error:
-                self._failure, self._redial_at = str(error), time.monotonic() + _REDIAL_SECONDS
+                self._failure = copy.copy(error)
+                self._redial_at = time.monotonic() + _REDIAL_SECONDS
                 raise
         return self.last
 

@@ -1,0 +1,284 @@
+"""What only the store in PostgreSQL has: URLs, secrets, the schema, and damage to rows."""
+
+import contextlib
+import json
+import logging
+import pathlib
+import subprocess
+import traceback
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import pytest
+
+import durafold
+from durafold.blocking import open_engine
+from durafold.log.entry import Entry
+from durafold.log.location import find, shown
+from durafold.log.postgres import connection, schema
+from durafold.log.reading import locate, open_source, open_store, read_log
+from tests.support import postgres
+from tests.support.machines import everything, journal, write
+from tests.support.postgres import PASSWORD, USER, place, relay
+from tests.support.programs import REPOSITORY, hear, program
+
+__all__ = ["place", "relay"]
+
+
+def fill(url, lines="abc"):
+    with open_engine(url, [journal]) as engine:
+        for line in lines:
+            engine.send(journal, "k", write(line))
+
+
+def all_that_shows(error):
+    """With the errors that it hides, too."""
+    texts = traceback.format_exception(error)
+    while error is not None:
+        texts += [repr(error), repr(vars(error))]
+        error = error.__cause__ or error.__context__
+    return "".join(texts)
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("postgresql://u:SECRET@{at}/postgres", "password authentication failed"),
+        ("postgres://u@{at}/postgres?password=SECRET&sslpassword=SECRET", "authentication"),
+        ("postgresql://u@{at}/postgres?pass%77ord=SECRET", "authentication"),
+        ("postgresql://{us}@{at}/nothing", 'database "nothing" does not exist'),
+        ("postgresql://u:SECRET@{closed}/db", "can't connect to postgresql://u@127.0.0.1:"),
+        ("postgresql://u:a@SECRET@{at}/db", "write @ as %40"),
+        ("postgresql://u:SECRET/SECRET@{at}/db", "write @ as %40"),
+        ("postgresql://u:SECRET?SECRET@{at}/db", "write @ as %40"),
+        ("postgresql://{at}?password=a@SECRET", "write @ as %40"),
+        ("postgresql://u:SECRET", "port in this PostgreSQL URL is not a number"),
+        ("postgresql://u:SECRET%zz@{at}/db", "libpq can't read"),
+        ("postgresql://u:SECRET%ff@{at}/db", "libpq can't read"),
+        ("postgresql://u:SECRET\udcff@{at}/db", "libpq can't read"),
+        ("postgresql://u:SECRET SECRET@{at}/db", "libpq can't read"),
+        ("postgresql://{at}/db?password=a&SECRET", "libpq can't read"),
+        ("postgresql://u:SECRET@{at}/db?connect_timeout=soon", "libpq can't read"),
+        ("postgresql://u:SECRET@{at}/db?sslmode=maybe", "sslmode"),
+        ("postgresql://u:SECRET@{at}/db?schema=a%22b", "lower-case letters"),
+        ("postgresql://u:SECRET@{at}/db?schema=pg_catalog", "lower-case letters"),
+        ("postgresql://u:SECRET@{at}/db?lease=nan", "0.5 to 3600 seconds"),
+        ("postgresql://u:SECRET@{at}/db?lease=5s", "0.5 to 3600 seconds"),
+        ("postgresql://u:SECRET@{at}/db\0", "NUL"),
+        ("postgresql+psycopg://u:SECRET@{at}/db", "no store for postgresql+psycopg:// URLs"),
+        ("u:SECRET@postgresql://{at}", "no store for such a URL"),
+        ("host=127.0.0.1 password=SECRET", "starts with postgresql://"),
+        (pathlib.Path("postgresql://u:SECRET@127.0.0.1/db"), "starts with postgresql://"),
+        (b"postgresql://u:SECRET@127.0.0.1/db", "not bytes"),
+    ],
+)
+def test_a_url_that_does_not_work_gets_a_clear_error_without_its_password(
+    url, message, relay, caplog, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.DEBUG)
+    relay.refuse()
+    if isinstance(url, str):
+        at, closed = (f"127.0.0.1:{it.port}" for it in (postgres.shared(), relay))
+        url = url.format(at=at, closed=closed, us=f"{USER}:{PASSWORD}")
+    for attempt in (open_source, fill):
+        with pytest.raises(durafold.Error) as raised:
+            attempt(url)
+        assert message in str(raised.value)
+        for secret in ("SECRET", PASSWORD):
+            assert secret not in all_that_shows(raised.value) + caplog.text
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_location_is_shown_without_its_secrets():
+    url = "postgresql://u:SECRET@[::1]:1,b/db?password=SECRET&schema=s&sslkey=SECRET&lease=9"
+    assert shown(url) == str(find(url)) == "postgresql://u@[::1]:1,b/db?schema=s"
+    assert shown("a/folder") == "a/folder"
+    with pytest.raises(durafold.UsageError, match=r"needs a log in a folder, and postgresql://u@"):
+        locate(url)
+
+
+def test_without_psycopg_a_url_says_what_to_install_and_a_folder_works(tmp_path):
+    code = """
+        import durafold
+        sys.modules["psycopg"] = None
+        for location in sys.argv[1:]:
+            try:
+                with open_engine(location, [journal]):
+                    say("open")
+            except durafold.UsageError as error:
+                say(error)
+    """
+    with program(code, tmp_path, "postgresql://127.0.0.1:1/db") as process:
+        assert hear(process) == "open"
+        assert hear(process).endswith("pip install 'durafold[postgres]'")
+
+
+def test_a_unix_socket_works_and_each_schema_is_a_log_of_its_own(place):
+    server = place.server
+    fill(f"postgresql://{USER}@/postgres?host={server.folder}&port={server.port}&schema=order")
+    fill(place.url, "z")
+    assert [read_log(it, []).seq for it in (server.url(schema="order"), place.url)] == [3, 1]
+
+
+def test_reading_creates_nothing(place):
+    with pytest.raises(durafold.LogMissing, match=f"no durafold log in .*schema={place.schema}"):
+        open_source(place.url)
+    assert place.sql("SELECT to_regnamespace('{}')") == [(None,)]
+
+
+def test_a_role_needs_only_a_schema_to_write_and_only_select_to_read(place):
+    def url_of(role):
+        return place.url.replace(f"{USER}:", f"{place.schema}_{role}:")
+
+    for role in ("writer", "reader"):
+        place.sql(f"CREATE ROLE {{}}_{role} LOGIN PASSWORD '{PASSWORD}'")
+    with pytest.raises(durafold.StorageError, match="permission denied for database"):
+        fill(url_of("writer"))
+    place.sql("CREATE SCHEMA {} AUTHORIZATION {}_writer")
+    fill(url_of("writer"))
+    with pytest.raises(durafold.StorageError, match="permission denied for schema"):
+        read_log(url_of("reader"), [])
+    place.sql("GRANT USAGE ON SCHEMA {} TO {}_reader")
+    place.sql("GRANT SELECT ON ALL TABLES IN SCHEMA {} TO {}_reader")
+    assert read_log(url_of("reader"), []).seq == 3
+    with pytest.raises(durafold.StorageError, match="permission denied for table events"):
+        fill(url_of("reader"))
+    fill(url_of("writer"))
+
+
+def test_settings_that_would_lose_or_misread_commits_are_overridden(place):
+    options = "-c synchronous_commit=off -c default_transaction_isolation=serializable"
+    address = find(place.at(options=options.replace(" ", "%20").replace("=", "%3D")))
+    with contextlib.closing(connection.Connection(address, writable=True)) as session:
+        found = session.call(("SHOW synchronous_commit",), ("SHOW transaction_isolation",))
+    assert found == [[b"on"], [b"read committed"]]
+
+
+def test_an_old_server_and_another_encoding_are_refused(place, monkeypatch):
+    place.sql("CREATE DATABASE {} ENCODING 'LATIN1' TEMPLATE template0")
+    with pytest.raises(durafold.UsageError, match="encoded in LATIN1: use one in UTF8"):
+        fill(place.server.url(database=place.schema))
+    monkeypatch.setattr(connection, "OLDEST_SERVER", 99)
+    with pytest.raises(durafold.UsageError, match="older than PostgreSQL 99"):
+        fill(place.url)
+
+
+def test_a_later_schema_version_is_refused_and_left_alone(place):
+    fill(place.url)
+    place.sql("UPDATE {}.log SET version = version + 1")
+    for attempt in (open_source, fill):
+        with pytest.raises(durafold.UnsupportedFormat, match=r"schema version 2.*upgrade durafold"):
+            attempt(place.url)
+    assert place.sql("SELECT count(*) FROM {}.events") == [(3,)]
+
+
+@pytest.mark.parametrize("version", range(1, schema.VERSION + 1))
+def test_a_recorded_schema_opens_whole_and_can_be_appended_to(place, version):
+    """It holds the recorded log of format 1. Restoring it under another name works too."""
+    recordings = REPOSITORY / "fixtures/logs"
+    psql = [postgres.programs() / "psql", "-qX", "-v", "ON_ERROR_STOP=1", place.server.url()]
+    dump = (recordings / f"postgresql-{version}.sql").read_bytes()
+    rename = f"ALTER SCHEMA durafold RENAME TO {place.schema};".encode()
+    subprocess.run(psql, input=dump + rename, check=True, stdout=subprocess.DEVNULL)
+    fold = read_log(place.url, everything)
+    found = {
+        "last_seq": fold.seq,
+        "states": {machine.name: fold.states(machine) for machine in everything},
+        "pending": fold.pending_effects(),
+    }
+    expected = json.loads((recordings / "format-1.json").read_text())
+    assert json.loads(msgspec.json.encode(found)) == expected
+    with open_engine(place.url, everything) as engine:
+        for key in ("compacted", "kept"):
+            assert engine.send(journal, key, write("again"), command_id="first").duplicate
+            assert engine.send(journal, key, write("new")).version == 3
+
+
+def test_the_schema_that_is_created_is_the_recorded_one(place):
+    """If this fails, the change needs a new version, a migration and a new recording."""
+    recorded = (REPOSITORY / f"fixtures/logs/postgresql-{schema.VERSION}.sql").read_text()
+    fill(place.url, "")
+    bodies = place.sql("SELECT prosrc FROM pg_proc WHERE pronamespace = '{}'::regnamespace")
+    columns = place.sql(
+        "SELECT column_name, data_type FROM information_schema.columns WHERE table_schema = '{}'"
+    )
+    assert len(bodies) == recorded.count("CREATE FUNCTION")
+    assert all(body in recorded for (body,) in bodies)
+    assert all(f"\n    {name} {kind}" in recorded for name, kind in columns)
+
+
+@pytest.mark.parametrize(
+    ("meddling", "message"),
+    [
+        ("UPDATE {}.events SET entry = replace(entry, '\"b\"', '\"B\"')", "2: its row fails its"),
+        ("DELETE FROM {}.events WHERE seq = 2", "2: its row is missing"),
+        ("DELETE FROM {}.events WHERE seq = 3", "3: its row is missing"),
+        ("DELETE FROM {}.events", "1: its row is missing"),
+        ("DELETE FROM {}.appends WHERE last_seq = 3", "3: rows of the table `appends`"),
+        ("DELETE FROM {}.appends", "1: rows of the table `appends`"),
+        ("DELETE FROM {}.log", "0: the table `log` has lost its row"),
+        ("UPDATE {}.log SET first_seq = 2", "1: the base snapshot fails its checksum"),
+    ],
+)
+def test_a_changed_or_missing_row_is_damage_and_never_another_history(place, meddling, message):
+    fill(place.url)
+    place.sql(meddling)
+    for attempt in (lambda url: read_log(url, [journal]), fill):
+        with pytest.raises(durafold.CorruptLog, match=f"at event {message}.* from a backup"):
+            attempt(place.url)
+
+
+def test_a_selection_checks_the_rows_that_it_gives(place):
+    fill(place.url)
+    place.sql("UPDATE {}.events SET crc = 0 WHERE seq = 3")
+    with (
+        contextlib.closing(open_source(place.url)) as source,
+        pytest.raises(durafold.CorruptLog, match="at event 3"),
+    ):
+        list(source.select(0, "journal", "k").chunks())
+
+
+def test_a_sound_row_that_is_no_event_is_unreadable_and_not_damage(place):
+    fill(place.url)
+    place.sql("UPDATE {}.events SET entry = '[]', crc = %s WHERE seq = 2", [zlib.crc32(b"[]")])
+    with pytest.raises(durafold.UnreadableEvent, match=r"event 2 .* its envelope is wrong"):
+        read_log(place.url, [])
+
+
+def test_a_refusal_of_the_server_appends_nothing_and_the_same_engine_goes_on(place):
+    with open_engine(place.url, [journal]) as engine:
+        place.sql("""
+            CREATE FUNCTION {}.no_room() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN RAISE disk_full; END';
+            CREATE TRIGGER no_room AFTER INSERT ON {}.appends EXECUTE FUNCTION {}.no_room()
+        """)
+        with pytest.raises(durafold.DiskFull):
+            engine.send(journal, "k", write("refused"))
+        place.sql("DROP TRIGGER no_room ON {}.appends")
+        assert engine.send(journal, "k", write("a")).state.lines == ("a",)
+        place.sql("DROP SCHEMA {} CASCADE")
+        with pytest.raises(durafold.LogMissing, match="is gone"):
+            engine.send(journal, "k", write("refused"))
+
+
+def test_an_import_and_an_engine_keep_each_other_out(place):
+    def chunks():
+        with ThreadPoolExecutor() as pool, pytest.raises(durafold.LockTimeout, match="an import"):
+            pool.submit(open_engine(place.url, [], lock_timeout=0).__enter__).result()
+        yield [Entry(1, 5, "m", "k", "T", msgspec.Raw(b"{}"))]
+
+    store = open_store(place.url)
+    with open_engine(place.url, []), pytest.raises(durafold.Refused, match="open: stop it first"):
+        store.load("its identity", None, [])
+    store.load("its identity", None, chunks())
+    with open_engine(place.url, []) as engine:
+        assert (engine.log_id, engine.seq) == ("its identity", 1)
+
+
+def test_an_import_whose_commit_gets_no_answer_says_so(place, relay):
+    relay.strike(b"COMMIT", "drop_reply")
+    with pytest.raises(durafold.OutcomeUnknown, match="whole or not at all"):
+        open_store(place.at(relay)).load("its identity", None, [])
+    assert read_log(place.url, []).seq == 0
