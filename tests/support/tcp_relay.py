@@ -13,6 +13,7 @@ class Relay:
     stall_reply     the server answers, and that connection is silent from then on
     hold_request    the client's end closes; the server's stays, and gets the request at `heal`
     half_request    the server gets half of the request, and that connection is silent from then on
+    no_sync         the same, but only the message that ends the request is missing
 
     `then` is called as it strikes, before the client can notice.
     """
@@ -105,13 +106,15 @@ class _Link:
                 relay.requests.append(data)
                 if relay._armed and relay._armed[0] in data:
                     (_, self._how, self._then), relay._armed = relay._armed, None
-                if self._how == "half_request":
-                    self._server.sendall(data[: len(data) // 2])
-                    return self._strike()
+                if self._how in _SILENCING:
+                    self._server.sendall(data[: -5 if self._how == "no_sync" else len(data) // 2])
+                    self._strike()
+                    return
                 if self._how == "hold_request":
                     relay._held.append((self._server, data))
                     self._strike()
-                    return _end(self._client)
+                    _end(self._client)
+                    return
                 if self._how == "drop_request":
                     self._strike()
                     break
@@ -129,7 +132,7 @@ class _Link:
                     break
                 if self._how is None:
                     self._client.sendall(data)
-        if self._how != "half_request":
+        if self._how not in _SILENCING:
             self._close()
 
     def _close(self):
@@ -137,6 +140,7 @@ class _Link:
         _end(self._server)
 
 
+_SILENCING = ("half_request", "no_sync")
 _IDLE = b"Z\0\0\0\5I"
 """How PostgreSQL ends the answer to a transaction."""
 

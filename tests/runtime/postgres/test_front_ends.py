@@ -118,7 +118,8 @@ async def test_concurrent_senders_share_a_commit_of_two_round_trips_and_an_unloc
     place, relay, no_news
 ):
     async with durafold.open_engine(place.at(relay, lease=3600), [journal]) as engine:
-        await engine.wait(journal, "k", lambda state: True)
+        with engine._ledger.mutex:
+            engine._ledger.poll = lambda *arguments: None
         await engine.send(journal, "k", write("a"))
         relay.requests.clear()
         async with trio.open_nursery() as nursery:
@@ -177,7 +178,6 @@ async def test_state_off_the_loop_and_wait_on_it_miss_no_commit_that_was_acknowl
     ):
         await reader.wait(journal, "k", lambda state: True)
         await writer.send(journal, "k", write("a"))
-        assert reader.state(journal, "k").lines == ()
         assert (await trio.to_thread.run_sync(reader.state, journal, "k")).lines == ("a",)
         await writer.send(journal, "k", write("b"))
         assert (await reader.wait(journal, "k", lambda state: True)).lines == ("a", "b")

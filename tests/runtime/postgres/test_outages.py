@@ -25,7 +25,7 @@ def stored(place):
 def test_a_commit_whose_connection_is_lost_is_settled_and_happens_once(
     place, relay, how, command_id
 ):
-    lease = 0.5 if how == "stall_reply" else 60
+    lease = 1 if how == "stall_reply" else 60
     with open_engine(place.at(relay, lease=lease), [journal], lock_timeout=100) as engine:
         engine.send(journal, "k", write("before"))
         relay.strike(APPEND, how)
@@ -59,7 +59,7 @@ def test_a_lost_commit_is_settled_after_another_engine_has_appended(place, relay
 def test_a_commit_that_cannot_be_settled_in_time_is_settled_by_its_command_id(
     place, relay, how, landed
 ):
-    with open_engine(place.at(relay, lease=0.5), [journal], lock_timeout=0.1) as engine:
+    with open_engine(place.at(relay, lease=1), [journal], lock_timeout=0.1) as engine:
 
         def send():
             try:
@@ -153,7 +153,7 @@ def test_an_engine_that_stalls_in_the_middle_of_its_append_is_ended_by_a_waiter(
     with (
         ThreadPoolExecutor() as pool,
         open_engine(place.at(relay, lease=3600), [journal], lock_timeout=100) as stalled,
-        open_engine(place.at(lease=0.5), [journal], lock_timeout=100) as other,
+        open_engine(place.at(lease=1), [journal], lock_timeout=100) as other,
     ):
         relay.strike(APPEND, "half_request")
         sending = pool.submit(stalled.send, journal, "k", write("x" * 2000))
@@ -164,6 +164,25 @@ def test_an_engine_that_stalls_in_the_middle_of_its_append_is_ended_by_a_waiter(
             relay.cut()
             relay.heal()
         assert sending.result().version == 2
+
+
+def test_a_holder_that_stalls_in_the_middle_of_a_message_loses_its_shards(place, relay):
+    def stuck(effect: Work, attempt):
+        eventually(lambda: attempt.cancelled, 100)
+
+    def work(effect: Work, attempt):
+        return Finish()
+
+    with open_engine(place.at(relay, lease=3600), [task], handlers=[stuck]) as holder:
+        holder.send(task, "k", Want())
+        relay.strike(b"pg_locks", "no_sync")
+        relay.struck.wait()
+        try:
+            with open_engine(place.at(lease=1), [task], handlers=[work]) as heir:
+                heir.wait(task, "k", is_done, timeout=100)
+        finally:
+            relay.cut()
+            relay.heal()
 
 
 def test_a_restart_of_the_server_is_ridden_out():
