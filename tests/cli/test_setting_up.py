@@ -67,6 +67,14 @@ def test_check_warns_of_what_this_machine_lacks(project):
     assert "\x1b" not in invoke("check", "--strict", status=1).out
 
 
+def test_check_looks_at_instances_too(project):
+    project.configure('proxy.listen = 0\n[instance."a.test"]\ncommand = ["no-such-program"]')
+    assert invoke("check").out.splitlines() == [
+        "warning: instance a.test: no-such-program is not on its PATH",
+        "the config is valid: 0 processes, 1 instance",
+    ]
+
+
 def settings(unit):
     return dict(line.split("=", 1) for line in unit.splitlines() if "=" in line)
 

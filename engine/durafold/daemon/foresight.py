@@ -13,8 +13,10 @@ _PROGRAM_OF_LINE = re.compile(r"exec +([\w/.][\w/.+-]*)(?:\s|\Z)")
 
 
 def obstacles(plan: Plan) -> Iterator[str]:
-    for name, service in plan.services.items():
-        if why := _obstacle(service.spec):
+    specs = {name: it.spec for name, it in plan.services.items()}
+    specs |= {f"instance {host}": it.spec for host, it in plan.instances.hosts.items()}
+    for name, spec in specs.items():
+        if why := _obstacle(spec):
             yield f"{name}: {why}"
 
 

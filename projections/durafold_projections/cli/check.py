@@ -25,18 +25,19 @@ def check(strict: bool, config_file: str | None, data_dir: str | None, as_json: 
         if as_json:
             print(to_json({"ok": False, "mistakes": mistakes(error), "warnings": []}))
         raise
-    services = checked.plan.services
+    services, hosts = checked.plan.services, list(checked.plan.instances.hosts)
     warnings = [*checked.warnings, *foresight.obstacles(checked.plan)]
     ok = not (strict and warnings)
     if as_json:
-        found = {"data_dir": checked.data_dir, "processes": list(services)}
+        found = {"data_dir": checked.data_dir, "processes": list(services), "instances": hosts}
         print(to_json({"ok": ok, "mistakes": [], "warnings": warnings, **found}))
         return int(not ok)
     paint = painter(wants_colour())
     for warning in warnings:
         print(f"{paint('warning', 'yellow')}: {plain(warning)}")
     count = sum(it.policy.replicas or 1 for it in services.values())
-    print(f"the config is valid: {count:,} {'process' if count == 1 else 'processes'}")
+    also = f", {len(hosts):,} {'instance' if len(hosts) == 1 else 'instances'}" if hosts else ""
+    print(f"the config is valid: {count:,} {'process' if count == 1 else 'processes'}{also}")
     return int(not ok)
 
 

@@ -30,7 +30,7 @@ class Host:
         self.exit_status = 0
         self._client = client
         self._notifier = Notifier()
-        self._ends_with_processes = init.ends_container() and not _works_on_demand(plan)
+        self._ends_with_processes = init.ends_container() and not plan.instances.hosts
         self._first_seen: dict[str, int] = {}
         self._settled: set[str] = set()
         self._ready = self._complained = False
@@ -107,10 +107,6 @@ class Host:
                 problem = f"NOTIFY_SOCKET can't be reached: {error.strerror or error}"
                 click.echo(plain(f"durafold: {problem}"), err=True)
             self._complained = True
-
-
-def _works_on_demand(plan: Plan) -> bool:
-    return bool(getattr(getattr(plan, "instances", None), "hosts", None))
 
 
 def _counts(row: _Row, status: dict[str, Any]) -> bool:

@@ -160,8 +160,8 @@ def of_supervisor(client: Client, status: dict[str, Any]) -> Iterator[Finding]:
             yield found("problem", f"the owner, pid {owner['pid']}, is silent ({error}). {advice}")
         else:
             yield found("ok", f"the owner, pid {owner['pid']}, answers")
-    if error := (status["proxy"] or {}).get("error"):
-        yield Finding("proxy", "problem", error)
+    if why := (status["proxy"] or {}).get("error"):
+        yield Finding("proxy", "problem", why)
     rows = [row for row in status["processes"] if not family.is_job(row["name"])]
     ailing = [
         f"{row['key']} is in state {row['state']}: see `durafold why {row['key']}`"
