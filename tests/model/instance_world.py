@@ -1,0 +1,232 @@
+"""Two supervisors, "east" and "west", that both have one host, and a network between them.
+
+They share a log here only so that one explorer sees both: no commit touches both keys, and each
+learns of the other through requests that may be delayed, repeated or overtaken.
+
+A database is a number, the count of the writes in it, and that is its transaction id too, plus 1.
+"""
+
+from typing import NamedTuple
+
+from durafold import Refused, Send
+from durafold.machines.instance import moves
+from durafold.machines.instance import vocabulary as v
+from durafold.machines.instance.state import Failure, Setup, is_here, outcome_of, phase
+from durafold.testing import Model, Outcome, World
+
+EAST, WEST = "east", "west"
+OTHER = {EAST: WEST, WEST: EAST}
+TROUBLE = Failure("replica_error", "no")
+
+
+class Site(NamedTuple):
+    local: int = 0
+    """Like `replica` and `staged`, a transaction id: 0 means that there is no such copy."""
+    replica: int = 0
+    staged: int = 0
+    label: str | None = None
+    app: bool = False
+    litestream: bool = False
+
+
+class Earth(NamedTuple):
+    east: Site = Site()
+    west: Site = Site()
+    acknowledged: int = 0
+    """The id of the latest write that a client was told of."""
+    on_the_way: frozenset = frozenset()
+    """Requests, with the name of the supervisor that they are for."""
+
+    def at(self, key, **changes):
+        return self._replace(**{key: getattr(self, key)._replace(**changes)})
+
+
+def setup_of(key):
+    return Setup("spec", idle_timeout=1.0, store=key)
+
+
+def _survey(stint, earth, key, site):
+    replica, staged = (v.Holdings(min(it, 1), it) for it in (site.replica, site.staged))
+    yield Outcome(v.NoteSurveyed(stint.id, bool(site.local), replica, staged, site.label))
+
+
+def _step(effect, earth, key, site):
+    stint = effect.stint
+    done = v.NoteDone(stint.id, stint.step)
+    failed = v.NoteFailed(stint.id, stint.step, TROUBLE)
+    match effect:
+        case v.Survey():
+            yield from _survey(stint, earth, key, site)
+            yield Outcome(failed, fault=True)
+        case v.VetStaging():
+            yield Outcome(done if site.staged == stint.txid else failed)
+        case v.PromoteStaging():
+            assert not site.litestream and not site.app, "a promotion meets a writer"
+            yield Outcome(done, earth.at(key, replica=site.staged, local=site.staged))
+            yield Outcome(failed, earth.at(key, replica=0), fault=True, note="cut short")
+        case v.DropStaging():
+            assert site.replica >= site.staged, "staging is dropped before it is in the replica"
+            yield Outcome(done, earth.at(key, staged=0, label=None))
+            yield Outcome(failed, earth.at(key, staged=min(site.staged, 1)), fault=True)
+        case v.RestoreDatabase():
+            assert site.local <= site.replica, "a restore overwrites newer data"
+            yield Outcome(done, earth.at(key, local=stint.txid))
+            yield Outcome(failed, fault=True)
+        case v.CheckDatabase():
+            assert not (stint.fresh and earth.acknowledged), "a fresh boot over existing data"
+            yield Outcome(done, earth.at(key, local=site.local or 1))
+        case v.StartReplication() | v.ConfirmLastWrite():
+            last = isinstance(effect, v.ConfirmLastWrite)
+            assert not (last and site.app), "the last write is confirmed while the app runs"
+            replicated = earth.at(key, litestream=True, replica=site.local)
+            yield Outcome(v.NoteReplicated(stint.id, site.local, last), replicated)
+            yield Outcome(failed, earth.at(key, litestream=True), fault=True)
+        case v.LaunchApp():
+            assert site.local >= earth.acknowledged, "the app starts on stale data"
+            yield Outcome(v.NoteAwake(stint.id, "socket"), earth.at(key, app=True))
+            yield Outcome(failed, earth.at(key, app=True), fault=True, note="it is not ready")
+        case v.WatchApp():
+            yield Outcome(v.NoteAppEnded(stint.id, "killed"), fault=True)
+        case v.AwaitIdle():
+            yield Outcome(v.NoteIdle(stint.id))
+        case v.DrainRequests():
+            yield Outcome(done)
+        case v.StopApp():
+            yield Outcome(done, earth.at(key, app=False))
+        case v.StopReplication():
+            yield Outcome(done, earth.at(key, litestream=False))
+        case v.RemoveLocalCopy():
+            assert not site.litestream, "the local copy is removed under Litestream"
+            yield Outcome(done, earth.at(key, local=0))
+
+
+Work = (
+    (v.Survey | v.VetStaging | v.PromoteStaging | v.DropStaging | v.RestoreDatabase)
+    | (v.CheckDatabase | v.StartReplication | v.LaunchApp | v.WatchApp | v.AwaitIdle)
+    | (v.DrainRequests | v.StopApp | v.ConfirmLastWrite | v.StopReplication | v.RemoveLocalCopy)
+)
+
+
+def take_step(effect: Work, attempt, scene):
+    yield from _step(effect, scene.world, attempt.key, getattr(scene.world, attempt.key))
+
+
+def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=False):
+    def converse(effect: v.OfferMove | v.HandOver | v.WithdrawMove, attempt, scene):
+        """The request is put on its way by `a_request_is_sent`. This is its answer."""
+        move, there = effect.move, scene.state(instance, OTHER[attempt.key])
+        outcome, failed = outcome_of(there, move.id), v.NoteMoveFailed(move.id, move.step, TROUBLE)
+        match effect:
+            case v.OfferMove() if there.expected == move.id:
+                yield Outcome(v.NoteOfferAccepted(move.id, move.target))
+                yield Outcome(failed, fault=True, note="the answer never came")
+            case v.OfferMove():
+                refused = not _accepts(there, v.Expect(move.id))
+                yield Outcome(failed, fault=not refused)
+            case v.HandOver() if outcome is not None:
+                yield Outcome(v.NoteHandedOver(move.id) if outcome else failed)
+            case v.WithdrawMove() if outcome is not None:
+                yield Outcome(v.NoteWithdrawn(move.id))
+
+    def stage(effect: v.StageCopy, attempt, scene):
+        earth, move = scene.world, effect.move
+        whole = earth.at(move.target, staged=getattr(earth, attempt.key).replica, label=move.id)
+        yield Outcome(v.NoteStaged(move.id, 1), whole)
+        part = whole.at(move.target, staged=1)
+        yield Outcome(v.NoteMoveFailed(move.id, move.step, TROUBLE), part, fault=True)
+
+    def requests(scene):
+        for key in OTHER:
+            for effect in instance.pending(scene.state(instance, key)):
+                match effect:
+                    case v.OfferMove(move):
+                        yield move.target, v.Expect(move.id)
+                    case v.HandOver(move, txid):
+                        yield move.target, v.Arrive(move.id, txid)
+                    case v.WithdrawMove(move):
+                        yield move.target, v.Withdraw(move.id)
+
+    def the_network_delivers(scene):
+        earth = scene.world
+        for request in requests(scene):
+            yield Outcome([Send(instance, *request)])
+            if request not in earth.on_the_way:
+                delayed = earth._replace(on_the_way=earth.on_the_way | {request})
+                yield Outcome(world=delayed, fault=True, note=f"{request} is held up")
+        for request in earth.on_the_way:
+            rest = earth._replace(on_the_way=earth.on_the_way - {request})
+            yield Outcome([Send(instance, *request)], rest, note="late")
+
+    def the_app_takes_a_write(scene):
+        earth = scene.world
+        for key in OTHER:
+            if (site := getattr(earth, key)).app and site.local <= writes:
+                written = earth.at(key, local=site.local + 1)
+                yield Outcome(world=written._replace(acknowledged=site.local + 1))
+
+    def the_replica_is_lost(scene):
+        earth = scene.world
+        if disk_loss and earth.east.replica and not scene.state(instance, EAST).stint:
+            yield Outcome(world=earth.at(EAST, replica=0), fault=True)
+
+    def users(scene):
+        if scene.state(instance, EAST).setup is None:
+            declare = [Send(instance, key, v.Declare(setup_of(key))) for key in OTHER]
+            yield [*declare, Send(instance, EAST, v.Wake())]
+            return
+        for key in OTHER:
+            state = scene.state(instance, key)
+            # West has a database of its own if it is woken before it has heard of any move.
+            involved = key == EAST or state.expected or state.txid
+            options = {
+                "wake": v.Wake(),
+                "park": v.Park(),
+                "move": v.BeginMove(f"{key}{len(scene.state(instance, OTHER[key]).arrivals)}"
+                                    f"{len(state.withdrawals)}", OTHER[key]),
+                "cancel": v.CancelMove(),
+                "down": v.Declare(setup_of(key)) if state.suspended else v.Suspend(),
+            }
+            yield from (Send(instance, key, options[it]) for it in wishes if involved)
+
+    def never_two_writers(scene):
+        return not all(it.app or it.litestream for it in (scene.world.east, scene.world.west))
+
+    def no_acknowledged_write_is_lost(scene):
+        sites = scene.world.east, scene.world.west
+        return max(max(it.local, it.replica, it.staged) for it in sites) >= scene.world.acknowledged
+
+    def a_move_spawns_only_strictly(scene):
+        states = scene.states(instance).values()
+        launching = [it for it in states if it.stint and it.stint.step == "launching"]
+        return all(it.stint.strict for it in launching if it.move or it.newcomer)
+
+    def one_of_them_has_all_of_it_at_rest(scene):
+        states = {key: scene.state(instance, key) for key in OTHER}
+        if any(it.suspended for it in states.values()):
+            return not any(it.stint for it in states.values())
+        if scene.pending() or not states[EAST].setup:
+            return not scene.pending()
+        (key,) = (key for key, it in states.items() if is_here(it) and (it.txid or key == EAST))
+        site = getattr(scene.world, key)
+        assert {phase(it) for it in states.values()} <= {"asleep", "moved"}
+        assert not (site.app or site.litestream or site.local)
+        return disk_loss or site.replica >= scene.world.acknowledged
+
+    changes = [the_network_delivers, the_app_takes_a_write, the_replica_is_lost]
+    invariants = [never_two_writers, a_move_spawns_only_strictly]
+    return Model(
+        [instance],
+        World(Earth(), [take_step, converse, stage], changes),
+        keys=list(OTHER),
+        commands=[users],
+        invariants=invariants + ([] if disk_loss else [no_acknowledged_write_is_lost]),
+        settled=one_of_them_has_all_of_it_at_rest,
+    )
+
+
+def _accepts(state, command):
+    try:
+        moves.decide(state, command, "host")
+    except Refused:
+        return False
+    return True

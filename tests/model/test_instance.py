@@ -1,0 +1,93 @@
+"""Never two writers of one database, and never a fresh boot over existing data.
+
+`python -m tests.model.test_instance` goes deeper, for some minutes.
+"""
+
+import pytest
+
+from durafold import Context, Machine, replace
+from durafold.machines.instance import model
+from durafold.machines.instance import vocabulary as v
+from durafold.machines.instance.model import instance
+from durafold.machines.instance.state import Instance
+from durafold.testing import Counterexample, check, explore, simulate
+from tests.model.instance_world import build
+
+EVERYTHING = ("wake", "park", "move", "cancel", "down")
+
+
+def test_waking_parking_and_going_down_lose_no_write_and_never_boot_fresh_over_data():
+    world = build(instance, writes=1, wishes=("wake", "down"))
+    assert explore(world, commands=3, faults=1).states > 500
+
+
+def test_moves_there_and_back_never_have_two_writers():
+    assert explore(build(instance, writes=1, wishes=("move",)), commands=3, faults=0).states > 500
+
+
+def test_a_move_that_meets_a_fault_leaves_one_supervisor_with_all_the_data():
+    assert explore(build(instance, writes=0, wishes=("move",)), commands=2, faults=1).states > 500
+
+
+def test_the_real_engine_keeps_the_same_promises_through_crashes():
+    simulate(build(instance, wishes=EVERYTHING), histories=6, steps=80)
+
+
+def planted(twist):
+    """The machine, with `twist(state, command)` giving what its `decide` sees."""
+
+    def decide(state: Instance, command: v.InstanceCommand, ctx: Context) -> list[v.InstanceEvent]:
+        return model.decide(*twist(state, command), ctx)
+
+    return Machine("instance", Instance, decide, model.evolve, model.pending)
+
+
+def forget_the_transaction(state, command):
+    return replace(state, txid=0) if isinstance(command, v.NoteSurveyed) else state, command
+
+
+def give_up_on_a_handover(state, command):
+    if isinstance(command, v.CancelMove) and state.move:
+        command = v.Reclaim()
+    return state, command
+
+
+def take_a_failed_sync_for_a_success(state, command):
+    if isinstance(command, v.NoteFailed) and command.step == "syncing":
+        command = v.NoteReplicated(command.stint, state.txid, last=True)
+    return state, command
+
+
+@pytest.mark.parametrize(
+    ("twist", "wishes", "bounds", "caught"),
+    [
+        (forget_the_transaction, ("wake",), (2, 1), "a fresh boot over existing data"),
+        (give_up_on_a_handover, ("move", "cancel"), (3, 0), "never_two_writers"),
+        (take_a_failed_sync_for_a_success, (), (1, 1), "no_acknowledged_write_is_lost"),
+    ],
+)
+def test_a_planted_fault_is_caught(tmp_path, twist, wishes, bounds, caught):
+    lossy = twist is forget_the_transaction
+    world = build(planted(twist), writes=int(not wishes or lossy), wishes=wishes, disk_loss=lossy)
+    with pytest.raises(Counterexample, match=caught):
+        explore(world, commands=bounds[0], faults=bounds[1], save_to=tmp_path)
+
+
+def test_a_lost_replica_never_leads_to_a_fresh_boot():
+    world = build(instance, writes=1, wishes=("wake",), disk_loss=True)
+    assert explore(world, commands=2, faults=1).states > 100
+
+
+if __name__ == "__main__":
+    for wishes, commands, faults in (
+        (("wake", "park", "down"), 4, 2),
+        (("move",), 3, 1),
+        (("move",), 2, 2),
+        (("move", "cancel", "wake"), 3, 1),
+        (("move", "cancel"), 4, 0),
+    ):
+        world = build(instance, writes=1, wishes=wishes)
+        found = explore(world, commands=commands, faults=faults, max_states=1_000_000)
+        print(wishes, commands, faults, found.states, "states", flush=True)
+    simulate(build(instance, wishes=EVERYTHING), histories=300, steps=150)
+    print(check(build(instance, wishes=EVERYTHING), histories=30, steps=100).histories)
