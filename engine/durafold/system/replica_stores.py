@@ -1,14 +1,19 @@
 """A folder and an S3 bucket, as the same few operations on named objects. All of them block."""
 
 import contextlib
+import functools
+import importlib.util
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from durafold.system import replica_address as address
 from durafold.system.replica_address import S3, ReplicaError
 from durafold.system.replica_local import sync
+
+if TYPE_CHECKING:
+    from obstore.store import S3Store
 
 _CHUNK_BYTES = 8 << 20
 _DELETIONS_AT_ONCE = 1000
@@ -131,22 +136,13 @@ class Bucket:
     def __init__(self, at: S3, keys: Mapping[str, str]) -> None:
         if not keys:
             raise ReplicaError("no_keys", address.NO_KEYS)
-        try:
-            from obstore.store import S3Store
-        except ImportError:
-            raise ReplicaError("no_obstore", address.NO_OBSTORE) from None
+        if not importlib.util.find_spec("obstore"):
+            raise ReplicaError("no_obstore", address.NO_OBSTORE)
         self._at, self._keys = at, keys
-        options: dict[str, Any] = {
-            "region": at.region,
-            "access_key_id": keys["AWS_ACCESS_KEY_ID"],
-            "secret_access_key": keys["AWS_SECRET_ACCESS_KEY"],
-            "client_options": {"allow_http": (at.endpoint or "").startswith("http:")},
-            "retry_config": {"max_retries": 3},
-        }
-        options |= {"endpoint": at.endpoint} if at.endpoint else {}
-        options |= {"session_token": token} if (token := keys["AWS_SESSION_TOKEN"]) else {}
-        with self._doing("opened", ""):
-            self._store = S3Store(at.bucket, **options)
+
+    @property
+    def _store(self) -> "S3Store":
+        return _client(self._at._replace(prefix=""), **self._keys)
 
     @contextlib.contextmanager
     def _doing(self, what: str, name: str) -> Iterator[str]:
@@ -177,11 +173,18 @@ class Bucket:
             yield chunk
 
     def write(self, name: str, chunks: Iterable[bytes], size: int) -> None:
+        import obstore
+
         with self._doing("written", name) as path:
             if size <= _CHUNK_BYTES:
                 self._store.put(path, b"".join(chunks), use_multipart=False)
-            else:
-                self._store.put(path, iter(chunks), max_concurrency=2)
+                return
+            # Not `put`, which would draw the chunks from inside its own event loop, where a
+            # read from S3 panics. No `with`, which would complete an upload that has failed.
+            writer = obstore.open_writer(self._store, path, max_concurrency=2)
+            for chunk in chunks:
+                writer.write(chunk)
+            writer.close()
 
     def delete(self, prefix: str, names: Iterable[str]) -> None:
         with self._doing("deleted", prefix) as path:
@@ -200,3 +203,20 @@ class Bucket:
         replica = {"type": "s3", "bucket": at.bucket, "path": at.path(prefix), "region": at.region}
         own = {"endpoint": at.endpoint, "force-path-style": True}
         return {**replica, **own} if at.endpoint else replica
+
+
+@functools.lru_cache(maxsize=16)
+def _client(at: S3, **keys: str) -> "S3Store":
+    """Making one reads every certificate of the system. It is told all, and so asks nobody."""
+    from obstore.store import S3Store
+
+    options: dict[str, Any] = {
+        "region": at.region,
+        "access_key_id": keys["AWS_ACCESS_KEY_ID"],
+        "secret_access_key": keys["AWS_SECRET_ACCESS_KEY"],
+        "client_options": {"allow_http": (at.endpoint or "").startswith("http:")},
+        "retry_config": {"max_retries": 3},
+    }
+    options |= {"endpoint": at.endpoint} if at.endpoint else {}
+    options |= {"session_token": token} if (token := keys["AWS_SESSION_TOKEN"]) else {}
+    return S3Store(at.bucket, **options)
