@@ -181,8 +181,11 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
             options = {
                 "wake": v.Wake(),
                 "park": v.Park(),
-                "move": v.BeginMove(f"{key}{len(scene.state(instance, OTHER[key]).arrivals)}"
-                                    f"{len(state.withdrawals)}", OTHER[key]),
+                "move": v.BeginMove(
+                    f"{key}{len(scene.state(instance, OTHER[key]).arrivals)}"
+                    f"{len(state.withdrawals)}",
+                    OTHER[key],
+                ),
                 "cancel": v.CancelMove(),
                 "down": v.Declare(setup_of(key)) if state.suspended else v.Suspend(),
             }

@@ -23,6 +23,7 @@ from durafold.machines.instance.state import (
     LITESTREAM_PREFIX,
     Instance,
     Setup,
+    outcome_of,
     should_serve,
 )
 from durafold.machines.instance.storage import in_thread, replica_of
@@ -56,8 +57,8 @@ async def perform(engine: Engine, settings: Containment, request: r.Request, cau
             await one.arrive(request.move, request.txid)
             return {}
         case r.WithdrawRequest():
-            await one.send(v.Withdraw(request.move))
-            return {}
+            state = await one.send(v.Withdraw(request.move))
+            return {"called_off": outcome_of(state, request.move) is False}
     return one.describe()
 
 
@@ -107,12 +108,18 @@ class _One:
         raise Refused("wake_cancelled", f"{self._host} was parked before it was awake")
 
     async def park(self) -> None:
-        if (stint := (await self.send(v.Park())).stint) is None:
-            state = self._state
-        else:
-            state = await self._until(lambda it: it.stint is None or it.stint.id != stint.id)
-        unreplicated = state.local and state.stint is None and state.confirmed is None
-        if unreplicated and state.failure:
+        state = await self.send(v.Park())
+        if stint := state.stint:
+
+            def is_over(it: Instance) -> bool:
+                return it.stint is None or it.stint.id != stint.id
+
+            # By the time it is over, the next may have begun, and forgotten how this one went.
+            state = await self._until(
+                lambda it: is_over(it) or (it.stint and it.stint.step in ("detaching", "removing"))
+            )
+            await self._until(is_over)
+        if state.local and state.confirmed is None and state.failure:
             raise Refused(
                 state.failure.code,
                 f"{self._host} is stopped, but keeps its local copy until that can be replicated: "
@@ -162,8 +169,8 @@ class _One:
             containment_report.survey(self._settings, "."),
             self._settings.default_limits,
         )
-        spec = specs.load(setup.spec)
-        for prefix, limits in ((APP_PREFIX, spec and spec.limits), (LITESTREAM_PREFIX, None)):
+        app_limits = spec.limits if (spec := specs.load(setup.spec)) else None
+        for prefix, limits in ((APP_PREFIX, app_limits), (LITESTREAM_PREFIX, None)):
             slot = prefix + self._host
             run = self._engine.state(process, slot).run
             scope = self._engine.state(cleanup, containment.scope_of(slot))

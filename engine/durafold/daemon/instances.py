@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from durafold import Attempt, Engine, Handler, Send
+from durafold import Attempt, Engine, Handler, Refused, Send
 from durafold.daemon import declaring, instance_peer
 from durafold.daemon.instance_plan import InstancesPlan
 from durafold.daemon.plan import Service
@@ -64,6 +64,17 @@ def owns(key: str) -> bool:
 def suspend(engine: Engine) -> list[Send]:
     """For the commit that begins `down`."""
     return [Send(instance, host, v.Suspend()) for host in engine.states(instance)]
+
+
+def require_replicated(engine: Engine) -> None:
+    """After `down`, which may be the last thing before the machine is thrown away."""
+    for host, state in engine.states(instance).items():
+        if state.local and state.confirmed is None and state.failure:
+            raise Refused(
+                "not_replicated",
+                f"all is stopped, but the last writes of {host} may be only in its local copy, "
+                f"which the next `up` tries again to replicate: {state.failure.message}",
+            )
 
 
 def parked_first(handlers: list[Handler]) -> list[Handler]:

@@ -116,7 +116,7 @@ def _print(row: dict[str, Any], as_json: bool) -> None:
 
 def _line(row: dict[str, Any], width: int) -> str:
     state, get = row["state"], row.get
-    details = [
+    details: list[Any] = [
         get("step") != "serving" and (get("step") or "").replace("_", " "),
         get("target") and f"to {row['target']}",
         get("pid") and f"pid {row['pid']}",

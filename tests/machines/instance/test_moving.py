@@ -14,7 +14,7 @@ from durafold.machines.process.model import process
 from durafold.system.specs import Spec
 from tests.end_to_end.project import freeze, kill, until
 from tests.machines.instance.shuttle import shuttle
-from tests.machines.instance.site import contents, in_order
+from tests.machines.instance.site import contents, in_order, put
 from tests.support.cgroups import group_of
 
 
@@ -49,7 +49,9 @@ def test_a_move_stages_a_copy_carries_the_transaction_and_stops_the_source_first
     here.change(env={"LAST_WORDS": "goodbye"})
     here.write("hello")
     assert not runs_strictly(here)
-    moved = json.loads(east.run("instance", "move", here.name, "--to", west.folder, "--json").stdout)
+    moved = json.loads(
+        east.run("instance", "move", here.name, "--to", west.folder, "--json").stdout
+    )
     assert (moved["state"], moved["target"]) == ("moved", str(west.data))
     assert there.row()["state"] == "awake" and there.get() == ["hello", "goodbye"]
     assert time_of(here, "GenerationEnded") < time_of(there, "SpawnBegun")
@@ -164,7 +166,12 @@ def test_while_a_handover_is_unanswered_nobody_serves_and_only_the_target_can_ca
         with pytest.raises(Refused, match="called the move off"):
             moving.result()
     assert here.get() == ["one"] and there.steps() == []
-    assert there.get() == [], "the whole copy in its staging is not its data"
+    until(lambda: "MoveWithdrawn" in here.story(), "the source to clear its copy away")
+    assert not contents(there.store, there.staging)
+    (begun,) = (it for it in east.events(here.name) if it["type"] == "MoveBegun")
+    label = {"move.json": json.dumps({"move": begun["data"]["move"]}).encode()}
+    put(there.store, there.staging, {**contents(here.store, here.name), **label})
+    assert there.get() == [], "had it stayed there, it would not have been promoted"
 
 
 def test_force_takes_back_an_instance_with_the_data_that_it_left_with(east, west):

@@ -4,7 +4,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.end_to_end.project import alive, freeze, kill, until
+from tests.end_to_end.project import alive, freeze, kill, running_in, until
 from tests.machines.instance.site import contents, in_order, replica_in
 
 
@@ -167,13 +167,26 @@ def test_a_replica_that_is_added_or_changed_gets_the_local_copy(site, tmp_path):
     assert host.get() == ["one", "two", "three"]
 
 
-def test_down_parks_every_instance_and_up_finds_it_asleep(site):
-    host = site.add(env={"LAST_WORDS": "goodbye"})
+def test_down_parks_every_instance_and_names_one_that_it_could_not_replicate(site, tmp_path):
+    host, unlucky = site.add(env={"LAST_WORDS": "goodbye"}), site.add(replica=str(tmp_path / "it"))
     host.write("hello")
-    site.run("down")
-    site.assert_nothing_runs()
-    assert not host.database.exists()
-    assert site.run("instance", "list").stdout.split()[:2] == [host.name, "asleep"]
+    unlucky.write("hello")
+    (tmp_path / "it").rename(tmp_path / "away")
+    (tmp_path / "it").touch()
+    assert f"last writes of {unlucky.name}" in site.run("down", status=1).stderr
+    until(lambda: not running_in(site.folder), "nothing to be left")
+    assert not host.database.exists() and unlucky.local_notes() == ["hello"]
+    assert site.run("instance", "list").stdout.count(" asleep ") == 2
+    (tmp_path / "it").unlink()
+    (tmp_path / "away").rename(tmp_path / "it")
     site.start()
-    assert host.row()["state"] == "asleep"
-    assert host.get() == ["hello", "goodbye"]
+    assert host.row()["state"] == "asleep" and unlucky.row(local_copy=False)
+    assert (host.get(), unlucky.get()) == (["hello", "goodbye"], ["hello"])
+
+
+def test_a_wake_and_a_park_leave_no_launch_spec_behind(site):
+    host = site.add()
+    host.parked_with("one")
+    before = set(os.listdir(site.data / "specs"))
+    host.parked_with("two")
+    assert set(os.listdir(site.data / "specs")) <= before

@@ -84,6 +84,7 @@ class _Site:
                 why = self.litestream.complaint(self.helper.last_output())
                 raise ReplicaError("restore_failed", f"the restore failed. {why}")
             if ended.last_exit and ended.last_exit.kind == "clean":
+                await self.helper.stop()
                 return await self.check_integrity(self.home.restored)
         raise ReplicaError("restore_failed", f"the restore {how_it_ended(ended)}")
 

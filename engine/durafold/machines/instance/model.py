@@ -221,7 +221,7 @@ def _evolve_stint(state: Instance, stint: Stint, event: v.StintEvent) -> Instanc
         case v.RemovalBegun():
             return at("removing")
         case v.LocalCopyRemoved():
-            return replace(state, local=None)
+            return replace(state, local=None, failures=state.failures if state.failure else 0)
         case v.InstanceParked():
             return replace(state, stint=None)
     return state

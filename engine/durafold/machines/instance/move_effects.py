@@ -71,22 +71,27 @@ def handlers(ask: Ask) -> list[Handler]:
     async def withdraw(effect: v.WithdrawMove, attempt: Attempt) -> v.NoteWithdrawn:
         move, host = effect.move, attempt.key
 
-        def unstage() -> None:
+        def drop() -> None:
             target = replica_of(host, move.setup, move.store)
             if target.list_staging()[1] == move.id:
                 target.drop_staging()
 
-        # After a handover that was forced back, the copy may be all that the target has.
-        if move.step == "copying":
+        async def unstage() -> None:
             with contextlib.suppress(ReplicaError):  # The target knows to ignore what is left.
                 async with staging[host]:
-                    await in_thread(unstage)
+                    await in_thread(drop)
+
+        if move.step == "copying":
+            await unstage()
         try:
-            await ask(move.target, "instance.withdraw", host=host, move=move.id)
+            answer = await ask(move.target, "instance.withdraw", host=host, move=move.id)
         except Refused:
-            pass  # It is in no position to have expected anything.
+            return v.NoteWithdrawn(move.id)  # It is in no position to have expected anything.
         except Unreachable as silence:
             raise AttemptFailed(str(silence)) from None
+        # After a handover that was forced back, the copy may be all that the target has.
+        if move.step == "handing_over" and answer["called_off"]:
+            await unstage()
         return v.NoteWithdrawn(move.id)
 
     return [

@@ -1,5 +1,7 @@
 """An instance's app and its Litestream, as instances of the process machine."""
 
+import contextlib
+import os
 from typing import NamedTuple
 
 from durafold import Attempt, Engine
@@ -7,7 +9,7 @@ from durafold.machines.cleanup.model import cleanup
 from durafold.machines.containment.model import scope_of
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
-from durafold.system import identity, output, specs
+from durafold.system import identity, layout, output, specs
 from durafold.system.specs import Spec
 
 _LAST_LINES = 20
@@ -50,8 +52,12 @@ class Supervised(NamedTuple):
 
     async def stop(self) -> None:
         """Until its cgroup has closed, one of its descendants may still be writing."""
+        spec = self.state.spec
         await self._send(v.Stop("removed"))
         await self.ended()
+        if spec:  # It is this key's alone, and the next wake may make another.
+            with contextlib.suppress(OSError):
+                os.unlink(f"{layout.SPECS}/{spec}.json")
         await self.engine.wait(cleanup, scope_of(self.key), lambda scope: not scope.leftovers)
 
     def last_output(self) -> str:

@@ -19,7 +19,9 @@ _limiter = trio.lowlevel.RunVar[trio.CapacityLimiter]("instance threads")
 
 async def in_thread(work: Callable[[], T], *, abandon: bool = False) -> T:
     """The threads are not the engine's, so a store that hangs delays no commit."""
-    if (limiter := _limiter.get(None)) is None:
+    try:
+        limiter = _limiter.get()
+    except LookupError:
         _limiter.set(limiter := trio.CapacityLimiter(_MOST_THREADS))
     return await trio.to_thread.run_sync(work, abandon_on_cancel=abandon, limiter=limiter)
 
