@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from durafold.system import daemons, guardian, layout, presence, sockets
+from durafold.system import daemons, guardian, layout, listeners, presence, sockets
 from tests.end_to_end.project import alive, kill, kill_all_in, running_in, until
 
 BOOT = Path(guardian.__file__).with_name("boot.py")
@@ -166,9 +166,15 @@ def test_a_guardian_that_cannot_execute_its_upgrade_carries_on(start):
     assert owner.call("find", generation="g") == receipt
 
 
-def test_an_upgrade_keeps_the_output_and_status_of_a_child_that_ends_during_it(start, tmp_path):
+def test_an_upgrade_keeps_the_listener_and_all_about_a_child_that_ends_during_it(
+    start, tmp_path, monkeypatch
+):
     owner = start()
     pid = owner.hello(1)["pid"]
+    monkeypatch.chdir(tmp_path)
+    with listeners.bind("127.0.0.1:0", 0, None) as listener:
+        port = listeners.port_of(listener)
+        listeners.deposit(listeners.GUARDIAN, "127.0.0.1:0", listener, 1).close()
     script = "until [ -e cue ]; do sleep 0.02; done; echo last words; exit 7"
     child = owner.call("spawn", **owner.order(["sh", "-c", script]))["child"][1]
     (tmp_path / "slowly.py").write_text(
@@ -184,3 +190,5 @@ def test_an_upgrade_keeps_the_output_and_status_of_a_child_that_ends_during_it(s
     assert owner.hello(2)["pid"] == pid
     assert owner.call("wait", generation="g")["code"] == 7
     assert (tmp_path / "out/stdout.0").read_text() == "last words\n"
+    with listeners.borrow("127.0.0.1:0") as listener:
+        assert listeners.port_of(listener) == port

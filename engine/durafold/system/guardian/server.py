@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import socket
 import sys
 import time
 from typing import Any, NoReturn
@@ -27,14 +28,14 @@ class _Refusal(Exception):
 
 
 class Guardian:
-    def __init__(self, revive: list[str], role: int, bequeathed: dict[str, Any]) -> None:
-        """`role` holds the guardian's lock. `bequeathed` are the wards from before an upgrade."""
+    def __init__(self, role: int, given: dict[str, Any]) -> None:
+        """`role` holds the guardian's lock. After an upgrade, `given` is what was handed over."""
         self._role = role
         self._loop = Loop()
         self._realm = identity.realm()
         self._epoch = layout.read_epoch()
         self._owner: Peer | None = None
-        self._revival = Revival(revive)
+        self._revival = Revival(given.get("revive", []))
         self._wards: dict[str, Ward] = {}
         self._own: dict[int, Ward] = {}
         self._wakeup, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -43,14 +44,20 @@ class Guardian:
         self._loop.watch(self._wakeup, self._reap)
         # Before any owner asks: it may be dead, and the FIFOs must have a reader all along.
         layout.make_folders(layout.CHILDREN)
-        for generation, legacy in bequeathed.items():
+        for generation, legacy in given.get("wards", {}).items():
             with contextlib.suppress(OSError):
                 self._inherit(generation, legacy)
         for generation in os.listdir(layout.CHILDREN):
             with contextlib.suppress(OSError):
                 self._recall(generation)
+        for descriptor in given.get("spare", ()):
+            os.close(descriptor)
         os.write(waker, b"\0")  # A child may have ended during the upgrade.
         self._keeper = listeners.Keeper(self._loop.watch, self._loop.forget)
+        for address, descriptor in given.get("sockets", {}).items():
+            os.set_inheritable(descriptor, False)
+            self._keeper.keep(address, listener := socket.socket(fileno=descriptor))
+            listener.setblocking(False)
         self._listener = self._listen()
 
     def run(self) -> NoReturn:
@@ -133,7 +140,9 @@ class Guardian:
         if request.get("runtime", "") not in ("", runtimes.current()):
             wards, own = self._wards.items(), set(self._own.values())
             legacies = {name: it.bequeath(it in own) for name, it in wards}
-            upgrade.execute(request["upgrade"], request["revive"], self._role, legacies)
+            upgrade.execute(
+                request["upgrade"], request["revive"], self._role, legacies, self._keeper
+            )
         if request["protocol"] != PROTOCOL:
             raise _Refusal("unsupported_protocol", f"this guardian speaks protocol {PROTOCOL}")
         if epoch != layout.read_epoch():
@@ -261,10 +270,8 @@ def main() -> NoReturn:
     runtimes.hold_current()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     try:
-        guardian = Guardian(given.get("revive", []), role, given.get("wards", {}))
+        guardian = Guardian(role, given)
     except OSError as error:
         daemons.complain("guardian", f"can't start: {error}")
         sys.exit(1)
-    for descriptor in given.get("spare", ()):
-        os.close(descriptor)
     guardian.run()
