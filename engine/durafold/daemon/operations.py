@@ -82,6 +82,7 @@ class Operations:
                 await engine.wait(owner, KEY, lambda state: state.phase == "down")
                 await containment.finish(engine)
                 self._require_closed(self._states)
+                instances.require_replicated(engine)
                 return {}
             case r.StartRequest() | r.RestartRequest():
                 return await self._start(request, cause)
