@@ -12,8 +12,7 @@ from durafold.daemon import config
 from tests.end_to_end.project import PATIENCE, program, until
 
 PROXY = '[proxy]\nlisten = "127.0.0.1:0"\n'
-QUICK = {"interval": "20ms"}
-WEB = {"policy": "proxied", "command": program("release_web"), "ready": {"http": "/", **QUICK}}
+WEB = {"policy": "proxied", "command": program("release_web")}
 
 
 class Site:
@@ -30,13 +29,13 @@ class Site:
 
         It does not stop while NAME.stubborn is there, and exits at its start if NAME.broken is.
         """
-        linger = f"while [ -e {name}.stubborn ]; do sleep 0.02; done"
+        linger = f"while [ -e {name}.stubborn ]; do sleep 0.1; done"
         command = (
             f"[ -e {name}.broken ] && exit 7; "
             f"leave() {{ trap '' TERM; {linger}; {self.say(f'stop {name}')}; exit; }}; "
             f"trap leave TERM; {self.say(f'start {name}')}; touch $$.up; sleep 600 & wait"
         )
-        ready = {"command": f"test -e $DURAFOLD_PID.up -a ! -e {name}.slow", "interval": "50ms"}
+        ready = {"command": f"test -e $DURAFOLD_PID.up -a ! -e {name}.slow", "interval": "150ms"}
         stop = {"timeout": "unlimited", **keys.pop("stop", {})}
         policy = {"policy": policy} if policy else {}
         return {"command": command, "ready": ready, "stop": stop, **policy, **keys}

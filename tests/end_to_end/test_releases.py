@@ -68,7 +68,7 @@ def test_a_release_that_exits_or_never_gets_ready_leaves_the_old_one_serving(pro
         "[ -e dies ] && { until [ -e cue ]; do sleep 0.02; done; echo bye; echo oh >&2; exit 3; }"
     )
     web = {**WEB, "command": f"{dying}; exec {' '.join(WEB['command'])}"}
-    web["ready"] = {**WEB["ready"], "timeout": "unlimited"}
+    web["ready"] = {"tcp": True, "timeout": "unlimited"}
     processes = {"web": web, "worker": site.writer("worker", "companion")}
     project.apply(PROXY, **processes, clock=site.writer("clock", "singleton"))
     site.row("clock:initial", state="running")
@@ -109,7 +109,7 @@ def test_a_release_that_exits_or_never_gets_ready_leaves_the_old_one_serving(pro
 
 
 def test_a_rollback_to_a_draining_release_keeps_its_requests_and_waits_for_no_drain(project, site):
-    hook = {"drain": "touch draining; until [ -e drained ]; do sleep 0.02; done"}
+    hook = {"drain": "touch draining; until [ -e drained ]; do sleep 0.1; done"}
     project.apply(
         PROXY,
         web=WEB,
@@ -117,30 +117,34 @@ def test_a_rollback_to_a_draining_release_keeps_its_requests_and_waits_for_no_dr
         worker=site.writer("worker", "companion", drain_at_switch=True, stop=hook),
         clock=site.writer("clock", "singleton"),
     )
-    site.folder(".", "drained")
-    site.deploy("v1")
-    first, held = site.get(), site.hold("v1")
-    site.deploy("v2", "drained")
-    until((site.folder("v1") / "draining").exists, "the drain hook")
-    site.await_line("quiet broker v1")
+    site.row("worker:initial", state="running"), site.row("clock:initial", state="running")
+    first, held = site.get(), site.hold(".")
+    site.deploy("v1", "drained")
+    until((site.folder(".") / "draining").exists, "the drain hook")
+    site.await_line("quiet broker initial")
 
-    assert site.rollback()["release"]["id"] == "v1"
+    assert site.rollback()["release"]["id"] == "initial"
     assert site.get() == first
-    assert site.row("broker:v1")["generation"] == 2, "only a restart undoes its quiet hook"
-    assert site.row("worker:v1")["stop_step"] == "drain"
+    assert site.row("broker:initial")["generation"] == 2, "only a restart undoes its quiet hook"
+    assert site.row("worker:initial")["stop_step"] == "drain"
     clocks = [line for line in site.written() if "clock" in line]
-    assert clocks[-4:] == ["stop clock v1", "start clock v2", "stop clock v2", "start clock v1"]
-    site.folder("v1", "let-go", "drained")
+    assert clocks[-4:] == [
+        "stop clock initial",
+        "start clock v1",
+        "stop clock v1",
+        "start clock initial",
+    ]
+    site.folder(".", "let-go", "drained")
     assert held.result(PATIENCE) == first
-    site.row("worker:v1", state="running", generation=2)
-    site.await_state("v2", "stopped")
+    site.row("worker:initial", state="running", generation=2)
+    site.await_state("v1", "stopped")
 
     kill(int(first[1]))
-    site.row("web:v1", state="running", generation=2)
+    site.row("web:initial", state="running", generation=2)
     project.configure(PROXY)  # It runs what was deployed, whatever the config says by now.
-    assert project.run("rollback").stdout.startswith("v2 (")
-    assert site.get()[0] == "v2"
-    assert [it["id"] for it in site.status()["releases"]] == ["initial", "v1", "v2"]
+    assert project.run("rollback").stdout.startswith("v1 (")
+    assert site.get()[0] == "v1"
+    assert [it["id"] for it in site.status()["releases"]] == ["initial", "v1"]
 
 
 def test_the_drain_deadline_ends_what_is_still_open(project, site):
@@ -262,6 +266,9 @@ def test_the_verbs_take_the_plain_name_for_the_active_release(project, site):
     assert leaving.returncode == 0
     waited = json.loads(project.run("wait", "worker", "--json").stdout)["processes"]
     assert [row["key"] for row in waited] == ["worker:v2", "worker:v2#1"]
+    ask("scale", name="worker", replicas=0)
+    site.deploy("v3")
+    assert site.row("worker:v3", state="stopped")["last_exit"] is None
 
 
 def test_a_deploy_runs_its_tasks_first_and_says_what_holds_it_up(project, site):

@@ -43,6 +43,8 @@ def _staff(states: States, name: str, present: list[str], declare: v.Declare) ->
         yield Send(process, keys[0], v.Stop())
     for number, key in enumerate(keys):
         yield Send(process, key, replace(declare, policy=policy_of(policy, number)))
+    if count == 0 and before.spec is None:  # The first stop had nothing to hold on to.
+        yield Send(process, keys[0], v.Stop())
     if count and before.policy.scaled == 0:
         yield Send(process, keys[0], v.Start())
 
