@@ -15,7 +15,7 @@ from tests.benchmarks.rows import line, measure
 GROUPS = {
     group.__name__: group
     for group in (
-        *(library.senders, library.replay, library.effects, library.reopen),
+        *(library.senders, library.replay, library.effects, library.postgres, library.reopen),
         *(proxying.proxy, supervising.capture, supervising.status, following.tail),
         *(supervising.memory, supervising.idle),
         *(growth.events, growth.instances, growth.timers, growth.pending),

@@ -2,6 +2,7 @@
 
 from tests.benchmarks import ours, peers
 from tests.benchmarks.rows import Comparison, Row
+from tests.support.postgres import Server, fresh_schema
 
 
 def senders(fresh):
@@ -36,6 +37,26 @@ def effects(fresh):
         lambda: peers.dbos_steps(fresh(), 300),
         [Row("effects in a row", lambda: ours.effects(fresh(), 2000), 5)],
     )
+
+
+def postgres(fresh):
+    with Server() as server:
+        assert server.sql("SHOW fsync") == server.sql("SHOW synchronous_commit") == [("on",)]
+
+        def senders(run):
+            return run(server.url(schema=fresh_schema()), 20_000, 256)
+
+        yield Comparison(
+            "eventsourcing",
+            lambda: peers.eventsourcing_on_postgres(server, 256),
+            [
+                Row("256 senders on PostgreSQL, trio", lambda: senders(ours.trio_senders), 5),
+                Row("256 senders on PostgreSQL, asyncio", lambda: senders(ours.asyncio_senders), 5),
+                Row(
+                    "eventsourcing, one sender", lambda: peers.eventsourcing_on_postgres(server, 1)
+                ),
+            ],
+        )
 
 
 def reopen(fresh):

@@ -2,9 +2,12 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from eventsourcing.application import Application
 from eventsourcing.domain import Aggregate, event
+
+from tests.support.postgres import PASSWORD, USER, fresh_schema
 
 FULL = 2
 """SQLite's `synchronous` setting at which every commit is fsynced."""
@@ -37,6 +40,29 @@ def eventsourcing_sender(folder, count):
     for _ in range(count):
         counter.add(1)
         application.save(counter)
+    rate = count / (time.perf_counter() - began)
+    application.close()
+    return rate
+
+
+def eventsourcing_on_postgres(server, senders, count=2048):
+    """A thread for each sender, on its default pool of connections."""
+    server.sql(f"CREATE SCHEMA {(schema := fresh_schema())}")
+    settings = {"DBNAME": "postgres", "HOST": "127.0.0.1", "PORT": str(server.port)}
+    settings |= {"USER": USER, "PASSWORD": PASSWORD, "SCHEMA": schema, "CONNECT_TIMEOUT": "60"}
+    env = {f"POSTGRES_{name}": value for name, value in settings.items()}
+    application = Application(env={"PERSISTENCE_MODULE": "eventsourcing.postgres", **env})
+    counters = [Counter() for _ in range(senders)]
+    application.save(*counters)
+
+    def send(counter):
+        for _ in range(count // senders):
+            counter.add(1)
+            application.save(counter)
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(senders) as threads:
+        list(threads.map(send, counters))
     rate = count / (time.perf_counter() - began)
     application.close()
     return rate
