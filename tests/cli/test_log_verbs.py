@@ -194,8 +194,16 @@ def test_a_folder_without_a_log_is_named_and_left_alone(tmp_path, verb):
 
 
 def test_reading_verbs_do_not_import_trio(data):
-    for verb in ("tail", "replay", "verify"):
-        argv = [sys.executable, "-X", "importtime", *DURAFOLD[1:], verb, "--data-dir", data]
+    for verb in ("tail -f --until 4 --projection boxes", "replay", "diff 1", "verify"):
+        argv = [
+            sys.executable,
+            "-X",
+            "importtime",
+            *DURAFOLD[1:],
+            *verb.split(),
+            "--data-dir",
+            data,
+        ]
         imported = subprocess.run(argv, capture_output=True, text=True, check=True).stderr
         assert "msgspec" in imported and "trio" not in imported
 

@@ -9,6 +9,8 @@ import time
 import pytest
 
 from durafold.blocking import open_engine
+from durafold.log.disk import Disk
+from tests.support.hosts import Writer
 from tests.support.machines import Dropped, Wanted, Written, journal, task, write
 from tests.support.programs import DURAFOLD, hear, started
 from tests.support.viewing import NOON, anywhere, call, objects, record, seqs  # noqa: F401
@@ -156,3 +158,12 @@ def test_tail_says_when_the_events_asked_for_are_gone(tmp_path):
         engine.send(journal, "k", write("three"))
     said = call(tmp_path, "tail", "--since", 1)
     assert said.out.count("\n") == 1 and "before 3 were compacted away" in said.err
+
+
+def test_a_follower_of_one_instance_crosses_segments(tmp_path):
+    argv = [*DURAFOLD, "tail", "-f", "--json", "--machine", "journal", "--data-dir", tmp_path]
+    with Writer(Disk(), tmp_path, segment_bytes=300) as writer, started(argv) as tail:
+        for seq in range(1, 9):
+            writer.write(str(seq))
+            assert json.loads(hear(tail))["seq"] == seq
+    assert len(list(tmp_path.glob("log/*.log"))) > 2

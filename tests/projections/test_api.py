@@ -14,9 +14,15 @@ from durafold import (
     UsageError,
 )
 from durafold.blocking import open_engine
+from durafold.core.errors import Unreachable
+from durafold.log.following import entries_after
+from durafold.log.postgres.source import PostgresSource
+from durafold.log.reading import open_source
 from durafold.projections import InFile, InSQLite, Projection, ProjectionFailed, follow, project
 from tests.projections.examples import RESET, collect, insert, lines, seeded, table
+from tests.support import postgres
 from tests.support.machines import Want, Written, journal, task, write
+from tests.support.postgres import relay  # noqa: F401
 from tests.support.programs import contents, hear, program
 from tests.support.viewing import anywhere, record  # noqa: F401
 
@@ -276,3 +282,56 @@ def test_a_wrong_call_says_what_to_do(data):
     ]:
         with pytest.raises(error, match=words):
             project(*arguments, **options)
+
+
+def test_a_seed_that_raises_names_the_instance(data):
+    broken = Projection("x", list, collect, [journal], seed=lambda result, key, state: 1 / 0)
+    with pytest.raises(ProjectionFailed, match="the state of journal 'k': ZeroDivisionError"):
+        project(broken, append(data, compact=True))
+
+
+def test_a_file_that_cannot_be_used_is_named(data, tmp_path):
+    (tmp_path / "kept.lock").mkdir()
+    for path, words in [(tmp_path, "can't read"), (tmp_path / "kept", "can't write")]:
+        with pytest.raises(StorageError, match=f"{words} {path}"):
+            project(lines, data, InFile(path))
+
+
+def test_no_position_is_kept_for_rows_that_a_conflict_rolled_back(data, db):
+    def fold(db, record):
+        with contextlib.suppress(sqlite3.IntegrityError):
+            db.execute("INSERT OR ROLLBACK INTO once VALUES (1)")
+        return db
+
+    db.execute("CREATE TABLE once (it UNIQUE)")
+    with pytest.raises(StorageError, match="rolled the transaction back"):
+        project(Projection("once", sqlite3.Connection, fold), data, InSQLite(db, ""))
+    assert db.execute("SELECT * FROM once").fetchall() == []
+
+
+def test_followers_wait_for_a_server_that_is_away(relay, monkeypatch):  # noqa: F811
+    schema = postgres.fresh_schema()
+    direct, relayed = (postgres.shared().url(it, schema=schema) for it in (None, relay.port))
+    results = follow(lines, relayed)
+    append(direct, "one")
+    chunks = entries_after(source := open_source(relayed), 0, True, None)
+    assert (next(results), len(next(chunks))) == (["one"], 1)
+    ask = PostgresSource._ask
+
+    def heal_once_it_has_noticed(self, *statements):
+        try:
+            return ask(self, *statements)
+        except Unreachable:
+            noticed.add(self)
+            relay.heal()
+            raise
+
+    noticed = set()
+    monkeypatch.setattr(PostgresSource, "_ask", heal_once_it_has_noticed)
+    append(direct, "two")
+    with contextlib.closing(source), contextlib.closing(results), contextlib.closing(chunks):
+        relay.cut()
+        assert next(results) == ["one", "two"]
+        relay.cut()
+        assert [entry.seq for entry in next(chunks)] == [2]
+    assert len(noticed) == 2
