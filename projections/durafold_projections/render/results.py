@@ -8,7 +8,8 @@ from durafold_projections.render.events import to_json
 from durafold_projections.render.text import local_time, padded, painter, plain, width
 
 _TIMES = ("at", "retry_at", "deployed_at")
-_LONG = ("error", "data")
+_LONG = {"error": 1, "data": 2}
+"""These columns come last, in this order."""
 _LATEST = 2**37
 """Seconds since the epoch. A timer may be set for later than a calendar can show."""
 
@@ -23,7 +24,7 @@ def result_lines(data: Any, colour: bool, built_in: bool) -> Iterator[str]:
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
     if built_in:  # A column that only repeats the names is left out.
         columns = [it for it in columns if any(row[it] != name for name, row in rows.items())]
-        columns.sort(key=lambda column: column in _LONG)
+        columns.sort(key=lambda column: _LONG.get(column, 0))
     table = [["NAME", *(plain(column).upper() for column in columns)]] + [
         [plain(name), *(_cell(row.get(it), built_in and it in _TIMES) for it in columns)]
         for name, row in rows.items()

@@ -1,6 +1,7 @@
 """What differs between two values, field by field."""
 
 import json
+import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,13 +21,15 @@ class Change(Struct, frozen=True):
 def as_data(value: Any) -> Any:
     """`value` as JSON would give it back, with sets in order. It shares nothing with `value`."""
     try:
-        encoded = msgspec.json.encode(value, order="deterministic")
-    except TypeError:  # The members of a set may have no order, and `replace` validates nothing.
-        try:
-            encoded = msgspec.json.encode(value, enc_hook=_stand_in)
-        except TypeError:  # A key that JSON has no spelling for.
-            return _spelled(value)
-    return msgspec.json.decode(encoded)
+        return msgspec.json.decode(msgspec.json.encode(value, order="deterministic"))
+    except (TypeError, ValueError, RecursionError):
+        pass  # The members of a set may have no order, and `replace` validates nothing.
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value, enc_hook=_stand_in))
+    except TypeError:  # A key that JSON has no spelling for.
+        return _spelled(value)
+    except (ValueError, RecursionError):  # Half a surrogate pair, or a value that holds itself.
+        return reprlib.repr(value)
 
 
 def _stand_in(value: Any) -> Any:
