@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from durafold import Refused
+from durafold.daemon import config, containment_report
 from durafold.log.reading import read_log
 from durafold.machines.builtin import MACHINES
 from durafold.machines.cleanup.model import cleanup
@@ -156,3 +157,13 @@ def test_other_slots_proceed_while_one_spawn_hangs(project, root):
     Path(group, "cgroup.freeze").write_text("0")
     starting.communicate(timeout=PATIENCE)
     assert starting.returncode == 0
+
+
+def test_the_query_answers_for_a_sleeping_instance_that_is_named(project):
+    top = '[proxy]\nlisten = "127.0.0.1:0"\n[instance."a.example"]\ncommand = "true"'
+    project.configure(f'{top}\ncontainment = "strict"')
+    plan = config.load(str(project.config)).plan
+    [row] = containment_report.from_log(plan, str(project.data), "A.example")["processes"]
+    assert (row["name"], row["code"]) == ("instance@a.example", "strict_required")
+    project.apply()
+    assert preflight(project, "a.example") == preflight(project, "instance@a.example") == row

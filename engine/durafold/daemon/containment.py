@@ -14,6 +14,9 @@ from durafold.machines.cleanup.model import cleanup
 from durafold.machines.containment.effects import closer
 from durafold.machines.containment.groups import Groups
 from durafold.machines.containment.model import SCOPE_PREFIX
+from durafold.machines.instance.model import instance
+from durafold.machines.instance.state import APP_PREFIX
+from durafold.machines.process import family
 from durafold.machines.process.model import process
 from durafold.system import identity, specs
 
@@ -42,4 +45,9 @@ def preflight(engine: Engine, settings: Containment, name: str | None) -> Status
     states = engine.states(process)
     declared = {key: it.spec and specs.load(it.spec) for key, it in states.items()}
     found = {key: spec for key, spec in declared.items() if spec}
+    host = report.host_of(name, {family.plain(it) for it in family.replicas(states)})
+    hosted = engine.states(instance).get(host or "")
+    if hosted and hosted.setup and (configured := specs.load(hosted.setup.spec)):
+        name = f"{APP_PREFIX}{host}"
+        found[name] = report.next_spec(configured, hosted)
     return report.describe(settings, ".", found, engine.states(cleanup), states, name)

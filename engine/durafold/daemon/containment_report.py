@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
-from durafold import LogMissing, Refused
+from durafold import LogMissing, Refused, replace
 from durafold.daemon import roster
 from durafold.daemon.config_values import nearest
 from durafold.daemon.containment_config import Containment
@@ -14,6 +14,8 @@ from durafold.log.reading import read_log
 from durafold.machines.cleanup.model import Scope, cleanup
 from durafold.machines.containment import model
 from durafold.machines.containment.preflight import Site
+from durafold.machines.instance.model import instance
+from durafold.machines.instance.state import APP_PREFIX, Instance, is_strict
 from durafold.machines.process import family
 from durafold.machines.process.model import process
 from durafold.machines.process.state import Process
@@ -38,9 +40,11 @@ def from_log(plan: Plan, data_dir: str, name: str | None) -> Status:
     """What an owner would answer if this process started one."""
     scopes: Mapping[str, Scope] = {}
     states: Mapping[str, Process] = {}
-    active = INITIAL
+    active, hosted = INITIAL, Instance()
+    host = host_of(name, plan.services)
     with contextlib.suppress(LogMissing):
-        fold = read_log(data_dir, [process, cleanup, release])
+        fold = read_log(data_dir, [process, cleanup, release, instance])
+        hosted = fold.state(instance, host) if host else hosted
         active = fold.state(release, KEY).active or INITIAL
         scopes, states = fold.states(cleanup), fold.states(process)
     specs = {
@@ -49,7 +53,19 @@ def from_log(plan: Plan, data_dir: str, name: str | None) -> Status:
         for scoped in [family.scoped(own, None if service.policy.role == "service" else active)]
         for number in range(service.policy.replicas or 1)
     }
+    if host and (configured := plan.instances.hosts.get(host)):
+        name = APP_PREFIX + host
+        specs[name] = next_spec(configured.spec, hosted)
     return describe(plan.settings.containment, data_dir, specs, scopes, states, name)
+
+
+def host_of(name: str | None, processes: Container[str]) -> str | None:
+    """The instance that a name may mean. One that is asleep is listed only when it is named."""
+    return None if not name or name in processes else name.removeprefix(APP_PREFIX).lower()
+
+
+def next_spec(spec: Spec, state: Instance) -> Spec:
+    return replace(spec, strict=spec.strict or is_strict(state))
 
 
 def describe(

@@ -14,6 +14,7 @@ States = Mapping[str, Process]
 
 JOB_PREFIX = "job@"
 _PROXY_PREFIX = "proxy@"
+_INSTANCE_PREFIX = "instance@"
 
 
 def is_job(key: str) -> bool:
@@ -23,6 +24,11 @@ def is_job(key: str) -> bool:
 def is_managed(key: str) -> bool:
     """Whether something else than the config declares it: a job, the proxy, an instance."""
     return "@" in key
+
+
+def returns_after_a_reboot(key: str) -> bool:
+    """A job's process runs only once, and an instance's only after its database was checked."""
+    return not key.startswith((JOB_PREFIX, _INSTANCE_PREFIX))
 
 
 def scoped(name: str, release: str | None) -> str:

@@ -134,7 +134,7 @@ def _exited(state: Process, run: Run, note: v.NoteExited, ctx: Context) -> list[
     ]
     if note.leftovers and not run.stopping:
         events.append(_begin_stop(state, ctx, orderly=False))
-    rebooted = note.other_realm and not family.is_job(ctx.key)  # A job's process runs only once.
+    rebooted = note.other_realm and family.returns_after_a_reboot(ctx.key)
     if rebooted and state.wanted == "up" and not state.start_owed:
         events.append(v.StartRequested("reboot"))
     return events
