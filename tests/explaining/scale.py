@@ -3,10 +3,9 @@
 import os
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
-from tests.explaining.support import APP, fill
+from tests.explaining.support import APP, Count, fill, meter, opened
 from tests.support.browser import browser_tab, settle, visit
 from tests.support.programs import DURAFOLD, ENVIRONMENT
 
@@ -27,20 +26,33 @@ def browse(tab, page):
         "open": lambda: visit(tab, page),
         "step": lambda: tab.keyboard.press("ArrowLeft"),
         "jump": lambda: tab.keyboard.press("Home"),
-        "filter": lambda: tab.fill("#filter", "placed -note:1"),
+        "filter": lambda: tab.fill("#filter", "7 -charged"),
     }
     for name, action in actions.items():
-        start = time.monotonic()
+        start = _browser_seconds(tab)
         action()
         settle(tab)
-        print(f"  {name}: {time.monotonic() - start:.2f} s", flush=True)
+        print(f"  {name}: {_browser_seconds(tab) - start:.2f} CPU-seconds", flush=True)
+
+
+def _browser_seconds(tab):
+    session = tab.context.browser.new_browser_cdp_session()
+    return sum(it["cpuTime"] for it in session.send("SystemInfo.getProcessInfo")["processInfo"])
+
+
+def report(data, events, tab):
+    page = data.parent / "page.html"
+    measure(f"why, {events:,} events", data, "why", "o7")
+    measure(f"timeline, {events:,} events", data, "replay", "--html", page)
+    print(f"  {page.stat().st_size / 2**20:.1f} MiB")
+    browse(tab, page)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, browser_tab() as tab:
-        for events in (100_000, 1_000_000):
-            data, page = fill(Path(folder, str(events)), events, 1000), Path(folder, "page.html")
-            measure(f"why, {events:,} events", data, "why", "o7")
-            measure(f"timeline, {events:,} events", data, "replay", "--html", page)
-            print(f"  {page.stat().st_size / 2**20:.1f} MiB")
-            browse(tab, page)
+        data = fill(Path(folder, "data"), 100_000, keys=1000)
+        report(data, 100_000, tab)
+        with opened(data) as engine:
+            for number in range(1800):
+                engine.send(meter, f"m{number % 50}", Count(number, 500))
+        report(data, 1_000_000, tab)

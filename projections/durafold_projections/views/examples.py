@@ -101,7 +101,7 @@ def _of_instance(state: instances.Instance) -> list[Command]:
         *(i.NoteSurveyed(stint, local, some) for local in (False, True)),
         i.NoteSurveyed(stint, False),
         i.NoteSurveyed(
-            stint, False, staged=some, staged_by=state.promotion and state.promotion.move
+            stint, False, staged=some, staged_by="move" if state.newcomer else None
         ),
         i.NoteDone(stint, step),
         i.NoteReplicated(stint, 1, step == "syncing"),
