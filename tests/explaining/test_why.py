@@ -13,6 +13,7 @@ import pytest
 from durafold import AttemptFailed, Engine, Handler, Refused, Retry, Send, cleanup
 from durafold.log.fold import Fold
 from durafold.log.reading import open_source
+from durafold_projections.render.progress import Progress
 from durafold_projections.views.why.causes import Moment
 from durafold_projections.views.why.explaining import Inquiry
 from durafold_projections.views.why.explanation import Subject
@@ -265,3 +266,14 @@ def test_the_words_for_a_built_in_machine_fit_its_events_and_effects(machine):
         for name, phrase in phrases.items():
             parts = string.Formatter().parse(phrase) if isinstance(phrase, str) else ()
             assert {it[1].partition("[")[0] for it in parts if it[1]} <= set(fields[name]), name
+
+
+def test_long_work_reports_its_progress(tmp_path, monkeypatch):
+    reports = set()
+    monkeypatch.setattr(
+        Progress, "__call__", lambda it, done, of: reports.add((it._doing, done > 0))
+    )
+    invoke("why", "web", data=SHOP)
+    invoke("replay", "--html", tmp_path / "t.html", data=SHOP)
+    invoke("graph", "safe", "--app", "tests.explaining.test_graph:safe")
+    assert reports >= {("reading", True), ("drawing", True), ("exploring", True)}

@@ -5,7 +5,7 @@ import shutil
 
 from tests.end_to_end.conftest import project
 from tests.end_to_end.project import SLEEP, until
-from tests.explaining.support import explained, invoke
+from tests.explaining.support import explained, invoke, texts
 
 __all__ = ["project"]
 
@@ -52,3 +52,21 @@ def test_deploys_probes_and_replicas_are_explained_live_and_in_a_copy(project, t
         shutil.copytree(project.data / part, tmp_path / "copy" / part)
     copied = explained(tmp_path / "copy", "v1")
     assert copied["run"] == {**failed["run"], "command": None, "cwd": None}
+
+
+def test_a_failed_wake_and_a_replacement_of_the_owner_are_explained(project):
+    host = """
+    proxy.listen = "127.0.0.1:0"
+    instance."notes.test".command = "echo no such table >&2; exit 4"
+    """
+    project.apply(host)
+    project.refusal("instance.wake", host="notes.test")
+    it = until(lambda: (it := explained(project.data, "notes.test"))["state"] == "asleep" and it)
+    assert it["summary"].startswith("instance notes.test is asleep, after a failure: ")
+    assert it["asked"]["cause"].startswith("instance.wake by pid ")
+    assert (it["run"]["exit"]["code"], it["run"]["output"][0]["text"]) == (4, "no such table")
+
+    project.apply(f'history_limit = "300MiB"\n{host}')
+    owner = explained(project.data, "owner", "-n", 20)
+    assert owner["summary"] == f"the supervisor is up under owner {project.owner}, epoch 2"
+    assert f"pid {project.owner} was to take over, since the settings changed" in texts(owner)[-3]

@@ -100,9 +100,7 @@ def _of_instance(state: instances.Instance) -> list[Command]:
         *(configuring + moving if settled else ()),
         *(i.NoteSurveyed(stint, local, some) for local in (False, True)),
         i.NoteSurveyed(stint, False),
-        i.NoteSurveyed(
-            stint, False, staged=some, staged_by="move" if state.newcomer else None
-        ),
+        i.NoteSurveyed(stint, False, staged=some, staged_by="move" if state.newcomer else None),
         i.NoteDone(stint, step),
         i.NoteReplicated(stint, 1, step == "syncing"),
         i.NoteAwake(stint, "socket"),
