@@ -61,5 +61,9 @@ class Installation:
         path.write_text(f"{text}\n{code}\n")
         return self
 
+    def use(self, monkeypatch):
+        """From now on, `Project.apply` is this installation's."""
+        monkeypatch.setattr(runtime_files, "_PACKAGE", str(self.site / "durafold"))
+
     def remove(self):
         shutil.rmtree(self.folder)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from durafold import Refused
-from durafold.daemon import config
+from durafold.daemon import config, incumbent, succession
 from durafold.daemon.client import Client
 from durafold.daemon.power import Switch
 from durafold.log.reading import open_source, read_log
@@ -145,6 +145,14 @@ class Project:
         return {
             row["name"]: row for row in Switch(self.client, plan.settings).up(plan)["processes"]
         }
+
+    def fail_to_replace(self, top="", **processes):
+        """Why a candidate gives up. This process plays it, which saves starting one."""
+        self.configure(top, **processes)
+        plan = config.load(str(self.config)).plan
+        with contextlib.chdir(self.data), pytest.raises(incumbent.NotReplaced) as raised:
+            succession.succeed(plan)
+        return str(raised.value)
 
     def refusal(self, command, **arguments):
         with pytest.raises(Refused) as raised:

@@ -8,7 +8,6 @@ import msgspec
 import pytest
 
 from durafold.daemon import config, launching, protocol
-from durafold.daemon.owner_launcher import OwnerFailed
 from durafold.system import daemons, sockets
 from tests.end_to_end.installation import Installation
 from tests.end_to_end.project import PROGRAMS, SLEEP, Project, alive, kill_all_in, until
@@ -62,6 +61,9 @@ class Watched:
     def assert_untouched(self):
         assert self.project.owner == self.process.pid
         self.assert_children_kept()
+        self.assert_connection_kept()
+
+    def assert_connection_kept(self):
         self.connection.sendall(b"HEAD / HTTP/1.1\r\nHost: test\r\n\r\n")
         assert b" 200 " in self.replies.readline()
         while self.replies.readline().strip():
@@ -75,21 +77,25 @@ class Watched:
 
 
 @pytest.fixture(scope="module")
-def _old(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("old"))
-    try:
-        watched = Watched(project)
-        yield watched
-        watched.close()
-    finally:
-        kill_all_in(project.folder)
+def _latest():
+    """Tests share an old owner until one of them replaces it."""
+    started = []
+    yield started
+    for it in started:
+        it.close()
 
 
 @pytest.fixture
-def old(_old):
-    yield _old
-    (_old.project.folder / "answer").unlink(missing_ok=True)
-    _old.assert_untouched()
+def old(_latest, tmp_path):
+    if not _latest or _latest[-1].process.poll() is not None:
+        project = Project(tmp_path / "project")
+        try:
+            _latest.append(Watched(project))
+        except BaseException:
+            kill_all_in(tmp_path)
+            raise
+    (_latest[-1].project.folder / "answer").unlink(missing_ok=True)
+    return _latest[-1]
 
 
 @pytest.mark.parametrize(
@@ -106,8 +112,8 @@ def old(_old):
 )
 def test_only_the_exact_unknown_command_answer_counts(old, answer, why):
     (old.project.folder / "answer").write_bytes(answer)
-    with pytest.raises(OwnerFailed, match=f"was not replaced: .*{why}"):
-        old.project.apply(TOP, **PROCESSES)
+    assert why in old.project.fail_to_replace(TOP, **PROCESSES)
+    old.assert_untouched()
 
 
 def test_a_refused_connection_does_not_count(old):
@@ -115,10 +121,10 @@ def test_a_refused_connection_does_not_count(old):
     path, stand_in = old.project.data / "control.sock", old.project.data / "stand-in"
     stand_in.touch()
     stand_in.rename(path)
-    with pytest.raises(OwnerFailed, match="Connection refused"):
-        old.project.apply(TOP, **PROCESSES)
+    assert "Connection refused" in old.project.fail_to_replace(TOP, **PROCESSES)
     path.unlink()
     old.project.client.ask("ping")
+    old.assert_untouched()
 
 
 @pytest.mark.parametrize(
@@ -132,8 +138,14 @@ def test_a_refused_connection_does_not_count(old):
     ids=["settings", "service", "companion", "proxy"],
 )
 def test_a_changed_config_is_refused_with_pids_and_connections_untouched(old, top, processes, why):
-    with pytest.raises(OwnerFailed, match=f"no replacement protocol, and .*{why}"):
-        old.project.apply(top, **processes)
+    assert why in old.project.fail_to_replace(top, **processes).partition("protocol, and")[2]
+    old.assert_untouched()
+
+
+def test_up_with_a_changed_config_exits_1(old):
+    old.project.configure(TOP, cache=PROCESSES["cache"])
+    assert "no replacement protocol" in old.project.run("up", "-d", status=1).stderr
+    old.assert_untouched()
 
 
 def test_a_failed_preparation_exits_1_with_pids_and_connections_untouched(
@@ -143,10 +155,12 @@ def test_a_failed_preparation_exits_1_with_pids_and_connections_untouched(
     monkeypatch.setattr(old.project, "command", broken.command)
     old.project.configure(TOP, **PROCESSES)
     assert "missing_dependency" in old.project.run("up", "-d", status=1).stderr
+    old.assert_untouched()
 
 
-def test_it_is_replaced_by_force_and_said_to_be_disruptive_and_the_next_time_is_atomic(project):
-    old = Watched(project)
+def test_it_is_replaced_by_force_and_said_to_be_disruptive_and_the_next_time_is_atomic(old):
+    project = old.project
+    project.configure(TOP, **PROCESSES)
     guardian = project.guardian
     with sockets.connect(str(project.data / "control.sock")) as connection:
         connection.settimeout(30)
@@ -163,4 +177,4 @@ def test_it_is_replaced_by_force_and_said_to_be_disruptive_and_the_next_time_is_
     transition = project.client.status()["owner_transition"]
     assert (transition["disruptive"], transition["mode"]) == (False, "atomic")
     old.assert_children_kept()
-    old.close()
+    old.assert_connection_kept()

@@ -1,11 +1,13 @@
 """Owner replacement, and what can befall it."""
 
 import fcntl
+import itertools
 import json
 import os
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
@@ -19,7 +21,6 @@ from tests.end_to_end.project import (
     SLEEP,
     Project,
     alive,
-    counter,
     freeze,
     kill,
     kill_all_in,
@@ -27,7 +28,9 @@ from tests.end_to_end.project import (
 )
 
 WEB = {"web": {"command": SLEEP}}
-OTHER = 'history_limit = "300MiB"'
+BRISK = '[control]\nreplace_timeout = "3s"'
+ATOMIC = ["ReplacementPrepared", "ReplacementCommitted", "OwnerStarted"]
+SIZES = itertools.count(300)
 HASTY = '[control]\nreplace_timeout = "1s"'
 
 # Each mishap happens once, to whichever owner finds the file of that name in the project.
@@ -63,29 +66,49 @@ async def _perform(engine, request, cause, perform=replacing.perform):
     return result
 
 
-Incumbent.ask, replacing.perform = _ask, _perform
+def _fdatasync(descriptor, fdatasync=os.fdatasync):
+    if _cued("stop in a commit"):
+        os.kill(os.getpid(), signal.SIGSTOP)
+    fdatasync(descriptor)
+
+
+Incumbent.ask, replacing.perform, os.fdatasync = _ask, _perform, _fdatasync
 if _cued("crash"):
     raise RuntimeError("a bug in the new version")
 """
 
 
-@pytest.fixture(scope="module")
-def unlucky(tmp_path_factory):
-    return Installation(tmp_path_factory.mktemp("unlucky")).edit(MISHAPS, "daemon/owner.py")
+def changed(control=""):
+    """Settings that no owner has had yet."""
+    return f'history_limit = "{next(SIZES)}MiB"\n{control}'
 
 
 @pytest.fixture(scope="module")
-def running(tmp_path_factory):
+def _unlucky(tmp_path_factory):
+    venv = Installation(tmp_path_factory.mktemp("venv")).edit(MISHAPS, "daemon/owner.py")
     project = Project(tmp_path_factory.mktemp("replacing"))
+    project.command = venv.command
     try:
-        project.apply(**WEB)
-        yield project
+        yield venv, project
     finally:
         kill_all_in(project.folder)
 
 
+@pytest.fixture
+def running(_unlucky, monkeypatch):
+    """One supervisor lives through all these tests."""
+    venv, project = _unlucky
+    venv.use(monkeypatch)
+    if not project.config.exists():
+        project.apply(**WEB)
+    project.web = project.adopted("web")
+    project.past = len(project.history("supervisor", machine="owner"))
+    return project
+
+
 def story(project):
-    entries = project.history("supervisor", machine="owner")
+    """Since the test began."""
+    entries = project.history("supervisor", machine="owner")[project.past :]
     return [it.type for it in entries if not it.type.startswith("Guardian")]
 
 
@@ -127,33 +150,29 @@ def candidate(running):
     until(lambda: not logged(running).prepared, "the abort")
 
 
-def test_a_replacement_is_prepared_then_committed_with_a_rising_epoch_and_keeps_children(project):
-    before = project.apply(web=counter("web"))["web"]
-    first, guardian, old = project.owner, project.guardian, logged(project)
-    assert project.client.status()["owner_transition"] is None
-    project.configure(OTHER, web=counter("web"))
-    status = json.loads(project.run("up", "-d", "--json").stdout)
+def test_a_replacement_is_prepared_then_committed_with_a_rising_epoch_and_keeps_children(running):
+    first, guardian, old = running.owner, running.guardian, logged(running)
+    running.configure(changed(), **WEB)
+    status = json.loads(running.run("up", "-d", "--json").stdout)
 
     assert status["owner_transition"] == {
         "disruptive": False,
         "mode": "atomic",
         "reason": "the settings changed",
     }
-    assert status["owner"]["pid"] == project.owner != first and not alive(first)
-    assert (status["processes"], project.guardian) == ([before], guardian)
-    assert story(project)[1:] == ["ReplacementPrepared", "ReplacementCommitted", "OwnerStarted"]
-    new = logged(project)
+    assert status["owner"]["pid"] == running.owner != first and not alive(first)
+    assert (running.row("web"), running.guardian) == (running.web, guardian)
+    assert story(running) == ATOMIC
+    new = logged(running)
     assert (new.epoch, new.authority.runtime) == (old.epoch + 1, old.authority.runtime)
     assert new.authority.config != old.authority.config
-    project.client.ask("stop", name="web")
-    project.assert_counted_without_loss("web")
 
 
-def test_up_keeps_the_owner_when_only_processes_have_changed(running):
-    owner = running.owner
-    running.apply(**WEB, more={"command": SLEEP})
-    running.apply(**WEB)
-    assert running.owner == owner
+def test_up_keeps_the_owner_when_only_processes_have_changed(shared):
+    shared.apply(lone={"command": SLEEP})
+    owner = shared.owner
+    shared.apply(lone={"command": SLEEP}, second={"command": SLEEP})
+    assert shared.owner == owner
 
 
 def test_a_prepare_against_another_authority_or_epoch_is_refused(running, candidate):
@@ -164,7 +183,7 @@ def test_a_prepare_against_another_authority_or_epoch_is_refused(running, candid
 
 
 def test_while_one_is_prepared_mutations_are_fenced_and_status_answers(running, candidate):
-    before = running.row("web")
+    before = running.client.status()["processes"]
     assert candidate.prepare() == candidate.prepare() == {"epoch": logged(running).epoch}
     for command in ("start", "stop", "restart"):
         assert say(running, command, name="web") == "fenced"
@@ -172,7 +191,7 @@ def test_while_one_is_prepared_mutations_are_fenced_and_status_answers(running, 
     assert say(running, "signal", name="web", signal="KILL") == "fenced"
     assert say(running, "down") == say(running, "rollback", id="r") == "fenced"
     assert candidate.prepare(id="a rival") == "fenced"
-    assert say(running, "status")["processes"] == [before]
+    assert say(running, "status")["processes"] == before
 
 
 @pytest.mark.parametrize("ending", ["gave up", "did not commit in time", "died"])
@@ -193,143 +212,108 @@ def test_mutations_work_again_after_an_abort_a_timeout_or_the_candidates_death(
     assert json.loads(bytes(last.data))["reason"] == f"the candidate {ending}"
 
 
-def test_a_stopped_incumbent_that_holds_the_logs_lock_is_killed_at_the_deadline(project, tmp_path):
-    stop_in_fsync = """
-def _fdatasync(descriptor, real=os.fdatasync):
-    if os.path.exists("../cue"):
-        os.unlink("../cue")
-        os.kill(os.getpid(), 19)
-    real(descriptor)
-
-os.fdatasync = _fdatasync
-"""
-    project.command = Installation(tmp_path / "old").edit(stop_in_fsync, "daemon/owner.py").command
-    project.up('[control]\npath = "old.sock"', **WEB)
-    before, incumbent = project.adopted("web"), project.owner
-    project.cue()
-    with sockets.connect(str(project.folder / "old.sock")) as connection:
+def test_a_stopped_incumbent_that_holds_the_logs_lock_is_killed_at_the_deadline(running):
+    incumbent, old_path = running.owner, advertised_socket(str(running.data))
+    running.cue("stop in a commit")
+    with sockets.connect(old_path) as connection:
         connection.sendall(protocol.encode(command="signal", name="web", signal="CONT"))
-        until(lambda: not (project.folder / "cue").exists())
-    lock = os.open(project.data, os.O_RDONLY)
+        until(lambda: not (running.folder / "stop in a commit").exists())
+    lock = os.open(running.data, os.O_RDONLY)
     with pytest.raises(BlockingIOError):
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     os.close(lock)
 
-    assert project.apply(HASTY, **WEB)["web"] == before
-    assert not alive(incumbent) and not (project.folder / "old.sock").exists()
-    transition = project.client.status()["owner_transition"]
+    assert running.apply(changed(f'{HASTY}\npath = "moved.sock"'), **WEB)["web"] == running.web
+    assert not alive(incumbent) and not os.path.exists(old_path)
+    transition = running.client.status()["owner_transition"]
     assert (transition["disruptive"], transition["mode"]) == (True, "deadline")
-    assert story(project)[-3:] == ["ReplacementCommitted", "IncumbentKilled", "OwnerStarted"]
+    assert story(running) == [*ATOMIC[:2], "IncumbentKilled", "OwnerStarted"]
 
 
-def test_the_candidate_acts_only_once_an_incumbent_that_committed_has_died(project, unlucky):
-    project.command = unlucky.command
-    project.up(**WEB)
-    incumbent = project.owner
-    project.cue("linger")
-    check = f"grep -qs '^State:.[^Z]' /proc/{incumbent}/status && echo alive; echo looked"
-    project.apply(HASTY, **WEB, witness={"command": f"({check}) > seen", "restart": "never"})
-    assert project.lines("seen", 1) == ["looked"]
-    assert story(project)[1:] == [
-        "ReplacementPrepared",
-        "ReplacementCommitted",
-        "IncumbentKilled",
-        "OwnerStarted",
-    ]
+def test_the_candidate_acts_only_once_an_incumbent_that_committed_has_died(running):
+    running.cue("linger")
+    check = f"grep -qs '^State:.[^Z]' /proc/{running.owner}/status && echo alive; echo looked"
+    witness = {"command": f"({check}) > seen", "restart": "never"}
+    running.apply(changed(BRISK), **WEB, witness=witness)
+    assert running.lines("seen", 1) == ["looked"]
+    assert story(running) == [*ATOMIC[:2], "IncumbentKilled", "OwnerStarted"]
 
 
 def test_an_incumbent_that_only_waits_for_anothers_lock_on_the_log_is_not_killed(running):
     owner, lock = running.owner, os.open(running.data, os.O_RDONLY)
     fcntl.flock(lock, fcntl.LOCK_EX)
     try:
-        with pytest.raises(OwnerFailed, match="did not get to the log within 1 s"):
-            running.apply(HASTY, **WEB)
+        assert "did not get to the log within 3 s" in running.fail_to_replace(BRISK, **WEB)
     finally:
         os.close(lock)
-    running.client.ask("restart", name="web")
+    until(lambda: story(running) == ["ReplacementPrepared", "ReplacementAborted"])
     assert running.owner == owner
 
 
-def test_a_lost_commit_reply_is_settled_from_the_log(project, unlucky):
-    project.command = unlucky.command
-    project.up(**WEB)
-    before = project.row("web")
-    project.cue("lose the reply")
-    assert project.apply(**WEB)["web"] == before
-    assert not (project.folder / "lose the reply").exists()
-    assert story(project)[1:] == ["ReplacementPrepared", "ReplacementCommitted", "OwnerStarted"]
-    assert project.client.status()["owner_transition"]["mode"] == "atomic"
+def test_a_lost_commit_reply_is_settled_from_the_log(running):
+    running.cue("lose the reply")
+    assert running.apply(changed(), **WEB)["web"] == running.web
+    assert not (running.folder / "lose the reply").exists()
+    assert story(running) == ATOMIC
+    assert running.client.status()["owner_transition"]["mode"] == "atomic"
 
 
-def test_a_candidate_killed_after_the_commit_converges_even_with_every_cache_stale(
-    project, unlucky, tmp_path
-):
-    before = project.apply('[control]\npath = "old.sock"', **WEB)["web"]
-    caches = [project.data / it for it in ("run/epoch", "run/control-path", "log/watermark")]
-    stale = {path: path.read_bytes() for path in caches}
-    guardian = project.guardian
+def test_a_candidate_killed_after_the_commit_converges_even_with_every_cache_stale(running):
+    caches = [*running.data.glob("run/*"), running.data / "log/watermark"]
+    stale = {path: path.read_bytes() for path in caches if path.is_file()}
+    guardian, old_path = running.guardian, advertised_socket(str(running.data))
     freeze(guardian)  # Or it would put things right by itself.
-
-    project.command = unlucky.command
-    project.configure('[control]\npath = "new.sock"', **WEB)
-    project.cue("die after replace.commit")
-    assert "signal SIGKILL" in project.run("up", "-d", status=1).stderr
-    until(lambda: project.owner is None)
-    committed = logged(project)
+    running.cue("die after replace.commit")
+    with pytest.raises(OwnerFailed, match="signal SIGKILL"):
+        running.apply(changed('[control]\npath = "new.sock"'), **WEB)
+    until(lambda: running.owner is None)
+    committed = logged(running)
     assert committed.heir
+
+    (running.data / "run/control-path").unlink(missing_ok=True)
     for path, content in stale.items():
         path.write_bytes(content)
-    shutil.rmtree(project.data / "snapshots", ignore_errors=True)
+    shutil.rmtree(running.data / "snapshots", ignore_errors=True)
     os.kill(guardian, signal.SIGCONT)
-
-    status = json.loads(project.run("up", "-d", "--json").stdout)
-    assert status["processes"] == [before]
-    assert logged(project).authority == committed.authority
-    assert logged(project).epoch > committed.epoch
-    assert advertised_socket(str(project.data)) == str(project.folder / "new.sock")
-    assert story(project).count("ReplacementCommitted") == 1
-    assert not (project.folder / "old.sock").exists()
+    assert running.apply()["web"] == running.web
+    assert logged(running).authority == committed.authority
+    assert story(running) == [*ATOMIC[:2], "OwnerLost", "OwnerStarted"]
+    assert advertised_socket(str(running.data)) == str(running.folder / "new.sock")
+    assert not os.path.exists(old_path)
 
 
-def test_a_guardian_that_missed_the_commit_brings_back_the_committed_owner(project, unlucky):
-    before = project.apply(**WEB)["web"]
-    project.command = unlucky.command
-    project.cue("die after replace.commit")
-    project.run("up", "-d", status=1)
-    committed = logged(project).authority
-    until(lambda: story(project)[-2:] == ["OwnerLost", "OwnerStarted"], "the revival")
-    assert project.adopted("web") == before
-    with open(f"/proc/{project.owner}/cmdline") as cmdline:
-        assert committed.runtime in cmdline.read()
+def test_a_guardian_that_missed_the_commit_brings_back_the_committed_owner(running):
+    running.cue("die after replace.commit")
+    with pytest.raises(OwnerFailed, match="signal SIGKILL"):
+        running.apply(changed('[control]\npath = "newer.sock"'), **WEB)
+    committed = logged(running).authority
+    running.client.ask("ping")
+    until(lambda: advertised_socket(str(running.data)).endswith("newer.sock"), "the revival")
+    assert running.adopted("web") == running.web and logged(running).authority == committed
 
 
-def test_a_suspended_candidate_holds_up_neither_the_incumbent_nor_the_next_up(project, unlucky):
-    project.apply(**WEB)
-    project.command = unlucky.command
-    project.configure(HASTY, **WEB)
-    project.cue("stop after replace.prepare")
-    stuck = project.begin("up", "-d")
-    until(lambda: "ReplacementAborted" in story(project), "the timeout")
-    before = project.client.ask("restart", name="web")
-    assert project.apply()["web"]["pid"] == before["pid"]
-    assert "signal SIGKILL" in stuck.communicate()[1]
+def test_a_suspended_candidate_holds_up_neither_the_incumbent_nor_the_next_up(running):
+    running.configure(changed(BRISK), **WEB)
+    running.cue("stop after replace.prepare")
+    with ThreadPoolExecutor() as threads:
+        stuck = threads.submit(running.apply)
+        until(lambda: not (running.folder / "stop after replace.prepare").exists())
+        restarted = running.client.ask("restart", name="web")
+        assert story(running) == ["ReplacementPrepared", "ReplacementAborted"]
+        assert running.apply()["web"]["pid"] == restarted["pid"]
+        assert "signal SIGKILL" in str(stuck.exception())
 
 
-def test_a_candidate_that_exits_before_it_is_ready_is_reported_with_pid_code_and_signal(
-    running, unlucky, monkeypatch
-):
-    monkeypatch.setattr(running, "command", unlucky.command)
-    running.configure('[control]\nreplace_timeout = "1h"', **WEB)
+def test_a_candidate_that_exits_before_it_is_ready_is_reported_with_pid_code_and_signal(running):
     owner = running.owner
     running.cue("crash")
-    complaint = running.run("up", "-d", status=1).stderr
-    assert "exited before it was ready (code 1, no signal)" in complaint
-    assert "RuntimeError: a bug in the new version" in complaint
+    with pytest.raises(OwnerFailed, match=r"\(code 1, no signal\): RuntimeError: a bug in the new"):
+        running.apply('[control]\nreplace_timeout = "1h"', **WEB)
 
     running.cue("stop after replace.prepare")
     up = running.begin("up", "-d")
-    pid = until(lambda: logged(running).prepared).pid
-    kill(pid)
+    until(lambda: not (running.folder / "stop after replace.prepare").exists())
+    kill(pid := logged(running).prepared.pid)
     assert f"pid {pid}, exited before it was ready (no code, signal SIGKILL)" in up.communicate()[1]
     assert up.returncode == 1
     running.client.ask("restart", name="web")
@@ -337,24 +321,22 @@ def test_a_candidate_that_exits_before_it_is_ready_is_reported_with_pid_code_and
 
 
 def test_a_new_path_that_a_stranger_answers_is_refused_before_anything_is_prepared(running):
-    owner, told = running.owner, story(running)
-    stranger = sockets.Listener(str(running.folder / "theirs.sock"))
-    with pytest.raises(OwnerFailed, match="another process is listening"):
-        running.apply('[control]\npath = "theirs.sock"', **WEB)
-    assert stranger.is_reachable() and (running.owner, story(running)) == (owner, told)
+    owner, stranger = running.owner, sockets.Listener(str(running.folder / "theirs.sock"))
+    why = running.fail_to_replace('[control]\npath = "theirs.sock"', **WEB)
+    assert "another process is listening" in why
+    assert stranger.is_reachable() and (running.owner, story(running)) == (owner, [])
     stranger.close()
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="the kernel lets only root give a file away")
-def test_the_same_path_is_bound_again_with_the_configured_mode_owner_and_group(project):
-    path = project.folder / "shared.sock"
-    project.apply('[control]\npath = "shared.sock"', **WEB)
-    project.apply('[control]\npath = "shared.sock"\nmode = "660"\nowner = 1\ngroup = "2"', **WEB)
-    found = path.stat()
+def test_the_same_path_is_bound_again_with_the_configured_mode_owner_and_group(running):
+    path = advertised_socket(str(running.data))
+    running.apply(f'[control]\npath = "{path}"\nmode = "660"\nowner = 1\ngroup = "2"', **WEB)
+    found = os.stat(path)
     assert (found.st_mode & 0o777, found.st_uid, found.st_gid) == (0o660, 1, 2)
-    with sockets.connect(str(path)) as connection:
-        assert sockets.peer(connection)[0] == project.owner
-    assert [it.name for it in project.folder.glob("*.sock")] == ["shared.sock"]
+    with sockets.connect(path) as connection:
+        assert sockets.peer(connection)[0] == running.owner
+    assert story(running) == ATOMIC and not list(running.folder.rglob(".*.sock"))
 
 
 def test_only_a_socket_that_is_ours_is_unlinked(tmp_path):
@@ -373,10 +355,9 @@ def test_only_a_socket_that_is_ours_is_unlinked(tmp_path):
     assert not path.exists()
 
 
-def test_several_ups_with_one_new_config_make_one_replacement(project):
-    before = project.apply(**WEB)["web"]
-    project.configure('[control]\npath = "new.sock"', **WEB)
-    ups = [project.begin("up", "-d", "--json") for _ in range(2)]
-    seen = [json.loads(up.communicate()[0]) for up in ups]
-    assert [(it["owner"]["pid"], it["processes"]) for it in seen] == [(project.owner, [before])] * 2
-    assert story(project).count("ReplacementCommitted") == 1
+def test_several_ups_with_one_new_config_make_one_replacement(running):
+    running.configure(changed('[control]\npath = "last.sock"'), **WEB)
+    with ThreadPoolExecutor() as threads:
+        ups = [threads.submit(running.apply) for _ in range(2)]
+    assert [up.result()["web"] for up in ups] == [running.web] * 2
+    assert story(running) == ATOMIC

@@ -8,6 +8,8 @@ import socket
 import sys
 from pathlib import Path
 
+import pytest
+
 from durafold.system import daemons
 from tests.end_to_end.deploying import PROXY, WEB, Site
 from tests.end_to_end.installation import Installation
@@ -32,6 +34,11 @@ def keep(batch):
 """
 
 
+@pytest.fixture(scope="module")
+def newer(tmp_path_factory):
+    return Installation(tmp_path_factory.mktemp("newer")).edit()
+
+
 def cmdline(pid):
     return Path(f"/proc/{pid}/cmdline").read_text()
 
@@ -52,8 +59,8 @@ def request_on(connection):
 
 
 def test_owner_and_guardian_run_from_a_copy_named_by_digest_with_cached_bytecode(project):
-    project.configure(web={"command": SLEEP})
-    runtime = json.loads(project.run("up", "-d", "--json").stdout)["runtime"]
+    project.apply(web={"command": SLEEP})
+    runtime = project.client.status()["runtime"]
     copy = project.data / "runtimes" / runtime["digest"]
     assert runtime["path"] == str(copy)
     assert all(runtime["digest"] in cmdline(pid) for pid in (project.owner, project.guardian))
@@ -96,7 +103,7 @@ def test_deleting_the_venv_harms_neither_owner_nor_its_restart_nor_proxy_nor_dep
     assert site.status()["runtime"]["path"] == copy
 
 
-def test_the_guardian_is_upgraded_by_exec_and_old_copies_are_pruned(project, tmp_path):
+def test_the_guardian_is_upgraded_by_exec_and_old_copies_are_pruned(project, newer, monkeypatch):
     job = {"command": exit_on_cue(7), "restart": "never"}
     before = project.apply(web=counter("web"), job=job)
     guardian, [old] = project.guardian, copies(project)
@@ -105,7 +112,8 @@ def test_the_guardian_is_upgraded_by_exec_and_old_copies_are_pruned(project, tmp
     for receipt in project.data.glob("children/*/started.json"):
         receipt.unlink()
 
-    project.command = Installation(tmp_path / "venv").edit().command
+    project.command = newer.command
+    monkeypatch.setenv("EDITION", "second")
     status = json.loads(project.run("up", "-d", "--json").stdout)
     new = status["runtime"]["digest"]
     assert status["owner_transition"]["reason"] == "the code changed" and new != old
@@ -120,6 +128,10 @@ def test_the_guardian_is_upgraded_by_exec_and_old_copies_are_pruned(project, tmp
     project.client.ask("stop", name="web")
     project.assert_counted_without_loss("web")
 
+    kill(project.owner)
+    project.client.ask("start", name="web")
+    assert new in cmdline(project.owner) and project.environment("web")["EDITION"] == "second"
+
 
 def test_a_guardian_that_cannot_upgrade_itself_is_succeeded_by_a_new_one(project):
     project.data.mkdir()
@@ -131,19 +143,8 @@ def test_a_guardian_that_cannot_upgrade_itself_is_succeeded_by_a_new_one(project
     assert project.client.status()["runtime"]["digest"] in cmdline(project.guardian)
 
 
-def test_an_owner_that_is_brought_back_has_the_environment_of_the_last_replacement(
-    project, monkeypatch
-):
-    project.apply(web={"command": SLEEP})
-    monkeypatch.setenv("EDITION", "second")
-    project.apply('history_limit = "1GiB"', web={"command": SLEEP})
-    kill(project.owner)
-    project.client.ask("restart", name="web")
-    assert project.environment("web")["EDITION"] == "second"
-
-
 def test_releases_port_and_connections_are_kept_when_config_path_and_package_all_change(
-    project, tmp_path
+    project, newer, monkeypatch
 ):
     site, cache = Site(project), {"command": SLEEP}
     project.apply(PROXY, web=WEB, cache=cache)
@@ -157,9 +158,9 @@ def test_releases_port_and_connections_are_kept_when_config_path_and_package_all
 
     with socket.create_connection(("127.0.0.1", port), timeout=PATIENCE) as kept_alive:
         assert request_on(kept_alive) == "v2"
-        project.command = Installation(tmp_path / "venv").edit().command
+        newer.use(monkeypatch)
         top = f'history_limit = "1GiB"\n{PROXY}[control]\npath = "elsewhere.sock"'
-        project.up(top, web=WEB, cache=cache, worker={"policy": "companion", "command": SLEEP})
+        project.apply(top, web=WEB, cache=cache, worker={"policy": "companion", "command": SLEEP})
         assert request_on(kept_alive) == "v2"
 
     after = site.status()
@@ -179,12 +180,15 @@ def test_releases_port_and_connections_are_kept_when_config_path_and_package_all
     assert [key for key, pid in site.pids().items() if "worker" in key and pid] == ["worker:v3"]
 
 
-def test_a_plain_up_outlasts_a_replacement_and_brings_back_the_newer_owner(project, tmp_path):
+def test_a_plain_up_outlasts_a_replacement_and_brings_back_the_newer_owner(
+    project, newer, monkeypatch
+):
     project.configure(web={"command": SLEEP})
     follower = project.begin("up")
     assert "durafold is up" in follower.stdout.readline()
-    project.command = Installation(tmp_path / "venv").edit().command
-    new = json.loads(project.run("up", "-d", "--json").stdout)["runtime"]["digest"]
+    newer.use(monkeypatch)
+    project.apply()
+    new = project.client.status()["runtime"]["digest"]
     before = project.adopted("web")
     kill(project.owner, project.guardian)
     assert project.adopted("web") == before and new in cmdline(project.owner)

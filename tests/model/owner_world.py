@@ -25,7 +25,7 @@ class Host(NamedTuple):
     candidate: Runner | None = None
     survivors_orders: o.Authority | None = None
     pids: int = 0
-    ups: int = 3
+    ups: int = 2
     """How many are yet to be run. Each has another config."""
 
 

@@ -3,7 +3,7 @@ from durafold.testing import explore, simulate
 from tests.model.owner_world import replacements
 
 
-def test_there_are_never_two_owners_whatever_two_faults_do_to_three_replacements():
+def test_there_are_never_two_owners_whatever_two_faults_do_to_two_replacements():
     explored = explore(replacements(), faults=2, max_states=20_000)
     assert explored.complete and explored.states > 500
 

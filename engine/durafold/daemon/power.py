@@ -22,6 +22,8 @@ _DESCRIPTORS_PER_PROCESS = 3
 _SPARE_DESCRIPTORS = 100
 _MOMENT = 1.0
 """After which an owner that has not answered is judged by the log."""
+_MOST_TIMEOUTS = 5
+"""That a candidate may have to wait out, one after the other."""
 _COURTESY = 5.0
 """How long the candidate of another `up` is left to take a vacant place."""
 
@@ -74,31 +76,36 @@ class Switch:
         wanted = msgspec.to_builtins(launcher.authority())
         launcher.check(mind_signals=False)  # One that was killed after it had answered.
         began = judged = time.monotonic()
+        silence = NoAnswer("the new owner did not get to take its place")
         while True:
-            launcher.check(mind_signals=True)
-            pid, unfit, silence = client.holder("owner"), False, NoAnswer("it is another's socket")
+            started, pid, unfit = launcher.pid, client.holder("owner"), False
+            if started is None:
+                launcher.check(mind_signals=True)
             try:
-                answer = client.ask_once("replace.authority", timeout=_MOMENT)
-                if answer == {"pid": pid, "authority": wanted}:
-                    return
-                unfit = not isinstance(answer, dict) or answer.get("pid", pid) == pid
+                if started in (None, pid):
+                    answer = client.ask_once("replace.authority", timeout=_MOMENT)
+                    if answer == {"pid": pid, "authority": wanted}:
+                        return
+                    if isinstance(answer, dict) and answer.get("pid", pid) != pid:
+                        raise NoAnswer("another owner answers on its control socket")
+                    unfit = True
             except Refused as refusal:
                 unfit = refusal.code != "going_down"
                 began = began if unfit else time.monotonic()
             except NoAnswer as error:
                 silence = error
-            now, started = time.monotonic(), launcher.pid
-            if now > began + PATIENCE + (started is not None) * 5 * self._settings.replace_timeout:
+            now = time.monotonic()
+            if now > began + PATIENCE + _MOST_TIMEOUTS * self._settings.replace_timeout * bool(
+                started
+            ):
                 raise given_up(pid, silence)
             if started is None:
-                launcher.check(mind_signals=True)
                 if pid is not None and not unfit and now > judged + _MOMENT:
                     unfit, judged = self._is_outdated(pid), now
                 vacant = pid is None and (now > began + _COURTESY or not client.holder("candidate"))
                 if unfit or vacant:
                     launcher.start(request, candidate=unfit)
-            # A candidate's imports take a while, and each question takes the incumbent's time.
-            time.sleep(POLL if pid in (None, launcher.pid) else 2 * POLL)
+            time.sleep(POLL)
 
     def _is_outdated(self, pid: int) -> bool:
         state = launching.logged(self._client.data_dir)
