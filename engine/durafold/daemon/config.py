@@ -21,7 +21,7 @@ from durafold.daemon import (
     release_config,
 )
 from durafold.daemon import config_values as values
-from durafold.daemon.config_checker import UNSUPPORTED, Checker, Key, Readers, table
+from durafold.daemon.config_checker import Checker, Key, Readers, table
 from durafold.daemon.config_file import ConfigError
 from durafold.daemon.config_values import Mistake
 from durafold.daemon.plan import Config, Plan, Service, Settings
@@ -58,7 +58,7 @@ class _Reader(Checker):
         if data_dir is None:
             data_dir = top.get("data_dir", config_file.DEFAULT_DATA_DIR)
             if "://" in data_dir:
-                self.note(("data_dir",), f"a URL {UNSUPPORTED}: give a folder")
+                self.note(("data_dir",), "a URL is not supported for a supervisor: give a folder")
             data_dir = config_file.resolve_path(self.file, data_dir)
         control = self.read(("control",), top.get("control", {}), control_config.READERS)
         proxy, purge = proxy_config.read(self, top.get("proxy", {}))

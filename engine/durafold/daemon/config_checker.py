@@ -11,8 +11,6 @@ from durafold.daemon.config_values import Mistake
 Key = tuple[str, ...]
 Readers = Mapping[str, Callable[[Any], Any]]
 
-UNSUPPORTED = "is not supported by this version of durafold"
-
 # What other supervisors call the same thing.
 _SYNONYMS = {
     **dict.fromkeys(("program", "programs", "service", "services"), "process"),
@@ -28,10 +26,6 @@ _SYNONYMS = {
     "max_memory_restart": "memory",
     "retries": "failures",
 }
-
-
-def unsupported(value: object) -> None:
-    raise Mistake(f"this key {UNSUPPORTED}: remove it")
 
 
 def table(value: object) -> dict[str, Any]:
@@ -67,11 +61,7 @@ class Checker:
             return "unknown key here: move it to the top of the file, above the first table"
         if near := meant(name, readers):
             return f'unknown key: did you mean "{near}"?'
-        return f"unknown key: remove it, or use one of {', '.join(_supported(readers))}"
-
-
-def _supported(readers: Readers) -> list[str]:
-    return [name for name, reader in readers.items() if reader is not unsupported]
+        return f"unknown key: remove it, or use one of {', '.join(readers)}"
 
 
 def meant(name: str, readers: Readers) -> str | None:
@@ -79,4 +69,4 @@ def meant(name: str, readers: Readers) -> str | None:
         return name
     if _SYNONYMS.get(name) in readers:
         return _SYNONYMS[name]
-    return values.nearest(name, _supported(readers))
+    return values.nearest(name, readers)
