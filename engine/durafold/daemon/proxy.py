@@ -73,6 +73,7 @@ async def settle(engine: Engine, traffic: Traffic) -> None:
             KEY,
             lambda now: now.current != it or (now.serving and now.address == it.address),
         )
+        await traffic.all_in_force()
 
 
 async def describe(engine: Engine) -> Status | None:

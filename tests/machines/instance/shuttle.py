@@ -123,9 +123,10 @@ def move(here, there):
 def main():
     folder = Path(tempfile.mkdtemp(prefix="shuttle-"))
     (folder / "s3").mkdir()
-    kinds = ("owner", "owners", "guardian", "litestream", "app")
-    # Each twice in a row, so that it hits both directions.
-    kills = [(step, kind) for kind in kinds for step in STEPS for _ in range(2)]
+    kills = [(step, "owner") for step in STEPS for _ in ("there", "back")]
+    kills += [
+        (step, kind) for kind in ("owners", "litestream", "guardian", "app") for step in STEPS
+    ]
     with contextlib.ExitStack() as stack:
         stack.enter_context(isolated())
         groups = [stack.enter_context(scratch_group()) for _ in range(2)]

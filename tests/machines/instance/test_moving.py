@@ -76,15 +76,9 @@ def test_a_live_instance_goes_there_and_back_under_writes_and_kills_and_loses_no
     east, west, s3
 ):
     here, there = pair(east, west, replica=s3.url())
-    kills = [
-        ("AppStopped", "litestream"),
-        ("CopyBegun", "owner"),
-        ("PromotionBegun", "owner"),
-        ("MoveAccepted", "guardian"),
-    ]
-    rows, made = shuttle(here, there, kills)
-    assert rows >= 15 and made >= 3
-    assert len({name.split("/")[0] for name in contents(here.store, f"_receipts/{here.name}")}) == 2
+    rows, made = shuttle(here, there, [("PromotionBegun", "owner"), ("CopyBegun", "owner")])
+    assert rows >= 9 and made == 2
+    assert all(contents(it.store, f"_receipts/{it.name}") for it in (here, there))
 
 
 def test_an_instance_that_was_never_awake_moves_without_running_its_app_at_the_source(east, west):

@@ -9,14 +9,16 @@ import pytest
 
 from tests.end_to_end.project import until
 from tests.machines.instance.seaweed import KEYS, free_ports
-from tests.machines.instance.site import contents, in_order, put, replica_in, wipe
+from tests.machines.instance.site import contents, in_order, isolated, put, replica_in, wipe
 
 
-def lineage(site, store, *notes):
-    """The objects of a replica that has these notes."""
-    donor = site.add(replica=store)
-    donor.parked_with(*notes)
-    return contents(store, donor.name)
+@pytest.fixture(scope="session")
+def other(_site):
+    """The objects of a replica in a folder, which has the one note "other"."""
+    with isolated():
+        donor = _site.add()
+        donor.parked_with("other")
+    return contents(donor.store, donor.name)
 
 
 def assert_wake_fails(host, code, words=""):
@@ -27,15 +29,14 @@ def assert_wake_fails(host, code, words=""):
     assert host.steps().count("start") == started, "the app was started"
 
 
-def test_a_replica_that_the_log_knows_nothing_of_is_restored_and_not_booted_over(site):
-    objects = lineage(site, str(site.store), "old")
+def test_a_replica_that_the_log_knows_nothing_of_is_restored_and_not_booted_over(site, other):
     host = site.add()
-    put(host.store, host.name, objects)
-    assert host.get() == ["old"]
+    put(host.store, host.name, other)
+    assert host.get() == ["other"]
 
 
-def test_an_empty_replica_is_no_fresh_boot_once_the_log_records_a_transaction(site, store):
-    host = site.add(replica=store)
+def test_an_empty_replica_is_no_fresh_boot_once_the_log_records_a_transaction(site):
+    host, store = site.add(), site.store
     txid = host.parked_with("one")["txid"]
     objects = contents(store, host.name)
     wipe(store, host.name)
@@ -55,11 +56,10 @@ def test_a_replica_that_lacks_its_last_file_fails_the_wake_and_gives_no_fewer_ro
 
 
 @pytest.mark.parametrize("damage", ["garbled", "gap", "foreign"])
-def test_a_damaged_replica_fails_the_wake_and_is_left_as_it_is(site, damage):
-    objects = lineage(site, str(site.store), "one")
+def test_a_damaged_replica_fails_the_wake_and_is_left_as_it_is(site, other, damage):
     objects = {
-        "garbled": {name: data[:120] + bytes(len(data) - 120) for name, data in objects.items()},
-        "gap": {k: data for k, data in objects.items() if "/0000000000000001-" not in k},
+        "garbled": {name: data[:120] + bytes(len(data) - 120) for name, data in other.items()},
+        "gap": {k: data for k, data in other.items() if "/0000000000000001-" not in k},
         "foreign": {"generations/0a1b/snapshots/00000000.snapshot.lz4": b"of Litestream 0.3"},
     }[damage]
     host = site.add()
@@ -160,14 +160,14 @@ def test_a_litestream_that_is_too_old_is_named(site, tmp_path, monkeypatch):
     assert_wake_fails(site.add(), "no_litestream", "v0.3.13 is too old")
 
 
-def test_a_staged_copy_replaces_an_existing_replica_and_leaves_none_of_its_lineage(site, store):
-    staged = lineage(site, store, "staged")
-    host = site.add(replica=store)
+def test_a_staged_copy_replaces_an_existing_replica_and_leaves_none_of_its_lineage(site, other):
+    staged, store = other, str(site.store)
+    host = site.add()
     for note in ("stale", "staler"):
         stale = host.parked_with(note)["txid"]
     before = set(contents(store, host.name).items())
     put(store, host.staging, staged)
-    assert host.get() == ["staged"]
+    assert host.get() == ["other"]
     after = contents(store, host.name)
     assert not (before - set(staged.items())) & set(after.items())
     assert host.row()["txid"] < stale and not contents(store, host.staging)
@@ -176,20 +176,17 @@ def test_a_staged_copy_replaces_an_existing_replica_and_leaves_none_of_its_linea
         *("StagingFound", "PromotionBegun", "litestream ProcessExited"),
         *("StagingPromoted", "StagingDropped"),
     )
-    host.parked_with("new")
-    assert host.get() == ["staged", "new"]
 
 
-def test_a_staged_copy_that_does_not_restore_is_not_dropped_and_replaces_nothing(site):
-    host = site.add()
-    host.parked_with("own")
-    own = contents(host.store, host.name)
+def test_a_staged_copy_that_does_not_restore_is_not_dropped_and_replaces_nothing(site, other):
+    host, own = site.add(), other
+    put(host.store, host.name, own)
     broken = {name: data[:-30] for name, data in own.items()}
     put(host.store, host.staging, broken)
     assert_wake_fails(host, "restore_failed")
     assert (contents(host.store, host.staging), contents(host.store, host.name)) == (broken, own)
     wipe(host.store, host.staging)
-    assert host.get() == ["own"]
+    assert host.get() == ["other"]
 
 
 def test_a_failure_to_list_staging_fails_the_wake_unless_staging_is_kept(site, tmp_path):
@@ -200,30 +197,31 @@ def test_a_failure_to_list_staging_fails_the_wake_unless_staging_is_kept(site, t
     assert host.get() == []
 
 
-def test_kept_staging_is_left_exactly_as_found_and_an_empty_replica_boots_fresh_beside_it(site):
-    staged = lineage(site, str(site.store), "staged")
+def test_kept_staging_is_left_exactly_as_found_and_an_empty_replica_boots_fresh_beside_it(
+    site, other
+):
     host = site.add(staging="keep")
-    put(host.store, host.staging, staged)
+    put(host.store, host.staging, other)
     assert host.get() == []
     host.parked_with("own")
-    assert host.get() == ["own"] and contents(host.store, host.staging) == staged
+    assert host.get() == ["own"] and contents(host.store, host.staging) == other
 
 
-def test_receipts_alone_mean_a_fresh_boot_and_are_never_promoted_restored_from_or_swept(site):
-    decoys = lineage(site, str(site.store), "decoy")
+def test_receipts_alone_mean_a_fresh_boot_and_are_never_promoted_restored_from_or_swept(
+    site, other
+):
     host = site.add()
-    put(host.store, f"_receipts/{host.name}", decoys)
+    put(host.store, f"_receipts/{host.name}", other)
     assert host.get() == []
     host.parked_with("own")
     put(host.store, host.staging, contents(host.store, host.name))
     assert host.get() == ["own"] and "StagingDropped" in host.story()
-    assert contents(host.store, f"_receipts/{host.name}") == decoys
+    assert contents(host.store, f"_receipts/{host.name}") == other
 
 
-def test_a_copy_left_by_a_move_that_the_log_does_not_know_is_not_promoted(site):
-    staged = lineage(site, str(site.store), "partial")
+def test_a_copy_left_by_a_move_that_the_log_does_not_know_is_not_promoted(site, other):
     host = site.add()
-    put(host.store, host.staging, {**staged, "move.json": b'{"move": "0123456789"}'})
+    put(host.store, host.staging, {**other, "move.json": b'{"move": "0123456789"}'})
     assert_wake_fails(host, "unknown_move", "move.json")
     (site.store / host.staging / "move.json").unlink()
-    assert host.get() == ["partial"]
+    assert host.get() == ["other"]

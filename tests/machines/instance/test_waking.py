@@ -51,6 +51,8 @@ def test_an_idle_instance_is_stopped_replicated_confirmed_and_only_then_removed(
         *("litestream SignalSent", "litestream GenerationEnded", "LocalCopyRemoved"),
     )
     assert not host.database.exists()
+    specs = (site.data / "specs").glob("*.json")
+    assert not [it for it in specs if str(host.home) in it.read_text()], "they would pile up"
     assert host.get()[:2] == ["hello", "goodbye"], "what it wrote as it stopped is there too"
 
 
@@ -182,11 +184,3 @@ def test_down_parks_every_instance_and_names_one_that_it_could_not_replicate(sit
     site.start()
     assert host.row()["state"] == "asleep" and unlucky.row(local_copy=False)
     assert (host.get(), unlucky.get()) == (["hello", "goodbye"], ["hello"])
-
-
-def test_a_wake_and_a_park_leave_no_launch_spec_behind(site):
-    host = site.add()
-    host.parked_with("one")
-    before = set(os.listdir(site.data / "specs"))
-    host.parked_with("two")
-    assert set(os.listdir(site.data / "specs")) <= before

@@ -47,6 +47,10 @@ class Traffic:
         """Until every generation, present or future, obeys what the log says now of the route."""
         await self._ask([name], None)
 
+    async def all_in_force(self) -> None:
+        await self._begun.wait()
+        await self._ask(self._all_routes(), None)
+
     async def drained(self, group: str) -> None:
         for pause in pauses():
             if not any(await self._ask(self._feeding(group), "open", group=group)):
