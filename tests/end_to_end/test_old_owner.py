@@ -12,7 +12,14 @@ from durafold.system import daemons, sockets
 from tests.end_to_end.installation import Installation
 from tests.end_to_end.project import PROGRAMS, SLEEP, Project, alive, kill_all_in, until
 
-TOP = '[proxy]\nlisten = "127.0.0.1:0"\n[control]\nreplace_timeout = "3s"'
+TOP = """
+[proxy]
+listen = "127.0.0.1:0"
+[instance."notes.test"]
+command = "true"
+[control]
+replace_timeout = "3s"
+"""
 PROCESSES = {
     "cache": {"command": SLEEP, "ready": {"command": "true"}},
     "web": {"policy": "proxied", "command": "exec python3 -m http.server -b 127.0.0.1 $PORT"},
@@ -116,6 +123,10 @@ def test_only_the_exact_unknown_command_answer_counts(old, answer, why):
     old.assert_untouched()
 
 
+def test_the_manual_gives_the_exact_answer():
+    assert EXACT in (PROGRAMS.parents[1] / "docs/upgrading.md").read_bytes()
+
+
 def test_a_refused_connection_does_not_count(old):
     # The owner would mend a missing socket, but it leaves a file that is not one alone.
     path, stand_in = old.project.data / "control.sock", old.project.data / "stand-in"
@@ -134,8 +145,11 @@ def test_a_refused_connection_does_not_count(old):
         (TOP, {**PROCESSES, "cache": {"command": SLEEP}}, "the process cache"),
         (TOP, {**PROCESSES, "worker": {"policy": "companion", "command": SLEEP}}, "worker"),
         (TOP.replace(".1:0", ".2:0"), PROCESSES, "proxy"),
+        (TOP.replace("true", "false"), PROCESSES, "the instance notes.test"),
+        (TOP.replace("[proxy]", '[proxy]\ndrain_timeout = "5m"'), PROCESSES, "drained"),
+        (f'{TOP}[output]\nlimit = "9MiB"', PROCESSES, "output"),
     ],
-    ids=["settings", "service", "companion", "proxy"],
+    ids=["settings", "service", "companion", "proxy", "instance", "releases", "output"],
 )
 def test_a_changed_config_is_refused_with_pids_and_connections_untouched(old, top, processes, why):
     assert why in old.project.fail_to_replace(top, **processes).partition("protocol, and")[2]

@@ -12,9 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from durafold.daemon import launching, protocol
+from durafold import Machine, UnreadableEvent
+from durafold.daemon import launching, protocol, succession
 from durafold.daemon.client import advertised_socket
 from durafold.daemon.owner_launcher import OwnerFailed
+from durafold.machines.owner import model as supervisor
 from durafold.system import identity, sockets
 from tests.end_to_end.installation import Installation
 from tests.end_to_end.project import (
@@ -318,6 +320,14 @@ def test_a_candidate_that_exits_before_it_is_ready_is_reported_with_pid_code_and
     assert up.returncode == 1
     running.client.ask("restart", name="web")
     assert running.owner == owner
+
+
+def test_code_that_cannot_read_the_log_is_refused_before_anything_is_prepared(running, monkeypatch):
+    older = Machine("process", supervisor.Owner, supervisor.decide, supervisor.evolve)
+    monkeypatch.setattr(succession, "MACHINES", [older])
+    with pytest.raises(UnreadableEvent):
+        running.fail_to_replace(changed(), **WEB)
+    assert story(running) == []
 
 
 def test_a_new_path_that_a_stranger_answers_is_refused_before_anything_is_prepared(running):

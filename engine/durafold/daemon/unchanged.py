@@ -2,15 +2,18 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
 from durafold import replace
 from durafold.daemon import declaring, release_plans, roster
+from durafold.daemon.instance_plan import InstancesPlan
 from durafold.daemon.launching import Orders
-from durafold.daemon.plan import Plan, Settings
+from durafold.daemon.plan import Plan, Service, Settings
 from durafold.log.reading import read_log
+from durafold.machines.instance.model import instance
+from durafold.machines.instance.state import Instance
 from durafold.machines.process import family
 from durafold.machines.process.model import process
 from durafold.machines.proxy import model as proxies
@@ -25,7 +28,7 @@ def difference(plan: Plan, owner_pid: int) -> str | None:
 def _differences(plan: Plan, owner_pid: int) -> Iterator[str]:
     if _settings_of(owner_pid) != plan.settings:
         yield "the config's settings are not those that it was started with"
-    fold = read_log(".", [process, releases.release, proxies.proxy])
+    fold = read_log(".", [process, releases.release, proxies.proxy, instance])
     for name in _changed_services(plan, fold.states(process)):
         yield f"the config has added, removed or changed the process {name}"
     history = fold.state(releases.release, releases.KEY)
@@ -33,6 +36,10 @@ def _differences(plan: Plan, owner_pid: int) -> Iterator[str]:
         yield f"the config has added, removed or changed the process {name}"
     if history.active is None and release_plans.services(plan) != plan.services:
         yield "the config has processes of a release, and no release is active"
+    if history.active and history.rules != release_plans.rules(plan):
+        yield "the config has changed how releases are drained or kept"
+    for host in _changed_instances(plan.instances, fold.states(instance)):
+        yield f"the config has added, removed or changed the instance {host}"
     if not _is_served(plan, fold.state(proxies.proxy, proxies.KEY).current, fold.states(process)):
         yield "the config has changed [proxy]"
     if not _means((layout.read_json(segments.SETTINGS) or {}).get("plan", {}), plan.output):
@@ -50,6 +57,20 @@ def _changed_services(plan: Plan, states: family.States) -> Iterator[str]:
         policy = replace(roster.policy_of(state.policy, -family.split(key)[1]), scaled=None)
         if not state.spec or not declaring.is_stored(wanted[name], state.spec, policy):
             yield name
+
+
+def _changed_instances(plan: InstancesPlan, states: Mapping[str, Instance]) -> Iterator[str]:
+    setups = {host: it.setup for host, it in states.items() if it.setup}
+    yield from sorted(setups.keys() ^ plan.hosts.keys())
+    for host in sorted(setups.keys() & plan.hosts.keys()):
+        it, setup = plan.hosts[host], setups[host]
+        same_rules = all(
+            getattr(it, rule) == getattr(setup, rule)
+            for rule in ("idle_timeout", "store", "staging", "replica_timeout")
+        )
+        service = Service(it.spec, it.policy, it.errands)
+        if not same_rules or not declaring.is_stored(service, setup.spec, setup.policy):
+            yield host
 
 
 def _is_served(plan: Plan, generation: proxies.Generation | None, states: family.States) -> bool:
