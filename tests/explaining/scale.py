@@ -41,7 +41,7 @@ def _browser_seconds(tab):
 
 
 def report(data, events, tab):
-    page = data.parent / "page.html"
+    page = data.parent / f"{events}.html"
     measure(f"why, {events:,} events", data, "why", "o7")
     measure(f"timeline, {events:,} events", data, "replay", "--html", page)
     print(f"  {page.stat().st_size / 2**20:.1f} MiB")

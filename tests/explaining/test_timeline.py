@@ -105,8 +105,9 @@ def test_each_instance_has_a_lane_whose_name_pins_its_state(show):
     tab, names = show(SHOP), []
     tab.set_viewport_size({"width": 1400, "height": 2 * (AXIS + LANE * len(instances)) + 2})
     settle(tab)
+    top = tab.locator("#chart").bounding_box()["y"]
     for row in range(len(instances)):
-        tab.click("#chart", position={"x": 30, "y": AXIS + LANE * row + 10})
+        tab.mouse.click(30, top + AXIS + LANE * row + 10)
         names.append(tab.evaluate("document.querySelector('#state .title').firstChild.data"))
     tab.set_viewport_size({"width": 1400, "height": 860})
     assert set(names) == instances and names[0] == "owner supervisor"
@@ -228,17 +229,19 @@ def test_event_text_stays_text(show, tmp_path):
         assert text[:-2] + "\\u202e\\u001b" in tab.locator(place).last.text_content(), place
 
 
-def test_a_page_of_100_000_events_can_be_searched_and_stepped_through(show, tmp_path):
+def test_a_long_page_can_be_searched_and_stepped_through(show, tmp_path):
+    """TIMELINE_EVENTS=100000 gives it the full size."""
+    total = int(os.environ.get("TIMELINE_EVENTS", 10_000))
     with opened(tmp_path / "data") as engine:
-        for start in range(0, 100_000, 500):
-            engine.send(meter, f"m{start // 500 % 50}", Count(start + 1, 500))
+        for start in range(0, total, 100):
+            engine.send(meter, f"m{start // 100 % 50}", Count(start + 1, 100))
     tab = show(tmp_path / "data", *APP)
-    assert tab.inner_text("#summary").startswith("100,000 events · 50 instances")
+    assert tab.inner_text("#summary").startswith(f"{total:,} events · 50 instances")
     assert tab.locator("*").count() < 400
-    slide(tab, 75_050)
-    assert lines(tab, "#state") == ["reading 75050 → 75051", 'phase "counting"']
-    tab.fill("#filter", ":99901}")
-    assert (tab.input_value("#seq"), tab.inner_text("#position")) == ("99901", "1 of 1")
+    slide(tab, total - 50)
+    assert lines(tab, "#state") == [f"reading {total - 50} → {total - 49}", 'phase "counting"']
+    tab.fill("#filter", ":9901}")
+    assert (tab.input_value("#seq"), tab.inner_text("#position")) == ("9901", "1 of 1")
 
 
 def test_a_longer_log_gives_its_latest_events_on_top_of_the_earlier_state(

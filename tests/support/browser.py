@@ -28,7 +28,6 @@ def browser_tab(**options):
 
 
 def visit(tab, file, seq=""):
-    tab.goto("about:blank")
     tab.goto(f"{file.as_uri()}#{seq}")
     tab.wait_for_selector("body[data-ready]", state="attached")
     settle(tab)

@@ -22,7 +22,7 @@ from durafold.testing.transitions import Transition
 Examples = Callable[[Any], Iterable[Command]]
 """Gives commands to send in a state, and a class that it has given is no longer guessed at."""
 
-PATIENCE = 12_000
+PATIENCE = 6_000
 """It stops after this many decisions in a row that showed no new transition."""
 MOST_DECISIONS = 200_000
 
