@@ -3,9 +3,9 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from durafold.daemon import release_failures
 from durafold.machines.process import family
 from durafold.machines.process.model import process
+from durafold.machines.release import view
 from durafold.machines.release.vocabulary import Failure, Releases
 from durafold_projections.views.stages import stage_of
 from durafold_projections.views.why.causes import Named
@@ -25,7 +25,7 @@ _PHASES = {
 
 def _failed(it: Data) -> str:
     failure = msgspec.convert(it["failure"], Failure)
-    return f"the deploy of {it['release']} failed: {release_failures.summary(failure)}"
+    return f"the deploy of {it['release']} failed: {view.summary(failure)}"
 
 
 class OfRelease(Teller):
@@ -94,7 +94,7 @@ class OfRelease(Teller):
         phase = _PHASES.get(it.phase, "is stopping")
         if it.failure:
             rest = f". The active release is {state.active}" if state.active else ""
-            return f"failed to deploy: {release_failures.summary(it.failure)}{rest}"
+            return f"failed to deploy: {view.summary(it.failure)}{rest}"
         if it.phase in ("starting", "active"):
             return phase + hold_up(case)
         return f"{phase}: it was replaced, and {state.active} is active{hold_up(case)}"
