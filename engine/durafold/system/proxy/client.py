@@ -35,7 +35,7 @@ class Client:
         self._site = site
         self._loop = site.loop
         self._origin = Origin(connection, site.settings.trusted)
-        self._stream = stream = Stream(site.loop, connection)
+        self._stream = stream = Stream(site.loop, connection, is_client=True)
         stream.on_data, stream.on_drained = self._on_data, self._on_drained
         stream.on_fault = self.abort
         self._patience = site.stall_timeout

@@ -12,12 +12,22 @@ from select import EPOLLIN, EPOLLOUT
 PIECE = 1 << 16
 """The most that is read at once, and so about the most that one direction of a relay holds."""
 
+CLIENTS_A_TURN = 64
+
 
 class Loop:
+    """Finishes work before it begins more: each turn takes backends first, then some clients.
+
+    In one queue, an answer would wait behind every request. Thousands of busy clients would then
+    need as many connections to the backend, and the listener would seldom get a turn.
+    """
+
     def __init__(self) -> None:
         self.now = time.monotonic()
         self.epoll = select.epoll()
+        self.clients = select.epoll()
         self.callbacks: dict[int, Callable[[int], None]] = {}
+        self.epoll.register(self.clients, EPOLLIN)
 
     def watch(self, descriptor: int, callback: Callable[[], None]) -> None:
         """The callback may find nothing to read: its number may just have been another's."""
@@ -36,6 +46,10 @@ class Loop:
         for descriptor, events in ready:
             if descriptor in callbacks:
                 callbacks[descriptor](events)
+        # No fewer than the others had, or backends that stream would starve the clients.
+        for descriptor, events in self.clients.poll(0, max(CLIENTS_A_TURN, len(ready))):
+            if descriptor in callbacks:
+                callbacks[descriptor](events)
 
 
 def ignore(*arguments: object) -> None:
@@ -50,11 +64,11 @@ class Stream:
     """
 
     __slots__ = (
-        *("_descriptor", "_events", "_loop", "broken", "ended", "on_data", "on_drained"),
-        *("on_fault", "paused", "socket", "unsent", "wrote"),
+        *("_descriptor", "_epoll", "_events", "_loop", "broken", "ended", "on_data"),
+        *("on_drained", "on_fault", "paused", "socket", "unsent", "wrote"),
     )
 
-    def __init__(self, loop: Loop, connection: socket.socket) -> None:
+    def __init__(self, loop: Loop, connection: socket.socket, *, is_client: bool = False) -> None:
         self.socket = connection
         self.on_data: Callable[[bytes], None] = ignore
         self.on_drained: Callable[[], None] = ignore
@@ -69,6 +83,7 @@ class Stream:
         self.broken = False
         """It was reset, or refused. What is sent is dropped."""
         self._loop = loop
+        self._epoll = loop.clients if is_client else loop.epoll
         self._descriptor = connection.fileno()
         self._events = 0
         self._update()
@@ -119,11 +134,12 @@ class Stream:
         if events == self._events:
             return
         if not events:  # A hang-up can't be masked, and would be reported without end.
-            self._loop.forget(self._descriptor)
+            self._epoll.unregister(self._descriptor)
+            del self._loop.callbacks[self._descriptor]
         elif self._events:
-            self._loop.epoll.modify(self._descriptor, events)
+            self._epoll.modify(self._descriptor, events)
         else:
-            self._loop.epoll.register(self._descriptor, events)
+            self._epoll.register(self._descriptor, events)
             self._loop.callbacks[self._descriptor] = self._on_ready
         self._events = events
 
