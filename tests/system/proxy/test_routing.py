@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from durafold.system.proxy.loop import CLIENTS_A_TURN, Loop, Stream
 from durafold.system.proxy.routes import DEFAULT, Answer, Failure, Route
 from tests.end_to_end.project import freeze, until
 from tests.system.proxy.rig import CHUNKED, OK, Backend, request
@@ -209,3 +210,32 @@ def test_connections_over_the_limit_wait_and_are_not_refused(own):
     first.socket.shutdown(socket.SHUT_WR)
     app.accept().serve()
     assert third.answer() == (200, b"ok")
+
+
+def test_a_backend_is_busy_with_its_requests_but_not_with_its_websockets(rig):
+    rig.websocket(rig.app)
+    client = rig.client().send(request())
+    server = rig.app.accept()
+    server.serve(OK[:-1])
+    rig.proxy.route(other := rig.backend())
+    assert [rig.proxy.ask("busy", backend=it.address) for it in (rig.app, other)] == [1, 0]
+    server.send(OK[-1:])
+    assert client.answer() == (200, b"ok")
+    assert rig.proxy.ask("busy", backend=rig.app.address) == 0
+
+
+def test_answers_are_taken_before_the_requests_of_a_crowd_so_it_needs_few_connections(own):
+    loop, order = Loop(), []
+
+    def ready(kind):
+        ours, theirs = map(own.stack.enter_context, socket.socketpair())
+        stream = Stream(loop, ours, is_client=kind == "client")
+        stream.on_data = lambda data: order.append(kind)
+        theirs.send(b"x")
+
+    for kind in ["client"] * 2 * CLIENTS_A_TURN + ["backend"]:
+        ready(kind)
+    loop.turn(0)
+    assert order == ["backend"] + ["client"] * CLIENTS_A_TURN
+    loop.turn(0)
+    assert order.count("client") == 2 * CLIENTS_A_TURN

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 import trio
@@ -38,8 +39,16 @@ class World(Protocol):
     async def clear(self, slot: Slot, child: Identity | None, kill: bool) -> int: ...
 
 
-def handlers(world: World, errands: Errands, probe_errors: dict[str, str | None]) -> list[Handler]:
-    """`probe_errors` gets the latest result of each key's probe: a live fact, not for the log."""
+def handlers(
+    world: World,
+    errands: Errands,
+    probe_errors: dict[str, str | None],
+    answered: Callable[[Engine, str], Awaitable[None]] | None = None,
+) -> list[Handler]:
+    """`probe_errors` gets the latest result of each key's probe: a live fact, not for the log.
+
+    `answered` waits for the requests of a key that is being stopped.
+    """
     offers: dict[str, int] = {}
 
     async def await_dependencies(
@@ -149,6 +158,8 @@ def handlers(world: World, errands: Errands, probe_errors: dict[str, str | None]
     ) -> v.NoteDependentsGone:
         for key in family.leaving_dependents(engine.states(process), attempt.key):
             await engine.wait(process, key, lambda state: not family.is_leaving(state))
+        if answered:
+            await answered(engine, attempt.key)
         return v.NoteDependentsGone(effect.generation.number)
 
     async def run_hook(effect: v.RunHook, attempt: Attempt, engine: Engine) -> v.NoteHookEnded:

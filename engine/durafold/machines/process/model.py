@@ -8,8 +8,8 @@ Invariants:
 - What is not wanted is on its way out, and no start is owed or scheduled for it.
 - A restart is scheduled only while there is no run.
 - No generation begins before what the process comes after was seen to be ready.
-- A stop does one thing at a time: it waits for its dependents, runs each hook, and only then
-  signals. What is being stopped is neither ready nor probed.
+- A stop does one thing at a time: it waits for its dependents and its requests, runs each hook,
+  and only then signals. What is being stopped is neither ready nor probed.
 
 Whether the process is wanted, whether it runs and whether it is ready are three separate facts.
 """
@@ -105,7 +105,9 @@ def _take_report(state: Process, command: v.Report, ctx: Context) -> list[Proces
             return [v.ProcessReady(number)]
         case v.NoteUnhealthy(_, ailment, detail) if alive and not stopping:
             # It does not wait for dependents: their drain may be waiting for its successor.
-            begun = replace(_begin_stop(state, ctx), behind_dependents=False)
+            begun = _begin_stop(state, ctx)
+            if state.policy.has_dependents or ailment != "memory":
+                begun = replace(begun, behind_dependents=False)
             return [v.ProcessUnhealthy(number, ailment, detail), begun]
         case v.NoteSignalPassed(_, passed) if run.signals and passed == run.signals_passed:
             return [v.SignalPassed(number, run.signals[0])]
@@ -177,7 +179,8 @@ def _begin_stop(state: Process, ctx: Context, orderly: bool = True) -> v.StopBeg
     if orderly:
         quieted = state.run is not None and state.run.quieted
         hooks = tuple(it for it in policy.hooks if not (quieted and it.name == "quiet"))
-        return replace(begun, behind_dependents=policy.has_dependents, hooks=hooks)
+        awaited = policy.has_dependents or policy.role == "proxied"
+        return replace(begun, behind_dependents=awaited, hooks=hooks)
     return begun
 
 

@@ -132,6 +132,7 @@ class Stopping(Struct, frozen=True):
     timeout: float | None
     sent_at: float | None = None
     behind_dependents: bool = False
+    """The requests that a proxied process has yet to answer count among them."""
     hooks: tuple[Hook, ...] = ()
     """Those that have yet to end."""
     by_hook: bool = False

@@ -396,6 +396,9 @@ class Client:
             return "requests"
         return "waiting" if self._request else "closing" if self._closing else "idle"
 
+    def awaits(self, backend: str) -> bool:
+        return bool(self._upstream and self._backend and self._backend.address == backend)
+
     def between_requests(self) -> socket.socket | None:
         stream = self._stream
         busy = self._request or self._unread or self._closing or stream.ended or stream.unsent

@@ -82,6 +82,8 @@ class Control:
                 return self._counts()
             case "open":
                 return sum(it.group == request["group"] for it in site.connections)
+            case "busy":
+                return sum(it.awaits(request["backend"]) for it in site.connections)
             case "idle":
                 lane = site.router.lanes.get(request["name"])
                 if lane is None:

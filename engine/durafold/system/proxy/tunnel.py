@@ -46,6 +46,9 @@ class Tunnel:
     def activity(self) -> Activity:
         return "websockets"
 
+    def awaits(self, backend: str) -> bool:
+        return False
+
     def between_requests(self) -> None:
         return None
 
