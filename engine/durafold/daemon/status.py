@@ -120,13 +120,13 @@ def _describe_process(key: str, name: str, state: Process, unmet: set[str]) -> S
             if it in unmet and family.is_waiting(state)
         ],
         "unhealthy": fault and {"reason": fault.ailment, "detail": fault.detail},
-        "stop_step": _stop_step(run.stopping) if run and run.stopping else None,
+        "stop_step": _stop_step(state, run.stopping) if run and run.stopping else None,
     }
 
 
-def _stop_step(stopping: Stopping) -> str:
+def _stop_step(state: Process, stopping: Stopping) -> str:
     if stopping.behind_dependents:
-        return "dependents"
+        return "dependents" if state.policy.has_dependents else "requests"
     if stopping.hooks:
         return stopping.hooks[0].name
     return "kill" if stopping.signal == "SIGKILL" else "exit"

@@ -1,6 +1,7 @@
 """Connects the built-in machines to the world, for as long as one owner lasts."""
 
 import os
+from functools import partial
 
 import trio
 
@@ -28,10 +29,12 @@ class Wiring:
         self.traffic = proxy.wire(link)
         self.instances = instances.Instances(self.traffic)
         self.probe_errors: dict[str, str | None] = {}
+        answered = partial(release_traffic.answered, self.traffic)
+        lifecycle = process_effects.handlers(children, errands, self.probe_errors, answered)
         self.handlers = [
             *instances.parked_first(owner_effects.handlers(link)),
             *self.instances.handlers,
-            *self.outputs.around(process_effects.handlers(children, errands, self.probe_errors)),
+            *self.outputs.around(lifecycle),
             *self.outputs.handlers(),
             *release_traffic.wire(self.traffic, self.probe_errors),
             *closers,

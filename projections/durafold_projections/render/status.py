@@ -11,6 +11,7 @@ _COLOURS = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "re
 _AILMENTS = {"not_ready": "never got ready", "not_live": "failed its probe", "memory": "too large"}
 _STOP_STEPS = {
     "dependents": "waiting for those that come after it",
+    "requests": "finishing its requests",
     **{hook: f"running its {hook} hook" for hook in ("quiet", "drain", "stop")},
     "exit": "waiting for it to exit",
     "kill": "waiting for SIGKILL to take effect",
