@@ -63,7 +63,7 @@ def _step(effect, earth, key, site):
         case v.PromoteStaging():
             assert not site.litestream and not site.app, "a promotion meets a writer"
             yield Outcome(done, earth.at(key, replica=site.staged, local=site.staged))
-            yield Outcome(failed, earth.at(key, replica=0), fault=True, note="cut short")
+            yield Outcome(failed, earth.at(key, replica=0, local=0), fault=True, note="cut short")
         case v.DropStaging():
             assert site.replica >= site.staged, "staging is dropped before it is in the replica"
             yield Outcome(done, earth.at(key, staged=0, label=None))
@@ -71,7 +71,7 @@ def _step(effect, earth, key, site):
         case v.RestoreDatabase():
             assert site.local <= site.replica, "a restore overwrites newer data"
             yield Outcome(done, earth.at(key, local=stint.txid))
-            yield Outcome(failed, fault=True)
+            yield Outcome(failed, earth.at(key, local=0), fault=True)
         case v.CheckDatabase():
             assert not (stint.fresh and earth.acknowledged), "a fresh boot over existing data"
             yield Outcome(done, earth.at(key, local=site.local or 1))

@@ -156,6 +156,7 @@ async def _promote(site: _Site) -> None:
     await site.helper.stop()
     if site.stint.occupied:
         await in_thread(lambda: site.home.set_aside(site.stint.id))
+    await in_thread(site.home.remove)
     await in_thread(site.replica.promote)
     await _restore(site)
 
@@ -165,6 +166,8 @@ async def _drop(site: _Site) -> None:
 
 
 async def _restore(site: _Site) -> None:
+    # An earlier attempt's. Should this one fail, it would pass for a database of the user's.
+    await in_thread(site.home.remove)
     await site.restore(site.replica.own)
     await in_thread(site.home.install)
 
