@@ -43,7 +43,7 @@ _PARENT = """
                     if number % 2:
                         continue
                 break
-            await trio.sleep(0.01)
+            await trio.sleep(0.01 + number / 100)  # On a slow machine, less load and not more.
 
     async def ensure(boxes, owners):
         for owner in owners:
