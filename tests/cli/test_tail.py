@@ -1,14 +1,17 @@
 """tail's filters, its projections and its following."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from durafold.blocking import open_engine
+from durafold.log import watching
 from durafold.log.disk import Disk
 from tests.support.hosts import Writer
 from tests.support.machines import Dropped, Wanted, Written, journal, task, write
@@ -167,3 +170,29 @@ def test_a_follower_of_one_instance_crosses_segments(tmp_path):
             writer.write(str(seq))
             assert json.loads(hear(tail))["seq"] == seq
     assert len(list(tmp_path.glob("log/*.log"))) > 2
+
+
+def test_an_idle_follower_dozes_and_still_hears_of_a_change(tmp_path, monkeypatch):
+    naps, sleep = [], time.sleep
+
+    def nap(seconds):
+        naps.append(seconds)
+        (tmp_path / "news").write_text("now")
+        monkeypatch.setattr(watching, "_IDLE_SECONDS", 3600)
+        sleep(seconds)
+
+    monkeypatch.setattr(watching, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(watching, "_QUIET_SECONDS", 3600)
+    monkeypatch.setattr(watching, "time", SimpleNamespace(monotonic=time.monotonic, sleep=nap))
+    with contextlib.closing(watching.watch(str(tmp_path))) as changes:
+        next(changes)
+        next(changes)
+    assert naps == [watching._DOZE_SECONDS]
+
+
+def test_tail_says_why_a_log_that_was_just_compacted_has_no_line(tmp_path):
+    with open_engine(tmp_path, [journal]) as engine:
+        engine.send(journal, "k", write("one"))
+        engine.compact()
+    said = call(tmp_path, "tail")
+    assert (said.out, said.err) == ("", "durafold: the events before 2 were compacted away\n")

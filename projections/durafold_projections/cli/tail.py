@@ -138,7 +138,8 @@ def tail(
             except HistoryCompacted:
                 if source.first_seq() == first:
                     raise
-        if isinstance(since, int) and max(since, 1) < first and after == first - 1:
+        asks_for_more = isinstance(since, int) and max(since, 1) < first and after == first - 1
+        if asks_for_more or 0 < last < first:
             _note(f"the events before {first} were compacted away")
         view = _View(wanted, fold, lines, as_json, trace)
         printed = _print(source, view, after, last, follow, progress)
