@@ -8,7 +8,8 @@ import pytest
 from durafold import AttemptFailed
 from durafold.blocking import open_engine
 from tests.support.machines import Finish, Want, Work, Written, journal, task, write
-from tests.support.programs import eventually
+from tests.support.programs import DURAFOLD, REPOSITORY, eventually
+from tests.support.terminals import Terminal
 from tests.support.viewing import APP, anywhere, call, objects, record, seqs  # noqa: F401
 
 EXAMPLES = "tests.projections.examples"
@@ -181,6 +182,27 @@ def test_pdb_opens_in_the_reducer_at_that_event(
     monkeypatch.setattr("sys.stdin", io.StringIO(f"p {expression}\nquit\n"))
     said = call(data, "replay", option, f"{EXAMPLES}:{name}", "--pdb", status=1)
     assert f"){function}()" in said.out and "Written(line='two')" in said.out
+
+
+def test_pdb_works_on_a_terminal(data):
+    argv = [*DURAFOLD, "replay", "--pdb", "--app", f"{EXAMPLES}:raising", "--data-dir", data]
+    with Terminal(argv, cwd=REPOSITORY) as terminal:
+        terminal.until(lambda: "(Pdb)" in terminal.text)
+        terminal.type("p event\r")
+        terminal.until(lambda: "Written(line='two')" in terminal.text)
+        terminal.type("continue\r")
+        assert terminal.wait() == 1 and "Traceback" not in terminal.text
+
+
+@pytest.mark.parametrize("view", [["diff", "0"], ["replay", "--html", "page.html"]], ids=" ".join)
+def test_diff_and_the_timeline_show_where_a_reducer_raised_and_offer_pdb(
+    data, view, tmp_path, monkeypatch
+):
+    view = [tmp_path / it if it.endswith(".html") else it for it in view]
+    said = call(data, *view, "--app", f"{EXAMPLES}:raising", status=1).out
+    assert 'Written  line="two"' in said and 'lines = ["one"]' in said and "--pdb" in said
+    monkeypatch.setattr("sys.stdin", io.StringIO("quit\n"))
+    assert ")spoil()" in call(data, *view, "--app", f"{EXAMPLES}:raising", "--pdb", status=1).out
 
 
 def test_an_event_that_cannot_be_read_is_shown_as_it_is_stored(tmp_path):

@@ -16,6 +16,7 @@ from durafold_projections.cli.apps import (
 )
 from durafold_projections.cli.options import location_options, resolve_data_dir
 from durafold_projections.cli.points import POINT, instance_options
+from durafold_projections.cli.post_mortem import PostMortem, pdb_option
 from durafold_projections.render.changes import change_text, difference_lines, difference_object
 from durafold_projections.render.events import to_json
 from durafold_projections.render.progress import Progress
@@ -30,6 +31,7 @@ from durafold_projections.views.points import Point, resolve
 @click.argument("a", type=POINT)
 @click.argument("b", type=POINT, required=False)
 @instance_options
+@pdb_option
 @projection_option("Compare the results of")
 @json_option
 @app_option
@@ -39,6 +41,7 @@ def diff(
     b: Point | None,
     machine: str | None,
     key: str | None,
+    debug: bool,
     projection_name: str | None,
     as_json: bool,
     apps: tuple[str, ...],
@@ -56,7 +59,7 @@ def diff(
     projection = None if projection_name is None else load_projection(projection_name)
     source = open_source(resolve_data_dir(config_file, data_dir))
     paint, history = painter(wants_colour()), None
-    with Progress("replaying") as progress:
+    with PostMortem(source, machines, as_json, debug), Progress("replaying") as progress:
         start = resolve(source, a, machine, key, progress)
         end = source.last_seq() if b is None else resolve(source, b, machine, key, progress)
         if projection is not None:

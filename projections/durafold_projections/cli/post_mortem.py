@@ -6,6 +6,7 @@ import traceback
 from types import TracebackType
 from typing import Any, Self
 
+import click
 import msgspec
 
 from durafold import Error, UnreadableEvent
@@ -19,11 +20,15 @@ from durafold_projections.render.events import EventLines, event_object, field_l
 from durafold_projections.render.text import plain, wants_colour
 from durafold_projections.views.changes import as_data
 from durafold_projections.views.faults import Scene, first_to_break, scene_of
-from durafold_projections.views.history import History, InvariantBroken, event_data
+from durafold_projections.views.history import InvariantBroken, built_in, event_data
 from durafold_projections.views.selecting import select
 
 _ENGINE = ("durafold.log.", "durafold.core.")
 _MOST_FRAMES = 10
+
+pdb_option = click.option(
+    "--pdb", "debug", is_flag=True, help="Open the debugger where the replay fails."
+)
 
 
 class PostMortem:
@@ -31,7 +36,6 @@ class PostMortem:
 
     def __init__(self, source: Source, apps: list[AnyMachine], as_json: bool, debug: bool) -> None:
         self._source, self._apps, self._as_json, self._debug = source, apps, as_json, debug
-        self.history: History | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -42,13 +46,13 @@ class PostMortem:
         ):
             return
         entry = self._entry_of(error)
-        table = self.history.fold.tables.get(entry.machine) if entry and self.history else None
+        machine = None if isinstance(error, ProjectionFailed) else self._machine_of(entry)
         scene, verdict = None, error
-        if entry and table and table.machine:
+        if entry and machine:
             if isinstance(error, InvariantBroken):
-                scene, verdict = first_to_break(self._source, self._apps, table.machine, entry)
+                scene, verdict = first_to_break(self._source, self._apps, machine, entry)
             else:
-                scene = scene_of(self._source, self._apps, table.machine, entry)
+                scene = scene_of(self._source, self._apps, machine, entry)
             entry = scene.entry
         raised = _users_traceback(error)
         can_rerun = scene is not None and not isinstance(error, UnreadableEvent)
@@ -60,6 +64,12 @@ class PostMortem:
         sys.stdout.flush()
         if verdict is not error:
             raise verdict from None
+
+    def _machine_of(self, entry: Entry | None) -> AnyMachine | None:
+        if entry is None:
+            return None
+        given = next((it for it in self._apps if it.name == entry.machine), None)
+        return given or built_in(entry.machine)
 
     def _entry_of(self, error: Error) -> Entry | None:
         if not isinstance(error, UnreadableEvent):

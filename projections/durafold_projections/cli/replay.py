@@ -1,6 +1,7 @@
 """`durafold replay`."""
 
 import sys
+from contextlib import nullcontext
 
 import click
 
@@ -16,9 +17,10 @@ from durafold_projections.cli.apps import (
     note_unmatched,
     projection_option,
 )
+from durafold_projections.cli.files import is_stream
 from durafold_projections.cli.options import location_options, resolve_data_dir
 from durafold_projections.cli.points import POINT, instance_options
-from durafold_projections.cli.post_mortem import PostMortem
+from durafold_projections.cli.post_mortem import PostMortem, pdb_option
 from durafold_projections.render.changes import step_lines, step_object
 from durafold_projections.render.events import EventLines, state_lines, states_json, to_json
 from durafold_projections.render.progress import Progress
@@ -31,7 +33,7 @@ from durafold_projections.views.points import Point, resolve, resolve_start
 from durafold_projections.views.selecting import end_of, select
 
 _COMPANIONS = {
-    "--html": {"--at", "--machine", "--key"},
+    "--html": {"--at", "--machine", "--key", "--pdb"},
     "--projection": {"--at", "--pdb"},
 }
 """The only options that go with these."""
@@ -49,7 +51,7 @@ _COMPANIONS = {
 )
 @click.option("--since", type=POINT, help="Where --step and --until begin.")
 @click.option("--check", is_flag=True, help="Stop at the first event that breaks an invariant.")
-@click.option("--pdb", "debug", is_flag=True, help="Open the debugger where the replay fails.")
+@pdb_option
 @projection_option("Print the result of")
 @click.option("--html", metavar="FILE", help="Write a timeline, as one page.")
 @json_option
@@ -87,10 +89,14 @@ def replay(
     if html is not None:
         from durafold_projections.cli.timeline import write_timeline
 
-        write_timeline(source, machines, html, machine=machine, key=key, until=end, as_json=as_json)
+        # A report would end up in a page that goes to standard output.
+        with nullcontext() if is_stream(html) else PostMortem(source, machines, as_json, debug):
+            write_timeline(
+                source, machines, html, machine=machine, key=key, until=end, as_json=as_json
+            )
         return
     end = end_of(source) if end is None else end
-    with PostMortem(source, machines, as_json, debug) as post_mortem:
+    with PostMortem(source, machines, as_json, debug):
         if projection is not None:
             from durafold.log.projecting import Run
 
@@ -103,7 +109,6 @@ def replay(
             history = History(
                 source, machines, machine, key, every_effect=step, check=check, progress=progress
             )
-            post_mortem.history = history
             if step or conditions:
                 history.advance(min(max(start or 0, history.first - 1), end))
                 lines = _lines(source, machine, key, history.fold.seq, end)

@@ -1,0 +1,45 @@
+"""The FILE that a verb writes its result to."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+from durafold.log.disk import Disk, storage_error
+
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+
+
+def is_stream(file: str) -> bool:
+    """Whether it is standard output, a pipe or a device, none of which can be replaced."""
+    is_special = os.path.exists(file) and not os.path.isfile(file)
+    return file == "-" or file.startswith(_DESCRIPTORS) or is_special
+
+
+def writing(file: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+    if file == "-":
+        return contextlib.nullcontext(sys.stdout.buffer)
+    return open(file, "ab") if is_stream(file) else _replacing(file)
+
+
+@contextlib.contextmanager
+def _replacing(file: str) -> Iterator[IO[bytes]]:
+    """An older file stays until this one is whole and durable. Only its user may read it."""
+    folder, name = os.path.split(os.path.realpath(file))
+    try:
+        descriptor, path = tempfile.mkstemp(".partial", f"{name[:100]}.", folder)
+        try:
+            with open(descriptor, "wb") as draft:
+                yield draft
+                draft.flush()
+                Disk().sync(descriptor)
+            os.rename(path, os.path.join(folder, name))
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+            raise
+        Disk().sync_folder(folder)
+    except OSError as error:
+        raise storage_error(OSError(error.errno, error.strerror), f"write {file}") from error
