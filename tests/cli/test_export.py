@@ -29,7 +29,7 @@ from durafold.testing.drive import Drive
 from tests.support.hosts import ROOT, SeededHost, Writer
 from tests.support.invoking import invoke
 from tests.support.machines import Finish, Want, Work, diary, is_done, journal, task, write
-from tests.support.postgres import PASSWORD, postgres_url  # noqa: F401
+from tests.support.postgres import PASSWORD, place, postgres_url  # noqa: F401
 from tests.support.programs import DURAFOLD, REPOSITORY, contents, eventually, started
 
 MACHINES = [journal, diary, task]
@@ -337,6 +337,33 @@ def test_a_killed_import_leaves_no_log_and_can_be_repeated(tmp_path):
     invoke("import", "-", "--data-dir", copy, given=text)
     assert whole(open_source(copy)) == whole(open_source(tmp_path / "data"))
     assert not (copy / "log.loading").exists()
+
+
+def test_a_killed_import_into_postgresql_leaves_no_log_and_can_be_repeated(tmp_path, place):  # noqa: F811
+    def sessions():  # Those that have written events, and not committed them.
+        return place.server.sql(
+            "SELECT 1 FROM pg_stat_activity "
+            "WHERE state = 'idle in transaction' AND query LIKE 'SELECT append_events%'"
+        )
+
+    fill(tmp_path / "data", 100)
+    text = invoke("export", "--data-dir", tmp_path / "data").out
+    with started([*DURAFOLD, "import", "-", "--data-dir", place.url]) as importer:
+        importer.stdin.write(text[:-100])
+        importer.stdin.flush()
+        eventually(sessions)
+        assert holds_nothing(place.url)
+    eventually(lambda: not sessions())
+    assert importer.returncode == -9 and holds_nothing(place.url)
+    invoke("import", "-", "--data-dir", place.url, given=text)
+    assert invoke("export", "--data-dir", place.url).out == text
+
+
+def test_an_export_to_a_descriptor_keeps_what_the_shell_has_put_there(data, file, tmp_path):
+    with (tmp_path / "both").open("ab", 0) as both:
+        both.write(b"earlier\n")
+        invoke("export", f"/dev/fd/{both.fileno()}", "--data-dir", data)
+    assert (tmp_path / "both").read_bytes() == b"earlier\n" + file.read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`top`, `metrics` and `doctor`: on a user's log, a live supervisor and a copy of its folder."""
 
+import errno
 import http.client
 import math
 import os
@@ -16,13 +17,14 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 from rich.cells import cell_len
 
-from durafold import AttemptFailed, Send
+from durafold import AttemptFailed, Handler, Retry, Send
 from durafold.blocking import open_engine
 from durafold.machines.cleanup import model as leases
 from durafold_projections.cli.main import durafold
 from durafold_projections.cli.metrics_server import MOST_CONNECTIONS
 from durafold_projections.render.metrics import collect, exposition
 from durafold_projections.render.top import Screen, frame
+from durafold_projections.views.diagnosis import of_supervisor
 from durafold_projections.views.vitals import Monitor
 from tests.end_to_end.project import SLEEP, Project, kill_all_in, until
 from tests.support.invoking import invoke
@@ -291,6 +293,12 @@ def test_completion_knows_a_supervisors_replicas(site):
         assert [it.value for it in found] == wanted
 
 
+@pytest.mark.parametrize("verb", ["top", "metrics", "export", "doctor"])
+def test_a_verb_that_needs_no_code_takes_app_all_the_same(data, verb):
+    app = ("--app", "tests.support.machines:everything")
+    assert "task" in invoke(verb, *app, "--data-dir", data, status=verb == "doctor").out
+
+
 def findings(*arguments, status=0):
     report = invoke("doctor", "--json", *arguments, status=status).json
     assert report["ok"] == (status == 0)
@@ -338,3 +346,72 @@ def test_doctor_foresees_a_taken_port_and_goes_on_past_a_wrong_config(tmp_path):
     found = findings("-c", project.config, status=2)
     assert "command" in found["config", "problem"] and ("system", "ok") in found
     assert not project.data.exists()
+
+
+def _failing(number):
+    def fail(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+def _disk(free, inodes=1):
+    return lambda path: os.statvfs_result((1, 1, 1 << 40, free, free, 10, inodes, inodes, 0, 255))
+
+
+DIAGNOSIS = "durafold_projections.views.diagnosis"
+
+
+@pytest.mark.parametrize(
+    ("name", "stand_in", "topic", "level", "words"),
+    [
+        ("os.pidfd_open", _failing(errno.ENOSYS), "system", "problem", "Linux 5.3"),
+        ("resource.getrlimit", lambda kind: (8, 8), "system", "problem", "open"),
+        (f"{DIAGNOSIS}.Inotify", _failing(errno.EMFILE), "system", "warning", "max_user_instances"),
+        ("os.access", lambda path, mode: False, "folder", "problem", "can't write"),
+        ("os.statvfs", _disk(0), "folder", "problem", "is full"),
+        ("os.statvfs", _disk(1 << 40, inodes=0), "folder", "problem", "is full"),
+        ("os.statvfs", _disk(100 << 20), "folder", "warning", "100 MiB free"),
+        (f"{DIAGNOSIS}._file_system", lambda path: "tmpfs", "folder", "warning", "reboot"),
+        (f"{DIAGNOSIS}._file_system", lambda path: "nfs4", "folder", "warning", "local disk"),
+    ],
+)
+def test_doctor_finds_what_the_machine_lacks(
+    tmp_path, monkeypatch, name, stand_in, topic, level, words
+):
+    project = Project(tmp_path)
+    project.configure(web={"command": SLEEP, "replicas": 50})
+    with monkeypatch.context() as patch:
+        patch.setattr(name, stand_in)
+        found = findings("-c", project.config, status=level == "problem")
+    assert words in found[topic, level]
+
+
+def test_doctor_warns_of_a_failing_effect_and_a_failing_cleanup(tmp_path):
+    def work(effect: Work, attempt):
+        raise AttemptFailed("no luck")
+
+    held = leases.Resource("dir", "a")
+    handlers = [Handler(work, retry=Retry(delay=3600, max_delay=3600))]
+    with open_engine(tmp_path / "data", MACHINES, handlers=handlers) as engine:
+        engine.send(task, "t", Want())
+        eventually(lambda: engine.pending_effects(task)[0].failures)
+        engine.send(leases.cleanup, "here", leases.Hold("it", (held,)))
+        engine.send(leases.cleanup, "here", leases.Release("it"))
+        engine.send(leases.cleanup, "here", leases.NoteFailure("it", held, "still there"))
+    found = findings("--data-dir", tmp_path / "data")
+    assert "attempt 1: no luck" in found["effects", "warning"]
+    assert found["cleanups", "warning"] == "it of here is not released yet: still there"
+
+
+def test_doctor_warns_of_a_supervisor_that_was_not_shut_down(site, tmp_path):
+    invoke("export", tmp_path / "log.jsonl", "-c", site.config)
+    invoke("import", tmp_path / "log.jsonl", "--data-dir", tmp_path / "copy")
+    assert "not shut down" in findings("--data-dir", tmp_path / "copy")["supervisor", "warning"]
+
+
+def test_doctor_reports_a_missing_guardian_and_a_proxy_that_cannot_listen(site):
+    status = site.client.status() | {"guardian": None, "proxy": {"error": "the port is taken"}}
+    found = {(it.topic, it.level): it.detail for it in of_supervisor(site.client, status)}
+    assert "there is no guardian" in found["supervisor", "warning"]
+    assert found["proxy", "problem"] == "the port is taken"

@@ -25,6 +25,8 @@ app_option = click.option(
     multiple=True,
     help="Your machine, or list of machines, imported from the current folder.",
 )
+spare_app_option = click.option("--app", multiple=True, hidden=True, expose_value=False)
+"""For a verb that needs no machine's code, so that one set of options serves for a whole log."""
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

@@ -14,6 +14,7 @@ from durafold.daemon.client import Client
 from durafold.daemon.plan import Plan, Settings
 from durafold.log.location import is_url
 from durafold.log.reading import open_source
+from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.check import mistakes
 from durafold_projections.cli.options import location_options, resolve_data_dir
 from durafold_projections.cli.supervisor import json_option, open_client, require_linux
@@ -31,6 +32,7 @@ _PREFLIGHT_PATIENCE = 10.0
 
 @click.command()
 @click.argument("name", required=False)
+@spare_app_option
 @location_options
 @json_option
 def doctor(name: str | None, config_file: str | None, data_dir: str | None, as_json: bool) -> int:

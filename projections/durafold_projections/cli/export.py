@@ -3,45 +3,41 @@
 import contextlib
 import os
 import sys
-import tempfile
-from collections.abc import Iterator
 from typing import IO
 
 import click
 
 from durafold import HistoryCompacted, Refused, UsageError
-from durafold.log.disk import Disk, storage_error
 from durafold.log.location import shown
 from durafold.log.reading import open_source, open_store
 from durafold.log.store import Source
 from durafold.log.transfer import Export, Header, Import
-from durafold_projections.cli.apps import json_option
+from durafold_projections.cli.apps import json_option, spare_app_option
+from durafold_projections.cli.files import is_stream, writing
 from durafold_projections.cli.options import location_options, resolve_data_dir
 from durafold_projections.render.events import to_json
 from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import plain
 
 _TRIES = 5
-_DESCRIPTORS = ("/dev/stdout", "/dev/fd/", "/proc/self/fd/")
 
 
 @click.command()
 @click.argument("file", default="-", type=click.Path(allow_dash=True, readable=False))
 @json_option
+@spare_app_option
 @location_options
 def export(file: str, as_json: bool, config_file: str | None, data_dir: str | None) -> None:
     """Write the whole log as JSON lines, to FILE or to standard output.
 
     It is the log of one moment, also while others write. FILE appears whole or not at all.
     """
-    if not file or os.path.isdir(file):
+    if not os.path.basename(file) or os.path.isdir(file):
         raise UsageError(f"{file!r} can't take the export: name a file, such as backup.jsonl")
     source = open_source(resolve_data_dir(config_file, data_dir))
     try:
-        if file == "-":
-            _write(source, sys.stdout.buffer)
-        elif file.startswith(_DESCRIPTORS) or (os.path.exists(file) and not os.path.isfile(file)):
-            with open(file, "wb") as stream:
+        if is_stream(file):
+            with writing(file) as stream:
                 _write(source, stream)
         else:
             _report("exported", _write_file(source, file), f"to {file}", as_json)
@@ -61,7 +57,7 @@ def _write(source: Source, stream: IO[bytes]) -> Header:
 
 
 def _write_file(source: Source, file: str) -> Header:
-    with _replacing(file) as draft:
+    with writing(file) as draft:
         for _ in range(_TRIES - 1):
             with contextlib.suppress(HistoryCompacted):
                 return _write(source, draft)
@@ -70,30 +66,10 @@ def _write_file(source: Source, file: str) -> Header:
         return _write(source, draft)
 
 
-@contextlib.contextmanager
-def _replacing(file: str) -> Iterator[IO[bytes]]:
-    """Last night's backup stays until this one is whole and durable. Only its user may read it."""
-    folder, name = os.path.split(os.path.realpath(file))
-    try:
-        descriptor, path = tempfile.mkstemp(".partial", f"{name[:100]}.", folder)
-        try:
-            with open(descriptor, "wb") as draft:
-                yield draft
-                draft.flush()
-                Disk().sync(descriptor)
-            os.rename(path, os.path.join(folder, name))
-        except BaseException:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-            raise
-        Disk().sync_folder(folder)
-    except OSError as error:
-        raise storage_error(OSError(error.errno, error.strerror), f"write {file}") from error
-
-
 @click.command("import")
 @click.argument("file", type=click.File("rb"))
 @json_option
+@spare_app_option
 @location_options
 def import_(file: IO[bytes], as_json: bool, config_file: str | None, data_dir: str | None) -> None:
     """Fill an empty log from FILE, which `export` wrote; - is standard input.

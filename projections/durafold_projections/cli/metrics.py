@@ -8,6 +8,7 @@ import sys
 import click
 
 from durafold import UsageError
+from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.options import location_options, resolve_data_dir
 from durafold_projections.cli.supervisor import json_option
 from durafold_projections.render.events import to_json
@@ -23,6 +24,7 @@ _ADDRESS = re.compile(r"(?:(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9.-]{1,253})):)?([0
     "--listen", metavar="[HOST:]PORT", help="Serve them at /metrics. HOST is 127.0.0.1 by default."
 )
 @json_option
+@spare_app_option
 @location_options
 def metrics(
     listen: str | None, as_json: bool, config_file: str | None, data_dir: str | None

@@ -17,6 +17,7 @@ from rich.control import Control
 from rich.text import Text
 
 from durafold import Error
+from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.options import location_options, resolve_data_dir
 from durafold_projections.cli.supervisor import json_option
 from durafold_projections.render.progress import Progress
@@ -47,6 +48,7 @@ def _seconds(ctx: click.Context, parameter: click.Parameter, seconds: float) -> 
 )
 @click.option("--once", is_flag=True, help="Print one screen and exit, as it does into a pipe.")
 @json_option
+@spare_app_option
 @location_options
 def top(
     interval: float,

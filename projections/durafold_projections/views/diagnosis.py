@@ -144,7 +144,7 @@ def of_supervisor(client: Client, status: dict[str, Any]) -> Iterator[Finding]:
     owner, guardian = status["owner"], status["guardian"]
     if not owner and not guardian:
         if status["supervisor"] != "down":
-            advice = "`durafold up` takes its processes over, and `durafold down` stops them"
+            advice = "unless this is a copy, `durafold up` takes its processes over"
             yield found(
                 "warning", f"it was not shut down, and has no owner and no guardian: {advice}"
             )
