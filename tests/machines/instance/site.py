@@ -23,6 +23,12 @@ from tests.support.cgroups import join
 _numbers = itertools.count(1)
 
 
+def thorough(test):
+    """Collected only with DURAFOLD_TEST_ALL=1: each wake and park costs most of a CPU-second."""
+    test.__test__ = bool(os.environ.get("DURAFOLD_TEST_ALL"))
+    return test
+
+
 def require_litestream():
     if not shutil.which("litestream"):
         pytest.skip("Litestream is not installed")

@@ -14,7 +14,7 @@ from durafold.machines.process.model import process
 from durafold.system.specs import Spec
 from tests.end_to_end.project import freeze, kill, until
 from tests.machines.instance.shuttle import shuttle
-from tests.machines.instance.site import contents, in_order, put
+from tests.machines.instance.site import contents, in_order, put, thorough
 from tests.support.cgroups import group_of
 
 
@@ -81,6 +81,7 @@ def test_a_live_instance_goes_there_and_back_under_writes_and_kills_and_loses_no
     assert all(contents(it.store, f"_receipts/{it.name}") for it in (here, there))
 
 
+@thorough
 def test_an_instance_that_was_never_awake_moves_without_running_its_app_at_the_source(east, west):
     here, there = pair(east, west)
     here.ask("move", to=str(west.data / "control.sock"))
@@ -128,6 +129,7 @@ def test_the_source_spawns_only_strictly_while_its_offer_is_open_and_can_cancel(
     assert there.row(state="asleep") and here.get() == ["one"]
 
 
+@thorough
 def test_a_copy_that_fails_is_cleared_away_and_the_source_serves_again(east, west, tmp_path):
     here, there = pair(east, west)
     here.change(replica=str(tmp_path))
@@ -138,6 +140,7 @@ def test_a_copy_that_fails_is_cleared_away_and_the_source_serves_again(east, wes
     assert there.row(state="asleep") and not contents(there.store, there.staging)
 
 
+@thorough
 def test_while_a_handover_is_unanswered_nobody_serves_and_only_the_target_can_call_it_off(
     east, west
 ):
@@ -168,6 +171,7 @@ def test_while_a_handover_is_unanswered_nobody_serves_and_only_the_target_can_ca
     assert there.get() == [], "had it stayed there, it would not have been promoted"
 
 
+@thorough
 def test_force_takes_back_an_instance_with_the_data_that_it_left_with(east, west):
     here, there = pair(east, west)
     here.write("one")
