@@ -88,6 +88,12 @@ def test_following_says_what_compaction_took_and_polls_where_it_cannot_watch(dat
     assert ([entry.seq for entry in next(chunks)], gaps) == ([7], [(5, 6)])
 
 
+def test_a_verb_runs_with_its_standard_input_and_output_closed(data):
+    argv = ["sh", "-c", '"$@" <&- >&-', "sh", *DURAFOLD, "tail", "--data-dir", data]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_tail_is_quiet_on_a_closed_pipe(data):
     reading, writing = os.pipe()
     os.close(reading)

@@ -100,7 +100,16 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def _replace_closed_streams() -> None:
+    """Else the next file to be opened would take a closed one's descriptor."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(getattr(sys, name).fileno(), True)
+
+
 def main() -> None:
+    _replace_closed_streams()
     if os.getpid() == 1:
         from durafold.system import init
 
