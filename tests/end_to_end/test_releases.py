@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from functools import partial
 
 import pytest
 
@@ -155,6 +156,35 @@ def test_the_drain_deadline_ends_what_is_still_open(project, site):
     site.await_state("initial", "stopped")
     assert held.result(PATIENCE) == 503
     assert {site.get()[0] for _ in range(4)} == {"v1"}
+
+
+def test_a_proxied_process_answers_its_requests_before_it_is_signalled(project, site):
+    web = {**WEB, "stop": {"timeout": "unlimited"}}
+    project.apply(PROXY + 'drain_timeout = "unlimited"', web=web)
+    ask = project.client.ask
+    for verb, arguments in [("restart", {}), ("scale", {"replicas": 0}), ("stop", {})]:
+        pid = site.row("web:initial", state="running")["pid"]
+        held = site.hold(".")
+        done = site.meanwhile(partial(ask, verb, name="web", **arguments))
+        site.row("web:initial", stop_step="requests")
+        if verb == "stop":
+            kill(project.owner)
+            site.row("web:initial", stop_step="requests")
+        site.let_go(".")
+        assert held.result(PATIENCE) == ("initial", str(pid))
+        done.result(PATIENCE)
+        for file in ("held", "let-go"):
+            (project.folder / file).unlink()
+        if verb == "scale":
+            ask("scale", name="web", replicas=1)
+
+
+def test_a_request_holds_up_a_stop_only_for_the_stop_timeout(project, site):
+    project.apply(PROXY + 'drain_timeout = "unlimited"', web={**WEB, "stop": {"timeout": "200ms"}})
+    held = site.hold(".")
+    assert project.client.ask("restart", name="web")["generation"] == 2
+    site.let_go(".")
+    assert held.result(PATIENCE) == ("initial", str(site.pids()["web:initial"]))  # It is a GET.
 
 
 def test_repeating_a_deploy_is_a_no_op_and_concurrent_ones_are_serialised(project, site):

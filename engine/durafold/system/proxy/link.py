@@ -80,7 +80,7 @@ class ProxyLink:
         while True:
             try:
                 raw = sockets.connect(socket_path(self._key))
-            except (FileNotFoundError, ConnectionRefusedError):
+            except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
                 return None
             except BlockingIOError:
                 await trio.sleep(_POLL)
