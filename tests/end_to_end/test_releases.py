@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import socket
+import sys
 from functools import partial
 
 import pytest
@@ -177,6 +179,23 @@ def test_a_proxied_process_answers_its_requests_before_it_is_signalled(project, 
             (project.folder / file).unlink()
         if verb == "scale":
             ask("scale", name="web", replicas=1)
+    pid = ask("start", name="web")["pid"]
+    held, down = site.hold("."), project.begin("down")
+    site.row("web:initial", stop_step="requests")
+    site.let_go(".")
+    assert held.result(PATIENCE) == ("initial", str(pid))
+    down.communicate(timeout=PATIENCE)
+
+
+def test_a_release_that_is_ready_on_the_ipv6_loopback_gets_its_traffic(project, site):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("the kernel has no IPv6 loopback")
+    (project.folder / "index.html").write_text("over ipv6")
+    command = [sys.executable, "-m", "http.server", "--bind", "::1", "${PORT}"]
+    project.apply(PROXY, web={**WEB, "command": command})
+    assert site.get() == ("over", "ipv6")
 
 
 def test_a_request_holds_up_a_stop_only_for_the_stop_timeout(project, site):

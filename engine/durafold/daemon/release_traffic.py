@@ -40,7 +40,7 @@ async def answered(traffic: Traffic, engine: Engine, key: str) -> None:
 
 
 def _address(port: int) -> str:
-    return f"127.0.0.1:{port}"
+    return f"localhost:{port}"
 
 
 def _route(engine: Engine, name: str) -> Route | None:

@@ -43,7 +43,7 @@ def handlers(
     world: World,
     errands: Errands,
     probe_errors: dict[str, str | None],
-    answered: Callable[[Engine, str], Awaitable[None]] | None = None,
+    answered: Callable[[Engine, str], Awaitable[None]],
 ) -> list[Handler]:
     """`probe_errors` gets the latest result of each key's probe: a live fact, not for the log.
 
@@ -158,8 +158,7 @@ def handlers(
     ) -> v.NoteDependentsGone:
         for key in family.leaving_dependents(engine.states(process), attempt.key):
             await engine.wait(process, key, lambda state: not family.is_leaving(state))
-        if answered:
-            await answered(engine, attempt.key)
+        await answered(engine, attempt.key)
         return v.NoteDependentsGone(effect.generation.number)
 
     async def run_hook(effect: v.RunHook, attempt: Attempt, engine: Engine) -> v.NoteHookEnded:

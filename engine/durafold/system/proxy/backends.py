@@ -10,12 +10,19 @@ from durafold.system.proxy.loop import Loop, Stream, ignore
 SHUNNED_FOR = 0.05
 """How long a backend that has refused a connection is passed over."""
 
+_LOCALHOST = "localhost:"
+_LOOPBACK = ("127.0.0.1:", "[::1]:")
+
 
 class Backend:
     def __init__(self, loop: Loop, address: str) -> None:
         self.address = address
         self.shunned_until = 0.0
         self._loop = loop
+        self._places = [address]
+        """The first is dialled, until it refuses."""
+        if address.startswith(_LOCALHOST):  # A server that binds that name may get either.
+            self._places = [it + address.removeprefix(_LOCALHOST) for it in _LOOPBACK]
         self._idle: dict[Stream, float] = {}
         self._wanted = True
 
@@ -32,12 +39,14 @@ class Backend:
     def connect(self) -> Stream | None:
         """The connection may still be under way, and end before anything was written."""
         try:
-            return Stream(self._loop, _dial(self.address))
+            return Stream(self._loop, _dial(self._places[0]))
         except OSError:
             self.shun()
             return None
 
     def shun(self) -> None:
+        if self.shunned_until <= self._loop.now:
+            self._places.reverse()
         self.shunned_until = self._loop.now + SHUNNED_FOR
 
     def keep(self, stream: Stream) -> None:

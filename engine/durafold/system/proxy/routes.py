@@ -18,7 +18,7 @@ class Answer(Struct, frozen=True):
 
 class Route(Struct, frozen=True, omit_defaults=True):
     backends: tuple[str, ...] = ()
-    """Those that are ready, as "HOST:PORT" or "unix:PATH". With none, requests are held."""
+    """The ready ones, as "IP:PORT", "localhost:PORT" or "unix:PATH". With none, requests wait."""
     group: str = ""
     """What the requests that take this route are counted under, for as long as they last."""
     wake: bool = False
