@@ -209,6 +209,20 @@ def test_an_address_that_is_taken_is_reported_and_the_old_one_serves_until_it_is
     assert is_served(client) and is_served(site.client())
 
 
+def test_a_proxy_that_cannot_start_fails_up_and_holds_up_no_deploy(site, project):
+    (obstacle := project.data / "run/proxy").parent.mkdir(parents=True, mode=0o700)
+    obstacle.touch()
+    site.configure()
+    said = "the proxy exited with code 1: see `durafold logs proxy@1`"
+    assert said in project.run("up", "-d", status=1).stderr
+    assert site.proxy["error"] == said and said in project.run("status").stdout
+    assert "the proxy can't start" in project.run("logs", "proxy@1").stdout
+    project.run("deploy", ".", "--id", "v1")
+    obstacle.unlink()
+    site.apply()
+    assert is_served(site.client()) and site.proxy["error"] is None
+
+
 def test_the_same_port_may_move_to_an_address_that_overlaps_the_old(used):
     site = used
     try:

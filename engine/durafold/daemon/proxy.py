@@ -12,7 +12,7 @@ from durafold.daemon.protocol import Status
 from durafold.daemon.proxy_config import ProxyConfig
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
-from durafold.machines.proxy.model import KEY, PREFIX, Begin, Close, Generation, proxy
+from durafold.machines.proxy.model import KEY, PREFIX, Begin, Close, Generation, Proxy, proxy
 from durafold.machines.proxy.traffic import Traffic
 from durafold.system import identity, runtimes, specs
 from durafold.system.link import GuardianLink
@@ -59,7 +59,7 @@ def close(engine: Engine) -> list[Send]:
 
 
 async def settle(engine: Engine, traffic: Traffic) -> None:
-    """Waits for the current generation to take over. Refuses if its address can't be had."""
+    """Waits for the current generation to take over. Refuses if it can't listen or start."""
     state = engine.state(proxy, KEY)
     if (it := state.current) is None:
         return
@@ -68,12 +68,29 @@ async def settle(engine: Engine, traffic: Traffic) -> None:
             await (await traffic.holding()).obtain(it.address, it.mode, state.address, state.port)
         except CannotListen as error:
             raise Refused("cannot_listen", str(error)) from None
-        await engine.wait(
-            proxy,
-            KEY,
-            lambda now: now.current != it or (now.serving and now.address == it.address),
-        )
+        if trouble := await _takeover(engine, it):
+            raise Refused("proxy_failed", trouble)
         await traffic.all_in_force()
+
+
+async def _takeover(engine: Engine, generation: Generation) -> str | None:
+    """None once it serves, or else why it has failed twice in a row."""
+    before, trouble = engine.state(process, generation.key).short_runs, None
+
+    async def watch_it_fail() -> None:
+        nonlocal trouble
+        state = await engine.wait(process, generation.key, lambda it: it.short_runs > before + 1)
+        trouble = proxy_status.trouble(generation.key, state)
+        nursery.cancel_scope.cancel()
+
+    def is_over(now: Proxy) -> bool:
+        return now.current != generation or (now.serving and now.address == generation.address)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(watch_it_fail)
+        await engine.wait(proxy, KEY, is_over)
+        nursery.cancel_scope.cancel()
+    return trouble
 
 
 async def describe(engine: Engine) -> Status | None:

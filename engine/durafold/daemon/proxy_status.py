@@ -39,6 +39,9 @@ def describe(data_dir: str, state: Proxy, processes: Mapping[str, Process]) -> S
         generations.append(
             {"key": key, "pid": pid, "state": word, **{it: counts.get(it) for it in _COUNTS}}
         )
+    error, key = state.error, state.current.key
+    if error is None and generations[-1]["state"] != "serving":
+        error = trouble(key, processes.get(key, Process()))
     return {
         "listen": state.address if state.listening else None,
         "port": state.port if state.listening else None,
@@ -46,17 +49,20 @@ def describe(data_dir: str, state: Proxy, processes: Mapping[str, Process]) -> S
         **{name: sum(it[name] or 0 for it in generations) for name in _COUNTS},
         "groups": {name: dict(numbers) for name, numbers in groups.items()},
         "generations": generations,
-        "error": state.error or _trouble(state.current.key, processes),
+        "error": error,
     }
 
 
-def _trouble(key: str, processes: Mapping[str, Process]) -> str | None:
-    state = processes.get(key, Process())
+def trouble(key: str, state: Process) -> str | None:
+    """Why a generation that is not serving has failed, also while it is being tried again."""
     if state.spawn_error:
         return f"the proxy did not start: {state.spawn_error}"
-    if state.restart_at is not None and state.last_exit and state.last_exit.kind == "error":
-        return f"the proxy exited with code {state.last_exit.code}: see `durafold logs {key}`"
-    return None
+    if not state.short_runs or (exit := state.last_exit) is None:
+        return None
+    if exit.signal:
+        return f"the proxy was killed by {exit.signal}"
+    how = "exited" if exit.code is None else f"exited with code {exit.code}"
+    return f"the proxy {how}: see `durafold logs {key}`"
 
 
 def _pid(data_dir: str, state: Process) -> int | None:

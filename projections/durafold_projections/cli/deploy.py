@@ -101,6 +101,8 @@ def _carry_out(client: "Client", verb: str, arguments: dict[str, Any], as_json: 
     click.echo(json.dumps(result) if as_json else render.outcome(result))
     if names := result.get("awaiting_deploy"):
         _say(f"durafold: the config of {', '.join(names)} has changed: deploy with another --id")
+    elif verb == "deploy" and not (result["changed"] or as_json):
+        _say("durafold: if the code in that folder has changed, give a new --revision or --id")
 
 
 @contextlib.contextmanager
