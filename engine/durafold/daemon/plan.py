@@ -32,6 +32,8 @@ class Settings(Struct, frozen=True):
     control_uid: int = -1
     control_gid: int = -1
     replace_timeout: float = 10.0
+    config_digest: str = ""
+    """Of the whole plan. `up` adds it, since it takes the data folder's key."""
 
 
 class Service(Struct, frozen=True):

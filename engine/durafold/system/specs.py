@@ -1,6 +1,7 @@
 """Launch specs: private files that the event log names by digest."""
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import os
@@ -12,6 +13,7 @@ import msgspec
 from durafold.system import layout
 
 _KEY = f"{layout.SPECS}/key"
+_KEY_BYTES = 32
 _OUR_FILE = re.compile(r"[0-9a-f]{24}\.json(\.draft)?")  # The data folder may be the user's own.
 
 
@@ -42,19 +44,35 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def store(specs: Iterable[Spec]) -> list[str]:
     """Their digests. These are keyed, so the log can't be used to test guesses at a secret."""
-    try:
-        with open(_KEY, "rb") as file:
-            key = file.read(32)
-    except FileNotFoundError:
-        key = os.urandom(32)
-        layout.write_file(_KEY, key, durable=True)
-    digests = []
+    key, digests = read_key("."), []
     for spec in specs:
-        data = json.dumps(msgspec.to_builtins(spec), sort_keys=True).encode()
-        digests.append(hashlib.blake2b(data, key=key, digest_size=12).hexdigest())
+        digests.append(digest_of(spec, key))
         if load(digests[-1]) != spec:
-            layout.write_file(_path(digests[-1]), data, durable=True)
+            layout.write_file(_path(digests[-1]), _encode(spec), durable=True)
     return digests
+
+
+def digest_of(value: msgspec.Struct, key: bytes) -> str:
+    return hashlib.blake2b(_encode(value), key=key, digest_size=12).hexdigest()
+
+
+def read_key(data_dir: str) -> bytes:
+    """It is made by whichever of the owner and any number of `up`s first needs it."""
+    layout.make_folders(os.path.join(data_dir, layout.SPECS))
+    file = os.open(os.path.join(data_dir, _KEY), os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        if os.fstat(file).st_size < _KEY_BYTES:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if os.fstat(file).st_size < _KEY_BYTES:
+                os.write(file, os.urandom(_KEY_BYTES))
+                os.fsync(file)
+        return os.pread(file, _KEY_BYTES, 0)
+    finally:
+        os.close(file)
+
+
+def _encode(value: msgspec.Struct) -> bytes:
+    return json.dumps(msgspec.to_builtins(value), sort_keys=True).encode()
 
 
 def load(digest: str) -> Spec | None:
