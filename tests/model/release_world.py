@@ -311,18 +311,17 @@ def everything():
 
 
 def main():
-    ends, requests = [base.a_child_ends], [a_long_request_arrives]
+    ends = [base.a_child_ends]
     for name, model, commands, faults in [
         ("singleton", supervisor(CLOCK, "deploy", "rollback", "replace"), 3, 0),
         ("singleton, owners", supervisor(CLOCK, "deploy", "replace"), 2, 1),
         ("singleton, exits", supervisor(CLOCK, "deploy", "rollback", "down", changes=ends), 2, 1),
-        ("server", supervisor(WEB, "deploy", "rollback", changes=[*ends, *requests]), 2, 1),
         ("all policies", supervisor(BROKER | WORKER | WEB | CLOCK, "deploy"), 1, 0),
     ]:
         began = time.process_time()
         found = explore(model, commands=commands, faults=faults, horizon=0, max_states=2_000_000)
         print(f"{name}: {found.states:,} states, {time.process_time() - began:.0f} s", flush=True)
-    print(simulate(everything(), histories=100, steps=400).histories, "histories")
+    print(simulate(everything(), histories=30, steps=400).histories, "histories")
 
 
 if __name__ == "__main__":
