@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from durafold import AttemptFailed, Handler, MachineFault, Retry, Send, UsageError
+from durafold import AttemptFailed, Handler, MachineFault, Retry, Send, StorageError, UsageError
 from durafold_projections.views import timeline
 from tests.explaining.support import (
     APP,
@@ -287,7 +287,7 @@ def test_the_file_is_private_and_the_log_is_left_alone(tmp_path):
     assert contents(SHOP) == before
     with pytest.raises(UsageError, match="give a file's name"):
         invoke("replay", "--html", tmp_path, data=SHOP)
-    with pytest.raises(FileNotFoundError, match=r"missing/t\.html"):
+    with pytest.raises(StorageError, match=r"missing/t\.html"):
         invoke("replay", "--html", tmp_path / "missing" / "t.html", data=SHOP)
 
 
@@ -296,3 +296,9 @@ def test_the_page_goes_down_a_pipe_without_trio():
     argv = [*DURAFOLD[:-1], code, "replay", "--html", "-", "--data-dir", SHOP]
     page = subprocess.run(argv, capture_output=True, env=ENVIRONMENT, check=True).stdout
     assert page.startswith(b"<!doctype html>") and page.endswith(b"</script>\n")
+
+
+def test_a_page_that_goes_to_a_descriptor_is_all_that_is_written(tmp_path):
+    with (tmp_path / "t.html").open("w+b") as file:
+        said = invoke("replay", "--html", f"/dev/fd/{file.fileno()}", data=SHOP).stdout
+        assert file.read().endswith(b"</script>\n") and said == ""

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import pty
+import shutil
 import string
 import subprocess
 import time
@@ -91,6 +92,24 @@ def test_the_past_is_explained_with_the_output_of_its_time():
     it = explained(SHOP, "prices", "--at", ready)
     assert it["state"] == "running" and it["asked"]["cause"].startswith("up by pid ")
     assert it["run"]["output"][-1]["text"] == "serving 2 prices" and not it["notes"]
+
+
+def test_a_point_within_a_commit_means_its_end():
+    declared = explained(SHOP, "mailer")["chain"][0]["seq"]
+    it = explained(SHOP, "mailer", "--at", declared)
+    assert it["state"] == "starting" and it["seq"] > declared
+    with pytest.raises(Refused, match="nothing up to event 0 is named 'mailer'"):
+        explained(SHOP, "mailer", "--at", 0)
+
+
+def test_what_runs_is_known_though_its_spawn_was_compacted_away(data):
+    shutil.copytree(SHOP, data)
+    spec = json.loads(invoke("replay", "--json", data=data).stdout)["process"]["mailer"]["spec"]
+    (data / "specs").mkdir()
+    (data / f"specs/{spec}.json").write_text('{"argv": ["mail"], "cwd": "/srv"}')
+    invoke("compact", data=data)
+    it = explained(data, "mailer")
+    assert it["chain"] == [] and it["run"]["command"] == ["mail"]
 
 
 def test_the_owner_is_explained_with_its_crash():

@@ -55,7 +55,7 @@ def load_projection(name: str) -> "Projection[Any]":
                 f"--projection {name}: give MODULE:ATTR, or one of {', '.join(BUILT_IN)}"
             )
         return BUILT_IN[name]
-    module, path, attribute = _import("--projection", name)
+    module, path, attribute = import_named("--projection", name)
     found = getattr(module, attribute, None)
     if not isinstance(found, Projection):
         there = [key for key, value in vars(module).items() if isinstance(value, Projection)]
@@ -65,7 +65,7 @@ def load_projection(name: str) -> "Projection[Any]":
     return found
 
 
-def _import(option: str, name: str) -> tuple[ModuleType, str, str]:
+def import_named(option: str, name: str) -> tuple[ModuleType, str, str]:
     path, _, attribute = name.rpartition(":")
     if not path or not attribute:
         raise UsageError(f"{option} {name}: write MODULE:ATTR, such as volume:volume")
@@ -81,7 +81,7 @@ def _import(option: str, name: str) -> tuple[ModuleType, str, str]:
 
 
 def _load(name: str) -> list[AnyMachine]:
-    module, path, attribute = _import("--app", name)
+    module, path, attribute = import_named("--app", name)
     found = getattr(module, attribute, None)
     machines: list[Any] = list(found) if isinstance(found, (list, tuple)) else [found]
     if not machines or not all(isinstance(machine, Machine) for machine in machines):

@@ -1,16 +1,12 @@
 """`durafold graph`."""
 
-import importlib
-import os
-import sys
-
 import click
 
 from durafold import Command, UsageError
 from durafold.core.machine import AnyMachine
 from durafold.machines.builtin import MACHINES
 from durafold.testing.survey import MOST_DECISIONS
-from durafold_projections.cli.apps import app_option, json_option, load_apps
+from durafold_projections.cli.apps import app_option, import_named, json_option, load_apps
 from durafold_projections.cli.options import location_options
 from durafold_projections.render.events import to_json
 from durafold_projections.render.mermaid import mermaid_lines
@@ -75,16 +71,11 @@ def _find(name: str, apps: list[AnyMachine]) -> AnyMachine:
 
 
 def _load_commands(name: str, machine: AnyMachine) -> list[Command]:
-    path, _, attribute = name.rpartition(":")
-    sys.dont_write_bytecode = True
-    sys.path.insert(0, os.getcwd())
-    try:
-        commands = list(getattr(importlib.import_module(path.removesuffix(".py")), attribute))
-    except (Exception, SystemExit) as error:
-        raise UsageError(
-            f"--commands {name}: write MODULE:ATTR of a list ({type(error).__name__}: {error})"
-        ) from error
+    module, path, attribute = import_named("--commands", name)
+    commands = getattr(module, attribute, None)
+    if not isinstance(commands, (list, tuple)):
+        raise UsageError(f"--commands {name}: {attribute} in {path} is not a list of commands")
     for it in commands:
         if type(it) not in machine.commands:
             raise UsageError(f"--commands {name}: {it!r:.200} is not a command of {machine.name}")
-    return commands
+    return list(commands)

@@ -1,16 +1,12 @@
 """`durafold replay --html FILE`."""
 
-import contextlib
 import os
-import sys
-import tempfile
-from collections.abc import Iterator
-from typing import IO
 
 from durafold import MachineFault, UnreadableEvent, UsageError
 from durafold.core.machine import AnyMachine
 from durafold.log.store import Source
 from durafold_projections.cli.apps import note_unloaded
+from durafold_projections.cli.files import is_stream, writing
 from durafold_projections.render.events import to_json
 from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import plain
@@ -29,8 +25,10 @@ def write_timeline(
     as_json: bool = False,
 ) -> None:
     """If an event can't be replayed, the page is written up to it before the error is raised."""
-    failure = None
-    with Progress("drawing") as progress, _replacing(file) as output:
+    if not os.path.basename(file) or os.path.isdir(file):
+        raise UsageError(f"--html {file!r}: give a file's name, such as timeline.html")
+    failure, reports = None, not is_stream(file)
+    with Progress("drawing") as progress, writing(file) as output:
         timeline = view.Timeline(source, machines, machine, key, until, progress)
         page = Page(output)
         try:
@@ -43,10 +41,10 @@ def write_timeline(
             page.note(note)
         page.finish()
     events, lanes = timeline.events, len(timeline.stages)
-    if file != "-" and as_json:
+    if reports and as_json:
         name = os.fsencode(file).decode(errors="replace")
         print(to_json({"file": name, "events": events, "instances": lanes, "notes": notes}))
-    elif file != "-":
+    elif reports:
         latest = "the latest " if timeline.is_cut else ""
         print(
             f"wrote {plain(file)}: {latest}{_count(events, 'event')} of {_count(lanes, 'instance')}"
@@ -75,29 +73,3 @@ def _notes(timeline: view.Timeline, failure: Exception | None) -> list[str]:
         names = ", ".join(sorted(history.unloaded))
         notes.append(f"For the states of {names}, give --app MODULE:ATTR.")
     return notes
-
-
-@contextlib.contextmanager
-def _replacing(path: str) -> Iterator[IO[bytes]]:
-    """A file appears whole or not at all, and is as private as the log."""
-    if path == "-":
-        yield sys.stdout.buffer
-        return
-    if not os.path.basename(path) or os.path.isdir(path):
-        raise UsageError(f"--html {path!r}: give a file's name, such as timeline.html")
-    if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device.
-        with open(path, "wb") as device:
-            yield device
-        return
-    target = os.path.realpath(path)
-    try:
-        descriptor, draft = tempfile.mkstemp(".draft", ".timeline-", os.path.dirname(target))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-    try:
-        with open(descriptor, "wb") as file:
-            yield file
-        os.replace(draft, target)
-    except BaseException:
-        os.unlink(draft)
-        raise

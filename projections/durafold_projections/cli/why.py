@@ -22,6 +22,7 @@ from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import wants_colour
 from durafold_projections.render.why import Text
 from durafold_projections.views.points import Point, resolve
+from durafold_projections.views.selecting import end_of_commit
 from durafold_projections.views.why.evidence import add_evidence
 from durafold_projections.views.why.explaining import MOMENTS, Inquiry
 from durafold_projections.views.why.explanation import Explanation
@@ -61,10 +62,13 @@ def why(
     *machine, name = (check_name("a name", word) for word in words)
     machines, location = load_apps(apps), resolve_data_dir(config_file, data_dir)
     source = open_source(location)
-    seq = source.last_seq() if at is None else resolve(source, at)
     now = time.time() if at is None else None
     text = Text(wants_colour(), now)
     with Progress("reading") as progress:
+        if at is None:
+            seq = source.last_seq()
+        else:  # Nobody ever saw a state from within a commit, and it may make no sense.
+            seq = end_of_commit(source, resolve(source, at, progress=progress))
         inquiry = Inquiry(source, machines, seq, moments, progress)
         for index, subject in enumerate(subjects(inquiry, name, machine[0] if machine else None)):
             explanation = inquiry.explain(subject)
@@ -90,7 +94,8 @@ def _add_the_present(top: Explanation, inquiry: Inquiry, location: str, now: flo
             state = inquiry.states(process).get(it.run.process)
             run = state and state.run
             is_alive = run and not run.over and run.generation.number == it.run.generation
-            add_evidence(it.run, location, inquiry.source, it.seq, bool(is_alive and not now))
+            spec = run.spec if run and run.generation.number == it.run.generation else None
+            add_evidence(it.run, spec, location, inquiry.source, it.seq, bool(is_alive and not now))
             if now and has_owner and is_alive:
                 it.run.probe = _probe_error(location, it.run.process)
     waits = [wait for it in _all(top) for wait in it.awaiting]

@@ -94,3 +94,15 @@ def latest(
     return [
         it for entries in select(source, machine, key, after=after, until=last) for it in entries
     ]
+
+
+def end_of_commit(source: Source, seq: int) -> int:
+    """The last event that was committed together with event `seq`."""
+    if seq < source.first_seq():
+        return seq
+    for entries in select(source, after=seq):
+        for entry in entries:
+            if not entry.commit:
+                return seq
+            seq = entry.seq
+    return seq

@@ -21,10 +21,15 @@ _MOST_BYTES = 8192
 """Of each stream."""
 
 
-def add_evidence(run: Run, data_dir: str, source: Source, seq: int, cut: bool) -> None:
-    """As of event `seq`. With `cut`, what was written after that is left out."""
+def add_evidence(
+    run: Run, spec: str | None, data_dir: str, source: Source, seq: int, cut: bool
+) -> None:
+    """As of event `seq`. With `cut`, what was written after that is left out.
+
+    `spec` is the run's, if the state still has it: its spawn may have been compacted away.
+    """
     with contextlib.suppress(OSError, LookupError, TypeError):
-        spec = _spec_of(run, source, seq)
+        spec = spec or _spec_of(run, source, seq)
         fields = layout.read_json(os.path.join(data_dir, layout.SPECS, f"{spec}.json"))
         run.command, run.cwd = list(map(_text, fields["argv"])), _text(fields["cwd"])
     last = (

@@ -82,4 +82,7 @@ def _unknown(inquiry: Inquiry, name: str, machine: str | None) -> Refused:
     )
     advice = f"Did you mean {near!r}?" if near else "`durafold replay` lists all instances."
     what = "nothing" if machine is None else f"no instance of {machine[:80]!r}"
-    return Refused("unknown_instance", f"{what} in this log is named {name[:200]!r}. {advice}")
+    where = (
+        "in this log" if inquiry.seq >= inquiry.source.last_seq() else f"up to event {inquiry.seq}"
+    )
+    return Refused("unknown_instance", f"{what} {where} is named {name[:200]!r}. {advice}")
