@@ -74,7 +74,8 @@ class Machine(Generic[S, C, E]):
             raise DefinitionError(f"machine {name!r}: {error}") from None
         # A state with a list or a dict in it is only ever handed out as a copy, so that code which
         # changes it in place can't make the live state differ from the log.
-        self._copy: Callable[[S], S] = shapes.copier(state) or (lambda state: state)
+        self._copier: Callable[[S], S] | None = shapes.copier(state)
+        self._copy: Callable[[S], S] = self._copier or (lambda state: state)
 
     def __repr__(self) -> str:
         return f"<Machine {self.name}>"

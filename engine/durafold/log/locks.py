@@ -17,6 +17,9 @@ from durafold.log.store import Claim
 _PATIENCE = 20
 """Tries after which a waiter stops respecting the turnstile, whose holder may be suspended."""
 
+_UNDISTURBED, _STRIDE = 64, 8
+"""A writer that has met no other for that many turns uses the turnstile once in that many."""
+
 
 def _unusable(path: str, error: OSError) -> StorageError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -88,7 +91,7 @@ class WriteLock:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._turnstile: _LockFile | None = None
-        self._tries = 0
+        self._tries = self._alone = 0
         self._first_in_line = self.held = False
         self._fd, self._inode = self._open()
 
@@ -122,6 +125,9 @@ class WriteLock:
         )
 
     def acquire(self) -> bool:
+        self._alone += 1
+        if self._alone > _UNDISTURBED and self._alone % _STRIDE and self.acquire_if_free():
+            return True
         if self._turnstile is None or not self._turnstile.valid():
             self._close_turnstile()
             self._turnstile = _LockFile(self._folder, "turnstile")
@@ -129,6 +135,8 @@ class WriteLock:
         self._tries += 1
         if (self._first_in_line or self._tries > _PATIENCE) and self.acquire_if_free():
             self._leave_line()
+        else:
+            self._alone = 0
         return self.held
 
     def acquire_if_free(self) -> bool:

@@ -39,6 +39,9 @@ class Engine(Front):
         super().__init__(runtime)
         self._loop = loop
         self._gathered: dict[Request, asyncio.Future[None]] = {}
+        self._batches = 0
+        self._lone = False
+        """The last batch had one request, so the next sender is likely to be alone too."""
 
     async def send(
         self,
@@ -110,6 +113,14 @@ class Engine(Front):
     async def _call(self, request: Request) -> Any:
         self._ledger.check_open()
         loop = asyncio.get_running_loop()
+        if self._lone and loop is self._loop and not self._gathered:
+            self._lone = False
+            if self._runtime.pipeline.commit_here([request]):
+                batches = self._batches
+                await asyncio.sleep(0)  # One turn of the loop, where a gathered commit takes two.
+                if batches == self._batches and not self._gathered:
+                    self._lone = self._ledger.quick
+                return request.unwrap()
         done = loop.create_future()
         if loop is not self._loop:
             request.notify = functools.partial(_soon, loop, _resolve, done)
@@ -129,9 +140,10 @@ class Engine(Front):
         gathered, self._gathered = self._gathered, {}
         requests = [request for request, done in gathered.items() if not done.cancelled()]
         pipeline = self._runtime.pipeline
+        self._batches += 1
         try:
-            if requests and self._ledger.quick:
-                pipeline.commit_here(requests)
+            quick = bool(requests) and self._ledger.quick and pipeline.commit_here(requests)
+            self._lone = quick and len(requests) == 1
         finally:
             left = []
             for request in requests:

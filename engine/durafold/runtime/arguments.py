@@ -39,13 +39,13 @@ def check_seconds(what: str, seconds: object) -> float:
 
 
 def check_sends(fold: Fold, sends: Iterable[object]) -> list[Send]:
-    if not hasattr(sends, "__iter__"):
+    if type(sends) is not tuple and not hasattr(sends, "__iter__"):
         raise UsageError(f"expected a list of Send, not a {type(sends).__name__}")
     checked = []
     for send in sends:
         if not isinstance(send, Send):
             raise UsageError(f"expected a Send(machine, key, command), not {type(send).__name__}")
-        machine, command = send.machine, send.command
+        machine, key, command = send.machine, send.key, send.command
         fold.table(machine)
         if type(command) not in machine.commands:
             given = "the class " + command.__name__ if isinstance(command, type) else None
@@ -56,8 +56,7 @@ def check_sends(fold: Fold, sends: Iterable[object]) -> list[Send]:
             )
         if send.expected_version is not None:
             check_count("expected_version", send.expected_version)
-        key = check_name("a key", send.key)
-        checked.append(
-            send if key is send.key else Send(machine, key, command, send.expected_version)
-        )
+        if not (type(key) is str and 0 < len(key) <= limits.NAME_CHARACTERS and key.isascii()):
+            send = Send(machine, check_name("a key", key), command, send.expected_version)
+        checked.append(send)
     return checked

@@ -39,6 +39,7 @@ class Batch:
         self, fold: Fold, store: Store, claims: Claims, keys: dict[Name, Keys], host: Host
     ) -> None:
         self.store = store
+        self.full = False
         self.entries: list[Entry] = []
         self.keys: dict[Name, Keys] = {}
         """The effects that are pending after this batch, of the instances it changed."""
@@ -49,6 +50,8 @@ class Batch:
         self._known_keys = keys
         self._host = host
         self._at = host.microseconds()
+        self._now = self._at / 1e6
+        self._new_id = host.new_id
         self._bytes = 0
         self._drafts: dict[Name, Instance] = {}
         self._command_ids: set[str] = set()
@@ -57,10 +60,6 @@ class Batch:
         self._new_drafts: dict[Name, Instance] = {}
         self._new_keys: dict[Name, Keys] = {}
         self._new_fresh: dict[str, Claim] = {}
-
-    @property
-    def full(self) -> bool:
-        return self._bytes >= _FULL_BYTES
 
     def send(
         self, sends: Sequence[Send], command_id: str, cause: str, not_before: float = 0.0
@@ -71,10 +70,10 @@ class Batch:
             if (receipts := self._recall(sends, command_id)) is not None:
                 return receipts
         self._begin()
-        now = max(self._at / 1e6, not_before)
-        receipts = [
-            self._decide(send, part, command_id, cause, now) for part, send in enumerate(sends)
-        ]
+        now = self._now if self._now > not_before else not_before
+        receipts = []
+        for send in sends:
+            receipts.append(self._decide(send, len(receipts), command_id, cause, now))
         self._end()
         if command_id:
             self._command_ids.add(command_id)
@@ -101,7 +100,7 @@ class Batch:
         if not self._owes(name, idempotency_key):
             return
         for part, send in enumerate(sends):
-            self._decide(send, part, "", f"effect:{idempotency_key}", self._at / 1e6)
+            self._decide(send, part, "", f"effect:{idempotency_key}", self._now)
         if (owed := (self._draft(name).owed or {}).get(idempotency_key)) is None:
             self._end()  # The machine has given the effect up.
             return
@@ -109,7 +108,7 @@ class Batch:
         delay = retry.backoff(attempt - owed.forgiven, self._host.chance())
         notice: Event = notices.EffectParked(owed.effect, idempotency_key, attempt, error)
         if delay is not None:
-            retry_at = self._at / 1e6 + max(delay, at_least)
+            retry_at = self._now + max(delay, at_least)
             notice = notices.EffectFailed(owed.effect, idempotency_key, attempt, error, retry_at)
         self._notify(name, notice, f"effect:{idempotency_key}")
         self._end()
@@ -144,7 +143,9 @@ class Batch:
             self._end()
 
     def _begin(self) -> None:
-        self._new, self._new_drafts, self._new_keys, self._new_fresh = [], {}, {}, {}
+        self._new, self._new_drafts = [], {}
+        if self._new_keys or self._new_fresh:
+            self._new_keys, self._new_fresh = {}, {}
 
     def _end(self) -> None:
         size = 0
@@ -158,10 +159,12 @@ class Batch:
                 f"{limits.COMMIT_BYTES:,}: split it"
             )
         self._bytes += size
+        self.full = self._bytes >= _FULL_BYTES
         self.entries += self._new
-        self._drafts.update(self._new_drafts)
-        self.keys.update(self._new_keys)
-        self.fresh.update(self._new_fresh)
+        self._drafts |= self._new_drafts
+        if self._new_keys:
+            self.keys |= self._new_keys
+            self.fresh |= self._new_fresh
 
     def _find(self, name: Name) -> Instance:
         """The instance as of the last whole commit."""
@@ -182,9 +185,9 @@ class Batch:
         return draft
 
     def _add(self, name: Name, event: Event, data: bytes, command: str, cause: str) -> Entry:
-        first = self._fold.seq + len(self.entries) + 1
+        first, new = self._fold.seq + len(self.entries) + 1, self._new
         entry = Entry(
-            first + len(self._new),
+            first + len(new),
             self._at,
             name[0],
             name[1],
@@ -193,9 +196,10 @@ class Batch:
             event.__stored_version__,
             command,
             cause,
-            commit=first if self._new else 0,
+            "",
+            first if new else 0,
         )
-        self._new.append(entry)
+        new.append(entry)
         return entry
 
     def _notify(self, name: Name, notice: Event, cause: str, command: str = "") -> Entry:
@@ -216,14 +220,21 @@ class Batch:
                 send.expected_version,
                 draft.version,
             )
-        events = _call_decide(send, draft.state, Context(key, now, self._host.new_id))
+        copy = machine._copier
+        ctx = Context(key, now, self._new_id)
+        events = _call_decide(send, copy(draft.state) if copy else draft.state, ctx)
         command, entries = send.command.__stored_name__, []
         if events:
             before = self._keys_of(machine, name, draft) if draft.owed else {}
-            state = machine._copy(draft.state)
+            state = copy(draft.state) if copy else draft.state
             for event in events:
                 data, stored = machine._codec.encode_event(event)
-                state = _call_evolve(machine, key, state, stored)
+                try:
+                    state = machine.evolve(state, stored)
+                    if type(state) is not machine.state:
+                        raise wrong_result(machine, state)
+                except Exception as error:
+                    raise fault(machine, key, f"evolve({type(stored).__name__})", error) from error
                 entries.append(self._add(name, event, data, command, cause))
             draft.state, draft.version = state, draft.version + len(events)
             if machine.pending is not None or draft.owed:
@@ -233,7 +244,7 @@ class Batch:
         if command_id or part:
             for entry in entries:
                 entry.command_id, entry.part = command_id, part
-        return Receipt(events, machine._copy(draft.state), draft.version)
+        return Receipt(events, copy(draft.state) if copy else draft.state, draft.version)
 
     def _keys_of(self, machine: AnyMachine, name: Name, draft: Instance) -> Keys:
         owed = draft.owed or {}
@@ -249,7 +260,7 @@ class Batch:
         opened = []
         for effect in pending_of(machine, name[1], draft.state):
             if (key := before.get(effect)) is None:
-                key = self._host.new_id()
+                key = self._new_id()
                 opened.append(Opened(key, effect.__stored_name__, Raw(encode_effect(effect))))
             after[effect] = key
         if draft.owed:
@@ -291,8 +302,8 @@ class Batch:
 def _call_decide(send: Send, state: Any, ctx: Context) -> tuple[Event, ...]:
     machine = send.machine
     try:
-        decided = machine.decide(machine._copy(state), send.command, ctx)
-        if decided is None or isinstance(decided, Event):
+        decided = machine.decide(state, send.command, ctx)
+        if type(decided) is not list and (decided is None or isinstance(decided, Event)):
             kind = "None" if decided is None else "an event by itself"
             raise TypeError(f"it returned {kind}, not a list of events")
         events = tuple(decided)
@@ -304,13 +315,3 @@ def _call_decide(send: Send, state: Any, ctx: Context) -> tuple[Event, ...]:
     except Exception as error:
         raise fault(machine, send.key, "decide", error) from error
     return events
-
-
-def _call_evolve(machine: AnyMachine, key: str, state: Any, event: Event) -> Any:
-    try:
-        state = machine.evolve(state, event)
-        if type(state) is not machine.state:
-            raise wrong_result(machine, state)
-    except Exception as error:
-        raise fault(machine, key, f"evolve({type(event).__name__})", error) from error
-    return state

@@ -91,13 +91,15 @@ class Front:
             self._ledger.refresh()
 
     def _send_request(self, sends: Iterable[Send], command_id: str | None, cause: str) -> Request:
-        return Request(
+        request = Request(
             Batch.send,
             check_sends(self._view.fold, sends),
             "" if command_id is None else check_name("a command_id", command_id),
             self._cause(cause),
-            claim=self._claim() if self._ledger.remote else None,
         )
+        if self._ledger.remote:
+            request.claim = self._claim()
+        return request
 
     def _retry_request(self, machine: AnyMachine | None, key: str | None, cause: str) -> Request:
         return Request(Batch.resume, *self._filter(machine, key), self._cause(cause))

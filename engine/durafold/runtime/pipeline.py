@@ -1,5 +1,6 @@
 """Group commit: gathers waiting requests into one call of the ledger, and waits out the lock."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -35,6 +36,9 @@ class Pipeline:
         self._writing: set[Request] = set()
         self._busy = 0
         self._stopped = False
+        self._attempts = 0
+        self._lone = False
+        """The last batch had one request, so the next sender is likely to be alone too."""
 
     def submit(self, requests: list[Request]) -> None:
         """From any thread. Each request's `notify` is called once it is settled."""
@@ -59,27 +63,35 @@ class Pipeline:
     @trio.lowlevel.enable_ki_protection
     async def call(self, request: Request) -> Any:
         """Once the request is being written, cancellation waits for the next checkpoint."""
-        await trio.lowlevel.checkpoint_if_cancelled()
         self._ledger.check_open()
         if self._stopped:
             raise EngineClosed("the engine is closed")
+        if self._lone:  # Through `run` it would take two turns of the scheduler, not one.
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self._lone, attempts = False, self._attempts
+            if self.commit_here([request]):
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                if attempts == self._attempts and not self._queue:
+                    self._lone = self._ledger.quick
+                return request.unwrap()
         task = trio.lowlevel.current_task()
-        cancellation: list[Callable[[], NoReturn]] = []
+        cancellation: Callable[[], NoReturn] | None = None
 
         def abort(raise_cancel: Callable[[], NoReturn]) -> trio.lowlevel.Abort:
+            nonlocal cancellation
             request.withdrawn = True
             if request in self._writing:
-                cancellation.append(raise_cancel)
+                cancellation = raise_cancel
                 return trio.lowlevel.Abort.FAILED
             request.notify = None
             return trio.lowlevel.Abort.SUCCEEDED
 
-        request.notify = lambda: trio.lowlevel.reschedule(task)
+        request.notify = functools.partial(trio.lowlevel.reschedule, task)
         self.submit([request])
         await trio.lowlevel.wait_task_rescheduled(abort)
         request.notify = None
         if cancellation and request.result is None and request.error is None:
-            cancellation[0]()
+            cancellation()
         return request.unwrap()
 
     async def exclusively(self, work: Callable[[], T], slow: bool = False) -> T:
@@ -128,13 +140,17 @@ class Pipeline:
     async def _attempt(self, requests: list[Request]) -> list[Request]:
         """Returns those that must try again."""
         ledger = self._ledger
-        self._writing = set(requests)
+        self._writing, self._lone = set(requests), False
+        self._attempts += 1
         began = trio.current_time()
         await self.exclusively(lambda: ledger.commit(requests), slow=not ledger.quick)
         if not requests[-1].settled:
             now = trio.current_time()
             await self.exclusively(lambda: self._expire(requests, began, now))
         self._writing = set()
+        self._lone = (
+            len(requests) == 1 and requests[0].settled and ledger.quick and ledger.host.threads
+        )
         again = []
         for request in requests:
             if not request.settled:

@@ -1,0 +1,104 @@
+"""A sender or a writer that has been alone takes a short cut, at no cost to the others."""
+
+import asyncio
+
+import pytest
+import trio
+
+import durafold.aio
+from durafold.log.disk import Disk
+from durafold.log.folder import Folder
+from durafold.log.locks import WriteLock
+from durafold.runtime.engine import open_with
+from durafold.runtime.host import Host
+from durafold.runtime.ledger import Ledger
+from durafold.runtime.wiring import Options
+from tests.support.machines import journal, write
+
+
+class QuickDisk(Disk):
+    syncs = 0
+
+    def sync(self, fd):
+        self.syncs += 1
+
+
+@pytest.fixture(autouse=True)
+def quick_however_busy_the_machine_is(monkeypatch):
+    monkeypatch.setattr(Ledger, "quick", True)
+
+
+async def alone_for_a_while(engine):
+    for _ in range(100):
+        await engine.send(journal, "warm", write("x"))
+
+
+def on_a_quick_disk(folder):
+    host = Host()
+    host.disk = QuickDisk()
+    return host.disk, open_with(Options(folder, [journal], host=host))
+
+
+async def test_a_lone_sender_that_is_cancelled_appends_nothing(tmp_path):
+    async with on_a_quick_disk(tmp_path)[1] as engine:
+        await alone_for_a_while(engine)
+        with trio.CancelScope() as scope:
+            scope.cancel()
+            await engine.send(journal, "k", write("cancelled"))
+        assert scope.cancelled_caught and engine.version(journal, "k") == 0
+
+
+async def test_senders_that_join_a_lone_one_are_batched_in_order(tmp_path):
+    disk, opening = on_a_quick_disk(tmp_path)
+    called = []
+
+    async def sender(name):
+        for number in range(20):
+            called.append(line := f"{name}.{number}")
+            await engine.send(journal, "k", write(line))
+
+    async with opening as engine:
+        await alone_for_a_while(engine)
+        disk.syncs = 0
+        async with trio.open_nursery() as nursery:
+            for name in range(50):
+                nursery.start_soon(sender, name)
+        assert engine.state(journal, "k").lines == tuple(called)
+        assert disk.syncs <= 2 * 20 + 1
+
+
+def test_asyncio_senders_that_join_a_lone_one_are_batched_in_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(Host, "disk", disk := QuickDisk())
+    called = []
+
+    async def sender(engine, name):
+        for number in range(20):
+            called.append(line := f"{name}.{number}")
+            await engine.send(journal, "k", write(line))
+
+    async def main():
+        async with durafold.aio.open_engine(tmp_path, [journal]) as engine:
+            await alone_for_a_while(engine)
+            disk.syncs = 0
+            await asyncio.gather(*(sender(engine, name) for name in range(50)))
+            assert engine.state(journal, "k").lines == tuple(called)
+            assert disk.syncs <= 2 * 20 + 1
+
+    asyncio.run(main())
+
+
+def test_a_writer_that_was_alone_lets_a_waiter_in_within_eight_turns(tmp_path):
+    busy, waiter = (WriteLock(Folder(Disk(), str(tmp_path))) for _ in range(2))
+    try:
+        for _ in range(200):
+            assert busy.acquire()
+            busy.release()
+        assert busy.acquire() and not waiter.acquire()
+        for _ in range(8):
+            busy.release()
+            if not busy.acquire():
+                break
+        assert not busy.held and waiter.acquire()
+    finally:
+        busy.close()
+        waiter.close()
