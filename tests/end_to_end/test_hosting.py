@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from durafold.system.identity import read_stat
+from durafold.system.identity import read_stat, signal_name
 from durafold.system.notify import Notifier
+from durafold_projections.cli.hosting import _exit_status
 from tests.end_to_end.project import COMMAND, PATIENCE, SLEEP, await_file, until
 from tests.support.terminals import Terminal
 
@@ -183,3 +184,8 @@ sys.exit(9 if signal.SIGINT in signal.sigpending() else 5)
         terminal.until(lambda: "continued" in terminal.text)
         terminal.type("\x03")
         assert terminal.wait() == 5
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGRTMIN + 2])
+def test_a_process_that_a_signal_killed_gives_128_plus_its_number(number):
+    assert _exit_status({"last_exit": {"signal": signal_name(number)}}) == 128 + number

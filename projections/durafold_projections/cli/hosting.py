@@ -131,7 +131,7 @@ def _ended(rows: list[_Row]) -> list[_Row]:
 def _exit_status(row: _Row) -> int:
     """As a shell would give it."""
     last = row["last_exit"] or {}
-    if name := last.get("signal"):
-        return 128 + int(getattr(signal, name, 0))
+    if name := last.get("signal"):  # A real-time one has no name but its number: SIG36.
+        return 128 + int(getattr(signal, name, None) or name.removeprefix("SIG"))
     code = last.get("code")
     return int(code or (code is None or row["state"] == "failed" or bool(row["unhealthy"])))
