@@ -167,6 +167,7 @@ def test_completion_knows_options_paths_machines_and_commands(project, monkeypat
     assert offered("logs", "") == offered("wait", "web", "w") == ["web", "worker"]
     assert offered("imp") == ["import"] and offered("top", "--s") == ["--sort"]
     assert offered("status", "--data-dir", "") == ["<dir>"]
+    assert offered("tail", "--projection", "t") == ["timers"]
     assert offered("send", *app, "j") == ["journal"]
     assert offered("send", *app, "journal", "k", "") == ["Write", "WriteOnce"]
     assert contents(project.folder) == before

@@ -75,10 +75,14 @@ def equip(command: click.Command) -> None:
 
 
 def _words_for(verb: str, parameter: str) -> _Words | None:
-    if parameter in ("name", "names") or (verb, parameter) == ("why", "words"):
+    if parameter in ("name", "names"):
         return _processes
+    if (verb, parameter) == ("why", "words"):
+        return lambda ctx: (*_processes(ctx), *_releases(ctx))
+    if parameter == "projection_name":
+        return _projections
     if (verb, parameter) == ("rollback", "release"):
-        return lambda ctx: (it["id"] for it in _status(ctx).get("releases", ()))
+        return _releases
     if (verb, parameter) == ("signal", "which"):
         return lambda ctx: _SIGNALS
     if parameter == "machine":
@@ -135,6 +139,16 @@ def _processes(ctx: click.Context) -> Iterable[str]:
             "process"
         )
         yield from tables if isinstance(tables, dict) else ()
+
+
+def _releases(ctx: click.Context) -> Iterable[str]:
+    return (it["id"] for it in _status(ctx).get("releases", ()))
+
+
+def _projections(ctx: click.Context) -> Iterable[str]:
+    from durafold.machines.projections import BUILT_IN
+
+    return BUILT_IN
 
 
 def _apps(ctx: click.Context) -> list[AnyMachine]:
