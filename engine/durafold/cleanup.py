@@ -27,6 +27,7 @@ from durafold.machines.cleanup.model import (
 )
 from durafold.machines.cleanup.model import cleanup as machine
 from durafold.machines.cleanup.releasing import CleanupIncomplete, finish, release
+from durafold.runtime.neighbours import this_host
 from durafold.system.holders import this_process
 
 __all__ = [
@@ -52,5 +53,6 @@ __all__ = [
     "release",
     "releaser",
     "spawn",
+    "this_host",
     "this_process",
 ]

@@ -28,6 +28,7 @@ from durafold.runtime.bell import Bell
 from durafold.runtime.claims import Load, Shard, shard_of
 from durafold.runtime.handlers import choose
 from durafold.runtime.ledger import Ledger
+from durafold.runtime.neighbours import Neighbours
 from durafold.runtime.pending import pair, pending_of
 
 log = logging.getLogger("durafold")
@@ -95,11 +96,14 @@ class _Job:
 
 
 class Effects:
-    def __init__(self, ledger: Ledger, attempts: Attempts, want_claims: Bell) -> None:
+    def __init__(
+        self, ledger: Ledger, attempts: Attempts, neighbours: Neighbours, want_claims: Bell
+    ) -> None:
         self.shards: dict[Shard, int] = {}
         """How many jobs each has, counting those that are cancelled but have not ended."""
         self._ledger = ledger
         self._attempts = attempts
+        self._neighbours = neighbours
         self._want_claims = want_claims
         self._bell = Bell()
         self._jobs: dict[Name, dict[str, _Job]] = {}
@@ -179,7 +183,7 @@ class Effects:
         if effect is None or isinstance(effect, Timer):
             return None, ""
         try:
-            return choose(self._attempts.handlers[type(effect)], effect)
+            return choose(self._attempts.handlers[type(effect)], effect, self._neighbours)
         except Exception:
             log.exception("the pool of %s can't be told, so it is not run", effect.__stored_name__)
             return None

@@ -15,13 +15,14 @@ from durafold.core.errors import AttemptFailed, DefinitionError, Error
 from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Effect, Timer
+from durafold.runtime.neighbours import HOST, Neighbours
 
 Style = Literal["trio", "asyncio", "blocking"]
 Deliver = Callable[[Any, BaseException | None], None]
 Spawn = Callable[[Callable[[], Any], Deliver], Callable[[], None]]
 """Starts a call outside trio, passes on its result or its error, and returns how to cancel it."""
 
-_POOL = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_POOL = re.compile(rf"[A-Za-z0-9_.-]{{1,64}}(@{HOST.pattern})?")
 
 
 def style_of(handler: Handler, front_end: Style) -> Style:
@@ -80,7 +81,9 @@ def match_handlers(
     return by_effect, served
 
 
-def choose(handlers: Iterable[Handler], effect: Effect) -> tuple[Handler, str] | None:
+def choose(
+    handlers: Iterable[Handler], effect: Effect, neighbours: Neighbours
+) -> tuple[Handler, str] | None:
     """Which of its class's handlers runs an effect, and in which pool. None if all decline."""
     for handler in handlers:
         if handler.pool is None:
@@ -90,7 +93,8 @@ def choose(handlers: Iterable[Handler], effect: Effect) -> tuple[Handler, str] |
                 raise DefinitionError(
                     f"{pool!r} can't name a pool: use 1 to 64 letters, digits, '_', '.' or '-'"
                 )
-            return handler, pool
+            if (name := neighbours.claim_name(pool)) is not None:
+                return handler, name
     return None
 
 

@@ -49,6 +49,11 @@ def require_handlers(engine: Engine, machine: AnyMachine, handlers: str) -> None
         raise UsageError(f"this engine runs no effects of {machine.name}: open it with {handlers}")
 
 
+def answers_for(engine: Engine, host: str) -> bool:
+    """Whether the engine would run an effect whose pool is tied to that host."""
+    return engine._runtime.neighbours.answers_for(host)
+
+
 def last_state(engine: Engine, machine: Machine[S, Any, Any], key: str) -> S:
     """The instance's state; once the engine has ended, the last that it knew."""
     try:

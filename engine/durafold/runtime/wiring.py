@@ -20,6 +20,7 @@ from durafold.runtime.effects import Effects
 from durafold.runtime.handlers import Spawn, Style, match_handlers, spawn_thread, style_of
 from durafold.runtime.host import Host
 from durafold.runtime.ledger import Ledger, Request
+from durafold.runtime.neighbours import Neighbours
 from durafold.runtime.pipeline import Pipeline, lock_pause, lock_timeout
 from durafold.runtime.polling import Poller
 from durafold.runtime.upkeep import Upkeep, off_the_loop
@@ -52,6 +53,7 @@ class Options:
             raise UsageError("open_engine takes a list of machines and a list of handlers")
         self.host = host or Host()
         self.place = find(location, self.host.disk)
+        self.neighbours = Neighbours(self.place)
         self.machines = list(dict.fromkeys(machines))
         Fold(self.machines)
         self.handlers, served = match_handlers(self.machines, handlers)
@@ -71,6 +73,7 @@ class Options:
 class Runtime:
     def __init__(self, options: Options, ledger: Ledger, first_seq: int) -> None:
         self.ledger = ledger
+        self.neighbours = options.neighbours
         self.token = trio.lowlevel.current_trio_token()
         self.pipeline = Pipeline(ledger, options.lock_timeout)
         self.upkeep = Upkeep(ledger, self.pipeline, options.history_limit, first_seq)
@@ -78,7 +81,7 @@ class Runtime:
             ledger, self.pipeline, options.handlers, options.front_end, options.spawners
         )
         poll_now = Bell()
-        self.effects = Effects(ledger, self.attempts, poll_now)
+        self.effects = Effects(ledger, self.attempts, self.neighbours, poll_now)
         self._poller = Poller(ledger, self.pipeline, self.effects, self.upkeep, poll_now)
         if ledger.remote:
             ledger.view.on_doubt = poll_now.ring
@@ -145,6 +148,7 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
     ledger = await _open_ledger(options)
     raised: BaseException | None = None
     try:
+        options.neighbours.arrive()
         runtime = Runtime(
             options, ledger, await off_the_loop(ledger.remote, ledger.store.first_seq)
         )
@@ -167,6 +171,7 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
         if raised is None:
             raise
     finally:
+        options.neighbours.leave()
         with trio.CancelScope(shield=True):
             await off_the_loop(options.host.threads, ledger.close)
     if raised is not None:

@@ -4,6 +4,7 @@ import functools
 import os
 
 from durafold.core.errors import Error
+from durafold.runtime.neighbours import this_host
 from durafold.system.identity import Identity, is_running, read_stat, realm
 
 
@@ -24,7 +25,7 @@ def name_of(pid: int) -> str | None:
     """None if there is no such process."""
     place = here()
     stat = read_stat(pid)
-    return None if stat is None else f"{pid}@{stat.start_ticks}@{place}"
+    return None if stat is None else f"{pid}@{stat.start_ticks}@{place}@{this_host()}"
 
 
 def this_process() -> str:
@@ -35,9 +36,14 @@ def this_process() -> str:
 
 
 def parse(name: str) -> Identity:
-    pid, start_ticks, place = name.split("@", 2)
+    pid, start_ticks, place = name.split("@")[:3]
     return Identity(place, int(pid), int(start_ticks))
 
 
+def host_of(name: str) -> str:
+    return "".join(name.split("@")[3:4])
+
+
 def is_alive(name: str) -> bool:
+    """False too for a process of another host, so only its own host may conclude that it died."""
     return is_running(parse(name), here())

@@ -41,7 +41,8 @@ def test_a_directory_is_recorded_before_it_is_created(engine, tmp_path, monkeypa
 
     monkeypatch.setattr(os, "mkdir", watched)
     made = cleanup.make_directory(engine, "scope", "job", tmp_path / "scratch")
-    assert recorded == [cleanup.Resource("directory", str(tmp_path / "scratch"))]
+    path = str(tmp_path / "scratch")
+    assert recorded == [cleanup.Resource("directory", path, host=cleanup.this_host())]
     assert engine.state(cleanup.machine, "scope").leases[0].resources == (made,)
     assert stat.S_IMODE(os.stat(made.name).st_mode) == 0o700
 

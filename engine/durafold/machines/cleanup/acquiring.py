@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 
 import trio
 
-from durafold import Engine, Error, Refused, UsageError
-from durafold.machines.cleanup.effects import DIRECTORY, PROCESS_TREE
+from durafold import Engine, Error, Refused, UsageError, replace
+from durafold.machines.cleanup.effects import DIRECTORY, PROCESS_TREE, is_gone
 from durafold.machines.cleanup.model import (
     Hold,
     Identify,
@@ -19,6 +19,7 @@ from durafold.machines.cleanup.model import (
 )
 from durafold.machines.cleanup.releasing import finish
 from durafold.runtime.arguments import check_name
+from durafold.runtime.neighbours import this_host
 from durafold.runtime.portable import portable
 from durafold.system import directories, holders
 from durafold.system.leased_processes import Gated, Stream
@@ -38,7 +39,7 @@ def directory(path: Path) -> Resource:
     """The directory that is at `path` now, and no later one of that name."""
     name = resolve(path)
     with _explaining(f"{name} can't be leased as a directory"):
-        return Resource(DIRECTORY, name, directories.identify(name))
+        return Resource(DIRECTORY, name, directories.identify(name), this_host())
 
 
 def process_tree(pid: int) -> Resource:
@@ -47,7 +48,7 @@ def process_tree(pid: int) -> Resource:
         raise UsageError(f"expected the pid of another process than this one or 1, not {pid!r}")
     if (identity := holders.name_of(pid)) is None:
         raise AcquireFailed(f"there is no process {pid}")
-    return Resource(PROCESS_TREE, str(pid), identity)
+    return Resource(PROCESS_TREE, str(pid), identity, this_host())
 
 
 @portable
@@ -102,7 +103,7 @@ async def _prepare(engine: Engine, scope: str, lease: str, outlive: bool) -> Hol
     lease, holder = check_name("a lease", lease), "" if outlive else holders.this_process()
     # A restarted program finds its predecessor's lease, perhaps before the engine has looked.
     for it in engine.state(cleanup, scope).leases:
-        if it.holder and not it.releasing and not holders.is_alive(it.holder):
+        if it.holder and not it.releasing and is_gone(engine, it.holder):
             await engine.send(cleanup, scope, NoteHolderGone(it.name, it.holder))
     await finish(engine, scope)
     return lambda resources: Hold(lease, resources, holder)
@@ -112,8 +113,8 @@ def check_resources(resources: Sequence[object]) -> None:
     for resource in resources:
         if not isinstance(resource, Resource):
             raise UsageError(f"expected a Resource(kind, name), not {type(resource).__name__}")
-        if not all(isinstance(it, str) for it in (resource.kind, resource.name, resource.identity)):
-            raise UsageError("a Resource's kind, name and identity must each be a str")
+        if not all(isinstance(getattr(resource, it), str) for it in resource.__struct_fields__):
+            raise UsageError("a Resource's kind, name, identity and host must each be a str")
         if resource.kind in (DIRECTORY, PROCESS_TREE) and not resource.identity:
             raise UsageError(
                 f"{resource} could not be told from a successor: use make_directory or spawn, or "
@@ -127,15 +128,16 @@ async def acquire_directory(
     name = resolve(path)
     if os.path.lexists(name):
         raise Refused("already_exists", f"{name} exists: choose another path, or remove it first")
-    command = holding((Resource(kind, name),))
+    planned = Resource(kind, name, host=this_host())
+    command = holding((planned,))
     await record(command)
     with trio.CancelScope(shield=True), _explaining(f"{name} can't be created"):
         try:
             await trio.to_thread.run_sync(os.mkdir, name, 0o700)
         except OSError:
-            await record(Withdraw(command.lease, Resource(kind, name)))
+            await record(Withdraw(command.lease, planned))
             raise
-        resource = Resource(kind, name, directories.identify(name))
+        resource = replace(planned, identity=directories.identify(name))
         try:
             await record(Identify(command.lease, resource))
         except Error:  # The release may have begun, and have passed this step already.
@@ -160,7 +162,8 @@ async def acquire_process(
         for pipe in (gated.process.stdin, gated.process.stdout, gated.process.stderr):
             if pipe is not None:
                 on_failure.callback(pipe.close)
-        await record(holding((Resource(PROCESS_TREE, str(gated.process.pid), gated.name),)))
+        tree = Resource(PROCESS_TREE, str(gated.process.pid), gated.name, this_host())
+        await record(holding((tree,)))
         with _explaining("the command can't be executed"):
             await trio.to_thread.run_sync(gated.run, words, variables)
         on_failure.pop_all()

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from durafold import Attempt, AttemptFailed, DefinitionError, Handler, Retry, Send
+from durafold import Attempt, AttemptFailed, DefinitionError, Engine, Handler, Retry, Send
 from durafold.core import annotations
 from durafold.machines.cleanup.model import (
     KIND,
@@ -18,6 +18,7 @@ from durafold.machines.cleanup.model import (
     Resource,
     cleanup,
 )
+from durafold.runtime.portable import answers_for
 from durafold.system import directories, holders, leased_processes
 
 DIRECTORY = "directory"
@@ -61,7 +62,7 @@ def releaser(
     def pool_of(effect: ReleaseResource) -> str | None:
         if effect.resource.kind != kind:
             return None
-        return kind if pool is None else pool(effect.resource)
+        return _on(effect.resource.host, kind if pool is None else pool(effect.resource))
 
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     release.__name__ = release_async.__name__ = annotations.title(function)
@@ -74,6 +75,14 @@ def releaser(
         on_failure=_note_failure,
         pool=pool_of,
     )
+
+
+def _on(host: str, pool: str | None) -> str | None:
+    return f"{pool}@{host}" if host and pool not in (None, Handler.ALONE) else pool
+
+
+def is_gone(engine: Engine, holder: str) -> bool:
+    return not holders.is_alive(holder) and answers_for(engine, holders.host_of(holder))
 
 
 def _confirm(effect: ReleaseResource, attempt: Attempt, also: Iterable[Send] | None) -> list[Send]:
@@ -113,7 +122,8 @@ async def outlive_holder(effect: OutliveHolder, attempt: Attempt) -> NoteHolderG
 
 
 def _once_the_holder_is_gone(effect: OutliveHolder) -> str | None:
-    return None if holders.is_alive(effect.holder) else "holder.gone"
+    holder = effect.holder
+    return None if holders.is_alive(holder) else _on(holders.host_of(holder), "holder.gone")
 
 
 HANDLERS = (

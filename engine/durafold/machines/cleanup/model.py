@@ -8,7 +8,7 @@ Invariants:
   effect, so every retry, by whomever, is the engine's retry of that one effect.
 - Once a release has begun, it can't be called off, and the lease takes nothing more.
 - While a release is unfinished, its scope takes no new lease and no new resource.
-- A lease that has a holder is released once that process is gone.
+- A lease that has a holder is released once that process is gone, as its own host sees it.
 """
 
 import re
@@ -23,17 +23,19 @@ MOST_RESOURCES = 256
 KIND = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 KIND_RULE = "use 1 to 64 letters, digits, '_', '.' or '-'"
 
-_HOLDER = re.compile(r"([0-9]+@[0-9]+@.+)?")
+_HOLDER = re.compile(rf"([0-9]+@[0-9]+@[^@]+(@{KIND.pattern})?)?")
 
 
 class Resource(Value):
-    """Something to let go of. All three fields are stored in the log, so none may be a secret."""
+    """Something to let go of. All its fields are stored in the log, so none may be a secret."""
 
     kind: str
     """Chooses the releaser."""
     name: str
     identity: str = ""
     """Tells it from a successor of the same name. Often known only once it is acquired."""
+    host: str = ""
+    """Where alone it can be released, from `this_host()`. Empty if anywhere will do."""
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
@@ -231,7 +233,7 @@ def decide(state: Scope, command: CleanupCommand, ctx: Context) -> list[CleanupE
         case Identify() | Disown() if lease.releasing:
             raise Refused("cleanup_pending", f"lease {name!r} of {ctx.key!r} is being released")
         case Identify(_, resource) if resource not in lease.resources:
-            if Resource(resource.kind, resource.name) not in lease.resources:
+            if replace(resource, identity="") not in lease.resources:
                 raise Refused("not_held", f"lease {name!r} is not waiting to identify {resource}")
             return [ResourceIdentified(name, resource)]
         case Withdraw(_, resource) if resource in lease.resources and not lease.releasing:
@@ -278,10 +280,12 @@ def _hold(lease: Lease | None, command: Hold) -> list[CleanupEvent]:
     for resource in command.resources:
         if not KIND.fullmatch(resource.kind):
             raise Refused("bad_lease", f"{resource.kind!r} can't name a kind: {KIND_RULE}")
+        if resource.host and not KIND.fullmatch(resource.host):
+            raise Refused("bad_lease", "a resource's host must be empty, or come from this_host()")
         if (same := known.get((resource.kind, resource.name))) is None:
             known[resource.kind, resource.name] = resource
             new.append(resource)
-        elif resource.identity not in ("", same.identity):
+        elif resource.identity not in ("", same.identity) or resource.host != same.host:
             raise Refused("lease_conflict", f"lease {name!r} already holds another {resource}")
     if len(known) > MOST_RESOURCES:
         raise Refused("bad_lease", f"a lease holds at most {MOST_RESOURCES} resources: split it")
@@ -318,7 +322,7 @@ def _evolve_lease(lease: Lease, event: CleanupEvent) -> Lease | None:
         case LeaseExtended(_, resources, position):
             return replace(lease, resources=held[:position] + resources + held[position:])
         case ResourceIdentified(_, resource):
-            vague = Resource(resource.kind, resource.name)
+            vague = replace(resource, identity="")
             return replace(lease, resources=tuple(resource if it == vague else it for it in held))
         case ReleaseBegun():
             return replace(lease, releasing=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from durafold import Engine, Error, Send, UsageError, WaitTimeout
 from durafold.machines.cleanup.model import Lease, Release, Resource, Scope, cleanup
 from durafold.runtime.arguments import check_name, check_seconds
+from durafold.runtime.neighbours import this_host
 from durafold.runtime.portable import portable
 
 TIMEOUT = 120.0
@@ -69,6 +70,10 @@ def check_timeout(timeout: float | None) -> None:
         check_seconds("timeout", timeout)
 
 
+def _where(resource: Resource) -> str:
+    return "" if resource.host in ("", this_host()) else f" on host {resource.host}"
+
+
 async def see_through(
     engine: Engine, scope: str, leases: Sequence[Lease], timeout: float | None
 ) -> None:
@@ -93,7 +98,7 @@ async def see_through(
         left = unfinished(engine.state(cleanup, scope))
         reasons = [
             f"{it.leftovers[0]} was not released within {timeout:g} s (it is slow, or no running "
-            f"process has a releaser for {it.leftovers[0].kind!r})"
+            f"process{_where(it.leftovers[0])} has a releaser for {it.leftovers[0].kind!r})"
             for it in left
         ]
     if left:

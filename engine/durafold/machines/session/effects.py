@@ -26,9 +26,10 @@ from durafold.system import holders
 
 
 def leasing(name: str, run: str, holder: str) -> list[Send]:
+    client = Resource(CLIENT, run, holder, holders.host_of(holder))
     return [
         Send(cleanup, scope_of(name), RequireClear(vacant=True)),
-        Send(cleanup, scope_of(name), Hold(run, (Resource(CLIENT, run, holder),))),
+        Send(cleanup, scope_of(name), Hold(run, (client,))),
         Send(session, name, NoteLeased(run)),
     ]
 

@@ -269,10 +269,11 @@ def decide(state: SessionState, command: SessionCommand, ctx: Context) -> list[S
 
 def require_turn(state: SessionState, caller: str, name: str) -> None:
     if state.holder is not None and state.holder != caller:
+        pid, _, _, *host = state.holder.split("@")
         raise Refused(
             "session_in_use",
-            f"session {name!r} is held by process {state.holder.partition('@')[0]}: "
-            "close it there, or end that process",
+            f"session {name!r} is held by process {' on host '.join([pid, *host])}: "
+            "close it there, or end that process and call again on its host",
         )
     if state.opening is not None:
         raise Refused("session_busy", f"session {name!r} is still opening another target")

@@ -15,12 +15,13 @@ from durafold.machines.cleanup.model import Release, cleanup
 from durafold.machines.cleanup.releasing import CleanupIncomplete, see_through
 from durafold.machines.session.errors import SaveFailed
 from durafold.machines.session.results import Results, Saved
+from durafold.runtime.neighbours import this_host
 
 
 async def save(engine: Engine, results: Results, path: str, timeout: float | None) -> Saved:
     folder, name = os.path.dirname(path), uuid.uuid4().hex
     # A scope for each folder: leftovers on a broken disk must not prevent a save to a sound one.
-    scope = "session-save/" + hashlib.sha256(folder.encode()).hexdigest()[:16]
+    scope = "session-save/" + hashlib.sha256(f"{this_host()}:{folder}".encode()).hexdigest()[:16]
     drafts = os.path.join(folder, f".durafold-{name}")
     size, failure, reason = 0, None, ""
     try:

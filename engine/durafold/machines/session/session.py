@@ -11,7 +11,7 @@ import trio
 
 from durafold import Receipt, Refused, Send, UsageError, VersionConflict, WaitTimeout
 from durafold.machines.cleanup.acquiring import Path, resolve
-from durafold.machines.cleanup.effects import DIRECTORY
+from durafold.machines.cleanup.effects import DIRECTORY, is_gone
 from durafold.machines.cleanup.model import LeaseEnded, Scope, cleanup
 from durafold.machines.cleanup.releasing import (
     TIMEOUT,
@@ -176,7 +176,7 @@ class Session(Generic[E]):
                 return version, state, scope
 
     def _reclaiming(self, state: SessionState) -> list[Send]:
-        gone = state.holder is not None and not holders.is_alive(state.holder)
+        gone = state.holder is not None and is_gone(self._engine, state.holder)
         return [Send(session, self._name, Reclaim(state.holder or ""))] if gone else []
 
     async def _turn(self) -> tuple[int, SessionState, Scope]:
