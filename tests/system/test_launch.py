@@ -2,6 +2,7 @@ import subprocess
 
 import pytest
 
+from durafold.system import launch
 from durafold.system.launch import SHELL, Launcher, Place, without_shell_in_between
 from durafold.system.specs import Spec
 
@@ -51,3 +52,8 @@ def test_only_durafolds_own_references_are_filled_in_and_none_for_a_shell_or_a_j
     assert argv(written) == ["a", ":80", *written[2:]]
     assert argv(written, verbatim=True) == written
     assert argv([*SHELL, "echo '${PORT}'"]) == [*SHELL, "echo '${PORT}'"]
+
+
+def test_no_pattern_has_a_possessive_group_which_the_python_of_debian_12_gets_wrong():
+    patterns = launch._ONE_PROGRAM.pattern + launch._PREAMBLE.pattern
+    assert ")*+" not in patterns and ")++" not in patterns

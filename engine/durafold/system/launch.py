@@ -15,16 +15,18 @@ SHELL = ["/bin/sh", "-c"]
 _OURS = re.compile(r"DURAFOLD_(PID|PORT_\w+)")
 _REFERENCE = re.compile(r"\$\{(PORT|DURAFOLD_\w+)\}")
 
+# `(?>(?:x)*)` stands for a possessive group, which mismatches before Python 3.11.5.
 # One program with its arguments and redirections, and nothing that the shell has to stay for.
 _ONE_PROGRAM = re.compile(
     r"""\s*([\w/.~][\w/.~+-]*+)(?=\s|\Z)"""
-    r"""(?:>&\d|[^\n;&|()#'"\\]|'[^']*+'|"(?:[^"\\]|\\.)*+"|\\.)*+\s*""",
+    r"""(?>(?:>&\d|[^\n;&|()#'"\\]|'[^']*+'|"(?>(?:[^"\\]|\\.)*)"|\\.)*)\s*""",
     re.DOTALL,
 )
 # What may come before it: `cd app && ` and `NAME=value `.
-_WORD = r"""(?:\$\{\w+\}|[^\s;&|()<>#'"\\{]|'[^']*+'|"(?:\$\{\w+\}|[^"\\{])*+")"""
+_WORD = r"""(?:\$\{\w+\}|[^\s;&|()<>#'"\\{]|'[^']*+'|"(?>(?:\$\{\w+\}|[^"\\{])*)")"""
 _PREAMBLE = re.compile(
-    rf"\s*+(?:cd[ \t]++{_WORD}++[ \t]*+&&\s*+)?(?:[A-Za-z_][A-Za-z0-9_]*+={_WORD}*+[ \t]++)*+"
+    rf"\s*+(?:cd[ \t]++(?>{_WORD}+)[ \t]*+&&\s*+)?"
+    rf"(?>(?:[A-Za-z_][A-Za-z0-9_]*+=(?>{_WORD}*)[ \t]++)*)"
 )
 _SHELL_WORDS = re.compile(
     r"\.|alias|bg|break|builtin|case|cd|command|continue|declare|echo|eval|exec|exit|export|false"
