@@ -16,7 +16,7 @@ _encode = msgspec.json.Encoder().encode
 _encode_canonically = msgspec.json.Encoder(order="deterministic").encode
 _NEWLINE = ord("\n")
 """Looking for a number in bytes takes a tenth of the time of looking for bytes."""
-_STRINGS_AND_SCALARS = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[^\[\]{}"]++')
+_STRINGS_AND_SCALARS = re.compile(rb'"(?>(?:[^"\\]++|\\.)*)"|[^\[\]{}"]++')
 
 
 @dataclass(frozen=True)
