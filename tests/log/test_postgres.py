@@ -68,6 +68,15 @@ def all_that_shows(error):
         ("postgresql://u:SECRET@{at}/db\0", "NUL"),
         ("postgresql+psycopg://u:SECRET@{at}/db", "no store for postgresql+psycopg:// URLs"),
         ("u:SECRET@postgresql://{at}", "no store for such a URL"),
+        ("postgresql://{at}/db&password=SECRET", "out of place"),
+        ("postgresql://{at}/db?user=u?password=SECRET", "out of place"),
+        ("postgresql://{at}/db?dbname=password%3DSECRET", "out of place"),
+        ("postgresql://u%3ASECRET@{at}/db", "out of place"),
+        ("postgresql://u:SECRET@{at}/db\n", "a line break"),
+        ("postgresql//u:SECRET@{at}/db", "starts with postgresql://"),
+        ("postgresql:u:SECRET@{at}/db", "starts with postgresql://"),
+        ("u:SECRET@{at}/db", "starts with postgresql://"),
+        ("host=127.0.0.1 dbname=db", "starts with postgresql://"),
         ("host=127.0.0.1 password=SECRET", "starts with postgresql://"),
         (pathlib.Path("postgresql://u:SECRET@127.0.0.1/db"), "starts with postgresql://"),
         (b"postgresql://u:SECRET@127.0.0.1/db", "not bytes"),
@@ -94,7 +103,8 @@ def test_a_url_that_does_not_work_gets_a_clear_error_without_its_password(
 def test_a_location_is_shown_without_its_secrets():
     url = "postgresql://u:SECRET@[::1]:1,b/db?password=SECRET&schema=s&sslkey=SECRET&lease=9"
     assert shown(url) == str(find(url)) == "postgresql://u@[::1]:1,b/db?schema=s"
-    assert shown("a/folder") == "a/folder"
+    for folder in "a/folder", "postgres/data", "host=a/log", "./a:b@c", "/srv/app@1:2":
+        assert shown(folder) == folder
     with pytest.raises(durafold.UsageError, match=r"needs a log in a folder, and postgresql://u@"):
         locate(url)
 

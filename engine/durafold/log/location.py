@@ -17,8 +17,13 @@ _LEASES = (0.5, 3600.0)
 
 _SCHEMES = ("postgresql", "postgres")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_MISTAKEN = re.compile(r"postgres(ql)?:/|(.*\s)?password\s*=", re.DOTALL)
-"""A URL that went through pathlib, or libpq's other way to name a server."""
+_MISTAKEN = re.compile(
+    r"(^|/)postgres(ql)?:/"  # It went through pathlib.
+    r"|^postgres(ql)?(:|//.*@)|^[^/:]*:[^/]*@"  # Its scheme is mistyped or missing.
+    r"|(^|\s)password\s*=|^(host|hostaddr|dbname|user)=\S*\s+\w+="  # libpq's other syntax.
+)
+"""Taken for a folder, these would quietly make a log of their own."""
+_ASTRAY = re.compile(r"password\s*=|^[^/]*//[^/@]*%3A[^/]*@", re.IGNORECASE)
 _SCHEMA_NAME = re.compile(r"(?!pg_)[a-z_][a-z0-9_]{0,62}")
 _HARMLESS = ("host", "hostaddr", "port", "dbname", "user", "service", "schema")
 
@@ -52,6 +57,14 @@ class Address:
                 public.append(parameter)
         self._conninfo = _url(scheme, credentials, place, theirs)
         self._shown = _url(scheme, credentials.partition(":")[0], place, public)
+        if _ASTRAY.search(self._shown) or _ASTRAY.search(unquote(self._shown)):
+            raise UsageError(
+                "the password in this PostgreSQL URL is out of place: write "
+                "postgresql://USER:PASSWORD@HOST/DATABASE, or add ?password=... with & between "
+                "parameters"
+            )
+        if not self._shown.isprintable():
+            raise UsageError("this PostgreSQL URL has a line break or another control character")
 
     def conninfo(self) -> str:
         """For libpq alone."""
@@ -107,7 +120,7 @@ def find(location: Location, disk: Disk | None = None) -> Folder | Address:
             return Address(text)
         which = f"{scheme[0]} URLs" if scheme else "such a URL"
         raise UsageError(f"there is no store for {which}: give a folder, or a postgresql:// URL")
-    if _MISTAKEN.match(text):
+    if _MISTAKEN.search(text):
         raise UsageError("give a PostgreSQL database as a str that starts with postgresql://")
     return Folder(disk or Disk(), os.path.abspath(text))
 
