@@ -1,6 +1,7 @@
 """The entry point: finds the verb, loads only that, and turns errors into exit statuses."""
 
 import importlib
+import io
 import keyword
 import os
 import signal
@@ -10,6 +11,7 @@ from typing import NoReturn
 import click
 
 from durafold import CorruptLog, DefinitionError, Error, UsageError
+from durafold_projections.render.passwords import without_passwords
 from durafold_projections.render.text import plain
 
 # Verb -> the module of this package that has a click command of that name.
@@ -96,6 +98,7 @@ def _exit_status(error: Error) -> int:
 
 
 def _fail(message: str, status: int) -> NoReturn:
+    message = without_passwords(message, sys.argv)
     click.echo("durafold: " + "\n".join(map(plain, message.split("\n"))), err=True)
     sys.exit(status)
 
@@ -117,7 +120,8 @@ def main() -> None:
     try:
         status = durafold.main(prog_name="durafold", standalone_mode=False)
     except click.ClickException as error:
-        error.show()
+        error.show(said := io.StringIO())
+        click.echo(without_passwords(said.getvalue(), sys.argv), err=True, nl=False)
         status = error.exit_code
     except (click.Abort, KeyboardInterrupt):
         status = 128 + signal.SIGINT
