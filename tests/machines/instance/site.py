@@ -7,7 +7,9 @@ import json
 import os
 import shutil
 import sqlite3
+import time
 
+import certifi
 import pytest
 
 from durafold.daemon import config
@@ -16,11 +18,21 @@ from durafold.log.reading import open_source
 from durafold.system.replica_address import keys_in
 from durafold.system.replica_stores import open_store
 from durafold.system.replicas import Replica
-from tests.end_to_end.project import PATIENCE, Project, _toml, program, running_in, until
+from tests.end_to_end.project import PATIENCE, Project, _toml, program, running_in
 from tests.machines.instance.seaweed import KEYS
 from tests.support.cgroups import join
 
 _numbers = itertools.count(1)
+
+
+def until(look, what=None):
+    """The first true result of `look`. Looks cost the owner work, so they grow rarer."""
+    began = time.monotonic()
+    while not (seen := look()):
+        waited = time.monotonic() - began
+        assert waited < 2 * PATIENCE, f"gave up waiting for {what or look}"
+        time.sleep(min(0.05 + waited / 4, 1.0))
+    return seen
 
 
 def thorough(test):
@@ -40,6 +52,7 @@ def isolate(environ):
         if name.startswith(("AWS_", "LITESTREAM_")) or name.lower().endswith("_proxy"):
             del environ[name]
     environ.update(KEYS, AWS_EC2_METADATA_DISABLED="true")
+    environ["AWS_CA_BUNDLE"] = certifi.where()  # Litestream must not be thrown by one.
     environ.pop("PYTHONUNBUFFERED", None)
 
 

@@ -12,9 +12,9 @@ from durafold.log.reading import read_log
 from durafold.machines.builtin import MACHINES
 from durafold.machines.process.model import process
 from durafold.system.specs import Spec
-from tests.end_to_end.project import freeze, kill, until
+from tests.end_to_end.project import freeze, kill
 from tests.machines.instance.shuttle import shuttle
-from tests.machines.instance.site import contents, in_order, put, thorough
+from tests.machines.instance.site import contents, in_order, put, thorough, until
 from tests.support.cgroups import group_of
 
 

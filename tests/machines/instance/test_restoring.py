@@ -7,7 +7,6 @@ from contextlib import closing
 
 import pytest
 
-from tests.end_to_end.project import until
 from tests.machines.instance.seaweed import KEYS, free_ports
 from tests.machines.instance.site import (
     contents,
@@ -16,6 +15,7 @@ from tests.machines.instance.site import (
     put,
     replica_in,
     thorough,
+    until,
     wipe,
 )
 

@@ -4,8 +4,8 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.end_to_end.project import alive, freeze, kill, running_in, until
-from tests.machines.instance.site import contents, in_order, replica_in, thorough
+from tests.end_to_end.project import alive, freeze, kill, running_in
+from tests.machines.instance.site import contents, in_order, replica_in, thorough, until
 
 
 def waiting(site):
