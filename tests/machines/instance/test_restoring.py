@@ -1,12 +1,15 @@
 """Fresh boots, transaction ids and staging, with the real Litestream."""
 
 import os
-import shutil
+import signal
 import sqlite3
 from contextlib import closing
 
 import pytest
 
+from durafold.log.reading import read_log
+from durafold.machines.instance.model import instance
+from tests.end_to_end.project import freeze
 from tests.machines.instance.seaweed import KEYS, free_ports
 from tests.machines.instance.site import (
     contents,
@@ -153,14 +156,28 @@ def test_the_local_copy_stays_until_replication_works_again_and_then_goes_unaske
 
 
 @thorough
-def test_litestreams_word_is_not_taken_for_a_replica_that_was_emptied_under_it(site):
+def test_litestreams_word_is_not_taken_for_a_replica_that_lost_files_under_it(site):
     host = site.add()
+    host.ask("wake")
+    replica = replica_in(host.store, host.name)
+    # Its first snapshot would mend the replica. It makes no other on the same day.
+    until(lambda: 9 in {it.level for it in replica.list().segments}, "a snapshot")
     host.write("one")
-    shutil.rmtree(site.store / host.name)
+    replica.store.delete(host.name, [it.name for it in replica.list().segments if it.first == 1])
     assert host.refusal("park").code == "replica_damaged"
     assert host.local_notes() == ["one"]
-    shutil.rmtree(site.store / host.name, ignore_errors=True)
-    host.row(state="asleep", local_copy=False)
+
+    def rebuilt():
+        freeze(site.owner)  # Or it might remove the local copy between the look and the wipe.
+        try:
+            state = read_log(site.data, [instance]).state(instance, host.name)
+            if state.local and not state.stint:
+                wipe(host.store, host.name)
+            return not state.local
+        finally:
+            os.kill(site.owner, signal.SIGCONT)
+
+    until(rebuilt, "the emptied replica to be made anew")
     assert host.get() == ["one"]
 
 
