@@ -8,6 +8,7 @@ from durafold import Handler, Retry
 from durafold.blocking import open_engine
 from tests.machines.box.site import KEY
 from tests.support import postgres
+from tests.support.invoking import invoke
 from tests.support.machines import Want, Work, everything, journal, task, write
 from tests.support.postgres import PASSWORD, place, relay
 from tests.support.programs import DURAFOLD, durafold, hear, started
@@ -115,3 +116,12 @@ def test_a_wrong_password_is_one_line_without_it(place):
     assert result.returncode == 1 and "mistyped" not in result.stderr
     [line] = result.stderr.splitlines()
     assert "password authentication failed" in line
+
+
+@pytest.mark.parametrize(
+    "url", ["postgresql://u:SECRET'\\SECRET@127.0.0.1/db", "postgresql:///db?password=SECRET"]
+)
+@pytest.mark.parametrize("before", [[], ["tail"], ["tail", "-c"], ["import"]])
+def test_a_url_in_the_wrong_place_is_quoted_without_its_password(before, url):
+    said = invoke(*before, url, status=2)
+    assert "***" in said.err and "SECRET" not in said.err

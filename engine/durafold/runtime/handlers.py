@@ -15,7 +15,7 @@ from durafold.core.errors import AttemptFailed, DefinitionError, Error
 from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Effect, Timer
-from durafold.runtime.neighbours import HOST, Neighbours
+from durafold.runtime.neighbours import HOST, HOST_RULE, Neighbours
 
 Style = Literal["trio", "asyncio", "blocking"]
 Deliver = Callable[[Any, BaseException | None], None]
@@ -91,7 +91,7 @@ def choose(
         if (pool := handler.pool(effect)) is not None:
             if pool != Handler.ALONE and not _POOL.fullmatch(pool):
                 raise DefinitionError(
-                    f"{pool!r} can't name a pool: use 1 to 64 letters, digits, '_', '.' or '-'"
+                    f"{pool!r} can't name a pool: {HOST_RULE}, then perhaps @ and a host's id"
                 )
             if (name := neighbours.claim_name(pool)) is not None:
                 return handler, name

@@ -36,7 +36,7 @@ def containers_work():
 
 @pytest.fixture
 def guest(tmp_path):
-    """Starts an engine in a container of its own, or with the host id that is given."""
+    """Starts an engine in a container of its own, or with a host id, "" for the usual one."""
 
     def start(location, host=None):
         if host is None and not containers_work():
@@ -117,6 +117,18 @@ def test_a_restarted_container_releases_what_it_held_in_a_folder(guest, tmp_path
     second = guest(tmp_path / "data")
     eventually(lambda: not (tmp_path / "scratch").exists())
     assert ask(second, "main.close() and provider.on_disk()") == "[]"
+
+
+def test_another_process_of_the_same_host_cleans_up_after_a_killed_holder(place, guest, tmp_path):
+    other = guest(place.url, "")
+    assert other.host == cleanup.this_host()
+    ask(other, "cleanup.make_directory(engine, 'builds', 'job', folder / 'scratch')")
+    ask(other, "main.open('a').open")
+    kill(other)
+    with opened(place.url) as engine:
+        Session(engine, "main").close()
+        eventually(lambda: not (tmp_path / "scratch").exists())
+        assert not list((tmp_path / "runs").iterdir())
 
 
 def test_a_silent_host_keeps_its_leases_until_an_engine_with_its_id_opens(place, guest, tmp_path):
