@@ -13,7 +13,7 @@ import msgspec
 import pytest
 
 from durafold import Machine, UnreadableEvent
-from durafold.daemon import launching, protocol, succession
+from durafold.daemon import config, launching, power, protocol, succession
 from durafold.daemon.client import advertised_socket
 from durafold.daemon.owner_launcher import OwnerFailed
 from durafold.machines.owner import model as supervisor
@@ -160,7 +160,7 @@ def test_a_replacement_is_prepared_then_committed_with_a_rising_epoch_and_keeps_
     assert status["owner_transition"] == {
         "disruptive": False,
         "mode": "atomic",
-        "reason": "the settings changed",
+        "reason": "the config changed",
     }
     assert status["owner"]["pid"] == running.owner != first and not alive(first)
     assert (running.row("web"), running.guardian) == (running.web, guardian)
@@ -170,11 +170,24 @@ def test_a_replacement_is_prepared_then_committed_with_a_rising_epoch_and_keeps_
     assert new.authority.config != old.authority.config
 
 
-def test_up_keeps_the_owner_when_only_processes_have_changed(shared):
-    shared.apply(lone={"command": SLEEP})
-    owner = shared.owner
-    shared.apply(lone={"command": SLEEP}, second={"command": SLEEP})
-    assert shared.owner == owner
+def test_any_change_of_meaning_replaces_the_owner_and_a_change_of_layout_does_not(running):
+    running.apply(**WEB, extra={"command": SLEEP, "env": {"A": "1", "B": "2"}})
+    running.past = len(running.history("supervisor", machine="owner"))
+    epoch = logged(running).epoch
+    running.apply("# A comment.", extra={"env": {"B": "2", "A": "1"}, "command": SLEEP}, **WEB)
+    assert story(running) == []
+
+    rows = running.apply(**WEB, extra={"command": SLEEP, "env": {"A": "1", "B": "3"}})
+    assert (story(running), logged(running).epoch) == (ATOMIC, epoch + 1)
+    assert rows["web"] == running.web
+    running.apply(**WEB)
+
+
+def test_the_configs_digest_cannot_be_used_to_test_guesses_at_a_secret(project, tmp_path):
+    project.configure(web={"command": SLEEP, "env": {"PASSWORD": "hunter2"}})
+    plan = config.load(str(project.config)).plan
+    here, again, there = (power._with_digest(plan, str(tmp_path / it)) for it in "aab")
+    assert here == again != there
 
 
 def test_a_prepare_against_another_authority_or_epoch_is_refused(running, candidate):

@@ -165,7 +165,7 @@ def test_releases_port_and_connections_are_kept_when_config_path_and_package_all
 
     after = site.status()
     assert after["owner"] != before["owner"] and (project.folder / "elsewhere.sock").exists()
-    assert after["owner_transition"]["reason"] == "the settings and the code changed"
+    assert after["owner_transition"]["reason"] == "the config and the code changed"
     assert (site.pids(), after["active_release"], after["proxy"]["port"]) == (pids, "v2", port)
     assert after["release_references"] == before["release_references"]
     assert site.states()["v1"] == "draining" and not draining.done()

@@ -132,7 +132,7 @@ class _Tenure:
         if request.__struct_config__.tag not in READ_ONLY and model.is_fenced(self._state):
             raise model.fenced()
         if isinstance(request, UpRequest) and request.plan.settings != self._orders.settings:
-            raise Refused("authority_changed", "those settings take another owner")
+            raise Refused("authority_changed", "that config takes another owner")
         return await self._operations.perform(request, cause)
 
     async def _prune_runtimes(self) -> NoReturn:

@@ -22,7 +22,7 @@ class OwnerFailed(Error):
 class OwnerLauncher:
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client = client
-        self._settings = settings
+        self.settings = settings
         self._survey: runtime_files.Survey | None = None
         self._holds = contextlib.ExitStack()
         self._process: subprocess.Popen[bytes] | None = None
@@ -45,7 +45,7 @@ class OwnerLauncher:
             survey = runtime_files.survey()
             self._holds.enter_context(runtime_copying.installed(self._client.data_dir, survey))
             self._survey = survey
-        return launching.authority_of(self._settings, self._survey.digest)
+        return launching.authority_of(self.settings, self._survey.digest)
 
     @property
     def pid(self) -> int | None:
@@ -61,7 +61,7 @@ class OwnerLauncher:
             cause = f"{request['command']} by pid {os.getpid()}, uid {os.geteuid()}"
             given = {"request": request, "cause": cause, "candidate": candidate}
         if argv is None:
-            orders = launching.Orders(self._settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+            orders = launching.Orders(self.settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
             argv = launching.owner_argv(orders, self.authority().runtime)
         os.ftruncate(self._complaint, 0)
         os.lseek(self._complaint, 0, os.SEEK_SET)

@@ -9,14 +9,14 @@ from typing import Any
 
 import msgspec
 
-from durafold import Refused, StorageError
+from durafold import Refused, StorageError, replace
 from durafold.daemon import launching
-from durafold.daemon.client import PATIENCE, POLL, Client, NoAnswer, given_up
+from durafold.daemon.client import PATIENCE, POLL, Client, NoAnswer, advertised_socket, given_up
 from durafold.daemon.owner_launcher import OwnerLauncher
 from durafold.daemon.plan import Plan, Settings
 from durafold.daemon.protocol import Status
 from durafold.machines.process.state import Foreigner
-from durafold.system import identity
+from durafold.system import identity, presence, sockets, specs
 
 _DESCRIPTORS_PER_PROCESS = 3
 _SPARE_DESCRIPTORS = 100
@@ -36,22 +36,24 @@ class Switch:
     def __init__(self, client: Client, settings: Settings | None = None) -> None:
         self._client = client
         # Without a config to go by, the owner keeps all history.
-        self._settings = settings or Settings()
-        self._launcher = OwnerLauncher(client, self._settings)
+        self._launcher = OwnerLauncher(client, settings or Settings())
 
     def up(self, plan: Plan) -> Status:
         """Starts, reuses or replaces the owner."""
         require_descriptors(sum(it.policy.replicas or 1 for it in plan.services.values()))
-        return self._ask("up", id=os.urandom(16).hex(), plan=plan)
+        _require_same_user(self._client.data_dir)
+        return self._ask("up", plan)
 
     def adopt(self, plan: Plan, name: str, foreigner: Foreigner) -> Status:
         """It starts no other process: that one's predecessor may have yet to be adopted."""
-        return self._ask("adopt", id=os.urandom(16).hex(), plan=plan, name=name, process=foreigner)
+        return self._ask("adopt", plan, name=name, process=foreigner)
 
-    def _ask(self, command: str, **given: Any) -> Status:
+    def _ask(self, command: str, plan: Plan, **given: Any) -> Status:
         _require_pidfds()
         _make_data_dir(self._client.data_dir)
-        arguments = msgspec.to_builtins(given)
+        plan = _with_digest(plan, self._client.data_dir)
+        self._launcher.settings = plan.settings
+        arguments = msgspec.to_builtins({"id": os.urandom(16).hex(), "plan": plan, **given})
         request = {"command": command, **arguments}
         with self._launcher.in_use():
             while True:
@@ -71,7 +73,7 @@ class Switch:
                 time.sleep(POLL)
 
     def _await_authority(self, request: dict[str, Any]) -> None:
-        """Returns once an owner with these settings and this code answers."""
+        """Returns once an owner with this config and this code answers."""
         client, launcher = self._client, self._launcher
         wanted = msgspec.to_builtins(launcher.authority())
         launcher.check(mind_signals=False)  # One that was killed after it had answered.
@@ -95,9 +97,8 @@ class Switch:
             except NoAnswer as error:
                 silence = error
             now = time.monotonic()
-            if now > began + PATIENCE + _MOST_TIMEOUTS * self._settings.replace_timeout * bool(
-                started
-            ):
+            grace = _MOST_TIMEOUTS * launcher.settings.replace_timeout if started else 0
+            if now > began + PATIENCE + grace:
                 raise given_up(pid, silence)
             if started is None:
                 if pid is not None and not unfit and now > judged + _MOMENT:
@@ -174,6 +175,26 @@ class Switch:
         if (request is None or request["command"] == "down") and self._is_down():
             raise _AlreadyDown
         self._launcher.start(request)
+
+
+def _with_digest(plan: Plan, data_dir: str) -> Plan:
+    try:
+        digest = specs.digest_of(plan, specs.read_key(data_dir))
+    except OSError as error:
+        raise StorageError(f"the data folder {data_dir} can't be used: {error.strerror}") from None
+    return replace(plan, settings=replace(plan.settings, config_digest=digest))
+
+
+def _require_same_user(data_dir: str) -> None:
+    """Or `sudo durafold up` would hand a user's supervisor, its files and its children to root."""
+    with contextlib.suppress(OSError), sockets.connect(advertised_socket(data_dir)) as connection:
+        if (
+            presence.holder(data_dir, "owner")
+            and (uid := sockets.peer(connection)[1]) != os.geteuid()
+        ):
+            raise Refused(
+                "another_user", f"the supervisor runs as uid {uid}: run `durafold up` as that user"
+            )
 
 
 def _require_pidfds() -> None:

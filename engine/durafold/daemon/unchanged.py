@@ -1,4 +1,7 @@
-"""Whether a config is the one that an owner runs, told without that owner's help."""
+"""Whether a config is the one that an owner runs, told without that owner's help.
+
+An owner from before the replacement protocol recorded no digest to compare with.
+"""
 
 import contextlib
 import json
@@ -26,7 +29,7 @@ def difference(plan: Plan, owner_pid: int) -> str | None:
 
 
 def _differences(plan: Plan, owner_pid: int) -> Iterator[str]:
-    if _settings_of(owner_pid) != plan.settings:
+    if _settings_of(owner_pid) != replace(plan.settings, config_digest=""):
         yield "the config's settings are not those that it was started with"
     fold = read_log(".", [process, releases.release, proxies.proxy, instance])
     for name in _changed_services(plan, fold.states(process)):
@@ -95,5 +98,6 @@ def _settings_of(pid: int) -> Settings | None:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
         for argument in file.read().split(b"\0"):
             with contextlib.suppress(ValueError, msgspec.ValidationError):
-                return msgspec.convert(json.loads(argument), Orders).settings
+                settings = msgspec.convert(json.loads(argument), Orders).settings
+                return replace(settings, config_digest="")
     return None

@@ -330,7 +330,7 @@ def _claim(state: Owner, claim: Claim, ctx: Context) -> list[OwnerEvent]:
 def _committed(state: Owner, replacement: Replacement) -> ReplacementCommitted:
     old, new = state.authority, replacement.authority
     same = {
-        "settings": old and old.config == new.config,
+        "config": old and old.config == new.config,
         "code": old and old.runtime == new.runtime,
     }
     reason = f"the {' and the '.join(it for it in same if not same[it]) or 'owner'} changed"
