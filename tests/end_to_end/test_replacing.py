@@ -1,5 +1,6 @@
 """Owner replacement, and what can befall it."""
 
+import errno
 import fcntl
 import itertools
 import json
@@ -8,11 +9,12 @@ import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import msgspec
 import pytest
 
-from durafold import Machine, UnreadableEvent
+from durafold import Machine, Refused, UnreadableEvent
 from durafold.daemon import config, launching, power, protocol, succession
 from durafold.daemon.client import advertised_socket
 from durafold.daemon.owner_launcher import OwnerFailed
@@ -20,6 +22,7 @@ from durafold.machines.owner import model as supervisor
 from durafold.system import identity, sockets
 from tests.end_to_end.installation import Installation
 from tests.end_to_end.project import (
+    PATIENCE,
     SLEEP,
     Project,
     alive,
@@ -28,6 +31,7 @@ from tests.end_to_end.project import (
     kill_all_in,
     until,
 )
+from tests.end_to_end.test_hosting import UNSHARE
 
 WEB = {"web": {"command": SLEEP}}
 BRISK = '[control]\nreplace_timeout = "3s"'
@@ -181,6 +185,7 @@ def test_any_change_of_meaning_replaces_the_owner_and_a_change_of_layout_does_no
     assert (story(running), logged(running).epoch) == (ATOMIC, epoch + 1)
     assert rows["web"] == running.web
     running.apply(**WEB)
+    until(lambda: len(list(running.data.glob("runtimes/*/owner-*"))) == 1, "old records to go")
 
 
 def test_the_configs_digest_cannot_be_used_to_test_guesses_at_a_secret(project, tmp_path):
@@ -362,6 +367,42 @@ def test_the_same_path_is_bound_again_with_the_configured_mode_owner_and_group(r
     assert story(running) == ATOMIC and not list(running.folder.rglob(".*.sock"))
 
 
+def test_a_control_owner_that_may_not_be_set_is_refused_before_anything_is_prepared(
+    running, monkeypatch
+):
+    def chown(*arguments, **options):
+        raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
+
+    if os.geteuid() == 0:
+        monkeypatch.setattr(os, "chown", chown)
+    owner, path = running.owner, advertised_socket(str(running.data))
+    for wanted in (path, "given.sock"):
+        why = running.fail_to_replace(f'[control]\npath = "{wanted}"\nowner = 0', **WEB)
+        assert "Only root may set a [control] owner" in why
+    assert (running.owner, story(running)) == (owner, [])
+    assert [str(it) for it in running.folder.rglob("*.sock") if "guardian" not in it.name] == [path]
+
+
+def test_an_up_by_another_user_is_refused(running, monkeypatch):
+    owner, uid = running.owner, os.geteuid()
+    monkeypatch.setattr(os, "geteuid", lambda: uid + 1)
+    with pytest.raises(Refused, match=f"runs as uid {uid}"):
+        running.apply(changed(), **WEB)
+    assert (running.owner, story(running)) == (owner, [])
+
+
+def test_an_up_in_another_pid_namespace_is_refused_and_kills_nothing(running, monkeypatch):
+    if not shutil.which("unshare") or subprocess.call([*UNSHARE, "true"]):
+        pytest.skip("the kernel gives this user no pid namespace")
+    owner = running.owner
+    monkeypatch.setattr(
+        running, "command", [*UNSHARE, "sh", "-c", '"$@"; exit', "-", *running.command]
+    )
+    running.configure(changed(), **WEB)
+    assert "in another pid namespace" in running.run("up", "-d", status=1).stderr
+    assert (running.owner, running.row("web"), story(running)) == (owner, running.web, [])
+
+
 def test_only_a_socket_that_is_ours_is_unlinked(tmp_path):
     path = tmp_path / "control.sock"
     ours = sockets.Listener(str(path))
@@ -384,3 +425,19 @@ def test_several_ups_with_one_new_config_make_one_replacement(running):
         ups = [threads.submit(running.apply) for _ in range(2)]
     assert [up.result()["web"] for up in ups] == [running.web] * 2
     assert story(running) == ATOMIC
+
+
+def test_an_up_that_a_later_one_overtook_does_not_replace_the_owner_again(running):
+    running.configure(changed(), **WEB)
+    running.cue("stop after replace.prepare")
+    first = running.begin("up", "-d", "--json")
+    candidate = until(lambda: logged(running).prepared).pid
+    until(lambda: ") T " in Path(f"/proc/{candidate}/stat").read_text(), "the candidate to stop")
+    freeze(first.pid)
+    os.kill(candidate, signal.SIGCONT)
+    until(lambda: story(running) == ATOMIC)
+    running.apply(changed(), **WEB)
+
+    os.kill(first.pid, signal.SIGCONT)
+    assert json.loads(first.communicate(timeout=PATIENCE)[0])["owner"]["pid"] == running.owner
+    assert story(running) == ATOMIC * 2

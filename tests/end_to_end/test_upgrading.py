@@ -1,21 +1,23 @@
 """The copy of the runtime, and moving from one version of durafold to the next."""
 
+import contextlib
 import json
 import os
 import shutil
 import signal
 import socket
-import sys
 from pathlib import Path
 
 import pytest
 
-from durafold.system import daemons
+from durafold.daemon.owner import may_restart_a_proxy
+from durafold.log.reading import read_log
+from durafold.machines.builtin import MACHINES
+from durafold.system import runtimes
 from tests.end_to_end.deploying import PROXY, WEB, Site
 from tests.end_to_end.installation import Installation
 from tests.end_to_end.project import (
     PATIENCE,
-    PROGRAMS,
     SLEEP,
     alive,
     counter,
@@ -31,6 +33,20 @@ def keep(batch):
     for line in batch.lines:
         with open(pathlib.Path(__file__).with_name("imported"), "a") as file:
             print(__import__(line.text).__file__, file=file)
+"""
+
+# A version from before upgrades: its guardian overlooks the owner's runtime, and names none.
+NO_UPGRADES = """
+def _hello(guardian, peer, request, greet=Guardian._hello):
+    reply = greet(guardian, peer, {**request, "runtime": runtimes.current()})
+    return {"protocol": reply["protocol"], "pid": reply["pid"]}
+
+Guardian._hello = _hello
+"""
+NO_UPGRADES_ASKED = """
+GuardianLink._hello = lambda link, connection: connection.call(
+    "hello", protocol=PROTOCOL, epoch=link.epoch, revive=link._revive
+)
 """
 
 
@@ -133,14 +149,30 @@ def test_the_guardian_is_upgraded_by_exec_and_old_copies_are_pruned(project, new
     assert new in cmdline(project.owner) and project.environment("web")["EDITION"] == "second"
 
 
-def test_a_guardian_that_cannot_upgrade_itself_is_succeeded_by_a_new_one(project):
-    project.data.mkdir()
-    old = daemons.launch([sys.executable, str(PROGRAMS / "old_guardian.py")], str(project.data))
-    until(lambda: project.guardian == old.pid)
-    project.apply(web={"command": SLEEP})
-    assert old.wait(PATIENCE) == -signal.SIGKILL
-    assert project.adopted("web")["generation"] == 1
+def test_a_guardian_that_cannot_upgrade_itself_is_succeeded_by_one_that_adopts_its_children(
+    project, tmp_path, monkeypatch
+):
+    older = Installation(tmp_path / "older").edit(NO_UPGRADES, "system/guardian/server.py")
+    older.edit(NO_UPGRADES_ASKED, "system/link.py")
+    with monkeypatch.context() as patch:
+        older.use(patch)
+        project.apply(web=counter("web"))
+    before, guardian = project.adopted("web"), project.guardian
+    project.apply()
+    assert project.adopted("web") == before and not alive(guardian)
     assert project.client.status()["runtime"]["digest"] in cmdline(project.guardian)
+    project.client.ask("stop", name="web")
+    project.assert_counted_without_loss("web")
+
+
+def test_the_copy_of_a_killed_proxy_is_kept_for_its_restart(project):
+    project.apply(PROXY)
+    status = project.client.status()
+    kill(project.owner, project.guardian, status["proxy"]["pid"])
+    fold = read_log(project.data, MACHINES)
+    with contextlib.chdir(project.data):
+        assert may_restart_a_proxy(fold, runtimes.folder(status["runtime"]["digest"]))
+        assert not may_restart_a_proxy(fold, runtimes.folder("0" * 24))
 
 
 def test_releases_port_and_connections_are_kept_when_config_path_and_package_all_change(

@@ -122,6 +122,14 @@ class Incumbent(Holder):
         raise Malformed
 
 
+def require_same_pid_namespace() -> None:
+    """Or neither side could watch the other, and a successor would not find the children."""
+    with contextlib.suppress(OSError), sockets.connect(advertised_socket(".")) as connection:
+        pid = sockets.peer(connection)[0]
+        if pid == 0 or not os.path.samefile(f"/proc/{pid}/ns/pid", "/proc/self/ns/pid"):
+            raise NotReplaced("the owner is in another pid namespace: run `up` where it runs")
+
+
 def _read_line(connection: socket.socket, deadline: float) -> bytes:
     """With whatever came along after it."""
     received = b""

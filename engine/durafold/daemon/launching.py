@@ -4,6 +4,8 @@ Its arguments hold what it needs to be brought back. Its standard input holds th
 which may have secrets, and its standard output takes the reason if it can't start.
 """
 
+import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -52,6 +54,15 @@ def record(orders: Orders) -> None:
     """Before the log names an authority, so that whoever finds it there can start its owner."""
     if runtimes.current():
         layout.write_json(_record_of(authority_of(orders.settings)), owner_argv(orders))
+
+
+def forget_earlier(authority: Authority) -> None:
+    """Each config leaves a record. A later one than this may be a candidate's, and is kept."""
+    with contextlib.suppress(OSError):
+        recorded = os.stat(_record_of(authority)).st_mtime_ns
+        for path in glob.glob(_record_of(Authority("*", authority.runtime))):
+            if os.stat(path).st_mtime_ns < recorded:
+                os.unlink(path)
 
 
 def recorded_argv(data_dir: str, authority: Authority | None) -> list[str] | None:

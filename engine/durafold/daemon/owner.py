@@ -19,7 +19,7 @@ from durafold.machines.owner import model
 from durafold.machines.owner.model import KEY, owner
 from durafold.machines.process.model import process
 from durafold.machines.proxy import model as proxies
-from durafold.system import daemons, identity, layout, runtimes, specs
+from durafold.system import daemons, identity, layout, presence, runtimes, specs
 from durafold.system.link import GuardianLink
 
 READ_ONLY = ("ping", "status", "preflight", "meter", "job.capabilities", "instance.list")
@@ -49,6 +49,14 @@ async def run(orders: Orders, first: dict[str, Any] | None, inheritance: Inherit
             wiring.begin(engine)
             await _Tenure(engine, link, wiring, orders, data_dir).run(first, inheritance)
         nursery.cancel_scope.cancel()
+
+
+def may_restart_a_proxy(engine: Engine, copy: str) -> bool:
+    """One that has just been killed holds no lock on its copy of the runtime."""
+    keys = engine.state(proxies.proxy, proxies.KEY).keys
+    digests = (engine.state(process, key).spec for key in keys)
+    argvs = (spec.argv for it in digests if it and (spec := specs.load(it)))
+    return any(word.startswith(f"{copy}/") for argv in argvs for word in argv)
 
 
 class _Tenure:
@@ -138,18 +146,13 @@ class _Tenure:
     async def _prune_runtimes(self) -> NoReturn:
         # Until then, the guardian may have orders to bring back an owner of another runtime.
         await self._link.connection()
+        if not presence.holder(".", "candidate"):
+            launching.forget_earlier(self._authority)
         while True:
             for path in runtimes.others():
-                if not model.is_fenced(self._state) and not self._may_restart_a_proxy(path):
+                if not model.is_fenced(self._state) and not may_restart_a_proxy(self._engine, path):
                     await trio.to_thread.run_sync(runtimes.prune, path)
             await trio.sleep(_PRUNING_PERIOD)
-
-    def _may_restart_a_proxy(self, copy: str) -> bool:
-        """One that has just been killed holds no lock on its copy."""
-        keys = self._engine.state(proxies.proxy, proxies.KEY).keys
-        digests = (self._engine.state(process, key).spec for key in keys)
-        argvs = (spec.argv for it in digests if it and (spec := specs.load(it)))
-        return any(word.startswith(f"{copy}/") for argv in argvs for word in argv)
 
     async def _end_when_down(self) -> None:
         await self._engine.wait(owner, KEY, lambda state: state.phase == "down")

@@ -23,6 +23,9 @@ class OwnerLauncher:
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client = client
         self.settings = settings
+        self.had_its_turn = False
+        """The last one started was a candidate, and has made way or was not needed."""
+        self._is_candidate = False
         self._survey: runtime_files.Survey | None = None
         self._holds = contextlib.ExitStack()
         self._process: subprocess.Popen[bytes] | None = None
@@ -38,6 +41,7 @@ class OwnerLauncher:
                 yield
         finally:
             self._survey = None
+            self.had_its_turn = self._is_candidate = False
 
     def authority(self) -> Authority:
         """That of the owners that it starts. Their copy of the runtime is made, or mended."""
@@ -63,6 +67,7 @@ class OwnerLauncher:
         if argv is None:
             orders = launching.Orders(self.settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
             argv = launching.owner_argv(orders, self.authority().runtime)
+        self.had_its_turn, self._is_candidate = False, candidate
         os.ftruncate(self._complaint, 0)
         os.lseek(self._complaint, 0, os.SEEK_SET)
         with contextlib.suppress(OSError):
@@ -74,6 +79,7 @@ class OwnerLauncher:
         if self._process is None or (status := self._process.poll()) is None:
             return
         pid, self._process = self._process.pid, None
+        self.had_its_turn = self._is_candidate and status == 0
         if status in (0, daemons.ALREADY_DOWN) or (status < 0 and not mind_signals):
             return
         if status == 3:

@@ -57,10 +57,11 @@ class Switch:
         request = {"command": command, **arguments}
         with self._launcher.in_use():
             while True:
-                if command == "up":
-                    self._await_authority(request)
-                else:
+                if command != "up":
                     self._client.await_owner(lambda: self._launch(request))
+                elif not self._await_authority(request):
+                    overtaken: Status = self._client.ask("status")
+                    return overtaken
                 try:
                     status: Status = self._client.ask_once(command, **arguments)
                     self._await_loser()
@@ -72,8 +73,11 @@ class Switch:
                         raise
                 time.sleep(POLL)
 
-    def _await_authority(self, request: dict[str, Any]) -> None:
-        """Returns once an owner with this config and this code answers."""
+    def _await_authority(self, request: dict[str, Any]) -> bool:
+        """Returns once an owner with this config and this code answers.
+
+        False if it has come and gone: `up`s that each insisted would oust each other for ever.
+        """
         client, launcher = self._client, self._launcher
         wanted = msgspec.to_builtins(launcher.authority())
         launcher.check(mind_signals=False)  # One that was killed after it had answered.
@@ -87,9 +91,11 @@ class Switch:
                 if started in (None, pid):
                     answer = client.ask_once("replace.authority", timeout=_MOMENT)
                     if answer == {"pid": pid, "authority": wanted}:
-                        return
+                        return True
                     if isinstance(answer, dict) and answer.get("pid", pid) != pid:
                         raise NoAnswer("another owner answers on its control socket")
+                    if launcher.had_its_turn:
+                        return False
                     unfit = True
             except Refused as refusal:
                 unfit = refusal.code != "going_down"
@@ -97,11 +103,11 @@ class Switch:
             except NoAnswer as error:
                 silence = error
             now = time.monotonic()
-            grace = _MOST_TIMEOUTS * launcher.settings.replace_timeout if started else 0
-            if now > began + PATIENCE + grace:
+            grace = _MOST_TIMEOUTS * launcher.settings.replace_timeout
+            if now > began + PATIENCE + (grace if started or launcher.had_its_turn else 0):
                 raise given_up(pid, silence)
             if started is None:
-                if pid is not None and not unfit and now > judged + _MOMENT:
+                if pid and not unfit and not launcher.had_its_turn and now > judged + _MOMENT:
                     unfit, judged = self._is_outdated(pid), now
                 vacant = pid is None and (now > began + _COURTESY or not client.holder("candidate"))
                 if unfit or vacant:
@@ -188,10 +194,8 @@ def _with_digest(plan: Plan, data_dir: str) -> Plan:
 def _require_same_user(data_dir: str) -> None:
     """Or `sudo durafold up` would hand a user's supervisor, its files and its children to root."""
     with contextlib.suppress(OSError), sockets.connect(advertised_socket(data_dir)) as connection:
-        if (
-            presence.holder(data_dir, "owner")
-            and (uid := sockets.peer(connection)[1]) != os.geteuid()
-        ):
+        pid, uid = sockets.peer(connection)
+        if pid == presence.holder(data_dir, "owner") and uid != os.geteuid():
             raise Refused(
                 "another_user", f"the supervisor runs as uid {uid}: run `durafold up` as that user"
             )

@@ -29,6 +29,7 @@ from durafold.daemon.incumbent import (
     NotReplaced,
     Silent,
     Unreachable,
+    require_same_pid_namespace,
 )
 from durafold.daemon.plan import Plan
 from durafold.log.reading import read_log
@@ -55,6 +56,7 @@ class _Needless(Exception):
 
 def succeed(plan: Plan) -> Inheritance | None:
     """Returns as the holder of the owner's lock; None if there is nothing to replace."""
+    require_same_pid_namespace()
     turn = _await_turn(plan.settings.replace_timeout)
     try:
         return _Candidacy(plan).run()
