@@ -1,6 +1,5 @@
 import pytest
 
-from durafold.daemon import power
 from tests.end_to_end.project import Project, kill_all_in, running_in, until
 
 
@@ -16,6 +15,7 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def _long_lived_project(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("shared"))
+    project.keeps_owner = True
     try:
         yield project
     finally:
@@ -23,12 +23,8 @@ def _long_lived_project(tmp_path_factory):
 
 
 @pytest.fixture
-def shared(_long_lived_project, monkeypatch):
-    """A supervisor that outlives the test. Give each process a name that no other test uses.
-
-    Its plans have no digest, which saves `apply` from starting an owner for each of them.
-    """
-    monkeypatch.setattr(power, "_with_digest", lambda plan, data_dir: plan)
+def shared(_long_lived_project):
+    """A supervisor that outlives the test. Give each process a name that no other test uses."""
     project = _long_lived_project
     yield project
     project.apply("# Nothing.")
