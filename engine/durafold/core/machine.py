@@ -100,7 +100,7 @@ class Machine(Generic[S, C, E]):
         state = self.state
         if not (isinstance(state, type) and issubclass(state, State)):
             raise DefinitionError(f"its state must be a subclass of durafold.State, not {state!r}")
-        shapes.check_storable(state)
+        shapes.check_storable([state])
         try:
             initial = state()
         except Exception as error:
@@ -140,8 +140,7 @@ class Machine(Generic[S, C, E]):
                     )
         _check_names(commands)
         _check_names(events)
-        for cls in events:
-            shapes.check_storable(cls)
+        shapes.check_storable(events)
         return commands, events
 
     def _read_effects(self) -> tuple[type[Effect], ...]:
@@ -150,12 +149,11 @@ class Machine(Generic[S, C, E]):
         _, result = self._signature(self.pending, "pending", "state")
         effects = annotations.members(result, Effect, "pending's result")
         _check_names(effects)
-        for cls in effects:
-            if cls is not Timer:
-                if issubclass(cls, Timer) or cls.__stored_name__ == "Timer":
-                    raise DefinitionError(f"{cls.__name__} stands in for durafold.Timer: use that")
-                shapes.check_storable(cls)
-                shapes.check_hashable(cls)
+        own = [cls for cls in effects if cls is not Timer]
+        for cls in own:
+            if issubclass(cls, Timer) or cls.__stored_name__ == "Timer":
+                raise DefinitionError(f"{cls.__name__} stands in for durafold.Timer: use that")
+        shapes.check_storable(own, hashable=True)
         try:
             owed = list(self.pending(self.state()))
         except Exception as error:

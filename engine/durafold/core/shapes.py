@@ -1,7 +1,7 @@
 """What the fields of a type allow: storing, hashing and sharing."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -21,8 +21,8 @@ def _inside(node: Any) -> Iterator[Any]:
     yield from (field.type for field in getattr(node, "fields", ()))
 
 
-def _walk(*roots: Any) -> Iterator[Any]:
-    seen: set[int] = set()
+def _walk(*roots: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    seen = set() if seen is None else seen
     stack = list(roots)
     while stack:
         node = stack.pop()
@@ -41,43 +41,45 @@ def _changeable(node: Any) -> bool:
     return isinstance(node, (*_CONTAINERS, info.ByteArrayType, info.TypedDictType, info.AnyType))
 
 
-def _fields(cls: type) -> tuple[info.Field, ...]:
+def _describe_all(classes: Sequence[type]) -> Sequence[Any]:
+    """Together, so that a type which many of them hold is looked into once."""
     try:
-        node = info.type_info(cls)
+        return info.multi_type_info(classes)
     except Exception as error:
-        raise DefinitionError(f"{cls.__name__} can't be stored as JSON: {error}") from None
-    assert isinstance(node, info.StructType)
-    return node.fields
+        if len(classes) == 1:
+            name = classes[0].__name__
+            raise DefinitionError(f"{name} can't be stored as JSON: {error}") from None
+    return [_describe_all([cls])[0] for cls in classes]
 
 
-def check_storable(cls: type) -> None:
-    for field in _fields(cls):
-        for node in _walk(field.type):
-            if isinstance(node, (info.CustomType, info.RawType)):
-                kind = node.cls.__name__ if isinstance(node, info.CustomType) else "Raw"
+def check_storable(classes: Sequence[type], hashable: bool = False) -> None:
+    seen: set[int] = set()
+    for cls, described in zip(classes, _describe_all(classes), strict=True):
+        for field in described.fields:
+            nodes = list(_walk(field.type, seen=seen))
+            for node in nodes:
+                if isinstance(node, (info.CustomType, info.RawType)):
+                    kind = node.cls.__name__ if isinstance(node, info.CustomType) else "Raw"
+                    raise DefinitionError(
+                        f"{cls.__name__}.{field.name} holds a {kind}, which can't be stored as "
+                        "JSON: use str, numbers, bytes, datetime, UUID, enums, containers or "
+                        "structs"
+                    )
+            if hashable and any(_changeable(n) and not isinstance(n, info.AnyType) for n in nodes):
                 raise DefinitionError(
-                    f"{cls.__name__}.{field.name} holds a {kind}, which can't be stored as JSON: "
-                    "use str, numbers, bytes, datetime, UUID, enums, containers or structs"
+                    f"{cls.__name__}.{field.name} is not hashable, and an effect must be: "
+                    "use a tuple, a frozenset or a frozen struct"
                 )
-    try:
-        msgspec.json.Decoder(cls)
-    except Exception as error:
-        raise DefinitionError(f"{cls.__name__} can't be stored as JSON: {error}") from None
-
-
-def check_hashable(cls: type) -> None:
-    for field in _fields(cls):
-        if any(_changeable(n) and not isinstance(n, info.AnyType) for n in _walk(field.type)):
-            raise DefinitionError(
-                f"{cls.__name__}.{field.name} is not hashable, and an effect must be: "
-                "use a tuple, a frozenset or a frozen struct"
-            )
+        try:
+            msgspec.json.Decoder(cls)
+        except Exception as error:
+            raise DefinitionError(f"{cls.__name__} can't be stored as JSON: {error}") from None
 
 
 def copier(cls: type) -> Callable[[Any], Any] | None:
     """A function that copies what could be changed in place; None if nothing can."""
     plan: dict[str, Callable[[Any], Any]] = {}
-    for field in _fields(cls):
+    for field in _describe_all([cls])[0].fields:
         if any(map(_changeable, _walk(field.type))):
             flat = isinstance(field.type, _CONTAINERS) and not any(
                 map(_changeable, _walk(*_inside(field.type)))
