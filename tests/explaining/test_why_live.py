@@ -69,4 +69,4 @@ def test_a_failed_wake_and_a_replacement_of_the_owner_are_explained(project):
     project.apply(f'history_limit = "300MiB"\n{host}')
     owner = explained(project.data, "owner", "-n", 20)
     assert owner["summary"] == f"the supervisor is up under owner {project.owner}, epoch 2"
-    assert f"pid {project.owner} was to take over, since the settings changed" in texts(owner)[-3]
+    assert f"pid {project.owner} was to take over, since the config changed" in texts(owner)[-3]

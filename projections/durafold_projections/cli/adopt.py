@@ -66,7 +66,7 @@ def adopt(
         port = ports.low if ports.low == ports.high else foreign.port(pid)
         if port is None:
             raise UsageError(f"pid {pid} has no PORT in its environment: give --port")
-    switch = Switch(Client(config.data_dir), config.plan.settings)
+    switch = Switch(Client(config.data_dir))
     print_processes(switch.adopt(config.plan, name, Foreigner(child, *files, port)), as_json)
     for stream, path in zip(("stdout", "stderr"), files, strict=True):
         if path is None:

@@ -39,7 +39,7 @@ def up(detach: bool, config_file: str | None, data_dir: str | None, as_json: boo
         _say(f"durafold: {warning}")
     client = Client(checked.data_dir)
     host = Host(client, checked.plan, detach)
-    switch = Switch(client, checked.plan.settings)
+    switch = Switch(client)
     if detach:
         _report(client, checked.plan, switch.up(checked.plan), as_json)
         return 0
