@@ -62,7 +62,7 @@ def handlers(traffic: Traffic, probe_errors: Mapping[str, str | None]) -> list[H
         effect: v.AwaitSingletons, attempt: Attempt, engine: Engine
     ) -> v.NoteSingletonsGone:
         active = engine.state(release, KEY)[effect.release]
-        await _gone(engine, lambda: crew.rivals(active, engine.states(process)))
+        await _gone(engine, lambda states: crew.rivals(active, states))
         states = engine.states(process)
         former = (key for key in states if family.release_of(key) != effect.release)
         await _closed(engine, [key for key in former if states[key].policy.role == "singleton"])
@@ -82,14 +82,14 @@ def handlers(traffic: Traffic, probe_errors: Mapping[str, str | None]) -> list[H
         return [crew.note(v.NoteDismissed(effect.release)), *sends]
 
     async def await_clients(effect: v.AwaitClients, attempt: Attempt, engine: Engine) -> list[Send]:
-        await _gone(engine, lambda: crew.clients(engine.states(process), effect.release))
+        await _gone(engine, lambda states: crew.clients(states, effect.release))
         sends = crew.close(engine.states(process), effect.release)
         return [crew.note(v.NoteClientsGone(effect.release)), *sends]
 
     async def await_stopped(
         effect: v.AwaitStopped, attempt: Attempt, engine: Engine
     ) -> v.NoteStopped:
-        await _gone(engine, lambda: family.of_release(engine.states(process), effect.release))
+        await _gone(engine, lambda states: family.of_release(states, effect.release))
         await _closed(engine, _keys_of(effect.release, engine.states(process)))
         return v.NoteStopped(effect.release)
 
@@ -120,9 +120,10 @@ def _keys_of(id: str, keys: Iterable[str]) -> list[str]:
     return [key for key in keys if family.release_of(key) == id]
 
 
-async def _gone(engine: Engine, present: Callable[[], Iterable[str]]) -> None:
-    while keys := list(present()):
-        await any_change(engine, {key: engine.state(process, key) for key in keys})
+async def _gone(engine: Engine, present: Callable[[family.States], Iterable[str]]) -> None:
+    """From one snapshot: a second look might see the end already, and wait for more."""
+    while keys := list(present(states := engine.states(process))):
+        await any_change(engine, {key: states[key] for key in keys})
 
 
 async def _closed(engine: Engine, keys: list[str]) -> None:
