@@ -25,7 +25,7 @@ from durafold.log.reader import FileSource
 from durafold.log.reading import open_source, open_store, read_log
 from durafold.log.transfer import Export, Import
 from durafold.testing.disk import Crash, SimulatedDisk
-from durafold.testing.drive import Drive
+from durafold.testing.drive import Drive, nothing_unsynced
 from tests.support.hosts import ROOT, SeededHost, Writer
 from tests.support.invoking import invoke
 from tests.support.machines import Finish, Want, Work, diary, is_done, journal, task, write
@@ -367,7 +367,8 @@ def test_an_export_to_a_descriptor_keeps_what_the_shell_has_put_there(data, file
 
 
 @pytest.mark.parametrize(
-    ("mishap", "existing"), [("kill", False), ("power cut", True), ("disk error", True)]
+    ("mishap", "existing"),
+    [("kill", False), ("power cut", True), ("all unsynced lost", False), ("disk error", True)],
 )
 def test_an_import_is_all_or_nothing_at_every_system_call(data, mishap, existing):
     wanted = identity, base, entries = whole(open_source(data))
@@ -403,6 +404,8 @@ def test_an_import_is_all_or_nothing_at_every_system_call(data, mishap, existing
         disk.kill()
         if mishap == "power cut":
             drive.power_cut(random.Random(call).randrange)
+        elif mishap == "all unsynced lost":
+            drive.power_cut(nothing_unsynced)
         outcomes.add(found(drive) is None)
         if found(drive) is None and not done:
             load(SimulatedDisk(drive))

@@ -204,7 +204,11 @@ def test_a_machine_that_does_not_converge_is_a_counterexample(failure):
     assert "\n     ...\n" in str(found)
 
 
-def test_a_machine_that_raises_on_a_result_is_a_counterexample_and_not_retried_for_ever(failure):
+def test_a_machine_that_raises_on_a_result_is_a_counterexample_however_quiet_logging_is(
+    failure, caplog
+):
+    caplog.set_level(logging.CRITICAL, "durafold")
+
     def finish(effect: Do, attempt, scene):
         yield Outcome(Say("done"))
 

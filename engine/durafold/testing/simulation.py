@@ -222,11 +222,26 @@ def run_simulation(model: Model, drive: Callable[[Simulation], Awaitable[T]]) ->
                     actor.kill()
         raise AssertionError("nothing cancels that nursery")
 
-    with _repeatable_scheduling(), contextlib.ExitStack() as cleanup:
+    with _repeatable_scheduling(), _heard(logger), contextlib.ExitStack() as cleanup:
         result = trio.run(main, clock=clock)
     if isinstance(result, Exception):
         raise result
     return result[0]
+
+
+@contextlib.contextmanager
+def _heard(logger: logging.Logger) -> Iterator[None]:
+    """A fault in a result is known only from a warning, which the program may have turned off."""
+    level, disabled, everywhere = logger.level, logger.disabled, logger.manager.disable
+    logging.disable(logging.NOTSET)
+    logger.setLevel(logging.WARNING)
+    logger.disabled = False
+    try:
+        yield
+    finally:
+        logging.disable(everywhere)
+        logger.setLevel(level)
+        logger.disabled = disabled
 
 
 @contextlib.contextmanager

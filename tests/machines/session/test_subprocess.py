@@ -1,3 +1,4 @@
+import contextlib
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -49,7 +50,10 @@ def running(engine, runs):
 
 
 def pipes():
-    links = [os.path.realpath(f"/proc/self/fd/{it}") for it in os.listdir("/proc/self/fd")]
+    links = []
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):  # Another thread has closed it.
+            links.append(os.readlink(f"/proc/self/fd/{descriptor}"))
     return sum("pipe:" in link or link.endswith("stderr (deleted)") for link in links)
 
 
