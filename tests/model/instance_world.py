@@ -8,10 +8,10 @@ A database is a number, the count of the writes in it, and that is its transacti
 
 from typing import NamedTuple
 
-from durafold import Refused, Send
+from durafold import Refused, Send, replace
 from durafold.machines.instance import moves
 from durafold.machines.instance import vocabulary as v
-from durafold.machines.instance.state import Failure, Setup, is_here, outcome_of, phase
+from durafold.machines.instance.state import Failure, Setup, is_here, needs_claim, outcome_of, phase
 from durafold.testing import Model, Outcome, World
 
 EAST, WEST = "east", "west"
@@ -27,6 +27,7 @@ class Site(NamedTuple):
     label: str | None = None
     app: bool = False
     litestream: bool = False
+    claim: bool = False
 
 
 class Earth(NamedTuple):
@@ -36,9 +37,13 @@ class Earth(NamedTuple):
     """The id of the latest write that a client was told of."""
     on_the_way: frozenset = frozenset()
     """Requests, with the name of the supervisor that they are for."""
+    shared: bool = False
+    """Both have one store."""
 
     def at(self, key, **changes):
-        return self._replace(**{key: getattr(self, key)._replace(**changes)})
+        stored = {it: changes[it] for it in changes.keys() & {"replica", "staged", "label"}}
+        other = getattr(self, OTHER[key])._replace(**stored if self.shared else {})
+        return self._replace(**{key: getattr(self, key)._replace(**changes), OTHER[key]: other})
 
 
 def setup_of(key):
@@ -47,10 +52,14 @@ def setup_of(key):
 
 def _survey(stint, earth, key, site):
     replica, staged = (v.Holdings(min(it, 1), it) for it in (site.replica, site.staged))
-    yield Outcome(v.NoteSurveyed(stint.id, bool(site.local), replica, staged, site.label))
+    found = v.NoteSurveyed(stint.id, bool(site.local), replica, staged, site.label)
+    if earth.shared and getattr(earth, OTHER[key]).claim:
+        yield Outcome(replace(found, claimed_by=OTHER[key]))
+    else:
+        yield Outcome(found, earth.at(key, claim=earth.shared))
 
 
-def _step(effect, earth, key, site):
+def _step(effect, earth, key, site, state):
     stint = effect.stint
     done = v.NoteDone(stint.id, stint.step)
     failed = v.NoteFailed(stint.id, stint.step, TROUBLE)
@@ -94,10 +103,11 @@ def _step(effect, earth, key, site):
         case v.StopApp():
             yield Outcome(done, earth.at(key, app=False))
         case v.StopReplication():
-            yield Outcome(done, earth.at(key, litestream=False))
+            claim = site.claim and needs_claim(state, stint)
+            yield Outcome(done, earth.at(key, litestream=False, claim=claim))
         case v.RemoveLocalCopy():
             assert not site.litestream, "the local copy is removed under Litestream"
-            yield Outcome(done, earth.at(key, local=0))
+            yield Outcome(done, earth.at(key, local=0, claim=False))
 
 
 Work = (
@@ -107,11 +117,11 @@ Work = (
 )
 
 
-def take_step(effect: Work, attempt, scene):
-    yield from _step(effect, scene.world, attempt.key, getattr(scene.world, attempt.key))
+def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=False, shared=False):
+    def take_step(effect: Work, attempt, scene):
+        earth, key = scene.world, attempt.key
+        yield from _step(effect, earth, key, getattr(earth, key), scene.state(instance, key))
 
-
-def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=False):
     def converse(effect: v.OfferMove | v.HandOver | v.WithdrawMove, attempt, scene):
         """The request is put on its way by `a_request_is_sent`. This is its answer."""
         move, there = effect.move, scene.state(instance, OTHER[attempt.key])
@@ -121,7 +131,7 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
                 yield Outcome(v.NoteOfferAccepted(move.id, move.target))
                 yield Outcome(failed, fault=True, note="the answer never came")
             case v.OfferMove():
-                refused = not _accepts(there, v.Expect(move.id))
+                refused = not _accepts(there, v.Expect(move.id, shared))
                 yield Outcome(failed, fault=not refused)
             case v.HandOver() if outcome is not None:
                 yield Outcome(v.NoteHandedOver(move.id) if outcome else failed)
@@ -140,7 +150,7 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
             for effect in instance.pending(scene.state(instance, key)):
                 match effect:
                     case v.OfferMove(move):
-                        yield move.target, v.Expect(move.id)
+                        yield move.target, v.Expect(move.id, shared)
                     case v.HandOver(move, txid):
                         yield move.target, v.Arrive(move.id, txid)
                     case v.WithdrawMove(move):
@@ -176,8 +186,8 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
             return
         for key in OTHER:
             state = scene.state(instance, key)
-            # West has a database of its own if it is woken before it has heard of any move.
-            involved = key == EAST or state.expected or state.txid
+            # With a store of its own, a west that is woken before any move has another database.
+            involved = shared or key == EAST or state.expected or state.txid
             options = {
                 "wake": v.Wake(),
                 "park": v.Park(),
@@ -209,17 +219,18 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
             return not any(it.stint for it in states.values())
         if scene.pending() or not states[EAST].setup:
             return not scene.pending()
-        (key,) = (key for key, it in states.items() if is_here(it) and (it.txid or key == EAST))
-        site = getattr(scene.world, key)
+        keys = [key for key, it in states.items() if is_here(it) and (it.txid or key == EAST)]
+        assert len(keys) == 1 or (shared and keys)
+        site = getattr(scene.world, keys[0])
         assert {phase(it) for it in states.values()} <= {"asleep", "moved"}
-        assert not (site.app or site.litestream or site.local)
+        assert not (site.app or site.litestream or site.local or site.claim)
         return disk_loss or site.replica >= scene.world.acknowledged
 
     changes = [the_network_delivers, the_app_takes_a_write, the_replica_is_lost]
     invariants = [never_two_writers, a_move_spawns_only_strictly]
     return Model(
         [instance],
-        World(Earth(), [take_step, converse, stage], changes),
+        World(Earth(shared=shared), [take_step, converse, stage], changes),
         keys=list(OTHER),
         commands=[users],
         invariants=invariants + ([] if disk_loss else [no_acknowledged_write_is_lost]),

@@ -29,6 +29,17 @@ def test_a_move_that_meets_a_fault_leaves_one_supervisor_with_all_the_data():
     assert explore(build(instance, writes=0, wishes=("move",)), commands=2, faults=1).states > 500
 
 
+def test_supervisors_that_share_a_store_and_are_both_asked_never_have_two_writers(tmp_path):
+    def ignore_the_claim(state, command):
+        surveyed = isinstance(command, v.NoteSurveyed)
+        return state, replace(command, claimed_by=None) if surveyed else command
+
+    options = {"writes": 1, "wishes": ("wake",), "shared": True}
+    assert explore(build(instance, **options), commands=2, faults=0).states > 200
+    with pytest.raises(Counterexample, match="never_two_writers"):
+        explore(build(planted(ignore_the_claim), **options), commands=2, faults=0, save_to=tmp_path)
+
+
 def test_the_real_engine_keeps_the_same_promises_through_crashes():
     simulate(build(instance, wishes=EVERYTHING), histories=6, steps=80)
 
@@ -89,5 +100,9 @@ if __name__ == "__main__":
         world = build(instance, writes=1, wishes=wishes)
         found = explore(world, commands=commands, faults=faults, max_states=1_000_000)
         print(wishes, commands, faults, found.states, "states", flush=True)
+    for commands, faults in ((3, 0), (2, 1)):
+        world = build(instance, writes=1, wishes=("wake", "move"), shared=True)
+        found = explore(world, commands=commands, faults=faults, max_states=1_000_000)
+        print("one store", commands, faults, found.states, "states", flush=True)
     simulate(build(instance, wishes=EVERYTHING), histories=300, steps=150)
     print(check(build(instance, wishes=EVERYTHING), histories=30, steps=100).histories)

@@ -23,10 +23,11 @@ from durafold.machines.instance.state import (
     LITESTREAM_PREFIX,
     Instance,
     Setup,
+    is_spawning,
     outcome_of,
     should_serve,
 )
-from durafold.machines.instance.storage import in_thread, replica_of
+from durafold.machines.instance.storage import claim_of, in_thread, replica_of
 from durafold.machines.owner.model import KEY, KeepUp, owner
 from durafold.machines.process.model import process
 from durafold.system import specs
@@ -48,11 +49,11 @@ async def perform(engine: Engine, settings: Containment, request: r.Request, cau
         case r.ParkRequest():
             await one.park()
         case r.MoveRequest():
-            await one.move(request.to, request.id or os.urandom(16).hex())
+            await one.move(request.to, request.id or os.urandom(16).hex(), request.replace)
         case r.CancelRequest():
             await one.send(v.CancelMove())
         case r.ExpectRequest():
-            return {"store": await one.expect(request.move)}
+            return {"store": await one.expect(request.move, request.store, request.replace)}
         case r.ArriveRequest():
             await one.arrive(request.move, request.txid)
             return {}
@@ -92,6 +93,11 @@ class _One:
         return row
 
     async def wake(self, force: bool) -> None:
+        if force and (setup := moves.require_setup(self._state, self._host)).store:
+            try:
+                await in_thread(claim_of(self._host, setup, self._engine.log_id).override)
+            except ReplicaError as error:
+                raise Refused(error.code, str(error)) from None
         asked = await self.send(*([v.Reclaim()] if force else []), v.Wake())
         state = await self._until(
             lambda it: (
@@ -126,19 +132,20 @@ class _One:
                 f"{state.failure.message}",
             )
 
-    async def move(self, target: str, id: str) -> None:
+    async def move(self, target: str, id: str, replacing: bool) -> None:
         state = self._state
         if not (state.move or state.moved_to):
             self._require_strict(moves.require_setup(state, self._host))
             await self._ask_patiently(target, "ping", patience=_TARGET_POLL * 20)
         while state.moved_to != target or state.expected:
             try:
-                await self.send(v.BeginMove(id, target), command_id=f"move:{self._host}:{id}")
+                begin = v.BeginMove(id, target, replacing)
+                await self.send(begin, command_id=f"move:{self._host}:{id}")
                 break
             except Refused as refusal:
                 if refusal.code != "starting":
                     raise
-            state = await self._until(lambda it: not it.stint or it.stint.step != "launching")
+            state = await self._until(lambda it: not is_spawning(it))
         state = await self._until(lambda it: it.move is None or it.suspended)
         if state.move:
             raise Refused("going_down", "the supervisor is going down: `up` goes on with the move")
@@ -184,17 +191,19 @@ class _One:
                 why = f"a move requires strict containment, but {verdict.obstacle.detail}"
                 raise Refused(verdict.code, why)
 
-    async def expect(self, move: str) -> str | None:
+    async def expect(self, move: str, store: str, replacing: bool) -> str | None:
         state = await self._until(lambda it: it.stint is None or should_serve(it) or it.move)
+        # In a store that both share, the data here is the very data that is coming.
+        offer = v.Expect(move, replacing or store == (state.setup and state.setup.store))
         if state.expected != move:
-            setup = moves.require_room(state, move, self._host)
+            setup = moves.require_room(state, offer, self._host)
             self._require_strict(setup)
             try:
                 await Litestream(setup.tools, Home(self._host)).require_version()
                 await in_thread(lambda: replica_of(self._host, setup).list_staging(), abandon=True)
             except ReplicaError as error:
                 raise Refused(error.code, str(error)) from None
-        setup = moves.require_setup(await self.send(v.Expect(move)), self._host)
+        setup = moves.require_setup(await self.send(offer), self._host)
         return setup.store
 
     async def arrive(self, move: str, txid: int) -> None:

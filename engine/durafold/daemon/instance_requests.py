@@ -29,6 +29,7 @@ class MoveRequest(_Request, tag="instance.move"):
     host: _Host
     to: Annotated[str, Meta(pattern=r"^/[^\x00]*\Z", max_length=4096)]
     id: _MoveId | None = None
+    replace: bool = False
 
 
 class CancelRequest(_Request, tag="instance.cancel"):
@@ -38,6 +39,8 @@ class CancelRequest(_Request, tag="instance.cancel"):
 class ExpectRequest(_Request, tag="instance.expect"):
     host: _Host
     move: _MoveId
+    store: Annotated[str, Meta(max_length=4096)]
+    replace: bool
 
 
 class ArriveRequest(_Request, tag="instance.arrive"):

@@ -23,7 +23,7 @@ class Instances:
         self._offered: dict[str, str] = {}
         self.handlers = [
             *effects.handlers(traffic, self._offered),
-            *move_effects.handlers(instance_peer.ask),
+            *move_effects.handlers(instance_peer.ask, self._offered),
         ]
         traffic.add(Source(_hosts, _route, _touches, _wake))
 

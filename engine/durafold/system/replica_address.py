@@ -6,8 +6,8 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 SCHEME = "s3://"
-STAGING, RECEIPTS = "moves", "_receipts"
-"""Beside these, a store has a folder for each host. No host has either name."""
+STAGING, RECEIPTS, CLAIMS = "moves", "_receipts", "_claims"
+"""Beside these, a store has a folder for each host. No host has one of these names."""
 
 _PREFIX = re.compile(r"(?:[\w=@+-][\w.=@+-]*(?:/|\Z))*", re.ASCII)
 _ENDPOINT = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?", re.ASCII)

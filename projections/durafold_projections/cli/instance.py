@@ -45,8 +45,8 @@ def list_(config_file: str | None, data_dir: str | None, as_json: bool) -> None:
 @click.option(
     "--force",
     is_flag=True,
-    help="Take back one that has moved, with the data that it left with. "
-    "Only if the other supervisor is gone for good.",
+    help="Take it from a supervisor that it has moved to, or that has claimed its replica. "
+    "Only if that one is gone for good.",
 )
 @location_options
 @json_option
@@ -74,12 +74,14 @@ def park(host: str, config_file: str | None, data_dir: str | None, as_json: bool
     metavar="TARGET",
     help="The other supervisor: its config, its project or data folder, or its control socket.",
 )
+@click.option("--replace", is_flag=True, help="Discard data of its own that it has at the target.")
 @click.option("--cancel", is_flag=True, help="Call off the move that is under way, at either end.")
 @location_options
 @json_option
 def move(
     host: str,
     to: str | None,
+    replace: bool,
     cancel: bool,
     config_file: str | None,
     data_dir: str | None,
@@ -94,7 +96,7 @@ def move(
     else:
         # The id makes it safe to ask again when an owner dies over the request.
         arguments = {"host": host, "to": _locate(to), "id": os.urandom(16).hex()}
-        _print(client.ask("instance.move", **arguments), as_json)
+        _print(client.ask("instance.move", **arguments, replace=replace), as_json)
 
 
 def _locate(target: str) -> str:

@@ -12,8 +12,6 @@ import time
 import certifi
 import pytest
 
-from durafold.daemon import config
-from durafold.daemon.power import Switch
 from durafold.log.reading import open_source
 from durafold.system.replica_address import keys_in
 from durafold.system.replica_stores import open_store
@@ -78,6 +76,8 @@ def wipe(store, prefix):
 
 
 class Site(Project):
+    keeps_owner = True
+
     def __init__(self, folder, group=None, top=""):
         """`group` is a cgroup to hand over."""
         super().__init__(folder)
@@ -102,8 +102,7 @@ class Site(Project):
 
     def reapply(self):
         self._write()
-        plan = config.load(str(self.config)).plan
-        Switch(self.client, plan.settings).up(plan)
+        self.apply()
 
     def add(self, host=None, **table):
         host = host or f"n{next(_numbers)}.test"

@@ -9,7 +9,6 @@ import pytest
 
 from durafold import Refused
 from durafold.log.reading import read_log
-from durafold.machines.builtin import MACHINES
 from durafold.machines.process.model import process
 from durafold.system.specs import Spec
 from tests.end_to_end.project import freeze, kill
@@ -27,8 +26,11 @@ def move(here, there):
     return here.ask("move", to=str(there.site.data))
 
 
-def runs_strictly(host):
-    spec = read_log(host.site.data, MACHINES).state(process, f"instance@{host.name}").run.spec
+def runs_strictly(host, who="instance"):
+    def look():
+        return read_log(host.site.data, [process]).state(process, f"{who}@{host.name}").run
+
+    spec = until(look).spec
     return Spec(**json.loads((host.site.data / "specs" / f"{spec}.json").read_text())).strict
 
 
@@ -81,13 +83,6 @@ def test_a_live_instance_goes_there_and_back_under_writes_and_kills_and_loses_no
     assert all(contents(it.store, f"_receipts/{it.name}") for it in (here, there))
 
 
-@thorough
-def test_an_instance_that_was_never_awake_moves_without_running_its_app_at_the_source(east, west):
-    here, there = pair(east, west)
-    here.ask("move", to=str(west.data / "control.sock"))
-    assert (here.steps(), there.get()) == ([], [])
-
-
 def test_a_move_is_refused_by_a_target_that_keeps_staging_has_no_replica_or_is_in_use(east, west):
     here, there = pair(east, west, staging="keep")
     assert_stays(here, there, "staging_kept")
@@ -99,6 +94,30 @@ def test_a_move_is_refused_by_a_target_that_keeps_staging_has_no_replica_or_is_i
     there.change(replica=str(west.store))
     there.get()
     assert here.refusal("move", to=str(west.data)).code == "target_in_use"
+
+
+def test_a_move_discards_rows_that_the_target_acknowledged_only_when_told_to(east, west):
+    here, there = pair(east, west)
+    there.parked_with("its own")
+    before = contents(there.store, there.name)
+    assert "--replace" in str(here.refusal("move", to=str(west.data)))
+    assert contents(there.store, there.name) == before
+    until(lambda: "MoveWithdrawn" in here.story(), "the target to hear of it")
+    east.run("instance", "move", here.name, "--to", west.data / "control.sock", "--replace")
+    assert (here.steps(), there.get()) == ([], []), "and its app never ran at the source"
+
+
+def test_of_two_supervisors_that_share_a_store_only_one_at_a_time_runs_the_host(east, west):
+    here, there = pair(east, west, replica=str(east.store))
+    here.write("one")
+    assert there.request()[0] == 503 and there.steps() == []
+    row = there.row(state="asleep")
+    assert row["error_code"] == "claimed" and str(east.data) in row["error"]
+    here.ask("park")
+    there.write("two")
+    assert here.refusal("wake").code == "claimed"
+    move(there, here)
+    assert here.get() == ["one", "two"]
 
 
 def test_a_move_starts_only_if_the_strict_preflight_passes_at_both_ends(east, site):
@@ -118,7 +137,9 @@ def test_the_source_spawns_only_strictly_while_its_offer_is_open_and_can_cancel(
             parking = pool.submit(there.ask, "park")
             there.steps(2)
             moving = pool.submit(move, here, there)
-            kill(here.row(state="moving")["pid"])
+            pid = here.row(state="moving")["pid"]
+            until(lambda: runs_strictly(here, "litestream"), "Litestream to be made strict")
+            kill(pid)
             until(lambda: "AppEnded" in here.story(), "the end of the app")
             assert here.get() == ["one"] and runs_strictly(here)
             here.ask("cancel")

@@ -46,6 +46,15 @@ def test_a_replica_that_the_log_knows_nothing_of_is_restored_and_not_booted_over
     assert host.get() == ["other"]
 
 
+def test_the_claim_of_a_supervisor_that_is_gone_holds_until_a_wake_is_forced(site):
+    host = site.add()
+    put(host.store, f"_claims/{host.name}", {"log_place": b"lost:/srv/.durafold"})
+    assert_wake_fails(host, "claimed", "lost:/srv/.durafold")
+    assert host.ask("wake", force=True)["state"] == "awake"
+    host.ask("park")
+    assert not contents(host.store, f"_claims/{host.name}")
+
+
 def test_an_empty_replica_is_no_fresh_boot_once_the_log_records_a_transaction(site):
     host, store = site.add(), site.store
     txid = host.parked_with("one")["txid"]

@@ -9,6 +9,7 @@ import pytest
 
 from durafold.system import replica_address, replicas
 from durafold.system.replica_address import ReplicaError
+from durafold.system.replica_claims import Claim
 from durafold.system.replicas import Listing, Replica
 from tests.machines.instance.site import contents, put, replica_in
 
@@ -122,6 +123,28 @@ def test_a_large_object_is_copied_in_pieces_both_ways(s3, tmp_path):
     replica_in(bucket, HOST).promote()
     replica_in(bucket, HOST).stage(replica_in(tmp_path, HOST), MOVE, 1)
     assert (tmp_path / "moves" / HOST / "ltx/9" / name).read_bytes() == data
+
+
+def test_a_claim_is_its_holders_under_a_new_log_or_in_a_new_place_and_nobody_elses(store):
+    def claim(log, folder):
+        return Claim(replica_in(store, HOST).store, HOST, log, folder)
+
+    assert claim("a", "/a").take() is claim("new", "/a").take() is claim("a", "/b").take() is None
+    claim("b", "/b").release()
+    assert claim("b", "/b").take().endswith(":/a")
+    claim("a", "/a").release()
+    assert claim("b", "/b").take() is None
+
+
+def test_of_two_that_claim_at_once_the_one_that_lists_last_gives_way(tmp_path):
+    opened = replica_in(tmp_path, HOST).store
+
+    class Overtaken(Mortal):
+        def write(self, *arguments):
+            assert Claim(opened, HOST, "b", "/b").take() is None
+            opened.write(*arguments)
+
+    assert Claim(Overtaken(opened, None), HOST, "a", "/a").take().endswith(":/b")
 
 
 def test_a_host_does_not_see_the_objects_of_one_whose_name_begins_alike(store):

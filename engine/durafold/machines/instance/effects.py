@@ -12,12 +12,20 @@ from durafold import Attempt, AttemptFailed, Engine, Handler, Retry, replace
 from durafold.machines.instance import vocabulary as v
 from durafold.machines.instance.model import instance
 from durafold.machines.instance.processes import Supervised, how_it_ended
-from durafold.machines.instance.state import APP_PREFIX, LITESTREAM_PREFIX, Stint, is_strict
-from durafold.machines.instance.storage import failure_of, in_thread, replica_of
+from durafold.machines.instance.state import (
+    APP_PREFIX,
+    LITESTREAM_PREFIX,
+    Instance,
+    Stint,
+    is_strict,
+    needs_claim,
+)
+from durafold.machines.instance.storage import claim_of, failure_of, in_thread, replica_of
 from durafold.machines.process.state import Backoff, Policy, Process
 from durafold.system import replica_local, specs
 from durafold.system.litestream import Litestream, NotListening
 from durafold.system.replica_address import ReplicaError
+from durafold.system.replica_claims import Claim
 from durafold.system.replica_local import Home
 from durafold.system.replicas import Listing, Replica
 
@@ -60,13 +68,24 @@ class _Site:
     def litestream(self) -> Litestream:
         return Litestream(self.setup.tools, self.home)
 
+    @functools.cached_property
+    def claim(self) -> Claim:
+        return claim_of(self.host, self.setup, self._engine.log_id)
+
+    @property
+    def state(self) -> Instance:
+        return self._engine.state(instance, self.host)
+
+    async def release_claim(self) -> None:
+        with contextlib.suppress(ReplicaError):  # One that stays is only in others' way.
+            await in_thread(self.claim.release)
+
     async def check_integrity(self, path: str) -> None:
         attempt = self._attempt
         await in_thread(lambda: replica_local.check_integrity(path, lambda: attempt.cancelled))
 
     async def start_helper(self, spec: specs.Spec, policy: Policy) -> None:
-        strict = is_strict(self._engine.state(instance, self.host))
-        await self.helper.start(replace(spec, strict=strict), policy)
+        await self.helper.start(replace(spec, strict=is_strict(self.state)), policy)
 
     async def restore(self, prefix: str) -> None:
         """Leaves a sound database with the stint's transaction at `home.restored`."""
@@ -136,11 +155,14 @@ def _holdings(listing: Listing) -> v.Holdings:
 async def _survey(site: _Site) -> v.NoteSurveyed:
     def look() -> v.NoteSurveyed:
         found = v.NoteSurveyed(site.stint.id, site.home.has_database())
+        if claim and (holder := claim.take()):
+            return replace(found, claimed_by=holder)
         if site.setup.store and site.setup.staging == "promote":
             staged, move = site.replica.list_staging()
             found = replace(found, staged=_holdings(staged), staged_by=move)
         return replace(found, replica=_holdings(site.replica.list())) if site.setup.store else found
 
+    claim = site.claim if site.setup.store else None
     if site.setup.store:
         await site.litestream.require_version()
     with trio.move_on_after(site.setup.replica_timeout):
@@ -217,10 +239,13 @@ async def _detach(site: _Site) -> None:
     await site.helper.stop()
     with contextlib.suppress(OSError):
         await in_thread(site.home.discard_restored)
+    if site.setup.store and not needs_claim(site.state, site.stint):
+        await site.release_claim()
 
 
 async def _remove(site: _Site) -> None:
     await in_thread(site.home.remove)
+    await site.release_claim()
 
 
 _STEPS: dict[type[v.Work], Callable[[_Site], Awaitable[Any]]] = {

@@ -7,11 +7,13 @@ from typing import Any
 
 import trio
 
-from durafold import Attempt, AttemptFailed, Handler, Refused, Retry
+from durafold import Attempt, AttemptFailed, Engine, Handler, Refused, Retry
 from durafold.machines.instance import vocabulary as v
+from durafold.machines.instance.model import instance
 from durafold.machines.instance.moves import CALLED_OFF
-from durafold.machines.instance.state import Failure, Move
-from durafold.machines.instance.storage import failure_of, in_thread, replica_of
+from durafold.machines.instance.processes import Supervised
+from durafold.machines.instance.state import LITESTREAM_PREFIX, Failure, Move, is_replicating
+from durafold.machines.instance.storage import claim_of, failure_of, in_thread, replica_of
 from durafold.system.replica_address import ReplicaError
 
 _OFFER_ATTEMPTS = 12
@@ -25,17 +27,22 @@ Ask = Callable[..., Awaitable[Any]]
 """`ask(target, command, **arguments)`. It raises `Refused` or `Unreachable`."""
 
 
-def handlers(ask: Ask) -> list[Handler]:
+def handlers(ask: Ask, offered: dict[str, str]) -> list[Handler]:
+    """`offered` is as for the handlers of a stint."""
     # A cancelled copy goes on to the end of its object, and must not meet its own cleaning up.
     staging: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
 
     def failed(move: Move, code: str, message: str) -> v.NoteMoveFailed:
         return v.NoteMoveFailed(move.id, move.step, Failure(code, message))
 
-    async def offer(effect: v.OfferMove, attempt: Attempt) -> v.MoveReport:
+    async def offer(effect: v.OfferMove, attempt: Attempt, engine: Engine) -> v.MoveReport:
         move = effect.move
+        if is_replicating(engine.state(instance, attempt.key)):
+            await Supervised(engine, attempt, LITESTREAM_PREFIX, offered).make_strict()
+        arguments: dict[str, Any] = {"host": attempt.key, "move": move.id}
+        arguments |= {"store": move.setup.store, "replace": move.replacing}
         try:
-            answer = await ask(move.target, "instance.expect", host=attempt.key, move=move.id)
+            answer = await ask(move.target, "instance.expect", **arguments)
         except Refused as refusal:
             return failed(move, refusal.code, f"the target refuses: {refusal}")
         except Unreachable as silence:
@@ -44,10 +51,11 @@ def handlers(ask: Ask) -> list[Handler]:
             return failed(move, "target_unreachable", str(silence))
         return v.NoteOfferAccepted(move.id, answer["store"])
 
-    async def stage(effect: v.StageCopy, attempt: Attempt) -> v.MoveReport:
-        move, host = effect.move, attempt.key
+    async def stage(effect: v.StageCopy, attempt: Attempt, engine: Engine) -> v.MoveReport:
+        move, host, log_id = effect.move, attempt.key, engine.log_id
 
         def copy() -> int:
+            claim_of(host, move.setup, log_id).release()  # The target may share the store.
             target = replica_of(host, move.setup, move.store)
             return replica_of(host, move.setup).stage(target, move.id, effect.txid)
 

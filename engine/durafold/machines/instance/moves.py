@@ -22,6 +22,7 @@ from durafold.machines.instance.state import (
     Promotion,
     Setup,
     is_put_away,
+    is_spawning,
     outcome_of,
 )
 
@@ -48,11 +49,11 @@ def require_not_moved(state: Instance, host: str) -> None:
 def decide(state: Instance, command: v.MoveCommand, host: str) -> list[v.InstanceEvent]:
     move = state.move
     match command:
-        case v.BeginMove(id, target):
+        case v.BeginMove(id, target, replacing):
             if move and move.target == target:
                 return []
             _require_movable(state, host)
-            return [v.MoveBegun(id, target)]
+            return [v.MoveBegun(id, target, replacing)]
         case v.CancelMove() if state.expected:
             return [v.ArrivalCalledOff(state.expected)]
         case v.CancelMove() if move and move.step == "handing_over":
@@ -68,7 +69,7 @@ def decide(state: Instance, command: v.MoveCommand, host: str) -> list[v.Instanc
             events += [v.MoveAbandoned(move.id, CANCELLED)] if move else []
             return events + ([v.InstanceReclaimed()] if state.moved_to or state.newcomer else [])
         case v.Expect(id) if id != state.expected:
-            require_room(state, id, host)
+            require_room(state, command, host)
             return [v.ArrivalExpected(id)]
         case v.Arrive(id, txid) if id == state.expected:
             return [v.InstanceArrived(id, txid)]
@@ -106,13 +107,12 @@ def _require_movable(state: Instance, host: str) -> None:
         raise Refused("moving", f"{host} is in another move: wait for that, or cancel it")
     if setup.store is None:
         raise Refused("no_replica", f"{host} has no `replica`, and a move copies that")
-    if state.stint and state.stint.step == "launching":
-        # Its spawn may be under way, and not strict.
+    if is_spawning(state):
         raise Refused("starting", f"{host} is starting")
 
 
-def require_room(state: Instance, move: str, host: str) -> Setup:
-    setup = require_setup(state, host)
+def require_room(state: Instance, offer: v.Expect, host: str) -> Setup:
+    setup, move = require_setup(state, host), offer.move
     if state.move and state.move.id == move:
         raise Refused("same_supervisor", "it is the supervisor that has the instance now")
     if outcome_of(state, move) is not None:
@@ -125,6 +125,11 @@ def require_room(state: Instance, move: str, host: str) -> Setup:
         raise Refused("moving", f"{host} is in another move there")
     if state.stint or state.wanted or state.local is not None or state.promotion:
         raise Refused("target_in_use", f"{host} is in use there: park it first")
+    # What it left behind when it moved away has gone along, and is the one thing safe to replace.
+    if state.txid and not (state.moved_to or offer.replacing):
+        raise Refused(
+            "target_has_data", f"{host} has data of its own there, which --replace would discard"
+        )
     return setup
 
 
@@ -141,8 +146,8 @@ def next_step(state: Instance) -> list[v.InstanceEvent]:
 def evolve(state: Instance, event: v.MoveEvent) -> Instance:
     move = state.move
     match event:
-        case v.MoveBegun(id, target) if state.setup:
-            return replace(state, move=Move(id, target, state.setup))
+        case v.MoveBegun(id, target, replacing) if state.setup:
+            return replace(state, move=Move(id, target, state.setup, replacing=replacing))
         case v.MoveAccepted(store) if move:
             return replace(state, move=replace(move, step="leaving", store=store))
         case v.CopyBegun() if move:

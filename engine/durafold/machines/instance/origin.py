@@ -7,6 +7,12 @@ Origin = v.FreshBootChosen | v.LocalCopyChosen | v.RestoreBegun | v.StagingFound
 
 
 def choose(state: Instance, setup: Setup, found: v.NoteSurveyed) -> Origin | Failure:
+    if found.claimed_by is not None:
+        return Failure(
+            "claimed",
+            f"the supervisor at {found.claimed_by} has it awake on the same replica: park it "
+            "there, or use `instance wake --force` if that one is gone for good",
+        )
     if staged := _staged(state, setup, found):
         return staged
     replica = found.replica
@@ -51,7 +57,9 @@ def _staged(
                 "staging_damaged", f"the staged copy does not reach transaction {promotion.txid}"
             )
         return v.StagingFound(staged.txid, found.local)
-    if setup.staging == "keep" or not staged.objects or outcome_of(state, move) is not None:
+    # In a store that both ends share, the source finds its own copy until that is cleared away.
+    over = outcome_of(state, move) is not None or any(it.id == move for it in state.withdrawals)
+    if setup.staging == "keep" or not staged.objects or over:
         return None
     if move is not None:
         return Failure(

@@ -4,7 +4,7 @@ import contextlib
 import os
 from typing import NamedTuple
 
-from durafold import Attempt, Engine
+from durafold import Attempt, Engine, replace
 from durafold.machines.cleanup.model import cleanup
 from durafold.machines.containment.model import scope_of
 from durafold.machines.process import vocabulary as v
@@ -38,6 +38,13 @@ class Supervised(NamedTuple):
             await self._send(v.Declare(self.offered[self.key], policy, identity.realm()))
         finally:
             self.offered.pop(self.key, None)
+
+    async def make_strict(self) -> None:
+        """Restarts it if it was not, since an automatic restart keeps the spec that it has."""
+        before = self.state
+        if before.spec and (spec := specs.load(before.spec)) and not spec.strict:
+            await self.start(replace(spec, strict=True), before.policy)
+        await self.engine.wait(process, self.key, lambda it: not it.run or it.run.spec == it.spec)
 
     async def ready_or_ended(self) -> v.Process:
         return await self.engine.wait(

@@ -68,6 +68,8 @@ class Move(Struct, frozen=True):
     step: Literal["offering", "leaving", "copying", "handing_over"] = "offering"
     store: str | None = None
     """The target's."""
+    replacing: bool = False
+    """The user has said that data of the target's own may go."""
 
 
 class Arrival(Struct, frozen=True):
@@ -130,6 +132,18 @@ def is_strict(state: Instance) -> bool:
     return state.move is not None or state.newcomer
 
 
+def is_spawning(state: Instance) -> bool:
+    """Whether a spawn may be under way, with the containment that was due when it began."""
+    steps = ("vetting", "promoting", "restoring", "attaching", "launching")
+    return state.stint is not None and state.stint.step in steps
+
+
+def is_replicating(state: Instance) -> bool:
+    """Whether a Litestream that has been started is to run on, and be restarted if it exits."""
+    steps = ("launching", "serving", "draining", "halting", "syncing")
+    return state.stint is not None and state.stint.step in steps
+
+
 def should_serve(state: Instance) -> bool:
     able = state.setup is not None and not state.suspended
     return state.wanted and able and is_here(state) and not is_leaving(state)
@@ -144,6 +158,11 @@ def is_put_away(state: Instance) -> bool:
     """Whether the configured replica has all of the data, and nothing else has any."""
     confirmed = state.setup is not None and state.confirmed == (state.setup.store or "")
     return confirmed and state.stint is None and state.local is None
+
+
+def needs_claim(state: Instance, stint: Stint) -> bool:
+    """Whether this supervisor has data that has yet to reach the stint's replica, or may have."""
+    return state.local == stint.setup.store or state.promotion is not None
 
 
 def next_stint_at(state: Instance) -> float | None:

@@ -8,6 +8,7 @@ import trio
 from durafold.machines.instance.state import Failure, Setup
 from durafold.system import litestream
 from durafold.system.replica_address import ReplicaError
+from durafold.system.replica_claims import Claim
 from durafold.system.replica_stores import open_store
 from durafold.system.replicas import Replica
 
@@ -32,6 +33,10 @@ def replica_of(host: str, setup: Setup, store: str | None = None) -> Replica:
     assert url is not None
     opened = open_store(url, litestream.keys_of(setup.tools))
     return Replica(opened, host, trio.from_thread.check_cancelled)
+
+
+def claim_of(host: str, setup: Setup, log_id: str) -> Claim:
+    return Claim(replica_of(host, setup).store, host, log_id)
 
 
 def failure_of(error: ReplicaError | OSError) -> Failure:

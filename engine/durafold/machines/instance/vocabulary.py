@@ -44,6 +44,7 @@ class Park(Command):
 class BeginMove(Command):
     id: str
     target: str
+    replacing: bool = False
 
 
 class CancelMove(Command):
@@ -59,6 +60,8 @@ class Reclaim(Command):
 
 class Expect(Command):
     move: str
+    replacing: bool = False
+    """The data that the host has here may go."""
 
 
 class Arrive(Command):
@@ -87,6 +90,8 @@ class NoteSurveyed(Report):
     staged: Holdings = Holdings()
     staged_by: str | None = None
     """The move that is named in staging."""
+    claimed_by: str | None = None
+    """Where another supervisor is that has claimed the replica."""
 
 
 class NoteDone(Report):
@@ -269,6 +274,7 @@ class InstanceParked(Event):
 class MoveBegun(Event):
     move: str
     target: str
+    replacing: bool = False
 
 
 class MoveAccepted(Event):
@@ -322,7 +328,7 @@ class Work(Effect):
 
 
 class Survey(Work):
-    """Look for a local copy, and list the replica and staging."""
+    """Claim the replica, look for a local copy, and list the replica and staging."""
 
 
 class VetStaging(Work):
