@@ -1,5 +1,6 @@
 """The owner's process. `durafold up` and the guardian start it, in the data folder."""
 
+import gc
 import json
 import os
 import sys
@@ -18,10 +19,13 @@ def _serve(first: dict[str, Any] | None) -> None:
         return
 
     # Only the winner pays for importing trio. A candidate pays while the incumbent still serves.
+    gc.disable()  # Modules are no garbage, and searching them slows the start and the exit.
     import trio
 
     from durafold.daemon import owner
 
+    gc.freeze()
+    gc.enable()
     orders = msgspec.convert(json.loads(sys.argv[1]), Orders)
     if (inheritance := owner.prepare(orders, first, is_candidate)) is not None:
         trio.run(owner.run, orders, first, inheritance)

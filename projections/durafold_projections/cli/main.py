@@ -1,5 +1,7 @@
 """The entry point: finds the verb, loads only that, and turns errors into exit statuses."""
 
+import atexit
+import gc
 import importlib
 import io
 import keyword
@@ -112,6 +114,10 @@ def _replace_closed_streams() -> None:
 
 
 def main() -> None:
+    # Searching the imported modules for garbage, over and over and again at exit, is a third of
+    # the time of a short verb.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     _replace_closed_streams()
     if os.getpid() == 1:
         from durafold.system import init
