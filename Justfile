@@ -9,7 +9,7 @@ setup:
     python3 -m venv .venv
     {{bin}}/pip install -q -e '.[dev]'
 
-# Run the tests
+# Run the tests; with `-m thorough`, the long ones that are otherwise left out
 test *arguments:
     {{bin}}/pytest -n 4 {{arguments}}
 
@@ -24,7 +24,7 @@ lint:
 # Measure the branch coverage of log/ and runtime/, and fail under 95%
 coverage:
     {{bin}}/coverage erase
-    {{bin}}/coverage run -m pytest -q -n 3 tests/core tests/log tests/runtime tests/cli tests/projections -k 'not any_one_fsync'
+    {{bin}}/coverage run -m pytest -q -n 3 tests/core tests/log tests/runtime tests/cli tests/projections
     {{bin}}/coverage combine -q 2>/dev/null # It warns of the files of processes that tests killed.
     rm -f .coverage.*
     {{bin}}/coverage report

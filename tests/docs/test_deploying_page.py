@@ -4,11 +4,14 @@ import subprocess
 import urllib.request
 from pathlib import Path
 
+import pytest
+
 from tests.end_to_end.project import COMMAND, PATIENCE, Project, kill_all_in
 
 PAGE = (Path(__file__).parents[2] / "docs" / "deploying.md").read_text()
 
 
+@pytest.mark.thorough
 def test_the_first_example_deploys_twice_and_rolls_back(tmp_path):
     config, script = (re.search(f"```{it}\n(.*?)```", PAGE, re.S)[1] for it in ("toml", "sh"))
     project = Project(tmp_path)

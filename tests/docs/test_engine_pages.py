@@ -6,11 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.programs import REPOSITORY
 
 PROGRAM = re.compile(r"```python\n(# (\w+\.py)\n.*?)```\n\n```text\n(.*?)```", re.DOTALL)
 
 
+@pytest.mark.thorough
 def test_the_examples_print_what_the_pages_say(tmp_path):
     pages = ["README.md", "docs/machines.md", "docs/engine.md"]
     found = [it for page in pages for it in PROGRAM.findall((REPOSITORY / page).read_text())]

@@ -7,9 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.programs import REPOSITORY
 
 
+@pytest.mark.thorough
 def test_the_commands_print_what_the_page_says(tmp_path):
     page = (REPOSITORY / "docs/operating.md").read_text()
     examples = re.findall(r"```sh\n(.*?)```\n\n```text\n(.*?)```", page, re.DOTALL)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.docs.test_engine_pages import PROGRAM
 from tests.support.postgres import place
 from tests.support.programs import REPOSITORY
@@ -13,6 +15,7 @@ from tests.support.programs import REPOSITORY
 __all__ = ["place"]
 
 
+@pytest.mark.thorough
 def test_the_examples_print_what_the_page_says(place, tmp_path):
     def run(*argv):
         return subprocess.check_output(argv, cwd=tmp_path, env=environment, text=True)

@@ -178,6 +178,7 @@ def test_status_answers_while_the_owner_is_suspended(project):
     assert json.loads(project.run("status", "--json").stdout) == before
 
 
+@pytest.mark.thorough
 def test_the_demo_passes_its_checks_leaves_nothing_running_and_can_be_replayed(project):
     shown = project.run("demo", env={**os.environ, "TMPDIR": str(project.folder)}).stdout
     assert "the counter was started exactly once" in shown and "lines were kept" in shown

@@ -315,6 +315,7 @@ def test_a_project_that_is_moved_stays_under_control(project, tmp_path):
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.thorough
 def test_random_kills_amid_restarts_lose_and_double_nothing(project, seed):
     chance = random.Random(seed)
     # flock fails if two generations ever overlap.

@@ -114,6 +114,7 @@ def test_graph_needs_no_trio_no_config_and_no_log(tmp_path):
     assert done.stdout.startswith(b"stateDiagram-v2") and not list(tmp_path.iterdir())
 
 
+@pytest.mark.thorough
 def test_the_built_in_diagrams_are_current_and_have_all_that_a_real_log_has():
     found = diagrams.survey_all()
     assert diagrams.PAGE.read_text() == diagrams.page(found), f"run `{diagrams.COMMAND}`"

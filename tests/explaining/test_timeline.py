@@ -229,9 +229,9 @@ def test_event_text_stays_text(show, tmp_path):
         assert text[:-2] + "\\u202e\\u001b" in tab.locator(place).last.text_content(), place
 
 
+@pytest.mark.thorough
 def test_a_long_page_can_be_searched_and_stepped_through(show, tmp_path):
-    """TIMELINE_EVENTS=100000 gives it the full size."""
-    total = int(os.environ.get("TIMELINE_EVENTS", 10_000))
+    total = 100_000
     with opened(tmp_path / "data") as engine:
         for start in range(0, total, 100):
             engine.send(meter, f"m{start // 100 % 50}", Count(start + 1, 100))

@@ -35,6 +35,7 @@ SCENARIOS = {
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.thorough
 def test_no_box_is_doubled_lost_or_wrongly_deleted_in_any_order_of_events(name):
     faults, options = SCENARIOS[name]
     found = explore(model(**options), faults=faults)
@@ -90,6 +91,7 @@ def test_the_explorer_catches_a_planted_fault(monkeypatch, tmp_path, fault, opti
         (rollback_of_a_recovered_box, {}, "recovered or given is deleted"),
     ],
 )
+@pytest.mark.thorough
 def test_the_checker_catches_a_planted_fault(monkeypatch, tmp_path, fault, options, problem):
     monkeypatch.setattr(rules.box, "decide", fault)
     with pytest.raises(Counterexample, match=problem):

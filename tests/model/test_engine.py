@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from durafold.testing import check, explore, simulate
 from durafold.testing.rules import RULES
 from tests.model import engine_workload as w
@@ -14,6 +16,7 @@ def test_the_engine_keeps_its_promises_in_seeded_histories_of_every_rule():
     assert set(checked.steps) == set(RULES) - {"change_world"}
 
 
+@pytest.mark.thorough
 def test_the_engine_keeps_its_promises_in_the_histories_that_hypothesis_makes_up():
     checked = check(w.everything(), histories=50)
     assert checked.histories == 50

@@ -90,6 +90,7 @@ def test_an_attempt_that_is_told_an_untruth_is_caught(monkeypatch, caught, field
     caught(lit_lamps(), problem)
 
 
+@pytest.mark.thorough
 def test_a_late_result_that_the_engine_accepts_is_caught(monkeypatch, caught):
     def deliver_regardless(self, name, idempotency_key, sends, not_before):
         self.send(sends, "", f"effect:{idempotency_key}", not_before)

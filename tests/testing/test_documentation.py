@@ -38,6 +38,7 @@ def test_ten_lines_are_enough():
     assert len([line for line in blocks("python")[0].splitlines() if line]) <= 10
 
 
+@pytest.mark.thorough
 def test_the_examples_pass_and_print_a_story_whose_last_line_replays_it(tmp_path):
     shutil.copy(REPOSITORY / "fixtures" / "examples" / "volume.py", tmp_path)
     (tmp_path / "test_volume.py").write_text("\n".join(blocks("python")))

@@ -88,6 +88,7 @@ def test_the_samples_of_a_class_are_valid_and_vary_every_field():
 
 @hypothesis.settings(max_examples=30, derandomize=True, database=None, deadline=None)
 @hypothesis.given(values_of(Rich))
+@pytest.mark.thorough
 def test_the_strategy_of_a_class_gives_only_valid_values(command):
     assert stored(command) == command
 

@@ -33,10 +33,10 @@ class _AlreadyDown(Exception):
 
 
 class Switch:
-    def __init__(self, client: Client, settings: Settings | None = None) -> None:
+    def __init__(self, client: Client) -> None:
         self._client = client
         # Without a config to go by, the owner keeps all history.
-        self._launcher = OwnerLauncher(client, settings or Settings())
+        self._launcher = OwnerLauncher(client, Settings())
 
     def up(self, plan: Plan) -> Status:
         """Starts, reuses or replaces the owner."""

@@ -143,6 +143,7 @@ def build(machine):
     )
 
 
+@pytest.mark.thorough
 def test_every_line_of_two_generations_is_delivered_whatever_fails():
     assert explore(build(output), commands=0, faults=1).complete
     check(build(output), histories=5)

@@ -108,6 +108,7 @@ def work(folder):
 """
 
 
+@pytest.mark.thorough
 def test_a_kill_at_any_commit_leaks_nothing_past_the_next_use(tmp_path):
     leaked_for_a_time = 0
     for folder in at_every_commit(WORK, tmp_path, at_least=36):
