@@ -33,12 +33,6 @@ def until(look, what=None):
     return seen
 
 
-def thorough(test):
-    """Collected only with DURAFOLD_TEST_ALL=1: each wake and park costs most of a CPU-second."""
-    test.__test__ = bool(os.environ.get("DURAFOLD_TEST_ALL"))
-    return test
-
-
 def require_litestream():
     if not shutil.which("litestream"):
         pytest.skip("Litestream is not installed")

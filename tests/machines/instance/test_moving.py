@@ -13,7 +13,7 @@ from durafold.machines.process.model import process
 from durafold.system.specs import Spec
 from tests.end_to_end.project import freeze, kill
 from tests.machines.instance.shuttle import shuttle
-from tests.machines.instance.site import contents, in_order, put, thorough, until
+from tests.machines.instance.site import contents, in_order, put, until
 from tests.support.cgroups import group_of
 
 
@@ -150,7 +150,7 @@ def test_the_source_spawns_only_strictly_while_its_offer_is_open_and_can_cancel(
     assert there.row(state="asleep") and here.get() == ["one"]
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_copy_that_fails_is_cleared_away_and_the_source_serves_again(east, west, tmp_path):
     here, there = pair(east, west)
     here.change(replica=str(tmp_path))
@@ -161,7 +161,7 @@ def test_a_copy_that_fails_is_cleared_away_and_the_source_serves_again(east, wes
     assert there.row(state="asleep") and not contents(there.store, there.staging)
 
 
-@thorough
+@pytest.mark.thorough
 def test_while_a_handover_is_unanswered_nobody_serves_and_only_the_target_can_call_it_off(
     east, west
 ):
@@ -192,7 +192,7 @@ def test_while_a_handover_is_unanswered_nobody_serves_and_only_the_target_can_ca
     assert there.get() == [], "had it stayed there, it would not have been promoted"
 
 
-@thorough
+@pytest.mark.thorough
 def test_force_takes_back_an_instance_with_the_data_that_it_left_with(east, west):
     here, there = pair(east, west)
     here.write("one")

@@ -4,8 +4,10 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.end_to_end.project import alive, freeze, kill, running_in
-from tests.machines.instance.site import contents, in_order, replica_in, thorough, until
+from tests.machines.instance.site import contents, in_order, replica_in, until
 
 
 def waiting(site):
@@ -111,7 +113,7 @@ def test_litestream_is_brought_back_and_what_was_written_without_it_is_replicate
     assert host.get() == ["one", "two", "three"]
 
 
-@thorough
+@pytest.mark.thorough
 def test_an_app_that_dies_is_parked_with_its_writes_and_the_next_request_wakes_it(site):
     host = site.add()
     host.write("one")
@@ -131,7 +133,7 @@ def test_an_app_that_never_gets_ready_fails_those_who_wait_and_tells_them_nothin
     assert "did not get ready" in str(host.refusal("wake"))
 
 
-@thorough
+@pytest.mark.thorough
 def test_an_awake_instance_outlasts_the_owner_and_the_guardian(site):
     host = site.add()
     host.write("one")
@@ -144,7 +146,7 @@ def test_an_awake_instance_outlasts_the_owner_and_the_guardian(site):
     assert host.get() == ["one", "two"]
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_changed_command_restarts_only_that_instance_and_a_removed_one_is_parked(site):
     changed, spared = site.add(env={"A": "1"}), site.add(replica=None)
     changed.write("one")
@@ -160,7 +162,7 @@ def test_a_changed_command_restarts_only_that_instance_and_a_removed_one_is_park
     assert site.add(changed.name, **table).get() == ["one"]
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_replica_that_is_added_or_changed_gets_the_local_copy(site, tmp_path):
     host = site.add(replica=None)
     host.parked_with("one")
