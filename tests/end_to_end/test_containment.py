@@ -124,6 +124,15 @@ def test_doctor_foresees_that_a_supervisor_started_outside_its_subtree_refuses_s
     assert groups_in(root) == []
 
 
+def test_an_up_from_outside_the_subtree_leaves_the_new_owner_inside_it(project, root):
+    up_within(project, root)
+    before = project.owner
+    project.configure(f'cgroup_root = "{root}"', web={"command": SLEEP, **STRICT})
+    project.up()
+    assert project.owner != before and group_of(project.owner).is_relative_to(root)
+    assert group_of(project.row("web", state="running")["pid"]).parent == root
+
+
 def test_a_group_that_will_not_close_holds_up_its_own_slot_until_it_does(project, root):
     up_within(project, root, web={"command": ESCAPE, **QUICK}, other={"command": SLEEP})
     pid, (escaped,) = project.row("web", state="running")["pid"], project.numbers("escaped.pids", 1)

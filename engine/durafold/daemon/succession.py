@@ -35,7 +35,7 @@ from durafold.daemon.plan import Plan
 from durafold.log.reading import read_log
 from durafold.machines.builtin import MACHINES
 from durafold.machines.owner.model import Force, Owner
-from durafold.system import identity, presence, sockets
+from durafold.system import cgroups_subtree, identity, presence, sockets
 
 _ASK_AGAIN = ("authority_changed", "fenced", "busy", "engine_closed", "outcome_unknown")
 _LAST_CALL = 1.0
@@ -98,6 +98,7 @@ class _Candidacy:
             while presence.take(".", "owner") is None:
                 if (incumbent := Incumbent.find("owner")) is not None:
                     with contextlib.closing(incumbent):
+                        cgroups_subtree.follow(self._plan.settings.containment.root, incumbent.pid)
                         self._replace(incumbent)
                 elif time.monotonic() > patience:
                     raise NotReplaced("the owner is not a process here: run `up` where it runs")

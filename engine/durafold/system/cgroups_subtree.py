@@ -88,6 +88,14 @@ def find(configured: str | None, pids: Collection[int], proc: str = "/proc") -> 
     return Subtree(path, "systemd" if configured is None else "config", controllers, full)
 
 
+def follow(configured: str | None, pid: int) -> None:
+    """Moves this process to the group of `pid`, if only that one is in the subtree."""
+    subtree, ours = find(configured, [pid]), find(configured, [pid, os.getpid()])
+    if isinstance(subtree, Subtree) and subtree != ours and (home := _home(f"/proc/{pid}")):
+        with contextlib.suppress(OSError):  # Entering may take root. `doctor` then tells.
+            cgroups.write(str(_translate(home, _mounts("/proc"))), "cgroup.procs", "0")
+
+
 _NOT_DELEGATED = Obstacle(
     "no_delegation",
     "no cgroup subtree was handed over: set cgroup_root, or Delegate=yes in the systemd unit",
