@@ -40,13 +40,13 @@ def ringing(state) -> list[Timer]:
 alarm = Machine("alarm", Alarm, decide, evolve, ringing)
 
 
-def _tenfold(work, usual, cost, unit="µs"):
+def _tenfold(work, usual, cost, unit="µs", rounds=3):
     return Comparison(
         f"at {usual:,}",
         lambda: cost(usual),
         [Row(f"{work} {10 * usual:,}", lambda: cost(10 * usual), at_most=SAME)],
         unit,
-        most_rounds=3,
+        most_rounds=rounds,
     )
 
 
@@ -82,11 +82,16 @@ def events(fresh):
         began = time.perf_counter()
         ours.fill_widely(folders.setdefault(count, fresh()), count, instances=10_000)
         appending[count] = (time.perf_counter() - began) / count * 1e6
-    yield _tenfold("append, each event of", 1_000_000, appending.get)
-    yield _tenfold("replay, each event of", 1_000_000, lambda n: 1e6 / ours.replay(folders[n], n))
-    yield _tenfold(
-        "reopen with events:", 1_000_000, lambda n: 1000 * n / ours.reopen(folders[n], n), "ms"
-    )
+
+    def replay(count):
+        return 1e6 / ours.replay(folders[count], count)
+
+    def reopen(count):
+        return 1000 * count / ours.reopen(folders[count], count)
+
+    yield _tenfold("append, each event of", 1_000_000, appending.get, rounds=1)
+    yield _tenfold("replay, each event of", 1_000_000, replay, rounds=1)
+    yield _tenfold("reopen, all events of", 1_000_000, reopen, "ms")
     yield _command_costs("a command after 10,000,000 events", folders[10_000_000], fresh)
 
 

@@ -8,7 +8,7 @@ import trio
 
 import durafold.aio
 import durafold.blocking
-from durafold import Attempt, Command, Effect, Event, Machine, State, open_engine, replace
+from durafold import Attempt, Command, Effect, Event, Machine, Send, State, open_engine, replace
 from durafold.log.reading import read_log
 
 
@@ -141,16 +141,10 @@ def fill_one_by_one(folder, count):
 
 
 def fill_widely(folder, count, instances):
-    async def sender(engine, first):
-        for number in range(first, count, 250):
-            await engine.send(counter, f"c{number % instances}", Add(1))
-
-    async def main():
-        async with open_engine(folder, [counter]) as engine, trio.open_nursery() as nursery:
-            for first in range(250):
-                nursery.start_soon(sender, engine, first)
-
-    trio.run(main)
+    with durafold.blocking.open_engine(folder, [counter]) as engine:
+        for first in range(0, count, 250):
+            numbers = range(first, first + 250)
+            engine.send_all([Send(counter, f"c{it % instances}", Add(1)) for it in numbers])
 
 
 def replay(folder, count):

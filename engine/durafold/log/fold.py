@@ -43,7 +43,7 @@ class Owed(Struct, frozen=True, omit_defaults=True):
     parked: bool = False
 
 
-class Instance(Struct, array_like=True):
+class Instance(Struct, array_like=True, gc=False):
     state: Any
     version: int = 0
     owed: dict[str, Owed] | None = None
