@@ -5,13 +5,13 @@
 
 import pytest
 
-from durafold import Context, Machine, replace
-from durafold.machines.instance import model
+from durafold import Context, Machine, Refused, replace
+from durafold.machines.instance import model, origin
 from durafold.machines.instance import vocabulary as v
 from durafold.machines.instance.model import instance
-from durafold.machines.instance.state import Instance
+from durafold.machines.instance.state import Instance, Move, Stint
 from durafold.testing import Counterexample, check, explore, simulate
-from tests.model.instance_world import build
+from tests.model.instance_world import EAST, WEST, build, setup_of
 
 EVERYTHING = ("wake", "park", "move", "cancel", "down")
 
@@ -38,6 +38,20 @@ def test_supervisors_that_share_a_store_and_are_both_asked_never_have_two_writer
     assert explore(build(instance, **options), commands=2, faults=0).states > 200
     with pytest.raises(Counterexample, match="never_two_writers"):
         explore(build(planted(ignore_the_claim), **options), commands=2, faults=0, save_to=tmp_path)
+
+
+def test_no_move_begins_while_litestream_or_the_app_may_be_spawning_without_strictness():
+    setup, ctx = setup_of(EAST), Context(key=EAST, now=0.0, new_id=lambda: "id")
+    for step in ("vetting", "promoting", "restoring", "attaching", "launching"):
+        with pytest.raises(Refused, match="is starting"):
+            model.decide(Instance(setup, stint=Stint("s", setup, step)), v.BeginMove("m", "t"), ctx)
+
+
+def test_a_source_does_not_take_the_copy_of_its_own_abandoned_move_for_an_unknown_one():
+    setup, some = setup_of(EAST), v.Holdings(1, 1)
+    state = Instance(setup, withdrawals=(Move("m", WEST, setup),))
+    found = v.NoteSurveyed("s", False, some, some, staged_by="m")
+    assert origin.choose(state, setup, found) == v.RestoreBegun(1)
 
 
 def test_the_real_engine_keeps_the_same_promises_through_crashes():

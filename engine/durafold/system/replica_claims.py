@@ -9,7 +9,7 @@ import hashlib
 import os
 import socket
 
-from durafold.system.replica_address import CLAIMS
+from durafold.system.replica_address import CLAIMS, ReplicaError
 from durafold.system.replica_stores import Store
 
 _MOST_BYTES = 400
@@ -28,12 +28,13 @@ class Claim:
         if not claims:
             data = self._whereabouts[:_MOST_BYTES]
             self._store.write(f"{self._prefix}/{'_'.join(self._marks)}", [data], len(data))
-            claims = self._list()
+            if not (claims := self._list()):
+                raise ReplicaError("replica_error", "the store does not list what it was given")
         for name, size in claims.items():
             if not self._is_ours(name):
                 chunks = self._store.read(f"{self._prefix}/{name}", min(size, _MOST_BYTES))
                 return next(chunks, b"")[:_MOST_BYTES].decode(errors="replace") or name
-        return None if claims else self.take()
+        return None
 
     def release(self) -> None:
         self._store.delete(self._prefix, filter(self._is_ours, self._list()))

@@ -28,12 +28,12 @@ def store(request, tmp_path):
     return request.getfixturevalue("s3").url() if request.param == "s3" else str(tmp_path / "store")
 
 
-def _lasting_site(tmp_path_factory, group=None):
+def _lasting_site(tmp_path_factory, group=None, proxy=""):
     require_litestream()
     folder = tmp_path_factory.mktemp("site")
     try:
         with isolated():
-            site = Site(folder, group, top='region = "eu-west"')
+            site = Site(folder, group, top='region = "eu-west"', proxy=proxy)
         yield site
         site.run("down")
         site.assert_nothing_runs()
@@ -56,7 +56,7 @@ def site(_site):
 @pytest.fixture(scope="session")
 def _east(tmp_path_factory):
     with scratch_group() as group:
-        yield from _lasting_site(tmp_path_factory, group)
+        yield from _lasting_site(tmp_path_factory, group, proxy="purge = true")
 
 
 @pytest.fixture(scope="session")

@@ -72,13 +72,13 @@ def wipe(store, prefix):
 class Site(Project):
     keeps_owner = True
 
-    def __init__(self, folder, group=None, top=""):
+    def __init__(self, folder, group=None, top="", proxy=""):
         """`group` is a cgroup to hand over."""
         super().__init__(folder)
         self.store = folder / "replicas"
         self.instances = {}
         self.top = (f"cgroup_root = {json.dumps(str(group))}\n" if group else "") + top
-        self._group = group
+        self._group, self._proxy = group, proxy
         self.start()
 
     def start(self):
@@ -92,7 +92,8 @@ class Site(Project):
             + "".join(f"{k} = {_toml(v)}\n" for k, v in table.items() if v is not None)
             for host, table in self.instances.items()
         )
-        self.config.write_text(f'{self.top}\n[proxy]\nlisten = "127.0.0.1:0"\n{tables}')
+        proxy = f'[proxy]\nlisten = "127.0.0.1:0"\n{self._proxy}'
+        self.config.write_text(f"{self.top}\n{proxy}\n{tables}")
 
     def reapply(self):
         self._write()

@@ -30,6 +30,10 @@ def test_an_instance_gets_the_owned_variables_and_cannot_forge_them(site):
     assert not [name for name in env if name.startswith("LITESTREAM")]
 
 
+def test_an_instance_is_told_of_a_cache_in_front(east):
+    assert east.add(replica=None).get("/env")["DURAFOLD_PURGE"] == "header"
+
+
 def test_the_instance_key_of_the_env_file_wins_and_is_reported_unless_it_is_empty(site):
     file, key = site.folder / "key.env", "DURAFOLD_INSTANCE_KEY"
     host = site.add(replica=None, env={key: "of the config"}, env_file=file.name)

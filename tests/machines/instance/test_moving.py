@@ -74,6 +74,7 @@ def test_a_move_stages_a_copy_carries_the_transaction_and_stops_the_source_first
     assert not runs_strictly(there)
 
 
+@pytest.mark.thorough
 def test_a_live_instance_goes_there_and_back_under_writes_and_kills_and_loses_no_row(
     east, west, s3
 ):

@@ -175,6 +175,7 @@ def test_a_replica_that_is_added_or_changed_gets_the_local_copy(site, tmp_path):
     assert host.get() == ["one", "two", "three"]
 
 
+@pytest.mark.thorough
 def test_down_parks_every_instance_and_names_one_that_it_could_not_replicate(site, tmp_path):
     host, unlucky = site.add(env={"LAST_WORDS": "goodbye"}), site.add(replica=str(tmp_path / "it"))
     host.write("hello")
