@@ -23,6 +23,7 @@ NOT_THE_STORE = ("file_loading.py", "keepers.py")
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.thorough
 def test_a_crash_at_any_call_loses_nothing_acknowledged_and_is_never_refused(script):
     crashes = Crashes()
     crashes.run(*SCRIPTS[script])
@@ -112,6 +113,7 @@ def test_a_tail_cut_at_any_byte_keeps_a_copy_and_goes_on(rest):
         assert copies == ([torn] if start < cut < end else [])
 
 
+@pytest.mark.thorough
 def test_any_subset_of_the_ten_sectors_of_the_last_batch_is_a_tear_or_the_whole_batch():
     drive, promises, start, end = _with_unsynced_batch(9 * SECTOR - 100)
     sectors = range(start // SECTOR, (end - 1) // SECTOR + 1)
@@ -146,6 +148,7 @@ def _a_life(disk, promises, failures):
 
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC])
+@pytest.mark.thorough
 def test_an_error_at_any_call_is_reported_truthfully_and_loses_nothing(code):
     _a_life(undisturbed := SimulatedDisk(Drive()), Promises(), [])
     kinds = set()

@@ -167,6 +167,7 @@ def ignoring_failed_cleanup(command):
     return NoteReleased(command.run) if isinstance(command, NoteNotReleased) else command
 
 
+@pytest.mark.thorough
 def test_there_is_never_a_second_client_and_none_is_leaked():
     result = explore(build(model.session), commands=3, faults=2)
     assert result.complete

@@ -255,6 +255,7 @@ KILL_CYCLES = """
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.thorough
 def test_200_sigkills_of_two_writing_processes_lose_and_double_nothing(tmp_path, seed):
     """Fifty kills for each of the four seeds."""
     with program(KILL_CYCLES, tmp_path, seed) as parent:

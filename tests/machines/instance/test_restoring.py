@@ -108,6 +108,7 @@ def test_an_error_listing_a_replica_fails_the_wake(site, s3, tmp_path):
         assert not host.database.exists()
 
 
+@pytest.mark.thorough
 def test_wrong_keys_fail_the_wake_and_no_key_reaches_the_log_or_the_app(site, s3, monkeypatch):
     monkeypatch.setenv("LITESTREAM_SECRET_ACCESS_KEY", "a-wrong-secret")
     host = site.add(replica=s3.url())
