@@ -188,3 +188,11 @@ def test_the_demo_passes_its_checks_leaves_nothing_running_and_can_be_replayed(p
     assert [hint[0] for hint in hints] == ["tail", "why", "replay"]
     for hint in hints:
         assert "counter" in subprocess.check_output([*COMMAND, *hint], text=True)
+
+
+def test_text_that_the_locale_lacks_is_spelled_out_and_json_stays_valid(project):
+    project.configure(web={"command": ["Du\u00eb"]})
+    locale = {**os.environ, "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert "Du\\u00eb is not on its PATH" in project.run("check", env=locale).stdout
+    [warning] = json.loads(project.run("check", "--json", env=locale).stdout)["warnings"]
+    assert "Du\u00eb is not on its PATH" in warning

@@ -1,6 +1,6 @@
 """Tells the user why a deploy failed. The output in it is read from disk, and never logged."""
 
-from durafold.machines.release.view import summary as summary
+from durafold.machines.release.view import summary
 from durafold.machines.release.vocabulary import Failure
 from durafold.system import layout
 from durafold.system.captured import Captured

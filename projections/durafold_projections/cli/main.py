@@ -14,7 +14,7 @@ import click
 
 from durafold import CorruptLog, DefinitionError, Error, UsageError
 from durafold_projections.render.passwords import without_passwords
-from durafold_projections.render.text import plain
+from durafold_projections.render.text import plain, spell_out_what_stdout_lacks
 
 # Verb -> the module of this package that has a click command of that name.
 VERBS = {
@@ -119,6 +119,7 @@ def main() -> None:
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     _replace_closed_streams()
+    spell_out_what_stdout_lacks()
     if os.getpid() == 1:
         from durafold.system import init
 

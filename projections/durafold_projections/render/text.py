@@ -1,5 +1,7 @@
 """Text that is safe to put on a terminal."""
 
+import codecs
+import io
 import os
 import sys
 import time
@@ -14,6 +16,20 @@ def plain(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def spell_out_what_stdout_lacks() -> None:
+    """In a locale that is not UTF-8. The spelling is JSON's, so that `--json` stays valid."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        codecs.register_error("durafold", _as_json_escapes)
+        sys.stdout.reconfigure(errors="durafold")
+
+
+def _as_json_escapes(error: UnicodeError) -> tuple[str, int]:
+    import json
+
+    assert isinstance(error, UnicodeEncodeError)
+    return json.dumps(error.object[error.start : error.end])[1:-1], error.end
 
 
 def width(text: str) -> int:
