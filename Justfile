@@ -1,5 +1,9 @@
 bin := ".venv/bin"
 
+# The tests that measure coverage, and those among them that are too slow to trace.
+covering := "tests/core tests/log tests/runtime tests/cli tests/projections"
+untraced := "any_one_fsync or 200_sigkills"
+
 # List the recipes
 default:
     @just --list
@@ -24,7 +28,7 @@ lint:
 # Measure the branch coverage of log/ and runtime/, and fail under 95%
 coverage:
     {{bin}}/coverage erase
-    {{bin}}/coverage run -m pytest -q -n 3 tests/core tests/log tests/runtime tests/cli tests/projections -m '' -k 'not any_one_fsync and not 200_sigkills'
+    {{bin}}/coverage run -m pytest -q -n 4 {{covering}} -m '' -k 'not ({{untraced}})'
     {{bin}}/coverage combine -q 2>/dev/null # It warns of the files of processes that tests killed.
     rm -f .coverage.*
     {{bin}}/coverage report

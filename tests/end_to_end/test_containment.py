@@ -15,6 +15,8 @@ from durafold.machines.cleanup.model import cleanup
 from tests.end_to_end.project import PATIENCE, SLEEP, alive, freeze, kill, program, until
 from tests.support.cgroups import group_of, groups_in, join, scratch_group, unkillable
 
+pytestmark = pytest.mark.thorough
+
 # `ulimit -x` undoes the mark by which descendants are tracked, so only the group can find this one.
 ESCAPE = ["bash", "-c", 'ulimit -x unlimited; exec "$@"', "-", *program("escape", "stay")]
 QUICK = {"stop": {"timeout": "50ms"}, "backoff": {"delay": "10ms", "max_delay": "10ms"}}

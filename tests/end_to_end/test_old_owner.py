@@ -12,6 +12,8 @@ from durafold.system import daemons, sockets
 from tests.end_to_end.installation import Installation
 from tests.end_to_end.project import PROGRAMS, SLEEP, Project, alive, kill_all_in, until
 
+pytestmark = pytest.mark.thorough
+
 TOP = """
 [proxy]
 listen = "127.0.0.1:0"

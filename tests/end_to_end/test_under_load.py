@@ -1,4 +1,8 @@
+import pytest
+
 from tests.end_to_end.under_load import play
+
+pytestmark = pytest.mark.thorough
 
 
 def test_deploys_replacements_and_kills_fail_or_duplicate_no_request(project):

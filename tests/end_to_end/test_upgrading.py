@@ -26,6 +26,8 @@ from tests.end_to_end.project import (
     until,
 )
 
+pytestmark = pytest.mark.thorough
+
 SINK = """
 import pathlib
 

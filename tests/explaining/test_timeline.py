@@ -28,6 +28,8 @@ from tests.support.browser import CHROMIUM, browser_tab, settle, visit
 from tests.support.machines import journal, write
 from tests.support.programs import DURAFOLD, ENVIRONMENT, contents, eventually
 
+pytestmark = pytest.mark.thorough
+
 RED = [207, 36, 48]
 AXIS, LANE = 40, 42
 _RED_COLUMNS = """([top, bottom, red]) => {
@@ -229,7 +231,6 @@ def test_event_text_stays_text(show, tmp_path):
         assert text[:-2] + "\\u202e\\u001b" in tab.locator(place).last.text_content(), place
 
 
-@pytest.mark.thorough
 def test_a_long_page_can_be_searched_and_stepped_through(show, tmp_path):
     total = 100_000
     with opened(tmp_path / "data") as engine:

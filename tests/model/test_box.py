@@ -16,6 +16,8 @@ from tests.machines.box.world import (
     model,
 )
 
+pytestmark = pytest.mark.thorough
+
 THROTTLED = {"wishes": 2, "troubles": ["429", "429 with Retry-After"], "changes": ()}
 FAILING = {"wishes": 2, "changes": (calls_end, accidents)}
 
@@ -35,7 +37,6 @@ SCENARIOS = {
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-@pytest.mark.thorough
 def test_no_box_is_doubled_lost_or_wrongly_deleted_in_any_order_of_events(name):
     faults, options = SCENARIOS[name]
     found = explore(model(**options), faults=faults)
@@ -91,7 +92,6 @@ def test_the_explorer_catches_a_planted_fault(monkeypatch, tmp_path, fault, opti
         (rollback_of_a_recovered_box, {}, "recovered or given is deleted"),
     ],
 )
-@pytest.mark.thorough
 def test_the_checker_catches_a_planted_fault(monkeypatch, tmp_path, fault, options, problem):
     monkeypatch.setattr(rules.box, "decide", fault)
     with pytest.raises(Counterexample, match=problem):

@@ -22,6 +22,8 @@ from durafold.machines.cleanup.model import (
 )
 from durafold.testing import Counterexample, Model, Outcome, World, check, explore
 
+pytestmark = pytest.mark.thorough
+
 HOLDER = "7@100@boot"
 PROCESS, FOLDER, BOX = Resource("process", "p"), Resource("folder", "f"), Resource("box", "b")
 

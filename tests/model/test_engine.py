@@ -10,13 +10,14 @@ from durafold.testing import check, explore, simulate
 from durafold.testing.rules import RULES
 from tests.model import engine_workload as w
 
+pytestmark = pytest.mark.thorough
+
 
 def test_the_engine_keeps_its_promises_in_seeded_histories_of_every_rule():
     checked = simulate(w.everything(), histories=80)
     assert set(checked.steps) == set(RULES) - {"change_world"}
 
 
-@pytest.mark.thorough
 def test_the_engine_keeps_its_promises_in_the_histories_that_hypothesis_makes_up():
     checked = check(w.everything(), histories=50)
     assert checked.histories == 50

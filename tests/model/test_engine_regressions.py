@@ -15,6 +15,8 @@ from durafold.testing.audit import ROOT, read_all, source_on
 from durafold.testing.disk import Crash, SimulatedDisk
 from durafold.testing.drive import Drive, everything, nothing_unsynced, os_error
 
+pytestmark = pytest.mark.thorough
+
 ids = (f"{number:036}" for number in itertools.count())
 
 

@@ -1,11 +1,15 @@
 """Probes, hooks, ports, signals, adoption and `after`, checked with the owner machine."""
 
+import pytest
+
 from durafold import replace
 from durafold.machines.process import family
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
 from durafold.testing import explore, simulate
 from tests.model.family_world import down_signals_nothing_before_its_dependents_are_gone, supervisor
+
+pytestmark = pytest.mark.thorough
 
 PROBE = v.Probe("tcp", "target", 1, 1)
 HOOKS = (v.Hook("drain", "command", None), v.Hook("stop", "command", 5))

@@ -13,6 +13,8 @@ from durafold.machines.instance.state import Instance, Move, Stint
 from durafold.testing import Counterexample, check, explore, simulate
 from tests.model.instance_world import EAST, WEST, build, setup_of
 
+pytestmark = pytest.mark.thorough
+
 EVERYTHING = ("wake", "park", "move", "cancel", "down")
 
 

@@ -1,6 +1,10 @@
+import pytest
+
 from durafold.machines.owner import model as o
 from durafold.testing import explore, simulate
 from tests.model.owner_world import replacements
+
+pytestmark = pytest.mark.thorough
 
 
 def test_there_are_never_two_owners_whatever_two_faults_do_to_two_replacements():

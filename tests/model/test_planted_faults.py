@@ -15,6 +15,8 @@ from durafold.runtime.view import View
 from durafold.testing import Counterexample, Model, Outcome, World, check, explore, given, simulate
 from tests.model import engine_workload as w
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def caught(tmp_path):
@@ -90,7 +92,6 @@ def test_an_attempt_that_is_told_an_untruth_is_caught(monkeypatch, caught, field
     caught(lit_lamps(), problem)
 
 
-@pytest.mark.thorough
 def test_a_late_result_that_the_engine_accepts_is_caught(monkeypatch, caught):
     def deliver_regardless(self, name, idempotency_key, sends, not_before):
         self.send(sends, "", f"effect:{idempotency_key}", not_before)

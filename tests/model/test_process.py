@@ -9,6 +9,8 @@ from durafold.machines.process.vocabulary import Backoff, Policy
 from durafold.testing import check, explore, simulate
 from tests.model.process_world import supervisor
 
+pytestmark = pytest.mark.thorough
+
 GIVES_UP = Policy("on-failure", backoff=Backoff(attempts=1))
 
 
@@ -50,7 +52,6 @@ def test_a_stop_that_overlooks_a_spawn_whose_reply_was_lost_is_caught(monkeypatc
     assert "a generation is cleared while its child runs" in found.problem
 
 
-@pytest.mark.thorough
 def test_two_processes_are_supervised_through_crashes_of_the_real_engine():
     model = supervisor(Policy(), names=("web", "worker"))
     assert simulate(model, histories=20, steps=50).histories == 20

@@ -1,5 +1,7 @@
 """The release, process and owner machines, checked together."""
 
+import pytest
+
 from durafold.machines.owner import model as o
 from durafold.machines.process import vocabulary as p
 from durafold.machines.release import crew
@@ -7,6 +9,8 @@ from durafold.machines.release import vocabulary as v
 from durafold.testing import explore, simulate
 from tests.model import process_world, release_world
 from tests.model.release_world import BROKER, CLOCK, WEB, WORKER, supervisor
+
+pytestmark = pytest.mark.thorough
 
 
 def reached(model, commands, faults):

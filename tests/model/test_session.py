@@ -33,6 +33,8 @@ from durafold.machines.session.model import (
 )
 from durafold.testing import Counterexample, Model, Outcome, World, check, explore
 
+pytestmark = pytest.mark.thorough
+
 NAME, SCOPE = "main", "session/main"
 MORTAL, SURVIVOR = "7@100@boot", "8@100@boot"
 
@@ -167,7 +169,6 @@ def ignoring_failed_cleanup(command):
     return NoteReleased(command.run) if isinstance(command, NoteNotReleased) else command
 
 
-@pytest.mark.thorough
 def test_there_is_never_a_second_client_and_none_is_leaked():
     result = explore(build(model.session), commands=3, faults=2)
     assert result.complete

@@ -20,6 +20,8 @@ from durafold.machines.workspace.model import (
 )
 from durafold.testing import Counterexample, Model, Outcome, World, check, explore, given
 
+pytestmark = pytest.mark.thorough
+
 BLIND, CAREFUL = (Draft("root", name, "f", inode, name) for inode, name in enumerate("bc"))
 
 

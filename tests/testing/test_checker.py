@@ -26,6 +26,8 @@ from fixtures.examples.volume import Request, volume
 from tests.model import engine_workload as w
 from tests.testing.examples import Cell, Do, Go, Say, careful, careless, cell, doing, table
 
+pytestmark = pytest.mark.thorough
+
 SEND = ("send", (0, 0, 0))
 RUN = ("run_effect", (0,))
 SECOND_ENGINE = ("start_second_engine", (0, 0, 0))

@@ -14,6 +14,8 @@ from durafold_projections.cli.demo.stage import Stage
 from durafold_projections.render.boxes import terminal_output
 from tests.machines.box.site import BODY, KEY, OTHER_KEY
 
+pytestmark = pytest.mark.thorough
+
 A_DAY_LATER = """
 import time
 now, now_ns = time.time, time.time_ns
@@ -34,7 +36,6 @@ def kill_at(site, route, *arguments):
     site.sim.heal()
 
 
-@pytest.mark.thorough
 def test_a_box_goes_through_every_verb(site, sim):
     ready = site.json("ensure", "ada", "--ttl", "never", "--size", "small", "--prefix", "ci")
     box_id = ready["box_id"]
@@ -54,7 +55,6 @@ def test_a_box_goes_through_every_verb(site, sim):
     assert site.json("delete", "bob")["box_id"] == box_id and not sim.boxes()
 
 
-@pytest.mark.thorough
 def test_sigkill_at_each_step_of_one_create_ends_with_one_box(site, sim):
     for route in ("list", "create", "create", "rename", "get", "desktop"):
         kill_at(site, route, "ensure", "ada")
@@ -168,7 +168,6 @@ async def test_simulate_serves_with_its_faults_until_it_is_told_to_end(site):
         assert process.wait(30) == 0
 
 
-@pytest.mark.thorough
 def test_the_demos_scene_ends_with_one_box_on_its_own_simulator(tmp_path, capsys):
     with Stage(tmp_path / "scene") as stage:
         scene.play(stage)

@@ -16,6 +16,8 @@ from tests.machines.instance.shuttle import shuttle
 from tests.machines.instance.site import contents, in_order, put, until
 from tests.support.cgroups import group_of
 
+pytestmark = pytest.mark.thorough
+
 
 def pair(east, west, **at_west):
     here = east.add()
@@ -74,7 +76,6 @@ def test_a_move_stages_a_copy_carries_the_transaction_and_stops_the_source_first
     assert not runs_strictly(there)
 
 
-@pytest.mark.thorough
 def test_a_live_instance_goes_there_and_back_under_writes_and_kills_and_loses_no_row(
     east, west, s3
 ):
@@ -151,7 +152,6 @@ def test_the_source_spawns_only_strictly_while_its_offer_is_open_and_can_cancel(
     assert there.row(state="asleep") and here.get() == ["one"]
 
 
-@pytest.mark.thorough
 def test_a_copy_that_fails_is_cleared_away_and_the_source_serves_again(east, west, tmp_path):
     here, there = pair(east, west)
     here.change(replica=str(tmp_path))
@@ -162,7 +162,6 @@ def test_a_copy_that_fails_is_cleared_away_and_the_source_serves_again(east, wes
     assert there.row(state="asleep") and not contents(there.store, there.staging)
 
 
-@pytest.mark.thorough
 def test_while_a_handover_is_unanswered_nobody_serves_and_only_the_target_can_call_it_off(
     east, west
 ):
@@ -193,7 +192,6 @@ def test_while_a_handover_is_unanswered_nobody_serves_and_only_the_target_can_ca
     assert there.get() == [], "had it stayed there, it would not have been promoted"
 
 
-@pytest.mark.thorough
 def test_force_takes_back_an_instance_with_the_data_that_it_left_with(east, west):
     here, there = pair(east, west)
     here.write("one")

@@ -21,6 +21,8 @@ from tests.machines.instance.site import (
     wipe,
 )
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="session")
 def other(_site):
@@ -87,7 +89,6 @@ def test_a_damaged_replica_fails_the_wake_and_is_left_as_it_is(site, other, dama
     assert contents(host.store, host.name) == objects and not host.database.exists()
 
 
-@pytest.mark.thorough
 def test_a_restore_goes_past_the_recorded_transaction_to_what_was_replicated_later(site):
     host = site.add()
     host.parked_with("one")
@@ -108,7 +109,6 @@ def test_an_error_listing_a_replica_fails_the_wake(site, s3, tmp_path):
         assert not host.database.exists()
 
 
-@pytest.mark.thorough
 def test_wrong_keys_fail_the_wake_and_no_key_reaches_the_log_or_the_app(site, s3, monkeypatch):
     monkeypatch.setenv("LITESTREAM_SECRET_ACCESS_KEY", "a-wrong-secret")
     host = site.add(replica=s3.url())
@@ -131,7 +131,6 @@ def test_a_local_copy_that_fails_its_integrity_check_is_not_served(site):
     assert_wake_fails(host, "database_damaged", "integrity")
 
 
-@pytest.mark.thorough
 def test_a_database_that_is_put_there_by_hand_is_taken_unless_there_is_a_replica_too(site):
     def seed():
         host.home.mkdir(parents=True, exist_ok=True)
@@ -147,7 +146,6 @@ def test_a_database_that_is_put_there_by_hand_is_taken_unless_there_is_a_replica
     assert host.get() == ["seed", "one"]
 
 
-@pytest.mark.thorough
 def test_the_local_copy_stays_until_replication_works_again_and_then_goes_unasked(site, tmp_path):
     store = tmp_path / "store"
     host = site.add(replica=str(store), env={"LAST_WORDS": "goodbye"})
@@ -164,7 +162,6 @@ def test_the_local_copy_stays_until_replication_works_again_and_then_goes_unaske
     assert host.steps() == ["start", "stop"] and host.get() == ["hello", "goodbye"]
 
 
-@pytest.mark.thorough
 def test_litestreams_word_is_not_taken_for_a_replica_that_lost_files_under_it(site):
     host = site.add()
     host.ask("wake")
@@ -257,7 +254,6 @@ def test_receipts_alone_mean_a_fresh_boot_and_are_never_promoted_restored_from_o
     assert contents(host.store, f"_receipts/{host.name}") == other
 
 
-@pytest.mark.thorough
 def test_a_copy_left_by_a_move_that_the_log_does_not_know_is_not_promoted(site, other):
     host = site.add()
     put(host.store, host.staging, {**other, "move.json": b'{"move": "0123456789"}'})

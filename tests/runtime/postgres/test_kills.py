@@ -1,6 +1,10 @@
+import pytest
+
 from tests.runtime.postgres import kills
 from tests.support import postgres
 from tests.system.boat.loopback import only_loopback, sim
+
+pytestmark = pytest.mark.thorough
 
 __all__ = ["only_loopback", "sim"]
 

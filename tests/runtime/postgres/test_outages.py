@@ -13,6 +13,8 @@ from tests.support import postgres
 from tests.support.machines import Finish, Want, Work, is_done, journal, task, write
 from tests.support.programs import eventually, hear, program, tell
 
+pytestmark = pytest.mark.thorough
+
 APPEND = b"append_events("
 
 
