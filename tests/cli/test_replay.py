@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 
 import pytest
 
@@ -13,6 +14,15 @@ from tests.support.terminals import Terminal
 from tests.support.viewing import APP, anywhere, call, objects, record, seqs  # noqa: F401
 
 EXAMPLES = "tests.projections.examples"
+
+
+@pytest.fixture(autouse=True)
+def keep_the_tracer():
+    """pdb leaves none behind, and coverage would miss every later test of this process."""
+    tracer = sys.gettrace()
+    yield
+    if sys.gettrace() is not tracer:
+        sys.settrace(tracer)
 
 
 def populate(location):
