@@ -102,20 +102,21 @@ def send(members: list[Stat], number: int) -> list[int]:
         for stat in members:
             if stat.pid == stat.session:
                 with contextlib.suppress(OSError):
-                    if _send(stat, number, _PIDFD_SIGNAL_PROCESS_GROUP):
+                    if send_to(stat.pid, stat.start_ticks, number, _PIDFD_SIGNAL_PROCESS_GROUP):
                         groups.add(stat.group)
     refused = []
     for stat in members:
         if stat.group not in groups:
             try:
-                _send(stat, number, 0)
+                send_to(stat.pid, stat.start_ticks, number)
             except PermissionError:
                 refused.append(stat.pid)
     return refused
 
 
-def _send(stat: Stat, number: int, flags: int) -> bool:
-    pidfd = open_pidfd(stat.pid, stat.start_ticks)
+def send_to(pid: int, start_ticks: int, number: int, flags: int = 0) -> bool:
+    """False if that process is gone."""
+    pidfd = open_pidfd(pid, start_ticks)
     if pidfd is None:
         return False
     try:
