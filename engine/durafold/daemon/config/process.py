@@ -91,6 +91,7 @@ PROCESS: Readers = {
     **policies.PROCESS,
     "restart": values.one_of("always", "on-failure", "never"),
     "task": values.flag,
+    "essential": values.flag,
     "after": _names,
     "replicas": _replicas,
     "port": _ports,
@@ -189,6 +190,7 @@ def read(
         replicas=own.get("replicas"),
         role=role,
         drain_at_switch=own.get("drain_at_switch", False),
+        essential=own.get("essential", True),
     )
     return Service(spec, policy, errands)
 

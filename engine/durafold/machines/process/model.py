@@ -48,9 +48,10 @@ def _take_wish(state: Process, command: v.Wish, ctx: Context) -> list[ProcessEve
             if run and run.foreigner and run.foreigner.child == foreigner.child:
                 return []
             raise Refused("already_running", f"{ctx.key} has a process already: stop it first")
-        case v.Stop(reason):
+        case v.Stop(reason, keep_scale):
             already = state.wanted == {"stop": "stopped", "down": "down"}.get(reason)
-            return [] if state.spec is None or already else [v.StopRequested(reason)]
+            unchanged = already and (keep_scale or not state.keeps_scale)
+            return [] if state.spec is None or unchanged else [v.StopRequested(reason, keep_scale)]
         case v.Quiet(True):
             wanted = state.spec is not None and _quiet_hook(state) is not None
             return [v.QuietRequested()] if wanted and not state.quiet else []
@@ -189,14 +190,16 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
         case v.ProcessDeclared(spec, policy):
             return replace(state, spec=spec, policy=policy)
         case v.StartRequested():
-            return replace(_afresh(state), wanted="up", start_owed=True, automatic=False)
-        case v.StopRequested(reason):
+            wanted = replace(_afresh(state), wanted="up", start_owed=True)
+            return replace(wanted, automatic=False, keeps_scale=False)
+        case v.StopRequested(reason, keep_scale):
             return replace(
                 _afresh(state),
                 spec=None if reason == "removed" else state.spec,
                 wanted="stopped" if reason == "stop" else "down",
                 start_owed=False,
                 quiet=state.quiet and reason == "stop",
+                keeps_scale=keep_scale,
             )
         case v.QuietRequested() | v.QuietLifted():
             return replace(state, quiet=isinstance(event, v.QuietRequested))

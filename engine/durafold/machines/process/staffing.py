@@ -15,7 +15,8 @@ def declare(states: States, declared: Mapping[str, v.Declare]) -> list[Send]:
     for name, declare in declared.items():
         first = states.get(key_of(states, name, 0, declare.policy), v.Process())
         # What `scale` said holds until the config says something new, or until `down`.
-        if first.wanted != "down" and first.policy.replicas == declare.policy.replicas:
+        remembered = first.wanted != "down" or first.keeps_scale
+        if remembered and first.policy.replicas == declare.policy.replicas:
             declare = replace(declare, policy=replace(declare.policy, scaled=first.policy.scaled))
         keys = present.get(name, [])
         staffed = list(_staff(states, name, keys, declare))
@@ -54,7 +55,7 @@ def key_of(states: States, name: str, number: int, policy: v.Policy) -> str:
         return f"{name}#{number}"
     usual, other = (f"{name}#0", name) if policy.replicas else (name, f"{name}#0")
     state = states.get(other, v.Process())
-    in_use = state.run is not None or state.wanted != "down"
+    in_use = state.run is not None or state.wanted != "down" or state.keeps_scale
     return other if in_use and states.get(usual, v.Process()).spec is None else usual
 
 

@@ -78,6 +78,8 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     role: Role = "service"
     """All but a service belong to a release."""
     drain_at_switch: bool = False
+    essential: bool = True
+    """A container ends once it has failed for good."""
 
 
 class Generation(Struct, frozen=True):
@@ -191,6 +193,8 @@ class Process(State):
     """Why the latest generation was stopped unasked."""
     quiet: bool = False
     """It is to go on running, but each generation gets its quiet hook once it is ready."""
+    keeps_scale: bool = False
+    """It is down only because the host ended the supervisor."""
 
 
 def phase(state: Process) -> Phase:

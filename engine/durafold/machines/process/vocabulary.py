@@ -62,6 +62,8 @@ class Restart(Command):
 
 class Stop(Command):
     reason: StopReason = "stop"
+    keep_scale: bool = False
+    """The host is ending the supervisor, so the next `up` still goes by what `scale` said."""
 
 
 # Commands from handlers and timers. Each names the generation that it is about.
@@ -158,6 +160,7 @@ class StartRequested(Event):
 
 class StopRequested(Event):
     reason: StopReason
+    keep_scale: bool = False
 
 
 class QuietRequested(Event):
