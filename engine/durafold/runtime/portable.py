@@ -15,7 +15,7 @@ import trio
 
 from durafold.core.errors import EngineClosed, Error, UsageError
 from durafold.core.machine import AnyMachine, Machine
-from durafold.core.values import State
+from durafold.core.values import Effect, State
 from durafold.runtime import aio, blocking
 from durafold.runtime.acting import ACTING
 from durafold.runtime.bell import Bell
@@ -48,6 +48,12 @@ def require_handlers(engine: Engine, machine: AnyMachine, handlers: str) -> None
     """For an operation that would otherwise wait forever on an effect that nobody runs."""
     if machine.name not in engine._ledger.claims.served:
         raise UsageError(f"this engine runs no effects of {machine.name}: open it with {handlers}")
+
+
+def would_run(engine: Engine, machine: AnyMachine, effect: Effect) -> bool:
+    """Whether one of the engine's handlers takes that effect."""
+    claims = engine._ledger.claims
+    return machine.name in claims.served and claims.pool_of(effect) is not None
 
 
 def answers_for(engine: Engine, host: str) -> bool:
