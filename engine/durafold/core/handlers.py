@@ -68,6 +68,10 @@ class Handler:
     processes that can run it, which take turns under claims of that name, or gives `ALONE` if no
     other process would. Handlers that all have a `pool` may serve the same class of effect: the
     first that gives a name runs it.
+
+    `interruptible=True` is for a handler that loses nothing when it is cut off and run again, such
+    as one that only watches. Closing cancels it at once, and no death of its process counts
+    against its effect.
     """
 
     ALONE: ClassVar[str] = "*"
@@ -80,6 +84,7 @@ class Handler:
     trio: bool = False
     on_failure: Callable[[Any, str], Command] | None = None
     pool: Callable[[Any], str | None] | None = None
+    interruptible: bool = False
     _effects: tuple[type[Effect], ...] = field(init=False, repr=False)
     _takes_engine: bool = field(init=False, repr=False)
 

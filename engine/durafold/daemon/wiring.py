@@ -1,6 +1,7 @@
 """Connects the built-in machines to the world, for as long as one owner lasts."""
 
 import os
+from dataclasses import replace
 from functools import partial
 
 import trio
@@ -35,7 +36,7 @@ class Wiring:
         self.probe_errors: dict[str, str | None] = {}
         answered = partial(release_traffic.answered, self.traffic)
         lifecycle = process_effects.handlers(children, errands, self.probe_errors, answered)
-        self.handlers = [
+        handlers = [
             *instances.parked_first(owner_effects.handlers(link)),
             *self.instances.handlers,
             *self.outputs.around(lifecycle),
@@ -45,6 +46,8 @@ class Wiring:
             *proxy_effects.handlers(self.traffic),
             *jobs.HANDLERS,
         ]
+        # The owner may be killed any number of times, and most of these wait for a child's life.
+        self.handlers = [replace(it, interruptible=True) for it in handlers]
 
     def begin(self, engine: Engine) -> None:
         """The engine is open, and this owner is about to take charge."""
