@@ -11,10 +11,18 @@ EVERY = sorted([*TREE, "a", "a/b"])
 def test_an_entry_has_its_name_its_kind_its_path_from_the_scope_and_its_key(site):
     site.plant(*TREE)
     assert site.list("a").entries == (
-        Entry("b", "directory", "a/b", "a/a/b"),
-        Entry("b.log", "file", "a/b.log", "a/a/b.log"),
-        Entry("z.txt", "file", "a/z.txt", "a/a/z.txt"),
+        Entry("b", "directory", "a/b", "a/b"),
+        Entry("b.log", "file", "a/b.log", "a/b.log"),
+        Entry("z.txt", "file", "a/z.txt", "a/z.txt"),
     )
+
+
+def test_a_files_key_is_the_same_in_every_listing_and_reaches_the_file(site):
+    site.plant(*TREE)
+    listings = [site.list(it, recursive=True) for it in (".", "a", "./a/", "a/b")]
+    keys = [it.key for listing in listings for it in listing.entries if it.name == "c.log"]
+    assert keys == ["a/b/c.log"] * 4
+    assert site.read(keys[0]).target == "a/b/c.log"
 
 
 def test_a_listing_is_sorted_and_flat_or_recursive(site):

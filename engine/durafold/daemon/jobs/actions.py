@@ -1,13 +1,16 @@
-"""Turns an action file, which says what a job's process is, into a launch spec."""
+"""Action files: a start file says what a job's process is, and a control file stands for one."""
 
 import codecs
 import errno
+import hashlib
 import os
-from typing import Any
+import re
+from typing import Any, Literal
 
 import msgspec
 
 from durafold import Refused
+from durafold.machines.process.family import JOB_PREFIX
 from durafold.machines.workspace.job import Scope
 from durafold.machines.workspace.scopes import Place, Scopes
 from durafold.system.files import workspace as disk
@@ -21,16 +24,43 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class _Action(_Versioned, forbid_unknown_fields=True):
-    executable_key: str
+class Action(_Versioned, forbid_unknown_fields=True):
+    action: Literal["start", "stop", "status"] = "start"
+    mode: str | None = None
+    """A control plane's own label."""
+    executable_key: str | None = None
     arguments: list[str] = []
     environment: dict[str, str] = {}
+    start_key: str | None = None
+
+    @property
+    def controls(self) -> bool:
+        return self.action != "start"
+
+
+def process_name(place: Place) -> str:
+    """Readable, short enough for a folder, and different for each scope and target."""
+    words = re.sub(r"[^A-Za-z0-9_]+", "-", os.path.splitext(place.key)[0])[-48:].strip("-")
+    return f"{JOB_PREFIX}{words}-{hashlib.blake2b(place.key.encode(), digest_size=6).hexdigest()}"
+
+
+def read(place: Place) -> Action:
+    if not place.target:
+        raise Refused("not_a_file", f"{place.key} is the scope's folder, not an action file")
+    with disk.explaining(place.key):
+        return _parse(place, disk.read(place.root, place.path, MOST_BYTES).data)
+
+
+def require_start(place: Place, action: Action) -> str:
+    """Its `executable_key`."""
+    if action.executable_key is None:
+        raise Refused("bad_action", f"{place.key} is a {action.action} file, and starts nothing")
+    return action.executable_key
 
 
 def load(scopes: Scopes, scope: Scope, place: Place) -> Spec:
-    with disk.explaining(place.key):
-        action = _parse(place, disk.read(place.root, place.path, MOST_BYTES).data)
-    program = scopes.place(scope, action.executable_key, "executable_key")
+    action = read(place)
+    program = scopes.place(scope, require_start(place, action), "executable_key")
     if not program.target:
         raise _bad(place, "its executable_key is the scope's folder, not a file in it")
     with disk.explaining(f"the executable {program.key}"):
@@ -44,12 +74,19 @@ def load(scopes: Scopes, scope: Scope, place: Place) -> Spec:
     )
 
 
-def _parse(place: Place, data: bytes) -> _Action:
+def _parse(place: Place, data: bytes) -> Action:
     if len(data) > MOST_BYTES:
         raise _bad(place, f"it has more than {MOST_BYTES:,} bytes")
     if (version := _decode(place, data, _Versioned).version) != VERSION:
         raise _bad(place, f'it has version {version}, and only "version": {VERSION} is known')
-    action: _Action = _decode(place, data, _Action)
+    action: Action = _decode(place, data, Action)
+    program = action.executable_key is not None or action.arguments or action.environment
+    if action.controls and program:
+        raise _bad(place, f"a {action.action} file runs no program, so it may not describe one")
+    if not action.controls and action.executable_key is None:
+        raise _bad(place, 'it needs an executable_key, or an "action" of "stop" or "status"')
+    if not action.controls and action.start_key is not None:
+        raise _bad(place, 'a start_key is only for an "action" of "stop" or "status"')
     if any(not name or "=" in name for name in action.environment):
         raise _bad(place, "the name of a variable is empty, or has '=' in it")
     if "\0" in "".join([*action.arguments, *action.environment, *action.environment.values()]):

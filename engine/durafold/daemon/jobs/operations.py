@@ -1,9 +1,6 @@
 """The owner's side of jobs. A job's process is an instance of the process machine."""
 
-import errno
-import hashlib
 import os
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +12,10 @@ from durafold import Engine, Error, Receipt, Refused, Send, VersionConflict
 from durafold.daemon.config.jobs import JobsConfig
 from durafold.daemon.config.plan import MOST_PROCESSES
 from durafold.daemon.jobs import actions
+from durafold.daemon.jobs.targets import Targets
 from durafold.daemon.owner import power
 from durafold.machines.owner.model import KEEP_UP
 from durafold.machines.process import vocabulary as v
-from durafold.machines.process.family import JOB_PREFIX
 from durafold.machines.process.model import phase, process
 from durafold.machines.workspace.effects import HANDLERS as HANDLERS
 from durafold.machines.workspace.files import Files, recall, require_folder
@@ -60,6 +57,7 @@ class JobRunner:
         self._listing = listing
         self._scopes = Scopes(os.path.abspath(config.root), config.server_roots)
         self._files = Files(engine, self._scopes)
+        self._targets = Targets(engine, self._scopes)
 
     async def perform(self, request: Request, cause: str) -> dict[str, Any]:
         match request:
@@ -85,24 +83,16 @@ class JobRunner:
         place = self._scopes.place(job.scope, job.target)
         if not place.target:
             raise Refused("not_a_file", "the target is the scope's folder, not an action file")
-        name, receipt = process_name(place), None
+        name, receipt = actions.process_name(place), None
         command_id = job.command_id and f"{job.capability}:{name}:{job.command_id}"
         if job.capability == "process.start":
             receipt = await self._start(job, place, name, command_id, cause)
             state = await self._started(name, receipt.state)
+        elif job.capability == "process.stop":
+            name, receipt, state = await self._stop(job, place, command_id, cause)
         else:
+            name = await self._targets.process_of(job, place)
             state = self._engine.state(process, name)
-            if state.spec is None:
-                await require_folder(job, place)
-                await trio.to_thread.run_sync(_require_action, place)
-            if job.capability == "process.stop":
-                receipt = await self._engine.send(
-                    process, name, v.Stop(), command_id=command_id, cause=cause
-                )
-                generation = receipt.state.generation
-                state = await self._engine.wait(
-                    process, name, lambda it: it.run is None or it.generation > generation
-                )
         last = state.last_exit if state.run is None or state.run.over else None
         return Result(
             job.id,
@@ -115,6 +105,23 @@ class JobRunner:
             exit=Exit(last.kind, last.code, last.signal) if last else None,
             error=_why_not_started(state),
         )
+
+    async def _stop(
+        self, job: Job, place: Place, command_id: str | None, cause: str
+    ) -> tuple[str, Receipt[v.Process], v.Process]:
+        engine, name = self._engine, await self._targets.process_of(job, place)
+        # The id is also kept under the target's own name. By the time of a repeat, a control file
+        # may stand for another process, which must not be stopped.
+        own = Send(process, actions.process_name(place), v.Stop())
+        if first := await recall(engine, own, command_id):
+            return name, first, await engine.wait(process, name, lambda it: phase(it) != "stopping")
+        sends = [own] if own.key == name else [own, Send(process, name, v.Stop())]
+        receipt = (await engine.send_all(sends, command_id=command_id, cause=cause))[-1]
+        generation = receipt.state.generation
+        state = await engine.wait(
+            process, name, lambda it: it.run is None or it.generation > generation
+        )
+        return name, receipt, state
 
     async def _start(
         self, job: Job, place: Place, name: str, command_id: str | None, cause: str
@@ -170,21 +177,8 @@ class JobRunner:
         return state
 
 
-def process_name(place: Place) -> str:
-    """Readable, short enough for a folder, and different for each scope and target."""
-    words = re.sub(r"[^A-Za-z0-9_]+", "-", os.path.splitext(place.key)[0])[-48:].strip("-")
-    return f"{JOB_PREFIX}{words}-{hashlib.blake2b(place.key.encode(), digest_size=6).hexdigest()}"
-
-
 def _why_not_started(state: v.Process) -> str | None:
     """The text of a refusal, such as containment's, may name a folder of the host."""
     if state.spawn_error and state.spawn_code:
         return f"its spawn was refused ({state.spawn_code}): `durafold status` says why"
     return state.spawn_error
-
-
-def _require_action(place: Place) -> None:
-    """So that a mistyped target does not pass for a process that has stopped."""
-    with disk.explaining(place.key):
-        if disk.look(place.root, place.path) is None:
-            raise OSError(errno.ENOENT, place.key)

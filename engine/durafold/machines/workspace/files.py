@@ -241,10 +241,7 @@ def _list(job: Job, place: Place, result: Result) -> Result:
             disk.folder(place.root, place.path) as folder,
             contextlib.closing(walk.entries(folder, place.target and f"{place.target}/")) as every,
         ):
-            entries = (
-                Entry(os.path.basename(path), kind, path, f"{result.target}/{path}")
-                for path, kind in every
-            )
+            entries = (Entry(os.path.basename(path), kind, path, path) for path, kind in every)
             wanted = (it for it in entries if fnmatch.fnmatchcase(it.name, job.filter or "*"))
             found = tuple(itertools.islice(wanted, limit + 1))
     except FileNotFoundError:
