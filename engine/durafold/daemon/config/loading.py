@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from durafold import replace
 from durafold.daemon.config import containment as containment_config
@@ -24,10 +24,13 @@ from durafold.daemon.config.checker import Checker, Key, Readers, table
 from durafold.daemon.config.plan import MOST_PROCESSES, Config, Plan, Service, Settings
 from durafold.daemon.config.values import Mistake
 from durafold.system import layout
-from durafold.system.processes import environment, launch
+from durafold.system.processes import environment, launch, specs
 from durafold.system.processes.specs import Spec
 
 DEFAULT_HISTORY_LIMIT = 256 << 20
+
+Strictness = Literal["all", "release", "none"]
+"""The processes whose broken env file is a mistake in the config. For others it is a warning."""
 
 
 def _region(value: object) -> str:
@@ -44,13 +47,30 @@ _TOP: Readers = {
     **dict.fromkeys(("control", "process", "proxy", "output", "tier", "jobs", "releases"), table),
     "instance": table,
 }
+_MOST_NAMED = 5
 _TOP_VALUES = [name for name, reader in _TOP.items() if reader is not table]
 
 
+class _EnvFile(NamedTuple):
+    variables: dict[str, str]
+    digest: str
+    mistake: environment.EnvFileError | None = None
+
+
+def _read_env_file(path: str) -> _EnvFile:
+    try:
+        environment.read_file(path)  # Some mistakes show only once it is expanded.
+        found = environment.read_file(path, as_written=True)
+    except environment.EnvFileError as error:
+        return _EnvFile({}, specs.UNREADABLE, error)
+    return _EnvFile(found, hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest())
+
+
 class _Reader(Checker):
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, strict: Strictness) -> None:
         super().__init__(file, _TOP_VALUES)
-        self._env_files: dict[str, tuple[dict[str, str], str]] = {}
+        self._strict = strict
+        self._env_files: dict[str, _EnvFile] = {}
 
     def config(self, document: dict[str, Any], data_dir: str | None) -> Config:
         top = self.read((), document, _TOP)
@@ -77,7 +97,9 @@ class _Reader(Checker):
         )
 
         def complete(key: Key, own: dict[str, Any], spec: Spec) -> Spec:
-            digest, tier = self._env_file_digest(key, spec.env_file), tiers.spec_fields(key, own)
+            digest, tier = self._env_file_digest(spec.env_file), tiers.spec_fields(key, own)
+            if self._strict == "all":
+                self._require_env_file(key, spec)
             return replace(spec, env_file_digest=digest, region=region, purge=purge, **tier)
 
         services, outputs = {}, {}
@@ -89,6 +111,8 @@ class _Reader(Checker):
             own = self.read(key, written, config_process.PROCESS)
             service = config_process.read(self, key, written, own)
             services[name] = replace(service, spec=complete(key, own, service.spec))
+            if self._strict == "release" and service.policy.role != "service":
+                self._require_env_file(key, service.spec)
             outputs[name] = self.read(
                 (*key, "output"), own.get("output", {}), output_config.PROCESS
             )
@@ -103,6 +127,7 @@ class _Reader(Checker):
         instances = instance_config.read(self, top.get("instance", {}), complete)
         apps = {host: Service(it.spec, it.policy) for host, it in instances.hosts.items()}
         warnings = (
+            *self._env_file_warnings({**apps, **services}),
             *self._warnings({**apps, **services}),
             *instance_config.warnings(instances, has_proxy=proxy.listen is not None),
         )
@@ -119,7 +144,7 @@ class _Reader(Checker):
         with_port = {it.spec.env_file for it in services.values() if it.spec.ports}
         for name, service in services.items():
             spec = service.spec
-            file = self._env_files[spec.env_file][0] if spec.env_file else {}
+            file = self._env_files[spec.env_file].variables if spec.env_file else {}
             for variable in launch.ignored(spec.env, file):
                 if variable != "PORT" or variable in spec.env or spec.env_file not in with_port:
                     fix = ": give the process a `port` instead" if variable == "PORT" else ""
@@ -137,19 +162,29 @@ class _Reader(Checker):
                     f"write ${{{variable}}}"
                 )
 
-    def _env_file_digest(self, key: Key, path: str | None) -> str | None:
+    def _env_file_digest(self, path: str | None) -> str | None:
         if path is None:
             return None
         if path not in self._env_files:
-            try:
-                environment.read_file(path)  # Some mistakes show only once it is expanded.
-                found = environment.read_file(path, as_written=True)
-            except environment.EnvFileError as error:
-                self.note((*key, "env_file"), error)
-                found = {}
-            digest = hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest()
-            self._env_files[path] = found, digest
-        return self._env_files[path][1]
+            self._env_files[path] = _read_env_file(path)
+        return self._env_files[path].digest
+
+    def _require_env_file(self, key: Key, spec: Spec) -> None:
+        if spec.env_file and (mistake := self._env_files[spec.env_file].mistake):
+            self.note((*key, "env_file"), mistake)
+
+    def _env_file_warnings(self, services: Mapping[str, Service]) -> Iterator[str]:
+        users: dict[str, list[str]] = {}
+        for name, service in services.items():
+            if service.spec.env_file:
+                users.setdefault(service.spec.env_file, []).append(name)
+        for path, names in users.items():
+            more = len(names) - _MOST_NAMED
+            who = ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+            if mistake := self._env_files[path].mistake:
+                yield f"{who}: no start or change is possible until this is mended: {mistake}"
+            elif not os.path.exists(path) and not procfile.is_procfile(self.file):
+                yield f"{who}: the env file {path} does not exist, and counts as empty"
 
 
 def _unexpanded(argv: list[str]) -> list[str]:
@@ -158,14 +193,14 @@ def _unexpanded(argv: list[str]) -> list[str]:
     return sorted(set(re.findall(r"\$(PORT|DURAFOLD_\w+)\b", " ".join(direct))))
 
 
-def load(file: str | None, data_dir: str | None = None) -> Config:
+def load(file: str | None, data_dir: str | None = None, strict: Strictness = "all") -> Config:
     """`data_dir`, if given, stands in for the config's."""
     file = procfile.chosen(file)
     if procfile.is_procfile(file):
         document = procfile.load(file)
     else:
         document = config_file.parse(file, config_file.read_text(file))
-    reader = _Reader(file)
+    reader = _Reader(file, strict)
     config = reader.config(document, data_dir)
     reader.conclude()
     return config

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from durafold import replace
 from durafold.daemon.config.plan import Service
+from durafold.machines.process import family
 from durafold.machines.process.vocabulary import Declare, Policy
 from durafold.system.processes import identity, specs
 
@@ -18,13 +19,27 @@ def store(services: Mapping[str, Service]) -> dict[str, Declare]:
     return declared
 
 
+def held_back(services: Mapping[str, Service], states: family.States) -> set[str]:
+    """Those that `up` leaves as they are: a broken env file would not let them start again."""
+    broken = {name for name, it in services.items() if it.spec.has_broken_env_file}
+    present, realms = family.replicas(states), ("", identity.realm())
+    return {
+        name
+        for name in broken & present.keys()
+        if any(states[it].wanted == "up" and states[it].realm in realms for it in present[name])
+    }
+
+
 def is_stored(service: Service, spec: str, policy: Policy) -> bool:
     """Whether `store` would give that spec and policy. It writes nothing."""
     probes = {"ready": policy.ready, "live": policy.live}
     digests = {name: probe.target for name, probe in probes.items() if probe}
     digests |= {hook.name: hook.command for hook in policy.hooks}
+    stored = specs.load(spec)
+    if stored and service.spec.has_broken_env_file:  # There is no telling what it is to hold.
+        stored = replace(stored, env_file_digest=specs.UNREADABLE)
     return (
-        specs.load(spec) == service.spec
+        stored == service.spec
         and {name: specs.load(digest) for name, digest in digests.items()} == service.errands
         and _with_errands(service.policy, digests) == policy
     )

@@ -13,6 +13,9 @@ import msgspec
 from durafold.system import layout
 from durafold.system.files import plain
 
+UNREADABLE = "unreadable"
+"""In place of the digest of an env file that has a mistake."""
+
 _KEY = f"{layout.SPECS}/key"
 _KEY_BYTES = 32
 _OUR_FILE = re.compile(r"[0-9a-f]{24}\.json(\.draft)?")  # The data folder may be the user's own.
@@ -41,6 +44,10 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     db: str | None = None
     root: str | None = None
     """A job's: `cwd` and the executable are below it, and no symlink is followed to either."""
+
+    @property
+    def has_broken_env_file(self) -> bool:
+        return self.env_file_digest == UNREADABLE
 
 
 def store(specs: Iterable[Spec]) -> list[str]:
