@@ -108,7 +108,10 @@ def handlers(destination: Destination, changes: Changes, pace: Pace) -> list[Han
         return v.NoteDelivered(source.session, source.stream, removed)
 
     # No limit on concurrency: most of them only wait. `Sinks` bounds the work.
-    return [Handler(function, retry=pace.retry, concurrency=None) for function in (tail, ship)]
+    return [
+        Handler(function, retry=pace.retry, concurrency=None, interruptible=True)
+        for function in (tail, ship)
+    ]
 
 
 def _origin(source: v.Source, attempt: Attempt) -> Origin:
