@@ -11,12 +11,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from durafold.system import layout, syscalls
+from durafold.system import diagnostics, surroundings, syscalls
 
 ALREADY_DOWN = 4
 """The exit status of an owner that was brought back after the supervisor had gone down."""
-
-_MOST_DIAGNOSTIC_BYTES = 1 << 20
 
 
 def launch(
@@ -27,18 +25,19 @@ def launch(
     It gets `given` from `settle_in`, by a way that neither `ps` nor the disk sees.
     """
     with in_memory(given) as stdin:
-        diagnostics = _open_diagnostics(data_dir)
+        stderr = diagnostics.open_for_child(data_dir)
         try:
             return subprocess.Popen(
                 argv,
                 cwd=data_dir,
                 stdin=stdin,
                 stdout=stdout,
-                stderr=diagnostics,
+                stderr=stderr,
+                env=surroundings.of_children().variables,
                 start_new_session=True,
             )
         finally:
-            os.close(diagnostics)
+            os.close(stderr)
 
 
 @contextlib.contextmanager
@@ -50,24 +49,12 @@ def in_memory(given: object) -> Iterator[int]:
         yield file.fileno()
 
 
-def _open_diagnostics(data_dir: str) -> int:
-    try:
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(os.path.join(data_dir, layout.RUN), 0o700)
-        path = os.path.join(data_dir, layout.DIAGNOSTICS)
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    except OSError:
-        return os.open(os.devnull, os.O_WRONLY)
-    if os.fstat(descriptor).st_size > _MOST_DIAGNOSTIC_BYTES:
-        os.ftruncate(descriptor, 0)
-    return descriptor
-
-
 def settle_in() -> Any:
     """Sheds what the launcher happened to block or ignore, and makes room for many children.
 
     Returns what `launch` was given.
     """
+    diagnostics.bound_stderr()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
@@ -76,7 +63,7 @@ def settle_in() -> Any:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     given = sys.stdin.read()
     nothing = os.open(os.devnull, os.O_RDONLY)
-    os.dup2(nothing, 0)  # Children inherit it.
+    os.dup2(nothing, 0)  # Tasks, hooks and probes inherit it.
     os.close(nothing)
     return json.loads(given) if given else None
 
@@ -91,5 +78,4 @@ def where_am_i() -> str | None:
 
 def complain(role: str, message: str) -> None:
     line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {role} {os.getpid()}: {message}\n"
-    with contextlib.suppress(OSError):
-        os.write(sys.stderr.fileno(), line.encode(errors="backslashreplace"))
+    diagnostics.write(line.encode(errors="backslashreplace"))

@@ -1,5 +1,6 @@
 """The owner's connection to the guardian."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -9,7 +10,7 @@ from typing import Any
 import trio
 
 from durafold import AttemptFailed
-from durafold.system import daemons, layout, presence, sockets
+from durafold.system import daemons, layout, presence, sockets, surroundings
 from durafold.system.guardian import PROTOCOL
 from durafold.system.runtimes import copies
 
@@ -148,9 +149,15 @@ class GuardianLink:
             "runtime": copies.current(),
             "upgrade": _guardian_argv(),
             "revive": self._revive,
-            "environment": {name: it for name, it in os.environ.items() if name},
+            "environment": surroundings.of_children().variables,
         }
         return await connection.call("hello", protocol=PROTOCOL, epoch=self.epoch, **ours)
+
+    async def share_environment(self) -> None:
+        """After a change to it. A guardian that is yet to be greeted gets it then."""
+        if self._connection is not None:
+            with contextlib.suppress(LinkLost):
+                await self._hello(self._connection)
 
     async def wait_lost(self) -> None:
         await self._begun.wait()

@@ -9,14 +9,19 @@ be repeated.
     find     generation                  The same without spawning; null if it never was spawned.
     attach   generation, output, child   The exit receipt, or null while the child runs.
     wait     generation                  The exit receipt, when there is one.
+    signal   generation, number, targets Signals those that have not had it in this generation.
+                                         Returns all that have.
     release  generation                  Keeps the last output, and forgets the generation.
     exit
+    environment                          That of the last hello, or null. It needs no hello.
 
 A hello may have the owner's `environment`, a `runtime` and an `upgrade`. A guardian of another
 runtime executes `upgrade` in place of an answer, whatever the protocol, and is dialled again.
 
 A spawn has `argv`, `cwd`, `env` and `open_files`. It may have a `user`, a `cgroup` to join, and
-`streams`: the folder of another generation whose FIFOs it is to write to, or null for none.
+`streams`: the folder of another generation whose FIFOs it is to write to, or null for none. With
+`umask` and `limits` it gets those in place of the guardian's, and with `endless_stdin` a standard
+input that stays silent and open in place of /dev/null.
 """
 
 PROTOCOL = 1

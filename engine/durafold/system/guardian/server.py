@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from durafold.system import daemons, layout, listeners, pacing, presence
+from durafold.system import daemons, diagnostics, layout, listeners, pacing, presence, surroundings
 from durafold.system.files import plain
 from durafold.system.guardian import PROTOCOL, spawn, upgrade
 from durafold.system.guardian.loop import Loop, Peer
@@ -17,6 +17,7 @@ from durafold.system.guardian.revival import Revival
 from durafold.system.guardian.ward import Reply, Ward
 from durafold.system.processes import identity, tree
 from durafold.system.processes.identity import Identity
+from durafold.system.processes.signalled import Signalled
 from durafold.system.runtimes import copies
 from durafold.system.sockets import Listener
 
@@ -38,8 +39,10 @@ class Guardian:
         self._realm = identity.realm()
         self._epoch = layout.read_epoch()
         self._owner: Peer | None = None
+        self._environment: dict[str, str] | None = None
         self._revival = Revival(given.get("revive", []))
         self._wards: dict[str, Ward] = {}
+        self._signalled = Signalled()
         self._own: dict[int, Ward] = {}
         self._wakeup, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
@@ -88,6 +91,7 @@ class Guardian:
                 self._loop.forget(stale.socket.fileno())
                 stale.close()
         self._keeper.tend()
+        diagnostics.trim()
         for ward in self._wards.values():
             for capture in ward.captures:
                 capture.retry()
@@ -122,6 +126,8 @@ class Guardian:
         try:
             if request.get("op") == "hello":
                 reply(self._hello(peer, request))
+            elif request.get("op") == "environment":
+                reply(self._environment)
             elif peer.epoch != self._epoch:
                 raise _Refusal("fenced", f"only the owner of epoch {self._epoch} is obeyed")
             else:
@@ -138,8 +144,8 @@ class Guardian:
         if epoch < self._epoch:
             raise _Refusal("fenced", f"epoch {epoch} was succeeded by epoch {self._epoch}")
         if "environment" in request:  # For the owners that are brought back, and their children.
-            os.environ.clear()
-            os.environ.update(request["environment"])
+            self._environment = request["environment"]
+            surroundings.hand_down(surroundings.own()._replace(variables=request["environment"]))
         if request.get("runtime", "") not in ("", copies.current()):
             wards, own = self._wards.items(), set(self._own.values())
             legacies = {name: it.bequeath(it in own) for name, it in wards}
@@ -168,6 +174,9 @@ class Guardian:
                 reply(self._attach(request).exited)
             case "wait":
                 self._wards[request["generation"]].tell_exit(reply)
+            case "signal":
+                generation, number = request["generation"], request["number"]
+                reply(self._signalled.send(generation, number, request["targets"]))
             case "release":
                 reply({"lost_bytes": self._release(request["generation"])})
             case "exit":
@@ -222,6 +231,7 @@ class Guardian:
         ward.tell_start(reply)
 
     def _release(self, generation: str) -> int:
+        self._signalled.forget(generation)
         lost = 0
         if ward := self._recall(generation):
             del self._wards[generation]

@@ -11,7 +11,7 @@ import signal
 import time
 from typing import Any, NoReturn
 
-from durafold.system import layout
+from durafold.system import layout, surroundings
 from durafold.system.files import plain, workspace
 from durafold.system.processes import programs, tree
 from durafold.system.processes.identity import Identity, read_stat
@@ -29,11 +29,14 @@ def fork(request: dict[str, Any], realm: str, epoch: int) -> tuple[dict[str, Any
         outcome, reporter = os.pipe()
         on_failure.callback(os.close, outcome)
         always.callback(os.close, reporter)
+        # The size of the table, which is above every open descriptor. The limit may be a billion,
+        # and without close_range(2) each number up to it would be closed in turn.
+        slots = int(surroundings.status_field(os.getpid(), "FDSize"))
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         always.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         pid = os.fork()
         if pid == 0:
-            _become_child(request, folder, gate, reporter)
+            _become_child(request, folder, gate, reporter, slots)
         stat = read_stat(pid)
         receipt = {
             "child": Identity(realm, pid, stat.start_ticks if stat else 0),
@@ -47,13 +50,15 @@ def fork(request: dict[str, Any], realm: str, epoch: int) -> tuple[dict[str, Any
     return receipt, outcome
 
 
-def _become_child(request: dict[str, Any], folder: str, gate: int, reporter: int) -> NoReturn:
+def _become_child(
+    request: dict[str, Any], folder: str, gate: int, reporter: int, slots: int
+) -> NoReturn:
     try:
         # First of all, since the guardian's lock and socket must end with the guardian.
         low, high = sorted((gate, reporter))
         os.closerange(3, low)
         os.closerange(low + 1, high)
-        os.closerange(high + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        os.closerange(high + 1, slots)
         os.setsid()
         os.read(gate, 1)  # Ends when the guardian closes it, or dies.
         receipt = plain.read_json(f"{folder}/{layout.STARTED}")
@@ -72,12 +77,22 @@ def _execute(request: dict[str, Any], folder: str) -> None:
         for target, stream in enumerate(layout.STREAMS, 1):
             # As a reader of its own output, the child gets no SIGPIPE whoever else dies.
             os.dup2(os.open(f"{streams}/{stream}" if streams else os.devnull, os.O_RDWR), target)
+        pipes = [1, 2] if streams else []
+        if request.get("endless_stdin"):
+            problem, subject = "its input can't be opened", "/proc/self/fd"
+            _open_endless_stdin()
+            pipes.append(0)
         if group := request.get("cgroup"):
             problem, subject = "its cgroup can't be joined", group
             os.write(os.open(f"{group}/cgroup.procs", os.O_WRONLY), b"0")
+        problem, subject = "its limits can't be set", "setrlimit"
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        surroundings.impose({"nofile": (request["open_files"], hard), **request.get("limits", {})})
+        if (umask := request.get("umask")) is not None:
+            os.umask(umask)
         if user:
             problem, subject = "its user can't be taken on", user["uid"]
-            _become_user(user, own_streams=bool(streams))
+            _become_user(user, pipes)
         problem, subject = "its working folder can't be entered", request["cwd"]
         if root := request.get("root"):
             with workspace.folder(root, os.path.relpath(request["cwd"], root)) as entered:
@@ -85,8 +100,6 @@ def _execute(request: dict[str, Any], folder: str) -> None:
         else:
             os.chdir(request["cwd"])
         problem, subject = "its command can't be executed", programs.shown(request["argv"][0])
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(request["open_files"], hard), hard))
         signal.set_wakeup_fd(-1)
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(number, signal.SIG_DFL)
@@ -106,18 +119,23 @@ def _execute(request: dict[str, Any], folder: str) -> None:
         plain.write_json(f"{folder}/{layout.FAILED}", f"{problem}: {reason}")
 
 
+def _open_endless_stdin() -> None:
+    """A pipe whose only writer is its reader. Watchers such as esbuild's exit when input ends."""
+    reader, _ = os.pipe()  # Both ends are closed by the exec.
+    os.dup2(os.open(f"/proc/self/fd/{reader}", os.O_RDWR), 0)
+
+
 def _execute_below(root: str, argv: list[str], env: dict[str, str]) -> NoReturn:
     program = workspace.pin(root, os.path.relpath(argv[0], root))
     with contextlib.suppress(FileNotFoundError):
         os.execve(program, argv, env)
-    os.set_inheritable(program, True)  # It is a script, which its interpreter opens as /dev/fd/N.
-    os.execve(program, argv, env)
+    # It is a script. Scripts find their neighbours through $0, so it needs its own path.
+    os.execve(argv[0], argv, env)
 
 
-def _become_user(user: dict[str, Any], own_streams: bool) -> None:
-    if own_streams:  # Or it could not open /dev/stdout.
-        for descriptor in (1, 2):
-            os.fchown(descriptor, user["uid"], user["gid"])
+def _become_user(user: dict[str, Any], pipes: list[int]) -> None:
+    for descriptor in pipes:  # Or it could not open /dev/stdout.
+        os.fchown(descriptor, user["uid"], user["gid"])
     os.setgroups(user["groups"])
     os.setgid(user["gid"])
     # The saved id lets a failure be written down. A successful exec drops it for good.

@@ -7,10 +7,14 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from durafold.system import surroundings
 from durafold.system.processes import environment
 from durafold.system.processes.specs import Spec
 
 SHELL = ["/bin/sh", "-c"]
+
+_DEFAULTS = {"PYTHONUNBUFFERED": "1"}
+"""Python holds back what it prints to a pipe, and loses that when it is killed."""
 
 _OURS = re.compile(r"DURAFOLD_(PID|PORT_\w+)")
 _REFERENCE = re.compile(r"\$\{(PORT|DURAFOLD_\w+)\}")
@@ -50,6 +54,13 @@ class Place(NamedTuple):
     """Of its child, for a hook or a probe."""
     verbatim: bool = False
     """Nothing in its arguments and variables is to be filled in."""
+    task: bool = False
+    """It is meant to end, so it must not wait for an answer to a prompt."""
+
+    @property
+    def is_service(self) -> bool:
+        """As opposed to a task, a job, a hook or a probe."""
+        return not self.task and not self.verbatim and self.pid is None
 
 
 class Launcher(NamedTuple):
@@ -59,8 +70,9 @@ class Launcher(NamedTuple):
     def orders(self, spec: Spec, place: Place, argv: list[str] | None = None) -> dict[str, Any]:
         """`argv` stands in for the spec's."""
         user, profile = _account(spec.user) if spec.user else (None, {})
+        handed_down = surroundings.of_children()
         try:
-            variables = self._variables(spec, place, profile)
+            variables = self._variables(spec, place, {**handed_down.variables, **profile})
         except environment.EnvFileError as error:
             raise Unlaunchable(f"its env file can't be used: {error.problem}") from None
         argv = argv or spec.argv
@@ -76,10 +88,13 @@ class Launcher(NamedTuple):
             "env": variables,
             "user": user,
             "open_files": self.open_files,
+            "umask": handed_down.umask,
+            "limits": handed_down.limits,
+            "endless_stdin": place.is_service,
             "root": spec.root,
         }
 
-    def _variables(self, spec: Spec, place: Place, profile: Mapping[str, str]) -> dict[str, str]:
+    def _variables(self, spec: Spec, place: Place, given: Mapping[str, str]) -> dict[str, str]:
         owned = environment.Owned(
             host=spec.host,
             region=spec.region,
@@ -95,7 +110,7 @@ class Launcher(NamedTuple):
         if place.pid is not None:
             ours["DURAFOLD_PID"] = str(place.pid)
         known = {name: value for name, value in owned.variables().items() if value} | ours
-        inherited = {**os.environ, **profile, "PWD": spec.cwd, **ours}
+        inherited = {**_DEFAULTS, **given, "PWD": spec.cwd, **ours}
         config = {k: v if place.verbatim else expand(v, known) for k, v in spec.env.items()}
         built = environment.build(inherited, config, spec.env_file, owned)
         return {k: v for k, v in built.variables.items() if not _OURS.fullmatch(k)} | ours

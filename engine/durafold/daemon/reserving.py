@@ -1,0 +1,95 @@
+"""Keeps the room that `stop` and `down` need on a full disk."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+
+import trio
+
+from durafold import Engine
+from durafold.log.file.disk import Disk
+from durafold.log.file.folder import Folder
+from durafold.machines.owner.model import KEY, owner
+from durafold.machines.process.model import process
+from durafold.system import layout, reserve
+
+_STOPS = ("stop", "down", "scale", "signal", "instance.park")
+_MIB = 1 << 20
+_BYTES_PER_PROCESS = 4 << 10
+"""About twice what the events of one stop take."""
+_FALLOC_FL_KEEP_SIZE = 1
+_PAUSE = 1.0
+
+
+class Reserve:
+    """The room is in two places: in the reserve, and past the end of the log's last file.
+
+    What the reserve lets go of can be taken by any program, such as the one that filled the disk.
+    What is allocated to the log can't, but it serves no other file, and no later one of the log.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._log = Folder(Disk(), ".")
+        self._stops = 0
+        self._make_room()  # It may be this owner's start that a stop is waiting for.
+
+    @contextlib.contextmanager
+    def serving(self, command: object) -> Iterator[None]:
+        """Wraps the handling of a request, whose tag is `command`."""
+        if command not in _STOPS:
+            yield
+            return
+        self._make_room()
+        self._stops += 1
+        try:
+            yield
+        finally:
+            self._stops -= 1
+
+    async def keep(self) -> None:
+        try:
+            while True:
+                if self._is_needed() and not (reserve.is_spent() and self._has_plenty()):
+                    self._make_room()
+                else:
+                    self._allocate_ahead(self._need())
+                    reserve.fill(4 * self._need())
+                await trio.sleep(_PAUSE)
+        finally:
+            if self._engine.state(owner, KEY).phase == "down":
+                reserve.release()
+
+    def _is_needed(self) -> bool:
+        state = self._engine.state(owner, KEY)
+        return self._stops > 0 or state.phase != "up" or not state.linked
+
+    def _has_plenty(self) -> bool:
+        return reserve.has_room(layout.RUN, 4 * self._need())
+
+    def _need(self) -> int:
+        """For stopping every process, in whole MiB."""
+        return _MIB * (1 + len(self._engine.states(process)) * _BYTES_PER_PROCESS // _MIB)
+
+    def _make_room(self) -> None:
+        reserve.make_room()
+        self._allocate_ahead(self._need() // 2)
+
+    def _allocate_ahead(self, size: int) -> None:
+        """The file's size and content stay as they are. Not every file system can do it."""
+        with contextlib.suppress(OSError, ValueError):
+            file = os.open(self._log.path(max(self._log.numbers())), os.O_WRONLY)
+            try:
+                found = os.fstat(file)
+                lacking = found.st_size + size - found.st_blocks * 512
+                if lacking > size // 4 and reserve.has_room(layout.RUN, lacking):
+                    _fallocate(file, found.st_size, size)
+            finally:
+                os.close(file)
+
+
+def _fallocate(file: int, offset: int, size: int) -> None:
+    libc = ctypes.CDLL(None)
+    function = getattr(libc, "fallocate64", None) or libc.fallocate  # musl has only the second.
+    function(file, _FALLOC_FL_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))
