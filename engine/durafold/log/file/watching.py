@@ -1,7 +1,13 @@
 """Wakes a follower when a file log's folder changes."""
 
+import logging
+import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.01
 _WATCH_MS = 2
@@ -12,13 +18,38 @@ _IDLE_SECONDS, _DOZE_SECONDS = 1.0, 0.025
 between its looks. What happens meanwhile is queued."""
 
 
+class _Hush(threading.local):
+    """watchfiles logs each change at INFO. This drops that for our watches, and for no others."""
+
+    active = False
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return not self.active or record.levelno > logging.INFO
+
+    def over(self, items: Generator[T, None, None]) -> Iterator[T]:
+        logging.getLogger("watchfiles.main").addFilter(self)
+        with closing(items):
+            while True:
+                self.active = True
+                try:
+                    item = next(items)
+                except StopIteration:
+                    return
+                finally:
+                    self.active = False
+                yield item
+
+
+_hush = _Hush()
+
+
 def watch(folder: str) -> Generator[object, None, None]:
     import watchfiles
 
     due, last_news = 0.0, time.monotonic()
     try:
         # The first timeout is the only sign that the watch is in place.
-        for changed in watchfiles.watch(
+        changes = watchfiles.watch(
             folder,
             watch_filter=None,
             step=1,
@@ -26,7 +57,8 @@ def watch(folder: str) -> Generator[object, None, None]:
             rust_timeout=_WATCH_MS,
             yield_on_timeout=True,
             recursive=False,
-        ):
+        )
+        for changed in _hush.over(changes):
             if changed:
                 last_news = time.monotonic()
             if changed or time.monotonic() >= due:
