@@ -16,10 +16,24 @@ _LEASES = (0.5, 3600.0)
 
 _SCHEMES = ("postgresql", "postgres")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_KEYWORDS = (
+    r"(pg)?(host(addr)?|port|dbname|database|user(name)?|password|passfile|service|options|ssl\w*)"
+    r"|server(name)?|data\ source|user\ id|uid|pwd|driver|dsn|provider|target_session_attrs"
+    r"|application_name|connect_timeout|client_encoding|channel_binding|gss\w+|keepalives\w*"
+)
 _MISTAKEN = re.compile(
-    r"(^|/)postgres(ql)?:/"  # It went through pathlib.
-    r"|^postgres(ql)?(:|//.*@)|^[^/:]*:[^/]*@"  # Its scheme is mistyped or missing.
-    r"|(^|\s)password\s*=|^(host|hostaddr|dbname|user)=\S*\s+\w+="  # libpq's other syntax.
+    rf"""
+    (^|/)postgres(ql)?(\+\w+)?:/            # It went through pathlib.
+    | \spassword\s*=
+    | ^(?!\.{{0,2}}/)(
+        \W*(jdbc:)?(postgres(ql)?|pgsql)(:|//.*@)  # Its scheme is mistyped,
+        | [^/:]*:[^/]*@ | [^/]*:[56]432(/|$)       # or missing.
+        | ([^/]*[\s;:'"])?({_KEYWORDS})\s*=        # The keywords of libpq, .NET, ODBC or PDO,
+          (?![\w.-]+/[^\s;]*$)                     # but not a path such as host=a/log.
+        | [^/]*=[^/]*[\s;]\w+\s*=
+        | \$(\w+|[{{(]\w+[)}}])$                   # A variable that nothing has expanded.
+    )""",
+    re.IGNORECASE | re.VERBOSE,
 )
 """Taken for a folder, these would quietly make a log of their own."""
 _ASTRAY = re.compile(r"password\s*=|^[^/]*//[^/@]*%3A[^/]*@", re.IGNORECASE)
@@ -122,7 +136,10 @@ def find(location: Location, disk: Disk | None = None) -> Folder | Address:
         which = f"{scheme[0]} URLs" if scheme else "such a URL"
         raise UsageError(f"there is no store for {which}: give a folder, or a postgresql:// URL")
     if _MISTAKEN.search(text):
-        raise UsageError("give a PostgreSQL database as a str that starts with postgresql://")
+        raise UsageError(
+            "this location looks like a connection string: give a PostgreSQL database as a str "
+            "that starts with postgresql://, and a folder of such a name by its absolute path"
+        )
     return Folder(disk or Disk(), os.path.abspath(text))
 
 
