@@ -320,18 +320,18 @@ def test_followers_wait_for_a_server_that_is_away(relay, monkeypatch):  # noqa: 
     append(direct, "one")
     chunks = followed(source := open_source(relayed))
     assert (next(results), len(next(chunks))) == (["one"], 1)
-    ask = PostgresSource._ask
+    ask = PostgresSource._aside
 
-    def heal_once_it_has_noticed(self, *statements):
+    def heal_once_it_has_noticed(self, work):
         try:
-            return ask(self, *statements)
+            return ask(self, work)
         except Unreachable:
             noticed.add(self)
             relay.heal()
             raise
 
     noticed = set()
-    monkeypatch.setattr(PostgresSource, "_ask", heal_once_it_has_noticed)
+    monkeypatch.setattr(PostgresSource, "_aside", heal_once_it_has_noticed)
     append(direct, "two")
     with contextlib.closing(source), contextlib.closing(results), contextlib.closing(chunks):
         relay.cut()

@@ -22,6 +22,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.ports import free_port
+from tests.support.programs import eventually
 from tests.support.tcp_relay import Relay
 
 USER, PASSWORD = "durafold", "canary-7c1e-password"
@@ -99,9 +100,9 @@ def _template():
 
 
 class Server:
-    """Keywords are settings of the server."""
+    """Keywords are settings of the server. With `primary`, it is a streaming standby of that."""
 
-    def __init__(self, **settings):
+    def __init__(self, primary=None, **settings):
         self._settings = {**_SETTINGS, **settings}
         self._process = None
         # Not under pytest's folder, which is closed to other users and too long for a socket.
@@ -109,7 +110,10 @@ class Server:
         self._janitor = subprocess.Popen(
             [sys.executable, "-ISc", _JANITOR, self.folder], stdin=subprocess.PIPE
         )
-        subprocess.run(["cp", "-a", _template(), self.folder / "data"], check=True)
+        copy = ["cp", "-a", _template()]
+        if primary:
+            copy = [programs() / "pg_basebackup", "-d", primary.url(), "-RN", "-c", "fast", "-D"]
+        subprocess.run([*copy, self.folder / "data"], check=True)
         _hand_over(self.folder)
         self.port = None
 
@@ -136,6 +140,12 @@ class Server:
         with psycopg.connect(autocommit=True, **where) as connection:
             cursor = connection.execute(statement, parameters)
             return cursor.fetchall() if cursor.description else None
+
+    def reload(self, name, value):
+        """Changes a setting as an administrator would, under the sessions that are open."""
+        self.sql(f"ALTER SYSTEM SET {name} = '{value}'")
+        self.sql("SELECT pg_reload_conf()")
+        eventually(lambda: self.sql(f"SHOW {name}") == [(value,)])
 
     def start(self):
         import psycopg

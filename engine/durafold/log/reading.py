@@ -28,12 +28,13 @@ def locate(location: Location, disk: Disk | None = None) -> Folder:
     return place
 
 
-def open_source(location: Location) -> Source:
+def open_source(location: Location, confirming: bool = False) -> Source:
+    """`confirming` is for a reader whose results are kept: it waits for a server's standbys."""
     place = find(location)
     if isinstance(place, Address):
         from durafold.log.postgres.source import PostgresSource
 
-        remote = PostgresSource(place)
+        remote = PostgresSource(place, confirming)
         with contextlib.ExitStack() as undo:
             undo.callback(remote.close)
             remote.identity()

@@ -13,7 +13,7 @@ from durafold.daemon.config import loading, procfile
 from durafold.daemon.config.plan import Plan, Settings
 from durafold.daemon.control.client import Client
 from durafold.daemon.status import containment as containment_report
-from durafold.log.location import is_url
+from durafold.log.location import Address, find, is_url
 from durafold.log.reading import open_source
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.check import mistakes
@@ -79,6 +79,7 @@ class _Visit:
     def examine(self, name: str | None) -> None:
         if (client := self._client) is None:
             self._examine_log()
+            self._examine_server()
             return
         self._examine_config()
         self.findings += diagnosis.of_system(self._plan)
@@ -133,6 +134,16 @@ class _Visit:
             vitals = Monitor(self._location).sample(progress)
             self.findings += diagnosis.of_work(vitals)
             self._status = vitals.status
+
+    def _examine_server(self) -> None:
+        """Also before there is a log. If the server is away, the log's finding has said so."""
+        address = find(self._location)
+        assert isinstance(address, Address)
+        with contextlib.suppress(Error):
+            from durafold.log.postgres.source import PostgresSource
+
+            with contextlib.closing(PostgresSource(address)) as source:
+                self.findings += diagnosis.of_server(source)
 
     def _examine_containment(self, client: Client, name: str | None) -> None:
         if running := client.has_survivor():

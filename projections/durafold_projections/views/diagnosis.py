@@ -5,7 +5,7 @@ import os
 import re
 import resource
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
@@ -23,6 +23,9 @@ from durafold.system.processes import ports
 from durafold_projections.views.counting import counted
 from durafold_projections.views.selecting import Report
 from durafold_projections.views.vitals import Vitals
+
+if TYPE_CHECKING:
+    from durafold.log.postgres.source import PostgresSource
 
 _LOW_SPACE, _NO_SPACE = 512 << 20, 1 << 20
 _MOST_LISTED = 10
@@ -139,6 +142,17 @@ def of_log(source: Source, progress: Report) -> Finding:
             break
     count, base = last - start, f", after a base snapshot at event {start:,}" if start else ""
     return Finding("log", "ok", f"{counted(count, 'event is', 'events are')} sound{base}")
+
+
+def of_server(source: "PostgresSource") -> Iterator[Finding]:
+    durability = source.durability()
+    if not durability.fsync:
+        harm = "a power cut can lose acknowledged commits, or the database"
+        yield Finding("server", "warning", f"it runs with fsync=off, so {harm}: turn fsync on")
+    if durability.standby:
+        yield Finding("server", "warning", "it is a standby, so it may lack the latest commits")
+    elif durability.fsync:
+        yield Finding("server", "ok", "it is the primary, and runs with fsync on")
 
 
 def of_supervisor(client: Client, status: dict[str, Any]) -> Iterator[Finding]:

@@ -47,7 +47,8 @@ _DISK_FULL, _READ_ONLY = b"53100", b"25006"
 _MISSING = (b"3F000", b"42P01", b"42883")
 """No such schema, table or function."""
 
-# A plan that was made for an empty table would scan it for ever after.
+# A plan that was made for an empty table would scan it for ever after. `synchronous_commit` is set
+# even where it is right, since a session that has not set it follows a reload of the server's.
 _SETTLE_IN = """
     SELECT pg_backend_pid(),
         (SELECT extract(epoch FROM backend_start)::text
@@ -58,9 +59,19 @@ _SETTLE_IN = """
         set_config('enable_seqscan', 'off', false),
         set_config('jit', 'off', false),
         set_config('tcp_keepalives_idle', '60', false),
-        CASE current_setting('synchronous_commit')
-            WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END
+        set_config('client_min_messages', 'warning', false),
+        (SELECT set_config(name, CASE
+            WHEN setting = 'off' OR setting = 'local' AND source <> 'client' THEN 'on' ELSE setting
+        END, false) FROM pg_settings WHERE name = 'synchronous_commit')
 """
+
+_END_SESSION = """
+    SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity($1)
+    WHERE extract(epoch FROM backend_start)::text = $2
+"""
+
+_STANDBY_WAIT = b"SyncRepWaitForLSN"
+"""The server's function that warns when it reports a commit which no standby has confirmed."""
 
 
 def number(column: bytes) -> int:
@@ -76,12 +87,14 @@ def _dial(address: Address, writable: bool) -> "psycopg.Connection[object]":
     defaults = {
         "application_name": f"durafold process {os.getpid()} on {socket.gethostname()}",
         "connect_timeout": str(max(2, round(2 * address.lease))),
-        "target_session_attrs": "read-write" if writable else "any",
+        "target_session_attrs": "primary",
     }
     problem = None
     with contextlib.suppress(psycopg.ProgrammingError, UnicodeError):
         for given in set(conninfo_to_dict(address.conninfo())):
             defaults.pop(given, None)
+        if writable:  # Whatever the URL allows its readers.
+            defaults["target_session_attrs"] = "read-write"
         try:
             return psycopg.connect(
                 address.conninfo(),
@@ -91,6 +104,11 @@ def _dial(address: Address, writable: bool) -> "psycopg.Connection[object]":
             )
         except psycopg.OperationalError as error:
             problem = _first_line(str(error)).rpartition("failed: ")[2]
+            if "hot standby mode" in str(error) and not writable:
+                problem += (
+                    ". Only a standby answered, and it may lack commits. To read it all the same, "
+                    "add target_session_attrs=any to the URL"
+                )
     if problem is None:
         raise UsageError(
             f"libpq can't read the URL of {address}: look for a misspelt parameter or value, and "
@@ -115,6 +133,13 @@ class Connection:
         self.closed = False
         self.heard = 0.0
         """On the monotonic clock, a time after which the server was still keeping this session."""
+        self.confirmed = 0
+        """The event up to which the server's synchronous standbys are known to have the log."""
+        self._warnings: list[bytes | None] = []
+        note = self._warnings.append  # Not through `self`, which would make a cycle.
+        self._pq.notice_handler = lambda it: note(
+            it.error_field(pq.DiagnosticField.SOURCE_FUNCTION)
+        )
         _open.add(self)
         try:
             if self._pq.server_version < OLDEST_SERVER * 10000:
@@ -203,6 +228,9 @@ class Connection:
                 columns = range(result.nfields)
                 for row in range(result.ntuples):
                     rows.append([result.get_value(row, it) or b"" for it in columns])
+        if _STANDBY_WAIT in self._warnings:  # As good as no answer: a failover could undo it.
+            raise psycopg.OperationalError("its wait for the synchronous standby was cancelled")
+        self._warnings.clear()
         return rows, failure
 
     def _failure(self, result: "pq.abc.PGresult") -> Error:
@@ -278,6 +306,9 @@ class Line:
     def _connect(self) -> Connection:
         connection = Connection(self._address, self._writable)
         try:
+            if (old := self.last) is not None:
+                # The server may not know yet that it is over, and be keeping it and its locks.
+                connection.call((_END_SESSION, old.pid, old.started))
             self._greet(connection)
         except BaseException:
             connection.close()

@@ -24,11 +24,6 @@ _LOCKS = """(
     AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 ) locks"""
 
-_END_OURS = """
-    SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity($1)
-    WHERE extract(epoch FROM backend_start)::text = $2
-"""
-
 # The server's timeout is only for idle sessions. These stopped in the middle of a message.
 _END_STALLED = f"""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -70,9 +65,6 @@ class Sessions:
 
     def _greet(self, connection: Connection) -> None:
         self._joined = set()
-        if (old := self.line.last) is not None:
-            # The server may not know yet that it is over, and be keeping its locks.
-            connection.call((_END_OURS, old.pid, old.started))
         sql = (
             "SELECT set_config('idle_session_timeout', $1, false), pg_try_advisory_lock_shared($2)"
         )

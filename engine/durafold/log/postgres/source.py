@@ -2,6 +2,10 @@
 
 Appends are serialised, and each is visible before the next begins. So whatever a reader is shown
 is a beginning of the log, and no event can turn up later behind one that it has seen.
+
+A commit is hidden until the synchronous standbys have it, unless that wait is cut short: by the end
+of its session, a cancellation or a restart of the server. Then it is visible, though a failover
+would undo it. So a reader that acts on what it reads first makes sure that the standbys have it.
 """
 
 import struct
@@ -19,7 +23,7 @@ from durafold.core.errors import HistoryCompacted, StorageError, UnreadableEvent
 from durafold.log.entry import Base, Entry
 from durafold.log.location import Address
 from durafold.log.postgres import schema
-from durafold.log.postgres.connection import Connection, Line, Row, Statement, number
+from durafold.log.postgres.connection import Connection, Line, Row, Silent, Statement, number
 from durafold.log.postgres.schema import Damage
 
 T = TypeVar("T")
@@ -30,6 +34,17 @@ END = sys.maxsize
 _TICK_SECONDS = 0.25
 _decode_entry = msgspec.json.Decoder(Entry).decode
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
+
+_READ = """
+    SELECT *, current_setting('synchronous_standby_names') <> '' AND NOT pg_is_in_recovery()
+    FROM read_events($1, $2, $3)
+"""
+
+# It changes no table and needs no right to one. But it writes to the WAL, so its commit waits until
+# the standbys have all that came before.
+_AWAIT_STANDBYS = "SELECT pg_logical_emit_message(true, 'durafold', '')"
+
+_DURABILITY = "SELECT current_setting('fsync')::boolean, pg_is_in_recovery()"
 
 
 class Page(Struct, frozen=True):
@@ -44,11 +59,18 @@ class Page(Struct, frozen=True):
     upto_id: int
     crcs: bytes
     lines: bytes
+    has_standbys: bool
+    """Synchronous ones."""
+
+
+class Durability(Struct, frozen=True):
+    fsync: bool
+    standby: bool
 
 
 def reading(after: int, machine: str | None = None, key: str | None = None) -> Statement:
     return (
-        "SELECT * FROM read_events($1, $2, $3)",
+        _READ,
         min(after, END),
         None if machine is None else machine.replace("\0", "?").encode(errors="replace"),
         None if key is None else schema.key_crc(key),
@@ -60,7 +82,19 @@ def page_of(address: Address, row: Row) -> Page:
     if not row[1] or strays:
         raise Damage(address, newest + 1, "rows of the table `appends` or `log` are missing")
     known = after_id if row[4] else None
-    return Page(first_kept, newest, kept_bytes, known, upto, upto_id, row[7], row[8])
+    crcs, lines, has_standbys = row[7], row[8], bool(number(row[9]))
+    return Page(first_kept, newest, kept_bytes, known, upto, upto_id, crcs, lines, has_standbys)
+
+
+def confirm(connection: Connection, page: Page) -> Page:
+    """Waits until no failover can undo the page, which must have come over that connection."""
+    if page.has_standbys and page.upto > connection.confirmed:
+        try:
+            connection.call((_AWAIT_STANDBYS,))
+        except Silent as error:
+            raise Silent(f"{error}, while it waited for its synchronous standby") from None
+        connection.confirmed = page.newest
+    return page
 
 
 class PostgresReader:
@@ -138,10 +172,13 @@ class PostgresReader:
 
 
 class PostgresSource:
+    """With `confirming`, it gives no event that a failover to a synchronous standby could undo."""
+
     _writable = False
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, confirming: bool = False) -> None:
         self.address = address
+        self._confirming = confirming
         self._identity = ""
         self._side = Line(address, self._writable)
         self._side_guard = threading.Lock()
@@ -159,7 +196,14 @@ class PostgresSource:
         return self._aside(lambda connection: connection.call(*statements))
 
     def _page(self, statement: Statement) -> Page:
-        return page_of(self.address, self._ask(statement)[0])
+        def fetch(connection: Connection) -> Page:
+            page = page_of(self.address, connection.call(statement)[0])
+            return confirm(connection, page) if self._confirming else page
+
+        return self._aside(fetch)
+
+    def durability(self) -> Durability:
+        return Durability(*(bool(number(it)) for it in self._ask((_DURABILITY,))[0]))
 
     def identity(self) -> str:
         if not self._identity:

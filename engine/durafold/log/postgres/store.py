@@ -12,7 +12,15 @@ from durafold.log.location import Address
 from durafold.log.postgres import loading, schema
 from durafold.log.postgres.connection import Connection, Statement, number
 from durafold.log.postgres.sessions import Importing, Sessions
-from durafold.log.postgres.source import END, Page, PostgresReader, PostgresSource, page_of, reading
+from durafold.log.postgres.source import (
+    END,
+    Page,
+    PostgresReader,
+    PostgresSource,
+    confirm,
+    page_of,
+    reading,
+)
 from durafold.log.store import Claim, Company
 
 T = TypeVar("T")
@@ -92,7 +100,7 @@ class PostgresStore(PostgresSource):
         return self._sessions.line.run(work) if self._locked is None else work(self._locked)
 
     def _fetch(self, statement: Statement) -> Page:
-        page = page_of(self.address, self._run(lambda it: it.call(statement))[0])
+        page = self._run(lambda it: confirm(it, page_of(self.address, it.call(statement)[0])))
         self._kept_bytes = page.kept_bytes
         return page
 
@@ -142,6 +150,8 @@ class PostgresStore(PostgresSource):
         try:
             (in_line, held), row = connection.call((*take, impatient), reading(after))
             page = page_of(self.address, row)
+            if number(held):
+                confirm(connection, page)
         except Exception:
             connection.close()  # It may have the lock, which no rollback frees.
             raise

@@ -195,7 +195,7 @@ def project(
     """The result with every event that is durable now, or just those up to event `until`."""
     if until is not None and (type(until) is not int or until < 0):
         raise UsageError(f"until must be an event's sequence number, not {until!r}")
-    with closing(open_source(location)) as source:
+    with closing(open_source(location, confirming=True)) as source:
         run, last = Run(projection, source, keeper), source.last_seq()
         if until is not None and until > last:
             raise no_such_event(until, last)
@@ -218,7 +218,10 @@ def follow(
     Each is given after the keeper has committed it. A server that goes away is waited for.
     """
     stop = stop or threading.Event()
-    with closing(open_source(location)) as source, closing(source.changes()) as changes:
+    with (
+        closing(open_source(location, confirming=True)) as source,
+        closing(source.changes()) as changes,
+    ):
         run, last = Run(projection, source, keeper), source.last_seq()
         for _ in changes:
             with suppress(Unreachable):
