@@ -30,7 +30,7 @@ from tests.support.hosts import ROOT, SeededHost, Writer
 from tests.support.invoking import invoke
 from tests.support.machines import Finish, Want, Work, diary, is_done, journal, task, write
 from tests.support.postgres import PASSWORD, place, postgres_url  # noqa: F401
-from tests.support.programs import DURAFOLD, REPOSITORY, contents, eventually, started
+from tests.support.programs import DURAFOLD, REPOSITORY, contents, eventually, program, started
 
 MACHINES = [journal, diary, task]
 HOSTILE = '\x1b[2J \x9b \x7f \\u009b \\\x9b \u2028 é "check"'
@@ -445,3 +445,22 @@ def test_export_is_quiet_on_a_closed_pipe_and_does_without_trio(tmp_path):
         said = exporter.stderr.read().splitlines()
         assert exporter.wait() == 0
     assert all(line.startswith("import time:") and not line.endswith(" trio") for line in said)
+
+
+KILLED_EXPORT = """
+    import signal
+    from durafold.log.file.disk import Disk
+    from durafold_projections.cli.main import main
+    with open_engine(sys.argv[1], [journal]) as engine:
+        engine.send(journal, "k", write("a"))
+    Disk.sync = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+    sys.argv[1:] = ["export", sys.argv[2], "--data-dir", sys.argv[1]]
+    main()
+"""
+
+
+def test_an_export_that_is_killed_leaves_nothing_behind(tmp_path):
+    (backups := tmp_path / "backups").mkdir()
+    with program(KILLED_EXPORT, tmp_path / "data", backups / "log.jsonl") as exporting:
+        assert exporting.wait() == -9
+    assert list(backups.iterdir()) == []
