@@ -13,7 +13,7 @@ _AILMENTS = {"not_ready": "never got ready", "not_live": "failed its probe", "me
 _NOT_FOUND = 127
 _PATH_ADVICE = (
     "a command was not found. The supervisor keeps the PATH that it was started with: "
-    "to change that, run `down` and `up`"
+    "to change that, run `durafold up -d --update-env`"
 )
 _STOP_STEPS = {
     "dependents": "waiting for those that come after it",
@@ -52,6 +52,9 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
             cells = name.ljust(widths[0]), shown, pid.rjust(widths[2]), generation.rjust(widths[3])
             lines.append("  ".join((*cells, said)).rstrip())
     for row in rows:
+        if dropped := row.get("output_dropped"):
+            what = f"the output of {row['name']} is being dropped: {dropped:,} bytes so far"
+            lines.append(plain(f"warning: the disk is full or can't be written, so {what}"))
         for what in ("output", "cleanup"):
             if error := row.get(f"{what}_error"):
                 lines.append(plain(f"warning: the {what} of {row['name']} is held up: {error}"))

@@ -21,6 +21,7 @@ from durafold.machines.release.model import release
 from durafold.machines.release.vocabulary import Releases
 from durafold.system import layout, presence
 from durafold.system.files import plain
+from durafold.system.output import drops
 from durafold.system.processes import identity
 
 
@@ -58,6 +59,8 @@ def describe(
         if probe_errors and _is_probed(processes[key]):
             row["probe_error"] = probe_errors.get(key)
         row["output_error"] = failing.get(("output", key))
+        if run := processes[key].run:
+            row["output_dropped"] = drops.under_way(data_dir, run.generation.id)
         row["cleanup_error"] = failing.get(("cleanup", scope_of(key)))
         _check(row, processes[key], data_dir, realm, attended=present_owner is not None)
         rows.append(row)
@@ -113,11 +116,13 @@ def _describe_process(key: str, name: str, state: Process, unmet: set[str]) -> S
         "error": state.spawn_error,
         "probe_error": None,
         "output_error": None,
+        "output_dropped": 0,
         "cleanup_error": None,
         "error_code": state.spawn_code if state.spawn_error else None,
         "port": run.port if run else None,
         "ready": family.is_met(state),
         "task": state.policy.task,
+        "essential": state.policy.essential,
         "waiting_for": [
             family.plain(it)
             for it in state.policy.after
