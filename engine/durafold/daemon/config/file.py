@@ -3,13 +3,16 @@
 import codecs
 import os
 import re
+import shlex
 import tomllib
+from pathlib import Path
 from typing import Any
 
 from durafold import UsageError
+from durafold.daemon.config import links
 
 NAME = "durafold.toml"
-DEFAULT_DATA_DIR = ".durafold"
+DEFAULT_DATA_DIR = links.DEFAULT_DATA_DIR
 MOST_BYTES = 1 << 20
 MOST_NESTING = 64
 MOST_KEY_CHARACTERS = 1024
@@ -101,6 +104,49 @@ def resolve_path(file: str, path: str) -> str:
     return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
 
 
+def resolve_data_dir(file: str, path: str) -> str:
+    """Like `resolve_path`, but the result stays the same when a link to the config moves."""
+    data_dir = resolve_path(file, path)
+    if os.path.isabs(os.path.expanduser(path)):
+        return data_dir
+    place = links.Place(os.path.dirname(file), data_dir)
+    if settled := place.settled():
+        return settled
+    for rival in place.rivals():
+        theirs = os.path.join(rival.folder, os.path.basename(file))
+        if _may_be_one_app(file, theirs):
+            raise ConfigError(f"{file}: {_second_supervisor(rival, theirs, data_dir)}")
+    return place.fresh()
+
+
+def _may_be_one_app(file: str, other: str) -> bool:
+    """Only two configs that have no name of a process or an instance in common are not."""
+    names = []
+    for it in (file, other):
+        try:
+            document = parse(it, read_text(it))
+        except ConfigError:
+            return os.path.exists(file)
+        tables = (document.get(table) for table in ("process", "instance"))
+        names.append({name for table in tables if isinstance(table, dict) for name in table})
+    return not all(names) or bool(names[0] & names[1])
+
+
+def _second_supervisor(rival: links.Rival, theirs: str, data_dir: str) -> str:
+    link, running = rival.link.path, shlex.quote(str(rival.data_dir))
+    if rival.folder.is_relative_to(link):
+        return (
+            f"the supervisor of the releases behind {link} is running: use -c "
+            f"{shlex.quote(theirs)}. For a second one, use --data-dir"
+        )
+    home = shlex.quote(str(rival.link.home(Path(data_dir))))
+    return (
+        f"a supervisor is running in {running}, where {link} may have led before. If it is this "
+        f"config's, run `ln -s {running} {home}`, and keep that release until you have moved "
+        f"the data folder to the place of that link. For a second supervisor, run `mkdir {home}`"
+    )
+
+
 def peek(file: str | None) -> dict[str, Any]:
     """As much of the config as says where the supervisor is.
 
@@ -108,7 +154,7 @@ def peek(file: str | None) -> dict[str, Any]:
     """
     file = file or NAME
     if os.path.basename(file) == NAME and not os.path.lexists(file):
-        if os.path.isdir(resolve_path(file, DEFAULT_DATA_DIR)):
+        if os.path.isdir(resolve_data_dir(file, DEFAULT_DATA_DIR)):
             return {}
         if file == NAME:
             from durafold.daemon.config import procfile  # It imports this module.
@@ -139,7 +185,7 @@ def find_data_dir(file: str | None) -> str:
         raise ConfigError(f'{file or NAME}: data_dir: give a path, such as "{DEFAULT_DATA_DIR}"')
     if is_mistyped_url(value):
         raise ConfigError(f"{file or NAME}: data_dir: {MISTYPED_URL}")
-    return value if "://" in value else resolve_path(file or NAME, value)
+    return value if "://" in value else resolve_data_dir(file or NAME, value)
 
 
 def find_control_path(file: str | None) -> str | None:
