@@ -92,6 +92,8 @@ def _carry_out(client: "Client", verb: str, arguments: dict[str, Any], as_json: 
         _say(f"durafold: the {verb} goes on without this command: `durafold status` shows it")
         raise
     click.echo(json.dumps(result) if as_json else render.outcome(result))
+    if skipped := render.skipped(result["release"]):
+        _say(f"durafold: {skipped}")
     if names := result.get("awaiting_deploy"):
         _say(f"durafold: the config of {', '.join(names)} has changed: deploy with another --id")
     elif verb == "deploy" and not (result["changed"] or as_json):

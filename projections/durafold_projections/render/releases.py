@@ -25,9 +25,15 @@ def lines(status: dict[str, Any]) -> list[str]:
         + (f": {it['error']}" if it["error"] else "")
         for it in shown
     ]
+    found += filter(None, map(skipped, shown))
     if names := status.get("awaiting_deploy"):
         found.append(f"the config of {', '.join(names)} has changed: the next deploy applies that")
     return [plain(line) for line in found]
+
+
+def skipped(release: dict[str, Any]) -> str | None:
+    names = ", ".join(release.get("skipped_tasks", ()))
+    return f"{release['id']} starts without {names}, since a later deploy began" if names else None
 
 
 def label(row: dict[str, Any]) -> str:

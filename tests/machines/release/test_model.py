@@ -1,4 +1,4 @@
-from durafold import Timer
+from durafold import Timer, replace
 from durafold.machines.release import vocabulary as v
 from durafold.machines.release.model import release
 from durafold.testing import given
@@ -22,7 +22,8 @@ def test_a_second_deploy_is_refused_until_the_first_has_switched():
     given(release, *INITIAL, begun("v1")).when(deploy("v2")).then_refused("busy")
     switching = (*INITIAL, begun("v1"), v.ReleaseActivated("v1"))
     given(release, *switching).when(v.RollBack("r")).then_refused("busy")
-    given(release, *switching, v.TrafficSwitched("v1")).when(deploy("v2"), now=0).then(begun("v2"))
+    second = replace(begun("v2"), superseded=("initial", "v1"))
+    given(release, *switching, v.TrafficSwitched("v1")).when(deploy("v2"), now=0).then(second)
 
 
 def test_a_request_that_is_sent_again_does_nothing_even_if_it_failed():
@@ -48,7 +49,9 @@ def test_the_drain_deadline_counts_from_the_switch_and_a_rollback_lifts_it():
     quieted = given(release, *INITIAL, *deployed("v1")).when(v.NoteQuieted("initial"), now=5)
     draining = quieted.then(v.ReleaseQuieted("initial", 65))
     draining.then_pending(v.AwaitDrained("initial"), Timer(65, v.EndDrain("initial")))
-    back = draining.when(v.RollBack("r"), now=6).then(v.RollbackBegun("initial", "r", 6))
+    back = draining.when(v.RollBack("r"), now=6).then(
+        v.RollbackBegun("initial", "r", 6, ("initial",))
+    )
     back.then_pending(v.AwaitStage("initial", "services")).when(v.EndDrain("initial")).then()
 
 
@@ -59,4 +62,5 @@ def test_the_configs_folder_is_a_release_only_until_the_first_deploy():
 def test_a_pruned_id_that_is_deployed_again_keeps_its_output():
     gone = (v.ReleaseStopped("v1", 0.0), v.ReleasePruned("v1"))
     pruned = given(release, *deployed("v1"), *deployed("v2"), *gone).then_pending(v.Discard("v1"))
-    pruned.when(deploy("v1"), now=0).then(begun("v1")).then_pending(v.AwaitStage("v1", "services"))
+    again = replace(begun("v1"), superseded=("v2",))
+    pruned.when(deploy("v1"), now=0).then(again).then_pending(v.AwaitStage("v1", "services"))

@@ -11,7 +11,7 @@ from durafold.daemon.config.plan import Plan
 from durafold.daemon.control.protocol import Status
 from durafold.daemon.control.release_requests import DeployRequest, Request
 from durafold.daemon.processes import declaring, roster
-from durafold.daemon.releases import failures, plans
+from durafold.daemon.releases import failures, names, plans
 from durafold.daemon.status import releases as release_status
 from durafold.machines.owner.model import KEEP_UP
 from durafold.machines.process import family, staffing
@@ -53,6 +53,10 @@ class Deployer:
         services = plans.services(plan)
         declared = declaring.store({name: services[name] for name in services if name not in taken})
         sends = roster.apply(states, declared, spare=plan.services.keys() - services.keys())
+        if v.Resume() in commands and not (renewed or state.halted or model.is_deploying(state)):
+            # After a reboot the processes come back by themselves, so a task that is to run again
+            # must be owed from the first commit on. No other release can become active meanwhile.
+            sends += crew.staff(state, states, identity.realm())
         return [*sends, *(Send(release, KEY, it) for it in commands)]
 
     def _for_up(self, plan: Plan, state: v.Releases, states: Mapping[str, Process]) -> list[v.Wish]:
@@ -81,6 +85,13 @@ class Deployer:
     async def settled(self) -> None:
         """Returns once the active release's processes are declared."""
         await self._engine.wait(release, KEY, model.is_steady)
+
+    async def reach(self, request: names.Request) -> None:
+        """Comes before a request that names a process, which a release may have yet to declare."""
+        while names.must_wait(request, state := self.state, self._states):
+            await self._engine.wait(release, KEY, lambda it: it != state)
+        if why := names.why_out_of_reach(request, state, self._states):
+            raise Refused("not_running", f"{request.name[:200]} {why}")
 
     def keys_of_up(self) -> list[str]:
         """The services' and the active release's: `up` does not wait for a drain or a deploy."""
@@ -158,7 +169,8 @@ class Deployer:
                 if sends := staffing.declare(self._states, self._missing(request.plan)):
                     await engine.send_all([KEEP_UP, *sends], cause=cause)
             done["awaiting_deploy"] = [] if own else self.awaiting_deploy(request.plan)
-        return done | {"release": release_status.row(self.state.get(shown.id) or shown)}
+        shown = self.state.get(shown.id) or shown
+        return done | {"release": release_status.row(self.state, shown, self._states)}
 
     async def _begin(self, request: Request, cause: str) -> None:
         async with self._listing:

@@ -7,8 +7,9 @@ from durafold.machines.process import family, restarts, staffing
 from durafold.machines.process import vocabulary as p
 from durafold.machines.process.family import States
 from durafold.machines.process.model import phase, process
+from durafold.machines.release import tasks
 from durafold.machines.release import vocabulary as v
-from durafold.machines.release.model import KEY, NEXT_STAGE, release
+from durafold.machines.release.model import KEY, NEXT_STAGE, is_steady, release
 from durafold.machines.release.vocabulary import Failure, Member, Release, Releases
 
 PROBATION = 0.5
@@ -22,9 +23,10 @@ def note(command: v.Report) -> Send:
 def advance(state: Releases, states: States, realm: str, now: float) -> list[Send] | Failure | None:
     """What follows the rollout's stage, or None for as long as that is not known."""
     assert state.rollout is not None
-    candidate, stage = state[state.rollout.release], state.rollout.stage
+    stage = state.rollout.stage
+    candidate = tasks.as_started(state, state[state.rollout.release], states)
     groups, waiting = family.replicas(states), False
-    for name, restart in _awaited(state, states):
+    for name, restart in _awaited(state.rollout, candidate, states):
         for key in groups.get(name, ()):
             if _is_excused(candidate, states[key]):
                 continue
@@ -35,39 +37,20 @@ def advance(state: Releases, states: States, realm: str, now: float) -> list[Sen
     if waiting:
         return None
     sends = [note(v.NoteStageReady(candidate.id, stage))]
-    for member in _of_stage(candidate, NEXT_STAGE.get(stage)):
+    for member in tasks.of_stage(candidate, NEXT_STAGE.get(stage)):
         sends += _try_out(states, candidate.id, member, state.active, realm)
     return sends
 
 
-def _awaited(state: Releases, states: States) -> list[tuple[str, str]]:
+def _awaited(rollout: v.Rollout, candidate: Release, states: States) -> list[tuple[str, str]]:
     """The name of each process that the rollout has started so far, and its restart rule."""
-    assert state.rollout is not None
-    candidate, stage = state[state.rollout.release], state.rollout.stage
-    if stage == "services":
+    if rollout.stage == "services":
         services = family.of_release(states, None)
         rules = {family.split(key)[0]: it.policy.restart for key, it in services.items()}
-        return [(name, rules[name]) for name in state.rollout.services if name in rules]
-    members = _of_stage(candidate, "companions")
-    members += _of_stage(candidate, "proxied") if stage == "proxied" else []
+        return [(name, rules[name]) for name in rollout.services if name in rules]
+    members = tasks.of_stage(candidate, "companions")
+    members += tasks.of_stage(candidate, "proxied") if rollout.stage == "proxied" else []
     return [(family.scoped(it.name, candidate.id), it.policy.restart) for it in members]
-
-
-def _of_stage(candidate: Release, stage: v.Stage | None) -> list[Member]:
-    """What comes after the proxied process is started with it."""
-    members = {
-        family.scoped(it.name, candidate.id): it
-        for it in candidate.members
-        if it.policy.role != "singleton"
-    }
-    late: set[str] = set()
-    fresh = {name for name, it in members.items() if it.policy.role == "proxied"}
-    while fresh:
-        late |= fresh
-        fresh = {name for name, it in members.items() if fresh & {*it.policy.after}} - late
-    return [
-        it for name, it in members.items() if stage == ("proxied" if name in late else "companions")
-    ]
 
 
 def _is_excused(candidate: Release, state: p.Process) -> bool:
@@ -133,7 +116,7 @@ def _try_out(states: States, id: str, member: Member, active: str | None, realm:
 def staff(state: Releases, states: States, realm: str) -> list[Send]:
     """Gives the active release's processes their own policies, and starts what `up` would."""
     assert state.active is not None
-    id, members = state.active, state[state.active].members
+    id, members = state.active, tasks.as_started(state, state[state.active], states).members
     declared = {
         family.scoped(it.name, id): p.Declare(it.spec, it.policy, realm)
         for it in members
@@ -147,11 +130,30 @@ def staff(state: Releases, states: States, realm: str) -> list[Send]:
 
 def needs_staff(state: Releases, states: States, realm: str) -> bool:
     """Whether `up` has anything of the active release to start."""
-    return state.halted or any(
+    assert state.active is not None
+    # A task that is to be left out may have failed, and be holding others back.
+    skipped = tasks.skipped(state, state[state.active], states)
+    crew = family.of_release(states, state.active)
+    if state.halted or any(_name(key) in skipped for key in crew):
+        return True
+    return any(
         restarts.why_up_starts(states.get(send.key, p.Process()), send.command)
         for send in staff(state, states, realm)
         if isinstance(send.command, p.Declare)
     )
+
+
+def upcoming(state: Releases, states: States) -> dict[str, Member]:
+    """By key, the active release's singletons that wait for their turn to be declared."""
+    if state.active is None or is_steady(state):
+        return {}
+    declared = family.replicas(states)
+    return {
+        staffing.key_of(states, name, 0, it.policy): it
+        for it in state[state.active].members
+        if it.policy.role == "singleton"
+        if (name := family.scoped(it.name, state.active)) not in declared
+    }
 
 
 def rivals(active: Release, states: States) -> list[str]:

@@ -15,6 +15,7 @@ Invariants:
 """
 
 from functools import reduce
+from itertools import takewhile
 from typing import Any
 
 from durafold import Context, Machine, Refused, Timer, replace
@@ -44,10 +45,13 @@ def _take_wish(state: Releases, command: v.Wish, ctx: Context) -> list[ReleaseEv
         case v.Deploy(request, id, path, revision, members, services):
             _require_same_release(state.get(id), path, revision)
             if id != state.active:
-                return [v.DeployBegun(id, path, revision, members, services, request, ctx.now)]
+                others = tuple(it.id for it in state.releases if it.id != id)
+                begun = v.DeployBegun(id, path, revision, members, services, request, ctx.now)
+                return [replace(begun, superseded=others)]
         case v.RollBack(request, id):
             if (target := rollback_target(state, id)).id != state.active:
-                return [v.RollbackBegun(target.id, request, ctx.now)]
+                older = tuple(it.id for it in state.releases if is_superseded(state, it))
+                return [v.RollbackBegun(target.id, request, ctx.now, older)]
         case v.UseConfigFolder(path, members) if state.active in (None, INITIAL):
             known = state.get(INITIAL)
             if not is_deploying(state) and (
@@ -69,6 +73,15 @@ def _take_wish(state: Releases, command: v.Wish, ctx: Context) -> list[ReleaseEv
 
 def is_deploying(state: Releases) -> bool:
     return state.rollout is not None or state.switching
+
+
+def is_superseded(state: Releases, release: Release) -> bool:
+    """Whether what its tasks prepare may have been taken further by those of another release."""
+    if release.superseded or release.failure:
+        return True
+    # An event need not name those that it supersedes. The order of the deploys then tells.
+    later = takewhile(lambda it: it.id != release.id, reversed(state.releases))
+    return any(not it.superseded for it in later)
 
 
 def asked_by(state: Releases, request: str) -> Release | None:
@@ -155,18 +168,18 @@ def evolve(state: Releases, event: ReleaseEvent) -> Releases:
         case v.ConfigFolderUsed(path, members, at):
             initial = Release(INITIAL, path, None, members, "active", "", at)
             return replace(_activated(_appended(state, initial), INITIAL), halted=False)
-        case v.DeployBegun(id, path, revision, members, services, request, at):
+        case v.DeployBegun(id, path, revision, members, services, request, at, superseded):
             known = state.get(id)
             turn = known.turn if known else 0
             revision = known.revision if known and turn else revision
             begun = Release(id, path, revision, members, "starting", request, at, turn)
-            return _begun(state, begun, services)
-        case v.RollbackBegun(id, request, at):
+            return _superseded(_begun(state, begun, services), superseded)
+        case v.RollbackBegun(id, request, at, superseded):
             old = state[id]
             begun = Release(
                 id, old.path, old.revision, old.members, "starting", request, at, old.turn
             )
-            return _begun(state, begun, ())
+            return _superseded(_begun(state, begun, ()), superseded)
         case v.StageBegun(_, stage):
             return replace(state, rollout=state.rollout and replace(state.rollout, stage=stage))
         case v.DeployFailed(id, failure):
@@ -218,6 +231,12 @@ def _appended(state: Releases, release: Release) -> Releases:
 def _begun(state: Releases, release: Release, services: tuple[str, ...]) -> Releases:
     rollout = v.Rollout(release.id, services=services)
     return replace(_appended(state, release), rollout=rollout, halted=False)
+
+
+def _superseded(state: Releases, ids: tuple[str, ...]) -> Releases:
+    named = set(ids)
+    releases = (replace(it, superseded=True) if it.id in named else it for it in state.releases)
+    return replace(state, releases=tuple(releases))
 
 
 def _activated(state: Releases, id: str) -> Releases:

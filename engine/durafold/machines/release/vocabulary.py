@@ -55,6 +55,8 @@ class Release(Struct, frozen=True):
     drain_until: float | None = None
     stopped_at: float | None = None
     failure: Failure | None = None
+    superseded: bool = False
+    """Another release's deploy has begun since its own. Ask `model.is_superseded`."""
 
 
 class Rollout(Struct, frozen=True):
@@ -211,12 +213,14 @@ class DeployBegun(Event):
     services: tuple[str, ...]
     request: str
     at: float
+    superseded: tuple[str, ...] = ()
 
 
 class RollbackBegun(Event):
     release: str
     request: str
     at: float
+    superseded: tuple[str, ...] = ()
 
 
 class StageBegun(Event):
