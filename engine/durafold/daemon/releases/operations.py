@@ -51,8 +51,12 @@ class Deployer:
         live = (it for it in state.releases if it.phase in ("starting", "active"))
         taken = set() if renewed else {member.name for it in live for member in it.members}
         services = plans.services(plan)
-        declared = declaring.store({name: services[name] for name in services if name not in taken})
-        sends = roster.apply(states, declared, spare=plan.services.keys() - services.keys())
+        held = declaring.held_back(services, states)
+        left = {*taken, *held}
+        declared = declaring.store({name: it for name, it in services.items() if name not in left})
+        sends = roster.apply(
+            states, declared, spare=held | (plan.services.keys() - services.keys())
+        )
         if v.Resume() in commands and not (renewed or state.halted or model.is_deploying(state)):
             # After a reboot the processes come back by themselves, so a task that is to run again
             # must be owed from the first commit on. No other release can become active meanwhile.
@@ -79,6 +83,9 @@ class Deployer:
             return False
         if state.active is None:
             return plans.has_members(plan)
+        own = (it for it in plan.services.values() if it.policy.role != "service")
+        if not state.halted and any(it.spec.has_broken_env_file for it in own):
+            return False  # A release that runs is not traded for one that can't start.
         broken = any(map(_is_broken, family.of_release(states, v.INITIAL).values()))
         return state.halted or broken or state[v.INITIAL].path != plan.releases.folder
 
