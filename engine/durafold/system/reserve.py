@@ -6,6 +6,7 @@ output, which would take the room at once.
 """
 
 import contextlib
+import errno
 import os
 
 from durafold.system import layout
@@ -42,6 +43,11 @@ def _allocate(path: str, size: int) -> None:
     file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         os.posix_fallocate(file, 0, size)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+            raise
+        with open(file, "wb", closefd=False) as stream:  # This file system can't allocate ahead.
+            stream.write(os.urandom(size))
     finally:
         os.close(file)
 

@@ -165,15 +165,24 @@ def _report(effect: v.Tail, captured: Captured, to: Position, drained: bool) -> 
     horizon = segments.horizon(os.path.dirname(captured.folder))
     generation, offset = horizon.get(source.stream, (0, 0))
     position = max(effect.offset, offset if generation == source.generation else 0)
-    deleted = []
+    deleted, dropped = [], []
     for start, end in spans if generation <= source.generation else ():
-        # A hole before an empty segment is what a full disk cost, and is in the log already.
-        if position < start <= to.offset and start < end:
-            deleted.append((position, start))
+        if position < start <= to.offset:
+            full_from = segments.dropped_from(segments.path(captured.folder, source.stream, start))
+            if full_from is not None:
+                dropped.append((max(position, full_from), start))
+                if position < full_from:
+                    deleted.append((position, full_from))
+            # A hole before an empty segment is what a full disk cost at the generation's end, and
+            # is in the log already.
+            elif start < end:
+                deleted.append((position, start))
         position = max(position, end)
     horizons = tuple(v.Horizon(it, *horizon[it]) for it in v.STREAMS if it in horizon)
     holes = tuple(deleted[:_MOST_DELETED_RANGES])
-    return v.CommitOffset(source.session, source.stream, *to, drained, holes, horizons)
+    return v.CommitOffset(
+        source.session, source.stream, *to, drained, holes, horizons, tuple(dropped)
+    )
 
 
 async def _empty(

@@ -63,6 +63,8 @@ def _commit(session: Session, stream: Stream, command: v.CommitOffset) -> Iterat
     if command.offset > stream.offset or drained:
         for start, end in command.deleted:
             yield v.GapRecorded(session.generation, stream.name, "deleted", start, end)
+        for start, end in command.dropped:
+            yield v.GapRecorded(session.generation, stream.name, "disk_full", start, end)
         yield v.OffsetCommitted(
             session.generation, stream.name, command.offset, command.lines, drained
         )

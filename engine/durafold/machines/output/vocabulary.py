@@ -92,6 +92,8 @@ class CommitOffset(Command):
     deleted: tuple[tuple[int, int], ...] = ()
     """The ranges that were skipped because somebody had removed them."""
     horizons: tuple[Horizon, ...] = ()
+    dropped: tuple[tuple[int, int], ...] = ()
+    """Those that were skipped because the disk was full when they were written."""
 
 
 class NoteDelivered(Command):

@@ -1,4 +1,7 @@
-"""Moves one stream from its FIFO to its files, without a moment at which a kill loses bytes."""
+"""Moves one stream from its FIFO to its files, without a moment at which a kill loses bytes.
+
+What the disk refuses is dropped and counted, so that the child never waits for space.
+"""
 
 import array
 import contextlib
@@ -8,9 +11,11 @@ import os
 import stat
 import termios
 
+from durafold.system import reserve
 from durafold.system.guardian.follower import Follower
 from durafold.system.guardian.loop import Loop
 from durafold.system.guardian.writer import Writer
+from durafold.system.output import drops
 
 _DEFAULT_PIPE_BYTES = 1 << 16
 _BUSY_PIPE_BYTES = 1 << 20
@@ -65,27 +70,37 @@ class _Pipe:
         # Open for writing too, so that there is no end of file to wake the loop for ever.
         self.fifo = os.open(fifo, os.O_RDWR | os.O_NONBLOCK)
         self._enlarged = False
-        self._stalled = False
+        self._dropped = dropped = drops.Note(*os.path.split(fifo))
+        if dropped.size and writer.end != dropped.start:  # The last guardian died as it resumed.
+            dropped.set(writer.end, max(writer.end, dropped.end))
         loop.watch(self.fifo, self._on_output)
 
     def _on_output(self) -> None:
-        try:
-            moved = self._writer.append(self._splice, _SPLICE_BYTES)
-        except OSError:
-            # The disk is full, say. The bytes stay in the pipe, and at worst the child waits.
-            self._stalled = True
-            self._loop.forget(self.fifo)
-            return
+        moved = self._move(_SPLICE_BYTES)
         # Only pipes that need it grow: a user's pipes together have a quota.
         if moved >= _DEFAULT_PIPE_BYTES // 2 and not self._enlarged:
             self._enlarged = True
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self.fifo, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_BYTES)
 
+    def _move(self, most: int) -> int:
+        """Takes bytes out of the pipe, one way or the other. Returns how many."""
+        self.retry()
+        if not self._dropped.size and not reserve.is_spent():
+            with contextlib.suppress(OSError):
+                return self._writer.append(self._splice, most)
+        if not (count := min(self._waiting(), most)):
+            return 0
+        # Noted first, so that no kill leaves a loss untold.
+        self._dropped.set(self._writer.end, self._writer.end + self._dropped.size + count)
+        with contextlib.suppress(BlockingIOError):  # The child can read its own pipe.
+            os.read(self.fifo, count)
+        return count
+
     def retry(self) -> None:
-        if self._stalled:
-            self._stalled = False
-            self._loop.watch(self.fifo, self._on_output)
+        size = self._dropped.size
+        if size and not reserve.is_spent() and self._writer.resume_after(size):
+            self._dropped.set(0, 0)
 
     def _splice(self, file: int, size: int, most: int) -> int:
         try:
@@ -97,16 +112,17 @@ class _Pipe:
                 raise
             return os.write(file, os.read(self.fifo, most))  # This file system can't splice.
 
-    def drain(self) -> int:
+    def _waiting(self) -> int:
         count = array.array("i", [0])
         fcntl.ioctl(self.fifo, termios.FIONREAD, count)
-        left = count[0]
-        try:
-            while left and (moved := self._writer.append(self._splice, left)):
-                left -= moved
-        except OSError:
-            return left
-        return 0
+        return count[0]
+
+    def drain(self) -> int:
+        left = self._waiting()
+        while left and (moved := self._move(left)):
+            left -= moved
+        self.retry()
+        return self._dropped.size
 
     def close(self) -> None:
         self._loop.forget(self.fifo)

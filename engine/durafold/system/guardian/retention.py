@@ -80,7 +80,8 @@ class Retention:
                 if freed >= excess:
                     break
                 file = segments.path(folder, segment.stream, segment.start)
-                doomed += file + segments.TIMES, file  # A kill between them leaves no orphan.
+                # In this order, a kill between them leaves no orphan.
+                doomed += file + segments.TIMES, file + segments.DROPPED, file
                 freed += segment.size + segments.size(file + segments.TIMES) + BLOCK
                 horizon[segment.stream] = segments.Place(generation, segment.start + segment.size)
             else:

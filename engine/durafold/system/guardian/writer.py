@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import ClassVar
 
+from durafold.system import reserve
 from durafold.system.files import plain
 from durafold.system.guardian.retention import BLOCK, retention_of
 from durafold.system.output import segments
@@ -89,6 +90,23 @@ class Writer:
                 os.close(file)
             self._retention.charge(segments.STAMP.size)
             Writer._stamped_last = path, now
+
+    def resume_after(self, dropped: int) -> bool:
+        """Leaves a hole for that many bytes, unless the disk is still full."""
+        start = self.end
+        try:
+            plain.make_folders(self._folder)
+            # Room for more than the next few bytes, or a disk at its brim would be cut into shreds.
+            if not reserve.has_room(self._folder):
+                return False
+            self.end += dropped
+            following = segments.path(self._folder, self._stream, self.end)
+            plain.write_json(following + segments.DROPPED, start)
+            os.close(self._roll(self._retention.make_room(self._generation)))
+        except OSError:
+            self.end = start
+            return False
+        return True
 
     def give_up(self, lost: int) -> None:
         """Ends the stream with a hole. An empty file often fits where the bytes did not."""

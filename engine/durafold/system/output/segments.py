@@ -3,6 +3,7 @@
     output/NAME/horizon                    how far retention has dropped each stream
     output/NAME/GENERATION/stdout.N        a segment: the stream's bytes from offset N on
     output/NAME/GENERATION/stdout.N.times  when they were captured
+    output/NAME/GENERATION/stdout.N.dropped  from where up to N a full disk cost the bytes
     output/NAME/GENERATION/stdout.spool    the spool's index
     output/NAME/GENERATION/unattended      there if its last bytes may have been lost
 
@@ -25,6 +26,7 @@ SETTINGS = f"{layout.SPECS}/output.settings"
 STAMP = struct.Struct("<Qd")
 """An offset in the stream, and the time at which the bytes from there on were captured."""
 TIMES = ".times"
+DROPPED = ".dropped"
 HORIZON = "horizon"
 UNATTENDED = "unattended"
 
@@ -66,6 +68,12 @@ def size(file: str) -> int:
         return os.stat(file).st_size
     except (FileNotFoundError, NotADirectoryError):
         return 0
+
+
+def dropped_from(file: str) -> int | None:
+    """Where the gap before that segment begins, if a full disk was its cause."""
+    start = plain.read_json(file + DROPPED)
+    return start if isinstance(start, int) else None
 
 
 def horizon(process_folder: str) -> dict[str, Place]:
