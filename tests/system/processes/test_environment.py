@@ -134,6 +134,39 @@ def test_references_see_the_other_layers_but_no_secret_and_no_forgery(saved):
     assert [got[name] for name in names] == ["h:80/db", "none", "/bin:/usr/bin", "${HOST}", "$5"]
 
 
+def test_a_default_may_refer_to_another_variable(saved):
+    path = saved("B=b\nX=${A:-${B}/x}\nY=${B:-${A}}\nZ=${A:-${C:-c}}\nTEXT=${spring.name:x}${a-b}")
+    assert read_file(path) == {
+        "B": "b",
+        "X": "b/x",
+        "Y": "b",
+        "Z": "c",
+        "TEXT": "${spring.name:x}${a-b}",
+    }
+
+
+def test_what_a_shell_would_read_otherwise_is_remarked_on_and_a_password_is_not(saved):
+    path = saved(
+        "HOST=h\nURL=http://$HOST/\nPATH=$PATH:/x\nAT=$(date)\nexport A=1 B=hunter2\n"
+        "PASSWORD=pa$word$(x\nTEXT='$HOST'\nOPTS=-Da=1 b=2"
+    )
+    doubts = []
+    assert read_file(path, doubts=doubts)["URL"] == "http://$HOST/"
+    assert [it.partition(":")[0] for it in doubts] == [
+        "line 2 does not expand $HOST",
+        "line 3 does not expand $PATH",
+        "line 4 has $(...), which is not run",
+        "line 5 sets only one variable",
+    ]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("piece", ["${A:-", "${A:-${B}", "${A:-${", "$(", "${A", "\u201c", "$A "])
+def test_a_file_full_of_unfinished_references_is_read_to_its_end(saved, piece):
+    with pytest.raises(EnvFileError):  # In quadratic time, this would run into the test's timeout.
+        read_file(saved(("A=" + piece * (900_000 // len(piece.encode())) + "x").encode()))
+
+
 BOMB = "A=" + "x" * 100_000 + "\n"
 MISTAKES = {
     "line 3 is not NAME=value": 'A=1\n\nB="hunter2\n',
@@ -144,6 +177,13 @@ MISTAKES = {
     "at most 1 MiB": "#" * (1 << 20) + "\n",
     "line 2: a variable must be shorter than 128 KiB": BOMB + "B=" + "${A}" * 100_000,
     "line 11: the variables add up": BOMB + "B=${A}\n" * 100,
+    "line 4 is not NAME=value": "A=1\n\n\nB:hunter2\n",
+    "line 5 is not NAME=value": "\n\n\nKEY=wrapped\nhunter2\n",
+    "line 6 is not NAME=value": "\n" * 5 + "B:=hunter2\n",
+    "line 1 has curly quotes": "A=\u201chunter2\u201d",
+    "line 1 has a reference that is not": "A=${B:?hunter2}",
+    "line 2 has a reference that is not": 'A=1\nB="${A-hunter2}"',
+    "line 3 has a reference that is not": "\n\nA=${B:-${C:-${D:-hunter2}}}",
     "line 1 has over 256 spaces": "A=a" + " " * 500_000 + "b",
 }
 

@@ -55,15 +55,18 @@ class _EnvFile(NamedTuple):
     variables: dict[str, str]
     digest: str
     mistake: environment.EnvFileError | None = None
+    doubts: tuple[str, ...] = ()
 
 
 def _read_env_file(path: str) -> _EnvFile:
+    doubts: list[str] = []
     try:
-        environment.read_file(path)  # Some mistakes show only once it is expanded.
+        environment.read_file(path, doubts=doubts)  # Some mistakes show only once it is expanded.
         found = environment.read_file(path, as_written=True)
     except environment.EnvFileError as error:
         return _EnvFile({}, specs.UNREADABLE, error)
-    return _EnvFile(found, hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest())
+    digest = hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest()
+    return _EnvFile(found, digest, doubts=tuple(doubts[:_MOST_NAMED]))
 
 
 class _Reader(Checker):
@@ -185,6 +188,7 @@ class _Reader(Checker):
                 yield f"{who}: no start or change is possible until this is mended: {mistake}"
             elif not os.path.exists(path) and not procfile.is_procfile(self.file):
                 yield f"{who}: the env file {path} does not exist, and counts as empty"
+            yield from (f"{path}: {doubt}" for doubt in self._env_files[path].doubts)
 
 
 def _unexpanded(argv: list[str]) -> list[str]:

@@ -30,8 +30,16 @@ MOST_FILE_BYTES = 1 << 20
 MOST_VARIABLE_BYTES = (128 << 10) - 1  # Linux executes nothing with a longer NAME=value.
 MOST_SPACES = 256  # The parser's time grows with the square of a run of them.
 
-_NAME = re.compile(r"[\w.:-]+", re.ASCII)
+_NAME = re.compile(r"[\w.:-]*[\w.-]", re.ASCII)
+_BARE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
+"""Any other word alone on a line is `NAME:value`, or the rest of a value that was wrapped."""
 _REFERENCE = re.compile(r"\$\{(\w+)(?::-([^{}]*))?\}", re.ASCII)
+_NESTING = re.compile(r"\$\{(\w+)(?::-((?:[^{}]|(?<=\$)\{[^{}]*\})*))?\}", re.ASCII)
+"""A reference whose default may hold references."""
+_SHELL_ONLY = re.compile(r"\$\{(\w+:[?=+-]|[A-Z_][A-Z0-9_]*[-?=+])", re.ASCII)
+_TYPESET = re.compile("[\u2018-\u201e].*[\u2018-\u201e]")
+_UNBRACED = re.compile(r"\$([A-Za-z_]\w*)", re.ASCII)
+_WELL_KNOWN = ("HOME", "PATH", "PORT", "PWD", "USER")
 
 
 class EnvFileError(UsageError):
@@ -126,11 +134,13 @@ def read_file(
     below: Mapping[str, str] | None = None,
     fixed: Collection[str] = (),
     as_written: bool = False,
+    doubts: list[str] | None = None,
 ) -> dict[str, str]:
     """A missing file is an empty one.
 
     `${NAME}` means an earlier line's value, or else that in `below`. No line changes what a name
     in `fixed` means. `as_written` keeps each reference, with a NUL before it to tell it from text.
+    `doubts` gets a remark on each line that a shell would read otherwise.
     """
     text = _read_text(path)
     if not text:
@@ -142,13 +152,19 @@ def read_file(
     room = MOST_FILE_BYTES
     for name, value, (source, start), failed in parse_stream(io.StringIO(text)):
         line = start + source[: len(source) - len(source.lstrip())].count("\n")
-        if failed or (name is not None and not _NAME.fullmatch(name)):
+        pattern = _BARE_NAME if value is None else _NAME
+        if failed or (name is not None and not pattern.fullmatch(name)):
             raise EnvFileError(
                 path, f"line {line} is not NAME=value: look for a missing '=' or closing quote"
             )
         if name is None or value is None:  # A comment, or a bare name that keeps its value.
             continue
-        if not source.partition("=")[2].lstrip().startswith("'"):
+        quote = source.partition("=")[2].lstrip()[:1]
+        if problem := _mistake(value, quote):
+            raise EnvFileError(path, f"line {line} {problem}")
+        if doubts is not None and (doubt := _doubt(name, value, source, quote, found)):
+            doubts.append(f"line {line} {doubt}")
+        if quote != "'":
             value = _REFERENCE.sub("\0\\g<0>", value) if as_written else _expand(value, known)
         size = len(f"{name}={value}".encode(errors="replace"))
         if size > MOST_VARIABLE_BYTES:
@@ -161,6 +177,33 @@ def read_file(
     return found
 
 
+def _mistake(value: str, quote: str) -> str | None:
+    """What the parser would pass on as text, though nobody means it so."""
+    if quote not in ("'", '"') and _TYPESET.fullmatch(value):
+        return "has curly quotes around its value: use straight ones"
+    if quote != "'" and _SHELL_ONLY.search(_NESTING.sub(_default_unreferenced, value)):
+        return "has a reference that is not ${NAME} or ${NAME:-default}: text needs single quotes"
+    return None
+
+
+def _default_unreferenced(reference: re.Match[str]) -> str:
+    return " " + _REFERENCE.sub(" ", reference[2] or "")
+
+
+def _doubt(name: str, value: str, source: str, quote: str, earlier: Collection[str]) -> str | None:
+    """A `$` may well be part of a password, so only one before a known name counts."""
+    if quote == "'":
+        return None
+    if re.search(r"(^|[\s/:=])\$\(\w", value):
+        return "has $(...), which is not run: use single quotes if it is text"
+    for word in _UNBRACED.findall(value):
+        if word == name or word in earlier or word in _WELL_KNOWN:
+            return f"does not expand ${word}: write ${{{word}}}, or use single quotes"
+    if quote != '"' and source.split()[0] == "export" and re.search(r"\s\w+=", value):
+        return "sets only one variable: give each a line, or put the value in quotes"
+    return None
+
+
 def _expand(value: str, known: Mapping[str, str]) -> str:
     """Stops expanding once the result is sure to be too long."""
     added = 0
@@ -169,11 +212,11 @@ def _expand(value: str, known: Mapping[str, str]) -> str:
         nonlocal added
         if added > MOST_VARIABLE_BYTES:
             return ""
-        text = known.get(reference[1]) or reference[2] or ""
+        text = known.get(reference[1]) or _REFERENCE.sub(meaning, reference[2] or "")
         added += len(text)
         return text
 
-    return _REFERENCE.sub(meaning, value)
+    return _NESTING.sub(meaning, value)
 
 
 def _read_text(path: str) -> str:
