@@ -40,6 +40,8 @@ class ProcessOperations:
         self._outputs = outputs
 
     async def perform(self, request: Request, cause: str) -> Status:
+        if not isinstance(request, r.AdoptRequest):
+            await self._releases.reach(request)
         match request:
             case r.StartRequest() | r.RestartRequest():
                 return await self._start(request, cause)
