@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -86,9 +87,9 @@ def container(project):
     if not namespaces_work():
         pytest.skip("the kernel does not let this user make a PID namespace")
 
-    def begin(*arguments):
+    def begin(*arguments, init=()):
         pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-        argv = [*UNSHARE, *COMMAND, *arguments]
+        argv = [*UNSHARE, *init, *COMMAND, *arguments]
         return subprocess.Popen(argv, cwd=project.folder, text=True, **pipes)
 
     return begin
@@ -129,12 +130,12 @@ def test_as_pid_1_it_reaps_orphans_and_stops_in_order_on_sigterm(project, contai
     assert project.lines("ran") == [""] and project.client.status()["supervisor"] == "down"
 
 
-def test_a_container_ends_with_the_status_of_the_first_process_that_failed(project, container):
+def test_a_container_with_nothing_left_to_run_ends_as_its_first_failure_did(project, container):
     project.configure(
         fine={"command": "true", "restart": "never"},
         migrate={"command": "touch failed; exit 7", "task": True, "restart": "never"},
-        later={"command": f"{await_file('cue')}; kill -9 $$", "restart": "never"},
-        web={"command": SLEEP, "after": ["migrate"]},
+        later={"command": f"{await_file('cue')}; kill -9 $$", "task": True},
+        web={"command": SLEEP, "after": ["migrate"], "essential": False},
     )
     outer = container("up")
     until((project.folder / "failed").exists)
@@ -143,6 +144,107 @@ def test_a_container_ends_with_the_status_of_the_first_process_that_failed(proje
     err = outer.communicate(timeout=PATIENCE)[1]
     assert outer.returncode == 7 and "no process is left to run (migrate: exited" in err
     assert "durafold is going down\n" in err and "Ctrl-C" not in err
+
+
+def failing(id, status, **processes):
+    marks = [] if id == "gave up" else [pytest.mark.thorough]
+    return pytest.param(processes, status, id=id, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("processes", "status"),
+    [
+        failing("gave up", 9, main={"command": "exit 9", "backoff": {"attempts": 2}}),
+        failing("killed", 137, main={"command": "kill -9 $$", "restart": "never"}),
+        failing("no program", 1, main={"command": ["no-such-program"], "restart": "never"}),
+        failing(
+            "of a release", 9, main={"command": "exit 9", "restart": "never", "policy": "companion"}
+        ),
+        failing(
+            "waited for",
+            4,
+            main={"command": "exit 4", "task": True},
+            between={"command": "true", "task": True, "after": ["main"]},
+            web={"command": SLEEP, "after": ["between"]},
+        ),
+    ],
+)
+def test_a_container_ends_when_a_service_has_failed_for_good(project, container, processes, status):
+    project.configure(helper={"command": SLEEP}, **processes)
+    outer = container("up")
+    err = outer.communicate(timeout=PATIENCE)[1]
+    assert outer.returncode == status and "the container can't go on (main" in err, err
+    assert "helper was stopped" in err and project.client.status()["supervisor"] == "down"
+
+
+@pytest.mark.thorough
+def test_a_container_outlives_what_is_not_essential_has_succeeded_or_is_retried(project, container):
+    project.configure(
+        side={"command": "exit 3", "backoff": {"attempts": 1}, "essential": False},
+        chore={"command": "exit 4", "task": True},
+        done={"command": "true", "restart": "on-failure"},
+        flaky={"command": "exit 5"},
+        main={"command": f"{await_file('cue')}; exit 6", "restart": "never"},
+    )
+    outer = container("up")
+    project.row("side", state="failed")
+    project.row("chore", state="exited")
+    until(lambda: project.rows()["flaky"]["generation"] > 4)  # That takes it several looks.
+    project.cue()
+    outer.communicate(timeout=PATIENCE)
+    assert outer.returncode == 6
+
+
+@pytest.mark.thorough
+def test_a_failure_that_is_not_essential_does_not_spoil_a_containers_success(project, container):
+    project.configure(
+        side={"command": "exit 3", "backoff": {"attempts": 1}, "essential": False},
+        main={"command": "true", "restart": "never"},
+    )
+    outer = container("up")
+    assert "no process is left" in outer.communicate(timeout=PATIENCE)[1] and not outer.returncode
+
+
+@pytest.mark.thorough
+def test_a_failed_deploy_does_not_end_a_container(project, container):
+    project.configure(
+        worker={"command": "test ! -e broken && sleep 600", "policy": "companion"},
+        check={"command": "test ! -e broken", "policy": "companion", "restart": "never"},
+    )
+    (project.folder / "v2").mkdir()
+    project.cue("v2/broken")
+    outer = container("up")
+    before = project.row("worker", state="running")["pid"]
+    assert "v2 failed" in project.run("deploy", "v2", status=1).stderr
+    until(lambda: project.client.status()["releases"][-1]["state"] == "stopped")
+    assert project.row("worker")["pid"] == before
+    os.kill(children(outer.pid)[0].pid, signal.SIGTERM)
+    assert "can't go on" not in outer.communicate(timeout=PATIENCE)[1] and not outer.returncode
+
+
+@pytest.mark.thorough
+def test_as_pid_1_neither_a_taken_port_nor_sighup_ends_it(project, container):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        project.configure(f"[proxy]\nlisten = {port}", db={"command": SLEEP})
+        outer = container("up")
+        assert "durafold is up" in outer.stdout.readline()
+        before, (first,) = project.row("db")["pid"], children(outer.pid)
+        os.kill(first.pid, signal.SIGHUP)
+    until(lambda: project.client.status()["proxy"]["port"] == port, "the proxy to get its port")
+    assert project.row("db", state="running")["pid"] == before
+    os.kill(first.pid, signal.SIGQUIT)
+    assert "db was stopped" in outer.communicate(timeout=PATIENCE)[1] and outer.returncode == 0
+
+
+@pytest.mark.thorough
+def test_behind_the_init_of_docker_a_container_ends_in_the_same_way(project, container):
+    if not shutil.which("tini"):
+        pytest.skip("tini is missing: install Debian's tini")
+    project.configure(helper={"command": SLEEP}, main={"command": "exit 9", "restart": "never"})
+    outer = container("up", init=["tini", "--"])
+    outer.communicate(timeout=PATIENCE)
+    assert outer.returncode == 9
 
 
 def test_as_pid_1_a_detached_up_is_refused(project, container):

@@ -63,6 +63,11 @@ class Terminal:
     def type(self, keys):
         os.write(self._master, keys.encode())
 
+    def hang_up(self):
+        """As when its window is closed."""
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), self._master)
+
     def until(self, look):
         deadline = time.monotonic() + 60
         while not (seen := look()):

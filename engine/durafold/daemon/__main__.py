@@ -23,12 +23,15 @@ def _serve(first: dict[str, Any] | None) -> None:
     gc.disable()  # Modules are no garbage, and searching them slows the start and the exit.
     import trio
 
+    from durafold.daemon import inheriting
     from durafold.daemon.owner import serving
 
     gc.freeze()
     gc.enable()
     orders = msgspec.convert(json.loads(sys.argv[1]), Orders)
+    handed_down = inheriting.find(first, orders.open_files)
     if (inheritance := serving.prepare(orders, first, is_candidate)) is not None:
+        inheriting.take_up(handed_down)
         trio.run(serving.run, orders, first, inheritance)
 
 

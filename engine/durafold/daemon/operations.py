@@ -64,7 +64,7 @@ class Operations:
                 awaiting = self._releases.awaiting_deploy(request.plan)
                 return await self._status() | {"awaiting_deploy": awaiting}
             case r.DownRequest():
-                await self._down(cause)
+                await self._down(request, cause)
                 return {}
             case DeployRequest() | RollbackRequest():
                 return await self._releases.perform(request, cause)
@@ -128,18 +128,18 @@ class Operations:
         used = roster.digests_in_use(self._states) | self._releases.digests()
         specs.keep_only(used | self._instances.digests_in_use(self._engine))
 
-    async def _down(self, cause: str) -> None:
-        await self.shut_down(cause)
+    async def _down(self, request: r.DownRequest, cause: str) -> None:
+        await self.shut_down(request, cause)
         await self._engine.wait(owner, KEY, lambda state: state.phase == "down")
         await containment.finish(self._engine)
         await self._sweep()
         self._processes.require_closed(self._states)
         instances.require_replicated(self._engine)
 
-    async def shut_down(self, cause: str) -> None:
+    async def shut_down(self, request: r.DownRequest, cause: str) -> None:
         async with self._listing:
-            keys = [key for key in self._states if not instances.owns(key)]
-            stops = [Send(process, key, v.Stop("down")) for key in keys]
+            states = {key: it for key, it in self._states.items() if not instances.owns(key)}
+            stops = roster.shut_down(states, request.keep)
             stops += instances.suspend(self._engine)
             stops += self._releases.halt()
             stops += proxy.close(self._engine)

@@ -10,6 +10,8 @@ import os
 import signal
 from typing import NoReturn
 
+from durafold.system.processes import identity
+
 _FORWARDED = {
     signal.SIGHUP,
     signal.SIGINT,
@@ -20,6 +22,8 @@ _FORWARDED = {
     signal.SIGWINCH,
 }
 _HEARD = {signal.SIGCHLD, *_FORWARDED}
+_WRAPPERS = {"catatonit", "docker-init", "dumb-init", "podman-init", "tini", "tini-static"}
+"""Init programs that run one command, and exit when it does."""
 
 _split = False
 
@@ -38,7 +42,19 @@ def split() -> None:
 
 def ends_container() -> bool:
     """Whether every process of this PID namespace is killed when this one exits."""
-    return _split
+    return _split or _is_command_of_wrapper()
+
+
+def _is_command_of_wrapper() -> bool:
+    """Orphans are its children too, but none is older than its command."""
+    if os.getppid() != 1:
+        return False
+    with contextlib.suppress(OSError), open("/proc/1/comm", errors="replace") as name:
+        if name.read().strip() in _WRAPPERS:
+            stats = (identity.read_stat(int(it)) for it in os.listdir("/proc") if it.isdecimal())
+            ages = sorted((it.start_ticks, it.pid) for it in stats if it and it.parent == 1)
+            return bool(ages) and ages[0][1] == os.getpid()
+    return False
 
 
 def _take_terminal() -> None:

@@ -10,6 +10,8 @@ class Notifier:
     def __init__(self) -> None:
         """Takes the address out of the environment, so that no child speaks for the service."""
         self._address = os.environ.pop("NOTIFY_SOCKET", "")
+        self.is_main_process = self.wanted or os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid())
+        """Of a unit, whatever its type: systemd kills all the others when this one exits."""
 
     @property
     def wanted(self) -> bool:

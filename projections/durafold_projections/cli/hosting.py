@@ -2,10 +2,9 @@
 
 import signal
 import time
+from collections import defaultdict
 from threading import Event, Thread
 from typing import Any
-
-import click
 
 from durafold import Error, UsageError
 from durafold.daemon.config.plan import Plan
@@ -13,8 +12,8 @@ from durafold.daemon.control.client import Client
 from durafold.machines.process import family
 from durafold.system import init
 from durafold.system.notify import Notifier
+from durafold_projections.cli.screen import say
 from durafold_projections.render.status import process_line
-from durafold_projections.render.text import plain
 
 _Row = dict[str, Any]
 
@@ -30,20 +29,23 @@ class Host:
         self.exit_status = 0
         self._client = client
         self._notifier = Notifier()
-        self._ends_with_processes = init.ends_container() and not plan.instances.hosts
+        self._in_container = init.ends_container()
+        self._has_instances = bool(plan.instances.hosts)
+        self.is_manager = self._in_container or self._notifier.is_main_process
+        """Whether it kills every process once this command has exited."""
         self._first_seen: dict[str, int] = {}
         self._settled: set[str] = set()
         self._ready = self._complained = False
         self._told: dict[str, object] = {}
-        if detach and init.ends_container():
+        if detach and self._in_container:
             raise UsageError(
                 "`up -d` is this container's first process, so everything would be killed when it "
                 "returns: leave out -d"
             )
 
     def attend(self, going_down: Event) -> None:
-        """`going_down` is set by a signal, or from here once nothing is left to run."""
-        if self._notifier.wanted or self._ends_with_processes:
+        """`going_down` is set by a signal, or from here when a container is to end."""
+        if self._notifier.wanted or self._in_container:
             Thread(target=self._watch, args=(going_down,), daemon=True).start()
 
     def _watch(self, going_down: Event) -> None:
@@ -51,10 +53,9 @@ class Host:
             if (status := self._ask()) and status["supervisor"] == "up":
                 rows = [row for row in status["processes"] if _counts(row, status)]
                 deploying = status["deploy"] is not None  # It has processes yet to declare.
-                self._report(rows, deploying)
-                busy = deploying or any(row["pid"] for row in status["processes"])
-                if self._ends_with_processes and not busy and (ended := _ended(rows)):
-                    self._conclude(ended)
+                self._report(rows, deploying, (status["proxy"] or {}).get("error"))
+                if self._in_container and (why := self._why_to_end(status, rows, deploying)):
+                    say(why)
                     going_down.set()
             going_down.wait(_CALM_SECONDS if self._ready else _BRISK_SECONDS)
         self._tell(STOPPING=1, STATUS="going down")
@@ -71,8 +72,8 @@ class Host:
             return None
         return status
 
-    def _report(self, rows: list[_Row], deploying: bool) -> None:
-        news: dict[str, object] = {"STATUS": _summary(rows)}
+    def _report(self, rows: list[_Row], deploying: bool, proxy_error: str | None) -> None:
+        news: dict[str, object] = {"STATUS": "; ".join(filter(None, (_summary(rows), proxy_error)))}
         if not self._ready and self._have_settled(rows) and not deploying:
             self._ready, news["READY"] = True, 1
         elif not self._ready:
@@ -91,21 +92,31 @@ class Host:
                 self._settled.add(row["key"])
         return all(row["key"] in self._settled or row["waiting_for"] for row in rows)
 
-    def _conclude(self, ended: list[_Row]) -> None:
-        failed = [row for row in ended if _exit_status(row)]
-        why = ""
-        if failed:
-            first = min(failed, key=lambda row: (row["last_exit"] or {}).get("at") or 0)
-            self.exit_status, why = _exit_status(first), f" ({process_line(first)})"
-        click.echo(f"durafold: no process is left to run{why}", err=True)
+    def _why_to_end(self, status: dict[str, Any], rows: list[_Row], deploying: bool) -> str | None:
+        # A release that fails on its way in or out leaves the active one serving.
+        serving = {None} if deploying else {None, status["active_release"]}
+        if failed := _fatal([row for row in rows if row["release"] in serving]):
+            return f"the container can't go on{self._blame(failed)}"
+        busy = deploying or self._has_instances or any(row["pid"] for row in status["processes"])
+        if not busy and (ended := _ended(rows)):
+            vital = [row for row in ended if row.get("essential", True) or row["task"]] or ended
+            return f"no process is left to run{self._blame([*filter(_has_failed, vital)])}"
+        return None
+
+    def _blame(self, failed: list[_Row]) -> str:
+        """Takes the exit status of the first of them, and names it."""
+        if not failed:
+            return ""
+        first = min(failed, key=lambda row: (row["last_exit"] or {}).get("at") or 0)
+        self.exit_status = _exit_status(first)
+        return f" ({process_line(first)})"
 
     def _tell(self, **fields: object) -> None:
         try:
             self._notifier.send(**fields)
         except OSError as error:
             if not self._complained:
-                problem = f"NOTIFY_SOCKET can't be reached: {error.strerror or error}"
-                click.echo(plain(f"durafold: {problem}"), err=True)
+                say(f"NOTIFY_SOCKET can't be reached: {error.strerror or error}")
             self._complained = True
 
 
@@ -120,6 +131,22 @@ def _summary(rows: list[_Row]) -> str:
     text = f"{sum(row['ready'] for row in rows)} of {len(rows)} processes ready"
     named = ", ".join(f"{row['key']}: {row['state']}" for row in late[:_MOST_NAMED])
     return f"{text} ({named}{', ...' if len(late) > _MOST_NAMED else ''})" if late else text
+
+
+def _fatal(rows: list[_Row]) -> list[_Row]:
+    """Those that have failed for good, and are essential or hold up one that is."""
+    by_name = defaultdict(list)
+    for row in rows:
+        by_name[family.split(row["name"])[0]].append(row)
+    needed = [row for row in rows if row.get("essential", True)]
+    for row in needed:  # The list grows, by each name at most once.
+        for name in row["waiting_for"]:
+            needed += by_name.pop(name, [])
+    return [row for row in needed if _has_failed(row)]
+
+
+def _has_failed(row: _Row) -> bool:
+    return row["state"] in ("exited", "failed") and _exit_status(row) != 0
 
 
 def _ended(rows: list[_Row]) -> list[_Row]:

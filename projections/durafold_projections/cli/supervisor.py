@@ -14,6 +14,7 @@ from durafold_projections.render.status import process_line, status_lines
 from durafold_projections.render.text import plain, wants_colour
 
 if TYPE_CHECKING:
+    from durafold.daemon.config.loading import Strictness
     from durafold.daemon.config.plan import Config, Service
     from durafold.daemon.control.client import Client
 
@@ -39,13 +40,15 @@ def open_client(config_file: str | None, data_dir: str | None) -> "Client":
     return client
 
 
-def load_config(config_file: str | None, data_dir: str | None) -> "Config":
+def load_config(
+    config_file: str | None, data_dir: str | None, strict: "Strictness" = "none"
+) -> "Config":
     require_linux()
     from durafold.daemon.config import loading as config
     from durafold.daemon.control.client import Client
 
     given = None if data_dir is None else Client(resolve_data_dir(config_file, data_dir)).data_dir
-    return config.load(config_file, given)
+    return config.load(config_file, given, strict)
 
 
 def service_named(config: "Config", name: str) -> "Service":

@@ -8,6 +8,7 @@ from durafold.daemon.config.plan import MOST_PROCESSES, Plan
 from durafold.daemon.control import instance_requests, release_requests
 from durafold.daemon.jobs import operations as jobs
 from durafold.machines.process.state import Foreigner
+from durafold.system.surroundings import Surroundings
 
 _Id = Annotated[str, Meta(min_length=1, max_length=200)]
 
@@ -27,10 +28,13 @@ class StatusRequest(_Request, tag="status"):
 class UpRequest(_Request, tag="up"):
     id: _Id
     plan: Plan
+    surroundings: Surroundings | None = None
+    """With `--update-env`: what children are to get from now on."""
 
 
 class DownRequest(_Request, tag="down"):
-    pass
+    keep: bool = False
+    """What `stop` and `scale` said still holds at the next `up`."""
 
 
 class ProcessRequest(_Request):

@@ -24,6 +24,7 @@ from durafold.daemon.owner.launcher import OwnerLauncher
 from durafold.machines.process.state import Foreigner
 from durafold.system import syscalls
 from durafold.system.processes import identity, specs
+from durafold.system.surroundings import Surroundings
 
 _DESCRIPTORS_PER_PROCESS = 3
 _SPARE_DESCRIPTORS = 100
@@ -45,11 +46,14 @@ class Switch:
         # Without a config to go by, the owner keeps all history.
         self._launcher = OwnerLauncher(client, Settings())
 
-    def up(self, plan: Plan) -> Status:
-        """Starts, reuses or replaces the owner."""
+    def up(
+        self, plan: Plan, surroundings: Surroundings | None = None, id: str | None = None
+    ) -> Status:
+        """Starts, reuses or replaces the owner. If nothing ran, the status is `begun_by` `id`."""
         require_descriptors(plan.process_count)
         data_folder.require_same_user(self._client.data_dir)
-        return self._ask("up", plan)
+        given = {"surroundings": surroundings} if surroundings else {}
+        return self._ask("up", plan, id=id or os.urandom(16).hex(), **given)
 
     def adopt(self, plan: Plan, name: str, foreigner: Foreigner) -> Status:
         """It starts no other process: that one's predecessor may have yet to be adopted."""
@@ -128,18 +132,22 @@ class Switch:
             return state.authority != self._launcher.authority()
         return state.heir is not None
 
-    def down(self) -> bool:
-        """Returns when nothing is left: False if nothing had been there."""
+    def down(self, keep: bool = False) -> bool:
+        """Returns when nothing is left: False if nothing had been there.
+
+        With `keep`, what `stop` and `scale` said still holds at the next `up`.
+        """
         client = self._client
+        arguments: dict[str, Any] = {"keep": True} if keep else {}  # An older owner has no `keep`.
         if self._is_down():
             return False
         with self._launcher.in_use(), contextlib.suppress(_AlreadyDown):
             while True:
-                client.await_owner(lambda: self._launch({"command": "down"}))
+                client.await_owner(lambda: self._launch({"command": "down", **arguments}))
                 pid = client.holder("owner")
                 leaving = identity.read_stat(pid) if pid else None
                 with contextlib.suppress(NoAnswer):
-                    client.ask_once("down")
+                    client.ask_once("down", **arguments)
                     if leaving:
                         self._await_exit(leaving)
                     break

@@ -7,6 +7,7 @@ import msgspec
 import trio
 
 from durafold import Engine, Refused, open_engine
+from durafold.daemon import inheriting
 from durafold.daemon.control import server as control
 from durafold.daemon.control.protocol import Status
 from durafold.daemon.control.requests import DownRequest, Request, UpRequest
@@ -14,11 +15,13 @@ from durafold.daemon.operations import Operations
 from durafold.daemon.owner import launching, pruning, replacing
 from durafold.daemon.owner.launching import Orders
 from durafold.daemon.owner.succession import Inheritance, succeed
+from durafold.daemon.reserving import Reserve
 from durafold.daemon.wiring import Wiring
 from durafold.machines.builtin import MACHINES
 from durafold.machines.owner import model
 from durafold.machines.owner.model import KEY, owner
-from durafold.system import daemons, layout
+from durafold.machines.process.model import process
+from durafold.system import daemons, layout, presence
 from durafold.system.link import GuardianLink
 from durafold.system.processes import identity
 
@@ -65,6 +68,7 @@ class _Tenure:
         self._authority = launching.authority_of(orders.settings)
         self._data_dir = data_dir
         self._operations = Operations(engine, wiring)
+        self._reserve = Reserve(engine)
         self._over = trio.Event()
 
     async def run(self, first: dict[str, Any] | None, inheritance: Inheritance) -> None:
@@ -80,6 +84,7 @@ class _Tenure:
                 nursery.start_soon(
                     pruning.prune_runtimes, self._engine, self._link, self._authority
                 )
+                nursery.start_soon(self._reserve.keep)
                 nursery.start_soon(self._end_when_down)
                 nursery.start_soon(self._end_when_replaced)
                 nursery.start_soon(self._end_when_displaced)
@@ -112,11 +117,12 @@ class _Tenure:
             self._authority,
             inheritance.replacement,
             inheritance.ousted,
+            request.id if isinstance(request, UpRequest) and self._found_nothing() else None,
         )
         claimed = await self._engine.send(owner, KEY, claim, cause=cause)
         # Before any effect reaches the world, so that nothing starts only to be stopped.
         if isinstance(request, DownRequest):
-            await self._operations.shut_down(cause)
+            await self._operations.shut_down(request, cause)
         elif isinstance(request, UpRequest) and claimed.state.phase == "up":
             try:
                 await self._operations.apply(request, cause)
@@ -126,6 +132,18 @@ class _Tenure:
                 # There is no incumbent to go back to. `up` repeats its request, and hears why.
         self._link.begin(claimed.state.epoch)
 
+    def _found_nothing(self) -> bool:
+        """The log alone can't tell: it still says "up" after a power cut."""
+        if self._state.phase == "down":
+            return True
+        realm = identity.realm()
+        children = (it.run.child for it in self._engine.states(process).values() if it.run)
+        return not presence.holder(".", "guardian") and not any(
+            identity.is_running(identity.Identity(it.realm, it.pid, it.start_ticks), realm)
+            for it in children
+            if it
+        )
+
     async def _perform(self, request: control.AnyRequest, cause: str) -> Status:
         if isinstance(request, replacing.Request):
             return await replacing.perform(self._engine, request, cause)
@@ -133,7 +151,11 @@ class _Tenure:
             raise model.fenced()
         if isinstance(request, UpRequest) and request.plan.settings != self._orders.settings:
             raise Refused("authority_changed", "that config takes another owner")
-        return await self._operations.perform(request, cause)
+        if isinstance(request, UpRequest) and request.surroundings:
+            inheriting.take_up(request.surroundings)
+            await self._link.share_environment()
+        with self._reserve.serving(request.__struct_config__.tag):
+            return await self._operations.perform(request, cause)
 
     async def _end_when_down(self) -> None:
         await self._engine.wait(owner, KEY, lambda state: state.phase == "down")

@@ -23,6 +23,17 @@ def apply(
     return sends + staffing.declare(states, declared)
 
 
+def shut_down(states: States, keep: bool) -> list[Send]:
+    """With `keep`, the next `up` still goes by what `stop` and `scale` said."""
+    sends = []
+    for key, state in states.items():
+        if not keep or family.is_managed(key):
+            sends.append(Send(process, key, v.Stop("down")))
+        elif state.wanted == "up":  # The others are gone, or on their way out.
+            sends.append(Send(process, key, v.Stop("down", keep_scale=True)))
+    return sends
+
+
 def scale(states: States, name: str, count: int, realm: str) -> list[Send]:
     keys = family.replicas(states).get(name)
     if not keys:
@@ -69,6 +80,9 @@ def resolve(states: States, name: str, active: str | None = None) -> list[str]:
     groups = family.replicas(states)
     meant = qualify(states, name, active)
     if keys := groups.get(meant) or ([shown[meant]] if meant in shown else None):
+        return keys
+    leaving = family.of_release(states, id) if (id := family.release_of(name)) else {}
+    if keys := [key for key in leaving if name in (key, family.split(key)[0])]:
         return keys
     known = {
         family.plain(it) if family.release_of(it) == active else it for it in (*shown, *groups)

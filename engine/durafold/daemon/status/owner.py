@@ -1,4 +1,4 @@
-"""What `status` says about the owner's runtime and its last replacement."""
+"""What `status` says about the owner's runtime, its last replacement and who began it."""
 
 import os
 
@@ -16,4 +16,4 @@ def describe(data_dir: str, state: Owner) -> Status:
         runtime = {"digest": digest, "path": path, "version": version}
     if it := state.transition:
         transition = {"disruptive": it.mode != "atomic", "mode": it.mode, "reason": it.reason}
-    return {"runtime": runtime, "owner_transition": transition}
+    return {"runtime": runtime, "owner_transition": transition, "begun_by": state.begun_by}

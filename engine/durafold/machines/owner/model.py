@@ -69,6 +69,8 @@ class Owner(State):
     """The replacement that is committed, and whose candidate has yet to take charge."""
     transition: Transition | None = None
     """How the present authority came to be, if by a replacement."""
+    begun_by: str | None = None
+    """The id of the `up` that found nothing running. It outlasts owners, until `down`."""
 
 
 class Claim(Command):
@@ -85,6 +87,8 @@ class Claim(Command):
     replacement: str | None = None
     """The one that it was the candidate of, however far that got."""
     ousted: Force | None = None
+    begun_by: str | None = None
+    """The id of the `up` that it was started for, if that found nothing running."""
 
 
 class Prepare(Command):
@@ -143,6 +147,7 @@ class OwnerStarted(Event):
     pid: int
     realm: str
     authority: Authority | None = None
+    begun_by: str | None = None
 
 
 class OwnerLost(Event):
@@ -329,7 +334,7 @@ def _claim(state: Owner, claim: Claim, ctx: Context) -> list[OwnerEvent]:
     if state.guardian is not None and claim.realm != state.realm:
         events.append(GuardianLost(state.guardian))
     epoch = max(epoch if inherits else epoch + 1, claim.fenced_at + 1)
-    return [*events, OwnerStarted(epoch, claim.pid, claim.realm, authority)]
+    return [*events, OwnerStarted(epoch, claim.pid, claim.realm, authority, claim.begun_by)]
 
 
 def _committed(state: Owner, replacement: Replacement) -> ReplacementCommitted:
@@ -344,12 +349,12 @@ def _committed(state: Owner, replacement: Replacement) -> ReplacementCommitted:
 
 def evolve(state: Owner, event: OwnerEvent) -> Owner:
     match event:
-        case OwnerStarted(epoch, pid, realm, authority):
+        case OwnerStarted(epoch, pid, realm, authority, begun_by):
             if authority != state.authority:
                 state = replace(state, authority=authority, transition=None)
             phase = "up" if state.phase == "down" else state.phase
             state = replace(state, phase=phase, epoch=epoch, pid=pid, realm=realm)
-            return replace(state, linked=False, heir=None)
+            return replace(state, linked=False, heir=None, begun_by=begun_by or state.begun_by)
         case OwnerLost():
             return replace(state, pid=None)
         case ReplacementPrepared(replacement):
