@@ -84,7 +84,7 @@ class _Reader(Checker):
             data_dir = top.get("data_dir", config_file.DEFAULT_DATA_DIR)
             if "://" in data_dir:
                 self.note(("data_dir",), "a URL is not supported for a supervisor: give a folder")
-            data_dir = config_file.resolve_path(self.file, data_dir)
+            data_dir = config_file.resolve_data_dir(self.file, data_dir)
         control = self.read(("control",), top.get("control", {}), control_config.READERS)
         proxy, purge = proxy_config.read(self, top.get("proxy", {}))
         tiers = containment_config.Tiers(top, self.read, self.note)
