@@ -106,6 +106,14 @@ def test_a_repeated_stop_does_not_stop_a_process_that_was_started_since(space):
         space.run("process.stop", STOP)
 
 
+def test_a_script_finds_its_neighbours_through_its_own_name(space):
+    space.install('cd "$(dirname "$0")" && cat neighbour > ../seen')
+    space.run("files.write", "bin/neighbour", content="found")
+    space.run("process.start")
+    assert space.status("exited").exit.code == 0
+    assert space.run("files.read", "seen").content == "found"
+
+
 @pytest.mark.thorough
 def test_a_control_file_finds_its_process_after_the_owner_was_killed(project):
     (project.folder / "games").mkdir()

@@ -9,11 +9,14 @@ from durafold.machines.cleanup import effects, model
 from durafold.machines.cleanup.model import (
     CleanupCommand,
     CleanupEvent,
+    CleanupFailed,
+    Guard,
     Hold,
     LeaseTaken,
     NoteFailure,
     NoteHolderGone,
     NoteReleased,
+    NoteWaitEnded,
     OutliveHolder,
     Release,
     ReleaseResource,
@@ -100,6 +103,65 @@ def test_nothing_leaks_and_no_lease_is_taken_in_a_blocked_scope():
 
 def test_nothing_leaks_on_the_real_engine_through_crashes():
     assert check(build(model.cleanup), histories=15).histories == 15
+
+
+class Documents(NamedTuple):
+    asked: bool = False
+    """Whether somebody has asked for the release since they last heard of a setback."""
+    holder_lives: bool = True
+    taken: bool = False
+    requests: int = 3
+
+
+def guarding(cleanup):
+    def release(effect: ReleaseResource, attempt, scene):
+        assert effect.resource != FOLDER or scene.world.asked, "released behind the caller's back"
+        yield Outcome(NoteReleased(effect.lease, effect.resource))
+        yield Outcome(AttemptFailed("busy"), fault=True)
+
+    def outlive(effect: OutliveHolder, attempt, scene):
+        if not scene.world.holder_lives:
+            yield Outcome(NoteHolderGone(effect.lease, effect.holder))
+
+    def callers(scene):
+        world, lease = scene.world, scene.state(cleanup, "a").lease("job")
+        if not world.taken:
+            taking = Hold("job", (PROCESS, FOLDER), HOLDER), Guard("job", ("folder",))
+            yield Outcome([Send(cleanup, "a", it) for it in taking], world._replace(taken=True))
+        if lease and world.requests:
+            after = world._replace(asked=True, requests=world.requests - 1)
+            yield Outcome([Send(cleanup, "a", Release("job"))], after)
+        if lease and world.asked:
+            timeout = [Send(cleanup, "a", NoteWaitEnded("job"))]
+            yield Outcome(timeout, world._replace(asked=False), fault=True)
+        if lease and world.holder_lives:
+            yield Outcome(world=world._replace(holder_lives=False), fault=True)
+
+    def only_what_is_guarded_waits(scene):
+        return scene.state(cleanup, "a").leftovers in ((), (FOLDER,))
+
+    real = effects.HANDLERS[0]
+    handlers = [Handler(release, retry=Retry(attempts=2), on_failure=real.on_failure), outlive]
+    world = World(Documents(), handlers, [callers])
+    return Model([cleanup], world, commands=[], settled=only_what_is_guarded_waits)
+
+
+def test_a_guarded_kind_is_never_released_unasked_and_holds_up_nothing_before_it():
+    result = explore(guarding(model.cleanup), faults=3)
+    assert result.complete
+    failed = [it for it in result.transitions if any(type(e) is CleanupFailed for e in it.events)]
+    assert failed and not any(
+        effect.resource == FOLDER for it in failed for effect in model.pending(it.after)
+    )
+
+
+def test_a_guard_that_ignores_a_wait_that_ran_out_is_caught(tmp_path):
+    def decide(state: Scope, command: CleanupCommand, ctx: Context) -> list[CleanupEvent]:
+        return [] if isinstance(command, NoteWaitEnded) else model.decide(state, command, ctx)
+
+    faulty = Machine("cleanup", Scope, decide, model.evolve, model.pending)
+    with pytest.raises(Counterexample, match="behind the caller's back"):
+        explore(guarding(faulty), save_to=tmp_path)
 
 
 def test_a_lease_that_gives_up_after_its_last_retry_is_caught(tmp_path):

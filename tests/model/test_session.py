@@ -5,12 +5,13 @@ from typing import NamedTuple
 import pytest
 
 from durafold import AttemptFailed, Context, Handler, Machine, Retry, Send
-from durafold.machines.cleanup.model import NoteReleased as NoteStepDone
 from durafold.machines.cleanup.model import (
+    NoteHolderGone,
     OutliveHolder,
     ReleaseResource,
     cleanup,
 )
+from durafold.machines.cleanup.model import NoteReleased as NoteStepDone
 from durafold.machines.session import effects, model
 from durafold.machines.session.model import (
     AwaitRelease,
@@ -86,7 +87,8 @@ def build(session, fenced=True):
         yield Outcome(AttemptFailed("stuck"), fault=True)
 
     def outlive(effect: OutliveHolder, attempt, scene):
-        raise AssertionError("a run's lease waits for the session's next user")
+        if effect.holder not in scene.world.alive:
+            yield Outcome(NoteHolderGone(effect.lease, effect.holder))
 
     def reclaiming(scene):
         holder = scene.state(session, NAME).holder
@@ -125,6 +127,8 @@ def build(session, fenced=True):
     def the_open_run_has_its_client_and_its_lease_is_held(scene):
         if (run := scene.state(session, NAME).run) is None or run.phase != "open":
             return True
+        if run.holder not in scene.world.alive:
+            return True
         lease = scene.state(cleanup, SCOPE).lease(run.id)
         return run.id in scene.world.clients and lease is not None and not lease.releasing
 
@@ -133,7 +137,8 @@ def build(session, fenced=True):
         is_open = run is not None and run.phase == "open" and run.holder in scene.world.alive
         leases = {it.name for it in scene.state(cleanup, SCOPE).leases}
         wanted = {run.id} if is_open else set()
-        return not scene.pending() and scene.world.clients == leases == wanted
+        owed = [it for it in scene.pending() if not isinstance(it, OutliveHolder)]
+        return not owed and scene.world.clients == leases == wanted
 
     handlers = [
         Handler(take_lease, on_failure=on_failure_of(TakeLease)),

@@ -67,7 +67,6 @@ def test_the_next_to_use_the_session_cleans_up_after_a_killed_holder(main, provi
     kill(holder)
     status = main.status()
     assert (status.open, status.cleanup_pending, status.run_id) == (False, True, before.run_id)
-    assert holder.running() == [status.lineage.launcher_pid]
     if use == "execute":
         assert failing(Refused, main.execute, "x").code == "no_active_target"
     elif use == "open":
@@ -77,6 +76,26 @@ def test_the_next_to_use_the_session_cleans_up_after_a_killed_holder(main, provi
     if use != "execute":
         main.close()
     assert (main.status(), provider.on_disk(), holder.running()) == (Status(), [], [])
+
+
+def test_a_killed_holders_processes_end_without_a_call_and_its_documents_wait_for_one(
+    engine, main, provider, holder
+):
+    kill(holder)
+    eventually(lambda: not engine.pending_effects())
+    assert (provider.on_disk(), holder.running()) == (["documents"], [])
+    assert [it.kind for it in main.status().leftovers] == ["documents"]
+    main.close()
+    assert (provider.on_disk(), main.status()) == ([], Status())
+
+
+def test_an_offer_to_retry_outlasts_the_process_that_got_it(engine, main, provider, holder):
+    ask(holder, "provider.wont_close.add('a')")
+    ask(holder, "failing(CloseFailed, main.close, retry_operation='close').code")
+    kill(holder)
+    eventually(lambda: not engine.retry() and not engine.pending_effects())
+    assert (provider.on_disk(), holder.running()) == (["documents"], [])
+    assert len(main.close(retain_documents=True).retained) == 1
 
 
 def test_the_documents_of_a_killed_holder_can_be_retained_but_its_results_are_gone(

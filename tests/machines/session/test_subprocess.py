@@ -46,7 +46,8 @@ def running(engine, runs):
     descriptors = pipes()
     yield make
     Session(engine, "main").close()
-    assert (os.listdir(runs), processes_in(runs), pipes()) == ([], [], descriptors)
+    assert (os.listdir(runs), processes_in(runs)) == ([], [])
+    eventually(lambda: pipes() <= descriptors)
 
 
 def pipes():
@@ -54,7 +55,7 @@ def pipes():
     for descriptor in os.listdir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):  # Another thread has closed it.
             links.append(os.readlink(f"/proc/self/fd/{descriptor}"))
-    return sum("pipe:" in link or link.endswith("stderr (deleted)") for link in links)
+    return sum("pipe:" in link for link in links)
 
 
 def test_the_program_runs_in_a_private_folder_with_a_known_lineage(running, runs, target):
@@ -146,6 +147,31 @@ def test_a_late_reply_is_never_taken_for_the_next_one(running):
     main.open("a")
     assert "did not answer" in str(failing(ClientFailed, main.execute, "one"))
     assert "open its target again" in str(failing(ClientFailed, main.execute, "two"))
+
+
+def test_a_surplus_line_is_never_taken_for_the_next_reply(running):
+    main = running(r'while read a; do printf "%s\nmore\n" "$a"; done', ready=None)
+    main.open("a")
+    assert main.execute("one") == "one"
+    assert "no request had asked for" in str(failing(ClientFailed, main.execute, "two"))
+    assert main.status().health == "unhealthy"
+
+
+def test_any_amount_of_stderr_takes_no_disk_and_its_end_is_quoted(running, runs):
+    noise = "head -c 20000000 /dev/zero >&2"
+    main = running(f"{noise}; echo ready; read a; {noise}; echo the end >&2; exit 1")
+    main.open("a")
+    message = str(failing(ClientFailed, main.execute, "x"))
+    assert message.endswith("the end") and len(message) < 1100
+    assert not [it for it in runs.rglob("*") if it.is_file()]
+
+
+def test_a_target_is_never_taken_for_an_option(running):
+    script = ["sh", "-c", 'read a; echo "$1"']
+    assert "option" in str(failing(StartFailed, running(script, ready=None).open, "--delete"))
+    main = running([*script, "--"], ready=None)
+    main.open("--delete")
+    assert main.execute("") == "--delete"
 
 
 def test_a_close_interrupts_a_request(running, runs, target):

@@ -34,6 +34,7 @@ def releaser(
     concurrency: int | None = 64,
     trio: bool = False,
     pool: Callable[[Resource], str | None] | None = None,
+    interruptible: bool = False,
 ) -> Handler:
     """The handler for one kind of resource. The options are those of `Handler`.
 
@@ -71,6 +72,7 @@ def releaser(
         trio=trio,
         on_failure=_note_failure,
         pool=pool_of,
+        interruptible=interruptible,
     )
 
 

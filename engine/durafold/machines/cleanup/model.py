@@ -9,6 +9,8 @@ Invariants:
 - Once a release has begun, it can't be called off, and the lease takes nothing more.
 - While a release is unfinished, its scope takes no new lease and no new resource.
 - A lease that has a holder is released once that process is gone, as its own host sees it.
+- A guarded kind is released only if somebody has asked since the last setback: a failed step, a
+  wait that ran out, or the holder's death. Until then they can still choose to keep it.
 """
 
 import re
@@ -85,10 +87,19 @@ class Lease(Struct, frozen=True, forbid_unknown_fields=True):
     failures: int = 0
     error: str = ""
     """Why the present step last failed."""
+    guarded: tuple[str, ...] = ()
+    """The kinds that, after a setback, wait for another `Release`."""
+    deferred: bool = False
+    """Whether there has been such a setback since the last `Release`."""
 
     @property
     def leftovers(self) -> tuple[Resource, ...]:
         return tuple(it for it in self.resources if it.kind not in self.keep)
+
+    @property
+    def waiting(self) -> bool:
+        """Whether the release has come to a guarded kind, and goes on only when it is asked to."""
+        return self.deferred and self.leftovers[0].kind in self.guarded
 
 
 class Scope(State):
@@ -136,6 +147,13 @@ class Release(Command):
     keep: tuple[str, ...] | None = None
 
 
+class Guard(Command):
+    """After a setback, these kinds are to wait for another `Release`. It replaces earlier kinds."""
+
+    lease: str
+    kinds: tuple[str, ...]
+
+
 class Disown(Command):
     """End a held lease and release nothing: its resources are somebody else's now."""
 
@@ -157,6 +175,12 @@ class NoteFailure(Command):
     lease: str
     resource: Resource
     error: str
+
+
+class NoteWaitEnded(Command):
+    """A caller is about to be told that the release is incomplete."""
+
+    lease: str
 
 
 class NoteHolderGone(Command):
@@ -196,6 +220,19 @@ class KeepChosen(Event):
     kinds: tuple[str, ...]
 
 
+class KindsGuarded(Event):
+    lease: str
+    kinds: tuple[str, ...]
+
+
+class ReleaseDeferred(Event):
+    lease: str
+
+
+class ReleaseConfirmed(Event):
+    lease: str
+
+
 class ResourceReleased(Event):
     lease: str
     resource: Resource
@@ -230,10 +267,12 @@ CleanupCommand = (
     | Identify
     | Withdraw
     | Release
+    | Guard
     | Disown
     | RequireClear
     | NoteReleased
     | NoteFailure
+    | NoteWaitEnded
     | NoteHolderGone
 )
 CleanupEvent = (
@@ -243,6 +282,9 @@ CleanupEvent = (
     | ResourceWithdrawn
     | ReleaseBegun
     | KeepChosen
+    | KindsGuarded
+    | ReleaseDeferred
+    | ReleaseConfirmed
     | ResourceReleased
     | CleanupFailed
     | LeaseEnded
@@ -275,6 +317,10 @@ def decide(state: Scope, command: CleanupCommand, ctx: Context) -> list[CleanupE
             return [LeaseEnded(name, lease.resources)]
         case Release(_, keep):
             return _release(lease, "asked", lease.keep if keep is None else keep)
+        case Guard(_, kinds) if kinds != lease.guarded:
+            return [KindsGuarded(name, kinds)]
+        case NoteWaitEnded() if lease.releasing and lease.guarded and not lease.deferred:
+            return [ReleaseDeferred(name)]
         case NoteHolderGone(_, holder) if holder == lease.holder:
             return _release(lease, "holder_gone", lease.keep)
         case NoteReleased(_, resource) if resource == _step(lease):
@@ -330,6 +376,8 @@ def _release(
     lease: Lease, reason: Literal["asked", "holder_gone"], keep: tuple[str, ...]
 ) -> list[CleanupEvent]:
     events: list[CleanupEvent] = [] if lease.releasing else [ReleaseBegun(lease.name, reason)]
+    if lease.deferred and reason == "asked":
+        events.append(ReleaseConfirmed(lease.name))
     if set(keep) != set(lease.keep):
         events.append(KeepChosen(lease.name, keep))
     if all(it.kind in keep for it in lease.resources):
@@ -338,7 +386,7 @@ def _release(
 
 
 def _step(lease: Lease) -> Resource | None:
-    return lease.leftovers[0] if lease.releasing else None
+    return lease.leftovers[0] if lease.releasing and not lease.waiting else None
 
 
 def evolve(state: Scope, event: CleanupEvent) -> Scope:
@@ -356,8 +404,13 @@ def _evolve_lease(lease: Lease, event: CleanupEvent) -> Lease | None:
         case ResourceIdentified(_, resource):
             vague = replace(resource, identity="")
             return replace(lease, resources=tuple(resource if it == vague else it for it in held))
-        case ReleaseBegun():
-            return replace(lease, releasing=True)
+        case ReleaseBegun(_, reason):
+            unasked = reason == "holder_gone"
+            return replace(lease, releasing=True, deferred=unasked and bool(lease.guarded))
+        case KindsGuarded(_, kinds):
+            return replace(lease, guarded=kinds, deferred=lease.deferred and bool(kinds))
+        case ReleaseDeferred() | ReleaseConfirmed():
+            return replace(lease, deferred=isinstance(event, ReleaseDeferred))
         case KeepChosen(_, kinds):
             chosen = replace(lease, keep=kinds)
             same_step = chosen.leftovers[:1] == lease.leftovers[:1]
@@ -365,7 +418,8 @@ def _evolve_lease(lease: Lease, event: CleanupEvent) -> Lease | None:
         case ResourceReleased(_, resource) | ResourceWithdrawn(_, resource):
             return replace(lease, resources=tuple(it for it in held if it != resource), error="")
         case CleanupFailed(_, error):
-            return replace(lease, failures=lease.failures + 1, error=error)
+            failed = replace(lease, failures=lease.failures + 1, error=error)
+            return replace(failed, deferred=bool(lease.guarded))
     return None
 
 
@@ -374,7 +428,7 @@ def pending(state: Scope) -> list[ReleaseResource | OutliveHolder]:
     for lease in state.leases:
         if (resource := _step(lease)) is not None:
             effects.append(ReleaseResource(lease.name, resource))
-        elif lease.holder:
+        elif lease.holder and not lease.releasing:
             effects.append(OutliveHolder(lease.name, lease.holder))
     return effects
 
@@ -390,7 +444,10 @@ def nothing_is_listed_twice(state: Scope) -> bool:
 
 
 def only_a_release_fails_or_keeps(state: Scope) -> bool:
-    return all(lease.releasing or not (lease.failures or lease.keep) for lease in state.leases)
+    return all(
+        lease.releasing or not (lease.failures or lease.keep or lease.deferred)
+        for lease in state.leases
+    )
 
 
 cleanup = Machine(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from durafold import Engine, Error, Send, UsageError, WaitTimeout
-from durafold.machines.cleanup.model import Lease, Release, Resource, Scope, cleanup
+from durafold.machines.cleanup.model import Lease, NoteWaitEnded, Release, Resource, Scope, cleanup
 from durafold.runtime.arguments import check_name, check_seconds
 from durafold.runtime.neighbours import this_host
 from durafold.runtime.portable import portable
@@ -88,6 +88,12 @@ def _where(resource: Resource) -> str:
     return "" if resource.host in ("", this_host()) else f" on host {resource.host}"
 
 
+def _why_it_stopped(lease: Lease) -> str:
+    if lease.waiting:
+        return f"{lease.leftovers[0]} waits for a caller to keep it or release it"
+    return "a step has failed"
+
+
 async def _see_through(
     engine: Engine, scope: str, leases: Sequence[Lease], timeout: float | None
 ) -> None:
@@ -100,15 +106,17 @@ async def _see_through(
         return [it for it in state.leases if it.releasing and it.name in failures]
 
     def settled(state: Scope) -> bool:
-        return all(it.failures != failures[it.name] for it in unfinished(state))
+        return all(it.waiting or it.failures != failures[it.name] for it in unfinished(state))
 
     # This leaves an attempt that is running alone, so all who ask during it share its outcome.
     if any(lease.error for lease in leases):
         await engine.retry(cleanup, scope)
     try:
         left = unfinished(await engine.wait(cleanup, scope, settled, timeout=timeout))
-        reasons = [lease.error or "a step has failed" for lease in left]
+        reasons = [lease.error or _why_it_stopped(lease) for lease in left]
     except WaitTimeout:
+        if guarded := [it for it in unfinished(engine.state(cleanup, scope)) if it.guarded]:
+            await engine.send_all(Send(cleanup, scope, NoteWaitEnded(it.name)) for it in guarded)
         left = unfinished(engine.state(cleanup, scope))
         reasons = [
             f"{it.leftovers[0]} was not released within {timeout:g} s (it is slow, or no running "

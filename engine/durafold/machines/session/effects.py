@@ -3,7 +3,7 @@
 from durafold import Attempt, Command, Engine, Handler, Send, blocking, replace
 from durafold.cleanup import HANDLERS as CLEANUP_HANDLERS
 from durafold.cleanup import CleanupIncomplete, finish, releaser, remove_directory
-from durafold.machines.cleanup.model import Hold, Release, RequireClear, Resource, cleanup
+from durafold.machines.cleanup.model import Guard, Hold, Release, RequireClear, Resource, cleanup
 from durafold.machines.session.clients import TIMEOUT, Client, calls, clients
 from durafold.machines.session.model import (
     AwaitRelease,
@@ -28,14 +28,20 @@ def leasing(name: str, run: str, holder: str) -> list[Send]:
     client = Resource(CLIENT, run, holder, holders.host_of(holder))
     return [
         Send(cleanup, scope_of(name), RequireClear(vacant=True)),
-        Send(cleanup, scope_of(name), Hold(run, (client,))),
+        Send(cleanup, scope_of(name), Hold(run, (client,), holder)),
+        # If the holder dies, all but the documents goes: the next caller may want to keep those.
+        Send(cleanup, scope_of(name), Guard(run, (DOCUMENTS,))),
         Send(session, name, NoteLeased(run)),
     ]
 
 
-def handing_over(name: str, run: str, keep: tuple[str, ...] | None = None) -> list[Send]:
+def handing_over(
+    name: str, run: str, keep: tuple[str, ...] | None = None, *, offered: bool = False
+) -> list[Send]:
+    """`offered`: a caller is offered a retry if this fails, so the documents must wait for it."""
     return [
         Send(session, name, NoteHandedOver(run)),
+        Send(cleanup, scope_of(name), Guard(run, (DOCUMENTS,) if offered else ())),
         Send(cleanup, scope_of(name), Release(run, keep)),
     ]
 
@@ -71,7 +77,11 @@ def start_client(effect: StartClient, attempt: Attempt, engine: blocking.Engine)
 async def await_release(effect: AwaitRelease, attempt: Attempt, engine: Engine) -> list[Send]:
     scope, call = scope_of(attempt.key), calls.get(effect.opening)
     report: Command = NoteReleased(effect.run)
-    if (lease := engine.state(cleanup, scope).lease(effect.run)) is not None:
+    lease = engine.state(cleanup, scope).lease(effect.run)
+    if lease and lease.guarded and call:  # An open takes the place of the retry that was offered.
+        receipts = await engine.send_all(handing_over(attempt.key, effect.run, offered=True))
+        lease = receipts[-1].state.lease(effect.run)
+    if lease is not None:
         # A release that this very open began is judged by its first attempt, even a past one.
         before = lease if effect.retry else replace(lease, failures=0, error="")
         try:
@@ -116,8 +126,14 @@ HANDLERS = (
     *CLEANUP_HANDLERS,
     releaser(CLIENT, close_client, concurrency=None, pool=_in_the_holder_while_it_lives),
     releaser(DOCUMENTS, remove_directory),
-    Handler(take_lease, trio=True, pool=_in_the_holder, on_failure=_fail_start),
-    Handler(start_client, concurrency=None, pool=_in_the_holder, on_failure=_fail_start),
+    Handler(take_lease, trio=True, pool=_in_the_holder, on_failure=_fail_start, interruptible=True),
+    Handler(
+        start_client,
+        concurrency=None,
+        pool=_in_the_holder,
+        on_failure=_fail_start,
+        interruptible=True,
+    ),
     Handler(hand_over, trio=True),
-    Handler(await_release, trio=True, concurrency=None, pool=_in_the_holder),
+    Handler(await_release, trio=True, concurrency=None, pool=_in_the_holder, interruptible=True),
 )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from durafold import Send, UsageError, blocking
-from durafold.cleanup import make_directory, spawn
+from durafold.cleanup import make_directory, spawn, this_process
 from durafold.machines.cleanup.model import (
     DIRECTORY,
     MOST_RESOURCES,
@@ -52,7 +52,7 @@ class Run:
     def hold(self, *resources: Resource) -> None:
         """Record resources before acquiring them. They are released after `close`, newest first."""
         check_resources(resources)
-        hold = Hold(self.id, resources, position=_position(*(it.kind for it in resources)))
+        hold = Hold(self.id, resources, this_process(), _position(*(it.kind for it in resources)))
         self._engine.send_all([*self._fence(), Send(cleanup, self._scope, hold)])
 
     def make_directory(self, path: Path, *, documents: bool = False) -> str:
@@ -64,7 +64,6 @@ class Run:
             self.id,
             path,
             kind=kind,
-            outlive=True,
             position=_position(kind),
             along=self._fence(),
         ).name
@@ -90,7 +89,6 @@ class Run:
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
-            outlive=True,
             position=_position(PROCESS_TREE),
             along=self._fence(),
         )
@@ -107,7 +105,7 @@ class Run:
         self._engine.send(session, self._session, Observe(self.id, health, lineage))
 
     def _fence(self) -> list[Send]:
-        """The lease has no holder of its own: the session ends it, and then it takes no more."""
+        """Once the session has ended the run, its lease takes no more."""
         return [Send(session, self._session, RequireLive(self.id))]
 
 

@@ -10,7 +10,7 @@ import msgspec
 import trio
 
 from durafold import Receipt, Refused, Send, UsageError, VersionConflict, WaitTimeout
-from durafold.cleanup import CleanupIncomplete, finish
+from durafold.cleanup import CleanupIncomplete, finish, this_host
 from durafold.machines.cleanup.model import DIRECTORY, LeaseEnded, Scope, cleanup
 from durafold.machines.session.clients import TIMEOUT, CancelToken, Client, OpenCall, calls, clients
 from durafold.machines.session.effects import handing_over
@@ -149,7 +149,8 @@ class Session(Generic[E]):
         """Close the target, or retry the cleanup of the last one.
 
         `retain_documents=None` leaves an earlier choice standing. `save_to` first writes the
-        results to that file. `retry_operation` is what a failure tells its reader to call again.
+        results to that file. `retry_operation` is what a failure tells its reader to call again:
+        the documents then wait for that call.
         """
         if not isinstance(retain_documents, (bool, type(None))):
             raise UsageError(f"retain_documents must be a bool or None, not {retain_documents!r}")
@@ -270,9 +271,13 @@ class Session(Generic[E]):
                 saved = await self._save(save_to, state, scope)
             if (run := state.run) is None:
                 return Closed()
+            # An offer that an earlier close made still stands.
+            offered = operation is not None or (
+                run.phase == "retired" and any(it.guarded for it in scope.leases)
+            )
             closing = [
                 Send(session, self._name, Close(me)),
-                *handing_over(self._name, run.id, keep),
+                *handing_over(self._name, run.id, keep, offered=offered),
             ]
             receipts = await self._commit(version, [*reclaiming, *closing])
         assert run is not None
@@ -289,7 +294,9 @@ class Session(Generic[E]):
                 error.saved, error._operation = saved, operation
                 self._with_cleanup(error, run.id, failure.reason)
                 raise error from error.__cause__
-        return Closed(saved, tuple(it.name for it in kept))
+        # A removal that was called off may have got to its end all the same.
+        there = (it.name for it in kept if it.host != this_host() or os.path.lexists(it.name))
+        return Closed(saved, tuple(there))
 
     async def _save(self, path: str, state: SessionState, scope: Scope) -> Saved:
         client = self._last

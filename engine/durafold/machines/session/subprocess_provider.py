@@ -6,8 +6,10 @@ import os
 import select
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import IO
 
 from durafold import Error, UsageError
 from durafold.machines.session.provider import Run
@@ -17,6 +19,8 @@ from durafold.system.arguments import Path, encode_command
 MOST_LINE_BYTES = 16 << 20
 _STDERR_TAIL_BYTES = 1000
 _POLL_MILLISECONDS = 20
+_PIPE_BYTES = 1 << 20
+"""The most that a pipe holds, by Linux's default limit."""
 
 
 class ClientFailed(Error):
@@ -29,14 +33,46 @@ class _Broken(Exception):
     pass
 
 
+class _Tail:
+    """The end of what comes through a pipe. A thread reads it, so the writer is never held up."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self._pipe, self._kept, self._lock = pipe, b"", threading.Lock()
+        os.set_blocking(pipe.fileno(), False)
+        threading.Thread(target=self._follow, name="durafold stderr", daemon=True).start()
+
+    def text(self) -> str:
+        self._read()
+        return self._kept.decode(errors="replace").strip()
+
+    def _follow(self) -> None:
+        """Until the last writer has ended, which the run's lease sees to."""
+        poll = select.poll()
+        poll.register(self._pipe, select.POLLIN)
+        while poll.poll() and self._read():
+            pass
+        with self._lock:
+            self._pipe.close()
+
+    def _read(self) -> bool:
+        """False at the end of the pipe."""
+        with self._lock:
+            try:
+                chunk = b"" if self._pipe.closed else os.read(self._pipe.fileno(), _PIPE_BYTES)
+            except BlockingIOError:
+                return True
+            self._kept = (self._kept + chunk)[-_STDERR_TAIL_BYTES:]
+            return bool(chunk)
+
+
 class Program:
     """The client: a process, and this end of its pipes."""
 
-    def __init__(self, process: "subprocess.Popen[bytes]", stderr: int) -> None:
-        assert process.stdin is not None and process.stdout is not None
+    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdin and process.stdout and process.stderr
         self.problem = ""
         """Once it is set, a late reply could be taken for the next request's."""
-        self._process, self._stderr = process, stderr
+        self._process, self._stderr = process, _Tail(process.stderr)
         self._input, self._output = process.stdin, process.stdout
         self._received = bytearray()
         os.set_blocking(self._input.fileno(), False)
@@ -64,6 +100,15 @@ class Program:
         del self._received[: end + 1]
         return line
 
+    def require_silence(self) -> None:
+        """A line that is there before a request would be taken for its reply."""
+        poll = select.poll()
+        poll.register(self._output, select.POLLIN)
+        if poll.poll(0):
+            self._receive()
+        if b"\n" in self._received:
+            raise _Broken("wrote a line that no request had asked for")
+
     def _send(self, data: memoryview) -> int:
         try:
             return os.write(self._input.fileno(), data)
@@ -87,8 +132,7 @@ class Program:
         return _Broken(f"exited with status {code}" if code >= 0 else f"died of signal {-code}")
 
     def explain(self, problem: str) -> ClientFailed:
-        start = max(os.fstat(self._stderr).st_size - _STDERR_TAIL_BYTES, 0)
-        tail = os.pread(self._stderr, _STDERR_TAIL_BYTES, start).decode(errors="replace").strip()
+        tail = self._stderr.text()
         return ClientFailed(f"the program {problem}" + (f". It said: {tail}" if tail else ""))
 
     def close(self, seconds: float) -> None:
@@ -103,7 +147,6 @@ class Program:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(max(deadline - time.monotonic(), 0))
         self._output.close()
-        os.close(self._stderr)
 
 
 class SubprocessProvider:
@@ -146,6 +189,11 @@ class SubprocessProvider:
             raise UsageError("exit_timeout must be finite, or the program could prevent a close")
 
     def start(self, run: Run) -> Program:
+        if run.target.startswith("-") and self._argv[-1] != "--":
+            raise UsageError(
+                "the program would take a target that starts with '-' for an option: "
+                "pass a path object, or end argv with '--'"
+            )
         runtime = run.make_directory(f"{self._runtime_root}/durafold-run-{run.id}")
         documents = run.make_directory(
             f"{self._documents_root}/durafold-documents-{run.id}", documents=True
@@ -157,13 +205,10 @@ class SubprocessProvider:
             "DURAFOLD_RUN_ID": run.id,
             "DURAFOLD_DOCUMENTS": documents,
         }
-        with contextlib.ExitStack() as on_failure:
-            stderr = os.open(f"{runtime}/stderr", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-            on_failure.callback(os.close, stderr)
-            pipe, argv = subprocess.PIPE, [*self._argv, run.target]
-            process = run.spawn(argv, cwd=runtime, env=env, stdin=pipe, stdout=pipe, stderr=stderr)
-            program = Program(process, stderr)
-            on_failure.pop_all()
+        pipe, argv = subprocess.PIPE, [*self._argv, run.target]
+        program = Program(
+            run.spawn(argv, cwd=runtime, env=env, stdin=pipe, stdout=pipe, stderr=pipe)
+        )
         try:
             self._await_readiness(run, program)
         except _Broken as broken:
@@ -193,6 +238,7 @@ class SubprocessProvider:
         if client.problem:
             raise ClientFailed(f"the program {client.problem} earlier: open its target again")
         try:
+            client.require_silence()
             return client.exchange(line, self._execute_timeout, lambda: run.cancelled)
         except _Broken as broken:
             client.problem = str(broken)

@@ -27,6 +27,11 @@ class OfCleanup(Teller):
             f"the release of lease {it['lease']} began"
         ),
         "KeepChosen": lambda it: f"it was to keep: {', '.join(it['kinds']) or 'nothing'}",
+        "KindsGuarded": lambda it: (
+            f"after a setback it was to ask before releasing: {', '.join(it['kinds']) or 'nothing'}"
+        ),
+        "ReleaseDeferred": "a caller was told that lease {lease} was not yet released",
+        "ReleaseConfirmed": "the release of lease {lease} was asked for again",
         "ResourceReleased": "{resource[kind]} {resource[name]} was released",
         "CleanupFailed": lambda it: f"{_listed(it['leftovers'][:1])} was not released",
         "LeaseEnded": _ended,
@@ -41,6 +46,8 @@ class OfCleanup(Teller):
         if failing := next((it for it in scope.leases if it.error), None):
             tries = counted(failing.failures, "attempt")
             return f"is blocked: {tries} to release {failing.leftovers[0]} failed: {failing.error}"
+        if waiting := next((it for it in scope.leases if it.waiting), None):
+            return f"is blocked: {waiting.leftovers[0]} waits for a caller to keep it or release it"
         if scope.leftovers:
             return f"is releasing {', '.join(map(str, scope.leftovers))}"
         if held := [str(it) for lease in scope.leases for it in lease.resources]:
