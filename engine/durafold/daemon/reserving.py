@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 from collections.abc import Iterator
 
@@ -33,6 +34,7 @@ class Reserve:
         self._engine = engine
         self._log = Folder(Disk(), ".")
         self._stops = 0
+        self._can_allocate = True
         self._make_room()  # It may be this owner's start that a stop is waiting for.
 
     @contextlib.contextmanager
@@ -51,11 +53,12 @@ class Reserve:
     async def keep(self) -> None:
         try:
             while True:
-                if self._is_needed() and not (reserve.is_spent() and self._has_plenty()):
+                need = self._need()
+                if self._is_needed() and not reserve.has_room(layout.RUN, 4 * need):
                     self._make_room()
                 else:
-                    self._allocate_ahead(self._need())
-                    reserve.fill(4 * self._need())
+                    self._allocate_ahead(need)
+                    reserve.fill(4 * need)
                 await trio.sleep(_PAUSE)
         finally:
             if self._engine.state(owner, KEY).phase == "down":
@@ -64,9 +67,6 @@ class Reserve:
     def _is_needed(self) -> bool:
         state = self._engine.state(owner, KEY)
         return self._stops > 0 or state.phase != "up" or not state.linked
-
-    def _has_plenty(self) -> bool:
-        return reserve.has_room(layout.RUN, 4 * self._need())
 
     def _need(self) -> int:
         """For stopping every process, in whole MiB."""
@@ -83,13 +83,16 @@ class Reserve:
             try:
                 found = os.fstat(file)
                 lacking = found.st_size + size - found.st_blocks * 512
-                if lacking > size // 4 and reserve.has_room(layout.RUN, lacking):
-                    _fallocate(file, found.st_size, size)
+                worth_it = self._can_allocate and lacking > size // 4
+                if worth_it and reserve.has_room(layout.RUN, lacking):
+                    self._can_allocate = _fallocate(file, found.st_size, size) != errno.EOPNOTSUPP
             finally:
                 os.close(file)
 
 
-def _fallocate(file: int, offset: int, size: int) -> None:
-    libc = ctypes.CDLL(None)
+def _fallocate(file: int, offset: int, size: int) -> int:
+    """The error's number, or 0."""
+    libc = ctypes.CDLL(None, use_errno=True)
     function = getattr(libc, "fallocate64", None) or libc.fallocate  # musl has only the second.
-    function(file, _FALLOC_FL_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))
+    failed = function(file, _FALLOC_FL_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))
+    return ctypes.get_errno() if failed else 0
