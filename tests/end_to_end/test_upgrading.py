@@ -142,7 +142,7 @@ def test_the_guardian_is_upgraded_by_exec_and_old_copies_are_pruned(project, new
 
     project.command = newer.command
     monkeypatch.setenv("EDITION", "second")
-    status = json.loads(project.run("up", "-d", "--json").stdout)
+    status = json.loads(project.run("up", "-d", "--update-env", "--json").stdout)
     new = status["runtime"]["digest"]
     assert status["owner_transition"]["reason"] == "the code changed" and new != old
     assert project.guardian == guardian and new in cmdline(guardian)

@@ -21,7 +21,7 @@ def check(strict: bool, config_file: str | None, data_dir: str | None, as_json: 
     Programs, folders and users that this machine lacks are warnings.
     """
     try:
-        checked = load_config(config_file, data_dir)
+        checked = load_config(config_file, data_dir, strict="all")
     except ConfigError as error:
         if as_json:
             print(to_json({"ok": False, "mistakes": mistakes(error), "warnings": []}))
