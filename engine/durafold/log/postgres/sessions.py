@@ -11,12 +11,10 @@ from collections.abc import Collection, Iterator
 
 from durafold.core.errors import StorageError, Unreachable
 from durafold.log.location import Address
+from durafold.log.postgres.claims import PostgresClaim, take_claim
 from durafold.log.postgres.connection import Connection, Line, number
 from durafold.log.postgres.schema import lock_key
 from durafold.log.store import Company
-
-_MARGIN = 0.8
-"""The part of the lease for which a claim counts as held, so that it lapses here first."""
 
 _LOCKS = """(
     SELECT classid::bigint << 32 | objid::bigint AS key, pid FROM pg_locks
@@ -31,26 +29,6 @@ _END_STALLED = f"""
     AND (wait_event = 'ClientWrite' OR wait_event = 'ClientRead' AND state = 'active')
     AND state_change < clock_timestamp() - make_interval(secs => $2)
 """
-
-
-class PostgresClaim:
-    def __init__(self, connection: Connection, key: int, lease: float) -> None:
-        self._connection, self._key = connection, key
-        self._lasts = _MARGIN * lease
-        self._released = False
-
-    def valid(self) -> bool:
-        connection = self._connection
-        if self._released or connection.closed:
-            return False
-        return time.monotonic() - connection.heard < self._lasts
-
-    def release(self) -> None:
-        self._released = True
-        try:
-            self._connection.call(("SELECT pg_advisory_unlock($1)", self._key))
-        except StorageError:
-            self._connection.close()
 
 
 class Sessions:
@@ -73,9 +51,7 @@ class Sessions:
             raise Importing(f"a log is being imported into {self._address}")
 
     def claim(self, connection: Connection, name: str, shard: int) -> PostgresClaim | None:
-        key = lock_key(self._address, "shard", name, shard)
-        taken = number(connection.call(("SELECT pg_try_advisory_lock($1)", key))[0][0])
-        return PostgresClaim(connection, key, self._address.lease) if taken else None
+        return take_claim(connection, self._address, name, shard)
 
     def census(
         self, connection: Connection, names: Collection[str], shards: int
