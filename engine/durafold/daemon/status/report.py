@@ -49,6 +49,7 @@ def describe(
     releases: Releases | None = None,
 ) -> Status:
     releases = releases or Releases()
+    processes = release_status.with_upcoming(releases, processes)
     failing = {(e.machine, e.key): f"{e.effect} failed: {e.error}" for e in pending if e.failures}
     realm = identity.realm(data_dir) if processes else ""
     present_owner = _holder(data_dir, "owner")
@@ -71,7 +72,7 @@ def describe(
         "error": next(
             (why for (machine, _), why in failing.items() if machine in ("owner", "release")), None
         ),
-        **release_status.describe(releases),
+        **release_status.describe(releases, processes),
         **owner_status.describe(data_dir, supervisor),
         "proxy": None,
         "processes": release_status.in_deploy_order(releases, rows),
