@@ -4,6 +4,7 @@ They share a log here only so that one explorer sees both: no commit touches bot
 learns of the other through requests that may be delayed, repeated or overtaken.
 
 A database is a number, the count of the writes in it, and that is its transaction id too, plus 1.
+A spoiled replica has the right transaction id and none of the writes, and only a restore shows it.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,15 @@ from typing import NamedTuple
 from durafold import Refused, Send, replace
 from durafold.machines.instance import moves
 from durafold.machines.instance import vocabulary as v
-from durafold.machines.instance.state import Failure, Setup, is_here, needs_claim, outcome_of, phase
+from durafold.machines.instance.state import (
+    Failure,
+    Match,
+    Setup,
+    is_here,
+    needs_claim,
+    outcome_of,
+    phase,
+)
 from durafold.testing import Model, Outcome, World
 
 EAST, WEST = "east", "west"
@@ -28,6 +37,13 @@ class Site(NamedTuple):
     app: bool = False
     litestream: bool = False
     claim: bool = False
+    spoiled: bool = False
+    rebuilt: int = 0
+    """A new replica that is not yet in the old one's place."""
+
+    @property
+    def restorable(self):
+        return min(self.replica, 1) if self.spoiled else self.replica
 
 
 class Earth(NamedTuple):
@@ -41,7 +57,8 @@ class Earth(NamedTuple):
     """Both have one store."""
 
     def at(self, key, **changes):
-        stored = {it: changes[it] for it in changes.keys() & {"replica", "staged", "label"}}
+        in_the_store = {"replica", "spoiled", "staged", "label"}
+        stored = {it: changes[it] for it in changes.keys() & in_the_store}
         other = getattr(self, OTHER[key])._replace(**stored if self.shared else {})
         return self._replace(**{key: getattr(self, key)._replace(**changes), OTHER[key]: other})
 
@@ -52,11 +69,33 @@ def setup_of(key):
 
 def _survey(stint, earth, key, site):
     replica, staged = (v.Holdings(min(it, 1), it) for it in (site.replica, site.staged))
-    found = v.NoteSurveyed(stint.id, bool(site.local), replica, staged, site.label)
+    found = v.NoteSurveyed(
+        stint.id, bool(site.local), replica, staged, site.label, noted=site.local
+    )
     if earth.shared and getattr(earth, OTHER[key]).claim:
         yield Outcome(replace(found, claimed_by=OTHER[key]))
     else:
         yield Outcome(found, earth.at(key, claim=earth.shared))
+
+
+def _repair(effect, earth, key, site):
+    stint = effect.stint
+    done, failed = v.NoteDone(stint.id, stint.step), v.NoteFailed(stint.id, stint.step, TROUBLE)
+    assert not site.app, "the replica is compared or rebuilt while the app runs"
+    earth = earth.at(key, litestream=False)
+    match effect:
+        case v.CompareReplica() if site.spoiled or site.replica != site.local:
+            yield Outcome(v.NoteDiffered(stint.id, stint.step, "it differs"), earth)
+        case v.CompareReplica():
+            yield Outcome(v.NoteMatched(stint.id, stint.step, Match(site.replica, "")), earth)
+        case v.RebuildReplica():
+            yield Outcome(done, earth.at(key, rebuilt=site.local))
+        case v.SwitchReplica():
+            assert site.rebuilt == site.local, "the switch is to a replica that was not compared"
+            yield Outcome(done, earth.at(key, replica=site.rebuilt, spoiled=False))
+            earth = earth.at(key, replica=site.rebuilt, spoiled=True)
+            yield Outcome(done, earth, fault=True, note="the store spoils it")
+    yield Outcome(failed, earth, fault=True, note="cut short")
 
 
 def _step(effect, earth, key, site, state):
@@ -71,7 +110,9 @@ def _step(effect, earth, key, site, state):
             yield Outcome(done if site.staged == stint.txid else failed)
         case v.PromoteStaging():
             assert not site.litestream and not site.app, "a promotion meets a writer"
-            yield Outcome(done, earth.at(key, replica=site.staged, local=site.staged))
+            yield Outcome(
+                done, earth.at(key, replica=site.staged, local=site.staged, spoiled=False)
+            )
             yield Outcome(failed, earth.at(key, replica=0, local=0), fault=True, note="cut short")
         case v.DropStaging():
             assert site.replica >= site.staged, "staging is dropped before it is in the replica"
@@ -79,7 +120,7 @@ def _step(effect, earth, key, site, state):
             yield Outcome(failed, earth.at(key, staged=min(site.staged, 1)), fault=True)
         case v.RestoreDatabase():
             assert site.local <= site.replica, "a restore overwrites newer data"
-            yield Outcome(done, earth.at(key, local=stint.txid))
+            yield Outcome(done, earth.at(key, local=site.restorable))
             yield Outcome(failed, earth.at(key, local=0), fault=True)
         case v.CheckDatabase():
             assert not (stint.fresh and earth.acknowledged), "a fresh boot over existing data"
@@ -90,6 +131,14 @@ def _step(effect, earth, key, site, state):
             replicated = earth.at(key, litestream=True, replica=site.local)
             yield Outcome(v.NoteReplicated(stint.id, site.local, last), replicated)
             yield Outcome(failed, earth.at(key, litestream=True), fault=True)
+            spoiled = replicated.at(key, spoiled=True)
+            for report in (
+                v.NoteReplicated(stint.id, site.local, last),
+                v.NoteDiffered(stint.id, stint.step, "it has a gap"),
+            ):
+                yield Outcome(report, spoiled, fault=True, note="Litestream spoils the replica")
+        case v.CompareReplica() | v.RebuildReplica() | v.SwitchReplica():
+            yield from _repair(effect, earth, key, site)
         case v.LaunchApp():
             assert site.local >= earth.acknowledged, "the app starts on stale data"
             yield Outcome(v.NoteAwake(stint.id, "socket"), earth.at(key, app=True))
@@ -104,7 +153,7 @@ def _step(effect, earth, key, site, state):
             yield Outcome(done, earth.at(key, app=False))
         case v.StopReplication():
             claim = site.claim and needs_claim(state, stint)
-            yield Outcome(done, earth.at(key, litestream=False, claim=claim))
+            yield Outcome(done, earth.at(key, litestream=False, claim=claim, rebuilt=0))
         case v.RemoveLocalCopy():
             assert not site.litestream, "the local copy is removed under Litestream"
             yield Outcome(done, earth.at(key, local=0, claim=False))
@@ -114,6 +163,7 @@ Work = (
     (v.Survey | v.VetStaging | v.PromoteStaging | v.DropStaging | v.RestoreDatabase)
     | (v.CheckDatabase | v.StartReplication | v.LaunchApp | v.WatchApp | v.AwaitIdle)
     | (v.DrainRequests | v.StopApp | v.ConfirmLastWrite | v.StopReplication | v.RemoveLocalCopy)
+    | (v.CompareReplica | v.RebuildReplica | v.SwitchReplica)
 )
 
 
@@ -140,7 +190,7 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
 
     def stage(effect: v.StageCopy, attempt, scene):
         earth, move = scene.world, effect.move
-        whole = earth.at(move.target, staged=getattr(earth, attempt.key).replica, label=move.id)
+        whole = earth.at(move.target, staged=getattr(earth, attempt.key).restorable, label=move.id)
         yield Outcome(v.NoteStaged(move.id, 1), whole)
         part = whole.at(move.target, staged=1)
         yield Outcome(v.NoteMoveFailed(move.id, move.step, TROUBLE), part, fault=True)
@@ -206,7 +256,9 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
 
     def no_acknowledged_write_is_lost(scene):
         sites = scene.world.east, scene.world.west
-        return max(max(it.local, it.replica, it.staged) for it in sites) >= scene.world.acknowledged
+        return (
+            max(max(it.local, it.restorable, it.staged) for it in sites) >= scene.world.acknowledged
+        )
 
     def a_move_spawns_only_strictly(scene):
         states = scene.states(instance).values()
@@ -224,7 +276,7 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
         site = getattr(scene.world, keys[0])
         assert {phase(it) for it in states.values()} <= {"asleep", "moved"}
         assert not (site.app or site.litestream or site.local or site.claim)
-        return disk_loss or site.replica >= scene.world.acknowledged
+        return disk_loss or site.restorable >= scene.world.acknowledged
 
     changes = [the_network_delivers, the_app_takes_a_write, the_replica_is_lost]
     invariants = [never_two_writers, a_move_spawns_only_strictly]

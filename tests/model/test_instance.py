@@ -9,18 +9,23 @@ from durafold import Context, Machine, Refused, replace
 from durafold.machines.instance import model, origin
 from durafold.machines.instance import vocabulary as v
 from durafold.machines.instance.model import instance
-from durafold.machines.instance.state import Instance, Move, Stint
+from durafold.machines.instance.state import Instance, Match, Move, Stint
 from durafold.testing import Counterexample, check, explore, simulate
 from tests.model.instance_world import EAST, WEST, build, setup_of
 
 pytestmark = pytest.mark.thorough
 
 EVERYTHING = ("wake", "park", "move", "cancel", "down")
+LOST = "no_acknowledged_write_is_lost"
 
 
 def test_waking_parking_and_going_down_lose_no_write_and_never_boot_fresh_over_data():
     world = build(instance, writes=1, wishes=("wake", "down"))
     assert explore(world, commands=3, faults=1).states > 500
+
+
+def test_a_spoiled_replica_is_rebuilt_whichever_step_of_that_fails():
+    assert explore(build(instance, writes=1, wishes=()), commands=1, faults=3).states > 500
 
 
 def test_moves_there_and_back_never_have_two_writers():
@@ -44,7 +49,8 @@ def test_supervisors_that_share_a_store_and_are_both_asked_never_have_two_writer
 
 def test_no_move_begins_while_litestream_or_the_app_may_be_spawning_without_strictness():
     setup, ctx = setup_of(EAST), Context(key=EAST, now=0.0, new_id=lambda: "id")
-    for step in ("vetting", "promoting", "restoring", "attaching", "launching"):
+    waking = ("vetting", "promoting", "restoring", "attaching", "launching")
+    for step in (*waking, "comparing", "rebuilding", "rechecking"):
         with pytest.raises(Refused, match="is starting"):
             model.decide(Instance(setup, stint=Stint("s", setup, step)), v.BeginMove("m", "t"), ctx)
 
@@ -79,10 +85,13 @@ def give_up_on_a_handover(state, command):
     return state, command
 
 
-def take_a_failed_sync_for_a_success(state, command):
-    if isinstance(command, v.NoteFailed) and command.step == "syncing":
-        command = v.NoteReplicated(command.stint, state.txid, last=True)
-    return state, command
+def taking_for_a_match(kind, step):
+    def twist(state, command):
+        if isinstance(command, kind) and command.step == step:
+            command = v.NoteMatched(command.stint, step, Match(state.txid, ""))
+        return state, command
+
+    return twist
 
 
 @pytest.mark.parametrize(
@@ -90,7 +99,9 @@ def take_a_failed_sync_for_a_success(state, command):
     [
         (forget_the_transaction, ("wake",), (2, 1), "a fresh boot over existing data"),
         (give_up_on_a_handover, ("move", "cancel"), (3, 0), "never_two_writers"),
-        (take_a_failed_sync_for_a_success, (), (1, 1), "no_acknowledged_write_is_lost"),
+        (taking_for_a_match(v.NoteDiffered, "comparing"), (), (1, 1), LOST),
+        (taking_for_a_match(v.NoteFailed, "comparing"), (), (1, 2), LOST),
+        (taking_for_a_match(v.NoteDiffered, "rechecking"), (), (1, 2), LOST),
     ],
 )
 def test_a_planted_fault_is_caught(tmp_path, twist, wishes, bounds, caught):

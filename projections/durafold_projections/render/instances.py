@@ -3,8 +3,15 @@
 from typing import Any
 
 from durafold_projections.render.text import painter, plain, wants_colour
+from durafold_projections.views.replication import in_words
 
 _COLOURS = {"awake": "green", "asleep": "dim", "moved": "dim"}
+
+
+def _trouble(replication: dict[str, Any] | None, said: str | None) -> str | None:
+    if replication is None or replication["state"] == "ok":
+        return None
+    return in_words(replication, with_reason=replication["error"] != said)
 
 
 def instance_line(row: dict[str, Any], width: int = 0) -> str:
@@ -16,6 +23,7 @@ def instance_line(row: dict[str, Any], width: int = 0) -> str:
         get("txid") and f"transaction {row['txid']}",
         state == "asleep" and get("local_copy") and get("replica") and "local copy kept",
         get("error"),
+        _trouble(get("replication"), get("error")),
     ]
     word = painter(wants_colour())(f"{state:<8}", _COLOURS.get(state, "yellow"))
     return (

@@ -103,6 +103,8 @@ def _of_instance(state: instances.Instance) -> list[Command]:
         i.NoteSurveyed(stint, False, staged=some, staged_by="move" if state.newcomer else None),
         i.NoteDone(stint, step),
         i.NoteReplicated(stint, 1, step == "syncing"),
+        i.NoteMatched(stint, step, instances.Match(1, "digest")),
+        i.NoteDiffered(stint if not (state.rebuilds or state.failures) else "", step, "why"),
         i.NoteAwake(stint, "socket"),
         i.NoteIdle(stint),
         i.NoteAppEnded(stint, "how"),

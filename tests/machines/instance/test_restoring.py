@@ -1,15 +1,11 @@
 """Fresh boots, transaction ids and staging, with the real Litestream."""
 
 import os
-import signal
 import sqlite3
 from contextlib import closing
 
 import pytest
 
-from durafold.log.reading import read_log
-from durafold.machines.instance.model import instance
-from tests.end_to_end.project import freeze
 from tests.machines.instance.seaweed import KEYS
 from tests.machines.instance.site import (
     contents,
@@ -171,20 +167,8 @@ def test_litestreams_word_is_not_taken_for_a_replica_that_lost_files_under_it(si
     until(lambda: 9 in {it.level for it in replica.list().segments}, "a snapshot")
     host.write("one")
     replica.store.delete(host.name, [it.name for it in replica.list().segments if it.first == 1])
-    assert host.refusal("park").code == "replica_damaged"
-    assert host.local_notes() == ["one"]
-
-    def rebuilt():
-        freeze(site.owner)  # Or it might remove the local copy between the look and the wipe.
-        try:
-            state = read_log(site.data, [instance]).state(instance, host.name)
-            if state.local and not state.stint:
-                wipe(host.store, host.name)
-            return not state.local
-        finally:
-            os.kill(site.owner, signal.SIGCONT)
-
-    until(rebuilt, "the emptied replica to be made anew")
+    parked = host.ask("park")
+    assert (parked["local_copy"], parked["replication"]["rebuilds"]) == (False, 1)
     assert host.get() == ["one"]
 
 

@@ -10,6 +10,7 @@ from durafold.daemon.control.protocol import Status
 from durafold.daemon.instances import moving
 from durafold.daemon.instances.subject import Subject
 from durafold.daemon.status import instances as instance_status
+from durafold.machines.cleanup.model import cleanup
 from durafold.machines.instance import moves
 from durafold.machines.instance import vocabulary as v
 from durafold.machines.instance.model import instance
@@ -21,8 +22,8 @@ from durafold.system.replicas.address import ReplicaError
 
 async def perform(engine: Engine, settings: Containment, request: r.Request, cause: str) -> Status:
     if isinstance(request, r.ListRequest):
-        states, pending = engine.states(instance), engine.pending_effects()
-        return instance_status.describe(".", states, engine.states(process), pending)
+        states = engine.states(instance), engine.states(process), engine.states(cleanup)
+        return instance_status.describe(".", *states, engine.pending_effects())
     one = Subject(engine, canonical(request.host), cause)
     match request:
         case r.WakeRequest():
@@ -78,16 +79,13 @@ async def _park(one: Subject) -> None:
         def is_at(it: Instance, *steps: Step) -> bool:
             return it.stint is not None and it.stint.id == stint.id and it.stint.step in steps
 
-        # By the time it is over, the next may have begun, and forgotten how this one went.
-        state = await one.until(
-            lambda it: is_over(it) or is_at(it, "launching", "serving", "detaching", "removing")
-        )
+        state = await one.until(lambda it: is_over(it) or is_at(it, "launching", "serving"))
         if is_at(state, "launching", "serving"):
             # A request has had the wake go on. From these steps, none can call a park off.
             await _park(one)
             return
-        await one.until(is_over)
-    if state.local and state.confirmed is None and state.failure:
+    # The next stint may have begun. That forgets `confirmed`, but not yet the match.
+    if state.local and not (state.match or state.confirmed) and state.failure:
         raise Refused(
             state.failure.code,
             f"{one.host} is stopped, but keeps its local copy until that can be replicated: "

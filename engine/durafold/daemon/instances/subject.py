@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 
+import trio
+
 from durafold import Engine, Refused, Send
 from durafold.daemon.control.protocol import Status
 from durafold.daemon.spelling import nearest
 from durafold.daemon.status import instances as instance_status
+from durafold.machines.cleanup.model import cleanup
+from durafold.machines.containment.model import scope_of
 from durafold.machines.instance import vocabulary as v
 from durafold.machines.instance.model import instance
-from durafold.machines.instance.state import Instance
+from durafold.machines.instance.state import APP_PREFIX, LITESTREAM_PREFIX, Instance
 from durafold.machines.owner.model import KEY, KeepUp, owner
 from durafold.machines.process.model import process
 
@@ -35,11 +39,38 @@ class Subject:
         return state
 
     async def until(self, done: Callable[[Instance], object]) -> Instance:
-        return await self.engine.wait(instance, self.host, done)
+        """Refuses rather than wait for a cgroup that has failed to close, which may be for good."""
+        engine, host = self.engine, self.host
+        if done(state := self.state):
+            return state
+        reached = stuck = None
+
+        async def give_up_at(key: str) -> None:
+            nonlocal stuck
+            name = scope_of(key)
+            scope = await engine.wait(
+                cleanup, name, lambda it: instance_status.stuck(host, {name: it})
+            )
+            stuck = instance_status.stuck(host, {name: scope})
+            nursery.cancel_scope.cancel()
+
+        try:
+            async with trio.open_nursery() as nursery:
+                for prefix in (APP_PREFIX, LITESTREAM_PREFIX):
+                    nursery.start_soon(give_up_at, prefix + host)
+                reached = await engine.wait(instance, host, done)
+                nursery.cancel_scope.cancel()
+        except ExceptionGroup as group:  # The engine has closed, which each of them was told.
+            raise group.exceptions[0] from None
+        if reached is not None:
+            return reached
+        assert stuck is not None
+        raise Refused(stuck.code, stuck.message)
 
     def describe(self) -> Status:
         engine, host = self.engine, self.host
         pending = engine.pending_effects(instance, host)
-        found = instance_status.describe(".", {host: self.state}, engine.states(process), pending)
+        others = engine.states(process), engine.states(cleanup)
+        found = instance_status.describe(".", {host: self.state}, *others, pending)
         row: Status = next(iter(found["instances"]), {"host": host, "state": "removed"})
         return row

@@ -49,6 +49,8 @@ def declare(engine: Engine, plan: InstancesPlan) -> list[Send]:
     gone = (host for host, it in engine.states(instance).items() if it.setup)
     sends = [Send(instance, host, v.Remove()) for host in gone if host not in plan.hosts]
     for host, it in plan.hosts.items():
+        if it.spec.has_broken_env_file and engine.state(instance, host).setup:
+            continue  # It could not start again, so it stays as it is.
         spec, policy = stored[host].spec, stored[host].policy
         its_tools = tools if it.store else None
         setup = Setup(

@@ -4,9 +4,12 @@ from collections.abc import Iterable, Mapping
 
 from durafold import LogMissing, PendingEffect
 from durafold.daemon.control.protocol import Status
+from durafold.daemon.status import replication
 from durafold.log.reading import read_log
+from durafold.machines.cleanup.model import Scope, cleanup
+from durafold.machines.containment.model import scope_of, why_blocked
 from durafold.machines.instance.model import instance, phase
-from durafold.machines.instance.state import APP_PREFIX, Instance
+from durafold.machines.instance.state import APP_PREFIX, LITESTREAM_PREFIX, Failure, Instance
 from durafold.machines.process.model import process
 from durafold.machines.process.state import Process
 from durafold.system.processes import identity
@@ -14,27 +17,47 @@ from durafold.system.processes import identity
 
 def from_log(data_dir: str) -> Status:
     try:
-        fold = read_log(data_dir, [instance, process])
+        fold = read_log(data_dir, [instance, process, cleanup])
     except LogMissing:
         return {"instances": []}
-    return describe(data_dir, fold.states(instance), fold.states(process), fold.pending_effects())
+    states = fold.states(instance), fold.states(process), fold.states(cleanup)
+    return describe(data_dir, *states, fold.pending_effects())
 
 
 def describe(
     data_dir: str,
     instances: Mapping[str, Instance],
     processes: Mapping[str, Process],
+    scopes: Mapping[str, Scope],
     pending: Iterable[PendingEffect],
 ) -> Status:
-    failing = {it.key: it.error for it in pending if it.machine == instance.name and it.failures}
+    failing = {
+        it.key: Failure("retrying", it.error)
+        for it in pending
+        if it.machine == instance.name and it.failures and it.error
+    }
     realm = identity.realm(data_dir)
     return {
         "instances": [
-            _row(host, state, _pid(processes.get(APP_PREFIX + host), realm), failing.get(host))
+            _row(
+                host,
+                state,
+                _pid(processes.get(APP_PREFIX + host), realm),
+                stuck(host, scopes) or failing.get(host),
+            )
             for host, state in sorted(instances.items())
             if state.setup or state.stint or state.move or state.expected
         ]
     }
+
+
+def stuck(host: str, scopes: Mapping[str, Scope]) -> Failure | None:
+    """A cgroup that has failed to close holds up every step: something in it may be writing."""
+    for key in (APP_PREFIX + host, LITESTREAM_PREFIX + host):
+        scope = scopes.get(scope_of(key))
+        if scope and any(it.failures for it in scope.leases) and (why := why_blocked(scope)):
+            return Failure("cleanup_pending", f"{key}: {why}")
+    return None
 
 
 def _pid(app: Process | None, realm: str) -> int | None:
@@ -46,8 +69,8 @@ def _pid(app: Process | None, realm: str) -> int | None:
     return child.pid if running else None
 
 
-def _row(host: str, state: Instance, pid: int | None, retrying: str | None) -> Status:
-    stint, move, failure = state.stint, state.move, state.failure
+def _row(host: str, state: Instance, pid: int | None, hold_up: Failure | None) -> Status:
+    stint, move, failure = state.stint, state.move, hold_up or state.failure
     return {
         "host": host,
         "state": phase(state),
@@ -57,6 +80,7 @@ def _row(host: str, state: Instance, pid: int | None, retrying: str | None) -> S
         "txid": state.txid,
         "local_copy": state.local is not None,
         "target": move.target if move else state.moved_to,
-        "error": retrying or (failure and failure.message),
-        "error_code": "retrying" if retrying else failure and failure.code,
+        "error": failure and failure.message,
+        "error_code": failure and failure.code,
+        "replication": replication.of_instance(state),
     }

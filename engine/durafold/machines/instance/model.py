@@ -3,30 +3,34 @@
 A stint takes these steps, and leaves out those that it has no use for:
 
     surveying -> restoring | checking | vetting, promoting, dropping and surveying again
-    -> attaching -> launching -> serving -> draining -> halting -> syncing -> detaching -> removing
+    -> attaching -> launching -> serving -> draining -> halting -> syncing -> detaching
+    -> comparing [-> rebuilding -> switching -> rechecking] -> detaching again -> removing
 
 Invariants:
 
 - There is at most one stint, and none while the instance is another supervisor's, or may be.
 - The database is made empty only if the log records no replicated transaction and the replica is
   empty. origin.py has that rule.
-- The local copy is removed only after the app has stopped, its last transaction is in the replica
-  and in the log, and Litestream has stopped.
+- The local copy is removed only after the app and Litestream have stopped, and a restore of the
+  replica has been found to be the same. replica.py has those rules.
 - A local copy that may be ahead of its replica is never left at that: a stint is owed for it.
 - An instance that sleeps has nothing pending.
 """
 
 from collections.abc import Callable
 from functools import reduce
+from typing import get_args
 
 from durafold import Context, Machine, Timer, replace
-from durafold.machines.instance import moves, origin
+from durafold.machines.instance import moves, origin, replica
 from durafold.machines.instance import vocabulary as v
 from durafold.machines.instance.state import (
+    DIFFERS,
     MOST_COUNTED_FAILURES,
     Failure,
     Instance,
     Promotion,
+    RepairStep,
     Step,
     Stint,
     is_here,
@@ -74,8 +78,9 @@ def _take_report(
         case "surveying", v.NoteSurveyed():
             chosen = origin.choose(state, stint.setup, report)
             return _fail(state, stint, chosen, ctx) if isinstance(chosen, Failure) else [chosen]
-        case "attaching", v.NoteReplicated(_, txid, False):
-            return [v.TransactionReplicated(txid, last=False), *_launch(state, stint)]
+        case "attaching", v.NoteReplicated(_, txid, False, mark):
+            marked = [v.DatabaseMarked(mark)] if mark and mark != state.mark else []
+            return [v.TransactionReplicated(txid, last=False), *marked, *_launch(state, stint)]
         case "launching", v.NoteAwake(_, socket):
             return [v.InstanceAwake(socket)]
         case "serving", v.NoteIdle():
@@ -88,7 +93,10 @@ def _take_report(
             return _fail(state, stint, failure, ctx)
         case _, v.NoteDone(_, step) if step == stint.step:
             return _done(state, stint)
-    return []
+        case "rechecking", v.NoteDiffered(_, "rechecking", why):
+            failure = Failure(DIFFERS, f"the replica was rebuilt, and still differs: {why}")
+            return _fail(state, stint, failure, ctx)
+    return replica.decide(state, stint, report, ctx.now)
 
 
 def _done(state: Instance, stint: Stint) -> list[InstanceEvent]:
@@ -100,12 +108,20 @@ def _done(state: Instance, stint: Stint) -> list[InstanceEvent]:
             return [v.StagingPromoted()]
         case "dropping":
             return [v.StagingDropped()]
-        case "restoring" | "checking":
+        case "restoring":
+            return [v.DatabaseReady(stint.txid)]
+        case "checking":
             return [v.DatabaseReady(), *([] if store else _launch(state, stint))]
         case "draining":
             return [v.RequestsDrained()]
         case "halting":
             return [v.AppStopped()] if store else [v.AppStopped(), v.InstanceParked()]
+        case "rebuilding":
+            return [v.ReplicaRebuilt()]
+        case "switching":
+            return [v.ReplicaSwitched()]
+        case "detaching" if store and state.confirmed == store and state.match is None:
+            return [v.ComparisonBegun()]
         case "detaching":
             # A replica that has left the config is no place to leave the only copy.
             safe = store and state.confirmed == store == (state.setup or stint.setup).store
@@ -117,13 +133,17 @@ def _done(state: Instance, stint: Stint) -> list[InstanceEvent]:
 
 def _launch(state: Instance, stint: Stint) -> list[InstanceEvent]:
     if should_serve(state) and not is_outdated(state, stint):
-        return [v.LaunchBegun(is_strict(state))]
+        return [*replica.recovery(state), v.LaunchBegun(is_strict(state))]
     return [v.LaunchSkipped()] if stint.setup.store else [v.InstanceParked()]
 
 
 def _fail(state: Instance, stint: Stint, failure: Failure, ctx: Context) -> list[InstanceEvent]:
-    kind = v.ParkFailed if stint.step == "syncing" else v.WakeFailed
-    events: list[InstanceEvent] = [kind(failure, ctx.now)]
+    # Those who wait for a wake that needs a repair first would wait for as long as that fails.
+    repairing = stint.step in get_args(RepairStep) and (stint.socket or not state.wanted)
+    parking = repairing or stint.step in ("syncing", "comparing", "removing")
+    events: list[InstanceEvent] = [(v.ParkFailed if parking else v.WakeFailed)(failure, ctx.now)]
+    if stint.setup.store and state.local is not None and stint.step != "launching":
+        events += replica.faltering(state, failure, ctx.now)
     if state.move and is_leaving(state):
         events.append(v.MoveAbandoned(state.move.id, failure))
     return events
@@ -164,6 +184,8 @@ def evolve(state: Instance, event: InstanceEvent) -> Instance:
             return replace(state, stint=Stint(id, state.setup, step), confirmed=None)
     if isinstance(event, v.MoveEvent):
         return moves.evolve(state, event)
+    if isinstance(event, v.ReplicaEvent):
+        return replica.evolve(state, event)
     if state.stint and isinstance(event, v.StintEvent):
         return _evolve_stint(state, state.stint, event)
     return state
@@ -181,23 +203,25 @@ def _evolve_stint(state: Instance, stint: Stint, event: v.StintEvent) -> Instanc
         case v.LocalCopyChosen(txid, anew):
             return at("checking", replace(stint, txid=txid, anew=anew))
         case v.RestoreBegun(txid):
-            return replace(at("restoring", replace(stint, txid=txid)), local=None)
+            return replace(at("restoring", replace(stint, txid=txid)), local=None, trouble=None)
         case v.StagingFound(txid, occupied):
             return at("vetting", replace(stint, txid=txid, occupied=occupied))
         case v.PromotionBegun(txid):
             promotion = state.promotion or Promotion(txid, None)
-            return replace(at("promoting"), promotion=promotion, txid=txid, local=None)
+            another = replace(at("promoting"), mark=None, match=None, trouble=None)
+            return replace(another, promotion=promotion, txid=txid, local=None)
         case v.StagingPromoted() if state.promotion:
             promotion = replace(state.promotion, restored=True)
             return replace(at("dropping"), promotion=promotion, local=store)
         case v.StagingDropped():
             return replace(at("surveying"), promotion=None)
-        case v.DatabaseReady():
-            return replace(at("attaching") if store else state, local=store or "")
+        case v.DatabaseReady(txid):
+            ready = at("attaching") if store else state
+            return replace(ready, local=store or "", txid=txid or state.txid)
         case v.TransactionReplicated(txid, True):
             return replace(at("detaching"), txid=txid, confirmed=store)
         case v.TransactionReplicated(txid):
-            return replace(state, txid=txid)
+            return replace(state, txid=txid, match=None)
         case v.LaunchBegun(strict):
             return at("launching", replace(stint, strict=strict))
         case v.InstanceAwake(socket):
@@ -217,7 +241,7 @@ def _evolve_stint(state: Instance, stint: Stint, event: v.StintEvent) -> Instanc
         case v.AppStopped():
             return at("syncing") if store else state
         case v.ParkFailed(failure, when):
-            return replace(_failed(at("detaching"), when), failure=failure)
+            return replace(_failed(at("detaching"), when), failure=failure, confirmed=None)
         case v.RemovalBegun():
             return at("removing")
         case v.LocalCopyRemoved():
@@ -256,6 +280,10 @@ _WORK: dict[Step, Callable[[Stint], v.InstanceEffect]] = {
     "draining": v.DrainRequests,
     "halting": v.StopApp,
     "detaching": v.StopReplication,
+    "comparing": v.CompareReplica,
+    "rebuilding": v.RebuildReplica,
+    "switching": v.SwitchReplica,
+    "rechecking": v.CompareReplica,
     "removing": v.RemoveLocalCopy,
 }
 

@@ -2,7 +2,7 @@
 
     source                                   target
     MoveBegun        -- Expect -->           ArrivalExpected    it wakes for nobody now
-    MoveAccepted     parks
+    MoveAccepted     parks, and compares
     CopyBegun        stages its replica
     CopyStaged       -- Arrive -->           InstanceArrived    promotes the copy, and wakes
     InstanceMoved
@@ -15,6 +15,7 @@ hear which.
 from durafold import Refused, replace
 from durafold.machines.instance import vocabulary as v
 from durafold.machines.instance.state import (
+    ANOTHER_DATABASE,
     Arrival,
     Failure,
     Instance,
@@ -67,6 +68,8 @@ def decide(state: Instance, command: v.MoveCommand, host: str) -> list[v.Instanc
             require_setup(state, host)
             events = decide(state, v.CancelMove(), host) if state.expected else []
             events += [v.MoveAbandoned(move.id, CANCELLED)] if move else []
+            if state.failure and state.failure.code == ANOTHER_DATABASE:
+                events.append(v.DatabaseForgotten())
             return events + ([v.InstanceReclaimed()] if state.moved_to or state.newcomer else [])
         case v.Expect(id) if id != state.expected:
             require_room(state, command, host)
@@ -90,7 +93,10 @@ def decide(state: Instance, command: v.MoveCommand, host: str) -> list[v.Instanc
 def _take_report(state: Instance, move: Move, report: v.MoveReport) -> list[v.InstanceEvent]:
     match move.step, report:
         case "offering", v.NoteOfferAccepted(_, store):
-            return [v.MoveAccepted(store)]
+            return [
+                v.MoveAccepted(store),
+                *([v.ConfirmationLapsed()] if is_put_away(state) else []),
+            ]
         case "copying", v.NoteStaged(_, objects):
             return [v.CopyStaged(objects)]
         case "handing_over", v.NoteHandedOver():
@@ -150,6 +156,8 @@ def evolve(state: Instance, event: v.MoveEvent) -> Instance:
             return replace(state, move=Move(id, target, state.setup, replacing=replacing))
         case v.MoveAccepted(store) if move:
             return replace(state, move=replace(move, step="leaving", store=store))
+        case v.ConfirmationLapsed():
+            return replace(state, confirmed=None)
         case v.CopyBegun() if move:
             return replace(state, move=replace(move, step="copying"))
         case v.CopyStaged() if move:

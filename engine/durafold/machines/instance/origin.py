@@ -23,6 +23,13 @@ def choose(state: Instance, setup: Setup, found: v.NoteSurveyed) -> Origin | Fai
                 "it has a local database and a replica that are not known to belong together: "
                 "remove the one that is not wanted",
             )
+        # A power cut may take Litestream's note of the last transaction that it replicated.
+        if found.forked or replica.txid > max(found.noted, state.txid) + 1:
+            return Failure(
+                "two_databases",
+                "its replica has transactions that did not come from its local database: "
+                "remove the one that is not wanted",
+            )
         return v.LocalCopyChosen(replica.txid, anew=not replica.objects)
     if not state.txid and not replica.objects:
         return v.FreshBootChosen()

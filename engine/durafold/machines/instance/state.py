@@ -14,7 +14,10 @@ Staging = Literal["promote", "keep"]
 Phase = Literal["asleep", "waking", "awake", "parking", "moving", "arriving", "moved"]
 StagingStep = Literal["vetting", "promoting", "dropping"]
 WakeStep = Literal["surveying", StagingStep, "restoring", "checking", "attaching", "launching"]
-ParkStep = Literal["draining", "halting", "syncing", "detaching", "removing"]
+RepairStep = Literal["rebuilding", "switching", "rechecking"]
+ParkStep = Literal[
+    "draining", "halting", "syncing", "detaching", "comparing", RepairStep, "removing"
+]
 Step = Literal[WakeStep, "serving", ParkStep]
 
 
@@ -84,6 +87,25 @@ class Failure(Struct, frozen=True):
     message: str
 
 
+class Match(Struct, frozen=True):
+    """A restore of the replica, up to `txid`, was the same as the local copy."""
+
+    txid: int
+    digest: str
+
+
+class Trouble(Struct, frozen=True):
+    """Why the replica may lack writes that the local copy has."""
+
+    failure: Failure
+    since: float
+
+
+LAGGING, DIFFERS = "replication_lagging", "replica_differs"
+"""Codes of a trouble. Only a comparison ends the second, whatever Litestream says."""
+ANOTHER_DATABASE = "another_database"
+
+
 class Instance(State):
     setup: Setup | None = None
     suspended: bool = False
@@ -95,7 +117,7 @@ class Instance(State):
     local: str | None = None
     """The store that the local copy is replicated to: "" for none, and None without a copy."""
     confirmed: str | None = None
-    """The store that is known to hold the last write."""
+    """The store that has the last transaction. Only with a `match` is its content known too."""
     promotion: Promotion | None = None
     failure: Failure | None = None
     failed_at: float = 0.0
@@ -112,6 +134,13 @@ class Instance(State):
     newcomer: bool = False
     """It has arrived, and has not been awake here since."""
     arrivals: tuple[Arrival, ...] = ()
+    mark: str | None = None
+    """What is written in its database, to tell that from any other."""
+    match: Match | None = None
+    """It lasts until Litestream next replicates."""
+    trouble: Trouble | None = None
+    rebuilds: int = 0
+    """How often a new replica has taken the place of one that differed."""
 
 
 MOST_COUNTED_FAILURES = 10
@@ -136,7 +165,8 @@ def is_strict(state: Instance) -> bool:
 def is_spawning(state: Instance) -> bool:
     """Whether a spawn may be under way, with the containment that was due when it began."""
     steps = ("vetting", "promoting", "restoring", "attaching", "launching")
-    return state.stint is not None and state.stint.step in steps
+    parking = ("comparing", "rebuilding", "rechecking")
+    return state.stint is not None and state.stint.step in (*steps, *parking)
 
 
 def is_replicating(state: Instance) -> bool:
@@ -159,6 +189,10 @@ def is_put_away(state: Instance) -> bool:
     """Whether the configured replica has all of the data, and nothing else has any."""
     confirmed = state.setup is not None and state.confirmed == (state.setup.store or "")
     return confirmed and state.stint is None and state.local is None
+
+
+def differs(state: Instance) -> bool:
+    return state.trouble is not None and state.trouble.failure.code == DIFFERS
 
 
 def needs_claim(state: Instance, stint: Stint) -> bool:

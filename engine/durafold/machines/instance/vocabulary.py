@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from durafold import Command, Effect, Event
-from durafold.machines.instance.state import Failure, Move, Setup, Stint
+from durafold.machines.instance.state import Failure, Match, Move, Setup, Stint
 
 ParkReason = Literal["asked", "idle", "ended", "changed", "down", "move"]
 
@@ -92,6 +92,10 @@ class NoteSurveyed(Report):
     """The move that is named in staging."""
     claimed_by: str | None = None
     """Where another supervisor is that has claimed the replica."""
+    noted: int = 0
+    """The newest transaction that Litestream has read from the local copy."""
+    forked: bool = False
+    """The replica's newest transaction is not the one that the local copy had by that number."""
 
 
 class NoteDone(Report):
@@ -103,6 +107,29 @@ class NoteDone(Report):
 class NoteReplicated(Report):
     txid: int
     last: bool
+    mark: str | None = None
+
+
+class NoteMatched(Report):
+    step: str
+    match: Match
+
+
+class NoteDiffered(Report):
+    """The replica does not give the local copy back, or can't be brought to."""
+
+    step: str
+    why: str
+
+
+class NoteFaltering(Report):
+    failure: Failure
+    seconds: float
+    """Since the replica was last seen to have every write."""
+
+
+class NoteKeepingUp(Report):
+    pass
 
 
 class NoteAwake(Report):
@@ -211,7 +238,16 @@ class StagingDropped(Event):
 
 
 class DatabaseReady(Event):
-    pass
+    txid: int = 0
+    """The one that it was restored to, if it was."""
+
+
+class DatabaseMarked(Event):
+    mark: str
+
+
+class DatabaseForgotten(Event):
+    """The user has said that the database in the replica is the right one."""
 
 
 class TransactionReplicated(Event):
@@ -259,6 +295,35 @@ class ParkFailed(Event):
     at: float
 
 
+class ComparisonBegun(Event):
+    pass
+
+
+class ReplicaMatched(Event):
+    match: Match
+
+
+class RebuildBegun(Event):
+    why: str
+
+
+class ReplicaRebuilt(Event):
+    pass
+
+
+class ReplicaSwitched(Event):
+    pass
+
+
+class ReplicationFaltered(Event):
+    failure: Failure
+    since: float
+
+
+class ReplicationRecovered(Event):
+    pass
+
+
 class RemovalBegun(Event):
     pass
 
@@ -279,6 +344,10 @@ class MoveBegun(Event):
 
 class MoveAccepted(Event):
     store: str
+
+
+class ConfirmationLapsed(Event):
+    """Anything may have happened to the replica of an instance that slept."""
 
 
 class CopyBegun(Event):
@@ -360,7 +429,7 @@ class LaunchApp(Work):
 
 
 class WatchApp(Work):
-    pass
+    """And its replication, which is reported on meanwhile."""
 
 
 class AwaitIdle(Work):
@@ -382,6 +451,18 @@ class ConfirmLastWrite(Work):
 
 class StopReplication(Work):
     pass
+
+
+class CompareReplica(Work):
+    """Restore the replica, and compare that with the local copy."""
+
+
+class RebuildReplica(Work):
+    """Make a new replica from the local copy, apart from the old one, and compare it."""
+
+
+class SwitchReplica(Work):
+    """Set the old replica aside, and put the new one in its place."""
 
 
 class RemoveLocalCopy(Work):
@@ -412,10 +493,11 @@ MoveCommand = (BeginMove | CancelMove | Reclaim | Expect | Arrive | Withdraw) | 
 InstanceCommand = (
     (Declare | Remove | Suspend | Wake | Park | Resume)
     | (NoteSurveyed | NoteDone | NoteReplicated | NoteAwake | NoteIdle | NoteAppEnded | NoteFailed)
+    | (NoteMatched | NoteDiffered | NoteFaltering | NoteKeepingUp)
     | MoveCommand
 )
 MoveEvent = (
-    (MoveBegun | MoveAccepted | CopyBegun | CopyStaged | InstanceMoved)
+    (MoveBegun | MoveAccepted | ConfirmationLapsed | CopyBegun | CopyStaged | InstanceMoved)
     | (MoveAbandoned | MoveWithdrawn | InstanceReclaimed)
     | (ArrivalExpected | InstanceArrived | ArrivalCalledOff)
 )
@@ -426,15 +508,19 @@ StintEvent = (
     | (ParkBegun | RequestsDrained | AppStopped | ParkFailed)
     | (RemovalBegun | LocalCopyRemoved | InstanceParked)
 )
+ReplicaEvent = (
+    ComparisonBegun | ReplicaMatched | RebuildBegun | ReplicaRebuilt | ReplicaSwitched
+) | (ReplicationFaltered | ReplicationRecovered | DatabaseMarked | DatabaseForgotten)
 InstanceEvent = (
     (InstanceDeclared | InstanceRemoved | InstanceSuspended | InstanceResumed)
     | (WakeRequested | ParkRequested | WakeBegun)
-    | (StintEvent | MoveEvent)
+    | (StintEvent | ReplicaEvent | MoveEvent)
 )
 MoveEffect = OfferMove | StageCopy | HandOver | WithdrawMove
 InstanceEffect = (
     (Survey | VetStaging | PromoteStaging | DropStaging | RestoreDatabase | CheckDatabase)
     | (StartReplication | LaunchApp | WatchApp | AwaitIdle)
     | (DrainRequests | StopApp | ConfirmLastWrite | StopReplication | RemoveLocalCopy)
+    | (CompareReplica | RebuildReplica | SwitchReplica)
     | MoveEffect
 )

@@ -6,11 +6,13 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 SCHEME = "s3://"
-STAGING, RECEIPTS, CLAIMS = "moves", "_receipts", "_claims"
+STAGING, RECEIPTS, CLAIMS, REPLACED = "moves", "_receipts", "_claims", "_replaced"
 """Beside these, a store has a folder for each host. No host has one of these names."""
 
 _PREFIX = re.compile(r"(?:[\w=@+-][\w.=@+-]*(?:/|\Z))*", re.ASCII)
-_ENDPOINT = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?", re.ASCII)
+_ENDPOINT = re.compile(
+    r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?(?:/[\w~-][\w.~-]*)*", re.ASCII
+)
 
 
 class ReplicaError(Exception):
@@ -64,25 +66,24 @@ def parse(url: str, environ: Mapping[str, str] | None = None) -> S3:
         raise ValueError('give a region such as "eu-west-1"')
     endpoint = option("endpoint", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
     if endpoint and not _ENDPOINT.fullmatch(endpoint := endpoint.rstrip("/")):
-        raise ValueError("give the endpoint as https://host or http://host:port")
+        raise ValueError("give the endpoint as https://host, http://host:port or https://host/path")
     return S3(parts.netloc, prefix, region, endpoint)
 
 
 def keys_in(environ: Mapping[str, str]) -> dict[str, str]:
     """The keys for S3, by the names that Litestream puts first. Empty if there are none."""
-    for family in ("LITESTREAM", "AWS"):
-        access, secret = (
-            environ.get(f"{family}_{name}", "").strip()
-            for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY")
-        )
-        if access and secret:
-            token = environ.get("AWS_SESSION_TOKEN", "") if family == "AWS" else ""
-            return {
-                "AWS_ACCESS_KEY_ID": access,
-                "AWS_SECRET_ACCESS_KEY": secret,
-                "AWS_SESSION_TOKEN": token,
-            }
-    return {}
+    names = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY")
+    # Half a pair of its own is a mistake, and no reason to use the apps' keys.
+    own = any(environ.get(f"LITESTREAM_{name}", "").strip() for name in names)
+    family = "LITESTREAM" if own else "AWS"
+    access, secret = (environ.get(f"{family}_{name}", "").strip() for name in names)
+    if not (access and secret):
+        return {}
+    return {
+        "AWS_ACCESS_KEY_ID": access,
+        "AWS_SECRET_ACCESS_KEY": secret,
+        "AWS_SESSION_TOKEN": "" if own else environ.get("AWS_SESSION_TOKEN", ""),
+    }
 
 
 NO_KEYS = (

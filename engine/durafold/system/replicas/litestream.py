@@ -1,11 +1,11 @@
 """How Litestream is run for one instance. No exit status of its is taken as proof of anything."""
 
+import contextlib
 import json
-import math
 import os
 import re
 import shutil
-import subprocess
+import socket
 from typing import Any
 
 import msgspec
@@ -17,9 +17,26 @@ from durafold.system.processes.specs import Spec
 from durafold.system.replicas import address
 from durafold.system.replicas.address import ReplicaError
 from durafold.system.replicas.local import DATABASE, RESTORED, Home
+from durafold.system.replicas.version import version_of
 
 _SOCKET = "litestream.sock"  # Relative, as the folder's path may be too long for an address.
 _vetted: set[tuple[str, float]] = set()
+
+# If a request is the first to sync, or sets off a checkpoint, Litestream takes its read lock for as
+# long as that request's timeout lasts, which is until the answer. SQLite then reuses the WAL
+# unread. Only a negative timeout means none, and `litestream sync` refuses to send one.
+_SYNC_BODY = json.dumps({"path": DATABASE, "wait": True, "timeout": -1}).encode()
+_SYNC = b"POST /sync HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(_SYNC_BODY), _SYNC_BODY)
+
+_NOT_INHERITED = {
+    # Litestream inherits the apps' variables, and its S3 client reads files that are theirs too.
+    **dict.fromkeys(("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_CA_BUNDLE", "LOG_LEVEL"), ""),
+    **dict.fromkeys(("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "LITESTREAM_S3_ENDPOINT"), ""),
+    **dict.fromkeys(("AWS_USE_FIPS_ENDPOINT", "AWS_USE_DUALSTACK_ENDPOINT"), ""),
+    **dict.fromkeys(("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"), ""),
+    **dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull),
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 class NotListening(ReplicaError):
@@ -27,8 +44,9 @@ class NotListening(ReplicaError):
 
 
 class _Synced(msgspec.Struct):
-    txid: int
-    replicated_txid: int
+    txid: int = 0
+    replicated_txid: int = 0
+    error: str = ""
 
 
 def keys_of(tools: str | None) -> dict[str, str]:
@@ -51,16 +69,15 @@ class Litestream:
 
     async def require_version(self) -> None:
         if (this := (self._program, os.stat(self._program).st_mtime)) not in _vetted:
-            said = (await self._run("version", cwd=None))[1]
-            version = re.match(r"v?(\d+)\.(\d+)\.(\d+)", said)
-            if version and tuple(map(int, version.groups())) < (0, 5, 10):
-                raise ReplicaError(
-                    "no_litestream", f"{version[0]} is too old: {address.NO_LITESTREAM}"
-                )
+            await trio.to_thread.run_sync(version_of, self._program, abandon_on_cancel=True)
             _vetted.add(this)
 
     def replicating(self, replica: dict[str, Any]) -> Spec:
         return self._spec(replica, "replicate")
+
+    def snapshotting(self, replica: dict[str, Any]) -> Spec:
+        """It replicates what there is, adds a snapshot of the whole database, and exits."""
+        return self._spec(replica, "replicate", "-once", "-force-snapshot")
 
     def restoring(self, replica: dict[str, Any], txid: int) -> Spec:
         """With `-txid` it fails if that one is out of reach. Without, it gives what there is."""
@@ -75,24 +92,27 @@ class Litestream:
         file = f"{verb}.yml"
         data = json.dumps(config, ensure_ascii=False).encode()  # JSON is YAML.
         plain.write_file(os.path.join(self._home.folder, file), data)
-        env = {"AWS_EC2_METADATA_DISABLED": "true", **(self._keys if "bucket" in replica else {})}
+        env = {**_NOT_INHERITED, **(self._keys if "bucket" in replica else {})}
         # Version 0.5.10 reaches no S3 server at all while this is set. Go reads the other one.
         if bundle := os.environ.get("AWS_CA_BUNDLE"):
-            env |= {"AWS_CA_BUNDLE": "", "SSL_CERT_FILE": bundle}
+            env["SSL_CERT_FILE"] = bundle
         argv = [self._program, verb, "-config", file, "-no-expand-env", *arguments]
         return Spec(argv, self._home.folder, env)
 
-    async def sync(self, timeout: float) -> int:
-        """The database's newest transaction, once Litestream says that the replica has it."""
-        seconds = str(math.ceil(timeout))
-        options = ("-wait", "-timeout", seconds, "-socket", _SOCKET)
-        status, said = await self._run("sync", *options, DATABASE, cwd=self._home.folder)
-        if status and "failed to connect" in said:
+    async def sync(self) -> int:
+        """The database's newest transaction, once Litestream says that the replica has it.
+
+        It asks over the control socket, whose answer is the same in every version.
+        """
+        body = (await self._ask(_SYNC)).partition(b"\r\n\r\n")[2]
+        if not body:
             raise NotListening("replication_failed", "Litestream does not answer")
         try:
-            synced = msgspec.json.decode(said, type=_Synced)
-        except msgspec.DecodeError:
-            raise ReplicaError("replication_failed", self.complaint(said)) from None
+            synced = msgspec.json.decode(body, type=_Synced)
+        except (msgspec.DecodeError, UnicodeError):
+            synced = _Synced(error=body.decode(errors="replace"))
+        if synced.error:
+            raise ReplicaError("replication_failed", self.complaint(synced.error))
         if not 0 < synced.txid <= synced.replicated_txid:
             raise ReplicaError(
                 "replication_failed",
@@ -107,12 +127,28 @@ class Litestream:
             f"Litestream says: {address.without(self._keys, errors[-1] if errors else 'nothing')}"
         )
 
-    async def _run(self, *arguments: str, cwd: str | None) -> tuple[int, str]:
-        done = await trio.run_process(
-            [self._program, *arguments],
-            cwd=cwd,
-            capture_stdout=True,
-            stderr=subprocess.STDOUT,
-            check=False,
-        )
-        return done.returncode, done.stdout.decode(errors="replace")
+    async def _ask(self, request: bytes) -> bytes:
+        """Empty if nobody listens, or if the listener dies."""
+        folder = os.open(self._home.folder, os.O_PATH)
+        try:
+            with trio.socket.socket(socket.AF_UNIX) as connection:
+                await connection.connect(f"/proc/self/fd/{folder}/{_SOCKET}")
+                stream = trio.SocketStream(connection)
+                await stream.send_all(request)
+                return b"".join([chunk async for chunk in stream])
+        except (OSError, trio.BrokenResourceError):
+            return b""
+        finally:
+            os.close(folder)
+
+
+def reads_another_file(pid: int, database: str) -> bool:
+    """Whether the database that this Litestream opened has been deleted, or renamed away."""
+    opened = set()
+    with contextlib.suppress(OSError):
+        for entry in list(os.scandir(f"/proc/{pid}/fd")):
+            with contextlib.suppress(OSError):
+                opened.add(os.readlink(entry.path))
+    path = os.path.realpath(database)
+    has_begun = not opened.isdisjoint((f"{path}-shm", f"{path}-shm (deleted)"))
+    return f"{path} (deleted)" in opened or (has_begun and path not in opened)

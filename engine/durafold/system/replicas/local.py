@@ -3,16 +3,18 @@
 import contextlib
 import hashlib
 import os
+import re
 import stat
-from collections.abc import Callable
 
 from durafold.system.files.plain import remove_tree, sync
 from durafold.system.replicas.address import ReplicaError
 
 INSTANCES = "instances"
 DATABASE, RESTORED = "db.sqlite", "restoring/db.sqlite"
+REBUILT = "rebuilding"
 
 _NOTES = f".{DATABASE}-litestream"
+_NOTE = re.compile(r"[0-9a-f]{16}-([0-9a-f]{16})\.ltx")
 _COMPANIONS = ("-wal", "-shm", "-journal")
 _LONGEST_SOCKET = 107 - len(".control")
 
@@ -22,6 +24,8 @@ class Home:
         self.folder = os.path.abspath(os.path.join(data_dir, INSTANCES, host))
         self.database = os.path.join(self.folder, DATABASE)
         self.restored = os.path.join(self.folder, RESTORED)
+        self.rebuilt = os.path.join(self.folder, REBUILT)
+        """A store of its own, in which a new replica is made."""
 
     def make(self) -> None:
         for folder in (os.path.dirname(self.folder), self.folder):
@@ -65,6 +69,18 @@ class Home:
 
     def discard_restored(self) -> None:
         remove_tree(os.path.dirname(self.restored))
+
+    def discard_rebuilt(self) -> None:
+        remove_tree(self.rebuilt)
+
+    def notes(self) -> dict[int, str]:
+        """Litestream's own files of the latest transactions that it has read, by their ids."""
+        folder = os.path.join(self.folder, _NOTES, "ltx", "0")
+        try:
+            matches = filter(None, map(_NOTE.fullmatch, os.listdir(folder)))
+        except FileNotFoundError:
+            return {}
+        return {int(it[1], 16): os.path.join(folder, it[0]) for it in matches}
 
     def set_aside(self, name: str) -> None:
         """Keeps a local copy that is being replaced. The database goes last, and ends the job."""
@@ -112,31 +128,6 @@ class Home:
                     os.unlink(left)
         elif _is_private(folder):
             remove_tree(folder)
-
-
-def check_integrity(path: str, cancelled: Callable[[], bool]) -> None:
-    import sqlite3
-
-    if not os.path.isfile(path):
-        raise ReplicaError("database_damaged", "there is no database file")
-    try:
-        with contextlib.closing(sqlite3.connect(path)) as connection:
-            connection.set_progress_handler(cancelled, 100_000)
-            # The fuller checks need each collation, function and module that the app adds.
-            for check in ("integrity_check(1)", "quick_check(1)"):
-                try:
-                    (verdict,) = connection.execute(f"PRAGMA {check}").fetchone()
-                    break
-                except sqlite3.OperationalError as error:
-                    if not str(error).startswith(("no such ", "unknown function")):
-                        raise
-            else:
-                verdict = "ok"
-    except sqlite3.Error as error:
-        verdict = str(error)
-    if verdict != "ok":
-        why = " ".join(verdict.split())[:200]
-        raise ReplicaError("database_damaged", f"the database fails its integrity check: {why}")
 
 
 def _is_private(folder: str) -> bool:

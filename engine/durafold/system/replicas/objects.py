@@ -3,6 +3,7 @@
     HOST/                     the replica, as Litestream lays it out
     moves/HOST/               a staged copy, and move.json, which names the move that made it
     _receipts/HOST/MOVE/      what was copied from here for that move
+    _replaced/HOST/TXID/      the replica as it was before its last rebuild, which began at TXID
     _claims/HOST/             who has it awake: see claims.py
 
 Each operation may be cut short at any point, and is finished by doing it again.
@@ -16,12 +17,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from durafold.system.replicas.address import RECEIPTS, STAGING, ReplicaError
+from durafold.system.replicas.address import RECEIPTS, REPLACED, STAGING, ReplicaError
 from durafold.system.replicas.stores import Store
 
 _LABEL = "move.json"
 _MOST_LABEL_BYTES = 4096
 _OBJECTS_PER_RECEIPT = 32
+_HEADER_BYTES = 100
+_SNAPSHOTS = 9
+"""The level that they are kept at."""
 _SEGMENT = re.compile(r"(?:ltx/([0-9])|000([0-9]))/(([0-9a-f]{16})-([0-9a-f]{16})\.ltx)")
 
 
@@ -53,6 +57,11 @@ class Listing(NamedTuple):
     @property
     def newest(self) -> int:
         return max((it.last for it in self.segments), default=0)
+
+    @property
+    def latest(self) -> Segment | None:
+        """The last single transaction, which is where Litestream takes the replica to be."""
+        return max((it for it in self.segments if it.level == 0), default=None)
 
     @property
     def reach(self) -> int:
@@ -109,6 +118,33 @@ class Replica:
             "replica_damaged",
             f"the replica should reach transaction {txid}, but lacks {listing.reach + 1}",
         )
+
+    def begins_alike(self, segment: Segment, path: str) -> bool:
+        """A header has the time and the WAL's random salts, so two histories share none."""
+        chunks = self.store.read(f"{self.own}/{segment.name}", min(segment.size, _HEADER_BYTES))
+        with open(path, "rb") as file:
+            return next(chunks, b"")[:_HEADER_BYTES] == file.read(_HEADER_BYTES)
+
+    def switch_to(self, new: "Replica") -> None:
+        """`new` has a snapshot that is newer than anything here.
+
+        A restore begins at the newest snapshot, so that one object makes the switch, and at no
+        moment does the replica look empty. Its transaction ids go on rising.
+        """
+        fresh = new.list().segments
+        if not (snapshots := [it.last for it in fresh if it.level == _SNAPSHOTS]):
+            raise ReplicaError("replica_error", "the new replica is gone")
+        txid, replaced = max(snapshots), f"{REPLACED}/{self.own}"
+        old = [it for it in self.list().segments if it.last < txid]
+        for segment in old:
+            self._copy(segment, self.own, self.store, f"{replaced}/{txid}")
+        # The snapshot comes last: Litestream would number on from a transaction before it.
+        for segment in sorted((it for it in fresh if it.last >= txid), key=lambda it: it.level):
+            new._copy(segment, new.own, self.store, self.own)
+        self.store.delete(self.own, [it.name for it in old])
+        if old:
+            earlier = [it for it in self.store.list(replaced) if not it.startswith(f"{txid}/")]
+            self.store.delete(replaced, earlier)
 
     def stage(self, target: "Replica", move: str, txid: int) -> int:
         """Copies the replica to the target's staging. Returns how many objects that has."""

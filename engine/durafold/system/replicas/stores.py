@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 _CHUNK_BYTES = 8 << 20
 _DELETIONS_AT_ONCE = 1000
+_SWITCHED_OFF = (
+    *("request_payer", "s3_express", "skip_signature"),
+    *("unsigned_payload", "virtual_hosted_style_request"),
+)
 
 
 class Store(Protocol):
@@ -201,16 +205,29 @@ class Bucket:
 
 @functools.lru_cache(maxsize=16)
 def _client(at: S3, **keys: str) -> "S3Store":
-    """Making one reads every certificate of the system. It is told all, and so asks nobody."""
+    """Making one reads every certificate of the system.
+
+    obstore takes whatever it is not told from the AWS variables, which are the apps'. So it is told
+    the defaults too, and only a credential provider can tell it that there is no session token.
+    """
     from obstore.store import S3Store
 
-    options: dict[str, Any] = {
-        "region": at.region,
+    domain = "amazonaws.com.cn" if at.region.startswith("cn-") else "amazonaws.com"
+    endpoint = at.endpoint or f"https://s3.{at.region}.{domain}"
+    credential = {
         "access_key_id": keys["AWS_ACCESS_KEY_ID"],
         "secret_access_key": keys["AWS_SECRET_ACCESS_KEY"],
-        "client_options": {"allow_http": (at.endpoint or "").startswith("http:")},
+        "token": keys["AWS_SESSION_TOKEN"] or None,
+        "expires_at": None,
+    }
+    options: dict[str, Any] = {
+        "region": at.region,
+        "endpoint": endpoint,
+        "aws_endpoint_url_s3": endpoint,
+        "credential_provider": lambda: credential,
+        **dict.fromkeys(_SWITCHED_OFF, False),
+        "disable_bulk_delete": True,  # Not every store has it.
+        "client_options": {"allow_http": endpoint.startswith("http:")},
         "retry_config": {"max_retries": 3},
     }
-    options |= {"endpoint": at.endpoint} if at.endpoint else {}
-    options |= {"session_token": token} if (token := keys["AWS_SESSION_TOKEN"]) else {}
     return S3Store(at.bucket, **options)

@@ -16,7 +16,10 @@ _PARKS = {
     "down": "the supervisor was going down",
     "move": "it was to move",
 }
-_OF_LITESTREAM = ("RestoreDatabase", "StartReplication", "ConfirmLastWrite", "StopReplication")
+_OF_LITESTREAM = (
+    *("RestoreDatabase", "StartReplication", "ConfirmLastWrite", "StopReplication"),
+    *("CompareReplica", "RebuildReplica"),
+)
 _PROCESSES = {
     "LaunchApp": APP_PREFIX,
     "StopApp": APP_PREFIX,
@@ -54,6 +57,16 @@ class OfInstance(Teller):
         "RequestsDrained": "no request was open any more",
         "AppStopped": "its app had stopped",
         "ParkFailed": "parking failed: {failure[message]}",
+        "ComparisonBegun": "a restore of its replica was to be compared with its local database",
+        "ReplicaMatched": "a restore of transaction {match[txid]} was the same as its database",
+        "RebuildBegun": "its replica was to be rebuilt, since {why}",
+        "ReplicaRebuilt": "a new replica was the same as its local database",
+        "ReplicaSwitched": "the new replica had taken the old one's place",
+        "ReplicationFaltered": "its replication faltered: {failure[message]}",
+        "ReplicationRecovered": "its replication had caught up",
+        "DatabaseMarked": "its database was marked as its own",
+        "DatabaseForgotten": "whichever database its replica held was to be taken as its own",
+        "ConfirmationLapsed": "its replica was to be checked before it was copied",
         "RemovalBegun": "its local database was to be removed",
         "LocalCopyRemoved": "its local database was removed",
         "InstanceParked": "it was parked",
@@ -84,6 +97,9 @@ class OfInstance(Teller):
         "StopApp": "its app to stop",
         "ConfirmLastWrite": "its last write to reach the replica",
         "StopReplication": "Litestream to stop",
+        "CompareReplica": "a restore of its replica to be compared with its local database",
+        "RebuildReplica": "a new replica to be made from its local database",
+        "SwitchReplica": "the new replica to take the old one's place",
         "RemoveLocalCopy": "its local database to be removed",
         "OfferMove": "{move[target]} to accept the move",
         "StageCopy": "its replica to be copied to the target",
@@ -102,6 +118,8 @@ class OfInstance(Teller):
         elif it.setup is None and it.stint is None:
             said = "is no longer in the config"
         failure = f", after a failure: {it.failure.message}" if it.failure else ""
+        if it.trouble and not failure:
+            failure = f", but its replica may lack writes: {it.trouble.failure.message}"
         return said + (hold_up(case) or failure)
 
     def run(self, case: Case) -> Run | None:
