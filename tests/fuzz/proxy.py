@@ -19,9 +19,13 @@ OK = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 WORDS = [
     *(b"\r", b"\n", b"\r\n", b"\r\n\r\n", b"0\r\n\r\n", b" ", b"\t", b"\0", b"\x0b", b"\xff"),
     *b': ; , " 0 1 - + f HEAD 1.0 100 204 304 close chunked content-length'.split(),
+    *(b"Expect: 100-continue\r\n", b"Date: now\r\n", b"_", b"gzip"),
     *(CHUNKED, b"Content-Length: 3\r\n", b"Connection: ", b"Host: b\r\n", b"Upgrade: h2c\r\n"),
 ]
 REWRITTEN = {b"host", b"connection", b"content-length", b"transfer-encoding"}
+COLLECTING = Settings(max_collected_body=1 << 10, collect_memory=8)
+"""So that small inputs reach the file, and the limit."""
+STREAMING = Settings(collect_bodies=False)
 _ASCII = bytes(range(128)) + b"~" * 128  # h11 takes no others in a target. Browsers send them.
 
 
@@ -36,8 +40,8 @@ class Relay:
         stack.enter_context(self.loop.clients)
 
     @contextlib.contextmanager
-    def connected(self):
-        site = Site(self.loop, Settings())
+    def connected(self, settings=COLLECTING):
+        site = Site(self.loop, settings)
         site.router.update({DEFAULT: Route(("unix:backend.sock",))}, whole=True)
         self.client, theirs = socket.socketpair()
         self.backends = []
@@ -53,6 +57,8 @@ class Relay:
             site.router.update({}, whole=True)
             for end in (self.client, *self.backends):
                 end.close()
+        left = (site.budget.memory, site.budget.disk)
+        assert left == (settings.collect_memory, settings.collect_disk), "a body was not let go"
 
     def send(self, end, data):
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):
@@ -96,10 +102,10 @@ def passed_on(head):
     return [it for it in head.headers if it[0] not in REWRITTEN and not it[0].startswith(ours)]
 
 
-def _relay_requests(relay, parts):
+def _relay_requests(relay, parts, settings):
     """The whole requests that the backend gets, and what the client is answered."""
     got, unread, answers = [], {}, b""
-    with relay.connected():
+    with relay.connected(settings):
         for part in parts:
             relay.send(relay.client, part)
             while news := [(it, more) for it in relay.backends if (more := waiting(it))]:
@@ -119,6 +125,10 @@ def _relay_requests(relay, parts):
     [
         b"POST / HTTP/1.1\r\nHost: a\r\n" + CHUNKED + b"\r\n" + CHUNKS + GET,
         b"PUT /a HTTP/1.1\r\nHost: a:1\r\nContent-Length: 5\r\nA: b\r\n\r\nhello" + GET,
+        b"PUT / HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\nA_b: c\r\n"
+        + CHUNKED
+        + b"\r\n"
+        + CHUNKS,
         b"GET http://b/c HTTP/1.0\r\nConnection: keep-alive, a\r\nA: 1\r\n\r\n\r\n" + GET,
         b"OPTIONS * HTTP/1.1\r\nHost: a\r\nX-Forwarded-For: c\r\nTE: trailers\r\n\r\n" + GET,
         GET + b"POST / HTTP/1.1\r\nHost: a\r\nA: b\n" + CHUNKED + b"\r\n" + CHUNKS,
@@ -129,12 +139,18 @@ def proxy_requests():
     """The backend gets the requests that h11 finds, up to a refusal, however the bytes are cut."""
 
     def check(data):
-        got, answers = _relay_requests(relay, [data])
-        assert _relay_requests(relay, pieces(data))[0] == got
+        for settings in (COLLECTING, STREAMING):
+            check_with(settings, data)
+
+    def check_with(settings, data):
+        got, answers = _relay_requests(relay, [data], settings)
+        assert _relay_requests(relay, pieces(data), settings)[0] == got
         assert answers.count(b"HTTP/1.1 200 OK\r\n") == len(got)
         for head, body in got:
             sent, meant, data = first_request(data)
             assert (head.method, body) == (sent.method, meant)
+            if settings.collect_bodies:
+                assert b"transfer-encoding" not in dict(head.headers)
             assert head.target == sent.target or sent.target.lower().startswith(b"http")
             assert all(it in sent.headers for it in passed_on(head))
         with contextlib.suppress(h11.RemoteProtocolError):
@@ -175,6 +191,14 @@ def _relay_response(relay, method, parts):
     return None if ours else (head, body)
 
 
+def _undated(response):
+    """The clock may tick between two relays."""
+    if response is None:
+        return None
+    head, body = response
+    return head.status_code, head.reason, [it for it in head.headers if it[0] != b"date"], body
+
+
 @target(
     [
         b"HTTP/1.1 200 OK\r\n" + CHUNKED + b"A: b\r\n\r\n" + CHUNKS + b"more",
@@ -190,11 +214,12 @@ def proxy_responses():
     def check(data):
         for method in (b"POST", b"HEAD") if data else ():
             got = _relay_response(relay, method, [data])
-            assert _relay_response(relay, method, pieces(data)) == got
+            assert _undated(_relay_response(relay, method, pieces(data))) == _undated(got)
             if got:
+                assert b"date" in dict(got[0].headers)
                 sent, meant, _ = _response(method, data)
                 assert (got[0].status_code, got[1]) == (sent.status_code, meant)
-                assert all(it in sent.headers for it in passed_on(got[0]))
+                assert all(it in sent.headers for it in passed_on(got[0]) if it[0] != b"date")
 
     with contextlib.ExitStack() as stack:
         relay = Relay(stack)

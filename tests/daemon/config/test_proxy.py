@@ -73,3 +73,13 @@ def test_the_manual_gives_the_real_defaults_and_a_sound_example(tmp_path):
     read = load(tmp_path, f'listen = "unix:/a"\n{text}')
     assert read == ProxyConfig("unix:/a")
     assert load(tmp_path, re.search("```toml\n(.*?)```", MANUAL, re.DOTALL)[1], "").listen
+
+
+def test_the_budgets_for_bodies_are_sizes_that_one_body_fits_in(tmp_path):
+    text = 'max_collected_body = "1.5GiB"\ncollect_memory = "1MB"\ncollect_disk = "1TiB"'
+    sizes = {"max_collected_body": 3 << 29, "collect_memory": 10**6, "collect_disk": 1 << 40}
+    assert load(tmp_path, text).settings == Settings(**sizes)
+    with pytest.raises(ConfigError, match="max_collected_body: one body must fit"):
+        load(tmp_path, 'max_collected_body = "3GiB"')
+    with pytest.raises(ConfigError, match='collect_memory: give a size from "1KiB"'):
+        load(tmp_path, "collect_memory = true")

@@ -35,3 +35,11 @@ def rig(_long_lived, monkeypatch):
         yield rig
     rig.proxy.set({})
     rig.proxy.until(connections=0)
+
+
+@pytest.fixture
+def streaming(own):
+    """Like `rig`, with a proxy of its own that collects no bodies."""
+    own.proxy, own.app = own.start(collect_bodies=False), own.backend()
+    own.proxy.route(own.app)
+    return own

@@ -2,6 +2,7 @@ import hashlib
 import random
 import socket
 import threading
+from unittest.mock import ANY
 
 import pytest
 
@@ -73,7 +74,7 @@ def test_an_http_1_0_client_gets_no_chunks(rig):
     assert client.message()[1]["connection"] == "keep-alive"
     client.send(b"GET / HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")
     server.serve(CHUNKED + b"2\r\nab\r\n1\r\nc\r\n0\r\n\r\n")
-    assert (client.head()[1], client.read()) == ({"connection": "close"}, b"abc")
+    assert (client.head()[1], client.read()) == ({"date": ANY, "connection": "close"}, b"abc")
 
 
 def test_a_client_that_has_closed_its_half_still_gets_its_answer(rig):
@@ -97,8 +98,8 @@ def test_events_reach_the_client_one_by_one(rig):
     assert client.read(18) == b"0\r\nChecksum: 5\r\n\r\n"
 
 
-def test_an_upload_and_its_answer_flow_at_the_same_time(rig):
-    client, server = rig.client().send(request("POST", IN_CHUNKS)), rig.app.accept()
+def test_an_upload_and_its_answer_flow_at_the_same_time(streaming):
+    client, server = streaming.client().send(request("POST", IN_CHUNKS)), streaming.app.accept()
     server.head()
     server.send(CHUNKED)
     client.head()
@@ -108,9 +109,11 @@ def test_an_upload_and_its_answer_flow_at_the_same_time(rig):
         assert client.chunk() == word.upper()
 
 
-def test_a_client_that_expects_100_continue_hears_from_the_backend(rig):
-    client = rig.client().send(request("PUT", b"Expect: 100-continue\r\nContent-Length: 2\r\n"))
-    server = rig.app.accept()
+def test_a_client_that_expects_100_continue_hears_from_the_backend(streaming):
+    client = streaming.client().send(
+        request("PUT", b"Expect: 100-continue\r\nContent-Length: 2\r\n")
+    )
+    server = streaming.app.accept()
     assert server.head()[1]["expect"] == "100-continue"
     server.send(b"HTTP/1.1 100 Continue\r\n\r\n")
     assert client.head()[0] == "HTTP/1.1 100 Continue"
@@ -120,18 +123,18 @@ def test_a_client_that_expects_100_continue_hears_from_the_backend(rig):
     assert client.answer() == (200, b"ok")
 
 
-def test_the_rest_of_an_upload_that_was_answered_early_is_never_taken_for_a_request(rig):
-    client = rig.client().send(request("POST", b"Content-Length: 1000\r\n"))
-    server = rig.app.accept()
+def test_the_rest_of_an_upload_that_was_answered_early_is_never_taken_for_a_request(streaming):
+    client = streaming.client().send(request("POST", b"Content-Length: 1000\r\n"))
+    server = streaming.app.accept()
     server.head()
     server.send(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n")
     assert client.head() == (
         "HTTP/1.1 413 Too Large",
-        {"content-length": "0", "connection": "close"},
+        {"content-length": "0", "date": ANY, "connection": "close"},
     )
     client.send(request())
     assert client.has_ended() and server.has_ended()
-    assert not rig.app.has_caller()
+    assert not streaming.app.has_caller()
 
 
 def assert_slow_reader_holds_up_the_writer(writer, reader):
@@ -272,9 +275,9 @@ def test_a_refused_request_reaches_no_backend_and_ends_its_connection(rig, sent,
     assert not rig.app.has_caller()
 
 
-def test_chunks_that_turn_malformed_never_end_as_a_whole_request(rig):
-    client = rig.client().send(request("POST", IN_CHUNKS) + b"1\r\nx\r\n")
-    server = rig.app.accept()
+def test_chunks_that_turn_malformed_never_end_as_a_whole_request(streaming):
+    client = streaming.client().send(request("POST", IN_CHUNKS) + b"1\r\nx\r\n")
+    server = streaming.app.accept()
     server.head()
     assert server.chunk() == b"x"
     client.send(b"-1\r\n\r\n")

@@ -116,16 +116,16 @@ def test_an_idempotent_request_is_repeated_with_its_body(rig, method):
 
 
 @pytest.mark.parametrize(("body", "said", "tries"), [(0, b"", 3), (1 << 20, b"", 1), (0, b"HT", 1)])
-def test_repeats_are_few_and_only_of_small_requests_with_no_answer(rig, body, said, tries):
-    client = rig.client().send(request("PUT", b"Content-Length: %d\r\n" % body))
+def test_repeats_are_few_and_only_of_small_requests_with_no_answer(streaming, body, said, tries):
+    client = streaming.client().send(request("PUT", b"Content-Length: %d\r\n" % body))
     for _ in range(tries):
-        (server := rig.app.accept()).head()
+        (server := streaming.app.accept()).head()
         for _ in range(body >> 14):
             client.send(bytes(1 << 14))
             server.read(1 << 14)
         server.send(said).close()
     assert client.answer()[0] == 502
-    assert not rig.app.has_caller()
+    assert not streaming.app.has_caller()
 
 
 def test_hosts_have_routes_of_their_own(rig):
@@ -188,13 +188,18 @@ def test_every_wait_has_a_limit_but_that_of_a_websocket(own):
     (proxy := own.start(**dict.fromkeys(limits, 1.5))).route(app := own.backend())
     tunnel, far_end = own.websocket(app)
     unanswered, _ = own.client().send(request()), app.accept()
-    unfinished, _ = own.client().send(request("POST", b"Content-Length: 9\r\n")), app.accept()
+    unfinished = own.client().send(request("POST", b"Content-Length: 9\r\n"))
+    streamed, _ = (
+        own.client().send(request("POST", b"Content-Length: 9999999999\r\n")),
+        app.accept(),
+    )
     stalled = own.client().send(request())
     app.accept().serve(CHUNKED)
     idle = own.client().send(request())
     (pooled := app.accept()).serve(OK)
     slow = own.client().send(b"GET / HT")
     assert [it.answer()[0] for it in (unanswered, unfinished, slow, idle)] == [504, 408, 408, 200]
+    assert streamed.answer()[0] == 408
     stalled.head()
     assert all(it.has_ended() for it in (stalled, idle, pooled))
     tunnel.send(b"on")

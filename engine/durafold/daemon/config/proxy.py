@@ -14,7 +14,12 @@ from durafold.system.proxy.routes import Settings
 
 _UNIX = "unix:"
 _HEADER_SIZES = range(1 << 10, (1 << 20) + 1)
-_UNITS = {"": 1, "b": 1, "kb": 1000, "kib": 1 << 10, "mb": 1_000_000, "mib": 1 << 20}
+_BODY_SIZES = range(1 << 10, (1 << 40) + 1)
+_UNITS = {"": 1, "b": 1} | {
+    prefix + unit: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for unit, base in (("b", 1000), ("ib", 1024))
+}
 _MOST_NETWORKS = 256
 
 
@@ -48,11 +53,20 @@ def _stall_timeout(value: object) -> float | None:
     return None if values.bound(value) is None else values.delay(value)
 
 
+def _size(value: object) -> int:
+    found = re.fullmatch(r"([0-9]{1,13}(?:\.[0-9]{1,9})?)\s*([a-z]*)", str(value).strip().lower())
+    return int(float(found[1]) * _UNITS.get(found[2], 0)) if found else 0
+
+
 def _header_size(value: object) -> int:
-    found = re.fullmatch(r"([0-9]{1,9})\s*([a-z]*)", str(value).strip().lower())
-    size = int(found[1]) * _UNITS.get(found[2], 0) if found else 0
-    if size not in _HEADER_SIZES:
+    if (size := _size(value)) not in _HEADER_SIZES:
         raise Mistake('give a size from "1KiB" to "1MiB", such as "32KiB"')
+    return size
+
+
+def _body_size(value: object) -> int:
+    if (size := _size(value)) not in _BODY_SIZES:
+        raise Mistake('give a size from "1KiB" to "1TiB", such as "256MiB"')
     return size
 
 
@@ -75,6 +89,8 @@ _SETTINGS: Readers = {
     "max_header_size": _header_size,
     "max_connections": values.count,
     "trusted": _trusted,
+    "collect_bodies": values.flag,
+    **dict.fromkeys(("max_collected_body", "collect_memory", "collect_disk"), _body_size),
 }
 _READERS: Readers = {
     "listen": _listen,
@@ -90,6 +106,10 @@ def read(checker: Checker, table: dict[str, Any]) -> tuple[ProxyConfig, bool]:
     own = checker.read(("proxy",), table, _READERS)
     purge = own.pop("purge", False)
     settings = Settings(**{name: own.pop(name) for name in _SETTINGS if name in own})
+    if settings.collect_bodies and settings.max_collected_body > settings.collect_disk:
+        key = "collect_disk" if "collect_disk" in table else "max_collected_body"
+        fix = "one body must fit: make collect_disk at least as large as max_collected_body"
+        checker.note(("proxy", key), fix)
     listen = own.get("listen", "")
     if listen.startswith(_UNIX):
         own["listen"] = _UNIX + config_file.resolve_path(checker.file, listen.removeprefix(_UNIX))

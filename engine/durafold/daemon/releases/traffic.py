@@ -35,8 +35,17 @@ async def answered(traffic: Traffic, engine: Engine, key: str) -> None:
     with trio.move_on_after(max(min(run.stopping.since - time.time(), 0) + bound, 0)):
         await traffic.in_force(DEFAULT)
         fleet, waits = await traffic.fleet(), pauses(0.05)
-        while any(await fleet.ask(proxies, "busy", backend=_address(run.port))):
+        backend = _address(run.port)
+        while any(await fleet.ask(proxies, "busy", backend=backend, last=_is_last(engine, key))):
             await trio.sleep(next(waits))
+
+
+def _is_last(engine: Engine, key: str) -> bool:
+    """Whether no process is to take the requests whose bodies are still being collected."""
+    id = family.release_of(key)
+    own = family.of_release(engine.states(process), id).values()
+    wanted = any(it.policy.role == "proxied" and it.wanted == "up" for it in own)
+    return id == engine.state(release, KEY).active and not wanted
 
 
 def _address(port: int) -> str:

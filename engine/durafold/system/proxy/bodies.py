@@ -100,9 +100,9 @@ class _Decoded:
 Body = Sized | UntilClose | Chunked
 
 
-def of_request(length: int) -> Body:
+def of_request(length: int, in_chunks: bool = True) -> Body:
     """A trailer is dropped: it could bring back the fields that were taken out of the head."""
-    return Chunked(in_chunks=True, with_trailer=False) if length == CHUNKED else Sized(length)
+    return Chunked(in_chunks, with_trailer=False) if length == CHUNKED else Sized(length)
 
 
 def of_response(length: int, in_chunks: bool) -> Body:

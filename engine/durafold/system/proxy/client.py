@@ -1,21 +1,24 @@
 """One client's connection, which carries one request at a time to whichever backend is in force.
 
-    idle -> reading a head -> held <-> sent -> relaying the response -> idle, closing or a tunnel
+    idle -> reading a head -> collecting the body -> held <-> sent -> relaying the response
+         -> idle, closing or a tunnel
 
-The request's body is passed on all the while. Every request runs through this file, so the usual
-path is kept free of calls and objects that it can do without.
+A body that is not collected is passed on all the while. Every request runs through this file, so
+the usual path is kept free of calls and objects that it can do without.
 """
 
 import socket
 
 from durafold.system.proxy import bodies, heads
 from durafold.system.proxy.backends import Backend
+from durafold.system.proxy.collecting import Collector
 from durafold.system.proxy.forwarding import Origin
 from durafold.system.proxy.heads import END, Malformed
 from durafold.system.proxy.loop import PIECE, Stream
 from durafold.system.proxy.router import Lane
 from durafold.system.proxy.routes import DEFAULT
 from durafold.system.proxy.site import LINGER, Activity, Site
+from durafold.system.proxy.spool import Spool
 from durafold.system.proxy.tunnel import Tunnel
 
 IDEMPOTENT = frozenset((b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE"))
@@ -24,6 +27,9 @@ MOST_REPEATS = 2
 MOST_REPEATABLE_BYTES = 2 * PIECE
 MOST_RESPONSE_HEAD_BYTES = 256 << 10
 
+_LAST_BACKEND_LAPSE = 5.0
+"""Once the owner has not asked for this long, the backend's port may be another program's."""
+_HEAD = b"%b HTTP/1.1\r\nHost: %b%b%b\r\n\r\n"
 _SWITCHED = b"\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
 
 
@@ -49,7 +55,12 @@ class Client:
         self._request: heads.Request | None = None
         self._upload: bodies.Body | None = None
         self._copy: bytes | None = None
-        """All of it so far, for as long as it may have to be sent again."""
+        """All of it so far that is not in the spool, for as long as it may be sent again."""
+        self._collector: Collector | None = None
+        self._spool: Spool | None = None
+        self._last_backend: Backend | None = None
+        """One that is being stopped with none to follow it, and that waits for this request."""
+        self._last_until = 0.0
         self._held_since = 0.0
         self._repeats = 0
         # Its response.
@@ -66,7 +77,7 @@ class Client:
         if not data:
             self._on_end()
         elif self._upload:
-            self._pass_up(data)
+            (self._collect if self._collector else self._pass_up)(data)
         elif self._closing:
             pass
         elif self._request or self._stream.unsent:
@@ -106,20 +117,51 @@ class Client:
                 self._forwarded = self._origin.fields(host)
             claimed = request.forwarded
             forwarded = self._origin.fields(host, claimed) if claimed else self._forwarded
-            copy = b"%b HTTP/1.1\r\nHost: %b%b%b\r\n\r\n" % (
-                (request.line, host, request.fields, forwarded)
-            )
-            if request.length:
+            if request.underscored and not self._origin.is_trusted():
+                heads.drop_underscored(request)
+            self._held_since, self._repeats = 0.0, 0
+            if not request.length:
+                piece, self._unread = b"", rest
+            elif settings.collect_bodies and request.length <= settings.max_collected_body:
+                self._begin_collecting(request, forwarded, rest)
+                return
+            else:
                 upload = bodies.of_request(request.length)
                 piece, after = upload.feed(rest)
-                copy += piece
                 self._upload, self._unread = (upload, b"") if after is None else (None, after)
-            else:
-                self._unread = rest
         except Malformed as error:
             self.refuse(error.status, error.reason)
             return
-        self._copy, self._held_since, self._repeats = copy, 0.0, 0
+        self._copy = _HEAD % (request.line, host, request.fields, forwarded) + piece
+        self.dispatch()
+
+    def _begin_collecting(self, request: heads.Request, forwarded: bytes, data: bytes) -> None:
+        self._upload = bodies.of_request(request.length, in_chunks=False)
+        self._collector = collector = Collector(self._site, request, forwarded)
+        is_waiting = request.expects and heads.take_expectation(request)
+        self._collect(data)
+        # Nobody is made to send a body for which there is no route.
+        if collector is self._collector and self._find_lane() and is_waiting:
+            self._stream.send(heads.CONTINUE)
+
+    def _collect(self, data: bytes) -> None:
+        request, collector = self._request, self._collector
+        assert request and collector and self._upload
+        try:
+            piece, rest = self._upload.feed(data)
+            if collector.take(piece, is_last=rest is not None):
+                self.deadline = self._loop.now + self._patience
+                return
+        except Malformed as error:
+            self.refuse(error.status, error.reason)
+            return
+        if rest is None:  # The disk takes no more, so the rest follows what has been collected.
+            self._stream.pause()
+        else:
+            self._upload, self._unread = None, rest
+        self._collector, self._spool = None, collector.spool
+        head = _HEAD % (request.line, request.host, request.fields, collector.forwarded)
+        self._copy = head if self._spool else head + piece
         self.dispatch()
 
     def _pass_up(self, data: bytes) -> None:
@@ -154,14 +196,10 @@ class Client:
         assert request and copy
         lanes = self._site.router.lanes
         self.lane = lane = lanes.get(self._name) or lanes.get(DEFAULT)
-        if lane is None:
-            self.refuse(404, "nothing is served here under that host name")
+        if lane is None or (route := lane.route).answer:
+            self._find_lane()
             return
-        route = lane.route
-        if route.answer:
-            self.refuse(route.answer.status, route.answer.message)
-            return
-        while backend := lane.choose(now):
+        while backend := lane.choose(now) or self._take_last_backend():
             idle = None if self._repeats else backend.reuse(request.method not in IDEMPOTENT)
             if upstream := idle or backend.connect():
                 upstream.send(copy)
@@ -173,7 +211,11 @@ class Client:
                 self._backend, self._upstream, self.group = backend, upstream, route.group
                 upstream.on_data, upstream.on_fault = self._on_response, self.abort
                 self.deadline = now + self._patience
-                if self._upload:
+                if self._spool:
+                    upstream.on_drained = self._on_uploaded
+                    self._spool.rewind()
+                    self._on_uploaded()
+                elif self._upload:
                     upstream.on_drained = self._on_uploaded
                     (self._stream.pause if upstream.unsent else self._stream.resume)()
                 return
@@ -186,10 +228,40 @@ class Client:
         else:
             self._site.router.hold(lane, self)
 
+    def _find_lane(self) -> Lane | None:
+        """None if the request has been answered for want of one."""
+        lanes = self._site.router.lanes
+        self.lane = lane = lanes.get(self._name) or lanes.get(DEFAULT)
+        if lane is None:
+            self.refuse(404, "nothing is served here under that host name")
+        elif answer := lane.route.answer:
+            self.refuse(answer.status, answer.message)
+        return self.lane
+
+    def _take_last_backend(self) -> Backend | None:
+        backend, self._last_backend = self._last_backend, None
+        return backend if self._loop.now <= self._last_until else None
+
     def _on_uploaded(self) -> None:
+        request, upstream = self._request, self._upstream
+        assert request and upstream
         self.deadline = self._loop.now + self._patience
-        if self._upstream and self._upstream.wrote:
+        if self._spool:
+            try:
+                if not self._spool.pour(upstream):
+                    return
+            except OSError:
+                self.refuse(500, "the request's body could not be read back from the disk")
+                return
+            if self._upload or request.method not in IDEMPOTENT:
+                self._drop_body()
+        if upstream.wrote:
             self._stream.resume()
+
+    def _drop_body(self) -> None:
+        if spool := self._collector.spool if self._collector else self._spool:
+            spool.close()
+        self._collector = self._spool = self._copy = None
 
     def _on_backend_end(self, upstream: Stream) -> None:
         assert self._request and self._backend
@@ -299,9 +371,11 @@ class Client:
             backend.keep(upstream)
         else:
             upstream.close()
+        if self._spool:
+            self._drop_body()
         lane.used_at = self._loop.now
         self._request = self._upload = self._upstream = self._download = None
-        self.lane = self.group = None
+        self.lane = self.group = self._last_backend = None
         self._closing = not request.keep_alive
         if self._stream.unsent:
             self.deadline = self._loop.now + self._patience
@@ -345,7 +419,8 @@ class Client:
             return
         with_body = self._request is None or self._request.method != b"HEAD"
         self._let_go()
-        self._request = self._upload = self._copy = None
+        self._drop_body()
+        self._request = self._upload = self._last_backend = None
         self._unread, self._closing = b"", True
         self._stream.send(heads.own_answer(status, message, with_body))
         self.deadline = self._loop.now + LINGER
@@ -353,7 +428,7 @@ class Client:
             self._next()
 
     def time_out(self) -> None:
-        if self._upstream and self._upload and not self._upstream.unsent:
+        if self._collector or (self._upstream and self._upload and not self._upstream.unsent):
             self.refuse(408, "the rest of the request's body did not come in time")
         elif self._upstream:
             self.refuse(504, "the application did not answer in time")
@@ -377,6 +452,7 @@ class Client:
 
     def close(self) -> None:
         self._let_go()
+        self._drop_body()
         self._site.connections.discard(self)
         self._stream.close()
 
@@ -392,12 +468,20 @@ class Client:
     # For the server.
 
     def activity(self) -> Activity:
-        if self._upstream or self._stream.unsent:
+        if self._upstream or self._collector or self._stream.unsent:
             return "requests"
         return "waiting" if self._request else "closing" if self._closing else "idle"
 
-    def awaits(self, backend: str) -> bool:
-        return bool(self._upstream and self._backend and self._backend.address == backend)
+    def awaits(self, backend: str, last: bool) -> bool:
+        is_ours = self._collector and self.lane and self.lane.name == DEFAULT
+        if last and is_ours and not self._last_backend:
+            self._last_backend = Backend(self._loop, backend)
+            self._last_backend.retire()
+        awaited = self._backend if self._upstream else self._last_backend
+        if awaited is None or awaited.address != backend:
+            return False
+        self._last_until = self._loop.now + _LAST_BACKEND_LAPSE
+        return True
 
     def between_requests(self) -> socket.socket | None:
         stream = self._stream

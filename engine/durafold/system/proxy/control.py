@@ -84,7 +84,8 @@ class Control:
             case "open":
                 return sum(it.group == request["group"] for it in site.connections)
             case "busy":
-                return sum(it.awaits(request["backend"]) for it in site.connections)
+                backend, last = request["backend"], bool(request.get("last"))
+                return sum(it.awaits(backend, last) for it in site.connections)
             case "idle":
                 lane = site.router.lanes.get(request["name"])
                 if lane is None:

@@ -25,8 +25,9 @@ class Entrance(listeners.Keeper):
         self._site = site
         self._handover: Handover | None = None
         self._watched: int | None = None
-        # A connection needs a second descriptor for its backend.
-        room = (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS) // 2
+        # A connection needs a second descriptor for its backend, and a third for its body.
+        each = 3 if site.settings.collect_bodies else 2
+        room = (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS) // each
         self._most = min(site.settings.max_connections, room)
 
     def keep(self, address: str | None, listener: socket.socket | None) -> None:

@@ -20,10 +20,13 @@ class Origin:
             address = connection.getpeername()[0].partition("%")[0]
             self._address = address.removeprefix("::ffff:") if "." in address else address
 
+    def is_trusted(self) -> bool:
+        """Who can reach a Unix socket is up to its mode."""
+        return not self._address or _is_among(self._address, self._trusted)
+
     def fields(self, host: bytes, claimed: Sequence[tuple[bytes, bytes]] = ()) -> bytes:
         """Each comes after a line break."""
-        # Who can reach a Unix socket is up to its mode.
-        if claimed and self._address and not _is_among(self._address, self._trusted):
+        if claimed and not self.is_trusted():
             claimed = ()
         hops = [value for name, value in claimed if name == _FOR and value]
         if self._address:

@@ -5,16 +5,19 @@ They are taken out and written anew, so the next hop can't read them in another 
 """
 
 import re
+import time
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from http import HTTPStatus
 from typing import TypeVar
+from wsgiref.handlers import format_date_time
 
 from msgspec import Struct
 
 END = b"\r\n\r\n"
 CHUNKED, UNTIL_CLOSE = -1, -2
 """In place of a length."""
+CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 _TOKEN = rb"[!#-'*+.0-9A-Z^-z|~-]++"
 _TEXT = rb"[\t -~\x80-\xff]*+"
@@ -23,6 +26,10 @@ _REQUEST_LINE = re.compile(rb"((%b) ([!-~\x80-\xff]++)) HTTP/1\.([01])" % _TOKEN
 _STATUS_LINE = re.compile(rb"HTTP/1\.([01])( ([1-9]\d\d)(?: %b)?)" % _TEXT)
 _HOP = rb"content-length|connection|transfer-encoding|keep-alive|upgrade|proxy-connection|te"
 _FORWARDED = rb"x[-_]forwarded[-_].*|forwarded|x[-_]real[-_]ip"  # Some gateways read "_" as "-".
+_NOTABLE_IN_REQUESTS = re.compile(b"host|expect|%b|%b" % (_HOP, _FORWARDED))
+_UNDERSCORED = re.compile(rb"\r\n[^:_]*+_[^\r]*+")
+_EXPECTATION = re.compile(rb"(?i)\r\nexpect:[ \t]*+100-continue[ \t]*+(?=\r|\Z)")
+_IN_CHUNKS = b"Transfer-Encoding: chunked"
 _HOST = re.compile(rb"(\[[0-9A-Fa-f:.]++\]|[\w.~%-]*+)(?::\d{0,5})?")
 _ABSOLUTE = re.compile(rb"(?i:https?)://([^/?#]++)([/?].*)?")
 _OTHER_VERSION = re.compile(rb"%b \S++ HTTP/(?!1\.[01])\d\.\d" % _TOKEN)
@@ -56,6 +63,10 @@ class Request(Struct, gc=False):
     length: int
     keep_alive: bool
     websocket: bool
+    underscored: bool
+    """The name of one of `fields` has a "_"."""
+    expects: bool
+    """One of `fields` is Expect."""
 
 
 class Response(Struct, gc=False):
@@ -90,6 +101,12 @@ def _read_field(notable: re.Pattern[bytes], line: bytes) -> tuple[bytes, bytes] 
     return (name, found[2].strip()) if notable.fullmatch(name) else None
 
 
+def _read_request_field(line: bytes) -> tuple[bytes, bytes] | None:
+    """All names with an underscore, but for the forwarded ones, are given as "_"."""
+    field = _read_field(_NOTABLE_IN_REQUESTS, line)
+    return (b"_", b"") if field is None and b"_" in line.partition(b":")[0] else field
+
+
 def _read_request_line(line: bytes) -> tuple[bytes, bytes, bool, bytes | None]:
     """As in a `Request`, and the host if the target is a URL."""
     found = _REQUEST_LINE.fullmatch(line)
@@ -118,8 +135,8 @@ def _read_status_line(line: bytes) -> tuple[int, bytes, bool]:
 
 _request_lines = _Memory(_read_request_line)
 _status_lines = _Memory(_read_status_line)
-_request_fields = _Memory(partial(_read_field, re.compile(b"host|%b|%b" % (_HOP, _FORWARDED))))
-_response_fields = _Memory(partial(_read_field, re.compile(_HOP)))
+_request_fields = _Memory(_read_request_field)
+_response_fields = _Memory(partial(_read_field, re.compile(b"date|%b" % _HOP)))
 
 
 def check_unfinished(data: bytes, checked: int, limit: int) -> None:
@@ -151,6 +168,7 @@ def read_request(head: bytes) -> Request:
     method, line, modern, authority = _request_lines[lines.pop(0)]
     host = length = coding = None
     options = upgrade = b""
+    underscored = expects = False
     forwarded: list[tuple[bytes, bytes]] = []
     kept = [b""]
     for text in lines:
@@ -173,6 +191,12 @@ def read_request(head: bytes) -> Request:
             upgrade = value
         elif name[0] in b"xf":
             forwarded.append(field)
+        elif name == b"_":
+            kept.append(text)
+            underscored = True
+        elif name == b"expect":
+            kept.append(text)
+            expects = True
     keep_alive, websocket = modern, False
     if options == b",keep-alive":
         keep_alive = True
@@ -184,7 +208,7 @@ def read_request(head: bytes) -> Request:
         raise Malformed("the request has no Host field")
     if coding is not None:
         length = _chunked(coding, length, modern)
-        kept.append(b"Transfer-Encoding: chunked")
+        kept.append(_IN_CHUNKS)
     elif length is not None:
         kept.append(b"Content-Length: %d" % length)
     if websocket:
@@ -193,8 +217,34 @@ def read_request(head: bytes) -> Request:
         kept.append(b"Connection: Upgrade\r\nUpgrade: websocket")
     host, fields = authority or host or b"", b"\r\n".join(kept)
     return Request(
-        method, line, modern, host, fields, forwarded, length or 0, keep_alive, websocket
+        method,
+        line,
+        modern,
+        host,
+        fields,
+        forwarded,
+        length or 0,
+        keep_alive,
+        websocket,
+        underscored,
+        expects,
     )
+
+
+def drop_underscored(request: Request) -> None:
+    """Gateways read "_" as "-", and gunicorn obeys SCRIPT_NAME from where the proxy connects."""
+    request.fields = _UNDERSCORED.sub(b"", request.fields)
+
+
+def take_expectation(request: Request) -> bool:
+    """Whether the client waits for `CONTINUE`. The backend is then not asked for it."""
+    request.fields, found = _EXPECTATION.subn(b"", request.fields)
+    return bool(found) and request.modern
+
+
+def give_length(request: Request, length: int) -> None:
+    """To a request whose chunks have all come."""
+    request.fields = request.fields.removesuffix(_IN_CHUNKS) + b"Content-Length: %d" % length
 
 
 def read_response(head: bytes, method: bytes) -> Response:
@@ -203,14 +253,17 @@ def read_response(head: bytes, method: bytes) -> Response:
     status, line, modern = _status_lines[lines.pop(0)]
     length = coding = None
     options = b""
-    kept = [line]
+    kept, dated = [line], False
     for text in lines:
         field = _response_fields[text]
         if field is None:
             kept.append(text)
             continue
         name, value = field
-        if name == b"content-length":
+        if name == b"date":
+            kept.append(text)
+            dated = True
+        elif name == b"content-length":
             length = _length(length, value)
         elif name == b"connection":
             options += b"," + value
@@ -222,6 +275,9 @@ def read_response(head: bytes, method: bytes) -> Response:
     elif options:
         named = _apply_options(options, kept)
         keep_alive = b"close" not in named and (modern or b"keep-alive" in named)
+        dated = dated and b"date" not in named
+    if not dated and status >= 200:
+        kept.append(_date(int(time.time())))
     if coding is not None:
         length = _chunked(coding, length, modern)
     elif length is None:
@@ -247,8 +303,17 @@ def _chunked(coding: bytes, length: int | None, modern: bool) -> int:
     if not modern:
         raise Malformed("HTTP/1.0 has no Transfer-Encoding")
     if coding.lower() != b"chunked":
-        raise Malformed('the only Transfer-Encoding that is supported is one "chunked"')
+        *earlier, last = (it.strip() for it in coding.lower().split(b","))
+        # With "chunked" anywhere but at the end, the message is wrong whatever the others mean.
+        is_sound = b"chunked" not in earlier and all((*earlier, last))
+        reason = 'the only Transfer-Encoding that is supported is one "chunked"'
+        raise Malformed(reason, 501 if is_sound else 400)
     return CHUNKED
+
+
+@lru_cache(maxsize=1)
+def _date(second: int) -> bytes:
+    return b"Date: " + format_date_time(second).encode()
 
 
 def _apply_options(options: bytes, kept: list[bytes]) -> set[bytes]:
@@ -271,6 +336,7 @@ def own_answer(status: int, message: str, with_body: bool = True) -> bytes:
     body = message.encode(errors="replace") + b"\n"
     head = (
         f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\n"
+        f"{_date(int(time.time())).decode()}\r\n"
         "Content-Type: text/plain; charset=utf-8\r\n"
         "X-Content-Type-Options: nosniff\r\n"
         "Cache-Control: no-store\r\n"

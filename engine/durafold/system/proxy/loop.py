@@ -104,6 +104,11 @@ class Stream:
             self.unsent = data[sent:]
             self._update()
 
+    def send_later(self, data: bytes) -> None:
+        """In the loop's next turn at the earliest, so that `on_drained` is sure to follow."""
+        self.unsent += data
+        self._update()
+
     def pause(self) -> None:
         self.paused = True
         self._update()

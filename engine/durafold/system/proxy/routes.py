@@ -43,3 +43,8 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     max_header_size: int = 32 << 10
     max_connections: int = 10_000
     trusted: tuple[str, ...] = ("127.0.0.0/8", "::1/128")
+    collect_bodies: bool = True
+    max_collected_body: int = 256 << 20
+    collect_memory: int = 64 << 20
+    """For all bodies together, as is the next."""
+    collect_disk: int = 2 << 30

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from durafold.system.proxy.loop import Loop
 from durafold.system.proxy.router import Lane, Router
 from durafold.system.proxy.routes import Settings
+from durafold.system.proxy.spool import Budget
 
 LINGER = 5.0
 """How long a connection that one side has closed may stay silent."""
@@ -21,7 +22,9 @@ class Connection(Protocol):
     """That of the route by which it has reached a backend, for as long as it has one."""
 
     def activity(self) -> Activity: ...
-    def awaits(self, backend: str) -> bool: ...
+    def awaits(self, backend: str, last: bool) -> bool:
+        """If that backend is the `last` of the default route, a body under way is kept for it."""
+
     def time_out(self) -> None: ...
     def cut(self) -> None: ...
     def between_requests(self) -> socket.socket | None:
@@ -35,6 +38,7 @@ class Site:
         self.loop = loop
         self.settings = settings
         self.router = Router(loop)
+        self.budget = Budget(settings)
         self.connections: set[Connection] = set()
         self.on_idle: Callable[[Connection], None] | None = None
         """Set once the generation is leaving."""

@@ -46,7 +46,7 @@ class Tunnel:
     def activity(self) -> Activity:
         return "websockets"
 
-    def awaits(self, backend: str) -> bool:
+    def awaits(self, backend: str, last: bool) -> bool:
         return False
 
     def between_requests(self) -> None:
