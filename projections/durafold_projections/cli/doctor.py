@@ -23,7 +23,7 @@ from durafold_projections.render.containment import doctor_lines
 from durafold_projections.render.events import to_json
 from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import painter, plain, wants_colour
-from durafold_projections.views import diagnosis
+from durafold_projections.views import diagnosis, replication
 from durafold_projections.views.diagnosis import Finding
 from durafold_projections.views.vitals import Monitor
 
@@ -90,6 +90,7 @@ class _Visit:
             self.findings += diagnosis.of_supervisor(client, self._status)
         if self._plan is not None:
             self.findings += diagnosis.of_ports(self._plan, self._status)
+        self.findings += (Finding(*it) for it in replication.findings(self._plan, self._status))
         if not self.gravest or client.has_survivor():
             with self._examining("containment"):
                 self._examine_containment(client, name)

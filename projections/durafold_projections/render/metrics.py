@@ -11,6 +11,7 @@ from durafold import PendingEffect
 from durafold.machines.process import family
 from durafold.machines.process.state import Phase
 from durafold_projections.render.text import plain
+from durafold_projections.views import replication
 from durafold_projections.views.vitals import ProcessVitals, Vitals
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -48,6 +49,7 @@ def collect(vitals: Vitals, meter: dict[str, Any] | None) -> list[Metric]:
             )
         if proxy := vitals.status["proxy"]:
             metrics += (_one(f"proxy_{name}", said, proxy[name]) for name, said in _PROXY.items())
+        metrics += (_many(*it) for it in replication.metrics(vitals.status))
         metrics += _of_processes([it for it in vitals.processes if not family.is_job(it.name)])
     return [metric for metric in metrics if metric.samples]
 

@@ -6,6 +6,7 @@ from typing import Any
 from durafold_projections.render import releases
 from durafold_projections.render.proxy import proxy_lines
 from durafold_projections.render.text import paint, plain
+from durafold_projections.views import replication
 from durafold_projections.views.durations import whole_span
 
 _COLOURS = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}
@@ -61,6 +62,7 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
     wanted = (row for row in rows if row["state"] != "stopped" and "@" not in row["name"])
     if lost := [releases.label(row) for row in wanted if row["exit_code"] == _NOT_FOUND]:
         lines.append(plain(f"warning: {', '.join(lost)} exited with {_NOT_FOUND}: {_PATH_ADVICE}"))
+    lines += map(plain, replication.warnings(status))
     return lines
 
 

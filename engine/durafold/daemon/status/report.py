@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Mapping
 
 from durafold import LogMissing, PendingEffect
+from durafold.core.machine import AnyMachine
 from durafold.daemon.control.protocol import Status
 from durafold.daemon.status import owner as owner_status
 from durafold.daemon.status import proxy as proxy_status
 from durafold.daemon.status import releases as release_status
+from durafold.daemon.status import replication
 from durafold.log.reading import read_log
 from durafold.machines.cleanup.model import cleanup
 from durafold.machines.containment.model import scope_of
+from durafold.machines.instance.model import instance
 from durafold.machines.output.model import output
 from durafold.machines.owner.model import KEY, Owner, owner
 from durafold.machines.process import family
@@ -27,7 +30,8 @@ from durafold.system.processes import identity
 
 def from_log(data_dir: str, url: str | None = None) -> Status:
     try:
-        fold = read_log(url or data_dir, [owner, process, release, output, cleanup, proxy])
+        machines: list[AnyMachine] = [owner, process, release, output, cleanup, proxy, instance]
+        fold = read_log(url or data_dir, machines)
     except LogMissing:
         return describe(data_dir, Owner(), {}, [])
     report = describe(
@@ -37,7 +41,8 @@ def from_log(data_dir: str, url: str | None = None) -> Status:
         fold.pending_effects(),
         releases=fold.state(release, RELEASES),
     )
-    return {**report, "proxy": proxy_status.from_log(data_dir, fold)}
+    replicas = replication.describe(fold.states(instance))
+    return {**report, "proxy": proxy_status.from_log(data_dir, fold), "replication": replicas}
 
 
 def describe(
@@ -75,6 +80,7 @@ def describe(
         **release_status.describe(releases, processes),
         **owner_status.describe(data_dir, supervisor),
         "proxy": None,
+        "replication": None,
         "processes": release_status.in_deploy_order(releases, rows),
     }
 
