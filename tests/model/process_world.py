@@ -104,6 +104,15 @@ def send_signal(effect: v.SendSignal, attempt, scene):
         yield Outcome(v.NoteSignalled(effect.generation.number, effect.signal, 1), world)
 
 
+def signal_top(effect: v.SignalTop, attempt, scene):
+    return send_signal(effect, attempt, scene)
+
+
+def signal_orphans(effect: v.SignalOrphans, attempt, scene):
+    """It never returns. Here a child and its descendants obey as one."""
+    return ()
+
+
 def clear(effect: v.Clear, attempt, scene):
     child = scene.world.child(effect.generation)
     assert not (child and child.running), "a generation is cleared while its child runs"
@@ -139,7 +148,19 @@ def dismiss(effect: o.DismissGuardian, attempt, scene):
     yield Outcome(o.NoteGuardianDismissed(effect.epoch), scene.world._replace(guardian=None))
 
 
-HANDLERS = [spawn, find, watch, send_signal, clear, link, watch_guardian, await_processes, dismiss]
+HANDLERS = [
+    spawn,
+    find,
+    watch,
+    send_signal,
+    signal_top,
+    signal_orphans,
+    clear,
+    link,
+    watch_guardian,
+    await_processes,
+    dismiss,
+]
 
 
 def with_the_rest_refused(handlers):

@@ -11,7 +11,12 @@ _BAD_WORD = re.compile(
     r"(Fail(ed|ure)|Lost|GaveUp|Unhealthy|TimedOut|Aborted|Refused|Rejected|Crashed|EffectParked)"
     r"(?![a-z])"
 )
-_BAD_NEWS = {("instance", "AppEnded"), ("instance", "MoveAbandoned"), ("owner", "IncumbentKilled")}
+_BAD_NEWS = {
+    ("process", "OutOfMemory"),
+    ("instance", "AppEnded"),
+    ("instance", "MoveAbandoned"),
+    ("owner", "IncumbentKilled"),
+}
 
 
 def is_crash(entry: Entry) -> bool:

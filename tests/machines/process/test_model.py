@@ -88,7 +88,7 @@ def test_a_stop_during_the_spawn_waits_to_learn_whether_there_is_a_child():
     for story in (spawned, unspawned):
         story.send(v.Stop())
         assert story.owed == [v.FindChild]
-    assert spawned.start().owed == [v.Watch, v.SendSignal]
+    assert spawned.start().owed == [v.Watch, v.SignalTop]
     assert not spawned.state.run.ready
     assert unspawned.send(v.NoteNotStarted(1, None)) == [v.SpawnAbandoned(1)]
 
@@ -99,7 +99,7 @@ def test_the_stop_timeout_counts_from_the_signal():
     story.now = 100
     assert story.send(v.Escalate(1)) == []
     story.send(v.NoteSignalled(1, "SIGTERM", 1))
-    assert pending(story.state)[1] == Timer(105, v.Escalate(1))
+    assert pending(story.state)[-1] == Timer(105, v.Escalate(1))
     story.send(v.Escalate(1))
     assert pending(story.state)[1].signal == "SIGKILL"
 
@@ -161,7 +161,7 @@ def test_a_hook_that_has_begun_is_waited_for_and_the_later_ones_are_dropped_at_a
     story.send(v.NoteExited(1, 0, at=0))
     assert story.owed == [v.RunHook]
     story.send(v.NoteHookEnded(1, "quiet", None))
-    assert story.owed == [v.Clear, v.SendSignal]
+    assert story.owed == [v.Clear, v.SignalTop]
 
 
 def test_a_child_that_does_not_heed_its_stop_hook_gets_sigkill_and_no_other_signal():
@@ -177,7 +177,7 @@ def test_an_unlimited_stop_has_no_timer():
     story = Story(stop_timeout=None).start()
     story.send(v.Stop())
     story.send(v.NoteSignalled(1, "SIGTERM", 1))
-    assert story.owed == [v.Watch]
+    assert story.owed == [v.Watch, v.SignalOrphans]
 
 
 def test_signals_are_passed_in_order_and_their_queue_is_bounded():
@@ -212,7 +212,7 @@ def answers(effect, number):
                 v.NoteExited(number, other_realm=True),
                 v.NoteSeen(number, v.Watcher(watcher.epoch + 1, 40)),
             ]
-        case v.SendSignal(_, _, signal):
+        case v.SendSignal(_, _, signal) | v.SignalTop(_, _, signal):
             return [v.NoteSignalled(number, signal, 1)]
         case v.Clear():
             return [v.NoteCleared(number)]
@@ -226,7 +226,7 @@ def test_in_any_order_of_wishes_and_answers_no_run_overlaps_and_down_converges(r
     wishes += [v.Declare(spec, story.policy, "boot") for spec in ("spec", "other")]
     late, running = [], True
     for _ in range(40):
-        owed = pending(story.state)
+        owed = [it for it in pending(story.state) if not isinstance(it, v.SignalOrphans)]
         if owed and chance.random() < 0.6:
             effect = chance.choice(owed)
             late.append(chance.choice(answers(effect, story.state.generation)))
@@ -252,4 +252,4 @@ def test_in_any_order_of_wishes_and_answers_no_run_overlaps_and_down_converges(r
 def test_an_unhealthy_process_is_replaced_without_waiting_for_its_dependents():
     story = Story(has_dependents=True).start()
     story.send(v.NoteUnhealthy(1, "not_live", "exit code 1"))
-    assert story.owed == [v.Watch, v.SendSignal]
+    assert story.owed == [v.Watch, v.SignalTop]

@@ -1,16 +1,14 @@
 """A `[process.NAME]` table, and what must hold between such tables."""
 
-import contextlib
 import graphlib
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
 from durafold import replace
 from durafold.daemon.config import containment as containment_config
 from durafold.daemon.config import file as config_file
-from durafold.daemon.config import policies
+from durafold.daemon.config import policies, probes
 from durafold.daemon.config import values as values
 from durafold.daemon.config.checker import (
     Checker,
@@ -20,16 +18,15 @@ from durafold.daemon.config.checker import (
     table,
 )
 from durafold.daemon.config.plan import MOST_PROCESSES, NAME_PATTERN, Service
+from durafold.daemon.config.probes import LAST_PORT
 from durafold.daemon.config.values import Mistake
 from durafold.daemon.spelling import nearest
-from durafold.machines.process.state import ANY_PORT, Backoff, Hook, HookName, Policy, Ports, Probe
+from durafold.machines.process.state import ANY_PORT, Backoff, Hook, HookName, Policy, Ports
 from durafold.system.processes.specs import Spec
 
 TOO_MANY = f"keep to at most {MOST_PROCESSES:,} processes and replicas"
 
-_LAST_PORT = 65535
 _MOST_DEPENDENCIES = 256
-_OWN_PORT = ":${PORT}"
 _HOOK_KEYS: dict[HookName, str] = {"quiet": "quiet", "drain": "drain", "stop": "command"}
 
 
@@ -38,9 +35,9 @@ def _ports(value: object) -> Ports:
         return ANY_PORT
     if found := re.fullmatch(r"([0-9]{1,5})(?:\s*-\s*([0-9]{1,5}))?", str(value).strip()):
         low, high = int(found[1]), int(found[2] or found[1])
-        if 1 <= low <= high <= _LAST_PORT:
+        if 1 <= low <= high <= LAST_PORT:
             return Ports(low, high)
-    raise Mistake(f'use "auto", a port from 1 to {_LAST_PORT}, or a range such as "6400-6499"')
+    raise Mistake(f'use "auto", a port from 1 to {LAST_PORT}, or a range such as "6400-6499"')
 
 
 def _names(value: object) -> tuple[str, ...]:
@@ -65,27 +62,6 @@ def _user(value: object) -> str:
     return str(value)
 
 
-def _http(value: object) -> list[str]:
-    if isinstance(value, str) and value.isprintable():
-        if value.startswith("/"):
-            return [_OWN_PORT + value]
-        with contextlib.suppress(ValueError):
-            parts = urlsplit(value.replace(_OWN_PORT, ":1"))
-            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-                return [value]
-    raise Mistake('give a path on its port, such as "/health", or a whole http:// URL')
-
-
-def _tcp(value: object) -> list[str]:
-    if value is True:
-        return [_OWN_PORT]
-    address = f":{value}" if re.fullmatch("[0-9]+", str(value)) else str(value)
-    found = re.fullmatch(r"(?:[\w.-]*|\[[0-9a-fA-F:]+\]):([0-9]{1,5}|\$\{PORT\})", address, re.A)
-    if not found or (found[1].isdecimal() and not 1 <= int(found[1]) <= _LAST_PORT):
-        raise Mistake('use true for its own port, or give a port or a "host:port"')
-    return [address]
-
-
 PROCESS: Readers = {
     "command": values.command,
     **policies.PROCESS,
@@ -102,21 +78,9 @@ PROCESS: Readers = {
     **dict.fromkeys(("env", "ready", "live", "stop", "backoff", "output"), table),
     **containment_config.PROCESS,
 }
-_KINDS: Readers = {"http": _http, "tcp": _tcp, "command": values.command}
-_READY: Readers = {
-    **_KINDS,
-    "timeout": values.bound,
-    "check_timeout": values.delay,
-    "interval": values.delay,
-}
-_LIVE: Readers = {
-    **_KINDS,
-    "timeout": values.delay,
-    "interval": values.delay,
-    "failures": values.count,
-}
 _STOP: Readers = {
     "signal": values.stop_signal,
+    "order": values.one_of("top-down", "at-once"),
     **dict.fromkeys(_HOOK_KEYS.values(), values.command),
     **dict.fromkeys(("timeout", "quiet_timeout", "drain_timeout"), values.bound),
 }
@@ -145,10 +109,12 @@ def read(
     errands: dict[str, Spec] = {}
     role = policies.role_of(checker, key, own)
     if role == "proxied":
-        own = {"port": ANY_PORT, "ready": {"tcp": True}, **own, "task": False}
+        own = {"port": ANY_PORT, "ready": {}, **own, "task": False}
     has_port = has_socket or "port" in written or written.get("policy") == "proxied"
     ready, live = (
-        _probe(checker, (*key, name), own[name], has_port, errands) if name in own else None
+        probes.read(checker, (*key, name), own[name], errands, has_port, role == "proxied")
+        if name in own
+        else None
         for name in ("ready", "live")
     )
     stop = checker.read((*key, "stop"), own.get("stop", {}), _STOP)
@@ -190,38 +156,15 @@ def read(
         replicas=own.get("replicas"),
         role=role,
         drain_at_switch=own.get("drain_at_switch", False),
-        essential=own.get("essential", True),
+        essential=own.get("essential", not (own.get("task") and role == "service")),
+        stop_order=stop.get("order", Policy().stop_order),
     )
     return Service(spec, policy, errands)
 
 
 def _room(ports: Ports) -> int:
     """Replicas count up from a fixed port."""
-    return (_LAST_PORT if ports.low == ports.high else ports.high) - ports.low + 1
-
-
-def _probe(
-    checker: Checker, key: Key, written: dict[str, Any], has_port: bool, errands: dict[str, Spec]
-) -> Probe | None:
-    name = key[-1]
-    own = checker.read(key, written, _READY if name == "ready" else _LIVE)
-    if sum(meant(entry, _KINDS) is not None for entry in written) != 1:
-        checker.note(key, 'give exactly one of http = "/", tcp = true and command = "..."')
-        return None
-    kind: Any = next((kind for kind in _KINDS if kind in own), None)
-    if kind is None:
-        return None
-    if kind != "command" and _OWN_PORT in own[kind][0] and not has_port:
-        checker.note((*key, kind), 'this needs the process\'s port: add port = "auto" or a number')
-    errands[name] = Spec(own[kind], "")
-    if name == "live":
-        interval, timeout = own.get("interval", 10.0), own.get("timeout", 5.0)
-        return Probe(kind, name, interval, timeout, own.get("failures", 3))
-    if own.get("timeout") == 0:
-        checker.note((*key, "timeout"), 'give it some time, such as "30s", or use "unlimited"')
-    interval = own.get("interval", 0.25 if kind == "command" else 0.1)
-    patience = own.get("timeout", 60.0)
-    return Probe(kind, name, interval, own.get("check_timeout", 5.0), patience=patience)
+    return (LAST_PORT if ports.low == ports.high else ports.high) - ports.low + 1
 
 
 def _backoff(checker: Checker, key: Key, written: dict[str, Any]) -> Backoff:

@@ -116,6 +116,8 @@ class Groups:
 
 def _limit(subtree: Subtree, path: str, limits: dict[str, str]) -> dict[str, str]:
     """The limits that could not be set, and why."""
+    with contextlib.suppress(OSError):  # With or without a limit, this is what counts OOM kills.
+        cgroups_subtree.hand_down(subtree, ["memory.events"])
     try:
         cgroups_subtree.hand_down(subtree, limits)
     except OSError as error:

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Awaitable, Callable
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import trio
 
@@ -14,7 +14,8 @@ from durafold.machines.process import family
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
 from durafold.machines.process.state import ANY_PORT
-from durafold.system.processes import ports, probes
+from durafold.machines.release import model as releases
+from durafold.system.processes import oom, ports, probes
 from durafold.system.processes.children import Exited, NotStarted, Seen, Slot, Started
 from durafold.system.processes.errands import Beside, Errands
 from durafold.system.processes.identity import Identity
@@ -33,9 +34,22 @@ class World(Protocol):
     ) -> Started: ...
     async def find(self, slot: Slot) -> Started | NotStarted: ...
     async def watch(self, slot: Slot, child: Identity, last: Seen) -> Seen | Exited: ...
+    async def watch_kills(
+        self, slot: Slot, tell: Callable[[oom.Kills], Awaitable[None]]
+    ) -> NoReturn: ...
+    def kills_at_exit(self, slot: Slot, exit: Exited) -> oom.Kills | None: ...
     async def watch_memory(self, slot: Slot, child: Identity, limit: int) -> int: ...
     async def pass_signal(self, child: Identity, name: str) -> None: ...
     async def signal(self, slot: Slot, child: Identity, name: str) -> int: ...
+    async def signal_top(self, slot: Slot, child: Identity, name: str) -> int: ...
+    async def signal_orphans(
+        self,
+        slot: Slot,
+        child: Identity,
+        name: str,
+        deadline: float | None,
+        tell: Callable[[tuple[int, ...]], Awaitable[None]],
+    ) -> NoReturn: ...
     async def clear(self, slot: Slot, child: Identity | None, kill: bool) -> int: ...
 
 
@@ -97,12 +111,23 @@ def handlers(
         slot = _slot(effect.generation, attempt)
         return _report_spawn(slot, await world.find(slot))
 
-    async def watch(effect: v.Watch, attempt: Attempt) -> v.NoteSeen | v.NoteExited:
+    async def watch(effect: v.Watch, attempt: Attempt, engine: Engine) -> v.NoteSeen | v.NoteExited:
         slot = _slot(effect.generation, attempt)
         last = Seen(effect.watcher.epoch, effect.watcher.guardian)
-        news = await world.watch(slot, _identity(effect.child), last)
+
+        async def tell(kills: oom.Kills) -> None:
+            if kills.total:
+                await _tell(engine, attempt, v.NoteOomKills(slot.generation, *kills))
+
+        await world.begun()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(world.watch_kills, slot, tell)
+            news = await world.watch(slot, _identity(effect.child), last)
+            nursery.cancel_scope.cancel()
         if isinstance(news, Seen):
             return v.NoteSeen(slot.generation, v.Watcher(*news))
+        if kills := world.kills_at_exit(slot, news):
+            await tell(kills)
         return v.NoteExited(slot.generation, *news)
 
     async def check(
@@ -118,8 +143,9 @@ def handlers(
                     beside = _beside(effect, attempt, engine)
                     error = await errands.probe(beside, effect.purpose, probe.target, probe.timeout)
                 else:
+                    kind = _kind_of_check(effect, attempt.key, engine)
                     error = await probes.check(
-                        probe.kind, probe.target, effect.spec, effect.port, probe.timeout
+                        kind, probe.target, effect.spec, effect.port, probe.timeout
                     )
             except Unlaunchable as problem:
                 probe_errors[attempt.key] = str(problem)
@@ -171,6 +197,19 @@ def handlers(
         count = await world.signal(slot, _identity(effect.child), effect.signal)
         return v.NoteSignalled(slot.generation, effect.signal, count)
 
+    async def signal_top(effect: v.SignalTop, attempt: Attempt) -> v.NoteSignalled:
+        slot = _slot(effect.generation, attempt)
+        count = await world.signal_top(slot, _identity(effect.child), effect.signal)
+        return v.NoteSignalled(slot.generation, effect.signal, count)
+
+    async def signal_orphans(effect: v.SignalOrphans, attempt: Attempt, engine: Engine) -> None:
+        slot, child = _slot(effect.generation, attempt), _identity(effect.child)
+
+        async def tell(pids: tuple[int, ...]) -> None:
+            await _tell(engine, attempt, v.NoteDescendantsSignalled(slot.generation, pids))
+
+        await world.signal_orphans(slot, child, effect.signal, effect.deadline, tell)
+
     async def clear(effect: v.Clear, attempt: Attempt) -> v.NoteCleared:
         slot = _slot(effect.generation, attempt)
         child = _identity(effect.child) if effect.child else None
@@ -179,12 +218,31 @@ def handlers(
 
     starting = (await_dependencies, choose_port, spawn, take_over, find)
     running = (watch, check, watch_memory, pass_signal)
-    stopping = (await_dependents, run_hook, send_signal, clear)
+    stopping = (await_dependents, run_hook, send_signal, signal_top, signal_orphans, clear)
     # No limit on concurrency: a process that hangs must not hold up another.
     return [
         Handler(function, retry=_RETRY, concurrency=None)
         for function in (*starting, *running, *stopping)
     ]
+
+
+async def _tell(engine: Engine, attempt: Attempt, report: v.ProcessCommand) -> None:
+    """For news that does not end the effect."""
+    await engine.send(process, attempt.key, report, cause=f"effect:{attempt.idempotency_key}")
+
+
+def _kind_of_check(effect: v.Check, key: str, engine: Engine) -> probes.Kind:
+    """The kernel accepts connections for a server that has bound its port and has yet to load.
+
+    So the proxied process, which is known to speak HTTP, has to answer. An error page keeps a
+    release from going live, but does not keep down one that is live, whose other pages may work.
+    """
+    if effect.probe.kind == "http":
+        return "http"
+    if effect.purpose == "live" or engine.state(process, key).policy.role != "proxied":
+        return "tcp"
+    is_live = engine.state(releases.release, releases.KEY).active == family.release_of(key)
+    return "answer" if is_live else "sound_answer"
 
 
 def _free_port(
@@ -226,7 +284,8 @@ def _place(engine: Engine, key: str, port: int | None) -> Place:
     neighbours = tuple(
         (family.plain(other), it.port) for other, it in firsts if it and it.policy.ports and it.port
     )
-    return Place(number if numbered else None, port, neighbours, verbatim=family.is_job(key))
+    replica = number if numbered else None
+    return Place(replica, port, neighbours, verbatim=family.is_job(key), task=policy.task)
 
 
 def _identity(child: v.Child) -> Identity:

@@ -10,6 +10,7 @@ Invariants:
 - No generation begins before what the process comes after was seen to be ready.
 - A stop does one thing at a time: it waits for its dependents and its requests, runs each hook,
   and only then signals. What is being stopped is neither ready nor probed.
+- The stop signal goes down the tree from its top. SIGKILL goes to all at once.
 
 Whether the process is wanted, whether it runs and whether it is ready are three separate facts.
 """
@@ -18,7 +19,7 @@ from functools import reduce
 from typing import Literal
 
 from durafold import Context, Machine, Refused, Timer, replace
-from durafold.machines.process import family, restarts
+from durafold.machines.process import family, mishaps, restarts
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.state import phase as phase
 from durafold.machines.process.vocabulary import Process, ProcessEvent, Run
@@ -61,7 +62,7 @@ def _take_wish(state: Process, command: v.Wish, ctx: Context) -> list[ProcessEve
             return [v.QuietLifted(), v.StartRequested("restart"), stop]
         case v.Quiet():
             return [v.QuietLifted()] if state.quiet else []
-        case _ if state.spec is None:
+        case _ if state.spec is None and not (run and isinstance(command, v.Signal)):
             raise Refused("unknown_process", f"there is no process named {ctx.key!r}")
         case v.Signal(signal):
             if run is None or run.child is None or run.over:
@@ -120,6 +121,10 @@ def _take_report(state: Process, command: v.Report, ctx: Context) -> list[Proces
             return [v.ProcessQuieted(number, failure)]
         case v.NoteSignalled(_, signal, processes) if _signal_owed(run) == signal:
             return [v.SignalSent(number, signal, processes, ctx.now)]
+        case v.NoteDescendantsSignalled(_, pids) if stopping and _is_descending(stopping):
+            return [v.DescendantsSignalled(number, stopping.signal, pids)]
+        case v.NoteOomKills(_, kills, detail) if alive and kills > mishaps.known_kills(state):
+            return [v.OutOfMemory(number, kills, ctx.now, detail)]
         case v.Escalate() if stopping and stopping.sent_at is not None:
             return [] if stopping.signal == "SIGKILL" else [v.StopTimedOut(number)]
         case v.NoteExited() if alive:
@@ -132,8 +137,9 @@ def _take_report(state: Process, command: v.Report, ctx: Context) -> list[Proces
 def _exited(state: Process, run: Run, note: v.NoteExited, ctx: Context) -> list[ProcessEvent]:
     at = ctx.now if note.at is None else note.at
     kind = classify(run, note.code, note.signal, note.at)
+    cause = mishaps.cause_of_exit(state, kind, ctx.now)
     events: list[ProcessEvent] = [
-        v.ProcessExited(state.generation, kind, note.code, note.signal, at, note.unattended)
+        v.ProcessExited(state.generation, kind, note.code, note.signal, at, note.unattended, cause)
     ]
     if note.leftovers and not run.stopping:
         events.append(_begin_stop(state, ctx, orderly=False))
@@ -177,6 +183,7 @@ def _begin_stop(state: Process, ctx: Context, orderly: bool = True) -> v.StopBeg
     """What a dead child left behind is not `orderly`: it just gets the signal."""
     policy = state.policy
     begun = v.StopBegun(state.generation, policy.stop_signal, policy.stop_timeout, ctx.now)
+    begun = replace(begun, order=policy.stop_order)
     if orderly:
         quieted = state.run is not None and state.run.quieted
         hooks = tuple(it for it in policy.hooks if not (quieted and it.name == "quiet"))
@@ -222,6 +229,8 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
             return replace(state, run=replace(state.run, port=port), port=port)
         case v.ProcessUnhealthy(_, ailment, detail):
             return replace(state, fault=v.Fault(ailment, detail))
+        case v.OutOfMemory(number, kills, at, detail):
+            return replace(state, oom_kills=v.OomKills(number, kills, at, detail))
         case v.ProcessStarted(_, pid, epoch, guardian, at, start_ticks, realm):
             child, watcher = v.Child(realm, pid, start_ticks), v.Watcher(epoch, guardian)
             run = replace(state.run, child=child, started_at=at, watcher=watcher)
@@ -229,12 +238,13 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
         case v.SpawnFailed(_, error, code):
             failed = replace(state, run=replace(state.run, over=True), last_exit=None, fault=None)
             return replace(failed, spawn_error=error, spawn_code=code)
-        case v.ProcessExited(_, kind, code, signal, at):
+        case v.ProcessExited(_, kind, code, signal, at, _, cause):
             stopping = state.run.stopping and _without_child(state.run.stopping)
             run = replace(state.run, over=True, ready=False, stopping=stopping, signals=())
             # A probe may have failed only because the child had just ended.
             fault = state.fault if kind == "requested" else None
-            return replace(state, run=run, last_exit=v.Exit(kind, code, signal, at), fault=fault)
+            exit = v.Exit(kind, code, signal, at, cause)
+            return replace(state, run=run, last_exit=exit, fault=fault)
         case _:
             return replace(state, run=_evolve_run(state.run, event))
 
@@ -247,7 +257,9 @@ def _afresh(state: Process) -> Process:
 
 def _begun(state: Process, run: Run) -> Process:
     number = run.generation.number
-    return replace(state, generation=number, run=run, start_owed=False, restart_at=None)
+    kills = state.oom_kills if state.automatic and mishaps.known_kills(state) else None
+    begun = replace(state, generation=number, run=run, oom_kills=kills)
+    return replace(begun, start_owed=False, restart_at=None)
 
 
 def _evolve_run(run: Run, event: v.RunEvent) -> Run:
@@ -264,8 +276,8 @@ def _evolve_run(run: Run, event: v.RunEvent) -> Run:
             return replace(run, signals=(*run.signals, signal))
         case v.SignalPassed():
             return replace(run, signals=run.signals[1:], signals_passed=run.signals_passed + 1)
-        case v.StopBegun(_, signal, timeout, at, behind_dependents, hooks):
-            stopping = v.Stopping(at, signal, timeout, None, behind_dependents, hooks)
+        case v.StopBegun(_, signal, timeout, at, behind_dependents, hooks, order):
+            stopping = v.Stopping(at, signal, timeout, None, behind_dependents, hooks, order=order)
             return replace(run, ready=False, stopping=stopping)
         case _:
             return replace(run, stopping=run.stopping and _evolve_stop(run, run.stopping, event))
@@ -281,6 +293,8 @@ def _evolve_stop(run: Run, stopping: v.Stopping, event: v.StopEvent) -> v.Stoppi
             return replace(stopping, hooks=stopping.hooks[1:])
         case v.SignalSent(_, _, _, at):
             return replace(stopping, sent_at=at)
+        case v.DescendantsSignalled():
+            return stopping
         case v.StopTimedOut():
             return replace(stopping, signal="SIGKILL", sent_at=None, by_hook=False)
 
@@ -341,11 +355,25 @@ def _stop_step(run: Run, child: v.Child, stopping: v.Stopping) -> list[v.Process
     if hook := _hook_owed(run):
         return [v.RunHook(run.generation, hook, child, run.spec, run.port)]
     if stopping.sent_at is None:
-        return [v.SendSignal(run.generation, child, stopping.signal)]
-    if stopping.signal == "SIGKILL" or stopping.timeout is None:
-        return []
+        effect = v.SignalTop if _is_top_down(stopping) else v.SendSignal
+        return [effect(run.generation, child, stopping.signal)]
+    steps: list[v.ProcessEffect | Timer] = []
     # The timeout counts from the signal, so that time without an owner does not use it up.
-    return [Timer(stopping.sent_at + stopping.timeout, v.Escalate(run.generation.number))]
+    deadline = None if stopping.timeout is None else stopping.sent_at + stopping.timeout
+    if _is_descending(stopping):
+        steps.append(v.SignalOrphans(run.generation, child, stopping.signal, deadline))
+    if deadline is not None and stopping.signal != "SIGKILL":
+        steps.append(Timer(deadline, v.Escalate(run.generation.number)))
+    return steps
+
+
+def _is_top_down(stopping: v.Stopping) -> bool:
+    return stopping.order == "top-down" and stopping.signal != "SIGKILL"
+
+
+def _is_descending(stopping: v.Stopping) -> bool:
+    """Whether the top of the tree has had the signal, and the rest is yet to get it."""
+    return _is_top_down(stopping) and stopping.sent_at is not None and not stopping.by_hook
 
 
 def _hook_owed(run: Run) -> v.Hook | None:

@@ -12,6 +12,7 @@ HookName = Literal["quiet", "drain", "stop"]
 Phase = Literal["starting", "running", "stopping", "stopped", "exited", "backoff", "failed"]
 Role = Literal["service", "per_release", "companion", "proxied", "singleton"]
 Ailment = Literal["not_ready", "not_live", "memory"]
+StopOrder = Literal["top-down", "at-once"]
 
 
 class Backoff(Struct, frozen=True):
@@ -80,6 +81,7 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     drain_at_switch: bool = False
     essential: bool = True
     """A container ends once it has failed for good."""
+    stop_order: StopOrder = "top-down"
 
 
 class Generation(Struct, frozen=True):
@@ -113,11 +115,28 @@ class Watcher(Struct, frozen=True):
     guardian: int
 
 
+class Cause(Struct, frozen=True):
+    """Why a child ended, where its exit status does not say."""
+
+    reason: Ailment | Literal["oom"]
+    detail: str
+
+
 class Exit(Struct, frozen=True):
     kind: ExitKind
     code: int | None
     signal: str | None
     at: float
+    cause: Cause | None = None
+
+
+class OomKills(Struct, frozen=True):
+    """How many processes of a generation the kernel has killed, and when the last was noticed."""
+
+    generation: int
+    count: int
+    at: float
+    detail: str
 
 
 class Fault(Struct, frozen=True):
@@ -139,6 +158,7 @@ class Stopping(Struct, frozen=True):
     """Those that have yet to end."""
     by_hook: bool = False
     """The stop hook took the place of the signal."""
+    order: StopOrder = "at-once"
 
 
 class Run(Struct, frozen=True):
@@ -195,6 +215,8 @@ class Process(State):
     """It is to go on running, but each generation gets its quiet hook once it is ready."""
     keeps_scale: bool = False
     """It is down only because the host ended the supervisor."""
+    oom_kills: OomKills | None = None
+    """Of the latest generation, or of the one before if the restart rule replaced it."""
 
 
 def phase(state: Process) -> Phase:

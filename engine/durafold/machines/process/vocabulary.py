@@ -5,6 +5,7 @@ from typing import Literal
 from durafold import Command, Effect, Event
 from durafold.machines.process.state import Ailment as Ailment
 from durafold.machines.process.state import Backoff as Backoff
+from durafold.machines.process.state import Cause as Cause
 from durafold.machines.process.state import Child as Child
 from durafold.machines.process.state import Exit as Exit
 from durafold.machines.process.state import ExitKind as ExitKind
@@ -13,11 +14,13 @@ from durafold.machines.process.state import Foreigner as Foreigner
 from durafold.machines.process.state import Generation as Generation
 from durafold.machines.process.state import Hook as Hook
 from durafold.machines.process.state import HookName as HookName
+from durafold.machines.process.state import OomKills as OomKills
 from durafold.machines.process.state import Policy as Policy
 from durafold.machines.process.state import Ports as Ports
 from durafold.machines.process.state import Probe as Probe
 from durafold.machines.process.state import Process as Process
 from durafold.machines.process.state import Run as Run
+from durafold.machines.process.state import StopOrder as StopOrder
 from durafold.machines.process.state import Stopping as Stopping
 from durafold.machines.process.state import Watcher as Watcher
 
@@ -122,6 +125,16 @@ class NoteSeen(Report):
 class NoteSignalled(Report):
     signal: str
     processes: int
+
+
+class NoteDescendantsSignalled(Report):
+    pids: tuple[int, ...]
+
+
+class NoteOomKills(Report):
+    kills: int
+    """All of the generation so far."""
+    detail: str
 
 
 class NoteExited(Report):
@@ -250,6 +263,7 @@ class StopBegun(Event):
     at: float
     behind_dependents: bool = False
     hooks: tuple[Hook, ...] = ()
+    order: StopOrder = "at-once"
 
 
 class DependentsStopped(Event):
@@ -270,6 +284,23 @@ class SignalSent(Event):
     at: float
 
 
+class DescendantsSignalled(Event):
+    """The stop signal has gone further down the tree."""
+
+    generation: int
+    signal: str
+    pids: tuple[int, ...]
+
+
+class OutOfMemory(Event):
+    """The kernel has killed so many processes of the generation by now."""
+
+    generation: int
+    kills: int
+    at: float
+    detail: str
+
+
 class StopTimedOut(Event):
     generation: int
 
@@ -282,6 +313,7 @@ class ProcessExited(Event):
     at: float
     unattended: bool = False
     """It ended while there was neither owner nor guardian, so its last output may be lost."""
+    cause: Cause | None = None
 
 
 class GenerationEnded(Event):
@@ -389,6 +421,23 @@ class SendSignal(Effect):
     signal: str
 
 
+class SignalTop(Effect):
+    """To those that have no parent in the tree."""
+
+    generation: Generation
+    child: Child
+    signal: str
+
+
+class SignalOrphans(Effect):
+    """To each of the others, as it loses its parent. It goes on for as long as it is pending."""
+
+    generation: Generation
+    child: Child
+    signal: str
+    deadline: float | None
+
+
 class Clear(Effect):
     """See the last descendant gone, and the last output kept."""
 
@@ -403,8 +452,9 @@ ProcessCommand = (
     | (NoteDependenciesMet | NotePort | NoteStarted | NoteNotStarted | EndBackoff)
     | (NoteSeen | NoteReady | NoteUnhealthy | NoteSignalPassed)
     | (NoteDependentsGone | NoteHookEnded | NoteSignalled | Escalate | NoteExited | NoteCleared)
+    | (NoteDescendantsSignalled | NoteOomKills)
 )
-StopEvent = DependentsStopped | HookEnded | SignalSent | StopTimedOut
+StopEvent = DependentsStopped | HookEnded | SignalSent | DescendantsSignalled | StopTimedOut
 """The events that change nothing but a stop that has begun."""
 RunEvent = (SpawnAbandoned | ProcessReady | ProcessSeenAgain | SignalRequested | SignalPassed) | (
     ProcessQuieted | StopBegun | StopEvent
@@ -413,11 +463,11 @@ RunEvent = (SpawnAbandoned | ProcessReady | ProcessSeenAgain | SignalRequested |
 ProcessEvent = (
     (ProcessDeclared | StartRequested | StopRequested | QuietRequested | QuietLifted)
     | (SpawnBegun | AdoptionBegun | PortAssigned | SpawnFailed | ProcessStarted)
-    | (ProcessUnhealthy | ProcessExited | GenerationEnded | RunEvent)
+    | (ProcessUnhealthy | OutOfMemory | ProcessExited | GenerationEnded | RunEvent)
     | (RestartScheduled | RestartDeferred | GaveUp)
 )
 ProcessEffect = (
     (AwaitDependencies | ChoosePort | Spawn | TakeOver | FindChild)
     | (Watch | Check | WatchMemory | PassSignal)
-    | (AwaitDependents | RunHook | SendSignal | Clear)
+    | (AwaitDependents | RunHook | SendSignal | SignalTop | SignalOrphans | Clear)
 )

@@ -1,10 +1,12 @@
 """Real child processes, as the owner reaches them: through the guardian, and through /proc."""
 
 import contextlib
+import math
 import os
 import signal
 import time
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import trio
 
@@ -13,13 +15,17 @@ from durafold.system import layout, presence, syscalls
 from durafold.system.files import plain
 from durafold.system.link import GuardianLink, LinkLost
 from durafold.system.pacing import pauses
-from durafold.system.processes import identity, memory, specs, tree
+from durafold.system.processes import identity, memory, oom, ports, specs, tree
+from durafold.system.processes.descent import Descent, Member
 from durafold.system.processes.identity import Identity, Stat
 from durafold.system.processes.launch import Launcher, Place, Unlaunchable
+from durafold.system.processes.signalled import Sent, Target
 
 _FIRST_POLL = 0.005
 _SLOWEST_POLL = 0.1
+_SLOWEST_DESCENT_POLL = 0.5
 _MEMORY_POLL = 1.0
+_SHELL_CODE_FOR_SIGKILL = 128 + signal.SIGKILL
 
 
 class Slot(NamedTuple):
@@ -82,6 +88,8 @@ class Children:
         self._realm = identity.realm()
         self._fifos: dict[str, list[int]] = {}
         self._members: dict[str, list[Stat]] = {}
+        self._descents: dict[str, Descent] = {}
+        self._alarm = oom.Alarm()
         self._counting = trio.Lock()
         self._censuses = 0
         self._census: tree.Census | None = None
@@ -105,6 +113,7 @@ class Children:
                     os.mkfifo(fifo, 0o600)
             self._hold_fifos(slot)
             group = await self.groups.prepare(slot.name, slot.id, spec)
+            await _require_no_listener(slot.place.port)
         except Refused as refusal:
             return await self._fail(slot, str(refusal), refusal.code)
         except OSError as error:
@@ -158,6 +167,35 @@ class Children:
         ending = receipt["code"], receipt["signal"], receipt["at"]
         return Exited(*ending, leftovers, other_realm, unattended)
 
+    async def watch_kills(
+        self, slot: Slot, tell: Callable[[oom.Kills], Awaitable[None]]
+    ) -> NoReturn:
+        """Tells each time that the kernel has killed more of the generation for lack of memory."""
+        if (kills := self._kills(slot)) is None:
+            await self._alarm.keep_watch()
+        told = 0
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._alarm.keep_watch)
+            while True:
+                if kills and kills.total > told:
+                    await tell(kills)
+                    told = kills.total
+                else:
+                    await self._alarm.wait()
+                kills = self._kills(slot)
+        raise AssertionError("unreachable")
+
+    def kills_at_exit(self, slot: Slot, exit: Exited) -> oom.Kills | None:
+        """Without a group that counts them, only the child's own death can be told, by its time."""
+        if (kills := self._kills(slot)) is not None:
+            return kills
+        killed = exit.signal == "SIGKILL" or exit.code == _SHELL_CODE_FOR_SIGKILL
+        return self._alarm.suspect(exit.at) if killed and exit.at is not None else None
+
+    def _kills(self, slot: Slot) -> oom.Kills | None:
+        path = self.groups.path(slot.name, slot.id)
+        return oom.in_group(path) if path else None
+
     async def watch_memory(self, slot: Slot, child: Identity, limit: int) -> int:
         """Returns how many bytes the tree takes, once that is more than `limit`."""
         while True:
@@ -190,6 +228,50 @@ class Children:
             _insist(sorted({*refused} - self._in_group(slot)))
         return len(members) - len(refused)
 
+    async def signal_top(self, slot: Slot, child: Identity, name: str) -> int:
+        """Returns how many processes got the signal."""
+        if not (sent := await self._send_once(slot, name, [])):
+            descent = self._descent(slot, name)
+            due = descent.due(await self._tree(slot, child), [], math.inf)
+            if len(descent.survey) > len(due):
+                with contextlib.suppress(OSError):  # The next owner can do without it.
+                    plain.write_json(_survey(slot), descent.survey)
+            sent = await self._send_once(slot, name, due)
+        return sum(not it.refused for it in sent)
+
+    async def signal_orphans(
+        self,
+        slot: Slot,
+        child: Identity,
+        name: str,
+        deadline: float | None,
+        tell: Callable[[tuple[int, ...]], Awaitable[None]],
+    ) -> NoReturn:
+        """Tells the pids of each further step down the tree."""
+        sent, stirred = await self._send_once(slot, name, []), time.monotonic()
+        while True:
+            members = await self._tree(slot, child)
+            left = math.inf if deadline is None else deadline - time.time()
+            if due := self._descent(slot, name).due(members, sent, left):
+                before, sent = len(sent), await self._send_once(slot, name, due)
+                if pids := tuple(it.pid for it in sent[before:] if not it.refused):
+                    await tell(pids)
+                stirred = time.monotonic()
+            # A drain may take hours, and each look reads all of /proc.
+            pause = min((time.monotonic() - stirred) / 10, _SLOWEST_DESCENT_POLL, left / 4)
+            await trio.sleep(max(pause, 2 * _FIRST_POLL))
+
+    def _descent(self, slot: Slot, name: str) -> Descent:
+        if slot.id not in self._descents:
+            survey = [Member(*it) for it in plain.read_json(_survey(slot)) or ()]
+            self._descents[slot.id] = Descent(signal.Signals[name], survey)
+        return self._descents[slot.id]
+
+    async def _send_once(self, slot: Slot, name: str, targets: list[Target]) -> list[Sent]:
+        number = int(signal.Signals[name])
+        sent = await self._link.call("signal", generation=slot.id, number=number, targets=targets)
+        return [Sent(*it) for it in sent]
+
     async def clear(self, slot: Slot, child: Identity | None, kill: bool) -> int:
         """Returns, once the whole tree is gone, how many bytes of its output could not be kept."""
         await self._link.connection()
@@ -199,6 +281,7 @@ class Children:
         if child:
             await self.await_empty(slot, child, kill=True)
         released = await self._link.call("release", generation=slot.id)
+        self._descents.pop(slot.id, None)
         for descriptor in self._fifos.pop(slot.id, ()):
             os.close(descriptor)
         return int(released["lost_bytes"])
@@ -240,6 +323,18 @@ class Children:
                 self._census = tree.Census(spare=[os.getpid(), presence.holder(".", "guardian")])
                 self._censuses += 1
             return self._census
+
+
+async def _require_no_listener(port: int | None) -> None:
+    """Or the other program would pass the probe, and get the traffic."""
+    if port is None or ports.is_free(port):
+        return
+    if holder := await trio.to_thread.run_sync(ports.holder, port):
+        raise Refused("port_in_use", f"port {port} is taken by {holder}")
+
+
+def _survey(slot: Slot) -> str:
+    return f"{layout.child_folder(slot.id)}/survey.json"
 
 
 def _fifos(slot: Slot) -> list[str]:

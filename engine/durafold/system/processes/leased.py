@@ -13,7 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 from durafold.system.pacing import pauses
-from durafold.system.processes import holders, tree
+from durafold.system.processes import holders, signalled, tree
+from durafold.system.processes.descent import Descent
 from durafold.system.processes.identity import Stat
 
 TERM_SECONDS = 2.0
@@ -70,16 +71,20 @@ def end_tree(name: str, give_up: Callable[[], bool] = lambda: False) -> None:
         return
     began, pace = time.monotonic(), pauses(0.002, 0.1)
     members: list[Stat] = []
-    asked = False
+    descent = Descent(signal.SIGTERM)
+    sent: list[signalled.Sent] = []
     while members := tree.Census(spare=[os.getpid()]).tree(root, members):
         waited = time.monotonic() - began
         if waited > TERM_SECONDS + KILL_SECONDS or give_up():
             raise OSError(errno.ETIMEDOUT, f"still running: {_listed([it.pid for it in members])}")
-        if not asked or waited >= TERM_SECONDS:
-            refused = tree.send(members, signal.SIGKILL if asked else signal.SIGTERM)
-            asked = True
-            if len(refused) == len(members):
-                raise OSError(errno.EPERM, f"not permitted to signal {_listed(refused)}")
+        if waited >= TERM_SECONDS:
+            refused = tree.send(members, signal.SIGKILL)
+        else:
+            due = descent.due(members, sent, TERM_SECONDS - waited)
+            sent += signalled.deliver(due, signal.SIGTERM)
+            refused = [it.pid for it in sent if it.refused]
+        if all(it.pid in refused for it in members):
+            raise OSError(errno.EPERM, f"not permitted to signal {_listed(refused)}")
         time.sleep(next(pace))
 
 

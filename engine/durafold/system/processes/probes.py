@@ -3,7 +3,8 @@
 import functools
 import os
 import socket
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Literal
 
 import trio
 
@@ -19,28 +20,42 @@ OWN_PORT = ":${PORT}"
 _LOOPBACK = ("127.0.0.1", "[::1]")
 
 
+Kind = Literal["tcp", "http", "answer", "sound_answer"]
+"""The last two are a tcp probe that, on the process's own port, also wants an answer to `GET /`."""
+
+_PASSES: dict[Kind, Callable[[int], bool]] = {
+    "http": lambda status: 200 <= status < 400,
+    "answer": lambda status: True,
+    # 501 is how a server that works says that it has no GET.
+    "sound_answer": lambda status: status < 500 or status == 501,
+}
+
+
 class _Unreachable(Exception):
     pass
 
 
 async def check(
-    kind: str, target: str, process: str, port: int | None, timeout: float
+    kind: Kind, target: str, process: str, port: int | None, timeout: float
 ) -> str | None:
-    """`target` is the digest of a URL or an address, which may lack its host.
+    """`target` is the digest of a URL or an address, which may lack its host, and of headers.
 
     `process` is the digest of the process's spec. If that has a socket, it stands for its port.
     """
     spec = specs.load(target)
     if spec is None:
         raise launch.Unlaunchable("its probe's spec is gone: run `durafold up`")
+    if kind != "http" and spec.argv[0] != OWN_PORT:
+        kind = "tcp"
+    get = None if kind == "tcp" else functools.partial(_get, _PASSES[kind], spec.env)
     own = specs.load(process) if port is None and spec.argv[0].startswith(OWN_PORT) else None
     if own and own.socket:
         url = f"http://{own.host or 'localhost'}{spec.argv[0].removeprefix(OWN_PORT)}"
         with trio.move_on_after(timeout):
-            return await _through_socket(own.socket, url if kind == "http" else None)
+            return await _through_socket(own.socket, url, get)
         return f"no answer within {timeout:g} s"
     text = launch.expand(spec.argv[0], dict.fromkeys(("PORT", "DURAFOLD_PORT"), str(port)))
-    scheme, attempt = ("http://", _get) if kind == "http" else ("", _connect)
+    scheme, attempt = ("http://", get) if get else ("", _connect)
     places = [scheme + host + text for host in _LOOPBACK] if text.startswith(":") else [text]
     failures = []
     with trio.move_on_after(timeout):
@@ -62,9 +77,11 @@ async def _connect(address: str) -> None:
     stream.socket.close()
 
 
-async def _through_socket(path: str, url: str | None) -> str | None:
+async def _through_socket(
+    path: str, url: str, get: Callable[..., Awaitable[str | None]] | None
+) -> str | None:
     try:
-        if url is None:
+        if get is None:
             sockets.connect(path).close()
             return None
         pinned = os.open(path, os.O_PATH)  # The path may be too long for an address.
@@ -74,19 +91,28 @@ async def _through_socket(path: str, url: str | None) -> str | None:
         return os.strerror(error.errno or 0).lower()
     try:
         async with _new_client(f"/proc/self/fd/{pinned}") as client:
-            return await _get(url, client)
+            return await get(url, client)
     except _Unreachable as error:
         return str(error)
     finally:
         os.close(pinned)
 
 
-async def _get(url: str, client: "httpx.AsyncClient | None" = None) -> str | None:
+async def _get(
+    passes: Callable[[int], bool],
+    headers: Mapping[str, str],
+    url: str,
+    client: "httpx.AsyncClient | None" = None,
+) -> str | None:
     import httpx
 
     try:
-        async with (client or _client()).stream("GET", url) as response:
-            return None if 200 <= response.status_code < 400 else f"HTTP {response.status_code}"
+        # A server with several certificates picks one by the name in the handshake.
+        host = httpx.Headers(headers).get("Host")
+        named = {"sni_hostname": httpx.URL(f"//{host}").host} if host else {}
+        request = (client or _client()).stream("GET", url, headers=headers, extensions=named)
+        async with request as response:
+            return None if passes(response.status_code) else f"HTTP {response.status_code}"
     except httpx.ConnectError as error:
         raise _Unreachable(_reason(error)) from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:

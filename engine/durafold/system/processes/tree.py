@@ -128,3 +128,15 @@ def send_to(pid: int, start_ticks: int, number: int, flags: int = 0) -> bool:
     finally:
         os.close(pidfd)
     return True
+
+
+def why_signals_fail() -> str | None:
+    """A seccomp filter may let a pidfd be opened, and yet let no signal through it."""
+    pidfd = syscalls.pidfd_open(os.getpid())
+    try:
+        syscalls.pidfd_send_signal(pidfd, 0)
+    except OSError as error:
+        return error.strerror
+    finally:
+        os.close(pidfd)
+    return None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar
 
 from durafold.machines.containment.model import scope_of
-from durafold.machines.process import family, state
+from durafold.machines.process import family, mishaps, state
 from durafold.machines.process.model import process
 from durafold.machines.release.model import release
 from durafold.machines.release.vocabulary import Releases
@@ -34,9 +34,8 @@ def ending(code: int | None, signal: str | None, kind: str) -> str:
 
 
 def exit_of(last: state.Exit) -> Exit:
-    return Exit(
-        last.kind, last.code, last.signal, last.at, ending(last.code, last.signal, last.kind)
-    )
+    text = ending(last.code, last.signal, last.kind)
+    return Exit(last.kind, last.code, last.signal, last.at, text)
 
 
 def _exited(it: Data) -> str:
@@ -77,6 +76,10 @@ class OfProcess(Teller):
         "DependentsStopped": "it had no dependent or request left to wait for",
         "HookEnded": _hook_ended,
         "SignalSent": "it was sent {signal}",
+        "DescendantsSignalled": lambda it: (
+            f"{it['signal']} went on to {counted(len(it['pids']), 'descendant')}"
+        ),
+        "OutOfMemory": lambda it: f"it {mishaps.describe_kills(it['kills'], it['detail'])}",
         "StopTimedOut": "it did not stop in time",
         "ProcessExited": _exited,
         "GenerationEnded": _ended,
@@ -100,6 +103,8 @@ class OfProcess(Teller):
         "AwaitDependents": "its dependents to stop and its requests to end",
         "RunHook": "its {hook[name]} hook to end",
         "SendSignal": "{signal} to be sent",
+        "SignalTop": "{signal} to be sent",
+        "SignalOrphans": "any descendant to lose its parent, and get {signal}",
         "Clear": "the last descendant of generation {generation[number]} to be gone",
     }
     timers: ClassVar[Mapping[str, str]] = {
@@ -108,6 +113,13 @@ class OfProcess(Teller):
     }
 
     def summary(self, case: Case) -> str:
+        it: state.Process = case.state
+        if (kills := mishaps.untold_kills(it)) is None:
+            return self._standing(case)
+        who = "it" if kills.generation == it.generation else "the one before"
+        return f"{self._standing(case)}; {who} {mishaps.describe_kills(kills.count, kills.detail)}"
+
+    def _standing(self, case: Case) -> str:
         it: state.Process = case.state
         run, phase = it.run, case.trail.stage
         if phase == "running" and run and run.child:
@@ -118,7 +130,8 @@ class OfProcess(Teller):
             return f"waits for {', '.join(self._unmet(case) or it.policy.after)}, and then starts"
         if phase == "starting":
             unready = f": pid {run.child.pid} is not ready yet" if run and run.child else ""
-            return f"is starting{unready}{hold_up(case)}"
+            before = f"; the one before {_misfortune(it)}" if _had_a_cause(it) else ""
+            return f"is starting{unready}{hold_up(case)}{before}"
         if phase == "stopping":
             return f"is stopping{f': it {_misfortune(it)}' if it.fault else ''}{hold_up(case)}"
         if phase == "stopped":
@@ -166,8 +179,13 @@ def has_failed(it: state.Process) -> bool:
     """Whether its last generation failed, and nobody has asked for another start since."""
     if it.wanted != "up" or (it.run and not it.run.over and not it.automatic):
         return False
-    ended_badly = it.last_exit and it.last_exit.kind not in ("clean", "requested")
+    last = it.last_exit
+    ended_badly = last and (last.cause or last.kind not in ("clean", "requested"))
     return bool(ended_badly or it.fault or it.spawn_error)
+
+
+def _had_a_cause(it: state.Process) -> bool:
+    return has_failed(it) and it.last_exit is not None and it.last_exit.cause is not None
 
 
 def _failed_successor(case: Case) -> str | None:
@@ -183,7 +201,9 @@ def _failed_successor(case: Case) -> str | None:
 
 def _misfortune(it: state.Process) -> str:
     if it.fault:
-        return f"{_AILMENTS[it.fault.ailment]} ({it.fault.detail})"
+        return mishaps.describe(it.fault.ailment, it.fault.detail)
     if it.spawn_error or not it.last_exit:
         return f"could not be started ({it.spawn_error})"
+    if cause := it.last_exit.cause:
+        return mishaps.describe(cause.reason, cause.detail)
     return exit_of(it.last_exit).text

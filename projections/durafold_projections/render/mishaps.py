@@ -1,0 +1,24 @@
+"""What `status` says of a failed probe, the memory limit and the kernel's OOM killer."""
+
+import time
+from typing import Any
+
+from durafold.machines.process import mishaps
+from durafold_projections.render.text import plain
+from durafold_projections.views.durations import whole_span
+
+
+def notes(row: dict[str, Any]) -> list[str]:
+    """The row of an older owner lacks these fields."""
+    said = []
+    cause = (row["last_exit"] or {}).get("cause")
+    # Until the next generation has started, `unhealthy` tells the same.
+    if cause and not row["unhealthy"]:
+        is_past = row["started_at"] is not None or row["state"] == "starting" or row["error"]
+        when = "last time: " if is_past else ""
+        said.append(when + mishaps.describe(cause["reason"], cause["detail"]))
+    if kills := row.get("oom_kills"):
+        who = "" if kills["generation"] == row["generation"] else "the one before "
+        lost = mishaps.describe_kills(kills["count"], kills["detail"])
+        said.append(f"{who}{lost} {whole_span(time.time() - kills['at'])} ago")
+    return [plain(it) for it in said]
