@@ -8,6 +8,11 @@ from durafold_projections.render.text import plain
 from durafold_projections.views.durations import whole_span
 
 
+def is_bare_failure(last_exit: dict[str, Any]) -> bool:
+    """Whether its exit status is all that is known of it. Otherwise `notes` tells."""
+    return last_exit["kind"] in ("error", "signal") and not last_exit.get("cause")
+
+
 def notes(row: dict[str, Any]) -> list[str]:
     """The row of an older owner lacks these fields."""
     said = []

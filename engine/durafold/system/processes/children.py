@@ -353,6 +353,8 @@ def _outcome(receipt: dict[str, Any] | None) -> Started | NotStarted:
 
 
 def _insist(refused: list[int]) -> None:
+    if refused and (why := tree.why_signals_fail()):
+        raise AttemptFailed(tree.SIGNALS_BLOCKED.format(why))
     if refused:
         raise AttemptFailed(
             f"not permitted to kill pid {refused[0]}, which belongs to another user"

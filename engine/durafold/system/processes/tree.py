@@ -16,6 +16,11 @@ from collections.abc import Iterable
 from durafold.system import syscalls
 from durafold.system.processes.identity import Identity, Stat, open_pidfd, read_stat
 
+SIGNALS_BLOCKED = (
+    "signals through pidfds are blocked ({}), so no process can be stopped: "
+    "allow pidfd_send_signal in the seccomp profile or SystemCallFilter="
+)
+
 _RLIMIT_LOCKS = 10
 _PIDFD_SIGNAL_PROCESS_GROUP = 1 << 2
 _MOST_LISTINGS = 8
