@@ -58,7 +58,7 @@ docs *options:
     {{bin}}/python -m tests.docs.debugging {{options}}
     {{bin}}/python -m tests.compatibility.reference
 
-# Record what was added to the public surface and to the stored schema
+# At a release: record the documented surface and the stored schema
 surface:
     {{bin}}/python -m tests.compatibility
 

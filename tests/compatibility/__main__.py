@@ -1,16 +1,12 @@
-"""Records additions to the surface in fixtures/surface/, and refuses to drop anything."""
+"""Records in fixtures/surface/ what a release promises. Run it when the release is made."""
 
 import argparse
-import importlib.metadata
 import sys
 
-from tests.compatibility import recorder, reference, surface
-from tests.compatibility.facts import COMMAND, RECORDED
-from tests.compatibility.recordings import recordings
+from tests.compatibility import facts, reference, surface
 
-argparse.ArgumentParser(COMMAND, description=__doc__).parse_args()
-if not recordings():
-    recorder.record(importlib.metadata.version("durafold"))
-if breaks := surface.record(surface.PARTS, RECORDED):
-    sys.exit("\n  ".join(["Nothing was recorded, since this breaks a promise:", *breaks]))
+argparse.ArgumentParser(facts.COMMAND, description=__doc__).parse_args()
 reference.write()
+announced = facts.announced(facts.CHANGELOG.read_text())
+if breaks := surface.record(surface.PARTS, facts.RECORDED, facts.manual(), announced):
+    sys.exit("\n  ".join(["Nothing was recorded, since this breaks a promise:", *breaks]))

@@ -1,5 +1,7 @@
 """A part of the surface as facts, its file in fixtures/surface/, and which changes break it.
 
+The file has what the last release promised: the facts whose names its manual shows.
+
 A fact is a name and what is promised of it. Most say a type, as `int | None`, and then perhaps
 `required` or `= DEFAULT`.
 """
@@ -9,7 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-RECORDED = Path(__file__).parents[2] / "fixtures" / "surface"
+REPOSITORY = Path(__file__).parents[2]
+RECORDED = REPOSITORY / "fixtures" / "surface"
+CHANGELOG = REPOSITORY / "docs" / "changelog.md"
 COMMAND = "python -m tests.compatibility"
 
 _FIELD = re.compile(r"(?P<type>.*?)(?: (?P<required>required)| = (?P<default>.*))?")
@@ -38,6 +42,16 @@ def whole_of(name):
     return re.sub(r"[ .][^ .]*$", "", name)
 
 
+def manual():
+    pages = [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]
+    return "\n".join(it.read_text() for it in pages if it != CHANGELOG)
+
+
+def announced(changelog):
+    """The facts that an upgrade step says it breaks, in a comment: `<!-- breaks: NAME -->`."""
+    return set(re.findall(r"<!-- breaks: (.*?) -->", changelog))
+
+
 @dataclass(frozen=True)
 class Part:
     name: str
@@ -48,6 +62,8 @@ class Part:
     addition: Callable = required_addition
     superseded: Callable = lambda name, present: False
     """Whether a fact that has gone is kept in another way."""
+    is_data: bool = False
+    """Stored data is promised whether or not the manual shows it, and no upgrade step ends that."""
 
     def read(self, folder=RECORDED):
         file = folder / f"{self.name}.txt"
@@ -60,7 +76,16 @@ class Part:
         folder.mkdir(exist_ok=True)
         (folder / f"{self.name}.txt").write_text("\n".join([*heading, *lines, ""]))
 
-    def breaks(self, recorded, present):
+    def promised(self, facts, manual):
+        """A name is shown if each of its words is. Arguments have numbers in place of names."""
+        shown = set(re.findall(r"\w+", manual)) | {"argument", "metric", "label"}
+        return {
+            name: fact
+            for name, fact in facts.items()
+            if self.is_data or shown.issuperset(re.findall(r"(?<!\w)[A-Za-z]\w*", name))
+        }
+
+    def breaks(self, recorded, present, announced=()):
         found = {
             name: self.change(old, present[name]) if name in present else "is gone"
             for name, old in recorded.items()
@@ -68,7 +93,7 @@ class Part:
         }
         for name in present.keys() - recorded.keys():
             found[name] = self.addition(name, present[name], recorded)
-        return [f"{name} {how}" for name, how in sorted(found.items()) if how]
-
-    def unrecorded(self, recorded, present):
-        return sorted(name for name, fact in present.items() if recorded.get(name) != fact)
+        excused = () if self.is_data else announced
+        return [
+            f"{name} {how}" for name, how in sorted(found.items()) if how and name not in excused
+        ]

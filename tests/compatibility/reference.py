@@ -17,7 +17,8 @@ _EVERYWHERE = {"--config", "--data-dir"}
 _WIDTH = 100
 
 
-def page():
+def page(with_metrics=True):
+    """The metrics are found by running a supervisor. Without them, their table is left as it is."""
     blank = _GENERATED.sub("", text := PAGE.read_text())
     parts = {
         "python": _python,
@@ -26,7 +27,13 @@ def page():
         "codes": lambda: _other_codes(blank),
         "metrics": _metrics,
     }
-    return _GENERATED.sub(lambda it: "\n".join([it[1], *parts[it[2]](), "", it[3]]), text)
+
+    def generate(found):
+        if found[2] == "metrics" and not with_metrics:
+            return found[0]
+        return "\n".join([found[1], *parts[found[2]](), "", found[3]])
+
+    return _GENERATED.sub(generate, text)
 
 
 def write():
@@ -175,7 +182,7 @@ def _other_codes(typed):
 
 
 def _metrics():
-    facts = surface.OF_A_LOG.read() | surface.OF_A_SUPERVISOR.read()
+    facts = surface.OF_A_LOG.derive() | surface.OF_A_SUPERVISOR.derive()
     yield from ("| Metric | Type | Labels |", "| --- | --- | --- |")
     for name, kind in sorted(facts.items()):
         if name.startswith("metric ") and kind:

@@ -20,6 +20,7 @@ STORED = Part(
     stored.derive,
     addition=stored.addition,
     superseded=stored.upcast,
+    is_data=True,
 )
 OF_A_LOG = Part(
     "printed-of-a-log",
@@ -37,10 +38,12 @@ OF_A_SUPERVISOR = Part(
 PARTS = (PYTHON, COMMAND, CONFIG, REQUESTS, CODES, VARIABLES, STORED, OF_A_LOG, OF_A_SUPERVISOR)
 
 
-def record(parts, folder):
-    """Adds what is new. If anything that was recorded is broken, says so and writes nothing."""
+def record(parts, folder, manual, announced):
+    """At a release. If it breaks a promise unannounced, says so and writes nothing."""
     found = [(part, part.read(folder), part.derive()) for part in parts]
-    breaks = [f"{it.name}: {how}" for it, old, new in found for how in it.breaks(old, new)]
+    breaks = [
+        f"{it.name}: {how}" for it, old, new in found for how in it.breaks(old, new, announced)
+    ]
     for part, old, new in () if breaks else found:
-        part.write(old | new, folder)
+        part.write(old | new if part.is_data else part.promised(new, manual), folder)
     return breaks

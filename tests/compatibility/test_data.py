@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sqlite3
 
 import msgspec
@@ -23,7 +24,7 @@ from tests.compatibility.recordings import (
     recordings,
     steps_in,
 )
-from tests.compatibility.stored import event_types
+from tests.compatibility.surface import STORED
 from tests.end_to_end.project import kill_all_in
 from tests.support.invoking import invoke
 
@@ -61,8 +62,10 @@ def assert_whole(data, recording, **options):
     assert fold.seq == expected["last_seq"]
 
 
-def test_every_event_type_is_in_some_recorded_folder():
-    missing = event_types().difference(*(events_in(it / "data") for it in recordings()))
+def test_every_released_event_type_is_in_some_recorded_folder():
+    released = set(re.findall(r"(?m)^(\S+) event (\S+) v\d+$", "\n".join(STORED.read())))
+    assert len(released) > 100
+    missing = released.difference(*(events_in(it / "data") for it in recordings()))
     assert not missing, "record one more: python -m tests.compatibility.recorder NAME"
 
 

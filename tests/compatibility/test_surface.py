@@ -1,4 +1,4 @@
-"""Nothing public disappears or changes, and nothing becomes public without being recorded."""
+"""What the last release's manual shows goes on working, or the changelog has its upgrade step."""
 
 import re
 import typing
@@ -10,39 +10,36 @@ import pytest
 
 import durafold
 from durafold import Command, Context, Effect, Event, Machine, State, Upcaster
-from tests.compatibility import literals, names, reference, stored, supervisor, surface
-from tests.compatibility.facts import COMMAND
+from tests.compatibility import facts, literals, names, reference, stored, supervisor, surface
 
 SLOW = pytest.param(surface.OF_A_SUPERVISOR, marks=pytest.mark.thorough)
 EVERY_PART = [SLOW if it is surface.OF_A_SUPERVISOR else it for it in surface.PARTS]
 
 
 @pytest.mark.parametrize("part", EVERY_PART, ids=lambda it: it.name)
-def test_all_that_was_recorded_is_kept_and_all_that_is_there_is_recorded(part):
-    recorded, present = part.read(), part.derive()
-    assert part.breaks(recorded, present) == []
-    assert part.unrecorded(recorded, present) == [], f"if that is meant, run `{COMMAND}`"
-    assert recorded
+def test_all_that_the_last_release_promised_is_kept_or_has_an_upgrade_step(part):
+    announced = facts.announced(facts.CHANGELOG.read_text())
+    assert part.read() and part.breaks(part.read(), part.derive(), announced) == []
 
 
-def test_the_reference_is_up_to_date():
-    assert reference.PAGE.read_text() == reference.page(), "run `just docs`"
+@pytest.mark.parametrize("with_metrics", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_the_reference_is_up_to_date(with_metrics):
+    assert reference.PAGE.read_text() == reference.page(with_metrics), "run `just docs`"
 
 
 def test_the_reference_explains_each_variable():
     named = set(re.findall(r"`([A-Z_]+)`", reference.PAGE.read_text()))
-    assert surface.VARIABLES.read().keys() <= named
+    assert surface.VARIABLES.derive().keys() <= named
 
 
-def test_every_code_in_a_table_of_the_manual_is_recorded():
-    pages = "\n".join(it.read_text() for it in reference.PAGE.parent.glob("*.md"))
-    tables = re.findall(r"(?im)^\| `?codes?`? \|.*\n((?:\|.*\n)+)", pages)
+def test_every_code_in_a_table_of_the_manual_exists():
+    tables = re.findall(r"(?im)^\| `?codes?`? \|.*\n((?:\|.*\n)+)", facts.manual())
     cells = " ".join(re.findall(r"(?m)^\|([^|]*)", "".join(tables)))
     documented = set(re.findall(r"`([a-z_]+)`", cells))
-    assert len(documented) > 50 and documented - surface.CODES.read().keys() == set()
+    assert len(documented) > 50 and documented - surface.CODES.derive().keys() == set()
 
 
-def test_every_verb_with_json_has_its_fields_recorded():
+def test_every_released_verb_with_json_has_its_fields_recorded():
     printed = surface.OF_A_LOG.read() | surface.OF_A_SUPERVISOR.read()
     flags = [it.removeprefix("durafold ") for it in surface.COMMAND.read() if it.endswith("--json")]
     assert [it for it in flags if it not in printed] == []
@@ -51,9 +48,9 @@ def test_every_verb_with_json_has_its_fields_recorded():
 def test_public_signatures_mention_only_public_classes():
     public = {name.rpartition(".")[2] for name in names.exports()}
     ours = set(re.findall(r"(?m)^class ([A-Z]\w*)", "".join(literals.sources().values())))
-    facts = re.sub(r"'[^']*'", "", " ".join(surface.PYTHON.read().values()))
+    signatures = re.sub(r"'[^']*'", "", " ".join(surface.PYTHON.derive().values()))
     # A provider's client is its own affair.
-    assert set(re.findall(r"\w+", facts)) & ours - public == {"Program"}
+    assert set(re.findall(r"\w+", signatures)) & ours - public == {"Program"}
 
 
 @pytest.mark.parametrize("part", surface.PARTS, ids=lambda it: it.name)
@@ -124,11 +121,11 @@ def test_an_error_keeps_its_bases_and_its_code_and_a_protocol_its_members():
 
 
 def test_a_flag_may_not_lose_a_choice_or_become_required():
-    def facts(*parameters):
+    def verb(*parameters):
         return supervisor.command_facts(click.Command("verb", params=list(parameters)))
 
-    old = facts(click.Option(["--by"], type=click.Choice(["a", "b"])), click.Option(["--id"]))
-    new = facts(
+    old = verb(click.Option(["--by"], type=click.Choice(["a", "b"])), click.Option(["--id"]))
+    new = verb(
         click.Option(["--by"], type=click.Choice(["a", "c"])),
         click.Option(["--id"], required=True),
         click.Option(["--more"]),
@@ -159,14 +156,27 @@ Other(code="by_keyword")
     }
 
 
-def test_recording_adds_and_refuses_to_drop(tmp_path):
-    def record(*codes):
-        part = replace(surface.CODES, derive=lambda: dict.fromkeys(codes, ""))
-        return surface.record([part], tmp_path)
+def record(folder, *codes, manual="a b c", changelog=""):
+    part = replace(surface.CODES, derive=lambda: dict.fromkeys(codes, ""))
+    return surface.record([part], folder, manual, facts.announced(changelog))
 
-    assert record("a") == record("a", "b") == []
-    assert record("b", "c") == ["codes: a is gone"]
+
+def test_a_release_promises_only_what_its_manual_shows(tmp_path):
+    assert record(tmp_path, "a", "hidden") == record(tmp_path, "a", "b") == []
     assert surface.CODES.read(tmp_path) == {"a": "", "b": ""}
+
+
+def test_a_release_drops_a_promised_name_only_with_an_upgrade_step(tmp_path):
+    record(tmp_path, "a", "b")
+    assert record(tmp_path, "b", "c") == ["codes: a is gone"]
+    assert surface.CODES.read(tmp_path) == {"a": "", "b": ""}
+    assert record(tmp_path, "b", "c", changelog="Catch `c`. <!-- breaks: a -->") == []
+    assert surface.CODES.read(tmp_path) == {"b": "", "c": ""}
+
+
+def test_no_upgrade_step_excuses_a_break_of_stored_data():
+    name = "m event Made v1.kind"
+    assert surface.STORED.breaks(schema(), schema({"size": (int,)}), {name}) == [f"{name} is gone"]
 
 
 def schema(event=None, effect=None, version=1):
