@@ -3,14 +3,18 @@
 import time
 from typing import Any
 
-from durafold_projections.render import releases
+from durafold_projections.render import mishaps, releases
 from durafold_projections.render.proxy import proxy_lines
 from durafold_projections.render.text import paint, plain
 from durafold_projections.views import replication
 from durafold_projections.views.durations import whole_span
 
 _COLOURS = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}
-_AILMENTS = {"not_ready": "never got ready", "not_live": "failed its probe", "memory": "too large"}
+_AILMENTS = {
+    "not_ready": "never got ready",
+    "not_live": "failed its liveness probe",
+    "memory": "went over its memory limit",
+}
 _NOT_FOUND = 127
 _PATH_ADVICE = (
     "a command was not found. The supervisor keeps the PATH that it was started with: "
@@ -101,10 +105,11 @@ def note(row: dict[str, Any]) -> str:
     notes = []
     if row["started_at"] is not None:
         notes.append(f"up {whole_span(time.time() - row['started_at'])}")
-        if row["last_exit"] and row["last_exit"]["kind"] in ("error", "signal"):
+        if row["last_exit"] and mishaps.is_bare_failure(row["last_exit"]):
             notes.append(f"last time: {_ending(row['last_exit'])}")
     elif row["last_exit"] and row["state"] != "starting" and not row["error"]:
         notes.append(_ending(row["last_exit"]))
+    notes += mishaps.notes(row)
     if row["port"]:
         notes.append(f"port {row['port']}")
     if row.get("task") and row["state"] == "running":

@@ -17,9 +17,9 @@ from durafold.daemon.owner import data_folder, power
 from durafold.log.file.ownership import require_own
 from durafold.log.store import Source
 from durafold.machines.process import family
-from durafold.system import layout, syscalls
+from durafold.system import layout
 from durafold.system.inotify import Inotify
-from durafold.system.processes import ports
+from durafold.system.processes import ports, tree
 from durafold_projections.views.counting import counted
 from durafold_projections.views.selecting import Report
 from durafold_projections.views.vitals import Vitals
@@ -52,7 +52,7 @@ def _listed(topic: str, level: Level, details: list[str]) -> Iterator[Finding]:
 def of_system(plan: Plan | None) -> Iterator[Finding]:
     count = plan.process_count if plan else 0
     try:
-        os.close(syscalls.pidfd_open(os.getpid()))
+        blocked = tree.why_signals_fail()
         power.require_descriptors(count)
     except OSError as error:
         yield Finding("system", "problem", f"pidfds don't work ({error}): use Linux 5.3 or later")
@@ -60,7 +60,10 @@ def of_system(plan: Plan | None) -> Iterator[Finding]:
         yield Finding("system", "problem", str(error))
     else:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        yield Finding("system", "ok", f"pidfds work, and {limit:,} files may be open")
+        if blocked:
+            yield Finding("system", "problem", tree.SIGNALS_BLOCKED.format(blocked))
+        else:
+            yield Finding("system", "ok", f"pidfds work, and {limit:,} files may be open")
     try:
         Inotify().close()
     except OSError as error:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+import msgspec
+
 from durafold import LogMissing, PendingEffect
 from durafold.core.machine import AnyMachine
 from durafold.daemon.control.protocol import Status
@@ -15,7 +17,7 @@ from durafold.machines.containment.model import scope_of
 from durafold.machines.instance.model import instance
 from durafold.machines.output.model import output
 from durafold.machines.owner.model import KEY, Owner, owner
-from durafold.machines.process import family
+from durafold.machines.process import family, mishaps
 from durafold.machines.process.model import classify, phase, process
 from durafold.machines.process.vocabulary import Process, Stopping
 from durafold.machines.proxy.model import proxy
@@ -119,7 +121,8 @@ def _describe_process(key: str, name: str, state: Process, unmet: set[str]) -> S
         "exit_code": last.code if last and (run is None or run.over) else None,
         "started_at": run.started_at if run and child else None,
         "restart_at": state.restart_at,
-        "last_exit": last and _exit(last.kind, last.code, last.signal, last.at),
+        "last_exit": msgspec.to_builtins(last),
+        "oom_kills": msgspec.to_builtins(mishaps.untold_kills(state)),
         "error": state.spawn_error,
         "probe_error": None,
         "output_error": None,
@@ -149,7 +152,7 @@ def _stop_step(state: Process, stopping: Stopping) -> str:
 
 
 def _exit(kind: str, code: int | None, signal: str | None, at: float | None) -> Status:
-    return {"kind": kind, "code": code, "signal": signal, "at": at}
+    return {"kind": kind, "code": code, "signal": signal, "at": at, "cause": None}
 
 
 def _check(row: Status, state: Process, data_dir: str, realm: str, attended: bool) -> None:
