@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import trio
 
-from durafold import Engine
+from durafold import DiskFull, Engine
 from durafold.log.file.disk import Disk
 from durafold.log.file.folder import Folder
 from durafold.machines.owner.model import KEY, owner
@@ -35,11 +35,15 @@ class Reserve:
         self._log = Folder(Disk(), ".")
         self._stops = 0
         self._can_allocate = True
-        self._make_room()  # It may be this owner's start that a stop is waiting for.
 
     @contextlib.contextmanager
     def serving(self, command: object) -> Iterator[None]:
         """Wraps the handling of a request, whose tag is `command`."""
+        if command == "restart" and os.path.isdir(layout.RUN) and not reserve.has_room(layout.RUN):
+            raise DiskFull(
+                "the disk is full, so it could be stopped but not started again. Nothing was done: "
+                "free some space and try again"
+            )
         if command not in _STOPS:
             yield
             return

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from durafold.system import diagnostics, surroundings, syscalls
+from durafold.system import diagnostics, reserve, surroundings, syscalls
 
 ALREADY_DOWN = 4
 """The exit status of an owner that was brought back after the supervisor had gone down."""
@@ -65,7 +65,11 @@ def settle_in() -> Any:
     nothing = os.open(os.devnull, os.O_RDONLY)
     os.dup2(nothing, 0)  # Tasks, hooks and probes inherit it.
     os.close(nothing)
-    return json.loads(given) if given else None
+    orders = json.loads(given) if given else None
+    # A stop may be waiting for this process. None waits for the candidate of a replacement.
+    if not (orders and orders.get("candidate")):
+        reserve.make_room()
+    return orders
 
 
 def where_am_i() -> str | None:
