@@ -100,17 +100,16 @@ async def test_a_snapshot_of_another_reducer_is_rebuilt_without_being_told():
 
 
 @pytest.mark.parametrize("wrong", [list, len])
-async def test_a_state_that_would_not_decode_again_is_never_snapshotted_or_compacted(wrong, caplog):
+async def test_a_state_that_would_not_decode_again_outlives_compaction_as_it_is(wrong):
     def evolve(state, event: Written):
         return Journal(wrong(event.line))
 
     sloppy = Machine("journal", Journal, decide_journal, evolve)
-    async with simulated(await fill(Drive(), "a", sloppy), [sloppy]) as engine:
+    async with simulated(drive := await fill(Drive(), "a", sloppy), [sloppy]) as engine:
         assert engine.state(sloppy, "k").lines == wrong("a")
-        with pytest.raises(durafold.UnstorableEvent, match="state of journal 'k'"):
-            await engine.compact()
-        assert (await anext(engine.subscribe())).seq == 1
-    assert "no snapshot was made" in caplog.text
+        assert await engine.compact() == 2
+    async with simulated(drive, [sloppy]) as engine:
+        assert engine.state(sloppy, "k").lines == wrong("a")
 
 
 async def test_compaction_keeps_states_and_versions_and_an_idle_engine_carries_on():

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 import msgspec
 
-from durafold.core import limits
-from durafold.core.annotations import kind_of
+from durafold.core import limits, marks
 from durafold.core.errors import DefinitionError, LimitExceeded, UnstorableEvent
+from durafold.core.forms import Form, Inexact, Misfit, has_marks
+from durafold.core.sameness import leaves, spell_path
 from durafold.core.values import Effect, Event, State, Timer, Value
 
 _encode = msgspec.json.Encoder().encode
@@ -40,12 +43,7 @@ class Codec:
         self._events = {event.__stored_name__: event for event in events}
         self._state = state
         classes: list[type[Value]] = [state, *self._events.values()]
-        self._decoders = {cls: msgspec.json.Decoder(cls).decode for cls in classes}
-        self.current: dict[str, tuple[int, Callable[[Any], Any]]] = {
-            name: (cls.__stored_version__, self._decoders[cls])
-            for name, cls in self._events.items()
-        }
-        """By stored name, the present version and its decoder: the fast path of replay."""
+        self._forms = {cls: Form(cls, as_event=cls is not state) for cls in classes}
         self._upcasters: dict[tuple[type[Value], int], Upcaster] = {}
         for upcaster in upcasters:
             self._add(upcaster)
@@ -57,12 +55,23 @@ class Codec:
                         f"version {version}: add Upcaster({cls.__name__}, {version}, convert)"
                     )
 
+    @cached_property
+    def current(self) -> dict[str, tuple[int, Callable[[Any], Any]]]:
+        """By stored name, the present version and its decoder: the fast path of replay.
+
+        Where a decoder raises, `decode_event` has the last word.
+        """
+        return {
+            name: (cls.__stored_version__, self._forms[cls].read_quickly)
+            for name, cls in self._events.items()
+        }
+
     def _add(self, upcaster: Upcaster) -> None:
         if not isinstance(upcaster, Upcaster) or not callable(upcaster.convert):
             raise DefinitionError(f"{upcaster!r} is not an Upcaster(type, from_version, convert)")
         cls, version = upcaster.type, upcaster.from_version
         name = getattr(cls, "__name__", repr(cls))
-        if cls not in self._decoders:
+        if cls not in self._forms:
             raise DefinitionError(f"an upcaster is for {name}, not for its state or an event of it")
         if version not in range(1, cls.__stored_version__):
             raise DefinitionError(
@@ -74,21 +83,26 @@ class Codec:
 
     def encode_event(self, event: Event) -> tuple[bytes, Event]:
         """The event's JSON, and the event as every replay will see it."""
-        name = (cls := type(event)).__name__
-        data = _checked(name, event, _encode)
+        name, form = (cls := type(event)).__name__, self._forms[cls]
         try:
-            again: Any = self._decoders[cls](data)
-            same = again == event
-        except Exception as error:
-            raise UnstorableEvent(f"{name} would not be readable from the log: {error}") from None
-        if not same:
-            field = next(
-                (f for f in event.__struct_fields__ if getattr(again, f) != getattr(event, f)), None
-            )
-            if field is None:
-                raise UnstorableEvent(f"{name} is not equal to a copy of itself: remove eq=False")
-            raise _altered(f"{name}.{field}", getattr(event, field), getattr(again, field))
-        return data, again
+            again: Event = form.decode(data := _checked(name, event, _encode))
+            if again == event and form.is_plain(event):
+                return data, again
+        except LimitExceeded:
+            raise
+        except Exception:
+            pass  # `dump` mends it, or names the field.
+        try:
+            data, again = form.dump(event)
+        except Inexact as error:
+            raise UnstorableEvent(str(error)) from None
+        if not cls.__struct_config__.eq:  # type: ignore[attr-defined]
+            raise UnstorableEvent(f"{name} is not equal to a copy of itself: remove eq=False")
+        return _checked(name, data, bytes), again
+
+    def encode_state(self, state: State) -> bytes:
+        """Raises Inexact if no JSON gives this state back."""
+        return self._forms[self._state].dump(state)[0]
 
     def decode_event(self, name: str, version: int, data: Any) -> Event:
         cls = self._events.get(name)
@@ -110,27 +124,38 @@ class Codec:
                 f"it was stored at version {version}, and this program knows {cls.__name__} "
                 f"up to version {present}: upgrade the program"
             )
+        form = self._forms[cls]
         if version < present:
             try:
-                fields = msgspec.json.decode(data)
+                fields, marked = form.parse(data)
                 for step in range(version, present):
                     fields = self._upcasters[cls, step].convert(fields)
                     if not isinstance(fields, dict):
                         raise TypeError(f"it returned {type(fields).__name__}, not a dict")
-                data = _encode(fields)
+                # An upcaster may give more than JSON holds, such as a datetime with a zone.
+                marked = marked or msgspec.json.decode(data := _encode(fields)) != fields
+                if marked:
+                    fields = marks.mark_moments(fields)
             except Exception as error:
                 raise Undecodable(
                     f"upcasting it from version {version} failed: {type(error).__name__}: {error}"
                 ) from error
         try:
-            return self._decoders[cls](data)
+            if version < present and marked:
+                return form.build(fields, marked)
+            if form.read_quickly is form.decode and not has_marks(data):
+                return form.decode(data)
+            return form.read(data)
+        except marks.Unusable as error:
+            raise Undecodable(str(error)) from error
         except Exception as error:
-            advice = (
-                "Correct its upcaster"
-                if version < present
-                else f"Give a new field a default, or give {cls.__name__} "
-                f"version={present + 1} and an Upcaster"
-            )
+            if version < present:
+                advice = "Correct its upcaster"
+            else:
+                first = (
+                    "Give" if isinstance(error, Misfit) else "Give a new field a default, or give"
+                )
+                advice = f"{first} {cls.__name__} version={present + 1} and an Upcaster"
             raise Undecodable(f"{error}. {advice}") from error
 
 
@@ -142,19 +167,20 @@ def encode_effect(effect: Effect) -> bytes:
     return _checked(type(effect).__name__, effect, _encode_canonically)
 
 
-def _altered(field: str, given: object, again: object) -> UnstorableEvent:
-    if type(given) is type(again):
-        return UnstorableEvent(
-            f"{field} holds {kind_of(given)} whose contents would come back from the log changed: "
-            "annotate them exactly, or a tuple returns as a list, and a key or a date as text"
-        )
-    return UnstorableEvent(
-        f"{field} holds {kind_of(given)} that would come back from the log as {kind_of(again)}: "
-        "make the value match the annotation"
-    )
+def encode_new_effect(effect: Effect) -> bytes:
+    """Refuses one that holds a NaN. It is equal to no other, so each commit would open it anew."""
+    data = encode_effect(effect)
+    if b"null" in data or b"NaN" in data:
+        for path, it in leaves(effect):
+            if isinstance(it, (float, Decimal)) and it != it:
+                raise UnstorableEvent(
+                    f"{spell_path(type(effect).__name__, path)} holds nan, which is not equal to "
+                    "itself, so the effect could not be recognised: use None in its place"
+                )
+    return data
 
 
-def _checked(name: str, value: Value, encode: Callable[[Any], bytes]) -> bytes:
+def _checked(name: str, value: object, encode: Callable[[Any], bytes]) -> bytes:
     try:
         data = encode(value)
     except RecursionError:

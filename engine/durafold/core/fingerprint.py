@@ -108,6 +108,7 @@ def _parts(thing: Any) -> Iterator[object]:
         "uuid",
         "pathlib",
         "operator",
+        "zoneinfo",
     ):
         yield repr(thing)
     else:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-import msgspec
-
-from durafold.core import annotations, shapes
+from durafold.core import annotations, defaults, shapes
 from durafold.core.codec import Codec, Upcaster
 from durafold.core.errors import DefinitionError
+from durafold.core.forms import Form, Inexact
+from durafold.core.identity import settle_equality
 from durafold.core.notices import PREFIX
+from durafold.core.sameness import difference, spell_path
 from durafold.core.values import Command, Context, Effect, Event, State, Timer, Value
 
 S = TypeVar("S", bound=State)
@@ -19,6 +20,8 @@ C = TypeVar("C", bound=Command)
 E = TypeVar("E", bound=Event)
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_SNAPSHOT_RULES = 2
+"""Part of the digest, so that no snapshot is used whose states were checked less strictly."""
 
 
 class Machine(Generic[S, C, E]):
@@ -87,6 +90,7 @@ class Machine(Generic[S, C, E]):
         stored = (self.state, *self.events)
         return fingerprint(
             [
+                _SNAPSHOT_RULES,
                 self.version,
                 self.command_window,
                 self.evolve,
@@ -108,9 +112,17 @@ class Machine(Generic[S, C, E]):
                 f"{state.__name__}() must give the initial state, so every field needs a default: "
                 f"{error}"
             ) from None
+        varying = [(it.name,) for it in shapes.type_of(state).fields if defaults.varies(it)]
+        if not varying and (changed := difference(initial, state(), as_event=True)):
+            varying.append(changed.path)
+        if varying:
+            raise DefinitionError(
+                f"the default of {spell_path(state.__name__, varying[0])} may differ from one "
+                "replay to the next: make it a constant, and put an id or a time in an event"
+            )
         try:
-            msgspec.json.decode(msgspec.json.encode(initial), type=state)
-        except (TypeError, msgspec.MsgspecError) as error:
+            Form(state).check_type(initial)
+        except Inexact as error:
             raise DefinitionError(f"a default of {state.__name__} is wrong: {error}") from None
 
     def _signature(self, function: Any, role: str, shape: str) -> tuple[list[Any], Any]:
@@ -154,6 +166,8 @@ class Machine(Generic[S, C, E]):
             if issubclass(cls, Timer) or cls.__stored_name__ == "Timer":
                 raise DefinitionError(f"{cls.__name__} stands in for durafold.Timer: use that")
         shapes.check_storable(own, hashable=True)
+        for cls in own:
+            settle_equality(cls)
         try:
             given = self.pending(self.state())
             owed = list(given) if isinstance(given, Iterable) else None

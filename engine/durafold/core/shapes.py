@@ -1,8 +1,12 @@
 """What the fields of a type allow: storing, hashing and sharing."""
 
 import copy
+import keyword
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any, get_origin
+from uuid import UUID
 
 import msgspec
 from msgspec import inspect as info
@@ -10,6 +14,88 @@ from msgspec import inspect as info
 from durafold.core.errors import DefinitionError
 
 _CONTAINERS = (info.ListType, info.DictType, info.SetType)
+_CLASSES: dict[type, type] = {
+    info.BoolType: bool,
+    info.IntType: int,
+    info.FloatType: float,
+    info.StrType: str,
+    info.BytesType: bytes,
+    info.ByteArrayType: bytearray,
+    info.DateTimeType: datetime,
+    info.TimeType: time,
+    info.DateType: date,
+    info.TimeDeltaType: timedelta,
+    info.UUIDType: UUID,
+    info.DecimalType: Decimal,
+    info.ListType: list,
+    info.SetType: set,
+    info.FrozenSetType: frozenset,
+    info.VarTupleType: tuple,
+    info.TupleType: tuple,
+    info.DictType: dict,
+}
+_ARRAYS = (info.CollectionType, info.TupleType, info.NamedTupleType)
+_OBJECTS = (info.DictType, info.TypedDictType, info.DataclassType)
+
+_assign = msgspec.structs.force_setattr
+
+ANY = info.AnyType()
+
+
+def type_of(cls: Any) -> Any:
+    """msgspec's description of a type: a graph of what this module calls nodes."""
+    return info.type_info(cls)
+
+
+def class_of(node: Any) -> type | None:
+    """The class of the values that a node is read as, if there is just one."""
+    if cls := getattr(node, "cls", None):
+        found: type = get_origin(cls) or cls
+        return found
+    return _CLASSES.get(type(node))
+
+
+def members(node: Any) -> list[Any]:
+    """Those of a union, or else the node itself."""
+    if type(node) is info.Metadata:
+        return members(node.type)
+    if type(node) is info.UnionType:
+        return [it for part in node.types for it in members(part)]
+    return [node]
+
+
+def member(node: Any, *kinds: type) -> Any:
+    for it in members(node):
+        if isinstance(it, kinds):
+            return it
+    return None
+
+
+def member_for(node: Any, tree: dict[str, Any] | list[Any]) -> Any:
+    """The one that msgspec reads this JSON as. It allows no union in which that is open."""
+    array = isinstance(tree, list)
+    for it in members(node):
+        if isinstance(it, info.StructType):
+            if it.array_like == array and (it.tag is None or _tag_in(tree, it) == it.tag):
+                return it
+        elif isinstance(it, _ARRAYS if array else _OBJECTS):
+            return it
+    return ANY
+
+
+def _tag_in(tree: Any, node: Any) -> Any:
+    return next(iter(tree), None) if node.array_like else tree.get(node.tag_field, node.tag)
+
+
+def item_type(node: Any, index: int) -> Any:
+    if isinstance(node, info.CollectionType):
+        return node.item_type
+    types = getattr(node, "item_types", None) or [it.type for it in getattr(node, "fields", ())]
+    return types[index] if index < len(types) else ANY
+
+
+def is_plain_name(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
 
 def _inside(node: Any) -> Iterator[Any]:
@@ -21,7 +107,7 @@ def _inside(node: Any) -> Iterator[Any]:
     yield from (field.type for field in getattr(node, "fields", ()))
 
 
-def _walk(*roots: Any, seen: set[int] | None = None) -> Iterator[Any]:
+def walk(*roots: Any, seen: set[int] | None = None) -> Iterator[Any]:
     seen = set() if seen is None else seen
     stack = list(roots)
     while stack:
@@ -32,7 +118,7 @@ def _walk(*roots: Any, seen: set[int] | None = None) -> Iterator[Any]:
             stack.extend(_inside(node))
 
 
-def _changeable(node: Any) -> bool:
+def changeable(node: Any) -> bool:
     if isinstance(node, info.StructType):
         return not node.cls.__struct_config__.frozen
     if isinstance(node, info.DataclassType):
@@ -56,7 +142,7 @@ def check_storable(classes: Sequence[type], hashable: bool = False) -> None:
     seen: set[int] = set()
     for cls, described in zip(classes, _describe_all(classes), strict=True):
         for field in described.fields:
-            nodes = list(_walk(field.type, seen=seen))
+            nodes = list(walk(field.type, seen=seen))
             for node in nodes:
                 if isinstance(node, (info.CustomType, info.RawType)):
                     kind = node.cls.__name__ if isinstance(node, info.CustomType) else "Raw"
@@ -65,7 +151,7 @@ def check_storable(classes: Sequence[type], hashable: bool = False) -> None:
                         "JSON: use str, numbers, bytes, datetime, UUID, enums, containers or "
                         "structs"
                     )
-            if hashable and any(_changeable(n) and not isinstance(n, info.AnyType) for n in nodes):
+            if hashable and any(changeable(n) and not isinstance(n, info.AnyType) for n in nodes):
                 raise DefinitionError(
                     f"{cls.__name__}.{field.name} is not hashable, and an effect must be: "
                     "use a tuple, a frozenset or a frozen struct"
@@ -77,25 +163,38 @@ def check_storable(classes: Sequence[type], hashable: bool = False) -> None:
 
 
 def copier(cls: type) -> Callable[[Any], Any] | None:
-    """A function that copies what could be changed in place; None if nothing can."""
-    plan: dict[str, Callable[[Any], Any]] = {}
+    """A function that copies what could be changed in place; None if nothing can.
+
+    What two fields share in the value they share in the copy, since `evolve` can tell.
+    """
+    flat, deep = [], []
     for field in _describe_all([cls])[0].fields:
-        if any(map(_changeable, _walk(field.type))):
-            flat = isinstance(field.type, _CONTAINERS) and not any(
-                map(_changeable, _walk(*_inside(field.type)))
-            )
-            plan[field.name] = copy.copy if flat else copy.deepcopy
-    if not plan:
-        return None
-    return lambda value: msgspec.structs.replace(
-        value, **{name: clone(getattr(value, name)) for name, clone in plan.items()}
-    )
+        if any(map(changeable, walk(field.type))):
+            if isinstance(field.type, _CONTAINERS) and not any(
+                map(changeable, walk(*_inside(field.type)))
+            ):
+                flat.append(field.name)
+            else:
+                deep.append(field.name)
+
+    def clone(value: Any) -> Any:
+        copies: dict[int, Any] = {}
+        result = copy.copy(value)
+        for name in flat:
+            if id(part := getattr(value, name)) not in copies:
+                copies[id(part)] = copy.copy(part)
+            _assign(result, name, copies[id(part)])
+        for name in deep:
+            _assign(result, name, copy.deepcopy(getattr(value, name), copies))
+        return result
+
+    return clone if flat or deep else None
 
 
 def describe(cls: type) -> str:
     """Text that changes when the fields of `cls`, or of a type within it, do."""
     parts = []
-    for node in _walk(info.type_info(cls)):
+    for node in walk(info.type_info(cls)):
         parts.append(type(node).__name__)
         parts.append(repr(sorted(map(repr, getattr(node, "values", ())))))
         parts.extend(field.encode_name for field in getattr(node, "fields", ()))
@@ -104,4 +203,4 @@ def describe(cls: type) -> str:
 
 def classes_within(cls: type) -> list[type]:
     """`cls`, and the structs, dataclasses and enums that its fields hold."""
-    return [node.cls for node in _walk(info.type_info(cls)) if hasattr(node, "cls")]
+    return [node.cls for node in walk(info.type_info(cls)) if hasattr(node, "cls")]

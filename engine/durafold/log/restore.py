@@ -6,6 +6,7 @@ from durafold.core.errors import HistoryCompacted, MachineFault, Refused, Unread
 from durafold.core.machine import AnyMachine
 from durafold.log.entry import Base
 from durafold.log.fold import Fold
+from durafold.log.recipes import Gatherer
 from durafold.log.snapshots import Snapshot, decode_table, encode_table, load_snapshot
 from durafold.log.store import Reader, Source
 
@@ -92,9 +93,19 @@ def _replay(
 
 def build_base(source: Source, machines: list[AnyMachine], seq: int) -> Base:
     """The base at `seq`, from the events themselves: it outlives them, so no cache has a say."""
-    old = source.base()
-    if old is not None and old.seq >= seq:
-        return old
+    while True:
+        old = source.base()
+        start = old.seq if old else 0
+        if old is not None and start >= seq:
+            return old
+        try:
+            return _base_after(old, source, machines, seq)
+        except HistoryCompacted:  # Another compaction has overtaken this one.
+            if source.first_seq() <= start + 1:
+                raise
+
+
+def _base_after(old: Base | None, source: Source, machines: list[AnyMachine], seq: int) -> Base:
     fold = from_base(old, machines)
     for entries in source.reader(fold.seq).chunks() if seq else ():
         del entries[seq - entries[0].seq + 1 :]
@@ -109,5 +120,9 @@ def build_base(source: Source, machines: list[AnyMachine], seq: int) -> Base:
             break
     if fold.seq != seq:
         raise Refused("log_busy", f"the log could not be read up to event {seq}: try again")
-    tables = {name: encode_table(table) for name, table in fold.tables.items() if table.instances}
+    tables = {
+        name: encode_table(table, Gatherer(source, name, seq, old))
+        for name, table in fold.tables.items()
+        if table.instances
+    }
     return Base(seq, {**(old.machines if old else {}), **tables})

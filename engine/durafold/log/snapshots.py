@@ -1,5 +1,6 @@
 """A machine's table as JSON, for snapshots, which are a cache, and for the base, which is data."""
 
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
@@ -7,14 +8,34 @@ from msgspec import Raw, Struct
 
 from durafold.core.codec import Undecodable
 from durafold.core.errors import UnreadableEvent, UnstorableEvent
+from durafold.core.forms import Inexact
 from durafold.core.machine import AnyMachine
 from durafold.log.entry import Entry
-from durafold.log.fold import Instance, Owed, Table
+from durafold.log.fold import Fold, Instance, Owed, Table
 from durafold.log.receipts import Outcome, Remembered
 from durafold.log.store import Source
 
 _encode = msgspec.json.Encoder().encode
 _NULL = Raw(b"null")
+_RECIPE = b'{"$replay":'
+
+
+class Recipe(Struct):
+    """Stands in for a state that no JSON gives back: an earlier state, and the events since."""
+
+    v: int = 1
+    state: Raw = _NULL
+    """null for the initial state."""
+    events: list[tuple[int, str, int, Raw]] = []
+    """The `seq`, stored name, version and fields of each."""
+
+
+class _StoredRecipe(Struct):
+    recipe: Recipe = msgspec.field(name="$replay")
+
+
+Recipes = Callable[[dict[str, str]], dict[str, Recipe]]
+"""Gives one for each key. It is told what is wrong with that key's state."""
 
 
 class _StoredInstance(Struct, array_like=True):
@@ -58,61 +79,102 @@ def freeze(table: Table) -> Table:
     return frozen
 
 
-def encode_table(table: Table) -> Raw:
+def encode_table(table: Table, recipes: Recipes | None = None) -> Raw:
     """`replace` validates nothing, so each state is decoded again before it is trusted."""
     machine = table.machine
     version = machine.state.__stored_version__ if machine else 0
+    problems: dict[str, str] = {}
 
-    def stored(key: str, state: Any) -> Raw:
+    def stored(state: Any, key: str | None = None) -> Raw:
         if machine is None or state is None:
             return _NULL
         try:
-            data = _encode(state)
-            if machine._codec.decode_state(version, data) == state:
-                return Raw(data)
-            problem = "it would come back as another value"
-        except Exception as error:
-            problem = str(error.__cause__ or error)
-        raise UnstorableEvent(
-            f"the state of {machine.name} {key!r} can't be kept in a snapshot: {problem}. "
-            f"Make evolve's values match the annotations of {machine.state.__name__}"
-        )
+            return Raw(machine._codec.encode_state(state))
+        except Inexact as error:
+            if key is not None:  # A receipt's state is let go, as it is past the budget.
+                problems[key] = str(error)
+            return _NULL
 
     instances = {
-        key: _StoredInstance(stored(key, it.state), it.version, it.owed)
+        key: _StoredInstance(stored(it.state, key), it.version, it.owed)
         for key, it in table.instances.items()
     }
+    if problems and machine is not None:
+        if recipes is None:
+            key, problem = next(iter(problems.items()))
+            raise UnstorableEvent(f"the state of {machine.name} {key!r} can't be kept: {problem}")
+        for key, recipe in recipes(problems).items():
+            instances[key].state = Raw(_encode(_StoredRecipe(recipe)))
     receipts = [
         (
             key,
             command_id,
             it.commit,
-            [
-                _StoredOutcome(o.part, o.events, stored(key, o.state), o.version)
-                for o in it.outcomes
-            ],
+            [_StoredOutcome(o.part, o.events, stored(o.state), o.version) for o in it.outcomes],
         )
         for (key, command_id), it in table.receipts.items()
     ]
     return Raw(_encode(_StoredTable(version, instances, receipts)))
 
 
-def decode_table(machine: AnyMachine | None, data: Raw, seq: int, only: str | None = None) -> Table:
-    """With `only`, just the instance of that key, and no receipts."""
+def _parse_table(data: Raw, seq: int) -> _StoredTable:
     try:
-        stored = msgspec.json.decode(data, type=_StoredTable)
+        return msgspec.json.decode(data, type=_StoredTable)
     except (ValueError, RecursionError) as error:
         raise UnreadableEvent(seq, "the base snapshot", str(error)) from None
+
+
+def _is_recipe(state: Raw) -> bool:
+    return memoryview(state)[: len(_RECIPE)] == _RECIPE
+
+
+def _parse_recipe(state: Raw, seq: int) -> Recipe:
+    try:
+        return msgspec.json.decode(state, type=_StoredRecipe).recipe
+    except (ValueError, RecursionError) as error:
+        raise UnreadableEvent(seq, "the base snapshot", str(error)) from None
+
+
+def recipes_in(data: Raw | None, seq: int, keys: Collection[str]) -> dict[str, Recipe]:
+    """How each of `keys` stood in a stored table, or in none."""
+    recipes = {key: Recipe() for key in keys}
+    if data is not None:
+        stored = _parse_table(data, seq)
+        for key in recipes.keys() & stored.instances.keys():
+            state = stored.instances[key].state
+            recipes[key] = (
+                _parse_recipe(state, seq) if _is_recipe(state) else Recipe(stored.v, state)
+            )
+    return recipes
+
+
+def _follow(machine: AnyMachine, key: str, recipe: Recipe) -> Any:
+    fold = Fold([machine])
+    start = machine.state()
+    if recipe.state != _NULL:
+        start = machine._codec.decode_state(recipe.v, recipe.state)
+    instance = fold.table(machine).instances[key] = Instance(start)
+    if events := recipe.events:
+        fold.apply([Entry(seq, 0, machine.name, key, name, it, v) for seq, name, v, it in events])
+    return instance.state
+
+
+def decode_table(machine: AnyMachine | None, data: Raw, seq: int, only: str | None = None) -> Table:
+    """With `only`, just the instance of that key, and no receipts."""
+    stored = _parse_table(data, seq)
     if only is not None:
         kept = {key: it for key, it in stored.instances.items() if key == only}
         stored = _StoredTable(stored.v, kept, [])
     table = Table(machine)
     table.seq = seq
+    has_recipes = _RECIPE in bytes(data)
 
     def state(key: str, raw: Raw) -> Any:
         if machine is None or raw == _NULL:
             return None
         try:
+            if has_recipes and _is_recipe(raw):
+                return _follow(machine, key, _parse_recipe(raw, seq))
             return machine._codec.decode_state(stored.v, raw)
         except Undecodable as error:
             where = f"it is the base snapshot's state of {machine.name} {key!r}"
@@ -130,10 +192,10 @@ def decode_table(machine: AnyMachine | None, data: Raw, seq: int, only: str | No
     return table
 
 
-def encode_snapshot(log: str, last: Entry, table: Table) -> bytes:
+def encode_snapshot(log: str, last: Entry, table: Table, recipes: Recipes | None = None) -> bytes:
     assert table.machine is not None
     reducer = table.machine._fingerprint
-    return _encode(Snapshot(log, last.seq, last.anchor(), reducer, encode_table(table)))
+    return _encode(Snapshot(log, last.seq, last.anchor(), reducer, encode_table(table, recipes)))
 
 
 def load_snapshot(source: Source, machine: AnyMachine) -> Snapshot | None:

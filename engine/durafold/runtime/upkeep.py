@@ -8,6 +8,7 @@ import trio
 
 from durafold.core.errors import Error
 from durafold.log.entry import Base
+from durafold.log.recipes import Gatherer
 from durafold.log.restore import build_base
 from durafold.log.snapshots import encode_snapshot, freeze
 from durafold.runtime.batch import Batch, NextBatch
@@ -48,6 +49,8 @@ class Upkeep:
         self._history_limit = history_limit
         self._bell = Bell()
         self._outgrown = False
+        self._carried = 0
+        """How many events the last snapshots hold in place of states."""
         fold = ledger.view.fold
         self._saved = min((table.seq for table in fold.tables.values()), default=0)
         self._saved = max(self._saved, first_seq - 1)
@@ -66,8 +69,9 @@ class Upkeep:
         """Spaced by their size, so that their cost for each event does not grow with the state."""
         fold = self._ledger.view.fold
         since = fold.seq - self._saved
-        return since >= self._ledger.host.snapshot_every and since >= 2 * sum(
-            len(table.instances) + len(table.receipts) for table in list(fold.tables.values())
+        return since >= self._ledger.host.snapshot_every and since >= 2 * (
+            self._carried
+            + sum(len(it.instances) + len(it.receipts) for it in list(fold.tables.values()))
         )
 
     async def run(self) -> None:
@@ -98,10 +102,12 @@ class Upkeep:
             if not ledger.sound or (last := fold.last) is None:
                 return
             tables = {name: freeze(it) for name, it in fold.tables.items() if it.machine}
-        self._saved = last.seq
+        self._saved, self._carried = last.seq, 0
         for name, table in tables.items():
             try:
-                data = encode_snapshot(ledger.store.identity(), last, table)
+                gatherer = Gatherer(ledger.store, name, last.seq, snapshot_of=table.machine)
+                data = encode_snapshot(ledger.store.identity(), last, table, gatherer)
+                self._carried += gatherer.events
                 ledger.store.save_snapshot(name, data)
             except Error as error:
                 log.warning("no snapshot was made, so the next start replays more: %s", error)

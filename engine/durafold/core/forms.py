@@ -1,0 +1,219 @@
+"""The stored form of one type: JSON that gives the very value back, or an error with the field.
+
+Nearly every value takes msgspec's encoder and decoder alone. The rest go by way of a tree of Python
+values: those with marks (marks.py), those of an older version, and those whose fields in the JSON
+are not the fields of today's classes.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+from msgspec import inspect as info
+
+from durafold.core import marks, shapes
+from durafold.core.annotations import kind_of
+from durafold.core.defaults import varies
+from durafold.core.sameness import Difference, Path, difference, spell_path
+
+MARKS = "$exact"
+_VALUE = "$value"
+"""Holds a value that has marks and is not an object with fields, so has no place for them."""
+_MARKED = f'"{MARKS}":'.encode()
+
+_encode = msgspec.json.Encoder().encode
+_parse = msgspec.json.Decoder().decode
+_RECORDS = (info.StructType, info.DataclassType, info.TypedDictType, info.NamedTupleType)
+
+
+class Inexact(Exception):
+    """A value would not come back as it is. The message begins with the field's path."""
+
+
+class Misfit(msgspec.ValidationError):
+    """Stored JSON is sound, but reading it as this type would lose or invent something."""
+
+
+def has_marks(data: Any) -> bool:
+    """False is certain."""
+    return _MARKED in bytes(data)
+
+
+class Form:
+    """`as_event` is as for `sameness.difference`. What it needs is worked out on first use."""
+
+    def __init__(self, cls: Any, as_event: bool = False) -> None:
+        self._cls = cls
+        self._name = getattr(cls, "__name__", "it")
+        self._as_event = as_event
+        self.decode: Callable[[Any], Any] = msgspec.json.Decoder(cls).decode
+        """Only for JSON that has just been encoded from this type."""
+
+    @cached_property
+    def _root(self) -> Any:
+        return shapes.type_of(self._cls)
+
+    @cached_property
+    def is_plain(self) -> Callable[[Any], bool]:
+        """Whether a value is the same as a decoded copy that it is equal to."""
+        from durafold.core.plainness import compile_test
+
+        return compile_test(self._root, self._as_event)
+
+    @cached_property
+    def _holds_marks(self) -> bool:
+        return isinstance(self._root, info.StructType) and not self._root.array_like
+
+    @cached_property
+    def _varying(self) -> set[int]:
+        """The ids of the fields whose default can't stand in for a value that was never stored."""
+        fields = [it for node in shapes.walk(self._root) for it in getattr(node, "fields", ())]
+        return {id(field) for field in fields if varies(field)}
+
+    @cached_property
+    def _has_hooks(self) -> bool:
+        classes = [getattr(node, "cls", None) for node in shapes.walk(self._root)]
+        hooks = ("__post_init__", "__attrs_post_init__")
+        return any(hasattr(cls, hook) for cls in classes for hook in hooks)
+
+    @cached_property
+    def read_quickly(self) -> Callable[[Any], Any]:
+        """The value. It raises for all that `read` refuses, and may for more."""
+        lenient = any(
+            isinstance(node, (info.DataclassType, info.TypedDictType))
+            or (isinstance(node, info.StructType) and not node.forbid_unknown_fields)
+            for node in shapes.walk(self._root)
+        )
+        if self._holds_marks and not (lenient or self._varying or self._has_hooks):
+            return self.decode
+        return self.read
+
+    def dump(self, value: Any) -> tuple[bytes, Any]:
+        """The JSON, and the value that reading it gives."""
+        try:
+            again = self.decode(data := _encode(value))
+            same = (again == value and self.is_plain(value)) or not self._differ(value, again)
+            if same and (self._holds_marks or _MARKED not in data):
+                return data, again
+        except Exception:
+            pass  # Marks may mend it. If not, the way below knows the field.
+        try:
+            tree, found = marks.detach(marks.Writer(self._as_event).write(value, self._root))
+            if self._holds_marks:
+                data = _encode({**tree, MARKS: found} if found else tree)
+            else:
+                data = _encode({MARKS: found, _VALUE: tree})
+            again = self.read(data)
+            changed = self._differ(value, again)
+        except marks.Unwritable as error:
+            raise Inexact(f"{spell_path(self._name, error.path)} {error.problem}") from None
+        except Exception as error:
+            raise Inexact(f"{self._name} would not be readable from the log: {error}") from None
+        if changed:
+            raise Inexact(f"{spell_path(self._name, changed.path)} {_how(changed)}")
+        return data, again
+
+    def check_type(self, value: Any) -> None:
+        """Raises Inexact unless the value can be stored, at least as a look-alike."""
+        try:
+            self.decode(_encode(value))
+        except (TypeError, msgspec.MsgspecError):
+            self.dump(value)
+
+    def _differ(self, given: Any, again: Any) -> Difference | None:
+        return difference(given, again, self._as_event)
+
+    def read(self, data: Any) -> Any:
+        data = bytes(data) if type(data) is Raw else data
+        if _MARKED not in data:
+            value = self.decode(data)
+            # The same bytes again show that no field was dropped and none filled in.
+            if _encode(value) == data:
+                return value
+        return self.build(*self.parse(data))
+
+    def parse(self, data: Any) -> tuple[Any, bool]:
+        """The tree, with its marks on it, and whether there are any."""
+        tree = _parse(data)
+        if type(tree) is not dict or MARKS not in tree:
+            return tree, False
+        if not self._holds_marks and tree.keys() != {MARKS, _VALUE}:
+            return tree, False
+        found = tree.pop(MARKS)
+        return marks.attach(tree if self._holds_marks else tree[_VALUE], found), True
+
+    def build(self, tree: Any, marked: bool) -> Any:
+        def once() -> Any:
+            fitted = self._fit(tree, self._root, ())
+            if not marked:
+                return self.decode(_encode(fitted))
+            return marks.refit(tree, msgspec.convert(fitted, self._cls, str_keys=True), {})
+
+        value = once()
+        if self._has_hooks and (changed := self._differ(value, once())):
+            place = spell_path(self._name, changed.path)
+            raise Misfit(f"{place} gets another value from __post_init__ each time it is read")
+        return value
+
+    def _fit(self, tree: Any, node: Any, path: Path) -> Any:
+        """The tree as msgspec takes it. A wrong type is left for msgspec to report."""
+        if not isinstance(tree, (dict, list)):
+            return marks.leaf(tree, node) if isinstance(tree, marks.Marked) else tree
+        node = shapes.member_for(node, tree)
+        if isinstance(node, _RECORDS):
+            return self._fit_record(tree, node, path)
+        if isinstance(tree, list):
+            return [
+                self._fit(it, shapes.item_type(node, index), (*path, [index]))
+                for index, it in enumerate(tree)
+            ]
+        keys, values = (getattr(node, it, shapes.ANY) for it in ("key_type", "value_type"))
+        return {
+            self._fit(key, keys, path): self._fit(it, values, (*path, [str(key)]))
+            for key, it in tree.items()
+        }
+
+    def _fit_record(self, tree: Any, node: Any, path: Path) -> Any:
+        fields = {field.encode_name: field for field in node.fields}
+        tags = [node.tag_field] if getattr(node, "tag", None) is not None else []
+        given = tree
+        if isinstance(tree, list):
+            names = [*tags, *fields]
+            if len(tree) > len(names):
+                place = spell_path(self._name, path)
+                raise Misfit(f"{place} has {len(tree)} stored items, and takes {len(names)}")
+            given = dict(zip(names, tree, strict=False))
+        fitted = {}
+        for name, it in given.items():
+            if field := fields.pop(name, None):
+                fitted[name] = self._fit(it, field.type, (*path, field.name))
+            elif name in tags:
+                fitted[name] = it
+            else:
+                place = spell_path(self._name, path)
+                raise Misfit(f"{place} was stored with the unknown field `{name}`")
+        for field in fields.values():
+            if id(field) in self._varying:
+                place = spell_path(self._name, (*path, field.name))
+                raise Misfit(
+                    f"{place} was not stored, and its default_factory may give another value "
+                    "each time"
+                )
+        return list(fitted.values()) if isinstance(tree, list) else fitted
+
+
+def _how(changed: Difference) -> str:
+    given, again = changed.given, changed.again
+    if type(given) is not type(again):
+        return (
+            f"holds {kind_of(given)} that would come back from the log as {kind_of(again)}: "
+            "make the value match the annotation"
+        )
+    if isinstance(given, (dict, list, tuple, set, frozenset)):
+        return (
+            f"holds {kind_of(given)} whose contents would come back from the log changed: "
+            "annotate them exactly, or a tuple returns as a list, and a key or a date as text"
+        )
+    return f"holds {kind_of(given)} that would come back from the log as another one"
