@@ -216,7 +216,7 @@ def test_a_failed_deploy_does_not_end_a_container(project, container):
     outer = container("up")
     before = project.row("worker", state="running")["pid"]
     assert "v2 failed" in project.run("deploy", "v2", status=1).stderr
-    until(lambda: project.client.status()["releases"][-1]["state"] == "stopped")
+    until(lambda: project.client.status()["releases"][-1]["state"] == "failed")
     assert project.row("worker")["pid"] == before
     os.kill(children(outer.pid)[0].pid, signal.SIGTERM)
     assert "can't go on" not in outer.communicate(timeout=PATIENCE)[1] and not outer.returncode

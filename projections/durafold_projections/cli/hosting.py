@@ -99,7 +99,7 @@ class Host:
             return f"the container can't go on{self._blame(failed)}"
         busy = deploying or self._has_instances or any(row["pid"] for row in status["processes"])
         if not busy and (ended := _ended(rows)):
-            vital = [row for row in ended if row.get("essential", True) or row["task"]] or ended
+            vital = [row for row in ended if row["essential"] or row["task"]] or ended
             return f"no process is left to run{self._blame([*filter(_has_failed, vital)])}"
         return None
 
@@ -138,7 +138,7 @@ def _fatal(rows: list[_Row]) -> list[_Row]:
     by_name = defaultdict(list)
     for row in rows:
         by_name[family.split(row["name"])[0]].append(row)
-    needed = [row for row in rows if row.get("essential", True)]
+    needed = [row for row in rows if row["essential"]]
     for row in needed:  # The list grows, by each name at most once.
         for name in row["waiting_for"]:
             needed += by_name.pop(name, [])
