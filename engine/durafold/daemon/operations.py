@@ -17,9 +17,10 @@ from durafold.daemon.jobs import operations as jobs
 from durafold.daemon.processes import containment, roster, settling
 from durafold.daemon.processes import operations as processes
 from durafold.daemon.releases.operations import Deployer
-from durafold.daemon.status import metering
+from durafold.daemon.status import metering, replication
 from durafold.daemon.status import report as status
 from durafold.daemon.wiring import Wiring
+from durafold.machines.instance.model import instance
 from durafold.machines.owner.model import KEEP_UP, KEY, ShutDown, owner
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
@@ -80,6 +81,7 @@ class Operations:
         present, pending = engine.state(owner, KEY), engine.pending_effects()
         releases, errors = self._releases.state, self._probe_errors
         report = status.describe(".", present, self._states, pending, errors, releases)
+        report["replication"] = replication.describe(engine.states(instance))
         return {**report, "proxy": await proxy.describe(engine)}
 
     @property
