@@ -140,10 +140,11 @@ def _second_supervisor(rival: links.Rival, theirs: str, data_dir: str) -> str:
             f"{shlex.quote(theirs)}. For a second one, use --data-dir"
         )
     home = shlex.quote(str(rival.link.home(Path(data_dir))))
+    own = f"ln -s {shlex.quote(data_dir)}" if os.path.isdir(data_dir) else "mkdir"
     return (
         f"a supervisor is running in {running}, where {link} may have led before. If it is this "
         f"config's, run `ln -s {running} {home}`, and keep that release until you have moved "
-        f"the data folder to the place of that link. For a second supervisor, run `mkdir {home}`"
+        f"the data folder to the place of that link. For a second supervisor, run `{own} {home}`"
     )
 
 

@@ -65,16 +65,17 @@ class Place:
         """The data folder, if there is no doubt about it."""
         homes = [it.home(self._data_dir) for it in self._links]
         named = [it for it in homes[: len(self._given)] if os.path.isdir(it)]
-        found = [*named, self._data_dir, *(it for it in homes if os.path.isdir(it))]
-        chosen = next(filter(_is_up, found), None) or next(iter(named or found[1:]), None)
+        # Another link's supervisor is not that of a link which picks its own release.
+        others = [] if self._is_chosen() else [it for it in homes if os.path.isdir(it)]
+        found = [*named, self._data_dir, *others]
+        chosen = next(filter(_is_up, found), None) or next(iter(named or others), None)
         return str(chosen) if chosen else None
 
     def rivals(self) -> Iterator[Rival]:
         for link in self._links:
-            others = {it.target for it in self._nearby if it.target != link.target}
             for target in _siblings(link):
                 data_dir = target / self._data_dir.relative_to(link.target)
-                if target not in others and _is_up(data_dir) and not self._is_ours(data_dir):
+                if _is_up(data_dir) and not self._is_ours(data_dir):
                     yield Rival(link, target / self._folder.relative_to(link.target), data_dir)
         # The config is in a release that the link has left, or has yet to come to.
         holders = {
