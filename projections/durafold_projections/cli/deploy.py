@@ -64,7 +64,7 @@ def deploy(
 
     if not (path := os.path.realpath(path)).isprintable():
         raise UsageError(f"{path!r} can't be a release: give its folder a plain name")
-    config = load_config(config_file, data_dir)
+    config = load_config(config_file, data_dir, strict="release")
     for warning in config.warnings:
         _say(f"durafold: {warning}")
     plan = msgspec.to_builtins(config.plan)
