@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-import msgspec
-
 from durafold.core.errors import DefinitionError, Error, HistoryCompacted, UsageError
+from durafold.core.forms import Form
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import Record
 from durafold.log.entry import Base, Entry
@@ -126,9 +126,7 @@ class Projection(Generic[T]):
 
     def _encode(self, result: T) -> bytes:
         try:
-            data = msgspec.json.encode(result)
-            if self._decode(data) != result:
-                raise ValueError("it would come back as another value")
+            data = self._form.dump(result)[0]
         except Exception as error:
             raise ProjectionFailed(
                 f"the result of projection {self.name!r} can't be kept as JSON: {error}. "
@@ -137,7 +135,12 @@ class Projection(Generic[T]):
         return data
 
     def _decode(self, data: bytes) -> T:
-        return msgspec.json.decode(data, type=self.result)
+        result: T = self._form.read(data)
+        return result
+
+    @cached_property
+    def _form(self) -> Form:
+        return Form(self.result)
 
     def _failure(self, subject: str, error: Exception) -> ProjectionFailed:
         return ProjectionFailed(
