@@ -248,9 +248,9 @@ def test_a_file_that_is_not_this_projection_s_is_left_alone(data, tmp_path):
 
 
 def test_a_result_that_would_come_back_changed_is_not_kept(data, tmp_path):
-    tuples = Projection("tuples", list, lambda result, record: [(record.seq,)])
-    with pytest.raises(ProjectionFailed, match="would come back as another value"):
-        project(tuples, data, InFile(tmp_path / "kept"))
+    events = Projection("events", list, lambda result, record: [record.event], [journal])
+    with pytest.raises(ProjectionFailed, match=r"list\[0\] holds a Written, which would not come"):
+        project(events, data, InFile(tmp_path / "kept"))
     assert not (tmp_path / "kept").exists()
 
 
