@@ -45,7 +45,8 @@ def test_the_supervisor_outlasts_the_move_of_the_link_and_the_old_release(projec
 @pytest.mark.thorough
 def test_a_supervisor_whose_data_is_inside_a_release_is_never_doubled(project):
     release(project, "1")
-    pid = clock(project, "-c", "releases/1/durafold.toml")
+    (project.folder / "releases/1/.durafold").mkdir()
+    pid = clock(project, *THROUGH)
     release(project, "2")
     said = project.run("up", "-d", *THROUGH, status=2).stderr
     assert not (project.folder / "releases/2/.durafold").exists()

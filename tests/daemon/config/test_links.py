@@ -133,3 +133,14 @@ def test_two_links_into_the_same_releases_have_a_supervisor_each(tree):
         tree.point("staging", release)
         assert tree.data_of("staging") == ".durafold-staging"
         (tree.root / ".durafold-staging").mkdir(exist_ok=True)
+
+
+def test_a_link_named_current_counts_even_if_the_path_does_not_show_it(tree):
+    assert tree.data_of("releases/1") == ".durafold-current"
+
+
+def test_a_link_that_was_not_used_leaves_neighbouring_projects_alone(tree):
+    tree.write("a", "b")
+    tree.point("latest", "b")
+    tree.run_in("a/.durafold")
+    assert tree.data_of("b") == "b/.durafold"

@@ -8,7 +8,8 @@ Where one is inside a release all the same, it is not passed over in silence.
 import contextlib
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -16,6 +17,7 @@ from urllib.parse import quote
 from durafold.system import presence
 
 DEFAULT_DATA_DIR = ".durafold"
+_USUAL_LINK = "current"
 _LEVELS = 4
 """How far above a config a link to its folder is looked for."""
 
@@ -50,29 +52,41 @@ class Place:
     def __init__(self, folder: str, data_dir: str) -> None:
         """`folder` is the config's, as it was given. `data_dir` is where that really leads."""
         self._folder, self._data_dir = Path(os.path.realpath(folder)), Path(data_dir)
-        self._given = self._holding(_links_in(folder))
-        self._nearby = list(_links_above(self._folder))
-        self._links = list(dict.fromkeys([*self._given, *self._holding(iter(self._nearby))]))
+        self._spelled = self._holding(_links_in(folder))
 
-    def _holding(self, links: Iterator[Link]) -> list[Link]:
+    @cached_property
+    def _nearby(self) -> list[Link]:
+        return list(_links_above(self._folder))
+
+    @cached_property
+    def _given(self) -> list[Link]:
+        """A unit's WorkingDirectory leaves no trace of its link, so the usual one is assumed."""
+        usual = (it for it in self._nearby if it.path.name == _USUAL_LINK)
+        is_chosen = any(it.picks_a_release() for it in self._spelled)
+        return self._spelled + ([] if is_chosen else self._holding(usual))
+
+    def _holding(self, links: Iterable[Link]) -> list[Link]:
         return [
             it
             for it in links
             if it.target in self._data_dir.parents and self._folder.is_relative_to(it.target)
         ]
 
+    def _homes(self, links: list[Link]) -> list[Path]:
+        return [home for it in links if os.path.isdir(home := it.home(self._data_dir))]
+
     def settled(self) -> str | None:
         """The data folder, if there is no doubt about it."""
-        homes = [it.home(self._data_dir) for it in self._links]
-        named = [it for it in homes[: len(self._given)] if os.path.isdir(it)]
+        if running := next(filter(_is_up, [*self._homes(self._spelled), self._data_dir]), None):
+            return str(running)
+        homes = self._homes(self._given)
         # Another link's supervisor is not that of a link which picks its own release.
-        others = [] if self._is_chosen() else [it for it in homes if os.path.isdir(it)]
-        found = [*named, self._data_dir, *others]
-        chosen = next(filter(_is_up, found), None) or next(iter(named or others), None)
-        return str(chosen) if chosen else None
+        if not any(it.picks_a_release() for it in self._spelled):
+            homes += self._homes(self._holding(self._nearby))
+        return str(max(homes, key=_is_up)) if homes else None
 
     def rivals(self) -> Iterator[Rival]:
-        for link in self._links:
+        for link in self._given:
             for target in _siblings(link):
                 data_dir = target / self._data_dir.relative_to(link.target)
                 if _is_up(data_dir) and not self._is_ours(data_dir):
