@@ -27,6 +27,7 @@ WEB = {"web": replace(ABRUPT, role="proxied", ready=PROBE)}
 CLOCK = {"clock": replace(ABRUPT, role="singleton")}
 BROKER = {"broker": replace(ABRUPT, role="per_release", hooks=(p.Hook("quiet", "hook", 1),))}
 WORKER = {"worker": p.Policy(role="companion", drain_at_switch=True)}
+MIGRATE = {"migrate": replace(ABRUPT, role="companion", task=True, restart="never")}
 KEEP_UP = Send(owner, o.KEY, o.KeepUp())
 
 
@@ -44,6 +45,8 @@ class System(NamedTuple):
     """The proxy may still send requests there."""
     busy: frozenset[str] = frozenset()
     """The releases that have a request open."""
+    migrated: frozenset[str] = frozenset()
+    """The releases whose migration has succeeded. The greatest id is the schema's."""
 
     child, put, without = base.System.child, base.System.put, base.System.without
 
@@ -135,6 +138,19 @@ def a_long_request_arrives(scene):
         yield Outcome(world=world._replace(busy=world.busy | {world.routed}), fault=True)
 
 
+def a_migration_ends(scene):
+    """It fails on a later release's schema."""
+    world = scene.world
+    for child in sorted(world.children, key=lambda it: it.name):
+        if child.running and family.plain(child.name) in MIGRATE:
+            id = family.release_of(child.name)
+            if id < max(world.migrated, default=id):
+                yield Outcome(world=world.put(child._replace(exit=(1, None, scene.now))))
+            else:
+                ended = world.put(child._replace(exit=(0, None, scene.now)))
+                yield Outcome(world=ended._replace(migrated=world.migrated | {id}))
+
+
 def _claims(scene, claim):
     return [Send(owner, o.KEY, claim)], scene.world._replace(
         owners=scene.world.owners | {claim.pid}
@@ -198,6 +214,20 @@ def never_two_singletons(scene):
     )
 
 
+def nothing_serves_before_its_migration(scene):
+    state, states = view(scene)
+    serving = (it.name for it in scene.world.children if states[it.name].policy.role == "proxied")
+    return all(
+        id in scene.world.migrated or all(it.name not in MIGRATE for it in state[id].members)
+        for id in map(family.release_of, serving)
+    )
+
+
+def no_rollback_fails_by_itself(scene):
+    """For a model without faults, in which no release is deployed twice."""
+    return not any(it.failure for it in scene.state(release, KEY).releases)
+
+
 def every_child_is_in_a_referenced_folder(scene):
     used = {it.id for it in scene.state(release, KEY).releases if it.phase != "stopped"}
     return all(family.release_of(child.name) in used for child in scene.world.children)
@@ -222,7 +252,8 @@ def one_release_serves_and_the_rest_have_stopped(scene):
         return supervisor.epoch > 0 and not running
     assert scene.world.owners == {supervisor.pid} and scene.world.routed == state.active
     assert not any(states[key].quiet or states[key].policy.restart == "never" for key in running)
-    return running == {family.scoped(it.name, state.active) for it in state[state.active].members}
+    lasting = (it for it in state[state.active].members if not it.policy.task)
+    return running == {family.scoped(it.name, state.active) for it in lasting}
 
 
 def members(policies, id):
@@ -238,10 +269,12 @@ def members(policies, id):
 
 
 def _is_running(state, states):
-    return is_steady(state) and all(phase(it) == "running" for it in states.values())
+    return is_steady(state) and all(
+        family.is_met(it) if it.policy.task else phase(it) == "running" for it in states.values()
+    )
 
 
-def supervisor(policies, *verbs, changes=(), keep=10):
+def supervisor(policies, *verbs, changes=(), keep=10, invariants=()):
     """Users may run `verbs`: deploy, rollback, replace and down.
 
     Unless `early` is among them, they begin once the config's own release is running.
@@ -294,6 +327,8 @@ def supervisor(policies, *verbs, changes=(), keep=10):
             never_two_owners,
             never_two_active_releases,
             never_two_singletons,
+            nothing_serves_before_its_migration,
+            *invariants,
             every_child_is_in_a_referenced_folder,
             a_releases_services_stop_last,
             base.no_process_is_doubled,
@@ -302,6 +337,12 @@ def supervisor(policies, *verbs, changes=(), keep=10):
         ],
         settled=one_release_serves_and_the_rest_have_stopped,
     )
+
+
+def migrating():
+    verbs = ("deploy", "rollback")
+    checks = [no_rollback_fails_by_itself]
+    return supervisor(MIGRATE | WEB, *verbs, changes=[a_migration_ends], invariants=checks)
 
 
 def everything():
@@ -316,6 +357,7 @@ def main():
         ("singleton", supervisor(CLOCK, "deploy", "rollback", "replace"), 3, 0),
         ("singleton, owners", supervisor(CLOCK, "deploy", "replace"), 2, 1),
         ("singleton, exits", supervisor(CLOCK, "deploy", "rollback", "down", changes=ends), 2, 1),
+        ("migrations", migrating(), 2, 0),
         ("all policies", supervisor(BROKER | WORKER | WEB | CLOCK, "deploy"), 1, 0),
     ]:
         began = time.process_time()

@@ -4,7 +4,7 @@ import pytest
 
 from durafold.machines.owner import model as o
 from durafold.machines.process import vocabulary as p
-from durafold.machines.release import crew
+from durafold.machines.release import crew, tasks
 from durafold.machines.release import vocabulary as v
 from durafold.testing import explore, simulate
 from tests.model import process_world, release_world
@@ -46,6 +46,20 @@ def test_a_releases_services_are_quieted_at_the_switch_and_stop_last():
 def test_a_singleton_that_does_not_wait_for_the_old_one_is_caught(monkeypatch):
     monkeypatch.setattr(crew, "rivals", lambda active, states: [])
     assert "never_two_singletons" in problem(supervisor(CLOCK, "deploy"), commands=1)
+
+
+def test_a_rollback_at_any_step_gets_past_a_migration_that_the_old_release_does_not_know():
+    assert v.RollbackBegun in reached(release_world.migrating(), commands=2, faults=0)
+
+
+def test_a_rollback_that_runs_the_old_migration_is_caught(monkeypatch):
+    monkeypatch.setattr(tasks, "skipped", lambda state, release, states: [])
+    assert "no_rollback_fails_by_itself" in problem(release_world.migrating(), commands=2)
+
+
+def test_a_proxied_process_that_does_not_wait_for_the_migration_is_caught(monkeypatch):
+    monkeypatch.setattr(tasks, "as_started", lambda state, release, states: release)
+    assert "nothing_serves_before_its_migration" in problem(release_world.migrating(), commands=0)
 
 
 def test_an_heir_that_does_not_wait_for_the_lock_is_caught():

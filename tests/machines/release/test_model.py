@@ -1,6 +1,6 @@
 from durafold import Timer, replace
 from durafold.machines.release import vocabulary as v
-from durafold.machines.release.model import release
+from durafold.machines.release.model import is_superseded, release
 from durafold.testing import given
 
 INITIAL = (v.ConfigFolderUsed("/app", (), 0.0), v.ReleaseStaffed("initial"))
@@ -64,3 +64,9 @@ def test_a_pruned_id_that_is_deployed_again_keeps_its_output():
     pruned = given(release, *deployed("v1"), *deployed("v2"), *gone).then_pending(v.Discard("v1"))
     again = replace(begun("v1"), superseded=("v2",))
     pruned.when(deploy("v1"), now=0).then(again).then_pending(v.AwaitStage("v1", "services"))
+
+
+def test_a_release_is_superseded_also_by_a_deploy_whose_event_does_not_say_so():
+    history = given(release, *deployed("v1"), *deployed("v2"))
+    back = history.when(v.RollBack("r"), now=0).then(v.RollbackBegun("v1", "r", 0, ("v1",)))
+    assert [is_superseded(back.state, it) for it in back.state.releases] == [False, True]

@@ -52,7 +52,7 @@ def as_started(state: Releases, release: Release, states: States) -> Release:
     members = {family.scoped(it.name, release.id): it for it in release.members}
     left_out = {family.scoped(it, release.id) for it in skipped(state, release, states)}
     early = {family.scoped(it.name, release.id) for it in _early_tasks(release)}
-    gates = {it for it in early - left_out if not _is_scaled_away(_first_replica(states, it))}
+    gates = {it for it in early if not _is_scaled_away(_first_replica(states, it))}
     started = []
     for name, member in members.items():
         if name in left_out:
