@@ -94,9 +94,9 @@ def test_an_attempt_that_is_told_an_untruth_is_caught(monkeypatch, caught, field
 
 
 def test_a_late_result_that_the_engine_accepts_is_caught(monkeypatch, caught):
-    def deliver_regardless(self, name, idempotency_key, sends, not_before):
-        self.send(sends, "", f"effect:{idempotency_key}", not_before)
-        return not self._owes(name, idempotency_key)
+    def deliver_regardless(self, name, idempotency_key, sends, timer_at):
+        self.send(sends, "", f"effect:{idempotency_key}", timer_at or 0.0)
+        return self._owed(name, idempotency_key) is None
 
     monkeypatch.setattr(Batch, "deliver", deliver_regardless)
     caught(w.jobs(), "was accepted when it was no longer pending")

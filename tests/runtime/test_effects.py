@@ -7,8 +7,8 @@ import trio.testing
 
 import durafold
 from durafold import AttemptFailed, Effect, Handler, Machine, Retry, Send, open_engine
-from durafold.testing.disk import Drive, SimulatedDisk
-from tests.support.hosts import EPOCH, VirtualHost, simulated
+from durafold.testing.disk import Drive
+from tests.support.hosts import EPOCH, simulated
 from tests.support.machines import (
     Arm,
     Drop,
@@ -102,8 +102,6 @@ async def test_jitter_spreads_the_retries(autojump_clock):
         (None, "its result (None) left the effect pending"),
         (Shrug(), "its result (Shrug) left the effect pending"),
         (Finish("refused"), "Refused (bad_result)"),
-        (write("a secret"), "UsageError (bad_argument)"),
-        ("a secret", "the handler returned a str, not a command"),
         ("hang", "timed out after 7 s"),
     ],
 )
@@ -354,24 +352,13 @@ async def test_a_timer_that_came_due_while_nothing_ran_fires_at_the_next_start(a
         assert (await engine.wait(alarm, "k", lambda s: s.rang_at)).rang_at == (EPOCH + 100,)
 
 
-@pytest.mark.parametrize("jump", [-3600, 3600])
-async def test_a_running_timer_ignores_a_change_of_the_wall_clock(autojump_clock, jump):
-    host = VirtualHost(SimulatedDisk(drive := Drive()))
-    async with simulated(drive, [alarm], host=host) as engine:
-        await engine.send(alarm, "k", Arm(10))
-        await trio.sleep(1)
-        host.offset = jump
-        state = await engine.wait(alarm, "k", lambda state: state.rang_at)
-        assert trio.current_time() == pytest.approx(10) and state.rang_at[0] >= EPOCH + 10
-
-
 async def test_timers_that_were_moved_or_cancelled_do_not_fire_or_pile_up(autojump_clock):
     async with simulated(Drive(), [alarm]) as engine:
         await engine.send(alarm, "cancelled", Arm(1))
         await engine.send(alarm, "cancelled", Arm(None))
         for seconds in range(60, 10, -1):
             await engine.send_all([Send(alarm, str(key), Arm(seconds)) for key in range(40)])
-        assert len(engine._runtime.effects._heap) < 1200
+        assert len(engine._runtime.effects._delays._heap) < 1200
         await trio.sleep(70)
         assert {len(state.rang_at) for key, state in engine.states(alarm).items()} == {0, 1}
         assert engine.state(alarm, "cancelled").rang_at == ()

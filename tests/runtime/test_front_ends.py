@@ -110,7 +110,7 @@ def test_closing_waits_for_a_thread_that_was_told_to_stop_and_records_no_failure
         finally:
             steps.append("end")
 
-    with blocking.open_engine(tmp_path, [task], handlers=[work]) as engine:
+    with blocking.open_engine(tmp_path, [task], handlers=[work], close_timeout=0) as engine:
         engine.send(task, "k", Want())
         eventually(lambda: "waiting" in steps)
     assert steps[-1] == "end"
@@ -237,7 +237,7 @@ def test_an_asyncio_handler_is_cancelled_when_its_effect_leaves_or_the_engine_cl
                 await asyncio.sleep(0)
                 steps.put_nowait("end")
 
-        async with aio.open_engine(tmp_path, [task], handlers=[work]) as engine:
+        async with aio.open_engine(tmp_path, [task], handlers=[work], close_timeout=0) as engine:
             for command, step in [(Want(), "start"), (Drop(), "end"), (Want(), "start")]:
                 await engine.send(task, "k", command)
                 assert await steps.get() == step

@@ -17,7 +17,7 @@ from durafold import (
     State,
     open_engine,
 )
-from durafold.runtime import effects
+from durafold.runtime import claims, effects
 
 
 class Chore(State):
@@ -104,7 +104,7 @@ async def test_a_busy_pool_delays_no_effect_of_another_in_its_shard(tmp_path, al
 
     slow, quick = worker("slow", pool("slow")), worker("quick", pool("garden"))
     async with (
-        open_engine(tmp_path, [chore], handlers=[slow]) as one,
+        open_engine(tmp_path, [chore], handlers=[slow], close_timeout=0) as one,
         open_engine(tmp_path, [chore], handlers=[quick]) as two,
     ):
         await one.send(chore, "a", Move("slow"))
@@ -113,7 +113,7 @@ async def test_a_busy_pool_delays_no_effect_of_another_in_its_shard(tmp_path, al
 
 
 def same_shard(one, other):
-    return effects.shard_of("chore", one) == effects.shard_of("chore", other)
+    return claims.shard_of("chore", one) == claims.shard_of("chore", other)
 
 
 @pytest.mark.parametrize("at_first", [None, "not a name", ZeroDivisionError])

@@ -52,6 +52,7 @@ class VirtualHost(SeededHost):
 
 def simulated(drive, machines, handlers=(), host=None, **options):
     host = host or VirtualHost(SimulatedDisk(drive))
+    options.setdefault("close_timeout", 0)  # Closing stands for the end of the process.
     return open_with(Options(ROOT, machines, handlers, host=host, **options))
 
 

@@ -4,6 +4,9 @@ from durafold.core.values import Event
 
 PREFIX = "durafold."
 
+DEATHS = "its process died"
+"""Begins the `error` of an effect that was parked for killing its process."""
+
 
 class EffectFailed(Event, name="durafold.EffectFailed"):
     """An attempt failed; the next starts at `retry_at`."""
@@ -16,7 +19,10 @@ class EffectFailed(Event, name="durafold.EffectFailed"):
 
 
 class EffectParked(Event, name="durafold.EffectParked"):
-    """An attempt failed and was the last; the effect waits for `retry`."""
+    """The effect waits for `retry`: its last attempt failed, or it keeps killing its process.
+
+    `attempt` is the number of failed attempts, and a death is not one.
+    """
 
     effect: str
     idempotency_key: str

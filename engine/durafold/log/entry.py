@@ -6,13 +6,15 @@ import msgspec
 from msgspec import Raw, Struct
 
 
-class Opened(Struct, frozen=True, gc=False):
+class Opened(Struct, frozen=True, omit_defaults=True, gc=False):
     """An effect that entered `pending`."""
 
     id: str
     """Its idempotency key."""
     effect: str
     data: Raw
+    since: float = 0.0
+    """The `ctx.now` of its commit, if that was ahead of the wall clock."""
 
 
 class Entry(Struct, omit_defaults=True, gc=False):

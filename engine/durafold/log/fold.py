@@ -27,6 +27,8 @@ S = TypeVar("S", bound=State)
 _NOTHING = "\ud800"
 """Equal to no stored name, which is valid Unicode, and quicker to compare with than None."""
 
+_UNKNOWN_BACKOFF = sys.float_info.max
+
 
 class EvolveFailed(MachineFault):
     """Carries the event, so that a debugger can be brought back to it."""
@@ -45,6 +47,10 @@ class Owed(Struct, frozen=True, omit_defaults=True):
     error: str = ""
     retry_at: float | None = None
     parked: bool = False
+    since: float = 0.0
+    """The `ctx.now` of the commit that made it pending."""
+    backoff: float = _UNKNOWN_BACKOFF
+    """The seconds from the last failure to `retry_at`."""
 
 
 class Instance(Struct, array_like=True, gc=False):
@@ -252,8 +258,9 @@ def settle(instance: Instance, entry: Entry) -> None:
     for idempotency_key in entry.closed:
         owed.pop(idempotency_key, None)
     for effect in entry.opened:
+        since = effect.since or entry.at / 1e6
         # A copy, since a Raw keeps alive the whole chunk that it was read from.
-        owed[effect.id] = Owed(effect.effect, effect.data.copy())
+        owed[effect.id] = Owed(effect.effect, effect.data.copy(), since=since)
     instance.owed = owed or None
 
 
@@ -265,7 +272,8 @@ def note(instance: Instance, entry: Entry) -> None:
         return
     match notice:
         case notices.EffectFailed(attempt=attempt, error=error, retry_at=retry_at):
-            owed = replace(owed, failures=attempt, error=error, retry_at=retry_at)
+            backoff = retry_at - entry.at / 1e6
+            owed = replace(owed, failures=attempt, error=error, retry_at=retry_at, backoff=backoff)
         case notices.EffectParked(attempt=attempt, error=error):
             owed = replace(owed, failures=attempt, error=error, retry_at=None, parked=True)
         case notices.EffectResumed():

@@ -60,6 +60,13 @@ class Claim(Protocol):
         """From any thread, and without a round trip. On a server, if this holds under the lock,
         then `append` succeeds only while the claim is still held."""
 
+    def note(self) -> bytes:
+        """What its last holder left with it."""
+
+    def leave(self, note: bytes, wait: bool) -> None:
+        """Replace the note with this one line. It outlives the process, but perhaps not a power
+        cut, and no error is raised. Without `wait` it is in place after the store's next call."""
+
     def release(self) -> None: ...
 
 

@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 
-from durafold.log.store import Claim
+from durafold.runtime.claims import Held
 
 
 class Acting:
@@ -10,7 +10,7 @@ class Acting:
 
     __slots__ = ("cause", "claim", "ledger")
 
-    def __init__(self, ledger: object, idempotency_key: str, claim: Claim | None) -> None:
+    def __init__(self, ledger: object, idempotency_key: str, claim: Held | None) -> None:
         self.ledger: object | None = ledger
         """None once the call has ended: a task that it left behind acts for itself."""
         self.cause = f"during:{idempotency_key}"

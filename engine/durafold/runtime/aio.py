@@ -17,7 +17,7 @@ from durafold.runtime.front import Front
 from durafold.runtime.handlers import Deliver
 from durafold.runtime.request import Request
 from durafold.runtime.unopened import explains_misuse
-from durafold.runtime.wiring import LOCK_TIMEOUT, Handlers, Options, Runtime
+from durafold.runtime.wiring import CLOSE_TIMEOUT, LOCK_TIMEOUT, Handlers, Options, Runtime
 
 S = TypeVar("S", bound=State)
 C = TypeVar("C", bound=Command)
@@ -105,7 +105,10 @@ class Engine(Front):
         self, machine: AnyMachine | None = None, key: str | None = None, *, cause: str = ""
     ) -> list[PendingEffect]:
         """Run the parked and the backing-off effects now. Returns them as they were."""
-        resumed: list[PendingEffect] = await self._call(self._retry_request(machine, key, cause))
+        finding, resuming = self._retry_requests(machine, key, cause)
+        resumed: list[PendingEffect] = []
+        for request in resuming(await self._call(finding)):
+            resumed += await self._call(request)
         return resumed
 
     async def compact(self, *, keep_bytes: int = 0) -> int:
@@ -222,11 +225,18 @@ async def open_engine(
     handlers: Handlers = (),
     lock_timeout: float = LOCK_TIMEOUT,
     history_limit: int | None = None,
+    close_timeout: float = CLOSE_TIMEOUT,
 ) -> AsyncIterator[Engine]:
     """`durafold.open_engine` for asyncio."""
     loop = asyncio.get_running_loop()
     options = Options(
-        location, machines, handlers, lock_timeout, history_limit, front_end="asyncio"
+        location,
+        machines,
+        handlers,
+        lock_timeout,
+        history_limit,
+        close_timeout,
+        front_end="asyncio",
     )
     options.spawners["asyncio"] = functools.partial(_spawn_task, loop)
     engines: list[Engine] = []

@@ -15,32 +15,58 @@ from durafold.core.errors import (
     AttemptFailed,
     ClaimLost,
     Error,
+    LimitExceeded,
     LockTimeout,
+    MachineFault,
     OutcomeUnknown,
     StorageError,
+    UnstorableEvent,
+    UsageError,
 )
 from durafold.core.handlers import Handler, Retry
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Command, Effect, Timer
-from durafold.log.store import Claim
 from durafold.runtime.acting import ACTING, Acting
 from durafold.runtime.arguments import check_sends
-from durafold.runtime.batch import Batch
-from durafold.runtime.handlers import Outside, Spawn, Style, describe_failure, style_of
+from durafold.runtime.batch import Batch, Name
+from durafold.runtime.claims import Held
+from durafold.runtime.handlers import Interrupted, Outside, Spawn, Style, describe_failure, style_of
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.pipeline import Pipeline
 from durafold.runtime.request import Request
 
 log = logging.getLogger("durafold")
 
-GRACE_SECONDS = 5.0
-"""How long closing waits for a handler in a thread or an asyncio task that was told to stop."""
+_STOP_SECONDS = 1.0
+"""The least that closing waits for a handler in a thread or an asyncio task that it has told to
+stop."""
 
 _DEFAULT_RETRY = Retry()
 _PARK = Retry(attempts=1)
 _STORAGE_RETRY = Retry(delay=0.05, max_delay=2.0)
 _LONGEST_RETRY_AFTER = 30 * 86400.0
+
+
+class _Unstorable(AttemptFailed):
+    """A handler's result can never be committed. Its cause says why."""
+
+
+class _Unrecorded(Exception):
+    """The log would not take a commit before the engine had to close."""
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
+
+
+def _log_parking(name: Name, effect: Effect, reason: str) -> None:
+    log.error(
+        "%s for %s %r is parked, and runs again only after `durafold retry` or engine.retry(): %s",
+        effect.__stored_name__,
+        *name,
+        _printable(reason),
+    )
 
 
 class Attempts:
@@ -51,16 +77,26 @@ class Attempts:
         handlers: Mapping[type[Effect], list[Handler]],
         front_end: Style,
         spawners: Mapping[Style, Spawn],
+        close_timeout: float,
     ) -> None:
         self.handlers = handlers
         self.engines: dict[Style, object] = {}
         """What a handler of each style gets as its third argument."""
+        self.recording: set[str] = set()
+        """The idempotency keys of the attempts whose handler has ended."""
+        self._close_timeout = close_timeout
+        self._closed_at = math.inf
         self._ledger = ledger
         self._pipeline = pipeline
         self._styles = {
             id(it): style_of(it, front_end) for some in handlers.values() for it in some
         }
         self._spawners = spawners
+
+    def close(self) -> float:
+        """Returns until when the handlers that are running may go on."""
+        self._closed_at = min(self._closed_at, trio.current_time() + self._close_timeout)
+        return self._closed_at
 
     async def run(
         self,
@@ -69,7 +105,7 @@ class Attempts:
         handler: Handler | None,
         attempt: Attempt,
         scope: trio.CancelScope,
-        claim: Claim | None,
+        claim: Held | None,
     ) -> None:
         """Returns only when the handler has ended, even after a timeout or `scope`'s cancelling."""
         outside: list[Outside] = []
@@ -80,19 +116,33 @@ class Attempts:
             with scope:
                 await self._run(machine, effect, handler, attempt, acting, outside)
         finally:
+            self.recording.discard(attempt.idempotency_key)
             if outside and not outside[0].ended.is_set():
                 attempt.cancelled = True
                 outside[0].cancel()
                 try:
                     await outside[0].ended.wait()
                 except trio.Cancelled:
-                    with trio.CancelScope(relative_deadline=GRACE_SECONDS, shield=True):
+                    deadline = max(self.close(), trio.current_time() + _STOP_SECONDS)
+                    with trio.CancelScope(deadline=deadline, shield=True):
                         await outside[0].ended.wait()
                     raise
             acting.ledger = None
 
     async def reconcile(self, machine: AnyMachine, key: str) -> None:
-        await self._commit(None, Batch.reconcile, machine, key)
+        with contextlib.suppress(_Unrecorded):
+            await self._commit(None, Batch.reconcile, machine, key)
+
+    async def park(
+        self, name: Name, effect: Effect, idempotency_key: str, reason: str, claim: Held | None
+    ) -> bool:
+        """Without an attempt. False if the engine has ended, or the shard is another's."""
+        with contextlib.suppress(Error, _Unrecorded):
+            fence = claim if self._ledger.remote else None
+            if await self._commit(fence, Batch.park, name, idempotency_key, reason):
+                _log_parking(name, effect, reason)
+            return True
+        return False
 
     async def _run(
         self,
@@ -107,50 +157,88 @@ class Attempts:
         try:
             if handler is None:
                 assert isinstance(effect, Timer)
-                # The wall clock may have been set back, but the time has come all the same.
-                result, not_before = effect.command, effect.at
+                result, timer_at = effect.command, effect.at
             else:
-                result = await self._call(handler, effect, attempt, acting, outside)
-                not_before = 0.0
-            sends = self._as_sends(machine, attempt.key, result)
-            if await self._commit(acting.claim, Batch.deliver, name, key, sends, not_before):
+                result, timer_at = await self._call(handler, effect, attempt, acting, outside), None
+            self.recording.add(key)
+            if await self._deliver(machine, handler, attempt, acting, result, timer_at):
                 return
             what = type(result).__name__ if isinstance(result, Command) else "a list"
             raise AttemptFailed(
                 f"its result ({'None' if result is None else what}) left the effect pending"
             )
+        except _Unrecorded:
+            return
         except Exception as error:
             if self._ledger.view.ended is not None or (acting.claim and not acting.claim.valid()):
                 return
+            if isinstance(error, Interrupted) and self._closed_at < math.inf:
+                return  # The program is shutting down, and has cancelled all of its tasks.
+            self.recording.add(key)
             deliberate = error if isinstance(error, AttemptFailed) else None
-            text = describe_failure(error)
+            shown = error.__cause__ if isinstance(error, _Unstorable) else error
+            text = describe_failure(error, handler and handler.function)
             log.warning(
                 "attempt %d at %s for %s %r failed: %s",
                 attempt.number,
                 effect.__stored_name__,
                 *name,
-                text if text.isprintable() else ascii(text),
-                exc_info=None if deliberate else error,
+                _printable(text),
+                exc_info=None if shown is deliberate else shown,
             )
         retry, at_least = handler.retry if handler else _DEFAULT_RETRY, 0.0
         if deliberate is not None:
             retry = _PARK if deliberate.park else retry
             if isinstance(deliberate.retry_after, (int, float)) and deliberate.retry_after > 0:
                 at_least = min(deliberate.retry_after, _LONGEST_RETRY_AFTER)
+        # The engine has ended or is closing, or the shard is another's.
+        with contextlib.suppress(Error, _Unrecorded):
+            if await self._fail(machine, effect, handler, attempt, acting, (text, retry, at_least)):
+                _log_parking(name, effect, text)
+
+    async def _deliver(
+        self,
+        machine: AnyMachine,
+        handler: Handler | None,
+        attempt: Attempt,
+        acting: Acting,
+        result: object,
+        timer_at: float | None,
+    ) -> bool:
+        """True if the effect is pending no more."""
+        name, key = (machine.name, attempt.key), attempt.idempotency_key
+        try:
+            sends = self._as_sends(machine, attempt.key, result)
+            return bool(await self._commit(acting.claim, Batch.deliver, name, key, sends, timer_at))
+        except (UnstorableEvent, LimitExceeded, UsageError, MachineFault) as error:
+            # The work is done, and doing it again would end the same way. But a timer or a watcher
+            # costs nothing to repeat, and may find the machine in a state that it can handle.
+            if handler is None or (handler.interruptible and isinstance(error, MachineFault)):
+                raise
+            reason = describe_failure(error, machine.decide)
+            raise _Unstorable(f"its result can't be stored: {reason}", park=True) from error
+
+    async def _fail(
+        self,
+        machine: AnyMachine,
+        effect: Effect,
+        handler: Handler | None,
+        attempt: Attempt,
+        acting: Acting,
+        how: tuple[str, Retry, float],
+    ) -> bool:
+        """True if that has parked the effect."""
+        failure = ((machine.name, attempt.key), attempt.idempotency_key, *how)
         if handler is not None and handler.on_failure is not None:
             try:
-                sends = self._as_sends(machine, attempt.key, handler.on_failure(effect, text))
-                await self._commit(
-                    acting.claim, Batch.fail, name, key, text, retry, at_least, sends
-                )
-                return
-            except ClaimLost:
-                return
+                sends = self._as_sends(machine, attempt.key, handler.on_failure(effect, how[0]))
+                return bool(await self._commit(acting.claim, Batch.fail, *failure, sends))
+            except (ClaimLost, _Unrecorded):
+                raise
             except Exception:
                 if self._ledger.view.ended is None:
                     log.exception("on_failure of %s failed", effect.__stored_name__)
-        with contextlib.suppress(Error):  # The engine has ended, or the shard is another's.
-            await self._commit(acting.claim, Batch.fail, name, key, text, retry, at_least)
+        return bool(await self._commit(acting.claim, Batch.fail, *failure))
 
     async def _call(
         self,
@@ -198,16 +286,18 @@ class Attempts:
         if isinstance(result, Command):
             return check_sends(self._ledger.view.fold, [Send(machine, key, result)])
         if not isinstance(result, (list, tuple, type(None))):
-            raise AttemptFailed(f"the handler returned {kind_of(result)}, not a command")
+            problem = f"the handler returned {kind_of(result)}, not a command"
+            raise AttemptFailed(problem, park=True)
         for item in result or ():
             if not isinstance(item, Send):
                 raise AttemptFailed(
                     f"the handler returned a list with {kind_of(item)} in it: return one command, "
-                    "or a list of Send(machine, key, command)"
+                    "or a list of Send(machine, key, command)",
+                    park=True,
                 )
         return check_sends(self._ledger.view.fold, result or ())
 
-    async def _commit(self, claim: Claim | None, work: Callable[..., Any], *args: object) -> Any:
+    async def _commit(self, claim: Held | None, work: Callable[..., Any], *args: object) -> Any:
         """A full disk or a stuck neighbour is no reason to do the effect's work again."""
         failures = 0
         while True:
@@ -216,6 +306,9 @@ class Attempts:
             except (StorageError, LockTimeout, OutcomeUnknown) as error:
                 if self._ledger.view.ended is not None:
                     raise
+                if trio.current_time() >= self._closed_at:
+                    log.warning("the engine closes, and an effect will be run again: %s", error)
+                    raise _Unrecorded from error
                 if not failures:
                     log.warning("the result of an effect is waiting to be recorded: %s", error)
             failures += 1

@@ -14,7 +14,7 @@ from durafold.runtime import blocking
 from durafold.runtime.bell import Bell
 from durafold.runtime.engine import open_with
 from durafold.runtime.unopened import explains_misuse
-from durafold.runtime.wiring import LOCK_TIMEOUT, Handlers, Options, Runtime
+from durafold.runtime.wiring import CLOSE_TIMEOUT, LOCK_TIMEOUT, Handlers, Options, Runtime
 
 
 class Background:
@@ -70,10 +70,19 @@ def open_blocking(
     handlers: Handlers = (),
     lock_timeout: float = LOCK_TIMEOUT,
     history_limit: int | None = None,
+    close_timeout: float = CLOSE_TIMEOUT,
 ) -> Iterator[blocking.Engine]:
     """`durafold.open_engine` for a plain `with`. Handlers are plain functions, run in threads."""
     background = Background(
-        Options(location, machines, handlers, lock_timeout, history_limit, front_end="blocking")
+        Options(
+            location,
+            machines,
+            handlers,
+            lock_timeout,
+            history_limit,
+            close_timeout,
+            front_end="blocking",
+        )
     )
     try:
         yield blocking.Engine(background.opened.result())

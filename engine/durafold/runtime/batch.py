@@ -19,9 +19,18 @@ from durafold.core.machine import AnyMachine
 from durafold.core.messages import PendingEffect, Receipt, Send
 from durafold.core.values import Context, Event
 from durafold.log.entry import Entry, Opened
-from durafold.log.fold import Fold, Instance, decode_event, describe, note, settle, wrong_result
-from durafold.log.store import Claim, Store
-from durafold.runtime.claims import Claims
+from durafold.log.fold import (
+    Fold,
+    Instance,
+    Owed,
+    decode_event,
+    describe,
+    note,
+    settle,
+    wrong_result,
+)
+from durafold.log.store import Store
+from durafold.runtime.claims import Claims, Held
 from durafold.runtime.host import Host
 from durafold.runtime.pending import Keys, fault, pair, pending_of
 
@@ -29,7 +38,7 @@ T = TypeVar("T")
 Name = tuple[str, str]
 """An instance: its machine's name and its key."""
 
-_NewKeys = tuple[Keys, dict[str, Claim]]
+_NewKeys = tuple[Keys, dict[str, Held]]
 """What an instance adds to `Batch.keys` and to `Batch.fresh`."""
 
 FULL_BYTES = 1 << 20
@@ -50,7 +59,7 @@ class Batch:
         self.size = self.commits = 0
         self.keys: dict[Name, Keys] = {}
         """The effects that are pending after this batch, of the instances it changed."""
-        self.fresh: dict[str, Claim] = {}
+        self.fresh: dict[str, Held] = {}
         """The keys it made, with the claim that this process held when it did."""
         self.drafts: dict[Name, Instance] = {}
         """Each is replaced, never changed, so that a commit can be taken back."""
@@ -133,7 +142,8 @@ class Batch:
         if machine.pending is None and before is None:
             self._keep(name, draft, entries)
         else:
-            keys = self._compare_pending(machine, name, draft, before or {}, entry)
+            since = not_before if not_before > now else 0.0
+            keys = self._compare_pending(machine, name, draft, before or {}, entry, since)
             self._keep(name, draft, entries, keys)
         return receipt
 
@@ -162,12 +172,17 @@ class Batch:
         return receipts
 
     def deliver(
-        self, name: Name, idempotency_key: str, sends: Sequence[Send], not_before: float
+        self, name: Name, idempotency_key: str, sends: Sequence[Send], timer_at: float | None
     ) -> bool:
-        """Judge an effect's result, unless it is late. True if the effect is pending no more."""
-        if self._owes(name, idempotency_key):
+        """Judge an effect's result, unless it is late. True if the effect is pending no more.
+
+        The wall clock may have been set back, but a result never comes before its cause: a timer's
+        time, or the commit that asked for the effect.
+        """
+        if (owed := self._owed(name, idempotency_key)) is not None:
+            not_before = owed.since if timer_at is None else timer_at
             self.send(sends, "", f"effect:{idempotency_key}", not_before)
-        return not self._owes(name, idempotency_key)
+        return self._owed(name, idempotency_key) is None
 
     def fail(
         self,
@@ -177,15 +192,16 @@ class Batch:
         retry: Retry,
         at_least: float,
         sends: Sequence[Send] = (),
-    ) -> None:
-        if not self._owes(name, idempotency_key):
-            return
+    ) -> bool:
+        """True if that parks the effect."""
+        if (owed := self._owed(name, idempotency_key)) is None:
+            return False
         cause = f"effect:{idempotency_key}"
         with self._one_commit():
             for part, send in enumerate(sends):
-                self.decide(send, cause, "", part)
-            if (owed := (self._find(name).owed or {}).get(idempotency_key)) is None:
-                return  # The machine has given the effect up.
+                self.decide(send, cause, "", part, owed.since)
+            if self._owed(name, idempotency_key) is None:
+                return False  # The machine has given the effect up.
             attempt = owed.failures + 1
             delay = retry.backoff(attempt - owed.forgiven, self._host.chance())
             notice: Event = notices.EffectParked(owed.effect, idempotency_key, attempt, error)
@@ -193,22 +209,36 @@ class Batch:
                 at = self._at / 1e6 + max(delay, at_least)
                 notice = notices.EffectFailed(owed.effect, idempotency_key, attempt, error, at)
             self._notify(name, notice, cause)
+        return delay is None
 
-    def resume(self, machine: str | None, key: str | None, cause: str) -> list[PendingEffect]:
-        """Let the parked and the backing-off effects run now."""
+    def park(self, name: Name, idempotency_key: str, reason: str) -> bool:
+        """Without a failed attempt. False if the effect is pending no more."""
+        if (owed := self._owed(name, idempotency_key)) is not None:
+            notice = notices.EffectParked(owed.effect, idempotency_key, owed.failures, reason)
+            self._notify(name, notice, f"effect:{idempotency_key}")
+        return owed is not None
+
+    def halted(self, machine: str | None, key: str | None) -> list[tuple[Name, str]]:
+        """The parked and the backing-off effects, by instance and idempotency key."""
         if self.entries:
             raise NextBatch
-        resumed = [
-            describe(its_machine, its_key, idempotency_key, owed)
+        return [
+            ((its_machine, its_key), idempotency_key)
             for its_machine, its_key, every in self._fold.owing()
             if machine in (None, its_machine) and key in (None, its_key)
             for idempotency_key, owed in every.items()
             if owed.parked or owed.retry_at is not None
         ]
+
+    def resume(self, effects: Iterable[tuple[Name, str]], cause: str) -> list[PendingEffect]:
+        """Let those that are still halted run now. Returns them as they were."""
+        resumed = []
         with self._one_commit():
-            for it in resumed:
-                notice = notices.EffectResumed(it.effect, it.idempotency_key)
-                self._notify((it.machine, it.key), notice, cause)
+            for name, idempotency_key in effects:
+                owed = self._owed(name, idempotency_key)
+                if owed is not None and (owed.parked or owed.retry_at is not None):
+                    resumed.append(describe(*name, idempotency_key, owed))
+                    self._notify(name, notices.EffectResumed(owed.effect, idempotency_key), cause)
         return resumed
 
     def reconcile(self, machine: AnyMachine, key: str) -> None:
@@ -272,8 +302,9 @@ class Batch:
                 return Instance(table.machine.state() if table.machine else None)
         return instance
 
-    def _owes(self, name: Name, idempotency_key: str) -> bool:
-        return idempotency_key in (self._find(name).owed or ())
+    def _owed(self, name: Name, idempotency_key: str) -> Owed | None:
+        owed = self._find(name).owed
+        return owed.get(idempotency_key) if owed else None
 
     def _notice(self, name: Name, notice: Event, cause: str) -> tuple[Instance, Entry]:
         """One of the engine's own events, and the instance after it. Neither is kept yet."""
@@ -298,7 +329,13 @@ class Batch:
         return pair(pending_of(machine, name[1], draft.state), owed, known)
 
     def _compare_pending(
-        self, machine: AnyMachine, name: Name, draft: Instance, before: Keys, entry: Entry
+        self,
+        machine: AnyMachine,
+        name: Name,
+        draft: Instance,
+        before: Keys,
+        entry: Entry,
+        since: float = 0.0,
     ) -> _NewKeys | None:
         """Notes in `entry` and `draft` which effects entered and left. None if none did."""
         after: Keys = {}
@@ -307,7 +344,8 @@ class Batch:
         for effect in pending_of(machine, name[1], draft.state):
             if (key := before.get(effect)) is None:
                 key = self._host.new_id()
-                opened.append(Opened(key, effect.__stored_name__, Raw(encode_effect(effect))))
+                data = Raw(encode_effect(effect))
+                opened.append(Opened(key, effect.__stored_name__, data, since))
             after[effect] = key
         if draft.owed:
             kept = set(after.values())

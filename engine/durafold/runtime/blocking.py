@@ -74,7 +74,10 @@ class Engine(Front):
         self, machine: AnyMachine | None = None, key: str | None = None, *, cause: str = ""
     ) -> list[PendingEffect]:
         """Run the parked and the backing-off effects now. Returns them as they were."""
-        resumed: list[PendingEffect] = self._call(self._retry_request(machine, key, cause))
+        finding, resuming = self._retry_requests(machine, key, cause)
+        resumed: list[PendingEffect] = []
+        for request in resuming(self._call(finding)):
+            resumed += self._call(request)
         return resumed
 
     def compact(self, *, keep_bytes: int = 0) -> int:

@@ -4,9 +4,12 @@ A machine's keys hash into shards, and one process at a time holds a shard. It i
 appears in it, by the process that commits the work if it can, and let go when the work is done.
 """
 
+import os
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
+
+import msgspec
 
 from durafold.core.errors import StorageError, Unreachable
 from durafold.core.values import Effect
@@ -16,6 +19,57 @@ from durafold.runtime.sharing import Sharing
 
 SHARDS = 8
 """Part of the log's format: every process on a log must agree on it."""
+
+ALONE_POOL = "=alone"
+"""Its claims only keep the notes of the effects that need no claim. No user's pool has the name."""
+
+
+class Count(NamedTuple):
+    """Of one effect. deaths.py has the rules."""
+
+    deaths: int = 0
+    strikes: int = 0
+
+
+class Note(msgspec.Struct, omit_defaults=True):
+    """What is kept with a claim, for its next holder."""
+
+    holder: str = ""
+    """Empty once the claim was let go in good order."""
+    counts: dict[str, Count] = {}
+    """By idempotency key."""
+
+
+class Held:
+    """A claim of this engine's, whose note says so until it is let go."""
+
+    def __init__(self, claim: Claim, holder: str | None) -> None:
+        self.valid = claim.valid
+        self.found: Note | None = None
+        """The last holder's note, until it has been read."""
+        self._claim, self._released = claim, False
+        self.parting = self._written = claim.note() if holder else b""
+        """The note to leave behind."""
+        if self.parting:
+            try:
+                self.found = msgspec.json.decode(self.parting, type=Note)
+            except (ValueError, RecursionError):
+                self.found = Note("one that died while writing this")
+        elif holder:
+            self.write(msgspec.json.encode(Note(holder)), wait=False)
+
+    def write(self, note: bytes, wait: bool = True) -> None:
+        """Needs the ledger's mutex."""
+        if note != self._written and not self._released:
+            self._written = note
+            self._claim.leave(note, wait)
+
+    def release(self) -> None:
+        try:
+            self.write(self.parting, wait=False)
+        finally:
+            self._released = True
+            self._claim.release()
 
 
 class Load(NamedTuple):
@@ -44,7 +98,11 @@ class Claims:
         """The machines whose handlers this process has."""
         self.pool_of: Callable[[Effect], str | None] = lambda effect: ""
         """None for an effect that would not run here under a claim."""
-        self.held: dict[Shard, Claim] = {}
+        self.holder = os.urandom(8).hex()
+        """This engine, as its notes name it."""
+        self.counted: Collection[str] = ()
+        """The machines with a handler against which deaths are counted."""
+        self.held: dict[Shard, Held] = {}
         self.unusable: dict[Shard, StorageError] = {}
         self.releases = 0
         self.leaving: Collection[Shard] = ()
@@ -53,7 +111,7 @@ class Claims:
         self._store = store
         self._idle: set[Shard] = set()
 
-    def for_commit(self, machine: str, key: str, effect: Effect) -> Claim | None:
+    def for_commit(self, machine: str, key: str, effect: Effect) -> Held | None:
         """The claim under which a new effect would run here, taking it if it is free."""
         if machine not in self.served or (pool := self.pool_of(effect)) is None:
             return None
@@ -64,16 +122,16 @@ class Claims:
             self.held[shard] = claim
         return claim
 
-    def _take(self, shard: Shard, held: Collection[Shard]) -> Claim | None:
-        if self._sharing is None:
-            return self._store.claim(*shard)
-        if not self._sharing.may_take(shard, held):
+    def _take(self, shard: Shard, held: Collection[Shard]) -> Held | None:
+        if self._sharing is not None and not self._sharing.may_take(shard, held):
             return None
-        if (claim := self._store.claim(*shard)) is None:
+        if (claim := self._store.claim(*shard)) is not None:
+            return Held(claim, self.holder if shard[0].partition("+")[0] in self.counted else None)
+        if self._sharing is not None:
             self._sharing.refused(shard)
-        return claim
+        return None
 
-    def review(self, wanted: Collection[Shard], load: Load, gained: dict[Shard, Claim]) -> None:
+    def review(self, wanted: Collection[Shard], load: Load, gained: dict[Shard, Held]) -> None:
         """Let go of what is lost, idle or due to another. New claims go into `gained`, to be held
         once the log is read."""
         # Idle twice running, since a commit's claim comes a moment before its effect is wanted.

@@ -1,32 +1,23 @@
-"""Keeps what is running equal to what is pending: starts, delays, queues and cancels attempts.
+"""Keeps what is running equal to what is pending: starts, delays, queues and cancels attempts."""
 
-A job is a pending effect that is not parked. It moves
-
-    unclaimed -> delayed -> (blocked) -> queued -> running -> and around again if it failed
-
-Only a running job has a task, so a hundred thousand timers cost one heap.
-"""
-
-import heapq
-import itertools
 import logging
 import math
-from collections import deque
-from typing import Literal
 
 import trio
 
 from durafold.core.errors import Error
 from durafold.core.handlers import Handler
-from durafold.core.machine import AnyMachine
+from durafold.core.notices import DEATHS
 from durafold.core.values import Attempt, Effect, Timer
 from durafold.log.fold import Owed
-from durafold.log.store import Claim
 from durafold.runtime.attempts import Attempts
 from durafold.runtime.batch import Name
 from durafold.runtime.bell import Bell
-from durafold.runtime.claims import Load, Shard, shard_of
+from durafold.runtime.claims import Held, Load, Shard
+from durafold.runtime.deaths import Deaths
+from durafold.runtime.delays import Delays
 from durafold.runtime.handlers import choose
+from durafold.runtime.jobs import Job, Lane
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.neighbours import Neighbours
 from durafold.runtime.pending import pair, pending_of
@@ -44,112 +35,129 @@ _HANDOVER_SECONDS = 2.0
 run for longer than this: it may never end."""
 
 
-class _Lane:
-    """The jobs of one handler."""
-
-    def __init__(self, limit: float) -> None:
-        self.free = limit
-        self.queue: deque[_Job] = deque()
-
-
-class _Job:
-    __slots__ = (
-        "claim",
-        "effect",
-        "handler",
-        "id",
-        "machine",
-        "name",
-        "owed",
-        "phase",
-        "scope",
-        "shard",
-        "started",
-        "ticket",
-    )
-
-    def __init__(
-        self,
-        machine: AnyMachine,
-        name: Name,
-        id: str,
-        effect: Effect | None,
-        handler: Handler | None,
-        pool: str,
-    ) -> None:
-        self.machine = machine
-        self.name = name
-        self.id = id
-        self.effect = effect
-        """None for the job that records a difference between `pending` and the log."""
-        self.handler = handler
-        self.shard = None if pool == Handler.ALONE else shard_of(*name, pool)
-        """None if it needs no claim."""
-        self.owed: Owed | None = None
-        self.phase: Literal["new", "unclaimed", "delayed", "blocked", "queued", "running", "gone"]
-        self.phase = "new"
-        self.ticket = 0
-        """Tells its entry in the heap from the ones it has left behind there."""
-        self.scope: trio.CancelScope | None = None
-        self.claim: Claim | None = None
-        self.started = 0.0
-
-
 class Effects:
     def __init__(
-        self, ledger: Ledger, attempts: Attempts, neighbours: Neighbours, want_claims: Bell
+        self,
+        ledger: Ledger,
+        attempts: Attempts,
+        deaths: Deaths,
+        neighbours: Neighbours,
+        want_claims: Bell,
     ) -> None:
         self.shards: dict[Shard, int] = {}
         """How many jobs each has, counting those that are cancelled but have not ended."""
         self._ledger = ledger
         self._attempts = attempts
+        self._deaths = deaths
         self._neighbours = neighbours
         self._want_claims = want_claims
         self._bell = Bell()
-        self._jobs: dict[Name, dict[str, _Job]] = {}
-        self._unclaimed: dict[Shard, dict[_Job, None]] = {}
-        self._heap: list[tuple[float, int, _Job]] = []
-        self._tickets = itertools.count(1)
-        self._delayed = self._releases = 0
-        self._running: dict[tuple[Name, Effect | None], _Job] = {}
+        self._jobs: dict[Name, dict[str, Job]] = {}
+        self._unclaimed: dict[Shard, dict[Job, None]] = {}
+        self._asked_for: set[Shard] = set()
+        """The claims that the last poll tried to take."""
+        self._delays = Delays(ledger.host)
+        self._releases = 0
+        self._running: dict[tuple[Name, Effect | None], Job] = {}
+        self._closing: Bell | None = None
+        """Rung by each attempt that ends once the engine is closing."""
         self._declined: dict[Name, list[Effect]] = {}
         self._held_back: set[Shard] = set()
         self._asked_at = trio.current_time()
         self._lanes = {
-            id(handler): _Lane(handler.concurrency or math.inf)
+            id(handler): Lane(handler.concurrency or math.inf, not handler.interruptible)
             for some in attempts.handlers.values()
             for handler in some
         }
-        self._lanes[id(None)] = _Lane(_ENGINE_CONCURRENCY)
+        self._lanes[id(None)] = Lane(_ENGINE_CONCURRENCY, counted=False)
         ledger.view.on_effects = self._bell.ring
         ledger.claims.pool_of = self._pool_of
+        ledger.claims.counted = {
+            machine.name
+            for machine in ledger.machines
+            for effect in machine.effects
+            if not all(it.interruptible for it in attempts.handlers.get(effect, ()))
+        }
 
     async def run(self) -> None:
-        async with trio.open_nursery() as nursery:
-            while True:
-                for name in self._ledger.view.take_touched():
-                    self._compare(name)
-                self._release_due()
-                for lane in self._lanes.values():
-                    while lane.queue and lane.free:
-                        self._start(lane.queue.popleft(), lane, nursery)
-                if self._heap:
-                    with trio.move_on_at(self._heap[0][0]):
+        try:
+            async with trio.open_nursery() as nursery:
+                while True:
+                    for name in self._ledger.view.take_touched():
+                        self._compare(name)
+                    deadline = math.inf if self._closing else self._start_what_is_due(nursery)
+                    if self._deaths.unsaved:
+                        nursery.start_soon(self._deaths.save)
+                    if deadline < math.inf:
+                        with trio.move_on_at(deadline):
+                            await self._bell.wait()
+                    else:
                         await self._bell.wait()
-                else:
-                    await self._bell.wait()
+        finally:
+            self._deaths.settle()
+
+    def _start_what_is_due(self, nursery: trio.Nursery) -> float:
+        """Returns when there will be more, if nothing else happens."""
+        deaths = self._deaths
+        for job in self._delays.ripe():
+            self._leave_phase(job)
+            self._enqueue(job)
+        while suspect := deaths.next_suspect(self._last_start):
+            self._start(suspect, nursery)
+        for lane in self._lanes.values():
+            while lane.queue and lane.free and not (deaths.exclusive and lane.counted):
+                if (job := lane.queue.popleft()).phase == "queued":
+                    self._start(job, nursery)
+        deaths.end_round()
+        return min(self._delays.deadline, deaths.deadline)
+
+    def _last_start(self) -> float:
+        counted = (it.started for it in reversed(self._running.values()) if it.lane.counted)
+        return next(counted, -math.inf)
+
+    async def wind_down(self) -> None:
+        """Start nothing more, and commit the results of the handlers that end in time."""
+        self._closing, recording = Bell(), self._attempts.recording
+        deadline = self._attempts.close()
+        awaited = []
+        for job in self._running.values():
+            if job.scope and not job.lane.counted:
+                job.scope.cancel()
+            elif job.scope and not job.scope.cancel_called:
+                awaited.append(job)
+        with trio.move_on_at(deadline):
+            for job in awaited:
+                while job.scope:
+                    await self._closing.wait()
+        for job in awaited:
+            if job.scope and job.id not in recording:
+                job.scope.cancel()
+        # One that is being committed has a last try, which `lock_timeout` bounds.
+        for job in awaited:
+            while job.scope and job.id in recording:
+                with trio.move_on_after(self._ledger.host.poll_seconds):
+                    await self._closing.wait()
 
     @property
     def awaits_claims(self) -> bool:
         return bool(self._unclaimed)
 
+    def held_up(self) -> dict[Shard, int]:
+        """How many jobs that are due wait for each shard."""
+        counts = {shard: self._delays.count_due(jobs) for shard, jobs in self._unclaimed.items()}
+        return {shard: count for shard, count in counts.items() if count}
+
     def load(self) -> Load:
         """Before each poll."""
+        self._asked_for = set(self.shards)
+        return self._load()
+
+    def _load(self) -> Load:
         if not self._ledger.claims.leaving:
             return Load()
         now, running = trio.current_time(), dict[Shard, float]()
         for job in self._running.values():  # Oldest first.
-            if job.shard:
+            if job.wants_claim:
                 running.setdefault(job.shard, now - job.started)
         return Load(running, self._held_back - running.keys())
 
@@ -162,22 +170,26 @@ class Effects:
     def follow_claims(self) -> None:
         """After each poll."""
         held, leaving = self._ledger.claims.held, self._ledger.claims.leaving
-        running = self.load().running
+        running = self._load().running
         self._held_back = {it for it in leaving if running.get(it, 0) < _HANDOVER_SECONDS}
-        for shard in [it for it in self._unclaimed if it in held and it not in self._held_back]:
-            for job in list(self._unclaimed[shard]):
-                self._schedule(job)
-            self._bell.ring()
+        for shard, jobs in list(self._unclaimed.items()):
+            usable = shard in held and shard not in self._held_back
+            if usable or (next(iter(jobs)).alone and shard in self._asked_for):
+                for job in list(jobs):
+                    self._schedule(job)
+                self._bell.ring()
         if self._releases != self._ledger.claims.releases:
             self._releases = self._ledger.claims.releases
             for job in self._running.values():
-                if job.scope and job.shard and job.claim is not held.get(job.shard):
+                if job.scope and job.claim and job.claim is not held.get(job.shard):
                     job.scope.cancel()
         if self._declined and trio.current_time() - self._asked_at >= _ASK_AGAIN_SECONDS:
             self._asked_at = trio.current_time()
             for name, effects in self._declined.items():
                 if any(self._choose(effect) for effect in effects):
                     self._ledger.view.touch(name)
+        if self._delays.follow_the_clock():
+            self._bell.ring()
 
     def _choose(self, effect: Effect | None) -> tuple[Handler | None, str] | None:
         if effect is None or isinstance(effect, Timer):
@@ -225,94 +237,127 @@ class Effects:
                     assert effect is not None
                     self._declined.setdefault(name, []).append(effect)
                     continue
-                job = jobs[id] = _Job(machine, name, id, effect, *chosen)
-                if job.shard:
+                job = jobs[id] = Job(machine, name, id, effect, *chosen, self._lane(chosen[0]))
+                if job.wants_claim:
                     self.shards[job.shard] = self.shards.get(job.shard, 0) + 1
-            changed, job.owed = job.owed != record, record
-            if job.phase == "new" or (changed and job.phase in ("delayed", "queued")):
+            if changed := job.owed != record:
+                job.owed = record
+                self._delays.reckon(job)
+            if job.phase == "new" or (changed and job.phase in ("delayed", "queued", "suspected")):
                 self._schedule(job)
         if not jobs:
             del self._jobs[name]
 
-    def _leave_phase(self, job: _Job) -> None:
-        if job.phase == "delayed":
-            self._delayed -= 1
-        elif job.phase == "unclaimed" and (shard := job.shard):
-            del self._unclaimed[shard][job]
-            if not self._unclaimed[shard]:
-                del self._unclaimed[shard]
-        job.ticket = 0
+    def _lane(self, handler: Handler | None) -> Lane:
+        return self._lanes[id(handler)]
 
-    def _drop(self, job: _Job) -> None:
+    def _leave_phase(self, job: Job) -> None:
+        if job.phase == "delayed":
+            self._delays.remove(job)
+        elif job.phase == "suspected":
+            del self._deaths.suspects[job]
+        elif job.phase == "unclaimed":
+            del self._unclaimed[job.shard][job]
+            if not self._unclaimed[job.shard]:
+                del self._unclaimed[job.shard]
+        job.phase = "new"
+
+    def _drop(self, job: Job) -> None:
         self._ledger.fresh.pop(job.id, None)
         self._leave_phase(job)
         if job.scope is not None:
             job.scope.cancel()
         else:
-            self._uncount(job)
+            self._let_go(job)
         job.phase = "gone"
 
-    def _uncount(self, job: _Job) -> None:
-        if shard := job.shard:
-            self.shards[shard] -= 1
-            if not self.shards[shard]:
-                del self.shards[shard]
+    def _let_go(self, job: Job) -> None:
+        self._deaths.forget(job)
+        if job.wants_claim:
+            self.shards[job.shard] -= 1
+            if not self.shards[job.shard]:
+                del self.shards[job.shard]
 
-    def _schedule(self, job: _Job) -> None:
+    def _claim_of(self, job: Job) -> Held | None:
+        claim = self._ledger.claims.held.get(job.shard) if job.wants_claim else None
+        if claim is not None and claim.found is not None:
+            self._deaths.read(job.shard, claim)
+        return claim
+
+    def _schedule(self, job: Job) -> None:
         self._leave_phase(job)
-        if job.shard and job.shard not in self._ledger.claims.held:
-            self._await_claim(job, job.shard)
-            return
-        due = job.effect.at if isinstance(job.effect, Timer) else 0.0
-        if job.owed is not None and job.owed.retry_at is not None:
-            due = job.owed.retry_at
-        # The wall clock is read once, here. From then on the wait is on the monotonic clock.
-        delay = due - self._ledger.host.microseconds() / 1e6
-        if delay <= 0:
+        optional = job.alone and (not job.wants_claim or job.shard in self._asked_for)
+        if self._claim_of(job) is None and not optional:
+            self._await_claim(job)
+        elif (seconds := self._delays.left(job)) > 0:
+            job.phase = "delayed"
+            self._delays.add(job, seconds)
+        else:
             self._enqueue(job)
-            return
-        job.phase, job.ticket = "delayed", next(self._tickets)
-        self._delayed += 1
-        if len(self._heap) > 2 * self._delayed + 1000:
-            self._heap = [entry for entry in self._heap if entry[1] == entry[2].ticket]
-            heapq.heapify(self._heap)
-        heapq.heappush(self._heap, (trio.current_time() + delay, job.ticket, job))
 
-    def _await_claim(self, job: _Job, shard: Shard) -> None:
+    def _await_claim(self, job: Job) -> None:
         job.phase = "unclaimed"
-        if shard not in self._unclaimed:
+        if job.shard not in self._unclaimed:
             self._want_claims.ring()
-        self._unclaimed.setdefault(shard, {})[job] = None
+        self._unclaimed.setdefault(job.shard, {})[job] = None
 
-    def _release_due(self) -> None:
-        now = trio.current_time()
-        while self._heap and self._heap[0][0] <= now:
-            _, ticket, job = heapq.heappop(self._heap)
-            if ticket == job.ticket:
-                self._leave_phase(job)
-                self._enqueue(job)
+    def _enqueue(self, job: Job) -> None:
+        if self._deaths.detain(job):
+            job.phase = "suspected"
+        else:
+            job.phase = "queued"
+            job.lane.queue.append(job)
 
-    def _enqueue(self, job: _Job) -> None:
-        job.phase = "queued"
-        self._lanes[id(job.handler)].queue.append(job)
-
-    def _start(self, job: _Job, lane: _Lane, nursery: trio.Nursery) -> None:
-        if job.phase != "queued":
-            return
-        claim = self._ledger.claims.held.get(job.shard) if job.shard else None
-        if job.shard and (claim is None or job.shard in self._held_back or not claim.valid()):
-            self._await_claim(job, job.shard)
+    def _start(self, job: Job, nursery: trio.Nursery) -> None:
+        has_turn = job.phase == "suspected"
+        self._leave_phase(job)
+        claim = self._claim_of(job)
+        if not job.alone and (claim is None or job.shard in self._held_back or not claim.valid()):
+            self._await_claim(job)
         elif (job.name, job.effect) in self._running:
             job.phase = "blocked"  # It left `pending` and came back before its last run ended.
+        elif not has_turn and self._deaths.detain(job):  # Its claim has changed hands since.
+            job.phase = "suspected"
+            self._bell.ring()
         else:
-            lane.free -= 1
-            job.phase, job.scope, job.claim = "running", trio.CancelScope(), claim
-            job.started = trio.current_time()
+            job.lane.free -= 1
+            job.phase, job.scope = "running", trio.CancelScope()
+            job.claim, job.started = None if job.alone else claim, trio.current_time()
             self._running[job.name, job.effect] = job
-            nursery.start_soon(self._attempt, job, job.scope, lane)
+            if claim is not None and job.lane.counted:
+                self._deaths.begin(job, claim)
+            nursery.start_soon(self._run, job, job.scope)
 
-    async def _attempt(self, job: _Job, scope: trio.CancelScope, lane: _Lane) -> None:
-        ledger = self._ledger
+    async def _run(self, job: Job, scope: trio.CancelScope) -> None:
+        try:
+            await self._attempt(job, scope)
+        finally:
+            job.scope = None
+            self._deaths.end(job)
+            if self._closing:
+                self._closing.ring()
+        if self._ledger.view.ended is not None:
+            return
+        job.lane.free += 1
+        del self._running[job.name, job.effect]
+        if job.phase == "gone":
+            self._let_go(job)
+        else:
+            job.phase = "new"
+        for other in self._jobs.get(job.name, {}).values():
+            if other.phase == "blocked":
+                other.phase = "new"
+        if job.name in self._jobs:
+            self._ledger.view.touch(job.name)
+        if job.lane.queue or self._deaths.is_busy:
+            self._bell.ring()
+
+    async def _attempt(self, job: Job, scope: trio.CancelScope) -> None:
+        ledger, deaths = self._ledger, self._deaths
+        if job.lane.counted and deaths.is_saving:
+            await deaths.save()
+            if job.claim is not None and not job.claim.valid():
+                return
         with ledger.view.lock:
             instance = ledger.view.fold.tables[job.name[0]].instances[job.name[1]]
             owed = (instance.owed or {}).get(job.id)
@@ -322,28 +367,24 @@ class Effects:
         if job.effect is None:
             with scope:
                 await self._reconcile(job)
-        # A commit may have come between the last comparison and now.
-        elif owed is not None and owed == job.owed and not scope.cancel_called:
+        elif owed is None or owed != job.owed or scope.cancel_called:
+            pass  # A commit has come between the last comparison and now.
+        elif deaths.is_guilty(job):
+            count = deaths.count(job)
+            reason = (
+                f"{DEATHS} {count.deaths} times while it ran, "
+                f"the last {count.strikes} with no other suspect"
+            )
+            with scope:
+                if await self._attempts.park(job.name, job.effect, job.id, reason, job.claim):
+                    deaths.forget(job)
+        else:
             attempt = Attempt(*job.name, job.id, owed.failures + 1, not certain)
             await self._attempts.run(
                 job.machine, job.effect, job.handler, attempt, scope, job.claim
             )
-        lane.free += 1
-        job.scope = None
-        del self._running[job.name, job.effect]
-        if job.phase == "gone":
-            self._uncount(job)
-        else:
-            job.phase = "new"
-        for other in self._jobs.get(job.name, {}).values():
-            if other.phase == "blocked":
-                other.phase = "new"
-        if job.name in self._jobs:
-            self._ledger.view.touch(job.name)
-        if lane.queue:
-            self._bell.ring()
 
-    async def _reconcile(self, job: _Job) -> None:
+    async def _reconcile(self, job: Job) -> None:
         try:
             await self._attempts.reconcile(job.machine, job.name[1])
         except Error as error:

@@ -17,7 +17,7 @@ from durafold.runtime.blocking import Engine as BlockingEngine
 from durafold.runtime.feed import Feed
 from durafold.runtime.front import Front
 from durafold.runtime.unopened import explains_misuse
-from durafold.runtime.wiring import LOCK_TIMEOUT, Handlers, Options, running
+from durafold.runtime.wiring import CLOSE_TIMEOUT, LOCK_TIMEOUT, Handlers, Options, running
 
 S = TypeVar("S", bound=State)
 C = TypeVar("C", bound=Command)
@@ -81,8 +81,10 @@ class Engine(Front):
         self, machine: AnyMachine | None = None, key: str | None = None, *, cause: str = ""
     ) -> list[PendingEffect]:
         """Run the parked and the backing-off effects now. Returns them as they were."""
-        request = self._retry_request(machine, key, cause)
-        resumed: list[PendingEffect] = await self._runtime.pipeline.call(request)
+        finding, resuming = self._retry_requests(machine, key, cause)
+        resumed: list[PendingEffect] = []
+        for request in resuming(await self._runtime.pipeline.call(finding)):
+            resumed += await self._runtime.pipeline.call(request)
         return resumed
 
     async def compact(self, *, keep_bytes: int = 0) -> int:
@@ -136,15 +138,18 @@ async def open_engine(
     handlers: Handlers = (),
     lock_timeout: float = LOCK_TIMEOUT,
     history_limit: int | None = None,
+    close_timeout: float = CLOSE_TIMEOUT,
 ) -> AsyncIterator[Engine]:
     """Open the log in a folder or at a postgresql:// URL, or create it, and run what is pending.
 
     A command gives up after waiting `lock_timeout` seconds for another process. With
-    `history_limit`, old events are compacted away to keep the log within that many bytes.
+    `history_limit`, old events are compacted away to keep the log within that many bytes. Closing
+    gives the handlers that are running `close_timeout` seconds, and commits their results.
     """
     if not trio.lowlevel.in_trio_task():
         raise UsageError(
             "durafold.open_engine is for trio programs: under asyncio, use durafold.aio.open_engine"
         )
-    async with open_with(Options(location, machines, handlers, lock_timeout, history_limit)) as it:
-        yield it
+    options = Options(location, machines, handlers, lock_timeout, history_limit, close_timeout)
+    async with open_with(options) as engine:
+        yield engine

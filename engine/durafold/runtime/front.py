@@ -1,7 +1,7 @@
 """What the three front ends share: the methods that never wait, and the making of requests."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import trio
@@ -11,7 +11,6 @@ from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Send
 from durafold.core.values import Command, State
 from durafold.log.fold import describe
-from durafold.log.store import Claim
 from durafold.runtime.acting import ACTING
 from durafold.runtime.arguments import (
     check_count,
@@ -20,13 +19,18 @@ from durafold.runtime.arguments import (
     check_send,
     check_sends,
 )
-from durafold.runtime.batch import Batch
+from durafold.runtime.batch import Batch, Name
+from durafold.runtime.claims import Held
 from durafold.runtime.feed import Feed, RemoteFeed
+from durafold.runtime.hold_ups import complaint, holder_of
 from durafold.runtime.request import Request
 from durafold.runtime.view import Watch
 from durafold.runtime.wiring import Runtime
 
 S = TypeVar("S", bound=State)
+
+_RESUMED_AT_ONCE = 1000
+"""They fit in one commit with the longest key and cause, and other senders get a turn between."""
 
 
 def _on_an_event_loop() -> bool:
@@ -124,8 +128,17 @@ class Front:
         claim = self._claim() if self._ledger.remote else None
         return Request(Batch.send, (sends, command_id, self._cause(cause)), claim)
 
-    def _retry_request(self, machine: AnyMachine | None, key: str | None, cause: str) -> Request:
-        return Request(Batch.resume, (*self._filter(machine, key), self._cause(cause)))
+    def _retry_requests(
+        self, machine: AnyMachine | None, key: str | None, cause: str
+    ) -> tuple[Request, Callable[[list[tuple[Name, str]]], Iterator[Request]]]:
+        """One request that finds the effects, and what makes those that resume them."""
+        cause = self._cause(cause)
+
+        def resuming(halted: list[tuple[Name, str]]) -> Iterator[Request]:
+            for start in range(0, len(halted), _RESUMED_AT_ONCE):
+                yield Request(Batch.resume, (halted[start : start + _RESUMED_AT_ONCE], cause))
+
+        return Request(Batch.halted, self._filter(machine, key)), resuming
 
     def _cause(self, given: str) -> str:
         if given != "":
@@ -133,7 +146,7 @@ class Front:
         acting = ACTING.get()
         return acting.cause if acting and acting.ledger is self._ledger else self._ledger.caller
 
-    def _claim(self) -> Claim | None:
+    def _claim(self) -> Held | None:
         acting = ACTING.get()
         return acting.claim if acting and acting.ledger is self._ledger else None
 
@@ -169,6 +182,9 @@ class Front:
         with self._view.lock:
             instance = self._view.fold.table(machine).instances.get(key)
             for owed in (instance.owed or {}).values() if instance else ():
+                if owed.parked and not owed.failures:
+                    message += f"; {owed.effect} is parked: {owed.error}"
+                    break
                 if owed.failures:
                     verb = "is parked after" if owed.parked else "has had"
                     message += f"; {owed.effect} {verb} {owed.failures} failure(s): {owed.error}"
@@ -179,6 +195,8 @@ class Front:
                         f"{machine.name}'s handlers"
                     )
                     break
+        if holder := holder_of(self._runtime.lookout.holders, machine.name, key):
+            message += f"; {complaint(holder)}"
         if outage := self._ledger.outage:
             message += f"; {outage}"
         return WaitTimeout(message)

@@ -1,11 +1,13 @@
 """Finds the handler of each effect, and calls it in its own style."""
 
 import contextlib
+import functools
 import inspect
 import os
 import re
 import traceback
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any, Literal
 
 import trio
@@ -22,6 +24,7 @@ Deliver = Callable[[Any, BaseException | None], None]
 Spawn = Callable[[Callable[[], Any], Deliver], Callable[[], None]]
 """Starts a call outside trio, passes on its result or its error, and returns how to cancel it."""
 
+_STANDARD_LIBRARY = os.path.dirname(inspect.__file__) + os.sep
 _POOL = re.compile(rf"[A-Za-z0-9_.-]{{1,64}}(@{HOST.pattern})?")
 
 
@@ -106,6 +109,10 @@ def spawn_thread(call: Callable[[], Any], deliver: Deliver) -> Callable[[], None
     return lambda: None  # A thread can't be stopped; it may poll `attempt.cancelled`.
 
 
+class Interrupted(AttemptFailed):
+    """A handler was ended by what is no Exception, such as the cancelling of its asyncio task."""
+
+
 class Outside:
     """A call in a thread or on an asyncio loop, which may go on after trio stops waiting."""
 
@@ -126,13 +133,19 @@ class Outside:
         if isinstance(error, Exception):
             raise error
         if error is not None:
-            raise AttemptFailed(f"the handler was ended by {type(error).__name__}") from error
+            raise Interrupted(f"the handler was ended by {type(error).__name__}") from error
         return result
 
 
-def describe_failure(error: BaseException) -> str:
-    """What may be stored of an exception: its text could hold a token or a password."""
+def describe_failure(error: BaseException, function: object = None) -> str:
+    """What may be stored of an exception: its text could hold a token or a password.
+
+    Its place is the innermost line of the user's own. `function` is one of the user's, and tells
+    their package from the libraries if it is installed among them.
+    """
+    places: list[tuple[FrameType, int]] = []
     while isinstance(error, BaseExceptionGroup):
+        places += traceback.walk_tb(error.__traceback__)
         error = error.exceptions[0]
     if isinstance(error, AttemptFailed):
         text = str(error)[: limits.FAILURE_CHARACTERS]
@@ -142,8 +155,30 @@ def describe_failure(error: BaseException) -> str:
         text += f" ({error.code})"
     elif isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
         text += f" ({os.strerror(error.errno)})"
-    places = list(traceback.walk_tb((error.__cause__ or error).__traceback__))
+    places += traceback.walk_tb(error.__traceback__)
+    if error.__cause__ is not None:
+        places += traceback.walk_tb(error.__cause__.__traceback__)
     if places:
-        frame, line = places[-1]
+        package = _package_of(function)
+        frame, line = next((it for it in reversed(places) if _is_own(it[0], package)), places[-1])
         text += f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
     return text.encode(errors="backslashreplace").decode()
+
+
+def _package_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__module__", "")).partition(".")[0]
+
+
+def _is_own(frame: FrameType, package: str) -> bool:
+    its = str(frame.f_globals.get("__name__", "")).partition(".")[0]
+    file = frame.f_code.co_filename
+    if its == "durafold":  # A built-in machine's handler is its user's too.
+        return package == its and not frame.f_globals["__name__"].startswith(__package__)
+    if file.startswith("<"):  # `python -c`, or else generated code, such as a dataclass's.
+        return its == "__main__" and "__file__" not in frame.f_globals
+    if its == package:
+        return True
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    return not (installed or file.startswith(_STANDARD_LIBRARY))

@@ -24,9 +24,9 @@ from durafold.core.errors import (
 from durafold.core.machine import AnyMachine
 from durafold.log.fold import Fold
 from durafold.log.restore import restore
-from durafold.log.store import Claim, Reader, Store
+from durafold.log.store import Reader, Store
 from durafold.runtime.batch import FULL_BYTES, Batch, Name, NextBatch
-from durafold.runtime.claims import Claims, Load, Shard
+from durafold.runtime.claims import Claims, Held, Load, Shard
 from durafold.runtime.host import Host
 from durafold.runtime.meter import Meter
 from durafold.runtime.pending import Keys
@@ -64,7 +64,7 @@ class Ledger:
         self.view = View(Fold(machines, every_effect), served)
         self.claims = Claims(store, served)
         self.keys: dict[Name, Keys] = {}
-        self.fresh: dict[str, Claim] = {}
+        self.fresh: dict[str, Held] = {}
         """Effects committed here that have not run yet."""
         self.pid = os.getpid()
         self.recovered = False
@@ -252,8 +252,8 @@ class Ledger:
         self.check_open()
 
     def poll(self, wanted: Collection[Shard], load: Load) -> None:
-        """Needs `mutex`. Claim the shards that have work, then read what their last holders did."""
-        gained: dict[Shard, Claim] = {}
+        """Needs `mutex`. Held the shards that have work, then read what their last holders did."""
+        gained: dict[Shard, Held] = {}
         try:
             with self._outside_a_commit():
                 self.check_open()

@@ -6,14 +6,14 @@ from typing import Any, NoReturn
 import trio
 from msgspec import Struct
 
-from durafold.log.store import Claim
+from durafold.runtime.claims import Held
 
 
 class Request(Struct, eq=False):
     work: Callable[..., Any]
     """Called with the batch and `args`."""
     args: tuple[Any, ...] = ()
-    claim: Claim | None = None
+    claim: Held | None = None
     """It is refused unless this is still held."""
     result: Any = None
     error: BaseException | None = None

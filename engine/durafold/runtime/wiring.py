@@ -16,10 +16,12 @@ from durafold.log.reading import store_at
 from durafold.runtime.arguments import check_count, check_seconds
 from durafold.runtime.attempts import Attempts
 from durafold.runtime.bell import Bell
+from durafold.runtime.deaths import Deaths
 from durafold.runtime.effects import Effects
 from durafold.runtime.handlers import Spawn, Style, match_handlers, spawn_thread, style_of
 from durafold.runtime.host import Host
 from durafold.runtime.ledger import Ledger
+from durafold.runtime.lookout import Lookout
 from durafold.runtime.neighbours import Neighbours
 from durafold.runtime.pipeline import Pipeline, lock_pause, lock_timeout
 from durafold.runtime.polling import Poller
@@ -29,6 +31,7 @@ from durafold.runtime.upkeep import Upkeep, off_the_loop
 log = logging.getLogger("durafold")
 
 LOCK_TIMEOUT = 10.0
+CLOSE_TIMEOUT = 5.0
 SMALLEST_HISTORY = 64 << 10
 
 Handlers = Iterable[Handler | Callable[..., Any]]
@@ -44,6 +47,7 @@ class Options:
         handlers: Handlers = (),
         lock_timeout: float = LOCK_TIMEOUT,
         history_limit: int | None = None,
+        close_timeout: float = CLOSE_TIMEOUT,
         *,
         front_end: Style = "trio",
         host: Host | None = None,
@@ -67,6 +71,7 @@ class Options:
             for handler in some:
                 style_of(handler, front_end)
         self.lock_timeout = check_seconds("lock_timeout", lock_timeout)
+        self.close_timeout = check_seconds("close_timeout", close_timeout)
         if history_limit is not None:
             check_count("history_limit", history_limit, SMALLEST_HISTORY)
         self.history_limit = history_limit
@@ -83,10 +88,19 @@ class Runtime:
         self.pipeline = Pipeline(ledger, options.lock_timeout)
         self.upkeep = Upkeep(ledger, self.pipeline, options.history_limit, first_seq)
         self.attempts = Attempts(
-            ledger, self.pipeline, options.handlers, options.front_end, options.spawners
+            ledger,
+            self.pipeline,
+            options.handlers,
+            options.front_end,
+            options.spawners,
+            options.close_timeout,
         )
         poll_now = Bell()
-        self.effects = Effects(ledger, self.attempts, self.neighbours, poll_now)
+        self.deaths = Deaths(ledger, self.pipeline)
+        self.effects = Effects(ledger, self.attempts, self.deaths, self.neighbours, poll_now)
+        self.lookout = Lookout(ledger, self.effects)
+        self.closing = trio.CancelScope(shield=True)
+        """Cancelling it makes closing wait for no result."""
         self._poller = Poller(ledger, self.pipeline, self.effects, self.upkeep, poll_now)
         if ledger.remote:
             ledger.view.on_doubt = poll_now.ring
@@ -96,6 +110,8 @@ class Runtime:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.effects.run)
             nursery.start_soon(self.upkeep.run)
+            if self.ledger.claims.served and self.ledger.host.threads:
+                nursery.start_soon(self.lookout.run)
             await self._poller.run()
             log.error("the engine has stopped: %s", self.ledger.view.ended)
             nursery.cancel_scope.cancel()
@@ -166,6 +182,12 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
                 yield runtime
             except BaseException as error:
                 raised = error  # Past the nursery, which would wrap it in a group.
+            try:
+                with runtime.closing:
+                    if ledger.view.ended is None:
+                        await runtime.effects.wind_down()
+            except KeyboardInterrupt as error:
+                raised = error
             closing = EngineClosed("the engine is closed")
             for service in services:
                 # A handler's thread may be in `wait`, and only this can get it out.

@@ -102,6 +102,8 @@ class Actor:
         self.unlucky = False
         """Whether its disk, or the lock, may have refused it anything."""
         self.gone = False
+        self.closed = False
+        """Whether it has ended in good order."""
         self._surroundings = surroundings
         self._nursery: trio.Nursery | None = None
         self._scope = trio.CancelScope()
@@ -121,7 +123,7 @@ class Actor:
         except BaseException as error:
             self._explain(error)
         finally:
-            self.gone = True
+            self.gone, self.closed = True, not self.disk.dead
             self.disk.kill()
 
     def _explain(self, error: BaseException) -> None:
@@ -150,7 +152,13 @@ class Actor:
 
     def kill(self) -> None:
         self.disk.kill()
-        self._scope.cancel()
+        self.close()
+        self.hurry()
+
+    def hurry(self) -> None:
+        """Its `close_timeout` is over."""
+        if self.engine is not None:
+            self.engine._runtime.closing.cancel()
 
     def crash_in(self, call: str) -> None:
         self._surroundings.tell(f"{self.name} is killed in {call}")

@@ -4,7 +4,7 @@ import errno
 import os
 import random
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from durafold.log.file.disk import Disk
@@ -200,6 +200,9 @@ class SimulatedDisk(Disk):
     def unlock(self, fd: int) -> None:
         if fd in self._open:
             self._open[fd][0].locks.pop((id(self), fd), None)
+
+    def suspended_holders(self, paths: Iterable[str]) -> dict[str, str]:
+        return {}
 
     def lock_holder(self, fd: int) -> str | None:
         return next((name for name, _ in self._open[fd][0].locks.values()), None)

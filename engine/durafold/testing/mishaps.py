@@ -24,12 +24,6 @@ def start_engine(sim: Simulation, kind: int, trouble: int, calls: int) -> None:
         actor.trap = Trap(calls % 3, True, partial(_fail, sim, actor, calls // 3))
 
 
-def close_engine(sim: Simulation, engine: int) -> None:
-    actor = pick(sim.engines(), engine)
-    sim.tell(f"{actor.name} closes")
-    actor.close()
-
-
 def kill_engine(sim: Simulation, engine: int) -> None:
     actor = pick(sim.engines(), engine)
     sim.tell(f"{actor.name} is killed")

@@ -21,6 +21,8 @@ from durafold.testing.world import Outcome, Scene
 FAILURES_TOLD_APART = 2
 """Situations that differ only in failures beyond this many are one, unless a policy counts them."""
 
+_SHORTEST_PAUSE, _SHORT_PAUSE, _LONG_PAUSE = 0.001, 1.0, 400 * 86400.0
+
 _PARK = Retry(attempts=1)
 _ENDLESS = Retry()
 
@@ -33,6 +35,7 @@ class Move(NamedTuple):
     faults: int = 0
     sends: Commit = ()
     """What a handler, a timer or a change sends in it."""
+    pauses: int = 0
 
     @property
     def fair(self) -> bool:
@@ -62,13 +65,24 @@ def moves(model: Model, at: Situation, scene: Scene[Any], wishes: Iterable[Commi
         changed = at._replace(world=outcome._after(at.world))
         make = partial(_send, model, changed, sends)
         found.append(Move(partial(phrases.changed, title, sends), make, 0, outcome.fault, sends))
-    for seconds in model._waits:
-        later = at._replace(microseconds=at.microseconds + math.ceil(seconds * 1e6))
-        found.append(Move(partial(phrases.waited, seconds), partial(_only, later), faults=1))
+    found += [_wait(at, seconds) for seconds in model._waits]
     if at.certain or at.replies:
         restarted = at._replace(certain=frozenset(), replies={})
         found.append(Move(phrases.crashed, partial(_only, restarted), faults=1))
     return found
+
+
+def pauses(at: Situation) -> list[Move]:
+    """For a model that names no `waits`: a moment passes, or as long as no timer comes due."""
+    timers = [it.at for _, it, _, owed in at.owing() if isinstance(it, Timer) and not owed.failures]
+    room = min(timers, default=math.inf) - at.now
+    spans = {min(_SHORT_PAUSE, room / 2), min(_LONG_PAUSE, room - min(_SHORT_PAUSE, room / 2))}
+    return [_wait(at, it)._replace(pauses=1) for it in sorted(spans) if it >= _SHORTEST_PAUSE]
+
+
+def _wait(at: Situation, seconds: float) -> Move:
+    later = at._replace(microseconds=at.microseconds + math.ceil(seconds * 1e6))
+    return Move(partial(phrases.waited, seconds), partial(_only, later), faults=1)
 
 
 def identity(model: Model, at: Situation) -> Iterator[object]:
@@ -101,7 +115,7 @@ def _send(model: Model, at: Situation, sends: Commit) -> Committed | None:
 
 
 def _resume(model: Model, at: Situation, name: Name) -> Committed:
-    return commit(model, at, lambda batch: batch.resume(*name, ""))
+    return commit(model, at, lambda batch: batch.resume(batch.halted(*name), ""))
 
 
 class _Run:
@@ -154,7 +168,7 @@ class _Run:
 
     def _finish(self, at: Situation, sends: Commit) -> Committed:
         try:
-            done = commit(self._model, at, lambda b: b.deliver(self._name, self._key, sends, 0))
+            done = commit(self._model, at, lambda b: b.deliver(self._name, self._key, sends, None))
         except REFUSALS as refusal:
             return self._fail(at, AttemptFailed(f"its result was refused: {refusal}"))
         if self._key not in done.situation.keys.get(self._name, {}).values():

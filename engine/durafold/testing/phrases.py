@@ -28,7 +28,7 @@ def changed(title: str, sends: tuple[Send, ...]) -> str:
 
 
 def waited(seconds: float) -> str:
-    return f"{seconds:g} s pass"
+    return f"{seconds:g} s pass" if seconds < 1e6 else f"{seconds / 86400:g} days pass"
 
 
 def crashed() -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from durafold.core.errors import AttemptFailed, Error, OutcomeUnknown
 from durafold.core.values import Timer
 from durafold.runtime.engine import Engine
-from durafold.testing import mishaps, phrases
+from durafold.testing import crash_loops, mishaps, phrases
 from durafold.testing.actor import POLL_SECONDS, Actor, Run
 from durafold.testing.model import Broken, Commit
 from durafold.testing.simulation import Simulation, pick
@@ -21,6 +21,9 @@ ANY = 64
 """A choice among things that are few."""
 
 _TICK = 0.001
+
+_WAKING_SECONDS = 0.3
+"""An engine notices within this that the wall clock has jumped."""
 
 _LAST_SECOND = 100 * 365 * 86400
 """Far beyond this a float can't tell a poll's end from its start, and an engine would spin."""
@@ -163,6 +166,30 @@ def deliver_late(sim: Simulation, which: int) -> None:
     run.answer(run.reply.result)
 
 
+def close_engine(sim: Simulation, engine: int) -> None:
+    """Its delayed replies arrive in time, and its other attempts don't end."""
+    actor = pick(sim.engines(), engine)
+    replies = [run for run in delayed(sim) if run.actor is actor]
+
+    def deliver() -> None:
+        for run in replies:
+            if run in actor.runs and actor.alive:
+                deliver_late(sim, delayed(sim).index(run))
+
+    def finish() -> None:
+        for run in replies if sound and not actor.unlucky else ():
+            attempt = run.attempt
+            owed = sim.witness.owed((attempt.machine, attempt.key), attempt.idempotency_key)
+            if owed is not None and owed.failures < attempt.number:
+                raise Broken(f"closing lost the result of {phrases.running(run.effect, attempt)}")
+        actor.hurry()
+
+    sound = actor.trap is None
+    sim.tell(f"{actor.name} closes")
+    actor.close()
+    sim.afterwards += [finish, deliver]
+
+
 # The world and the clock.
 
 
@@ -190,17 +217,17 @@ def change_world(sim: Simulation, which: int) -> None:
 
 
 def _all_due(sim: Simulation) -> list[float]:
-    """Seconds until each timer and retry."""
+    """Seconds until each timer and retry, and until the next suspect's turn."""
     now = sim.microseconds() / 1e6
     times = [
         owed.retry_at or (effect.at if isinstance(effect, Timer) else 0.0)
         for _, effect, owed in sim.witness.owing()
     ]
-    return [time - now + _TICK for time in times if time > now]
+    return [it + _TICK for it in (*(time - now for time in times if time > now), *sim.turns())]
 
 
 def _within_reach(sim: Simulation, seconds: float) -> bool:
-    return sim.clock.current_time() + seconds <= _LAST_SECOND
+    return sim.elapsed + seconds <= _LAST_SECOND
 
 
 def next_due(sim: Simulation) -> float | None:
@@ -219,7 +246,13 @@ def wait(sim: Simulation, seconds: float) -> None:
 def advance_time(sim: Simulation, which: int) -> None:
     due = next_due(sim) or POLL_SECONDS
     waits = [it for it in sim.model._waits if _within_reach(sim, it)]
-    wait(sim, pick([due, POLL_SECONDS + _TICK, due, *waits], which))
+    seconds = pick([due, POLL_SECONDS + _TICK, due, *waits], which)
+    if which >= ANY * 3 // 4 and seconds > _WAKING_SECONDS:
+        sim.tell(f"{phrases.waited(round(seconds, 3))} while the host is suspended")
+        sim.asleep += seconds - _WAKING_SECONDS
+        sim.clock.jump(_WAKING_SECONDS)
+    else:
+        wait(sim, seconds)
 
 
 def _always(sim: Simulation) -> bool:
@@ -246,7 +279,8 @@ RULES = {
         mishaps.start_engine, lambda sim: len(sim.actors) == 1, 3, (4, 6, 100)
     ),
     "kill_engine": Rule(mishaps.kill_engine, _up, 1, (2,)),
-    "close_engine": Rule(mishaps.close_engine, _up, 1, (2,)),
+    "close_engine": Rule(close_engine, _up, 1, (2,)),
+    "crash_loop": Rule(crash_loops.crash_loop, crash_loops.possible, 1, (ANY,)),
     "crash_at_io": Rule(mishaps.crash_at_io, _up, 4, (2, ANY, ANY)),
     "cut_power": Rule(mishaps.cut_power, _always, 1, (ANY,)),
     "send_again": Rule(send_again, lambda sim: sim.sent and _up(sim), 2, (ANY, 2)),

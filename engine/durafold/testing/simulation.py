@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import random
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -36,6 +37,8 @@ class Simulation:
     def __init__(self, model: Model, clock: trio.testing.MockClock, nursery: trio.Nursery) -> None:
         self.model = model
         self.clock = clock
+        self.asleep = 0.0
+        """The seconds that the wall clock has run and the monotonic one has not."""
         self.drive = Drive()
         self.world = model.world.initial
         self.witness = Witness(model)
@@ -68,7 +71,17 @@ class Simulation:
         return self.lock_holder is not None and not self.lock_holder.dead
 
     def microseconds(self) -> int:
-        return EPOCH * 10**6 + round(self.clock.current_time() * 1e6)
+        return EPOCH * 10**6 + round(self.elapsed * 1e6)
+
+    @property
+    def elapsed(self) -> float:
+        return self.clock.current_time() + self.asleep
+
+    def turns(self) -> list[float]:
+        """Seconds until each engine that is trying suspects singly starts the next."""
+        runtimes = [actor.engine._runtime for actor in self.engines() if actor.engine]
+        ends = [it.deaths.deadline for it in runtimes if it.deaths.suspects or it.deaths.exclusive]
+        return [max(it - self.clock.current_time(), 0.0) for it in ends if it < math.inf]
 
     def new_id(self) -> str:
         self._ids += 1
@@ -156,7 +169,7 @@ class Simulation:
             happen()
 
     def judge(self) -> None:
-        moment = (self.witness.seq, self.world, self.clock.current_time())
+        moment = (self.witness.seq, self.world, self.elapsed)
         if moment != self._judged:
             self._judged = moment
             self.model._judge(self.scene())
@@ -186,6 +199,7 @@ class Simulation:
         self.judge()
         for actor in self.actors:
             if not actor.alive:
+                self.witness.deaths += actor.unlucky or not actor.closed
                 actor.kill()
         self.actors = [actor for actor in self.actors if actor.alive]
 

@@ -2,13 +2,17 @@
 
 from typing import Any
 
+import msgspec
+
 from durafold.core.codec import encode_effect
 from durafold.core.errors import Error
 from durafold.core.messages import Receipt, Send
+from durafold.core.notices import EffectParked
 from durafold.core.values import Attempt, Effect, Event, Timer
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold, Instance, Owed, note, settle
 from durafold.runtime.batch import Name
+from durafold.runtime.deaths import PARKING_STRIKES
 from durafold.runtime.pending import Keys, pending_of
 from durafold.testing import phrases
 from durafold.testing.decisions import by_decision, impure, is_notice, judge, transition
@@ -26,6 +30,10 @@ class Witness:
         """By every idempotency key there has been, the cause of the commit that made it."""
         self.void: set[str] = set()
         """The causes of the sends that were answered with "nothing was appended"."""
+        self.deaths = 0
+        """Of engines."""
+        self.convicted: set[str] = set()
+        """The keys of the effects that were parked for killing their process."""
         self._model = model
         self._instances: dict[Name, Instance] = {}
         """Followed only for their failures."""
@@ -60,6 +68,7 @@ class Witness:
             name = (first.machine, first.key)
             instance = self._instances.setdefault(name, Instance(None))
             if is_notice(first):
+                self._check_parking(name, first)
                 note(instance, first)
             else:
                 machine = self._model._named[first.machine]
@@ -88,6 +97,15 @@ class Witness:
                 raise Broken(f"a result with key {key} was accepted when it was no longer pending")
             if isinstance(found[0], Timer) and first.at / 1e6 < found[0].at - _CLOCK_SLACK:
                 raise Broken(f"{found[0]!r} fired early, at {first.at / 1e6}")
+
+    def _check_parking(self, name: Name, entry: Entry) -> None:
+        if entry.type == EffectParked.__stored_name__:
+            parked = msgspec.json.decode(entry.data, type=EffectParked)
+            owed = self.owed(name, parked.idempotency_key)
+            if owed is not None and parked.attempt == owed.failures:
+                self.convicted.add(parked.idempotency_key)
+                if self.deaths < PARKING_STRIKES:
+                    raise Broken(f"{parked.effect} is parked after only {self.deaths} deaths")
 
     def _follow_effects(self, name: Name, entry: Entry) -> None:
         """An effect keeps its key while it is pending, and gets a new one each time it enters."""

@@ -13,6 +13,7 @@ from durafold.daemon.control.client import Client
 from durafold.log.reading import open_source
 from durafold.machines.process.model import process
 from durafold.runtime.arguments import check_name
+from durafold.runtime.hold_ups import complaint, holder_of, suspended_holders
 from durafold.system import presence
 from durafold_projections.cli.apps import app_option, load_apps, note_unloaded
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
@@ -99,9 +100,13 @@ def _add_the_present(top: Explanation, inquiry: Inquiry, location: str, now: flo
             if now and has_owner and is_alive:
                 it.run.probe = _probe_error(location, it.run.process)
     waits = [wait for it in _all(top) for wait in it.awaiting]
-    if now is None or has_owner or not waits:
+    if now is None or not waits:
         return
-    if inquiry.needs_owner:
+    if holders := _holding_up(top, inquiry, now):
+        top.notes += (f"Right now {complaint(it)}." for it in holders)
+    elif has_owner:
+        return
+    elif inquiry.needs_owner:
         top.notes.append(
             "No owner is running here: this is the log's last word, and nothing is tried."
         )
@@ -110,6 +115,17 @@ def _add_the_present(top: Explanation, inquiry: Inquiry, location: str, now: flo
             "That time has passed. Effects and timers run only while a program that has their "
             "handlers has the log open."
         )
+
+
+def _holding_up(top: Explanation, inquiry: Inquiry, now: float) -> list[str]:
+    """The suspended processes that the effects which are due wait for."""
+    due = [
+        it
+        for it in _all(top)
+        if any(not wait.parked and (wait.next_at or 0) <= now for wait in it.awaiting)
+    ]
+    holders = suspended_holders(inquiry.source) if due else {}
+    return sorted(set(filter(None, (holder_of(holders, it.machine, it.key) for it in due))))
 
 
 def _probe_error(data_dir: str, key: str) -> str | None:

@@ -66,6 +66,8 @@ def owed_text(owed: Owed) -> str:
     text = f"{'parked' if owed.parked else 'pending'}: {effect_text(owed.effect, owed.data)}"
     if owed.failures:
         text += f"  (attempt {owed.failures} failed: {plain(owed.error)})"
+    elif owed.parked:
+        text += f"  ({plain(owed.error)})"
     return text
 
 

@@ -81,7 +81,7 @@ def _head(vitals: Vitals, screen: Screen) -> list[Text]:
     said = status.headline(vitals.status) if vitals.status else "a log without a supervisor"
     timers = sum(it.effect == "Timer" for it in vitals.pending)
     parked = sum(it.parked for it in vitals.pending)
-    failing = sum(it.failures > 0 for it in vitals.pending) - parked
+    failing = sum(it.failures > 0 and not it.parked for it in vitals.pending)
     counts = [
         Text(counted(vitals.last_seq, "event")),
         Text(f"{len(_work(vitals)) - timers:,} pending"),
@@ -155,7 +155,7 @@ def _urgency(it: PendingEffect) -> tuple[bool, bool, float]:
 def _progress(it: PendingEffect, now: float) -> _Cell:
     failures = counted(it.failures, "failure")
     if it.parked:
-        return f"parked after {failures}: {it.error}", "red"
+        return f"parked{f' after {failures}' if it.failures else ''}: {it.error}", "red"
     if it.retry_at is not None:
         return f"{failures}, next try {_due(it.retry_at, now)}: {it.error}", "yellow"
     if it.effect == "Timer":

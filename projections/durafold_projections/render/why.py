@@ -88,12 +88,12 @@ class Text:
             if wait.next_at is None
             else f"at {self._time(wait.next_at)}{self._eta(wait.next_at)}"
         )
-        if not wait.failures:
+        if not (wait.failures or wait.parked):
             yield _cut(plain(wait.text)) + (f", {due}" if due else "")
             return
         yield _cut(plain(wait.text))
         failure = f"{counted(wait.failures, 'attempt')} failed, the last with: {wait.error}"
-        yield "  " + self._paint(_cut(plain(failure)), "red")
+        yield "  " + self._paint(_cut(plain(failure if wait.failures else str(wait.error))), "red")
         if wait.parked:
             yield "  it is parked, and is next tried after `durafold retry`"
         else:

@@ -23,6 +23,7 @@ from durafold.machines.cleanup.model import cleanup
 from durafold.machines.output.model import output
 from durafold.machines.owner.model import owner
 from durafold.machines.process.model import process
+from durafold.runtime.hold_ups import complaint, held_up, suspended_holders
 from durafold.system import layout
 from durafold.system.processes.identity import Identity
 from durafold.system.processes.usage import Gauge, Usage
@@ -104,6 +105,11 @@ class Monitor:
             _cleanups(fold) if used.get(cleanup.name) is cleanup else [],
             list(self._recent),
         )
+
+    def hold_ups(self, vitals: Vitals) -> list[str]:
+        """A sentence for each suspended process that holds up effects which are due."""
+        holders = suspended_holders(self._source) if vitals.pending else {}
+        return [complaint(*it) for it in held_up(holders, vitals.pending, vitals.at).items()]
 
     def meter(self) -> dict[str, Any] | None:
         """What the present owner has committed; None if none answers."""

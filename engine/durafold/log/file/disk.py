@@ -6,7 +6,7 @@ import fcntl
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from durafold.core.errors import DiskFull, StorageError
@@ -116,25 +116,59 @@ class Disk:
 
     def lock_holder(self, fd: int) -> str | None:
         """The process that has an flock on this file, where the kernel tells."""
-        found = os.fstat(fd)
-        device = f"{os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x}:"
-        with contextlib.suppress(OSError, ValueError), open("/proc/locks") as table:
-            rows = [row.split() for row in table]
-            held = [r for r in rows if r[1] == "FLOCK" and r[5].endswith(f":{found.st_ino}")]
-            # Stacked file systems report another device there than in stat.
-            for row in sorted(held, key=lambda row: not row[5].startswith(device)):
-                return _describe_process(int(row[4]))
-        return None
+        pid = _holder(_flocks(), os.fstat(fd))
+        return None if pid is None else _describe_process(pid)[0]
+
+    def suspended_holders(self, paths: Iterable[str]) -> dict[str, str]:
+        """By path, the process that has an flock on it, if that is stopped or frozen."""
+        flocks, found = _flocks(), {}
+        for path in paths:
+            with contextlib.suppress(OSError):
+                if (pid := _holder(flocks, os.stat(path))) is not None:
+                    description, suspended = _describe_process(pid)
+                    if suspended:
+                        found[path] = description
+        return found
 
 
-def _describe_process(pid: int) -> str:
-    """Names the program but not its arguments, which may be secret."""
+def _flocks() -> list[list[str]]:
+    with contextlib.suppress(OSError), open("/proc/locks") as table:
+        return [row for row in map(str.split, table) if row[1] == "FLOCK"]
+    return []
+
+
+def _holder(flocks: list[list[str]], file: os.stat_result) -> int | None:
+    device = f"{os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}:"
+    held = [row for row in flocks if row[5].endswith(f":{file.st_ino}")]
+    # Stacked file systems report another device there than in stat.
+    return int(max(held, key=lambda row: row[5].startswith(device))[4]) if held else None
+
+
+def _describe_process(pid: int) -> tuple[str, bool]:
+    """With whether it is suspended. Names the program but not its arguments: they may be secret."""
     try:
         with open(f"/proc/{pid}/stat", errors="replace") as file:
             name, _, rest = file.read().partition("(")[2].rpartition(") ")
     except OSError:
-        return f"process {pid}"
-    return f"process {pid} ({name}{', stopped' if rest[:1] in 'Tt' else ''})"
+        return f"process {pid}", False
+    state = ", stopped" if rest[:1] in ("T", "t") else ", frozen" if _is_frozen(pid) else ""
+    return f"process {pid} ({name}{state})", bool(state)
+
+
+def _is_frozen(pid: int) -> bool:
+    """By its cgroup's freezer, as after `docker pause`. Its own state does not show that."""
+    signs = []
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cgroup", errors="replace") as groups:
+        for _, controllers, group in (line.rstrip("\n").split(":", 2) for line in groups):
+            if not controllers:
+                signs += [(f"{at}{group}/cgroup.events", "frozen 1") for at in ("", "/unified")]
+            elif controllers == "freezer":
+                signs.append((f"/freezer{group}/freezer.state", "FROZEN"))
+    for path, sign in signs:
+        with contextlib.suppress(OSError), open(f"/sys/fs/cgroup{path}") as file:
+            if sign in file.read():
+                return True
+    return False
 
 
 @contextlib.contextmanager

@@ -1,16 +1,18 @@
 """The locks of a file log. All are flocks, which the kernel frees when their holder dies.
 
 The lock that admits one writer is on the data folder itself, so there is no file whose deletion
-could admit a second. The files in locks/ only order the waiters and share out effects.
+could admit a second. The files in locks/ only order the waiters and share out effects. A claim's
+note is the first line of its file.
 """
 
 import contextlib
 import errno
 import os
+import re
 import stat
 
 from durafold.core.errors import LockUnusable, StorageError
-from durafold.log.file.disk import storage_error
+from durafold.log.file.disk import storage_error, write_all
 from durafold.log.file.folder import Folder
 from durafold.log.store import Claim
 
@@ -28,8 +30,8 @@ def _unusable(path: str, error: OSError) -> StorageError:
     return LockUnusable(f"the lock {path} can't be used: {problem}. Nothing was appended")
 
 
-def _open_or_create(folder: Folder, path: str) -> int:
-    flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
+def _open_or_create(folder: Folder, path: str, access: int) -> int:
+    flags = access | os.O_CREAT | os.O_NOFOLLOW
     for _ in range(_PATIENCE):  # Whatever deleted the folder may do so again in between.
         with contextlib.suppress(FileNotFoundError):
             return folder.disk.open(path, flags)
@@ -39,12 +41,14 @@ def _open_or_create(folder: Folder, path: str) -> int:
 
 
 class _LockFile:
+    _access = os.O_RDONLY
+
     def __init__(self, folder: Folder, name: str) -> None:
         self._disk = disk = folder.disk
         self._path = path = f"{folder.locks}/{name}"
         with contextlib.ExitStack() as undo:
             try:
-                self._fd = _open_or_create(folder, path)
+                self._fd = _open_or_create(folder, path, self._access)
                 undo.callback(disk.close, self._fd)
                 found = disk.stat(self._fd)
                 if not stat.S_ISREG(found.st_mode):
@@ -75,8 +79,36 @@ class _LockFile:
         self._disk.close(self._fd)
 
 
+class _ClaimFile(_LockFile):
+    _access = os.O_RDWR
+
+    def note(self) -> bytes:
+        try:
+            data = self._disk.read(self._fd, 1, 0)
+            while data and b"\n" not in data:
+                if not (more := self._disk.read(self._fd, 4096 + len(data), len(data))):
+                    break
+                data += more
+        except OSError:
+            return b""
+        return data.partition(b"\n")[0]
+
+    def leave(self, note: bytes, wait: bool) -> None:
+        with contextlib.suppress(OSError):
+            write_all(self._disk, self._fd, note + b"\n", 0)
+
+
+def suspended_holders(folder: Folder) -> dict[tuple[str, int] | None, str]:
+    """By machine or pool and shard. Under None, the one that has the log's lock."""
+    paths: dict[str, tuple[str, int] | None] = {folder.root: None}
+    for name in folder.disk.list(folder.locks):
+        if found := re.fullmatch(r"effects-(.+)-([0-9]+)", name):
+            paths[f"{folder.locks}/{name}"] = found[1], int(found[2])
+    return {paths[path]: holder for path, holder in folder.disk.suspended_holders(paths).items()}
+
+
 def take_claim(folder: Folder, name: str) -> Claim | None:
-    file, held = _LockFile(folder, name), False
+    file, held = _ClaimFile(folder, name), False
     try:
         held = file.try_lock()
     finally:

@@ -87,7 +87,7 @@ class Inquiry:
         history = self.history(subject.machine, subject.key)
         history.advance(self.seq)
         found = history.instance(subject.machine, subject.key)
-        return any(it.failures for it in ((found and found.owed) or {}).values())
+        return any(it.failures or it.parked for it in ((found and found.owed) or {}).values())
 
     def explain(self, subject: Subject) -> Explanation:
         self._explained.add(subject)
@@ -198,7 +198,7 @@ class Inquiry:
 
 def _waits(owed: dict[str, Owed], trail: Trail, teller: Teller) -> Iterator[tuple[Named, Wait]]:
     """Those that have failed come first."""
-    for id, it in sorted(owed.items(), key=lambda item: not item[1].failures):
+    for id, it in sorted(owed.items(), key=lambda item: not (item[1].failures or item[1].parked)):
         effect, since, _ = trail.pending[id]
         due = effect.data["at"] if it.effect == "Timer" and not it.failures else it.retry_at
         text, error = teller.effect(effect), it.error or None

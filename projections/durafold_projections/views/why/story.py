@@ -56,6 +56,8 @@ def _notice(notice: Named, moment: Moment) -> str:
                 else f"attempt {last}"
             )
             return f"{which} at {it['effect']} failed ({it['error']}); the next was due in {delay}"
+        case "EffectParked" if it["error"].startswith(notices.DEATHS):
+            return f"{it['effect']} was parked: {it['error']}"
         case "EffectParked":
             return (
                 f"attempt {it['attempt']} at {it['effect']} failed ({it['error']}); it was parked"

@@ -110,9 +110,11 @@ def _say(phrase: Phrase | None, named: Named) -> str | None:
 
 
 def hold_up(case: Case) -> str:
-    stuck = next((it for it in case.awaiting if it.failures), None)
+    stuck = next((it for it in case.awaiting if it.failures or it.parked), None)
     if stuck is None:
         return ""
+    if not stuck.failures:
+        return f", and {stuck.effect} is parked: {stuck.error}"
     fate = "is parked after" if stuck.parked else "has had"
     return f", and {stuck.effect} {fate} {counted(stuck.failures, 'failed attempt')}: {stuck.error}"
 

@@ -1,0 +1,51 @@
+"""Names the suspended process that pending effects are waiting for."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import cast
+
+from durafold.core.errors import StorageError
+from durafold.core.messages import PendingEffect
+from durafold.core.values import Timer
+from durafold.log.file import locks
+from durafold.log.file.reader import FileSource
+from durafold.log.store import Source
+from durafold.runtime.claims import ALONE_POOL, Shard, covers
+
+Holders = dict[Shard | None, str]
+"""Who has each shard. Under None, who has the log's lock, which every result needs."""
+
+
+def suspended_holders(source: Source) -> Holders:
+    """From any thread. What can't be found out is left out."""
+    with contextlib.suppress(OSError, StorageError):
+        if isinstance(source, FileSource):
+            return locks.suspended_holders(source.folder)
+        from durafold.log.postgres import claims
+        from durafold.log.postgres.source import PostgresSource
+
+        remote = cast(PostgresSource, source)
+        return claims.suspended_holders(remote._ask, remote.address)
+    return {}
+
+
+def holder_of(holders: Holders, machine: str, key: str) -> str | None:
+    for shard, holder in holders.items():
+        if shard and not shard[0].endswith(ALONE_POOL) and covers(shard, (machine, key)):
+            return holder
+    return holders.get(None)
+
+
+def held_up(holders: Holders, pending: Iterable[PendingEffect], now: float) -> dict[str, int]:
+    """By holder, how many effects that are due wait for it."""
+    counts: dict[str, int] = {}
+    for it in pending if holders else ():
+        due = it.retry_at or (it.data["at"] if it.effect == Timer.__stored_name__ else 0)
+        if not it.parked and due <= now and (holder := holder_of(holders, it.machine, it.key)):
+            counts[holder] = counts.get(holder, 0) + 1
+    return counts
+
+
+def complaint(holder: str, count: int | None = None) -> str:
+    what = "this" if count is None else "1 effect" if count == 1 else f"{count:,} effects"
+    return f"{holder} is suspended, and holds up {what}: resume it or end it"

@@ -1,0 +1,86 @@
+"""A job is a pending effect that is not parked. It moves
+
+    unclaimed -> delayed -> (blocked) -> queued or suspected -> running
+
+and around again if it failed. Only a running job has a task.
+"""
+
+from collections import deque
+from typing import Literal
+
+import trio
+
+from durafold.core.handlers import Handler
+from durafold.core.machine import AnyMachine
+from durafold.core.values import Effect
+from durafold.log.fold import Owed
+from durafold.runtime.batch import Name
+from durafold.runtime.claims import ALONE_POOL, Held, shard_of
+
+Phase = Literal["new", "unclaimed", "delayed", "blocked", "queued", "suspected", "running", "gone"]
+
+
+class Lane:
+    """The jobs of one handler, or the engine's own."""
+
+    def __init__(self, limit: float, counted: bool) -> None:
+        self.free = limit
+        self.counted = counted
+        """Whether closing waits for its attempts, and deaths are counted against them."""
+        self.queue: deque[Job] = deque()
+
+
+class Job:
+    __slots__ = (
+        "alone",
+        "claim",
+        "due",
+        "effect",
+        "handler",
+        "id",
+        "lane",
+        "latest",
+        "machine",
+        "name",
+        "owed",
+        "phase",
+        "scope",
+        "shard",
+        "started",
+        "ticket",
+    )
+
+    def __init__(
+        self,
+        machine: AnyMachine,
+        name: Name,
+        id: str,
+        effect: Effect | None,
+        handler: Handler | None,
+        pool: str,
+        lane: Lane,
+    ) -> None:
+        self.machine = machine
+        self.name = name
+        self.id = id
+        self.effect = effect
+        """None for the job that records a difference between `pending` and the log."""
+        self.handler = handler
+        self.lane = lane
+        self.alone = pool == Handler.ALONE
+        """It needs no claim. It asks for one only to keep its count of deaths there."""
+        self.shard = shard_of(*name, ALONE_POOL if self.alone else pool)
+        self.owed: Owed | None = None
+        self.phase: Phase = "new"
+        self.due = self.latest = 0.0
+        """It may start at `due` on the wall clock, or at `latest` on the monotonic one."""
+        self.ticket = 0
+        """Tells its entry in the heap from the ones it has left behind there."""
+        self.scope: trio.CancelScope | None = None
+        self.claim: Held | None = None
+        """Under which it runs."""
+        self.started = 0.0
+
+    @property
+    def wants_claim(self) -> bool:
+        return not self.alone or self.lane.counted
