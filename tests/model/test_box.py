@@ -14,6 +14,7 @@ from tests.machines.box.world import (
     calls_end,
     everything,
     model,
+    unfit,
 )
 
 pytestmark = pytest.mark.thorough
@@ -27,6 +28,14 @@ SCENARIOS = {
     "a day passes, and another account calls": (
         3,
         {"wishes": 3, "accounts": ("ours", "theirs"), "changes": (), "waits": [DAY]},
+    ),
+    "a provider with no keys": (
+        3,
+        {"wishes": 2, "troubles": TROUBLES, "changes": (), "key_seconds": 0.0},
+    ),
+    "boxes that are about to stop": (
+        3,
+        {"wishes": 4, "verbs": ("ensure", "stop"), "changes": (unfit,)},
     ),
     "every verb": (1, {"wishes": 4, "verbs": EVERY_VERB, "changes": ()}),
     "two owners": (

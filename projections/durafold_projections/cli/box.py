@@ -49,10 +49,10 @@ def _ttl(text: str) -> float | None:
     return None if text == "never" else seconds(text)
 
 
-def _boat(size: Any = None) -> "Boat":
+def _boat(size: Any = None, shared: bool = False) -> "Boat":
     from durafold.system.boat.client import Boat
 
-    return Boat.from_env(size=size)
+    return Boat.from_env(size=size, shared=shared)
 
 
 @contextmanager
@@ -117,6 +117,7 @@ def box() -> None:
     "--ttl", default="8h", type=_ttl, metavar="DURATION|never", help="Until a new box stops [8h]."
 )
 @click.option("--size", metavar="small|default|large|xlarge", help="Of a new box.")
+@click.option("--shared", is_flag=True, help="Let the paying organization use a new box.")
 @click.option("--prefix", default=PREFIX, help=f"Begins a new box's name [{PREFIX}].")
 @click.option("--no-desktop", is_flag=True, help="Don't ask for the desktop link.")
 @_timeout_option("90s", "How long to wait")
@@ -124,6 +125,7 @@ def ensure(
     owner: str,
     ttl: int | None,
     size: str | None,
+    shared: bool,
     prefix: str,
     no_desktop: bool,
     timeout: float,
@@ -131,7 +133,7 @@ def ensure(
     **where: Where,
 ) -> None:
     """Get OWNER's box ready, creating it if need be."""
-    boat = _boat(size)
+    boat = _boat(size, shared)
     boat.body(ttl)  # Refuses a bad TTL before a log is created.
     with _open(owner, where, boat, create=True, prefix=prefix) as boxes:
         ready = boxes.ensure(owner, ttl_seconds=ttl, desktop=not no_desktop, timeout=timeout)
@@ -180,7 +182,9 @@ def exec_(
         raise Refused("command_timed_out", f"the command was ended after {timeout} s")
     if result.exit_code != 0:
         how = "was killed" if result.exit_code is None else f"exited with {result.exit_code}"
-        raise Refused("command_failed", f"the command {how}")
+        how = f"was killed by {result.signal}" if result.signal else how
+        why = ": the box ran out of memory" if result.oom_killed else ""
+        raise Refused("command_failed", f"the command {how}{why}")
 
 
 def _write(stream: TextIO, text: str) -> None:

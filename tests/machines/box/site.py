@@ -17,7 +17,7 @@ KEY = "boat_7Qx2LmN9pR4sT6vW8yZ1aB3c"
 OTHER_KEY = "boat_other5Jk8Hg2Fd4Sa6Zx9Cv"
 ATTEMPTS = 3
 QUICK = Retry(attempts=ATTEMPTS, delay=0.001)
-BODY = b'{"ttlSeconds": 28800, "noEnv": true}'
+BODY = b'{"ttlSeconds": 28800, "noEnv": true, "visibility": "private"}'
 
 
 class Site:
@@ -25,12 +25,14 @@ class Site:
         self.data = data
         self.sim = sim
 
-    @contextlib.contextmanager
     def open(self, key=KEY, serve=True, **options):
-        boat = box.Boat(key, self.sim.base_url, **options)
-        handlers = box.handlers(boat, retry=QUICK, delete_retry=QUICK) if serve else ()
+        return self.serve(box.Boat(key, self.sim.base_url, **options), serve)
+
+    @contextlib.contextmanager
+    def serve(self, provider, serve=True):
+        handlers = box.handlers(provider, retry=QUICK, delete_retry=QUICK) if serve else ()
         with open_engine(self.data, box.MACHINES, handlers=handlers) as engine:
-            yield box.Boxes(engine, boat)
+            yield box.Boxes(engine, provider)
 
     def leave_uncertain(self, boxes, owner="ada"):
         """Have a create make a box whose id never arrives. Returns that id."""

@@ -43,6 +43,7 @@ def test_a_box_goes_through_every_verb(site, sim):
     assert json.loads(sim.calls("create")[0].body) == {
         "ttlSeconds": None,
         "noEnv": True,
+        "visibility": "private",
         "type": "small",
     }
     assert sim.boxes()[box_id].name.startswith("ci-")

@@ -278,7 +278,9 @@ def test_a_trial_gets_its_ttl_with_a_new_body_and_a_new_key(tmp_path):
     with Simulator(trial=True) as sim, (site := Site(tmp_path, sim)).open() as boxes:
         assert boxes.ensure("ada", ttl_seconds=None).created
         bodies = [json.loads(call.body) for call in sim.calls("create")]
-        assert bodies == [{"ttlSeconds": ttl, "noEnv": True} for ttl in (None, 7200)]
+        assert bodies == [
+            {"ttlSeconds": ttl, "noEnv": True, "visibility": "private"} for ttl in (None, 7200)
+        ]
         assert len(set(site.keys())) == 2
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from durafold import box
 from durafold.blocking import open_engine
-from tests.machines.box.site import KEY, fails
+from tests.machines.box.site import KEY, OTHER_KEY, fails
 
 
 @pytest.fixture
@@ -121,7 +121,24 @@ def test_an_engine_without_the_machines_is_refused(site, sim):
         assert "box-id" in fails("bad_argument", box.Boxes, engine, box.Boat(KEY, sim.base_url))
 
 
-def test_a_call_that_no_process_serves_says_so_and_leaves_nothing_pending(site):
+def test_a_call_that_the_engine_could_not_serve_is_refused_at_once(site, sim):
+    with site.open() as boxes:
+        boxes.ensure("ada")
+        boxes.stop("ada")
+        stranger = box.Boxes(boxes.engine, box.Boat(OTHER_KEY, sim.base_url))
+        assert "box.handlers(provider)" in fails("bad_argument", stranger.ensure, "bob")
     with site.open(serve=False) as boxes:
-        assert "handlers" in fails("box_timeout", boxes.ensure, "ada", timeout=0.05)
-        assert not boxes.engine.pending_effects()
+        for call in (boxes.ensure, boxes.stop, boxes.delete, lambda it: boxes.exec(it, "true")):
+            assert "box.handlers(provider)" in fails("bad_argument", call, "ada")
+        assert not boxes.engine.pending_effects() and len(boxes.records()) == 1
+
+
+def test_a_killed_command_reports_its_signal(site, boxes, sim):
+    boxes.ensure("ada")
+    assert boxes.exec("ada", "kill -TERM $$") == box.ExecResult("finished", signal="SIGTERM")
+    sim.fail("exec", "oom_killed", 2)
+    assert boxes.exec("ada", "true") == box.ExecResult(
+        "finished", signal="SIGKILL", oom_killed=True
+    )
+    said = site.run("exec", "ada", "true", status=1).stderr
+    assert "killed by SIGKILL: the box ran out of memory" in said

@@ -39,6 +39,7 @@ class Cloud(NamedTuple):
     boxes: tuple[Sandbox, ...] = ()
     calls: frozenset[tuple[str, str, str]] = frozenset()
     """Of `ensure`, yet to return: id, owner and account."""
+    key_seconds: float = DAY
 
     def mark(self, chosen, **fields):
         marked = (it._replace(**fields) if chosen(it) else it for it in self.boxes)
@@ -72,7 +73,8 @@ class Provider:
     async def create(self, key, body):
         self._arrive()
         for it in self.cloud.boxes:
-            if (it.account, it.key) == (self._account, key) and self._now - it.born < DAY:
+            remembered = self._now - it.born < self.cloud.key_seconds
+            if (it.account, it.key) == (self._account, key) and remembered:
                 assert it.body == body, "a key was sent with two bodies"
                 return it.id
         if self._trial and body == LONG:
@@ -83,7 +85,12 @@ class Provider:
         return id
 
     async def look(self, box_id):
-        return Sighting(box_id, next((it.phase for it in self._mine() if it.id == box_id), "gone"))
+        phase = next((it.phase for it in self._mine() if it.id == box_id), "gone")
+        if phase == "failing to stop":
+            return Sighting(box_id, "stopping", stop_failing=True)
+        if phase == "expiring":
+            return Sighting(box_id, "ready", expiring=True)
+        return Sighting(box_id, phase)
 
     async def search(self, name):
         listed = [it for it in self._mine() if it.name == name and self._trouble != "lag"]
@@ -93,6 +100,9 @@ class Provider:
         self._set(box_id, name=name)
 
     async def resume(self, box_id):
+        self._set(box_id, phase="ready")
+
+    async def extend(self, box_id):
         self._set(box_id, phase="ready")
 
     async def stop(self, box_id):
@@ -129,6 +139,7 @@ TROUBLES = {
     "503 with Retry-After": ProviderError(
         "provider_unavailable", "503", "unknown", retry_after=120.0
     ),
+    "no connection": ProviderError("provider_unavailable", "unreachable", "later"),
     "the list lags": "lag",
 }
 
@@ -152,7 +163,8 @@ def _users(scene, owners, accounts, verbs):
         ]
         for account in accounts:
             call = (f"call {cloud.wishes}", owner, account)
-            ensure = v.Ensure(call[0], account, v.Order(owner, LONG, DAY - 300.0))
+            order = v.Order(owner, LONG, max(cloud.key_seconds - 300.0, 0.0))
+            ensure = v.Ensure(call[0], account, order)
             begun = cloud.mark(theirs, protected=True)._replace(calls=cloud.calls | {call})
             wishes += [("ensure", only(ensure), begun), ("stop", only(v.Stop(account)), cloud)]
             wishes.append(("wake", only(v.Ensure("", account, None)), cloud))
@@ -185,9 +197,13 @@ def calls_end(scene):
         yield Outcome([Send(box, owner, v.GiveUp(id))], cloud, fault=True, note=f"{id} gives up")
 
 
-def accidents(scene):
+def unfit(scene):
+    return accidents(scene, ("expiring", "failing to stop"))
+
+
+def accidents(scene, phases=("stopped", "failed", "gone")):
     for it in scene.world.live:
-        for phase in ("stopped", "failed", "gone") if it.phase == "ready" else ():
+        for phase in phases if it.phase == "ready" else ():
             after = scene.world.mark(lambda other, it=it: other == it, phase=phase)
             yield Outcome(world=after, fault=True, note=f"{it.id} is {phase} by itself")
 
@@ -224,11 +240,18 @@ def model(
     trial=False,
     changes=(calls_end,),
     waits=(),
+    key_seconds=DAY,
 ):
     def step(effect: v.BoxEffect, attempt, scene):
         for name in (None, *troubles):
             it = Provider(scene, effect.account, attempt.key, trial, TROUBLES.get(name))
+            if isinstance(effect, v.SendStop):  # It waits, and the provider's retry gets through.
+                stuck = (effect.box_id, "failing to stop")
+                it.cloud = it.cloud.mark(lambda b, s=stuck: (b.id, b.phase) == s, phase="stopped")
             result = _finish(Steps(it, lambda: scene.now).take(effect, attempt, _Engine(scene)))
+            if isinstance(result, v.NoteSeen) and result.phase == "ready":
+                fit = [b.id for b in it.cloud.live if b.phase == "ready"]
+                assert effect.box_id in fit, "a box that is about to stop is called ready"
             yield Outcome(result, it.cloud, fault=bool(name), note=name or "")
 
     def release(effect: ReleaseResource, attempt, scene):
@@ -247,7 +270,7 @@ def model(
     handlers = [Handler(it, retry=Retry(attempts=2)) for it in (step, release, outlive)]
     return Model(
         MACHINES,
-        World(Cloud(wishes), handlers, [users, *changes]),
+        World(Cloud(wishes, key_seconds=key_seconds), handlers, [users, *changes]),
         commands=[],
         invariants=[no_owner_gets_two_boxes, no_box_is_lost_track_of, no_box_has_two_owners],
         settled=all_is_done,
@@ -263,6 +286,6 @@ def everything():
         owners=("ada", "bob"),
         accounts=("ours", "theirs"),
         trial=True,
-        changes=(calls_end, accidents),
+        changes=(calls_end, accidents, unfit),
         waits=[DAY],
     )

@@ -6,6 +6,7 @@ import socket
 import socketserver
 import threading
 
+import httpx
 import pytest
 
 from durafold import UsageError
@@ -176,9 +177,57 @@ async def test_output_that_ends_in_half_a_character_is_still_a_result(told):
     assert (result.outcome, result.stdout) == ("finished", "cat ?")
 
 
-async def test_a_409_for_a_resume_is_a_wake_under_way(server, told):
-    await told(answer(409, {"ok": False, "code": "anything"})).resume(ID)
-    assert server.requests == [f"POST /api/v1/sandboxes/{ID}/resume HTTP/1.1\r\n"]
+async def test_a_409_for_a_resume_keeps_its_reason(told):
+    error = await failure(told(answer(409, {"code": "odd", "message": "No room."})).resume(ID))
+    assert error.verdict == "refused" and str(error).endswith("(HTTP 409 odd): No room.")
+
+
+@pytest.mark.parametrize(
+    ("state", "status", "phase", "failing"),
+    [
+        ("ready", "pending", "stopping", False),
+        ("running", "failing", "stopping", True),
+        ("archiving", "failing", "stopping", True),
+        ("ready", "superseded", "ready", False),
+        ("ready", "completed", "ready", False),
+        ("archived", "failing", "stopped", False),
+    ],
+)
+async def test_a_box_with_an_unfinished_stop_is_not_ready(told, state, status, phase, failing):
+    sandbox = {"id": ID, "state": state, "stop": {"status": status, "error": "no snapshot"}}
+    seen = await told(answer(200, {"sandbox": sandbox})).look(ID)
+    assert (seen.phase, seen.stop_failing, "no snapshot" in seen.detail) == (
+        phase,
+        failing,
+        failing,
+    )
+
+
+@pytest.mark.parametrize(
+    ("deadline", "ttl", "expiring"),
+    [
+        ("2001-01-01T00:59:00.000Z", 28800, True),
+        ("2001-01-01T01:01:00.000Z", 28800, False),
+        ("2001-01-01T02:01:00+02:00", 600, True),
+        ("2001-01-01T00:06:00Z", 600, False),
+        ("2001-01-01T00:01:00Z", None, True),
+        (None, None, False),
+        ("soon", 600, False),
+    ],
+)
+async def test_a_boxs_time_is_measured_on_boats_clock(told, deadline, ttl, expiring):
+    sandbox = {"id": ID, "state": "idle", "archiveAfter": deadline, "ttlSeconds": ttl}
+    reply = answer(200, {"sandbox": sandbox}, "Date: Mon, 01 Jan 2001 00:00:00 GMT")
+    assert (await told(reply).look(ID)).expiring is expiring
+
+
+async def test_requests_add_nothing_to_an_info_log_and_the_applications_own_still_do(sim, caplog):
+    caplog.set_level("INFO")
+    await Boat(KEY, sim.base_url).search("")
+    assert not caplog.records
+    async with httpx.AsyncClient(trust_env=False, verify=False) as client:
+        await client.get(sim.base_url)
+    assert [it.name for it in caplog.records] == ["httpx"]
 
 
 async def test_loopback_is_never_reached_through_a_proxy(server, sim, monkeypatch):

@@ -62,6 +62,49 @@ def test_boats_own_client_takes_a_sandbox_through_its_life(api):
     assert refusal(api.get, id) == (404, "not_found") and not api.sandboxes().sandboxes
 
 
+def test_a_stop_is_an_operation_that_may_fail_until_a_resume_ends_it(sim, api):
+    id = create(api)
+    sim.fail("stop", "failing")
+    first = api.stop(id).operation
+    sandbox = api.get(id).sandbox
+    assert (sandbox.state, sandbox.stop.status) == ("ready", "failing") and sandbox.stop.error
+    assert api.stop(id).operation.id == first.id
+    api.resume(id)
+    assert api.get(id).sandbox.stop.status == "superseded"
+    assert api.stop_with_http_info(id).status_code == 202
+    again = api.stop_with_http_info(id)
+    assert (again.status_code, again.data.operation.status) == (200, "completed")
+
+
+def test_a_killed_command_and_a_deadline_have_boats_shape(sim, api):
+    id = create(api)
+    sim.fail("exec", "oom_killed")
+    for line, signal, oom in (("true", "SIGKILL", True), ("kill -15 $$", "SIGTERM", False)):
+        ran = api.command(id, boat_sdk.CommandRequest(command=line)).actual_instance
+        assert (ran.exit_code, ran.signal, ran.oom_killed, ran.timed_out) == (
+            None,
+            signal,
+            oom,
+            False,
+        )
+    before = api.get(id).sandbox.archive_after
+    sim.advance(1000)
+    after = api.update(id, boat_sdk.UpdateSandboxRequest(ttlSeconds=28800)).sandbox.archive_after
+    assert (after - before).total_seconds() >= 999
+
+
+def test_an_organization_shares_a_sandbox_unless_it_is_made_private(api):
+    shared = boat_sdk.CreateSandboxRequest(noEnv=True, visibility="shared")
+    assert refusal(create, api, body=shared) == (400, "not_org_sandbox")
+    with Simulator(organization=True) as sim:
+        api, teammate = connect(sim), connect(sim, "boat_two")
+        id = create(api)
+        create(api, body=boat_sdk.CreateSandboxRequest(noEnv=True, visibility="private"))
+        assert [it.access for it in teammate.sandboxes().sandboxes] == ["use", "view"]
+        assert api.unshare(id).sandbox.visibility == "private"
+        assert refusal(teammate.command, id, boat_sdk.CommandRequest(command="true"))[0] == 403
+
+
 def test_a_key_stands_for_one_body_in_one_account_for_a_day(sim, api):
     id = create(api, "k")
     replay = api.create(idempotency_key="k", create_sandbox_request=BODY)

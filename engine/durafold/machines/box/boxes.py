@@ -1,5 +1,6 @@
 """What callers do with boxes. Written once, for trio, and usable with any front end's engine."""
 
+import contextlib
 import functools
 import math
 import re
@@ -21,20 +22,22 @@ from durafold.machines.box.view import BoxRecord
 from durafold.machines.box.wiring import MACHINES
 from durafold.machines.cleanup.model import Resource
 from durafold.runtime.arguments import check_seconds
-from durafold.runtime.portable import AnyEngine, portable_method, trio_side
+from durafold.runtime.portable import AnyEngine, portable_method, trio_side, would_run
+from durafold.system.boat.adapting import Adapted
 from durafold.system.boat.provider import (
     ExecResult,
     Provider,
     ProviderError,
     Sighting,
     check_box_id,
-    check_provider,
 )
 
 TIMEOUT = 90.0
 TTL_SECONDS = 8 * 3600
 ROLLBACK_SECONDS = 15.0
 """How much longer a failed call waits for its box to be deleted, which goes on regardless."""
+LAST_LOOK_SECONDS = 5.0
+"""How much longer a stop that ran out of time takes to find out why."""
 COMMAND_CHARACTERS = 100_000
 
 E = TypeVar("E", bound=AnyEngine, covariant=True)
@@ -46,7 +49,8 @@ class ReadyBox(msgspec.Struct, frozen=True):
     created: bool
     """Whether this call made it, with no other call involved."""
     desktop_url: str | None
-    """A secret, which is not stored, and stops working when the box changes state."""
+    """A secret, which is not stored, and stops working when the box changes state.
+    None if it was not asked for, or the provider has no desktop."""
 
     def __repr__(self) -> str:
         return f"<ReadyBox {self.box_id} of {self.owner!r}>"
@@ -62,7 +66,7 @@ class Boxes(Generic[E]):
     def __init__(self, engine: E, provider: Provider, *, prefix: str = PREFIX) -> None:
         self._given = engine
         self._engine = trio_side(engine)
-        self._provider = check_provider(provider)
+        self._provider = Adapted(provider)
         self._prefix = check_prefix(prefix)
         for machine in MACHINES:
             self._engine.version(machine, "box")  # Refuses an engine that lacks it.
@@ -90,8 +94,9 @@ class Boxes(Generic[E]):
     ) -> ReadyBox:
         """The owner's box, ready: created, recovered, resumed or replaced as need be.
 
-        A new box stops by itself after `ttl_seconds` (None: never). If the call fails after it has
-        created a box that no other call came near, that box is deleted.
+        A new box stops by itself after `ttl_seconds` (None: never). One that is about to is given
+        its whole TTL again. If the call fails after it has created a box that no other call came
+        near, that box is deleted.
         """
         provider, call, id = self._provider, self._call(owner, timeout), str(uuid.uuid4())
         order = v.Order(self.name(owner), provider.body(ttl_seconds), provider.key_seconds)
@@ -135,7 +140,12 @@ class Boxes(Generic[E]):
         """Stop the owner's box, keeping its disk. Returns its id once it has stopped."""
         call = self._call(self._known(owner), timeout)
         await call.open(v.Stop(self._provider.account))
-        return await call.outcome("stopped", self._provider.account)
+        try:
+            return await call.outcome("stopped", self._provider.account)
+        except BoxError as error:
+            if error.code == "box_timeout" and (why := await self._why_it_runs(owner)):
+                raise BoxError(error.code, f"{call.lateness('stopping the box')}: {why}") from None
+            raise
 
     @portable_method
     async def delete(self, owner: str, *, timeout: float = TIMEOUT) -> str | None:
@@ -189,7 +199,18 @@ class Boxes(Generic[E]):
     def _call(self, owner: str, timeout: float) -> Call:
         if not 0 < check_seconds("timeout", timeout) < math.inf:
             raise UsageError(f"timeout must be a finite time above 0 seconds, not {timeout!r}")
+        if not would_run(self._engine, box, v.Search(self._provider.account, "")):
+            raise UsageError(
+                "this engine has no handlers for that provider's account, so the call could only "
+                "wait: open it with handlers=box.handlers(provider)"
+            )
         return Call(self._engine, check_owner(owner), timeout)
+
+    async def _why_it_runs(self, owner: str) -> str:
+        if box_id := self._engine.state(box, owner).box_id:
+            with contextlib.suppress(BoxError):
+                return (await self._look(box_id, LAST_LOOK_SECONDS)).detail
+        return ""
 
     async def _look(self, box_id: str, timeout: float = TIMEOUT) -> Sighting:
         return await ask(box_id, functools.partial(self._provider.look, box_id), timeout)

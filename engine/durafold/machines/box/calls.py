@@ -23,8 +23,6 @@ _DOING: dict[type, str] = {
     v.SendStop: "stopping the box",
 }
 
-_UNSERVED = "the provider is slow, or no running process has this account's handlers"
-
 
 class BoxError(Error):
     """A call could not finish. What it began is in the log, and the next call carries on."""
@@ -58,6 +56,9 @@ class Call:
     @property
     def left(self) -> float:
         return max(0.0, self._deadline - trio.current_time())
+
+    def lateness(self, doing: str) -> str:
+        return f"the call for {self.owner!r} gave up after {self.timeout:g} s, while {doing}"
 
     async def open(self, command: v.Ensure | v.Stop | v.Replay) -> None:
         await self.engine.send(box, self.owner, command)
@@ -148,6 +149,5 @@ class Call:
             return BoxError("provider_unavailable", self._parked[0])
         doing = [_DOING.get(type(effect), "waiting") for effect in pending(state)]
         errors = [it.error for it in self._effects() if it.error]
-        late = f"the call for {self.owner!r} gave up after {self.timeout:g} s, while {doing[0]}"
-        why = errors[0] if errors else _UNSERVED
-        return BoxError("box_timeout", f"{late}: {why}")
+        why = errors[0] if errors else "the provider is slow"
+        return BoxError("box_timeout", f"{self.lateness(doing[0])}: {why}")

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 
-from durafold import Attempt, AttemptFailed, Engine, Send
+from durafold import Attempt, AttemptFailed, Engine, Send, UsageError
 from durafold.machines.box import commits
 from durafold.machines.box.model import with_wait
 from durafold.machines.box.polling import Polling
 from durafold.machines.box.registry import NoteOperation, NoteRetryAfter, registry
 from durafold.machines.box.vocabulary import CLOCK_SLACK
 from durafold.machines.cleanup.model import Resource
-from durafold.system.boat.provider import BOX_ID, Provider, ProviderError
+from durafold.system.boat.adapting import Adapted
+from durafold.system.boat.provider import ProviderError, is_box_id
 
 CONFIRM_SECONDS = 15.0
 """For how long one attempt waits for the provider to finish."""
@@ -18,12 +19,12 @@ _NEEDS_AN_OPERATOR = ("unauthorized", "payment_required", "forbidden")
 
 
 class Deleter:
-    def __init__(self, provider: Provider, clock: Callable[[], float]) -> None:
+    def __init__(self, provider: Adapted, clock: Callable[[], float]) -> None:
         self._provider = provider
         self._clock = clock
 
     async def release(self, resource: Resource, attempt: Attempt, engine: Engine) -> list[Send]:
-        if not (resource.identity and BOX_ID.fullmatch(resource.name)):
+        if not (resource.identity and is_box_id(resource.name)):
             raise AttemptFailed(
                 f"{resource} needs a box id and an account: see Boxes.resource", park=True
             )
@@ -34,6 +35,8 @@ class Deleter:
             raise AttemptFailed(message, retry_after=until - now)
         try:
             await self._confirm(resource.name, await self._begin(resource.name, engine))
+        except UsageError as error:  # It is no id of this provider's.
+            raise AttemptFailed(f"{resource} can't be deleted: {error}", park=True) from None
         except ProviderError as error:
             if not (wait := error.retry_after):
                 raise AttemptFailed(error.message, park=error.code in _NEEDS_AN_OPERATOR) from None

@@ -1,25 +1,33 @@
 """The handlers: each asks the provider, and reports what it said."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from durafold import Attempt, AttemptFailed, Command, Engine, Retry, Send
 from durafold.machines.box import commits
 from durafold.machines.box import vocabulary as v
-from durafold.machines.box.model import KEY_EXPIRED
-from durafold.machines.box.polling import Polling
-from durafold.system.boat.provider import Phase, Provider, ProviderError
+from durafold.machines.box.model import KEY_EXPIRED, box
+from durafold.machines.box.watching import Watch
+from durafold.system.boat.adapting import Adapted
+from durafold.system.boat.provider import ProviderError
 
 RETRY = Retry(attempts=6, delay=0.25, max_delay=4.0)
 """About 7 s of waiting in all."""
 
-SETTLE_SECONDS = 60.0
-"""For how long one attempt watches a box that is starting or stopping."""
-
 
 class Steps:
-    def __init__(self, provider: Provider, clock: Callable[[], float]) -> None:
+    def __init__(self, provider: Adapted, clock: Callable[[], float]) -> None:
         self._provider = provider
         self._clock = clock
+
+    async def send_create(
+        self, effect: v.SendCreate, attempt: Attempt, engine: Engine
+    ) -> Command | list[Send]:
+        return await self.take(effect, attempt, engine)
+
+    async def take_repeatable(
+        self, effect: v.Repeatable, attempt: Attempt, engine: Engine
+    ) -> Command | list[Send]:
+        return await self.take(effect, attempt, engine)
 
     async def take(
         self, effect: v.BoxEffect, attempt: Attempt, engine: Engine
@@ -46,12 +54,7 @@ class Steps:
                         return commits.taking(engine, owner, box_id, v.NoteSearched(box_id))
                 return v.NoteSearched("")
             case v.SendCreate(_, create):
-                # Only here is it known how late it is: the effect may have been pending for days.
-                if not create.replayable(self._clock()):
-                    return v.NoteSetback(KEY_EXPIRED, uncertain=True)
-                return commits.created(
-                    engine, owner, await provider.create(create.key, create.body)
-                )
+                return await self._create(create, attempt, engine)
             case v.AwaitRetry(_, reason):
                 if not attempt.uncertain:  # Any later run is a retry, or follows a restart.
                     raise AttemptFailed(reason, park=True)
@@ -67,27 +70,26 @@ class Steps:
                     return v.NoteSeen("gone", seen.detail)
                 return v.NoteRenamed()
             case v.Inspect(_, box_id):
-                return await self._watch(box_id)
+                return await Watch(provider, box_id).inspect()
             case v.Resume(_, box_id):
-                return await self._change(box_id, "stopped", provider.resume)
+                return await Watch(provider, box_id).resume()
             case v.SendStop(_, box_id):
-                return await self._change(box_id, "ready", provider.stop)
+                return await Watch(provider, box_id).stop()
 
-    async def _change(
-        self, box_id: str, before: Phase, act: Callable[[str], Awaitable[None]]
-    ) -> v.NoteSeen:
-        """Looks first, since an earlier attempt may have done it."""
-        if (seen := await self._watch(box_id)).phase != before:
-            return seen
-        await act(box_id)
-        return await self._watch(box_id, through=before)
-
-    async def _watch(self, box_id: str, through: Phase | None = None) -> v.NoteSeen:
-        polling = Polling(SETTLE_SECONDS)
-        while True:
-            seen = await self._provider.look(box_id)
-            if seen.phase != "starting" and seen.phase != "stopping" and seen.phase != through:
-                return v.NoteSeen(seen.phase, seen.detail)
-            if not await polling.again():
-                detail = seen.detail and f": {seen.detail}"
-                raise AttemptFailed(f"{box_id} is still {seen.phase}{detail}")
+    async def _create(
+        self, create: v.Create, attempt: Attempt, engine: commits.States
+    ) -> Command | list[Send]:
+        """A key's age matters only once it may have been sent."""
+        first = not (attempt.uncertain or engine.state(box, attempt.key).uncertain)
+        # Only here is it known how late it is: the effect may have been pending for days.
+        if not (first or create.replayable(self._clock())):
+            return v.NoteSetback(KEY_EXPIRED, uncertain=True)
+        try:
+            box_id = await self._provider.create(create.key, create.body)
+        except ProviderError as error:
+            # The next attempt could not know that this one did nothing, and would need an operator.
+            if first and error.verdict == "later" and not create.replayable(self._clock()):
+                problem = v.Problem(error.code, error.message)
+                return v.NoteSetback(problem, False, error.retry_after)
+            raise
+        return commits.created(engine, attempt.key, box_id)

@@ -6,7 +6,7 @@ Invariants:
 
 - An owner has one box, or one create that may have made one, and never both or two.
 - A key is on disk before it is sent, and is only ever sent with its own body, under its own
-  account, and within the provider's window.
+  account. It is sent again only within the provider's window.
 - A key is let go of only when its box is known, when the only attempt that was ever made with it
   is refused, or when an operator says so.
 - While a key is kept an effect is pending, if only a parked one, unless it takes an operator.
@@ -73,7 +73,8 @@ def _decide_wish(state: Box, command: v.Wish, ctx: Context) -> list[BoxEvent]:
                     f"a create for {owner!r} may have made a box under another API key, and to "
                     f"send it with this one could make a second. Use that key; or {WAY_OUT}",
                 )
-            if state.create and not state.create.replayable(ctx.now):
+            # A create that is not yet uncertain may be on its first attempt, which needs no window.
+            if state.create and state.uncertain and not state.create.replayable(ctx.now):
                 raise Refused(KEY_EXPIRED.code, f"for {owner!r}, {KEY_EXPIRED.message}")
             return _open(state, v.RequestOpened("ready", account, call, order), ctx)
         case v.Stop(account):

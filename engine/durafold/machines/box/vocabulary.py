@@ -354,4 +354,5 @@ BoxEvent = (
     | BoxDeleted
     | RecordDropped
 )
-BoxEffect = Search | SendCreate | AwaitRetry | Rename | Inspect | Resume | SendStop
+Repeatable = Search | AwaitRetry | Rename | Inspect | Resume | SendStop
+BoxEffect = SendCreate | Repeatable

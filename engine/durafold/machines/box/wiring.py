@@ -1,5 +1,6 @@
 """What an engine is opened with, for boxes."""
 
+import functools
 import time
 from typing import Any
 
@@ -13,7 +14,8 @@ from durafold.machines.box.model import box
 from durafold.machines.box.registry import registry
 from durafold.machines.cleanup.model import RETRY as DELETE_RETRY
 from durafold.machines.cleanup.model import OutliveHolder, cleanup
-from durafold.system.boat.provider import Provider, check_provider
+from durafold.system.boat.adapting import Adapted
+from durafold.system.boat.provider import Provider
 
 MACHINES: tuple[Machine[Any, Any, Any], ...] = (box, registry, cleanup)
 
@@ -42,23 +44,28 @@ async def _never_run(effect: OutliveHolder, attempt: Attempt) -> None:
 
 
 def _for_account(provider: Provider, retry: Retry, delete_retry: Retry) -> list[Handler]:
-    account = check_provider(provider).account
+    adapted = Adapted(provider)
+    account, steps = adapted.account, Steps(adapted, lambda: time.time())
     pool = f"{KIND}.{account}"
+    step = functools.partial(
+        Handler,
+        retry=retry,
+        concurrency=_CONCURRENCY,
+        trio=True,
+        pool=lambda effect: pool if effect.account == account else None,
+    )
     return [
-        Handler(
-            Steps(provider, lambda: time.time()).take,
-            retry=retry,
-            concurrency=_CONCURRENCY,
-            trio=True,
-            pool=lambda effect: pool if effect.account == account else None,
-        ),
+        # An engine that closes waits for the id of a new box, and for nothing that only polls.
+        step(steps.send_create),
+        step(steps.take_repeatable, interruptible=True),
         releaser(
             KIND,
-            Deleter(provider, lambda: time.time()).release,
+            Deleter(adapted, lambda: time.time()).release,
             retry=delete_retry,
             timeout=None,
             concurrency=_CONCURRENCY,
             trio=True,
             pool=lambda resource: pool if resource.identity in (account, "") else None,
+            interruptible=True,
         ),
     ]

@@ -15,6 +15,7 @@ ROUTES = {
     "desktop": ("POST", "/sandboxes/{id}/desktop"),
     "stop": ("POST", "/sandboxes/{id}/stop"),
     "resume": ("POST", "/sandboxes/{id}/resume"),
+    "unshare": ("POST", "/sandboxes/{id}/unshare"),
     "delete": ("DELETE", "/sandboxes/{id}"),
     "operation": ("GET", "/deletion-operations/{id}"),
     "limits": ("GET", "/limits"),
@@ -27,6 +28,7 @@ REFUSALS = {
     "api_key_expired": (403, "The API key has expired.", 0),
     "not_found": (404, "Not found.", 0),
     "idempotency_in_progress": (409, "The first request with this key is still running.", 0),
+    "snapshot_data_expired": (409, "The disk was deleted after 14 days.", 0),
     "rate_limited": (429, "Too many starts in this window.", 1),
     "limit_reached": (429, "Too many sandboxes are running. Stop one.", 0),
     "internal_error": (500, "Something went wrong.", 0),
@@ -44,6 +46,9 @@ TWISTS = {
     "omit": "list",
     "provisioning": "desktop",
     "blocked": "operation",
+    "no_snapshots": "create",
+    "failing": "stop",
+    "oom_killed": "exec",
 }
 
 KINDS = (*ACCIDENTS, *REFUSALS, *TWISTS)

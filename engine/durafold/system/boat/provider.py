@@ -1,14 +1,13 @@
 """What the box machine asks of a sandbox service."""
 
-import re
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, TypeGuard, runtime_checkable
 
 import msgspec
 
 from durafold.core.errors import Error, UsageError
 
-BOX_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}")
-"""Wider than Boat's ids, so that a new kind is not lost, and still safe in a URL and a header."""
+ID_CHARACTERS = 1000
+ID_RULE = f"a box id is text of 1 to {ID_CHARACTERS:,} printable characters"
 
 Phase = Literal["starting", "ready", "stopping", "stopped", "failed", "gone"]
 Verdict = Literal["refused", "later", "unknown"]
@@ -22,6 +21,12 @@ class Sighting(msgspec.Struct, frozen=True):
     name: str = ""
     detail: str = ""
     """What the provider says is wrong with it. It may be stored, so it holds no secret."""
+    expiring: bool = False
+    """It is ready, but will soon stop by itself. The provider's `extend(box_id)` puts that off."""
+    stop_failing: bool = False
+    """It is stopping, but that has failed and is being retried. `resume` calls the stop off."""
+    keeps_disk: bool = True
+    """False if a stop would erase its disk."""
 
 
 class ExecResult(msgspec.Struct, frozen=True):
@@ -35,6 +40,10 @@ class ExecResult(msgspec.Struct, frozen=True):
     """Whether the provider cut the output short."""
     detail: str = ""
     """Why the outcome is unknown."""
+    signal: str | None = None
+    """The one that killed the command, such as SIGKILL."""
+    oom_killed: bool = False
+    """Whether the box's memory limit killed the command, or one of its processes."""
 
 
 class ProviderError(Error):
@@ -68,7 +77,11 @@ class ProviderError(Error):
 
 @runtime_checkable
 class Provider(Protocol):
-    """The async methods run under trio. Each ends in bounded time, and raises `ProviderError`."""
+    """The async methods run under trio. Each ends in bounded time, and raises `ProviderError`.
+
+    `search`, `rename`, `desktop` and `deleting` may be left out. One that reports boxes as
+    `expiring` also needs `async extend(box_id)`.
+    """
 
     @property
     def account(self) -> str:
@@ -76,7 +89,7 @@ class Provider(Protocol):
 
     @property
     def key_seconds(self) -> float:
-        """For how long after a key was made it is safe to send it again."""
+        """For how long after a key was made it is safe to send it again: 0 to `math.inf`."""
 
     def body(self, ttl_seconds: int | None) -> str:
         """The text of a create request. It is stored, so it holds no secret."""
@@ -99,7 +112,8 @@ class Provider(Protocol):
         """Begin to stop a box, keeping its disk."""
 
     async def desktop(self, box_id: str) -> str | None:
-        """A secret link to the box's desktop, or None while it is being prepared."""
+        """A secret link to the box's desktop, or None if it has none. While the link is being
+        prepared, the error's code is `desktop_pending`."""
 
     async def run(self, box_id: str, command: str, timeout: int) -> ExecResult:
         """Send a shell command once. The error's code is `box_not_ready` if it did not run because
@@ -112,20 +126,11 @@ class Provider(Protocol):
         """What the operation is waiting for, or None once it is over."""
 
 
+def is_box_id(box_id: object) -> TypeGuard[str]:
+    return isinstance(box_id, str) and 0 < len(box_id) <= ID_CHARACTERS and box_id.isprintable()
+
+
 def check_box_id(box_id: object) -> str:
-    if not (isinstance(box_id, str) and BOX_ID.fullmatch(box_id)):
-        raise UsageError("a box id is up to 128 letters, digits, '_' or '-', such as bx_23456789")
+    if not is_box_id(box_id):
+        raise UsageError(f"{ID_RULE}, such as bx_23456789")
     return box_id
-
-
-def check_provider(provider: object) -> Provider:
-    if not isinstance(provider, Provider) or isinstance(provider, type):
-        raise UsageError(
-            f"expected a provider, such as Boat(api_key), not {type(provider).__name__}"
-        )
-    if not (
-        isinstance(provider.account, str)
-        and re.fullmatch(r"[\w.-]{1,60}", provider.account, re.ASCII)
-    ):
-        raise UsageError("a provider's account must be 1 to 60 letters, digits, '_', '.' or '-'")
-    return provider

@@ -41,13 +41,14 @@ class Server(socketserver.ThreadingTCPServer):
         port: int,
         serve: Callable[[Call], Reply | None],
         control: Callable[[str, Call], Reply],
+        clock: Callable[[], float],
     ) -> None:
         try:
             super().__init__(("127.0.0.1", port), _Exchange)
         except OSError as error:
             message = f"the simulator can't listen on 127.0.0.1:{port}: {error.strerror}"
             raise PortUnusable(message) from None
-        self.serve, self.control = serve, control
+        self.serve, self.control, self.clock = serve, control, clock
         self.base_url = f"http://127.0.0.1:{self.server_address[1]}{_ROOT}"
         threading.Thread(target=self.serve_forever, name="durafold simulator", daemon=True).start()
 
@@ -66,6 +67,9 @@ class _Exchange(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
+
+    def date_time_string(self, timestamp: float | None = None) -> str:
+        return super().date_time_string(self.server.clock())
 
     def handle(self) -> None:
         with contextlib.suppress(OSError):  # The client has gone, as it does when it is killed.

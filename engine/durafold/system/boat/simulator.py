@@ -22,13 +22,20 @@ class Simulator:
     """A stand-in for Boat on 127.0.0.1, served from threads for the length of a `with` block.
 
     Any API key is an account of its own. Boxes are records in memory, and no command is ever run.
-    Starting, stopping and deleting a box each take `delay` seconds.
+    Starting, stopping and deleting a box each take `delay` seconds. With `organization`, all the
+    accounts are members of one, which pays for their boxes and by default shares them.
     """
 
     api_key = "boat_simulated"
 
     def __init__(
-        self, *, port: int = 0, delay: float = 0.0, trial: bool = False, page_size: int = 200
+        self,
+        *,
+        port: int = 0,
+        delay: float = 0.0,
+        trial: bool = False,
+        page_size: int = 200,
+        organization: bool = False,
     ) -> None:
         if type(port) is not int or not 0 <= port <= 65535:
             raise UsageError(f"a port is from 0 to 65535, not {port!r}")
@@ -36,7 +43,7 @@ class Simulator:
             raise UsageError(f"page_size must be 1 or more, not {page_size!r}")
         self._port = port
         self._ahead = 0.0
-        self._service = Service(self._now, _seconds("delay", delay), trial, page_size)
+        self._service = Service(self._now, _seconds("delay", delay), trial, page_size, organization)
         self._changed = threading.Condition()
         self._faults: list[Fault] = []
         self._calls: deque[Call] = deque(maxlen=CALLS_KEPT)
@@ -45,7 +52,7 @@ class Simulator:
         self._server: Server | None = None
 
     def __enter__(self) -> Self:
-        self._server = Server(self._port, self._serve, self._control)
+        self._server = Server(self._port, self._serve, self._control, self._now)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -78,6 +85,8 @@ class Simulator:
         """Switch off the faults of one route, or of all, and send the replies that are held."""
         with self._changed:
             self._faults = [it for it in self._faults if route not in (None, it.route)]
+            if route in (None, "stop"):
+                self._service.mend_stops()
             self._healings += 1
             self._changed.notify_all()
 
@@ -172,6 +181,12 @@ class Simulator:
             return rejection.reply
         if twist in _FATES:
             service.doom(body["sandbox"]["id"], _FATES[twist])
+        elif twist == "no_snapshots":
+            service.sandboxes[body["sandbox"]["id"]].snapshots = False
+        elif twist == "failing" and status == 202:
+            return service.fail_stop(call.target)
+        elif twist == "oom_killed":
+            body |= {"success": False, "exitCode": None, "signal": "SIGKILL", "oomKilled": True}
         elif twist == "omit":
             body["sandboxes"] = []
         elif twist == "provisioning":

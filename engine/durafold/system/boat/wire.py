@@ -1,16 +1,19 @@
 """One HTTP exchange with Boat, and what its answer proves."""
 
+import contextlib
+import contextvars
 import email.utils
 import functools
 import hashlib
 import ipaddress
 import json
+import logging
 import math
 import os
 import re
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import httpx
@@ -27,6 +30,7 @@ LONGEST_RETRY_AFTER = 86400.0
 _CONNECT_SECONDS = 10.0
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
 _CODES = {401: "unauthorized", 402: "payment_required", 403: "forbidden", 429: "rate_limited"}
+_ours = contextvars.ContextVar("a request to Boat is being made", default=False)
 
 
 class Answer:
@@ -66,8 +70,13 @@ class Answer:
         return self.text("code") or self.text("error", "code")
 
     @property
+    def sent_at(self) -> float:
+        """On the server's clock, if it says what that reads."""
+        return _http_time(self._headers.get("date", "")) or time.time()
+
+    @property
     def retry_after(self) -> float:
-        waits = [_header_seconds(self._headers)]
+        waits = [_header_seconds(self._headers.get("retry-after", ""), self.sent_at)]
         for name in ("retryAfterSeconds", "retryAfter"):
             waits += [self.find(name), self.find("error", "details", name)]
         stated = [wait for wait in waits if type(wait) in (int, float) and 0 < wait < math.inf]
@@ -79,20 +88,34 @@ def as_text(value: object) -> str:
     return value.encode(errors="replace").decode() if isinstance(value, str) else ""
 
 
-def _header_seconds(headers: Mapping[str, str]) -> float:
-    value = headers.get("retry-after", "")
+def _header_seconds(value: str, now: float) -> float:
     try:
         return float(value)
     except ValueError:
-        pass
-    if (until := email.utils.parsedate_tz(value)) is None:
-        return 0.0
-    # Measured on the server's clock, if it says what that reads.
-    now = email.utils.parsedate_tz(headers.get("date", ""))
+        return (_http_time(value) or now) - now
+
+
+def _http_time(value: str) -> float | None:
     try:
-        return email.utils.mktime_tz(until) - (email.utils.mktime_tz(now) if now else time.time())
+        parts = email.utils.parsedate_tz(value)
+        return email.utils.mktime_tz(parts) if parts else None
     except (ValueError, OverflowError):
-        return 0.0
+        return None
+
+
+def _worth_logging(record: logging.LogRecord) -> bool:
+    return not _ours.get() or record.levelno > logging.INFO
+
+
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    """httpx logs each request at INFO, and polling would fill an application's log."""
+    logging.getLogger("httpx").addFilter(_worth_logging)
+    token = _ours.set(True)
+    try:
+        yield
+    finally:
+        _ours.reset(token)
 
 
 class Wire:
@@ -136,7 +159,7 @@ class Wire:
         seconds, content = self.timeout + extra_seconds, bytearray()
         verdict: Verdict = "unknown"
         try:
-            with trio.move_on_after(seconds) as scope:
+            with _unlogged(), trio.move_on_after(seconds) as scope:
                 async with (
                     self._client() as client,
                     client.stream(

@@ -23,7 +23,7 @@ class OfBox(Teller):
         "BoxFound": "{box_id} was found under its name",
         "BoxAdopted": "{box_id} was adopted",
         "AccountChanged": "another API key was seen to reach the box",
-        "ResumeBegun": "{box_id} was stopped, and was to be resumed",
+        "ResumeBegun": "{box_id} had stopped or was failing to, and was to be resumed",
         "BoxReady": "{box_id} was ready",
         "BoxStopped": "{box_id} had stopped",
         "BoxGiven": "{box_id} was handed to a caller",
