@@ -156,6 +156,8 @@ def _run(connection: Connection, fields: Any, as_json: bool) -> None:
     elif result.entries is not None:
         for entry in result.entries:
             click.echo(f"{entry.kind:9}  {plain(entry.path)}")
+        for path in result.unreadable or ():
+            click.echo(f"{plain(path)} may not be read, so what is in it is missing", err=True)
         if result.truncated:
             click.echo("there are more: give the last path as --after", err=True)
     else:

@@ -1,7 +1,7 @@
 import os
 
 from durafold.jobs import MACHINES, Entry
-from durafold.system.files import listing
+from durafold.system.files import listing, workspace
 from tests.machines.workspace.site import refused
 
 TREE = ["a.txt", "a/b/c.log", "a/b.log", "a/z.txt", "a-b", "B.log", "é"]
@@ -58,6 +58,22 @@ def test_a_symlink_is_listed_but_not_entered_and_a_draft_is_left_out(site):
         ("link", "symlink"),
         ("pipe", "other"),
     ]
+
+
+def test_a_listing_names_the_folders_that_it_may_not_read(site, monkeypatch):
+    def enter(parent, name, enter=workspace.enter):
+        if name == "b":  # Modes would not stop root.
+            raise PermissionError(name)
+        return enter(parent, name)
+
+    site.plant(*TREE)
+    assert site.list(recursive=True).unreadable is None
+    monkeypatch.setattr(workspace, "enter", enter)
+    result = site.list(recursive=True, filter="*.log")
+    assert ([it.path for it in result.entries], result.unreadable) == (
+        ["B.log", "a/b.log"],
+        ("a/b",),
+    )
 
 
 def test_a_new_workspace_is_empty_and_looking_changes_nothing(site):

@@ -248,4 +248,5 @@ def _list(job: Job, place: Place, result: Result) -> Result:
         if place.target:
             raise
         found = ()  # A workspace gets its folder with its first file.
+    result = replace(result, unreadable=tuple(walk.unreadable) or None)
     return replace(result, entries=found[:limit], truncated=len(found) > limit)

@@ -97,6 +97,7 @@ class Result(Struct, frozen=True, omit_defaults=True):
     generation: int | None = None
     exit: Exit | None = None
     error: str | None = None
+    unreadable: tuple[str, ...] | None = None
 
 
 def parse(job: object) -> Job:

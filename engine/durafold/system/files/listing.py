@@ -9,8 +9,9 @@ from durafold.system.files import workspace
 
 MOST_VISITED = 200_000
 MOST_DEPTH = 64
+MOST_UNREADABLE = 1000
 
-_PASSED_OVER = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
+_PASSED_OVER = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
 class Walk:
@@ -18,6 +19,8 @@ class Walk:
         self._recursive = recursive
         self._after = after
         self._visited = 0
+        self.unreadable: list[str] = []
+        """The first folders that it was not allowed to enter."""
 
     def entries(self, folder: int, prefix: str) -> Generator[tuple[str, str], None, None]:
         """The path and the kind of each entry. `prefix` is empty, or ends with a slash."""
@@ -54,6 +57,10 @@ class Walk:
             )
         try:
             folder = workspace.enter(parent, name)
+        except PermissionError:
+            if len(self.unreadable) < MOST_UNREADABLE:
+                self.unreadable.append(prefix.removesuffix("/"))
+            return
         except OSError as error:
             if error.errno in _PASSED_OVER:
                 return
