@@ -12,7 +12,7 @@ from msgspec import Raw
 
 from durafold.core import limits, notices
 from durafold.core.annotations import kind_of
-from durafold.core.codec import encode_effect
+from durafold.core.codec import encode_new_effect
 from durafold.core.errors import CommandIdReused, LimitExceeded, Refused, VersionConflict
 from durafold.core.handlers import Retry
 from durafold.core.machine import AnyMachine
@@ -344,7 +344,7 @@ class Batch:
         for effect in pending_of(machine, name[1], draft.state):
             if (key := before.get(effect)) is None:
                 key = self._host.new_id()
-                data = Raw(encode_effect(effect))
+                data = Raw(encode_new_effect(effect))
                 opened.append(Opened(key, effect.__stored_name__, data, since))
             after[effect] = key
         if draft.owed:
