@@ -132,8 +132,9 @@ class _Visit:
                 self.findings.append(Finding("log", "ok", "there is none yet"))
                 return
             self.findings.append(diagnosis.of_log(source, progress))
-            vitals = Monitor(self._location).sample(progress)
-            self.findings += diagnosis.of_work(vitals)
+            monitor = Monitor(self._location)
+            vitals = monitor.sample(progress)
+            self.findings += diagnosis.of_work(vitals, monitor.hold_ups(vitals))
             self._status = vitals.status
 
     def _examine_server(self) -> None:

@@ -194,7 +194,7 @@ def of_supervisor(client: Client, status: dict[str, Any]) -> Iterator[Finding]:
     yield from _listed("processes", "warning", ailing)
 
 
-def of_work(vitals: Vitals) -> Iterator[Finding]:
+def of_work(vitals: Vitals, hold_ups: list[str]) -> Iterator[Finding]:
     parked, failing = [], []
     for it in vitals.pending:
         what = f"{it.effect} of {it.machine} {it.key}"
@@ -207,8 +207,8 @@ def of_work(vitals: Vitals) -> Iterator[Finding]:
         for it in vitals.cleanups
         if it.failures
     ]
-    yield from _listed("effects", "problem", parked)
+    yield from _listed("effects", "problem", [*hold_ups, *parked])
     yield from _listed("effects", "warning", failing)
     yield from _listed("cleanups", "warning", stuck)
-    if not (parked or failing or stuck):
+    if not (hold_ups or parked or failing or stuck):
         yield Finding("effects", "ok", "no effect or cleanup is parked or failing")
