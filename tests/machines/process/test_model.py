@@ -253,3 +253,40 @@ def test_an_unhealthy_process_is_replaced_without_waiting_for_its_dependents():
     story = Story(has_dependents=True).start()
     story.send(v.NoteUnhealthy(1, "not_live", "exit code 1"))
     assert story.owed == [v.Watch, v.SignalTop]
+
+
+def test_the_signal_goes_down_the_tree_until_sigkill_goes_to_all():
+    story = Story().start()
+    story.send(v.Stop())
+    story.send(v.NoteSignalled(1, "SIGTERM", 1))
+    story.send(v.NoteExited(1, 0, at=0, leftovers=1))
+    assert story.owed == [v.Clear, v.SignalOrphans, Timer]
+    story.send(v.Escalate(1))
+    assert story.owed == [v.Clear, v.SendSignal]
+
+
+def test_a_stop_that_was_stored_without_an_order_has_signalled_all_and_signals_none_again():
+    story = Story().start()
+    stored = [v.StopBegun(1, "SIGTERM", 10, 0), v.SignalSent(1, "SIGTERM", 3, 0)]
+    story.state = reduce(evolve, stored, story.state)
+    assert story.owed == [v.Watch, Timer]
+
+
+@pytest.mark.parametrize(("code", "after", "reason"), [(1, 1, "oom"), (1, 60, None), (0, 1, None)])
+def test_only_a_bad_exit_soon_after_an_oom_kill_is_put_down_to_it(code, after, reason):
+    story = Story().start()
+    assert story.send(v.NoteOomKills(1, 1, "short")) == [v.OutOfMemory(1, 1, 0, "short")]
+    assert story.send(v.NoteOomKills(1, 1, "short")) == []
+    story.end(code, after)
+    assert getattr(story.state.last_exit.cause, "reason", None) == reason
+
+
+def test_oom_kills_are_remembered_for_one_automatic_restart():
+    story = Story().start()
+    story.send(v.NoteOomKills(1, 1, "short"))
+    remembered = []
+    for generation in (1, 2):
+        story.end(after=60)
+        story.send(v.EndBackoff(generation))
+        remembered.append(story.start().state.oom_kills is not None)
+    assert remembered == [True, False]

@@ -53,8 +53,9 @@ class Signalled:
         if fresh := [it for it in fresh if it[:2] not in had]:
             # First, since no signal at all does less harm than a second: SIGKILL still follows.
             _write(folder, [*sent, *(Sent(*it, *moment()) for it in fresh)])
-            sent += deliver(fresh, number)
-            _write(folder, sent)
+            sent += (delivered := deliver(fresh, number))
+            if any(it.refused for it in delivered):
+                _write(folder, sent)
         return sent
 
     def forget(self, generation: str) -> None:
