@@ -89,6 +89,7 @@ def _of_instance(state: instances.Instance) -> list[Command]:
     """One move and one failure at a time, and no change of config during a move."""
     stint, step = (state.stint.id, state.stint.step) if state.stint else ("", "")
     failure, some = instances.Failure("code", "message"), i.Holdings(1, max(state.txid, 1))
+    foreign = instances.Failure(instances.ANOTHER_DATABASE, "message")
     settled = not (state.move or state.expected or state.withdrawals or state.arrivals)
     moving = [i.BeginMove("move", "target"), i.Expect("move")]
     configuring = [
@@ -102,13 +103,18 @@ def _of_instance(state: instances.Instance) -> list[Command]:
         i.NoteSurveyed(stint, False),
         i.NoteSurveyed(stint, False, staged=some, staged_by="move" if state.newcomer else None),
         i.NoteDone(stint, step),
-        i.NoteReplicated(stint, 1, step == "syncing"),
+        i.NoteReplicated(stint, 1, step == "syncing", "mark"),
         i.NoteMatched(stint, step, instances.Match(1, "digest")),
         i.NoteDiffered(stint if not (state.rebuilds or state.failures) else "", step, "why"),
         i.NoteAwake(stint, "socket"),
+        i.NoteFaltering(stint if settled else "", failure, 0.0),
+        i.NoteKeepingUp(stint),
         i.NoteIdle(stint),
         i.NoteAppEnded(stint, "how"),
-        i.NoteFailed(stint if not state.failures else "", step, failure),
+        i.NoteFailed(
+            stint if not state.failures else "", step, foreign if step == "restoring" else failure
+        ),
+        *([i.Reclaim()] if state.failure == foreign and state.mark else ()),
         i.NoteOfferAccepted("move", "store"),
         i.NoteStaged("move", 1),
         i.NoteHandedOver("move"),

@@ -38,6 +38,15 @@ def require_litestream():
         pytest.skip("Litestream is not installed")
 
 
+def wrap_litestream(folder, monkeypatch, script):
+    """For instances that are added from here on, `script` runs before the real program."""
+    wrapper = folder / "bin" / "litestream"
+    wrapper.parent.mkdir(exist_ok=True)
+    wrapper.write_text(f'#!/bin/sh\n{script}\nexec {shutil.which("litestream")} "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{wrapper.parent}{os.pathsep}{os.environ['PATH']}")
+
+
 def isolate(environ):
     """So that no client has any keys or address but those of the test's own server."""
     for name in list(environ):

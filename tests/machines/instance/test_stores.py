@@ -11,7 +11,7 @@ from durafold.system.replicas import address, objects
 from durafold.system.replicas.address import ReplicaError
 from durafold.system.replicas.claims import Claim
 from durafold.system.replicas.objects import Listing, Replica
-from tests.machines.instance.site import contents, put, replica_in
+from tests.machines.instance.site import contents, put, replica_in, wipe
 
 HOST, MOVE = "notes.test", "0123abcd"
 
@@ -161,6 +161,35 @@ def test_a_replica_with_a_gap_is_neither_confirmed_nor_staged(tmp_path):
     with pytest.raises(ReplicaError, match="lacks 2"):
         replica_in(tmp_path, HOST).stage(replica_in(tmp_path / "target", HOST), MOVE, 3)
     assert not (tmp_path / "target").exists()
+
+
+def test_a_switch_cut_short_at_any_step_leaves_the_old_replica_or_the_new_and_converges(
+    store, tmp_path
+):
+    replica, new = replica_in(store, HOST), replica_in(tmp_path / "new", HOST)
+    old, level = lineage(store, "old", 2), replica.store.level
+    single, snapshot = f"{3:016x}-{3:016x}.ltx", f"{1:016x}-{3:016x}.ltx"
+    put(tmp_path / "new", HOST, {f"ltx/0/{single}": b"one", f"ltx/9/{snapshot}": b"all"})
+    fresh = {f"{level(0)}/{single}": b"one", f"{level(9)}/{snapshot}": b"all"}
+    for number, fuse in enumerate(until_it_survives()):  # noqa: B007
+        for prefix, held in ((HOST, old), (f"_replaced/{HOST}", {"1/earlier": b"x"})):
+            wipe(store, prefix)
+            put(store, prefix, held)
+        try:
+            mortal(store, fuse).switch_to(new)
+            break
+        except Crash:
+            found = contents(store, HOST).items()
+            assert found >= old.items() or found >= fresh.items()
+        replica.switch_to(new)
+        assert contents(store, f"_replaced/{HOST}") == {f"3/{k}": v for k, v in old.items()}
+        assert {k: v for k, v in contents(store, HOST).items() if ".tmp" not in k} == fresh
+    assert number == 7
+
+
+def test_half_a_pair_of_its_own_keys_does_not_lead_to_the_apps_keys():
+    apps = {"AWS_ACCESS_KEY_ID": "AKID", "AWS_SECRET_ACCESS_KEY": "hush"}
+    assert address.keys_in({**apps, "LITESTREAM_ACCESS_KEY_ID": "own"}) == {}
 
 
 def test_keys_are_taken_out_of_what_other_programs_say():

@@ -9,7 +9,7 @@ from durafold.machines.instance.state import LAGGING, Instance
 def of_instance(state: Instance) -> Status | None:
     """None without a replica."""
     setup = state.setup or (state.stint and state.stint.setup)
-    if not (setup.store if setup else state.local):
+    if not (setup and setup.store):
         return None
     failure = state.trouble and state.trouble.failure
     return {

@@ -141,10 +141,20 @@ class Replica:
         # The snapshot comes last: Litestream would number on from a transaction before it.
         for segment in sorted((it for it in fresh if it.last >= txid), key=lambda it: it.level):
             new._copy(segment, new.own, self.store, self.own)
-        self.store.delete(self.own, [it.name for it in old])
         if old:
             earlier = [it for it in self.store.list(replaced) if not it.startswith(f"{txid}/")]
             self.store.delete(replaced, earlier)
+            self.store.delete(self.own, [it.name for it in old])
+
+    def expire(self) -> None:
+        """Deletes what comes before the last two of the daily snapshots.
+
+        Litestream does so too, but only if it runs for long enough, and only by bulk deletes.
+        """
+        segments = self.list().segments
+        snapshots = sorted(it.last for it in segments if it.level == _SNAPSHOTS)
+        if len(snapshots) > 1 and (old := [it.name for it in segments if it.last < snapshots[-2]]):
+            self.store.delete(self.own, old)
 
     def stage(self, target: "Replica", move: str, txid: int) -> int:
         """Copies the replica to the target's staging. Returns how many objects that has."""
