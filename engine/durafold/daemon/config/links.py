@@ -96,9 +96,9 @@ class Place:
             it.parent: it for it in self._data_dir.parents if self._folder.is_relative_to(it)
         }
         for link in [] if self._is_chosen() else self._nearby:
-            target = holders.get(link.target.parent)
-            if target and _is_up(home := Link(link.path, target).home(self._data_dir)):
-                yield Rival(link, link.path / self._folder.relative_to(target), home)
+            own = holders.get(link.target.parent)
+            if own and _is_up(home := Link(link.path, own).home(self._data_dir)):
+                yield Rival(link, link.path / self._folder.relative_to(own), home)
 
     def _is_chosen(self) -> bool:
         """Whether it was meant to have a supervisor of its own, as `staging` beside `current`."""
