@@ -66,6 +66,35 @@ def test_systemd_hears_of_readiness_only_once_each_process_has_had_its_try(proje
     project.assert_nothing_runs()
 
 
+@pytest.mark.thorough
+def test_an_exit_from_before_the_start_does_not_pass_for_a_failed_try(project):
+    def gated(file, **more):
+        return {"command": SLEEP, "ready": {"command": f"test -e {file}"}, **more}
+
+    project.cue("db")
+    project.apply(db=gated("db"), web=gated("web", after=["db"]))
+    until(lambda: project.row("web")["pid"])
+    project.run("down")
+    (project.folder / "db").unlink()
+    address = f"durafold-test-{os.getpid()}"
+    with listening(f"\0{address}") as manager:
+        up = project.begin("up", env={**os.environ, "NOTIFY_SOCKET": f"@{address}"})
+        hear(manager)
+        project.cue("db")
+        until(lambda: project.row("web")["probe_error"])
+        with contextlib.suppress(BlockingIOError):
+            manager.setblocking(False)
+            while True:
+                assert "READY" not in hear(manager)
+        manager.settimeout(PATIENCE)
+        assert not any("READY" in hear(manager) for _ in range(3))
+        project.cue("web")
+        assert hear_until(manager, lambda it: "READY" in it)[-1]["STATUS"].startswith("2 of 2")
+        up.terminate()
+        hear_until(manager, lambda it: "STOPPING" in it)
+        up.communicate(timeout=PATIENCE)
+
+
 def test_a_notification_reaches_a_socket_file_and_a_value_stays_one_line(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NOTIFY_SOCKET", "notify")

@@ -11,14 +11,8 @@ from typing import Any
 from durafold import Error, HistoryCompacted
 from durafold.log.reading import open_source
 from durafold.log.store import Selection
-from durafold.machines.process import family
+from durafold.machines.process import family, mishaps
 from durafold.system.output import streams
-
-_AILMENTS = {
-    "not_ready": "never got ready",
-    "not_live": "failed its liveness probe",
-    "memory": "is over its memory limit",
-}
 
 
 class Exits:
@@ -61,12 +55,16 @@ class Exits:
         match type, data:
             case "ProcessExited", {"kind": kind, "code": code, "signal": signal}:
                 self._ended.add(key)
-                return _ending(kind, code, signal)
+                cause = data.get("cause")
+                why = f": it {_mishap(cause['reason'], cause['detail'])}" if cause else ""
+                return _ending(kind, code, signal) + why
+            case "OutOfMemory", {"kills": kills, "detail": detail}:
+                return mishaps.describe_kills(kills, detail)
             case "SpawnFailed", {"generation": generation, "error": error} if not shown:
                 why = streams.why_not_started(self._data_dir, key, generation)
                 return f"did not start: {why or error}"
             case "ProcessUnhealthy", {"ailment": ailment, "detail": detail}:
-                return f"{_AILMENTS.get(ailment, 'is unhealthy')}: {detail}"
+                return _mishap(ailment, detail)
             case "RestartScheduled", {"delay": delay}:
                 self._ended.add(key)
                 return f"restarts in {delay:g}s"
@@ -79,6 +77,13 @@ class Exits:
                 if not shown and not family.is_managed(key):
                     return f"started: pid {pid}, generation {generation}"
         return None
+
+
+def _mishap(reason: str, detail: str) -> str:
+    try:
+        return mishaps.describe(reason, detail)
+    except KeyError:  # A later version has recorded it.
+        return f"is in trouble ({detail})"
 
 
 def _ending(kind: str, code: int | None, signal: str | None) -> str:

@@ -33,7 +33,7 @@ class Host:
         self._has_instances = bool(plan.instances.hosts)
         self.is_manager = self._in_container or self._notifier.is_main_process
         """Whether it kills every process once this command has exited."""
-        self._first_seen: dict[str, int] = {}
+        self._earlier_exits: dict[str, object] = {}
         self._settled: set[str] = set()
         self._ready = self._complained = False
         self._told: dict[str, object] = {}
@@ -86,9 +86,12 @@ class Host:
         """Whether each has got ready, or failed to at its first try. Holding back for one that
         fails would have systemd kill the healthy ones."""
         for row in rows:
-            first = self._first_seen.setdefault(row["key"], max(row["generation"], 1))
+            last = row["last_exit"]
+            is_new = last != self._earlier_exits.setdefault(row["key"], last)
+            # An `unknown` exit is that of a child from before a crash, found only now.
+            failed = is_new and last and last["kind"] != "unknown" and _is_unasked(last)
             trying = row["state"] in ("starting", "running", "stopping") and not row["ready"]
-            if not trying or (row["generation"] > first and row["last_exit"]):
+            if not trying or failed:
                 self._settled.add(row["key"])
         return all(row["key"] in self._settled or row["waiting_for"] for row in rows)
 
@@ -118,6 +121,10 @@ class Host:
             if not self._complained:
                 say(f"NOTIFY_SOCKET can't be reached: {error.strerror or error}")
             self._complained = True
+
+
+def _is_unasked(exit: dict[str, Any]) -> bool:
+    return exit["kind"] != "requested" or exit["cause"] is not None
 
 
 def _counts(row: _Row, status: dict[str, Any]) -> bool:
