@@ -16,8 +16,9 @@ from durafold.system.guardian.loop import Loop, Peer
 from durafold.system.guardian.revival import Revival
 from durafold.system.guardian.ward import Reply, Ward
 from durafold.system.processes import identity, tree
+from durafold.system.processes.descent import Descent
 from durafold.system.processes.identity import Identity
-from durafold.system.processes.signalled import Signalled
+from durafold.system.processes.signalled import Sent, Signalled, deliver
 from durafold.system.runtimes import copies
 from durafold.system.sockets import Listener
 
@@ -248,8 +249,9 @@ class Guardian:
     def _abandon(self) -> NoReturn:
         """With the data folder deleted, no owner could ever stop the children."""
         deadline = time.monotonic() + _ABANDONED_STOP_TIMEOUT
-        tree.send(self._everyone(), signal.SIGTERM)
-        while self._everyone() and time.monotonic() < deadline:
+        descent, sent = Descent(signal.SIGTERM), list[Sent]()
+        while (members := self._everyone()) and (left := deadline - time.monotonic()) > 0:
+            sent += deliver(descent.due(members, sent, left), signal.SIGTERM)
             self._loop.turn(_TICK_WITHOUT_OWNER)
         self._exit()
 
