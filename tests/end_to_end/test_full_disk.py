@@ -143,6 +143,7 @@ def dropped(project):
     return project.rows()["web"]["output_dropped"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("disk", KINDS, indirect=True)
 def test_stop_runs_its_hook_and_down_ends_everything(disk):
     project = disk.project
@@ -190,6 +191,18 @@ def test_down_works_after_a_kill_on_a_full_disk(disk, roles):
     kill(*(getattr(project, role) for role in roles))
     project.run("down")
     assert not alive(pid) and project.client.status()["supervisor"] == "down"
+
+
+@pytest.mark.thorough
+def test_down_works_when_its_events_need_a_new_file_of_the_log(disk):
+    project = disk.project
+    project.apply('history_limit = "1MiB"', many={"command": SLEEP, "replicas": 150})
+    await_reserve(project)
+    disk.fill()
+    last = max(project.data.glob("log/*.log"))
+    project.run("down", patience=200)
+    project.assert_nothing_runs()
+    assert max(project.data.glob("log/*.log")) > last
 
 
 @pytest.mark.thorough

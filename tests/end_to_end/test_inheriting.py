@@ -3,8 +3,11 @@
 import os
 import resource
 
+import msgspec
 import pytest
 
+from durafold.daemon.config import loading
+from durafold.daemon.owner import power
 from durafold.system import layout, surroundings
 from tests.end_to_end.project import SLEEP, kill
 
@@ -129,6 +132,20 @@ def test_a_supervisor_without_a_record_keeps_its_own_too(project):
     (project.data / layout.SURROUNDINGS).unlink()
     project.configure(web=WEB, new=WEB)
     assert "this shell differs" in up(project, OTHER)
+    assert given_to(project, "web") == FIRST
+
+
+@pytest.mark.thorough
+def test_surroundings_that_no_process_can_have_are_refused_and_change_nothing(project):
+    project.configure(web=WEB)
+    up(project, FIRST)
+    plan = msgspec.to_builtins(
+        power._with_digest(loading.load(str(project.config)).plan, str(project.data))
+    )
+    usual = {"nofile": [64, 64]}
+    for given in [{"A=B": ""}, 0, usual], [{}, 0o1000, usual], [{}, 0, {"nofile": [65, 64]}]:
+        refusal = project.refusal("up", id="bad", plan=plan, surroundings=given)
+        assert refusal.code == "bad_request"
     assert given_to(project, "web") == FIRST
 
 

@@ -2,7 +2,7 @@ import os
 import resource
 import shutil
 
-from tests.end_to_end.project import SLEEP, kill, until
+from tests.end_to_end.project import SLEEP, await_file, kill, until
 
 
 def test_raw_logs_are_the_bytes_of_all_generations_in_order(project):
@@ -53,16 +53,19 @@ def test_logs_follows_across_generations_shows_a_prompt_and_ends_with_its_reader
         assert follower.wait(30) == 0 and follower.stderr.read() == ""
 
 
-def test_output_waits_in_its_pipe_while_the_disk_refuses_it(project):
-    command = "until [ -e cue ]; do sleep 0.02; done; seq 5000; touch written; exec sleep 600"
+def test_output_is_dropped_while_the_disk_refuses_it_and_then_captured_again(project):
+    command = f"{await_file('cue')}; seq 5000; {await_file('more')}; echo more; exec sleep 600"
     project.up(web={"command": command})
     before = resource.prlimit(project.guardian, resource.RLIMIT_FSIZE)
     resource.prlimit(project.guardian, resource.RLIMIT_FSIZE, (1000, before[1]))
     project.cue()
-    until(lambda: (project.folder / "written").exists() and len(project.output("web")) == 1000)
+    written = "".join(f"{n}\n" for n in range(1, 5001))
+    project.row("web", output_dropped=len(written) - 1000)
     resource.prlimit(project.guardian, resource.RLIMIT_FSIZE, before)
-    wanted = b"".join(b"%d\n" % n for n in range(1, 5001))
-    until(lambda: project.output("web") == wanted, "the rest of the output")
+    project.cue("more")
+    until(lambda: project.output("web").decode() == written[:1000] + "more\n", "more output")
+    gap = f"[durafold: {len(written) - 1000:,} bytes of stdout are missing from generation 1]"
+    assert project.run("logs", "web").stdout.endswith(f"{gap}\nmore\n")
 
 
 def test_output_that_is_deleted_to_free_space_is_captured_anew(project):

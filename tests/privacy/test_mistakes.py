@@ -2,6 +2,7 @@
 
 import pytest
 
+from durafold.daemon.config import loading
 from tests.privacy.looking import said
 
 WEB = '[process.web]\ncommand = "true"\n'
@@ -53,7 +54,7 @@ ENV_FILES = ['KEY="SECRET', "KEY: SECRET", "KEY SECRET", "KEY='a' SECRET", "KEY=
 PROCFILES = ["app SECRET", "web: a\nweb: SECRET", "https://a.test/SECRET", "KEY=SECRET"]
 CASES = [
     *({"durafold.toml": it} for it in CONFIGS),
-    *({"durafold.toml": WEB + 'env_file = ".env"', ".env": it} for it in ENV_FILES),
+    *({"Procfile": "web: true", ".env": it} for it in ENV_FILES),
     *({"Procfile": it} for it in PROCFILES),
     {"Procfile": "web: true", ".env": "PORT=SECRET"},
 ]
@@ -69,6 +70,16 @@ def test_a_mistake_is_reported_without_the_secret_beside_it(files, project, cana
     if "data_dir" in str(files):
         assert not canaries.found(said("status", status=2))
     assert {it.name for it in project.folder.iterdir()} == files.keys()
+
+
+@pytest.mark.parametrize("text", ENV_FILES)
+def test_a_broken_env_file_is_reported_without_its_secret(text, project, canaries, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    project.config.write_text(WEB + 'env_file = ".env"')
+    (project.folder / ".env").write_text(text.replace("SECRET", canaries["secret"]))
+    [warning] = loading.load(str(project.config), strict="none").warnings
+    for words in warning, said("check", "--json", status=2), said("env", "web", status=2):
+        assert "line 1" in words and not canaries.found(words)
 
 
 def test_a_command_line_in_the_place_of_a_program_is_cut_short(project, canaries, monkeypatch):

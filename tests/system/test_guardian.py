@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from durafold.system import daemons, guardian, layout, listeners, presence, sockets, syscalls
+from durafold.system.output import drops, segments
 from tests.end_to_end.project import alive, kill, kill_all_in, running_in, until
 
 BOOT = Path(guardian.__file__).with_name("boot.py")
@@ -143,6 +144,27 @@ def test_output_that_the_disk_refuses_to_the_end_is_counted(start, tmp_path):
     owner.call("spawn", **owner.order(["echo", "12345"]))
     assert owner.call("wait", generation="g")["code"] == 0
     assert owner.call("release", generation="g") == {"lost_bytes": 6}
+
+
+def test_the_next_guardian_goes_on_counting_what_the_disk_refused_and_leaves_a_hole(
+    start, tmp_path
+):
+    (tmp_path / "out").write_text("not a folder")
+    owner = start()
+    pid = owner.hello(1)["pid"]
+    script = "head -c 3000000 /dev/zero; until [ -e cue ]; do sleep 0.02; done; echo kept"
+    owner.call("spawn", **owner.order(["sh", "-c", script]))
+    until(lambda: drops.under_way(tmp_path, "g") == 3_000_000)
+    owner.call("find", generation="g")  # The count comes first, and the read is done by now.
+    kill(pid)
+    (tmp_path / "out").unlink()
+    owner = start()
+    owner.hello(1)
+    (tmp_path / "cue").touch()
+    owner.call("wait", generation="g")
+    assert owner.call("release", generation="g") == {"lost_bytes": 0}
+    assert (tmp_path / "out/stdout.3000000").read_text() == "kept\n"
+    assert segments.dropped_from(f"{tmp_path}/out/stdout.3000000") == 0
 
 
 def test_a_dismissed_guardian_leaves_no_child(start, tmp_path):

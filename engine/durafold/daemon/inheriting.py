@@ -159,6 +159,8 @@ def take_up(it: Surroundings) -> None:
         raise Refused("bad_request", "surroundings: that can't be a variable of a process")
     if "nofile" not in it.limits or not 0 <= it.umask <= 0o777:
         raise Refused("bad_request", "surroundings: give a umask, and the limit `nofile`")
+    if any(surroundings.is_above(soft, hard) for soft, hard in it.limits.values()):
+        raise Refused("bad_request", "surroundings: a soft limit is above its hard limit")
     surroundings.hand_down(it)
     try:
         if (record := _record_of(it, ".")) != _recorded("."):

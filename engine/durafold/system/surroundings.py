@@ -7,7 +7,7 @@ import contextlib
 import os
 import resource
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 # RLIMIT_LOCKS is left out: it carries the mark of a child's tree.
 LIMITS = {
@@ -30,7 +30,8 @@ class Surroundings(NamedTuple):
 
 def own() -> Surroundings:
     limits = {name: resource.getrlimit(number) for name, number in LIMITS.items()}
-    return Surroundings(own_variables(), umask_of(os.getpid()), limits)
+    os.umask(umask := os.umask(0o077))  # It can only be read by setting it, so to the strictest.
+    return Surroundings(own_variables(), umask, limits)
 
 
 def own_variables() -> dict[str, str]:
@@ -38,14 +39,14 @@ def own_variables() -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name}
     if variables.get("LC_CTYPE") in _COERCED_LOCALES:
         with contextlib.suppress(OSError):
-            given = variables_of(os.getpid())
+            given = variables_of("self")
             del variables["LC_CTYPE"]
             if "LC_CTYPE" in given:
                 variables["LC_CTYPE"] = given["LC_CTYPE"]
     return variables
 
 
-def variables_of(pid: int) -> dict[str, str]:
+def variables_of(pid: int | Literal["self"]) -> dict[str, str]:
     """Those that it was executed with, unless it has put a process title in their place."""
     with open(f"/proc/{pid}/environ", "rb") as file:
         entries = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
@@ -53,11 +54,10 @@ def variables_of(pid: int) -> dict[str, str]:
 
 
 def umask_of(pid: int) -> int:
-    """`os.umask` can't read it without setting it, under the feet of other threads."""
     return int(status_field(pid, "Umask"), 8)
 
 
-def status_field(pid: int, name: str) -> bytes:
+def status_field(pid: int | Literal["self"], name: str) -> bytes:
     with open(f"/proc/{pid}/status", "rb") as file:
         return file.read().partition(f"\n{name}:".encode())[2].partition(b"\n")[0]
 

@@ -31,7 +31,7 @@ def fork(request: dict[str, Any], realm: str, epoch: int) -> tuple[dict[str, Any
         always.callback(os.close, reporter)
         # The size of the table, which is above every open descriptor. The limit may be a billion,
         # and without close_range(2) each number up to it would be closed in turn.
-        slots = int(surroundings.status_field(os.getpid(), "FDSize"))
+        slots = int(surroundings.status_field("self", "FDSize"))
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         always.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         pid = os.fork()
