@@ -62,7 +62,8 @@ def settle_in() -> Any:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     given = sys.stdin.read()
-    nothing = os.open(os.devnull, os.O_RDONLY)
+    # Not read-only, as a shell opens it for `command &`: a stop tells the two apart by that.
+    nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)  # Tasks, hooks and probes inherit it.
     os.close(nothing)
     orders = json.loads(given) if given else None
