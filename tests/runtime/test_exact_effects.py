@@ -1,11 +1,14 @@
 """An effect is recognised for what it is, from one commit to the next and after a restart."""
 
 import dataclasses
+import math
 from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Any
 
 import pytest
 
-from durafold import DefinitionError, Effect, Event, Machine, State, Timer
+from durafold import DefinitionError, Effect, Event, Machine, State, Timer, UnstorableEvent
 from durafold.blocking import open_engine
 from tests.support.values import LISBON, Put, define
 
@@ -102,3 +105,18 @@ def test_an_effect_with_a_part_that_equals_only_itself_is_refused():
     part = dataclasses.make_dataclass("Part", [], frozen=True, eq=False)
     with pytest.raises(DefinitionError, match=r"Part is not equal .* remove eq=False"):
         owing(part, part())
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "said"),
+    [
+        (float, math.nan, "Report.value holds nan"),
+        (tuple[Any, ...], (None, Decimal("NaN")), r"Report.value\[1\] holds nan"),
+    ],
+)
+def test_an_effect_with_a_nan_is_refused_at_the_send(tmp_path, kind, value, said):
+    machine = owing(kind, value)
+    with open_engine(tmp_path, [machine]) as engine:
+        with pytest.raises(UnstorableEvent, match=said):
+            engine.send(machine, "k", Put((FIRST,)))
+        assert engine.version(machine, "k") == 0

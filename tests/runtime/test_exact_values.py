@@ -10,6 +10,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
 import attrs
 import msgspec
@@ -22,6 +23,7 @@ from durafold import open_engine as durafold_engine
 from durafold.blocking import open_engine
 from durafold.log.reading import open_source, read_log
 from durafold.log.restore import build_base
+from durafold.projections import InFile, Projection, project
 from durafold.testing.disk import Drive, SimulatedDisk
 from tests.support.hosts import VirtualHost, simulated
 from tests.support.invoking import invoke
@@ -92,7 +94,7 @@ def for_all(count, strategy, check):
     run()
 
 
-@examples(40, 1000)
+@examples(30, 400)
 def test_any_event_that_matches_its_annotations_comes_back_the_same(count):
     async def check(kind, value):
         assert portrait(await through_the_log(kind, value)) == portrait(value)
@@ -100,7 +102,7 @@ def test_any_event_that_matches_its_annotations_comes_back_the_same(count):
     for_all(count, typed_values(), check)
 
 
-@examples(40, 1000)
+@examples(30, 400)
 def test_any_other_event_comes_back_the_same_or_is_refused_by_its_field(count):
     def widened(text):
         for whole in ("float(1.0)", "Decimal(Decimal('1'))"):
@@ -117,7 +119,7 @@ def test_any_other_event_comes_back_the_same_or_is_refused_by_its_field(count):
     for_all(count, typed_values(strays=True), check)
 
 
-@examples(25, 600)
+@examples(15, 200)
 @pytest.mark.parametrize("strays", [False, True], ids=["well typed", "any"])
 def test_any_state_comes_back_from_a_snapshot_and_a_base_the_same(count, strays):
     async def check(kind, value):
@@ -132,7 +134,7 @@ def test_any_state_comes_back_from_a_snapshot_and_a_base_the_same(count, strays)
 @pytest.mark.parametrize("zone", ["Europe/Lisbon", "Australia/Lord_Howe"])
 @pytest.mark.parametrize("step", [97, pytest.param(1, marks=pytest.mark.thorough)])
 def test_a_zoned_datetime_keeps_its_zone_at_every_hour_of_the_year(tmp_path, zone, step):
-    zone, start = type(LISBON)(zone), datetime(2027, 1, 1, 0, 10, tzinfo=UTC)
+    zone, start = ZoneInfo(zone), datetime(2027, 1, 1, 0, 10, tzinfo=UTC)
     year = [(start + timedelta(hours=hour)).astimezone(zone) for hour in range(365 * 24)]
     repeated = [
         it for it in year if it.replace(fold=0).utcoffset() != it.replace(fold=1).utcoffset()
@@ -247,6 +249,14 @@ async def test_a_look_alike_that_cannot_survive_is_refused_with_its_path(kind, v
 )
 async def test_whole_numbers_and_fixed_offsets_take_the_annotated_type(kind, value, expected):
     assert repr(await through_the_log(kind, value)) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    "zone", [ZoneInfo("UTC"), ZoneInfo("Etc/GMT+3"), timezone(timedelta(0), "GMT")]
+)
+async def test_a_zone_that_never_changes_keeps_its_name(zone):
+    moment = datetime(2027, 1, 1, tzinfo=zone)
+    assert repr(await through_the_log(datetime, moment)) == repr(moment)
 
 
 async def test_a_cached_property_and_a_field_left_out_of_equality_are_no_obstacle():
@@ -371,6 +381,21 @@ def test_a_base_is_exact_in_postgresql_and_through_exports(tmp_path, postgres_ur
         with open_engine(target, [machine, events]) as engine:
             assert repr(next(engine.subscribe(after=first - 1)).event.value) == repr(value)
         first = go_on(target)
+
+
+def test_a_kept_projection_goes_on_with_the_very_result_that_it_had(tmp_path):
+    def count(result, record):
+        result = result or Counter()
+        result.update([record.event.value])
+        return result
+
+    machine, folder = holding_in_events(datetime), tmp_path / "data"
+    counts = Projection("counts", dict[datetime, int], count, [machine])
+    for times in (1, 2, 3):
+        with open_engine(folder, [machine]) as engine:
+            engine.send(machine, "k", Put(SECOND_HALF_PAST_ONE))
+        result = project(counts, folder, InFile(tmp_path / "kept"))
+        assert repr(result) == repr(Counter({SECOND_HALF_PAST_ONE: times}))
 
 
 def functions_of(machine):

@@ -55,7 +55,9 @@ def is_mutable(value: Any) -> bool:
         return not value.__struct_config__.frozen
     if parameters := getattr(type(value), "__dataclass_params__", None):
         return not parameters.frozen
-    return isinstance(value, _MUTABLE) or hasattr(type(value), "__attrs_attrs__")
+    if hasattr(type(value), "__attrs_attrs__"):
+        return type(value).__setattr__.__name__ != "_frozen_setattrs"
+    return isinstance(value, _MUTABLE)
 
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -152,7 +154,7 @@ class _Comparison:
             return False
         if type(zone) is timezone and type(other) is timezone:
             return zone == other and zone.tzname(None) == other.tzname(None)
-        if type(other) is timezone:
+        if type(other) is timezone and type(zone).__module__ != "zoneinfo":
             return self._as_event and zone.utcoffset(None) == other.utcoffset(None)
         return type(zone) is type(other) and getattr(zone, "key", 0) == getattr(other, "key", 1)
 

@@ -37,6 +37,8 @@ _CLASSES: dict[type, type] = {
 _ARRAYS = (info.CollectionType, info.TupleType, info.NamedTupleType)
 _OBJECTS = (info.DictType, info.TypedDictType, info.DataclassType)
 
+_DESCRIPTION = "__stored_description__"
+"""Where a checked class keeps its description. Making it again would slow every command's start."""
 _assign = msgspec.structs.force_setattr
 
 ANY = info.AnyType()
@@ -44,7 +46,7 @@ ANY = info.AnyType()
 
 def type_of(cls: Any) -> Any:
     """msgspec's description of a type: a graph of what this module calls nodes."""
-    return info.type_info(cls)
+    return getattr(cls, "__dict__", {}).get(_DESCRIPTION) or info.type_info(cls)
 
 
 def class_of(node: Any) -> type | None:
@@ -141,6 +143,7 @@ def _describe_all(classes: Sequence[type]) -> Sequence[Any]:
 def check_storable(classes: Sequence[type], hashable: bool = False) -> None:
     seen: set[int] = set()
     for cls, described in zip(classes, _describe_all(classes), strict=True):
+        setattr(cls, _DESCRIPTION, described)
         for field in described.fields:
             nodes = list(walk(field.type, seen=seen))
             for node in nodes:
@@ -168,7 +171,7 @@ def copier(cls: type) -> Callable[[Any], Any] | None:
     What two fields share in the value they share in the copy, since `evolve` can tell.
     """
     flat, deep = [], []
-    for field in _describe_all([cls])[0].fields:
+    for field in type_of(cls).fields:
         if any(map(changeable, walk(field.type))):
             if isinstance(field.type, _CONTAINERS) and not any(
                 map(changeable, walk(*_inside(field.type)))
