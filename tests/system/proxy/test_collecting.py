@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from durafold.system.proxy.routes import Answer
+from durafold.system.proxy.routes import Answer, Route
 from tests.end_to_end.project import until
 from tests.system.proxy.rig import OK, request
 
@@ -158,6 +158,35 @@ def test_a_backend_that_none_is_to_follow_waits_for_a_body_under_way(rig):
     assert rig.app.accept().serve()[2] == b"abcd"
     assert client.answer() == (200, b"ok")
     assert rig.proxy.ask("busy", backend=rig.app.address, last=True) == 0
+
+
+def test_the_last_backend_also_gets_a_body_that_ended_just_after_its_route_went(rig):
+    client = rig.client().send(sized(4) + b"ab")
+    rig.proxy.until(requests=1)
+    rig.proxy.route()
+    client.send(b"cd")
+    rig.client().send(sized(4) + b"late")
+    rig.proxy.until(waiting=2)
+    assert rig.proxy.ask("busy", backend=rig.app.address, last=True) == 1
+    assert rig.app.accept().serve()[2] == b"abcd"
+    assert client.answer() == (200, b"ok")
+
+
+@pytest.mark.parametrize("then", [Route(group="a", answer=Answer(421, "it has moved")), None])
+def test_an_instance_that_drains_waits_for_a_body_under_way(rig, then):
+    own = rig.backend()
+    rig.proxy.set({"a.test": Route((own.address,), "a")}, whole=False)
+    client = rig.client().send(sized(4) + b"ab")
+    rig.proxy.until(requests=1)
+    assert rig.proxy.ask("idle", name="a.test") == 0
+    rig.proxy.set({"a.test": then}, whole=False)
+    assert rig.proxy.ask("open", group="a") == 1
+    client.send(b"cd")
+    server = own.accept()
+    assert (server.message()[2], rig.proxy.ask("open", group="a")) == (b"abcd", 1)
+    server.send(OK)
+    assert client.answer() == (200, b"ok")
+    assert rig.proxy.ask("open", group="a") == 0
 
 
 def test_a_generation_that_leaves_finishes_collecting_and_then_hands_the_connection_over(own):

@@ -8,6 +8,7 @@ the usual path is kept free of calls and objects that it can do without.
 """
 
 import socket
+from collections.abc import Callable
 
 from durafold.system.proxy import bodies, heads
 from durafold.system.proxy.backends import Backend
@@ -18,7 +19,6 @@ from durafold.system.proxy.loop import PIECE, Stream
 from durafold.system.proxy.router import Lane
 from durafold.system.proxy.routes import DEFAULT
 from durafold.system.proxy.site import LINGER, Activity, Site
-from durafold.system.proxy.spool import Spool
 from durafold.system.proxy.tunnel import Tunnel
 
 IDEMPOTENT = frozenset((b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE"))
@@ -27,8 +27,6 @@ MOST_REPEATS = 2
 MOST_REPEATABLE_BYTES = 2 * PIECE
 MOST_RESPONSE_HEAD_BYTES = 256 << 10
 
-_LAST_BACKEND_LAPSE = 5.0
-"""Once the owner has not asked for this long, the backend's port may be another program's."""
 _HEAD = b"%b HTTP/1.1\r\nHost: %b%b%b\r\n\r\n"
 _SWITCHED = b"\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
 
@@ -57,10 +55,7 @@ class Client:
         self._copy: bytes | None = None
         """All of it so far that is not in the spool, for as long as it may be sent again."""
         self._collector: Collector | None = None
-        self._spool: Spool | None = None
-        self._last_backend: Backend | None = None
-        """One that is being stopped with none to follow it, and that waits for this request."""
-        self._last_until = 0.0
+        """Until the body is not needed any more."""
         self._held_since = 0.0
         self._repeats = 0
         # Its response.
@@ -77,7 +72,7 @@ class Client:
         if not data:
             self._on_end()
         elif self._upload:
-            (self._collect if self._collector else self._pass_up)(data)
+            (self._collect if self._is_collecting() else self._pass_up)(data)
         elif self._closing:
             pass
         elif self._request or self._stream.unsent:
@@ -141,8 +136,10 @@ class Client:
         is_waiting = request.expects and heads.take_expectation(request)
         self._collect(data)
         # Nobody is made to send a body for which there is no route.
-        if collector is self._collector and self._find_lane() and is_waiting:
-            self._stream.send(heads.CONTINUE)
+        if collector is self._collector and (lane := self._find_lane()):
+            collector.follow(lane)
+            if is_waiting:
+                self._stream.send(heads.CONTINUE)
 
     def _collect(self, data: bytes) -> None:
         request, collector = self._request, self._collector
@@ -159,10 +156,10 @@ class Client:
             self._stream.pause()
         else:
             self._upload, self._unread = None, rest
-        self._collector, self._spool = None, collector.spool
+        collector.is_over = True
         head = _HEAD % (request.line, request.host, request.fields, collector.forwarded)
-        self._copy = head if self._spool else head + piece
-        self.dispatch()
+        self._copy = head if collector.spool else head + piece
+        self.dispatch(collector.kept_for())
 
     def _pass_up(self, data: bytes) -> None:
         assert self._upload and self._request
@@ -190,16 +187,16 @@ class Client:
 
     # To a backend.
 
-    def dispatch(self) -> None:
-        """Sends the request by the route that is in force now, or holds it."""
+    def dispatch(self, lane: Lane | None = None) -> None:
+        """Sends the request by that lane or the one that is in force now, or holds it."""
         request, copy, now = self._request, self._copy, self._loop.now
         assert request and copy
         lanes = self._site.router.lanes
-        self.lane = lane = lanes.get(self._name) or lanes.get(DEFAULT)
+        self.lane = lane = lane or lanes.get(self._name) or lanes.get(DEFAULT)
         if lane is None or (route := lane.route).answer:
             self._find_lane()
             return
-        while backend := lane.choose(now) or self._take_last_backend():
+        while backend := lane.choose(now):
             idle = None if self._repeats else backend.reuse(request.method not in IDEMPOTENT)
             if upstream := idle or backend.connect():
                 upstream.send(copy)
@@ -211,9 +208,9 @@ class Client:
                 self._backend, self._upstream, self.group = backend, upstream, route.group
                 upstream.on_data, upstream.on_fault = self._on_response, self.abort
                 self.deadline = now + self._patience
-                if self._spool:
+                if self._collector and self._collector.spool:
                     upstream.on_drained = self._on_uploaded
-                    self._spool.rewind()
+                    self._collector.spool.rewind()
                     self._on_uploaded()
                 elif self._upload:
                     upstream.on_drained = self._on_uploaded
@@ -238,17 +235,13 @@ class Client:
             self.refuse(answer.status, answer.message)
         return self.lane
 
-    def _take_last_backend(self) -> Backend | None:
-        backend, self._last_backend = self._last_backend, None
-        return backend if self._loop.now <= self._last_until else None
-
     def _on_uploaded(self) -> None:
         request, upstream = self._request, self._upstream
         assert request and upstream
         self.deadline = self._loop.now + self._patience
-        if self._spool:
+        if self._collector and self._collector.spool:
             try:
-                if not self._spool.pour(upstream):
+                if not self._collector.spool.pour(upstream):
                     return
             except OSError:
                 self.refuse(500, "the request's body could not be read back from the disk")
@@ -259,9 +252,12 @@ class Client:
             self._stream.resume()
 
     def _drop_body(self) -> None:
-        if spool := self._collector.spool if self._collector else self._spool:
-            spool.close()
-        self._collector = self._spool = self._copy = None
+        if self._collector and self._collector.spool:
+            self._collector.spool.close()
+        self._collector = self._copy = None
+
+    def _is_collecting(self) -> bool:
+        return self._collector is not None and not self._collector.is_over
 
     def _on_backend_end(self, upstream: Stream) -> None:
         assert self._request and self._backend
@@ -371,11 +367,11 @@ class Client:
             backend.keep(upstream)
         else:
             upstream.close()
-        if self._spool:
+        if self._collector:
             self._drop_body()
         lane.used_at = self._loop.now
         self._request = self._upload = self._upstream = self._download = None
-        self.lane = self.group = self._last_backend = None
+        self.lane = self.group = None
         self._closing = not request.keep_alive
         if self._stream.unsent:
             self.deadline = self._loop.now + self._patience
@@ -420,7 +416,7 @@ class Client:
         with_body = self._request is None or self._request.method != b"HEAD"
         self._let_go()
         self._drop_body()
-        self._request = self._upload = self._last_backend = None
+        self._request = self._upload = None
         self._unread, self._closing = b"", True
         self._stream.send(heads.own_answer(status, message, with_body))
         self.deadline = self._loop.now + LINGER
@@ -428,7 +424,7 @@ class Client:
             self._next()
 
     def time_out(self) -> None:
-        if self._collector or (self._upstream and self._upload and not self._upstream.unsent):
+        if self._is_collecting() or (self._upstream and self._upload and not self._upstream.unsent):
             self.refuse(408, "the rest of the request's body did not come in time")
         elif self._upstream:
             self.refuse(504, "the application did not answer in time")
@@ -468,19 +464,26 @@ class Client:
     # For the server.
 
     def activity(self) -> Activity:
-        if self._upstream or self._collector or self._stream.unsent:
+        if self._upstream or self._is_collecting() or self._stream.unsent:
             return "requests"
         return "waiting" if self._request else "closing" if self._closing else "idle"
 
     def awaits(self, backend: str, last: bool) -> bool:
-        is_ours = self._collector and self.lane and self.lane.name == DEFAULT
-        if last and is_ours and not self._last_backend:
-            self._last_backend = Backend(self._loop, backend)
-            self._last_backend.retire()
-        awaited = self._backend if self._upstream else self._last_backend
-        if awaited is None or awaited.address != backend:
+        if self._upstream:
+            return self._backend is not None and self._backend.address == backend
+        return last and self._keep(lambda it: it.keep_for_backend(backend))
+
+    def holds_up(self, group: str) -> bool:
+        return self.group == group or self._keep(lambda it: it.keep_for_group(group))
+
+    def _keep(self, is_kept: Callable[[Collector], bool]) -> bool:
+        """The body may have ended between the loss of its route and the owner's question."""
+        collector = self._collector
+        if collector is None or self._upstream or not is_kept(collector):
             return False
-        self._last_until = self._loop.now + _LAST_BACKEND_LAPSE
+        if collector.is_over and self.lane:
+            self.lane.held.pop(self, None)
+            self.dispatch(collector.kept_for())
         return True
 
     def between_requests(self) -> socket.socket | None:

@@ -82,10 +82,10 @@ class Control:
             case "counts":
                 return self._counts()
             case "open":
-                return sum(it.group == request["group"] for it in site.connections)
+                return sum(it.holds_up(request["group"]) for it in list(site.connections))
             case "busy":
                 backend, last = request["backend"], bool(request.get("last"))
-                return sum(it.awaits(backend, last) for it in site.connections)
+                return sum(it.awaits(backend, last) for it in list(site.connections))
             case "idle":
                 lane = site.router.lanes.get(request["name"])
                 if lane is None:

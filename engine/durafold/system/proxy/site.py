@@ -25,6 +25,9 @@ class Connection(Protocol):
     def awaits(self, backend: str, last: bool) -> bool:
         """If that backend is the `last` of the default route, a body under way is kept for it."""
 
+    def holds_up(self, group: str) -> bool:
+        """Whether that group's drain has to wait for it."""
+
     def time_out(self) -> None: ...
     def cut(self) -> None: ...
     def between_requests(self) -> socket.socket | None:

@@ -49,6 +49,9 @@ class Tunnel:
     def awaits(self, backend: str, last: bool) -> bool:
         return False
 
+    def holds_up(self, group: str) -> bool:
+        return self.group == group
+
     def between_requests(self) -> None:
         return None
 
