@@ -230,9 +230,11 @@ class Children:
 
     async def signal_top(self, slot: Slot, child: Identity, name: str) -> int:
         """Returns how many processes got the signal."""
+        await self._link.connection()
+        members = await self._tree(slot, child)  # First, so that one census serves a whole `down`.
         if not (sent := await self._send_once(slot, name, [])):
             descent = self._descent(slot, name)
-            due = descent.due(await self._tree(slot, child), [], math.inf)
+            due = descent.due(members, [], math.inf)
             if len(descent.survey) > len(due):
                 with contextlib.suppress(OSError):  # The next owner can do without it.
                     plain.write_json(_survey(slot), descent.survey)
@@ -248,18 +250,20 @@ class Children:
         tell: Callable[[tuple[int, ...]], Awaitable[None]],
     ) -> NoReturn:
         """Tells the pids of each further step down the tree."""
+        descent, end = self._descent(slot, name), math.inf if deadline is None else deadline
+        # Each look reads all of /proc. A lone process has mostly gone before it needs one.
+        if len(descent.survey) == 1:
+            await trio.sleep(_pause(math.inf, end))
         sent, stirred = await self._send_once(slot, name, []), time.monotonic()
         while True:
             members = await self._tree(slot, child)
-            left = math.inf if deadline is None else deadline - time.time()
-            if due := self._descent(slot, name).due(members, sent, left):
+            if due := descent.due(members, sent, end - time.time()):
                 before, sent = len(sent), await self._send_once(slot, name, due)
                 if pids := tuple(it.pid for it in sent[before:] if not it.refused):
                     await tell(pids)
                 stirred = time.monotonic()
-            # A drain may take hours, and each look reads all of /proc.
-            pause = min((time.monotonic() - stirred) / 10, _SLOWEST_DESCENT_POLL, left / 4)
-            await trio.sleep(max(pause, 2 * _FIRST_POLL))
+            all_had_it = {it.pid for it in members} <= {it.pid for it in sent}
+            await trio.sleep(_pause(math.inf if all_had_it else time.monotonic() - stirred, end))
 
     def _descent(self, slot: Slot, name: str) -> Descent:
         if slot.id not in self._descents:
@@ -331,6 +335,12 @@ async def _require_no_listener(port: int | None) -> None:
         return
     if holder := await trio.to_thread.run_sync(ports.holder, port):
         raise Refused("port_in_use", f"port {port} is taken by {holder}")
+
+
+def _pause(quiet_for: float, deadline: float) -> float:
+    """Short while things are moving or the deadline is near, and longer in a drain of hours."""
+    left = deadline - time.time()
+    return max(min(quiet_for / 10, left / 4, _SLOWEST_DESCENT_POLL), 2 * _FIRST_POLL)
 
 
 def _survey(slot: Slot) -> str:
