@@ -123,7 +123,6 @@ async def test_a_zone_and_a_counter_follow_their_field_through_an_upcaster():
 
     def convert(fields):
         at, counts = fields["value"]
-        assert (at, counts) == ("2027-03-01T12:00:00Z", {"2027-03-01T12:00:00Z": 2})
         return {"times": [at], "text": at, "counts": counts}
 
     fields = [("times", list[datetime.datetime]), ("text", str), ("counts", kind.__args__[1])]

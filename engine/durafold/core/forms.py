@@ -6,8 +6,9 @@ are not the fields of today's classes.
 """
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from datetime import tzinfo
+from functools import cached_property, lru_cache
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw
@@ -88,7 +89,13 @@ class Form:
         )
         if self._holds_marks and not (lenient or self._varying or self._has_hooks):
             return self.decode
-        return self.read
+        decode, read = self.decode, self.read
+
+        def read_unless_unchanged(data: Any) -> Any:
+            value = decode(data)
+            return value if Raw(_encode(value)) == data else read(data)
+
+        return read_unless_unchanged
 
     def dump(self, value: Any) -> tuple[bytes, Any]:
         """The JSON, and the value that reading it gives."""
@@ -132,7 +139,25 @@ class Form:
             # The same bytes again show that no field was dropped and none filled in.
             if _encode(value) == data:
                 return value
+        elif (value := self._read_zoned(data)) is not None:
+            return value
         return self.build(*self.parse(data))
+
+    def _read_zoned(self, data: bytes) -> Any:
+        """The usual marks, zones on the struct's own fields, in a fraction of the tree's time."""
+        fields, found, tail = data.rpartition(b"," + _MARKED)
+        if not found or not self._holds_marks or self._has_hooks:
+            return None
+        try:
+            zones = _zones_in(tail)
+            value = self.read(fields + b"}")
+            for stored, zone, fold in zones:
+                name = value.__struct_fields__[value.__struct_encode_fields__.index(stored)]
+                moment = getattr(value, name).replace(tzinfo=zone, fold=fold)
+                msgspec.structs.force_setattr(value, name, moment)
+        except Exception:
+            return None  # Other marks, or a fault that the tree will name.
+        return value
 
     def parse(self, data: Any) -> tuple[Any, bool]:
         """The tree, with its marks on it, and whether there are any."""
@@ -202,6 +227,14 @@ class Form:
                     "each time"
                 )
         return list(fitted.values()) if isinstance(tree, list) else fitted
+
+
+@lru_cache(maxsize=1024)
+def _zones_in(tail: bytes) -> list[tuple[str, tzinfo, int]]:
+    from zoneinfo import ZoneInfo
+
+    found = msgspec.json.decode(tail[:-1], type=list[tuple[tuple[str], Literal["zone"], int, str]])
+    return [(name, ZoneInfo(key), fold) for (name,), _, fold, key in found]
 
 
 def _how(changed: Difference) -> str:
