@@ -62,6 +62,12 @@ def test_a_source_does_not_take_the_copy_of_its_own_abandoned_move_for_an_unknow
     assert origin.choose(state, setup, found) == v.RestoreBegun(1)
 
 
+def test_a_log_that_confirmed_a_transaction_without_a_comparison_gets_one_before_the_removal():
+    setup, ctx = setup_of(EAST), Context(key=EAST, now=0.0, new_id=lambda: "id")
+    state = Instance(setup, stint=Stint("s", setup, "detaching"), local=EAST, confirmed=EAST)
+    assert model.decide(state, v.NoteDone("s", "detaching"), ctx) == [v.ComparisonBegun()]
+
+
 def test_the_real_engine_keeps_the_same_promises_through_crashes():
     simulate(build(instance, wishes=EVERYTHING), histories=6, steps=80)
 

@@ -25,7 +25,7 @@ from tests.support.cgroups import scratch_group
 
 AT_SOURCE = (
     *("MoveBegun", "MoveAccepted", "RequestsDrained", "AppStopped", "TransactionReplicated"),
-    *("RemovalBegun", "CopyBegun", "CopyStaged"),
+    *("ComparisonBegun", "RemovalBegun", "CopyBegun", "CopyStaged"),
 )
 AT_TARGET = (
     *("ArrivalExpected", "InstanceArrived", "StagingFound", "PromotionBegun", "StagingPromoted"),

@@ -121,3 +121,20 @@ def test_commands_answer_cleanup_pending_while_the_apps_cgroup_does_not_close(ea
             stuck.kill()
     until(lambda: host.row()["error_code"] != "cleanup_pending", "the cgroup to close")
     assert host.ask("wake")["state"] == "awake"
+
+
+@thorough
+def test_down_answers_cleanup_pending_too_and_the_next_up_finishes_the_park(east):
+    host = east.add(containment="strict", stop={"timeout": "200ms"})
+    host.write("one")
+    with subprocess.Popen(["sleep", "600"]) as stuck:
+        try:
+            join(group_of(host.row()["pid"]), stuck.pid)
+            with unkillable(stuck.pid):
+                assert "is not closed yet" in east.run("down", status=1).stderr
+                assert host.database.exists() and not host.litestream()
+        finally:
+            stuck.kill()
+    east.start()
+    host.row(state="asleep", local_copy=False)
+    assert "ParkFailed" not in host.story() and host.get() == ["one"]

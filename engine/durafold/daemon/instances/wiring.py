@@ -8,6 +8,7 @@ from durafold import Attempt, Engine, Handler, Refused, Send
 from durafold.daemon.config.instance_plan import InstancesPlan
 from durafold.daemon.config.plan import Service
 from durafold.daemon.instances import peer
+from durafold.daemon.instances.subject import Subject
 from durafold.daemon.processes import declaring
 from durafold.machines.instance import effects, move_effects
 from durafold.machines.instance import vocabulary as v
@@ -15,6 +16,8 @@ from durafold.machines.instance.model import instance
 from durafold.machines.instance.processes import SpecUse
 from durafold.machines.instance.state import APP_PREFIX, LITESTREAM_PREFIX, Instance, Setup
 from durafold.machines.owner.model import AwaitProcesses
+from durafold.machines.process.model import process
+from durafold.machines.process.vocabulary import Stop
 from durafold.machines.proxy.traffic import Source, Traffic
 from durafold.system.processes import specs
 from durafold.system.proxy.routes import Answer, Failure, Route
@@ -78,12 +81,13 @@ def suspend(engine: Engine) -> list[Send]:
 def require_replicated(engine: Engine) -> None:
     """After `down`, which may be the last thing before the machine is thrown away."""
     for host, state in engine.states(instance).items():
-        if state.local and state.confirmed is None and state.failure:
+        if state.local and state.confirmed is None and (state.failure or state.stint):
+            why = state.failure.message if state.failure else "it has not finished parking"
             raise Refused(
                 "not_replicated",
                 f"all is stopped, but the last writes of {host} may be only in its local copy, "
                 f"which the next `up` replicates if the config gives it a `replica` that works: "
-                f"{state.failure.message}",
+                f"{why}",
             )
 
 
@@ -94,12 +98,21 @@ def parked_first(handlers: list[Handler]) -> list[Handler]:
         @functools.wraps(function)
         async def wrapped(effect: object, attempt: Attempt, *engine: Engine) -> object:
             for host in engine[0].states(instance) if isinstance(effect, AwaitProcesses) else ():
-                await engine[0].wait(instance, host, lambda state: state.stint is None)
+                await _await_parked(engine[0], host)
             return await function(effect, attempt, *engine)
 
         return wrapped
 
     return [dataclasses.replace(it, function=wrap(it.function)) for it in handlers]
+
+
+async def _await_parked(engine: Engine, host: str) -> None:
+    if engine.state(instance, host).stint is None:
+        return
+    try:
+        await Subject(engine, host, "down").until(lambda state: state.stint is None)
+    except Refused:  # A cgroup does not close, which `down` reports. The next `up` parks it.
+        await engine.send(process, LITESTREAM_PREFIX + host, Stop("removed"), cause="down")
 
 
 def _hosts(engine: Engine) -> list[str]:

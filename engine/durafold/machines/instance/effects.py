@@ -97,14 +97,18 @@ async def _check(site: Site) -> None:
         await in_thread(site.home.forget_replica)
 
 
+async def _start_replicating(site: Site) -> None:
+    spec = site.litestream.replicating(site.replica.store.for_litestream(site.replica.own))
+    await site.start_helper(spec, _REPLICATING)
+
+
 async def _attach(site: Site) -> v.NoteReplicated:
     stint, path, mark = site.stint, site.home.database, site.state.mark
     if not (mark or stint.anew):  # A database that is imported may be a copy of another instance's.
         mark = await in_thread(lambda: database.read_mark(path))
     mark = mark or database.new_mark(stint.id)
     await in_thread(lambda: database.write_mark(path, mark))
-    spec = site.litestream.replicating(site.replica.store.for_litestream(site.replica.own))
-    await site.start_helper(spec, _REPLICATING)
+    await _start_replicating(site)
     return v.NoteReplicated(stint.id, await site.replicate(stint.txid), last=False, mark=mark)
 
 
@@ -141,6 +145,8 @@ async def _halt(site: Site) -> None:
 
 async def _sync(site: Site) -> v.NoteReplicated:
     site.require_same_file()
+    if site.helper.state.spec is None:  # A `down` that could not wait for this step stopped it.
+        await _start_replicating(site)
     return v.NoteReplicated(site.stint.id, await site.replicate(site.state.txid), last=True)
 
 
