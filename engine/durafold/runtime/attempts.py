@@ -42,6 +42,7 @@ _STOP_SECONDS = 1.0
 """The least that closing waits for a handler in a thread or an asyncio task that it has told to
 stop."""
 
+_UNBOUNDED = contextlib.nullcontext()
 _DEFAULT_RETRY = Retry()
 _PARK = Retry(attempts=1)
 _STORAGE_RETRY = Retry(delay=0.05, max_delay=2.0)
@@ -261,7 +262,7 @@ class Attempts:
             call = functools.partial(contextvars.Context().run, act)
 
         try:
-            with trio.move_on_after(handler.timeout or math.inf):
+            with trio.move_on_after(handler.timeout) if handler.timeout else _UNBOUNDED:
                 if style == "trio":
                     return await call()
                 if not self._ledger.host.threads:

@@ -68,6 +68,8 @@ class _Turn(NamedTuple):
 
 class Deaths:
     def __init__(self, ledger: Ledger, pipeline: Pipeline) -> None:
+        self.troubled = False
+        """Whether a note has been found. Until then there is no need to call anything here."""
         self.suspects: dict[Job, None] = {}
         """Those that wait for their turn."""
         self.exclusive = False
@@ -97,7 +99,7 @@ class Deaths:
         note, claim.found = claim.found, None
         assert note is not None
         book = self._books.setdefault(shard, _Book())
-        book.claim = claim
+        book.claim, self.troubled = claim, True
         self._unsaved.add(book)
         if note.holder == self._ledger.claims.holder:
             return  # We lost the claim for a while, and are alive.

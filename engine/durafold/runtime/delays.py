@@ -62,8 +62,7 @@ class Delays:
         job.latest = trio.current_time() + wait
 
     def left(self, job: Job) -> float:
-        if not job.due:
-            return 0.0
+        """Of a job that has a `due`."""
         return min(job.due - self._wall(), job.latest - trio.current_time())
 
     def count_due(self, jobs: Iterable[Job]) -> int:
@@ -101,7 +100,7 @@ class Delays:
 
     def ripe(self) -> Iterator[Job]:
         """Each is still to be removed."""
-        now = trio.current_time()
+        now = trio.current_time() if self._heap else 0.0
         while self._heap and self._heap[0][0] <= now:
             _, ticket, job = heapq.heappop(self._heap)
             if ticket == job.ticket:

@@ -86,7 +86,7 @@ class Effects:
                     for name in self._ledger.view.take_touched():
                         self._compare(name)
                     deadline = math.inf if self._closing else self._start_what_is_due(nursery)
-                    if self._deaths.unsaved:
+                    if self._deaths.troubled and self._deaths.unsaved:
                         nursery.start_soon(self._deaths.save)
                     if deadline < math.inf:
                         with trio.move_on_at(deadline):
@@ -102,13 +102,14 @@ class Effects:
         for job in self._delays.ripe():
             self._leave_phase(job)
             self._enqueue(job)
-        while suspect := deaths.next_suspect(self._last_start):
+        while deaths.troubled and (suspect := deaths.next_suspect(self._last_start)):
             self._start(suspect, nursery)
         for lane in self._lanes.values():
             while lane.queue and lane.free and not (deaths.exclusive and lane.counted):
                 if (job := lane.queue.popleft()).phase == "queued":
                     self._start(job, nursery)
-        deaths.end_round()
+        if deaths.troubled:
+            deaths.end_round()
         return min(self._delays.deadline, deaths.deadline)
 
     def _last_start(self) -> float:
@@ -272,7 +273,8 @@ class Effects:
         job.phase = "gone"
 
     def _let_go(self, job: Job) -> None:
-        self._deaths.forget(job)
+        if self._deaths.troubled:
+            self._deaths.forget(job)
         if job.wants_claim:
             self.shards[job.shard] -= 1
             if not self.shards[job.shard]:
@@ -289,7 +291,7 @@ class Effects:
         optional = job.alone and (not job.wants_claim or job.shard in self._asked_for)
         if self._claim_of(job) is None and not optional:
             self._await_claim(job)
-        elif (seconds := self._delays.left(job)) > 0:
+        elif job.due and (seconds := self._delays.left(job)) > 0:
             job.phase = "delayed"
             self._delays.add(job, seconds)
         else:
@@ -302,7 +304,7 @@ class Effects:
         self._unclaimed.setdefault(job.shard, {})[job] = None
 
     def _enqueue(self, job: Job) -> None:
-        if self._deaths.detain(job):
+        if self._deaths.troubled and self._deaths.detain(job):
             job.phase = "suspected"
         else:
             job.phase = "queued"
@@ -316,15 +318,15 @@ class Effects:
             self._await_claim(job)
         elif (job.name, job.effect) in self._running:
             job.phase = "blocked"  # It left `pending` and came back before its last run ended.
-        elif not has_turn and self._deaths.detain(job):  # Its claim has changed hands since.
-            job.phase = "suspected"
+        elif self._deaths.troubled and not has_turn and self._deaths.detain(job):
+            job.phase = "suspected"  # Its claim has changed hands since it was queued.
             self._bell.ring()
         else:
             job.lane.free -= 1
             job.phase, job.scope = "running", trio.CancelScope()
             job.claim, job.started = None if job.alone else claim, trio.current_time()
             self._running[job.name, job.effect] = job
-            if claim is not None and job.lane.counted:
+            if self._deaths.troubled and claim is not None and job.lane.counted:
                 self._deaths.begin(job, claim)
             nursery.start_soon(self._run, job, job.scope)
 
@@ -333,7 +335,8 @@ class Effects:
             await self._attempt(job, scope)
         finally:
             job.scope = None
-            self._deaths.end(job)
+            if self._deaths.troubled:
+                self._deaths.end(job)
             if self._closing:
                 self._closing.ring()
         if self._ledger.view.ended is not None:
@@ -349,12 +352,12 @@ class Effects:
                 other.phase = "new"
         if job.name in self._jobs:
             self._ledger.view.touch(job.name)
-        if job.lane.queue or self._deaths.is_busy:
+        if job.lane.queue or (self._deaths.troubled and self._deaths.is_busy):
             self._bell.ring()
 
     async def _attempt(self, job: Job, scope: trio.CancelScope) -> None:
         ledger, deaths = self._ledger, self._deaths
-        if job.lane.counted and deaths.is_saving:
+        if deaths.troubled and job.lane.counted and deaths.is_saving:
             await deaths.save()
             if job.claim is not None and not job.claim.valid():
                 return
@@ -369,7 +372,7 @@ class Effects:
                 await self._reconcile(job)
         elif owed is None or owed != job.owed or scope.cancel_called:
             pass  # A commit has come between the last comparison and now.
-        elif deaths.is_guilty(job):
+        elif deaths.troubled and deaths.is_guilty(job):
             count = deaths.count(job)
             reason = (
                 f"{DEATHS} {count.deaths} times while it ran, "

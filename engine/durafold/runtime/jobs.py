@@ -48,6 +48,7 @@ class Job:
         "shard",
         "started",
         "ticket",
+        "wants_claim",
     )
 
     def __init__(
@@ -68,7 +69,8 @@ class Job:
         self.handler = handler
         self.lane = lane
         self.alone = pool == Handler.ALONE
-        """It needs no claim. It asks for one only to keep its count of deaths there."""
+        self.wants_claim = not self.alone or lane.counted
+        """One that runs alone needs none, and asks only to keep its count of deaths there."""
         self.shard = shard_of(*name, ALONE_POOL if self.alone else pool)
         self.owed: Owed | None = None
         self.phase: Phase = "new"
@@ -80,7 +82,3 @@ class Job:
         self.claim: Held | None = None
         """Under which it runs."""
         self.started = 0.0
-
-    @property
-    def wants_claim(self) -> bool:
-        return not self.alone or self.lane.counted
