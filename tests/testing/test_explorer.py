@@ -257,7 +257,7 @@ def test_time_passes_by_the_waits_of_the_model():
 
     machine = cell(step)
     options = {"commands": [Go()], "invariants": [never("old", machine)]}
-    assert found(Model([machine], **options)) is None
+    assert found(Model([machine], waits=[1200], **options)) is None
     assert found(Model([machine], waits=[3601], **options)).steps[1] == "3601 s pass"
 
 

@@ -13,7 +13,7 @@ from durafold.testing.canonical import Canon, field_names
 from durafold.testing.counterexample import Counterexample, Step
 from durafold.testing.decisions import judge
 from durafold.testing.model import Broken, Model
-from durafold.testing.moves import Move, identity, moves
+from durafold.testing.moves import Move, identity, moves, pauses
 from durafold.testing.situations import Situation, beginning
 from durafold.testing.transitions import Transition
 from durafold.testing.wishes import Wishes
@@ -37,6 +37,7 @@ def explore(
     *,
     commands: int | None = 3,
     faults: int | None = 2,
+    pauses: int = 1,
     depth: int | None = None,
     horizon: float = math.inf,
     max_states: int = 100_000,
@@ -45,6 +46,7 @@ def explore(
 ) -> Exploration:
     """Visit every state within that many user commands, faults and steps; None lifts a bound.
 
+    If the model names no `waits`, up to `pauses` of the faults are time that passes by itself.
     Times that are more than `horizon` seconds ago count as equal. Raises a shortest
     `Counterexample`, saved within `save_to`, or `LimitExceeded` past `max_states`. With
     `strict=False` it raises neither, and the result tells.
@@ -55,8 +57,9 @@ def explore(
     for name, bound in (("commands", commands), ("faults", faults), ("depth", depth)):
         if bound is not None:
             check_count(name, bound)
+    check_count("pauses", pauses)
     check_count("max_states", max_states, 1)
-    search = _Search(model, Canon(check_seconds("horizon", horizon)), commands, faults)
+    search = _Search(model, Canon(check_seconds("horizon", horizon)), commands, faults, pauses)
     result = search.run(math.inf if depth is None else depth, max_states)
     if result.counterexample is not None and (strict or save_to is not None):
         result.counterexample.save(save_to)
@@ -65,7 +68,7 @@ def explore(
     if strict and not result.complete:
         raise LimitExceeded(
             f"there are more than {max_states:,} states, and none of those breaks a rule. "
-            f"{search.most_varied()}Lower commands or faults, or set depth or horizon"
+            f"{search.most_varied()}Lower commands, faults or pauses, or set depth or horizon"
         )
     return result
 
@@ -80,15 +83,19 @@ class _Path(NamedTuple):
     depth: int = 0
     commands: int = 0
     faults: int = 0
+    pauses: int = 0
 
 
 class _Search:
-    def __init__(self, model: Model, canon: Canon, commands: int | None, faults: int | None):
+    def __init__(
+        self, model: Model, canon: Canon, commands: int | None, faults: int | None, pauses: int
+    ) -> None:
         self._model = model
         self._canon = canon
         self._wishes = Wishes(model)
         self._commands = commands
         self._faults = faults
+        self._pauses = 0 if model._waits else pauses
         self._numbers: dict[Hashable, int] = {}
         self._paths: list[list[_Path]] = []
         """By state, shortest first."""
@@ -119,7 +126,8 @@ class _Search:
 
     def _moves(self, situation: Situation) -> list[Move]:
         scene = situation.scene(self._model)
-        return moves(self._model, situation, scene, self._wishes.at(scene))
+        found = moves(self._model, situation, scene, self._wishes.at(scene))
+        return found + pauses(situation) if self._pauses else found
 
     def _expand(self, path: _Path, situation: Situation) -> None:
         self._trying = path
@@ -129,7 +137,9 @@ class _Search:
             faults = 0 if self._faults is None else path.faults + move.faults
             if commands > (self._commands or 0) or faults > (self._faults or 0):
                 continue
-            self._trying = _Path(-1, path, choice, path.depth + 1, commands, faults)
+            if (paused := path.pauses + move.pauses) > self._pauses:
+                continue
+            self._trying = _Path(-1, path, choice, path.depth + 1, commands, faults, paused)
             if (done := move.make()) is None or done.situation is situation:
                 continue
             for key, it in done.transitions:
@@ -153,7 +163,10 @@ class _Search:
             if model._unrest(scene) is None:
                 self._settled.add(state)
         known = self._paths[state]
-        if not any(it.commands <= path.commands and it.faults <= path.faults for it in known):
+        if not any(
+            it.commands <= path.commands and it.faults <= path.faults and it.pauses <= path.pauses
+            for it in known
+        ):
             known.append(path._replace(state=state))
             self._queue.append((known[-1], situation))
         return state
