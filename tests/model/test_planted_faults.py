@@ -10,11 +10,13 @@ from durafold.log import snapshots
 from durafold.log.file import reader
 from durafold.log.file.store import FileStore
 from durafold.log.file.tail import survey
-from durafold.runtime import attempts, batch, effects, upkeep
+from durafold.runtime import attempts, batch, deaths, effects, upkeep
 from durafold.runtime.batch import Batch
+from durafold.runtime.delays import Delays
 from durafold.runtime.view import View
 from durafold.testing import Counterexample, Model, Outcome, World, check, explore, given, simulate
 from tests.model import engine_workload as w
+from tests.support.machines import Arm, alarm
 
 pytestmark = pytest.mark.thorough
 
@@ -118,6 +120,34 @@ def test_a_timer_that_fires_early_is_caught(monkeypatch, caught):
 
     monkeypatch.setattr(effects.Effects, "_schedule", schedule_at_once)
     caught(w.jobs(), "fired early")
+
+
+def test_a_timer_that_sleeps_through_a_suspend_is_caught(monkeypatch, caught):
+    monkeypatch.setattr(Delays, "follow_the_clock", lambda self: False)
+    caught(Model([alarm], commands=[Arm(3600)]), "it does not settle")
+
+
+def test_a_result_that_closing_drops_is_caught(monkeypatch, caught):
+    async def at_once(self):
+        pass
+
+    monkeypatch.setattr(effects.Effects, "wind_down", at_once)
+    caught(lit_lamps(), "closing lost the result of Warm()")
+
+
+def test_deaths_that_are_not_counted_are_caught(monkeypatch, caught):
+    monkeypatch.setattr(deaths.Deaths, "begin", lambda self, job, claim: None)
+    caught(lit_lamps(), "still runs after 6 deaths")
+
+
+def test_an_effect_that_is_blamed_for_the_deaths_of_its_neighbour_is_caught(monkeypatch, caught):
+    def is_guilty(self, job):
+        return self.count(job).deaths >= 4
+
+    monkeypatch.setattr(deaths, "SUSPECT_DEATHS", 99)
+    monkeypatch.setattr(deaths.Deaths, "is_guilty", is_guilty)
+    both = [Send(w.lamp, key, w.Switch(True)) for key in "ab"]
+    caught(Model([w.lamp], World(None, [w.warm]), commands=[both]), "another effect was parked")
 
 
 def test_a_command_id_that_is_forgotten_is_caught(monkeypatch, caught):

@@ -167,14 +167,25 @@ def deliver_late(sim: Simulation, which: int) -> None:
 
 
 def close_engine(sim: Simulation, engine: int) -> None:
-    """Its delayed replies arrive in time, and its other attempts don't end."""
+    """Its delayed replies arrive in time, and so does one more. Its other attempts don't end."""
     actor = pick(sim.engines(), engine)
-    replies = [run for run in delayed(sim) if run.actor is actor]
+
+    def is_awaited(run: Run) -> bool:
+        return run.actor is actor and not sim.model._handlers[type(run.effect)].interruptible
+
+    prompt = [it for it in options(sim) if is_awaited(it[0])][:1]
+    replies = [run for run in delayed(sim) if is_awaited(run)]
 
     def deliver() -> None:
         for run in replies:
-            if run in actor.runs and actor.alive:
+            if run in delayed(sim):
                 deliver_late(sim, delayed(sim).index(run))
+        for run, _ in prompt:
+            replies.append(run)
+            if found := [it for it in options(sim) if it[0] is run]:
+                act(sim, *found[0], phrases.answered)
+            elif run in actor.runs:
+                replies.pop()  # The world has changed, and has no answer for it any more.
 
     def finish() -> None:
         for run in replies if sound and not actor.unlucky else ():
@@ -280,7 +291,7 @@ RULES = {
     ),
     "kill_engine": Rule(mishaps.kill_engine, _up, 1, (2,)),
     "close_engine": Rule(close_engine, _up, 1, (2,)),
-    "crash_loop": Rule(crash_loops.crash_loop, crash_loops.possible, 1, (ANY,)),
+    "crash_loop": Rule(crash_loops.crash_loop, crash_loops.possible, 4, (ANY,)),
     "crash_at_io": Rule(mishaps.crash_at_io, _up, 4, (2, ANY, ANY)),
     "cut_power": Rule(mishaps.cut_power, _always, 1, (ANY,)),
     "send_again": Rule(send_again, lambda sim: sim.sent and _up(sim), 2, (ANY, 2)),
