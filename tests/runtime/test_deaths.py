@@ -1,5 +1,6 @@
 """A handler that kills its process: with real processes, then at length on a simulated disk."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -10,7 +11,9 @@ import trio
 import trio.testing
 
 from durafold import AttemptFailed, Handler, Retry, Send, WaitTimeout, blocking
+from durafold.log.reading import open_store
 from durafold.testing.disk import Crash, Drive, SimulatedDisk
+from tests.support import postgres
 from tests.support.fronts import location
 from tests.support.hosts import VirtualHost, simulated
 from tests.support.invoking import invoke
@@ -114,6 +117,7 @@ def test_a_sigkill_from_outside_is_no_failed_attempt(location):
         assert engine.seq == 2
 
 
+@pytest.mark.thorough
 def test_a_connection_that_is_lost_again_and_again_is_no_death(place):
     runs = []
 
@@ -132,6 +136,22 @@ def test_a_connection_that_is_lost_again_and_again_is_no_death(place):
             place.server.sql(sessions, [place.schema])
         eventually(lambda: is_done(engine.state(task, "k")))
     assert place.sql("SELECT machine FROM {}.snapshots") == []
+
+
+@pytest.mark.thorough
+def test_a_note_on_a_server_waits_for_no_disk_and_leaves_appends_waiting():
+    postgres.require()
+    with postgres.Server() as server, contextlib.closing(open_store(server.url())) as store:
+        assert store.prepare()
+        server.sql("ALTER SYSTEM SET synchronous_standby_names = 'absent'")
+        server.sql("SELECT pg_reload_conf()")
+        eventually(lambda: server.sql("SHOW synchronous_standby_names") == [("absent",)])
+        claim = store.claim("task", 0)
+        claim.leave(b"a note", wait=True)  # A commit that waited would never end.
+        assert claim.valid()
+        assert claim._connection.call(("SHOW synchronous_commit",)) == [[b"on"]]
+        claim.release()
+        assert store.claim("task", 0).note() == b"a note"
 
 
 class Service:

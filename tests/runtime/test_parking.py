@@ -130,6 +130,7 @@ def test_retry_resumes_more_effects_than_fit_in_a_commit(front, location, caplog
     front.run(scenario)
 
 
+@pytest.mark.thorough
 def test_the_command_resumes_each_of_many_effects_once_though_they_park_again(tmp_path, caplog):
     caplog.set_level(logging.CRITICAL, "durafold")
     keys = [str(it) for it in range(2500)]

@@ -50,7 +50,7 @@ def front(request):
     return Front(request.param)
 
 
-@pytest.fixture(params=["folder", "postgresql"])
+@pytest.fixture(params=["folder", pytest.param("postgresql", marks=pytest.mark.thorough)])
 def location(request, tmp_path):
     if request.param == "folder":
         return str(tmp_path / "data")
