@@ -36,6 +36,7 @@ _OTHER_VERSION = re.compile(rb"%b \S++ HTTP/(?!1\.[01])\d\.\d" % _TOKEN)
 _BARE_LINE_FEED = re.compile(rb"(?<!\r)\n")
 _METHOD_SO_FAR = re.compile(rb"\Z|%b(?: |\Z)" % _TOKEN)
 _MOST_LENGTH_DIGITS = 18
+_TWO_LENGTHS = "there are two Content-Length fields"
 _PHRASES = {it.value: it.phrase for it in HTTPStatus}
 _MOST_REMEMBERED_LINES = 2048
 _LONGEST_REMEMBERED_LINE = 512
@@ -133,6 +134,14 @@ def _read_status_line(line: bytes) -> tuple[int, bytes, bool]:
     return int(found[3]), b"HTTP/1.1" + found[2], found[1] == b"1"
 
 
+def _read_length(value: bytes) -> tuple[int, bytes]:
+    """With the field to pass on."""
+    if not value.isdigit() or len(value) > _MOST_LENGTH_DIGITS:
+        raise Malformed("Content-Length is not a number of at most 18 digits")
+    return int(value), b"Content-Length: %d" % int(value)
+
+
+_lengths = _Memory(_read_length)
 _request_lines = _Memory(_read_request_line)
 _status_lines = _Memory(_read_status_line)
 _request_fields = _Memory(_read_request_field)
@@ -184,7 +193,9 @@ def read_request(head: bytes) -> Request:
         elif name == b"connection":
             options += b"," + value
         elif name == b"content-length":
-            length = _length(length, value)
+            if length is not None:
+                raise Malformed(_TWO_LENGTHS)
+            length, sized = _lengths[value]
         elif name == b"transfer-encoding":
             coding = value if coding is None else coding + b"," + value
         elif name == b"upgrade":
@@ -210,7 +221,7 @@ def read_request(head: bytes) -> Request:
         length = _chunked(coding, length, modern)
         kept.append(_IN_CHUNKS)
     elif length is not None:
-        kept.append(b"Content-Length: %d" % length)
+        kept.append(sized)
     if websocket:
         if length:
             raise Malformed("a WebSocket handshake can't have a body")
@@ -264,7 +275,9 @@ def read_response(head: bytes, method: bytes) -> Response:
             kept.append(text)
             dated = True
         elif name == b"content-length":
-            length = _length(length, value)
+            if length is not None:
+                raise Malformed(_TWO_LENGTHS)
+            length, sized = _lengths[value]
         elif name == b"connection":
             options += b"," + value
         elif name == b"transfer-encoding":
@@ -283,18 +296,10 @@ def read_response(head: bytes, method: bytes) -> Response:
     elif length is None:
         length = UNTIL_CLOSE
     elif status >= 200 and status != 204:
-        kept.append(b"Content-Length: %d" % length)
+        kept.append(sized)
     if status < 200 or status == 204 or status == 304 or method == b"HEAD":
         length = 0
     return Response(status, b"\r\n".join(kept), length, keep_alive)
-
-
-def _length(earlier: int | None, value: bytes) -> int:
-    if earlier is not None:
-        raise Malformed("there are two Content-Length fields")
-    if not value.isdigit() or len(value) > _MOST_LENGTH_DIGITS:
-        raise Malformed("Content-Length is not a number of at most 18 digits")
-    return int(value)
 
 
 def _chunked(coding: bytes, length: int | None, modern: bool) -> int:

@@ -30,6 +30,8 @@ class Lane:
 
     def choose(self, now: float) -> Backend | None:
         backends = self.backends
+        if len(backends) == 1:
+            return backends[0] if backends[0].shunned_until <= now else None
         for _ in backends:
             self.turn = turn = (self.turn + 1) % len(backends)
             if backends[turn].shunned_until <= now:
