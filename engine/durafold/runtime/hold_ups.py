@@ -47,5 +47,5 @@ def held_up(holders: Holders, pending: Iterable[PendingEffect], now: float) -> d
 
 
 def complaint(holder: str, count: int | None = None) -> str:
-    what = "this" if count is None else "1 effect" if count == 1 else f"{count:,} effects"
+    what = "this instance" if count is None else f"{count:,} effect{'s' * (count != 1)}"
     return f"{holder} is suspended, and holds up {what}: resume it or end it"
