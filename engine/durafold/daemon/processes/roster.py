@@ -81,7 +81,8 @@ def resolve(states: States, name: str, active: str | None = None) -> list[str]:
     meant = qualify(states, name, active)
     if keys := groups.get(meant) or ([shown[meant]] if meant in shown else None):
         return keys
-    leaving = family.of_release(states, id) if (id := family.release_of(name)) else {}
+    release = family.release_of(name)
+    leaving = family.of_release(states, release) if release else {}
     if keys := [key for key in leaving if name in (key, family.split(key)[0])]:
         return keys
     known = {
