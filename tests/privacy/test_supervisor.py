@@ -195,6 +195,8 @@ def test_secrets_of_deploys_and_of_proxied_requests(project, search, canaries):
         "        heard = b''\n"
         "        while not heard.partition(b'\\r\\n\\r\\n')[2] and (more := client.recv(999)):\n"
         "            heard += more\n"
+        "            if b'durafold-probe' in heard:\n"
+        "                break\n"
         "        arrived.write(heard + os.environ['KEY'].encode())\n"
         "        if heard and b'Drop:' not in heard:\n"
         "            head = heard if b'Garble:' in heard else b'HTTP/1.0 200 OK'\n"
