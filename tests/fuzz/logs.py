@@ -48,7 +48,7 @@ def imported(data):
     drive, given = Drive(), Import(io.BytesIO(data), "the file")
     store = FileStore(Folder(SimulatedDisk(drive), ROOT), lambda: "id", 400)
     with contextlib.closing(store):
-        store.load(given.header.log, given.base, given.chunks(ignore))
+        store.load(given.header.log, given.base, given.chunks(ignore), given.revisions)
     return drive
 
 

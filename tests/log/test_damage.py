@@ -166,8 +166,8 @@ def test_repair_refuses_a_log_that_an_engine_has_open(tmp_path):
 
 
 def test_a_log_of_a_later_format_is_refused_by_name(tmp_path):
-    segment(make_log(tmp_path), 1).write_bytes(frames.encode(b'{"durafold":2,"shape":"new"}'))
-    with pytest.raises(UnsupportedFormat, match=r"format 2.*upgrade"):
+    segment(make_log(tmp_path), 1).write_bytes(frames.encode(b'{"durafold":3,"shape":"new"}'))
+    with pytest.raises(UnsupportedFormat, match=r"format 3.*upgrade"):
         Writer(Disk(), tmp_path)
 
 

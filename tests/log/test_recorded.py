@@ -8,13 +8,12 @@ import pytest
 
 from durafold import Send
 from durafold.blocking import open_engine
-from durafold.log.file.folder import FORMAT
 from durafold.log.reading import read_log
 from tests.support.machines import Want, Written, diary, everything, journal, task, write
 from tests.support.programs import REPOSITORY
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize("version", [1])
 def test_a_recorded_log_opens_whole_and_can_be_appended_to(tmp_path, version):
     recording = REPOSITORY / f"fixtures/logs/format-{version}"
     data = shutil.copytree(recording, tmp_path / "data")

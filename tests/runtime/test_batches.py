@@ -9,6 +9,7 @@ from durafold import Refused, Send
 from durafold.log.fold import Fold
 from durafold.runtime.batch import Batch
 from durafold.runtime.host import Host
+from durafold.runtime.ranks import Ranking
 from tests.support.machines import Drop, Finish, Want, task
 
 KEYS, NAMES = st.sampled_from("ab"), st.sampled_from("xy")
@@ -29,13 +30,13 @@ class Still(Host):
 
 
 class EveryClaim:
-    def for_commit(self, machine, key, effect):
+    def for_commit(self, machine, key, effect, revision):
         return "held"
 
 
 def outcome(commits):
     host, receipts = Still(), []
-    batch = Batch(Fold([task]), None, EveryClaim(), {}, host)
+    batch = Batch(Fold([task]), None, EveryClaim(), {}, host, Ranking({"task": 1}))
     for sends in commits:
         ids = host.ids
         with contextlib.suppress(Refused):
@@ -56,7 +57,7 @@ def test_a_commit_that_is_refused_halfway_leaves_no_trace_in_its_batch(before, b
 def test_adopting_the_drafts_of_a_batch_gives_what_replaying_its_entries_gives(batches):
     adopted, replayed, host = Fold([task]), Fold([task]), Still()
     for commits in batches:
-        batch = Batch(adopted, None, EveryClaim(), {}, host)
+        batch = Batch(adopted, None, EveryClaim(), {}, host, Ranking({"task": 1}))
         for sends in commits:
             with contextlib.suppress(Refused):
                 batch.send(sends, "", "test")

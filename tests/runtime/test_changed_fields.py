@@ -5,6 +5,7 @@ import datetime
 import functools
 import itertools
 import os
+import re
 import time
 import uuid
 from collections import Counter, defaultdict
@@ -15,9 +16,7 @@ import attrs
 import msgspec
 import pytest
 
-from durafold import DefinitionError, Event, Machine, State, UnreadableEvent, Upcaster
-from durafold.core import shapes
-from durafold.core.fingerprint import fingerprint
+from durafold import DefinitionError, Event, Machine, State, Stranded, Upcaster
 from durafold.log.file import frames
 from durafold.testing.disk import Drive, SimulatedDisk
 from tests.support.hosts import ROOT, VirtualHost, simulated
@@ -67,7 +66,7 @@ async def state_in(drive, machine):
 async def refusal(reading):
     try:
         await reading
-    except* UnreadableEvent as group:
+    except* Stranded as group:
         said = str(group.exceptions[0])
     return said
 
@@ -262,19 +261,12 @@ async def test_a_snapshot_whose_states_were_only_compared_by_equality_is_not_use
     host.snapshot_every = 10
     async with simulated(drive, [machine], host=host) as engine:
         await engine.send(machine, "k", Put())
-    stored = (machine.state, *machine.events)
-    of_the_first_release = fingerprint(
-        [
-            *(machine.version, machine.command_window, machine.evolve),
-            *(*map(shapes.describe, stored), *map(shapes.classes_within, stored)),
-        ]
-    )
     file = drive.find(ROOT + "/snapshots/holder.snapshot")
     body = bytes(file.data).rpartition(b',"check"')[0] + b"}"
     mark = b',"$exact":[[["value"],"Counter"]]'
     assert mark in body
-    body = body.replace(mark, b"").replace(
-        machine._fingerprint.encode(), of_the_first_release.encode()
-    )
+    # Its digest was of the code alone.
+    body, count = re.subn(rb'("reducer":"\w+) \w+"', rb'\1"', body.replace(mark, b""))
+    assert count == 1
     file.data = bytearray(frames.encode(body))
     assert type((await state_in(drive, machine)).value) is Counter

@@ -16,10 +16,8 @@ from durafold.log.file import frames
 from durafold.log.file.disk import Disk, opened
 from durafold.log.file.folder import BaseHeader, Folder
 from durafold.log.file.reader import FileSource
-from durafold.log.fold import Owed
 from durafold.log.restore import build_base, restore
 from durafold.runtime.batch import Batch
-from durafold.runtime.pending import pair
 from durafold.runtime.request import Request
 from durafold.testing.disk import Drive, SimulatedDisk
 from durafold.testing.drive import os_error
@@ -410,15 +408,6 @@ def test_a_folder_above_the_log_that_is_closed_to_us_does_not_stop_its_creation(
 def test_a_lock_that_nobody_holds_has_no_holder(tmp_path):
     with opened(disk := Disk(), str(tmp_path)) as fd:
         assert disk.lock_holder(fd) is None
-
-
-def test_pending_effects_pair_with_their_own_keys_when_there_are_more_than_were_stored():
-    owed = {
-        "x's": Owed("Work", msgspec.Raw(b'{"name":"x"}')),
-        "y's": Owed("Work", msgspec.Raw(b"{}")),
-    }
-    keys = pair([Work("new"), Work("x"), Work("y")], owed, {Work("y"): "y's"})
-    assert keys == {Work("x"): "x's", Work("y"): "y's"}
 
 
 def test_an_engine_never_waits_for_itself_when_its_mutex_is_busy(tmp_path, monkeypatch):

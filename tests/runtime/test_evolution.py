@@ -1,23 +1,16 @@
 """Today's code on yesterday's log."""
 
 import pytest
-import trio
 
 import durafold
-from durafold import Effect, Event, Machine, State, Upcaster
+from durafold import Event, Machine, State, Upcaster
 from durafold.testing.disk import Drive
 from tests.support.hosts import simulated
 from tests.support.machines import (
-    Finish,
     Journal,
-    Task,
     Want,
-    Work,
     Write,
-    decide_task,
     diary,
-    evolve_task,
-    is_done,
     journal,
     task,
     write,
@@ -81,7 +74,7 @@ async def test_other_changes_go_through_upcasters_step_by_step(old):
         again = await engine.send(machine, "k", write("a", "b"), command_id="1")
         assert again.events == (Written("AA"), Written("BB"))
     assert await lines(old, machine) == ("AA", "BB", "new")
-    with pytest.raises(durafold.UnreadableEvent, match=r"event 6 \(Written\).*stored at version 3"):
+    with pytest.raises(durafold.Stranded, match=r"event 6 \(Written\).*stored at version 3"):
         await lines(old, journal)
 
 
@@ -117,32 +110,18 @@ async def test_an_event_that_cannot_be_read_is_named_by_number_and_type(
     old, event, convert, advice
 ):
     machine = journal_of(event, str, upcasters=[Upcaster(event, 1, convert)] if convert else [])
-    before = [bytes(file.data) for _, file in old.files()]
-    with pytest.raises(durafold.UnreadableEvent, match=r"event 2 \(Written\)") as caught:
+    with pytest.raises(durafold.Stranded, match=r"event 2 \(Written\)") as caught:
         await lines(old, machine)
-    assert advice in str(caught.value) and (caught.value.seq, caught.value.type) == (2, "Written")
-    assert [bytes(file.data) for _, file in old.files()] == before
+    assert advice in str(caught.value) and caught.value.reason == "unreadable"
+    assert await lines(old, journal) == ("a", "b")
 
 
 async def test_an_evolve_that_fails_on_history_names_the_event(old):
     class Written(Event):
         line: str
 
-    with pytest.raises(durafold.MachineFault, match=r"event 3 \(Written\): KeyError"):
+    with pytest.raises(durafold.Stranded, match=r"event 3 \(Written\), with KeyError"):
         await lines(old, journal_of(Written, lambda it: {"a": "a"}[it.line]))
-
-
-async def test_an_unreadable_event_from_another_process_stops_the_engine(old, autojump_clock):
-    class Later(Event):
-        line: str
-
-    async with simulated(drive := Drive(), [journal]) as engine:
-        async with simulated(drive, [newer := journal_of(Later, str)]) as other:
-            await other.send(newer, "k", write("a"))
-        with pytest.raises(durafold.UnreadableEvent, match="Later"):
-            await engine.failed()
-        with pytest.raises(durafold.UnreadableEvent):
-            await engine.send(journal, "k", write("b"))
 
 
 async def test_a_process_that_loads_only_some_machines_leaves_the_others_intact(old):
@@ -174,66 +153,9 @@ async def test_a_compacted_state_is_upcast(old):
 
     async with simulated(old, [journal, diary, task]) as engine:
         await engine.compact()
-    with pytest.raises(durafold.UnreadableEvent, match="base snapshot's state of journal 'k'"):
+    with pytest.raises(durafold.Stranded, match="base snapshot's state of journal 'k'"):
         await lines(old, journal_of(Written, str, Pages))
     upcaster = Upcaster(Pages2, 1, lambda fields: {"pages": fields["lines"]})
     machine = journal_of(Written, str, Pages2, upcasters=[upcaster])
     async with simulated(old, [machine]) as engine:
         assert engine.state(machine, "k").pages == ("a", "b")
-
-
-class Grown(Effect, name="Work"):
-    name: str
-    hard: bool = False
-
-
-class Reshaped(Effect, name="Work"):
-    title: str
-
-
-class Labour(Effect):
-    name: str
-
-
-class Unrelated(Effect):
-    subject: str
-
-
-def task_with(effect, order=list):
-    def pending(state) -> list[effect]:
-        return [effect(name) for name in order(state.wanted)]
-
-    async def work(it: effect, attempt):
-        name = getattr(it, effect.__struct_fields__[0])
-        keys[name] = attempt.idempotency_key
-        return Finish(name)
-
-    keys = {}
-    return Machine("task", Task, decide_task, evolve_task, pending), work, keys
-
-
-@pytest.mark.parametrize(
-    ("effect", "order"), [(Grown, reversed), (Labour, reversed), (Reshaped, list)]
-)
-async def test_a_pending_effect_keeps_its_key_when_its_class_changes(old, effect, order):
-    machine, work, keys = task_with(effect, order)
-    async with simulated(old, [machine], [work]) as engine:
-        await engine.wait(machine, "k", is_done)
-    assert keys == old.keys
-
-
-async def test_effects_that_only_the_new_code_wants_are_recorded_before_they_run(old):
-    machine, work, keys = task_with(Unrelated)
-    async with simulated(old, [machine], [work]) as engine:
-        await engine.wait(machine, "k", is_done)
-        assert (await anext(engine.subscribe(5))).type == "durafold.EffectsChanged"
-        assert engine.pending_effects() == [] and not set(keys.values()) & set(old.keys.values())
-
-
-async def test_a_pending_that_fails_on_an_old_state_is_an_error_for_those_who_wait(old):
-    machine, work, _ = task_with(Work, lambda names: [1 / 0 for _ in names])
-    async with simulated(old, [machine, journal], [work]) as engine:
-        await trio.testing.wait_all_tasks_blocked()
-        with pytest.raises(durafold.MachineFault, match="pending of task 'k' failed"):
-            await engine.wait(machine, "k", is_done, timeout=5)
-        await engine.send(journal, "k", write("others go on"))

@@ -14,6 +14,7 @@ from durafold.runtime.batch import Batch
 from durafold.runtime.engine import open_with
 from durafold.runtime.host import Host
 from durafold.runtime.ledger import Ledger
+from durafold.runtime.ranks import Ranks
 from durafold.runtime.request import Request
 from durafold.runtime.wiring import Options
 from durafold.testing.disk import Crash, SimulatedDisk
@@ -75,7 +76,8 @@ class Writer:
         self.store = FileStore(Folder(disk, str(root)), host.new_id, segment_bytes)
         try:
             assert self.store.prepare()
-            self.ledger = Ledger(self.store, [journal], (), host)
+            ranks = Ranks(self.store, [journal], (), host, 0, guest=True)
+            self.ledger = Ledger(self.store, [journal], (), host, ranks)
             self.ledger.catch_up()
         except BaseException:
             self.store.close()
@@ -102,7 +104,9 @@ class Writer:
 
     def snapshot(self):
         fold = self.ledger.view.fold
-        data = encode_snapshot(self.store.identity(), fold.last, fold.tables["journal"])
+        data = encode_snapshot(
+            self.store.identity(), fold.last, fold.tables["journal"], fold.lineage
+        )
         self.store.save_snapshot("journal", data)
 
     def compact(self, keep_bytes=0):

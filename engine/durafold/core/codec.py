@@ -1,6 +1,8 @@
 """Turns a machine's values into JSON and back, upcasting old versions."""
 
+import contextlib
 import re
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
@@ -12,6 +14,7 @@ import msgspec
 
 from durafold.core import limits, marks
 from durafold.core.errors import DefinitionError, LimitExceeded, UnstorableEvent
+from durafold.core.first_defaults import Recorded
 from durafold.core.forms import Form, Inexact, Misfit, has_marks
 from durafold.core.sameness import leaves, spell_path
 from durafold.core.values import Effect, Event, State, Timer, Value
@@ -37,13 +40,21 @@ class Undecodable(Exception):
 
 
 class Codec:
+    """`recorded` are the first defaults of the log that it reads."""
+
     def __init__(
-        self, state: type[State], events: Iterable[type[Event]], upcasters: Iterable[Upcaster]
+        self,
+        state: type[State],
+        events: Iterable[type[Event]],
+        effects: Iterable[type[Effect]],
+        upcasters: Iterable[Upcaster],
+        recorded: Recorded | None = None,
     ) -> None:
         self._events = {event.__stored_name__: event for event in events}
-        self._state = state
+        self._effects = {it.__stored_name__: it for it in effects if it is not Timer}
+        self._state, self._recorded = state, recorded or {}
         classes: list[type[Value]] = [state, *self._events.values()]
-        self._forms = {cls: Form(cls, as_event=cls is not state) for cls in classes}
+        self._forms = {cls: self._form(cls) for cls in classes}
         self._upcasters: dict[tuple[type[Value], int], Upcaster] = {}
         for upcaster in upcasters:
             self._add(upcaster)
@@ -54,6 +65,32 @@ class Codec:
                         f"{cls.__name__} is at version {cls.__stored_version__}, but nothing reads "
                         f"version {version}: add Upcaster({cls.__name__}, {version}, convert)"
                     )
+
+    def _form(self, cls: type[Value]) -> Form:
+        place = _place(cls, cls.__stored_version__)
+        return Form(cls, cls is not self._state, place, self._recorded)
+
+    @cached_property
+    def _effect_forms(self) -> dict[str, Form]:
+        return {name: self._form(cls) for name, cls in self._effects.items()}
+
+    def given(self, recorded: Recorded) -> "Codec":
+        if not recorded:
+            return self
+        events, effects = self._events.values(), self._effects.values()
+        return Codec(self._state, events, effects, self._upcasters.values(), recorded)
+
+    def unrecorded_defaults(self) -> dict[str, dict[str, bytes]]:
+        forms = (*self._forms.values(), *self._effect_forms.values())
+        return {place: it for form in forms for place, it in form.first.unrecorded.items()}
+
+    @cached_property
+    def edition(self) -> str:
+        """Differs between two codecs of the same classes if they could read a value differently."""
+        forms = self._forms.values() if self._recorded else ()
+        changed = [list(it.first.changed.values()) for it in forms if it.first.changed]
+        earlier = [self._recorded.get(_place(cls, version)) for cls, version in self._upcasters]
+        return f"{zlib.crc32(repr([*changed, *filter(None, earlier)]).encode()):08x}"
 
     @cached_property
     def current(self) -> dict[str, tuple[int, Callable[[Any], Any]]]:
@@ -86,7 +123,7 @@ class Codec:
         name, form = (cls := type(event)).__name__, self._forms[cls]
         try:
             again: Event = form.decode(data := _checked(name, event, _encode))
-            if again == event and form.is_plain(event):
+            if again == event and form.is_plain(event) and not form.omits_changed_defaults:
                 return data, again
         except LimitExceeded:
             raise
@@ -117,6 +154,15 @@ class Codec:
     def decode_state(self, version: int, data: Any) -> Any:
         return self._decode(self._state, version, data)
 
+    def decode_effect(self, name: str, data: Any) -> Effect | None:
+        """None if today's classes can't read it."""
+        try:
+            effect: Effect = self._effect_forms[name].read(data)
+            hash(effect)
+        except Exception:
+            return None
+        return effect
+
     def _decode(self, cls: type[Value], version: int, data: Any) -> Any:
         present = cls.__stored_version__
         if not 1 <= version <= present:
@@ -129,6 +175,8 @@ class Codec:
             try:
                 fields, marked = form.parse(data)
                 for step in range(version, present):
+                    if type(fields) is dict:
+                        fields = self._with_first_defaults(fields, _place(cls, step))
                     fields = self._upcasters[cls, step].convert(fields)
                     if not isinstance(fields, dict):
                         raise TypeError(f"it returned {type(fields).__name__}, not a dict")
@@ -144,7 +192,8 @@ class Codec:
             if version < present and marked:
                 return form.build(fields, marked)
             if form.read_quickly is form.decode and not has_marks(data):
-                return form.decode(data)
+                with contextlib.suppress(msgspec.ValidationError):  # It may have a spare field.
+                    return form.decode(data)
             return form.read(data)
         except marks.Unusable as error:
             raise Undecodable(str(error)) from error
@@ -158,6 +207,20 @@ class Codec:
                 advice = f"{first} {cls.__name__} version={present + 1} and an Upcaster"
             raise Undecodable(f"{error}. {advice}") from error
 
+    def _with_first_defaults(self, fields: dict[str, Any], place: str) -> dict[str, Any]:
+        """An upcaster is given the fields that were added to its version after an event, too."""
+        recorded = self._recorded.get(place, {})
+        missing = [name for name in recorded if name not in fields]
+        return fields | {name: msgspec.json.decode(recorded[name][1]) for name in missing}
+
+
+def _place(cls: type[Value], version: int) -> str:
+    if issubclass(cls, Effect):
+        return f"effect {cls.__stored_name__}"
+    return (
+        f"state v{version}" if issubclass(cls, State) else f"event {cls.__stored_name__} v{version}"
+    )
+
 
 def encode_effect(effect: Effect) -> bytes:
     """An effect's fields. Of a timer's command only the name is kept."""
@@ -165,6 +228,18 @@ def encode_effect(effect: Effect) -> bytes:
         fields = {"at": effect.at, "command": effect.command.__stored_name__}
         return _encode(fields)
     return _checked(type(effect).__name__, effect, _encode_canonically)
+
+
+def identity_of(cls: type[Effect], data: bytes) -> tuple[object, ...]:
+    """Equal for two encoded effects of that class if they are the same one."""
+    if cls.__identity__ is None:
+        return cls, data
+    names = dict(zip(cls.__struct_fields__, cls.__struct_encode_fields__, strict=True))  # type: ignore[attr-defined]
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    except msgspec.ValidationError:
+        return cls, data
+    return cls, *(bytes(fields.get(names[it], b"")) for it in cls.__identity__)
 
 
 def encode_new_effect(effect: Effect) -> bytes:

@@ -183,6 +183,30 @@ class UnreadableEvent(Error):
         return f"event {self.seq} ({self.type}) can't be read: {self.problem}"
 
 
+class Stranded(Error):
+    """This code can't serve one instance, as after a rollback. Nothing was appended.
+
+    `reason` is "unreadable" for an event or a state that its classes can't read, "failing" if its
+    `evolve` or `pending` raises, and "uncertain" if it can't tell which effects are in flight.
+    """
+
+    code = "stranded"
+
+    def __init__(self, machine: str, key: str, reason: str, problem: str) -> None:
+        super().__init__(machine, key, reason, problem)
+        self.machine = machine
+        self.key = key
+        self.reason = reason
+        self.problem = problem
+
+    def __str__(self) -> str:
+        if self.reason == "uncertain":
+            advice = f"Say whether they are the same with `durafold settle {self.machine}`"
+        else:
+            advice = "If newer code wrote it, run that code; if not, correct this code"
+        return f"{self.machine} {self.key!r} is stranded: {self.problem}. {advice}"
+
+
 class HistoryCompacted(Error):
     """The events that were asked for have been folded into the base snapshot."""
 

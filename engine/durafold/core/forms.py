@@ -5,6 +5,7 @@ values: those with marks (marks.py), those of an older version, and those whose 
 are not the fields of today's classes.
 """
 
+import contextlib
 from collections.abc import Callable
 from datetime import tzinfo
 from functools import cached_property, lru_cache
@@ -17,6 +18,7 @@ from msgspec import inspect as info
 from durafold.core import marks, shapes
 from durafold.core.annotations import kind_of
 from durafold.core.defaults import varies
+from durafold.core.first_defaults import FirstDefaults, Recorded
 from durafold.core.sameness import Difference, Path, difference, spell_path
 
 MARKS = "$exact"
@@ -43,9 +45,15 @@ def has_marks(data: Any) -> bool:
 
 
 class Form:
-    """`as_event` is as for `sameness.difference`. What it needs is worked out on first use."""
+    """`as_event` is as for `sameness.difference`. What it needs is worked out on first use.
 
-    def __init__(self, cls: Any, as_event: bool = False) -> None:
+    `recorded` are the first defaults of a log, in which this type has the name `place`.
+    """
+
+    def __init__(
+        self, cls: Any, as_event: bool = False, place: str = "", recorded: Recorded | None = None
+    ) -> None:
+        self._place, self._recorded = place, recorded or {}
         self._cls = cls
         self._name = getattr(cls, "__name__", "it")
         self._as_event = as_event
@@ -55,6 +63,21 @@ class Form:
     @cached_property
     def _root(self) -> Any:
         return shapes.type_of(self._cls)
+
+    @cached_property
+    def first(self) -> FirstDefaults:
+        return FirstDefaults(self._place, self._root, self._recorded)
+
+    @cached_property
+    def _changed(self) -> dict[int, dict[str, bytes]]:
+        return self.first.changed if self._recorded else {}
+
+    @cached_property
+    def omits_changed_defaults(self) -> bool:
+        """Then what msgspec leaves out would be read as another value, so `dump` spells it out."""
+        nodes = shapes.walk(self._root) if self._changed else ()
+        configs = (getattr(shapes.class_of(it), "__struct_config__", None) for it in nodes)
+        return any(it and it.omit_defaults for it in configs)
 
     @cached_property
     def is_plain(self) -> Callable[[Any], bool]:
@@ -87,7 +110,7 @@ class Form:
             or (isinstance(node, info.StructType) and not node.forbid_unknown_fields)
             for node in shapes.walk(self._root)
         )
-        if self._holds_marks and not (lenient or self._varying or self._has_hooks):
+        if self._holds_marks and not (lenient or self._varying or self._has_hooks or self._changed):
             return self.decode
         decode, read = self.decode, self.read
 
@@ -95,14 +118,18 @@ class Form:
             value = decode(data)
             return value if Raw(_encode(value)) == data else read(data)
 
-        return read_unless_unchanged
+        return read if self.omits_changed_defaults else read_unless_unchanged
 
     def dump(self, value: Any) -> tuple[bytes, Any]:
         """The JSON, and the value that reading it gives."""
         try:
             again = self.decode(data := _encode(value))
             same = (again == value and self.is_plain(value)) or not self._differ(value, again)
-            if same and (self._holds_marks or _MARKED not in data):
+            if (
+                same
+                and (self._holds_marks or _MARKED not in data)
+                and not self.omits_changed_defaults
+            ):
                 return data, again
         except Exception:
             pass  # Marks may mend it. If not, the way below knows the field.
@@ -134,11 +161,14 @@ class Form:
 
     def read(self, data: Any) -> Any:
         data = bytes(data) if type(data) is Raw else data
+        if self.omits_changed_defaults:
+            return self.build(*self.parse(data))
         if _MARKED not in data:
-            value = self.decode(data)
-            # The same bytes again show that no field was dropped and none filled in.
-            if _encode(value) == data:
-                return value
+            with contextlib.suppress(msgspec.ValidationError):  # The tree has the last word.
+                value = self.decode(data)
+                # The same bytes again show that no field was dropped and none filled in.
+                if _encode(value) == data:
+                    return value
         elif (value := self._read_zoned(data)) is not None:
             return value
         return self.build(*self.parse(data))
@@ -205,22 +235,29 @@ class Form:
         tags = [node.tag_field] if getattr(node, "tag", None) is not None else []
         given = tree
         if isinstance(tree, list):
-            names = [*tags, *fields]
+            names = [*tags, *fields, *self.first.foreign.get(id(node), ())]
             if len(tree) > len(names):
                 place = spell_path(self._name, path)
                 raise Misfit(f"{place} has {len(tree)} stored items, and takes {len(names)}")
             given = dict(zip(names, tree, strict=False))
         fitted = {}
+        # With one of its own missing as well, a field that the class lacks may have been renamed.
+        whole = fields.keys() <= given.keys()
         for name, it in given.items():
             if field := fields.pop(name, None):
                 fitted[name] = self._fit(it, field.type, (*path, field.name))
             elif name in tags:
                 fitted[name] = it
-            else:
+            elif not (whole and self.first.is_spare(node, name, it)):
                 place = spell_path(self._name, path)
                 raise Misfit(f"{place} was stored with the unknown field `{name}`")
-        for field in fields.values():
-            if id(field) in self._varying:
+        changed = self._changed.get(id(node), {})
+        for name, field in fields.items():
+            if name in changed:
+                fitted[name] = self._fit(_parse(changed[name]), field.type, (*path, field.name))
+            elif changed and isinstance(tree, list) and field.default is not msgspec.NODEFAULT:
+                fitted[name] = msgspec.to_builtins(field.default)  # It keeps the next in its place.
+            elif id(field) in self._varying:
                 place = spell_path(self._name, (*path, field.name))
                 raise Misfit(
                     f"{place} was not stored, and its default_factory may give another value "

@@ -2,11 +2,11 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from durafold.core import annotations, defaults, shapes
+from durafold.core import annotations, defaults, digests, shapes
 from durafold.core.codec import Codec, Upcaster
 from durafold.core.errors import DefinitionError
 from durafold.core.forms import Form, Inexact
@@ -29,8 +29,8 @@ class Machine(Generic[S, C, E]):
 
     `invariants` are functions of a state that return False or raise when it is wrong; the model
     checker and `durafold verify` call them. `command_window` is how many of this machine's most
-    recent command ids are remembered. Raise `version` when `evolve` changes in a way that its code
-    does not show, to discard snapshots.
+    recent command ids are remembered. Raise `version` when the rules change in a way that their
+    code does not show, as in a file that they read.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class Machine(Generic[S, C, E]):
             self.events: tuple[type[Event], ...]
             self.commands, self.events = self._read_commands_and_events()
             self.effects: tuple[type[Effect], ...] = self._read_effects()
-            self._codec = Codec(state, self.events, self.upcasters)
+            self._codec = Codec(state, self.events, self.effects, self.upcasters)
             for invariant in self.invariants:
                 self._signature(invariant, f"invariant {annotations.title(invariant)}", "state")
             if type(command_window) is not int or command_window < 1:
@@ -85,20 +85,31 @@ class Machine(Generic[S, C, E]):
 
     @cached_property
     def _fingerprint(self) -> str:
-        from durafold.core.fingerprint import fingerprint
-
+        """Of all that builds a state."""
         stored = (self.state, *self.events)
-        return fingerprint(
-            [
-                _SNAPSHOT_RULES,
-                self.version,
-                self.command_window,
-                self.evolve,
-                *(upcaster.convert for upcaster in self.upcasters),
-                *map(shapes.describe, stored),
-                *map(shapes.classes_within, stored),
-            ]
-        )
+        roots = [_SNAPSHOT_RULES, self.command_window, *self._folding(stored)]
+        return digests.wide([*roots, *map(shapes.describe, stored)], self._own)
+
+    @cached_property
+    def _revision(self) -> str:
+        return digests.narrow(self._rules, self._own)
+
+    @cached_property
+    def _revision_by_files(self) -> str:
+        return digests.of_files(self._rules, self._own)
+
+    @cached_property
+    def _rules(self) -> list[object]:
+        stored = [self.state, *self.events, *(it for it in self.effects if it is not Timer)]
+        return [self.decide, self.pending, self.commands, *self._folding(stored)]
+
+    def _folding(self, stored: Sequence[type]) -> list[object]:
+        upcasters = [(it.type, it.from_version, it.convert) for it in self.upcasters]
+        return [self.version, self.evolve, upcasters, shapes.classes_within(stored)]
+
+    @property
+    def _own(self) -> list[object]:
+        return [self.state, self.decide, self.evolve, self.pending or self.evolve]
 
     def _check_state(self) -> None:
         state = self.state

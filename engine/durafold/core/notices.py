@@ -1,5 +1,7 @@
 """Events that the engine writes about an instance. They never reach `evolve`."""
 
+from msgspec import Struct
+
 from durafold.core.values import Event
 
 PREFIX = "durafold."
@@ -38,7 +40,41 @@ class EffectResumed(Event, name="durafold.EffectResumed"):
 
 
 class EffectsChanged(Event, name="durafold.EffectsChanged"):
-    """A new version of `pending` wants other effects for the same state."""
+    """Other code has taken charge of the instance, or wants other effects for the same state."""
+
+
+class Described(Struct, frozen=True):
+    """An effect that has no key."""
+
+    effect: str
+    data: str
+    """Its fields, as JSON."""
+
+
+class InstanceStranded(Event, name="durafold.InstanceStranded"):
+    """The leading `revision` can't serve the instance.
+
+    If the `reason` is "uncertain", it can't tell whether the effects that it wants are those with
+    the keys in `suspects`.
+    """
+
+    revision: int
+    reason: str
+    problem: str
+    suspects: tuple[str, ...] = ()
+    wanted: tuple[Described, ...] = ()
+
+
+class InstanceFreed(Event, name="durafold.InstanceFreed"):
+    """The leading revision can serve the instance."""
+
+
+class EffectSettled(Event, name="durafold.EffectSettled"):
+    """An operator has said which effect of other code this one is: `same_as`, or else none."""
+
+    effect: str
+    idempotency_key: str
+    same_as: Described | None = None
 
 
 class CommandIgnored(Event, name="durafold.CommandIgnored"):
@@ -47,5 +83,8 @@ class CommandIgnored(Event, name="durafold.CommandIgnored"):
 
 NOTICES: dict[str, type[Event]] = {
     notice.__stored_name__: notice
-    for notice in (EffectFailed, EffectParked, EffectResumed, EffectsChanged, CommandIgnored)
+    for notice in (
+        *(EffectFailed, EffectParked, EffectResumed, EffectsChanged, EffectSettled),
+        *(InstanceStranded, InstanceFreed, CommandIgnored),
+    )
 }

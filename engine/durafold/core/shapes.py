@@ -100,7 +100,7 @@ def is_plain_name(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
 
-def _inside(node: Any) -> Iterator[Any]:
+def inside(node: Any) -> Iterator[Any]:
     for attribute in ("item_type", "key_type", "value_type", "type"):
         if isinstance(child := getattr(node, attribute, None), info.Type):
             yield child
@@ -117,7 +117,7 @@ def walk(*roots: Any, seen: set[int] | None = None) -> Iterator[Any]:
         if id(node) not in seen:
             seen.add(id(node))
             yield node
-            stack.extend(_inside(node))
+            stack.extend(inside(node))
 
 
 def changeable(node: Any) -> bool:
@@ -174,7 +174,7 @@ def copier(cls: type) -> Callable[[Any], Any] | None:
     for field in type_of(cls).fields:
         if any(map(changeable, walk(field.type))):
             if isinstance(field.type, _CONTAINERS) and not any(
-                map(changeable, walk(*_inside(field.type)))
+                map(changeable, walk(*inside(field.type)))
             ):
                 flat.append(field.name)
             else:
@@ -204,6 +204,6 @@ def describe(cls: type) -> str:
     return " ".join(parts)
 
 
-def classes_within(cls: type) -> list[type]:
-    """`cls`, and the structs, dataclasses and enums that its fields hold."""
-    return [node.cls for node in walk(info.type_info(cls)) if hasattr(node, "cls")]
+def classes_within(classes: Sequence[type]) -> list[type]:
+    """Those, and the structs, dataclasses and enums that their fields hold."""
+    return [node.cls for node in walk(*info.multi_type_info(classes)) if hasattr(node, "cls")]

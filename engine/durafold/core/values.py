@@ -14,17 +14,25 @@ if TYPE_CHECKING:
     class Value:
         __stored_name__: ClassVar[str]
         __stored_version__: ClassVar[int]
+        __identity__: ClassVar[tuple[str, ...] | None]
         __struct_fields__: ClassVar[tuple[str, ...]]
 
         def __init_subclass__(
-            cls, *, name: str | None = None, version: int = 1, kw_only: bool = False
+            cls,
+            *,
+            name: str | None = None,
+            version: int = 1,
+            identity: tuple[str, ...] | None = None,
+            kw_only: bool = False,
         ) -> None: ...
 
 else:
     from msgspec.structs import replace as replace
 
     class _ValueMeta(msgspec.StructMeta):
-        def __new__(cls, title, bases, namespace, /, *, name=None, version=1, **options):
+        def __new__(
+            cls, title, bases, namespace, /, *, name=None, version=1, identity=None, **options
+        ):
             if name is not None and not (isinstance(name, str) and name and name.isprintable()):
                 raise DefinitionError(f"{title}: name= must be printable text, not {name!r}")
             if type(version) is not int or version < 1:
@@ -33,10 +41,24 @@ else:
                 raise DefinitionError(f"{title} must stay frozen: remove frozen=False")
             namespace["__stored_name__"] = name or title
             namespace["__stored_version__"] = version
+            if identity is not None or not any(isinstance(it, _ValueMeta) for it in bases):
+                namespace["__identity__"] = identity
             try:
-                return super().__new__(cls, title, bases, namespace, **options)
+                made = super().__new__(cls, title, bases, namespace, **options)
             except TypeError as error:
                 raise DefinitionError(f"{title}: {error}") from None
+            if identity is not None:
+                _check_identity(made, identity)
+            return made
+
+    def _check_identity(cls, identity):
+        if not issubclass(cls, Effect) or cls.__struct_config__.array_like:
+            raise DefinitionError(f"{cls.__name__}: identity= is for an Effect with named fields")
+        if type(identity) is not tuple or not all(it in cls.__struct_fields__ for it in identity):
+            raise DefinitionError(
+                f"{cls.__name__}: identity= takes a tuple of its fields' names, such as "
+                f"{cls.__struct_fields__[:1]!r}, not {identity!r}"
+            )
 
     # Unknown fields are refused, or a renamed field would silently read as its default.
     class Value(msgspec.Struct, metaclass=_ValueMeta, frozen=True, forbid_unknown_fields=True):
@@ -56,7 +78,10 @@ class Event(Value):
 
 
 class Effect(Value):
-    """Something that the world still owes a state. Equal fields mean the same effect."""
+    """Something that the world still owes a state. Equal fields mean the same effect.
+
+    With `class Charge(Effect, identity=("order",))`, only those fields need be equal.
+    """
 
 
 class Timer(Effect):

@@ -17,6 +17,17 @@ class Opened(Struct, frozen=True, omit_defaults=True, gc=False):
     """The `ctx.now` of its commit, if that was ahead of the wall clock."""
 
 
+class Upgrade(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What an entry does to an instance that more than one revision has had to do with."""
+
+    revision: int = 0
+    """It takes charge. 0 on an entry of lower code, which leaves the effects to that in charge."""
+    withdrawn: tuple[str, ...] = ()
+    """The keys of the effects that this revision does not want. They are kept."""
+    ended: tuple[str, ...] = ()
+    """The keys of those that left the `pending` of lower code."""
+
+
 class Entry(Struct, omit_defaults=True, gc=False):
     seq: int
     at: int
@@ -37,6 +48,7 @@ class Entry(Struct, omit_defaults=True, gc=False):
     opened: tuple[Opened, ...] = ()
     closed: tuple[str, ...] = ()
     """The idempotency keys of the effects that left `pending`."""
+    upgrade: Upgrade | None = None
 
     def anchor(self) -> int:
         """Tells this entry from the one at the same `seq` in a copy of the log that diverged."""

@@ -6,21 +6,28 @@ Replay and catching up with other processes go through `apply`. So do one's own 
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from durafold.core import notices
+from durafold.core import limits, notices
 from durafold.core.annotations import kind_of
 from durafold.core.codec import Undecodable
-from durafold.core.errors import DefinitionError, MachineFault, UnreadableEvent, UsageError
+from durafold.core.errors import (
+    DefinitionError,
+    MachineFault,
+    Stranded,
+    UnreadableEvent,
+    UsageError,
+)
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Record
 from durafold.core.values import Event, State
-from durafold.log.entry import Entry
+from durafold.log.entry import Entry, Upgrade
 from durafold.log.receipts import Receipts
+from durafold.log.revisions import FIRST, Lineage
 
 S = TypeVar("S", bound=State)
 
@@ -51,6 +58,39 @@ class Owed(Struct, frozen=True, omit_defaults=True):
     """The `ctx.now` of the commit that made it pending."""
     backoff: float = _UNKNOWN_BACKOFF
     """The seconds from the last failure to `retry_at`."""
+    revision: int = FIRST
+    """Which opened it."""
+    ended: bool = False
+    """A command that lower code took has ended it, as that code sees it."""
+    same_as: tuple[notices.Described, ...] = ()
+    distinct: bool = False
+    """An operator has said which effects of other code it is, or that it is none of them."""
+
+    def forms(self) -> list[tuple[str, bytes]]:
+        others = [(it.effect, it.data.encode()) for it in self.same_as]
+        return [(self.effect, bytes(self.data)), *others]
+
+
+class Fault(NamedTuple):
+    """Why this code has no state for an instance. It holds nothing that the log does not."""
+
+    reason: str
+    problem: str
+
+
+class Unsettled(Struct, frozen=True, omit_defaults=True):
+    """What a change of code has left with an instance."""
+
+    withdrawn: dict[str, Owed] = {}
+    """Effects that a revision did not want, by the keys that they get back if one does."""
+    drifted: bool = False
+    """Lower code has taken a command since the revision in charge last looked at the effects."""
+    stranded: notices.InstanceStranded | None = None
+    fault: Fault | None = None
+    """Never stored: other code may read what this can't."""
+
+
+_SETTLED = Unsettled()
 
 
 class Instance(Struct, array_like=True, gc=False):
@@ -58,12 +98,28 @@ class Instance(Struct, array_like=True, gc=False):
     version: int = 0
     owed: dict[str, Owed] | None = None
     """By idempotency key."""
+    revision: int = FIRST
+    """Which has charge of it."""
+    extra: Unsettled | None = None
+
+    @property
+    def fault(self) -> Fault | None:
+        return self.extra.fault if self.extra else None
+
+    def amend(self, **changes: Any) -> None:
+        extra = replace(self.extra or _SETTLED, **changes)
+        self.extra = None if extra == _SETTLED else extra
+
+    def draft(self) -> "Instance":
+        """A copy that can be changed, and shares the state."""
+        owed = self.owed and dict(self.owed)
+        return Instance(self.state, self.version, owed, self.revision, self.extra)
 
 
 class Table:
     """All that is known of one machine's instances."""
 
-    __slots__ = ("instances", "machine", "receipts", "seq")
+    __slots__ = ("instances", "machine", "receipts", "seq", "stranded")
 
     def __init__(self, machine: AnyMachine | None) -> None:
         self.machine = machine
@@ -71,12 +127,26 @@ class Table:
         self.receipts = Receipts()
         self.seq = 0
         """The entries up to here came in a snapshot, and are skipped."""
+        self.stranded: set[str] = set()
+        """Has every key that this code can't read or that the log says is stranded, and may have
+        some that have been freed."""
 
 
 class Fold:
-    """With `every_effect`, the pending effects of machines that are not given are followed too."""
+    """With `every_effect`, the pending effects of machines that are not given are followed too.
 
-    def __init__(self, machines: Iterable[AnyMachine], every_effect: bool = False) -> None:
+    With `strands`, an event that can't be read or evolved stops only its instance.
+    """
+
+    def __init__(
+        self,
+        machines: Iterable[AnyMachine],
+        every_effect: bool = False,
+        lineage: Lineage | None = None,
+        strands: bool = False,
+    ) -> None:
+        self.lineage = lineage or Lineage()
+        self.strands = strands
         self.tables: dict[str, Table] = {}
         self.every_effect = every_effect
         self.seq = 0
@@ -98,11 +168,26 @@ class Fold:
 
     def state(self, machine: Machine[S, Any, Any], key: str) -> S:
         instance = self.table(machine).instances.get(key)
-        return machine.state() if instance is None else machine._copy(instance.state)
+        if instance is None:
+            return machine.state()
+        if instance.extra is not None and (fault := instance.fault) is not None:
+            raise stranding(machine.name, key, fault)
+        return machine._copy(instance.state)
 
     def states(self, machine: Machine[S, Any, Any]) -> dict[str, S]:
-        instances = self.table(machine).instances
-        return {key: machine._copy(it.state) for key, it in instances.items() if it.version}
+        return {
+            key: machine._copy(it.state)
+            for key, it in self.table(machine).instances.items()
+            if it.version and not (it.extra and it.extra.fault)
+        }
+
+    def stranded(self) -> Iterator[Stranded]:
+        """The instances that this code can't read, and those that the leading code can't serve."""
+        for name, table in self.tables.items():
+            for key in sorted(table.stranded):
+                extra = table.instances[key].extra
+                if why := extra and (extra.fault or extra.stranded):
+                    yield Stranded(name, key, why.reason, why.problem)
 
     def owing(self) -> Iterator[tuple[str, str, dict[str, Owed]]]:
         for name, table in self.tables.items():
@@ -138,7 +223,7 @@ class Fold:
                         if machine is None:
                             decoders = {}
                         else:
-                            loaded, decoders = machine, machine._codec.current
+                            loaded, decoders = machine, self.lineage.codecs[machine].current
                             evolve, state_type = machine.evolve, machine.state
                 if known and entry.seq <= known:
                     continue
@@ -148,6 +233,10 @@ class Fold:
                     if (found := instances.get(key)) is None:
                         found = instances[key] = Instance(machine.state() if machine else None)
                     instance, state, version = found, found.state, found.version
+                    if found.extra is not None and found.extra.fault is not None:
+                        self._pass_over(instance, entry)
+                        key, version = _NOTHING, instance.version
+                        continue
                 try:
                     if entry.type != kind:
                         present, decode = decoders[entry.type]
@@ -155,16 +244,19 @@ class Fold:
                     event = decode(entry.data) if entry.v == present else None
                 except Exception:
                     event = None
-                if event is not None or (event := _unusual(machine, instance, entry)) is not None:
-                    try:
+                try:
+                    if event is not None or (event := self._unusual(instance, entry)) is not None:
                         evolved = evolve(state, event)
                         if type(evolved) is not state_type:
                             raise wrong_result(loaded, evolved)
-                    except Exception as error:
-                        raise _evolve_failed(entry, error) from error
-                    state = evolved
-                    version += 1
-                if entry.opened or entry.closed:
+                        state = evolved
+                        version += 1
+                except Exception as error:
+                    instance.version = version
+                    self._strand(instance, entry, error, was_read=event is not None)
+                    key, version = _NOTHING, instance.version
+                    continue
+                if entry.opened or entry.closed or entry.upgrade:
                     settle(instance, entry)
                 if entry.command_id and machine is not None:
                     self.tables[name].receipts.add(machine, entry, state, version)
@@ -172,6 +264,41 @@ class Fold:
             instance.state, instance.version = state, version
         self.last = entries[-1]
         self.seq = self.last.seq
+
+    def _unusual(self, instance: Instance, entry: Entry) -> Event | None:
+        """Follows a notice, upcasts an old event, or says why the entry can't be read."""
+        table = self.tables[entry.machine]
+        if entry.type.startswith(notices.PREFIX):
+            note(instance, entry)
+            if instance.extra is not None and instance.extra.stranded is not None:
+                table.stranded.add(entry.key)
+        elif table.machine is not None:
+            return self.decode(table.machine, entry.seq, entry.type, entry.v, entry.data)
+        return None
+
+    def _strand(self, instance: Instance, entry: Entry, error: Exception, was_read: bool) -> None:
+        if not self.strands or entry.type.startswith(notices.PREFIX):
+            if was_read:
+                raise _evolve_failed(entry, error) from error
+            raise error
+        problem = f"evolve fails on event {entry.seq} ({entry.type}), with {type(error).__name__}"
+        instance.amend(fault=Fault("failing", problem) if was_read else unreadable(error))
+        self.tables[entry.machine].stranded.add(entry.key)
+        self._pass_over(instance, entry)
+
+    def _pass_over(self, instance: Instance, entry: Entry) -> None:
+        """All but the state is still followed, to be whole for the code that can read it."""
+        table = self.tables[entry.machine]
+        if entry.type.startswith(notices.PREFIX):
+            note(instance, entry)
+        else:
+            instance.version += 1
+        settle(instance, entry)
+        if entry.command_id and table.machine is not None:
+            table.receipts.add(table.machine, entry, None, instance.version)
+
+    def decode(self, machine: AnyMachine, seq: int, name: str, version: int, data: Raw) -> Event:
+        return decode_event(machine, seq, name, version, data, self.lineage)
 
     def adopt(self, entries: list[Entry], after: dict[tuple[str, str], Instance]) -> None:
         """In place of `apply`, for events with no `command_id`. `after` is what it would give."""
@@ -186,7 +313,7 @@ class Fold:
         if entry.type.startswith(notices.PREFIX):
             event = _decode_notice(entry)
         elif table is not None and table.machine is not None:
-            event = decode_event(table.machine, entry.seq, entry.type, entry.v, entry.data)
+            event = self.decode(table.machine, entry.seq, entry.type, entry.v, entry.data)
         data = msgspec.json.decode(entry.data)
         return Record(
             entry.seq,
@@ -201,13 +328,12 @@ class Fold:
         )
 
 
-def _unusual(machine: AnyMachine | None, instance: Instance, entry: Entry) -> Event | None:
-    """Follows a notice, upcasts an old event, or says why the entry can't be read."""
-    if entry.type.startswith(notices.PREFIX):
-        note(instance, entry)
-    elif machine is not None:
-        return decode_event(machine, entry.seq, entry.type, entry.v, entry.data)
-    return None
+def unreadable(error: Exception) -> Fault:
+    return Fault("unreadable", str(error)[: limits.FAILURE_CHARACTERS])
+
+
+def stranding(machine: str, key: str, fault: Fault) -> Stranded:
+    return Stranded(machine, key, fault.reason, fault.problem)
 
 
 def _evolve_failed(entry: Entry, error: Exception) -> EvolveFailed:
@@ -224,9 +350,17 @@ def wrong_result(machine: AnyMachine, result: object) -> TypeError:
     return TypeError(f"it returned {kind_of(result)}, not {kind_of(machine.state())}{hint}")
 
 
-def decode_event(machine: AnyMachine, seq: int, name: str, version: int, data: Raw) -> Event:
+def decode_event(
+    machine: AnyMachine,
+    seq: int,
+    name: str,
+    version: int,
+    data: Raw,
+    lineage: Lineage | None = None,
+) -> Event:
+    codec = lineage.codecs[machine] if lineage else machine._codec
     try:
-        return machine._codec.decode_event(name, version, data)
+        return codec.decode_event(name, version, data)
     except Undecodable as error:
         raise UnreadableEvent(seq, name, f"in machine {machine.name}, {error}") from error
 
@@ -253,20 +387,60 @@ def describe(machine: str, key: str, idempotency_key: str, owed: Owed) -> Pendin
 
 
 def settle(instance: Instance, entry: Entry) -> None:
-    """Follow the effects that left and entered `pending`."""
+    """Follow the effects that left and entered `pending`, and who has charge of them."""
     owed = instance.owed or {}
     for idempotency_key in entry.closed:
         owed.pop(idempotency_key, None)
+    if entry.upgrade is not None:
+        _follow_upgrade(instance, owed, entry.upgrade)
+    aside = instance.extra.withdrawn if instance.extra else {}
     for effect in entry.opened:
+        if effect.id in aside:
+            owed[effect.id] = aside[effect.id]
+            continue
         since = effect.since or entry.at / 1e6
         # A copy, since a Raw keeps alive the whole chunk that it was read from.
-        owed[effect.id] = Owed(effect.effect, effect.data.copy(), since=since)
+        data = effect.data.copy()
+        owed[effect.id] = Owed(effect.effect, data, since=since, revision=instance.revision)
+    if aside and entry.opened:
+        instance.amend(withdrawn={key: it for key, it in aside.items() if key not in owed})
     instance.owed = owed or None
+
+
+def _follow_upgrade(instance: Instance, owed: dict[str, Owed], upgrade: Upgrade) -> None:
+    if not upgrade.revision:
+        owed.update({key: replace(owed[key], ended=True) for key in upgrade.ended if key in owed})
+        instance.amend(drifted=True)
+        return
+    instance.revision = upgrade.revision
+    if instance.extra is not None or upgrade.withdrawn:
+        owed.update({key: replace(it, ended=False) for key, it in owed.items() if it.ended})
+        leaving = {key: owed.pop(key) for key in upgrade.withdrawn if key in owed}
+        instance.amend(drifted=False, withdrawn=(instance.extra or _SETTLED).withdrawn | leaving)
+
+
+def _follow_verdict(instance: Instance, notice: notices.EffectSettled) -> None:
+    def settled(owed: Owed) -> Owed:
+        if notice.same_as is None:
+            return replace(owed, distinct=True)
+        return replace(owed, same_as=(*owed.same_as, notice.same_as))
+
+    key, aside = notice.idempotency_key, (instance.extra or _SETTLED).withdrawn
+    if instance.owed and key in instance.owed:
+        instance.owed[key] = settled(instance.owed[key])
+    elif key in aside:
+        instance.amend(withdrawn=aside | {key: settled(aside[key])})
 
 
 def note(instance: Instance, entry: Entry) -> None:
     """Follow one of the engine's own events."""
-    notice = _decode_notice(entry)
+    match notice := _decode_notice(entry):
+        case notices.InstanceStranded():
+            instance.amend(stranded=notice)
+        case notices.InstanceFreed():
+            instance.amend(stranded=None)
+        case notices.EffectSettled():
+            _follow_verdict(instance, notice)
     idempotency_key = getattr(notice, "idempotency_key", "")
     if not instance.owed or (owed := instance.owed.get(idempotency_key)) is None:
         return

@@ -56,7 +56,7 @@ class Receipts(OrderedDict[tuple[str, str], Remembered]):
         if not remembered.outcomes or remembered.outcomes[-1].part != entry.part:
             remembered.outcomes.append(Outcome(entry.part, [], None, 0))
         outcome = remembered.outcomes[-1]
-        outcome.state, outcome.version = machine._copy(state), version
+        outcome.state, outcome.version = None if state is None else machine._copy(state), version
         if not entry.type.startswith(notices.PREFIX):
             outcome.events.append((entry.seq, entry.type, entry.v, entry.data.copy()))
 

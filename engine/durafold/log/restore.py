@@ -7,7 +7,8 @@ from durafold.core.machine import AnyMachine
 from durafold.log.entry import Base
 from durafold.log.fold import Fold
 from durafold.log.recipes import Gatherer
-from durafold.log.snapshots import Snapshot, decode_table, encode_table, load_snapshot
+from durafold.log.revisions import Lineage
+from durafold.log.snapshots import Snapshot, decode_table, encode_table, has_recipes, load_snapshot
 from durafold.log.store import Reader, Source
 
 
@@ -20,14 +21,18 @@ def from_base(
     machines: Iterable[AnyMachine],
     every_effect: bool = False,
     skip: Iterable[str] = (),
+    lineage: Lineage | None = None,
+    strands: bool = False,
 ) -> Fold:
-    fold = Fold(machines, every_effect)
+    fold = Fold(machines, every_effect, lineage, strands)
     if base is not None:
         fold.seq = base.seq
         for name in sorted(base.machines.keys() - skip):
             if name in fold.tables or every_effect:
                 machine = fold.tables[name].machine if name in fold.tables else None
-                fold.tables[name] = decode_table(machine, base.machines[name], base.seq)
+                fold.tables[name] = decode_table(
+                    machine, base.machines[name], base.seq, None, lineage, strands
+                )
     return fold
 
 
@@ -38,11 +43,12 @@ def restore(
     until: int | None = None,
     use_snapshots: bool = True,
     every_effect: bool = False,
+    strands: bool = False,
     open_reader: Callable[[int], Reader] | None = None,
 ) -> tuple[Fold, Reader]:
     """The fold at `until` or at the end, and the reader that got there."""
     while True:
-        base = source.base()
+        base, lineage = source.base(), source.read_revisions()
         start = base.seq if base else 0
         if until is not None and until < start:
             raise HistoryCompacted(start + 1)
@@ -51,7 +57,7 @@ def restore(
             found = load_snapshot(source, machine)
             if found and start < found.seq and (until is None or found.seq <= until):
                 snapshots[machine.name] = found
-        fold = from_base(base, machines, every_effect, skip=snapshots)
+        fold = from_base(base, machines, every_effect, snapshots, lineage, strands)
         try:
             return fold, _replay(fold, snapshots, open_reader or source.reader, until)
         except HistoryCompacted:
@@ -70,7 +76,13 @@ def _replay(
     until: int | None,
 ) -> Reader:
     for name, snapshot in snapshots.items():
-        fold.tables[name] = decode_table(fold.tables[name].machine, snapshot.table, snapshot.seq)
+        machine, seq = fold.tables[name].machine, snapshot.seq
+        table = decode_table(machine, snapshot.table, seq, None, fold.lineage, fold.strands)
+        if any(table.instances[it].fault for it in table.stranded) and not has_recipes(
+            snapshot.table
+        ):
+            raise _Outdated  # This code wrote each state in it.
+        fold.tables[name] = table
     unchecked = sorted({(snapshot.seq, snapshot.anchor) for snapshot in snapshots.values()})
     if snapshots and len(snapshots) == len(fold.tables) and not fold.every_effect:
         fold.seq = unchecked[0][0] - 1
@@ -106,7 +118,7 @@ def build_base(source: Source, machines: list[AnyMachine], seq: int) -> Base:
 
 
 def _base_after(old: Base | None, source: Source, machines: list[AnyMachine], seq: int) -> Base:
-    fold = from_base(old, machines)
+    fold = from_base(old, machines, lineage=source.read_revisions(), strands=True)
     for entries in source.reader(fold.seq).chunks() if seq else ():
         del entries[seq - entries[0].seq + 1 :]
         if missing := {entry.machine for entry in entries} - fold.tables.keys():
@@ -121,7 +133,7 @@ def _base_after(old: Base | None, source: Source, machines: list[AnyMachine], se
     if fold.seq != seq:
         raise Refused("log_busy", f"the log could not be read up to event {seq}: try again")
     tables = {
-        name: encode_table(table, Gatherer(source, name, seq, old))
+        name: encode_table(table, Gatherer(source, name, seq, old), fold.lineage)
         for name, table in fold.tables.items()
         if table.instances
     }

@@ -5,14 +5,16 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from durafold.core.codec import Undecodable
 from durafold.core.errors import UnreadableEvent, UnstorableEvent
 from durafold.core.forms import Inexact
 from durafold.core.machine import AnyMachine
 from durafold.log.entry import Entry
-from durafold.log.fold import Fold, Instance, Owed, Table
+from durafold.log.fold import Fold, Instance, Owed, Table, Unsettled, unreadable
 from durafold.log.receipts import Outcome, Remembered
+from durafold.log.revisions import FIRST, Lineage
 from durafold.log.store import Source
 
 _encode = msgspec.json.Encoder().encode
@@ -38,10 +40,12 @@ Recipes = Callable[[dict[str, str]], dict[str, Recipe]]
 """Gives one for each key. It is told what is wrong with that key's state."""
 
 
-class _StoredInstance(Struct, array_like=True):
+class _StoredInstance(Struct, array_like=True, omit_defaults=True):
     state: Raw
     version: int
     owed: dict[str, Owed] | None
+    revision: int = FIRST
+    extra: Unsettled | None = None
 
 
 class _StoredOutcome(Struct, array_like=True):
@@ -72,33 +76,39 @@ def freeze(table: Table) -> Table:
     assert table.machine is not None
     copy, frozen = table.machine._copy, Table(table.machine)
     frozen.instances = {
-        key: Instance(copy(it.state), it.version, it.owed and dict(it.owed))
+        key: Instance(copy(it.state), it.version, it.owed and dict(it.owed), it.revision, it.extra)
         for key, it in table.instances.items()
     }
     frozen.receipts = table.receipts.copy()
     return frozen
 
 
-def encode_table(table: Table, recipes: Recipes | None = None) -> Raw:
+def encode_table(
+    table: Table, recipes: Recipes | None = None, lineage: Lineage | None = None
+) -> Raw:
     """`replace` validates nothing, so each state is decoded again before it is trusted."""
     machine = table.machine
     version = machine.state.__stored_version__ if machine else 0
+    codec = (lineage or Lineage()).codecs[machine] if machine else None
     problems: dict[str, str] = {}
 
     def stored(state: Any, key: str | None = None) -> Raw:
-        if machine is None or state is None:
+        if codec is None or state is None:
             return _NULL
         try:
-            return Raw(machine._codec.encode_state(state))
+            return Raw(codec.encode_state(state))
         except Inexact as error:
             if key is not None:  # A receipt's state is let go, as it is past the budget.
                 problems[key] = str(error)
             return _NULL
 
     instances = {
-        key: _StoredInstance(stored(it.state, key), it.version, it.owed)
+        key: _StoredInstance(stored(it.state, key), it.version, it.owed, it.revision, it.extra)
         for key, it in table.instances.items()
     }
+    for key, it in instances.items():
+        if it.extra is not None and it.extra.fault is not None:
+            problems[key], it.extra = it.extra.fault.problem, replace(it.extra, fault=None)
     if problems and machine is not None:
         if recipes is None:
             key, problem = next(iter(problems.items()))
@@ -122,6 +132,10 @@ def _parse_table(data: Raw, seq: int) -> _StoredTable:
         return msgspec.json.decode(data, type=_StoredTable)
     except (ValueError, RecursionError) as error:
         raise UnreadableEvent(seq, "the base snapshot", str(error)) from None
+
+
+def has_recipes(table: Raw) -> bool:
+    return _RECIPE in bytes(table)
 
 
 def _is_recipe(state: Raw) -> bool:
@@ -148,54 +162,83 @@ def recipes_in(data: Raw | None, seq: int, keys: Collection[str]) -> dict[str, R
     return recipes
 
 
-def _follow(machine: AnyMachine, key: str, recipe: Recipe) -> Any:
-    fold = Fold([machine])
-    start = machine.state()
-    if recipe.state != _NULL:
-        start = machine._codec.decode_state(recipe.v, recipe.state)
-    instance = fold.table(machine).instances[key] = Instance(start)
-    if events := recipe.events:
-        fold.apply([Entry(seq, 0, machine.name, key, name, it, v) for seq, name, v, it in events])
-    return instance.state
-
-
-def decode_table(machine: AnyMachine | None, data: Raw, seq: int, only: str | None = None) -> Table:
-    """With `only`, just the instance of that key, and no receipts."""
+def decode_table(
+    machine: AnyMachine | None,
+    data: Raw,
+    seq: int,
+    only: str | None = None,
+    lineage: Lineage | None = None,
+    strands: bool = False,
+) -> Table:
+    """With `only`, just the instance of that key, and no receipts. `strands` is as for a fold."""
     stored = _parse_table(data, seq)
     if only is not None:
         kept = {key: it for key, it in stored.instances.items() if key == only}
         stored = _StoredTable(stored.v, kept, [])
-    table = Table(machine)
-    table.seq = seq
-    has_recipes = _RECIPE in bytes(data)
+    fold = Fold([machine] if machine else [], lineage=lineage, strands=strands)
+    table = fold.table(machine) if machine else Table(None)
+    codec = fold.lineage.codecs[machine] if machine else None
+    any_recipe = has_recipes(data)
 
-    def state(key: str, raw: Raw) -> Any:
-        if machine is None or raw == _NULL:
+    def state(key: str, raw: Raw, version: int = stored.v) -> Any:
+        if machine is None or codec is None or raw == _NULL:
             return None
         try:
-            if has_recipes and _is_recipe(raw):
-                return _follow(machine, key, _parse_recipe(raw, seq))
-            return machine._codec.decode_state(stored.v, raw)
+            return codec.decode_state(version, raw)
         except Undecodable as error:
             where = f"it is the base snapshot's state of {machine.name} {key!r}"
             raise UnreadableEvent(seq, machine.state.__name__, f"{where}: {error}") from error
 
-    table.instances = {
-        key: Instance(state(key, it.state), it.version, it.owed)
-        for key, it in stored.instances.items()
-    }
+    def follow(machine: AnyMachine, key: str, instance: Instance, recipe: Recipe) -> None:
+        version, start = instance.version, state(key, recipe.state, recipe.v)
+        instance.state = machine.state() if start is None else start
+        if events := recipe.events:
+            fold.apply([Entry(at, 0, machine.name, key, name, it, v) for at, name, v, it in events])
+        instance.version = version
+
+    for key, it in stored.instances.items():
+        instance = table.instances[key] = Instance(None, it.version, it.owed, it.revision)
+        if it.extra is not None:
+            instance.extra = it.extra
+            instance.amend(fault=None)
+            table.stranded.update([key] if it.extra.stranded else ())
+        try:
+            if any_recipe and machine is not None and _is_recipe(it.state):
+                follow(machine, key, instance, _parse_recipe(it.state, seq))
+            else:
+                instance.state = state(key, it.state)
+        except UnreadableEvent as error:
+            if not strands or machine is None:
+                raise
+            instance.state = machine.state()
+            instance.amend(fault=unreadable(error))
+            table.stranded.add(key)
+
+    def remembered(key: str, raw: Raw) -> Any:
+        try:
+            return state(key, raw)
+        except UnreadableEvent:
+            return None  # As one that was let go.
+
     window = machine.command_window if machine else 0
     for key, command_id, commit, parts in stored.receipts[-window:] if window else ():
-        outcomes = [Outcome(it.part, it.events, state(key, it.state), it.version) for it in parts]
+        outcomes = [Outcome(o.part, o.events, remembered(key, o.state), o.version) for o in parts]
         weight = sum(len(it.state) for it in parts)
         table.receipts.keep((key, command_id), Remembered(commit, outcomes), weight, window)
+    table.seq = seq
     return table
 
 
-def encode_snapshot(log: str, last: Entry, table: Table, recipes: Recipes | None = None) -> bytes:
+def _reducer(machine: AnyMachine, lineage: Lineage) -> str:
+    return f"{machine._fingerprint} {lineage.codecs[machine].edition}"
+
+
+def encode_snapshot(
+    log: str, last: Entry, table: Table, lineage: Lineage, recipes: Recipes | None = None
+) -> bytes:
     assert table.machine is not None
-    reducer = table.machine._fingerprint
-    return _encode(Snapshot(log, last.seq, last.anchor(), reducer, encode_table(table, recipes)))
+    reducer, data = _reducer(table.machine, lineage), encode_table(table, recipes, lineage)
+    return _encode(Snapshot(log, last.seq, last.anchor(), reducer, data))
 
 
 def load_snapshot(source: Source, machine: AnyMachine) -> Snapshot | None:
@@ -205,5 +248,5 @@ def load_snapshot(source: Source, machine: AnyMachine) -> Snapshot | None:
         snapshot = msgspec.json.decode(data or b"", type=Snapshot)
     except (ValueError, RecursionError):
         return None
-    fits = snapshot.log == source.identity() and snapshot.reducer == machine._fingerprint
-    return snapshot if fits else None
+    fits = snapshot.log == source.identity()
+    return snapshot if fits and snapshot.reducer == _reducer(machine, source.lineage) else None

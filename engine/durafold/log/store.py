@@ -7,10 +7,11 @@ Any call on a log on a server may take a round trip, or raise Unreachable, after
 store goes on once the server is back. If the lock was held, it is then lost.
 """
 
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from durafold.log.entry import Base, Entry
+from durafold.log.revisions import Attendance, Lineage, Presence, Revision
 
 
 class Reader(Protocol):
@@ -31,6 +32,15 @@ class Selection(Reader, Protocol):
 
 class Source(Protocol):
     """A log that is only read. Nothing here changes it, and threads may share it."""
+
+    lineage: Lineage
+    """At least as new as every entry that a reader of this source has given."""
+
+    def read_revisions(self) -> Lineage:
+        """Brings `lineage` up to date."""
+
+    def attendance(self, now: int) -> Attendance:
+        """`now` is in microseconds since the epoch. A server goes by its own clock."""
 
     def identity(self) -> str: ...
 
@@ -86,7 +96,13 @@ class Store(Source, Protocol):
     def prepare(self) -> bool:
         """Create the log if there is none. False if the lock is needed and busy."""
 
-    def load(self, identity: str, base: Base | None, chunks: Iterable[list[Entry]]) -> None:
+    def load(
+        self,
+        identity: str,
+        base: Base | None,
+        chunks: Iterable[list[Entry]],
+        revisions: Sequence[Revision] = (),
+    ) -> None:
         """In place of `prepare`: fill a log that is missing or empty, with all of this or none."""
 
     def cursor(self, after: int) -> Reader:
@@ -107,6 +123,13 @@ class Store(Source, Protocol):
         StorageError means none. After OutcomeUnknown a file store must be opened anew. If a
         server's answer is lost this waits to learn it, and the cursor may then have more to read.
         """
+
+    def add_revisions(self, added: Sequence[Revision]) -> None:
+        """Under the lock, with the cursor caught up. A log of an older format is migrated first,
+        which stops the engines that know only that."""
+
+    def attend(self, here: Collection[Presence], now: int) -> None:
+        """Count as that, until `close`. Call it again well within a lease, and now and then."""
 
     def claim(self, machine: str, shard: int) -> Claim | None: ...
 

@@ -1,6 +1,7 @@
 """A whole log as JSON lines, out of any source and into any store.
 
-    {"durafold_export":1,"log":ID,"first_seq":N,"last_seq":M,"check":...}
+    {"durafold_export":2,"log":ID,"first_seq":N,"last_seq":M,"check":...}
+    {"revisions":[...],"check":...}  not in format 1
     {"base":{...},"check":...}       if N is above 1
     {"seq":N,...,"check":...}        each entry, as every store keeps it
     {"end":M,"check":...}
@@ -20,10 +21,11 @@ from msgspec import Meta, Struct
 from durafold.core import limits
 from durafold.core.errors import HistoryCompacted, Refused, UnreadableEvent, UnsupportedFormat
 from durafold.log.entry import Base, Entry
+from durafold.log.revisions import Revision
 from durafold.log.snapshots import decode_table
 from durafold.log.store import Reader, Source
 
-FORMAT = 1
+FORMAT = 2
 _HEADER_BYTES = 4096
 _ENTRY_BYTES = 4 * limits.COMMIT_BYTES
 _BASE_BYTES = 1 << 30
@@ -61,6 +63,10 @@ class _Version(Struct):
     durafold_export: int
 
 
+class _RevisionsLine(Struct):
+    revisions: list[Revision]
+
+
 class _BaseLine(Struct):
     base: Base
 
@@ -83,12 +89,14 @@ class Export:
                 if source.first_seq() <= start + 1:
                     raise
         self.header = Header(FORMAT, source.identity(), start + 1, source.last_seq())
+        self._revisions = list(source.read_revisions().revisions)  # Last, so that it lacks none.
         self._crc = 0
 
     def pieces(self, progress: Report) -> Iterator[bytes]:
         """Raises HistoryCompacted if a compaction overtakes it."""
         header = self.header
         yield self._line(header)
+        yield self._line(_RevisionsLine(self._revisions))
         if self._base is not None:
             yield self._line(_BaseLine(self._base))
         for entries in _entries(self._reader, header.first_seq - 1, header.last_seq):
@@ -119,12 +127,13 @@ def _entries(reader: Reader, seq: int, last: int) -> Iterator[list[Entry]]:
 
 
 class Import:
-    """Reads an export. `header`, `base` and `chunks` are what `Store.load` takes."""
+    """Reads an export. `header`, `revisions`, `base` and `chunks` are what `Store.load` takes."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file, self._name = file, name
         self._number = self._crc = 0
         self.header = self._read_header()
+        self.revisions = self._read_revisions() if self.header.durafold_export > 1 else []
         self.base = self._read_base() if self.header.first_seq > 1 else None
 
     def chunks(self, progress: Report) -> Iterator[list[Entry]]:
@@ -151,15 +160,18 @@ class Import:
         if not line.startswith(b'{"durafold_export":'):
             raise Refused("bad_export", f"{self._name} {_what_else(line)}. Nothing was imported")
         body = self._checked(line)
-        if (version := self._decode(body, _Version).durafold_export) != FORMAT:
+        if not 1 <= (version := self._decode(body, _Version).durafold_export) <= FORMAT:
             raise UnsupportedFormat(
-                f"{self._name} has export format {version}, and this durafold reads format "
-                f"{FORMAT}: upgrade durafold"
+                f"{self._name} has export format {version}, and this durafold reads up to "
+                f"format {FORMAT}: upgrade durafold"
             )
         header = self._decode(body, Header)
         if header.events < 0:
             raise self._wrong("has a last_seq that lies before its first_seq")
         return header
+
+    def _read_revisions(self) -> list[Revision]:
+        return self._decode(self._checked(self._next(_ENTRY_BYTES)), _RevisionsLine).revisions
 
     def _read_base(self) -> Base:
         base = self._decode(self._checked(self._next(_BASE_BYTES)), _BaseLine).base

@@ -17,7 +17,14 @@ from durafold.runtime.front import Front
 from durafold.runtime.handlers import Deliver
 from durafold.runtime.request import Request
 from durafold.runtime.unopened import explains_misuse
-from durafold.runtime.wiring import CLOSE_TIMEOUT, LOCK_TIMEOUT, Handlers, Options, Runtime
+from durafold.runtime.wiring import (
+    CLOSE_TIMEOUT,
+    LOCK_TIMEOUT,
+    ROLLBACK_AFTER,
+    Handlers,
+    Options,
+    Runtime,
+)
 
 S = TypeVar("S", bound=State)
 C = TypeVar("C", bound=Command)
@@ -226,6 +233,7 @@ async def open_engine(
     lock_timeout: float = LOCK_TIMEOUT,
     history_limit: int | None = None,
     close_timeout: float = CLOSE_TIMEOUT,
+    rollback_after: float = ROLLBACK_AFTER,
 ) -> AsyncIterator[Engine]:
     """`durafold.open_engine` for asyncio."""
     loop = asyncio.get_running_loop()
@@ -236,6 +244,7 @@ async def open_engine(
         lock_timeout,
         history_limit,
         close_timeout,
+        rollback_after,
         front_end="asyncio",
     )
     options.spawners["asyncio"] = functools.partial(_spawn_task, loop)

@@ -132,7 +132,8 @@ class Attempts:
 
     async def reconcile(self, machine: AnyMachine, key: str) -> None:
         with contextlib.suppress(_Unrecorded):
-            await self._commit(None, Batch.reconcile, machine, key)
+            serves = machine.name in self._ledger.claims.served or not machine.effects
+            await self._commit(None, Batch.reconcile, machine, key, serves)
 
     async def park(
         self, name: Name, effect: Effect, idempotency_key: str, reason: str, claim: Held | None

@@ -14,7 +14,14 @@ from durafold.runtime import blocking
 from durafold.runtime.bell import Bell
 from durafold.runtime.engine import open_with
 from durafold.runtime.unopened import explains_misuse
-from durafold.runtime.wiring import CLOSE_TIMEOUT, LOCK_TIMEOUT, Handlers, Options, Runtime
+from durafold.runtime.wiring import (
+    CLOSE_TIMEOUT,
+    LOCK_TIMEOUT,
+    ROLLBACK_AFTER,
+    Handlers,
+    Options,
+    Runtime,
+)
 
 
 class Background:
@@ -71,19 +78,18 @@ def open_blocking(
     lock_timeout: float = LOCK_TIMEOUT,
     history_limit: int | None = None,
     close_timeout: float = CLOSE_TIMEOUT,
+    rollback_after: float = ROLLBACK_AFTER,
 ) -> Iterator[blocking.Engine]:
     """`durafold.open_engine` for a plain `with`. Handlers are plain functions, run in threads."""
-    background = Background(
-        Options(
-            location,
-            machines,
-            handlers,
-            lock_timeout,
-            history_limit,
-            close_timeout,
-            front_end="blocking",
-        )
-    )
+    limits = (lock_timeout, history_limit, close_timeout, rollback_after)
+    options = Options(location, machines, handlers, *limits, front_end="blocking")
+    with open_blocking_with(options) as engine:
+        yield engine
+
+
+@contextmanager
+def open_blocking_with(options: Options) -> Iterator[blocking.Engine]:
+    background = Background(options)
     try:
         yield blocking.Engine(background.opened.result())
     finally:

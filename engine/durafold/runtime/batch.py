@@ -3,9 +3,9 @@
 Each public method is one commit: it adds all of its entries, or raises and adds none.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -13,26 +13,29 @@ from msgspec import Raw
 from durafold.core import limits, notices
 from durafold.core.annotations import kind_of
 from durafold.core.codec import encode_new_effect
-from durafold.core.errors import CommandIdReused, LimitExceeded, Refused, VersionConflict
+from durafold.core.errors import CommandIdReused, LimitExceeded, Refused, Stranded, VersionConflict
 from durafold.core.handlers import Retry
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import PendingEffect, Receipt, Send
 from durafold.core.values import Context, Event
-from durafold.log.entry import Entry, Opened
+from durafold.log.entry import Entry, Opened, Upgrade
 from durafold.log.fold import (
     Fold,
     Instance,
     Owed,
-    decode_event,
     describe,
     note,
     settle,
+    stranding,
     wrong_result,
 )
 from durafold.log.store import Store
+from durafold.runtime import matching
 from durafold.runtime.claims import Claims, Held
 from durafold.runtime.host import Host
-from durafold.runtime.pending import Keys, fault, pair, pending_of
+from durafold.runtime.matching import Code, Plan
+from durafold.runtime.pending import Keys, fault, pending_of
+from durafold.runtime.ranks import UNKNOWN, Ranking
 
 T = TypeVar("T")
 Name = tuple[str, str]
@@ -50,9 +53,25 @@ class NextBatch(Exception):
     """This commit has to see the ones before it applied."""
 
 
+class _Before(NamedTuple):
+    """How an instance stood when a command came."""
+
+    code: Code
+    keys: Keys
+    wanted: Collection[str]
+    """The keys of the effects that are closed if `pending` does not have them afterwards."""
+    takes_charge: bool
+
+
 class Batch:
     def __init__(
-        self, fold: Fold, store: Store, claims: Claims, keys: dict[Name, Keys], host: Host
+        self,
+        fold: Fold,
+        store: Store,
+        claims: Claims,
+        keys: dict[Name, Keys],
+        host: Host,
+        ranks: Ranking,
     ) -> None:
         self.store = store
         self.entries: list[Entry] = []
@@ -70,6 +89,8 @@ class Batch:
         self._claims = claims
         self._known_keys = keys
         self._host = host
+        self._ranks = ranks
+        self._looked = False
         self._at = host.microseconds()
         self._seq = fold.seq
         # Within a commit of several steps, its first `seq` and what the steps have replaced:
@@ -84,6 +105,9 @@ class Batch:
         name = (machine.name, key)
         found = self._find(name)
         state, version, copy = found.state, found.version, machine._copier
+        before: _Before | None = None
+        if found.owed or found.extra or found.revision != self._ranks.numbers[name[0]]:
+            before = self._look_before(machine, name, found)
         if send.expected_version is not None and send.expected_version != version:
             raise _conflict(send, version)
         now = self._at / 1e6
@@ -107,14 +131,13 @@ class Batch:
                 entry.part = part
                 self._keep(name, draft, [entry])
             return receipt
-        before = self._keys_of(machine, name, found) if found.owed else None
         if copy:
             state = copy(state)
             self.plain = False  # Two fields may share a list in a replay, and don't in a copy.
         entries, seq = [], self._seq
-        first = self._first or seq + 1
+        first, codec = self._first or seq + 1, self._fold.lineage.codecs[machine]
         for event in events:
-            data, stored = machine._codec.encode_event(event)
+            data, stored = codec.encode_event(event)
             try:
                 state = machine.evolve(state, stored)
                 if type(state) is not machine.state:
@@ -137,13 +160,19 @@ class Batch:
                 part,
             )
             entries.append(entry)
-        draft = Instance(state, version + len(events), found.owed and dict(found.owed))
+        draft = Instance(
+            state,
+            version + len(events),
+            found.owed and dict(found.owed),
+            found.revision,
+            found.extra,
+        )
         receipt = Receipt(events, copy(state) if copy else state, draft.version)
         if machine.pending is None and before is None:
             self._keep(name, draft, entries)
         else:
             since = not_before if not_before > now else 0.0
-            keys = self._compare_pending(machine, name, draft, before or {}, entry, since)
+            keys = self._follow_pending(machine, name, draft, before, entry, since)
             self._keep(name, draft, entries, keys)
         return receipt
 
@@ -181,8 +210,13 @@ class Batch:
         """
         if (owed := self._owed(name, idempotency_key)) is not None:
             not_before = owed.since if timer_at is None else timer_at
-            self.send(sends, "", f"effect:{idempotency_key}", not_before)
-        return self._owed(name, idempotency_key) is None
+            try:
+                self.send(sends, "", f"effect:{idempotency_key}", not_before)
+            except Stranded as error:
+                if (error.machine, error.key) != name:
+                    raise
+                return True  # No fault of the attempt's. Code that can serve it will run it again.
+        return self._owed(name, idempotency_key) is None or self._is_outranked(name)
 
     def fail(
         self,
@@ -194,7 +228,7 @@ class Batch:
         sends: Sequence[Send] = (),
     ) -> bool:
         """True if that parks the effect."""
-        if (owed := self._owed(name, idempotency_key)) is None:
+        if (owed := self._owed(name, idempotency_key)) is None or self._is_outranked(name):
             return False
         cause = f"effect:{idempotency_key}"
         with self._one_commit():
@@ -241,13 +275,40 @@ class Batch:
                     self._notify(name, notices.EffectResumed(owed.effect, idempotency_key), cause)
         return resumed
 
-    def reconcile(self, machine: AnyMachine, key: str) -> None:
-        """Record that `pending` now gives other effects than the log has, if it does."""
-        name = (machine.name, key)
-        draft, entry = self._notice(name, notices.EffectsChanged(), "a new version of pending")
-        before = self._keys_of(machine, name, draft)
-        if keys := self._compare_pending(machine, name, draft, before, entry):
-            self._keep(name, draft, [entry], keys)
+    def reconcile(self, machine: AnyMachine, key: str, serves: bool) -> None:
+        """Tell the log what this code makes of an instance: the effects that it wants, if it
+        `serves` them, and whether it is stranded."""
+        name, cause = (machine.name, key), "a change of code"
+        found, leads = self._find(name), self.leads(machine.name)
+        code = self._code(machine, found)
+        standing = matching.standing(code, key, found, self._known(name))
+        with self._one_commit():
+            if serves and standing.amends and (leads or found.revision == code.revision):
+                assert standing.plan is not None
+                draft, entry = self._notice(name, notices.EffectsChanged(), cause)
+                keys = self._carry_out(code, name, draft, standing.plan, entry)
+                self._keep(name, draft, [entry], keys)
+            noted = found.extra and found.extra.stranded
+            if leads and not self._ranks.guest and standing.notice != noted:
+                self._notify(name, standing.notice or notices.InstanceFreed(), cause)
+
+    def settle_doubts(
+        self, name: Name, verdicts: Iterable[notices.EffectSettled], cause: str
+    ) -> None:
+        with self._one_commit():
+            for verdict in verdicts:
+                self._notify(name, verdict, cause)
+
+    def instance(self, name: Name) -> Instance:
+        """As the batch has left it so far."""
+        return self._find(name)
+
+    def leads(self, machine: str) -> bool:
+        """Higher code makes itself known before it commits, so under the lock this is certain."""
+        if not self._looked:
+            self._ranks.look()
+            self._looked = True
+        return machine not in self._ranks.behind
 
     @contextmanager
     def _one_commit(self) -> Iterator[None]:
@@ -312,8 +373,7 @@ class Batch:
         seq, data = self._seq + 1, Raw(msgspec.json.encode(notice))
         entry = Entry(seq, self._at, *name, notice.__stored_name__, data, notice.__stored_version__)
         entry.cause, entry.commit = cause, 0 if seq == self._first else self._first
-        found = self._find(name)
-        draft = Instance(found.state, found.version, found.owed and dict(found.owed))
+        draft = self._find(name).draft()
         note(draft, entry)
         return draft, entry
 
@@ -321,44 +381,72 @@ class Batch:
         draft, entry = self._notice(name, notice, cause)
         self._keep(name, draft, [entry])
 
-    def _keys_of(self, machine: AnyMachine, name: Name, draft: Instance) -> Keys:
-        owed = draft.owed or {}
-        known = self.keys.get(name) or self._known_keys.get(name, {})
-        if owed.keys() == set(known.values()):
-            return known
-        return pair(pending_of(machine, name[1], draft.state), owed, known)
+    def _known(self, name: Name) -> Keys:
+        return self.keys.get(name) or self._known_keys.get(name, {})
 
-    def _compare_pending(
+    def _is_outranked(self, name: Name) -> bool:
+        number = self._ranks.numbers.get(name[0], UNKNOWN)
+        return number != UNKNOWN and self._find(name).revision > number
+
+    def _code(self, machine: AnyMachine, found: Instance) -> Code:
+        number = self._ranks.numbers[machine.name]
+        if number == UNKNOWN and self.leads(machine.name):
+            return Code(machine, self._fold.lineage, found.revision, borrowed=True)
+        return Code(machine, self._fold.lineage, number)
+
+    def _look_before(self, machine: AnyMachine, name: Name, found: Instance) -> _Before:
+        """Raises Stranded unless this code may take a command for the instance."""
+        code, known, owed = self._code(machine, found), self._known(name), found.owed or {}
+        if not found.extra and code.has_charge_of(found) and owed.keys() == set(known.values()):
+            return _Before(code, known, owed, True)
+        plan = matching.assess(code, name[1], found, known)
+        if found.revision > code.revision and not self.leads(machine.name):
+            return _Before(code, plan.keys, (), False)
+        if doubt := matching.doubt_of(*name, plan):
+            raise doubt
+        return _Before(code, plan.keys, {*plan.keys.values(), *plan.closed}, True)
+
+    def _follow_pending(
         self,
         machine: AnyMachine,
         name: Name,
         draft: Instance,
-        before: Keys,
+        before: _Before | None,
         entry: Entry,
-        since: float = 0.0,
+        since: float,
     ) -> _NewKeys | None:
-        """Notes in `entry` and `draft` which effects entered and left. None if none did."""
-        after: Keys = {}
-        fresh = {}
-        opened = []
-        for effect in pending_of(machine, name[1], draft.state):
-            if (key := before.get(effect)) is None:
-                key = self._host.new_id()
-                data = Raw(encode_new_effect(effect))
-                opened.append(Opened(key, effect.__stored_name__, data, since))
-            after[effect] = key
+        """Notes in `entry` and `draft` which effects entered and left. None if nothing changed."""
+        if before is None:
+            before = _Before(Code(machine, self._fold.lineage, draft.revision), {}, (), True)
+        code, effects = before.code, pending_of(machine, name[1], draft.state)
+        plan = matching.plan(code, effects, draft, before.keys, before.wanted)
+        if before.takes_charge:
+            if plan.has_changes or plan.doubted or draft.extra or draft.revision != code.revision:
+                return self._carry_out(code, name, draft, plan, entry, since)
+            return (plan.keys, {}) if plan.keys != self._known(name) else None
         if draft.owed:
-            kept = set(after.values())
-            entry.closed = tuple(key for key in draft.owed if key not in kept)
-        if opened:
-            entry.opened = tuple(opened)
-            for effect, key in after.items():
-                if effect not in before and (claim := self._claims.for_commit(*name, effect)):
-                    fresh[key] = claim
-        elif not entry.closed:
-            return None
+            ended, repeated = matching.ended_by(before.keys, plan.keys, draft.owed)
+            entry.upgrade, entry.closed = Upgrade(ended=tuple(ended)), tuple(repeated)
+            settle(draft, entry)
+        return {}, {}
+
+    def _carry_out(
+        self, code: Code, name: Name, draft: Instance, plan: Plan, entry: Entry, since: float = 0.0
+    ) -> _NewKeys:
+        keys, fresh, opened = plan.keys | plan.back, {}, []
+        for effect in (*plan.back, *plan.new):
+            key = keys.setdefault(effect, plan.back.get(effect) or self._host.new_id())
+            data = Raw(encode_new_effect(effect))
+            opened.append(Opened(key, effect.__stored_name__, data, since))
+        for effect in plan.new:
+            if claim := self._claims.for_commit(*name, effect, code.revision):
+                fresh[keys[effect]] = claim
+        entry.opened, entry.closed = tuple(opened), tuple(plan.closed)
+        drifted = draft.extra is not None and draft.extra.drifted
+        if plan.withdrawn or drifted or draft.revision != code.revision:
+            entry.upgrade = Upgrade(code.revision, tuple(plan.withdrawn))
         settle(draft, entry)
-        return after, fresh
+        return keys, fresh
 
     def _recall(self, sends: Sequence[Send], command_id: str) -> list[Receipt[Any]] | None:
         tables = self._fold.tables
@@ -376,9 +464,11 @@ class Batch:
                     f"{send.machine.name} {send.key!r}: give each commit an id of its own"
                 )
             outcome = remembered.outcomes[earlier]
-            events = tuple(decode_event(send.machine, *stored) for stored in outcome.events)
-            if (state := outcome.state) is None:
-                state = self._find((send.machine.name, send.key)).state
+            present = self._find((send.machine.name, send.key))
+            if present.fault is not None:
+                raise stranding(send.machine.name, send.key, present.fault)
+            events = tuple(self._fold.decode(send.machine, *stored) for stored in outcome.events)
+            state = present.state if outcome.state is None else outcome.state
             state = send.machine._copy(state)
             receipts.append(Receipt(events, state, outcome.version, duplicate=True))
         return receipts

@@ -13,12 +13,15 @@ import msgspec
 
 from durafold.core.errors import StorageError, Unreachable
 from durafold.core.values import Effect
+from durafold.log.revisions import FIRST
 from durafold.log.store import Claim, Store
 from durafold.runtime.sharing import Shard as Shard
 from durafold.runtime.sharing import Sharing
 
 SHARDS = 8
 """Part of the log's format: every process on a log must agree on it."""
+
+_CEDE_SECONDS, _CEDE_EVERY = 0.5, 3.0
 
 ALONE_POOL = "=alone"
 """Its claims only keep the notes of the effects that need no claim. No user's pool has the name."""
@@ -79,6 +82,15 @@ class Load(NamedTuple):
     """For how many seconds each shard's oldest attempt has run."""
     drained: Collection[Shard] = ()
     """Nothing runs in these, and nothing will start before the next review is over."""
+    wanted_elsewhere: Collection[Shard] = ()
+    """These have effects that only higher code may run."""
+    now: float = 0.0
+
+
+def generation(revision: int) -> str:
+    """Ends the pool of the effects that a revision opened, so that old code's claims don't hold up
+    new code's work. The names are used again, or their lock files would pile up."""
+    return "" if revision % SHARDS == FIRST else f"~{revision % SHARDS}"
 
 
 def shard_of(machine: str, key: str, pool: str = "") -> Shard:
@@ -110,12 +122,15 @@ class Claims:
         self._sharing = Sharing(store, served, SHARDS) if served and store.lease else None
         self._store = store
         self._idle: set[Shard] = set()
+        self._ceded: dict[Shard, float] = {}
+        """When each was let go for higher code."""
+        self._resting: Collection[Shard] = ()
 
-    def for_commit(self, machine: str, key: str, effect: Effect) -> Held | None:
+    def for_commit(self, machine: str, key: str, effect: Effect, revision: int) -> Held | None:
         """The claim under which a new effect would run here, taking it if it is free."""
         if machine not in self.served or (pool := self.pool_of(effect)) is None:
             return None
-        shard = shard_of(machine, key, pool)
+        shard = shard_of(machine, key, pool + generation(revision))
         self._idle.discard(shard)
         claim = self.held.get(shard)
         if claim is None and (claim := self._take(shard, self.held)) is not None:
@@ -123,6 +138,8 @@ class Claims:
         return claim
 
     def _take(self, shard: Shard, held: Collection[Shard]) -> Held | None:
+        if shard in self._resting:
+            return None
         if self._sharing is not None and not self._sharing.may_take(shard, held):
             return None
         if (claim := self._store.claim(*shard)) is not None:
@@ -140,11 +157,13 @@ class Claims:
             if idle or (shard in self.leaving and shard in load.drained) or not claim.valid():
                 self.held.pop(shard).release()
                 self.releases += 1
+                if shard in load.wanted_elsewhere:
+                    self._ceded[shard] = load.now
         self._idle = {shard for shard in self.held if shard not in wanted}
+        self.leaving = self._to_cede(load)
         if self._sharing is not None:
-            self.leaving = ()
             self._sharing.count(wanted, self.held)
-            self.leaving = self._sharing.surplus(self.held, load.running)
+            self.leaving = {*self.leaving, *self._sharing.surplus(self.held, load.running)}
         unusable = {}
         for shard in wanted:
             try:
@@ -155,6 +174,15 @@ class Claims:
             except StorageError as error:
                 unusable[shard] = error
         self.unusable = unusable
+
+    def _to_cede(self, load: Load) -> Collection[Shard]:
+        """Higher code gets a moment to take each. If it does not, work goes on here for a while."""
+        if not (self._ceded or load.wanted_elsewhere):
+            return ()
+        since = {it: load.now - at for it, at in self._ceded.items()}
+        self._ceded = {it: at for it, at in self._ceded.items() if since[it] < _CEDE_EVERY}
+        self._resting = {it for it in self._ceded if since[it] < _CEDE_SECONDS}
+        return {it for it in load.wanted_elsewhere if it in self.held and it not in self._ceded}
 
     def release_all(self) -> None:
         while self.held:

@@ -10,6 +10,7 @@ from durafold.core.handlers import Handler
 from durafold.core.notices import DEATHS
 from durafold.core.values import Attempt, Effect, Timer
 from durafold.log.fold import Owed
+from durafold.log.revisions import FIRST
 from durafold.runtime.attempts import Attempts
 from durafold.runtime.batch import Name
 from durafold.runtime.bell import Bell
@@ -20,7 +21,7 @@ from durafold.runtime.handlers import choose
 from durafold.runtime.jobs import Job, Lane
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.neighbours import Neighbours
-from durafold.runtime.pending import pair, pending_of
+from durafold.runtime.upgrading import Upgrading
 
 log = logging.getLogger("durafold")
 
@@ -46,6 +47,7 @@ class Effects:
     ) -> None:
         self.shards: dict[Shard, int] = {}
         """How many jobs each has, counting those that are cancelled but have not ended."""
+        self.upgrading = Upgrading(ledger)
         self._ledger = ledger
         self._attempts = attempts
         self._deaths = deaths
@@ -154,13 +156,14 @@ class Effects:
         return self._load()
 
     def _load(self) -> Load:
-        if not self._ledger.claims.leaving:
-            return Load()
-        now, running = trio.current_time(), dict[Shard, float]()
+        now, running, claims = trio.current_time(), dict[Shard, float](), self._ledger.claims
+        elsewhere = self.upgrading.wanted_by_higher_code(list(claims.held))
+        if not claims.leaving:
+            return Load(wanted_elsewhere=elsewhere, now=now)
         for job in self._running.values():  # Oldest first.
             if job.wants_claim:
                 running.setdefault(job.shard, now - job.started)
-        return Load(running, self._held_back - running.keys())
+        return Load(running, self._held_back - running.keys(), elsewhere, now)
 
     def cancel_lapsed(self) -> None:
         if not all(claim.valid() for claim in list(self._ledger.claims.held.values())):
@@ -189,11 +192,14 @@ class Effects:
             for name, effects in self._declined.items():
                 if any(self._choose(effect) for effect in effects):
                     self._ledger.view.touch(name)
+        self.upgrading.follow()
         if self._delays.follow_the_clock():
             self._bell.ring()
 
     def _choose(self, effect: Effect | None) -> tuple[Handler | None, str] | None:
-        if effect is None or isinstance(effect, Timer):
+        if effect is None:
+            return None, Handler.ALONE  # The log's lock is all that it needs.
+        if isinstance(effect, Timer):
             return None, ""
         try:
             return choose(self._attempts.handlers[type(effect)], effect, self._neighbours)
@@ -206,41 +212,37 @@ class Effects:
         return None if chosen is None or chosen[1] == Handler.ALONE else chosen[1]
 
     def _compare(self, name: Name) -> None:
-        ledger, view = self._ledger, self._ledger.view
-        wanted: dict[str, tuple[Effect | None, Owed | None]] = {}
+        view = self._ledger.view
         with view.lock:
             table = view.fold.tables[name[0]]
             machine, instance = table.machine, table.instances[name[1]]
             assert machine is not None
-            owed = instance.owed or {}
-            try:
-                effects = pending_of(machine, name[1], instance.state)
-                keys = pair(effects, owed, ledger.keys.get(name, {})) if owed else {}
-            except Error as error:
-                log.error("no effect of this instance can run: %s", error, exc_info=error)
-                view.stuck[name] = error
-                view.fail_watches(error, name.__eq__)
-            else:
-                view.stuck.pop(name, None)
-                ledger.remember_keys(name, keys)
-                wanted = {id: (it, owed[id]) for it, id in keys.items() if not owed[id].parked}
-                if not len(effects) == len(keys) == len(owed):
-                    wanted[""] = (None, None)
+            owed, verdict = instance.owed or {}, self.upgrading.judge(machine, name, instance)
+            wanted: dict[str, tuple[Effect | None, Owed | None]] = {
+                id: (it, owed[id]) for it, id in verdict.runnable.items() if not owed[id].parked
+            }
+            finishing = set(verdict.may_finish)
+        if verdict.amends:
+            wanted[""] = (None, None)
         self._declined.pop(name, None)
         if not wanted and name not in self._jobs:
             return
         jobs = self._jobs.setdefault(name, {})
         for id in [id for id in jobs if id not in wanted]:
-            self._drop(jobs.pop(id))
+            if not (id in finishing and jobs[id].phase == "running"):
+                self._drop(jobs.pop(id))
         for id, (effect, record) in wanted.items():
             if (job := jobs.get(id)) is None:
                 if (chosen := self._choose(effect)) is None:
                     assert effect is not None
                     self._declined.setdefault(name, []).append(effect)
                     continue
-                job = jobs[id] = Job(machine, name, id, effect, *chosen, self._lane(chosen[0]))
+                lane, revision = self._lane(chosen[0]), record.revision if record else FIRST
+                job = jobs[id] = Job(machine, name, id, effect, *chosen, lane, revision)
                 if job.wants_claim:
                     self.shards[job.shard] = self.shards.get(job.shard, 0) + 1
+            if job.phase != "running":
+                job.effect = effect  # Fields outside its identity may have changed.
             if changed := job.owed != record:
                 job.owed = record
                 self._delays.reckon(job)
@@ -364,13 +366,15 @@ class Effects:
         with ledger.view.lock:
             instance = ledger.view.fold.tables[job.name[0]].instances[job.name[1]]
             owed = (instance.owed or {}).get(job.id)
+            outranked = instance.revision > (ledger.ranks.numbers[job.name[0]] or instance.revision)
             certain = ledger.fresh.pop(job.id, None) is job.claim and job.claim is not None
         if ledger.view.ended is not None:
             return
         if job.effect is None:
             with scope:
+                await trio.sleep(self.upgrading.pause_before_amending(job.name, instance))
                 await self._reconcile(job)
-        elif owed is None or owed != job.owed or scope.cancel_called:
+        elif owed is None or owed != job.owed or outranked or scope.cancel_called:
             pass  # A commit has come between the last comparison and now.
         elif deaths.troubled and deaths.is_guilty(job):
             count = deaths.count(job)

@@ -17,7 +17,14 @@ from durafold.runtime.blocking import Engine as BlockingEngine
 from durafold.runtime.feed import Feed
 from durafold.runtime.front import Front
 from durafold.runtime.unopened import explains_misuse
-from durafold.runtime.wiring import CLOSE_TIMEOUT, LOCK_TIMEOUT, Handlers, Options, running
+from durafold.runtime.wiring import (
+    CLOSE_TIMEOUT,
+    LOCK_TIMEOUT,
+    ROLLBACK_AFTER,
+    Handlers,
+    Options,
+    running,
+)
 
 S = TypeVar("S", bound=State)
 C = TypeVar("C", bound=Command)
@@ -139,17 +146,21 @@ async def open_engine(
     lock_timeout: float = LOCK_TIMEOUT,
     history_limit: int | None = None,
     close_timeout: float = CLOSE_TIMEOUT,
+    rollback_after: float = ROLLBACK_AFTER,
 ) -> AsyncIterator[Engine]:
     """Open the log in a folder or at a postgresql:// URL, or create it, and run what is pending.
 
     A command gives up after waiting `lock_timeout` seconds for another process. With
     `history_limit`, old events are compacted away to keep the log within that many bytes. Closing
-    gives the handlers that are running `close_timeout` seconds, and commits their results.
+    gives the handlers that are running `close_timeout` seconds, and commits their results. This
+    code takes over the work of newer code once that has been gone for `rollback_after` seconds.
     """
     if not trio.lowlevel.in_trio_task():
         raise UsageError(
             "durafold.open_engine is for trio programs: under asyncio, use durafold.aio.open_engine"
         )
-    options = Options(location, machines, handlers, lock_timeout, history_limit, close_timeout)
+    options = Options(
+        location, machines, handlers, lock_timeout, history_limit, close_timeout, rollback_after
+    )
     async with open_with(options) as engine:
         yield engine

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from durafold.core.errors import Error, WaitTimeout
+from durafold.core.errors import Error, Stranded, WaitTimeout
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Send
 from durafold.core.values import Command, State
@@ -60,10 +60,17 @@ class Front:
             return instance.version if instance else 0
 
     def states(self, machine: Machine[S, Any, Any]) -> dict[str, S]:
-        """By key, the state of every instance that has events."""
+        """By key, the state of every instance that has events and that this code can read."""
         self._refresh()
         with self._view.lock:
             return self._view.fold.states(machine)
+
+    def stranded(self, machine: AnyMachine | None = None) -> list[Stranded]:
+        """Why, for each instance that this code can't read or that the leading code can't serve."""
+        name, _ = self._filter(machine, None)
+        self._refresh()
+        with self._view.lock:
+            return [it for it in self._view.fold.stranded() if name in (None, it.machine)]
 
     def pending_effects(
         self, machine: AnyMachine | None = None, key: str | None = None
@@ -181,6 +188,16 @@ class Front:
         message = f"{machine.name} {key!r} did not reach the awaited state within {timeout:g} s"
         with self._view.lock:
             instance = self._view.fold.table(machine).instances.get(key)
+            if instance and instance.extra and (why := instance.extra.stranded):
+                return WaitTimeout(
+                    f"{message}; {Stranded(machine.name, key, why.reason, why.problem)}"
+                )
+            if (
+                instance
+                and machine.name in self._ledger.ranks.behind
+                and instance.revision > self._ledger.ranks.numbers[machine.name]
+            ):
+                message += "; newer code has taken it, and only that may run its effects"
             for owed in (instance.owed or {}).values() if instance else ():
                 if owed.parked and not owed.failures:
                     message += f"; {owed.effect} is parked: {owed.error}"

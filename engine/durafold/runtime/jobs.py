@@ -14,8 +14,9 @@ from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Effect
 from durafold.log.fold import Owed
+from durafold.log.revisions import FIRST
 from durafold.runtime.batch import Name
-from durafold.runtime.claims import ALONE_POOL, Held, shard_of
+from durafold.runtime.claims import ALONE_POOL, Held, generation, shard_of
 
 Phase = Literal["new", "unclaimed", "delayed", "blocked", "queued", "suspected", "running", "gone"]
 
@@ -60,6 +61,7 @@ class Job:
         handler: Handler | None,
         pool: str,
         lane: Lane,
+        revision: int = FIRST,
     ) -> None:
         self.machine = machine
         self.name = name
@@ -71,7 +73,7 @@ class Job:
         self.alone = pool == Handler.ALONE
         self.wants_claim = not self.alone or lane.counted
         """One that runs alone needs none, and asks only to keep its count of deaths there."""
-        self.shard = shard_of(*name, ALONE_POOL if self.alone else pool)
+        self.shard = shard_of(*name, ALONE_POOL if self.alone else pool + generation(revision))
         self.owed: Owed | None = None
         self.phase: Phase = "new"
         self.due = self.latest = 0.0

@@ -30,6 +30,7 @@ from durafold.runtime.claims import Claims, Held, Load, Shard
 from durafold.runtime.host import Host
 from durafold.runtime.meter import Meter
 from durafold.runtime.pending import Keys
+from durafold.runtime.ranks import Ranks
 from durafold.runtime.request import Request
 from durafold.runtime.view import View
 
@@ -51,8 +52,11 @@ class Ledger:
         machines: list[AnyMachine],
         served: Collection[str],
         host: Host,
+        ranks: Ranks,
         every_effect: bool = False,
+        strands: bool = True,
     ) -> None:
+        self.ranks = ranks
         self.store = store
         self.remote = store.lease is not None
         """Whether calls on the store cross a network, and so must stay off every event loop."""
@@ -61,7 +65,7 @@ class Ledger:
         self.machines = machines
         self.host = host
         self.mutex = threading.Lock()
-        self.view = View(Fold(machines, every_effect), served)
+        self.view = View(Fold(machines, every_effect, strands=strands), served)
         self.claims = Claims(store, served)
         self.keys: dict[Name, Keys] = {}
         self.fresh: dict[str, Held] = {}
@@ -102,6 +106,8 @@ class Ledger:
                 return
             try:
                 self.catch_up()
+                if not self.ranks.settled:
+                    self.ranks.record(self.view.fold)
                 self.current = True
                 done = 0
                 while done < len(requests):
@@ -132,7 +138,7 @@ class Ledger:
 
     def _commit_batch(self, requests: list[Request], start: int) -> int:
         view = self.view
-        batch = Batch(view.fold, self.store, self.claims, self.keys, self.host)
+        batch = Batch(view.fold, self.store, self.claims, self.keys, self.host, self.ranks)
         taken = []
         for request in requests[start:] if start else requests:
             if batch.size >= FULL_BYTES:
@@ -173,9 +179,12 @@ class Ledger:
     def _follow_effects(self, batch: Batch) -> None:
         for name, keys in batch.keys.items():
             self.remember_keys(name, keys)
+        self.view.touch_served(batch.keys)
         self.fresh.update(batch.fresh)
         for entry in batch.entries if self.fresh else ():
-            for idempotency_key in entry.closed:
+            for idempotency_key in entry.closed + (
+                entry.upgrade.withdrawn if entry.upgrade else ()
+            ):
                 self.fresh.pop(idempotency_key, None)
 
     def remember_keys(self, name: Name, keys: Keys) -> None:
@@ -198,6 +207,7 @@ class Ledger:
                 self.store,
                 self.machines,
                 every_effect=self.view.fold.every_effect,
+                strands=self.view.fold.strands,
                 open_reader=self.store.cursor,
             )
             self.view.replace(fold)
@@ -251,12 +261,15 @@ class Ledger:
             self.catch_up()
         self.check_open()
 
-    def poll(self, wanted: Collection[Shard], load: Load) -> None:
-        """Needs `mutex`. Held the shards that have work, then read what their last holders did."""
+    def poll(self, wanted: Collection[Shard], load: Load, look: bool = False) -> None:
+        """Needs `mutex`. Claim the shards that have work, then read what their last holders did."""
         gained: dict[Shard, Held] = {}
         try:
             with self._outside_a_commit():
                 self.check_open()
+                self.ranks.keep_attending()
+                if look:
+                    self.ranks.try_to_look()
                 self.claims.review(wanted, load, gained)
                 doubting = self.view.doubting()
                 self.catch_up()
@@ -276,5 +289,6 @@ class Ledger:
         with self.mutex:
             try:
                 self.claims.release_all()
+                self.ranks.leave()
             finally:
                 self.store.close()

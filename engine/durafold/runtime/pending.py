@@ -1,19 +1,16 @@
-"""Calls `pending`, and pairs the effects it gives with the idempotency keys in the log."""
+"""Calls `pending`, and checks what it gives."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
-
-import msgspec
+from collections.abc import Iterable
 
 from durafold.core.annotations import kind_of
-from durafold.core.codec import encode_effect
+from durafold.core.codec import encode_effect, identity_of
 from durafold.core.errors import MachineFault
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Effect, State, Timer
-from durafold.log.fold import Owed
 
 Keys = dict[Effect, str]
+"""The idempotency key of each effect."""
 
 
 def fault(machine: AnyMachine, key: str, function: str, error: Exception) -> MachineFault:
@@ -33,6 +30,8 @@ def pending_of(machine: AnyMachine, key: str, state: State) -> dict[Effect, None
                 raise TypeError(f"it gave {kind_of(effect)}, which its annotation lacks")
             if isinstance(effect, Timer):
                 _check_timer(machine, effect)
+        if len(effects) > 1:
+            _check_identities(effects)
     except Exception as error:
         raise fault(machine, key, "pending", error) from error
     return effects
@@ -45,62 +44,13 @@ def _check_timer(machine: AnyMachine, timer: Timer) -> None:
         raise TypeError(f"a Timer has {kind_of(timer.command)}, which decide does not take")
 
 
-def pair(effects: Iterable[Effect], owed: dict[str, Owed], known: Keys) -> Keys:
-    """The key of each effect that has one. `known` holds earlier answers.
-
-    The log has each effect as the code of its day gave it. If today's code gives the same state
-    other fields or another name, the nearest stored effect lends its key: a key that is kept in
-    error is refused by the far side, while one that is changed in error does the work twice.
-    """
-    keys = {effect: known[effect] for effect in effects if known.get(effect) in owed}
-    if len(keys) == len(owed):
-        return keys
-    taken = set(keys.values())
-    spare: dict[tuple[str, bytes], list[str]] = {}
-    for key, stored in owed.items():
-        if key not in taken:
-            spare.setdefault((stored.effect, bytes(stored.data)), []).append(key)
-    changed = []
+def _check_identities(effects: Iterable[Effect]) -> None:
+    seen = set()
     for effect in effects:
-        if effect not in keys:
-            data = encode_effect(effect)
-            if same := spare.get((effect.__stored_name__, data)):
-                keys[effect] = same.pop(0)
-            else:
-                changed.append((effect, _fields(data)))
-    left = {key: (name, _fields(data)) for (name, data), some in spare.items() for key in some}
-    for rule in (_grown, _same_name, _renamed):
-        changed = [item for item in changed if not _lend(rule, *item, left, keys)]
-    return keys
-
-
-_Fields = dict[str, Any]
-_Rule = Callable[[bool, _Fields, _Fields], bool]
-
-
-def _fields(data: bytes) -> _Fields:
-    fields = msgspec.json.decode(data)
-    return fields if isinstance(fields, dict) else dict(enumerate(fields))  # type: ignore[arg-type]
-
-
-def _grown(same_name: bool, old: _Fields, new: _Fields) -> bool:
-    return same_name and all(new.get(name, value) == value for name, value in old.items())
-
-
-def _same_name(same_name: bool, old: _Fields, new: _Fields) -> bool:
-    return same_name
-
-
-def _renamed(same_name: bool, old: _Fields, new: _Fields) -> bool:
-    return old == new
-
-
-def _lend(
-    rule: _Rule, effect: Effect, new: _Fields, left: dict[str, tuple[str, _Fields]], keys: Keys
-) -> bool:
-    for key, (name, old) in left.items():
-        if rule(name == effect.__stored_name__, old, new):
-            keys[effect] = key
-            del left[key]
-            return True
-    return False
+        if (fields := effect.__identity__) is not None:
+            if (identity := identity_of(type(effect), encode_effect(effect))) in seen:
+                raise ValueError(
+                    f"it gave two {type(effect).__name__} effects that differ, and have the same "
+                    f"identity {fields!r}"
+                )
+            seen.add(identity)

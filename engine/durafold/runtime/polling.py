@@ -78,8 +78,10 @@ class Poller:
         with trio.move_on_after(pause):
             await self._now.wait()
         # A thread that is committing has just read the log, and to wait for it would slow it down.
-        if not ledger.current or self._has_more_to_do_than_read():
-            await self._pipeline.exclusively(functools.partial(self._poll, self._effects.load()))
+        look = self._effects.upgrading.wants_a_look()
+        if not ledger.current or look or self._has_more_to_do_than_read():
+            load = self._effects.load()
+            await self._pipeline.exclusively(functools.partial(self._poll, load, look))
         self._effects.follow_claims()
         for shard, error in ledger.claims.unusable.items():
             ledger.view.fail_watches(error, functools.partial(covers, shard))
@@ -90,10 +92,12 @@ class Poller:
     def _has_more_to_do_than_read(self) -> bool:
         ledger = self._ledger
         claims = self._effects.shards or ledger.claims.held or ledger.claims.unusable
-        return ledger.remote or bool(claims) or self._upkeep.needs_measuring()
+        return (
+            ledger.remote or bool(claims) or self._upkeep.needs_measuring() or ledger.ranks.is_due
+        )
 
-    def _poll(self, load: Load) -> None:
-        self._ledger.poll(list(self._effects.shards), load)
+    def _poll(self, load: Load, look: bool) -> None:
+        self._ledger.poll(list(self._effects.shards), load, look)
         if self._ledger.sound:
             self._upkeep.measure()
 

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 import trio
 
-from durafold.core.errors import Error
+from durafold.core.errors import Error, Refused
+from durafold.core.machine import AnyMachine
 from durafold.log.entry import Base
 from durafold.log.recipes import Gatherer
 from durafold.log.restore import build_base
@@ -29,13 +30,25 @@ async def off_the_loop(threads: bool, work: Callable[[], T]) -> T:
     return await trio.to_thread.run_sync(work, limiter=trio.CapacityLimiter(1))
 
 
-def _compaction_point(batch: Batch, keep_bytes: int) -> int:
+def _require_the_lead(batch: Batch, machines: list[AnyMachine]) -> None:
+    """A base outlives its events, so it must be the work of the code that is there to stay."""
+    if behind := [it.name for it in machines if not batch.leads(it.name)]:
+        raise Refused(
+            "newer_code",
+            f"newer code of {', '.join(behind)} has this log open, or has just had: only that "
+            "may compact it",
+        )
+
+
+def _compaction_point(batch: Batch, machines: list[AnyMachine], keep_bytes: int) -> int:
     if batch.entries:
         raise NextBatch
+    _require_the_lead(batch, machines)
     return batch.store.compaction_point(keep_bytes)
 
 
-def _install(batch: Batch, base: Base) -> bool:
+def _install(batch: Batch, machines: list[AnyMachine], base: Base) -> bool:
+    _require_the_lead(batch, machines)
     batch.store.compact(base)
     return True
 
@@ -83,7 +96,8 @@ class Upkeep:
                 try:
                     await self.compact(self._history_limit // 2)
                 except Error as error:
-                    log.warning("the log is past its history_limit: %s", error)
+                    level = logging.DEBUG if error.code == "newer_code" else logging.WARNING
+                    log.log(level, "the log is past its history_limit: %s", error)
                     await trio.sleep(_PAUSE_AFTER_FAILURE)
                 self._outgrown = False
 
@@ -101,12 +115,17 @@ class Upkeep:
             fold = ledger.view.fold
             if not ledger.sound or (last := fold.last) is None:
                 return
-            tables = {name: freeze(it) for name, it in fold.tables.items() if it.machine}
+            ledger.ranks.try_to_look()  # A machine has one snapshot, which is the leading code's.
+            tables = {
+                name: freeze(it)
+                for name, it in fold.tables.items()
+                if it.machine and name not in ledger.ranks.behind
+            }
         self._saved, self._carried = last.seq, 0
         for name, table in tables.items():
             try:
                 gatherer = Gatherer(ledger.store, name, last.seq, snapshot_of=table.machine)
-                data = encode_snapshot(ledger.store.identity(), last, table, gatherer)
+                data = encode_snapshot(ledger.store.identity(), last, table, fold.lineage, gatherer)
                 self._carried += gatherer.events
                 ledger.store.save_snapshot(name, data)
             except Error as error:
@@ -114,11 +133,11 @@ class Upkeep:
 
     async def compact(self, keep_bytes: int) -> int:
         ledger = self._ledger
-        seq = await self._pipeline.call(Request(_compaction_point, (keep_bytes,)))
+        seq = await self._pipeline.call(Request(_compaction_point, (ledger.machines, keep_bytes)))
         if seq:
             base = await off_the_loop(
                 ledger.host.threads, lambda: build_base(ledger.store, ledger.machines, seq)
             )
-            await self._pipeline.call(Request(_install, (base,)))
+            await self._pipeline.call(Request(_install, (ledger.machines, base)))
         await off_the_loop(ledger.remote, ledger.store.sweep)
         return await off_the_loop(ledger.remote, ledger.store.first_seq)

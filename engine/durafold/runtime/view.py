@@ -6,11 +6,11 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from durafold.core import notices
-from durafold.core.errors import Error, UsageError
+from durafold.core.errors import Error, Stranded, UsageError
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.values import State
 from durafold.log.entry import Entry
@@ -101,11 +101,39 @@ class View:
             for entry in entries if self._served else ():
                 # Another process may have another `pending`, so all it writes is looked at.
                 if entry.machine in self._served and (
-                    not own or entry.opened or entry.closed or entry.type.startswith(notices.PREFIX)
+                    not own
+                    or entry.opened
+                    or entry.closed
+                    or entry.upgrade
+                    or entry.type.startswith(notices.PREFIX)
                 ):
                     self._touched[entry.machine, entry.key] = None
+            if not own or after is None:
+                self._touch_the_unserved(entries)
         if self._touched or self._listeners:
             self.announce()
+
+    def touch_served(self, names: Iterable[Name]) -> None:
+        """Needs `lock`. Effects can change unseen by the log, in fields outside their identity."""
+        for name in names:
+            if name[0] in self._served:
+                self._touched[name] = None
+
+    def _touch_the_unserved(self, entries: list[Entry]) -> None:
+        for name, table in self.fold.tables.items():
+            if name not in self._served and (machine := table.machine) is not None:
+                for entry in entries if table.stranded or not machine.effects else ():
+                    if entry.machine == name and (
+                        entry.key in table.stranded or (entry.opened and not machine.effects)
+                    ):
+                        self._touched[name, entry.key] = None
+
+    def _state(self, machine: AnyMachine, key: str) -> State | Error:
+        try:
+            state: State = self.fold.state(machine, key)
+        except Stranded as error:
+            return error
+        return state
 
     def _apply_watched(self, entries: list[Entry], own: bool) -> None:
         start = 0
@@ -115,18 +143,23 @@ class View:
                 self.fold.apply(entries[start:stop])
                 start = stop
                 for watch in watches:
-                    watch.offer(self.fold.state(watch.machine, entry.key), own)
+                    watch.offer(self._state(watch.machine, entry.key), own)
         if start < len(entries):
             self.fold.apply(entries[start:])
 
     def replace(self, fold: Fold) -> None:
         with self.lock:
             self.fold = fold
-            for name in self._served:
-                self._touched.update({(name, key): None for key in fold.tables[name].instances})
+            for name, table in fold.tables.items():
+                keys: Iterable[str] = sorted(table.stranded) if table.machine else ()
+                if name in self._served:
+                    keys = table.instances
+                elif table.machine and not table.machine.effects:
+                    keys = [*keys, *(key for key, it in table.instances.items() if it.owed)]
+                self._touched.update({(name, key): None for key in keys})
             for (_, key), watches in self._watches.items():
                 for watch in watches:
-                    watch.offer(fold.state(watch.machine, key), own=False)
+                    watch.offer(self._state(watch.machine, key), own=False)
         self.announce()
 
     def announce(self) -> None:
@@ -157,6 +190,11 @@ class View:
                 self.fail_watches(reason, lambda name: True)
         self.announce()
 
+    def fail_watch(self, name: Name, error: Error) -> None:
+        with self.lock:
+            for watch in self._watches.get(name, ()):
+                watch.offer(error)
+
     def fail_watches(self, error: Error, affected: Callable[[Name], bool]) -> None:
         with self.lock:
             for name, watches in self._watches.items():
@@ -167,7 +205,7 @@ class View:
     def watching(self, machine: Machine[S, Any, Any], key: str, wake: Wake) -> Iterator[Watch[S]]:
         name, watch = (machine.name, key), Watch[Any](machine, wake)
         with self.lock:
-            watch.offer(self.ended or self.fold.state(machine, key))
+            watch.offer(self.ended or self._state(machine, key))
             if name in self.stuck:
                 watch.offer(self.stuck[name])
             elif self.on_doubt is not None and self.ended is None:

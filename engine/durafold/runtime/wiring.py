@@ -1,5 +1,6 @@
 """Opens a log and runs the parts of an engine, in trio. Every front end stands on this."""
 
+import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -7,12 +8,13 @@ from typing import Any
 
 import trio
 
-from durafold.core.errors import DiskFull, EngineClosed, UsageError
+from durafold.core.errors import DiskFull, EngineClosed, Error, StorageError, UsageError
 from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine, Machine
 from durafold.log.fold import Fold
 from durafold.log.location import Location, find
 from durafold.log.reading import store_at
+from durafold.log.revisions import LONGEST_ABSENCE
 from durafold.runtime.arguments import check_count, check_seconds
 from durafold.runtime.attempts import Attempts
 from durafold.runtime.bell import Bell
@@ -25,6 +27,7 @@ from durafold.runtime.lookout import Lookout
 from durafold.runtime.neighbours import Neighbours
 from durafold.runtime.pipeline import Pipeline, lock_pause, lock_timeout
 from durafold.runtime.polling import Poller
+from durafold.runtime.ranks import Ranks
 from durafold.runtime.request import Request
 from durafold.runtime.upkeep import Upkeep, off_the_loop
 
@@ -32,13 +35,19 @@ log = logging.getLogger("durafold")
 
 LOCK_TIMEOUT = 10.0
 CLOSE_TIMEOUT = 5.0
+ROLLBACK_AFTER = 30.0
+_RECORDING_SECONDS = 2.0
+"""For how long opening waits for the lock to record new code. After that it goes on trying."""
 SMALLEST_HISTORY = 64 << 10
 
 Handlers = Iterable[Handler | Callable[..., Any]]
 
 
 class Options:
-    """The arguments of `open_engine`, checked before anything is created."""
+    """The arguments of `open_engine`, checked before anything is created.
+
+    A `guest` records no revision. Without `strands`, an event that can't be read stops the engine.
+    """
 
     def __init__(
         self,
@@ -48,11 +57,14 @@ class Options:
         lock_timeout: float = LOCK_TIMEOUT,
         history_limit: int | None = None,
         close_timeout: float = CLOSE_TIMEOUT,
+        rollback_after: float = ROLLBACK_AFTER,
         *,
         front_end: Style = "trio",
         host: Host | None = None,
         run_effects: bool = True,
         every_effect: bool = False,
+        guest: bool = False,
+        strands: bool = True,
     ) -> None:
         if (
             isinstance(machines, Machine)
@@ -72,6 +84,10 @@ class Options:
                 style_of(handler, front_end)
         self.lock_timeout = check_seconds("lock_timeout", lock_timeout)
         self.close_timeout = check_seconds("close_timeout", close_timeout)
+        self.rollback_after = check_seconds("rollback_after", rollback_after)
+        if self.rollback_after > LONGEST_ABSENCE:
+            raise UsageError(f"rollback_after may be at most {LONGEST_ABSENCE:g} seconds")
+        self.guest, self.strands = guest, strands
         if history_limit is not None:
             check_count("history_limit", history_limit, SMALLEST_HISTORY)
         self.history_limit = history_limit
@@ -105,10 +121,22 @@ class Runtime:
         if ledger.remote:
             ledger.view.on_doubt = poll_now.ring
 
+    async def record_revisions(self) -> None:
+        """Any commit does it first. On a full disk the engine can still be read from."""
+        with contextlib.suppress(Error):
+            await self.pipeline.call(Request(lambda batch: True))
+
+    async def _keep_trying_to_record(self) -> None:
+        while not self.ledger.ranks.settled:
+            await trio.sleep(_RECORDING_SECONDS / 2)
+            await self.record_revisions()
+
     async def work(self) -> None:
         """Run effects and upkeep until the engine fails."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.effects.run)
+            if not self.ledger.ranks.settled:
+                nursery.start_soon(self._keep_trying_to_record)
             nursery.start_soon(self.upkeep.run)
             if self.ledger.claims.served and self.ledger.host.threads:
                 nursery.start_soon(self.lookout.run)
@@ -130,9 +158,13 @@ async def _open_ledger(options: Options) -> Ledger:
             if waited >= options.lock_timeout:
                 raise lock_timeout(await off_the_loop(remote, store.holder), options.lock_timeout)
             await trio.sleep(lock_pause(waited))
-        ledger = Ledger(store, options.machines, options.served, host, options.every_effect)
-        for machine in options.machines:
-            _ = machine._fingerprint  # Of the code as it is before it builds any state.
+        machines, served = options.machines, options.served
+        ranks = Ranks(store, machines, served, host, options.rollback_after, options.guest)
+        ledger = Ledger(store, machines, served, host, ranks, options.every_effect, options.strands)
+        for machine in machines:  # Of the code as it is before it builds any state.
+            _ = machine._fingerprint
+        with contextlib.suppress(StorageError):  # The first commit tries again, and says why not.
+            await off_the_loop(host.threads, ranks.look_up)
         await off_the_loop(host.threads, ledger.catch_up)
     except BaseException:
         with trio.CancelScope(shield=True):
@@ -178,6 +210,10 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
             try:
                 if not ledger.recovered:
                     await _await_recovery(runtime)
+                if not ledger.ranks.settled:
+                    with trio.move_on_after(min(options.lock_timeout, _RECORDING_SECONDS)):
+                        await runtime.record_revisions()
+                    ledger.check_open()
                 services.insert(0, _Service(nursery, runtime.work))
                 yield runtime
             except BaseException as error:

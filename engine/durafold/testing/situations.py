@@ -11,11 +11,13 @@ from durafold.core.errors import Error, Refused, VersionConflict
 from durafold.core.values import Effect
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold, Instance, Owed
+from durafold.log.revisions import FIRST
 from durafold.log.store import Store
 from durafold.runtime.batch import Batch, Name
 from durafold.runtime.claims import Claims
 from durafold.runtime.host import Host
 from durafold.runtime.pending import Keys
+from durafold.runtime.ranks import Ranking
 from durafold.testing.canonical import EPOCH, simulated_id
 from durafold.testing.decisions import by_decision, impure, is_notice, transition
 from durafold.testing.model import Broken, Model
@@ -95,7 +97,8 @@ def commit(model: Model, before: Situation, work: Callable[[Batch], object]) -> 
     fold.seq = before.seq
     for (machine_name, key), instance in before.instances.items():
         fold.tables[machine_name].instances[key] = instance
-    batch = Batch(fold, _NO_STORE, _NO_CLAIMS, before.keys, host)
+    ranks = Ranking(dict.fromkeys(fold.tables, FIRST))
+    batch = Batch(fold, _NO_STORE, _NO_CLAIMS, before.keys, host, ranks)
     try:
         work(batch)
         if not batch.entries:

@@ -89,13 +89,15 @@ def _drop(owner: str, where: dict[str, Where], sends: list[Send]) -> view.BoxRec
 def _engine(
     location: Path | str, handlers: Sequence[Handler] = (), create: bool = False
 ) -> Iterator["Engine"]:
-    from durafold.blocking import open_engine
     from durafold.machines.box.wiring import MACHINES
+    from durafold.runtime.background import open_blocking_with
+    from durafold.runtime.wiring import Options
 
     if not create:
         open_source(location).close()  # An engine would create a log that is missing.
     logging.getLogger("durafold").setLevel(logging.ERROR)  # Failed attempts are in the log.
-    with open_engine(location, MACHINES, handlers=handlers) as engine:
+    options = Options(location, MACHINES, handlers, front_end="blocking", guest=True)
+    with open_blocking_with(options) as engine:
         yield engine
 
 

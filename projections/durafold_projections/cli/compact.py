@@ -45,7 +45,9 @@ def compact(
     async def run() -> int:
         if keep_bytes is None:
             return before.first
-        async with open_with(Options(location, before.machines, run_effects=False)) as engine:
+        async with open_with(
+            Options(location, before.machines, run_effects=False, guest=True)
+        ) as engine:
             return await engine.compact(keep_bytes=keep_bytes)
 
     first = trio.run(run)

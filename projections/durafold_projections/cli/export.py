@@ -80,7 +80,7 @@ def import_(file: IO[bytes], as_json: bool, config_file: str | None, data_dir: s
     location = resolve_data_dir(config_file, data_dir)
     whole = Import(file, "standard input" if file is sys.stdin.buffer else file.name)
     with contextlib.closing(open_store(location)) as store, Progress("importing") as progress:
-        store.load(whole.header.log, whole.base, whole.chunks(progress))
+        store.load(whole.header.log, whole.base, whole.chunks(progress), whole.revisions)
     _report("imported", whole.header, f"into {shown(location)}", as_json)
 
 

@@ -14,6 +14,7 @@ from durafold.core.machine import AnyMachine
 from durafold.log.entry import Entry
 from durafold.log.fold import EvolveFailed, decode_event
 from durafold.log.projections.projection import ProjectionFailed
+from durafold.log.revisions import Lineage
 from durafold.log.store import Source
 from durafold_projections.render.changes import change_text
 from durafold_projections.render.events import EventLines, event_object, field_lines, to_json
@@ -58,7 +59,7 @@ class PostMortem:
         can_rerun = scene is not None and not isinstance(error, UnreadableEvent)
         self._report(verdict, entry, scene, raised)
         if self._debug:
-            _open_debugger(raised, scene if can_rerun else None)
+            _open_debugger(raised, scene if can_rerun else None, self._source.lineage)
         elif (raised or can_rerun) and not self._as_json:
             print("Add --pdb to open the debugger there.")
         sys.stdout.flush()
@@ -88,7 +89,9 @@ class PostMortem:
         data = None
         if entry is not None:
             readable = scene is not None and not isinstance(error, UnreadableEvent)
-            data = event_data(scene.machine if scene and readable else None, entry)
+            data = event_data(
+                scene.machine if scene and readable else None, entry, self._source.lineage
+            )
         frames = traceback.extract_tb(raised)[-_MOST_FRAMES:] if raised else []
         if self._as_json:
             report: dict[str, Any] = {
@@ -135,7 +138,7 @@ def _users_traceback(error: BaseException) -> TracebackType | None:
     return None
 
 
-def _open_debugger(raised: TracebackType | None, scene: Scene | None) -> None:
+def _open_debugger(raised: TracebackType | None, scene: Scene | None, lineage: Lineage) -> None:
     """Where it raised. If nothing did, at the start of the call of `evolve` that went wrong."""
     import pdb
 
@@ -143,5 +146,5 @@ def _open_debugger(raised: TracebackType | None, scene: Scene | None) -> None:
         pdb.post_mortem(raised)
     elif scene is not None:
         entry = scene.entry
-        event = decode_event(scene.machine, entry.seq, entry.type, entry.v, entry.data)
+        event = decode_event(scene.machine, entry.seq, entry.type, entry.v, entry.data, lineage)
         pdb.runcall(scene.machine.evolve, scene.before, event)

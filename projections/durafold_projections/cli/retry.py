@@ -27,7 +27,7 @@ def retry(key: str | None, as_json: bool, config_file: str | None, data_dir: str
     open_source(location).close()  # An engine would create a log that is missing.
 
     async def resume() -> list[PendingEffect]:
-        async with open_with(Options(location, [], every_effect=True)) as engine:
+        async with open_with(Options(location, [], every_effect=True, guest=True)) as engine:
             tables = engine._view.fold.tables.values()
             if key is not None and not any(key in table.instances for table in tables):
                 raise Refused("unknown_instance", f"no instance in this log has the key {key!r}")

@@ -76,7 +76,7 @@ def send(
             )
 
     async def commit() -> tuple[Receipt[Any], list[PendingEffect]]:
-        async with open_with(Options(location, [chosen], run_effects=False)) as engine:
+        async with open_with(Options(location, [chosen], run_effects=False, guest=True)) as engine:
             receipt = await engine.send(
                 chosen,
                 key,

@@ -45,6 +45,7 @@ class _View:
         self.wanted = wanted
         self.narrowing = wanted.narrowing if trace is None else (None, None)
         self._machines = {name: table.machine for name, table in apps.tables.items()}
+        self._lineage = apps.lineage
         self._lines, self._as_json, self._trace = lines, as_json, trace
 
     def of(self, entries: list[Entry]) -> Iterator[str]:
@@ -65,7 +66,7 @@ class _View:
                 yield self._traced(entry, changes)
 
     def _data(self, entry: Entry) -> Any:
-        return event_data(self._machines.get(entry.machine), entry)
+        return event_data(self._machines.get(entry.machine), entry, self._lineage)
 
     def _traced(self, entry: Entry, changes: list[Change]) -> str:
         if self._as_json:
@@ -119,6 +120,7 @@ def tail(
     fold = Fold(load_apps(apps))
     projection = None if projection_name is None else load_projection(projection_name)
     source = open_source(resolve_data_dir(config_file, data_dir))
+    fold.lineage = source.lineage
     with Progress("reading") as progress:
         while True:
             first, last = source.first_seq(), end_of(source)

@@ -12,6 +12,7 @@ from durafold.core.machine import AnyMachine
 from durafold.core.notices import PREFIX
 from durafold.log.entry import Base, Entry
 from durafold.log.fold import Fold, Instance, Owed, Table, decode_event
+from durafold.log.revisions import Lineage
 from durafold.log.snapshots import decode_table
 from durafold.log.store import Source
 from durafold_projections.views.changes import Change, as_data, changes
@@ -29,6 +30,7 @@ class Step(Struct, frozen=True):
     version: int
     closed: dict[str, Owed]
     """The effects that left `pending`, by idempotency key. `entry.opened` has those that came."""
+    lineage: Lineage | None = None
 
     @property
     def changes(self) -> list[Change]:
@@ -36,14 +38,14 @@ class Step(Struct, frozen=True):
 
     @property
     def data(self) -> Any:
-        return event_data(self.machine, self.entry)
+        return event_data(self.machine, self.entry, self.lineage)
 
 
-def event_data(machine: AnyMachine | None, entry: Entry) -> Any:
+def event_data(machine: AnyMachine | None, entry: Entry, lineage: Lineage | None = None) -> Any:
     """The event's fields as the machine's classes read them today, or else as they are stored."""
     if machine is None or entry.type.startswith(PREFIX):
         return msgspec.json.decode(entry.data)
-    return as_data(decode_event(machine, entry.seq, entry.type, entry.v, entry.data))
+    return as_data(decode_event(machine, entry.seq, entry.type, entry.v, entry.data, lineage))
 
 
 class InvariantBroken(Refused):
@@ -73,15 +75,16 @@ class History:
         *,
         every_effect: bool = False,
         check: bool = False,
+        strands: bool = False,
         progress: Report | None = None,
     ) -> None:
         self._source, self._machine, self._key = source, machine, key
         self._check, self._progress = check, progress
         self._mid_decision: int | None = None
-        self.fold = Fold(apps, every_effect)
+        base = source.base()
+        self.fold = Fold(apps, every_effect, source.read_revisions(), strands)
         self.unloaded: set[str] = set()
         """The machines that are in the log, and whose code was not given."""
-        base = source.base()
         self.first = base.seq + 1 if base else 1
         """The first event that compaction has kept."""
         if base is not None:
@@ -130,12 +133,15 @@ class History:
         machine = table.machine if table else None
         old = self.instance(entry.machine, entry.key)
         owed = (old.owed if old else None) or {}
-        closed = {name: owed[name] for name in entry.closed if name in owed}
+        left = entry.closed + (entry.upgrade.withdrawn if entry.upgrade else ())
+        closed = {name: owed[name] for name in left if name in owed}
         before = self.fold.state(machine, entry.key) if machine else None
         self.fold.apply([entry])
         new = self.instance(entry.machine, entry.key)
         after = self.fold.state(machine, entry.key) if machine else None
-        return Step(entry, machine, before, after, new.version if new else 0, closed)
+        return Step(
+            entry, machine, before, after, new.version if new else 0, closed, self.fold.lineage
+        )
 
     def _chunks(self, until: int | None) -> Iterator[list[Entry]]:
         fold, source = self.fold, self._source
@@ -178,7 +184,9 @@ class History:
             given = name in fold.tables
             machine = fold.tables[name].machine if given else built_in(name)
             try:
-                table = decode_table(machine, data, base.seq, self._key)
+                table = decode_table(
+                    machine, data, base.seq, self._key, fold.lineage, fold.strands and given
+                )
             except UnreadableEvent:
                 if given:
                     raise
@@ -194,7 +202,7 @@ class History:
 
     def _judge(self, name: str, key: str, entry: Entry | None) -> None:
         table = self.fold.tables.get(name)
-        if table is not None and table.machine is not None:
+        if table is not None and table.machine is not None and not table.instances[key].fault:
             broken = broken_invariant(table.machine, table.instances[key].state)
             if broken is not None:
                 raise InvariantBroken(name, key, broken, entry, self.fold.seq)

@@ -34,10 +34,10 @@ class Trace:
             return []
         if isinstance(projection, RowProjection):  # Only the rows that it can change are compared.
             old = projection.rows_of(self._result._fold, entry.machine, entry.key)
-            projection._apply(self._result, [entry])
+            projection._apply(self._result, [entry], self._source.lineage)
             new = projection.rows_of(self._result._fold, entry.machine, entry.key)
             return [] if old == new else list(compare(as_data(old), as_data(new)))
-        self._result = projection._apply(self._result, [entry])
+        self._result = projection._apply(self._result, [entry], self._source.lineage)
         before, self._data = self._data, as_data(self._result)
         return list(compare(before, self._data))
 

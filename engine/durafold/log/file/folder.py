@@ -3,14 +3,16 @@
 log/00000001.log   segments: a header frame, a frame per fsync, then a seal that names the next
 log/watermark      how far the log is known to be durable; a lower bound
 log/base           what compaction left in place of the first segments
+log/revisions      the versions of each machine's code that have opened the log
 log/torn-*         copies of the tails that recovery cleared
 snapshots/         a cache, a file per machine
-locks/             empty files to flock; deleting them is harmless
+locks/             files to flock; deleting them is harmless
 """
 
 import functools
 import os
 import re
+from collections.abc import Iterable
 from typing import TypeVar
 
 import msgspec
@@ -20,8 +22,10 @@ from durafold.core.errors import CorruptLog, LogMissing, UnsupportedFormat
 from durafold.log.entry import Base
 from durafold.log.file import frames
 from durafold.log.file.disk import Disk, read_file
+from durafold.log.revisions import Lineage, Revision
 
-FORMAT = 1
+FORMAT = 2
+"""A log of format 1 has no revisions. With its first, it goes on in a segment of this one."""
 WATERMARK_BYTES = 192
 """Always this long, so that it is overwritten in place, within one sector, on a full disk too."""
 
@@ -90,6 +94,15 @@ class BaseHeader(Struct, frozen=True):
     seq: int
 
 
+class _Revisions(Struct):
+    log: str
+    revisions: list[Revision]
+
+
+def revisions_frame(log: str, revisions: Iterable[Revision]) -> bytes:
+    return frames.encode(msgspec.json.encode(_Revisions(log, list(revisions))))
+
+
 class _Version(Struct):
     durafold: int
 
@@ -106,7 +119,9 @@ def _decode(path: str, frame: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(frame, type=shape)
     except (ValueError, RecursionError) as error:
-        raise CorruptLog(path, 0, f"its {shape.__name__.lower()} is malformed: {error}") from None
+        raise CorruptLog(
+            path, 0, f"its {shape.__name__.lower().strip('_')} is malformed: {error}"
+        ) from None
 
 
 class Folder:
@@ -118,6 +133,30 @@ class Folder:
         self.snapshots = os.path.join(root, "snapshots")
         self.watermark_path = os.path.join(self.log, "watermark")
         self.base_path = os.path.join(self.log, "base")
+        self.lineage = Lineage()
+        self._revisions_size = 0
+
+    @property
+    def revisions_path(self) -> str:
+        return f"{self.log}/revisions"
+
+    def read_revisions(self, log: str) -> Lineage:
+        """The file only grows, so its size tells whether there is news."""
+        path = self.revisions_path
+        try:
+            if self.disk.stat(path).st_size == self._revisions_size > 0:
+                return self.lineage
+            data = read_file(self.disk, path)
+        except FileNotFoundError:
+            return self.lineage
+        if not data or frames.sound_length(data) != len(data):
+            raise CorruptLog(path, 0, "the list of revisions fails its checksum")
+        found = _decode(path, data, _Revisions)
+        if found.log != log:
+            raise CorruptLog(path, 0, "it belongs to another log")
+        self.lineage.learn(found.revisions)
+        self._revisions_size = len(data)
+        return self.lineage
 
     def path(self, segment: int) -> str:
         return f"{self.log}/{segment:08}.log"
@@ -137,10 +176,10 @@ class Folder:
         except FileNotFoundError:
             raise CorruptLog(path, 0, "this segment is missing") from None
         version = _first_frame(data, _Version)
-        if version is not None and version.durafold != FORMAT:
+        if version is not None and not 1 <= version.durafold <= FORMAT:
             raise UnsupportedFormat(
-                f"{path} has log format {version.durafold}, and this durafold reads format "
-                f"{FORMAT}: upgrade durafold"
+                f"{path} has log format {version.durafold}, and this durafold reads up to "
+                f"format {FORMAT}: upgrade durafold"
             )
         header = _first_frame(data, Header)
         if header is None:

@@ -9,7 +9,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
@@ -17,11 +17,12 @@ from durafold.core.errors import LogMissing, Refused
 from durafold.log.entry import Base, Entry
 from durafold.log.file import frames
 from durafold.log.file.disk import opened, storage_error, write_all
-from durafold.log.file.folder import FORMAT, BaseHeader, Folder, Header
+from durafold.log.file.folder import FORMAT, BaseHeader, Folder, Header, revisions_frame
 from durafold.log.file.reader import FileSource
 from durafold.log.file.store import FileStore
+from durafold.log.revisions import Revision
 
-_OUR_FILE = re.compile(r"(\d{8,}\.log|watermark|base|torn-[0-9a-f-]+)(\.tmp)?")
+_OUR_FILE = re.compile(r"(\d{8,}\.log|watermark|base|revisions|torn-[0-9a-f-]+)(\.tmp)?")
 _LOCK_TRIES, _LOCK_PAUSE = 500, 0.01
 
 
@@ -36,6 +37,7 @@ class _Draft(Folder):
 def load(
     folder: Folder,
     identity: str,
+    revisions: Sequence[Revision],
     base: Base | None,
     chunks: Iterable[list[Entry]],
     new_id: Callable[[], str],
@@ -51,7 +53,7 @@ def load(
             try:
                 with contextlib.closing(FileStore(draft, new_id, segment_bytes)) as store:
                     _clear(draft)
-                    _begin(draft, identity, base, zlib.crc32(new_id().encode()))
+                    _begin(draft, identity, revisions, base, zlib.crc32(new_id().encode()))
                     _fill(store, base.seq if base else 0, chunks)
                 _replace(folder, draft)
             except BaseException:
@@ -83,9 +85,13 @@ def _in_use(folder: Folder) -> Refused:
     )
 
 
-def _begin(draft: Folder, identity: str, base: Base | None, salt: int) -> None:
+def _begin(
+    draft: Folder, identity: str, revisions: Sequence[Revision], base: Base | None, salt: int
+) -> None:
     header = Header(FORMAT, identity, 1, base.seq + 1 if base else 1, salt)
     files = {draft.path(1): header.frame()}
+    if revisions:
+        files[draft.revisions_path] = revisions_frame(identity, revisions)
     if base is not None:
         head = frames.encode(msgspec.json.encode(BaseHeader(identity, 1, base.seq)))
         body = frames.encode(msgspec.json.encode(base), len(head), frames.seed_after(head))

@@ -10,10 +10,12 @@ import msgspec
 from durafold.core.errors import CorruptLog, HistoryCompacted, UnreadableEvent
 from durafold.log.entry import Base, Entry
 from durafold.log.file import frames
+from durafold.log.file.attendance import attendance
 from durafold.log.file.disk import opened, read_file, storage_error
 from durafold.log.file.folder import Folder, Header, Place
 from durafold.log.file.tail import Tail, survey
 from durafold.log.file.watching import watch
+from durafold.log.revisions import Attendance, Lineage
 
 _CHUNK_BYTES = 128 << 10
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
@@ -136,6 +138,8 @@ class FileReader:
             sound = self._next_frames(end)
             events, seal = frames.split_seal(sound)
             entries, seq = self._decode(events, offset) if events else ([], self.seq)
+            if entries:  # Before the place moves on, since this can fail.
+                self._folder.read_revisions(self.header.log)
             if seal is None:
                 self.place = Place(self.place.segment, offset + len(sound))
                 self.seq, self.seed = seq, frames.seed_after(sound)
@@ -234,7 +238,20 @@ class FileSelection(FileReader):
 class FileSource:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
+        self.lineage = folder.lineage
         self._identity = ""
+
+    def read_revisions(self) -> Lineage:
+        try:
+            return self.folder.read_revisions(self.identity())
+        except OSError as error:
+            raise storage_error(error, f"read {self.folder.revisions_path}") from error
+
+    def attendance(self, now: int) -> Attendance:
+        try:
+            return attendance(self.folder, now)
+        except OSError as error:
+            raise storage_error(error, f"read {self.folder.locks}") from error
 
     def identity(self) -> str:
         if not self._identity:

@@ -4,13 +4,14 @@ import contextlib
 import errno
 import os
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import msgspec
 
 from durafold.core.errors import DiskFull, LogMissing, OutcomeUnknown, StorageError
 from durafold.log.entry import Base, Entry
 from durafold.log.file import frames
+from durafold.log.file.attendance import Attending
 from durafold.log.file.disk import install, make_folders, opened, storage_error, write_all
 from durafold.log.file.folder import (
     FORMAT,
@@ -19,11 +20,13 @@ from durafold.log.file.folder import (
     Header,
     Place,
     Seal,
+    revisions_frame,
     watermark_frame,
 )
 from durafold.log.file.locks import WriteLock, take_claim
 from durafold.log.file.reader import FileReader, FileSource
 from durafold.log.file.tail import survey
+from durafold.log.revisions import FIRST, Presence, Revision
 from durafold.log.store import Claim, Company
 
 SEGMENT_BYTES = 4 << 20
@@ -83,6 +86,7 @@ class FileStore(FileSource):
         self._segment = self._inode = self._allocated = 0
         self._padding = min(_PADDING_BYTES, segment_bytes) // 16
         self._wrote = self._broken = False
+        self._attending = Attending(folder)
         self._sized = (0, 0)
         """A segment, and the bytes in those before it."""
         try:
@@ -133,10 +137,18 @@ class FileStore(FileSource):
         if created is not None:
             self._publish(watermark_frame(created.log, created.start()))
 
-    def load(self, identity: str, base: Base | None, chunks: Iterable[list[Entry]]) -> None:
+    def load(
+        self,
+        identity: str,
+        base: Base | None,
+        chunks: Iterable[list[Entry]],
+        revisions: Sequence[Revision] = (),
+    ) -> None:
         from durafold.log.file import loading
 
-        loading.load(self.folder, identity, base, chunks, self._new_id, self._segment_bytes)
+        loading.load(
+            self.folder, identity, revisions, base, chunks, self._new_id, self._segment_bytes
+        )
 
     def _new_salt(self) -> int:
         return zlib.crc32(self._new_id().encode())
@@ -153,6 +165,25 @@ class FileStore(FileSource):
 
     def holder(self) -> str:
         return self._lock.holder()
+
+    def add_revisions(self, added: Sequence[Revision]) -> None:
+        cursor, folder = self._ready(), self.folder
+        try:
+            if cursor.header.durafold < FORMAT:
+                self._roll(cursor, FORMAT)
+            log = cursor.header.log
+            revisions = (*folder.read_revisions(log).revisions, *added)
+            install(self._disk, folder.revisions_path, revisions_frame(log, revisions))
+        except OSError as error:
+            raise storage_error(error, f"write {folder.revisions_path}") from error
+
+    def attend(self, here: Collection[Presence], now: int) -> None:
+        try:
+            if any(it.revision > FIRST for it in here) and not self._attending.has_begun:
+                self._disk.sync_folder(self.folder.log)  # Whoever added them may have died first.
+            self._attending.note(here, now)
+        except OSError as error:
+            raise storage_error(error, f"write in {self.folder.locks}") from error
 
     def claim(self, machine: str, shard: int) -> Claim | None:
         return take_claim(self.folder, f"effects-{machine}-{shard}")
@@ -289,14 +320,14 @@ class FileStore(FileSource):
                 "commit may or may not be in the log. Reopen it, and repeat that by its command_id"
             ) from error
 
-    def _roll(self, cursor: _Cursor) -> None:
+    def _roll(self, cursor: _Cursor, format: int = 0) -> None:
         """The next segment comes first, so a seal without one always means a lost file."""
         old = cursor.header
         number = old.segment + 1
         # A repeated roll keeps its salt: a power cut may bring back a seal whose fsync failed.
         repeated = number in self.folder.numbers()
         salt = self.folder.header(number).salt if repeated else self._new_salt()
-        header = Header(FORMAT, old.log, number, cursor.seq + 1, salt)
+        header = Header(format or old.durafold, old.log, number, cursor.seq + 1, salt)
         install(self._disk, self.folder.path(header.segment), header.frame())
         self._write_frame(cursor, _encode(Seal(header.salt)), pad=False)
         cursor.enter(header)
@@ -397,6 +428,7 @@ class FileStore(FileSource):
         finally:
             self._close_segment()
             self._close_watermark()
+            self._attending.close()
             self._lock.close()
             self._disk.close(self._presence)
 

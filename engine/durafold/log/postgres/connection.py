@@ -58,6 +58,7 @@ _SETTLE_IN = """
         set_config('default_transaction_isolation', 'read committed', false),
         set_config('enable_seqscan', 'off', false),
         set_config('jit', 'off', false),
+        set_config('durafold.schema', '2', false),
         set_config('tcp_keepalives_idle', '60', false),
         set_config('client_min_messages', 'warning', false),
         (SELECT set_config(name, CASE

@@ -8,13 +8,23 @@ from durafold.log.entry import Base, Entry
 from durafold.log.location import Address
 from durafold.log.postgres import schema
 from durafold.log.postgres.connection import Connection, Statement, number
+from durafold.log.postgres.revisions import adding
 from durafold.log.postgres.source import END, page_of, reading
+from durafold.log.revisions import Revision
 
 
-def load(address: Address, log: str, base: Base | None, chunks: Iterable[list[Entry]]) -> None:
+def load(
+    address: Address,
+    log: str,
+    revisions: Iterable[Revision],
+    base: Base | None,
+    chunks: Iterable[list[Entry]],
+) -> None:
     with contextlib.closing(Connection(address, writable=True)) as connection:
         connection.call(("BEGIN",))
-        connection.call(*_clearing(connection, address), *schema.starting(log, base))
+        connection.call(
+            *_clearing(connection, address), *schema.starting(log, base), *adding(revisions)
+        )
         for entries in chunks:
             connection.call(schema.appending(entries, schema.new_append_id()))
         try:
@@ -39,7 +49,9 @@ def _clearing(connection: Connection, address: Address) -> list[Statement]:
                 "log_not_empty",
                 f"the log in {address} has events up to {newest}: import into an empty schema",
             )
-        statements = [(f"DELETE FROM {table}",) for table in ("log", "appends", "snapshots")]
+        tables = ("log", "appends", "snapshots", "revisions", "engines")
+        statements = schema.migrating(connection, address)
+        statements += [(f"DELETE FROM {table}",) for table in tables]
     if not alone:
         raise Refused("log_in_use", f"another process has the log in {address} open: stop it first")
     return statements

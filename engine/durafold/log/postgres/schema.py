@@ -1,7 +1,7 @@
 """The tables and functions of one log, and the names of its advisory locks.
 
-What is here is version 1 of the schema, as in fixtures/logs/postgresql-1.sql. Statements name no
-schema: a connection's search path is the log's.
+A log of version 1, as in fixtures/logs/postgresql-1.sql, is read as it is, and migrated with
+its first revision. Statements name no schema: a connection's search path is the log's.
 """
 
 import hashlib
@@ -14,12 +14,19 @@ from durafold.core.errors import CorruptLog, LogMissing, UnsupportedFormat
 from durafold.log.entry import Base, Entry
 from durafold.log.location import Address
 from durafold.log.postgres.connection import Connection, Statement, number
+from durafold.log.revisions import Revision
 
-VERSION = 1
+VERSION = 2
 
 _encode = msgspec.json.Encoder().encode
 
-_DEFINITIONS = (
+# An engine of version 1 that is still running does not look at the version again.
+_GUARD = f"""
+    IF current_setting('durafold.schema', true) IS DISTINCT FROM '{VERSION}' THEN
+        RAISE 'this log has schema version {VERSION}: upgrade durafold';
+    END IF;"""
+
+_FIRST_TABLES = (
     """
 CREATE TABLE log (
     only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
@@ -45,14 +52,56 @@ CREATE TABLE events (
 )""",
     "CREATE INDEX events_by_key ON events (key_crc, seq)",
     "CREATE TABLE snapshots (machine text PRIMARY KEY, crc bigint NOT NULL, data bytea NOT NULL)",
+)
+
+_ADDED_TABLES = (
     """
-CREATE FUNCTION append_events(
+CREATE TABLE revisions (
+    position integer PRIMARY KEY,
+    crc bigint NOT NULL,
+    entry text NOT NULL
+)""",
+    """
+CREATE TABLE engines (
+    id text,
+    machine text,
+    revision integer NOT NULL,
+    handlers boolean NOT NULL,
+    seen timestamptz NOT NULL,
+    lease interval NOT NULL,
+    PRIMARY KEY (id, machine)
+)""",
+)
+
+# Whoever may use the events may use the added tables, and the log's owner owns them.
+_SHARE_RIGHTS = """
+DO $$
+DECLARE
+    given record;
+BEGIN
+    FOR given IN
+        SELECT privilege_type, grantee FROM pg_class, aclexplode(relacl)
+        WHERE oid = 'events'::regclass
+    LOOP
+        EXECUTE format(
+            'GRANT %s ON revisions, engines TO %s', given.privilege_type,
+            CASE given.grantee WHEN 0 THEN 'PUBLIC' ELSE given.grantee::regrole::text END
+        );
+    END LOOP;
+    SELECT relowner::regrole::text AS owner INTO given FROM pg_class WHERE oid = 'events'::regclass;
+    EXECUTE format('ALTER TABLE revisions OWNER TO %s', given.owner);
+    EXECUTE format('ALTER TABLE engines OWNER TO %s', given.owner);
+END $$"""
+
+_FUNCTIONS = (
+    f"""
+CREATE OR REPLACE FUNCTION append_events(
     after bigint, append_id bigint, machines text, key_crcs bigint[], crcs bigint[], lines text
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     head appends;
     size bigint := octet_length(lines) + 100 * cardinality(crcs);  -- With rows and indexes.
-BEGIN
+BEGIN{_GUARD}
     SELECT * INTO head FROM appends ORDER BY last_seq DESC LIMIT 1;
     IF head.last_seq IS DISTINCT FROM after THEN
         RAISE 'the log ends at event %, not at %', head.last_seq, after;
@@ -64,8 +113,8 @@ BEGIN
     INSERT INTO appends VALUES (after + cardinality(crcs), head.bytes + size, append_id);
     RETURN size;
 END $$""",
-    """
-CREATE FUNCTION read_events(
+    f"""
+CREATE OR REPLACE FUNCTION read_events(
     after bigint, of_machine text, of_key bigint,
     OUT first_kept bigint, OUT newest bigint, OUT kept_bytes bigint, OUT strays boolean,
     OUT after_id bigint, OUT upto bigint, OUT upto_id bigint, OUT crcs bytea, OUT lines text
@@ -74,7 +123,7 @@ DECLARE
     most_rows CONSTANT integer := 2000;
     most_bytes CONSTANT integer := 262144;
     cut bigint;
-BEGIN
+BEGIN{_GUARD}
     SELECT l.first_seq, head.last_seq, head.bytes - tail.bytes,
         (SELECT max(seq) FROM events) > head.last_seq,
         (SELECT id FROM appends WHERE last_seq = after)
@@ -118,7 +167,7 @@ BEGIN
     END IF;
 END $$""",
     """
-CREATE FUNCTION take_lock(
+CREATE OR REPLACE FUNCTION take_lock(
     main bigint, turnstile bigint, INOUT first_in_line boolean, impatient boolean, OUT held boolean
 ) LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
 BEGIN
@@ -182,22 +231,36 @@ def identity(connection: Connection, address: Address) -> str:
     """Raises LogMissing if the schema has no log."""
     if not connection.call(("SELECT to_regclass($1)::text", f'"{address.schema}".log'))[0][0]:
         raise LogMissing(f"there is no durafold log in {address}")
+    version(connection, address)
+    return connection.call(("SELECT identity FROM log",))[0][0].decode()
+
+
+def version(connection: Connection, address: Address) -> int:
     rows = connection.call(("SELECT version FROM log",))
     if not rows:
         raise Damage(address, 0, "the table `log` has lost its row")
-    if (version := number(rows[0][0])) != VERSION:
+    if not 1 <= (found := number(rows[0][0])) <= VERSION:
         raise UnsupportedFormat(
-            f"{address} has schema version {version}, and this durafold reads version "
+            f"{address} has schema version {found}, and this durafold reads up to version "
             f"{VERSION}: upgrade durafold"
         )
-    return connection.call(("SELECT identity FROM log",))[0][0].decode()
+    return found
+
+
+def migrating(connection: Connection, address: Address) -> list[Statement]:
+    """For one transaction, under the append lock."""
+    if version(connection, address) == VERSION:
+        return []
+    steps = (*_ADDED_TABLES, _SHARE_RIGHTS, *_FUNCTIONS, f"UPDATE log SET version = {VERSION}")
+    return [(sql,) for sql in steps]
 
 
 def creating(connection: Connection, address: Address) -> list[Statement]:
     """A schema that is there already needs no right to create schemas."""
     name = f'"{address.schema}"'
     exists = connection.call(("SELECT to_regnamespace($1)::text", name))[0][0]
-    return [(sql,) for sql in (*([] if exists else [f"CREATE SCHEMA {name}"]), *_DEFINITIONS)]
+    definitions = (*_FIRST_TABLES, *_ADDED_TABLES, *_FUNCTIONS)
+    return [(sql,) for sql in (*([] if exists else [f"CREATE SCHEMA {name}"]), *definitions)]
 
 
 def starting(log: str, base: Base | None) -> list[Statement]:
@@ -212,6 +275,18 @@ def installing(base: Base) -> Statement:
     data = _encode(base)
     sql = "UPDATE log SET first_seq = $1, base_crc = $2, base = $3 WHERE first_seq < $1"
     return sql, base.seq + 1, zlib.crc32(data), data
+
+
+def adding_revision(revision: Revision) -> Statement:
+    entry = _encode(revision)
+    sql = "INSERT INTO revisions SELECT coalesce(max(position), 0) + 1, $1, $2 FROM revisions"
+    return sql, zlib.crc32(entry), entry
+
+
+def checked_revision(address: Address, crc: int, entry: bytes) -> Revision:
+    if zlib.crc32(entry) != crc:
+        raise Damage(address, 0, "a row of the table `revisions` fails its checksum")
+    return msgspec.json.decode(entry, type=Revision)
 
 
 def appending(entries: list[Entry], append_id: int) -> Statement:

@@ -22,9 +22,10 @@ from msgspec import Struct
 from durafold.core.errors import HistoryCompacted, StorageError, UnreadableEvent
 from durafold.log.entry import Base, Entry
 from durafold.log.location import Address
-from durafold.log.postgres import schema
+from durafold.log.postgres import revisions, schema
 from durafold.log.postgres.connection import Connection, Line, Row, Silent, Statement, number
 from durafold.log.postgres.schema import Damage
+from durafold.log.revisions import Attendance, Lineage
 
 T = TypeVar("T")
 
@@ -36,7 +37,8 @@ _decode_entry = msgspec.json.Decoder(Entry).decode
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
 
 _READ = """
-    SELECT *, current_setting('synchronous_standby_names') <> '' AND NOT pg_is_in_recovery()
+    SELECT *, current_setting('synchronous_standby_names') <> '' AND NOT pg_is_in_recovery(),
+        (SELECT xmin FROM log)
     FROM read_events($1, $2, $3)
 """
 
@@ -61,6 +63,8 @@ class Page(Struct, frozen=True):
     lines: bytes
     has_standbys: bool
     """Synchronous ones."""
+    stamp: bytes
+    """Changes when the revisions do."""
 
 
 class Durability(Struct, frozen=True):
@@ -83,7 +87,9 @@ def page_of(address: Address, row: Row) -> Page:
         raise Damage(address, newest + 1, "rows of the table `appends` or `log` are missing")
     known = after_id if row[4] else None
     crcs, lines, has_standbys = row[7], row[8], bool(number(row[9]))
-    return Page(first_kept, newest, kept_bytes, known, upto, upto_id, crcs, lines, has_standbys)
+    return Page(
+        first_kept, newest, kept_bytes, known, upto, upto_id, crcs, lines, has_standbys, row[10]
+    )
 
 
 def confirm(connection: Connection, page: Page) -> Page:
@@ -178,7 +184,9 @@ class PostgresSource:
 
     def __init__(self, address: Address, confirming: bool = False) -> None:
         self.address = address
+        self.lineage = Lineage()
         self._confirming = confirming
+        self._stamp = b""
         self._identity = ""
         self._side = Line(address, self._writable)
         self._side_guard = threading.Lock()
@@ -197,10 +205,24 @@ class PostgresSource:
 
     def _page(self, statement: Statement) -> Page:
         def fetch(connection: Connection) -> Page:
-            page = page_of(self.address, connection.call(statement)[0])
+            page = self._learn(connection, page_of(self.address, connection.call(statement)[0]))
             return confirm(connection, page) if self._confirming else page
 
         return self._aside(fetch)
+
+    def _learn(self, connection: Connection, page: Page) -> Page:
+        if page.stamp != self._stamp:
+            self.lineage.learn(revisions.read(connection, self.address))
+            self._stamp = page.stamp
+        return page
+
+    def read_revisions(self) -> Lineage:
+        self._page(reading(END))
+        return self.lineage
+
+    def attendance(self, now: int) -> Attendance:
+        """By the server's clock."""
+        return self._aside(lambda it: revisions.attendance(it, self.address))
 
     def durability(self) -> Durability:
         return Durability(*(bool(number(it)) for it in self._ask((_DURABILITY,))[0]))

@@ -1,15 +1,16 @@
 """Appends to a log in PostgreSQL. A batch takes two round trips: lock and read, then append."""
 
 import contextlib
+import os
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from durafold.core.errors import LogMissing, OutcomeUnknown, StorageError, Unreachable
 from durafold.log.entry import Base, Entry
 from durafold.log.location import Address
-from durafold.log.postgres import loading, schema
+from durafold.log.postgres import loading, revisions, schema
 from durafold.log.postgres.connection import Connection, Statement, number
 from durafold.log.postgres.sessions import Importing, Sessions
 from durafold.log.postgres.source import (
@@ -21,6 +22,7 @@ from durafold.log.postgres.source import (
     page_of,
     reading,
 )
+from durafold.log.revisions import Presence, Revision
 from durafold.log.store import Claim, Company
 
 T = TypeVar("T")
@@ -94,13 +96,19 @@ class PostgresStore(PostgresSource):
         self._first_in_line: Connection | None = None
         self._tries = self._kept_bytes = 0
         self._appended = False
+        self._engine = os.urandom(8).hex()
+        self._here: Collection[Presence] = ()
 
     def _run(self, work: Callable[[Connection], T]) -> T:
         """Under the lock no other session will do, since it would not have the lock."""
         return self._sessions.line.run(work) if self._locked is None else work(self._locked)
 
     def _fetch(self, statement: Statement) -> Page:
-        page = self._run(lambda it: confirm(it, page_of(self.address, it.call(statement)[0])))
+        def fetch(connection: Connection) -> Page:
+            page = page_of(self.address, connection.call(statement)[0])
+            return self._learn(connection, confirm(connection, page))
+
+        page = self._run(fetch)
         self._kept_bytes = page.kept_bytes
         return page
 
@@ -126,8 +134,27 @@ class PostgresStore(PostgresSource):
         finally:
             connection.call(("SELECT pg_advisory_unlock($1)", self._main))
 
-    def load(self, identity: str, base: Base | None, chunks: Iterable[list[Entry]]) -> None:
-        loading.load(self.address, identity, base, chunks)
+    def load(
+        self,
+        identity: str,
+        base: Base | None,
+        chunks: Iterable[list[Entry]],
+        revisions: Sequence[Revision] = (),
+    ) -> None:
+        loading.load(self.address, identity, revisions, base, chunks)
+
+    def add_revisions(self, added: Sequence[Revision]) -> None:
+        """If the answer is lost, the next look at the log tells whether they are there."""
+        connection = self._locked
+        assert connection is not None
+        connection.call(*schema.migrating(connection, self.address), *revisions.adding(added))
+        self._fetch(reading(END))
+
+    def attend(self, here: Collection[Presence], now: int) -> None:
+        if not self._here:
+            self._run(revisions.forget_the_long_gone)
+        self._here = here
+        self._run(lambda it: revisions.note(it, self._engine, here, self.address.lease))
 
     def cursor(self, after: int) -> PostgresReader:
         self._cursor = _Cursor(self, after)
@@ -151,7 +178,7 @@ class PostgresStore(PostgresSource):
             (in_line, held), row = connection.call((*take, impatient), reading(after))
             page = page_of(self.address, row)
             if number(held):
-                confirm(connection, page)
+                self._learn(connection, confirm(connection, page))
         except Exception:
             connection.close()  # It may have the lock, which no rollback frees.
             raise
@@ -254,6 +281,8 @@ class PostgresStore(PostgresSource):
         """Waits until the locks are free, for whoever opens or imports next."""
         if (session := self._sessions.line.last) is not None:
             with contextlib.suppress(StorageError):
+                if self._here:
+                    revisions.note(session, self._engine, self._here, 0)
                 session.call(("SELECT pg_advisory_unlock_all()",))
             session.close()
         super().close()

@@ -123,7 +123,7 @@ class Run(Generic[T]):
         for entries in chunks if position.seq < until else ():
             if entries[-1].seq > until:
                 entries, self._reader = entries[: until - position.seq], None
-            self.result = projection._apply(self.result, entries)
+            self.result = projection._apply(self.result, entries, self._source.lineage)
             self.changed = self.changed or any(map(projection._wants, entries))
             position = replace(position, seq=entries[-1].seq, anchor=entries[-1].anchor())
             if self._progress:
@@ -160,7 +160,7 @@ class Run(Generic[T]):
             return start
         if base.seq > until:
             raise HistoryCompacted(base.seq + 1)
-        self.result = projection._start(self.result, base)
+        self.result = projection._start(self.result, base, source.read_revisions())
         return replace(start, seq=base.seq)
 
     def _holds(self, kept: _Position) -> bool:

@@ -12,6 +12,7 @@ from durafold.core.messages import Record
 from durafold.log.entry import Base, Entry
 from durafold.log.fold import Fold
 from durafold.log.restore import from_base
+from durafold.log.revisions import Lineage
 
 T = TypeVar("T")
 
@@ -75,7 +76,7 @@ class Projection(Generic[T]):
         self.version = version
         self.seed = seed
         try:
-            self._decoding = Fold(self.machines)
+            self._names = Fold(self.machines).tables.keys()
         except Error as error:
             raise DefinitionError(f"projection {name!r}: {error}") from None
 
@@ -97,11 +98,12 @@ class Projection(Generic[T]):
             ) from error
 
     def _wants(self, entry: Entry) -> bool:
-        return not self.machines or entry.machine in self._decoding.tables
+        return not self.machines or entry.machine in self._names
 
-    def _apply(self, result: T, entries: list[Entry]) -> T:
+    def _apply(self, result: T, entries: list[Entry], lineage: Lineage) -> T:
+        decoding = Fold(self.machines, lineage=lineage)
         for entry in filter(self._wants, entries):
-            record = self._decoding.record(entry)
+            record = decoding.record(entry)
             try:
                 result = _returned(self.fold(result, record))
             except Exception as error:
@@ -110,12 +112,12 @@ class Projection(Generic[T]):
                 raise failure from error
         return result
 
-    def _start(self, result: T, base: Base) -> T:
-        if self.machines and not base.machines.keys() & self._decoding.tables.keys():
+    def _start(self, result: T, base: Base, lineage: Lineage) -> T:
+        if self.machines and not base.machines.keys() & self._names:
             return result  # None of the events that are gone were its own.
         if self.seed is None:
             raise _Unseeded(self.name, base.seq + 1)
-        left = from_base(base, self.machines)
+        left = from_base(base, self.machines, lineage=lineage)
         for machine in self.machines:
             for key, state in left.states(machine).items():
                 try:

@@ -13,6 +13,7 @@ from durafold.log.entry import Base, Entry
 from durafold.log.fold import Fold
 from durafold.log.projections.projection import Projection
 from durafold.log.restore import from_base
+from durafold.log.revisions import Lineage
 from durafold.log.snapshots import encode_table
 
 R = TypeVar("R")
@@ -75,13 +76,14 @@ class RowProjection(Projection[Rows[R]], Generic[R]):
     def _initial(self) -> Rows[R]:
         return self._from(None)
 
-    def _apply(self, result: Rows[R], entries: list[Entry]) -> Rows[R]:
+    def _apply(self, result: Rows[R], entries: list[Entry], lineage: Lineage) -> Rows[R]:
+        result._fold.lineage = lineage
         result._fold.apply(entries)
         result._known = None
         return result
 
-    def _start(self, result: Rows[R], base: Base) -> Rows[R]:
-        return self._from(base)
+    def _start(self, result: Rows[R], base: Base, lineage: Lineage) -> Rows[R]:
+        return self._from(base, lineage)
 
     def _encode(self, result: Rows[R]) -> bytes:
         tables = result._fold.tables
@@ -90,5 +92,5 @@ class RowProjection(Projection[Rows[R]], Generic[R]):
     def _decode(self, data: bytes) -> Rows[R]:
         return self._from(Base(0, msgspec.json.decode(data, type=dict[str, Raw])))
 
-    def _from(self, base: Base | None) -> Rows[R]:
-        return Rows(self, from_base(base, self.machines, every_effect=not self.machines))
+    def _from(self, base: Base | None, lineage: Lineage | None = None) -> Rows[R]:
+        return Rows(self, from_base(base, self.machines, not self.machines, lineage=lineage))

@@ -1,0 +1,65 @@
+"""The revisions of a log in PostgreSQL, and which of them have an engine open."""
+
+from collections.abc import Collection, Iterable
+
+import msgspec
+
+from durafold.log.location import Address
+from durafold.log.postgres import schema
+from durafold.log.postgres.connection import Connection, Statement, number
+from durafold.log.revisions import LONGEST_ABSENCE, Attendance, Presence, Revision
+
+_NOTE = """
+    INSERT INTO engines
+    SELECT $1, machine, revision, handlers, clock_timestamp(), make_interval(secs => $2)
+    FROM json_to_recordset($3::json) AS given (machine text, revision integer, handlers boolean)
+    ON CONFLICT (id, machine) DO UPDATE SET seen = excluded.seen, lease = excluded.lease
+"""
+
+_ASYNCHRONOUSLY = "SELECT set_config('synchronous_commit', 'off', true)"
+
+_FORGET = "DELETE FROM engines WHERE seen + lease < clock_timestamp() - make_interval(secs => $1)"
+
+# While the server was down nobody could be heard from, so that time does not count as absence.
+_ATTENDANCE = """
+    SELECT machine, revision, handlers, (1e6 * extract(epoch FROM clock_timestamp() - max(
+        CASE WHEN lease = '0' THEN seen ELSE greatest(seen, pg_postmaster_start_time()) + lease END
+    )))::bigint
+    FROM engines GROUP BY 1, 2, 3
+"""
+
+
+def read(connection: Connection, address: Address) -> list[Revision]:
+    if schema.version(connection, address) < 2:
+        return []
+    rows = connection.call(("SELECT crc, entry FROM revisions ORDER BY position",))
+    return [schema.checked_revision(address, number(crc), entry) for crc, entry in rows]
+
+
+def adding(revisions: Iterable[Revision]) -> list[Statement]:
+    """Readers look again when the row of `log` has changed."""
+    return [*map(schema.adding_revision, revisions), ("UPDATE log SET version = version",)]
+
+
+def note(connection: Connection, engine: str, here: Collection[Presence], lease: float) -> None:
+    """An engine counts as open for `lease` seconds more. No standby need have that."""
+    rows = msgspec.json.encode([it._asdict() for it in here]).decode()
+    connection.call(
+        (_ASYNCHRONOUSLY,),
+        (_NOTE, engine, str(lease), rows),
+    )
+
+
+def forget_the_long_gone(connection: Connection) -> None:
+    connection.call((_ASYNCHRONOUSLY,), (_FORGET, str(LONGEST_ABSENCE)))
+
+
+def attendance(connection: Connection, address: Address) -> Attendance:
+    if schema.version(connection, address) < 2:
+        return {}
+    return {
+        Presence(machine.decode(), number(revision), bool(number(handlers))): max(
+            number(away) / 1e6, 0.0
+        )
+        for machine, revision, handlers, away in connection.call((_ATTENDANCE,))
+    }
