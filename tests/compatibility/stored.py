@@ -7,7 +7,6 @@ from durafold.core.notices import NOTICES
 from durafold.log.entry import Entry
 from durafold.machines.builtin import MACHINES
 from durafold.system.processes.specs import Spec
-from tests.compatibility.facts import required_addition, whole_of
 from tests.compatibility.structs import fields_of
 
 ENGINE = "engine"
@@ -49,9 +48,3 @@ def upcast(name, present):
     if not (found := _VERSIONED.match(name)):
         return False
     return any(f"{found[1]} v{int(found[2]) + ahead}" in present for ahead in range(1, 100))
-
-
-def addition(name, fact, recorded):
-    if " effect " in name and "." in name and whole_of(name) in recorded:
-        return "is new, so every such effect that is pending would get another idempotency key"
-    return required_addition(name, fact, recorded)

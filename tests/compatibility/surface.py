@@ -18,7 +18,6 @@ STORED = Part(
     "stored",
     "The fields of each version of each event and state, of each effect, and of stored files.",
     stored.derive,
-    addition=stored.addition,
     superseded=stored.upcast,
     is_data=True,
 )

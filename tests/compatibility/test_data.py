@@ -9,9 +9,9 @@ import msgspec
 import pytest
 
 from durafold.blocking import open_engine
-from durafold.core.codec import encode_effect
 from durafold.log.reading import open_source, read_log
 from durafold.projections import InFile, InSQLite, project
+from durafold.runtime import matching
 from durafold.system.processes import specs
 from tests.compatibility import kettle, tours
 from tests.compatibility.recordings import (
@@ -99,16 +99,15 @@ def test_a_recorded_export_and_a_new_one_import_to_the_recorded_states(tmp_path,
 
 
 @each("*")
-def test_the_recorded_states_want_the_recorded_effects(recording):
-    """Or an upgrade would start them again under new idempotency keys."""
-    expected = expected_of(recording)
-    wanted = [
-        [name, key, effect.__stored_name__, json.loads(encode_effect(effect))]
-        for (name, key), (_, state) in as_of_today(expected).items()
-        for effect in (BY_NAME[name].pending(state) if BY_NAME[name].pending else ())
-    ]
-    stored = [[it["machine"], it["key"], it["effect"], it["data"]] for it in expected["pending"]]
-    assert sorted(wanted, key=str) == sorted(stored, key=str)
+def test_the_recorded_states_want_the_recorded_effects(tmp_path, recording):
+    """Or an upgrade would strand them, or start them again under new idempotency keys."""
+    fold, kept = read_log(copy_of(recording, tmp_path) / "data", MACHINES), set()
+    for machine in MACHINES:
+        for key, instance in fold.table(machine).instances.items():
+            plan = matching.assess(matching.Code(machine, fold.lineage, 2), key, instance, {})
+            assert not (plan.doubted or plan.withdrawn or plan.closed), (machine, key, plan)
+            kept.update(plan.keys.values())
+    assert kept == {it["idempotency_key"] for it in expected_of(recording)["pending"]}
 
 
 @each("every-event")

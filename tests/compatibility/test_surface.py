@@ -223,6 +223,7 @@ def test_an_event_changes_incompatibly_only_with_a_new_version_and_an_upcaster(f
     assert surface.STORED.breaks(schema(), schema(fields, version=2)) == []
 
 
-def test_an_effect_may_not_even_gain_a_field():
-    [verdict] = surface.STORED.breaks(schema(), schema(effect=FIELDS | {"note": (str, "")}))
-    assert verdict.startswith("m effect Make.note is new") and "idempotency key" in verdict
+def test_an_effect_may_gain_only_a_field_that_has_a_default():
+    assert surface.STORED.breaks(schema(), schema(effect=FIELDS | {"note": (str, "")})) == []
+    verdicts = surface.STORED.breaks(schema(), schema(effect={"note": (str,)} | FIELDS))
+    assert verdicts == ["m effect Make.note is new and required"]

@@ -7,9 +7,10 @@ stopped at every call, or both.
 import contextlib
 import itertools
 import random
+from unittest import mock
 
 from durafold import CorruptLog, LogMissing
-from durafold.log.file.folder import Folder
+from durafold.log.file.folder import FORMAT, Folder
 from durafold.log.file.reader import FileSource
 from durafold.log.file.repair import repair
 from durafold.log.file.store import FileStore
@@ -17,6 +18,7 @@ from durafold.projections import InFile, Projection
 from durafold.testing.disk import Crash, Drive, SimulatedDisk
 from durafold.testing.drive import everything, nothing_unsynced
 from tests.support.hosts import ROOT, SeededHost, Writer, die_at, read_lines
+from tests.support.machines import journal
 
 _CHANGES = {"open", "write", "truncate", "sync", "sync_folder", "make_folder", "rename", "remove"}
 _COUNT = Projection("count", int, lambda count, record: count + 1)
@@ -35,6 +37,8 @@ class Promises:
         self.damaged = False
         self.projected = ()
         """The positions that the projection's file may hold."""
+        self.revised = False
+        """Whether an event rests on the log's first revision."""
 
     def copy(self):
         twin = Promises()
@@ -67,6 +71,10 @@ class Promises:
             position = keeper.begin(_COUNT)
             assert position in self.projected, "a projection has lost a commit"
             assert position is None or keeper.load(_COUNT) == int(position)
+        if self.revised:
+            source = FileSource(Folder(SimulatedDisk(drive), ROOT))
+            assert source.read_revisions().has(journal), "a revision has vanished"
+            assert source.folder.chain()[-1].durafold == FORMAT, "the migration was undone"
         mine = self.copy()
         try:
             with contextlib.suppress(*[] if self.known else [LogMissing]):
@@ -212,6 +220,27 @@ def _rolling(disk, promises):
     assert writer.store.folder.numbers() == [1, 2]
 
 
+def _of_format_1(commits):
+    def prepare(drive, promises):
+        with mock.patch("durafold.log.file.store.FORMAT", 1):
+            _history(commits)(drive, promises)
+
+    return prepare
+
+
+def _revision_unsynced(drive, promises):
+    _history(1)(drive, promises)
+    writer = Writer(disk := SimulatedDisk(drive), guest=False)
+    die_at(disk, "sync_folder")
+    with contextlib.suppress(Crash):
+        writer.write("never")
+
+
+def _revising(disk, promises):
+    promises.write(Writer(disk, guest=False), "of the first revision")
+    promises.revised = True
+
+
 def _snapshotting(disk, promises):
     Writer(disk).snapshot()
 
@@ -288,6 +317,9 @@ SCRIPTS = {
     "recovery of an unsynced frame": (_recovering_a_whole_frame, _opening),
     "recovery of a torn frame": (_torn, _opening),
     "segment roll": (_history(6), _rolling),
+    "migration": (_of_format_1(2), _revising),
+    "migration of an empty log": (_of_format_1(0), _revising),
+    "a revision that a dead process added": (_revision_unsynced, _revising),
     "snapshot": (_history(2), _snapshotting),
     "compaction": (_history(8), _compacting),
     "close": (_history(1), _closing),

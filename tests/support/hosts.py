@@ -71,12 +71,12 @@ def die_at(disk, name, error=Crash):
 class Writer:
     """The engine's commit path with no event loop around it, writing to one journal."""
 
-    def __init__(self, disk, root=ROOT, segment_bytes=1000):
+    def __init__(self, disk, root=ROOT, segment_bytes=1000, guest=True):
         host = SeededHost(disk)
         self.store = FileStore(Folder(disk, str(root)), host.new_id, segment_bytes)
         try:
             assert self.store.prepare()
-            ranks = Ranks(self.store, [journal], (), host, 0, guest=True)
+            ranks = Ranks(self.store, [journal], (), host, 0, guest)
             self.ledger = Ledger(self.store, [journal], (), host, ranks)
             self.ledger.catch_up()
         except BaseException:

@@ -26,7 +26,7 @@ from durafold.log.file.folder import (
 from durafold.log.file.locks import WriteLock, take_claim
 from durafold.log.file.reader import FileReader, FileSource
 from durafold.log.file.tail import survey
-from durafold.log.revisions import FIRST, Presence, Revision
+from durafold.log.revisions import Presence, Revision
 from durafold.log.store import Claim, Company
 
 SEGMENT_BYTES = 4 << 20
@@ -179,8 +179,8 @@ class FileStore(FileSource):
 
     def attend(self, here: Collection[Presence], now: int) -> None:
         try:
-            if any(it.revision > FIRST for it in here) and not self._attending.has_begun:
-                self._disk.sync_folder(self.folder.log)  # Whoever added them may have died first.
+            if not self._attending.has_begun:
+                self._disk.sync_folder(self.folder.log)  # Whoever added the revision may have died.
             self._attending.note(here, now)
         except OSError as error:
             raise storage_error(error, f"write in {self.folder.locks}") from error
