@@ -273,7 +273,7 @@ def test_a_kept_copy_is_not_replicated_over_a_replica_that_another_wrote(site, t
     assert contents(host.store, host.name) == contents(other.store, other.name)
     assert host.local_notes() == ["own"]
     (site.store / host.name).rename(tmp_path / "not wanted")
-    assert host.get() == ["own"]
+    assert host.row(state="asleep", local_copy=False) and host.get() == ["own"]
 
 
 @thorough

@@ -42,7 +42,8 @@ async def compare(site: Site) -> v.NoteMatched:
     path, state = site.home.database, site.state
     await site.helper.stop()
     await in_thread(lambda: database.settle(path))
-    await in_thread(site.replica.expire)  # First, so that what is compared is what stays.
+    with contextlib.suppress(ReplicaError):  # What is not deleted only takes up space.
+        await in_thread(site.replica.expire)  # First, so that what is compared is what stays.
     # Litestream may have added a transaction as it stopped, and a wake restores the newest.
     txid = max((await site.look(site.replica.list)).newest, state.txid)
     await site.confirm(txid)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from durafold.system.replicas.address import ReplicaError
@@ -22,8 +23,9 @@ def _opened(path: str) -> Iterator["sqlite3.Connection"]:
 
     if not os.path.isfile(path):
         raise ReplicaError("database_damaged", "there is no database file")
+    uri = f"{Path(path).as_uri()}?mode=rw"  # An empty database must never appear in its place.
     try:
-        with contextlib.closing(sqlite3.connect(path)) as connection:
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
             yield connection
     except sqlite3.OperationalError as error:  # Such as a lock, or a full disk.
         raise ReplicaError("storage_error", f"the database can't be used: {error}") from None
