@@ -10,6 +10,7 @@ import pytest
 
 from durafold.blocking import open_engine
 from durafold.log.reading import open_source, read_log
+from durafold.log.restore import from_base
 from durafold.projections import InFile, InSQLite, project
 from durafold.runtime import matching
 from durafold.system.processes import specs
@@ -99,15 +100,20 @@ def test_a_recorded_export_and_a_new_one_import_to_the_recorded_states(tmp_path,
 
 
 @each("*")
-def test_the_recorded_states_want_the_recorded_effects(tmp_path, recording):
-    """Or an upgrade would strand them, or start them again under new idempotency keys."""
-    fold, kept = read_log(copy_of(recording, tmp_path) / "data", MACHINES), set()
-    for machine in MACHINES:
-        for key, instance in fold.table(machine).instances.items():
-            plan = matching.assess(matching.Code(machine, fold.lineage, 2), key, instance, {})
-            assert not (plan.doubted or plan.withdrawn or plan.closed), (machine, key, plan)
-            kept.update(plan.keys.values())
-    assert kept == {it["idempotency_key"] for it in expected_of(recording)["pending"]}
+def test_after_any_recorded_command_each_effect_in_flight_keeps_its_key(tmp_path, recording):
+    """Or an upgrade at that moment would strand it."""
+    source, kept = open_source(copy_of(recording, tmp_path) / "data"), set()
+    fold = from_base(source.base(), MACHINES)
+    entries = [entry for chunk in source.reader(fold.seq).chunks() for entry in chunk]
+    for entry, following in zip(entries, [*entries[1:], None], strict=True):
+        fold.apply([entry])
+        if not (following and following.continues(entry)):
+            code = matching.Code(BY_NAME[entry.machine], fold.lineage, 2)
+            instance = fold.tables[entry.machine].instances[entry.key]
+            keys = set(matching.assess(code, entry.key, instance, {}).keys.values())
+            assert keys == set(instance.owed or ()), entry
+            kept |= keys
+    assert len(kept) > 20
 
 
 @each("every-event")

@@ -383,10 +383,13 @@ def test_a_withdrawn_effect_keeps_its_key_through_compaction(shop):
     assert is_charged(shop.finish(screened)) and len(shop.keys_of()) == 1
 
 
-def test_code_with_no_effects_withdraws_them_and_a_rollback_gets_them_back(shop):
+def test_code_with_no_effects_withdraws_only_those_of_what_it_takes_a_command_for(shop):
     shop.leave_in_flight(plain)
-    with shop.open(Machine("order", Order, orders.decide, orders.evolve)) as engine:
-        eventually(lambda: not engine.pending_effects())
+    with shop.open(bare := Machine("order", Order, orders.decide, orders.evolve)) as engine:
+        engine.send(bare, "another", Note())
+        assert len(engine.pending_effects()) == 1
+        engine.send(bare, "o", Note())
+        assert engine.pending_effects() == []
     assert is_charged(shop.finish(plain)) and len(shop.keys_of()) == 1
 
 

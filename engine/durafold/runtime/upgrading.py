@@ -74,7 +74,7 @@ class Upgrading:
         found = matching.standing(code, key, instance, ledger.keys.get(name, {}))
         self._note(name, found)
         serves = machine.name in ledger.claims.served
-        amends = found.amends and (serves or not machine.effects)
+        amends = found.amends and serves
         noted = instance.extra and instance.extra.stranded
         tells = not ranks.guest and found.notice != noted
         own = instance.revision == code.revision

@@ -109,7 +109,7 @@ class View:
                 ):
                     self._touched[entry.machine, entry.key] = None
             if not own or after is None:
-                self._touch_the_unserved(entries)
+                self._touch_the_stranded(entries)
         if self._touched or self._listeners:
             self.announce()
 
@@ -119,14 +119,12 @@ class View:
             if name[0] in self._served:
                 self._touched[name] = None
 
-    def _touch_the_unserved(self, entries: list[Entry]) -> None:
+    def _touch_the_stranded(self, entries: list[Entry]) -> None:
+        """Whether they are is for any engine to record, with handlers or without."""
         for name, table in self.fold.tables.items():
-            if name not in self._served and (machine := table.machine) is not None:
-                for entry in entries if table.stranded or not machine.effects else ():
-                    if entry.machine == name and (
-                        entry.key in table.stranded or (entry.opened and not machine.effects)
-                    ):
-                        self._touched[name, entry.key] = None
+            for entry in entries if table.stranded and table.machine else ():
+                if entry.machine == name and entry.key in table.stranded:
+                    self._touched[name, entry.key] = None
 
     def _state(self, machine: AnyMachine, key: str) -> State | Error:
         try:
@@ -154,8 +152,6 @@ class View:
                 keys: Iterable[str] = sorted(table.stranded) if table.machine else ()
                 if name in self._served:
                     keys = table.instances
-                elif table.machine and not table.machine.effects:
-                    keys = [*keys, *(key for key, it in table.instances.items() if it.owed)]
                 self._touched.update({(name, key): None for key in keys})
             for (_, key), watches in self._watches.items():
                 for watch in watches:
