@@ -30,7 +30,7 @@ from durafold_projections.cli.exits import Exits
 from durafold_projections.cli.hosting import Host
 from durafold_projections.cli.output_printer import Printer
 
-_NEEDED_LATER = ("durafold.daemon.status.report", "durafold.core.fingerprint")
+_NEEDED_LATER = ("durafold.daemon.status.report",)
 """What would be imported only when the installation may have been upgraded or deleted."""
 _PROXY_TROUBLE = ("cannot_listen", "proxy_failed")
 """The config has been applied all the same, and the owner goes on trying."""

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import trio
 
-from durafold import Engine, Refused, open_engine
+from durafold import Engine, Refused
 from durafold.daemon import inheriting
 from durafold.daemon.control import server as control
 from durafold.daemon.control.protocol import Status
@@ -21,6 +21,8 @@ from durafold.machines.builtin import MACHINES
 from durafold.machines.owner import model
 from durafold.machines.owner.model import KEY, owner
 from durafold.machines.process.model import process
+from durafold.runtime.engine import open_with
+from durafold.runtime.wiring import Options
 from durafold.system import daemons, layout, presence
 from durafold.system.link import GuardianLink
 from durafold.system.processes import identity
@@ -44,9 +46,15 @@ async def run(orders: Orders, first: dict[str, Any] | None, inheritance: Inherit
     async with trio.open_nursery() as nursery:
         link = GuardianLink(nursery, launching.owner_argv(orders))
         wiring = Wiring(nursery, link, orders)
-        async with open_engine(
-            data_dir, MACHINES, handlers=wiring.handlers, history_limit=settings.history_limit
-        ) as engine:
+        options = Options(
+            data_dir,
+            MACHINES,
+            wiring.handlers,
+            history_limit=settings.history_limit,
+            rollback_after=0,  # Whoever had the owner's lock before is dead.
+            strands=False,  # A process that it could not read would be taken for one that is gone.
+        )
+        async with open_with(options) as engine:
             wiring.begin(engine)
             await _Tenure(engine, link, wiring, orders, data_dir).run(first, inheritance)
         nursery.cancel_scope.cancel()
