@@ -1,7 +1,5 @@
 """Digests of the code that some functions and classes reach, as this process imported it.
 
-Both follow the names that the code mentions, through functions, classes, constants and modules.
-
                      wide                                   narrow
     is for           cached states                          a machine's revision
     if it changes    needlessly, the log is replayed        needlessly, equal code is taken for new
@@ -13,21 +11,19 @@ Bytecode differs between versions of Python, and constants between processes, as
 from the environment does. So a revision is also known by a third digest, of its source files.
 """
 
-import contextlib
 import enum
-import functools
 import hashlib
-import inspect
 import os
 import sys
 import types
 import typing
-from collections import ChainMap, UserDict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from durafold.core import bytecode
 from durafold.core.origins import Changed, Origins, installed, read_unchanged, scope_of
+from durafold.core.walk import BY_ATTRIBUTE, BY_IMPORT, Walk, closure
 
 PYTHON = "{} {}.{}.{}".format(sys.implementation.name, *sys.version_info) + (
     " -O" * sys.flags.optimize
@@ -35,15 +31,8 @@ PYTHON = "{} {}.{}.{}".format(sys.implementation.name, *sys.version_info) + (
 """Equal source gives equal bytecode only where this is equal."""
 
 _MOST_OBJECTS = 2_000_000
-_SCALARS = {type(None), type(...), bool, int, float, complex, str, bytes, range}
-_MAPPINGS = (dict, types.MappingProxyType, ChainMap, UserDict)
-_SEQUENCES = (list, tuple, deque, bytearray)
 _PRINTABLE = {"datetime", "decimal", "fractions", "ipaddress", "re", "uuid", "zoneinfo"}
 _REDUCIBLE = {"array", "collections", "operator", "string", "struct", "_struct"}
-_BY_ATTRIBUTE = {"getattr", "attrgetter", "methodcaller", "vars", "__dict__", "getmembers"}
-_BY_GLOBAL = {"globals", "eval", "exec", "modules"}
-_BY_IMPORT = {"import_module", "__import__", "entry_points", "import_string", "resolve_name"}
-_BOOKKEEPING = ("__annotat", "__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_")
 
 
 def wide(roots: Iterable[object], own: Iterable[object]) -> str:
@@ -67,173 +56,7 @@ def of_files(roots: Iterable[object], own: Iterable[object]) -> str:
         return ""
 
 
-class _Walk:
-    """Breadth first. Each object gives its kind, the number of its parts and then those, and one
-    that was met before gives its number, so that no two graphs give the same sequence."""
-
-    def __init__(self, origins: Origins) -> None:
-        self._origins = origins
-        self._seen: dict[int, tuple[int, object]] = {}  # Holds each, so that its id is not reused.
-        self._mentioned: set[str] = set()
-        self._unfollowed: list[dict[str, object]] = []
-        """The attributes that count once some code mentions them."""
-
-    def digest(self, roots: Iterable[object]) -> str:
-        words: list[str] = []
-        queue = deque(roots)
-        while queue:
-            while queue:
-                words.append(self._visit(queue.popleft(), queue))
-            queue.extend(self._newly_mentioned())
-        return hashlib.blake2b("\0".join(words).encode(), digest_size=16).hexdigest()
-
-    def _visit(self, thing: object, queue: deque[object]) -> str:
-        kind = type(thing)
-        if kind in _SCALARS:
-            return self._spell(thing)
-        if kind not in (tuple, frozenset, types.CodeType):  # The compiler shares those at will.
-            if (met := self._seen.get(id(thing))) is not None:
-                return f"@{met[0]}"
-            self._seen[id(thing)] = (len(self._seen), thing)
-        parts = list(self._parts(thing))
-        queue.extend(parts)
-        return (
-            f"{kind.__name__ if kind in (tuple, frozenset, list, set, dict) else ''}({len(parts)}"
-        )
-
-    def _spell(self, scalar: object) -> str:
-        return hex(scalar) if type(scalar) is int else ascii(scalar)
-
-    def _newly_mentioned(self) -> Iterator[object]:
-        every = not _BY_ATTRIBUTE.isdisjoint(self._mentioned)
-        for number, attributes in enumerate(self._unfollowed):
-            for name in sorted(attributes if every else self._mentioned.intersection(attributes)):
-                yield number, name, attributes.pop(name)
-
-    def _if_mentioned(self, attributes: Mapping[Any, object]) -> None:
-        self._unfollowed.append({name: attributes[name] for name in _plain_names(attributes)})
-
-    def _parts(self, thing: Any) -> Iterator[object]:
-        kind = type(thing)  # Not isinstance, which would wake a lazy proxy.
-        if kind is types.FunctionType:
-            yield from self._function(thing)
-        elif kind is types.CodeType:
-            shape = thing.co_argcount, thing.co_kwonlyargcount, thing.co_varnames, thing.co_freevars
-            yield from (thing.co_code, thing.co_exceptiontable, thing.co_names, shape)
-            yield from thing.co_consts
-        elif issubclass(kind, type):
-            yield from self._class(thing)
-        elif issubclass(kind, types.ModuleType):
-            yield from self._module(thing)
-        elif issubclass(kind, enum.Enum):
-            yield from (kind, thing._name_, thing._value_)
-        elif issubclass(kind, (*_MAPPINGS, *_SEQUENCES, set, frozenset)):
-            yield from self._container(thing)
-        elif kind is functools.partial:
-            yield from (thing.func, thing.args, thing.keywords)
-        elif kind in (types.MethodType, staticmethod, classmethod):
-            yield from (thing.__func__, getattr(thing, "__self__", None))
-        elif kind is types.BuiltinFunctionType:
-            yield from (thing.__qualname__, *self._bound(thing.__self__))
-        elif kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
-            yield thing.__qualname__
-        elif kind is property:
-            yield thing.fget
-        elif kind in (functools.cached_property, functools.partialmethod):
-            yield from (thing.func, getattr(thing, "args", ()), getattr(thing, "keywords", {}))
-        elif kind is functools.singledispatchmethod:
-            yield thing.dispatcher
-        elif kind.__module__ in ("typing", "types") and (origin := typing.get_origin(thing)):
-            union = origin in (typing.Union, types.UnionType)
-            yield from ("|" if union else getattr(origin, "__name__", ""), *typing.get_args(thing))
-        elif hasattr(kind, "__struct_fields__"):
-            yield kind
-            yield from (getattr(thing, field, None) for field in kind.__struct_fields__)
-        elif kind.__name__ == "Factory" and kind.__module__.startswith("msgspec"):
-            yield thing.factory
-        elif kind.__module__ == "functools" and hasattr(thing, "__wrapped__"):
-            yield thing.__wrapped__
-        else:
-            yield from self._instance(thing)
-
-    def _container(self, thing: Any) -> Iterator[object]:
-        kind = type(thing)
-        if kind not in (tuple, frozenset, list, set, dict):
-            yield from (kind, getattr(thing, "default_factory", None))
-        if issubclass(kind, _MAPPINGS):
-            for key, value in list(thing.items()):
-                yield from (key, value)
-        elif issubclass(kind, _SEQUENCES):
-            yield from list(thing)
-        else:
-            yield from sorted(thing, key=_order)
-
-    def _bound(self, owner: object) -> Iterator[object]:
-        """What a built-in function belongs to, such as the dict of `RATES.get`."""
-        if type(owner) is not types.ModuleType or self._origins.of(vars(owner)) != "python":
-            yield owner
-
-    def _function(self, function: types.FunctionType) -> Iterator[object]:
-        scope = function.__globals__
-        if not self._looks_into(scope):
-            yield function.__qualname__
-            yield getattr(function, "__wrapped__", None)
-            yield dict(getattr(function, "registry", {}))  # functools.singledispatch
-            return
-        codes = bytecode.with_nested(function.__code__)
-        names = {name for code in codes for name in code.co_names}
-        own = self._origins.of(scope) == "application"
-        self._mentioned |= names if own else names - _BY_ATTRIBUTE - _BY_IMPORT
-        outer = {name: scope[name] for name in _plain_names(names & scope.keys())}
-        if own and names & _BY_GLOBAL:
-            outer = {name: scope[name] for name in _plain_names(scope)}
-        outer |= _closure(function)
-        yield from (codes[0], function.__defaults__, function.__kwdefaults__)
-        yield vars(function) or None
-        for name in sorted(outer.keys() - self._variables(codes, outer)):
-            yield from (name, outer[name])
-        if own:  # A library's are for its rare paths, and may be slow to load.
-            yield from bytecode.imported(codes, scope.get("__package__"))
-
-    def _class(self, cls: type) -> Iterator[object]:
-        yield cls.__qualname__
-        if not self._looks_into(scope_of(cls)):
-            return
-        yield cls.__bases__
-        for attribute in ("fields", "encode_fields", "defaults"):
-            yield getattr(cls, f"__struct_{attribute}__", None)
-        try:
-            yield inspect.get_annotations(cls)
-        except Exception:
-            yield None
-        members = {
-            name: value
-            for name, value in vars(cls).items()
-            if not name.startswith(_BOOKKEEPING)
-            if name[:2] != "__" or type(value) in (types.FunctionType, classmethod, int, str)
-        }
-        yield from self._members(cls, members)
-
-    def _module(self, module: types.ModuleType) -> Iterator[object]:
-        if self._origins.of(vars(module)) != "application":
-            yield module.__name__
-        if self._looks_into(vars(module)):
-            self._if_mentioned(vars(module))
-
-    def _looks_into(self, scope: Mapping[str, Any]) -> bool:
-        raise NotImplementedError
-
-    def _variables(self, codes: list[types.CodeType], outer: Mapping[str, object]) -> set[str]:
-        return set()
-
-    def _members(self, cls: type, members: dict[str, object]) -> Iterator[object]:
-        raise NotImplementedError
-
-    def _instance(self, thing: object) -> Iterator[object]:
-        raise NotImplementedError
-
-
-class _Wide(_Walk):
+class _Wide(Walk):
     def __init__(self, origins: Origins) -> None:
         super().__init__(origins)
         self._classes: list[type] = []
@@ -257,7 +80,7 @@ class _Wide(_Walk):
             yield from (type.__subclasses__(it) for it in classes)
         if self._met_a_library and self._once("libraries"):
             yield installed()
-        if self._mentioned & _BY_IMPORT and self._once("sources"):
+        if self._mentioned & BY_IMPORT and self._once("sources"):
             yield list(self._origins.sources())
 
     def _once(self, what: str) -> bool:
@@ -297,7 +120,7 @@ class _Wide(_Walk):
             yield _reduced(thing)
 
 
-class _Narrow(_Walk):
+class _Narrow(Walk):
     def __init__(self, origins: Origins) -> None:
         super().__init__(origins)
         self._roots = origins.roots()
@@ -385,7 +208,7 @@ class _OfFiles(_Narrow):
         code = function.__code__
         yield from (self._file(scope), code.co_qualname, code.co_firstlineno)
         if scope.get(code.co_name) is not function:
-            outer = _closure(function)
+            outer = closure(function)
             yield from (function.__defaults__, function.__kwdefaults__)
             for name in sorted(outer.keys() - self._variables([code], outer)):
                 yield from (name, outer[name])
@@ -406,29 +229,8 @@ class _OfFiles(_Narrow):
         yield self._file(scope) if self._looks_into(scope) else module.__name__
 
     def _newly_mentioned(self) -> Iterator[object]:
-        self._mentioned |= _BY_ATTRIBUTE  # No code is read, so any attribute may be in use.
+        self._mentioned |= BY_ATTRIBUTE  # No code is read, so any attribute may be in use.
         return super()._newly_mentioned()
-
-
-def _closure(function: types.FunctionType) -> dict[str, object]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It is not assigned yet.
-            found[name] = cell.cell_contents
-    return found
-
-
-def _plain_names(names: Collection[Any]) -> list[str]:
-    """Without `__file__` and its like, which tell how a module was loaded."""
-    return [it for it in names if type(it) is str and not it[:2] == "__" == it[-2:]]
-
-
-def _order(member: object) -> str:
-    """Of a set's members, the same in every process."""
-    if type(member) in (frozenset, tuple):
-        inner = map(_order, typing.cast(Iterable[object], member))
-        return repr(sorted(inner) if type(member) is frozenset else list(inner))
-    return getattr(member, "__qualname__", None) or repr(member)
 
 
 def _printed(thing: object) -> object:
