@@ -88,6 +88,7 @@ def read_log(
     until: int | None = None,
     use_snapshots: bool = True,
     every_effect: bool = False,
+    strands: bool = False,
 ) -> Fold:
     """The states of `machines` after event `until`, or after the last durable one."""
     with contextlib.closing(open_source(location)) as source:
@@ -97,4 +98,5 @@ def read_log(
             until=until,
             use_snapshots=use_snapshots,
             every_effect=every_effect,
+            strands=strands,
         )[0]

@@ -33,7 +33,7 @@ from durafold.system.processes import identity
 def from_log(data_dir: str, url: str | None = None) -> Status:
     try:
         machines: list[AnyMachine] = [owner, process, release, output, cleanup, proxy, instance]
-        fold = read_log(url or data_dir, machines)
+        fold = read_log(url or data_dir, machines, strands=True)
     except LogMissing:
         return describe(data_dir, Owner(), {}, [])
     report = describe(
