@@ -86,10 +86,15 @@ class Lineage:
         return [it for it in self.revisions if it.machine == machine]
 
     def has(self, machine: AnyMachine) -> bool:
-        """Whether there is nothing to record of that code."""
+        """Whether there is nothing to record of that code.
+
+        A class from a library can gain a field while the revision stays the same.
+        """
         if files := machine._revision_by_files:
-            return any(it.files == files for it in self.of(machine.name))
-        return self.number_of(machine) is not None
+            known = any(it.files == files for it in self.of(machine.name))
+        else:
+            known = self.number_of(machine) is not None
+        return known and not self.codecs[machine].unrecorded_defaults()
 
     def number_of(self, machine: AnyMachine) -> int | None:
         """None for code that this log has not seen."""
