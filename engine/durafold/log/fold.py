@@ -402,15 +402,18 @@ def settle(instance: Instance, entry: Entry) -> None:
         # A copy, since a Raw keeps alive the whole chunk that it was read from.
         data = effect.data.copy()
         owed[effect.id] = Owed(effect.effect, data, since=since, revision=instance.revision)
-    if aside and entry.opened:
-        instance.amend(withdrawn={key: it for key, it in aside.items() if key not in owed})
+    if aside and (entry.opened or entry.closed):
+        gone = {*owed, *entry.closed}
+        instance.amend(withdrawn={key: it for key, it in aside.items() if key not in gone})
     instance.owed = owed or None
 
 
 def _follow_upgrade(instance: Instance, owed: dict[str, Owed], upgrade: Upgrade) -> None:
     if not upgrade.revision:
         owed.update({key: replace(owed[key], ended=True) for key in upgrade.ended if key in owed})
-        instance.amend(drifted=True)
+        aside = (instance.extra or _SETTLED).withdrawn
+        kept = {key: it for key, it in aside.items() if key not in upgrade.ended}
+        instance.amend(drifted=True, withdrawn=kept)
         return
     instance.revision = upgrade.revision
     if instance.extra is not None or upgrade.withdrawn:

@@ -61,6 +61,8 @@ class _Before(NamedTuple):
     wanted: Collection[str]
     """The keys of the effects that are closed if `pending` does not have them afterwards."""
     takes_charge: bool
+    over: Collection[str] = ()
+    """The keys of those that lower code's commands had ended. An equal effect is new work."""
 
 
 class Batch:
@@ -401,10 +403,11 @@ class Batch:
             return _Before(code, known, owed, True)
         plan = matching.assess(code, name[1], found, known)
         if found.revision > code.revision and not self.leads(machine.name):
-            return _Before(code, plan.keys, (), False)
+            return _Before(code, plan.keys | plan.back, (), False)
         if doubt := matching.doubt_of(*name, plan):
             raise doubt
-        return _Before(code, plan.keys, {*plan.keys.values(), *plan.closed}, True)
+        wanted = {*plan.keys.values(), *plan.back.values(), *plan.closed}
+        return _Before(code, plan.keys, wanted, True, plan.closed)
 
     def _follow_pending(
         self,
@@ -419,13 +422,13 @@ class Batch:
         if before is None:
             before = _Before(Code(machine, self._fold.lineage, draft.revision), {}, (), True)
         code, effects = before.code, pending_of(machine, name[1], draft.state)
-        plan = matching.plan(code, effects, draft, before.keys, before.wanted)
+        plan = matching.plan(code, effects, draft, before.keys, before.wanted, before.over)
         if before.takes_charge:
             if plan.has_changes or plan.doubted or draft.extra or draft.revision != code.revision:
                 return self._carry_out(code, name, draft, plan, entry, since)
             return (plan.keys, {}) if plan.keys != self._known(name) else None
-        if draft.owed:
-            ended, repeated = matching.ended_by(before.keys, plan.keys, draft.owed)
+        if kept := (draft.owed or {}) | (draft.extra.withdrawn if draft.extra else {}):
+            ended, repeated = matching.ended_by(before.keys, plan.keys | plan.back, kept)
             entry.upgrade, entry.closed = Upgrade(ended=tuple(ended)), tuple(repeated)
             settle(draft, entry)
         return {}, {}

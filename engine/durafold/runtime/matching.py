@@ -83,12 +83,14 @@ def plan(
     instance: Instance,
     known: Keys,
     wanted_before: Collection[str],
+    over: Collection[str] = (),
 ) -> Plan:
-    """`known` holds earlier answers. This code once wanted the effects with `wanted_before`."""
+    """`known` holds earlier answers. This code once wanted the effects with `wanted_before`, and
+    no effect gets a key that is `over`."""
     owed = instance.owed or {}
     aside = instance.extra.withdrawn if instance.extra else {}
     found = Plan({it: known[it] for it in effects if known.get(it) in owed})
-    if len(found.keys) == len(effects) == len(owed):
+    if len(found.keys) == len(effects) == len(owed) and aside.keys().isdisjoint(wanted_before):
         return found
     taken = set(found.keys.values())
     left = {id: it for id, it in owed.items() if id not in taken}
@@ -98,7 +100,9 @@ def plan(
         declared = {it.__stored_name__ for it in unmatched if it.__identity__ is not None}
         others = set(known.values()) if known else ()
         open_to_it = {
-            id: it for id, it in left.items() if id not in others or it.effect in declared
+            id: it
+            for id, it in left.items()
+            if id not in over and (id not in others or it.effect in declared)
         }
         for effect, id in _match(code, unmatched, open_to_it).items():
             found.keys[effect] = id
@@ -108,7 +112,9 @@ def plan(
     if aside:
         found.back = _match(code, unmatched, aside)
         unmatched = [it for it in unmatched if it not in found.back]
-        suspects = {id: it for id, it in aside.items() if id not in found.back.values()}
+        stay = {id: it for id, it in aside.items() if id not in found.back.values()}
+        suspects = {id: it for id, it in stay.items() if id not in wanted_before}
+        found.closed += [id for id in stay if id in wanted_before]
     for id, it in left.items():
         if id in wanted_before or it.ended or it.effect == Timer.__stored_name__:
             found.closed.append(id)
