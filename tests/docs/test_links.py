@@ -20,7 +20,7 @@ def is_in_the_repository(page, span):
     if module := re.match(r"python -m (tests[\w.]+)", span):
         path = REPOSITORY / module[1].replace(".", "/")
         return path.with_suffix(".py").exists() or (path / "__main__.py").exists()
-    paths = re.findall(r"(?<!\S)(?:engine|projections|tests|fixtures|\.ci)/[\w./]*", span)
+    paths = re.findall(r"(?<!\S)(?:engine|projections|tests|fixtures|\.ci)/[\w./-]*", span)
     return all((REPOSITORY / it).exists() for it in paths)
 
 
