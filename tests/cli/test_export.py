@@ -127,7 +127,8 @@ def test_an_imported_log_keeps_idempotency_keys_and_command_ids(data, file, tmp_
 def test_an_export_is_json_lines_without_terminal_escapes_and_changes_nothing(data):
     before = contents(data)
     text = invoke("export", "--data-dir", data).out
-    header, base, two, hostile, *_, end = map(json.loads, text.split("\n")[:-1])
+    header, revisions, base, two, hostile, *_, end = map(json.loads, text.split("\n")[:-1])
+    assert "journal" in {it["machine"] for it in revisions["revisions"]}
     assert (header["first_seq"], base["base"]["seq"], end["end"]) == (3, 2, 6)
     assert (two["cause"], two["command_id"], hostile["data"]) == (
         "a test",
@@ -263,14 +264,14 @@ def replaced(old, new):
     ("spoil", "complaint"),
     [
         (lambda lines: b"", "is empty"),
-        (lambda lines: b"".join(lines[:-1]), "is cut short after line 6"),
-        (lambda lines: b"".join(lines).replace(b"two", b"2"), "line 3 of standard input fails"),
+        (lambda lines: b"".join(lines[:-1]), "is cut short after line 7"),
+        (lambda lines: b"".join(lines).replace(b"two", b"2"), "line 4 of standard input fails"),
         (lambda lines: b"".join(lines[:3] + lines[4:]), "line 4 of standard input fails"),
         (lambda lines: b"".join(lines * 2), "ends the export, but more follows"),
         (lambda lines: b"".join(lines[2:]), "does not begin as"),
         (lambda lines: gzip.compress(b"".join(lines)), "is compressed"),
         (lambda lines: b"".join(lines).decode().encode("utf-16"), "UTF-16"),
-        (replaced(b'_export":1', b'_export":2'), "upgrade durafold"),
+        (replaced(b'_export":2', b'_export":3'), "upgrade durafold"),
         (replaced(b'"log":"', b'"log":"../'), "is malformed"),
         (replaced(b'"seq":4', b'"seq":5'), "has event 5, where 4 belongs"),
         (replaced(b'"commit":3', b'"commit":2'), "continues commit 2"),

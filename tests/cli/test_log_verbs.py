@@ -176,7 +176,7 @@ def test_an_app_comes_from_the_current_folder_and_reading_changes_nothing(data, 
     app = ("--app", "app:good")
     assert json_lines(run(data, "tail", "--json", *app, cwd=tmp_path))[0]["data"] == {"text": "one"}
     assert "count = 3" in run(data, "replay", *app, cwd=tmp_path).stdout
-    assert "ok: 4 events" in run(data, "verify", *app, cwd=tmp_path).stdout
+    assert "ok: 4 events" in run(data, "verify", *app, "--without=task", cwd=tmp_path).stdout
     assert contents(tmp_path) == before
 
 
@@ -240,7 +240,7 @@ RENAMED = Machine("diary", Journal, journal.decide, journal.evolve)
 
 
 def test_verify_says_when_a_machine_may_have_been_renamed(data):
-    said = run(data, "verify", "--app", "tests.cli.test_log_verbs:RENAMED").stderr
+    said = run(data, "verify", "--app", "tests.cli.test_log_verbs:RENAMED", status=1).stderr
     assert "this log has no event of diary. If that machine was renamed" in said
 
 

@@ -366,7 +366,7 @@ DIAGNOSIS = "durafold_projections.views.diagnosis"
     ("name", "stand_in", "topic", "level", "words"),
     [
         (
-            f"{DIAGNOSIS}.syscalls.pidfd_open",
+            "durafold.system.syscalls.pidfd_open",
             _failing(errno.ENOSYS),
             "system",
             "problem",

@@ -135,6 +135,7 @@ class _Visit:
             monitor = Monitor(self._location)
             vitals = monitor.sample(progress)
             self.findings += diagnosis.of_work(vitals, monitor.hold_ups(vitals))
+            self.findings += diagnosis.of_rollout(vitals.rollout)
             self._status = vitals.status
 
     def _examine_server(self) -> None:

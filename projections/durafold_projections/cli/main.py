@@ -42,6 +42,7 @@ VERBS = {
     "why": "why",
     "graph": "graph",
     "retry": "retry",
+    "settle": "settle",
     "verify": "verify",
     "repair": "repair",
     "compact": "compact",

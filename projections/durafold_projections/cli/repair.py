@@ -11,6 +11,7 @@ from durafold import CorruptLog, UsageError
 from durafold.log.file import repair as repairing
 from durafold.log.location import is_url, shown
 from durafold.log.reading import locate
+from durafold.log.revisions import Revision
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.render.events import EventLines, event_json, to_json
 from durafold_projections.render.text import plain, wants_colour
@@ -47,6 +48,10 @@ def _illegible(done: repairing.Repair) -> list[tuple[int, int]]:
     return [(a + 1, b - 1) for a, b in itertools.pairwise(known) if b - a > 1]
 
 
+def _lost(done: repairing.Repair) -> list[dict[str, object]]:
+    return [{"machine": it.machine, "revision": it.number} for it in done.placeholders or ()]
+
+
 def _report(done: repairing.Repair) -> dict[str, object]:
     damage = done.damage
     return {
@@ -55,14 +60,35 @@ def _report(done: repairing.Repair) -> dict[str, object]:
         "dropped_bytes": done.cuts,
         "dropped_events": [msgspec.Raw(event_json(it, it.data)) for it in done.legible],
         "dropped_unreadable_seqs": _illegible(done),
+        "lost_revisions": None if done.placeholders is None else _lost(done),
         "copy": done.copy or None,
     }
 
 
 def _lines(done: repairing.Repair, dry_run: bool) -> Iterator[str]:
     damage = done.damage
-    kept, dropped = ("would keep", "would drop") if dry_run else ("kept", "dropped")
     yield plain(f"damage in {damage.file} at offset {damage.offset}: {damage.problem}")
+    if done.cuts:
+        yield from _cut_lines(done, dry_run)
+    else:
+        yield f"{'would keep' if dry_run else 'kept'} every event, up to {done.kept}"
+    if done.placeholders is not None:
+        yield from _revision_lines(done.placeholders, dry_run)
+    yield "nothing was changed" if dry_run else plain(f"the files as they were are in {done.copy}")
+
+
+def _revision_lines(placeholders: list[Revision], dry_run: bool) -> Iterator[str]:
+    yield f"placeholders {'would take' if dry_run else 'took'} the places of the lost revisions:"
+    for machine, some in itertools.groupby(placeholders, lambda it: it.machine):
+        first, *others = (it.number for it in some)
+        which = f"revisions {first} to {others[-1]}" if others else f"revision {first}"
+        yield plain(f"  {which} of {machine}")
+    yield "their order is lost: if two versions of the code are to run, start the older first"
+    yield "first defaults are lost: an event that lacks a field gets the next code's default"
+
+
+def _cut_lines(done: repairing.Repair, dry_run: bool) -> Iterator[str]:
+    kept, dropped = ("would keep", "would drop") if dry_run else ("kept", "dropped")
     yield f"{kept} the events up to {done.kept}, and {dropped} all after it:"
     for cut in done.cuts:
         yield plain(f"  {cut.size:,} bytes of {cut.file}, from offset {cut.offset}")
@@ -77,4 +103,3 @@ def _lines(done: repairing.Repair, dry_run: bool) -> Iterator[str]:
             yield "  " + lines.line(entry, msgspec.json.decode(entry.data))
     else:
         yield f"  no event after {done.kept} can be read, so how many there were is not known"
-    yield "nothing was changed" if dry_run else plain(f"the files as they were are in {done.copy}")

@@ -1,55 +1,136 @@
 """`durafold verify`."""
 
+from collections.abc import Iterator
+
 import click
 
-from durafold import CorruptLog
+from durafold import CorruptLog, MachineFault, Refused, Stranded, UnreadableEvent, UsageError
 from durafold.log.reading import open_source
 from durafold_projections.cli.apps import app_option, load_apps
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
+from durafold_projections.render.dry_run import outlook_lines
 from durafold_projections.render.events import to_json
+from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import plain
-from durafold_projections.views import history
 from durafold_projections.views.counting import counted
+from durafold_projections.views.dry_run import DryRun, Lacking, Outlook, dry_run
+
+_CODES = {"unreadable": UnreadableEvent.code, "failing": MachineFault.code}
 
 
 @click.command()
 @json_option
 @app_option
+@click.option(
+    "--against",
+    metavar="MODULE:ATTR",
+    multiple=True,
+    help="The code that runs now, to compare every state with.",
+)
+@click.option(
+    "--without",
+    metavar="MACHINE",
+    multiple=True,
+    help="A machine that --app may lack, since another program has it or it is retired.",
+)
+@click.option(
+    "-n", "limit", type=click.IntRange(1), default=10, metavar="N", help="List N of each kind [10]."
+)
 @location_options
 def verify(
-    as_json: bool, apps: tuple[str, ...], config_file: str | None, data_dir: str | None
+    as_json: bool,
+    apps: tuple[str, ...],
+    against: tuple[str, ...],
+    without: tuple[str, ...],
+    limit: int,
+    config_file: str | None,
+    data_dir: str | None,
 ) -> None:
-    """Check every checksum; exit 3 on damage.
+    """Check every checksum, and try new code on the log.
 
-    The built-in machines and those of --app are replayed too, with their invariants checked after
-    each command; exit 1 if that fails. Run it with the new code before an upgrade.
+    It changes nothing, and exits 3 on damage. For the machines of --app and the built-in ones, it
+    says what can't be read, which states would change, and what would become of each effect in
+    flight. It exits 1 if anything would be stranded or lost, or an invariant is broken.
     """
-    machines = load_apps(apps)
+    machines, present = load_apps(apps), load_apps(against)
+    given = {it.name for it in machines}
+    if astray := sorted({it.name for it in present} - given):
+        raise UsageError(f"--against has {', '.join(astray)}, and --app has nothing to compare")
     try:
         source = open_source(resolve_data_dir(config_file, data_dir))
-        replayed = history.replay(source, machines, check=True)
+        with Progress("replaying") as progress:
+            found = dry_run(source, machines, present, limit, progress)
     except CorruptLog as damage:
         if as_json:
-            found = {"file": damage.file, "offset": damage.offset, "problem": damage.problem}
-            print(to_json({"ok": False, "damage": found}))
+            where = {"file": damage.file, "offset": damage.offset, "problem": damage.problem}
+            print(to_json({"ok": False, "damage": where}))
         raise
-    first, last = replayed.first, replayed.fold.seq
-    count = last - first + 1
-    checked, skipped = sorted(replayed.fold.tables), sorted(replayed.unloaded)
-    for machine in machines if skipped else ():
-        if not replayed.fold.tables[machine.name].instances:
+    lost = [it for it in found.lacking if machines and it.machine not in without]
+    failure = next(_failures(found, lost), None)
+    for it in found.machines if lost else ():
+        if it.machine in given and not it.instances:
             click.echo(
-                f"durafold: this log has no event of {machine.name}. If that machine was renamed, "
+                f"durafold: this log has no event of {it.machine}. If that machine was renamed, "
                 "give it its old name back: its events are stored under that",
                 err=True,
             )
     if as_json:
-        report = {"first_seq": first, "last_seq": last, "replayed": checked, "not_loaded": skipped}
-        print(to_json({"ok": True, "events": count, **report}))
-        return
+        print(to_json(_report(found, failure)))
+    else:
+        print(*_lines(found, given, lost, failure), sep="\n", flush=True)
+    if failure is not None:
+        raise failure
+
+
+def _failures(found: DryRun, lost: list[Lacking]) -> Iterator[Refused]:
+    for it in found.machines:
+        for one in it.stranded.first:
+            which = counted(it.stranded.count, "instance")
+            said = f"{which} of {it.machine} would be stranded. The first is {one.key!r}"
+            yield Refused(_CODES.get(one.reason, Stranded.code), f"{said}: {one.problem}")
+        yield from (Refused("invariant_broken", one.problem) for one in it.broken.first)
+        if left := it.effects["left"].count:
+            said = f"{counted(left, 'effect')} of {it.machine} would wait for newer code"
+            yield Refused(Stranded.code, said)
+    if lost:
+        yield Refused(
+            "machine_not_loaded",
+            f"--app lacks {', '.join(it.machine for it in lost)}. For a machine that another "
+            "program has, or that is retired, give --without MACHINE",
+        )
+
+
+def _report(found: DryRun, failure: Refused | None) -> dict[str, object]:
+    return {
+        "ok": failure is None,
+        "events": found.last_seq - found.first_seq + 1,
+        "first_seq": found.first_seq,
+        "last_seq": found.last_seq,
+        "replayed": [it.machine for it in found.machines],
+        "not_loaded": [it.machine for it in found.lacking],
+        "machines": found.machines,
+        "lacking": found.lacking,
+        **({"error": {"code": failure.code, "message": str(failure)}} if failure else {}),
+    }
+
+
+def _lines(
+    found: DryRun, given: set[str], lost: list[Lacking], failure: Refused | None
+) -> Iterator[str]:
+    first, count = found.first_seq, found.last_seq - found.first_seq + 1
     base = f", after a base snapshot at event {first - 1}" if first > 1 else ""
-    print(f"ok: {counted(count, 'event is', 'events are')} sound{base}")
-    if checked:
-        print(f"replayed, with invariants: {', '.join(checked)}")
-    if skipped:
-        print(f"checksums only, for want of --app: {plain(', '.join(skipped))}")
+    yield f"{'' if failure else 'ok: '}{counted(count, 'event is', 'events are')} sound{base}"
+    if found.machines:
+        yield f"replayed, with invariants: {', '.join(it.machine for it in found.machines)}"
+    if skipped := [it.machine for it in found.lacking if it not in lost]:
+        yield f"checksums only, for want of --app: {plain(', '.join(skipped))}"
+    for it in lost:
+        has = f"{counted(it.instances, 'instance')} and {counted(it.effects, 'effect')} in flight"
+        yield plain(f"--app lacks {it.machine}, which has {has}")
+    for outlook in found.machines:
+        if outlook.machine in given or _is_troubled(outlook):
+            yield from ("", *outlook_lines(outlook))
+
+
+def _is_troubled(it: Outlook) -> bool:
+    return bool(it.stranded.count or it.broken.count or it.effects["left"].count)

@@ -23,6 +23,7 @@ from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import wants_colour
 from durafold_projections.render.why import Text
 from durafold_projections.views.points import Point, resolve
+from durafold_projections.views.rollout import open_revisions
 from durafold_projections.views.selecting import end_of_commit
 from durafold_projections.views.why.evidence import add_evidence
 from durafold_projections.views.why.explaining import MOMENTS, Inquiry
@@ -70,7 +71,8 @@ def why(
             seq = source.last_seq()
         else:  # Nobody ever saw a state from within a commit, and it may make no sense.
             seq = end_of_commit(source, resolve(source, at, progress=progress))
-        inquiry = Inquiry(source, machines, seq, moments, progress)
+        opened = open_revisions(source) if at is None else None
+        inquiry = Inquiry(source, machines, seq, moments, progress, opened)
         for index, subject in enumerate(subjects(inquiry, name, machine[0] if machine else None)):
             explanation = inquiry.explain(subject)
             _add_the_present(explanation, inquiry, location, now)
@@ -99,7 +101,7 @@ def _add_the_present(top: Explanation, inquiry: Inquiry, location: str, now: flo
             add_evidence(it.run, spec, location, inquiry.source, it.seq, bool(is_alive and not now))
             if now and has_owner and is_alive:
                 it.run.probe = _probe_error(location, it.run.process)
-    waits = [wait for it in _all(top) for wait in it.awaiting]
+    waits = [wait for it in _all(top) if not (it.stranded or it.waiting) for wait in it.awaiting]
     if now is None or not waits:
         return
     if holders := _holding_up(top, inquiry, now):

@@ -13,7 +13,9 @@ from durafold_projections.render.events import (
     event_object,
     fields_text,
     owed_text,
+    stranded_text,
     to_json,
+    withdrawn_text,
 )
 from durafold_projections.render.text import painter, plain
 from durafold_projections.views.changes import Change
@@ -40,8 +42,10 @@ def step_lines(step: Step, lines: EventLines) -> Iterator[str]:
     paint, indent = lines.paint, lines.indent
     for change in step.changes:
         yield indent + change_text(change, paint)
-    for owed in step.closed.values():
-        yield indent + _closed_text(owed, paint)
+    withdrawn = step.entry.upgrade.withdrawn if step.entry.upgrade else ()
+    for id, owed in step.closed.items():
+        text = paint(withdrawn_text(owed), "dim") if id in withdrawn else _closed_text(owed, paint)
+        yield indent + text
     for it in step.entry.opened:
         yield indent + paint(f"pending: {effect_text(it.effect, it.data)}", "magenta")
 
@@ -79,10 +83,15 @@ def difference_lines(difference: Difference, paint: Paint) -> Iterator[str]:
         yield "  " + change_text(change, paint)
     for owed in difference.closed.values():
         yield "  " + _closed_text(owed, paint)
+    for owed in difference.withdrawn.values():
+        yield "  " + paint(withdrawn_text(owed), "dim")
     for owed in difference.retried.values():
         yield "  " + paint(f"still {owed_text(owed)}", "yellow")
     for owed in difference.opened.values():
         yield "  " + paint(owed_text(owed), "magenta")
+    was, now = difference.stranded
+    if was != now:
+        yield "  " + (paint(stranded_text(now), "red") if now else paint("freed", "green"))
 
 
 def difference_object(difference: Difference) -> dict[str, Any]:
@@ -101,6 +110,8 @@ def difference_object(difference: Difference) -> dict[str, Any]:
         "opened": effects(difference.opened),
         "closed": effects(difference.closed),
         "retried": effects(difference.retried),
+        "withdrawn": effects(difference.withdrawn),
+        "stranded": [it and it.reason for it in difference.stranded],
     }
 
 

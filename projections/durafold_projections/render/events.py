@@ -6,11 +6,12 @@ from typing import Any
 
 import msgspec
 
-from durafold.core.notices import PREFIX
+from durafold.core.notices import PREFIX, InstanceStranded
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold, Owed
 from durafold_projections.render.text import local_time, padded, painter, plain, width
 from durafold_projections.views.changes import as_data
+from durafold_projections.views.counting import counted
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _WIDEST_COLUMN = 32
@@ -49,6 +50,8 @@ def event_object(entry: Entry, data: Any) -> dict[str, Any]:
             {"effect": it.effect, "data": it.data, "idempotency_key": it.id} for it in entry.opened
         ],
         "closed": entry.closed,
+        "withdrawn": entry.upgrade.withdrawn if entry.upgrade else (),
+        "revision": (entry.upgrade.revision or None) if entry.upgrade else None,
     }
 
 
@@ -69,6 +72,14 @@ def owed_text(owed: Owed) -> str:
     elif owed.parked:
         text += f"  ({plain(owed.error)})"
     return text
+
+
+def withdrawn_text(owed: Owed) -> str:
+    return f"withdrawn: {effect_text(owed.effect, owed.data)}"
+
+
+def stranded_text(notice: InstanceStranded) -> str:
+    return plain(f"stranded for revision {notice.revision}: {notice.problem}")
 
 
 class EventLines:
@@ -110,6 +121,10 @@ class EventLines:
 
     def line(self, entry: Entry, data: Any, effects: bool = True) -> str:
         parts = [self.head(entry), fields_text(data)]
+        if (upgrade := entry.upgrade) is not None and upgrade.revision:
+            gone = f" withdraws {counted(len(upgrade.withdrawn), 'effect')}"
+            did = gone if upgrade.withdrawn else " has charge"
+            parts.append(self.paint(f"(revision {upgrade.revision}{did})", "yellow"))
         if effects and entry.opened:
             owed = ", ".join(plain(effect.effect) for effect in entry.opened)
             parts.append(self.paint(f"-> {owed}", "magenta"))
@@ -147,3 +162,9 @@ def state_lines(fold: Fold, colour: bool = False) -> Iterator[str]:
             yield from field_lines(instance.state)
             for owed in (instance.owed or {}).values():
                 yield "  " + paint(owed_text(owed), "yellow" if owed.failures else "magenta")
+            if (extra := instance.extra) is not None:
+                yield from (
+                    "  " + paint(withdrawn_text(it), "dim") for it in extra.withdrawn.values()
+                )
+                if extra.stranded is not None:
+                    yield "  " + paint(stranded_text(extra.stranded), "red")

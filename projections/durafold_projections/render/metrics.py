@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, groupby, islice
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
@@ -23,6 +23,9 @@ _PROXY = {
     "waiting": "Requests that wait for a ready backend.",
 }
 
+_MOST_NAMED = 20
+"""Of one machine's stranded instances, since each name is a series of its own."""
+
 _Labels = dict[str, str]
 _Kind = Literal["counter", "gauge", "histogram"]
 
@@ -41,7 +44,7 @@ class Metric(Struct, frozen=True):
 
 
 def collect(vitals: Vitals, meter: dict[str, Any] | None) -> list[Metric]:
-    metrics = [*_of_log(vitals), *(_of_meter(meter) if meter else ())]
+    metrics = [*_of_log(vitals), *_of_rollout(vitals), *(_of_meter(meter) if meter else ())]
     if vitals.status is not None:
         for role in ("owner", "guardian"):
             metrics.append(
@@ -83,6 +86,33 @@ def _of_log(vitals: Vitals) -> Iterator[Metric]:
     yield _one("cleanups_pending", "Cleanups that have begun and not finished.", len(cleanups))
     failing = sum(it.failures > 0 for it in cleanups)
     yield _one("cleanups_failing", "Pending cleanups whose present step has failed.", failing)
+
+
+def _of_rollout(vitals: Vitals) -> Iterator[Metric]:
+    def instances(name: str, meaning: str, names: set[tuple[str, str]]) -> Metric:
+        found = Counter(machine for machine, _ in names)
+        return _many(name, meaning, (({"machine": it}, found[it]) for it in vitals.machines))
+
+    stranded, waiting = vitals.rollout.stranded, vitals.rollout.waiting
+    yield instances(
+        "instances_stranded",
+        "Instances that the leading code can't serve.",
+        {(it.machine, it.key) for it in stranded},
+    )
+    yield _many(
+        "instance_stranded",
+        f"1 for each of a machine's first {_MOST_NAMED} stranded instances.",
+        (
+            ({"machine": machine, "key": it.key, "reason": it.reason}, 1)
+            for machine, some in groupby(stranded, lambda it: it.machine)
+            for it in islice(some, _MOST_NAMED)
+        ),
+    )
+    yield instances(
+        "instances_waiting",
+        "Instances whose effects wait for another revision.",
+        {(it.machine, it.key) for it in waiting if it.reason != "perhaps_left"},
+    )
 
 
 def _of_meter(meter: dict[str, Any]) -> Iterator[Metric]:

@@ -66,7 +66,7 @@ def scrolled(vitals: Vitals, screen: Screen) -> int:
 
 def _share(vitals: Vitals, screen: Screen) -> list[int]:
     """The rows of each table. Processes get three for each that the others get."""
-    wanted = [len(vitals.processes), len(_work(vitals)), len(vitals.recent)]
+    wanted = [len(vitals.processes), len(_work(vitals)) + len(_held_up(vitals)), len(vitals.recent)]
     height = screen.height - len(_head(vitals, screen))
     given, room = [0] * len(wanted), height - 2 * sum(map(bool, wanted))
     while room > 0 and given != wanted:
@@ -90,6 +90,8 @@ def _head(vitals: Vitals, screen: Screen) -> list[Text]:
         Text(counted(timers, "timer")),
         Text(counted(len(vitals.cleanups), "cleanup"), "yellow" if vitals.cleanups else ""),
     ]
+    if stranded := len(vitals.rollout.stranded):
+        counts.append(Text(f"{stranded:,} stranded", "red"))
     lines = [Text.assemble((_clock(vitals.at), "dim"), "  ", (plain(said), "bold"))]
     lines.append(Text(", ").join(counts))
     if (proxy := (vitals.status or {}).get("proxy")) and (proxy["pid"] or proxy["error"]):
@@ -97,6 +99,7 @@ def _head(vitals: Vitals, screen: Screen) -> list[Text]:
         said = proxy["error"] or f"{', '.join(traffic)}, {proxy['waiting']:,} waiting"
         where = f"on port {proxy['port']}" if proxy["port"] else proxy["listen"] or "not listening"
         lines.append(Text(plain(f"proxy {where}: {said}")))
+    lines += (Text(plain(it)) for it in vitals.rollout.overlaps())
     if trouble := screen.trouble or (vitals.status or {}).get("error"):
         lines.append(Text(plain(trouble), "red"))
     return lines
@@ -134,10 +137,21 @@ def _size(count: float) -> str:
 
 def _pending_rows(vitals: Vitals) -> list[list[_Cell]]:
     """What is stuck comes first."""
-    rows: list[list[_Cell]] = []
+    rows = _held_up(vitals)
     for it in sorted(_work(vitals), key=_urgency):
         name = it.data.get("command", "") if it.effect == "Timer" else it.effect
         rows.append([(f"{it.machine} {it.key}", "cyan"), str(name), _progress(it, vitals.at)])
+    return rows
+
+
+def _held_up(vitals: Vitals) -> list[list[_Cell]]:
+    """By a change of code."""
+    rows: list[list[_Cell]] = [
+        [(f"{it.machine} {it.key}", "cyan"), "", (f"stranded: {it.problem}", "red")]
+        for it in vitals.rollout.stranded
+    ]
+    for it in vitals.rollout.waiting:
+        rows.append([(f"{it.machine} {it.key}", "cyan"), "", (it.words, "yellow")])
     return rows
 
 
@@ -225,6 +239,7 @@ def frame_json(vitals: Vitals) -> str:
             "processes": vitals.processes,
             "pending": vitals.pending,
             "cleanups": vitals.cleanups,
+            **msgspec.structs.asdict(vitals.rollout),
             "events": events,
         }
     )

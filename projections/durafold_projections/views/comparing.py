@@ -1,8 +1,10 @@
 """What differs between two points of a history."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from durafold.log.fold import Instance, Owed
+from durafold.core.notices import InstanceStranded
+from durafold.log.fold import Instance, Owed, Unsettled
 from durafold_projections.views.changes import Change, changes
 from durafold_projections.views.history import History
 
@@ -18,13 +20,16 @@ class Difference(Struct, frozen=True):
     closed: dict[str, Owed]
     retried: dict[str, Owed]
     """Pending at both points, with other failures at the second."""
+    withdrawn: dict[str, Owed]
+    """Pending at the first, and set aside by a change of code at the second."""
+    stranded: tuple[InstanceStranded | None, InstanceStranded | None]
 
 
 def differences(history: History, start: int, end: int) -> list[Difference]:
     """From event `start` to event `end`, which may be the earlier one. In one pass."""
     history.advance(min(start, end))
     early = {
-        (name, key): Instance(table.machine._copy(it.state), it.version, dict(it.owed or {}))
+        (name, key): replace(it.draft(), state=table.machine._copy(it.state))
         for name, table in history.fold.tables.items()
         if table.machine
         for key, it in table.instances.items()
@@ -36,9 +41,13 @@ def differences(history: History, start: int, end: int) -> list[Difference]:
             old = early.get((machine.name, key)) or Instance(machine.state())
             if start > end:
                 old, new = new, old
-            was, now = old.owed or {}, new.owed or {}
+            was, now = _attempts(old), _attempts(new)
+            before, after = old.extra or Unsettled(), new.extra or Unsettled()
+            gone = {name: it for name, it in was.items() if name not in now}
+            stranded = (before.stranded, after.stranded)
             changed = [] if old.version == new.version else changes(old.state, new.state)
-            if changed or was != now or bool(old.version) != bool(new.version):
+            is_new = bool(old.version) != bool(new.version)
+            if changed or was != now or is_new or before.stranded != after.stranded:
                 found.append(
                     Difference(
                         machine.name,
@@ -46,8 +55,18 @@ def differences(history: History, start: int, end: int) -> list[Difference]:
                         (old.version, new.version),
                         changed,
                         {name: it for name, it in now.items() if name not in was},
-                        {name: it for name, it in was.items() if name not in now},
+                        {name: it for name, it in gone.items() if name not in after.withdrawn},
                         {name: it for name, it in now.items() if was.get(name, it) != it},
+                        {name: it for name, it in gone.items() if name in after.withdrawn},
+                        stranded,
                     )
                 )
     return found
+
+
+def _attempts(instance: Instance) -> dict[str, Owed]:
+    """Its effects, less what only serves to match them with other code's."""
+    return {
+        name: replace(it, ended=False, same_as=(), distinct=False)
+        for name, it in (instance.owed or {}).items()
+    }

@@ -15,12 +15,14 @@ from durafold.daemon.config.plan import Config, Plan
 from durafold.daemon.control.client import Client
 from durafold.daemon.owner import data_folder, power
 from durafold.log.file.ownership import require_own
+from durafold.log.named_revisions import NamedRevisions
 from durafold.log.store import Source
 from durafold.machines.process import family
 from durafold.system import layout
 from durafold.system.inotify import Inotify
 from durafold.system.processes import ports, tree
 from durafold_projections.views.counting import counted
+from durafold_projections.views.rollout import Rollout
 from durafold_projections.views.selecting import Report
 from durafold_projections.views.vitals import Vitals
 
@@ -42,11 +44,11 @@ class Finding(Struct, frozen=True):
     detail: str
 
 
-def _listed(topic: str, level: Level, details: list[str]) -> Iterator[Finding]:
+def _listed(topic: str, level: Level, details: list[str], rest: str = "") -> Iterator[Finding]:
     details = list(dict.fromkeys(details))  # A process's two streams fail in the same words.
     yield from (Finding(topic, level, detail) for detail in details[:_MOST_LISTED])
     if len(details) > _MOST_LISTED:
-        yield Finding(topic, level, f"and {len(details) - _MOST_LISTED:,} more")
+        yield Finding(topic, level, f"and {len(details) - _MOST_LISTED:,} more{rest}")
 
 
 def of_system(plan: Plan | None) -> Iterator[Finding]:
@@ -137,12 +139,14 @@ def _file_system(path: str) -> str:
 
 def of_log(source: Source, progress: Report) -> Finding:
     """Reads every byte, since a restart from snapshots would not notice old damage."""
-    source.base()
+    named = NamedRevisions(source.base())
     start, last = source.first_seq() - 1, source.last_seq()
     for entries in source.reader(start).chunks():
+        named.take(entries)
         progress(entries[-1].seq - start, last - start)
         if entries[-1].seq >= last:
             break
+    named.check(source)
     count, base = last - start, f", after a base snapshot at event {start:,}" if start else ""
     return Finding("log", "ok", f"{counted(count, 'event is', 'events are')} sound{base}")
 
@@ -192,6 +196,13 @@ def of_supervisor(client: Client, status: dict[str, Any]) -> Iterator[Finding]:
         or (row["state"] == "exited" and row["exit_code"] != 0)
     ]
     yield from _listed("processes", "warning", ailing)
+
+
+def of_rollout(rollout: Rollout) -> Iterator[Finding]:
+    rest = ": `durafold status --json` lists them all"
+    yield from _listed("code", "problem", [str(it) for it in rollout.stranded], rest)
+    yield from _listed("code", "warning", [str(it) for it in rollout.waiting], rest)
+    yield from _listed("code", "ok", list(rollout.overlaps()))
 
 
 def of_work(vitals: Vitals, hold_ups: list[str]) -> Iterator[Finding]:

@@ -24,7 +24,7 @@ class Step(Struct, frozen=True):
 
     entry: Entry
     machine: AnyMachine | None
-    """None if its code was not given; the states are then None too."""
+    """None if its code was not given, or has no state for it; the states are then None too."""
     before: Any
     after: Any
     version: int
@@ -63,7 +63,9 @@ class History:
     `machine` and `key` narrow it to those instances, whose events alone are then decoded. With
     `every_effect` the pending effects of machines without code are followed too. `check` raises
     InvariantBroken after the first decision that breaks one: a state between two events of one
-    decision is never seen by anyone, and owes nothing to the invariants.
+    decision is never seen by anyone, and owes nothing to the invariants. With `on_broken`, that is
+    told in its place, and the replay goes on. With `strands`, an event that can't be read or
+    evolved stops only its instance. `on_entries` sees the events before they are folded.
     """
 
     def __init__(
@@ -77,9 +79,12 @@ class History:
         check: bool = False,
         strands: bool = False,
         progress: Report | None = None,
+        on_broken: Callable[[InvariantBroken], None] | None = None,
+        on_entries: Callable[[list[Entry]], None] | None = None,
     ) -> None:
         self._source, self._machine, self._key = source, machine, key
         self._check, self._progress = check, progress
+        self._on_broken, self._on_entries = on_broken, on_entries
         self._mid_decision: int | None = None
         base = source.base()
         self.fold = Fold(apps, every_effect, source.read_revisions(), strands)
@@ -135,9 +140,13 @@ class History:
         owed = (old.owed if old else None) or {}
         left = entry.closed + (entry.upgrade.withdrawn if entry.upgrade else ())
         closed = {name: owed[name] for name in left if name in owed}
-        before = self.fold.state(machine, entry.key) if machine else None
+        before = (
+            self.fold.state(machine, entry.key) if machine and not (old and old.fault) else None
+        )
         self.fold.apply([entry])
         new = self.instance(entry.machine, entry.key)
+        if new is not None and new.fault is not None:
+            machine = before = None
         after = self.fold.state(machine, entry.key) if machine else None
         return Step(
             entry, machine, before, after, new.version if new else 0, closed, self.fold.lineage
@@ -156,6 +165,8 @@ class History:
         ):
             for name in {entry.machine for entry in entries} - fold.tables.keys() - self.unloaded:
                 self._meet(next(entry for entry in entries if entry.machine == name))
+            if self._on_entries is not None:
+                self._on_entries(entries)
             yield entries
         if narrowed and end is not None:
             fold.seq = max(fold.seq, end)
@@ -205,7 +216,10 @@ class History:
         if table is not None and table.machine is not None and not table.instances[key].fault:
             broken = broken_invariant(table.machine, table.instances[key].state)
             if broken is not None:
-                raise InvariantBroken(name, key, broken, entry, self.fold.seq)
+                error = InvariantBroken(name, key, broken, entry, self.fold.seq)
+                if self._on_broken is None:
+                    raise error
+                self._on_broken(error)
 
 
 def built_in(name: str) -> AnyMachine | None:

@@ -54,6 +54,7 @@ class Mark(Struct, tag="mark", tag_field="is", omit_defaults=True):
     closed: tuple[str, ...] = ()
     trouble: bool = False
     crash: bool = False
+    withdrawn: tuple[str, ...] = ()
 
 
 class Timeline:
@@ -125,6 +126,7 @@ class Timeline:
             entry.closed,
             is_trouble(entry),
             is_crash(entry),
+            entry.upgrade.withdrawn if entry.upgrade else (),
         )
 
 

@@ -5,6 +5,7 @@ import re
 
 import msgspec
 
+from durafold.core.notices import InstanceStranded
 from durafold.log.entry import Entry
 
 _BAD_WORD = re.compile(
@@ -17,6 +18,7 @@ _BAD_NEWS = {
     ("instance", "MoveAbandoned"),
     ("owner", "IncumbentKilled"),
 }
+_STRANDED = InstanceStranded.__stored_name__
 
 
 def is_crash(entry: Entry) -> bool:
@@ -34,4 +36,4 @@ def is_trouble(entry: Entry) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _sounds_bad(name: str) -> bool:
-    return _BAD_WORD.search(name) is not None
+    return name == _STRANDED or _BAD_WORD.search(name) is not None

@@ -28,6 +28,7 @@ from durafold.system import layout
 from durafold.system.processes.identity import Identity
 from durafold.system.processes.usage import Gauge, Usage
 from durafold_projections.views.history import History
+from durafold_projections.views.rollout import Rollout, survey
 from durafold_projections.views.selecting import Report, select
 
 _METER_PATIENCE = 2.0
@@ -72,6 +73,7 @@ class Vitals(Struct, frozen=True):
     pending: list[PendingEffect]
     cleanups: list[Cleanup]
     recent: list[Entry]
+    rollout: Rollout = Rollout()
 
 
 class Monitor:
@@ -104,6 +106,7 @@ class Monitor:
             fold.pending_effects(),
             _cleanups(fold) if used.get(cleanup.name) is cleanup else [],
             list(self._recent),
+            survey(self._source, fold),
         )
 
     def hold_ups(self, vitals: Vitals) -> list[str]:
@@ -140,7 +143,9 @@ class Monitor:
 
     def _restore(self) -> Fold:
         """All of a supervisor's machines are known, so its snapshots can spare the replay."""
-        fold, reader = self._restored = self._restored or restore(self._source, MACHINES)
+        fold, reader = self._restored = self._restored or restore(
+            self._source, MACHINES, strands=True
+        )
         for entries in reader.chunks():
             fold.apply(entries)
         return fold
@@ -152,7 +157,7 @@ class Monitor:
 
     def _replay(self) -> Fold:
         self._history = self._history or History(
-            self._source, [], every_effect=True, progress=self._report
+            self._source, [], every_effect=True, strands=True, progress=self._report
         )
         self._history.advance()
         return self._history.fold

@@ -1,4 +1,7 @@
-"""Cuts a damaged file log back to its longest sound beginning, keeping a copy of the rest."""
+"""Cuts a damaged file log back to its longest sound beginning, keeping a copy of the rest.
+
+A list of revisions that is damaged or lost costs no event: placeholders take its place.
+"""
 
 import contextlib
 import itertools
@@ -11,9 +14,11 @@ from durafold.core.errors import CorruptLog, Refused
 from durafold.log.entry import Entry
 from durafold.log.file import frames
 from durafold.log.file.disk import install, opened, read_file, storage_error
-from durafold.log.file.folder import Folder, Header, Place, watermark_frame
+from durafold.log.file.folder import Folder, Header, Place, revisions_frame, watermark_frame
 from durafold.log.file.ownership import require_own_log
 from durafold.log.file.reader import FileSource
+from durafold.log.named_revisions import NamedRevisions
+from durafold.log.revisions import FIRST, Lineage, Revision
 
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
 
@@ -31,10 +36,20 @@ class Repair(Struct):
     kept: int
     """The last event that stays."""
     cuts: list[Cut]
+    """Empty if only the list of revisions is damaged."""
     legible: list[Entry]
     """The events in `cuts` that can still be read. Gaps in their `seq` are events that can't."""
     copy: str = ""
     """The folder that has the changed files as they were; empty after a dry run."""
+    placeholders: list[Revision] | None = None
+    """For the revisions that are lost. None if the list of them is sound."""
+
+
+class _WithoutRevisions(Folder):
+    """Lets the events be checked, whatever has become of the list of revisions."""
+
+    def read_revisions(self, log: str) -> Lineage:
+        return self.lineage
 
 
 def repair(folder: Folder, dry_run: bool = False) -> Repair | None:
@@ -49,21 +64,56 @@ def repair(folder: Folder, dry_run: bool = False) -> Repair | None:
                 if not disk.try_lock(lock):
                     holder = disk.lock_holder(lock) or "another process"
                     raise Refused("log_in_use", f"{holder} has this log open: stop it first")
-            if (damage := _find_damage(folder)) is None:
-                return None
-            header, end, kept = _sound_beginning(folder)
-            cuts = _cuts(folder, end)
-            plan = Repair(damage, kept, cuts, _legible(folder, header.log, end))
-            if not dry_run:
-                plan.copy = _keep_copy(folder, cuts)
-                _cut(folder, header.log, end, cuts)
-            return plan
+            return _repair(folder, dry_run)
     except OSError as error:
         raise storage_error(error, f"repair the log in {folder.root}") from error
 
 
+def _repair(folder: Folder, dry_run: bool) -> Repair | None:
+    of_events = _find_damage(folder)
+    header, end, kept, named = _sound_beginning(folder)
+    known, of_revisions = _check_revisions(folder, header.log, named)
+    if (damage := of_events or of_revisions) is None:
+        return None
+    plan = Repair(damage, kept, [], [])
+    if of_events is not None:
+        plan.cuts, plan.legible = _cuts(folder, end), _legible(folder, header.log, end)
+    if of_revisions is not None:
+        plan.placeholders = _placeholders(known, named)
+    if not dry_run:
+        plan.copy = _keep_copy(folder, plan.cuts)
+        if plan.placeholders is not None:
+            mended = revisions_frame(header.log, [*known.revisions, *plan.placeholders])
+            install(folder.disk, folder.revisions_path, mended)
+        if plan.cuts:
+            _cut(folder, header.log, end, plan.cuts)
+    return plan
+
+
+def _check_revisions(
+    folder: Folder, log: str, named: NamedRevisions
+) -> tuple[Lineage, CorruptLog | None]:
+    """Those that can still be read, and what is wrong with them."""
+    try:
+        known = Folder(folder.disk, folder.root).read_revisions(log)  # Past what `folder` has kept.
+    except CorruptLog as damage:
+        return Lineage(), damage
+    problem = named.problem(known)
+    return known, CorruptLog(folder.revisions_path, 0, problem) if problem else None
+
+
+def _placeholders(known: Lineage, named: NamedRevisions) -> list[Revision]:
+    """They match no code, so whatever opens the log next outranks all that the events name."""
+    return [
+        Revision(machine, number)
+        for machine, highest in sorted(named.highest.items())
+        for number in range(FIRST, highest + 1)
+        if all(it.number != number for it in known.of(machine))
+    ]
+
+
 def _find_damage(folder: Folder) -> CorruptLog | None:
-    source = FileSource(folder)
+    source = FileSource(_WithoutRevisions(folder.disk, folder.root))
     try:
         source.base()
         for _ in source.reader(source.first_seq() - 1).chunks():
@@ -75,9 +125,9 @@ def _find_damage(folder: Folder) -> CorruptLog | None:
     return None
 
 
-def _sound_beginning(folder: Folder) -> tuple[Header, Place, int]:
+def _sound_beginning(folder: Folder) -> tuple[Header, Place, int, NamedRevisions]:
     try:
-        folder.base()
+        named = NamedRevisions(folder.base())
         base, mark = folder.base_header(), folder.watermark()
         header = folder.header(base.segment if base else 1)
         known = base.log if base else header.log
@@ -98,11 +148,12 @@ def _sound_beginning(folder: Folder) -> tuple[Header, Place, int]:
         sound = data[: frames.sound_length(data, header.seed())]
         events, seal = frames.split_seal(sound)
         offset, seq = offset + len(events), seq + events.count(b"\n")
+        named.take(_decode_entries(events))
         if seal is not None:
             with contextlib.suppress(CorruptLog):
                 following = folder.successor(header, seal)
         if following is None or following.first != seq + 1:
-            return header, Place(header.segment, offset), seq
+            return header, Place(header.segment, offset), seq, named
         header = following
 
 
@@ -143,7 +194,7 @@ def _keep_copy(folder: Folder, cuts: list[Cut]) -> str:
         with contextlib.suppress(FileExistsError):
             disk.make_folder(copy)
             break
-    for path in [*(cut.file for cut in cuts), folder.watermark_path]:
+    for path in [*(cut.file for cut in cuts), folder.watermark_path, folder.revisions_path]:
         with contextlib.suppress(FileNotFoundError):
             install(disk, os.path.join(copy, os.path.basename(path)), read_file(disk, path))
     disk.sync_folder(folder.root)

@@ -64,7 +64,8 @@ function addEvent(event) {
   const cause = log.effects.get(/^(?:effect|during):(.*)/.exec(event.cause)?.[1]);
   event.effect = cause;
   if (event.stage !== undefined && cause?.lane !== lane) lane.requests.push(index);
-  if (event.type.startsWith("durafold.Effect")) notice(event, index);
+  if (/^durafold\.Effect(Failed|Parked|Resumed)$/.test(event.type)) notice(event, index);
+  for (const id of event.withdrawn ?? []) Object.assign(log.effects.get(id) ?? {}, { to: index });
   for (const id of event.closed ?? []) {
     const effect = log.effects.get(id);
     if (effect) Object.assign(effect, { to: index, done: event.cause === `effect:${id}` });

@@ -50,6 +50,8 @@ function showEvent(panel, index) {
   const effects = [
     ...(event.closed ?? []).map((id) => log.effects.get(id)).filter(Boolean).map((effect) =>
       element("div", "line", element("span", "faint", effect.done ? "done " : "dropped "), effect.name)),
+    ...(event.withdrawn ?? []).map((id) => log.effects.get(id)).filter(Boolean).map((effect) =>
+      element("div", "line", element("span", "faint", "withdrawn "), effect.name)),
     ...(event.opened ?? []).map((effect) =>
       element("div", "line", element("span", "faint", "now pending "), effect.name)),
   ];

@@ -62,6 +62,11 @@ class Moment(Struct):
     """How many failed attempts, just like this one, came right before it."""
     earlier: tuple[int, int] = (0, 0)
     """The events and the troubles before it."""
+    revision: int = 0
+    """Which took charge of the instance, or changed its effects. 0 for none."""
+    opened: tuple[str, ...] = ()
+    withdrawn: tuple[str, ...] = ()
+    """The names of the effects that came and went by a change of code."""
 
     @property
     def root(self) -> "Moment | None":
@@ -133,6 +138,12 @@ class Trail:
         moment.troubles |= is_trouble(entry)
         if len(moment.events) < _MOST_EVENTS:
             moment.events.append(event)
+        if entry.type == notices.EffectsChanged.__stored_name__:
+            moment.opened += tuple(it.effect for it in entry.opened)
+        if entry.upgrade is not None:
+            moment.revision = entry.upgrade.revision or moment.revision
+            gone = (self.pending.pop(id, None) for id in entry.upgrade.withdrawn)
+            moment.withdrawn += tuple(it.effect.name for it in gone if it)
         for id in entry.closed:
             self.pending.pop(id, None)
         for it in entry.opened:

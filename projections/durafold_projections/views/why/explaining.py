@@ -7,10 +7,13 @@ from typing import Any
 from durafold.core.machine import AnyMachine
 from durafold.log.fold import Instance, Owed
 from durafold.log.restore import restore
+from durafold.log.revisions import Lineage
 from durafold.log.snapshots import load_snapshot
 from durafold.log.store import Source
+from durafold.runtime.matching import Code, standing
 from durafold_projections.views.counting import counted
 from durafold_projections.views.history import History, built_in
+from durafold_projections.views.rollout import OpenRevision, Strand, strand_of, waits_of
 from durafold_projections.views.selecting import Report, select, start_of_latest
 from durafold_projections.views.trouble import is_crash
 from durafold_projections.views.why import story
@@ -51,7 +54,10 @@ class Inquiry:
         seq: int,
         moments: int | None = None,
         progress: Report | None = None,
+        opened: list[OpenRevision] | None = None,
     ) -> None:
+        """`opened` are the revisions that have an open engine, if `seq` is the present."""
+        self._opened = opened
         self.source, self.seq = source, seq
         self.unloaded: set[str] = set()
         self.needs_owner = False
@@ -61,8 +67,9 @@ class Inquiry:
         self._states: dict[AnyMachine, Mapping[str, Any]] = {}
 
     def history(self, machine: str | None, key: str | None) -> History:
+        source, apps, progress = self.source, self._apps, self._progress
         return History(
-            self.source, self._apps, machine, key, every_effect=True, progress=self._progress
+            source, apps, machine, key, every_effect=True, strands=True, progress=progress
         )
 
     def machine_named(self, name: str) -> AnyMachine | None:
@@ -73,7 +80,7 @@ class Inquiry:
         if machine not in self._states:
             snapshot = load_snapshot(self.source, machine)
             if snapshot and snapshot.seq <= self.seq:
-                fold = restore(self.source, [machine], until=self.seq)[0]
+                fold = restore(self.source, [machine], until=self.seq, strands=True)[0]
             else:
                 history = self.history(machine.name, None)
                 history.advance(self.seq)
@@ -95,6 +102,8 @@ class Inquiry:
         self.unloaded |= history.unloaded
         self.needs_owner |= teller.needs_owner
         found = history.instance(subject.machine, subject.key)
+        if found is not None and found.fault is not None:
+            teller = teller_of(None)
         state = history.fold.state(teller.machine, subject.key) if teller.machine else None
         awaiting = [
             wait
@@ -124,10 +133,34 @@ class Inquiry:
             teller.run(case),
             notes,
         )
+        if found is not None:
+            self._add_upgrade(explanation, teller.title(subject), found, history.fold.lineage)
         for other in teller.related(case):
             if other not in self._explained and len(explanation.related) < _MOST_RELATED:
                 explanation.related.append(self.explain(other))
         return explanation
+
+    def _add_upgrade(self, it: Explanation, title: str, found: Instance, lineage: Lineage) -> None:
+        """What a change of code has done to the instance, or would do with the code of --app."""
+        it.stranded = strand_of(it.machine, it.key, found)
+        app = next((app for app in self._apps if app.name == it.machine), None)
+        if it.stranded is None and app is not None:
+            code = Code(app, lineage, lineage.next(app, 0).number)
+            if error := standing(code, it.key, found, {}).stranded:
+                it.stranded = Strand(it.machine, it.key, error.reason, error.problem, None)
+        if (strand := it.stranded) is not None:
+            whose = f"revision {strand.revision}" if strand.revision else "this code"
+            it.summary = f"{title} is stranded for {whose}: {strand.problem}"
+            it.notes.append(f"Its commands fail there, and its effects wait. {strand.advice}.")
+        if self._opened is not None:
+            it.waiting = waits_of(it.machine, it.key, found, lineage, self._opened)
+            it.notes += (f"It {wait.words}." for wait in it.waiting)
+        if aside := sorted(
+            {it.effect for it in found.extra.withdrawn.values()} if found.extra else ()
+        ):
+            it.notes.append(
+                f"Withdrawn by a change of code, with the key kept: {', '.join(aside)}."
+            )
 
     def _follow(self, subject: Subject, until: int) -> tuple[History, Teller, Trail]:
         name, key, part = subject

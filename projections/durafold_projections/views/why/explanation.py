@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from durafold_projections.views.rollout import Strand, Waiting
+
 
 class Subject(NamedTuple):
     machine: str
@@ -93,3 +95,6 @@ class Explanation(Struct):
     notes: list[str] = []
     related: "list[Explanation]" = []
     """What holds it up."""
+    stranded: Strand | None = None
+    waiting: list[Waiting] = []
+    """For another revision. Only of the present."""

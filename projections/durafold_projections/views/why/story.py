@@ -37,6 +37,11 @@ def _text(moment: Moment, teller: Teller, sender: str) -> str:
     ]
     if not moment.repeats and moment.count > len(phrases):
         phrases.append(counted(moment.count - len(phrases), "more event"))
+    if moment.revision:
+        phrases.append(f"revision {moment.revision} has charge of it")
+    for names, words in ((moment.withdrawn, "withdrawn"), (moment.opened, "made pending")):
+        if names:
+            phrases.append(f"{words}: {', '.join(dict.fromkeys(names))}")
     is_answer = not moment.events[-1].name.startswith(notices.PREFIX)
     if moment.effect and is_answer and not teller.events:
         sender = (
@@ -64,4 +69,14 @@ def _notice(notice: Named, moment: Moment) -> str:
             )
         case "EffectResumed":
             return f"{it['effect']} was to be tried again at once"
-    return "other effects became pending"
+        case "InstanceStranded":
+            return f"it was stranded for revision {it['revision']}: {it['problem']}"
+        case "InstanceFreed":
+            return "it was freed"
+        case "EffectSettled" if it.get("same_as"):
+            return f"{it['effect']} was said to be the {it['same_as']['effect']} that is wanted"
+        case "EffectSettled":
+            return f"{it['effect']} was said to be other work than what is wanted"
+        case "EffectsChanged" if moment.revision or moment.opened:
+            return ""  # The rest of the line says it.
+    return "its effects changed"
