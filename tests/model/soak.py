@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from durafold.machines.process.vocabulary import Policy
 from durafold.testing import Counterexample, simulate
-from tests.model import engine_workload, process_world
+from tests.model import engine_workload, process_world, upgrade_workload
 
 SEEDS_PER_TASK = 250
 
@@ -21,18 +21,20 @@ MODELS = {
     "lamps": engine_workload.lamps,
     "supervisor": lambda: process_world.supervisor(Policy()),
 }
+UPGRADES = {it: functools.partial(upgrade_workload.model, it) for it in upgrade_workload.EDITS}
 
 
 @functools.cache
 def model_named(name):
-    return MODELS[name]()
+    return (MODELS | UPGRADES)[name]()
 
 
 def play(seeds):
     """A seed always goes to the same model, so that it alone names a history."""
     steps, failures = Counter(), []
     for seed in seeds:
-        name = list(MODELS)[seed % len(MODELS)]
+        turn, place = divmod(seed, len(MODELS) + 1)
+        name = [*MODELS, list(UPGRADES)[turn % len(UPGRADES)]][place]
         try:
             steps.update(simulate(model_named(name), seed=seed, histories=1).steps)
         except Counterexample as found:

@@ -10,7 +10,7 @@ from durafold.log import snapshots
 from durafold.log.file import reader
 from durafold.log.file.store import FileStore
 from durafold.log.file.tail import survey
-from durafold.runtime import attempts, batch, deaths, effects, upkeep
+from durafold.runtime import attempts, deaths, effects, matching, upkeep
 from durafold.runtime.batch import Batch
 from durafold.runtime.delays import Delays
 from durafold.runtime.view import View
@@ -55,11 +55,8 @@ def test_an_effect_started_before_its_commit_is_durable_is_caught(monkeypatch, c
 
 
 def test_an_idempotency_key_that_changes_on_restart_is_caught(monkeypatch, caught):
-    def pair_from_memory_only(pending, owed, known):
-        return {effect: known[effect] for effect in pending if known.get(effect) in owed}
-
-    monkeypatch.setattr(effects, "pair", pair_from_memory_only)
-    monkeypatch.setattr(batch, "pair", pair_from_memory_only)
+    monkeypatch.setattr(matching, "_match", lambda code, effects, stored: {})
+    monkeypatch.setattr(matching, "_doubt", lambda *arguments, **options: None)
     found = caught(lit_lamps(), "Warm was given a new key")
     assert any("engine 2 starts" in step for step in found.steps)
 

@@ -25,7 +25,6 @@ POLL_SECONDS = 0.05
 
 
 class Surroundings(Protocol):
-    model: Model
     drive: Drive
 
     def microseconds(self) -> int: ...
@@ -33,6 +32,8 @@ class Surroundings(Protocol):
     def tell(self, text: str) -> None: ...
     def report(self, problem: Exception) -> None: ...
     def glance(self, actor: "Actor") -> None: ...
+    def writing(self, actor: "Actor", seq: int) -> None: ...
+    def compacting(self, actor: "Actor", path: str) -> None: ...
     def begun(self, run: "Run") -> None: ...
 
 
@@ -90,8 +91,10 @@ _CHANGES = frozenset({"write", "sync", "sync_folder", "truncate", "rename", "rem
 
 
 class Actor:
-    def __init__(self, surroundings: Surroundings, number: int, serves: bool) -> None:
-        self.name = f"engine {number}"
+    def __init__(self, surroundings: Surroundings, number: int, serves: bool, model: Model) -> None:
+        self.model = model
+        """Of the version of the code that it runs."""
+        self.name = f"engine {number}" + (f" ({model._title})" if model._has_upgrade else "")
         self.serves = serves
         self.disk = SimulatedDisk(surroundings.drive, self.name, number)
         self.disk.short_writes = number % 2 == 0
@@ -113,8 +116,8 @@ class Actor:
         return not (self.gone or self.disk.dead)
 
     async def live(self) -> None:
-        model, host = self._surroundings.model, _Host(self._surroundings, self.disk)
-        handlers = [self._stand_in(it) for it in model.world._handlers if self.serves]
+        model, host = self.model, _Host(self._surroundings, self.disk)
+        handlers = [self._stand_in(it) for it in model._serving if self.serves]
         options = Options(ROOT, model.machines, handlers, host=host, run_effects=self.serves)
         try:
             with self._scope:
@@ -172,6 +175,9 @@ class Actor:
     def _before(self, call: str, path: str) -> None:
         if call == "rename" and path.endswith("/base"):  # The last chance to see those events.
             self._surroundings.glance(self)
+            self._surroundings.compacting(self, path)
+        if call == "write" and self.engine is not None and self.engine._ledger.current:
+            self._surroundings.writing(self, self.engine._view.fold.seq + 1)
         if (trap := self.trap) is not None and (call in _CHANGES or not trap.only_changes):
             trap.calls -= 1
             if trap.calls < 0:

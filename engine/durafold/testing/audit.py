@@ -7,6 +7,7 @@ from durafold.core.errors import Error, LogMissing
 from durafold.log.entry import Entry
 from durafold.log.file.folder import Folder
 from durafold.log.file.reader import FileSource
+from durafold.log.fold import Table
 from durafold.log.restore import restore
 from durafold.testing.disk import SimulatedDisk
 from durafold.testing.drive import Directory, Drive, File
@@ -74,22 +75,43 @@ class Audit:
         if not seq or self._replayed == (seq, image):
             return
         self._replayed = (seq, image)
-        source, machines = source_on(_mount(image)), list(self._model.machines)
+        for version in self._model._versions:
+            self._check_replay(source_on(_mount(image)), version, seq)
+
+    def _check_replay(self, source: FileSource, version: Model, seq: int) -> None:
+        machines, strands = list(version.machines), version._has_upgrade
+        by = f" by {version._title}" if strands else ""
+        if not all(map(source.read_revisions().has, machines)) and version._is_new:
+            return  # Until it has opened the log, its fields' first defaults are not there.
         try:
-            replayed, _ = restore(source, machines, until=seq, use_snapshots=False)
+            replayed, _ = restore(source, machines, until=seq, use_snapshots=False, strands=strands)
             if replayed.seq != seq:
                 raise Broken(f"event {replayed.seq + 1} was seen, and a replay does not find it")
-            self._witness.check_fold(replayed, "a replay")
+            self._witness.check_fold(replayed, f"a replay{by}", version)
             if not any(source.load_snapshot(machine.name) for machine in machines):
                 return
-            resumed, _ = restore(source, machines, until=seq)
+            resumed, _ = restore(source, machines, until=seq, strands=strands)
         except Error as error:
             raise Broken(f"the log can't be replayed: {error}") from error
-        self._witness.check_fold(resumed, "a snapshot plus the tail")
+        self._witness.check_fold(resumed, f"a snapshot plus the tail{by}", version)
         for name, table in replayed.tables.items():
             other = resumed.tables[name]
-            if (table.instances, table.receipts) != (other.instances, other.receipts):
+            if strands:
+                _check_alike(table, other, f"a snapshot of {name}{by}")
+            elif (table.instances, table.receipts) != (other.instances, other.receipts):
                 raise Broken(f"a snapshot of {name} has other failures or receipts than a replay")
+
+
+def _check_alike(replayed: Table, resumed: Table, title: str) -> None:
+    """What is left of a state that can't be read means nothing."""
+    for key, one in replayed.instances.items():
+        one, other = one.draft(), resumed.instances[key].draft()
+        if one.fault and other.fault:
+            for it in (one, other):
+                it.state = None
+                it.amend(fault=None)
+        if one != other:
+            raise Broken(f"{title} gives {other!r} for {key!r}, and a replay gives {one!r}")
 
 
 def _image(folder: Directory, durable: bool) -> _Image:

@@ -1,5 +1,6 @@
 """A history that went wrong: its story, and its events as a real log."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from durafold.core.errors import Error, UsageError
+from durafold.core.errors import Error, UnreadableEvent, UsageError
 from durafold.core.machine import AnyMachine
 from durafold.log.entry import Entry
 from durafold.log.file.store import FileStore
@@ -46,7 +47,8 @@ class Counterexample(Error, AssertionError):
         self.problem = _shorten(problem)
         self.steps = [_shorten(step.text) for step in steps]
         self.path: Path | None = None
-        self._machines = model.machines
+        self._machines = model._versions[-1].machines
+        self._revisions = model._lineage.revisions
         self._entries = [entry for step in steps for entry in step.entries]
         self._story = _shorten("\n".join([*_tell(model, steps), "", *_ending(model, end)]))
 
@@ -74,6 +76,8 @@ class Counterexample(Error, AssertionError):
             store.prepare()
             store.try_lock()
             list(store.cursor(0).chunks())
+            if self._revisions:
+                store.add_revisions(self._revisions)
             if self._entries:
                 store.append(self._entries)
             store.unlock()
@@ -100,14 +104,32 @@ def _tell(model: Model, steps: list[Step]) -> Iterator[str]:
             world = step.world
             yield f"       world: {world!r}"
         for entry in step.entries:
-            if (text := _describe(model._named[entry.machine], entry)) is not None:
+            if (text := _describe(model, entry)) is not None:
                 yield f"       {phrases.instance((entry.machine, entry.key))}: {text}"
 
 
-def _describe(machine: AnyMachine, entry: Entry) -> str | None:
+def _describe(model: Model, entry: Entry) -> str | None:
     if not is_notice(entry):
-        return repr(decode_event(machine, entry.seq, entry.type, entry.v, entry.data))
+        for version in reversed(model._versions):
+            with contextlib.suppress(KeyError, UnreadableEvent):
+                machine = version._named[entry.machine]
+                return repr(decode_event(machine, entry.seq, entry.type, entry.v, entry.data))
+        return f"{entry.type} {bytes(entry.data).decode()}"
     fields = msgspec.json.decode(entry.data)
+    if entry.type.endswith("Changed"):
+        withdrawn = entry.upgrade.withdrawn if entry.upgrade else ()
+        changes = [f"{it.effect} is owed, with key {it.id}" for it in entry.opened]
+        changes += [f"key {it} is withdrawn" for it in withdrawn]
+        changes += [f"key {it} is closed" for it in entry.closed]
+        return ", ".join(changes) or "other code takes charge"
+    if entry.type.endswith("Stranded"):
+        return f"stranded, as {fields['reason']}"
+    if entry.type.endswith("Freed"):
+        return "freed"
+    if entry.type.endswith("Settled"):
+        same = fields["same_as"]
+        verdict = f"the same work as {same['effect']} {same['data']}" if same else "other work"
+        return f"{fields['effect']} with key {fields['idempotency_key']} is {verdict}"
     if entry.type.endswith("Parked"):
         return f"{fields['effect']} is parked"
     if entry.type.endswith("Failed") and fields["error"] not in (phrases.LOST, phrases.UNREACHED):
@@ -117,7 +139,8 @@ def _describe(machine: AnyMachine, entry: Entry) -> str | None:
 
 def _ending(model: Model, end: Scene[Any]) -> Iterator[str]:
     yield "  In the end:"
-    for machine in model.machines:
+    handled = {it for version in model._versions for it in version._handlers}
+    for machine in end._machines.values():
         for key, state in end.states(machine).items():
             yield f"       {phrases.instance((machine.name, key))} is {state!r}"
             try:
@@ -125,7 +148,7 @@ def _ending(model: Model, end: Scene[Any]) -> Iterator[str]:
             except Error:
                 continue  # That is the problem itself.
             for effect in effects:
-                served = type(effect) in model._handlers or effect.__stored_name__ == "Timer"
+                served = type(effect) in handled or effect.__stored_name__ == "Timer"
                 yield f"         pending: {effect!r}{'' if served else ', which has no handler'}"
     yield f"       the world is {end.world!r}"
 

@@ -7,8 +7,10 @@ from durafold.core import notices
 from durafold.core.invariants import broken_invariant
 from durafold.core.machine import AnyMachine
 from durafold.log.entry import Entry
-from durafold.log.fold import decode_event
-from durafold.testing.model import Broken
+from durafold.log.fold import Fault, decode_event
+from durafold.testing import phrases
+from durafold.testing.likeness import is_plainly_readable, namesake
+from durafold.testing.model import Broken, Model
 from durafold.testing.transitions import Transition
 
 
@@ -40,6 +42,22 @@ def transition(machine: AnyMachine, before: Any, decision: list[Entry]) -> Trans
         except Exception as error:
             raise Broken(f"evolve of {machine.name} fails on replay: {error!r}") from error
     return Transition(machine, before, decision[0].command, events, state)
+
+
+def check_reading(reader: Model, author: Model, decision: list[Entry], fault: Fault) -> None:
+    """Only old code may be unable to follow a decision, and only for a reason."""
+    name = (decision[0].machine, decision[0].key)
+    if reader._is_new or reader is author:
+        raise Broken(f"{reader._title} strands {phrases.instance(name)}: {fault.problem}")
+    machine, classes = author._named[name[0]], reader._named[name[0]].events
+    events = [decode_event(machine, it.seq, it.type, it.v, it.data) for it in decision]
+    if fault.reason == "unreadable" and all(
+        is_plainly_readable(it, namesake(it, classes)) for it in events
+    ):
+        raise Broken(
+            f"old code strands {phrases.instance(name)}, though it has room for all that "
+            f"{', '.join(map(repr, events))} says: {fault.problem}"
+        )
 
 
 def judge(machine: AnyMachine, key: str, state: Any) -> None:

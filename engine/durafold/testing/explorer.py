@@ -12,11 +12,13 @@ from durafold.runtime.arguments import check_count, check_seconds
 from durafold.testing.canonical import Canon, field_names
 from durafold.testing.counterexample import Counterexample, Step
 from durafold.testing.decisions import judge
-from durafold.testing.model import Broken, Model
+from durafold.testing.model import Broken, Commit, Model
 from durafold.testing.moves import Move, identity, moves, pauses
+from durafold.testing.rollouts import Rollouts
 from durafold.testing.situations import Situation, beginning
 from durafold.testing.transitions import Transition
 from durafold.testing.wishes import Wishes
+from durafold.testing.world import Scene
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ def explore(
     commands: int | None = 3,
     faults: int | None = 2,
     pauses: int = 1,
+    rollbacks: int = 1,
     depth: int | None = None,
     horizon: float = math.inf,
     max_states: int = 100_000,
@@ -47,6 +50,7 @@ def explore(
     """Visit every state within that many user commands, faults and steps; None lifts a bound.
 
     If the model names no `waits`, up to `pauses` of the faults are time that passes by itself.
+    If it has `new` machines, they are rolled back up to `rollbacks` times.
     Times that are more than `horizon` seconds ago count as equal. Raises a shortest
     `Counterexample`, saved within `save_to`, or `LimitExceeded` past `max_states`. With
     `strict=False` it raises neither, and the result tells.
@@ -59,7 +63,10 @@ def explore(
             check_count(name, bound)
     check_count("pauses", pauses)
     check_count("max_states", max_states, 1)
-    search = _Search(model, Canon(check_seconds("horizon", horizon)), commands, faults, pauses)
+    check_count("rollbacks", rollbacks)
+    space = Rollouts(model, rollbacks) if model._has_upgrade else _Alone(model)
+    canon = Canon(check_seconds("horizon", horizon))
+    search = _Search(model, space, canon, commands, faults, pauses)
     result = search.run(math.inf if depth is None else depth, max_states)
     if result.counterexample is not None and (strict or save_to is not None):
         result.counterexample.save(save_to)
@@ -86,11 +93,40 @@ class _Path(NamedTuple):
     pauses: int = 0
 
 
+class _Alone:
+    """What is walked when there is one version of the code. `Rollouts` is for two."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def beginning(self) -> Situation:
+        return beginning(self._model)
+
+    def unrest(self, at: Situation, scene: Scene[Any]) -> str | None:
+        return self._model._unrest(scene)
+
+    def moves(
+        self, at: Situation, scene: Scene[Any], wishes: list[Commit], pausing: bool
+    ) -> list[Move]:
+        return moves(self._model, at, scene, wishes) + (pauses(at) if pausing else [])
+
+    def identity(self, at: Situation) -> Iterator[object]:
+        return identity(self._model, at)
+
+
 class _Search:
     def __init__(
-        self, model: Model, canon: Canon, commands: int | None, faults: int | None, pauses: int
+        self,
+        model: Model,
+        space: _Alone | Rollouts,
+        canon: Canon,
+        commands: int | None,
+        faults: int | None,
+        pauses: int,
     ) -> None:
         self._model = model
+        self._space: Any = space
+        """A rollout stands in for a situation."""
         self._canon = canon
         self._wishes = Wishes(model)
         self._commands = commands
@@ -108,7 +144,7 @@ class _Search:
 
     def run(self, depth: float, max_states: int) -> Exploration:
         try:
-            self._arrive(self._trying, beginning(self._model))
+            self._arrive(self._trying, self._space.beginning())
             while self._queue and len(self._paths) <= max_states:
                 path, situation = self._queue.popleft()
                 if path.depth < depth:
@@ -126,8 +162,10 @@ class _Search:
 
     def _moves(self, situation: Situation) -> list[Move]:
         scene = situation.scene(self._model)
-        found = moves(self._model, situation, scene, self._wishes.at(scene))
-        return found + pauses(situation) if self._pauses else found
+        return list(self._space.moves(situation, scene, self._wishes.at(scene), self._pauses > 0))
+
+    def _key(self, situation: Situation) -> Hashable:
+        return self._canon.key(self._space.identity(situation), situation.now)
 
     def _expand(self, path: _Path, situation: Situation) -> None:
         self._trying = path
@@ -152,15 +190,15 @@ class _Search:
 
     def _arrive(self, path: _Path, situation: Situation) -> int:
         model = self._model
-        key = self._canon.key(identity(model, situation), situation.now)
+        key = self._key(situation)
         state = self._numbers.setdefault(key, len(self._numbers))
         if state == len(self._paths):
             self._paths.append([])
             scene = situation.scene(model)
-            for machine in model.machines if state == 0 else ():
+            for machine in model._every_machine if state == 0 else ():
                 judge(machine, "", machine.state())
             model._judge(scene)
-            if model._unrest(scene) is None:
+            if self._space.unrest(situation, scene) is None:
                 self._settled.add(state)
         known = self._paths[state]
         if not any(
@@ -182,13 +220,13 @@ class _Search:
         """The shortest way to a state that can't settle, and on to where that leads."""
         path = self._paths[stuck[0]][0]
         steps, situation = self._replay(path)
-        seen = {self._canon.key(identity(self._model, situation), situation.now)}
+        seen = {self._key(situation)}
         fate = "nothing more can happen"
         while True:
             made = [(move, move.make()) for move in self._moves(situation) if move.fair]
             options = [(move, done) for move, done in made if done is not None]
             for move, done in options:
-                key = self._canon.key(identity(self._model, done.situation), done.situation.now)
+                key = self._key(done.situation)
                 if key in self._numbers and key not in seen:
                     seen.add(key)
                     situation = done.situation
@@ -202,7 +240,7 @@ class _Search:
         problem = (
             f"{len(stuck):,} of {len(self._paths):,} states can never settle. After step "
             f"{path.depth} it is too late, even if faults stop; in the end {fate}, "
-            f"and {self._model._unrest(scene)}"
+            f"and {self._space.unrest(situation, scene)}"
         )
         return Counterexample(self._model, problem, steps, scene)
 
@@ -212,7 +250,7 @@ class _Search:
         while path.parent is not None:
             choices.append(path.choice)
             path = path.parent
-        steps, situation = [], beginning(self._model)
+        steps, situation = [], self._space.beginning()
         for choice in reversed(choices):
             move = self._moves(situation)[choice]
             try:

@@ -10,13 +10,16 @@ from durafold.testing.actor import POLL_SECONDS, Actor, Trap
 from durafold.testing.audit import ROOT
 from durafold.testing.disk import SimulatedDisk
 from durafold.testing.drive import nothing_unsynced
+from durafold.testing.model import Model
 from durafold.testing.simulation import Simulation, pick
 
 
-def start_engine(sim: Simulation, kind: int, trouble: int, calls: int) -> None:
+def start_engine(
+    sim: Simulation, kind: int, trouble: int, calls: int, version: Model | None = None
+) -> None:
     """A restart, or a second engine. One in four has no handlers. Some meet trouble at once."""
     serves = kind != 3 or not any(actor.serves for actor in sim.engines())
-    actor = sim.start(serves)
+    actor = sim.start(serves, version)
     sim.tell(f"{actor.name} starts" + ("" if serves else ", without handlers"))
     if trouble == 4:
         actor.trap = Trap(calls, False, actor.crash_in)

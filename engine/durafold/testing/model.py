@@ -3,19 +3,24 @@
 The explorer and the checker call the user's functions only through here, so that both judge alike.
 """
 
+import copy
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from durafold.core import annotations
 from durafold.core.errors import DefinitionError, Error
+from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Command, Effect, State
 from durafold.log.fold import Fold
+from durafold.log.revisions import FIRST, Lineage
 from durafold.runtime.arguments import check_name, check_seconds, check_sends
 from durafold.runtime.batch import Name
 from durafold.runtime.handlers import match_handlers
+from durafold.testing import versions
 from durafold.testing.samples import samples
 from durafold.testing.world import Outcome, Scene, World, unhashable
 
@@ -42,6 +47,10 @@ class Model:
     `invariants` are functions of a scene that return False or raise when it is wrong; the machines'
     own are checked too. `settled` says whether a scene is one to come to rest in. `waits` are
     spans, in seconds, that may pass with nothing done: name those that the machines compare with.
+
+    `new` are the machines of the next version of the code, each in place of the one with its name.
+    They are deployed, and rolled back, at any moment. `same_work(old_effect, new_effect)` is what
+    an operator would say where the engine can't tell.
     """
 
     def __init__(
@@ -54,6 +63,8 @@ class Model:
         invariants: Iterable[Callable[[Scene[Any]], bool | None]] = (),
         settled: Callable[[Scene[Any]], bool | None] = nothing_is_pending,
         waits: Iterable[float] = (),
+        new: Iterable[AnyMachine] | None = None,
+        same_work: Callable[[Any, Any], bool] | None = None,
     ) -> None:
         if isinstance(machines, Machine) or callable(invariants) or callable(commands):
             raise DefinitionError("a Model's machines, commands and invariants are each a list")
@@ -65,12 +76,12 @@ class Model:
         self.machines = tuple(dict.fromkeys(machines))
         if not self.machines:
             raise DefinitionError("a Model needs at least one machine")
-        self._fold = Fold(self.machines)
-        self._named = {machine.name: machine for machine in self.machines}
+        if same_work is not None and new is None:
+            raise DefinitionError("same_work compares old effects with new ones: give new too")
+        if same_work is not None:
+            annotations.signature(same_work, "same_work", "old_effect, new_effect")
         self.world: World[Any] = world or World(None)
-        matched, _ = match_handlers(list(self.machines), self.world._handlers)
-        self._handlers = {effect: handler for effect, (handler,) in matched.items()}
-        self._keys = self._read_keys(keys)
+        self._same_work = same_work
         self._invariants = tuple(invariants)
         self._settled = settled
         for function in (*self._invariants, settled):
@@ -80,29 +91,81 @@ class Model:
             raise DefinitionError("a wait must end: give a number of seconds")
         self._wishes: list[Any] | None = None if commands is None else list(commands)
         """None until the default has been worked out, which takes a trial run."""
+        self._versions: tuple[Model, ...] = (self,)
+        """This model, which is of the old code, and then its twin for the new."""
+        self._is_new, self._title = False, "old code"
+        self._lineage = Lineage()
+        self._changed: set[str] = set()
+        """The machines that have two revisions."""
+        if new is None:
+            self._load(self.world._handlers)
+        else:
+            self._add_version(versions.upgraded(self.machines, new))
+        self._keys = self._read_keys(keys)
+        for version in self._versions:
+            version._keys = self._keys
         for wish in self._wishes or ():
             if is_function(wish):
                 annotations.signature(wish, f"commands' {annotations.title(wish)}", "scene")
             else:
                 self._expand(wish)
 
+    def _load(self, handlers: Sequence[Handler]) -> None:
+        self._fold = Fold(self.machines)
+        self._named = {machine.name: machine for machine in self.machines}
+        self._serving = handlers
+        matched, _ = match_handlers(list(self.machines), handlers)
+        self._handlers = {effect: handler for effect, (handler,) in matched.items()}
+        known = self._lineage.revisions
+        self._numbers = {
+            it.name: (known and self._lineage.number_of(it)) or FIRST for it in self.machines
+        }
+
+    def _add_version(self, machines: tuple[AnyMachine, ...]) -> None:
+        Fold(self.machines), Fold(machines)
+        versions.check_each_serves(self.world._handlers, (*self.machines, *machines))
+        self._lineage = versions.lineage_of(self.machines, machines)
+        twin = copy.copy(self)
+        twin.machines, twin._is_new, twin._title = machines, True, "new code"
+        self._versions = twin._versions = (self, twin)
+        for version in self._versions:
+            version._load(versions.handlers_for(version.machines, self.world._handlers))
+        self._changed.update(name for name, number in twin._numbers.items() if number > FIRST)
+        if twin._numbers == self._numbers:
+            raise DefinitionError(
+                "the new machines have the revisions of the old ones, so an engine takes them for "
+                "the same code. If their rules do differ, raise Machine(..., version=)"
+            )
+
+    @property
+    def _has_upgrade(self) -> bool:
+        return len(self._versions) > 1
+
+    @property
+    def _every_machine(self) -> list[AnyMachine]:
+        return list(dict.fromkeys(it for version in self._versions for it in version.machines))
+
+    def _version_with(self, machine: object) -> "Model":
+        return next((it for it in self._versions if machine in it.machines), self)
+
     def _read_keys(self, keys: Any) -> dict[AnyMachine, tuple[str, ...]]:
-        given = keys if isinstance(keys, Mapping) else dict.fromkeys(self.machines, keys)
+        given = keys if isinstance(keys, Mapping) else dict.fromkeys(self._every_machine, keys)
         for machine, some in given.items():
-            self._fold.table(machine)
+            self._version_with(machine)._fold.table(machine)
             if isinstance(some, str):
                 raise DefinitionError(f"keys must be a list, such as [{some!r}]")
+        named = {machine.name: some for machine, some in given.items()}
         return {
-            machine: tuple(check_name("a key", key) for key in given.get(machine, ()))
-            for machine in self.machines
+            machine: tuple(check_name("a key", key) for key in named.get(machine.name, ()))
+            for machine in self._every_machine
         }
 
     def _expand(self, wish: object) -> list[Commit]:
-        """Each commit that a wish stands for."""
+        """Each commit that a wish stands for, in the terms of either version."""
         if isinstance(wish, (Send, list, tuple)):
-            return [tuple(check_sends(self._fold, [wish] if isinstance(wish, Send) else wish))]
+            return [self._checked([wish] if isinstance(wish, Send) else wish)]
         cls = wish if isinstance(wish, type) else type(wish)
-        takers = [machine for machine in self.machines if cls in machine.commands]
+        takers = list({it.name: it for it in self._every_machine if cls in it.commands}.values())
         if not takers:
             raise DefinitionError(f"none of this model's machines takes a {cls.__name__}")
         if not any(self._keys[machine] for machine in takers):
@@ -114,17 +177,60 @@ class Model:
             for command in ([wish] if isinstance(wish, Command) else samples(cls))
         ]
 
-    def _scene(self, states: Mapping[Name, Any], world: Any, now: float) -> Scene[Any]:
-        return Scene(self._named, states, world, now)
+    def _checked(self, sends: Iterable[Any]) -> Commit:
+        return tuple(
+            checked
+            for send in sends
+            for checked in check_sends(
+                self._version_with(getattr(send, "machine", None))._fold, [send]
+            )
+        )
+
+    def _adapt(self, sends: Commit) -> Commit | None:
+        """In this version's terms. None if it lacks one of the commands."""
+        if not self._has_upgrade:
+            return sends
+        adapted = []
+        for send in sends:
+            machine = self._named.get(send.machine.name)
+            if machine is None or (command := versions.command_for(machine, send.command)) is None:
+                return None
+            adapted.append(Send(machine, send.key, command, send.expected_version))
+        return tuple(adapted)
+
+    def _scene(
+        self,
+        states: Mapping[Name, Any],
+        world: Any,
+        now: float,
+        theirs: Mapping[Name, Any] | None = None,
+    ) -> Scene[Any]:
+        """`theirs` are the states as the other version reads them."""
+        if not self._has_upgrade:
+            return Scene(self._named, states, world, now)
+        twin = self._versions[not self._is_new]
+        other = Scene(twin._named, states if theirs is None else theirs, world, now)
+        return Scene(self._named, states, world, now, other)
 
     def _outcomes(self, effect: Effect, attempt: Attempt, scene: Scene[Any]) -> list[Outcome]:
         if (handler := self._handlers.get(type(effect))) is None:
             return []
         outcomes = _collect(handler.function, effect, attempt, scene)
-        for outcome in outcomes:
+        for place, outcome in enumerate(outcomes):
             if not isinstance(outcome.result, Exception):
-                self._sends(handler.function, outcome, (attempt.machine, attempt.key))
+                sends = self._sends(handler.function, outcome, (attempt.machine, attempt.key))
+                if self._has_upgrade and sends:
+                    outcomes[place] = self._adapted(handler.function, outcome, sends)
         return outcomes
+
+    def _adapted(self, source: object, outcome: Outcome, sends: Commit) -> Outcome:
+        if (adapted := self._adapt(sends)) is None:
+            raise DefinitionError(
+                f"an outcome of {annotations.title(source)} has a result that the {self._title} "
+                f"does not take: {', '.join(repr(it.command) for it in sends)}"
+            )
+        is_one = isinstance(outcome.result, Command)
+        return dataclasses.replace(outcome, result=adapted[0].command if is_one else adapted)
 
     def _changes(self, scene: Scene[Any]) -> list[tuple[str, Outcome, Commit]]:
         return [
@@ -136,13 +242,15 @@ class Model:
     def _sends(self, source: object, outcome: Outcome, name: Name | None = None) -> Commit:
         result: Any = outcome.result
         if isinstance(result, Command) and name is not None:
-            result = [Send(self._named[name[0]], name[1], result)]
+            takers = [it for it in self._every_machine if it.name == name[0]]
+            machine = next((it for it in takers if type(result) in it.commands), takers[0])
+            result = [Send(machine, name[1], result)]
         try:
             if not isinstance(result, (list, tuple, type(None))):
                 wanted = "a command, an exception or " if name else ""
                 found = annotations.kind_of(result)
                 raise DefinitionError(f"give {wanted}a list of Send, not {found}")
-            return tuple(check_sends(self._fold, result or ()))
+            return self._checked(result or ())
         except Error as error:
             title = annotations.title(source)
             raise DefinitionError(f"an outcome of {title} has a wrong result: {error}") from None

@@ -11,11 +11,11 @@ from durafold.core.handlers import Retry
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Effect, Timer
 from durafold.log.fold import Owed
-from durafold.runtime.batch import Name
+from durafold.runtime.batch import Batch, Name
 from durafold.runtime.handlers import describe_failure
 from durafold.testing import phrases
 from durafold.testing.model import Commit, Model, raised
-from durafold.testing.situations import REFUSALS, Committed, Situation, commit
+from durafold.testing.situations import Committed, Situation, commit, refusals
 from durafold.testing.world import Outcome, Scene
 
 FAILURES_TOLD_APART = 2
@@ -36,11 +36,14 @@ class Move(NamedTuple):
     sends: Commit = ()
     """What a handler, a timer or a change sends in it."""
     pauses: int = 0
+    rollback: bool = False
+    start: tuple[Effect, Attempt] | None = None
+    """The attempt that starts in it."""
 
     @property
     def fair(self) -> bool:
         """Whether it can still happen once users and faults have stopped."""
-        return not (self.commands or self.faults)
+        return not (self.commands or self.faults or self.rollback)
 
 
 def moves(model: Model, at: Situation, scene: Scene[Any], wishes: Iterable[Commit]) -> list[Move]:
@@ -56,12 +59,15 @@ def moves(model: Model, at: Situation, scene: Scene[Any], wishes: Iterable[Commi
         if owed.parked:
             found.append(Move(partial(phrases.retried, name), partial(_resume, model, at, name)))
         elif isinstance(effect, Timer):
-            found.append(run.firing(at, effect, overtakes=any(it < effect.at for it in timers)))
+            firing = run.firing(at, effect, overtakes=any(it < effect.at for it in timers))
+            found.append(firing._replace(start=run.start))
         elif key in at.replies:
             found.append(run.arrival(at, at.replies[key]))
         elif type(effect) in model._handlers:
-            found += run.attempts(at, scene)
-    for title, outcome, sends in model._changes(scene):
+            found += [it._replace(start=run.start) for it in run.attempts(at, scene)]
+    for title, outcome, given in model._changes(scene):
+        if (sends := model._adapt(given)) is None:
+            continue
         changed = at._replace(world=outcome._after(at.world))
         make = partial(_send, model, changed, sends)
         found.append(Move(partial(phrases.changed, title, sends), make, 0, outcome.fault, sends))
@@ -110,7 +116,7 @@ def _only(situation: Situation) -> Committed:
 def _send(model: Model, at: Situation, sends: Commit) -> Committed | None:
     try:
         return commit(model, at, lambda batch: batch.send(sends, "", ""))
-    except REFUSALS:
+    except refusals(model):
         return None
 
 
@@ -129,6 +135,7 @@ class _Run:
         self._effect = effect
         self._key = key
         self._attempt = Attempt(*name, key, owed.failures + 1, uncertain)
+        self.start = (effect, self._attempt)
 
     def firing(self, at: Situation, timer: Timer, overtakes: bool) -> Move:
         """Timers that are all overdue, as after a time without an engine, fire in any order."""
@@ -163,15 +170,21 @@ class _Run:
         tell = partial(phrase, self._effect, self._attempt, outcome)
         if isinstance(outcome.result, Exception):
             return Move(tell, partial(self._fail, at, outcome.result), 0, faults)
-        sends = self._model._sends(None, outcome, self._name)
+        sends = self._model._adapt(self._model._sends(None, outcome, self._name)) or ()
         return Move(tell, partial(self._finish, at, sends), 0, faults, sends)
 
     def _finish(self, at: Situation, sends: Commit) -> Committed:
+        is_over = False
+
+        def deliver(batch: Batch) -> None:
+            nonlocal is_over
+            is_over = batch.deliver(self._name, self._key, sends, None)
+
         try:
-            done = commit(self._model, at, lambda b: b.deliver(self._name, self._key, sends, None))
-        except REFUSALS as refusal:
+            done = commit(self._model, at, deliver)
+        except refusals(self._model) as refusal:
             return self._fail(at, AttemptFailed(f"its result was refused: {refusal}"))
-        if self._key not in done.situation.keys.get(self._name, {}).values():
+        if is_over:
             return done
         failed = self._fail(done.situation, AttemptFailed("its result left the effect pending"))
         return Committed(
@@ -191,6 +204,7 @@ class _Run:
             except Exception as fault:
                 raise raised(handler.on_failure, fault) from fault
             sends = self._model._sends(handler.on_failure, report, self._name)
-            with contextlib.suppress(*REFUSALS):
+            sends = self._model._adapt(sends) or ()
+            with contextlib.suppress(*refusals(self._model)):
                 return commit(self._model, at, lambda batch: batch.fail(*failure, sends))
         return commit(self._model, at, lambda batch: batch.fail(*failure))

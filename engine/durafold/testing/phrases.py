@@ -1,6 +1,6 @@
 """How the explorer and the checker word the steps that they have in common."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Effect, Timer
@@ -9,6 +9,7 @@ from durafold.testing.world import Outcome
 
 UNREACHED = "it did not reach the world"
 LOST = "its reply was lost"
+ROLLED_BACK = "a rollback: new code stops, old code runs, and rollback_after passes"
 
 
 def instance(name: Name) -> str:
@@ -37,6 +38,18 @@ def crashed() -> str:
 
 def retried(name: Name) -> str:
     return f"an operator retries {instance(name)}"
+
+
+def by(code: str, tell: Callable[[], str]) -> str:
+    return f"{code}: {tell()}"
+
+
+def compared(name: Name) -> str:
+    return f"compare the effects that {instance(name)} is owed with its pending"
+
+
+def settled(name: Name) -> str:
+    return f"an operator settles {instance(name)}"
 
 
 def fired(name: Name, timer: Timer, after: float) -> str:

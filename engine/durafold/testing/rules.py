@@ -7,20 +7,23 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
-from durafold.core.errors import AttemptFailed, Error, OutcomeUnknown
+from durafold.core.errors import AttemptFailed, Error, OutcomeUnknown, Stranded
 from durafold.core.values import Timer
 from durafold.runtime.engine import Engine
-from durafold.testing import crash_loops, mishaps, phrases
+from durafold.testing import crash_loops, deploys, mishaps, phrases
 from durafold.testing.actor import POLL_SECONDS, Actor, Run
-from durafold.testing.model import Broken, Commit
+from durafold.testing.model import Broken, Commit, Model
 from durafold.testing.simulation import Simulation, pick
-from durafold.testing.situations import REFUSALS
+from durafold.testing.situations import refusals
 from durafold.testing.world import Outcome
 
 ANY = 64
 """A choice among things that are few."""
 
 _TICK = 0.001
+
+_NOT_FOR_OLD_CODE = ("newer_code", "machine_not_loaded")
+"""Why a compaction may be refused."""
 
 _WAKING_SECONDS = 0.3
 """An engine notices within this that the wall clock has jumped."""
@@ -41,19 +44,27 @@ class Rule(NamedTuple):
 
 
 def send(sim: Simulation, sends: Commit, engine: int, without_id: int) -> None:
+    if not (takers := _takers(sim, sends)):
+        return
     command_id = None if without_id else f"command-{len(sim.sent) + 1}"
     if command_id:
         sim.sent.append((sends, command_id))
-    actor = pick(sim.engines(), engine)
+    actor = pick(takers, engine)
     sim.tell(phrases.sent(sends) + _through(sim, actor))
     _submit(sim, actor, sends, command_id)
 
 
 def send_again(sim: Simulation, which: int, engine: int) -> None:
     sends, command_id = pick(sim.sent[::-1], which)
-    actor = pick(sim.engines(), engine)
+    if not (takers := _takers(sim, sends)):
+        return
+    actor = pick(takers, engine)
     sim.tell(f"{phrases.sent(sends)} again, with the same command_id{_through(sim, actor)}")
     _submit(sim, actor, sends, command_id)
+
+
+def _takers(sim: Simulation, sends: Commit) -> list[Actor]:
+    return [it for it in sim.engines() if it.model._adapt(sends) is not None]
 
 
 def _through(sim: Simulation, actor: Actor) -> str:
@@ -65,7 +76,7 @@ def _cause(sim: Simulation) -> str:
 
 
 def _submit(sim: Simulation, actor: Actor, sends: Commit, command_id: str | None) -> None:
-    cause = _cause(sim)
+    cause, sends, since = _cause(sim), actor.model._adapt(sends) or (), sim.witness.seq
     sim.commits_as(cause)
 
     async def work(engine: Engine) -> None:
@@ -74,9 +85,14 @@ def _submit(sim: Simulation, actor: Actor, sends: Commit, command_id: str | None
         except Error as error:
             if not isinstance(error, OutcomeUnknown):
                 sim.witness.void.add(cause)
-            if not (isinstance(error, REFUSALS) or actor.excuses(error) or actor.disk.dead):
-                with sim.reporting():
+            with sim.reporting():
+                if actor.excuses(error) or actor.disk.dead:
+                    return
+                if not isinstance(error, refusals(sim.model)):
                     raise Broken(str(error)) from error
+                if isinstance(error, Stranded) and len(sends) == 1:  # Or an earlier one is why.
+                    sim.glance(actor)
+                    sim.readings.check_refusal(actor.model, error, since)
         else:
             sim.acknowledged.append((sends, receipts))
             sim.accept(cause)
@@ -105,7 +121,8 @@ def _operate(
         try:
             await operation(engine)
         except Error as error:
-            if not actor.excuses(error):
+            is_old = sim.upgraded and not actor.model._is_new
+            if not (actor.excuses(error) or (is_old and error.code in _NOT_FOR_OLD_CODE)):
                 raise
 
     sim.tell(f"{actor.name} {does}")
@@ -130,11 +147,11 @@ def delayed(sim: Simulation) -> list[Run]:
 
 
 def options(sim: Simulation) -> list[tuple[Run, Outcome]]:
-    scene = sim.scene()
+    scenes = {it: sim.scene(it) for it in sim.model._versions}
     return [
         (run, outcome)
         for run in unanswered(sim)
-        for outcome in sim.model._outcomes(run.effect, run.attempt, scene)
+        for outcome in run.actor.model._outcomes(run.effect, run.attempt, scenes[run.actor.model])
     ]
 
 
@@ -171,7 +188,7 @@ def close_engine(sim: Simulation, engine: int) -> None:
     actor = pick(sim.engines(), engine)
 
     def is_awaited(run: Run) -> bool:
-        return run.actor is actor and not sim.model._handlers[type(run.effect)].interruptible
+        return run.actor is actor and not actor.model._handlers[type(run.effect)].interruptible
 
     prompt = [it for it in options(sim) if is_awaited(it[0])][:1]
     replies = [run for run in delayed(sim) if is_awaited(run)]
@@ -195,7 +212,7 @@ def close_engine(sim: Simulation, engine: int) -> None:
                 raise Broken(f"closing lost the result of {phrases.running(run.effect, attempt)}")
         actor.hurry()
 
-    sound = actor.trap is None
+    sound = actor.trap is None and not sim.upgraded  # Other code may have to close its effect.
     sim.tell(f"{actor.name} closes")
     actor.close()
     sim.afterwards += [finish, deliver]
@@ -206,7 +223,7 @@ def close_engine(sim: Simulation, engine: int) -> None:
 
 def change(sim: Simulation, title: str, outcome: Outcome, sends: Commit) -> None:
     """Its commands and its world are one atomic step, so no disk fault may come between them."""
-    sound = [it for it in sim.engines() if it.trap is None and not sim.obstructed]
+    sound = [it for it in _takers(sim, sends) if it.trap is None and not sim.obstructed]
     if sends and not sound:
         return
 
@@ -307,6 +324,32 @@ RULES = {
     "release_lock": Rule(mishaps.release_lock, lambda sim: sim.locked, 6),
 }
 
+_UPGRADE_RULES = {
+    "start_new": Rule(deploys.start_new, deploys.has_room, 7, (4, 12, 100)),
+    "start_old": Rule(
+        deploys.start_old, lambda sim: sim.upgraded and deploys.has_room(sim), 3, (4, 12, 100)
+    ),
+    "stop_old": Rule(
+        deploys.stop_old, lambda sim: all(deploys.is_open(sim, it) for it in (True, False)), 2, (2,)
+    ),
+    "replace": Rule(deploys.replace, lambda sim: not deploys.is_open(sim, new=True), 2, (2,)),
+    "roll_back": Rule(deploys.roll_back, partial(deploys.is_open, new=True), 3, (2, 2)),
+    "wait_for_the_lead": Rule(deploys.wait_out, lambda sim: sim.upgraded, 1),
+    "settle": Rule(deploys.settle, deploys.in_doubt, 8, (ANY,)),
+}
+
+_WITH_UPGRADES = {
+    **RULES,
+    **{name: RULES[name]._replace(weight=3) for name in ("snapshot", "compact")},
+    "send": RULES["send"]._replace(weight=20, choices=(1 << 20, 6, 2)),
+    **_UPGRADE_RULES,
+}
+
+
+def rules_for(model: Model) -> dict[str, Rule]:
+    return _WITH_UPGRADES if model._has_upgrade else RULES
+
+
 _CALM = {
     "send": 8,
     "run_effect": 24,
@@ -324,8 +367,12 @@ _CALM = {
 
 
 def weights(sim: Simulation, calm: bool) -> dict[str, int]:
-    """Of the rules that are possible now. A calm history has one engine, and a sound disk."""
-    wanted = dict(_CALM) if calm else {name: rule.weight for name, rule in RULES.items()}
+    """Of the rules that are possible now. A calm history has a sound disk, and few crashes."""
+    rules = rules_for(sim.model)
+    wanted = {name: rule.weight for name, rule in rules.items()}
+    if calm:
+        deploying = (*_UPGRADE_RULES, "send", "compact") if sim.model._has_upgrade else ()
+        wanted = _CALM | {name: wanted[name] for name in deploying}
     if calm and not sim.runs() and next_due(sim) is not None:
         wanted["advance_time"] = wanted["run_effect"]  # Only time can move the machine on.
-    return {name: weight for name, weight in wanted.items() if RULES[name].possible(sim)}
+    return {name: weight for name, weight in wanted.items() if rules[name].possible(sim)}

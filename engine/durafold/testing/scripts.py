@@ -6,7 +6,7 @@ from typing import Any
 
 from durafold.testing.counterexample import Counterexample
 from durafold.testing.model import Model
-from durafold.testing.rules import RULES
+from durafold.testing.rules import rules_for
 from durafold.testing.settling import settle
 from durafold.testing.simulation import Simulation, run_simulation
 from durafold.testing.wishes import Wishes
@@ -24,13 +24,13 @@ async def play(sim: Simulation, wishes: Wishes, line: Line) -> None:
         if not (offers := wishes.at(sim.scene())):
             return
         arguments = (offers[arguments[0] % len(offers)], *arguments[1:])
-    RULES[name].play(sim, *arguments)
+    rules_for(sim.model)[name].play(sim, *arguments)
     await sim.rest()
 
 
 async def perform(wishes: Wishes, script: list[Line], patience: int, sim: Simulation) -> None:
     for line in script:
-        if RULES[line[0]].possible(sim):
+        if rules_for(sim.model)[line[0]].possible(sim):
             await play(sim, wishes, line)
     await settle(sim, patience)
 

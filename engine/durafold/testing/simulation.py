@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import random
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from trio._core import _run as scheduler
 
 from durafold.core.errors import Error, LimitExceeded, MachineFault, UnstorableEvent
 from durafold.core.messages import Receipt
+from durafold.runtime.wiring import ROLLBACK_AFTER
 from durafold.testing import phrases
 from durafold.testing.actor import Actor, Run
 from durafold.testing.audit import Audit, commits, read_all, source_on
@@ -21,12 +23,16 @@ from durafold.testing.counterexample import Counterexample, Step
 from durafold.testing.disk import SimulatedDisk
 from durafold.testing.drive import Drive
 from durafold.testing.model import Broken, Commit, Model
+from durafold.testing.readings import UpgradeWitness
 from durafold.testing.witness import Witness
 from durafold.testing.world import Scene
 
 T = TypeVar("T")
 
 MACHINE_FAULTS = (MachineFault, UnstorableEvent, LimitExceeded)
+
+_UNNOTED_SECONDS = 4.0
+"""An engine that is killed may have last noted its presence this long before."""
 
 
 def pick(options: Sequence[T], choice: int) -> T:
@@ -41,7 +47,18 @@ class Simulation:
         """The seconds that the wall clock has run and the monotonic one has not."""
         self.drive = Drive()
         self.world = model.world.initial
-        self.witness = Witness(model)
+        self.witness = UpgradeWitness(model) if model._has_upgrade else Witness(model)
+        self.deployed = model
+        """The version of the code that an engine is restarted with."""
+        self.upgraded = False
+        """Whether new code has been started."""
+        self._new_until = -math.inf
+        """Until when new code that has gone still leads, for certain."""
+        self._boot = 0
+        self._compactions: dict[int, tuple[Model, bool]] = {}
+        """By the inode of each base, its maker and whether new code led."""
+        self._base = (0, "")
+        """The inode of the one in force, and its path."""
         self.actors: list[Actor] = []
         self.lock_holder: SimulatedDisk | None = None
         """A process that is suspended while it has the log's lock."""
@@ -87,8 +104,57 @@ class Simulation:
         self._ids += 1
         return simulated_id(self._ids)
 
-    def scene(self) -> Scene[Any]:
-        return self.model._scene(dict(self.witness.states), self.world, self.microseconds() / 1e6)
+    @property
+    def readings(self) -> UpgradeWitness:
+        assert isinstance(self.witness, UpgradeWitness)
+        return self.witness
+
+    def scene(self, version: Model | None = None) -> Scene[Any]:
+        version, now = version or self.deployed, self.microseconds() / 1e6
+        if not version._has_upgrade:
+            return version._scene(dict(self.witness.states), self.world, now)
+        twin, current = version._versions[not version._is_new], self.readings.current
+        ours, theirs = (dict(current[it].states) for it in (version, twin))
+        return version._scene(ours, self.world, now, theirs)
+
+    def new_leads(self) -> bool:
+        """For certain. An engine notes its presence only now and then, and not durably."""
+        if self._boot != self.drive.boot:
+            self._boot, self._new_until = self.drive.boot, -math.inf
+        for actor in self.engines():
+            if actor.model._is_new and actor.engine and actor.engine._ledger.ranks.settled:
+                return True
+        return self.elapsed < self._new_until
+
+    def _note_presence(self) -> None:
+        """Once every engine has had its turn at this time."""
+        new = [it for it in self.engines() if it.model._is_new and it.engine]
+        if any(it.engine and it.engine._ledger.ranks.settled for it in new) and self.new_leads():
+            sound = not any(it.unlucky or it.trap for it in new)
+            self._new_until = self.elapsed + ROLLBACK_AFTER - _UNNOTED_SECONDS if sound else -1.0
+
+    def writing(self, actor: Actor, seq: int) -> None:
+        if self.model._has_upgrade:
+            self.readings.writing(seq, actor.model, actor.model._is_new or self.new_leads())
+
+    def compacting(self, actor: Actor, path: str) -> None:
+        if self.model._has_upgrade:
+            with self.reporting():
+                self._base = (self._base[0], path)
+                for name, file in self.drive.files(os.path.dirname(path)):
+                    if name != path and file.inode not in self._compactions:
+                        self._compactions[file.inode] = (actor.model, self.new_leads())
+
+    def _follow_base(self) -> None:
+        known, path = self._base
+        try:
+            inode = self.drive.find(path).inode if path else 0
+        except FileNotFoundError:
+            inode = 0
+        if inode != known:
+            self._base, base = (inode, path), source_on(self.drive).base()
+            maker, new_leads = self._compactions.get(inode, (self.model, False))
+            self.readings.compacted(inode, base.seq if base else 0, maker, new_leads, self.upgraded)
 
     def tell(self, text: str) -> None:
         self.steps.append(Step(text, [], self.world))
@@ -116,10 +182,12 @@ class Simulation:
         runs = [run for actor in self.engines() for run in actor.runs]
         return sorted(runs, key=lambda run: run.attempt.idempotency_key)
 
-    def start(self, serves: bool) -> Actor:
+    def start(self, serves: bool, version: Model | None = None) -> Actor:
+        version = version or self.deployed
+        self.upgraded |= version._is_new
         self._actors += 1
         self._own_causes.clear()
-        actor = Actor(self, self._actors, serves)
+        actor = Actor(self, self._actors, serves, version)
         actor.unlucky = self.obstructed
         self.actors.append(actor)
         self._nursery.start_soon(actor.live)
@@ -138,6 +206,9 @@ class Simulation:
                     raise Broken(f"{title} runs twice at once")
             own = self.witness.causes.get(key) in self._own_causes
             self.witness.check_attempt(run.effect, run.attempt, own and not run.actor.unlucky)
+            if self.model._has_upgrade and run.actor.engine is not None:
+                seq, version = run.actor.engine._view.fold.seq, run.actor.model
+                self.readings.check_start(version, run.effect, run.attempt, seq, self.new_leads())
             self.commits_as(f"effect:{key}")
 
     def commits_as(self, cause: str) -> None:
@@ -158,6 +229,7 @@ class Simulation:
             self._advance(actor.engine._view.fold.seq, preface + actor.name)
 
     def _advance(self, seq: int, who: str) -> None:
+        self._follow_base()
         for commit in commits(self._audit.durable_after(seq, who)):
             self.steps[-1].entries.extend(commit)
             self.accept(commit[0].cause)
@@ -194,8 +266,10 @@ class Simulation:
                 self.witness.check_receipt(send, receipt)
         for actor in self.engines():
             assert actor.engine is not None
-            self.witness.check_fold(actor.engine._view.fold, f"the live state of {actor.name}")
+            whose = f"the live state of {actor.name}"
+            self.witness.check_fold(actor.engine._view.fold, whose, actor.model)
         self._audit.check_replay()
+        self._note_presence()
         self.judge()
         for actor in self.actors:
             if not actor.alive:
@@ -223,8 +297,7 @@ def run_simulation(model: Model, drive: Callable[[Simulation], Awaitable[T]]) ->
             logger.addFilter(simulation)
             cleanup.callback(logger.removeFilter, simulation)
             try:
-                simulation.tell("engine 1 starts")
-                simulation.start(serves=True)
+                simulation.tell(f"{simulation.start(serves=True).name} starts")
                 await simulation.rest()
                 return (await drive(simulation),)
             except Broken as broken:

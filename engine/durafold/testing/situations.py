@@ -7,14 +7,13 @@ the engine's rules by construction.
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
-from durafold.core.errors import Error, Refused, VersionConflict
+from durafold.core.errors import Error, Refused, Stranded, VersionConflict
 from durafold.core.values import Effect
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold, Instance, Owed
-from durafold.log.revisions import FIRST
 from durafold.log.store import Store
 from durafold.runtime.batch import Batch, Name
-from durafold.runtime.claims import Claims
+from durafold.runtime.claims import Claims, Held
 from durafold.runtime.host import Host
 from durafold.runtime.pending import Keys
 from durafold.runtime.ranks import Ranking
@@ -26,10 +25,22 @@ from durafold.testing.world import Outcome, Scene
 
 T = TypeVar("T")
 
-REFUSALS = (Refused, VersionConflict)
+_REFUSALS = (Refused, VersionConflict)
 
 _NO_STORE = cast(Store, None)
-_NO_CLAIMS = Claims(_NO_STORE, ())
+
+
+def refusals(model: Model) -> tuple[type[Error], ...]:
+    """With one version of the code, a stranded instance is a fault of its machine."""
+    return (*_REFUSALS, Stranded) if model._has_upgrade else _REFUSALS
+
+
+class _EveryClaim(Claims):
+    def for_commit(self, *_: object) -> Held:
+        return cast(Held, self)
+
+
+_CLAIMS = _EveryClaim(_NO_STORE, ())
 
 
 class Situation(NamedTuple):
@@ -45,6 +56,10 @@ class Situation(NamedTuple):
     microseconds: int = EPOCH * 10**6
     ids: int = 0
     seq: int = 0
+    behind: bool = False
+    """Whether newer code leads."""
+    runnable: dict[Name, Keys] | None = None
+    """Where two versions share the log, those of `keys` that this one may run."""
 
     @property
     def now(self) -> float:
@@ -55,9 +70,10 @@ class Situation(NamedTuple):
         return model._scene(states, self.world, self.now)
 
     def owing(self) -> Iterator[tuple[Name, Effect, str, Owed]]:
-        for name in sorted(self.keys):
+        keys = self.keys if self.runnable is None else self.runnable
+        for name in sorted(keys):
             owed = self.instances[name].owed or {}
-            for effect, key in self.keys[name].items():
+            for effect, key in keys[name].items():
                 yield name, effect, key, owed[key]
 
 
@@ -91,35 +107,41 @@ class _Host(Host):
         return simulated_id(self.ids)
 
 
+def ranking(model: Model, at: Situation) -> Ranking:
+    ranks = Ranking(model._numbers)
+    ranks.behind = model._changed if at.behind else set()
+    return ranks
+
+
 def commit(model: Model, before: Situation, work: Callable[[Batch], object]) -> Committed:
     """A refusal is raised as it is, and any other error of the machine as `Broken`."""
-    fold, host = Fold(model.machines), _Host(before)
+    fold, host = Fold(model.machines, lineage=model._lineage), _Host(before)
     fold.seq = before.seq
     for (machine_name, key), instance in before.instances.items():
         fold.tables[machine_name].instances[key] = instance
-    ranks = Ranking(dict.fromkeys(fold.tables, FIRST))
-    batch = Batch(fold, _NO_STORE, _NO_CLAIMS, before.keys, host, ranks)
+    batch = Batch(fold, _NO_STORE, _CLAIMS, before.keys, host, ranking(model, before))
     try:
         work(batch)
         if not batch.entries:
             return Committed(before, [], [])
         instances, transitions = _apply(model, fold, before, batch.entries)
-    except REFUSALS:
+    except refusals(model):
         raise
     except Error as error:
         raise Broken(str(error)) from error
     keys = {name: some for name, some in (before.keys | batch.keys).items() if some}
-    owed = {key for some in keys.values() for key in some.values()}
-    opened = {effect.id for entry in batch.entries for effect in entry.opened}
+    owed = {key for it in instances.values() for key in it.owed or ()}
     after = Situation(
         before.world,
         instances,
         keys,
         {key: reply for key, reply in before.replies.items() if key in owed},
-        (before.certain | opened) & owed,
+        before.certain.union(batch.fresh) & owed,
         before.microseconds,
         host.ids,
         fold.seq,
+        before.behind,
+        before.runnable,
     )
     return Committed(after, batch.entries, transitions)
 
@@ -131,7 +153,8 @@ def _apply(
     for decision in by_decision(entries):
         machine, key = model._named[decision[0].machine], decision[0].key
         old = instances.get((machine.name, key)) or Instance(machine.state())
-        new = Instance(machine._copy(old.state), old.version, old.owed and dict(old.owed))
+        new = old.draft()
+        new.state = machine._copy(old.state)
         instances[machine.name, key] = fold.tables[machine.name].instances[key] = new
         fold.apply(decision)
         if not is_notice(decision[0]):

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from durafold.core.errors import DefinitionError, UsageError
 from durafold.testing.counterexample import Counterexample
 from durafold.testing.model import Commit, Model
-from durafold.testing.rules import RULES, weights
+from durafold.testing.rules import rules_for, weights
 from durafold.testing.scripts import Line, play, shorten
 from durafold.testing.settling import settle
 from durafold.testing.simulation import Simulation, run_simulation
@@ -117,7 +117,7 @@ def run_hypothesis(
             self.chance.seed(self.chance.getrandbits(64) + number)
             offered = weights(self.stage.simulation, calm)
             name = self.chance.choices(list(offered), list(offered.values()))[0]
-            arguments: list[Any] = list(map(self.chance.randrange, RULES[name].choices))
+            arguments: list[Any] = list(map(self.chance.randrange, rules_for(model)[name].choices))
             if name == "send" and (made := make_up(data)):
                 arguments[0] = made[arguments[0] % len(made)]
             played[name] += 1

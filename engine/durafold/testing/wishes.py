@@ -18,7 +18,7 @@ _TRIAL_STEPS = 25
 class Wishes:
     def __init__(self, model: Model) -> None:
         if model._wishes is None:
-            model._wishes = list(_left_to_users(model))
+            model._wishes = list(_left_by_every_version(model))
         self._model = model
         self._functions = [wish for wish in model._wishes if is_function(wish)]
         self._fixed = [
@@ -41,13 +41,28 @@ class Wishes:
         return found
 
 
+def _left_by_every_version(model: Model) -> list[type[Command]]:
+    """Of two classes with one name the newer, whose values old code gets as far as it can."""
+    left = [_left_to_users(version) for version in model._versions]
+    sent = {
+        cls.__stored_name__
+        for version, some in zip(model._versions, left, strict=True)
+        for machine in version.machines
+        for cls in machine.commands
+        if model._has_upgrade and model._keys[machine] and cls not in some
+    }
+    newer = {cls.__stored_name__ for some in left[1:] for cls in some}
+    classes = [cls for cls in left[0] if cls.__stored_name__ not in newer]
+    return [cls for some in (classes, *left[1:]) for cls in some if cls.__stored_name__ not in sent]
+
+
 def _left_to_users(model: Model) -> list[type[Command]]:
     """No annotation tells what a timer or a world sends, so watch them in some random walks."""
     left = {cls: None for it in model.machines if model._keys[it] for cls in it.commands}
     offers: dict[type[Command], list[Commit]] = {}
     for cls in left:
         with contextlib.suppress(DefinitionError):  # It matters only if it is left to users.
-            offers[cls] = model._expand(cls)
+            offers[cls] = list(filter(None, map(model._adapt, model._expand(cls))))
     chance = random.Random(0)
     for _ in range(_TRIAL_WALKS):
         at = beginning(model)

@@ -10,12 +10,13 @@ from durafold.core.messages import Receipt, Send
 from durafold.core.notices import EffectParked
 from durafold.core.values import Attempt, Effect, Event, Timer
 from durafold.log.entry import Entry
-from durafold.log.fold import Fold, Instance, Owed, note, settle
+from durafold.log.fold import Fold, Instance, Owed, note, settle, stranding
 from durafold.runtime.batch import Name
 from durafold.runtime.deaths import PARKING_STRIKES
 from durafold.runtime.pending import Keys, pending_of
 from durafold.testing import phrases
 from durafold.testing.decisions import by_decision, impure, is_notice, judge, transition
+from durafold.testing.likeness import is_same_effect
 from durafold.testing.model import Broken, Model
 
 _CLOCK_SLACK = 0.001
@@ -116,8 +117,9 @@ class Witness:
         except Error as error:
             raise Broken(str(error)) from error
         for effect in effects:
-            if effect in before:
-                after[effect] = before[effect]
+            same = [effect] if effect in before or effect.__identity__ is None else before
+            if kept := next((before.get(it) for it in same if is_same_effect(effect, it)), None):
+                after[effect] = kept
                 continue
             stored = (effect.__stored_name__, encode_effect(effect))
             match = next((it for it in opened if (it.effect, bytes(it.data)) == stored), None)
@@ -138,15 +140,17 @@ class Witness:
             "their arguments, this is the engine's fault"
         )
 
-    def check_fold(self, fold: Fold, whose: str) -> None:
+    def check_fold(self, fold: Fold, whose: str, version: Model) -> None:
         if fold.seq not in self._past:
             raise Broken(f"{whose} stops inside a commit, at event {fold.seq}")
         states, keys = self._past[fold.seq]
-        for machine in self._model.machines:
+        for machine in version.machines:
             instances = fold.tables[machine.name].instances
             for key in sorted({key for it, key in states if it == machine.name} | set(instances)):
                 name = (machine.name, key)
                 found = instances.get(key) or Instance(machine.state())
+                if found.fault is not None:
+                    raise Broken(f"in {whose}, {stranding(*name, found.fault)}")
                 if found.state != (expected := states.get(name, machine.state())):
                     raise Broken(f"in {whose}, {impure(machine, key, found.state, expected)}")
                 if set(found.owed or ()) != set(keys.get(name, {}).values()):

@@ -11,6 +11,7 @@ from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import Send
 from durafold.core.values import Command, Effect, State
+from durafold.log.fold import Fault, stranding
 from durafold.runtime.batch import Name
 from durafold.runtime.pending import pending_of
 
@@ -44,13 +45,22 @@ class Outcome:
 
 
 class Scene(Generic[W]):
-    """The world and the durable state of every instance, at one instant."""
+    """The world and the durable state of every instance, at one instant.
 
-    __slots__ = ("_machines", "_states", "now", "world")
+    In a model with new code, either version of a machine gives the states as that one reads them.
+    """
+
+    __slots__ = ("_machines", "_other", "_states", "now", "world")
 
     def __init__(
-        self, machines: Mapping[str, AnyMachine], states: Mapping[Name, Any], world: W, now: float
+        self,
+        machines: Mapping[str, AnyMachine],
+        states: Mapping[Name, Any],
+        world: W,
+        now: float,
+        other: "Scene[W] | None" = None,
     ) -> None:
+        self._other = other
         self._machines = machines
         self._states = states
         self.world = world
@@ -59,28 +69,35 @@ class Scene(Generic[W]):
 
     def state(self, machine: Machine[S, Any, Any], key: str) -> S:
         """The initial state for a key that has no events."""
-        state = self._states.get((self._name_of(machine), key))
+        state = self._of(machine)._states.get((machine.name, key))
+        if isinstance(state, Fault):
+            raise stranding(machine.name, key, state)
         return machine.state() if state is None else machine._copy(state)
 
     def states(self, machine: Machine[S, Any, Any]) -> dict[str, S]:
         """By key, the state of every instance that has events."""
-        wanted = self._name_of(machine)
-        return {k: machine._copy(it) for (name, k), it in self._states.items() if name == wanted}
+        return {
+            key: machine._copy(it)
+            for (name, key), it in self._of(machine)._states.items()
+            if name == machine.name and not isinstance(it, Fault)
+        }
 
     def pending(self, machine: AnyMachine | None = None, key: str | None = None) -> list[Effect]:
         """The pending effects, timers and parked ones included."""
-        wanted = machine and self._name_of(machine)
+        scene, wanted = self if machine is None else self._of(machine), machine and machine.name
         return [
             effect
-            for (name, its_key), state in self._states.items()
-            if wanted in (None, name) and key in (None, its_key)
-            for effect in pending_of(self._machines[name], its_key, state)
+            for (name, its_key), state in scene._states.items()
+            if wanted in (None, name) and key in (None, its_key) and not isinstance(state, Fault)
+            for effect in pending_of(scene._machines[name], its_key, state)
         ]
 
-    def _name_of(self, machine: AnyMachine) -> str:
-        if self._machines.get(getattr(machine, "name", "")) is not machine:
+    def _of(self, machine: AnyMachine) -> "Scene[W]":
+        if self._machines.get(getattr(machine, "name", "")) is machine:
+            return self
+        if self._other is None:
             raise UsageError(f"{machine!r} is not one of this model's machines")
-        return machine.name
+        return self._other._of(machine)
 
 
 class World(Generic[W]):
