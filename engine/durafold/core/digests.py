@@ -199,7 +199,7 @@ class _OfFiles(_Narrow):
         if not (file := scope.get("__file__")):
             raise Changed
         self._files.add(file)
-        return os.path.basename(file)
+        return os.path.basename(str(file))
 
     def _function(self, function: types.FunctionType) -> Iterator[object]:
         if not self._looks_into(scope := function.__globals__):
