@@ -35,7 +35,7 @@ def test_nobody_is_charged_twice_in_two_rollbacks(edit):
 
 @every_edit
 def test_real_engines_keep_their_promises_through_deploys_and_crashes(edit):
-    assert simulate(u.model(edit, keys="a b".split()), histories=12, steps=40).histories == 12
+    assert simulate(u.model(edit, keys=["a", "b"]), histories=12, steps=40).histories == 12
 
 
 def test_hypothesis_plays_every_rule_of_a_deploy():
