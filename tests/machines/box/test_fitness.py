@@ -71,6 +71,22 @@ def test_a_box_that_is_about_to_expire_gets_its_whole_ttl_again(boxes, sim, ttl,
     assert sim.boxes()[box_id].state == "archived"
 
 
+def test_a_command_is_not_started_in_a_box_that_is_about_to_expire(boxes, sim):
+    box_id = boxes.ensure("ada").box_id
+    sim.advance(8 * HOURS - 20)
+    assert boxes.exec("ada", "true", timeout=600).exit_code == 0
+    assert [it.route for it in sim.calls()[-2:]] == ["rename", "exec"]
+    sim.advance(600)
+    assert sim.boxes()[box_id].state == "ready"
+
+
+def test_a_command_is_sent_although_its_box_can_not_get_more_time(boxes, sim):
+    boxes.ensure("ada")
+    sim.advance(8 * HOURS - 300)
+    sim.fail("rename", "billing_required")
+    assert boxes.exec("ada", "true").exit_code == 0
+
+
 @pytest.mark.parametrize("ttl", [8 * HOURS, None])
 def test_a_box_with_time_left_keeps_its_deadline(boxes, sim, ttl):
     boxes.ensure("ada", ttl_seconds=ttl)

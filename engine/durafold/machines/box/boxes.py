@@ -118,12 +118,14 @@ class Boxes(Generic[E]):
     async def exec(self, owner: str, command: str, *, timeout: int = 30) -> ExecResult:
         """Run a shell command in the owner's box, for `timeout` seconds at most, and at most once.
 
-        A stopped box is resumed first. Neither the command nor its output is stored.
+        A stopped box is resumed first, and one that is about to stop by itself is given more time.
+        Neither the command nor its output is stored.
         """
         owner, account = self._known(owner), self._provider.account
         _check_command(command)
         box_id = self._engine.state(box, owner).box_id
         await self._engine.send(box, owner, v.HandOver(box_id))
+        await self._put_off_expiry(box_id)
         try:
             return await self._run(box_id, command, timeout)
         except BoxError as error:
@@ -214,6 +216,13 @@ class Boxes(Generic[E]):
 
     async def _look(self, box_id: str, timeout: float = TIMEOUT) -> Sighting:
         return await ask(box_id, functools.partial(self._provider.look, box_id), timeout)
+
+    async def _put_off_expiry(self, box_id: str) -> None:
+        """Or the TTL would cut the command off. If this fails, the command may still get through,
+        and if it doesn't, its own error says why."""
+        with contextlib.suppress(ProviderError):
+            if (await self._provider.look(box_id)).expiring:
+                await self._provider.extend(box_id)
 
     async def _run(self, box_id: str, command: str, timeout: int) -> ExecResult:
         try:
