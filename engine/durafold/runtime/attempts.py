@@ -217,7 +217,8 @@ class Attempts:
             # costs nothing to repeat, and may find the machine in a state that it can handle.
             if handler is None or (handler.interruptible and isinstance(error, MachineFault)):
                 raise
-            reason = describe_failure(error, machine.decide)
+            culprit = machine.decide if isinstance(error, MachineFault) else handler.function
+            reason = describe_failure(error, culprit)
             raise _Unstorable(f"its result can't be stored: {reason}", park=True) from error
 
     async def _fail(

@@ -160,15 +160,23 @@ def describe_failure(error: BaseException, function: object = None) -> str:
         places += traceback.walk_tb(error.__cause__.__traceback__)
     if places:
         package = _package_of(function)
-        frame, line = next((it for it in reversed(places) if _is_own(it[0], package)), places[-1])
-        text += f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
+        own = [it for it in places if _is_own(it[0], package)]
+        frame, line = (own or places)[-1]
+        code = frame.f_code
+        if not own and (its := getattr(_underlying(function), "__code__", None)):
+            code, line = its, its.co_firstlineno  # It had returned, and its result is at fault.
+        text += f" at {os.path.basename(code.co_filename)}:{line}"
     return text.encode(errors="backslashreplace").decode()
 
 
-def _package_of(function: Any) -> str:
+def _underlying(function: Any) -> Any:
     while isinstance(function, functools.partial):
         function = function.func
-    return str(getattr(function, "__module__", "")).partition(".")[0]
+    return inspect.unwrap(function)
+
+
+def _package_of(function: Any) -> str:
+    return str(getattr(_underlying(function), "__module__", "")).partition(".")[0]
 
 
 def _is_own(frame: FrameType, package: str) -> bool:
