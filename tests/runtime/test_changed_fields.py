@@ -86,7 +86,7 @@ async def test_a_renamed_field_at_any_depth_is_refused_in_an_event_and_in_a_base
 
 async def test_a_field_removed_from_a_struct_that_is_stored_as_an_array_is_refused():
     old = msgspec.defstruct("Price", [("cents", int), ("tax", int)], array_like=True)
-    new = msgspec.defstruct("Price", [("tax", int)], array_like=True)
+    new = msgspec.defstruct("Price", [("cents", int)], array_like=True)
     drive = await stored_by(holding_in_events(old), old(42, 7))
     assert "2 stored items" in await refusal(state_in(drive, holding_in_events(new)))
 

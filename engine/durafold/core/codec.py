@@ -55,6 +55,7 @@ class Codec:
         self._state, self._recorded = state, recorded or {}
         classes: list[type[Value]] = [state, *self._events.values()]
         self._forms = {cls: self._form(cls) for cls in classes}
+        self._upcast_forms: dict[tuple[type[Value], int], Form] = {}
         self._upcasters: dict[tuple[type[Value], int], Upcaster] = {}
         for upcaster in upcasters:
             self._add(upcaster)
@@ -82,7 +83,7 @@ class Codec:
 
     def unrecorded_defaults(self) -> dict[str, dict[str, bytes]]:
         forms = (*self._forms.values(), *self._effect_forms.values())
-        return {place: it for form in forms for place, it in form.first.unrecorded.items()}
+        return {place: it for form in forms for place, it in form.unrecorded.items()}
 
     @cached_property
     def edition(self) -> str:
@@ -172,6 +173,9 @@ class Codec:
             )
         form = self._forms[cls]
         if version < present:
+            if (cls, version) not in self._upcast_forms:
+                self._upcast_forms[cls, version] = form.upcast_from(_place(cls, version))
+            form = self._upcast_forms[cls, version]
             try:
                 fields, marked = form.parse(data)
                 for step in range(version, present):

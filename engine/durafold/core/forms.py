@@ -19,6 +19,7 @@ from durafold.core import marks, shapes
 from durafold.core.annotations import kind_of
 from durafold.core.defaults import varies
 from durafold.core.first_defaults import FirstDefaults, Recorded
+from durafold.core.positions import Positions
 from durafold.core.sameness import Difference, Path, difference, spell_path
 
 MARKS = "$exact"
@@ -69,15 +70,43 @@ class Form:
         return FirstDefaults(self._place, self._root, self._recorded)
 
     @cached_property
+    def _positions(self) -> Positions:
+        return Positions(self._place, self._root, self._recorded)
+
+    @cached_property
+    def _clash(self) -> str:
+        return self._positions.clash if self._recorded else ""
+
+    @property
+    def unrecorded(self) -> dict[str, dict[str, bytes]]:
+        """By place, what a log has yet to record of this type."""
+        return {} if self._clash else self.first.unrecorded | self._positions.unrecorded
+
+    def upcast_from(self, place: str) -> "Form":
+        """For what was stored under that name. A record within it keeps its first defaults."""
+        recorded = dict(self._recorded)
+        for earlier, fields in self._recorded.items():
+            if earlier.startswith(f"{place}."):
+                present = self._place + earlier.removeprefix(place)
+                recorded[present] = {**recorded.get(present, {}), **fields}
+        return Form(self._cls, self._as_event, self._place, recorded)
+
+    @cached_property
     def _changed(self) -> dict[int, dict[str, bytes]]:
         return self.first.changed if self._recorded else {}
 
     @cached_property
     def omits_changed_defaults(self) -> bool:
-        """Then what msgspec leaves out would be read as another value, so `dump` spells it out."""
-        nodes = shapes.walk(self._root) if self._changed else ()
-        configs = (getattr(shapes.class_of(it), "__struct_config__", None) for it in nodes)
-        return any(it and it.omit_defaults for it in configs)
+        """Then what msgspec leaves out would be read as another value, so `dump` spells it out.
+
+        It leaves out a dataclass's field that only the class has a value for, as after decoding
+        JSON without it. A clash of positions must not take the quick ways either.
+        """
+        for node in shapes.walk(self._root) if self._changed else ():
+            config = getattr(shapes.class_of(node), "__struct_config__", None)
+            if config.omit_defaults if config else id(node) in self._changed:
+                return True
+        return bool(self._clash)
 
     @cached_property
     def is_plain(self) -> Callable[[Any], bool]:
@@ -110,6 +139,8 @@ class Form:
             or (isinstance(node, info.StructType) and not node.forbid_unknown_fields)
             for node in shapes.walk(self._root)
         )
+        if self.omits_changed_defaults:
+            return self.read
         if self._holds_marks and not (lenient or self._varying or self._has_hooks or self._changed):
             return self.decode
         decode, read = self.decode, self.read
@@ -118,10 +149,15 @@ class Form:
             value = decode(data)
             return value if Raw(_encode(value)) == data else read(data)
 
-        return read if self.omits_changed_defaults else read_unless_unchanged
+        return read_unless_unchanged
 
     def dump(self, value: Any) -> tuple[bytes, Any]:
         """The JSON, and the value that reading it gives."""
+        if self._clash:
+            raise Inexact(
+                f"{self._name} has changed: {self._clash}. Undo that, or give {self._name} a "
+                "higher version= and an Upcaster"
+            )
         try:
             again = self.decode(data := _encode(value))
             same = (again == value and self.is_plain(value)) or not self._differ(value, again)
@@ -200,6 +236,9 @@ class Form:
         return marks.attach(tree if self._holds_marks else tree[_VALUE], found), True
 
     def build(self, tree: Any, marked: bool) -> Any:
+        if self._clash:
+            raise Misfit(self._clash)
+
         def once() -> Any:
             fitted = self._fit(tree, self._root, ())
             if not marked:

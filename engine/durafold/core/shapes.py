@@ -122,9 +122,9 @@ def walk(*roots: Any, seen: set[int] | None = None) -> Iterator[Any]:
 
 def changeable(node: Any) -> bool:
     if isinstance(node, info.StructType):
-        return not node.cls.__struct_config__.frozen
+        return not (get_origin(node.cls) or node.cls).__struct_config__.frozen
     if isinstance(node, info.DataclassType):
-        parameters = getattr(node.cls, "__dataclass_params__", None)
+        parameters = getattr(class_of(node), "__dataclass_params__", None)
         return parameters is None or not parameters.frozen
     return isinstance(node, (*_CONTAINERS, info.ByteArrayType, info.TypedDictType, info.AnyType))
 
@@ -149,6 +149,11 @@ def check_storable(classes: Sequence[type], hashable: bool = False) -> None:
             for node in nodes:
                 if isinstance(node, (info.CustomType, info.RawType)):
                     kind = node.cls.__name__ if isinstance(node, info.CustomType) else "Raw"
+                    if kind in ("Counter", "defaultdict", "OrderedDict"):
+                        raise DefinitionError(
+                            f"{cls.__name__}.{field.name} is annotated as {kind}: annotate it as "
+                            f"dict[..., ...], in which any {kind} is stored and comes back as one"
+                        )
                     raise DefinitionError(
                         f"{cls.__name__}.{field.name} holds a {kind}, which can't be stored as "
                         "JSON: use str, numbers, bytes, datetime, UUID, enums, containers or "
