@@ -2,16 +2,26 @@
 
 import dataclasses
 import enum
-from collections import Counter
+from collections import Counter, defaultdict
+from datetime import datetime
 from typing import Generic, NamedTuple, TypeVar
 
 import attrs
 import msgspec
 import pytest
 
-from durafold import DefinitionError, Event, Machine, State, Stranded, UnstorableEvent, Upcaster
+from durafold import (
+    DefinitionError,
+    Event,
+    Machine,
+    State,
+    Stranded,
+    UnstorableEvent,
+    Upcaster,
+    replace,
+)
 from durafold.blocking import open_engine
-from tests.support.values import Put, define, holding_in_state
+from tests.support.values import LISBON, Built, Put, define, holding_in_state, portrait
 
 T = TypeVar("T")
 
@@ -69,6 +79,61 @@ def test_a_changed_default_within_an_event_changes_no_history(tmp_path, make, ve
     put(tmp_path, keeping(third, version), third(3), compact=compact)
     lines = put(tmp_path, keeping(third, version), third(4))
     assert [(it.net, it.vat) for it in lines] == [(1, 19), (2, 19), (3, 21), (4, 21)]
+
+
+NOON = datetime(2027, 3, 1, 12, tzinfo=LISBON)
+LOOK_ALIKES = pytest.mark.parametrize(
+    ("kind", "first", "later"),
+    [
+        (dict[str, int], lambda: Counter(), dict),
+        (dict[str, list[int]], lambda: defaultdict(list), lambda: {"a": []}),
+        (datetime, lambda: NOON, lambda: datetime(2028, 1, 1)),
+    ],
+    ids=["Counter", "defaultdict", "zone"],
+)
+
+
+def with_extra(kind, factory):
+    return ("extra", kind, msgspec.field(default_factory=factory))
+
+
+@LOOK_ALIKES
+@pytest.mark.parametrize("array_like", [False, True])
+def test_a_first_default_keeps_its_class_and_its_zone(tmp_path, kind, first, later, array_like):
+    old, new, newer = (
+        msgspec.defstruct("Line", [NET, *extra], array_like=array_like)
+        for extra in ([], [with_extra(kind, first)], [with_extra(kind, later)])
+    )
+    put(tmp_path, keeping(old), old(1))
+    put(tmp_path, keeping(new), new(2))
+    assert put(tmp_path, keeping(old), old(3)) == (old(1), old(2), old(3))
+    extras = [it.extra for it in put(tmp_path, keeping(newer), newer(4))]
+    assert portrait(extras) == portrait([first(), first(), first(), later()])
+
+
+@LOOK_ALIKES
+def test_an_upcaster_is_given_a_first_default_with_its_class_and_its_zone(
+    tmp_path, kind, first, later
+):
+    def machine(*extra, version=1):
+        state = define(State, "Kept", [NET, *extra], version)
+
+        def decide(_, command: Put, ctx):
+            return [Built()]
+
+        def evolve(before, event: Built):
+            return replace(before, net=1)
+
+        upcasters = [Upcaster(state, 1, lambda fields: fields)] if version > 1 else []
+        return Machine("keeper", state, decide, evolve, upcasters=upcasters)
+
+    with open_engine(tmp_path, [old := machine()]) as engine:
+        engine.send(old, "k", Put())
+        engine.compact()
+    with open_engine(tmp_path, [machine(with_extra(kind, first))]):
+        pass
+    with open_engine(tmp_path, [new := machine(with_extra(kind, later), version=2)]) as engine:
+        assert portrait(engine.state(new, "k").extra) == portrait(first())
 
 
 def named_tuple(*names):

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from durafold.core import limits, marks
+from durafold.core import first_defaults, limits, marks
 from durafold.core.errors import DefinitionError, LimitExceeded, UnstorableEvent
 from durafold.core.first_defaults import Recorded
 from durafold.core.forms import Form, Inexact, Misfit, has_marks
@@ -180,7 +180,8 @@ class Codec:
                 fields, marked = form.parse(data)
                 for step in range(version, present):
                     if type(fields) is dict:
-                        fields = self._with_first_defaults(fields, _place(cls, step))
+                        fields = dict(fields)  # The last upcaster may have returned a constant.
+                        marked |= self._add_first_defaults(fields, _place(cls, step))
                     fields = self._upcasters[cls, step].convert(fields)
                     if not isinstance(fields, dict):
                         raise TypeError(f"it returned {type(fields).__name__}, not a dict")
@@ -211,11 +212,15 @@ class Codec:
                 advice = f"{first} {cls.__name__} version={present + 1} and an Upcaster"
             raise Undecodable(f"{error}. {advice}") from error
 
-    def _with_first_defaults(self, fields: dict[str, Any], place: str) -> dict[str, Any]:
-        """An upcaster is given the fields that were added to its version after an event, too."""
+    def _add_first_defaults(self, fields: dict[str, Any], place: str) -> bool:
+        """An upcaster is given the fields that were added to its version after an event, too.
+
+        True if they have marks.
+        """
         recorded = self._recorded.get(place, {})
-        missing = [name for name in recorded if name not in fields]
-        return fields | {name: msgspec.json.decode(recorded[name][1]) for name in missing}
+        missing = {name: it[1] for name, it in recorded.items() if name not in fields}
+        fields.update({name: first_defaults.tree_of(it) for name, it in missing.items()})
+        return any(map(first_defaults.has_marks, missing.values()))
 
 
 def _place(cls: type[Value], version: int) -> str:

@@ -12,13 +12,15 @@ A record within a value is known by its place, such as `event Placed v1.items`. 
 may be renamed freely.
 """
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
-from durafold.core import shapes
+from durafold.core import marks, shapes
 from durafold.core.defaults import varies
+from durafold.core.sameness import SCALARS
 
 Recorded = Mapping[str, Mapping[str, tuple[int, bytes]]]
 """By place and field, the revision that first had the field, and its default as JSON."""
@@ -27,6 +29,7 @@ _MOST_PLACES = 16
 """Of one record. Types that share their parts can have very many."""
 
 _encode = msgspec.json.Encoder(order="deterministic").encode
+_MARKED = f'{{"{marks.MARKS}":'.encode()
 
 
 class FirstDefaults:
@@ -63,10 +66,22 @@ class FirstDefaults:
 
     def is_spare(self, node: Any, field: str, tree: Any) -> bool:
         """Whether a field that the class lacks is at its first default, and so says nothing."""
-        try:
-            return bool(self.foreign.get(id(node), {}).get(field) == _encode(tree))
-        except TypeError:  # It has a mark.
-            return False
+        return self.foreign.get(id(node), {}).get(field) == _spelled(tree)
+
+
+def has_marks(default: bytes) -> bool:
+    return default.startswith(_MARKED)
+
+
+def tree_of(default: bytes) -> Any:
+    """A recorded default, with its marks on it."""
+    tree = msgspec.json.decode(default)
+    return marks.attach(tree[marks.VALUE], tree[marks.MARKS]) if has_marks(default) else tree
+
+
+def _spelled(tree: Any) -> bytes:
+    bare, found = marks.detach(tree)
+    return _encode({marks.MARKS: found, marks.VALUE: bare} if found else bare)
 
 
 def _records(name: str, root: Any) -> Iterator[tuple[Any, list[str]]]:
@@ -88,10 +103,15 @@ def _records(name: str, root: Any) -> Iterator[tuple[Any, list[str]]]:
 def _default(field: Any) -> bytes | None:
     """None unless it has one that is constant, and that JSON can hold."""
     try:
-        if field.default is not msgspec.NODEFAULT:
-            return _encode(field.default)
-        if field.default_factory is not msgspec.NODEFAULT and not varies(field):
-            return _encode(field.default_factory())
+        if (value := field.default) is msgspec.NODEFAULT:
+            if field.default_factory is msgspec.NODEFAULT or varies(field):
+                return None
+            value = field.default_factory()
+        data = _encode(value)
     except (TypeError, ValueError, msgspec.EncodeError):
-        pass
-    return None
+        return None
+    if type(value) not in SCALARS:
+        with contextlib.suppress(marks.Unwritable):
+            if has_marks(marked := _spelled(marks.Writer(as_event=True).write(value, field.type))):
+                return marked
+    return data

@@ -15,16 +15,14 @@ import msgspec
 from msgspec import Raw
 from msgspec import inspect as info
 
-from durafold.core import marks, shapes
+from durafold.core import first_defaults, marks, shapes
 from durafold.core.annotations import kind_of
 from durafold.core.defaults import varies
 from durafold.core.first_defaults import FirstDefaults, Recorded
+from durafold.core.marks import MARKS, VALUE
 from durafold.core.positions import Positions
 from durafold.core.sameness import Difference, Path, difference, spell_path
 
-MARKS = "$exact"
-_VALUE = "$value"
-"""Holds a value that has marks and is not an object with fields, so has no place for them."""
 _MARKED = f'"{MARKS}":'.encode()
 
 _encode = msgspec.json.Encoder().encode
@@ -94,6 +92,11 @@ class Form:
     @cached_property
     def _changed(self) -> dict[int, dict[str, bytes]]:
         return self.first.changed if self._recorded else {}
+
+    @cached_property
+    def _has_marked_defaults(self) -> bool:
+        defaults = (it for fields in self._changed.values() for it in fields.values())
+        return any(map(first_defaults.has_marks, defaults))
 
     @cached_property
     def omits_changed_defaults(self) -> bool:
@@ -174,7 +177,7 @@ class Form:
             if self._holds_marks:
                 data = _encode({**tree, MARKS: found} if found else tree)
             else:
-                data = _encode({MARKS: found, _VALUE: tree})
+                data = _encode({MARKS: found, VALUE: tree})
             again = self.read(data)
             changed = self._differ(value, again)
         except marks.Unwritable as error:
@@ -230,10 +233,10 @@ class Form:
         tree = _parse(data)
         if type(tree) is not dict or MARKS not in tree:
             return tree, False
-        if not self._holds_marks and tree.keys() != {MARKS, _VALUE}:
+        if not self._holds_marks and tree.keys() != {MARKS, VALUE}:
             return tree, False
         found = tree.pop(MARKS)
-        return marks.attach(tree if self._holds_marks else tree[_VALUE], found), True
+        return marks.attach(tree if self._holds_marks else tree[VALUE], found), True
 
     def build(self, tree: Any, marked: bool) -> Any:
         if self._clash:
@@ -241,7 +244,7 @@ class Form:
 
         def once() -> Any:
             fitted = self._fit(tree, self._root, ())
-            if not marked:
+            if not (marked or self._has_marked_defaults):
                 return self.decode(_encode(fitted))
             return marks.refit(tree, msgspec.convert(fitted, self._cls, str_keys=True), {})
 
@@ -293,9 +296,11 @@ class Form:
         changed = self._changed.get(id(node), {})
         for name, field in fields.items():
             if name in changed:
-                fitted[name] = self._fit(_parse(changed[name]), field.type, (*path, field.name))
+                _append(tree, name, default := first_defaults.tree_of(changed[name]))
+                fitted[name] = self._fit(default, field.type, (*path, field.name))
             elif changed and isinstance(tree, list) and field.default is not msgspec.NODEFAULT:
                 fitted[name] = msgspec.to_builtins(field.default)  # It keeps the next in its place.
+                _append(tree, name, fitted[name])
             elif id(field) in self._varying:
                 place = spell_path(self._name, (*path, field.name))
                 raise Misfit(
@@ -303,6 +308,14 @@ class Form:
                     "each time"
                 )
         return list(fitted.values()) if isinstance(tree, list) else fitted
+
+
+def _append(record: Any, name: str, default: Any) -> None:
+    """To the tree, where `marks.refit` finds the default's marks."""
+    if isinstance(record, list):
+        record.append(default)
+    else:
+        record[name] = default
 
 
 @lru_cache(maxsize=1024)

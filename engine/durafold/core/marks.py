@@ -27,6 +27,10 @@ from durafold.core.sameness import Path, attributes, is_mutable
 
 Mark = list[Any]
 
+MARKS = "$exact"
+VALUE = "$value"
+"""Holds a value that has marks and is not an object with fields, so has no place for them."""
+
 _MAPPINGS: dict[str, Any] = {it.__name__: it for it in (Counter, OrderedDict, defaultdict)}
 _SEQUENCES: dict[str, Any] = {it.__name__: it for it in (list, tuple, set, frozenset, deque)}
 _FACTORIES: dict[str | None, Any] = {None: None} | {
