@@ -3,47 +3,40 @@
 Each public method is one commit: it adds all of its entries, or raises and adds none.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
 
 from durafold.core import limits, notices
 from durafold.core.annotations import kind_of
-from durafold.core.codec import encode_new_effect
 from durafold.core.errors import CommandIdReused, LimitExceeded, Refused, Stranded, VersionConflict
 from durafold.core.handlers import Retry
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import PendingEffect, Receipt, Send
 from durafold.core.values import Context, Event
-from durafold.log.entry import Entry, Opened, Upgrade
+from durafold.log.entry import Entry
 from durafold.log.fold import (
     Fold,
     Instance,
     Owed,
     describe,
     note,
-    settle,
     stranding,
     wrong_result,
 )
 from durafold.log.store import Store
 from durafold.runtime import matching
-from durafold.runtime.claims import Claims, Held
+from durafold.runtime.claims import Claims
 from durafold.runtime.host import Host
-from durafold.runtime.matching import Code, Plan
-from durafold.runtime.pending import Keys, fault, pending_of
+from durafold.runtime.keying import Before, Keying, NewKeys
+from durafold.runtime.keying import Name as Name
+from durafold.runtime.pending import Keys, fault
 from durafold.runtime.ranks import UNKNOWN, Ranking
 
 T = TypeVar("T")
-Name = tuple[str, str]
-"""An instance: its machine's name and its key."""
-
-_NewKeys = tuple[Keys, dict[str, Held]]
-"""What an instance adds to `Batch.keys` and to `Batch.fresh`."""
-
 FULL_BYTES = 1 << 20
 """A batch of this size takes no more commits."""
 _ENVELOPE_BYTES = 100
@@ -53,19 +46,7 @@ class NextBatch(Exception):
     """This commit has to see the ones before it applied."""
 
 
-class _Before(NamedTuple):
-    """How an instance stood when a command came."""
-
-    code: Code
-    keys: Keys
-    wanted: Collection[str]
-    """The keys of the effects that are closed if `pending` does not have them afterwards."""
-    takes_charge: bool
-    over: Collection[str] = ()
-    """The keys of those that lower code's commands had ended. An equal effect is new work."""
-
-
-class Batch:
+class Batch(Keying):
     def __init__(
         self,
         fold: Fold,
@@ -75,24 +56,15 @@ class Batch:
         host: Host,
         ranks: Ranking,
     ) -> None:
+        super().__init__(fold, claims, keys, host, ranks)
         self.store = store
         self.entries: list[Entry] = []
         self.size = self.commits = 0
-        self.keys: dict[Name, Keys] = {}
-        """The effects that are pending after this batch, of the instances it changed."""
-        self.fresh: dict[str, Held] = {}
-        """The keys it made, with the claim that this process held when it did."""
         self.drafts: dict[Name, Instance] = {}
         """Each is replaced, never changed, so that a commit can be taken back."""
         self.plain = True
         """Whether its drafts are all that a replay would give: no notice, id or mutable state."""
         self._command_ids: set[str] = set()
-        self._fold = fold
-        self._claims = claims
-        self._known_keys = keys
-        self._host = host
-        self._ranks = ranks
-        self._looked = False
         self._at = host.microseconds()
         self._seq = fold.seq
         # Within a commit of several steps, its first `seq` and what the steps have replaced:
@@ -107,7 +79,7 @@ class Batch:
         name = (machine.name, key)
         found = self._find(name)
         state, version, copy = found.state, found.version, machine._copier
-        before: _Before | None = None
+        before: Before | None = None
         if found.owed or found.extra or found.revision != self._ranks.numbers[name[0]]:
             before = self._look_before(machine, name, found)
         if send.expected_version is not None and send.expected_version != version:
@@ -305,13 +277,6 @@ class Batch:
         """As the batch has left it so far."""
         return self._find(name)
 
-    def leads(self, machine: str) -> bool:
-        """Higher code makes itself known before it commits, so under the lock this is certain."""
-        if not self._looked:
-            self._ranks.look()
-            self._looked = True
-        return machine not in self._ranks.behind
-
     @contextmanager
     def _one_commit(self) -> Iterator[None]:
         """What is kept within makes one commit, and is taken back if any of it fails."""
@@ -335,7 +300,7 @@ class Batch:
             self._first = 0
 
     def _keep(
-        self, name: Name, draft: Instance, entries: list[Entry], keys: _NewKeys | None = None
+        self, name: Name, draft: Instance, entries: list[Entry], keys: NewKeys | None = None
     ) -> None:
         """The only step that changes the batch, so nothing that can fail may follow it."""
         size = 0
@@ -383,73 +348,9 @@ class Batch:
         draft, entry = self._notice(name, notice, cause)
         self._keep(name, draft, [entry])
 
-    def _known(self, name: Name) -> Keys:
-        return self.keys.get(name) or self._known_keys.get(name, {})
-
     def _is_outranked(self, name: Name) -> bool:
         number = self._ranks.numbers.get(name[0], UNKNOWN)
         return number != UNKNOWN and self._find(name).revision > number
-
-    def _code(self, machine: AnyMachine, found: Instance) -> Code:
-        number = self._ranks.numbers[machine.name]
-        if number == UNKNOWN and self.leads(machine.name):
-            return Code(machine, self._fold.lineage, found.revision, borrowed=True)
-        return Code(machine, self._fold.lineage, number)
-
-    def _look_before(self, machine: AnyMachine, name: Name, found: Instance) -> _Before:
-        """Raises Stranded unless this code may take a command for the instance."""
-        code, known, owed = self._code(machine, found), self._known(name), found.owed or {}
-        if not found.extra and code.has_charge_of(found) and owed.keys() == set(known.values()):
-            return _Before(code, known, owed, True)
-        plan = matching.assess(code, name[1], found, known)
-        if found.revision > code.revision and not self.leads(machine.name):
-            return _Before(code, plan.keys | plan.back, (), False)
-        if doubt := matching.doubt_of(*name, plan):
-            raise doubt
-        wanted = {*plan.keys.values(), *plan.back.values(), *plan.closed}
-        return _Before(code, plan.keys, wanted, True, plan.closed)
-
-    def _follow_pending(
-        self,
-        machine: AnyMachine,
-        name: Name,
-        draft: Instance,
-        before: _Before | None,
-        entry: Entry,
-        since: float,
-    ) -> _NewKeys | None:
-        """Notes in `entry` and `draft` which effects entered and left. None if nothing changed."""
-        if before is None:
-            before = _Before(Code(machine, self._fold.lineage, draft.revision), {}, (), True)
-        code, effects = before.code, pending_of(machine, name[1], draft.state)
-        plan = matching.plan(code, effects, draft, before.keys, before.wanted, before.over)
-        if before.takes_charge:
-            if plan.has_changes or plan.doubted or draft.extra or draft.revision != code.revision:
-                return self._carry_out(code, name, draft, plan, entry, since)
-            return (plan.keys, {}) if plan.keys != self._known(name) else None
-        if kept := (draft.owed or {}) | (draft.extra.withdrawn if draft.extra else {}):
-            ended, repeated = matching.ended_by(before.keys, plan.keys | plan.back, kept)
-            entry.upgrade, entry.closed = Upgrade(ended=tuple(ended)), tuple(repeated)
-            settle(draft, entry)
-        return {}, {}
-
-    def _carry_out(
-        self, code: Code, name: Name, draft: Instance, plan: Plan, entry: Entry, since: float = 0.0
-    ) -> _NewKeys:
-        keys, fresh, opened = plan.keys | plan.back, {}, []
-        for effect in (*plan.back, *plan.new):
-            key = keys.setdefault(effect, plan.back.get(effect) or self._host.new_id())
-            data = Raw(encode_new_effect(effect))
-            opened.append(Opened(key, effect.__stored_name__, data, since))
-        for effect in plan.new:
-            if claim := self._claims.for_commit(*name, effect, code.revision):
-                fresh[keys[effect]] = claim
-        entry.opened, entry.closed = tuple(opened), tuple(plan.closed)
-        drifted = draft.extra is not None and draft.extra.drifted
-        if plan.withdrawn or drifted or draft.revision != code.revision:
-            entry.upgrade = Upgrade(code.revision, tuple(plan.withdrawn))
-        settle(draft, entry)
-        return keys, fresh
 
     def _recall(self, sends: Sequence[Send], command_id: str) -> list[Receipt[Any]] | None:
         tables = self._fold.tables

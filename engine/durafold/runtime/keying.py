@@ -1,0 +1,126 @@
+"""The part of a batch that gives effects their keys, and notes in the entries what became of them.
+
+matching.py says what would bring the log in line with `pending`. This says whether the code that is
+committing may do that, and does it.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from msgspec import Raw
+
+from durafold.core.codec import encode_new_effect
+from durafold.core.machine import AnyMachine
+from durafold.log.entry import Entry, Opened, Upgrade
+from durafold.log.fold import Fold, Instance, settle
+from durafold.runtime import matching
+from durafold.runtime.claims import Claims, Held
+from durafold.runtime.host import Host
+from durafold.runtime.matching import Code, Plan
+from durafold.runtime.pending import Keys, pending_of
+from durafold.runtime.ranks import UNKNOWN, Ranking
+
+Name = tuple[str, str]
+"""An instance: its machine's name and its key."""
+
+NewKeys = tuple[Keys, dict[str, Held]]
+"""What an instance adds to `Batch.keys` and to `Batch.fresh`."""
+
+
+class Before(NamedTuple):
+    """How an instance stood when a command came."""
+
+    code: Code
+    keys: Keys
+    wanted: Collection[str]
+    """The keys of the effects that are closed if `pending` does not have them afterwards."""
+    takes_charge: bool
+    over: Collection[str] = ()
+    """The keys of those that lower code's commands had ended. An equal effect is new work."""
+
+
+class Keying:
+    def __init__(
+        self, fold: Fold, claims: Claims, keys: dict[Name, Keys], host: Host, ranks: Ranking
+    ) -> None:
+        self.keys: dict[Name, Keys] = {}
+        """The effects that are pending after this batch, of the instances it changed."""
+        self.fresh: dict[str, Held] = {}
+        """The keys it made, with the claim that this process held when it did."""
+        self._fold = fold
+        self._claims = claims
+        self._known_keys = keys
+        self._host = host
+        self._ranks = ranks
+        self._looked = False
+
+    def leads(self, machine: str) -> bool:
+        """Higher code makes itself known before it commits, so under the lock this is certain."""
+        if not self._looked:
+            self._ranks.look()
+            self._looked = True
+        return machine not in self._ranks.behind
+
+    def _known(self, name: Name) -> Keys:
+        return self.keys.get(name) or self._known_keys.get(name, {})
+
+    def _code(self, machine: AnyMachine, found: Instance) -> Code:
+        number = self._ranks.numbers[machine.name]
+        if number == UNKNOWN and self.leads(machine.name):
+            return Code(machine, self._fold.lineage, found.revision, borrowed=True)
+        return Code(machine, self._fold.lineage, number)
+
+    def _look_before(self, machine: AnyMachine, name: Name, found: Instance) -> Before:
+        """Raises Stranded unless this code may take a command for the instance."""
+        code, known, owed = self._code(machine, found), self._known(name), found.owed or {}
+        if not found.extra and code.has_charge_of(found) and owed.keys() == set(known.values()):
+            return Before(code, known, owed, True)
+        plan = matching.assess(code, name[1], found, known)
+        if found.revision > code.revision and not self.leads(machine.name):
+            return Before(code, plan.keys | plan.back, (), False)
+        if doubt := matching.doubt_of(*name, plan):
+            raise doubt
+        wanted = {*plan.keys.values(), *plan.back.values(), *plan.closed}
+        return Before(code, plan.keys, wanted, True, plan.closed)
+
+    def _follow_pending(
+        self,
+        machine: AnyMachine,
+        name: Name,
+        draft: Instance,
+        before: Before | None,
+        entry: Entry,
+        since: float,
+    ) -> NewKeys | None:
+        """Notes in `entry` and `draft` which effects entered and left. None if nothing changed."""
+        if before is None:
+            before = Before(Code(machine, self._fold.lineage, draft.revision), {}, (), True)
+        code, effects = before.code, pending_of(machine, name[1], draft.state)
+        plan = matching.plan(code, effects, draft, before.keys, before.wanted, before.over)
+        if before.takes_charge:
+            if plan.has_changes or plan.doubted or draft.extra or draft.revision != code.revision:
+                return self._carry_out(code, name, draft, plan, entry, since)
+            return (plan.keys, {}) if plan.keys != self._known(name) else None
+        if kept := (draft.owed or {}) | (draft.extra.withdrawn if draft.extra else {}):
+            ended, repeated = matching.ended_by(before.keys, plan.keys | plan.back, kept)
+            entry.upgrade, entry.closed = Upgrade(ended=tuple(ended)), tuple(repeated)
+            settle(draft, entry)
+        return {}, {}
+
+    def _carry_out(
+        self, code: Code, name: Name, draft: Instance, plan: Plan, entry: Entry, since: float = 0.0
+    ) -> NewKeys:
+        keys, fresh, opened = plan.keys | plan.back, {}, []
+        for effect in (*plan.back, *plan.new):
+            key = keys.setdefault(effect, plan.back.get(effect) or self._host.new_id())
+            data = Raw(encode_new_effect(effect))
+            opened.append(Opened(key, effect.__stored_name__, data, since))
+        for effect in plan.new:
+            if claim := self._claims.for_commit(*name, effect, code.revision):
+                fresh[keys[effect]] = claim
+        entry.opened, entry.closed = tuple(opened), tuple(plan.closed)
+        drifted = draft.extra is not None and draft.extra.drifted
+        if plan.withdrawn or drifted or draft.revision != code.revision:
+            entry.upgrade = Upgrade(code.revision, tuple(plan.withdrawn))
+        settle(draft, entry)
+        return keys, fresh
