@@ -7,6 +7,7 @@ from durafold.core.first_defaults import FirstDefaults
 from durafold.log import fold, snapshots
 from durafold.runtime import matching, upkeep
 from durafold.runtime.batch import Batch
+from durafold.runtime.ledger import Ledger
 from durafold.runtime.ranks import Ranks
 from durafold.testing import Counterexample, check, explore, simulate
 from durafold.testing.rules import rules_for
@@ -113,6 +114,11 @@ def test_a_corrected_evolve_that_is_served_the_old_snapshot_is_caught(monkeypatc
 def test_a_compaction_by_old_code_that_changes_a_state_is_caught(monkeypatch, caught):
     monkeypatch.setattr(upkeep, "_require_the_lead", lambda batch, machines: None)
     caught(u.counting("a corrected evolve"), "a compaction by old code changed order 'a'")
+
+
+def test_an_open_engine_that_ignores_other_codes_base_is_caught(monkeypatch, caught):
+    monkeypatch.setattr(Ledger, "_follow_the_base", lambda self: None)
+    caught(u.counting("a corrected evolve"), "a restart would change it")
 
 
 @both_ways

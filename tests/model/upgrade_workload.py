@@ -199,6 +199,7 @@ EDITS = {
     "a new version of an event": (plain, in_cents()),
     "a new event": (plain, with_gifts()),
     "a corrected evolve": (plain, version(evolve=evolve_generously)),
+    "no effects at all": (plain, Machine("order", Order, decide, evolve)),
     "a later deadline": (with_a_deadline(1_700_000_100), with_a_deadline(1_700_000_200)),
 }
 

@@ -22,6 +22,7 @@ from durafold.core.errors import (
     Unreachable,
 )
 from durafold.core.machine import AnyMachine
+from durafold.log.entry import Base
 from durafold.log.fold import Fold
 from durafold.log.restore import restore
 from durafold.log.store import Reader, Store
@@ -38,6 +39,9 @@ log = logging.getLogger("durafold")
 
 _QUICK_SECONDS = 0.002
 """An append that usually takes less than this runs on the event loop: a thread would cost more."""
+
+_BASE_SECONDS = 5.0
+"""Between two looks at whether higher code has compacted the log."""
 
 _REFRESH_PATIENCE = 5.0
 """Only so that an `evolve` which reads its own engine does not wait for itself for ever."""
@@ -77,6 +81,8 @@ class Ledger:
         self.meter = Meter()
         self.caller = host.caller()
         self._cursor: Reader | None = None
+        self._first_seq = self._first_seq_at = 0
+        """Where the log began when it was last looked at, and when that was."""
         self.current = False
         """The lock is held and the log is read, so no other process can have news."""
         self._append_seconds: float | None = None
@@ -203,6 +209,7 @@ class Ledger:
             except HistoryCompacted:
                 self._cursor = None
         if self._cursor is None:
+            self._first_seq, self._first_seq_at = self.store.first_seq(), self.host.microseconds()
             fold, cursor = restore(
                 self.store,
                 self.machines,
@@ -216,6 +223,26 @@ class Ledger:
             self.recovered = self._cursor.caught_up
         if self.outage is not None:
             self._note_outage(None)
+
+    def compact(self, base: Base) -> None:
+        """Under the log's lock. This code's own base changes none of its states."""
+        is_followed = self.store.first_seq() == self._first_seq
+        self.store.compact(base)
+        if is_followed:
+            self._first_seq = max(self._first_seq, base.seq + 1)
+
+    def _follow_the_base(self) -> None:
+        """A base holds its maker's states. If that was higher code, they are what this code has
+        after a restart, so it must have them by the time that it leads again."""
+        now = self.host.microseconds()
+        if abs(now - self._first_seq_at) < min(_BASE_SECONDS, self.ranks.rollback_after / 2) * 1e6:
+            return
+        first_seq = self.store.first_seq()
+        if first_seq != self._first_seq:
+            numbers, revisions = self.ranks.numbers, self.store.read_revisions().revisions
+            if any(0 < numbers.get(it.machine, 0) < it.number for it in revisions):
+                self._cursor = None
+        self._first_seq, self._first_seq_at = first_seq, now
 
     def _note_outage(self, error: Unreachable | None) -> None:
         if error is not None and self.outage is None:
@@ -272,6 +299,7 @@ class Ledger:
                     self.ranks.try_to_look()
                 self.claims.review(wanted, load, gained)
                 doubting = self.view.doubting()
+                self._follow_the_base()
                 self.catch_up()
                 self.view.assure(doubting)
                 if self.recovered:

@@ -55,7 +55,7 @@ class Ranks(Ranking):
         self.replaced: set[str] = set()
         """The machines whose handlers an open engine of a higher revision had then."""
         self._store, self._machines, self._served, self._host = store, machines, served, host
-        self._rollback_after = rollback_after
+        self.rollback_after = rollback_after
         self._noted_at = 0
         self._every = math.inf
 
@@ -93,8 +93,8 @@ class Ranks(Ranking):
         self._noted_at = self._host.microseconds()
         if (lease := self._store.lease) is not None:
             self._every = lease / 3
-        elif outranks and self._rollback_after:
-            self._every = max(min(_OFTEN, self._rollback_after / 10), _AT_MOST)
+        elif outranks and self.rollback_after:
+            self._every = max(min(_OFTEN, self.rollback_after / 10), _AT_MOST)
         else:
             self._every = _RARELY
         try:
@@ -121,7 +121,7 @@ class Ranks(Ranking):
         behind, replaced = set(), set()
         for it, away in self._store.attendance(self._host.microseconds()).items():
             if it.revision > (own := self.numbers.get(it.machine, it.revision)):
-                if not away or (own != UNKNOWN and away < self._rollback_after):
+                if not away or (own != UNKNOWN and away < self.rollback_after):
                     behind.add(it.machine)
                 if not away and it.handlers:
                     replaced.add(it.machine)

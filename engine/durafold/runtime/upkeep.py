@@ -11,7 +11,7 @@ from durafold.core.machine import AnyMachine
 from durafold.log.entry import Base
 from durafold.log.recipes import Gatherer
 from durafold.log.restore import build_base
-from durafold.log.snapshots import encode_snapshot, freeze
+from durafold.log.snapshots import encode_snapshot, freeze, load_snapshot
 from durafold.runtime.batch import Batch, NextBatch
 from durafold.runtime.bell import Bell
 from durafold.runtime.ledger import Ledger
@@ -47,9 +47,9 @@ def _compaction_point(batch: Batch, machines: list[AnyMachine], keep_bytes: int)
     return batch.store.compaction_point(keep_bytes)
 
 
-def _install(batch: Batch, machines: list[AnyMachine], base: Base) -> bool:
-    _require_the_lead(batch, machines)
-    batch.store.compact(base)
+def _install(batch: Batch, ledger: Ledger, base: Base) -> bool:
+    _require_the_lead(batch, ledger.machines)
+    ledger.compact(base)
     return True
 
 
@@ -131,13 +131,22 @@ class Upkeep:
             except Error as error:
                 log.warning("no snapshot was made, so the next start replays more: %s", error)
 
+    def _has_foreign_snapshots(self) -> bool:
+        store = self._ledger.store
+        return any(
+            store.load_snapshot(it.name) and not load_snapshot(store, it)
+            for it in self._ledger.machines
+        )
+
     async def compact(self, keep_bytes: int) -> int:
         ledger = self._ledger
         seq = await self._pipeline.call(Request(_compaction_point, (ledger.machines, keep_bytes)))
         if seq:
+            if await off_the_loop(ledger.host.threads, self._has_foreign_snapshots):
+                await self.snapshot()  # Other code's would not agree with this base.
             base = await off_the_loop(
                 ledger.host.threads, lambda: build_base(ledger.store, ledger.machines, seq)
             )
-            await self._pipeline.call(Request(_install, (ledger.machines, base)))
+            await self._pipeline.call(Request(_install, (ledger, base)))
         await off_the_loop(ledger.remote, ledger.store.sweep)
         return await off_the_loop(ledger.remote, ledger.store.first_seq)

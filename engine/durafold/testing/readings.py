@@ -52,7 +52,7 @@ class Reading:
 
 class UpgradeWitness(Witness):
     """A base holds the states of the code that made it, so after a compaction the other code has
-    a second reading of the log. Its engines that are open keep the first."""
+    a second reading of the log. Its engines that are open keep the first for a moment."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -185,6 +185,15 @@ class UpgradeWitness(Witness):
                         f"in {whose}, the effects of {phrases.instance(name)} have other "
                         "idempotency keys than in the log"
                     )
+
+    def check_base_is_followed(self, fold: Fold, whose: str, version: Model) -> None:
+        for name, state in self.current[version].past.get(fold.seq, {}).items():
+            found = fold.tables[name[0]].instances[name[1]]
+            if not (isinstance(state, Fault) if found.fault else state == found.state):
+                raise Broken(
+                    f"in {whose}, {phrases.instance(name)} is {found.fault or found.state!r}, and "
+                    f"a restart would change it to {state!r}, from another's compaction"
+                )
 
     def check_receipt(self, send: Send, receipt: Receipt[Any]) -> None:
         events: list[Event] = self._events.get((send.machine.name, send.key), [])

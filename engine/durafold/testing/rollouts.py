@@ -82,7 +82,7 @@ class _Judge(Upgrading):
         ledger = types.SimpleNamespace(
             ranks=ranks,
             store=types.SimpleNamespace(lineage=version._lineage),
-            claims=types.SimpleNamespace(served=version._named),
+            claims=types.SimpleNamespace(served={it.name for it in version.machines if it.effects}),
             keys=self.keys,
             remember_keys=self.keys.__setitem__,
         )
@@ -139,7 +139,8 @@ class Rollouts:
     def _reconciling(self, version: Model, view: Situation, name: Name) -> Move:
         def make() -> Committed | None:
             machine = version._named[name[0]]
-            done = commit(version, view, lambda batch: batch.reconcile(machine, name[1], True))
+            serves = bool(machine.effects)
+            done = commit(version, view, lambda batch: batch.reconcile(machine, name[1], serves))
             return done if done.entries else None
 
         return Move(partial(phrases.compared, name), make)

@@ -34,6 +34,9 @@ MACHINE_FAULTS = (MachineFault, UnstorableEvent, LimitExceeded)
 _UNNOTED_SECONDS = 4.0
 """An engine that is killed may have last noted its presence this long before."""
 
+_RELOADING_SECONDS = 10.0
+"""Within this an engine has the states of a base that other code made, long before it can lead."""
+
 
 def pick(options: Sequence[T], choice: int) -> T:
     return options[choice % len(options)]
@@ -57,6 +60,7 @@ class Simulation:
         self._boot = 0
         self._compactions: dict[int, tuple[Model, bool]] = {}
         """By the inode of each base, its maker and whether new code led."""
+        self._based_at = 0.0
         self._base = (0, "")
         """The inode of the one in force, and its path."""
         self.actors: list[Actor] = []
@@ -153,6 +157,7 @@ class Simulation:
             inode = 0
         if inode != known:
             self._base, base = (inode, path), source_on(self.drive).base()
+            self._based_at = self.clock.current_time()
             maker, new_leads = self._compactions.get(inode, (self.model, False))
             self.readings.compacted(inode, base.seq if base else 0, maker, new_leads, self.upgraded)
 
@@ -268,6 +273,9 @@ class Simulation:
             assert actor.engine is not None
             whose = f"the live state of {actor.name}"
             self.witness.check_fold(actor.engine._view.fold, whose, actor.model)
+            is_due = self.clock.current_time() > self._based_at + _RELOADING_SECONDS
+            if self._base[0] and is_due and not actor.unlucky:
+                self.readings.check_base_is_followed(actor.engine._view.fold, whose, actor.model)
         self._audit.check_replay()
         self._note_presence()
         self.judge()
