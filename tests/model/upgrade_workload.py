@@ -3,7 +3,19 @@
 The world is a provider that does a piece of work once for each idempotency key.
 """
 
-from durafold import Command, Effect, Event, Machine, Refused, State, Timer, Upcaster, replace
+from durafold import (
+    Command,
+    Effect,
+    Event,
+    Handler,
+    Machine,
+    Refused,
+    Retry,
+    State,
+    Timer,
+    Upcaster,
+    replace,
+)
 from durafold.testing import Model, Outcome, World
 
 
@@ -183,12 +195,31 @@ def with_a_deadline(at):
     return Machine("order", Order, decide, evolve, pending)
 
 
+def pending_once_noted(state) -> list[Charge]:
+    return plain.pending(state) if state.points else []
+
+
+def pending_screen_last(state) -> list[Charge | Screen]:
+    is_due = state.total and "Screen" not in state.done
+    return plain.pending(state) or ([Screen()] if is_due else [])
+
+
+def evolve_with_tax(state, event: Placed | Finished | Noted | Cancelled):
+    return Order(event.total + 7) if isinstance(event, Placed) else evolve(state, event)
+
+
 plain = version()
 
 EDITS = {
     "a step in front": (plain, version(before=Screen)),
     "a step beside": (plain, version(beside=Thank)),
     "a step removed": (version(before=Screen, beside=Thank), plain),
+    "steps in another order": (
+        version(before=Screen),
+        Machine("order", Order, decide, evolve, pending_screen_last),
+    ),
+    "a new condition": (plain, Machine("order", Order, decide, evolve, pending_once_noted)),
+    "a corrected amount": (plain, version(evolve=evolve_with_tax)),
     "a typo": (plain, version(Charge, "dinner")),
     "a typo in two effects": (version(split=True), version(Charge, "dinner", split=True)),
     "a typo and a step in front": (plain, version(Charge, "dinner", before=Screen)),
@@ -223,6 +254,14 @@ def model(edit, **options):
     old, new = EDITS[edit]
     options = {"commands": [Place(), Note(), Cancel()]} | options
     return Model([old], World(None, [provide]), new=[new], **options)
+
+
+def parking(edit):
+    """Two amounts, and a provider that is given up after its first failure."""
+    old, new = EDITS[edit]
+    handler = Handler(provide, retry=Retry(attempts=1), on_failure=lambda effect, why: Note())
+    commands = [Place(), Place(5), Cancel()]
+    return Model([old], World(None, [handler]), new=[new], commands=commands)
 
 
 def counting(edit, **options):
