@@ -1,7 +1,5 @@
 """`verify --app` as a dry run of a deploy, on both stores."""
 
-import pytest
-
 from durafold import Machine
 from durafold.blocking import open_engine
 from durafold.log.reading import open_source
@@ -12,12 +10,7 @@ from tests.support import orders
 from tests.support.machines import journal, write
 from tests.support.orders import Finish, Note, Order
 from tests.support.programs import eventually
-from tests.support.viewing import anywhere, call, objects  # noqa: F401
-
-
-@pytest.fixture
-def log(anywhere):  # noqa: F811
-    return anywhere
+from tests.support.viewing import call, objects
 
 
 def outlook(log, *arguments, status=0):

@@ -1,13 +1,16 @@
 """What the views say of stranded instances and of revisions, on both stores."""
 
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from msgspec import Raw
 
 from durafold.blocking import open_engine
-from durafold.log.reading import open_source
+from durafold.log.entry import Entry
+from durafold.log.reading import open_source, open_store
 from durafold.runtime.host import Host
 from tests.cli.deploys import (
     app,
@@ -22,15 +25,11 @@ from tests.cli.deploys import (
     thanking,
     worker,
 )
+from tests.end_to_end.project import SLEEP, Project, kill_all_in
 from tests.support import postgres
 from tests.support.orders import Note, Place
 from tests.support.programs import eventually
-from tests.support.viewing import anywhere, call, objects  # noqa: F401
-
-
-@pytest.fixture
-def log(anywhere):  # noqa: F811
-    return anywhere
+from tests.support.viewing import call, objects
 
 
 def status(log):
@@ -60,6 +59,26 @@ def test_every_view_names_a_stranded_instance_without_its_code(log, kept_in, mon
     assert (
         objects(log, "top")[0]["stranded"] == [one] == [objects(log, "why", "o17")[0]["stranded"]]
     )
+
+
+@pytest.mark.thorough
+def test_what_later_code_wrote_in_a_supervisors_log_is_named(tmp_path):
+    project, words = Project(tmp_path), "process web is stranded"
+    try:
+        project.up(web={"command": SLEEP})
+        assert status(project.data)["stranded"] == []
+        project.run("down")
+    finally:
+        kill_all_in(tmp_path)
+    with contextlib.closing(open_store(project.data)) as store:
+        assert store.prepare() and store.try_lock()
+        *_, entries = store.cursor(0).chunks()
+        last = entries[-1]
+        store.append([Entry(last.seq + 1, last.at, "process", "web", "Teleported", Raw(b"{}"))])
+    assert words in call(project.data, "status").out
+    assert words in call(project.data, "why", "web").out
+    assert words in call(project.data, "doctor", status=1).out
+    assert "web (unreadable)" in call(project.data, "verify", status=1).out
 
 
 def test_many_stranded_instances_are_counted_and_json_has_them_all(tmp_path):

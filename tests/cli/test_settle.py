@@ -1,7 +1,5 @@
 """`durafold settle`, on both stores."""
 
-import pytest
-
 from durafold.blocking import open_engine
 from durafold_projections.cli import settle
 from tests.cli.deploys import (
@@ -17,12 +15,7 @@ from tests.cli.deploys import (
 )
 from tests.support.orders import Charge, Finish
 from tests.support.programs import eventually
-from tests.support.viewing import anywhere, call, objects, seqs  # noqa: F401
-
-
-@pytest.fixture
-def log(anywhere):  # noqa: F811
-    return anywhere
+from tests.support.viewing import call, objects, seqs
 
 
 def in_doubt(log, old, new, *keys):

@@ -9,6 +9,7 @@ import pytest
 
 from durafold import AttemptFailed, Handler, MachineFault, Retry, Send, StorageError, UsageError
 from durafold_projections.views import timeline
+from tests.cli import deploys
 from tests.explaining.support import (
     APP,
     SHOP,
@@ -147,6 +148,17 @@ def test_attempts_are_marked_and_the_state_says_how_they_went(show, tmp_path):
     assert 'attempt 2 failed: "declined 2"' in lines(tab, "#state")[0]
     tab.click("#event .link")
     assert lines(tab, "#state")[:2] == ["Charge round=1", 'phase "new" → "charging"']
+
+
+def test_a_withdrawn_effect_is_shown_as_that_and_is_pending_no_more(show, tmp_path):
+    data = tmp_path / "data"
+    deploys.place(data, deploys.plain, "a")
+    with deploys.worker(data, deploys.screened):
+        eventually(lambda: deploys.instances(data)["a"].extra)
+    tab = show(data, *deploys.app("screened"))
+    slide(tab, 1)
+    assert lines(tab, "#event")[-2:] == ["withdrawn Charge", "now pending Screen"]
+    assert not any(line.startswith("Charge") for line in lines(tab, "#state"))
 
 
 def test_the_causes_of_an_event_lead_to_the_latest_request(show):

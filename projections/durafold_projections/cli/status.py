@@ -8,14 +8,10 @@ import msgspec
 
 from durafold import Error, LogMissing
 from durafold.log.location import is_url
-from durafold.log.reading import open_source
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import note_other_version, open_client
-from durafold_projections.render.rollout import rollout_lines
 from durafold_projections.render.status import status_lines
 from durafold_projections.render.text import plain, wants_colour
-from durafold_projections.views.rollout import Rollout, survey
-from durafold_projections.views.stored import fold_without_states
 
 
 @click.command()
@@ -30,28 +26,42 @@ def status(config_file: str | None, data_dir: str | None, as_json: bool) -> None
     else:
         client = open_client(config_file, data_dir)
         location, report = client.data_dir, client.status()
-    machines, rollout = _survey(location, report)
-    if as_json:
-        click.echo(json.dumps(report | msgspec.to_builtins(rollout)))
-    else:
-        lines = status_lines(report, wants_colour())
-        if machines and "owner" not in machines and not (report["owner"] or report["guardian"]):
-            lines[0] = plain(f"a log without a supervisor, of {', '.join(machines)}")
-        held_up = list(rollout_lines(rollout))
-        click.echo("\n".join([*lines, *[""] * bool(held_up), *held_up]))
+    lines = status_lines(report, wants_colour())
+    stranded = report.pop("instances_stranded", None)
+    report |= {"stranded": [], "waiting": [], "revisions": []}
+    if stranded != 0:  # An owner's word that there is none spares a third of this verb's time.
+        try:
+            _add_rollout(location, report, lines)
+        except LogMissing:
+            pass
+        except (Error, OSError) as error:
+            if not report["owner"]:
+                raise
+            if stranded:  # An owner also answers users who may not read its log.
+                note = f"instances are stranded ({stranded:,}), and can't be named: {error}"
+                click.echo(plain(f"durafold: {note}"), err=True)
+    click.echo(json.dumps(report) if as_json else "\n".join(lines))
     note_other_version(report)
 
 
-def _survey(location: str, report: dict[str, Any]) -> tuple[list[str], Rollout]:
-    """Of the machines that have a revision: only their instances can be held up."""
-    try:
-        source = open_source(location)
-        machines = sorted({it.machine for it in source.read_revisions().revisions})
-        return machines, survey(source, fold_without_states(source, machines))
-    except LogMissing:
-        return [], Rollout()
-    except (Error, OSError):
-        if not report["owner"]:
-            raise
-        # An owner also answers users who may not read its log, and commands older than that log.
-        return [], Rollout()
+def _add_rollout(location: str, report: dict[str, Any], lines: list[str]) -> None:
+    from durafold.log.reading import open_source
+    from durafold.log.restore import restore
+    from durafold.machines.builtin import MACHINES
+    from durafold_projections.render.rollout import rollout_lines
+    from durafold_projections.views.rollout import survey
+    from durafold_projections.views.stored import fold_without_states
+    from durafold_projections.views.vitals import is_supervisors
+
+    source = open_source(location)
+    machines = sorted({it.machine for it in source.read_revisions().revisions})
+    if is_supervisors(location):  # Its code is at hand, and tells also what no owner has recorded.
+        fold = restore(source, MACHINES, strands=True)[0]
+    else:  # Only a machine that has a revision can be held up.
+        fold = fold_without_states(source, machines)
+    rollout = survey(source, fold)
+    report |= msgspec.to_builtins(rollout)
+    if machines and "owner" not in machines and not (report["owner"] or report["guardian"]):
+        lines[0] = plain(f"a log without a supervisor, of {', '.join(machines)}")
+    if held_up := list(rollout_lines(rollout)):
+        lines += ["", *held_up]

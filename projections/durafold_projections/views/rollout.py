@@ -1,6 +1,7 @@
 """What a change of code holds up, as the log and its open engines tell it without that code."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Literal
 
@@ -79,6 +80,7 @@ class Rollout(Struct, frozen=True):
     stranded: list[Strand] = []
     waiting: list[Waiting] = []
     revisions: list[OpenRevision] = []
+    """Of the machines that have several open."""
 
     def overlaps(self) -> Iterator[str]:
         """A sentence for each machine of which several revisions are open."""
@@ -88,8 +90,7 @@ class Rollout(Struct, frozen=True):
                 for it in self.revisions
                 if it.machine == machine
             ]
-            if len(each) > 1:
-                yield f"{machine} has {len(each)} revisions open: {', '.join(each)}"
+            yield f"{machine} has {len(each)} revisions open: {', '.join(each)}"
 
 
 def survey(source: Source, fold: Fold) -> Rollout:
@@ -102,7 +103,8 @@ def survey(source: Source, fold: Fold) -> Rollout:
             for key, instance in table.instances.items():
                 if instance.owed:
                     waiting += waits_of(name, key, instance, source.lineage, opened)
-    return Rollout(stranded, waiting, opened)
+    counts = Counter(it.machine for it in opened)
+    return Rollout(stranded, waiting, [it for it in opened if counts[it.machine] > 1])
 
 
 def open_revisions(source: Source) -> list[OpenRevision]:
