@@ -1,6 +1,7 @@
 """`durafold status`."""
 
 import json
+import os
 from typing import Any
 
 import click
@@ -8,6 +9,7 @@ import msgspec
 
 from durafold import Error, LogMissing
 from durafold.log.location import is_url
+from durafold.system import layout
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import note_other_version, open_client
 from durafold_projections.render.status import status_lines
@@ -46,16 +48,17 @@ def status(config_file: str | None, data_dir: str | None, as_json: bool) -> None
 
 def _add_rollout(location: str, report: dict[str, Any], lines: list[str]) -> None:
     from durafold.log.reading import open_source
-    from durafold.log.restore import restore
-    from durafold.machines.builtin import MACHINES
     from durafold_projections.render.rollout import rollout_lines
     from durafold_projections.views.rollout import survey
     from durafold_projections.views.stored import fold_without_states
-    from durafold_projections.views.vitals import is_supervisors
 
     source = open_source(location)
     machines = sorted({it.machine for it in source.read_revisions().revisions})
-    if is_supervisors(location):  # Its code is at hand, and tells also what no owner has recorded.
+    if not report["owner"] and os.path.exists(os.path.join(location, layout.EPOCH)):
+        # A supervisor's code is at hand, and tells also what no owner has recorded.
+        from durafold.log.restore import restore
+        from durafold.machines.builtin import MACHINES
+
         fold = restore(source, MACHINES, strands=True)[0]
     else:  # Only a machine that has a revision can be held up.
         fold = fold_without_states(source, machines)
