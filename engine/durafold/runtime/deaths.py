@@ -15,7 +15,6 @@ A suspect with a strike goes first, and no other handler starts during its turn,
 which kills the process does not add to its strikes. The third strike parks it.
 """
 
-import hashlib
 import logging
 import math
 from collections.abc import Callable
@@ -140,7 +139,7 @@ class Deaths:
             self._turn = None
             self._overruns += 1
         if not self._sorted:
-            self.suspects, self._sorted = dict.fromkeys(sorted(self.suspects, key=self._rank)), True
+            self.suspects, self._sorted = dict.fromkeys(self._in_order()), True
         job = next((it for it in self.suspects if it.lane.free), None)
         needs_quiet = job is not None and self._runs_alone(job) and not self.is_guilty(job)
         if needs_quiet and now < (quiet_at := last_start() + TURN_SECONDS):
@@ -148,10 +147,11 @@ class Deaths:
             return None
         return job
 
-    def _rank(self, job: Job) -> tuple[int, bytes]:
-        """The order changes with each death, so that each gets the long first turn in the end."""
-        count = self.count(job)
-        return -count.strikes, hashlib.sha256(f"{count.deaths} {job.id}".encode()).digest()
+    def _in_order(self) -> list[Job]:
+        """It moves on by one with each death, so that each gets the long first turn in its turn."""
+        jobs = sorted(self.suspects, key=lambda it: it.id)
+        first = max((self.count(it).deaths for it in jobs), default=0) % (len(jobs) or 1)
+        return sorted(jobs[first:] + jobs[:first], key=lambda it: -self.count(it).strikes)
 
     def _runs_alone(self, job: Job) -> bool:
         return self.count(job).strikes > 0 and job.id not in self._survivors
