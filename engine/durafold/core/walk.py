@@ -198,8 +198,10 @@ def closure(function: types.FunctionType) -> dict[str, object]:
 
 
 def _plain_names(names: Collection[Any]) -> list[str]:
-    """Without `__file__` and its like, which tell how a module was loaded."""
-    return [it for it in names if type(it) is str and not it[:2] == "__" == it[-2:]]
+    """Without `__file__` and its like, which tell how a module was loaded, or what pytest adds."""
+    return [
+        it for it in names if type(it) is str and it[:1] != "@" and not it[:2] == "__" == it[-2:]
+    ]
 
 
 def _order(member: object) -> str:
