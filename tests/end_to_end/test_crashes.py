@@ -186,7 +186,8 @@ def test_while_the_log_cannot_grow_commands_fail_and_what_happened_is_recorded_l
     resource.prlimit(project.owner, resource.RLIMIT_FSIZE, (1, limits[1]))
     project.cue()
     until(lambda: not alive(job["pid"]))
-    assert "can't append to the log" in project.run("restart", "web", status=1).stderr
+    assert "Nothing was done" in project.run("restart", "web", status=1).stderr
+    assert "can't append to the log" in project.run("signal", "web", "CONT", status=1).stderr
     resource.prlimit(project.owner, resource.RLIMIT_FSIZE, limits)
     assert until(lambda: project.state("job").last_exit).code == 7
     assert project.row("web") == before

@@ -165,7 +165,7 @@ def test_a_child_starts_clean_whatever_up_inherited(project):
     assert {b"BOTH=config", b"NUMBER=80", b"SHELL_ONLY=yes"} <= set(variables)
     assert (proc / "cwd").readlink() == project.folder / "sub"
     until(lambda: sorted(os.listdir(proc / "fd")) == ["0", "1", "2"], "only the standard streams")
-    assert (proc / "fd/0").readlink() == Path("/dev/null")
+    assert str((proc / "fd/0").readlink()).startswith("pipe:")
     masks = dict(line.split(":\t", 1) for line in (proc / "status").read_text().splitlines())
     assert int(masks["SigIgn"], 16) & 0x7FFFFFFF == int(masks["SigBlk"], 16) == 0
     assert resource.prlimit(pid, resource.RLIMIT_NOFILE)[0] == 200
