@@ -12,7 +12,7 @@ from durafold.machines.instance import replica_effects
 from durafold.machines.instance import vocabulary as v
 from durafold.machines.instance.processes import SpecUse, how_it_ended
 from durafold.machines.instance.site import Differs, Site, require_spawned
-from durafold.machines.instance.state import Failure, needs_claim
+from durafold.machines.instance.state import needs_claim
 from durafold.machines.instance.storage import failure_of, in_thread
 from durafold.machines.process.state import Backoff, Policy
 from durafold.system.processes import specs
@@ -160,11 +160,11 @@ async def _detach(site: Site) -> None:
 
 
 async def _remove(site: Site) -> v.NoteFailed | None:
-    if site.state.match is None and site.home.has_database():
-        # The log of an earlier release can be at this step without a comparison.
-        failure = Failure("replication_failed", "the replica is yet to be compared with it")
-        return v.NoteFailed(site.stint.id, site.stint.step, failure)
-    await in_thread(site.home.remove)
+    match = site.state.match
+    try:
+        await in_thread(lambda: replica_effects.remove_if_compared(site.home, match))
+    except ReplicaError as error:
+        return v.NoteFailed(site.stint.id, site.stint.step, failure_of(error))
     await site.release_claim()
     return None
 

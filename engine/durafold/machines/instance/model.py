@@ -201,7 +201,9 @@ def _evolve_stint(state: Instance, stint: Stint, event: v.StintEvent) -> Instanc
         case v.FreshBootChosen():
             return at("checking", replace(stint, fresh=True, anew=True))
         case v.LocalCopyChosen(txid, anew):
-            return at("checking", replace(stint, txid=txid, anew=anew))
+            # A new replica counts from 1, so only a new mark tells it from the one before it.
+            chosen = at("checking", replace(stint, txid=txid, anew=anew))
+            return replace(chosen, mark=None if anew else state.mark)
         case v.RestoreBegun(txid):
             return replace(at("restoring", replace(stint, txid=txid)), local=None, trouble=None)
         case v.StagingFound(txid, occupied):
@@ -241,7 +243,8 @@ def _evolve_stint(state: Instance, stint: Stint, event: v.StintEvent) -> Instanc
         case v.AppStopped():
             return at("syncing") if store else state
         case v.ParkFailed(failure, when):
-            return replace(_failed(at("detaching"), when), failure=failure, confirmed=None)
+            failed = _failed(at("detaching"), when)
+            return replace(failed, failure=failure, confirmed=None, match=None)
         case v.RemovalBegun():
             return at("removing")
         case v.LocalCopyRemoved():

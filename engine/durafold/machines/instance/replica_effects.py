@@ -10,10 +10,10 @@ from durafold.machines.instance import vocabulary as v
 from durafold.machines.instance.site import Differs, RunFailed, Site
 from durafold.machines.instance.state import ANOTHER_DATABASE, LAGGING, Failure, Match, differs
 from durafold.machines.instance.storage import failure_of, in_thread
-from durafold.system.files import plain
-from durafold.system.replicas import database
+from durafold.system.replicas import database, ltx
 from durafold.system.replicas.address import ReplicaError
 from durafold.system.replicas.litestream import NotListening
+from durafold.system.replicas.local import Home
 from durafold.system.replicas.objects import Replica
 from durafold.system.replicas.stores import Folder
 
@@ -65,6 +65,21 @@ async def _match(site: Site, replica: Replica, txid: int) -> Match:
     return Match(txid, local)
 
 
+def remove_if_compared(home: Home, match: Match | None) -> None:
+    """Any program may have written since the comparison, which a crash can put long ago. It blocks.
+
+    The log of an earlier release can be at this step without a comparison.
+    """
+    if home.has_database():
+        database.settle(home.database)
+        written = _last_written(home.database)
+        if not match or database.digest(home.database) != match.digest:
+            raise ReplicaError("replication_failed", "the replica is yet to be compared with it")
+        if _last_written(home.database) != written[:1]:  # A WAL means that it is open again.
+            raise database.in_use(home.database)
+    home.remove()
+
+
 def _rebuilt(site: Site) -> Replica:
     return Replica(Folder(site.home.rebuilt), site.host, trio.from_thread.check_cancelled)
 
@@ -77,23 +92,28 @@ async def rebuild(site: Site) -> None:
         home.discard_rebuilt()
         if mark:
             database.write_mark(home.database, mark)
-        # Without the WAL that it knew, Litestream begins with the whole database.
         database.settle(home.database)
-        notes = home.notes()
-        if (noted := max(notes, default=0)) < newest:
+        if noted < newest:
             raise ReplicaError(
                 "replica_damaged",
                 f"Litestream can't go on from the replica's transaction {newest}: empty the "
                 "replica, to have it made anew from the local copy",
             )
-        if noted:  # It numbers on from the transaction that it finds in both places.
-            folder = os.path.join(home.rebuilt, new.own, new.store.level(0))
-            plain.make_folders(folder)
-            os.link(notes[noted], os.path.join(folder, os.path.basename(notes[noted])))
+        if noted:
+            name, data = ltx.empty_transaction(noted)
+            new.store.write(f"{new.own}/{new.store.level(0)}/{name}", [data], len(data))
+
+    def finish() -> None:
+        """Should the local copy be kept, Litestream goes on from the new transactions."""
+        new.store.flush(new.own)
+        for segment in new.list().segments:
+            if segment.level == 0 and segment.last > noted:
+                home.add_note(os.path.join(home.rebuilt, new.own, segment.name))
 
     await site.helper.stop()
     await site.check_integrity(home.database)
     newest = (await site.look(site.replica.list)).newest
+    noted = max(await in_thread(home.notes), default=0)
     spec = site.litestream.snapshotting(new.store.for_litestream(new.own))
     await site.run_helper("the rebuild", "replication_failed", spec, prepare)
     await in_thread(lambda: database.settle(home.database))
@@ -101,7 +121,7 @@ async def rebuild(site: Site) -> None:
         await _match(site, new, (await in_thread(new.list)).newest)
     except Differs as error:
         raise ReplicaError(error.code, f"a new replica is no better: {error}") from None
-    await in_thread(lambda: new.store.flush(new.own))
+    await in_thread(finish)
 
 
 async def switch(site: Site) -> None:

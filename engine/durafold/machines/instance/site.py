@@ -26,7 +26,12 @@ from durafold.system.processes import specs
 from durafold.system.replicas import database
 from durafold.system.replicas.address import ReplicaError
 from durafold.system.replicas.claims import Claim
-from durafold.system.replicas.litestream import Litestream, NotListening, reads_another_file
+from durafold.system.replicas.litestream import (
+    CannotRead,
+    Litestream,
+    NotListening,
+    reads_another_file,
+)
 from durafold.system.replicas.local import Home
 from durafold.system.replicas.objects import Replica
 
@@ -128,8 +133,8 @@ class Site:
         with trio.move_on_after(self.setup.replica_timeout):
             try:
                 txid = await self._sync()
-            except ReplicaError:
-                await in_thread(self._require_continuable, abandon=True)
+            except ReplicaError as error:
+                await in_thread(functools.partial(self._require_continuable, error), abandon=True)
                 raise
             if txid < at_least:
                 raise Differs(
@@ -145,12 +150,14 @@ class Site:
         except ReplicaError as error:
             raise Differs(str(error)) if error.code == "replica_damaged" else error from None
 
-    def _require_continuable(self) -> None:
+    def _require_continuable(self, error: ReplicaError) -> None:
         """Litestream goes on from the replica's latest transaction, and keeps few of its own."""
         try:
             latest = self.replica.list().latest
         except ReplicaError:
             return
+        if isinstance(error, CannotRead):
+            raise Differs(str(error))
         needed, notes = (latest.last if latest else 0) + 1, self.home.notes()
         if needed not in notes and needed < max(notes, default=0):
             raise Differs(f"the replica has lost transaction {needed}")

@@ -62,9 +62,13 @@ def settle(path: str) -> None:
         _, frames, _ = connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
     # The last connection to close does that, and deletes the WAL. Without a WAL, `frames` is -1.
     if frames >= 0 and os.path.exists(f"{path}-wal"):
-        raise ReplicaError(
-            "database_in_use", f"another program has {path} open, and may still write to it"
-        )
+        raise in_use(path)
+
+
+def in_use(path: str) -> ReplicaError:
+    return ReplicaError(
+        "database_in_use", f"another program has {path} open, and may still write to it"
+    )
 
 
 def digest(path: str) -> str:

@@ -27,6 +27,9 @@ _vetted: set[tuple[str, float]] = set()
 # unread. Only a negative timeout means none, and `litestream sync` refuses to send one.
 _SYNC_BODY = json.dumps({"path": DATABASE, "wait": True, "timeout": -1}).encode()
 _SYNC = b"POST /sync HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(_SYNC_BODY), _SYNC_BODY)
+# A sync reads the database, and then uploads. Only the check named here has the first part reach
+# for the store.
+_LOCAL_ERROR = re.compile(r"db sync: (?!.*check database behind replica)")
 
 _NOT_INHERITED = {
     # Litestream inherits the apps' variables, and its S3 client reads files that are theirs too.
@@ -41,6 +44,10 @@ _NOT_INHERITED = {
 
 class NotListening(ReplicaError):
     """Litestream is starting, or has just died."""
+
+
+class CannotRead(ReplicaError):
+    """Litestream failed at the database or at its own notes, before it had anything to upload."""
 
 
 class _Synced(msgspec.Struct):
@@ -76,18 +83,24 @@ class Litestream:
         return self._spec(replica, "replicate")
 
     def snapshotting(self, replica: dict[str, Any]) -> Spec:
-        """It replicates what there is, adds a snapshot of the whole database, and exits."""
-        return self._spec(replica, "replicate", "-once", "-force-snapshot")
+        """It replicates what there is, adds a snapshot of the whole database, and exits.
+
+        It has no notes of earlier runs, and so goes on from the replica's latest transaction.
+        """
+        notes = os.path.join(self._home.rebuilt, "_notes")
+        return self._spec(replica, "replicate", "-once", "-force-snapshot", notes=notes)
 
     def restoring(self, replica: dict[str, Any], txid: int) -> Spec:
         """With `-txid` it fails if that one is out of reach. Without, it gives what there is."""
         return self._spec(replica, "restore", "-txid", f"{txid:016x}", "-o", RESTORED, DATABASE)
 
-    def _spec(self, replica: dict[str, Any], verb: str, *arguments: str) -> Spec:
+    def _spec(self, replica: dict[str, Any], verb: str, *arguments: str, notes: str = "") -> Spec:
         config = {
             "logging": {"level": "warn"},
             "socket": {"enabled": True, "path": _SOCKET, "permissions": 0o600},
-            "dbs": [{"path": DATABASE, "replica": replica}],
+            "dbs": [
+                {"path": DATABASE, "replica": replica, **({"meta-path": notes} if notes else {})}
+            ],
         }
         file = f"{verb}.yml"
         data = json.dumps(config, ensure_ascii=False).encode()  # JSON is YAML.
@@ -112,7 +125,8 @@ class Litestream:
         except (msgspec.DecodeError, UnicodeError):
             synced = _Synced(error=body.decode(errors="replace"))
         if synced.error:
-            raise ReplicaError("replication_failed", self.complaint(synced.error))
+            kind = CannotRead if _LOCAL_ERROR.search(synced.error) else ReplicaError
+            raise kind("replication_failed", self.complaint(synced.error))
         if not 0 < synced.txid <= synced.replicated_txid:
             raise ReplicaError(
                 "replication_failed",

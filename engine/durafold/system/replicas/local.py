@@ -6,7 +6,7 @@ import os
 import re
 import stat
 
-from durafold.system.files.plain import remove_tree, sync
+from durafold.system.files.plain import make_folders, remove_tree, sync
 from durafold.system.replicas.address import ReplicaError
 
 INSTANCES = "instances"
@@ -26,6 +26,7 @@ class Home:
         self.restored = os.path.join(self.folder, RESTORED)
         self.rebuilt = os.path.join(self.folder, REBUILT)
         """A store of its own, in which a new replica is made."""
+        self._notes = os.path.join(self.folder, _NOTES, "ltx", "0")
 
     def make(self) -> None:
         for folder in (os.path.dirname(self.folder), self.folder):
@@ -75,12 +76,17 @@ class Home:
 
     def notes(self) -> dict[int, str]:
         """Litestream's own files of the latest transactions that it has read, by their ids."""
-        folder = os.path.join(self.folder, _NOTES, "ltx", "0")
+        folder = self._notes
         try:
             matches = filter(None, map(_NOTE.fullmatch, os.listdir(folder)))
         except FileNotFoundError:
             return {}
         return {int(it[1], 16): os.path.join(folder, it[0]) for it in matches}
+
+    def add_note(self, path: str) -> None:
+        make_folders(self._notes)
+        os.link(path, os.path.join(self._notes, os.path.basename(path)))
+        sync(self._notes)
 
     def set_aside(self, name: str) -> None:
         """Keeps a local copy that is being replaced. The database goes last, and ends the job."""
