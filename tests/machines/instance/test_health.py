@@ -138,3 +138,41 @@ def test_down_answers_cleanup_pending_too_and_the_next_up_finishes_the_park(east
     east.start()
     host.row(state="asleep", local_copy=False)
     assert "ParkFailed" not in host.story() and host.get() == ["one"]
+
+
+@thorough
+def test_a_move_answers_cleanup_pending_and_goes_on_once_the_cgroup_has_closed(east, west):
+    here = east.add(containment="strict", stop={"timeout": "200ms"})
+    there = west.add(here.name)
+    here.write("one")
+    with subprocess.Popen(["sleep", "600"]) as stuck:
+        try:
+            join(group_of(here.row()["pid"]), stuck.pid)
+            with unkillable(stuck.pid):
+                for _ in ("as the park gets stuck", "once it is"):
+                    assert here.refusal("move", to=str(west.data)).code == "cleanup_pending"
+                assert here.database.exists() and there.row()["state"] == "arriving"
+        finally:
+            stuck.kill()
+    here.row(state="moved")
+    assert there.get() == ["one"]
+
+
+@thorough
+def test_a_move_does_not_begin_while_a_cgroup_at_either_end_does_not_close(east, west):
+    here = east.add(containment="strict", stop={"timeout": "200ms"})
+    there = west.add(here.name)
+    app = here.ask("wake")["pid"]
+    with subprocess.Popen(["sleep", "600"]) as stuck:
+        try:
+            join(group_of(app), stuck.pid)
+            with unkillable(stuck.pid):
+                kill(app)
+                here.row(error_code="cleanup_pending")
+                assert here.refusal("move", to=str(west.data)).code == "cleanup_pending"
+                assert "MoveBegun" not in here.story()
+                assert there.refusal("move", to=str(east.data)).code == "cleanup_pending"
+                assert "ArrivalExpected" not in here.story()
+        finally:
+            stuck.kill()
+    here.row(state="asleep", local_copy=False)

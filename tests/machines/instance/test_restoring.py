@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from durafold.system.replicas.objects import Listing
 from tests.machines.instance.seaweed import KEYS
 from tests.machines.instance.site import (
     contents,
@@ -183,8 +184,9 @@ def test_a_litestream_that_is_too_old_is_named(site, tmp_path, monkeypatch):
 def test_a_staged_copy_replaces_an_existing_replica_and_leaves_none_of_its_lineage(site, other):
     staged, store = other, str(site.store)
     host = site.add()
-    for note in ("stale", "staler"):
-        stale = host.parked_with(note)["txid"]
+    newest = Listing(dict.fromkeys(staged, 1)).newest  # A slow machine makes more transactions.
+    while (stale := host.parked_with("stale")["txid"]) <= newest + 2:
+        pass
     before = set(contents(store, host.name).items())
     put(store, host.staging, staged)
     assert host.get() == ["other"]
