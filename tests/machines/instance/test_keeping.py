@@ -44,6 +44,17 @@ def test_a_kept_copy_that_litestream_cannot_go_on_with_is_rebuilt_for_a_wake(sit
     assert host.get() == ["imported"] and host.row()["replication"]["rebuilds"] == 1
 
 
+def test_a_store_that_only_litestream_cannot_reach_is_not_rebuilt(site, tmp_path, monkeypatch):
+    (broken := tmp_path / "broken").touch()
+    script = f"[ -e {broken} ] && sed -i 's|/replicas/|/durafold.toml/|' replicate.yml"
+    wrap_litestream(tmp_path, monkeypatch, f'[ "$1" = replicate ] && {script}')
+    host = site.add()
+    assert host.refusal("wake").code == "replication_failed"
+    broken.unlink()
+    host.row(state="asleep", local_copy=False)
+    assert "RebuildBegun" not in host.story()
+
+
 def test_a_write_of_another_program_during_the_comparison_is_kept(site, tmp_path, monkeypatch):
     hold, held = tmp_path / "hold", tmp_path / "held"
     script = f'while [ "$1" = restore ] && [ -e {hold} ]; do touch {held}; sleep 0.05; done'
