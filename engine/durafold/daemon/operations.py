@@ -82,6 +82,7 @@ class Operations:
         releases, errors = self._releases.state, self._probe_errors
         report = status.describe(".", present, self._states, pending, errors, releases)
         report["replication"] = replication.describe(engine.states(instance))
+        report["instances_stranded"] = len(engine.stranded())
         return {**report, "proxy": await proxy.describe(engine)}
 
     @property
