@@ -21,7 +21,8 @@ both_ways = pytest.mark.parametrize("how", [explore, simulate])
 
 @every_edit
 def test_every_order_of_a_deploy_keeps_the_engines_promises(edit):
-    assert explore(u.model(edit), commands=3, faults=1, pauses=0).states > 100
+    commands = 2 if edit in ("a step removed", "a typo in two effects") else 3  # They are large.
+    assert explore(u.model(edit), commands=commands, faults=1, pauses=0).states > 100
 
 
 @pytest.mark.parametrize("edit", ["a step in front", "a typo and a step in front"])
@@ -49,7 +50,7 @@ def test_hypothesis_plays_every_rule_of_a_deploy():
 @pytest.fixture
 def caught(tmp_path):
     def run(model, problem, how=simulate):
-        options = {"faults": 1} if how is explore else {"histories": 500, "steps": 20}
+        options = {"faults": 1} if how is explore else {"histories": 500, "steps": 30}
         with pytest.raises(Counterexample) as raised:
             how(model, save_to=tmp_path, **options)
         assert problem in raised.value.problem, raised.value

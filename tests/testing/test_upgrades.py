@@ -225,7 +225,10 @@ def test_an_effect_keeps_its_key_while_its_identity_stays(how):
         memos.add(effect.memo)
         yield Outcome(u.Finish("charge"), scene.world | {attempt.idempotency_key})
 
-    world, commands = World(frozenset(), [charge]), [u.Place(), u.Note()]
+    def note_at_once(scene):
+        yield u.Note() if scene.state(annotated, "a").total else u.Place()
+
+    world, commands = World(frozenset(), [charge]), [note_at_once]
     run(
         how, Model([annotated], world, commands=commands, invariants=[lambda it: len(it.world) < 2])
     )

@@ -340,7 +340,8 @@ _UPGRADE_RULES = {
 
 _WITH_UPGRADES = {
     **RULES,
-    **{name: RULES[name]._replace(weight=3) for name in ("snapshot", "compact")},
+    "snapshot": RULES["snapshot"]._replace(weight=3, choices=(6,)),
+    "compact": RULES["compact"]._replace(weight=5, choices=(6, 2)),
     "send": RULES["send"]._replace(weight=20, choices=(1 << 20, 6, 2)),
     **_UPGRADE_RULES,
 }
