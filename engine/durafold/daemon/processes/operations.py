@@ -22,7 +22,7 @@ from durafold.machines.owner.model import KEEP_AUTHORITY, KEEP_UP, KEY, owner
 from durafold.machines.process import family, staffing
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
-from durafold.system.processes import foreign, identity
+from durafold.system.processes import environment, foreign, identity, specs
 
 Request = (r.StartRequest | r.StopRequest | r.RestartRequest) | (
     r.SignalRequest | r.ScaleRequest | r.AdoptRequest
@@ -71,6 +71,8 @@ class ProcessOperations:
     async def _start(self, request: r.StartRequest | r.RestartRequest, cause: str) -> Status:
         keys = self._resolve(request.name)
         self.require_closed(keys)
+        if isinstance(request, r.RestartRequest):
+            self._require_env_files(keys)
         command = v.Start() if isinstance(request, r.StartRequest) else v.Restart()
         asked = await self._send(request, keys, command, cause)
         refusals = []
@@ -87,6 +89,18 @@ class ProcessOperations:
         if refusals:
             raise refusals[0]
         return self._describe(request.name, keys)
+
+    def _require_env_files(self, keys: list[str]) -> None:
+        """Refuses to stop a running process that could not be started again."""
+        states = self._states
+        running = {states[key].spec: key for key in keys if states[key].run}
+        for digest, key in running.items():
+            if digest and (spec := specs.load(digest)) and spec.env_file:
+                try:
+                    environment.read_file(spec.env_file)
+                except environment.EnvFileError as error:
+                    why = f"its env file can't be used: {error.problem}"
+                    raise Refused("start_failed", f"{key} is left running, since {why}") from None
 
     async def _stop(self, request: r.StopRequest, cause: str) -> Status:
         keys = self._resolve(request.name)

@@ -1,5 +1,6 @@
 """Turns a spec into what the guardian is told to execute, and as whom."""
 
+import contextlib
 import grp
 import os
 import pwd
@@ -7,6 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from durafold import replace
 from durafold.system import surroundings
 from durafold.system.processes import environment
 from durafold.system.processes.specs import Spec
@@ -71,10 +73,15 @@ class Launcher(NamedTuple):
         """`argv` stands in for the spec's."""
         user, profile = _account(spec.user) if spec.user else (None, {})
         handed_down = surroundings.of_children()
+        given = {**handed_down.variables, **profile}
         try:
-            variables = self._variables(spec, place, {**handed_down.variables, **profile})
+            variables = self._variables(spec, place, given)
         except environment.EnvFileError as error:
-            raise Unlaunchable(f"its env file can't be used: {error.problem}") from None
+            # A stop hook that did not run would cost the child the work that it has in hand.
+            if place.pid is None or not (started := _started_with(place.pid)):
+                raise Unlaunchable(f"its env file can't be used: {error.problem}") from None
+            below = self._variables(replace(spec, env_file=None), place, given)
+            variables = {**below, **started, "DURAFOLD_PID": str(place.pid)}
         argv = argv or spec.argv
         if place.verbatim:
             pass
@@ -114,6 +121,14 @@ class Launcher(NamedTuple):
         config = {k: v if place.verbatim else expand(v, known) for k, v in spec.env.items()}
         built = environment.build(inherited, config, spec.env_file, owned)
         return {k: v for k, v in built.variables.items() if not _OURS.fullmatch(k)} | ours
+
+
+def _started_with(pid: int) -> dict[str, str] | None:
+    """A child's variables, unless it has cleared them or written its title over them."""
+    with contextlib.suppress(OSError):
+        if "DURAFOLD_CONTROL_SOCKET" in (variables := surroundings.variables_of(pid)):
+            return variables
+    return None
 
 
 def without_shell_in_between(line: str) -> str:
