@@ -1,5 +1,7 @@
 """An env file that breaks while its process runs costs that process nothing."""
 
+import pytest
+
 from tests.end_to_end.project import SLEEP, alive
 
 BROKEN = "QUEUE='unclosed"
@@ -43,3 +45,19 @@ def test_a_hook_does_not_run_without_the_variables_of_its_child(shared):
     file.write_text(BROKEN)
     shared.client.ask("stop", name="bare")
     assert not (shared.folder / "bare.drained").exists()
+
+
+@pytest.mark.thorough
+def test_a_rollback_leaves_running_a_singleton_that_it_could_not_replace(project):
+    (file := project.folder / ".env").write_text("QUEUE=mail")
+    project.configure(beat={"command": SLEEP, "policy": "singleton", "env_file": file.name})
+    project.run("up", "-d")
+    (project.folder / "v2").mkdir()
+    project.run("deploy", "v2")
+    pid = project.row("beat", state="running")["pid"]
+    file.write_text(BROKEN)
+    assert "Nothing was rolled back" in project.run("rollback", status=1).stderr
+    assert alive(pid)
+    file.write_text("QUEUE=mail")
+    project.run("rollback")
+    assert not alive(pid)

@@ -6,7 +6,7 @@ from durafold import replace
 from durafold.daemon.config.plan import Service
 from durafold.machines.process import family
 from durafold.machines.process.vocabulary import Declare, Policy
-from durafold.system.processes import identity, specs
+from durafold.system.processes import environment, identity, specs
 
 
 def store(services: Mapping[str, Service]) -> dict[str, Declare]:
@@ -28,6 +28,16 @@ def held_back(services: Mapping[str, Service], states: family.States) -> set[str
         for name in broken & present.keys()
         if any(states[it].wanted == "up" and states[it].realm in realms for it in present[name])
     }
+
+
+def env_file_problem(digest: str | None) -> str | None:
+    """Why a start from that spec would fail on its env file, as the file is at present."""
+    if digest and (spec := specs.load(digest)) and spec.env_file:
+        try:
+            environment.read_file(spec.env_file)
+        except environment.EnvFileError as error:
+            return f"its env file can't be used: {error.problem}"
+    return None
 
 
 def is_stored(service: Service, spec: str, policy: Policy) -> bool:

@@ -22,7 +22,7 @@ from durafold.machines.owner.model import KEEP_AUTHORITY, KEEP_UP, KEY, owner
 from durafold.machines.process import family, staffing
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.model import process
-from durafold.system.processes import environment, foreign, identity, specs
+from durafold.system.processes import foreign, identity
 
 Request = (r.StartRequest | r.StopRequest | r.RestartRequest) | (
     r.SignalRequest | r.ScaleRequest | r.AdoptRequest
@@ -95,12 +95,8 @@ class ProcessOperations:
         states = self._states
         running = {states[key].spec: key for key in keys if states[key].run}
         for digest, key in running.items():
-            if digest and (spec := specs.load(digest)) and spec.env_file:
-                try:
-                    environment.read_file(spec.env_file)
-                except environment.EnvFileError as error:
-                    why = f"its env file can't be used: {error.problem}"
-                    raise Refused("start_failed", f"{key} is left running, since {why}") from None
+            if why := declaring.env_file_problem(digest):
+                raise Refused("start_failed", f"{key} is left running, since {why}")
 
     async def _stop(self, request: r.StopRequest, cause: str) -> Status:
         keys = self._resolve(request.name)

@@ -186,6 +186,8 @@ class Deployer:
             else:
                 target = model.rollback_target(self.state, request.release)
                 _require_folder(target.path)
+                if target.id != self.state.active:
+                    _require_env_files(target)
                 sends = [Send(release, KEY, v.RollBack(request.id, target.id))]
             await self._engine.send_all([KEEP_UP, *sends], cause=cause)
 
@@ -259,6 +261,13 @@ def _is_broken(state: Process) -> bool:
     settled = run and run.ready and time.time() - run.started_at >= state.policy.backoff.reset_after
     ended = phase(state) in ("exited", "failed") and not family.is_met(state)
     return state.wanted == "up" and (ended or (state.short_runs > 0 and not settled))
+
+
+def _require_env_files(target: v.Release) -> None:
+    """A singleton starts after the switch, when the one that worked has been stopped."""
+    for member in target.members:
+        if member.policy.role == "singleton" and (why := declaring.env_file_problem(member.spec)):
+            raise Refused("start_failed", f"{member.name}: {why}. Nothing was rolled back")
 
 
 def _require_folder(path: str) -> None:
