@@ -4,7 +4,7 @@ import pytest
 
 from durafold.core import notices
 from durafold.core.first_defaults import FirstDefaults
-from durafold.log import fold, snapshots
+from durafold.log import fold, instances, snapshots
 from durafold.runtime import matching, upkeep
 from durafold.runtime.batch import Batch
 from durafold.runtime.ledger import Ledger
@@ -91,13 +91,13 @@ def test_a_changed_effect_that_simply_gets_a_new_key_is_caught(monkeypatch, caug
 
 @both_ways
 def test_an_old_worker_that_skips_a_new_step_is_caught(monkeypatch, caught, how):
-    follow = fold._follow_upgrade
+    follow = instances._follow_upgrade
 
     def follow_without_taking_charge(instance, owed, upgrade):
         follow(instance, owed, upgrade)
         instance.revision = 1
 
-    monkeypatch.setattr(fold, "_follow_upgrade", follow_without_taking_charge)
+    monkeypatch.setattr(instances, "_follow_upgrade", follow_without_taking_charge)
     found = caught(u.counting("a step in front"), "is live", how)
     assert "old code" in found.problem
 

@@ -12,7 +12,8 @@ from durafold.core.errors import UnreadableEvent, UnstorableEvent
 from durafold.core.forms import Inexact
 from durafold.core.machine import AnyMachine
 from durafold.log.entry import Entry
-from durafold.log.fold import Fold, Instance, Owed, Table, Unsettled, unreadable
+from durafold.log.fold import Fold, Table
+from durafold.log.instances import Instance, Owed, Unsettled, unreadable
 from durafold.log.receipts import Outcome, Remembered
 from durafold.log.revisions import FIRST, Lineage
 from durafold.log.store import Source

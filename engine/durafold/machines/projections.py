@@ -5,7 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from durafold import PendingEffect, Timer
-from durafold.log.fold import Fold, Instance, describe
+from durafold.log.fold import Fold
+from durafold.log.instances import Instance, describe
 from durafold.log.projections.rows import RowProjection
 from durafold.machines.box.commits import scope_of
 from durafold.machines.box.model import box

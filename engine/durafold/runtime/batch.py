@@ -18,15 +18,8 @@ from durafold.core.machine import AnyMachine
 from durafold.core.messages import PendingEffect, Receipt, Send
 from durafold.core.values import Context, Event
 from durafold.log.entry import Entry
-from durafold.log.fold import (
-    Fold,
-    Instance,
-    Owed,
-    describe,
-    note,
-    stranding,
-    wrong_result,
-)
+from durafold.log.fold import Fold, wrong_result
+from durafold.log.instances import Instance, Owed, describe, note, stranding
 from durafold.log.store import Store
 from durafold.runtime import matching
 from durafold.runtime.claims import Claims

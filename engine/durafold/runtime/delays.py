@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 import trio
 
 from durafold.core.values import Timer
-from durafold.log.fold import Owed
+from durafold.log.instances import Owed
 from durafold.runtime.host import Host
 from durafold.runtime.jobs import Job
 

@@ -9,7 +9,7 @@ from durafold.core.errors import Error
 from durafold.core.handlers import Handler
 from durafold.core.notices import DEATHS
 from durafold.core.values import Attempt, Effect, Timer
-from durafold.log.fold import Owed
+from durafold.log.instances import Owed
 from durafold.log.revisions import FIRST
 from durafold.runtime.attempts import Attempts
 from durafold.runtime.batch import Name

@@ -10,7 +10,7 @@ from durafold.core.errors import Error, Stranded, WaitTimeout
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Send
 from durafold.core.values import Command, State
-from durafold.log.fold import describe
+from durafold.log.instances import describe
 from durafold.runtime.acting import ACTING
 from durafold.runtime.arguments import (
     check_count,

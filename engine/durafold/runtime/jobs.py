@@ -13,7 +13,7 @@ import trio
 from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Effect
-from durafold.log.fold import Owed
+from durafold.log.instances import Owed
 from durafold.log.revisions import FIRST
 from durafold.runtime.batch import Name
 from durafold.runtime.claims import ALONE_POOL, Held, generation, shard_of

@@ -12,7 +12,8 @@ from msgspec import Raw
 from durafold.core.codec import encode_new_effect
 from durafold.core.machine import AnyMachine
 from durafold.log.entry import Entry, Opened, Upgrade
-from durafold.log.fold import Fold, Instance, settle
+from durafold.log.fold import Fold
+from durafold.log.instances import Instance, settle
 from durafold.runtime import matching
 from durafold.runtime.claims import Claims, Held
 from durafold.runtime.host import Host

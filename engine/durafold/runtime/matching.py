@@ -21,7 +21,7 @@ from durafold.core.errors import MachineFault, Stranded
 from durafold.core.machine import AnyMachine
 from durafold.core.notices import Described, InstanceStranded
 from durafold.core.values import Effect, Timer
-from durafold.log.fold import Instance, Owed, stranding
+from durafold.log.instances import Instance, Owed, stranding
 from durafold.log.revisions import Lineage
 from durafold.runtime.pending import Keys, pending_of
 

@@ -14,7 +14,7 @@ import trio
 
 from durafold.core.errors import Stranded
 from durafold.core.machine import AnyMachine
-from durafold.log.fold import Instance
+from durafold.log.instances import Instance
 from durafold.runtime import matching
 from durafold.runtime.batch import Name
 from durafold.runtime.claims import Shard, generation, shard_of

@@ -14,7 +14,8 @@ from durafold.core.errors import Error, Stranded, UsageError
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.values import State
 from durafold.log.entry import Entry
-from durafold.log.fold import Fold, Instance
+from durafold.log.fold import Fold
+from durafold.log.instances import Instance
 from durafold.runtime.batch import Name
 
 S = TypeVar("S", bound=State)

@@ -14,7 +14,7 @@ from durafold.core.codec import encode_effect
 from durafold.core.errors import Error
 from durafold.core.values import Attempt, Effect, Timer
 from durafold.log.entry import Entry
-from durafold.log.fold import Fault, Instance
+from durafold.log.instances import Fault, Instance
 from durafold.runtime.batch import Name
 from durafold.runtime.pending import pending_of
 from durafold.testing import phrases

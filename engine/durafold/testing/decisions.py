@@ -7,7 +7,8 @@ from durafold.core import notices
 from durafold.core.invariants import broken_invariant
 from durafold.core.machine import AnyMachine
 from durafold.log.entry import Entry
-from durafold.log.fold import Fault, decode_event
+from durafold.log.fold import decode_event
+from durafold.log.instances import Fault
 from durafold.testing import phrases
 from durafold.testing.likeness import is_plainly_readable, namesake
 from durafold.testing.model import Broken, Model

@@ -10,7 +10,7 @@ from durafold.core.errors import AttemptFailed
 from durafold.core.handlers import Retry
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Effect, Timer
-from durafold.log.fold import Owed
+from durafold.log.instances import Owed
 from durafold.runtime.batch import Batch, Name
 from durafold.runtime.handlers import describe_failure
 from durafold.testing import phrases

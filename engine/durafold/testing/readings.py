@@ -9,7 +9,8 @@ from durafold.core.forms import Inexact
 from durafold.core.messages import Receipt, Send
 from durafold.core.values import Attempt, Effect, Event
 from durafold.log.entry import Entry
-from durafold.log.fold import Fault, Fold, Instance, decode_event, note, settle, unreadable
+from durafold.log.fold import Fold, decode_event
+from durafold.log.instances import Fault, Instance, note, settle, unreadable
 from durafold.runtime.batch import Name
 from durafold.testing import accounts, phrases
 from durafold.testing.accounts import Account, Change

@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple, cast
 from durafold.core.errors import Stranded
 from durafold.core.values import Effect
 from durafold.log.entry import Entry
-from durafold.log.fold import Fold, Instance
+from durafold.log.fold import Fold
+from durafold.log.instances import Instance
 from durafold.runtime.batch import Name
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.matching import Standing

@@ -6,7 +6,8 @@ from durafold.core.errors import Refused, UsageError
 from durafold.core.machine import Machine
 from durafold.core.messages import Send
 from durafold.core.values import Command, Effect, Event, State
-from durafold.log.fold import Instance, wrong_result
+from durafold.log.fold import wrong_result
+from durafold.log.instances import Instance
 from durafold.runtime.arguments import check_name, check_seconds, check_sends
 from durafold.runtime.pending import pending_of
 from durafold.testing.decisions import judge

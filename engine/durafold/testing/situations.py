@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 from durafold.core.errors import Error, Refused, Stranded, VersionConflict
 from durafold.core.values import Effect
 from durafold.log.entry import Entry
-from durafold.log.fold import Fold, Instance, Owed
+from durafold.log.fold import Fold
+from durafold.log.instances import Instance, Owed
 from durafold.log.store import Store
 from durafold.runtime.batch import Batch, Name
 from durafold.runtime.claims import Claims, Held

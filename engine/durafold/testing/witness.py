@@ -10,7 +10,8 @@ from durafold.core.messages import Receipt, Send
 from durafold.core.notices import EffectParked
 from durafold.core.values import Attempt, Effect, Event, Timer
 from durafold.log.entry import Entry
-from durafold.log.fold import Fold, Instance, Owed, note, settle, stranding
+from durafold.log.fold import Fold
+from durafold.log.instances import Instance, Owed, note, settle, stranding
 from durafold.runtime.batch import Name
 from durafold.runtime.deaths import PARKING_STRIKES
 from durafold.runtime.pending import Keys, pending_of

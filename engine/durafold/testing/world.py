@@ -11,7 +11,7 @@ from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import Send
 from durafold.core.values import Command, Effect, State
-from durafold.log.fold import Fault, stranding
+from durafold.log.instances import Fault, stranding
 from durafold.runtime.batch import Name
 from durafold.runtime.pending import pending_of
 

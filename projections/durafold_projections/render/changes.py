@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import UNSET
 
 from durafold.log.entry import Entry
-from durafold.log.fold import Owed
+from durafold.log.instances import Owed
 from durafold_projections.render.events import (
     EventLines,
     effect_text,

@@ -8,7 +8,8 @@ import msgspec
 
 from durafold.core.notices import PREFIX, InstanceStranded
 from durafold.log.entry import Entry
-from durafold.log.fold import Fold, Owed
+from durafold.log.fold import Fold
+from durafold.log.instances import Owed
 from durafold_projections.render.text import local_time, padded, painter, plain, width
 from durafold_projections.views.changes import as_data
 from durafold_projections.views.counting import counted

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from durafold.core.notices import InstanceStranded
-from durafold.log.fold import Instance, Owed, Unsettled
+from durafold.log.instances import Instance, Owed, Unsettled
 from durafold_projections.views.changes import Change, changes
 from durafold_projections.views.history import History
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from durafold.core.errors import Refused
 from durafold.core.notices import Described, EffectSettled
-from durafold.log.fold import Instance
+from durafold.log.instances import Instance
 
 
 class Doubt(Struct, frozen=True):

@@ -11,7 +11,8 @@ from durafold.core import notices
 from durafold.core.codec import Undecodable, encode_new_effect
 from durafold.core.errors import Error, HistoryCompacted, Stranded
 from durafold.core.machine import AnyMachine
-from durafold.log.fold import Fold, Instance, Table
+from durafold.log.fold import Fold, Table
+from durafold.log.instances import Instance
 from durafold.log.named_revisions import NamedRevisions
 from durafold.log.snapshots import recipes_in
 from durafold.log.store import Source

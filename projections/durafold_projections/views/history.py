@@ -11,7 +11,8 @@ from durafold.core.invariants import broken_invariant
 from durafold.core.machine import AnyMachine
 from durafold.core.notices import PREFIX
 from durafold.log.entry import Base, Entry
-from durafold.log.fold import Fold, Instance, Owed, Table, decode_event
+from durafold.log.fold import Fold, Table, decode_event
+from durafold.log.instances import Instance, Owed
 from durafold.log.revisions import Lineage
 from durafold.log.snapshots import decode_table
 from durafold.log.store import Source

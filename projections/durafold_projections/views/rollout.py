@@ -8,7 +8,8 @@ from typing import Literal
 from msgspec import Struct
 
 from durafold.core.values import Timer
-from durafold.log.fold import Fold, Instance, Owed
+from durafold.log.fold import Fold
+from durafold.log.instances import Instance, Owed
 from durafold.log.revisions import FIRST, Lineage
 from durafold.log.store import Source
 from durafold_projections.views.counting import counted

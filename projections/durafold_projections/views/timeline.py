@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from durafold.core.machine import AnyMachine
-from durafold.log.fold import Owed
+from durafold.log.instances import Owed
 from durafold.log.store import Source
 from durafold_projections.views import patches
 from durafold_projections.views.history import History, Step

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from durafold.core import notices
 from durafold.log.entry import Entry
-from durafold.log.fold import Instance
+from durafold.log.instances import Instance
 from durafold.log.store import Source
 from durafold_projections.views.history import Step
 from durafold_projections.views.selecting import select

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from durafold.core.machine import AnyMachine
-from durafold.log.fold import Instance, Owed
+from durafold.log.instances import Instance, Owed
 from durafold.log.restore import restore
 from durafold.log.revisions import Lineage
 from durafold.log.snapshots import load_snapshot
