@@ -142,6 +142,9 @@ class Store(Source, Protocol):
     def outgrown(self, limit: int) -> bool:
         """Whether the history is about to pass `limit` bytes. Cheap when nothing has changed."""
 
+    def follow_first_seq(self) -> int:
+        """`first_seq`, for an idle engine that asks again and again."""
+
     def compaction_point(self, keep_bytes: int) -> int:
         """Under the lock: a `seq` that `compact` accepts and that leaves at most that much."""
 

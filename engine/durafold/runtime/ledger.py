@@ -209,7 +209,8 @@ class Ledger:
             except HistoryCompacted:
                 self._cursor = None
         if self._cursor is None:
-            self._first_seq, self._first_seq_at = self.store.first_seq(), self.host.microseconds()
+            self._first_seq = self.store.follow_first_seq()
+            self._first_seq_at = self.host.microseconds()
             fold, cursor = restore(
                 self.store,
                 self.machines,
@@ -237,7 +238,7 @@ class Ledger:
         now = self.host.microseconds()
         if abs(now - self._first_seq_at) < min(_BASE_SECONDS, self.ranks.rollback_after / 2) * 1e6:
             return
-        first_seq = self.store.first_seq()
+        first_seq = self.store.follow_first_seq()
         if first_seq != self._first_seq:
             numbers, revisions = self.ranks.numbers, self.store.read_revisions().revisions
             if any(0 < numbers.get(it.machine, 0) < it.number for it in revisions):

@@ -87,6 +87,7 @@ class FileStore(FileSource):
         self._padding = min(_PADDING_BYTES, segment_bytes) // 16
         self._wrote = self._broken = False
         self._attending = Attending(folder)
+        self._first: tuple[Header, list[int | None]] | None = None
         self._sized = (0, 0)
         """A segment, and the bytes in those before it."""
         try:
@@ -381,6 +382,25 @@ class FileStore(FileSource):
                 self._sized = (place.segment, sum(size for _, size in self._sizes(place.segment)))
         # Another process may have let the open segment grow past our own size for one.
         return self._sized[1] + max(place.offset, self._segment_bytes) + self._segment_bytes > limit
+
+    def follow_first_seq(self) -> int:
+        """A compaction replaces the base, and then removes the first segment."""
+        if self._first is None or self._first[1] != self._stamp_of_the_start(self._first[0]):
+            header = self._first_header()
+            stamp = self._stamp_of_the_start(header)
+            if self._first_header() != header:
+                return self.first_seq()
+            self._first = header, stamp
+        return self._first[0].first
+
+    def _stamp_of_the_start(self, first: Header) -> list[int | None]:
+        inodes: list[int | None] = []
+        for path in (self.folder.base_path, self.folder.path(first.segment)):
+            try:
+                inodes.append(self._disk.stat(path).st_ino)
+            except OSError:
+                inodes.append(None)
+        return inodes
 
     def compaction_point(self, keep_bytes: int) -> int:
         cursor = self._ready()

@@ -263,6 +263,9 @@ class PostgresStore(PostgresSource):
     def outgrown(self, limit: int) -> bool:
         return self._kept_bytes > limit - limit // 8
 
+    def follow_first_seq(self) -> int:
+        return self.first_seq()
+
     def compaction_point(self, keep_bytes: int) -> int:
         rows = self._run(lambda it: it.call((_COMPACTION_POINT, min(keep_bytes, END))))
         return number(rows[0][0])
