@@ -41,6 +41,8 @@ def test_it_tells_the_fate_of_each_effect_beside_a_live_engine_and_changes_nothi
         assert fates(outlook(log, *app("corrected"), status=1)) == {"stranded": ["Charge"]}
         said = call(log, "verify", *app("screened")).out
         assert '1 effect would be withdrawn:\n    a: Charge total=100 memo="diner"' in said
+        assert "does the work of a withdrawn one, that work may be done twice" in said
+        assert "done twice" not in call(log, "verify", *app("thanking")).out
         assert objects(log, "tail") == before
         assert len(open_source(log).read_revisions().revisions) == 1
 

@@ -202,6 +202,8 @@ class Stranded(Error):
     def __str__(self) -> str:
         if self.reason == "uncertain":
             advice = f"Say whether they are the same with `durafold settle {self.machine}`"
+        elif self.reason == "failing":
+            advice = "Correct this code, or run newer code that has the correction"
         else:
             advice = "If newer code wrote it, run that code; if not, correct this code"
         return f"{self.machine} {self.key!r} is stranded: {self.problem}. {advice}"

@@ -75,6 +75,8 @@ class EffectSettled(Event, name="durafold.EffectSettled"):
     effect: str
     idempotency_key: str
     same_as: Described | None = None
+    unlike: tuple[str, ...] = ()
+    """The classes that it was compared with. It may still be one of a class that comes later."""
 
 
 class CommandIgnored(Event, name="durafold.CommandIgnored"):

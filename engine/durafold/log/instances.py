@@ -42,6 +42,7 @@ class Owed(Struct, frozen=True, omit_defaults=True):
     same_as: tuple[notices.Described, ...] = ()
     distinct: bool = False
     """An operator has said which effects of other code it is, or that it is none of them."""
+    unlike: tuple[str, ...] = ()
 
     def forms(self) -> list[tuple[str, bytes]]:
         others = [(it.effect, it.data.encode()) for it in self.same_as]
@@ -161,7 +162,7 @@ def _follow_upgrade(instance: Instance, owed: dict[str, Owed], upgrade: Upgrade)
 def _follow_verdict(instance: Instance, notice: notices.EffectSettled) -> None:
     def settled(owed: Owed) -> Owed:
         if notice.same_as is None:
-            return replace(owed, distinct=True)
+            return replace(owed, distinct=True, unlike=(*owed.unlike, *notice.unlike))
         return replace(owed, same_as=(*owed.same_as, notice.same_as))
 
     key, aside = notice.idempotency_key, (instance.extra or _SETTLED).withdrawn

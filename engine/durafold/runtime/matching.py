@@ -136,14 +136,14 @@ def _doubt(code: Code, found: Plan, suspects: dict[str, Owed], at_once: Collecti
     names = {it.__stored_name__ for it in found.new if not isinstance(it, Timer)}
     at_once, doubted = {*at_once, *found.withdrawn}, set[str]()
     for id, it in suspects.items():
-        if it.distinct:
+        if it.distinct and not it.unlike:
             continue
         forms = {it.effect, *(other.effect for other in it.same_as)}
         could_be = names & forms
         if not forms & present:
             its_day = classes.get(it.revision, ())
             could_be = names if id in at_once or it.effect not in its_day else names - {*its_day}
-        if could_be:
+        if could_be := could_be - {*it.unlike}:
             doubted |= could_be
             found.suspects[id] = it
     found.doubted = [it for it in found.new if it.__stored_name__ in doubted]

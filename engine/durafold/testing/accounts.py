@@ -37,7 +37,8 @@ class Work(NamedTuple):
     """Only a command ends the need for it. If one ended it for one version and not for the other,
     the engine may keep the key or drop it."""
     closed: bool = False
-    distinct: bool = False
+    unlike: frozenset[str] = frozenset()
+    """The classes that an operator has said it is not."""
     tried: bool = False
 
     def is_in(self, effects: Collection[Effect] | None) -> bool:
@@ -139,7 +140,7 @@ def _check_new_key(works: Sequence[Work], effect: Effect, key: str, change: Chan
             continue
         if work.is_for(effect):
             raise Broken(f"{where}, though it has {work.key}: it would run under two keys")
-        if work.distinct or work.is_in(change.after[author]):
+        if effect.__stored_name__ in work.unlike or work.is_in(change.after[author]):
             continue
         if namesake(effect, map(type, work.forms)) or _may_be_renamed(
             work, effect, author, machine
@@ -177,7 +178,7 @@ def _follow_verdict(account: Account, change: Change) -> Account:
     if (work := account.work(verdict.idempotency_key)) is None:
         return account
     if verdict.same_as is None:
-        return account.amend(work._replace(distinct=True))
+        return account.amend(work._replace(unlike=work.unlike | {*verdict.unlike}))
     forms = [_read(it, change.name, verdict.same_as) for it in change.author._versions]
     return account.amend(work._replace(forms=(*work.forms, *filter(None, forms))))
 
@@ -221,8 +222,9 @@ def may_strand(
     return any(
         _is_gone(work, version, name[0]) or namesake(effect, map(type, work.forms))
         for work in works
-        if not (work.distinct or work.is_in(wants))
+        if not work.is_in(wants)
         for effect in wants
+        if effect.__stored_name__ not in work.unlike
         if not any(it.is_for(effect) and it.need != "over" for it in works)
     )
 
@@ -251,9 +253,8 @@ def verdicts(
     doubter = model._versions[notice.revision == model._versions[1]._numbers[name[0]]]
     wanted = {it: _read(doubter, name, it) for it in notice.wanted}
     works = [it for it in account.works if it.key in notice.suspects and it.key in stored]
-    works = [
-        it for it in works if not (it.distinct or it.is_in(list(filter(None, wanted.values()))))
-    ]
+    shown, effects = {it.effect for it in wanted}, list(filter(None, wanted.values()))
+    works = [it for it in works if not (shown <= it.unlike or it.is_in(effects))]
     pairs = [
         (work, described, effect)
         for work in works
@@ -266,7 +267,8 @@ def verdicts(
         if work.key not in chosen and described not in chosen.values():
             chosen[work.key] = described
     for work in works:
-        yield notices.EffectSettled(stored[work.key].effect, work.key, chosen.get(work.key))
+        unlike = () if work.key in chosen else tuple(sorted(shown))
+        yield notices.EffectSettled(stored[work.key].effect, work.key, chosen.get(work.key), unlike)
 
 
 def _is_same_work(model: Model, work: Work, effect: Effect, doubter: Model, machine: str) -> bool:

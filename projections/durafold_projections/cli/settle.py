@@ -16,7 +16,13 @@ from durafold_projections.render import rollout as render
 from durafold_projections.render.events import to_json
 from durafold_projections.render.text import plain
 from durafold_projections.views.counting import counted
-from durafold_projections.views.doubts import Doubt, as_different, as_same, doubt_of
+from durafold_projections.views.doubts import (
+    Doubt,
+    as_different,
+    as_same,
+    doubt_of,
+    require_one_kind,
+)
 from durafold_projections.views.rollout import strand_of
 from durafold_projections.views.stored import fold_without_states
 
@@ -76,6 +82,8 @@ def settle(
     if not same and not different:
         _show(doubts, as_json)
         return 0
+    if not only:
+        require_one_kind(doubts)
     # All are paired first, so that a refusal leaves every instance as it was.
     rulings = [(it, as_same(it, by) if same else as_different(it)) for it in doubts]
     done = _commit(location, rulings, only) if rulings else []

@@ -44,6 +44,8 @@ def outlook_lines(it: Outlook) -> Iterator[str]:
             it.effects[fate],
             lambda one: f"{plain(one.key)}: {effect_text(one.effect, one.data)}",
         )
+    if it.effects["withdrawn"].count and it.effects["opened"].count:
+        yield "  if an opened effect does the work of a withdrawn one, that work may be done twice"
     if it.instances and not any(some.count for some in it.effects.values()):
         yield "  no effect is in flight, or would be opened"
 

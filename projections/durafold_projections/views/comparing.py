@@ -67,6 +67,6 @@ def differences(history: History, start: int, end: int) -> list[Difference]:
 def _attempts(instance: Instance) -> dict[str, Owed]:
     """Its effects, less what only serves to match them with other code's."""
     return {
-        name: replace(it, ended=False, same_as=(), distinct=False)
+        name: replace(it, ended=False, same_as=(), distinct=False, unlike=())
         for name, it in (instance.owed or {}).items()
     }

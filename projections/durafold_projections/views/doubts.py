@@ -37,7 +37,8 @@ def doubt_of(
     in_flight = {
         id: Described(it.effect, bytes(it.data).decode())
         for id in notice.suspects
-        if (it := known.get(id)) and not it.distinct and (not only or id in only)
+        if (it := known.get(id)) and (not only or id in only)
+        if not it.distinct or (it.unlike and any(new.effect not in it.unlike for new in wanted))
         if not any(other in notice.wanted for other in it.same_as)
     }
     # An effect whose class the code still has can only be one of that class.
@@ -55,7 +56,23 @@ def fields_of(effect: Described) -> dict[str, Any]:
 
 
 def as_different(doubt: Doubt) -> list[EffectSettled]:
-    return [EffectSettled(it.effect, id) for id, it in doubt.in_flight.items()]
+    unlike = tuple(sorted({it.effect for it in doubt.wanted}))
+    return [EffectSettled(it.effect, id, unlike=unlike) for id, it in doubt.in_flight.items()]
+
+
+def require_one_kind(doubts: Sequence[Doubt]) -> None:
+    """One verdict can't be for a corrected Charge here and for a Screen against a Charge there."""
+    kinds = {
+        (old.effect, new.effect): doubt.key
+        for doubt in doubts
+        if len(doubt.in_flight) == len(doubt.wanted) == 1
+        for old in doubt.in_flight.values()
+        for new in doubt.wanted
+    }
+    if len(kinds) > 1 and any(old != new for old, new in kinds):
+        named = ", ".join(f"{old} against {new} in {key!r}" for (old, new), key in kinds.items())
+        message = f"the doubts are of several kinds: {named}. Give a KEY or --effect"
+        raise Refused("cannot_pair", f"{message}. Nothing was settled")
 
 
 def as_same(doubt: Doubt, by: Sequence[str]) -> list[EffectSettled]:

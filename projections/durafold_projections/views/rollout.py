@@ -32,11 +32,13 @@ class Strand(Struct, frozen=True):
     def advice(self) -> str:
         if self.in_doubt:
             return f"See both with `durafold settle {self.machine}`"
+        if self.reason == "failing":
+            return "Correct the code, or run newer code that has the correction"
         if self.reason != "uncertain":
             return "If newer code wrote it, run that code; if not, correct the code"
         if self.revision is None:
             return "Once this code has opened the log, `durafold settle` can say which it is"
-        return "That is settled, and it is freed when that code next has the log open"
+        return "That is settled or over, and it is freed when that code next leads"
 
     def __str__(self) -> str:
         whose = f" for revision {self.revision}" if self.revision else ""
