@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from durafold import Refused, StorageError, replace
+from durafold import Refused, StorageError, Stranded, replace
 from durafold.daemon.config.plan import Plan, Settings
 from durafold.daemon.control.client import (
     PATIENCE,
@@ -185,7 +185,7 @@ class Switch:
         """A plain `up` outlives upgrades. Of a log that it can't read, an owner has to tell."""
         try:
             return bool(self._client.status()["supervisor"] == phase)
-        except launching.LATER_LOG:
+        except (*launching.LATER_LOG, Stranded):
             return False
 
     def keep_up(self) -> bool:
