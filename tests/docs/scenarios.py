@@ -124,7 +124,7 @@ def it_fails(reader, block):
     reader.run(command, output, status=1)
 
 
-@instead("log-format.md", '{"durafold":1')
+@instead("log-format.md", '{"durafold":2')
 def compare_with_a_real_segment(reader, block):
     reader.run("python3 volume.py")
     lines = (reader.folder / "data/log/00000001.log").read_text().splitlines()[:2]
