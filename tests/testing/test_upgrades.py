@@ -229,7 +229,6 @@ def test_an_effect_keeps_its_key_while_its_identity_stays(how):
         yield u.Note() if scene.state(annotated, "a").total else u.Place()
 
     world, commands = World(frozenset(), [charge]), [note_at_once]
-    run(
-        how, Model([annotated], world, commands=commands, invariants=[lambda it: len(it.world) < 2])
-    )
+    model = Model([annotated], world, commands=commands, invariants=[lambda it: len(it.world) < 2])
+    run(how, model, **({} if how is explore else {"histories": 60}))
     assert memos == {"0", "1"}
