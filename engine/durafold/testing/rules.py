@@ -110,6 +110,8 @@ def snapshot(sim: Simulation, engine: int) -> None:
 
 def compact(sim: Simulation, engine: int, kilobytes: int) -> None:
     _operate(sim, engine, "compacts the log", lambda it: it.compact(keep_bytes=kilobytes << 10))
+    if sim.upgraded and pick(sim.engines(), engine).model._is_new and deploys.is_open(sim, False):
+        sim.afterwards.append(partial(deploys.wait_out, sim))  # For old code to follow the base.
 
 
 def _operate(
