@@ -13,7 +13,7 @@ class Opened(Struct, frozen=True, omit_defaults=True, gc=False):
     """Its idempotency key."""
     effect: str
     data: Raw
-    since: float = 0.0
+    since: float | None = None
     """The `ctx.now` of its commit, if that was ahead of the wall clock."""
 
 

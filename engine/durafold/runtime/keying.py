@@ -115,7 +115,7 @@ class Keying:
         for effect in (*plan.back, *plan.new):
             key = keys.setdefault(effect, plan.back.get(effect) or self._host.new_id())
             data = Raw(encode_new_effect(effect))
-            opened.append(Opened(key, effect.__stored_name__, data, since))
+            opened.append(Opened(key, effect.__stored_name__, data, since or None))
         for effect in plan.new:
             if claim := self._claims.for_commit(*name, effect, code.revision):
                 fresh[keys[effect]] = claim
