@@ -31,7 +31,7 @@ CHECKED_ELSEWHERE = {
     ("README.md", "python3 -m venv"): (".ci/run", "README.md"),
     ("debugging.md", "$ durafold"): ("tests/docs/test_debugging.py", "debugging.page() == text"),
     ("diagrams.md", "stateDiagram"): ("tests/explaining/test_graph.py", "diagrams.page(found)"),
-    ("reference.md", ""): ("tests/compatibility/test_surface.py", "reference.page()"),
+    ("reference.md", ""): ("tests/compatibility/test_surface.py", "reference.page("),
     ("upgrading.md", '"unknown_command"'): ("tests/end_to_end/test_old_owner.py", "upgrading.md"),
 }
 """The file that does it, and words in that file."""
@@ -129,6 +129,47 @@ def compare_with_a_real_segment(reader, block):
     reader.run("python3 volume.py")
     lines = (reader.folder / "data/log/00000001.log").read_text().splitlines()[:2]
     assert shape(records(block.text)) == shape(records("\n".join(lines)))
+
+
+MARKED = """
+import shutil
+from collections import Counter, deque
+from datetime import datetime
+from zoneinfo import ZoneInfo
+from durafold import Command, Event, Machine, State
+from durafold.blocking import open_engine
+
+class Tally(State): values: tuple[int, ...] = ()
+class Take(Command): zoned: bool
+class Planned(Event): due: datetime; seen: dict[str, int]
+class Measured(Event): values: list[int]
+
+def decide(state, command: Take, ctx):
+    due = datetime(2027, 10, 31, 1, 30, fold=1, tzinfo=ZoneInfo("Europe/Lisbon"))
+    return [Planned(due, Counter(a=2)) if command.zoned else Measured([])]
+def evolve(state, event: Planned | Measured):
+    return Tally(deque(event.values)) if isinstance(event, Measured) else state
+
+tally = Machine("tally", Tally, decide, evolve)
+with open_engine("marked", [tally]) as engine:
+    for _ in range(6):
+        engine.send(tally, "zoned", Take(True))
+    engine.send(tally, "mistyped", Take(False))
+    shutil.copy("marked/log/00000001.log", "segment")
+    engine.compact(keep_bytes=0)
+"""
+
+
+@instead("log-format.md", '"$exact"')
+def compare_with_a_real_event(reader, block):
+    (reader.folder / "marked.py").write_text(MARKED)
+    reader.run("python3 marked.py")
+    assert block.text.strip() in (reader.folder / "segment").read_text()
+
+
+@instead("log-format.md", '"$replay"')
+def compare_with_a_real_base(reader, block):
+    assert block.text.strip() in (reader.folder / "marked/log/base").read_text()
 
 
 @before("postgresql.md")
