@@ -175,7 +175,7 @@ def test_the_owner_does_without_click():
 
 def test_status_answers_while_the_owner_is_suspended(project):
     project.up(web={"command": SLEEP})
-    before = project.client.status()
+    before = json.loads(project.run("status", "--json").stdout)
     os.kill(project.owner, signal.SIGSTOP)
     assert json.loads(project.run("status", "--json").stdout) == before
 

@@ -95,9 +95,9 @@ def test_failures_that_are_not_in_a_row_restart_nothing(shared):
 
 def test_a_check_that_cannot_be_made_is_not_held_against_the_process(shared):
     live = {"command": "echo >> checks", "failures": 1, "timeout": "1m", **OFTEN}
-    pid = shared.apply(innocent={"command": SLEEP, "env_file": "e", "live": live})["innocent"][
-        "pid"
-    ]
+    # With a broken env file a check borrows the process's own variables, and this one has none.
+    innocent = {"command": "exec env -i sleep 600", "env_file": "e", "live": live}
+    pid = shared.apply(innocent=innocent)["innocent"]["pid"]
     (shared.folder / "e").write_text("HALF='typed")
     assert "env file" in until(lambda: shared.row("innocent")["probe_error"])
     (shared.folder / "e").unlink()
