@@ -14,9 +14,24 @@ def pytest_configure(config):
     os.environ["PATH"] = os.pathsep.join(searchable)
 
 
+# Most of these start a supervisor for each test, which takes seconds.
+THOROUGH = (
+    "tests/end_to_end/",
+    "tests/fuzz/test_properties.py",
+    "tests/machines/instance/test_comparing.py",
+    "tests/machines/instance/test_environment.py",
+    "tests/machines/instance/test_stores.py",
+    "tests/privacy/test_supervisor.py",
+)
+EXCEPT = ("tests/end_to_end/test_lifecycle.py",)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The timeout is for hangs. A thorough test may compute for minutes on a busy machine."""
     for item in items:
+        if item.nodeid.startswith(THOROUGH) and not item.nodeid.startswith(EXCEPT):
+            item.add_marker(pytest.mark.thorough)
+        # The timeout is for hangs. A thorough test may compute for minutes on a busy machine.
         if item.get_closest_marker("thorough") and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(600))
 

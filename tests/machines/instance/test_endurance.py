@@ -1,4 +1,4 @@
-"""An instance under steady writes parks and wakes 100 times. `pytest -s` prints the figures."""
+"""An instance under steady writes parks and wakes many times. `pytest -s` prints the figures."""
 
 import itertools
 import random
@@ -10,12 +10,13 @@ import pytest
 
 from tests.end_to_end.project import program, until
 
-pytestmark = [pytest.mark.thorough, pytest.mark.timeout(1800)]
 
-PARKS = 100
-
-
-def test_an_instance_under_steady_writes_parks_and_wakes_100_times_and_loses_no_row(site):
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    "parks",
+    [pytest.param(10, marks=pytest.mark.thorough), pytest.param(100, marks=pytest.mark.soak)],
+)
+def test_an_instance_under_steady_writes_parks_and_wakes_and_loses_no_row(site, parks):
     host = site.add(command=program("ledger"), env={"TICKS": "ticks"})
     posted, done, parking = [], threading.Event(), threading.Lock()
     chance, began = random.Random(0), time.monotonic()
@@ -38,7 +39,7 @@ def test_an_instance_under_steady_writes_parks_and_wakes_100_times_and_loses_no_
     with ThreadPoolExecutor() as pool:
         posting = pool.submit(post)
         try:
-            for _ in range(PARKS):
+            for _ in range(parks):
                 # Litestream works once a second, and parks are to fall anywhere in that.
                 enough = len(posted) + chance.randint(1, 35)
                 until(lambda n=enough: len(posted) >= n or posting.done(), "more writes")
@@ -50,8 +51,8 @@ def test_an_instance_under_steady_writes_parks_and_wakes_100_times_and_loses_no_
             done.set()
         posting.result()
     story = host.story()
-    assert story.count("ReplicaMatched") == story.count("RestoreBegun") == PARKS
+    assert story.count("ReplicaMatched") == story.count("RestoreBegun") == parks
     print(
-        f"{PARKS} parks in {time.monotonic() - began:.0f} s, {len(wanted)} acknowledged rows, "
+        f"{parks} parks in {time.monotonic() - began:.0f} s, {len(wanted)} acknowledged rows, "
         f"{story.count('RebuildBegun')} mismatches, {story.count('ReplicaSwitched')} repaired"
     )
