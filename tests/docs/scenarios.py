@@ -133,12 +133,13 @@ def compare_with_a_real_segment(reader, block):
 
 MARKED = """
 import shutil
-from collections import Counter, deque
+from collections import Counter
 from datetime import datetime
 from zoneinfo import ZoneInfo
 from durafold import Command, Event, Machine, State
 from durafold.blocking import open_engine
 
+class Series(tuple): pass
 class Tally(State): values: tuple[int, ...] = ()
 class Take(Command): zoned: bool
 class Planned(Event): due: datetime; seen: dict[str, int]
@@ -148,7 +149,7 @@ def decide(state, command: Take, ctx):
     due = datetime(2027, 10, 31, 1, 30, fold=1, tzinfo=ZoneInfo("Europe/Lisbon"))
     return [Planned(due, Counter(a=2)) if command.zoned else Measured([])]
 def evolve(state, event: Planned | Measured):
-    return Tally(deque(event.values)) if isinstance(event, Measured) else state
+    return Tally(Series(event.values)) if isinstance(event, Measured) else state
 
 tally = Machine("tally", Tally, decide, evolve)
 with open_engine("marked", [tally]) as engine:
