@@ -124,6 +124,7 @@ def test_secrets_of_boxes(tmp_path, canaries, sim, gossip, monkeypatch, caplog):
         shown[f"url {len(shown)}"] = raised(box.Boat, key, url)
     shown["swapped"] = raised(box.Boat, sim.base_url, key)
     shown["line break"] = raised(box.Boat, f"{key}\nx", sim.base_url)
+    shown["stop"] = said("box", "stop", c["tracer"], *here)  # `top` shows only the last events.
     shown |= {"list": said("box", "list", "--json", *here), "logger": caplog.text}
     assert leaks(c, shown, data, box.MACHINES) == {}
 
