@@ -37,6 +37,8 @@ from durafold.core.errors import (
 from durafold.core.handlers import Handler, Retry
 from durafold.core.machine import Machine
 from durafold.core.messages import PendingEffect, Receipt, Record, Send
+from durafold.core.notices import Erased, Placeholder
+from durafold.core.queries import Page, Range
 from durafold.core.values import Attempt, Command, Context, Effect, Event, State, Timer, replace
 
 if TYPE_CHECKING:
@@ -65,6 +67,7 @@ __all__ = [
     "Effect",
     "Engine",
     "EngineClosed",
+    "Erased",
     "Error",
     "Event",
     "Handler",
@@ -76,7 +79,10 @@ __all__ = [
     "Machine",
     "MachineFault",
     "OutcomeUnknown",
+    "Page",
     "PendingEffect",
+    "Placeholder",
+    "Range",
     "Receipt",
     "Record",
     "Refused",

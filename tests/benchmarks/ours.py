@@ -149,7 +149,7 @@ def fill_widely(folder, count, instances):
 
 def replay(folder, count):
     began = time.perf_counter()
-    fold = read_log(folder, [counter], use_snapshots=False)
+    fold = read_log(folder, [counter], use_table=False)
     rate = count / (time.perf_counter() - began)
     assert sum(state.total for state in fold.states(counter).values()) == count
     return rate

@@ -101,7 +101,7 @@ def test_states_are_compared_with_the_old_code_or_said_to_be_unknown(log):
 def test_states_are_compared_with_the_last_snapshot(log, monkeypatch):
     place(log, plain, "noted", "quiet", "later")
     with monkeypatch.context() as patch:
-        patch.setattr(Host, "snapshot_every", 10)
+        patch.setattr(Host, "save_every", 10)
         with open_engine(log, [plain]) as engine:
             engine.send(plain, "noted", Note())
     with open_engine(log, [plain]) as engine:

@@ -39,7 +39,7 @@ def status(log):
 @pytest.mark.parametrize("kept_in", ["events", "snapshot", "base"])
 def test_every_view_names_a_stranded_instance_without_its_code(log, kept_in, monkeypatch):
     if kept_in == "snapshot":
-        monkeypatch.setattr(Host, "snapshot_every", 10)
+        monkeypatch.setattr(Host, "save_every", 10)
     place(log, plain, "o17")
     strand(log, corrected)
     if kept_in == "base":

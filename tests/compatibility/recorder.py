@@ -39,7 +39,7 @@ _LEFT_OUT = (
 
 
 class _EagerHost(Host):
-    snapshot_every = 10
+    save_every = 10
 
 
 def _quiet_engine(data):
@@ -124,7 +124,7 @@ def _keep(folder, target, **more):
     trio.run(_leave_snapshots, data)
     (folder / "export.jsonl").unlink(missing_ok=True)
     invoke("export", folder / "export.jsonl", "--data-dir", data)
-    expected = contents(read_log(data, MACHINES, use_snapshots=False)) | more
+    expected = contents(read_log(data, MACHINES, use_table=False)) | more
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
     def left_out(inside, names):

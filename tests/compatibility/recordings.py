@@ -74,7 +74,7 @@ def events_in(data):
 def steps_in(data):
     """Each entry that is kept, with its instance's state before and after it."""
     entries = _entries(data)
-    fold = read_log(data, MACHINES, until=entries[0].seq - 1, use_snapshots=False)
+    fold = read_log(data, MACHINES, until=entries[0].seq - 1, use_table=False)
     for entry in entries:
         before = fold.state(BY_NAME[entry.machine], entry.key)
         fold.apply([entry])

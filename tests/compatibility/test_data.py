@@ -71,11 +71,11 @@ def test_every_released_event_type_is_in_some_recorded_folder():
 
 
 @each("*")
-@pytest.mark.parametrize("use_snapshots", [True, False], ids=["snapshots", "events"])
-def test_a_recorded_folder_opens_to_the_recorded_states(tmp_path, recording, use_snapshots):
+@pytest.mark.parametrize("use_table", [True, False], ids=["snapshots", "events"])
+def test_a_recorded_folder_opens_to_the_recorded_states(tmp_path, recording, use_table):
     data = copy_of(recording, tmp_path) / "data"
     assert list(data.glob("snapshots/*")) and open_source(data).base()
-    assert_whole(data, recording, use_snapshots=use_snapshots)
+    assert_whole(data, recording, use_table=use_table)
 
 
 @each("every-event")

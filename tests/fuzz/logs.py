@@ -36,7 +36,7 @@ def record():
             if number == 0:
                 writer.compact()
             if number == 2:
-                writer.snapshot()
+                writer.save()
     return drive
 
 
@@ -67,11 +67,11 @@ def log_round_trip():
         with Writer(SimulatedDisk(drive), segment_bytes=300) as writer:
             for line in lines:
                 writer.write(line)
-            writer.snapshot()
+            writer.save()
         export = exported(drive)
         assert not re.search("[\x7f-\x9f]", export.decode())
         for each in (drive, imported(export)):
-            assert read_lines(SimulatedDisk(each), use_snapshots=True) == tuple(lines)
+            assert read_lines(SimulatedDisk(each), use_table=True) == tuple(lines)
 
     yield check
 
@@ -113,12 +113,12 @@ def log_damage():
             lines = None
         else:
             assert lines in (PREFIXES[-1:] if vouched else PREFIXES)
-            assert read_lines(SimulatedDisk(drive), use_snapshots=True) == lines
+            assert read_lines(SimulatedDisk(drive), use_table=True) == lines
         assert {path: file.data for path, file in drive.files()} == before
         if lines:
             with Writer(SimulatedDisk(drive)) as writer:
                 writer.write("z")
-            assert read_lines(SimulatedDisk(drive), use_snapshots=True) == (*lines, "z")
+            assert read_lines(SimulatedDisk(drive), use_table=True) == (*lines, "z")
 
     yield check
 
@@ -147,7 +147,7 @@ def log_content():
         if path != WATERMARK:
             drive.find(WATERMARK).data.clear()
         try:
-            read_lines(SimulatedDisk(drive), use_snapshots=True)
+            read_lines(SimulatedDisk(drive), use_table=True)
         except Error as error:
             assert "snapshot" not in path, f"a cache has cost the log: {error}"
 

@@ -242,7 +242,7 @@ def _revising(disk, promises):
 
 
 def _snapshotting(disk, promises):
-    Writer(disk).snapshot()
+    Writer(disk).save()
 
 
 def _compacting(disk, promises):

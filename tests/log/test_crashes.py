@@ -138,7 +138,7 @@ def _a_life(disk, promises, failures):
     for number in range(8):
         attempt(lambda line: promises.write(writer, line), f"line {number}")
         if number == 6 and writer.lines:
-            attempt(writer.snapshot)
+            attempt(writer.save)
             attempt(writer.compact)
     writer.ledger.close()
 

@@ -37,14 +37,14 @@ def test_any_flipped_byte_gives_the_same_events_or_an_error_with_file_and_offset
         writer.write("a")
         writer.compact()
         writer.write("b", "c")
-        writer.snapshot()
+        writer.save()
         writer.write("d")
     refused = set()
     for path, file in drive.files():
         for position in range(len(file.data)):
             file.data[position] ^= flip
             try:
-                assert read_lines(SimulatedDisk(drive), use_snapshots="snapshot" in path) == (
+                assert read_lines(SimulatedDisk(drive), use_table="snapshot" in path) == (
                     *"abcd",
                 )
             except CorruptLog as damage:

@@ -41,7 +41,7 @@ def explanations(*options):
 
 def snapshot(data, machines):
     host = Host()
-    host.snapshot_every = 1
+    host.save_every = 1
 
     async def open_and_close():
         async with open_with(Options(data, machines, host=host, run_effects=False)):

@@ -258,7 +258,7 @@ async def test_post_init_never_invents_a_past_either():
 async def test_a_snapshot_whose_states_were_only_compared_by_equality_is_not_used():
     machine = holding_in_state(dict[str, Any], lambda _: Counter("a"))
     host = VirtualHost(SimulatedDisk(drive := Drive()))
-    host.snapshot_every = 10
+    host.save_every = 10
     async with simulated(drive, [machine], host=host) as engine:
         await engine.send(machine, "k", Put())
     file = drive.find(ROOT + "/snapshots/holder.snapshot")

@@ -115,7 +115,7 @@ async def test_a_recurring_timer_keeps_its_pace_across_restarts(autojump_clock, 
             assert await gaps_between_ticks(engine, beat, 1) == pytest.approx([10], abs=0.25)
             await trio.sleep(1)
             if between == "snapshot":
-                await engine._runtime.upkeep.snapshot()
+                await engine._runtime.upkeep.save()
             elif between == "compaction":
                 await engine.compact()
 

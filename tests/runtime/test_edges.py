@@ -144,7 +144,7 @@ def test_the_state_at_an_event_uses_only_the_snapshots_before_it():
         for line in "bcde":
             writer.write(line)
             if line == "c":
-                writer.snapshot()
+                writer.save()
     for until in range(1, 6):
         fold, _ = restore(source_on(drive), [journal], until=until)
         assert fold.state(journal, "k").lines == (*"abcde",)[:until]
@@ -176,7 +176,7 @@ def test_two_processes_do_not_write_one_snapshot_at_once():
     other.make_folder(ROOT + "/snapshots")
     assert other.try_lock(other.open(ROOT + "/snapshots/journal.snapshot.tmp", os.O_CREAT))
     with Writer(SimulatedDisk(drive)) as writer:
-        writer.snapshot()
+        writer.save()
         assert writer.store.load_snapshot("journal") is None
 
 
@@ -202,7 +202,7 @@ async def test_a_read_error_while_idle_passes_and_an_interrupt_reloads(autojump_
         engine._view.apply = interrupt
         with pytest.raises(KeyboardInterrupt):
             engine.state(task, "k")
-        await engine._runtime.upkeep.snapshot()
+        await engine._runtime.upkeep.save()
         assert engine.state(task, "k").wanted == ("it",)
         await other.send(task, "k", Finish())
         host.disk.before = lambda call, path: (_ for _ in ()).throw(os_error(errno.EIO))

@@ -163,7 +163,7 @@ async def test_the_key_is_kept_and_the_next_run_is_uncertain(between):
         await settled()
         if between != "restart":
             await (
-                engine.compact() if between == "compaction" else engine._runtime.upkeep.snapshot()
+                engine.compact() if between == "compaction" else engine._runtime.upkeep.save()
             )
     async with simulated(drive, [task], [worker]) as engine:
         await engine.wait(task, "k", is_done)

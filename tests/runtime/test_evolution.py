@@ -127,7 +127,7 @@ async def test_an_evolve_that_fails_on_history_names_the_event(old):
 async def test_a_process_that_loads_only_some_machines_leaves_the_others_intact(old):
     async with simulated(old, [journal]) as engine:
         await engine.send(journal, "k", write("c"))
-        await engine._runtime.upkeep.snapshot()
+        await engine._runtime.upkeep.save()
         with pytest.raises(durafold.Refused, match="would lose the state of diary, task"):
             await engine.compact()
     async with simulated(old, [journal, diary, task]) as engine:

@@ -47,7 +47,7 @@ SECOND_HALF_PAST_ONE = datetime(2027, 10, 31, 1, 30, tzinfo=LISBON, fold=1)
 def eagerly(drive, machine, **options):
     """An engine that leaves a snapshot when it closes."""
     host = VirtualHost(SimulatedDisk(drive))
-    host.snapshot_every = 10
+    host.save_every = 10
     return simulated(drive, [machine], host=host, **options)
 
 

@@ -207,7 +207,7 @@ KILL_CYCLES = """
     from durafold.runtime.engine import open_with
     from durafold.runtime.host import Host
     from durafold.runtime.wiring import Options
-    Host.segment_bytes, Host.snapshot_every = 20_000, 50
+    Host.segment_bytes, Host.save_every = 20_000, 50
 
     async def work(effect: Work, attempt):
         say(json.dumps(["ran", attempt.key, attempt.idempotency_key, attempt.uncertain]))
@@ -274,7 +274,7 @@ def test_200_sigkills_of_two_writing_processes_lose_and_double_nothing(tmp_path,
     assert len(acknowledged) >= 50 and acknowledged <= journals.keys() == tasks.keys()
     assert {state.lines for state in journals.values()} == {("a" * 3000, "b")}
     assert {state.done for state in tasks.values()} == {("it",)}
-    assert read_log(tmp_path, [task], use_snapshots=False).states(task) == tasks
+    assert read_log(tmp_path, [task], use_table=False).states(task) == tasks
     first_keys = {}
     for _, key, idempotency_key, uncertain in (it for it in told if it[0] == "ran"):
         assert key in tasks and (uncertain or key not in first_keys)

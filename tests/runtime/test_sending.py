@@ -205,7 +205,7 @@ async def test_a_repeated_command_id_returns_the_first_result(between):
         await engine.send(journal, "k", write("c"))
         assert not first.duplicate
         if between == "snapshot":
-            await engine._runtime.upkeep.snapshot()
+            await engine._runtime.upkeep.save()
         elif between == "compaction":
             await engine.compact()
         elif between == "nothing":

@@ -14,7 +14,7 @@ SNAPSHOT = ROOT + "/snapshots/journal.snapshot"
 
 def eager(drive):
     host = VirtualHost(SimulatedDisk(drive))
-    host.snapshot_every = 10
+    host.save_every = 10
     return host
 
 

@@ -1,5 +1,6 @@
 """Engines and bare writers on a simulated disk."""
 
+import contextlib
 import random
 
 import trio
@@ -8,8 +9,9 @@ from durafold import Send
 from durafold.log.file.folder import Folder
 from durafold.log.file.reader import FileSource
 from durafold.log.file.store import FileStore
-from durafold.log.restore import build_base, restore
-from durafold.log.snapshots import encode_snapshot
+from durafold.log.compacting import next_base
+from durafold.log.restore import restore
+from durafold.log.table.saving import save
 from durafold.runtime.batch import Batch
 from durafold.runtime.engine import open_with
 from durafold.runtime.host import Host
@@ -102,19 +104,19 @@ class Writer:
     def write(self, *lines):
         self._commit(Batch.send, [Send(journal, "k", write(*lines))], "", "")
 
-    def snapshot(self):
-        fold = self.ledger.view.fold
-        data = encode_snapshot(
-            self.store.identity(), fold.last, fold.tables["journal"], fold.lineage
-        )
-        self.store.save_snapshot("journal", data)
+    def save(self):
+        save(self.ledger.view.fold, EPOCH * 10**6)
 
     def compact(self, keep_bytes=0):
-        if seq := self._commit(lambda batch: self.store.compaction_point(keep_bytes)):
-            base = build_base(self.store, [journal], seq)
-            self._commit(lambda batch: self.store.compact(base))
+        with contextlib.closing(self.store.upkeep()) as upkeep:
+            seq = self._commit(lambda batch: self.store.compaction_point(keep_bytes))
+            if seq >= self.store.first_seq():
+                with next_base(self.store, [journal], seq, EPOCH * 10**6) as base:
+                    upkeep.draft(base)
+                self._commit(lambda batch: upkeep.install())
+            upkeep.sweep()
 
 
-def read_lines(disk, root=ROOT, use_snapshots=False):
+def read_lines(disk, root=ROOT, use_table=False):
     source = FileSource(Folder(disk, str(root)))
-    return restore(source, [journal], use_snapshots=use_snapshots)[0].state(journal, "k").lines
+    return restore(source, [journal], use_table=use_table)[0].state(journal, "k").lines

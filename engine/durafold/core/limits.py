@@ -13,7 +13,17 @@ COMMIT_BYTES = 16 << 20
 """Of all that one `send` or `send_all` appends."""
 
 REMEMBERED_STATE_BYTES = 8 << 20
-"""Of the states, as JSON, that one machine keeps for the receipts of repeated command ids."""
+"""Of the states, as JSON, that one machine may keep for repeated command ids, beyond 1 KiB an id."""
+
+INDEXED_FIELDS = 6
+
+SORTED_CHARACTERS = 128
+"""Of a key or an indexed text. Those that agree this far come in a fixed order that means nothing."""
+
+PAGE_INSTANCES = 10_000
+
+SET_VALUES = 1000
+"""Of one field in a `where`."""
 
 FAILURE_CHARACTERS = 2000
 """Of a failed attempt's message; the rest is cut."""

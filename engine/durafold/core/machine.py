@@ -3,10 +3,11 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from durafold.core import annotations, defaults, digests, shapes
+from durafold.core import annotations, defaults, digests, indexing, shapes
 from durafold.core.codec import Codec, Upcaster
 from durafold.core.errors import DefinitionError
 from durafold.core.forms import Form, Inexact
@@ -20,17 +21,18 @@ C = TypeVar("C", bound=Command)
 E = TypeVar("E", bound=Event)
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
-_SNAPSHOT_RULES = 2
-"""Part of the digest, so that no snapshot is used whose states were checked less strictly."""
+_MICROSECOND = timedelta(microseconds=1)
 
 
 class Machine(Generic[S, C, E]):
     """The command, event and effect types are read from the functions' annotations.
 
     `invariants` are functions of a state that return False or raise when it is wrong; the model
-    checker and `durafold verify` call them. `command_window` is how many of this machine's most
-    recent command ids are remembered. Raise `version` when the rules change in a way that their
-    code does not show, as in a file that they read.
+    checker and `durafold verify` call them. `index` names the fields that `find` can use. An
+    instance whose state is `final`, and that owes nothing, is erased `retain` after its last event.
+    A command id is remembered for `remember_ids`, and for as long as it is among this machine's
+    last `command_window`. Raise `version` when the rules change in a way that their code does not
+    show, as in a file that they read.
     """
 
     def __init__(
@@ -43,6 +45,10 @@ class Machine(Generic[S, C, E]):
         *,
         invariants: Iterable[Callable[[S], bool | None]] = (),
         upcasters: Iterable[Upcaster] = (),
+        index: Iterable[str] = (),
+        final: Callable[[S], bool] | None = None,
+        retain: timedelta | None = None,
+        remember_ids: timedelta = timedelta(days=7),
         command_window: int = 10_000,
         version: int = 1,
     ) -> None:
@@ -60,6 +66,9 @@ class Machine(Generic[S, C, E]):
         self.pending = pending
         self.invariants = tuple(invariants)
         self.upcasters = tuple(upcasters)
+        self.final = final
+        self.retain = retain
+        self.remember_ids = remember_ids
         self.command_window = command_window
         self.version = version
         try:
@@ -73,8 +82,13 @@ class Machine(Generic[S, C, E]):
                 self._signature(invariant, f"invariant {annotations.title(invariant)}", "state")
             if type(command_window) is not int or command_window < 1:
                 raise DefinitionError(f"command_window must be 1 or more, not {command_window!r}")
+            self._indexed = indexing.fields_of(state, index)
+            self._remembers = _microseconds("remember_ids", remember_ids)
+            self._retains = None if retain is None else _microseconds("retain", retain)
+            self._check_final()
         except DefinitionError as error:
             raise DefinitionError(f"machine {name!r}: {error}") from None
+        self.index = tuple(it.name for it in self._indexed)
         # A state with a list or a dict in it is only ever handed out as a copy, so that code which
         # changes it in place can't make the live state differ from the log.
         self._copier: Callable[[S], S] | None = shapes.copier(state)
@@ -87,8 +101,13 @@ class Machine(Generic[S, C, E]):
     def _fingerprint(self) -> str:
         """Of all that builds a state."""
         stored = (self.state, *self.events)
-        roots = [_SNAPSHOT_RULES, self.command_window, *self._folding(stored)]
-        return digests.wide([*roots, *map(shapes.describe, stored)], self._own)
+        return digests.wide([*self._folding(stored), *map(shapes.describe, stored)], self._own)
+
+    @cached_property
+    def _edition(self) -> str:
+        """Of all that the table keeps with a state."""
+        roots = [self._fingerprint, self.index, self.final, self.pending]
+        return digests.wide(roots, self._own) if self.final or self.pending else repr(roots)
 
     @cached_property
     def _revision(self) -> str:
@@ -135,6 +154,20 @@ class Machine(Generic[S, C, E]):
             Form(state).check_type(initial)
         except Inexact as error:
             raise DefinitionError(f"a default of {state.__name__} is wrong: {error}") from None
+
+    def _check_final(self) -> None:
+        if self.final is None:
+            if self.retain is not None:
+                raise DefinitionError(
+                    "retain= needs final=, which tells when an instance has ended"
+                )
+        elif not callable(self.final) or inspect.iscoroutinefunction(self.final):
+            raise DefinitionError("final= takes a plain function of a state")
+        else:
+            try:
+                self.final(self.state())
+            except Exception as error:
+                raise DefinitionError(f"final fails on the initial state: {error!r}") from None
 
     def _signature(self, function: Any, role: str, shape: str) -> tuple[list[Any], Any]:
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
@@ -195,6 +228,12 @@ class Machine(Generic[S, C, E]):
                 "an effect needs an event first"
             )
         return effects
+
+
+def _microseconds(option: str, length: object) -> int:
+    if not isinstance(length, timedelta) or length < timedelta():
+        raise DefinitionError(f"{option}= takes a timedelta of 0 or more, not {length!r}")
+    return min(length // _MICROSECOND, 1 << 60)
 
 
 def _check_names(classes: Iterable[type[Value]]) -> None:

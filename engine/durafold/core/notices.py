@@ -83,10 +83,22 @@ class CommandIgnored(Event, name="durafold.CommandIgnored"):
     """A command with a `command_id` led to no event. A repeat must not lead to one either."""
 
 
+class Erased(Event, name="durafold.Erased"):
+    """The instance is no more. Its earlier events are being replaced by placeholders."""
+
+
+class Placeholder(Event, name="durafold.Placeholder"):
+    """Stands where an event of an erased instance was."""
+
+
+ERASED, PLACEHOLDER = Erased.__stored_name__, Placeholder.__stored_name__
+GONE = frozenset([ERASED, PLACEHOLDER])
+"""After either, the key has no instance."""
+
 NOTICES: dict[str, type[Event]] = {
     notice.__stored_name__: notice
     for notice in (
         *(EffectFailed, EffectParked, EffectResumed, EffectsChanged, EffectSettled),
-        *(InstanceStranded, InstanceFreed, CommandIgnored),
+        *(InstanceStranded, InstanceFreed, CommandIgnored, Erased, Placeholder),
     )
 }

@@ -57,10 +57,3 @@ class Entry(Struct, omit_defaults=True, gc=False):
     def continues(self, previous: "Entry") -> bool:
         """Whether the same call of `decide` gave this entry and the one before it."""
         return self.commit != 0 and self.part == previous.part
-
-
-class Base(Struct, frozen=True):
-    """What compaction leaves in place of the events up to `seq`. It is data, not a cache."""
-
-    seq: int
-    machines: dict[str, Raw]

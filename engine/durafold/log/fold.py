@@ -1,4 +1,4 @@
-"""Folds entries into states, pending effects and remembered receipts.
+"""Folds entries into states and pending effects.
 
 Replay and catching up with other processes go through `apply`. So do one's own commits, unless
 `adopt` can take the instances that deciding them has already evolved, from their stored bytes.
@@ -13,7 +13,7 @@ from msgspec import Raw
 
 from durafold.core import notices
 from durafold.core.annotations import kind_of
-from durafold.core.codec import Undecodable
+from durafold.core.codec import Codec, Undecodable
 from durafold.core.errors import (
     DefinitionError,
     MachineFault,
@@ -36,7 +36,7 @@ from durafold.log.instances import (
     stranding,
     unreadable,
 )
-from durafold.log.receipts import Receipts
+from durafold.log.receipts import Receipts, Remembered
 from durafold.log.revisions import Lineage
 
 S = TypeVar("S", bound=State)
@@ -52,19 +52,29 @@ class EvolveFailed(MachineFault):
 
 
 class Table:
-    """All that is known of one machine's instances."""
+    """One machine's instances, in memory."""
 
     __slots__ = ("instances", "machine", "receipts", "seq", "stranded")
 
     def __init__(self, machine: AnyMachine | None) -> None:
         self.machine = machine
         self.instances: dict[str, Instance] = {}
-        self.receipts = Receipts()
+        self.receipts: Receipts | None = None
+        """Is told of each command id, where those matter."""
         self.seq = 0
-        """The entries up to here came in a snapshot, and are skipped."""
+        """The entries up to here came from a base or the table, and are skipped."""
         self.stranded: set[str] = set()
         """Has every key that this code can't read or that the log says is stranded, and may have
         some that have been freed."""
+
+    def put(self, key: str, instance: Instance) -> None:
+        self.instances[key] = instance
+        if (extra := instance.extra) is not None and (extra.fault or extra.stranded):
+            self.stranded.add(key)
+
+    def remove(self, key: str) -> None:
+        self.instances.pop(key, None)
+        self.stranded.discard(key)
 
 
 class Fold:
@@ -101,8 +111,16 @@ class Fold:
             )
         return table
 
+    def get(self, machine: str, key: str) -> Instance | None:
+        return self.tables[machine].instances.get(key)
+
+    def recall(self, machine: AnyMachine, key: str, command_id: str, now: int) -> Remembered | None:
+        """Only an engine's fold remembers."""
+        return None
+
     def state(self, machine: Machine[S, Any, Any], key: str) -> S:
-        instance = self.table(machine).instances.get(key)
+        self.table(machine)
+        instance = self.get(machine.name, key)
         if instance is None:
             return machine.state()
         if instance.extra is not None and (fault := instance.fault) is not None:
@@ -116,24 +134,27 @@ class Fold:
             if it.version and not (it.extra and it.extra.fault)
         }
 
-    def stranded(self) -> Iterator[Stranded]:
+    def stranded(self, machine: str | None = None) -> Iterator[Stranded]:
         """The instances that this code can't read, and those that the leading code can't serve."""
         for name, table in self.tables.items():
-            for key in sorted(table.stranded):
+            for key in sorted(table.stranded) if machine in (None, name) else ():
                 extra = table.instances[key].extra
                 if why := extra and (extra.fault or extra.stranded):
                     yield Stranded(name, key, why.reason, why.problem)
 
-    def owing(self) -> Iterator[tuple[str, str, dict[str, Owed]]]:
+    def owing(
+        self, machine: str | None = None, halted: bool = False
+    ) -> Iterator[tuple[str, str, dict[str, Owed]]]:
+        """With `halted`, those that have no parked or failing effect may be left out."""
         for name, table in self.tables.items():
-            for key, instance in table.instances.items():
+            for key, instance in table.instances.items() if machine in (None, name) else ():
                 if instance.owed:
                     yield name, key, instance.owed
 
-    def pending_effects(self) -> list[PendingEffect]:
+    def pending_effects(self, machine: str | None = None) -> list[PendingEffect]:
         return [
-            describe(machine, key, idempotency_key, owed)
-            for machine, key, every in self.owing()
+            describe(name, key, idempotency_key, owed)
+            for name, key, every in self.owing(machine)
             for idempotency_key, owed in every.items()
         ]
 
@@ -143,6 +164,7 @@ class Fold:
         name = _NOTHING
         instance = Instance(None)  # Of nobody, until the first key.
         state, version = instance.state, 0
+        codec: Codec | None
         try:
             for entry in entries:
                 if entry.machine != name:
@@ -154,11 +176,16 @@ class Fold:
                         known = sys.maxsize
                     else:
                         known = table.seq if table.seq >= entry.seq else 0
-                        instances, machine = table.instances, table.machine
+                        instances, machine, receipts = (
+                            table.instances,
+                            table.machine,
+                            table.receipts,
+                        )
                         if machine is None:
-                            decoders = {}
+                            codec, decoders = None, {}
                         else:
-                            loaded, decoders = machine, self.lineage.codecs[machine].current
+                            codec = self.lineage.codecs[machine]
+                            loaded, decoders = machine, codec.current
                             evolve, state_type = machine.evolve, machine.state
                 if known and entry.seq <= known:
                     continue
@@ -186,6 +213,12 @@ class Fold:
                             raise wrong_result(loaded, evolved)
                         state = evolved
                         version += 1
+                    elif entry.type in notices.GONE:
+                        self._pass_over(instance, entry)
+                        key = _NOTHING
+                        continue
+                    elif machine is None and not entry.type.startswith(notices.PREFIX):
+                        version += 1
                 except Exception as error:
                     instance.version = version
                     self._strand(instance, entry, error, was_read=event is not None)
@@ -193,8 +226,8 @@ class Fold:
                     continue
                 if entry.opened or entry.closed or entry.upgrade:
                     settle(instance, entry)
-                if entry.command_id and machine is not None:
-                    self.tables[name].receipts.add(machine, entry, state, version)
+                if entry.command_id and receipts is not None:
+                    receipts.add(entry, codec, state, version)
         finally:
             instance.state, instance.version = state, version
         self.last = entries[-1]
@@ -229,8 +262,10 @@ class Fold:
         else:
             instance.version += 1
         settle(instance, entry)
-        if entry.command_id and table.machine is not None:
-            table.receipts.add(table.machine, entry, None, instance.version)
+        if entry.type in notices.GONE:
+            table.remove(entry.key)
+        if entry.command_id and table.receipts is not None:
+            table.receipts.add(entry, None, None, instance.version)
 
     def decode(self, machine: AnyMachine, seq: int, name: str, version: int, data: Raw) -> Event:
         return decode_event(machine, seq, name, version, data, self.lineage)

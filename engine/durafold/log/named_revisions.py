@@ -7,12 +7,13 @@ import msgspec
 
 from durafold.core.errors import CorruptLog
 from durafold.core.notices import InstanceStranded
-from durafold.log.entry import Base, Entry
+from durafold.log.base import Base
+from durafold.log.entry import Entry
 from durafold.log.file.reader import FileSource
 from durafold.log.fold import Table
 from durafold.log.revisions import FIRST, Lineage
-from durafold.log.snapshots import decode_table
 from durafold.log.store import Source
+from durafold.log.stored_states import decode_table
 
 _STRANDED = InstanceStranded.__stored_name__
 
@@ -22,8 +23,9 @@ class NamedRevisions:
         self.highest: dict[str, int] = {}
         """Of every machine that has been seen."""
         if base is not None:
-            for machine, data in base.machines.items():
-                self.take_table(machine, decode_table(None, data, base.seq))
+            for machine in base.machines:
+                for part in base.tables(machine):
+                    self.take_table(machine, decode_table(None, [part], base.seq))
 
     def take(self, entries: Iterable[Entry]) -> None:
         for entry in entries:

@@ -86,7 +86,7 @@ def read_log(
     machines: Iterable[AnyMachine],
     *,
     until: int | None = None,
-    use_snapshots: bool = True,
+    use_table: bool = True,
     every_effect: bool = False,
     strands: bool = False,
 ) -> Fold:
@@ -96,7 +96,7 @@ def read_log(
             source,
             list(machines),
             until=until,
-            use_snapshots=use_snapshots,
+            use_table=use_table,
             every_effect=every_effect,
             strands=strands,
         )[0]

@@ -1,75 +1,121 @@
-"""What recent commands with a `command_id` led to."""
+"""What commands with a `command_id` led to."""
 
 import contextlib
-from collections import OrderedDict, deque
+import hashlib
 from typing import Any
 
-import msgspec
 from msgspec import Raw, Struct
 
 from durafold.core import limits, notices
-from durafold.core.machine import AnyMachine
+from durafold.core.codec import Codec
+from durafold.core.forms import Inexact
 from durafold.log.entry import Entry
 
-_WEIGH_EVERY = 16
+NULL = Raw(b"null")
+
+_SMALL_BYTES = 1024
+"""Each command id earns this much room for states."""
+_MOST_LARGE = 1024
+_EVENT_BYTES = 300
 
 
-class Outcome(Struct, array_like=True):
+class Outcome(Struct, array_like=True, gc=False):
     """Of one command."""
 
     part: int
     events: list[tuple[int, str, int, Raw]]
     """The `seq`, stored name, version and fields of each."""
-    state: Any
-    """None once it has been let go."""
+    state: Raw
+    """null if it is not kept."""
     version: int
+    v: int = 0
+    """The version of the state's class."""
 
 
-class Remembered(Struct, array_like=True):
+class Remembered(Struct, array_like=True, gc=False):
+    key: str
+    id: str
+    """As `digest` gives it."""
     commit: int
+    at: int
     outcomes: list[Outcome]
+    """Empty once the instance has been erased."""
 
 
-class Receipts(OrderedDict[tuple[str, str], Remembered]):
-    """By key and command id, oldest first.
+def digest(key: str, command_id: str) -> str:
+    """An id may hold a user's data, and has to be known again after that is erased."""
+    return hashlib.blake2b(f"{len(key)} {key}{command_id}".encode(), digest_size=12).hexdigest()
 
-    A state for each id would make a growing state cost its square, so past a budget the oldest
-    states are let go, and their ids stay. Encoding every state to weigh it would slow replay, so
-    the weights are a sample.
+
+def _weight(remembered: Remembered) -> int:
+    weight = 600
+    for outcome in remembered.outcomes:
+        weight += len(outcome.state) + sum(_EVENT_BYTES + len(it[3]) for it in outcome.events)
+    return weight
+
+
+class Receipts:
+    """Of one machine, those that have not been handed on to the table or to a base.
+
+    A state for each id would make a growing state cost its square, in time and in room. So states
+    are kept out of an allowance, which each id adds a little to.
     """
 
-    def __init__(self, *items: Any) -> None:
-        super().__init__(*items)
-        self._with_state: deque[tuple[Remembered, int]] = deque()
-        self._bytes = self._weight = self._added = 0
+    def __init__(self) -> None:
+        self.recent: dict[str, Remembered] = {}
+        """By digest, oldest first."""
+        self.unwritten: list[Remembered] = []
+        self.bytes = 0
+        """About how much memory they take."""
+        self._allowance = limits.REMEMBERED_STATE_BYTES
+        self._large: dict[str, int] = {}
+        """The last size of some states that are not small."""
 
-    def add(self, machine: AnyMachine, entry: Entry, state: Any, version: int) -> None:
-        name, commit = (entry.key, entry.command_id), entry.commit or entry.seq
-        remembered = self.get(name)
-        if remembered is None or remembered.commit != commit:
-            if self._added % _WEIGH_EVERY == 0:
-                with contextlib.suppress(Exception):  # Snapshots report such a state.
-                    self._weight = len(msgspec.json.encode(state))
-            self._added += 1
-            remembered = Remembered(commit, [])
-            self.keep(name, remembered, self._weight, machine.command_window)
-        if not remembered.outcomes or remembered.outcomes[-1].part != entry.part:
-            remembered.outcomes.append(Outcome(entry.part, [], None, 0))
-        outcome = remembered.outcomes[-1]
-        outcome.state, outcome.version = None if state is None else machine._copy(state), version
+    def add(self, entry: Entry, codec: Codec | None, state: Any, version: int) -> None:
+        erased = entry.type == notices.PLACEHOLDER
+        id = entry.command_id if erased else digest(entry.key, entry.command_id)
+        commit, found = entry.commit or entry.seq, self.recent.get(id)
+        if found is None or found.commit != commit:
+            self.keep(found := Remembered(entry.key, id, commit, entry.at, []))
+            self._allowance = min(self._allowance + _SMALL_BYTES, limits.REMEMBERED_STATE_BYTES)
+        if erased:
+            return
+        if not found.outcomes or found.outcomes[-1].part != entry.part:
+            found.outcomes.append(Outcome(entry.part, [], NULL, 0))
+        outcome = found.outcomes[-1]
+        self.bytes -= len(outcome.state)
+        self._allowance += len(outcome.state) - len(NULL)
+        outcome.state, outcome.version = NULL, version
+        if codec is not None and state is not None:
+            self._keep_state(outcome, entry.key, codec, state)
         if not entry.type.startswith(notices.PREFIX):
             outcome.events.append((entry.seq, entry.type, entry.v, entry.data.copy()))
+            self.bytes += _EVENT_BYTES + len(entry.data)
+        self.bytes += len(outcome.state)
 
-    def keep(self, name: tuple[str, str], remembered: Remembered, weight: int, window: int) -> None:
-        self.pop(name, None)
-        self[name] = remembered
-        if len(self) > window:
-            self.popitem(last=False)
-        held, room = self._with_state, limits.REMEMBERED_STATE_BYTES - weight
-        while held and (len(held) >= window or self._bytes > room):
-            oldest, its_weight = held.popleft()
-            self._bytes -= its_weight
-            for outcome in oldest.outcomes:
-                outcome.state = None
-        held.append((remembered, weight))
-        self._bytes += weight
+    def keep(self, remembered: Remembered) -> None:
+        self.recent.pop(remembered.id, None)
+        self.recent[remembered.id] = remembered
+        self.unwritten.append(remembered)
+        self.bytes += _weight(remembered)
+
+    def forget(self, upto: int) -> None:
+        """Those that the table has."""
+        self.recent = {id: it for id, it in self.recent.items() if it.commit > upto}
+        self.bytes = sum(map(_weight, self.recent.values()))
+
+    def _keep_state(self, outcome: Outcome, key: str, codec: Codec, state: Any) -> None:
+        # A large state leaves half of the allowance to the small ones.
+        reserve = self._large.get(key, 0) and self._large[key] + limits.REMEMBERED_STATE_BYTES // 2
+        if self._allowance <= reserve:
+            return
+        size = limits.REMEMBERED_STATE_BYTES  # To fail takes long, so it is not tried again.
+        with contextlib.suppress(Inexact):
+            outcome.state, outcome.v = Raw(codec.encode_state(state)), state.__stored_version__
+            size = len(outcome.state)
+            self._allowance -= size - len(NULL)
+        self._large.pop(key, None)
+        if size > _SMALL_BYTES:
+            self._large[key] = size
+            if len(self._large) > _MOST_LARGE:
+                del self._large[next(iter(self._large))]

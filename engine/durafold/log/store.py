@@ -10,8 +10,13 @@ store goes on once the server is back. If the lock was held, it is then lost.
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from durafold.log.entry import Base, Entry
+from durafold.core.errors import Refused
+from durafold.log.base import Base, NewBase
+from durafold.log.entry import Entry
+from durafold.log.erasure import Erasing, Targets
 from durafold.log.revisions import Attendance, Lineage, Presence, Revision
+from durafold.log.spans import Spans
+from durafold.log.table.database import Database
 
 
 class Reader(Protocol):
@@ -35,6 +40,12 @@ class Source(Protocol):
 
     lineage: Lineage
     """At least as new as every entry that a reader of this source has given."""
+    scratch: str | None
+    """A folder for temporary files. None for the system's."""
+
+    @property
+    def database(self) -> Database:
+        """Which keeps the table of instances."""
 
     def read_revisions(self) -> Lineage:
         """Brings `lineage` up to date."""
@@ -55,10 +66,14 @@ class Source(Protocol):
 
     def select(self, after: int, machine: str | None, key: str | None) -> Selection: ...
 
+    def events(self, machine: str, key: str, spans: Spans) -> Iterator[list[Entry]]:
+        """Of one instance, within stretches of the log that are durable. No list is empty."""
+
+    def erasing(self) -> Erasing | None:
+        """None if no erasure is left to be scrubbed."""
+
     def changes(self) -> Generator[object, None, None]:
         """Yields once it listens, then when the log may have grown, and at least every 0.25 s."""
-
-    def load_snapshot(self, machine: str) -> bytes | None: ...
 
     def close(self) -> None: ...
 
@@ -89,6 +104,27 @@ class Company(NamedTuple):
     """The shards that others hold."""
 
 
+class Upkeep(Protocol):
+    """The right to rewrite the past, which one process has at a time. For any one thread."""
+
+    def draft(self, base: NewBase) -> None:
+        """Its `seq` is that of the present base, or a `compaction_point`."""
+
+    def install(self) -> None:
+        """Keep the draft in place of the events up to it."""
+
+    def scrub(self, targets: Targets) -> None:
+        """Put placeholders in the place of their events, newest first. Those must be sealed."""
+
+    def sweep(self) -> None:
+        """Free what the base has replaced, and what crashes have left."""
+
+    def drop_copies(self) -> None:
+        """Delete what holds events or states, and is neither the log nor the table."""
+
+    def close(self) -> None: ...
+
+
 class Store(Source, Protocol):
     lease: float | None
     """For a log on a server: the seconds without a call after which its lock and claims lapse."""
@@ -99,7 +135,7 @@ class Store(Source, Protocol):
     def load(
         self,
         identity: str,
-        base: Base | None,
+        base: NewBase | None,
         chunks: Iterable[list[Entry]],
         revisions: Sequence[Revision] = (),
     ) -> None:
@@ -136,9 +172,6 @@ class Store(Source, Protocol):
     def census(self, names: Collection[str], shards: int) -> dict[str, Company]:
         """Count as serving just these machines and pools. Empty where shards are not spread."""
 
-    def save_snapshot(self, machine: str, data: bytes) -> None:
-        """May be called from any thread."""
-
     def outgrown(self, limit: int) -> bool:
         """Whether the history is about to pass `limit` bytes. Cheap when nothing has changed."""
 
@@ -146,10 +179,25 @@ class Store(Source, Protocol):
         """`first_seq`, for an idle engine that asks again and again."""
 
     def compaction_point(self, keep_bytes: int) -> int:
-        """Under the lock: a `seq` that `compact` accepts and that leaves at most that much."""
+        """Under the lock: a `seq` for a base, which leaves at most that much."""
 
-    def compact(self, base: Base) -> None:
-        """Under the lock: keep `base` in place of the events up to it."""
+    def migrate(self) -> None:
+        """Under the lock, before an erasure or a compaction: make sure that the log is of the
+        present format. That is refused while an engine of an older one may have it open."""
 
-    def sweep(self) -> None:
-        """From any thread, without the lock: free what `compact` left for later."""
+    def note_erasing(self, erasing: Erasing | None) -> None:
+        """Under the lock."""
+
+    def seal(self, seq: int) -> None:
+        """Under the lock: let the events up to there be scrubbed."""
+
+    def upkeep(self) -> Upkeep | None:
+        """From any thread. None while another has it."""
+
+
+def older_engine() -> Refused:
+    return Refused(
+        "older_engine",
+        "this log is of an older format, and another process has it open, which may know no "
+        "other: upgrade that first. Nothing was changed",
+    )

@@ -2,7 +2,9 @@
 
     {"durafold_export":2,"log":ID,"first_seq":N,"last_seq":M,"check":...}
     {"revisions":[...],"check":...}  not in format 1
-    {"base":{...},"check":...}       if N is above 1
+    {"makers":{...},"check":...}     the base, if N is above 1: who made it,
+    {"part":{...},"check":...}       each of its parts,
+    {"part":null,"check":...}        and its end. Format 1 has one line, {"base":{...}}
     {"seq":N,...,"check":...}        each entry, as every store keeps it
     {"end":M,"check":...}
 
@@ -20,9 +22,9 @@ from msgspec import Meta, Struct
 
 from durafold.core import limits
 from durafold.core.errors import HistoryCompacted, Refused, UnreadableEvent, UnsupportedFormat
-from durafold.log.entry import Base, Entry
+from durafold.log.base import FirstBase, Maker, NewBase, Part, WholeBase, parse
+from durafold.log.entry import Entry
 from durafold.log.revisions import Revision
-from durafold.log.snapshots import decode_table
 from durafold.log.store import Reader, Source
 
 FORMAT = 2
@@ -68,7 +70,15 @@ class _RevisionsLine(Struct):
 
 
 class _BaseLine(Struct):
-    base: Base
+    base: FirstBase
+
+
+class _MakersLine(Struct):
+    makers: dict[str, Maker]
+
+
+class _PartLine(Struct):
+    part: Part | None
 
 
 class _End(Struct):
@@ -98,7 +108,10 @@ class Export:
         yield self._line(header)
         yield self._line(_RevisionsLine(self._revisions))
         if self._base is not None:
-            yield self._line(_BaseLine(self._base))
+            base = self._base.copy()
+            yield self._line(_MakersLine(base.makers))
+            yield from (self._line(_PartLine(part)) for part in base.parts)
+            yield self._line(_PartLine(None))
         for entries in _entries(self._reader, header.first_seq - 1, header.last_seq):
             yield b"".join(map(self._line, entries))
             progress(entries[-1].seq - header.first_seq + 1, header.events)
@@ -127,7 +140,8 @@ def _entries(reader: Reader, seq: int, last: int) -> Iterator[list[Entry]]:
 
 
 class Import:
-    """Reads an export. `header`, `revisions`, `base` and `chunks` are what `Store.load` takes."""
+    """Reads an export. `header`, `revisions`, `base` and `chunks` are what `Store.load` takes,
+    which reads the base's parts before the first chunk."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file, self._name = file, name
@@ -173,16 +187,30 @@ class Import:
     def _read_revisions(self) -> list[Revision]:
         return self._decode(self._checked(self._next(_ENTRY_BYTES)), _RevisionsLine).revisions
 
-    def _read_base(self) -> Base:
-        base = self._decode(self._checked(self._next(_BASE_BYTES)), _BaseLine).base
-        if base.seq != self.header.first_seq - 1:
-            raise self._wrong(f"has a base at event {base.seq}, not {self.header.first_seq - 1}")
+    def _read_base(self) -> NewBase:
+        seq, line = self.header.first_seq - 1, self._checked(self._next(_BASE_BYTES))
+        if self.header.durafold_export > 1:
+            return NewBase(seq, self._decode(line, _MakersLine).makers, self._read_parts(seq))
+        base = self._decode(line, _BaseLine).base
+        if base.seq != seq:
+            raise self._wrong(f"has a base at event {base.seq}, not {seq}")
         try:
-            for table in base.machines.values():
-                decode_table(None, table, base.seq)
+            return WholeBase(seq, lambda: base.machines).copy()
         except UnreadableEvent as error:
             raise self._wrong(f"has a malformed base: {error.problem}") from None
-        return base
+
+    def _read_parts(self, seq: int) -> Iterator[Part]:
+        lasts: dict[str, str] = {}
+        while part := self._decode(self._checked(self._next(_BASE_BYTES)), _PartLine).part:
+            try:
+                keys = list(parse(part.table, seq).instances)
+            except UnreadableEvent as error:
+                raise self._wrong(f"has a malformed base: {error.problem}") from None
+            order = [lasts.get(part.machine, ""), *keys, part.last]
+            if order != sorted(order) or order[0] in keys:
+                raise self._wrong("has a part of the base that is out of order")
+            lasts[part.machine] = part.last
+            yield part
 
     def _entry(self, line: bytes, seq: int, commit: int) -> Entry:
         try:

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Receipt, Record, Send
+from durafold.core.queries import Page
 from durafold.core.values import Command, State
 from durafold.log.reading import Location
 from durafold.runtime import blocking
@@ -18,6 +19,7 @@ from durafold.runtime.handlers import Deliver
 from durafold.runtime.request import Request
 from durafold.runtime.unopened import explains_misuse
 from durafold.runtime.wiring import (
+    CACHE_BYTES,
     CLOSE_TIMEOUT,
     LOCK_TIMEOUT,
     ROLLBACK_AFTER,
@@ -77,6 +79,32 @@ class Engine(Front):
         receipts: list[Receipt[Any]] = await self._call(request)
         return receipts
 
+    async def get(self, machine: Machine[S, Any, Any], key: str) -> S | None:
+        """The instance's state with all that has been committed anywhere; None if there is none."""
+        is_quick, get = self._getting(machine, key)
+        await asyncio.sleep(0)
+        return get() if is_quick else await asyncio.to_thread(get)
+
+    async def find(
+        self,
+        machine: Machine[S, Any, Any],
+        *,
+        where: Mapping[str, object] | None = None,
+        order_by: str | None = None,
+        limit: int = 100,
+        after: str | None = None,
+        count: bool = False,
+    ) -> Page[S]:
+        """A page of the instances whose indexed fields match, as fresh as `get`."""
+        return await asyncio.to_thread(self._finding(machine, where, order_by, limit, after, count))
+
+    async def erase(
+        self, machine: AnyMachine, key: str, *, force: bool = False, cause: str = ""
+    ) -> bool:
+        """Take an instance out of the log for good. False if there was none."""
+        erase = blocking.Engine(self._runtime).erase
+        return await asyncio.to_thread(erase, machine, key, force=force, cause=cause)
+
     async def wait(
         self,
         machine: Machine[S, Any, Any],
@@ -87,6 +115,9 @@ class Engine(Front):
     ) -> S:
         """The first durable state, from the present one on, for which `predicate` holds."""
         seconds, changed = self._prepare_wait(machine, key, timeout), asyncio.Event()
+        if not self._is_at_hand(machine, key):
+            await asyncio.to_thread(self._reads.fetch, machine.name, key)
+        self._reads.fetch(machine.name, key)
         loop = asyncio.get_running_loop()
         deadline = None if seconds == float("inf") else loop.time() + seconds
         wake = functools.partial(_soon, loop, changed.set)
@@ -234,6 +265,7 @@ async def open_engine(
     history_limit: int | None = None,
     close_timeout: float = CLOSE_TIMEOUT,
     rollback_after: float = ROLLBACK_AFTER,
+    cache_bytes: int = CACHE_BYTES,
 ) -> AsyncIterator[Engine]:
     """`durafold.open_engine` for asyncio."""
     loop = asyncio.get_running_loop()
@@ -245,6 +277,7 @@ async def open_engine(
         history_limit,
         close_timeout,
         rollback_after,
+        cache_bytes,
         front_end="asyncio",
     )
     options.spawners["asyncio"] = functools.partial(_spawn_task, loop)

@@ -15,6 +15,7 @@ from durafold.runtime.bell import Bell
 from durafold.runtime.engine import open_with
 from durafold.runtime.unopened import explains_misuse
 from durafold.runtime.wiring import (
+    CACHE_BYTES,
     CLOSE_TIMEOUT,
     LOCK_TIMEOUT,
     ROLLBACK_AFTER,
@@ -79,9 +80,10 @@ def open_blocking(
     history_limit: int | None = None,
     close_timeout: float = CLOSE_TIMEOUT,
     rollback_after: float = ROLLBACK_AFTER,
+    cache_bytes: int = CACHE_BYTES,
 ) -> Iterator[blocking.Engine]:
     """`durafold.open_engine` for a plain `with`. Handlers are plain functions, run in threads."""
-    limits = (lock_timeout, history_limit, close_timeout, rollback_after)
+    limits = (lock_timeout, history_limit, close_timeout, rollback_after, cache_bytes)
     options = Options(location, machines, handlers, *limits, front_end="blocking")
     with open_blocking_with(options) as engine:
         yield engine

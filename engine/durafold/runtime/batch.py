@@ -4,7 +4,7 @@ Each public method is one commit: it adds all of its entries, or raises and adds
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,6 +12,7 @@ from msgspec import Raw
 
 from durafold.core import limits, notices
 from durafold.core.annotations import kind_of
+from durafold.core.codec import Undecodable
 from durafold.core.errors import CommandIdReused, LimitExceeded, Refused, Stranded, VersionConflict
 from durafold.core.handlers import Retry
 from durafold.core.machine import AnyMachine
@@ -20,6 +21,7 @@ from durafold.core.values import Context, Event
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold, wrong_result
 from durafold.log.instances import Instance, Owed, describe, note, stranding
+from durafold.log.receipts import NULL
 from durafold.log.store import Store
 from durafold.runtime import matching
 from durafold.runtime.claims import Claims
@@ -225,11 +227,18 @@ class Batch(Keying):
             raise NextBatch
         return [
             ((its_machine, its_key), idempotency_key)
-            for its_machine, its_key, every in self._fold.owing()
-            if machine in (None, its_machine) and key in (None, its_key)
+            for its_machine, its_key, every in self._owing(machine, key)
             for idempotency_key, owed in every.items()
             if owed.parked or owed.retry_at is not None
         ]
+
+    def _owing(
+        self, machine: str | None, key: str | None
+    ) -> Iterable[tuple[str, str, dict[str, Owed]]]:
+        if key is None:
+            return self._fold.owing(machine, halted=True)
+        names = list(self._fold.tables) if machine is None else [machine]
+        return [(name, key, self._find((name, key)).owed or {}) for name in names]
 
     def resume(self, effects: Iterable[tuple[Name, str]], cause: str) -> list[PendingEffect]:
         """Let those that are still halted run now. Returns them as they were."""
@@ -265,6 +274,22 @@ class Batch(Keying):
         with self._one_commit():
             for verdict in verdicts:
                 self._notify(name, verdict, cause)
+
+    def erase(self, names: Iterable[Name], cause: str) -> None:
+        """Each in a commit of its own. Nothing more is decided in this batch."""
+        for name in names:
+            draft, entry = self._notice(name, notices.Erased(), cause)
+            entry.closed = tuple(draft.owed or ())
+            self._keep(name, Instance(None), [entry], ({}, {}))
+        self.size = max(self.size, FULL_BYTES)
+
+    @property
+    def seq(self) -> int:
+        return self._seq
+
+    def stored(self, name: Name) -> Instance | None:
+        """As it was before the batch."""
+        return self._fold.get(*name) if name[0] in self._fold.tables else None
 
     def instance(self, name: Name) -> Instance:
         """As the batch has left it so far."""
@@ -319,7 +344,7 @@ class Batch(Keying):
         """The instance as the batch has left it so far."""
         if (instance := self.drafts.get(name)) is None:
             table = self._fold.tables[name[0]]
-            if (instance := table.instances.get(name[1])) is None:
+            if (instance := table.instances.get(name[1]) or self._fold.get(*name)) is None:
                 return Instance(table.machine.state() if table.machine else None)
         return instance
 
@@ -346,10 +371,16 @@ class Batch(Keying):
         return number != UNKNOWN and self._find(name).revision > number
 
     def _recall(self, sends: Sequence[Send], command_id: str) -> list[Receipt[Any]] | None:
-        tables = self._fold.tables
-        found = [tables[s.machine.name].receipts.get((s.key, command_id)) for s in sends]
+        found = [self._fold.recall(it.machine, it.key, command_id, self._at) for it in sends]
         if not any(found):
             return None
+        for send, remembered in zip(sends, found, strict=True):
+            if remembered is not None and not remembered.outcomes:
+                raise Refused(
+                    "erased",
+                    f"this command_id was used for {send.machine.name} {send.key!r} before that "
+                    "was erased",
+                )
         receipts: list[Receipt[Any]] = []
         times: dict[int, int] = {}
         for send, remembered in zip(sends, found, strict=True):
@@ -365,8 +396,11 @@ class Batch(Keying):
             if present.fault is not None:
                 raise stranding(send.machine.name, send.key, present.fault)
             events = tuple(self._fold.decode(send.machine, *stored) for stored in outcome.events)
-            state = present.state if outcome.state is None else outcome.state
-            state = send.machine._copy(state)
+            state = send.machine._copy(present.state)
+            if outcome.version != present.version and outcome.state != NULL:
+                codec = self._fold.lineage.codecs[send.machine]
+                with suppress(Undecodable):
+                    state = codec.decode_state(outcome.v, outcome.state)
             receipts.append(Receipt(events, state, outcome.version, duplicate=True))
         return receipts
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import trio
@@ -10,6 +10,7 @@ import trio
 from durafold.core.errors import EngineClosed
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Receipt, Record, Send
+from durafold.core.queries import Page
 from durafold.core.values import Command, State
 from durafold.runtime.arguments import check_count
 from durafold.runtime.feed import Feed
@@ -18,6 +19,7 @@ from durafold.runtime.request import Request
 
 S = TypeVar("S", bound=State)
 C = TypeVar("C", bound=Command)
+T = TypeVar("T")
 
 
 class Engine(Front):
@@ -45,6 +47,27 @@ class Engine(Front):
         receipts: list[Receipt[Any]] = self._call(self._send_all_request(sends, command_id, cause))
         return receipts
 
+    def get(self, machine: Machine[S, Any, Any], key: str) -> S | None:
+        """The instance's state with all that has been committed anywhere; None if there is none."""
+        return self._getting(machine, key)[1]()
+
+    def find(
+        self,
+        machine: Machine[S, Any, Any],
+        *,
+        where: Mapping[str, object] | None = None,
+        order_by: str | None = None,
+        limit: int = 100,
+        after: str | None = None,
+        count: bool = False,
+    ) -> Page[S]:
+        """A page of the instances whose indexed fields match, as fresh as `get`."""
+        return self._finding(machine, where, order_by, limit, after, count)()
+
+    def erase(self, machine: AnyMachine, key: str, *, force: bool = False, cause: str = "") -> bool:
+        """Take an instance out of the log for good. False if there was none."""
+        return self._in_trio(self._runtime.eraser.erase, *self._erasure(machine, key, force, cause))
+
     def wait(
         self,
         machine: Machine[S, Any, Any],
@@ -56,6 +79,7 @@ class Engine(Front):
         """The first durable state, from the present one on, for which `predicate` holds."""
         seconds, changed = self._prepare_wait(machine, key, timeout), threading.Event()
         deadline = time.monotonic() + seconds
+        self._reads.fetch(machine.name, key)
         with self._view.watching(machine, key, changed.set) as watch:
             while (found := watch.first(predicate)) is None:
                 left = deadline - time.monotonic()
@@ -84,11 +108,11 @@ class Engine(Front):
         """Fold all but the newest `keep_bytes` of history into a base snapshot, and delete it."""
         check_count("keep_bytes", keep_bytes)
         self._ledger.check_open()
-        runtime = self._runtime
+        return self._in_trio(self._runtime.upkeep.compact, keep_bytes)
+
+    def _in_trio(self, work: Callable[..., Awaitable[T]], *args: object) -> T:
         try:
-            return trio.from_thread.run(
-                runtime.upkeep.compact, keep_bytes, trio_token=runtime.token
-            )
+            return trio.from_thread.run(work, *args, trio_token=self._runtime.token)
         except (trio.RunFinishedError, trio.Cancelled):
             raise EngineClosed("the engine is closed") from None
 

@@ -5,7 +5,6 @@ appears in it, by the process that commits the work if it can, and let go when t
 """
 
 import os
-import zlib
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
@@ -15,11 +14,10 @@ from durafold.core.errors import StorageError, Unreachable
 from durafold.core.values import Effect
 from durafold.log.revisions import FIRST
 from durafold.log.store import Claim, Store
+from durafold.log.table.rows import SHARDS as SHARDS
+from durafold.log.table.rows import shard_number
 from durafold.runtime.sharing import Shard as Shard
 from durafold.runtime.sharing import Sharing
-
-SHARDS = 8
-"""Part of the log's format: every process on a log must agree on it."""
 
 _CEDE_SECONDS, _CEDE_EVERY = 0.5, 3.0
 
@@ -94,7 +92,7 @@ def generation(revision: int) -> str:
 
 
 def shard_of(machine: str, key: str, pool: str = "") -> Shard:
-    return f"{machine}+{pool}" if pool else machine, zlib.crc32(key.encode()) % SHARDS
+    return f"{machine}+{pool}" if pool else machine, shard_number(key)
 
 
 def covers(shard: Shard, name: tuple[str, str]) -> bool:

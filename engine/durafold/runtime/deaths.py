@@ -111,7 +111,10 @@ class Deaths:
                 for id, owed in instance.owed.items()
                 if not owed.parked and owed.effect != Timer.__stored_name__
             }
-            book.counts = {id: it for id, it in note.counts.items() if id in runnable}
+            is_whole = self._ledger.view.fold.shelves[machine].is_whole
+            book.counts = {
+                id: it for id, it in note.counts.items() if id in runnable or not is_whole
+            }
             book.inherited = runnable - self._ledger.fresh.keys() if note.holder else set()
         self._just_inherited.add(shard)
         self._overruns, self._sorted = 0, False

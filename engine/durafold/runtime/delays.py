@@ -8,6 +8,7 @@ back. The log has each wait's length, so that holds across a restart too.
 import heapq
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 import trio
@@ -19,6 +20,8 @@ from durafold.runtime.jobs import Job
 
 _STEP_SECONDS = 0.25
 """The two clocks must have moved apart by this much for the waits to be worked out again."""
+
+_MOST_STEPS = 100
 
 _SLEW = 1.01
 """A chain of timers that is ahead of the wall clock runs this much slower until the clock has
@@ -39,8 +42,10 @@ class Delays:
         self._host = host
         self._heap: list[tuple[float, int, Job]] = []
         self._tickets = itertools.count(1)
-        self._count = 0
+        self._count = self._seq = 0
         self._offset = self._wall() - trio.current_time()
+        self._steps = deque[tuple[int, float]](maxlen=_MOST_STEPS)
+        """At each step of the wall clock, the log's `seq` and the offset until then."""
 
     def _wall(self) -> float:
         return self._host.microseconds() / 1e6
@@ -49,8 +54,8 @@ class Delays:
     def deadline(self) -> float:
         return self._heap[0][0] if self._heap else math.inf
 
-    def reckon(self, job: Job) -> None:
-        """When a job is new, or the log has news of it."""
+    def reckon(self, job: Job, seq: int) -> None:
+        """When a job is new, or the log has news of it. `seq` is its instance's last."""
         owed, timer = job.owed, job.effect
         if owed is not None and owed.retry_at is not None:
             job.due, wait = owed.retry_at, min(owed.retry_at - self._wall(), owed.backoff)
@@ -60,6 +65,9 @@ class Delays:
             job.due = 0.0
             return
         job.latest = trio.current_time() + wait
+        # It may have been waiting in the table when the clock was set back.
+        if (offset := next((it for at, it in self._steps if at >= seq), None)) is not None:
+            job.latest = min(job.latest, job.due - offset)
 
     def left(self, job: Job) -> float:
         """Of a job that has a `due`."""
@@ -80,12 +88,14 @@ class Delays:
         job.ticket = 0
         self._count -= 1
 
-    def follow_the_clock(self) -> bool:
+    def follow_the_clock(self, seq: int) -> bool:
         """True if the wall clock has been stepped, so that `deadline` may have changed."""
         offset = self._wall() - trio.current_time()
         if abs(offset - self._offset) < _STEP_SECONDS:
+            self._seq = seq
             return False
-        self._offset = offset
+        self._steps.append((self._seq, self._offset))
+        self._offset, self._seq = offset, seq
         self._rebuild()
         return True
 

@@ -9,9 +9,12 @@ from durafold.core.errors import Error
 from durafold.core.handlers import Handler
 from durafold.core.notices import DEATHS
 from durafold.core.values import Attempt, Effect, Timer
-from durafold.log.instances import Owed
+from durafold.log.instances import Instance, Owed
 from durafold.log.revisions import FIRST
+from durafold.log.table.cache import Cache
+from durafold.log.table.rows import first_due
 from durafold.runtime.attempts import Attempts
+from durafold.runtime.backlog import Backlog
 from durafold.runtime.batch import Name
 from durafold.runtime.bell import Bell
 from durafold.runtime.claims import Held, Load, Shard
@@ -21,6 +24,7 @@ from durafold.runtime.handlers import choose
 from durafold.runtime.jobs import Job, Lane
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.neighbours import Neighbours
+from durafold.runtime.reads import Reads
 from durafold.runtime.upgrading import Upgrading
 
 log = logging.getLogger("durafold")
@@ -31,6 +35,9 @@ _ENGINE_CONCURRENCY = 1024
 _ASK_AGAIN_SECONDS = 1.0
 """Between looks at the effects that every handler's `pool` declined."""
 
+_MOST_DECLINED, _ASK_ALL_SECONDS = 10_000, 60.0
+"""Of more instances than that, the rest are looked at less often, through the table."""
+
 _HANDOVER_SECONDS = 2.0
 """A shard that is due to another engine starts nothing new while its attempts end, unless one has
 run for longer than this: it may never end."""
@@ -40,6 +47,7 @@ class Effects:
     def __init__(
         self,
         ledger: Ledger,
+        reads: Reads,
         attempts: Attempts,
         deaths: Deaths,
         neighbours: Neighbours,
@@ -47,7 +55,9 @@ class Effects:
     ) -> None:
         self.shards: dict[Shard, int] = {}
         """How many jobs each has, counting those that are cancelled but have not ended."""
-        self.upgrading = Upgrading(ledger)
+        self.backlog = Backlog(ledger, reads, self._look_at, self._release, self._is_busy)
+        self.upgrading = Upgrading(ledger, self.backlog.start_over)
+        self._fold: Cache | None = None
         self._ledger = ledger
         self._attempts = attempts
         self._deaths = deaths
@@ -64,6 +74,9 @@ class Effects:
         self._closing: Bell | None = None
         """Rung by each attempt that ends once the engine is closing."""
         self._declined: dict[Name, list[Effect]] = {}
+        self._unlisted: set[str] = set()
+        """The machines that have more declined effects than are listed."""
+        self._listed_at = trio.current_time()
         self._held_back: set[Shard] = set()
         self._asked_at = trio.current_time()
         self._lanes = {
@@ -73,6 +86,7 @@ class Effects:
         }
         self._lanes[id(None)] = Lane(_ENGINE_CONCURRENCY, counted=False)
         ledger.view.on_effects = self._bell.ring
+        ledger.in_use = lambda name: name in self._jobs or name in self.backlog.fetched
         ledger.claims.pool_of = self._pool_of
         ledger.claims.counted = {
             machine.name
@@ -84,7 +98,10 @@ class Effects:
     async def run(self) -> None:
         try:
             async with trio.open_nursery() as nursery:
+                nursery.start_soon(self.backlog.run)
                 while True:
+                    if self._fold is not self._ledger.view.fold:
+                        self._follow_new_fold()
                     for name in self._ledger.view.take_touched():
                         self._compare(name)
                     deadline = math.inf if self._closing else self._start_what_is_due(nursery)
@@ -97,6 +114,22 @@ class Effects:
                         await self._bell.wait()
         finally:
             self._deaths.settle()
+
+    def _follow_new_fold(self) -> None:
+        view = self._ledger.view
+        self._fold = view.fold
+        for name in self._jobs:
+            view.touch(name)
+        for shelf in list(view.fold.shelves.values()):
+            if not shelf.is_whole:
+                self.backlog.start_over(shelf.name)
+
+    def _look_at(self, name: Name) -> None:
+        self._compare(name)
+        self._bell.ring()
+
+    def _is_busy(self) -> bool:
+        return len(self._lanes[id(None)].queue) > _ENGINE_CONCURRENCY
 
     def _start_what_is_due(self, nursery: trio.Nursery) -> float:
         """Returns when there will be more, if nothing else happens."""
@@ -192,8 +225,12 @@ class Effects:
             for name, effects in self._declined.items():
                 if any(self._choose(effect) for effect in effects):
                     self._ledger.view.touch(name)
+        if self._unlisted and trio.current_time() - self._listed_at >= _ASK_ALL_SECONDS:
+            self._listed_at = trio.current_time()
+            while self._unlisted:
+                self.backlog.start_over(self._unlisted.pop())
         self.upgrading.follow()
-        if self._delays.follow_the_clock():
+        if self._delays.follow_the_clock(self._ledger.view.fold.seq):
             self._bell.ring()
 
     def _choose(self, effect: Effect | None) -> tuple[Handler | None, str] | None:
@@ -214,28 +251,37 @@ class Effects:
     def _compare(self, name: Name) -> None:
         view = self._ledger.view
         with view.lock:
-            table = view.fold.tables[name[0]]
-            machine, instance = table.machine, table.instances[name[1]]
+            if not view.fold.has(name):
+                self.backlog.fetch_later(name)
+                return
+            machine = view.fold.tables[name[0]].machine
             assert machine is not None
+            instance = view.fold.get(*name) or Instance(machine.state())
             owed, verdict = instance.owed or {}, self.upgrading.judge(machine, name, instance)
             wanted: dict[str, tuple[Effect | None, Owed | None]] = {
                 id: (it, owed[id]) for it, id in verdict.runnable.items() if not owed[id].parked
             }
+            last_seq = trace.seq if (trace := view.fold.trace(name)) else 0
             finishing = set(verdict.may_finish)
-        if verdict.amends:
-            wanted[""] = (None, None)
-        self._declined.pop(name, None)
-        if not wanted and name not in self._jobs:
-            return
-        jobs = self._jobs.setdefault(name, {})
+            due = first_due(owed) if wanted else {}
+            if verdict.amends:
+                wanted[""] = (None, None)
+            self._declined.pop(name, None)
+            if not wanted and name not in self._jobs:
+                return
+            jobs = self._jobs.setdefault(name, {})  # From here on it stays in memory.
+        known = {it.owed.effect for it in jobs.values() if it.owed}
+        admitted = {it for it in due if it in known or self.backlog.admits(name, it, due[it])}
         for id in [id for id in jobs if id not in wanted]:
             if not (id in finishing and jobs[id].phase == "running"):
                 self._drop(jobs.pop(id))
         for id, (effect, record) in wanted.items():
+            if record is not None and record.effect not in admitted:
+                continue
             if (job := jobs.get(id)) is None:
                 if (chosen := self._choose(effect)) is None:
                     assert effect is not None
-                    self._declined.setdefault(name, []).append(effect)
+                    self._decline(name, effect)
                     continue
                 lane, revision = self._lane(chosen[0]), record.revision if record else FIRST
                 job = jobs[id] = Job(machine, name, id, effect, *chosen, lane, revision)
@@ -245,11 +291,31 @@ class Effects:
                 job.effect = effect  # Fields outside its identity may have changed.
             if changed := job.owed != record:
                 job.owed = record
-                self._delays.reckon(job)
+                self._delays.reckon(job, last_seq)
             if job.phase == "new" or (changed and job.phase in ("delayed", "queued", "suspected")):
                 self._schedule(job)
+        waiting = {it.owed.effect for it in jobs.values() if it.owed}
+        waiting -= {it.owed.effect for it in jobs.values() if it.owed and it.phase == "running"}
         if not jobs:
             del self._jobs[name]
+        for it in sorted(known | admitted):
+            self.backlog.note(name, it, due.get(it) if it in waiting else None)
+
+    def _release(self, name: Name, effect: str) -> None:
+        """They are still owed, and come back from the table in their turn."""
+        jobs = self._jobs.get(name, {})
+        for job in [it for it in jobs.values() if it.owed and it.owed.effect == effect]:
+            self._leave_phase(jobs.pop(job.id))
+            self._leave_shard(job)
+            job.phase = "gone"
+        if not jobs:
+            self._jobs.pop(name, None)
+
+    def _decline(self, name: Name, effect: Effect) -> None:
+        if name in self._declined or len(self._declined) < _MOST_DECLINED:
+            self._declined.setdefault(name, []).append(effect)
+        else:
+            self._unlisted.add(name[0])
 
     def _lane(self, handler: Handler | None) -> Lane:
         return self._lanes[id(handler)]
@@ -277,6 +343,9 @@ class Effects:
     def _let_go(self, job: Job) -> None:
         if self._deaths.troubled:
             self._deaths.forget(job)
+        self._leave_shard(job)
+
+    def _leave_shard(self, job: Job) -> None:
         if job.wants_claim:
             self.shards[job.shard] -= 1
             if not self.shards[job.shard]:
@@ -328,6 +397,8 @@ class Effects:
             job.phase, job.scope = "running", trio.CancelScope()
             job.claim, job.started = None if job.alone else claim, trio.current_time()
             self._running[job.name, job.effect] = job
+            if job.owed is not None:
+                self.backlog.note(job.name, job.owed.effect, None)
             if self._deaths.troubled and claim is not None and job.lane.counted:
                 self._deaths.begin(job, claim)
             nursery.start_soon(self._run, job, job.scope)
@@ -364,7 +435,9 @@ class Effects:
             if job.claim is not None and not job.claim.valid():
                 return
         with ledger.view.lock:
-            instance = ledger.view.fold.tables[job.name[0]].instances[job.name[1]]
+            if not ledger.view.fold.has(job.name):
+                return  # The fold is a new one. The end of this job has it fetched.
+            instance = ledger.view.fold.get(*job.name) or Instance(None)
             owed = (instance.owed or {}).get(job.id)
             outranked = instance.revision > (ledger.ranks.numbers[job.name[0]] or instance.revision)
             certain = ledger.fresh.pop(job.id, None) is job.claim and job.claim is not None

@@ -1,6 +1,6 @@
 """The front end for trio programs."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NoReturn, TypeVar
 
@@ -9,6 +9,7 @@ import trio
 from durafold.core.errors import UsageError
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Receipt, Record, Send
+from durafold.core.queries import Page
 from durafold.core.values import Command, State
 from durafold.log.reading import Location
 from durafold.runtime.arguments import check_count
@@ -16,8 +17,10 @@ from durafold.runtime.bell import Bell
 from durafold.runtime.blocking import Engine as BlockingEngine
 from durafold.runtime.feed import Feed
 from durafold.runtime.front import Front
+from durafold.runtime.reads import off_the_loop
 from durafold.runtime.unopened import explains_misuse
 from durafold.runtime.wiring import (
+    CACHE_BYTES,
     CLOSE_TIMEOUT,
     LOCK_TIMEOUT,
     ROLLBACK_AFTER,
@@ -61,6 +64,41 @@ class Engine(Front):
         receipts: list[Receipt[Any]] = await self._runtime.pipeline.call(request)
         return receipts
 
+    async def get(self, machine: Machine[S, Any, Any], key: str) -> S | None:
+        """The instance's state with all that has been committed anywhere; None if there is none."""
+        is_quick, get = self._getting(machine, key)
+        await trio.lowlevel.checkpoint()
+        return await off_the_loop(self._ledger.host.threads and not is_quick, get, abandon=True)
+
+    async def find(
+        self,
+        machine: Machine[S, Any, Any],
+        *,
+        where: Mapping[str, object] | None = None,
+        order_by: str | None = None,
+        limit: int = 100,
+        after: str | None = None,
+        count: bool = False,
+    ) -> Page[S]:
+        """A page of the instances whose indexed fields match, as fresh as `get`.
+
+        `where` has a value, a set of values or a `Range` for each field. `order_by` is a field,
+        or "key", with "-" in front for descending. `after` is the `next` of the page before.
+        """
+        find = self._finding(machine, where, order_by, limit, after, count)
+        await trio.lowlevel.checkpoint()
+        return await off_the_loop(self._ledger.host.threads, find, abandon=True)
+
+    async def erase(
+        self, machine: AnyMachine, key: str, *, force: bool = False, cause: str = ""
+    ) -> bool:
+        """Take an instance out of the log for good. False if there was none.
+
+        It returns once nothing but the key is left in any of the log's files. It is refused
+        while effects are pending, unless `force` drops them.
+        """
+        return await self._runtime.eraser.erase(*self._erasure(machine, key, force, cause))
+
     async def wait(
         self,
         machine: Machine[S, Any, Any],
@@ -72,6 +110,9 @@ class Engine(Front):
         """The first durable state, from the present one on, for which `predicate` holds."""
         await trio.lowlevel.checkpoint()
         seconds, bell = self._prepare_wait(machine, key, timeout), Bell()
+        if not self._view.fold.has((machine.name, key)):
+            threads = self._ledger.host.threads and not self._is_at_hand(machine, key)
+            await off_the_loop(threads, lambda: self._reads.fetch(machine.name, key), abandon=True)
         with self._view.watching(machine, key, bell.ring) as watch, trio.move_on_after(seconds):
             while (found := watch.first(predicate)) is None:
                 await bell.wait()
@@ -147,6 +188,7 @@ async def open_engine(
     history_limit: int | None = None,
     close_timeout: float = CLOSE_TIMEOUT,
     rollback_after: float = ROLLBACK_AFTER,
+    cache_bytes: int = CACHE_BYTES,
 ) -> AsyncIterator[Engine]:
     """Open the log in a folder or at a postgresql:// URL, or create it, and run what is pending.
 
@@ -154,13 +196,13 @@ async def open_engine(
     `history_limit`, old events are compacted away to keep the log within that many bytes. Closing
     gives the handlers that are running `close_timeout` seconds, and commits their results. This
     code takes over the work of newer code once that has been gone for `rollback_after` seconds.
+    Instances that are not in use are kept in memory up to about `cache_bytes`.
     """
     if not trio.lowlevel.in_trio_task():
         raise UsageError(
             "durafold.open_engine is for trio programs: under asyncio, use durafold.aio.open_engine"
         )
-    options = Options(
-        location, machines, handlers, lock_timeout, history_limit, close_timeout, rollback_after
-    )
+    limits = (lock_timeout, history_limit, close_timeout, rollback_after, cache_bytes)
+    options = Options(location, machines, handlers, *limits)
     async with open_with(options) as engine:
         yield engine

@@ -1,4 +1,8 @@
-"""A subscription's position in the log. It reads the log itself, so a slow one costs no memory."""
+"""A subscription's position in the log.
+
+One that has caught up is handed its new entries by whoever applies them, so a commit costs nothing
+for the subscribers that it does not concern. One that is slow reads the log, and costs no memory.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -9,26 +13,35 @@ import trio
 from durafold.core.errors import EngineClosed, Unreachable
 from durafold.core.messages import Record
 from durafold.log.entry import Entry
+from durafold.log.store import Selection
+from durafold.runtime.followers import Follower
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.view import Wake
+
+_Chunk = tuple[list[Entry], int] | None
+"""Entries, and how far the log has been gone through. None if the reader gets no further."""
 
 
 class Feed:
     def __init__(self, ledger: Ledger, after: int, machine: str | None, key: str | None) -> None:
-        self._view = ledger.view
-        self._machine = machine
-        self._key = key
-        self._seq = after
-        self._store = ledger.store
-        self._reader = None if ledger.remote else ledger.store.reader(after)
+        self._view, self._store = ledger.view, ledger.store
+        self._follower = Follower(machine, key, after)
+        self._reader: Selection | None = None
         self._chunks: Iterator[list[Entry]] = iter(())
         self._entries: deque[Entry] = deque()
+        """Read from the log. They come before any that the follower is handed."""
+        if not ledger.remote and after < self._view.fold.seq:
+            self._reader = self._store.select(after, machine, key)
 
     @property
     def finished(self) -> bool:
         """Whether the engine was closed and all it knew has been given. A failure is raised."""
-        ended = self._view.ended
-        if ended is None or self._seq < self._view.fold.seq:
+        view, follower = self._view, self._follower
+        if (ended := view.ended) is None or follower.entries:
+            return False
+        if self._entries and self._entries[0].seq <= view.fold.seq:
+            return False
+        if not follower.is_attached and follower.seq < view.fold.seq:
             return False
         if isinstance(ended, EngineClosed):
             return True
@@ -36,38 +49,52 @@ class Feed:
 
     def take(self, wake: Wake) -> Record | None:
         """The next record. After None, wait for `wake`: each call does a bounded amount of work."""
-        # Never ahead of the fold, so that `state` is at least as new as any record.
-        fold = self._view.fold
-        if not self._entries and self._seq < fold.seq and not self._fill(wake):
-            return None
-        while self._entries and (entry := self._entries[0]).seq <= fold.seq:
-            wanted = self._machine in (None, entry.machine) and self._key in (None, entry.key)
-            record = fold.record(entry) if wanted else None
-            self._seq = self._entries.popleft().seq
-            if record is not None:
+        view, follower = self._view, self._follower
+        follower.wake = wake
+        if not (self._entries or follower.entries):
+            with view.lock:
+                if not (follower.is_attached or follower.entries) and follower.seq >= view.fold.seq:
+                    view.followers.attach(follower)
+                    self._reader, self._chunks = None, iter(())
+                is_behind = not (follower.is_attached or follower.entries)
+            if is_behind:
+                if not self._fill(wake):
+                    return None
+                if not self._entries:
+                    wake()
+        if entries := self._entries or follower.entries:
+            # Never ahead of the fold, so that `state` is at least as new as any record.
+            if entries[0].seq <= view.fold.seq:
+                record = view.fold.record(entries[0])
+                entries.popleft()
                 return record
-        self._view.listen(self._seq, wake)
-        if self._seq < self._view.fold.seq or self._view.ended is not None:
+            view.listen(entries[0].seq - 1, wake)
+            if entries[0].seq <= view.fold.seq:
+                wake()
+        if view.ended is not None:
             wake()
         return None
 
     def _fill(self, wake: Wake) -> bool:
         return self._accept(self._read(), wake)
 
-    def _read(self) -> list[Entry] | None:
+    def _read(self) -> _Chunk:
+        follower = self._follower
+        reader = self._reader = self._reader or self._store.select(follower.seq, *follower.name)
         if (chunk := next(self._chunks, None)) is None:
-            self._reader = self._reader or self._store.reader(self._seq)
-            self._chunks = self._reader.chunks()
+            self._chunks = reader.chunks()
             chunk = next(self._chunks, None)
-        return chunk
+        return None if chunk is None and reader.seq <= follower.seq else (chunk or [], reader.seq)
 
-    def _accept(self, chunk: list[Entry] | None, wake: Wake) -> bool:
+    def _accept(self, chunk: _Chunk, wake: Wake) -> bool:
+        follower = self._follower
         if chunk is None:  # The reader can't see what the fold has: try at the next poll.
             if self._view.ended is not None:
                 raise self._view.ended
-            self._view.listen(self._seq, wake)
+            self._view.listen(follower.seq, wake)
             return False
-        self._entries.extend(chunk)
+        self._entries.extend(chunk[0])
+        follower.seq = max(follower.seq, chunk[1])
         return True
 
 

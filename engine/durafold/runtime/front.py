@@ -1,7 +1,7 @@
-"""What the three front ends share: the methods that never wait, and the making of requests."""
+"""What the three front ends share: the methods that are never awaited, and the making of requests."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import trio
@@ -9,8 +9,10 @@ import trio
 from durafold.core.errors import Error, Stranded, WaitTimeout
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Send
+from durafold.core.queries import Page, query_of
 from durafold.core.values import Command, State
-from durafold.log.instances import describe
+from durafold.log.instances import Instance, describe
+from durafold.log.table.cache import Cache
 from durafold.runtime.acting import ACTING
 from durafold.runtime.arguments import (
     check_count,
@@ -28,6 +30,7 @@ from durafold.runtime.view import Watch
 from durafold.runtime.wiring import Runtime
 
 S = TypeVar("S", bound=State)
+T = TypeVar("T")
 
 _RESUMED_AT_ONCE = 1000
 """They fit in one commit with the longest key and cause, and other senders get a turn between."""
@@ -43,34 +46,48 @@ class Front:
         self._runtime = runtime
         self._ledger = runtime.ledger
         self._view = runtime.ledger.view
+        self._reads = runtime.reads
 
     def state(self, machine: Machine[S, Any, Any], key: str) -> S:
         """The instance's durable state; the initial one for a key that has no events."""
         key = check_name("a key", key)
+        self._view.fold.table(machine)
         self._refresh()
-        with self._view.lock:
-            return self._view.fold.state(machine, key)
+        return self._look(machine.name, key, lambda cache, _: cache.state(machine, key))
 
     def version(self, machine: AnyMachine, key: str) -> int:
         """How many events the instance has had. Read it before `state`, for `expected_version`."""
         key = check_name("a key", key)
+        self._view.fold.table(machine)
         self._refresh()
-        with self._view.lock:
-            instance = self._view.fold.table(machine).instances.get(key)
-            return instance.version if instance else 0
+        return self._look(machine.name, key, lambda _, it: it.version if it else 0)
 
     def states(self, machine: Machine[S, Any, Any]) -> dict[str, S]:
         """By key, the state of every instance that has events and that this code can read."""
+        self._view.fold.table(machine)
         self._refresh()
-        with self._view.lock:
-            return self._view.fold.states(machine)
+        return self._reads.call(lambda it: self._reads.swept(it, machine.name).states(machine))
+
+    def _look(self, machine: str, key: str, look: Callable[[Cache, Instance | None], T]) -> T:
+        def read(cache: Cache) -> T:
+            if cache.has_table:
+                cache.fetch([(machine, key)])
+            with cache.lock:
+                return look(cache, cache.get(machine, key))
+
+        return self._reads.call(read)
 
     def stranded(self, machine: AnyMachine | None = None) -> list[Stranded]:
         """Why, for each instance that this code can't read or that the leading code can't serve."""
         name, _ = self._filter(machine, None)
         self._refresh()
-        with self._view.lock:
-            return [it for it in self._view.fold.stranded() if name in (None, it.machine)]
+
+        def read(cache: Cache) -> list[Stranded]:
+            for it in list(cache.shelves) if name is None else [name]:
+                self._reads.swept(cache, it)
+            return list(cache.stranded(name))
+
+        return self._reads.call(read)
 
     def pending_effects(
         self, machine: AnyMachine | None = None, key: str | None = None
@@ -81,13 +98,13 @@ class Front:
         """
         name, key = self._filter(machine, key)
         self._refresh()
-        with self._view.lock:
-            if name is None or key is None:
-                every = self._view.fold.pending_effects()
-                return [it for it in every if name in (None, it.machine) and key in (None, it.key)]
-            instance = self._view.fold.tables[name].instances.get(key)
-            owed = (instance.owed or {}) if instance else {}
-            return [describe(name, key, *item) for item in owed.items()]
+        if key is None:
+            return self._reads.call(lambda cache: cache.pending_effects(name))
+        return [
+            describe(its, key, *item)
+            for its in (list(self._view.fold.tables) if name is None else [name])
+            for item in self._look(its, key, lambda _, it: list(((it and it.owed) or {}).items()))
+        ]
 
     @property
     def seq(self) -> int:
@@ -111,6 +128,55 @@ class Front:
         else:
             self._ledger.refresh()
 
+    def _getting(
+        self, machine: Machine[S, Any, Any], key: str
+    ) -> tuple[bool, Callable[[], S | None]]:
+        """Whether it can be done on an event loop, and the work."""
+        self._view.fold.table(machine)
+        key, ledger = check_name("a key", key), self._ledger
+
+        def get() -> S | None:
+            ledger.freshen()
+            return self._look(
+                machine.name,
+                key,
+                lambda cache, it: cache.state(machine, key) if it and it.version else None,
+            )
+
+        return self._is_at_hand(machine, key) and not ledger.remote, get
+
+    def _is_at_hand(self, machine: AnyMachine, key: str) -> bool:
+        """A row of a folder's table takes less time than a hop to a thread, and a refold may not."""
+        cache = self._view.fold
+        is_near = cache.shelves[machine.name].is_swept and not self._ledger.remote
+        return cache.has((machine.name, key)) or is_near
+
+    def _finding(
+        self,
+        machine: Machine[S, Any, Any],
+        where: Mapping[str, object] | None,
+        order_by: str | None,
+        limit: int,
+        after: str | None,
+        count: bool,
+    ) -> Callable[[], Page[S]]:
+        self._view.fold.table(machine)
+        query = query_of(machine, where, order_by, limit, after, count)
+
+        def find() -> Page[S]:
+            self._ledger.freshen()
+            return self._reads.find(machine, query)
+
+        return find
+
+    def _erasure(
+        self, machine: AnyMachine, key: str, force: bool, cause: str
+    ) -> tuple[Name, bool, str, Held | None]:
+        self._view.fold.table(machine)
+        self._ledger.check_open()
+        claim = self._claim() if self._ledger.remote else None
+        return (machine.name, check_name("a key", key)), bool(force), self._cause(cause), claim
+
     def _send_request(
         self,
         machine: AnyMachine,
@@ -123,9 +189,10 @@ class Front:
         send = check_send(self._view.fold, machine, key, command, expected_version)
         claim = self._claim() if self._ledger.remote else None
         if command_id is None:
-            return Request(Batch.decide, (send, self._cause(cause)), claim)
+            return Request(Batch.decide, (send, self._cause(cause)), claim, (send,))
         command_id = check_name("a command_id", command_id)
-        return Request(Batch.send_once, (send, self._cause(cause), command_id), claim)
+        args = (send, self._cause(cause), command_id)
+        return Request(Batch.send_once, args, claim, (send,), command_id)
 
     def _send_all_request(
         self, sends: Iterable[Send], command_id: str | None, cause: str
@@ -133,7 +200,9 @@ class Front:
         sends = check_sends(self._view.fold, sends)
         command_id = "" if command_id is None else check_name("a command_id", command_id)
         claim = self._claim() if self._ledger.remote else None
-        return Request(Batch.send, (sends, command_id, self._cause(cause)), claim)
+        return Request(
+            Batch.send, (sends, command_id, self._cause(cause)), claim, sends, command_id
+        )
 
     def _retry_requests(
         self, machine: AnyMachine | None, key: str | None, cause: str

@@ -7,6 +7,7 @@ import time
 
 from durafold.log.file.disk import Disk
 from durafold.log.file.store import SEGMENT_BYTES
+from durafold.log.table.opening import SHORT_LOG
 
 
 class Host:
@@ -14,8 +15,12 @@ class Host:
     threads = True
     """Without threads, slow work and plain handlers run on the event loop."""
     segment_bytes = SEGMENT_BYTES
-    snapshot_every = 10_000
-    """The fewest events between snapshots. A tenth of it is worth one at close."""
+    save_every = 10_000
+    """The fewest events between two savings of the table. A tenth of it is worth one at close."""
+    short_log = SHORT_LOG
+    """With no more events than this, new code replays the log as it opens."""
+    queue_length = 512
+    """The most instances that wait in memory for their effects of one class, in one shard."""
     poll_seconds = 0.05
     """Between looks at what other processes have done, unless the log has gone quiet."""
 

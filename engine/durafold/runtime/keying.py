@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from durafold.core.codec import encode_new_effect
 from durafold.core.machine import AnyMachine
+from durafold.core.values import Timer
 from durafold.log.entry import Entry, Opened, Upgrade
 from durafold.log.fold import Fold
 from durafold.log.instances import Instance, settle
@@ -117,7 +118,8 @@ class Keying:
             data = Raw(encode_new_effect(effect))
             opened.append(Opened(key, effect.__stored_name__, data, since or None))
         for effect in plan.new:
-            if claim := self._claims.for_commit(*name, effect, code.revision):
+            claim = self._claims.for_commit(*name, effect, code.revision)
+            if claim is not None and type(effect) is not Timer:  # No handler asks of a timer.
                 fresh[keys[effect]] = claim
         entry.opened, entry.closed = tuple(opened), tuple(plan.closed)
         drifted = draft.extra is not None and draft.extra.drifted

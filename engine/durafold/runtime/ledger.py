@@ -4,12 +4,13 @@ It never waits for another process. Each front end calls it from wherever is qui
 front end, and leaves the waiting to the pipeline.
 """
 
+import itertools
 import logging
 import os
 import threading
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 
 from durafold.core.errors import (
     ClaimLost,
@@ -22,10 +23,13 @@ from durafold.core.errors import (
     Unreachable,
 )
 from durafold.core.machine import AnyMachine
-from durafold.log.entry import Base
-from durafold.log.fold import Fold
-from durafold.log.restore import restore
+from durafold.log.base import BaseReplaced
+from durafold.log.entry import Entry
 from durafold.log.store import Reader, Store
+from durafold.log.table import opening
+from durafold.log.table.cache import CACHE_BYTES, Cache
+from durafold.log.table.database import TableDamaged, TableLost
+from durafold.log.table.saving import Unverified
 from durafold.runtime.batch import FULL_BYTES, Batch, Name, NextBatch
 from durafold.runtime.claims import Claims, Held, Load, Shard
 from durafold.runtime.host import Host
@@ -43,6 +47,17 @@ _QUICK_SECONDS = 0.002
 _BASE_SECONDS = 5.0
 """Between two looks at whether higher code has compacted the log."""
 
+_EVENTS_FOR_A_ROW, _LONGEST_TAIL = 10, 10
+"""Many instances that change in turn are saved less often: up to so many times `save_every`."""
+
+_BRAKE_SECONDS = 0.0002
+"""For each event, while as much again is unsaved as the cache may hold."""
+
+_MOST_FRESH = 50_000
+"""Of the effects that are known not to have run. An earlier one starts as `uncertain`."""
+
+_TRIES = 8
+
 _REFRESH_PATIENCE = 5.0
 """Only so that an `evolve` which reads its own engine does not wait for itself for ever."""
 
@@ -59,6 +74,7 @@ class Ledger:
         ranks: Ranks,
         every_effect: bool = False,
         strands: bool = True,
+        cache_bytes: int = CACHE_BYTES,
     ) -> None:
         self.ranks = ranks
         self.store = store
@@ -69,7 +85,13 @@ class Ledger:
         self.machines = machines
         self.host = host
         self.mutex = threading.Lock()
-        self.view = View(Fold(machines, every_effect, strands=strands), served)
+        self.view = View(Cache(store, machines, every_effect, strands, cache_bytes), served)
+        self.in_use: Callable[[Name], bool] = lambda name: False
+        self.on_unsaved: Callable[[], None] = lambda: None
+        self.can_save = True
+        """False while the table can't be written, when there is no point in waiting for it."""
+        self.pause = 0.0
+        """The seconds that the next commit is to wait, so that the table keeps up."""
         self.claims = Claims(store, served)
         self.keys: dict[Name, Keys] = {}
         self.fresh: dict[str, Held] = {}
@@ -81,6 +103,8 @@ class Ledger:
         self.meter = Meter()
         self.caller = host.caller()
         self._cursor: Reader | None = None
+        self._unapplied: list[Entry] = []
+        """The cursor has passed these, and their instances could not be fetched."""
         self._first_seq = self._first_seq_at = 0
         """Where the log began when it was last looked at, and when that was."""
         self.current = False
@@ -93,6 +117,15 @@ class Ledger:
     def sound(self) -> bool:
         """Whether the fold is known to be whole: nothing failed or was interrupted in it."""
         return self._cursor is not None and self.view.ended is None
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the table is due to be saved."""
+        cache, every = self.view.fold, self.host.save_every
+        if cache.unsaved > cache.limit / 2 and cache.seq > cache.saved:
+            return True
+        spacing = min(_EVENTS_FOR_A_ROW * len(cache.dirty), _LONGEST_TAIL * every)
+        return cache.seq - cache.saved >= max(every, spacing)
 
     def check_open(self) -> None:
         if os.getpid() != self.pid:
@@ -107,6 +140,8 @@ class Ledger:
         """
         try:
             self.check_open()
+            if self._cursor is None:
+                self.catch_up()  # It may take long, and other writers need not wait for that.
             if not self.store.try_lock():
                 self._note_outage(None)
                 return
@@ -123,8 +158,8 @@ class Ledger:
             finally:
                 self.current = False
                 self.store.unlock()
-        except Unreachable as error:
-            self._note_outage(error)
+        except (Unreachable, TableLost) as error:
+            self._consider(error)
             for request in requests:
                 if not request.settled:
                     request.result = request.error = None
@@ -146,6 +181,8 @@ class Ledger:
         view = self.view
         batch = Batch(view.fold, self.store, self.claims, self.keys, self.host, self.ranks)
         taken = []
+        if view.fold.has_table:
+            self._fetch(requests[start:])
         for request in requests[start:] if start else requests:
             if batch.size >= FULL_BYTES:
                 break
@@ -156,7 +193,7 @@ class Ledger:
                     request.result = request.work(batch, *request.args)
             except NextBatch:
                 break
-            except (OutcomeUnknown, Unreachable):
+            except (OutcomeUnknown, Unreachable, TableLost):
                 raise
             except Error as error:
                 request.error = error
@@ -180,13 +217,39 @@ class Ledger:
         # Only now, since a refusal too may rest on an event that was not durable yet.
         for request in taken:
             request.settled = True
+        self._tend(len(entries))
         return start + len(taken)
+
+    def _fetch(self, requests: list[Request]) -> None:
+        cache = self.view.fold
+        cache.fetch([(it.machine.name, it.key) for request in requests for it in request.sends])
+        ids = [
+            (it.machine.name, it.key, request.command_id)
+            for request in requests
+            if request.command_id
+            for it in request.sends
+        ]
+        if ids:
+            cache.fetch_receipts(ids)
+
+    def _tend(self, events: int) -> None:
+        """After the fold has changed."""
+        cache = self.view.fold
+        cache.trim()
+        if events and self.is_behind:
+            self.on_unsaved()
+            if self.current and self.can_save and self.host.threads:
+                excess = min(cache.unsaved / cache.limit - 1, 1)
+                self.pause = max(excess * events * _BRAKE_SECONDS, 0)
 
     def _follow_effects(self, batch: Batch) -> None:
         for name, keys in batch.keys.items():
             self.remember_keys(name, keys)
         self.view.touch_served(batch.keys)
         self.fresh.update(batch.fresh)
+        if len(self.fresh) > _MOST_FRESH:
+            for idempotency_key in list(itertools.islice(self.fresh, _MOST_FRESH // 10)):
+                del self.fresh[idempotency_key]
         for entry in batch.entries if self.fresh else ():
             for idempotency_key in entry.closed + (
                 entry.upgrade.withdrawn if entry.upgrade else ()
@@ -201,48 +264,85 @@ class Ledger:
 
     def catch_up(self) -> None:
         """Needs `mutex`. Apply what other processes have committed."""
-        if self._cursor is not None:
+        for tries in range(_TRIES, 0, -1):
             try:
-                for entries in self._cursor.chunks():
-                    self.foreign_commits += 1
-                    self.view.apply(entries, own=False)
-            except HistoryCompacted:
-                self._cursor = None
-        if self._cursor is None:
-            self._first_seq = self.store.follow_first_seq()
-            self._first_seq_at = self.host.microseconds()
-            fold, cursor = restore(
-                self.store,
-                self.machines,
-                every_effect=self.view.fold.every_effect,
-                strands=self.view.fold.strands,
-                open_reader=self.store.cursor,
-            )
-            self.view.replace(fold)
-            self._cursor = cursor
-        if not self.recovered:
+                if self._cursor is None:
+                    self._restore()
+                else:
+                    self._read_on()
+                break
+            except Unverified:
+                return  # Under the lock, it can be.
+            except (HistoryCompacted, TableLost) as error:
+                self._give_up_the_fold(error)
+                if tries == 1:
+                    raise
+        if not self.recovered and self._cursor is not None:
             self.recovered = self._cursor.caught_up
         if self.outage is not None:
             self._note_outage(None)
 
-    def compact(self, base: Base) -> None:
-        """Under the log's lock. This code's own base changes none of its states."""
-        is_followed = self.store.first_seq() == self._first_seq
-        self.store.compact(base)
-        if is_followed:
-            self._first_seq = max(self._first_seq, base.seq + 1)
+    def _read_on(self) -> None:
+        assert self._cursor is not None
+        cache, chunks = self.view.fold, self._cursor.chunks()
+        while entries := self._unapplied or next(chunks, []):
+            self._unapplied = entries
+            cache.fetch_for(entries)
+            self._unapplied = []
+            self.foreign_commits += 1
+            self.view.apply(entries, own=False)
+            opening.make_room(cache, self.host.microseconds())
+            self._tend(len(entries))
+        if cache.weight > cache.limit:
+            cache.trim()
+
+    def _restore(self) -> None:
+        old, store, now = self.view.fold, self.store, self.host.microseconds()
+        self._first_seq, self._first_seq_at = store.follow_first_seq(), now
+        cache = Cache(store, self.machines, old.every_effect, old.strands, old.limit, old.lock)
+        cursor = opening.begin(cache, store.cursor, now, self.host.short_log)
+        opening.read_on(cache, cursor, now)
+        cache.in_use = lambda name: self.in_use(name) or self.view.is_watched(name)
+        cache.on_release = self._forget
+        self.keys = {}
+        self.view.replace(cache)
+        self._cursor, self._unapplied = cursor, []
+        self.on_unsaved()
+
+    def _forget(self, name: Name) -> None:
+        self.keys.pop(name, None)
+        self.view.stuck.pop(name, None)
+
+    def _give_up_the_fold(self, error: Error) -> None:
+        self._cursor, self.quick = None, False
+        if isinstance(error, TableDamaged):
+            log.warning("%s", error)
+            self.store.database.discard()
+
+    def start_over(self, cache: Cache, error: TableLost) -> None:
+        """For one who has found, without the mutex, that `cache` can't rely on its table."""
+        with self.mutex, self._outside_a_commit():
+            self.check_open()
+            if cache is self.view.fold and self._cursor is not None:
+                self._give_up_the_fold(error)
+            self.catch_up()
+        self.check_open()
 
     def _follow_the_base(self) -> None:
-        """A base holds its maker's states. If that was higher code, they are what this code has
+        """A base holds its maker's states. If that was other code, they are what this code has
         after a restart, so it must have them by the time that it leads again."""
-        now = self.host.microseconds()
+        now, store = self.host.microseconds(), self.store
         if abs(now - self._first_seq_at) < min(_BASE_SECONDS, self.ranks.rollback_after / 2) * 1e6:
             return
-        first_seq = self.store.follow_first_seq()
-        if first_seq != self._first_seq:
-            numbers, revisions = self.ranks.numbers, self.store.read_revisions().revisions
-            if any(0 < numbers.get(it.machine, 0) < it.number for it in revisions):
-                self._cursor = None
+        first_seq = store.follow_first_seq()
+        if first_seq != self._first_seq and self._cursor is not None:
+            try:
+                base, lineage = store.base(), store.read_revisions()
+                for it in self.view.fold.shelves.values():
+                    if it.machine and it.digest != opening.edition_of(it.machine, base, lineage):
+                        self._cursor = None
+            except BaseReplaced:
+                return
         self._first_seq, self._first_seq_at = first_seq, now
 
     def _note_outage(self, error: Unreachable | None) -> None:
@@ -267,6 +367,9 @@ class Ledger:
         """A disk that refuses may relent. After anything else, the state can't be trusted."""
         if isinstance(error, Unreachable):
             self._note_outage(error)
+        elif isinstance(error, TableLost):
+            with suppress(StorageError):  # The next start meets it again.
+                self._give_up_the_fold(error)
         elif isinstance(error, OutcomeUnknown) and self.remote:
             pass  # The server knows, and the next read tells.
         elif not isinstance(error, StorageError) and os.getpid() == self.pid:
@@ -287,6 +390,19 @@ class Ledger:
         with self.mutex, self._outside_a_commit():
             self.check_open()
             self.catch_up()
+        self.check_open()
+
+    def freshen(self) -> None:
+        """As `refresh`, but it fails rather than leave the fold as it was."""
+        if not self.remote:
+            self.refresh()
+            return
+        with self.mutex:
+            with self._outside_a_commit():
+                self.check_open()
+                self.catch_up()
+            if self.outage is not None:
+                raise Unreachable(str(self.outage))
         self.check_open()
 
     def poll(self, wanted: Collection[Shard], load: Load, look: bool = False) -> None:

@@ -53,7 +53,7 @@ class Pipeline:
     def commit_here(self, requests: list[Request]) -> bool:
         """From any thread: commit without a hop to the pipeline's, if nobody is ahead."""
         mutex = self._ledger.mutex
-        if self._queue or self._busy or mutex.locked():
+        if self._queue or self._busy or mutex.locked() or self._ledger.pause:
             return False
         with mutex:  # Not acquire(blocking=False): Ctrl-C just after it would leave it held.
             self._ledger.commit(requests)
@@ -115,6 +115,9 @@ class Pipeline:
                     await trio.sleep(lock_pause(trio.current_time() - waiting[0].since))
                 else:
                     await self._bell.wait()
+                if self._ledger.pause:
+                    await trio.sleep(self._ledger.pause)
+                    self._ledger.pause = 0.0
                 with self._guard:
                     waiting += self._queue
                     self._queue = []

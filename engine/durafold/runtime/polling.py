@@ -81,7 +81,8 @@ class Poller:
         look = self._effects.upgrading.wants_a_look()
         if not ledger.current or look or self._has_more_to_do_than_read():
             load = self._effects.load()
-            await self._pipeline.exclusively(functools.partial(self._poll, load, look))
+            poll = functools.partial(self._poll, load, look)
+            await self._pipeline.exclusively(poll, slow=not ledger.sound)
         self._effects.follow_claims()
         for shard, error in ledger.claims.unusable.items():
             ledger.view.fail_watches(error, functools.partial(covers, shard))
@@ -92,9 +93,7 @@ class Poller:
     def _has_more_to_do_than_read(self) -> bool:
         ledger = self._ledger
         claims = self._effects.shards or ledger.claims.held or ledger.claims.unusable
-        return (
-            ledger.remote or bool(claims) or self._upkeep.needs_measuring() or ledger.ranks.is_due
-        )
+        return ledger.remote or bool(claims) or self._upkeep.needs_measuring or ledger.ranks.is_due
 
     def _poll(self, load: Load, look: bool) -> None:
         self._ledger.poll(list(self._effects.shards), load, look)

@@ -11,9 +11,9 @@ from collections.abc import Collection
 
 from durafold.core.errors import CorruptLog, StorageError
 from durafold.core.machine import AnyMachine
-from durafold.log.fold import Fold
 from durafold.log.revisions import FIRST, Presence
 from durafold.log.store import Store
+from durafold.log.table.cache import Cache
 from durafold.runtime.host import Host
 
 UNKNOWN = 0
@@ -70,7 +70,7 @@ class Ranks(Ranking):
         elif all(map(lineage.has, self._machines)):
             self._attend()
 
-    def record(self, fold: Fold) -> None:
+    def record(self, fold: Cache) -> None:
         """Under the lock, with the log read."""
         self.look_up()
         if self.settled:
@@ -78,10 +78,9 @@ class Ranks(Ranking):
         lineage, now = self._store.lineage, self._host.microseconds()
         new = [lineage.next(it, now) for it in self._machines if not lineage.has(it)]
         for it in new:
-            instances = (
-                () if self.numbers[it.machine] else fold.tables[it.machine].instances.values()
-            )
-            if (seen := max((one.revision for one in instances), default=0)) >= max(it.number, 2):
+            instances = fold.tables[it.machine].instances.values()
+            seen = max([fold.shelves[it.machine].revision, *(one.revision for one in instances)])
+            if not self.numbers[it.machine] and seen >= max(it.number, 2):
                 problem = f"events name revision {seen} of {it.machine}, which it lacks"
                 raise CorruptLog("its list of revisions", 0, problem)
         self._store.add_revisions(new)

@@ -1,11 +1,12 @@
 """One commit that is asked for, and then its outcome."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import trio
 from msgspec import Struct
 
+from durafold.core.messages import Send
 from durafold.runtime.claims import Held
 
 
@@ -15,6 +16,9 @@ class Request(Struct, eq=False):
     args: tuple[Any, ...] = ()
     claim: Held | None = None
     """It is refused unless this is still held."""
+    sends: Sequence[Send] = ()
+    """With `command_id`, what it is known to need. A batch fetches all that at once."""
+    command_id: str = ""
     result: Any = None
     error: BaseException | None = None
     settled: bool = False

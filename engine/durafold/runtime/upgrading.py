@@ -7,7 +7,7 @@ has gone, the leading revision takes charge.
 
 import logging
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import trio
@@ -31,6 +31,9 @@ _LOOK_SECONDS = 0.25
 _MOST_LOGGED = 20
 """Of one machine's stranded instances."""
 
+_MOST_WAITING = 10_000
+"""Of one machine's instances that are listed. The others are found again in the table."""
+
 _QUIET_SECONDS, _LONGEST_PAUSE = 5.0, 300.0
 
 _Place = tuple[str, str, int]
@@ -46,8 +49,10 @@ class Verdict(NamedTuple):
 
 
 class Upgrading:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, start_over: Callable[[str], None]) -> None:
+        """`start_over` has all of a machine's instances looked at again."""
+        self._ledger, self._start_over = ledger, start_over
+        self._unlisted: set[str] = set()
         self._waiting: dict[str, dict[str, list[_Place]]] = {}
         """By machine and key, the instances that wait for this code to lead, and their shards."""
         self._places = Counter[_Place]()
@@ -118,6 +123,9 @@ class Upgrading:
         return 0.0 if times < 4 else min(2.0 ** min(times - 4, 16), _LONGEST_PAUSE)
 
     def _wait(self, name: Name, outranked: Instance | None) -> None:
+        if len(self._waiting.get(name[0], ())) >= _MOST_WAITING:
+            self._unlisted.add(name[0])
+            return
         revisions = {it.revision for it in ((outranked and outranked.owed) or {}).values()}
         places = [(name[0], generation(it), shard_of(*name)[1]) for it in revisions]
         self._waiting.setdefault(name[0], {})[name[1]] = places
@@ -129,7 +137,7 @@ class Upgrading:
             self._places[place] -= 1
             if not self._places[place]:
                 del self._places[place]
-        if not some:
+        if not some and name[0] not in self._unlisted:
             self._waiting.pop(name[0], None)
 
     def wanted_by_higher_code(self, held: Collection[Shard]) -> set[Shard]:
@@ -159,6 +167,9 @@ class Upgrading:
                 self._waits_since.pop(machine, None)
                 for key in list(keys):
                     self._ledger.view.touch((machine, key))
+                if machine in self._unlisted:
+                    self._unlisted.remove(machine)
+                    self._start_over(machine)
             else:
                 self._complain(machine)
 

@@ -1,5 +1,6 @@
-"""Snapshots and compaction: work on the log that no sender waits for."""
+"""Work on the log and its table that no sender waits for: saving, sweeping, tidying, compacting."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import TypeVar
@@ -8,26 +9,27 @@ import trio
 
 from durafold.core.errors import Error, Refused
 from durafold.core.machine import AnyMachine
-from durafold.log.entry import Base
-from durafold.log.recipes import Gatherer
-from durafold.log.restore import build_base
-from durafold.log.snapshots import encode_snapshot, freeze, load_snapshot
+from durafold.log.compacting import next_base
+from durafold.log.store import Upkeep as Rewriting
+from durafold.log.table.cache import Cache
+from durafold.log.table.saving import save
+from durafold.log.table.writing import Writing
 from durafold.runtime.batch import Batch, NextBatch
 from durafold.runtime.bell import Bell
+from durafold.runtime.erasing import Eraser
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.pipeline import Pipeline
+from durafold.runtime.reads import Reads, off_the_loop
 from durafold.runtime.request import Request
 
 T = TypeVar("T")
 log = logging.getLogger("durafold")
 
 _PAUSE_AFTER_FAILURE = 30.0
-
-
-async def off_the_loop(threads: bool, work: Callable[[], T]) -> T:
-    if not threads:
-        return work()
-    return await trio.to_thread.run_sync(work, limiter=trio.CapacityLimiter(1))
+_SHORT_PAUSE = 1.0
+_TIDY_SECONDS = 600.0
+_CHECK_EVERY = 86_400 * 10**6
+"""Microseconds between two checks of a large table's files."""
 
 
 def _require_the_lead(batch: Batch, machines: list[AnyMachine]) -> None:
@@ -44,54 +46,155 @@ def _compaction_point(batch: Batch, machines: list[AnyMachine], keep_bytes: int)
     if batch.entries:
         raise NextBatch
     _require_the_lead(batch, machines)
+    batch.store.migrate()
     return batch.store.compaction_point(keep_bytes)
 
 
-def _install(batch: Batch, ledger: Ledger, base: Base) -> bool:
-    _require_the_lead(batch, ledger.machines)
-    ledger.compact(base)
+def _install(batch: Batch, machines: list[AnyMachine], rewriting: Rewriting) -> bool:
+    _require_the_lead(batch, machines)
+    rewriting.install()
     return True
 
 
 class Upkeep:
     def __init__(
-        self, ledger: Ledger, pipeline: Pipeline, history_limit: int | None, first_seq: int
+        self,
+        ledger: Ledger,
+        pipeline: Pipeline,
+        reads: Reads,
+        eraser: Eraser,
+        history_limit: int | None,
     ) -> None:
-        self._ledger = ledger
-        self._pipeline = pipeline
+        self._ledger, self._pipeline, self._reads, self._eraser = ledger, pipeline, reads, eraser
         self._history_limit = history_limit
-        self._bell = Bell()
+        self._compact_now, self._save_now, self._sweep_now = Bell(), Bell(), Bell()
         self._outgrown = False
-        self._carried = 0
-        """How many events the last snapshots hold in place of states."""
-        fold = ledger.view.fold
-        self._saved = min((table.seq for table in fold.tables.values()), default=0)
-        self._saved = max(self._saved, first_seq - 1)
+        ledger.on_unsaved = self._save_now.ring
+
+    @property
+    def needs_measuring(self) -> bool:
+        return self._history_limit is not None
 
     def measure(self) -> None:
         """Needs the ledger's mutex."""
         limit = self._history_limit
         self._outgrown = limit is not None and self._ledger.store.outgrown(limit)
-        if self._outgrown or self._snapshot_is_due():
-            self._bell.ring()
+        if self._outgrown:
+            self._compact_now.ring()
 
-    def needs_measuring(self) -> bool:
-        return self._history_limit is not None or self._snapshot_is_due()
-
-    def _snapshot_is_due(self) -> bool:
-        """Spaced by their size, so that their cost for each event does not grow with the state."""
-        fold = self._ledger.view.fold
-        since = fold.seq - self._saved
-        return since >= self._ledger.host.snapshot_every and since >= 2 * (
-            self._carried
-            + sum(len(it.instances) + len(it.receipts) for it in list(fold.tables.values()))
-        )
+    def follow_new_fold(self) -> None:
+        self._sweep_now.ring()
 
     async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_saving)
+            nursery.start_soon(self._keep_compacting)
+            if not self._ledger.ranks.guest:  # The command line leaves when it has its answer.
+                nursery.start_soon(self._keep_sweeping)
+                nursery.start_soon(self._keep_tidying)
+                nursery.start_soon(self._eraser.run)
+
+    async def _keep_saving(self) -> None:
+        ledger, pause = self._ledger, _SHORT_PAUSE
         while True:
-            await self._bell.wait()
-            if self._snapshot_is_due():
-                await self.snapshot()
+            if ledger.is_behind:
+                ledger.can_save = await self.save(loudly=ledger.can_save)
+                if not ledger.can_save:
+                    await trio.sleep(pause)
+                pause = _SHORT_PAUSE if ledger.can_save else min(2 * pause, _PAUSE_AFTER_FAILURE)
+                await trio.lowlevel.checkpoint()
+            else:
+                await self._save_now.wait()
+
+    async def save(self, loudly: bool = True) -> bool:
+        ledger = self._ledger
+        try:
+            return await self._reads.aside(lambda it: save(it, ledger.host.microseconds()))
+        except Error as error:
+            level = logging.WARNING if loudly and not ledger.outage else logging.DEBUG
+            log.log(level, "instances stay in memory, and the next start replays more: %s", error)
+            return False
+
+    async def finish(self) -> None:
+        ledger, cache = self._ledger, self._ledger.view.fold
+        if ledger.sound and cache.seq - cache.saved >= max(ledger.host.save_every // 10, 1):
+            try:
+                await off_the_loop(
+                    ledger.host.threads, lambda: save(cache, ledger.host.microseconds())
+                )
+            except Error as error:
+                log.warning("the table was not saved, so the next start replays more: %s", error)
+
+    async def _keep_sweeping(self) -> None:
+        pause = _SHORT_PAUSE
+        while True:
+            shelves = list(self._ledger.view.fold.shelves.values())
+            if (name := next((it.name for it in shelves if not it.is_swept), None)) is None:
+                await self._sweep_now.wait()
+                continue
+            try:
+                has_gone_on = await self._reads.aside(lambda it: self._reads.sweep_on(it, name))
+            except Error as error:
+                level = logging.WARNING if pause == _SHORT_PAUSE else logging.DEBUG
+                log.log(level, "the states of %s can't be folded anew just now: %s", name, error)
+                await trio.sleep(pause := min(2 * pause, _PAUSE_AFTER_FAILURE))
+            else:
+                await trio.sleep(0 if has_gone_on else _SHORT_PAUSE)
+
+    async def _keep_tidying(self) -> None:
+        is_first = True
+        while True:
+            with contextlib.suppress(Error):  # Saving tells what is wrong.
+                await self._reads.aside(lambda it: self._check(it, is_first))  # noqa: B023
+                while await self._reads.aside(self._tidy):
+                    await trio.lowlevel.checkpoint()
+            is_first = False
+            await trio.sleep(_TIDY_SECONDS)
+
+    def _check(self, cache: Cache, is_first: bool) -> None:
+        """A row checks itself when it is read. This is for damage to the indexes."""
+        seats = [it.seat for it in list(cache.shelves.values()) if it.seat]
+        if not seats or (head := cache.reading.survey().head) is None:
+            return
+        database, now = cache.source.database, self._ledger.host.microseconds()
+        writing, is_due = Writing(database), abs(now - head.checked) > _CHECK_EVERY
+        if is_due:
+            ours = [it.edition for it in seats]
+            used = [writing.used(it, now) for it in ours]
+            database.write([writing.checked(now), *used, *writing.drop_unused(ours, now)])
+        if is_due or is_first:
+            database.check(thoroughly=is_due)
+
+    def _tidy(self, cache: Cache) -> bool:
+        """Deletes some rows that are of no more use. False if there were none."""
+        shelves = [it for it in list(cache.shelves.values()) if it.seat]
+        writing, now = Writing(cache.source.database), self._ledger.host.microseconds()
+        if shelves and writing.delete_dropped():
+            return True
+        compacted = cache.source.first_seq() - 1 if shelves else 0
+        for shelf in shelves:
+            assert shelf.seat is not None
+            id, machine = shelf.seat.machine, shelf.machine
+            if compacted and writing.delete_compacted(id, min(compacted, shelf.saved)):
+                return True
+            # Other code may remember for longer, and the newest has the say.
+            newest = max((it.number for it in cache.lineage.of(shelf.name)), default=0)
+            if machine is not None and self._may_forget(machine, newest):
+                before = now - machine._remembers
+                if writing.delete_old_receipts(id, machine.command_window, before):
+                    return True
+        return False
+
+    def _may_forget(self, machine: AnyMachine, newest: int) -> bool:
+        ranks = self._ledger.ranks
+        if ranks.numbers[machine.name] != newest:
+            with self._ledger.mutex:
+                ranks.look()
+        return ranks.settled and machine.name not in ranks.behind
+
+    async def _keep_compacting(self) -> None:
+        while True:
+            await self._compact_now.wait()
             if self._outgrown and self._history_limit is not None:
                 try:
                     await self.compact(self._history_limit // 2)
@@ -101,52 +204,23 @@ class Upkeep:
                     await trio.sleep(_PAUSE_AFTER_FAILURE)
                 self._outgrown = False
 
-    async def finish(self) -> None:
-        since = self._ledger.view.fold.seq - self._saved
-        if since and since >= self._ledger.host.snapshot_every // 10:
-            await self.snapshot()
-
-    async def snapshot(self) -> None:
-        await off_the_loop(self._ledger.host.threads, self._save_snapshots)
-
-    def _save_snapshots(self) -> None:
-        ledger = self._ledger
-        with ledger.mutex:
-            fold = ledger.view.fold
-            if not ledger.sound or (last := fold.last) is None:
-                return
-            ledger.ranks.try_to_look()  # A machine has one snapshot, which is the leading code's.
-            tables = {
-                name: freeze(it)
-                for name, it in fold.tables.items()
-                if it.machine and name not in ledger.ranks.behind
-            }
-        self._saved, self._carried = last.seq, 0
-        for name, table in tables.items():
-            try:
-                gatherer = Gatherer(ledger.store, name, last.seq, snapshot_of=table.machine)
-                data = encode_snapshot(ledger.store.identity(), last, table, fold.lineage, gatherer)
-                self._carried += gatherer.events
-                ledger.store.save_snapshot(name, data)
-            except Error as error:
-                log.warning("no snapshot was made, so the next start replays more: %s", error)
-
-    def _has_foreign_snapshots(self) -> bool:
-        store = self._ledger.store
-        return any(
-            store.load_snapshot(it.name) and not load_snapshot(store, it)
-            for it in self._ledger.machines
-        )
+    async def _aside(self, work: Callable[[], T]) -> T:
+        return await off_the_loop(self._ledger.host.threads, work)
 
     async def compact(self, keep_bytes: int) -> int:
+        ledger, store, call = self._ledger, self._ledger.store, self._pipeline.call
+        async with self._eraser.alone() as rewriting:
+            seq = await call(Request(_compaction_point, (ledger.machines, keep_bytes)))
+            if seq >= await self._aside(store.first_seq):
+                await self._eraser.scrub(rewriting)
+                if await self._aside(store.database.exists):
+                    await self.save()  # Or it would have to be filled anew, from the base.
+                await self._aside(lambda: self._draft(rewriting, seq))
+                await call(Request(_install, (ledger.machines, rewriting)))
+            await self._aside(rewriting.sweep)
+        return await off_the_loop(ledger.remote, store.first_seq)
+
+    def _draft(self, rewriting: Rewriting, seq: int) -> None:
         ledger = self._ledger
-        seq = await self._pipeline.call(Request(_compaction_point, (ledger.machines, keep_bytes)))
-        if seq:
-            if await off_the_loop(ledger.host.threads, self._has_foreign_snapshots):
-                await self.snapshot()  # Other code's would not agree with this base.
-            base = await off_the_loop(
-                ledger.host.threads, lambda: build_base(ledger.store, ledger.machines, seq)
-            )
-            await self._pipeline.call(Request(_install, (ledger, base)))
-        await off_the_loop(ledger.remote, ledger.store.sweep)
-        return await off_the_loop(ledger.remote, ledger.store.first_seq)
+        with next_base(ledger.store, ledger.machines, seq, ledger.host.microseconds()) as base:
+            rewriting.draft(base)

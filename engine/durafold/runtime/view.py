@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -14,9 +13,10 @@ from durafold.core.errors import Error, Stranded, UsageError
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.values import State
 from durafold.log.entry import Entry
-from durafold.log.fold import Fold
 from durafold.log.instances import Instance
+from durafold.log.table.cache import Cache
 from durafold.runtime.batch import Name
+from durafold.runtime.followers import Followers
 
 S = TypeVar("S", bound=State)
 Wake = Callable[[], None]
@@ -72,10 +72,12 @@ class Watch(Generic[S]):
 
 
 class View:
-    def __init__(self, fold: Fold, served: Collection[str]) -> None:
+    def __init__(self, fold: Cache, served: Collection[str]) -> None:
         self.fold = fold
-        self.lock = threading.RLock()
-        """Held while the fold changes, and never during I/O."""
+        self.lock = fold.lock
+        """Held while the fold changes. What is needed under it is fetched before."""
+        self.followers = Followers()
+        self.on_new_fold: Wake = lambda: None
         self.ended: Error | None = None
         """Why there will be no more changes."""
         self.on_effects: Wake = lambda: None
@@ -111,6 +113,8 @@ class View:
                     self._touched[entry.machine, entry.key] = None
             if not own or after is None:
                 self._touch_the_stranded(entries)
+            if self.followers:
+                self.followers.hand_out(entries)
         if self._touched or self._listeners:
             self.announce()
 
@@ -146,8 +150,10 @@ class View:
         if start < len(entries):
             self.fold.apply(entries[start:])
 
-    def replace(self, fold: Fold) -> None:
+    def replace(self, fold: Cache) -> None:
+        fold.fetch(self.watched())
         with self.lock:
+            self.followers.detach_all(self.fold.seq)
             self.fold = fold
             for name, table in fold.tables.items():
                 keys: Iterable[str] = sorted(table.stranded) if table.machine else ()
@@ -157,7 +163,15 @@ class View:
             for (_, key), watches in self._watches.items():
                 for watch in watches:
                     watch.offer(self._state(watch.machine, key), own=False)
+        self.on_new_fold()
         self.announce()
+
+    def watched(self) -> list[Name]:
+        with self.lock:
+            return list(self._watches)
+
+    def is_watched(self, name: Name) -> bool:
+        return name in self._watches
 
     def announce(self) -> None:
         if self._touched:
@@ -185,6 +199,7 @@ class View:
             if self.ended is None:
                 self.ended = reason
                 self.fail_watches(reason, lambda name: True)
+                self.followers.wake_all()
         self.announce()
 
     def fail_watch(self, name: Name, error: Error) -> None:
@@ -203,6 +218,8 @@ class View:
         name, watch = (machine.name, key), Watch[Any](machine, wake)
         with self.lock:
             watch.offer(self.ended or self._state(machine, key))
+            if not self.fold.shelves[name[0]].is_whole and name[0] in self._served:
+                self.touch(name)  # It may be stuck, and have been forgotten.
             if name in self.stuck:
                 watch.offer(self.stuck[name])
             elif self.on_doubt is not None and self.ended is None:

@@ -15,11 +15,13 @@ from durafold.log.fold import Fold
 from durafold.log.location import Location, find
 from durafold.log.reading import store_at
 from durafold.log.revisions import LONGEST_ABSENCE
+from durafold.log.table.cache import CACHE_BYTES as CACHE_BYTES
 from durafold.runtime.arguments import check_count, check_seconds
 from durafold.runtime.attempts import Attempts
 from durafold.runtime.bell import Bell
 from durafold.runtime.deaths import Deaths
 from durafold.runtime.effects import Effects
+from durafold.runtime.erasing import Eraser
 from durafold.runtime.handlers import Spawn, Style, match_handlers, spawn_thread, style_of
 from durafold.runtime.host import Host
 from durafold.runtime.ledger import Ledger
@@ -28,8 +30,9 @@ from durafold.runtime.neighbours import Neighbours
 from durafold.runtime.pipeline import Pipeline, lock_pause, lock_timeout
 from durafold.runtime.polling import Poller
 from durafold.runtime.ranks import Ranks
+from durafold.runtime.reads import Reads, off_the_loop
 from durafold.runtime.request import Request
-from durafold.runtime.upkeep import Upkeep, off_the_loop
+from durafold.runtime.upkeep import Upkeep
 
 log = logging.getLogger("durafold")
 
@@ -39,6 +42,7 @@ ROLLBACK_AFTER = 30.0
 _RECORDING_SECONDS = 2.0
 """For how long opening waits for the lock to record new code. After that it goes on trying."""
 SMALLEST_HISTORY = 64 << 10
+SMALLEST_CACHE = 64 << 10
 
 Handlers = Iterable[Handler | Callable[..., Any]]
 
@@ -58,6 +62,7 @@ class Options:
         history_limit: int | None = None,
         close_timeout: float = CLOSE_TIMEOUT,
         rollback_after: float = ROLLBACK_AFTER,
+        cache_bytes: int = CACHE_BYTES,
         *,
         front_end: Style = "trio",
         host: Host | None = None,
@@ -91,18 +96,22 @@ class Options:
         if history_limit is not None:
             check_count("history_limit", history_limit, SMALLEST_HISTORY)
         self.history_limit = history_limit
+        check_count("cache_bytes", cache_bytes, SMALLEST_CACHE if self.host.threads else 0)
+        self.cache_bytes = cache_bytes
         self.front_end = front_end
         self.every_effect = every_effect
         self.spawners: dict[Style, Spawn] = {"blocking": spawn_thread}
 
 
 class Runtime:
-    def __init__(self, options: Options, ledger: Ledger, first_seq: int) -> None:
+    def __init__(self, options: Options, ledger: Ledger) -> None:
         self.ledger = ledger
         self.neighbours = options.neighbours
         self.token = trio.lowlevel.current_trio_token()
         self.pipeline = Pipeline(ledger, options.lock_timeout)
-        self.upkeep = Upkeep(ledger, self.pipeline, options.history_limit, first_seq)
+        self.reads = Reads(ledger)
+        self.eraser = Eraser(ledger, self.pipeline, self.reads)
+        self.upkeep = Upkeep(ledger, self.pipeline, self.reads, self.eraser, options.history_limit)
         self.attempts = Attempts(
             ledger,
             self.pipeline,
@@ -113,13 +122,21 @@ class Runtime:
         )
         poll_now = Bell()
         self.deaths = Deaths(ledger, self.pipeline)
-        self.effects = Effects(ledger, self.attempts, self.deaths, self.neighbours, poll_now)
+        self.effects = Effects(
+            ledger, self.reads, self.attempts, self.deaths, self.neighbours, poll_now
+        )
         self.lookout = Lookout(ledger, self.effects)
         self.closing = trio.CancelScope(shield=True)
         """Cancelling it makes closing wait for no result."""
         self._poller = Poller(ledger, self.pipeline, self.effects, self.upkeep, poll_now)
         if ledger.remote:
             ledger.view.on_doubt = poll_now.ring
+        ledger.view.on_new_fold = self.upkeep.follow_new_fold
+        self.reads.on_swept = self._follow_a_sweep
+
+    def _follow_a_sweep(self) -> None:
+        self.effects.backlog.bell.ring()
+        self.eraser.bell.ring()
 
     async def record_revisions(self) -> None:
         """Any commit does it first. On a full disk the engine can still be read from."""
@@ -160,9 +177,10 @@ async def _open_ledger(options: Options) -> Ledger:
             await trio.sleep(lock_pause(waited))
         machines, served = options.machines, options.served
         ranks = Ranks(store, machines, served, host, options.rollback_after, options.guest)
-        ledger = Ledger(store, machines, served, host, ranks, options.every_effect, options.strands)
+        folding = (options.every_effect, options.strands, options.cache_bytes)
+        ledger = Ledger(store, machines, served, host, ranks, *folding)
         for machine in machines:  # Of the code as it is before it builds any state.
-            _ = machine._fingerprint
+            _ = machine._edition
         with contextlib.suppress(StorageError):  # The first commit tries again, and says why not.
             await off_the_loop(host.threads, ranks.look_up)
         await off_the_loop(host.threads, ledger.catch_up)
@@ -202,9 +220,7 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
     raised: BaseException | None = None
     try:
         options.neighbours.arrive()
-        runtime = Runtime(
-            options, ledger, await off_the_loop(ledger.remote, ledger.store.first_seq)
-        )
+        runtime = Runtime(options, ledger)
         async with trio.open_nursery() as nursery:
             services = [_Service(nursery, runtime.pipeline.run)]
             try:

@@ -22,6 +22,7 @@ from durafold.testing.model import Broken, Model
 from durafold.testing.world import Outcome, Result
 
 POLL_SECONDS = 0.05
+_TINY_CACHE = 2000
 
 
 class Surroundings(Protocol):
@@ -40,7 +41,7 @@ class Surroundings(Protocol):
 class _Host(Host):
     threads = False
     segment_bytes = 1024
-    snapshot_every = 10
+    save_every = 10
     poll_seconds = POLL_SECONDS
 
     def __init__(self, surroundings: Surroundings, disk: SimulatedDisk) -> None:
@@ -110,6 +111,8 @@ class Actor:
         self._surroundings = surroundings
         self._nursery: trio.Nursery | None = None
         self._scope = trio.CancelScope()
+        self._forgets = number % 3 == 2
+        """Whether it keeps next to nothing in memory."""
 
     @property
     def alive(self) -> bool:
@@ -119,6 +122,8 @@ class Actor:
         model, host = self.model, _Host(self._surroundings, self.disk)
         handlers = [self._stand_in(it) for it in model._serving if self.serves]
         options = Options(ROOT, model.machines, handlers, host=host, run_effects=self.serves)
+        if self._forgets:
+            options.cache_bytes, host.short_log, host.queue_length = _TINY_CACHE, 0, 1
         try:
             with self._scope:
                 async with open_with(options) as self.engine, trio.open_nursery() as self._nursery:

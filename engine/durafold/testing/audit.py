@@ -70,7 +70,7 @@ class Audit:
                 raise Broken(f"event {seen.seq} was seen as {seen.type}, but not so in {where}")
 
     def check_replay(self) -> None:
-        """A full replay, and a snapshot plus the tail, both give what the witness has."""
+        """A full replay, and the table plus the tail, both give what the witness has."""
         seq, image = self._witness.seq, _image(self._drive.root, durable=False)
         if not seq or self._replayed == (seq, image):
             return
@@ -84,22 +84,22 @@ class Audit:
         if not all(map(source.read_revisions().has, machines)) and version._is_new:
             return  # Until it has opened the log, its fields' first defaults are not there.
         try:
-            replayed, _ = restore(source, machines, until=seq, use_snapshots=False, strands=strands)
+            replayed, _ = restore(source, machines, until=seq, use_table=False, strands=strands)
             if replayed.seq != seq:
                 raise Broken(f"event {replayed.seq + 1} was seen, and a replay does not find it")
             self._witness.check_fold(replayed, f"a replay{by}", version)
-            if not any(source.load_snapshot(machine.name) for machine in machines):
+            if not source.database.exists():
                 return
             resumed, _ = restore(source, machines, until=seq, strands=strands)
         except Error as error:
             raise Broken(f"the log can't be replayed: {error}") from error
-        self._witness.check_fold(resumed, f"a snapshot plus the tail{by}", version)
+        self._witness.check_fold(resumed, f"the table plus the tail{by}", version)
         for name, table in replayed.tables.items():
             other = resumed.tables[name]
             if strands:
-                _check_alike(table, other, f"a snapshot of {name}{by}")
-            elif (table.instances, table.receipts) != (other.instances, other.receipts):
-                raise Broken(f"a snapshot of {name} has other failures or receipts than a replay")
+                _check_alike(table, other, f"the table of {name}{by}")
+            elif table.instances != other.instances:
+                raise Broken(f"the table of {name} has other failures than a replay")
 
 
 def _check_alike(replayed: Table, resumed: Table, title: str) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from durafold.log.file.disk import Disk
+from durafold.log.table.database import Database
+from durafold.testing.database import SimulatedDatabase
 from durafold.testing.drive import Directory, Drive, File, everything, os_error
 
 __all__ = ["Crash", "Drive", "SimulatedDisk"]
@@ -149,6 +151,12 @@ class SimulatedDisk(Disk):
         file = self._file(fd)
         self._call("sync", self._path(fd), lambda: file.flush(self._random.randrange))
         file.flush(everything)
+
+    def flush(self, fd: int) -> None:
+        """As `begin_sync`."""
+
+    def database(self, folder: str) -> Database:
+        return SimulatedDatabase(self, folder, self.drive.new_inode)
 
     def sync_folder(self, path: str) -> None:
         self._call("sync_folder", path)

@@ -16,7 +16,7 @@ from durafold.testing import accounts, phrases
 from durafold.testing.accounts import Account, Change
 from durafold.testing.decisions import by_decision, check_reading, is_notice, judge
 from durafold.testing.model import Broken, Model
-from durafold.testing.witness import Witness
+from durafold.testing.witness import Witness, is_current
 
 States = dict[Name, Any]
 """A Fault stands for a state that the code can't tell."""
@@ -171,7 +171,8 @@ class UpgradeWitness(Witness):
         for machine in version.machines:
             instances = fold.tables[machine.name].instances
             for key in sorted({key for it, key in owed if it == machine.name} | set(instances)):
-                name = (machine.name, key)
+                if not is_current(fold, name := (machine.name, key)):
+                    continue
                 found = instances.get(key) or Instance(machine.state())
                 states = [it or machine.state() for it in self._states(version, name, fold.seq)]
                 if not any(
@@ -189,6 +190,8 @@ class UpgradeWitness(Witness):
 
     def check_base_is_followed(self, fold: Fold, whose: str, version: Model) -> None:
         for name, state in self.current[version].past.get(fold.seq, {}).items():
+            if not is_current(fold, name):
+                continue
             found = fold.tables[name[0]].instances[name[1]]
             if not (isinstance(state, Fault) if found.fault else state == found.state):
                 raise Broken(

@@ -87,7 +87,7 @@ class _Judge(Upgrading):
             keys=self.keys,
             remember_keys=self.keys.__setitem__,
         )
-        super().__init__(cast(Ledger, ledger))
+        super().__init__(cast(Ledger, ledger), lambda machine: None)
 
     def _note(self, name: Name, found: Standing) -> None:
         if found.stranded is not None:

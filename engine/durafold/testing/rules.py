@@ -104,8 +104,8 @@ def retry(sim: Simulation, engine: int) -> None:
     _operate(sim, engine, "is asked to retry", lambda it: it.retry())
 
 
-def snapshot(sim: Simulation, engine: int) -> None:
-    _operate(sim, engine, "takes a snapshot", lambda it: it._runtime.upkeep.snapshot())
+def save(sim: Simulation, engine: int) -> None:
+    _operate(sim, engine, "saves the table", lambda it: it._runtime.upkeep.save())
 
 
 def compact(sim: Simulation, engine: int, kilobytes: int) -> None:
@@ -315,7 +315,7 @@ RULES = {
     "cut_power": Rule(mishaps.cut_power, _always, 1, (ANY,)),
     "send_again": Rule(send_again, lambda sim: sim.sent and _up(sim), 2, (ANY, 2)),
     "retry": Rule(retry, _any_failed, 3, (2,)),
-    "snapshot": Rule(snapshot, _up, 2, (2,)),
+    "save": Rule(save, _up, 2, (2,)),
     "compact": Rule(compact, _up, 1, (2, 3)),
     "read": Rule(mishaps.read, _always, 1),
     "read_at_io": Rule(mishaps.read_at_io, _up, 2, (2, ANY)),
@@ -342,7 +342,7 @@ _UPGRADE_RULES = {
 
 _WITH_UPGRADES = {
     **RULES,
-    "snapshot": RULES["snapshot"]._replace(weight=3, choices=(6,)),
+    "save": RULES["save"]._replace(weight=3, choices=(6,)),
     "compact": RULES["compact"]._replace(weight=5, choices=(6, 2)),
     "send": RULES["send"]._replace(weight=20, choices=(1 << 20, 6, 2)),
     **_UPGRADE_RULES,

@@ -12,6 +12,7 @@ from durafold.core.values import Attempt, Effect, Event, Timer
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold
 from durafold.log.instances import Instance, Owed, note, settle, stranding
+from durafold.log.table.cache import Cache
 from durafold.runtime.batch import Name
 from durafold.runtime.deaths import PARKING_STRIKES
 from durafold.runtime.pending import Keys, pending_of
@@ -21,6 +22,14 @@ from durafold.testing.likeness import is_same_effect
 from durafold.testing.model import Broken, Model
 
 _CLOCK_SLACK = 0.001
+
+
+def is_current(fold: Fold, name: Name) -> bool:
+    """Whether memory says how that instance was at the fold's `seq`. To ask for it would change
+    what the engine holds."""
+    if not isinstance(fold, Cache):
+        return True
+    return fold.has(name) and ((trace := fold.trace(name)) is None or trace.seq <= fold.seq)
 
 
 class Witness:
@@ -148,7 +157,8 @@ class Witness:
         for machine in version.machines:
             instances = fold.tables[machine.name].instances
             for key in sorted({key for it, key in states if it == machine.name} | set(instances)):
-                name = (machine.name, key)
+                if not is_current(fold, name := (machine.name, key)):
+                    continue
                 found = instances.get(key) or Instance(machine.state())
                 if found.fault is not None:
                     raise Broken(f"in {whose}, {stranding(*name, found.fault)}")

@@ -28,8 +28,10 @@ def retry(key: str | None, as_json: bool, config_file: str | None, data_dir: str
 
     async def resume() -> list[PendingEffect]:
         async with open_with(Options(location, [], every_effect=True, guest=True)) as engine:
-            tables = engine._view.fold.tables.values()
-            if key is not None and not any(key in table.instances for table in tables):
+            names = list(engine._view.fold.tables)
+            if key is not None and not any(
+                engine._look(name, key, lambda _, found: found) for name in names
+            ):
                 raise Refused("unknown_instance", f"no instance in this log has the key {key!r}")
             return await engine.retry(
                 key=key, cause=f"retry by pid {os.getpid()}, uid {os.geteuid()}"

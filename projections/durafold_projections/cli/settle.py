@@ -92,8 +92,9 @@ def settle(
 
 
 def _find(source: Source, machine: str, key: str | None, only: tuple[str, ...]) -> list[Doubt]:
-    table = fold_without_states(source, [machine]).tables[machine]
-    if not table.instances or (key is not None and key not in table.instances):
+    table = fold_without_states(source, [machine], key).tables[machine]
+    is_known = table.instances or source.read_revisions().of(machine)
+    if not is_known or (key is not None and key not in table.instances):
         which = "" if key is None else f" with the key {key!r}"
         raise Refused("unknown_instance", f"this log has no instance of {machine!r}{which}")
     strand = None if key is None else strand_of(machine, key, table.instances[key])

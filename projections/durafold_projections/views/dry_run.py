@@ -14,18 +14,22 @@ from durafold.core.machine import AnyMachine
 from durafold.log.fold import Fold, Table
 from durafold.log.instances import Instance
 from durafold.log.named_revisions import NamedRevisions
-from durafold.log.snapshots import recipes_in
+from durafold.log.receipts import NULL
 from durafold.log.store import Source
+from durafold.log.stored_states import is_recipe
 from durafold.runtime.matching import Code, Plan, standing
 from durafold_projections.views.changes import Change, as_data, changes, compare
 from durafold_projections.views.history import History, InvariantBroken
 from durafold_projections.views.selecting import Report, select
-from durafold_projections.views.stored import TRIES, snapshots_of
+from durafold_projections.views.stored import TRIES, saved_states
 
 T = TypeVar("T")
 
 FATES = ("kept", "opened", "back", "withdrawn", "closed", "left", "stranded")
 """Of an effect. runtime/matching.py has the rules."""
+
+_Stored = tuple[str, int, int, Raw]
+"""A key, its version, the version of its state's class, and the state."""
 
 _MOST_CHANGES = 5
 _MOST_PROBLEMS = 1000
@@ -75,7 +79,7 @@ class Fate(Struct, frozen=True):
 
 class States(Struct):
     against: str | None = None
-    """One of "code", "snapshot" and "base"; None if there is nothing to compare with."""
+    """One of "code", "table" and "base"; None if there is nothing to compare with."""
     seq: int | None = None
     """The event after which they were compared."""
     same: int = 0
@@ -174,29 +178,34 @@ class _Run:
         self._broken.setdefault(broken.machine, {}).setdefault(broken.key, str(broken))
 
     def _compare_with_stored(self, history: History, names: list[str]) -> None:
-        """Takes `history` to each machine's last snapshot, or else uses the base."""
-        snapshots = snapshots_of(self._source, names)
-        stored = [(it.seq, name, "snapshot", it.table) for name, it in snapshots.items()]
-        if len(snapshots) < len(names) and (base := self._source.base()):
-            stored += [
-                (base.seq, name, "base", base.machines[name])
-                for name in names
-                if name in base.machines and name not in snapshots
-            ]
-        for seq, name, kind, data in sorted(stored, key=lambda it: it[:2]):
+        """Takes `history` to where the table has each machine, or else uses the base."""
+        base, stored = self._source.base(), list[tuple[int, str, str, Iterator[_Stored]]]()
+        for name in names:
+            if (saved := saved_states(self._source, name)) and saved[0] >= history.first:
+                states = ((it.key, it.version, it.v, it.state) for it in saved[1])
+                stored.append((saved[0], name, "table", states))
+            elif base is not None and name in base.machines:
+                parts = base.tables(name)
+                kept = (
+                    (k, it.version, p.v, it.state) for p in parts for k, it in p.instances.items()
+                )
+                stored.append((base.seq, name, "base", kept))
+        for seq, name, kind, some in sorted(stored, key=lambda it: it[:2]):
             history.advance(seq)
             table, self._states[name] = history.fold.tables[name], States(kind, seq)
             assert table.machine is not None
             codec = history.fold.lineage.codecs[table.machine]
-            for key, recipe in recipes_in(data, seq, table.instances).items():
-                instance = table.instances[key]
-                if instance.fault or recipe.events or bytes(recipe.state) == b"null":
+            for key, version, v, state in some:
+                instance = table.instances.get(key)
+                if instance is None or instance.version != version or instance.fault:
+                    continue
+                if state == NULL or is_recipe(state):
                     continue
                 try:
-                    found = _differences(codec.decode_state(recipe.v, recipe.state), instance.state)
+                    before = codec.decode_state(v, state)
+                    found = _differences(before, instance.state)
                 except Undecodable:  # The state's class has changed, which only a base minds.
-                    before = msgspec.json.decode(recipe.state)
-                    found = list(compare(before, as_data(instance.state)))
+                    found = list(compare(msgspec.json.decode(state), as_data(instance.state)))
                 self._note_state(name, key, instance, found)
 
     def _compare_with_code(self, fold: Fold, against: list[AnyMachine]) -> None:

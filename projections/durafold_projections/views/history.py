@@ -1,4 +1,4 @@
-"""A replay of the kept events, with no help from snapshots: at full speed, or step by step."""
+"""A replay of the kept events, with no help from the table: at full speed, or step by step."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,12 +10,13 @@ from durafold.core.errors import HistoryCompacted, Refused, UnreadableEvent
 from durafold.core.invariants import broken_invariant
 from durafold.core.machine import AnyMachine
 from durafold.core.notices import PREFIX
-from durafold.log.entry import Base, Entry
+from durafold.log.base import Base
+from durafold.log.entry import Entry
 from durafold.log.fold import Fold, Table, decode_event
 from durafold.log.instances import Instance, Owed
 from durafold.log.revisions import Lineage
-from durafold.log.snapshots import decode_table
 from durafold.log.store import Source
+from durafold.log.stored_states import decode_table
 from durafold_projections.views.changes import Change, as_data, changes
 from durafold_projections.views.selecting import Report, end_of, select
 
@@ -190,19 +191,18 @@ class History:
     def _load(self, base: Base) -> None:
         fold = self.fold
         fold.seq = base.seq
-        for name, data in base.machines.items():
+        for name in base.machines:
             if self._machine not in (None, name):
                 continue
             given = name in fold.tables
             machine = fold.tables[name].machine if given else built_in(name)
+            parts = list(base.tables(name)) if self._key is None else [base.only(name, self._key)]
             try:
-                table = decode_table(
-                    machine, data, base.seq, self._key, fold.lineage, fold.strands and given
-                )
+                table = decode_table(machine, parts, base.seq, fold.lineage, fold.strands and given)
             except UnreadableEvent:
                 if given:
                     raise
-                table = decode_table(None, data, base.seq, self._key)
+                table = decode_table(None, parts, base.seq)
             if not table.instances:
                 continue
             if table.machine is None:
@@ -214,8 +214,8 @@ class History:
 
     def _judge(self, name: str, key: str, entry: Entry | None) -> None:
         table = self.fold.tables.get(name)
-        if table is not None and table.machine is not None and not table.instances[key].fault:
-            broken = broken_invariant(table.machine, table.instances[key].state)
+        if table and table.machine and (found := table.instances.get(key)) and not found.fault:
+            broken = broken_invariant(table.machine, found.state)
             if broken is not None:
                 error = InvariantBroken(name, key, broken, entry, self.fold.seq)
                 if self._on_broken is None:

@@ -1,59 +1,55 @@
-"""What the engines last stored beside the events, read without the code that stored it."""
+"""What the engines have stored beside the events, read without the code that stored it."""
 
 import contextlib
-from collections.abc import Iterable
-
-import msgspec
+from collections.abc import Iterable, Iterator
 
 from durafold.core.errors import HistoryCompacted
 from durafold.log.fold import Fold, Table
-from durafold.log.snapshots import Snapshot, decode_table
 from durafold.log.store import Source
+from durafold.log.table import schema
+from durafold.log.table.database import TableLost
+from durafold.log.table.opening import without_states
+from durafold.log.table.reading import Reading, Seat
+from durafold.log.table.rows import Folded
+from durafold.log.table.saving import verify
 
 TRIES = 5
 """Of a reading that a compaction may overtake."""
 
 
-def snapshots_of(source: Source, machines: Iterable[str]) -> dict[str, Snapshot]:
-    """Those that are of this log's kept history, whichever code made them."""
-    found: dict[str, Snapshot] = {}
-    anchors: dict[int, int | None] = {}
-    for name in machines:
-        try:
-            it = msgspec.json.decode(source.load_snapshot(name) or b"", type=Snapshot)
-        except (ValueError, RecursionError):
-            continue
-        if it.log == source.identity() and it.seq >= source.first_seq():
-            if it.seq not in anchors:
-                entries = next(source.reader(it.seq - 1).chunks(), None)
-                anchors[it.seq] = entries[0].anchor() if entries else None
-            if anchors[it.seq] == it.anchor:
-                found[name] = it
-    return found
+def saved_states(source: Source, machine: str) -> tuple[int, Iterator[Folded]] | None:
+    """Those of the code that last saved any, with the `seq` up to which it has them all."""
+    reading = Reading(source.database)
+    with contextlib.suppress(TableLost):
+        survey = reading.survey()
+        if survey.head is None or (listing := survey.machines.get(machine)) is None:
+            return None
+        verify(source, survey.head, source.reader)
+        if editions := [it for it in survey.editions if it.machine == listing.id and it.upto >= 0]:
+            last = max(editions, key=lambda it: (it.upto, it.used))
+            pages = reading.states(Seat(listing.id, last.id), 0)
+            return last.upto, (row for page in pages for row in page)
+    return None
 
 
-def fold_without_states(source: Source, machines: Iterable[str]) -> Fold:
-    """The effects and notices of `machines`. They are data, so any code's snapshot will do."""
+def fold_without_states(source: Source, machines: Iterable[str], key: str | None = None) -> Fold:
+    """The instances of `machines` that owe effects or are stranded, and those with that key."""
     names = sorted(machines)
     for _ in range(TRIES - 1):
-        with contextlib.suppress(HistoryCompacted):
-            return _fold(source, names)
-    return _fold(source, names)
+        with contextlib.suppress(HistoryCompacted, TableLost):
+            return _fold(source, names, key)
+    return _fold(source, names, key)
 
 
-def _fold(source: Source, names: list[str]) -> Fold:
-    fold, snapshots = Fold([], lineage=source.read_revisions()), snapshots_of(source, names)
-    base = source.base() if len(snapshots) < len(names) else None
-    for name in names:
-        if snapshot := snapshots.get(name):
-            fold.tables[name] = decode_table(None, snapshot.table, snapshot.seq)
-        elif base is not None and name in base.machines:
-            fold.tables[name] = decode_table(None, base.machines[name], base.seq)
-        else:
-            fold.tables[name] = Table(None)
-            fold.tables[name].seq = base.seq if base else 0
+def _fold(source: Source, names: list[str], key: str | None) -> Fold:
+    fold = Fold([], lineage=source.read_revisions())
     if names:
-        fold.seq = min(table.seq for table in fold.tables.values())
-        for entries in source.reader(fold.seq).chunks():
-            fold.apply(entries)
+        cache = without_states(source, names)
+        fold.seq = cache.seq
+        for name in names:
+            table = fold.tables[name] = Table(None)
+            for flagged in cache.flagged(name, schema.OWES | schema.STRANDED).items():
+                table.put(*flagged)
+            if key is not None and (instance := cache.get(name, key)) is not None:
+                table.put(key, instance)
     return fold

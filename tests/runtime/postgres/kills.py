@@ -157,7 +157,7 @@ def run(server, sim, rounds, seed=0):
 
 
 def _check(server, sim, told, owners):
-    states = read_log(server.url(), [journal], use_snapshots=False).states(journal)
+    states = read_log(server.url(), [journal], use_table=False).states(journal)
     assert {f"{line}/a" for _, line in told.of("acknowledged")} <= states.keys()
     for key, state in states.items():
         line = key.partition("/")[0]

@@ -201,7 +201,7 @@ def test_engines_that_open_an_empty_database_at_once_make_one_log(place):
 
 
 def test_snapshots_and_a_history_limit_work_as_in_a_folder(place, monkeypatch):
-    monkeypatch.setattr(Host, "snapshot_every", 10)
+    monkeypatch.setattr(Host, "save_every", 10)
     with blocking.open_engine(place.url, [journal], history_limit=64 << 10) as engine:
         for number in range(100):
             engine.send(journal, "k", write(f"{number:1000}"))

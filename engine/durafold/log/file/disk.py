@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from durafold.core.errors import DiskFull, StorageError
+from durafold.log.table.database import Database
 
 
 class Stat(Protocol):
@@ -76,6 +77,16 @@ class Disk:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
         else:
             os.fdatasync(fd)
+
+    def flush(self, fd: int) -> None:
+        """Writes out a long file as it grows. Nothing relies on it."""
+        os.fsync(fd)
+
+    def database(self, folder: str) -> Database:
+        """SQLite makes its own system calls, so a simulated disk replaces it as a whole."""
+        from durafold.log.file.table import FolderDatabase
+
+        return FolderDatabase(self, folder)
 
     def sync_folder(self, path: str) -> None:
         fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)

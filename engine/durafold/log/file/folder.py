@@ -5,7 +5,9 @@ log/watermark      how far the log is known to be durable; a lower bound
 log/base           what compaction left in place of the first segments
 log/revisions      the versions of each machine's code that have opened the log
 log/torn-*         copies of the tails that recovery cleared
-snapshots/         a cache, a file per machine
+log/erasing        is there while an erasure is still to be scrubbed
+log/upkeep         a file to flock, for compacting and scrubbing
+table/             the table of instances, which can be rebuilt
 locks/             files to flock; deleting them is harmless
 """
 
@@ -19,7 +21,6 @@ import msgspec
 from msgspec import Struct
 
 from durafold.core.errors import CorruptLog, LogMissing, UnsupportedFormat
-from durafold.log.entry import Base
 from durafold.log.file import frames
 from durafold.log.file.disk import Disk, read_file
 from durafold.log.revisions import Lineage, Revision
@@ -35,7 +36,7 @@ _HEAD_BYTES = 512
 T = TypeVar("T")
 
 
-class Header(Struct, frozen=True):
+class Header(Struct, frozen=True, omit_defaults=True):
     durafold: int
     """The format version."""
     log: str
@@ -43,6 +44,8 @@ class Header(Struct, frozen=True):
     first: int
     """The `seq` of its first event."""
     salt: int
+    scrubs: int = 0
+    """How often it has been rewritten, which changes every offset and checksum in it."""
 
     def frame(self) -> bytes:
         return frames.encode(msgspec.json.encode(self))
@@ -92,6 +95,9 @@ class BaseHeader(Struct, frozen=True):
     segment: int
     """The first one that is kept."""
     seq: int
+    salt: int = 0
+    manifest: int = 0
+    """The offset of the list of its parts. 0 in format 1, which has none."""
 
 
 class _Revisions(Struct):
@@ -115,7 +121,7 @@ def _first_frame(data: bytes, shape: type[T]) -> T | None:
         return None
 
 
-def _decode(path: str, frame: bytes, shape: type[T]) -> T:
+def decode_frame(path: str, frame: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(frame, type=shape)
     except (ValueError, RecursionError) as error:
@@ -130,7 +136,7 @@ class Folder:
         self.root = root
         self.log = os.path.join(root, "log")
         self.locks = os.path.join(root, "locks")
-        self.snapshots = os.path.join(root, "snapshots")
+        self.table = os.path.join(root, "table")
         self.watermark_path = os.path.join(self.log, "watermark")
         self.base_path = os.path.join(self.log, "base")
         self.lineage = Lineage()
@@ -151,7 +157,7 @@ class Folder:
             return self.lineage
         if not data or frames.sound_length(data) != len(data):
             raise CorruptLog(path, 0, "the list of revisions fails its checksum")
-        found = _decode(path, data, _Revisions)
+        found = decode_frame(path, data, _Revisions)
         if found.log != log:
             raise CorruptLog(path, 0, "it belongs to another log")
         self.lineage.learn(found.revisions)
@@ -208,15 +214,30 @@ class Folder:
             raise CorruptLog(self.base_path, 0, "its header fails its checksum")
         return header
 
-    def base(self) -> Base | None:
+    @property
+    def erasing_path(self) -> str:
+        return f"{self.log}/erasing"
+
+    def segment_with(self, seq: int) -> tuple[Header, Place] | None:
+        """By bisection, with the watermark. None where only the whole chain can tell."""
         try:
-            data = read_file(self.disk, self.base_path)
-        except FileNotFoundError:
+            base, mark = self.base_header(), self.watermark()
+            low, found = base.segment if base else 1, None
+            if mark is None or seq <= (base.seq if base else 0) + 1:
+                return None
+            high = mark.segment
+            while low <= high:
+                # Most readers want the newest.
+                header = self.header(high if high == mark.segment else (low + high) // 2)
+                if header.first <= seq:
+                    low, found = header.segment + 1, header
+                else:
+                    high = header.segment - 1
+        except CorruptLog:
             return None
-        end = frames.sound_length(data)
-        if end != len(data) or data.count(b"\n") != 2:
-            raise CorruptLog(self.base_path, end, "the base snapshot fails its checksum")
-        return _decode(self.base_path, data[data.index(b"\n") :], Base)
+        return (
+            (found, Place(mark.segment, mark.offset)) if found and found.log == mark.log else None
+        )
 
     def chain(self, only_first: bool = False) -> list[Header]:
         """The headers of the kept segments, oldest first."""
@@ -252,7 +273,7 @@ class Folder:
     def successor(self, header: Header, seal: bytes) -> Header:
         """The segment that the seal of `header`'s segment names."""
         following = self.header(header.segment + 1)
-        named = _decode(self.path(header.segment), seal, Seal).next
+        named = decode_frame(self.path(header.segment), seal, Seal).next
         if (following.log, following.salt) != (header.log, named):
             raise CorruptLog(
                 self.path(following.segment), 0, "it belongs to another log, or a copy of this one"

@@ -76,6 +76,12 @@ def last_start(data: bytes) -> int:
     return int(data[-LINK - 16 : -LINK - 8], 16)
 
 
+def find_frame(data: bytes, salt: int) -> tuple[int, int] | None:
+    """The offset and the seed that the first frame which ends in `data` claims to begin with."""
+    check = _CHECK.search(data)
+    return (int(check[1], 16), int(check[2], 16) ^ salt) if check else None
+
+
 def split_seal(data: bytes) -> tuple[bytes, bytes | None]:
     """Sound frames as their events, and the seal if they end in one."""
     start = data.rfind(b"\n", 0, -1) + 1

@@ -11,18 +11,20 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 
-import msgspec
-
 from durafold.core.errors import LogMissing, Refused
-from durafold.log.entry import Base, Entry
-from durafold.log.file import frames
+from durafold.log.base import NewBase
+from durafold.log.entry import Entry
+from durafold.log.erasure import Erasing, has_erasure
+from durafold.log.file.base import write_base
 from durafold.log.file.disk import opened, storage_error, write_all
 from durafold.log.file.folder import FORMAT, BaseHeader, Folder, Header, revisions_frame
 from durafold.log.file.reader import FileSource
 from durafold.log.file.store import FileStore
 from durafold.log.revisions import Revision
 
-_OUR_FILE = re.compile(r"(\d{8,}\.log|watermark|base|revisions|torn-[0-9a-f-]+)(\.tmp)?")
+_OUR_FILE = re.compile(
+    r"(\d{8,}\.log|watermark|base|revisions|erasing|upkeep|torn-[0-9a-f-]+)(\.tmp)?"
+)
 _LOCK_TRIES, _LOCK_PAUSE = 500, 0.01
 
 
@@ -38,7 +40,7 @@ def load(
     folder: Folder,
     identity: str,
     revisions: Sequence[Revision],
-    base: Base | None,
+    base: NewBase | None,
     chunks: Iterable[list[Entry]],
     new_id: Callable[[], str],
     segment_bytes: int,
@@ -86,16 +88,14 @@ def _in_use(folder: Folder) -> Refused:
 
 
 def _begin(
-    draft: Folder, identity: str, revisions: Sequence[Revision], base: Base | None, salt: int
+    draft: Folder, identity: str, revisions: Sequence[Revision], base: NewBase | None, salt: int
 ) -> None:
     header = Header(FORMAT, identity, 1, base.seq + 1 if base else 1, salt)
     files = {draft.path(1): header.frame()}
     if revisions:
         files[draft.revisions_path] = revisions_frame(identity, revisions)
     if base is not None:
-        head = frames.encode(msgspec.json.encode(BaseHeader(identity, 1, base.seq)))
-        body = frames.encode(msgspec.json.encode(base), len(head), frames.seed_after(head))
-        files[draft.base_path] = head + body
+        write_base(draft, draft.base_path, BaseHeader(identity, 1, base.seq, salt), base)
     for path, data in files.items():  # The store syncs their names when it is prepared.
         with opened(draft.disk, path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
             write_all(draft.disk, fd, data, 0)
@@ -111,8 +111,12 @@ def _fill(store: FileStore, after: int, chunks: Iterable[list[Entry]]) -> None:
         raise _in_use(store.folder)
     for _ in store.cursor(after).chunks():
         pass
+    erases = False
     for entries in chunks:
         store.append(entries)
+        erases = erases or has_erasure(entries)
+    if erases:  # The export may have been made before its scrub.
+        store.note_erasing(Erasing())
 
 
 def _replace(folder: Folder, draft: Folder) -> None:

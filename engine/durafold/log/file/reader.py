@@ -2,22 +2,32 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Generator, Iterator
+from functools import cached_property
 
 import msgspec
 
-from durafold.core.errors import CorruptLog, HistoryCompacted, UnreadableEvent
-from durafold.log.entry import Base, Entry
+from durafold.core.errors import CorruptLog, HistoryCompacted, StorageError, UnreadableEvent
+from durafold.log.base import Base
+from durafold.log.entry import Entry
+from durafold.log.erasure import Erasing
 from durafold.log.file import frames
 from durafold.log.file.attendance import attendance
-from durafold.log.file.disk import opened, read_file, storage_error
-from durafold.log.file.folder import Folder, Header, Place
+from durafold.log.file.base import read_base
+from durafold.log.file.disk import Disk, opened, read_file, storage_error
+from durafold.log.file.folder import BaseHeader, Folder, Header, Place
 from durafold.log.file.tail import Tail, survey
 from durafold.log.file.watching import watch
 from durafold.log.revisions import Attendance, Lineage
+from durafold.log.spans import GAP, Spans, pairs
+from durafold.log.store import Selection
+from durafold.log.table.database import Database
 
 _CHUNK_BYTES = 128 << 10
+_PROBE_BYTES = 4096
+_LINE = re.compile(rb'\n\{"seq":(\d+),')
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
 
 
@@ -30,6 +40,11 @@ class FileReader:
     """Holds no descriptor and no lock between chunks, so it needs no closing."""
 
     _gives_empty_lists = False
+    _checks_every_header = False
+    header: Header
+    place: Place
+    seed: int
+    seq: int
 
     def __init__(self, folder: Folder, after: int) -> None:
         self._folder = folder
@@ -37,9 +52,19 @@ class FileReader:
         self._surveyed = False
         self.caught_up = False
         try:
-            chain = folder.chain()
+            found = folder.segment_with(after + 1)
+            if found is None or self._checks_every_header:
+                self._enter_by_the_chain()
+            else:
+                self.enter(found[0])
+            if found is not None and found[0] == self.header and after - self.seq > GAP:
+                with contextlib.suppress(FileNotFoundError):  # Reading names it.
+                    self._seek(found[1])
         except OSError as error:
             raise storage_error(error, f"read the log in {folder.root}") from error
+
+    def _enter_by_the_chain(self) -> None:
+        folder, after, chain = self._folder, self._after, self._folder.chain()
         if after + 1 < chain[0].first:
             raise HistoryCompacted(chain[0].first)
         # The last segment may be the unused one of an interrupted roll, whose `first` means
@@ -50,6 +75,30 @@ class FileReader:
                 folder.disk.sync_folder(folder.root)
         trusted = max(mark.segment if mark else 0, chain[-1].segment - 1, chain[0].segment)
         self.enter([h for h in chain if h.segment <= trusted and h.first <= after + 1][-1])
+
+    def _seek(self, durable: Place) -> None:
+        """To a frame shortly before the first wanted event. Nothing that is read here is trusted:
+        that frame is checked like any other."""
+        disk, segment = self._folder.disk, self.place.segment
+        with opened(disk, self._folder.path(segment)) as fd:
+            low = self.place.offset
+            high = durable.offset if durable.segment == segment else disk.stat(fd).st_size
+            while high - low > _PROBE_BYTES:
+                line = _LINE.search(disk.read(fd, _PROBE_BYTES, middle := (low + high) // 2))
+                if line and int(line[1]) <= self._after and middle + line.start() < high - 1:
+                    low = middle + line.start() + 1
+                else:
+                    high = middle
+            for size in (_PROBE_BYTES, _CHUNK_BYTES, 16 * _CHUNK_BYTES):
+                if frame := frames.find_frame(disk.read(fd, size, low), self.header.salt):
+                    break
+            if frame is None or not self.place.offset < frame[0] <= low:
+                return
+            data = disk.read(fd, 64, frame[0] - frames.LINK)
+        link, line = data[: frames.LINK], _LINE.match(data, frames.LINK - 1)
+        is_linked = frames.is_link(link) and frames.seed_after(link) == frame[1]
+        if is_linked and line and int(line[1]) <= self._after:
+            self.place, self.seed, self.seq = Place(segment, frame[0]), frame[1], int(line[1]) - 1
 
     def enter(self, header: Header) -> None:
         self.header = header
@@ -78,6 +127,10 @@ class FileReader:
             elif isinstance(error, FileNotFoundError):
                 path = self._folder.path(self.place.segment)
                 raise CorruptLog(path, 0, "this segment is missing") from None
+            elif (header := self._folder.header(self.place.segment)).scrubs > self.header.scrubs:
+                self._after = max(self._after, self.seq)
+                self.enter(header)
+                yield from self.chunks()
             else:
                 raise
 
@@ -102,7 +155,10 @@ class FileReader:
         if self._surveyed:
             # Only a power cut leaves bytes after a gap, and no reader outlives one.
             path = self._folder.path(self.place.segment)
-            return read_file(self._folder.disk, path, self.place.offset - 1, 2) in (b"\n", b"\n\0")
+            end = read_file(self._folder.disk, path, self.place.offset - 1, 2)
+            if end == b"\n" and self._folder.header(self.place.segment) != self.header:
+                raise CorruptLog(path, 0, "it was replaced")  # By a scrub, or it is an error.
+            return end in (b"\n", b"\n\0")
         try:
             tail = survey(self._folder, self.header, self.place.offset)
         except CorruptLog:
@@ -199,8 +255,7 @@ class FileReader:
 class FileSelection(FileReader):
     """Decodes only the lines in which the machine and the key are spelled out.
 
-    Every byte is still checksummed: damage to a key would otherwise hide an event in silence. An
-    index would spare that pass, but readers may not write one, and writers would pay for it.
+    Every byte is still checksummed: damage to a key would otherwise hide an event in silence.
     """
 
     _gives_empty_lists = True
@@ -239,7 +294,13 @@ class FileSource:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.lineage = folder.lineage
+        self.scratch: str | None = folder.root if type(folder.disk) is Disk else None
         self._identity = ""
+        self._base: tuple[BaseHeader, Base] | None = None
+
+    @cached_property
+    def database(self) -> Database:
+        return self.folder.disk.database(self.folder.table)
 
     def read_revisions(self) -> Lineage:
         try:
@@ -274,31 +335,58 @@ class FileSource:
 
     def base(self) -> Base | None:
         try:
-            return self.folder.base()
+            header = self.folder.base_header()
         except OSError as error:
             raise storage_error(error, f"read {self.folder.base_path}") from error
+        if header is None:
+            return None
+        if (known := self._base) is None or known[0] != header:
+            known = self._base = header, read_base(self.folder, header)
+        return known[1]
+
+    def erasing(self) -> Erasing | None:
+        path = self.folder.erasing_path
+        try:
+            data = read_file(self.folder.disk, path)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise storage_error(error, f"read {path}") from error
+        with contextlib.suppress(ValueError, RecursionError):
+            if frames.sound_length(data) == len(data):
+                return msgspec.json.decode(data, type=Erasing)
+        return Erasing()  # To scrub all again does no harm.
 
     def reader(self, after: int) -> FileReader:
         return FileReader(self.folder, after)
 
-    def select(self, after: int, machine: str | None, key: str | None) -> FileSelection:
+    def select(self, after: int, machine: str | None, key: str | None) -> Selection:
+        if machine is not None and key is not None and self.database.exists():
+            from durafold.log.table.history import Located, locate
+
+            if after + 1 < (first := self.first_seq()):
+                raise HistoryCompacted(first)
+            if (found := locate(self, machine, key, after)) is not None and found[1] >= first:
+                rest = FileSelection(self.folder, found[1], machine, key)
+                return Located(self.events(machine, key, found[0]), after, found[1], rest)
         return FileSelection(self.folder, after, machine, key)
+
+    def events(self, machine: str, key: str, spans: Spans) -> Iterator[list[Entry]]:
+        for first, last in pairs(spans):
+            selection = FileSelection(self.folder, first - 1, machine, key)
+            for entries in selection.chunks():
+                if some := [it for it in entries if it.seq <= last]:
+                    yield some
+                if selection.seq >= last:
+                    break
+            else:
+                raise StorageError(f"the log could not be read up to event {last}: try again")
 
     def changes(self) -> Generator[object, None, None]:
         return watch(self.folder.log)
 
     def close(self) -> None:
-        """Nothing is held between calls."""
-
-    def load_snapshot(self, machine: str) -> bytes | None:
-        try:
-            data = read_file(self.folder.disk, self._snapshot_path(machine))
-        except OSError:
-            return None
-        return data if frames.sound_length(data) == len(data) else None
-
-    def _snapshot_path(self, machine: str) -> str:
-        return os.path.join(self.folder.snapshots, f"{machine}.snapshot")
+        self.database.close()
 
     def _first_header(self) -> Header:
         """The others are checked by every reader, and a long log has hundreds."""

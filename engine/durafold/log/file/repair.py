@@ -115,7 +115,8 @@ def _placeholders(known: Lineage, named: NamedRevisions) -> list[Revision]:
 def _find_damage(folder: Folder) -> CorruptLog | None:
     source = FileSource(_WithoutRevisions(folder.disk, folder.root))
     try:
-        source.base()
+        if (base := source.base()) is not None:
+            base.check()
         for _ in source.reader(source.first_seq() - 1).chunks():
             pass
         # Under our own lock, a reader stops at the watermark.
@@ -127,7 +128,7 @@ def _find_damage(folder: Folder) -> CorruptLog | None:
 
 def _sound_beginning(folder: Folder) -> tuple[Header, Place, int, NamedRevisions]:
     try:
-        named = NamedRevisions(folder.base())
+        named = NamedRevisions(FileSource(folder).base())
         base, mark = folder.base_header(), folder.watermark()
         header = folder.header(base.segment if base else 1)
         known = base.log if base else header.log

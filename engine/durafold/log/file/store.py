@@ -1,4 +1,4 @@
-"""Appends to a file log: creation, recovery, group commit, segment rolls and compaction."""
+"""Appends to a file log: creation, recovery, group commit, and segment rolls."""
 
 import contextlib
 import errno
@@ -8,14 +8,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import msgspec
 
-from durafold.core.errors import DiskFull, LogMissing, OutcomeUnknown, StorageError
-from durafold.log.entry import Base, Entry
+from durafold.core.errors import (
+    CorruptLog,
+    DiskFull,
+    LogMissing,
+    OutcomeUnknown,
+    StorageError,
+)
+from durafold.log.base import NewBase
+from durafold.log.entry import Entry
+from durafold.log.erasure import Erasing
 from durafold.log.file import frames
 from durafold.log.file.attendance import Attending
 from durafold.log.file.disk import install, make_folders, opened, storage_error, write_all
 from durafold.log.file.folder import (
     FORMAT,
-    BaseHeader,
     Folder,
     Header,
     Place,
@@ -27,7 +34,7 @@ from durafold.log.file.locks import WriteLock, take_claim
 from durafold.log.file.reader import FileReader, FileSource
 from durafold.log.file.tail import survey
 from durafold.log.revisions import Presence, Revision
-from durafold.log.store import Claim, Company
+from durafold.log.store import Claim, Company, Upkeep, older_engine
 
 SEGMENT_BYTES = 4 << 20
 """Opening scans the last segment, so this bounds the time that takes."""
@@ -43,12 +50,14 @@ _encode = msgspec.json.Encoder().encode
 class _Cursor(FileReader):
     """A reader that mends the tail, where a plain one only looks past it."""
 
+    _checks_every_header = True
+
     def __init__(self, store: "FileStore", after: int) -> None:
         super().__init__(store.folder, after)
         self._store = store
 
     def chunks(self) -> Iterator[list[Entry]]:
-        if self.caught_up and self._store._nothing_follows(self.place):
+        if self.caught_up and self._store._nothing_follows(self.header, self.place):
             return iter(())
         return super().chunks()
 
@@ -141,7 +150,7 @@ class FileStore(FileSource):
     def load(
         self,
         identity: str,
-        base: Base | None,
+        base: NewBase | None,
         chunks: Iterable[list[Entry]],
         revisions: Sequence[Revision] = (),
     ) -> None:
@@ -205,11 +214,13 @@ class FileStore(FileSource):
             fd, self._fd = self._fd, None
             self._disk.close(fd)
 
-    def _nothing_follows(self, place: Place) -> bool:
+    def _nothing_follows(self, header: Header, place: Place) -> bool:
         """The whole cost of catching up when nobody else has written."""
         try:
             if (fd := self._fd) is None or place.segment != self._segment:
                 fd = self._open(place.segment)
+                if self.folder.header(place.segment) != header:
+                    raise FileNotFoundError  # It has been scrubbed.
             # Appending to a file that was deleted or replaced would lose acknowledged events. The
             # folder is asked first, since a stat of the file slows its next fsync by half.
             stamp = self._disk.stamp(self.folder.log)
@@ -219,7 +230,7 @@ class FileStore(FileSource):
                     raise FileNotFoundError
                 self._stamp = stamp
             return self._disk.read(fd, 2, place.offset - 1) in (b"\n", b"\n\0")
-        except OSError:
+        except (OSError, CorruptLog):
             self._close_segment()  # The reader meets it again, and names it.
             return False
 
@@ -348,25 +359,6 @@ class FileStore(FileSource):
             fd, self._watermark = self._watermark, None
             self._disk.close(fd)
 
-    def save_snapshot(self, machine: str, data: bytes) -> None:
-        """No fsync: a snapshot that a crash damages fails its checksum, and is rebuilt."""
-        disk, path = self._disk, self._snapshot_path(machine)
-        try:
-            with contextlib.suppress(FileExistsError):
-                disk.make_folder(self.folder.snapshots)
-            with opened(disk, path + ".tmp", os.O_WRONLY | os.O_CREAT) as fd:
-                if not disk.try_lock(fd):
-                    return  # Another process is writing one.
-                try:
-                    disk.truncate(fd, 0)
-                    write_all(disk, fd, frames.encode(data), 0)
-                    disk.rename(path + ".tmp", path)
-                except OSError:
-                    disk.remove(path + ".tmp")
-                    raise
-        except OSError as error:
-            raise storage_error(error, f"write {path}") from error
-
     def _sizes(self, last: int) -> list[tuple[Header, int]]:
         return [
             (header, self._disk.stat(self.folder.path(header.segment)).st_size)
@@ -417,28 +409,47 @@ class FileStore(FileSource):
             raise storage_error(error, f"compact the log in {self.folder.root}") from error
         return first - 1
 
-    def compact(self, base: Base) -> None:
-        cursor, disk, folder = self._ready(), self._disk, self.folder
-        self._sized = (0, 0)
+    def migrate(self) -> None:
+        cursor = self._ready()
+        if cursor.header.durafold == FORMAT:
+            return
         try:
-            chain = [h for h in folder.chain() if h.segment <= cursor.place.segment]
-            kept = chain[0]
-            if base.seq >= kept.first:
-                kept = next(header for header in chain if header.first == base.seq + 1)
-                head = frames.encode(_encode(BaseHeader(kept.log, kept.segment, base.seq)))
-                body = frames.encode(_encode(base), len(head), frames.seed_after(head))
-                install(disk, folder.base_path, head + body)
-            else:
-                # Whoever installed the base may have died before this.
-                disk.sync_folder(folder.log)
-            for number in folder.numbers():
-                if number < kept.segment:
-                    disk.remove(folder.path(number))
+            is_alone = self._disk.try_lock(self._presence)
+            self._disk.try_lock(self._presence, shared=True)
+            if not is_alone:
+                raise older_engine()
+            self._roll(cursor, FORMAT)
         except OSError as error:
-            raise storage_error(error, f"compact the log in {folder.root}") from error
+            raise storage_error(error, f"migrate the log in {self.folder.root}") from error
 
-    def sweep(self) -> None:
-        pass
+    def note_erasing(self, erasing: Erasing | None) -> None:
+        self._ready()
+        path = self.folder.erasing_path
+        try:
+            if erasing is not None:
+                install(self._disk, path, frames.encode(_encode(erasing)))
+            else:  # If it comes back, a scrub finds nothing to do.
+                with contextlib.suppress(FileNotFoundError):
+                    self._disk.remove(path)
+        except OSError as error:
+            raise storage_error(error, f"write {path}") from error
+
+    def seal(self, seq: int) -> None:
+        cursor = self._ready()
+        try:
+            if seq >= cursor.header.first:
+                self._roll(cursor)
+        except OSError as error:
+            raise storage_error(error, f"begin a segment in {self.folder.log}") from error
+        self._publish(watermark_frame(cursor.header.log, cursor.place))
+
+    def upkeep(self) -> Upkeep | None:
+        from durafold.log.file.upkeep import take_upkeep
+
+        def forget_sizes() -> None:
+            self._sized = (0, 0)
+
+        return take_upkeep(self.folder, self._new_salt, forget_sizes)
 
     def close(self) -> None:
         try:
@@ -448,6 +459,7 @@ class FileStore(FileSource):
         finally:
             self._close_segment()
             self._close_watermark()
+            super().close()
             self._attending.close()
             self._lock.close()
             self._disk.close(self._presence)
@@ -458,5 +470,9 @@ class FileStore(FileSource):
         with opened(disk, self.folder.watermark_path, os.O_WRONLY) as fd:
             disk.sync(fd)
         disk.sync_folder(self.folder.log)
-        if cursor and self._lock.acquire_if_free() and self._nothing_follows(cursor.place):
+        if (
+            cursor
+            and self._lock.acquire_if_free()
+            and self._nothing_follows(cursor.header, cursor.place)
+        ):
             disk.truncate(self._open(cursor.place.segment), cursor.place.offset)

@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Iterable
 
 from durafold.core.errors import LogMissing, OutcomeUnknown, Refused, Unreachable
-from durafold.log.entry import Base, Entry
+from durafold.log.base import NewBase
+from durafold.log.entry import Entry
+from durafold.log.erasure import Erasing, has_erasure
 from durafold.log.location import Address
 from durafold.log.postgres import schema
+from durafold.log.postgres.base import drafting
 from durafold.log.postgres.connection import Connection, Statement, number
 from durafold.log.postgres.revisions import adding
 from durafold.log.postgres.source import END, page_of, reading
@@ -17,16 +20,21 @@ def load(
     address: Address,
     log: str,
     revisions: Iterable[Revision],
-    base: Base | None,
+    base: NewBase | None,
     chunks: Iterable[list[Entry]],
 ) -> None:
     with contextlib.closing(Connection(address, writable=True)) as connection:
         connection.call(("BEGIN",))
-        connection.call(
-            *_clearing(connection, address), *schema.starting(log, base), *adding(revisions)
-        )
+        starting = schema.starting(log, base.seq if base else 0)
+        connection.call(*_clearing(connection, address), *starting, *adding(revisions))
+        for statement in drafting(base) if base else ():
+            connection.call(statement)
+        erases = False
         for entries in chunks:
             connection.call(schema.appending(entries, schema.new_append_id()))
+            erases = erases or has_erasure(entries)
+        if erases:  # The export may have been made before its scrub.
+            connection.call(schema.noting(Erasing()))
         try:
             connection.call(("COMMIT",))
         except Unreachable as error:
@@ -49,7 +57,7 @@ def _clearing(connection: Connection, address: Address) -> list[Statement]:
                 "log_not_empty",
                 f"the log in {address} has events up to {newest}: import into an empty schema",
             )
-        tables = ("log", "appends", "snapshots", "revisions", "engines")
+        tables = ("log", "appends", "snapshots", *schema.ADDED)
         statements = schema.migrating(connection, address)
         statements += [(f"DELETE FROM {table}",) for table in tables]
     if not alone:

@@ -11,10 +11,13 @@ import zlib
 import msgspec
 
 from durafold.core.errors import CorruptLog, LogMissing, UnsupportedFormat
-from durafold.log.entry import Base, Entry
+from durafold.log.entry import Entry
+from durafold.log.erasure import Erasing
 from durafold.log.location import Address
+from durafold.log.postgres import table
 from durafold.log.postgres.connection import Connection, Statement, number
 from durafold.log.revisions import Revision
+from durafold.log.table.schema import NAMES
 
 VERSION = 2
 
@@ -71,27 +74,43 @@ CREATE TABLE engines (
     lease interval NOT NULL,
     PRIMARY KEY (id, machine)
 )""",
+    """
+CREATE TABLE base_parts (
+    base bigint,
+    place integer,
+    crc bigint NOT NULL,
+    data bytea NOT NULL,
+    PRIMARY KEY (base, place)
+)""",
+    "ALTER TABLE log ADD base_id bigint, ADD erasing text",
+    *table.DEFINITIONS,
 )
+ADDED = ("revisions", "engines", "base_parts", *NAMES)
 
 # Whoever may use the events may use the added tables, and the log's owner owns them.
-_SHARE_RIGHTS = """
+_SHARE_RIGHTS = f"""
 DO $$
 DECLARE
     given record;
+    added text;
 BEGIN
     FOR given IN
         SELECT privilege_type, grantee FROM pg_class, aclexplode(relacl)
         WHERE oid = 'events'::regclass
     LOOP
         EXECUTE format(
-            'GRANT %s ON revisions, engines TO %s', given.privilege_type,
+            'GRANT %s ON {", ".join(ADDED)} TO %s', given.privilege_type,
             CASE given.grantee WHEN 0 THEN 'PUBLIC' ELSE given.grantee::regrole::text END
         );
     END LOOP;
     SELECT relowner::regrole::text AS owner INTO given FROM pg_class WHERE oid = 'events'::regclass;
-    EXECUTE format('ALTER TABLE revisions OWNER TO %s', given.owner);
-    EXECUTE format('ALTER TABLE engines OWNER TO %s', given.owner);
+    FOREACH added IN ARRAY ARRAY{list(ADDED)} LOOP
+        EXECUTE format('ALTER TABLE %I OWNER TO %s', added, given.owner);
+    END LOOP;
 END $$"""
+
+# The table `snapshots` goes on with the notes of claims, whose names no machine can have.
+_DROP_SNAPSHOTS = "DELETE FROM snapshots WHERE strpos(machine, ':') = 0"
 
 _FUNCTIONS = (
     f"""
@@ -252,7 +271,7 @@ def migrating(connection: Connection, address: Address) -> list[Statement]:
     if version(connection, address) == VERSION:
         return []
     steps = (*_ADDED_TABLES, _SHARE_RIGHTS, *_FUNCTIONS, f"UPDATE log SET version = {VERSION}")
-    return [(sql,) for sql in steps]
+    return [(sql,) for sql in (*steps, _DROP_SNAPSHOTS)]
 
 
 def creating(connection: Connection, address: Address) -> list[Statement]:
@@ -263,18 +282,16 @@ def creating(connection: Connection, address: Address) -> list[Statement]:
     return [(sql,) for sql in (*([] if exists else [f"CREATE SCHEMA {name}"]), *definitions)]
 
 
-def starting(log: str, base: Base | None) -> list[Statement]:
+def starting(log: str, seq: int = 0) -> list[Statement]:
+    """`seq` is that of the base, which is to follow."""
     return [
         ("INSERT INTO log (version, identity, first_seq) VALUES ($1, $2, 1)", VERSION, log),
-        ("INSERT INTO appends VALUES ($1, 0, $2)", base.seq if base else 0, new_append_id()),
-        *([installing(base)] if base else []),
+        ("INSERT INTO appends VALUES ($1, 0, $2)", seq, new_append_id()),
     ]
 
 
-def installing(base: Base) -> Statement:
-    data = _encode(base)
-    sql = "UPDATE log SET first_seq = $1, base_crc = $2, base = $3 WHERE first_seq < $1"
-    return sql, base.seq + 1, zlib.crc32(data), data
+def noting(erasing: Erasing | None) -> Statement:
+    return "UPDATE log SET erasing = $1", None if erasing is None else _encode(erasing)
 
 
 def adding_revision(revision: Revision) -> Statement:

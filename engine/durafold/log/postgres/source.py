@@ -20,12 +20,18 @@ import msgspec
 from msgspec import Struct
 
 from durafold.core.errors import HistoryCompacted, StorageError, UnreadableEvent
-from durafold.log.entry import Base, Entry
+from durafold.log.base import Base
+from durafold.log.entry import Entry
+from durafold.log.erasure import Erasing
 from durafold.log.location import Address
 from durafold.log.postgres import revisions, schema
+from durafold.log.postgres.base import read_base, stamp_of
 from durafold.log.postgres.connection import Connection, Line, Row, Silent, Statement, number
 from durafold.log.postgres.schema import Damage
+from durafold.log.postgres.table import PostgresDatabase
 from durafold.log.revisions import Attendance, Lineage
+from durafold.log.spans import Spans
+from durafold.log.table.database import Database
 
 T = TypeVar("T")
 
@@ -191,6 +197,9 @@ class PostgresSource:
         self._side = Line(address, self._writable)
         self._side_guard = threading.Lock()
         self._closed = False
+        self._base: tuple[tuple[int, int], Base] | None = None
+        self.scratch: str | None = None
+        self.database: Database = PostgresDatabase(self._ask, schema.lock_key(address, "table"))
 
     def _aside(self, work: Callable[[Connection], T]) -> T:
         with self._side_guard:
@@ -239,13 +248,15 @@ class PostgresSource:
         return self._page(reading(END)).newest
 
     def base(self) -> Base | None:
-        rows = self._ask(("SELECT first_seq, base_crc, base FROM log WHERE first_seq > 1",))
-        if not rows:
+        if (stamp := stamp_of(self._ask)) is None:
             return None
-        first, crc, data = rows[0]
-        if not data or zlib.crc32(data) != number(crc):
-            raise Damage(self.address, number(first) - 1, "the base snapshot fails its checksum")
-        return msgspec.json.decode(data, type=Base)
+        if (known := self._base) is None or known[0] != stamp:
+            known = self._base = stamp, read_base(self._ask, self.address, stamp)
+        return known[1]
+
+    def erasing(self) -> Erasing | None:
+        rows = self._ask(("SELECT erasing FROM log",)) if self.database.exists() else []
+        return msgspec.json.decode(rows[0][0], type=Erasing) if rows and rows[0][0] else None
 
     def reader(self, after: int) -> PostgresReader:
         return PostgresReader(self.address, self._page, after)
@@ -253,9 +264,14 @@ class PostgresSource:
     def select(self, after: int, machine: str | None, key: str | None) -> PostgresReader:
         return PostgresReader(self.address, self._page, after, machine, key)
 
-    def load_snapshot(self, machine: str) -> bytes | None:
-        rows = self._ask(("SELECT crc, data FROM snapshots WHERE machine = $1", machine))
-        return next((data for crc, data in rows if zlib.crc32(data) == number(crc)), None)
+    def events(self, machine: str, key: str, spans: Spans) -> Iterator[list[Entry]]:
+        """The server has an index of its own, so only the bounds matter."""
+        selection = self.select(spans[0] - 1, machine, key) if spans else None
+        for entries in selection.chunks() if selection else ():
+            if some := [it for it in entries if it.seq <= spans[-1]]:
+                yield some
+            if selection is not None and selection.seq >= spans[-1]:
+                return
 
     def changes(self) -> Generator[bool, None, None]:
         """True if there is reason to think that another process has appended."""

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import time
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from durafold.core.errors import LogMissing, OutcomeUnknown, StorageError, Unreachable
-from durafold.log.entry import Base, Entry
+from durafold.log.base import NewBase
+from durafold.log.entry import Entry
+from durafold.log.erasure import Erasing
 from durafold.log.location import Address
 from durafold.log.postgres import loading, revisions, schema
 from durafold.log.postgres.connection import Connection, Statement, number
@@ -22,8 +23,9 @@ from durafold.log.postgres.source import (
     page_of,
     reading,
 )
+from durafold.log.postgres.upkeep import take_upkeep
 from durafold.log.revisions import Presence, Revision
-from durafold.log.store import Claim, Company
+from durafold.log.store import Claim, Company, Upkeep, older_engine
 
 T = TypeVar("T")
 
@@ -31,7 +33,6 @@ _PATIENCE = 20
 """Tries after which a waiter stops respecting the turnstile, whose holder may be suspended."""
 
 _SETTLE_PAUSE_SECONDS = 0.02
-_SWEEP_ROWS = 20_000
 
 # A write, so that its commit waits for the standbys that the append's own would have waited for.
 _FIND_APPEND = "UPDATE appends SET id = id WHERE last_seq = $1 AND id = $2 RETURNING true"
@@ -41,19 +42,6 @@ _COMPACTION_POINT = """
         SELECT last_seq FROM appends WHERE bytes >= (SELECT max(bytes) FROM appends) - $1
         ORDER BY bytes LIMIT 1
     ) point
-"""
-
-_SWEEP = """
-    WITH gone AS (
-        DELETE FROM {table} WHERE {seq} < least(
-            (SELECT first_seq - {kept} FROM log), (SELECT min({seq}) FROM {table}) + $1
-        ) RETURNING true
-    ) SELECT count(*) FROM gone
-"""
-
-_SAVE_SNAPSHOT = """
-    INSERT INTO snapshots VALUES ($1, $2, $3)
-    ON CONFLICT (machine) DO UPDATE SET crc = excluded.crc, data = excluded.data
 """
 
 
@@ -129,7 +117,7 @@ class PostgresStore(PostgresSource):
             with contextlib.suppress(LogMissing):
                 return schema.identity(connection, self.address)
             log = self._new_id()
-            connection.call(*schema.creating(connection, self.address), *schema.starting(log, None))
+            connection.call(*schema.creating(connection, self.address), *schema.starting(log))
             return log
         finally:
             connection.call(("SELECT pg_advisory_unlock($1)", self._main))
@@ -137,7 +125,7 @@ class PostgresStore(PostgresSource):
     def load(
         self,
         identity: str,
-        base: Base | None,
+        base: NewBase | None,
         chunks: Iterable[list[Entry]],
         revisions: Sequence[Revision] = (),
     ) -> None:
@@ -257,9 +245,6 @@ class PostgresStore(PostgresSource):
     def _is_own(self, pid: int) -> bool:
         return (session := self._sessions.line.last) is not None and session.pid == pid
 
-    def save_snapshot(self, machine: str, data: bytes) -> None:
-        self._ask((_SAVE_SNAPSHOT, machine, zlib.crc32(data), data))
-
     def outgrown(self, limit: int) -> bool:
         return self._kept_bytes > limit - limit // 8
 
@@ -270,15 +255,24 @@ class PostgresStore(PostgresSource):
         rows = self._run(lambda it: it.call((_COMPACTION_POINT, min(keep_bytes, END))))
         return number(rows[0][0])
 
-    def compact(self, base: Base) -> None:
-        row = self._run(lambda it: it.call(schema.installing(base), reading(END)))[0]
-        self._kept_bytes = page_of(self.address, row).kept_bytes
+    def migrate(self) -> None:
+        connection, presence = self._locked, schema.lock_key(self.address, "presence")
+        assert connection is not None
+        if not self.database.exists():
+            if not number(
+                connection.call(("SELECT pg_try_advisory_xact_lock($1)", presence))[0][0]
+            ):
+                raise older_engine()
+            self.add_revisions([])
 
-    def sweep(self) -> None:
-        for table, seq, kept in [("events", "seq", 0), ("appends", "last_seq", 1)]:
-            sql = _SWEEP.format(table=table, seq=seq, kept=kept)
-            while number(self._ask((sql, _SWEEP_ROWS))[0][0]):
-                pass
+    def note_erasing(self, erasing: Erasing | None) -> None:
+        self._run(lambda it: it.call(schema.noting(erasing)))
+
+    def seal(self, seq: int) -> None:
+        """A row can be changed where it is."""
+
+    def upkeep(self) -> Upkeep | None:
+        return take_upkeep(self.address)
 
     def close(self) -> None:
         """Waits until the locks are free, for whoever opens or imports next."""

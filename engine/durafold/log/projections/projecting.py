@@ -22,6 +22,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from durafold.core.errors import HistoryCompacted, Refused, Unreachable, UsageError
+from durafold.core.notices import PLACEHOLDER
+from durafold.log.base import BaseReplaced
 from durafold.log.entry import Entry
 from durafold.log.projections.keepers import InMemory, Keeper
 from durafold.log.projections.projection import Projection
@@ -95,10 +97,11 @@ class Run(Generic[T]):
             chunks = itertools.chain([first], chunks)
         try:
             self._transact(chunks, until)
-        except BaseException:
+        except BaseException as error:
             self._reader = None
             self._keeper.rollback()
-            raise
+            if not isinstance(error, BaseReplaced):
+                raise
         return True
 
     def _chunks(self) -> Iterator[list[Entry]]:
@@ -171,7 +174,9 @@ class Run(Generic[T]):
             entries = next(self._source.reader(kept.seq - 1).chunks(), None)
         except HistoryCompacted:
             return self._holds(kept)
-        return entries is not None and entries[0].anchor() == kept.anchor
+        if entries is None:
+            return False
+        return entries[0].type == PLACEHOLDER or entries[0].anchor() == kept.anchor
 
 
 def _parse(position: str | None) -> _Position | None:

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
+from durafold.core import notices
 from durafold.core.errors import DefinitionError, Error, HistoryCompacted, UsageError
 from durafold.core.forms import Form
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import Record
-from durafold.log.entry import Base, Entry
+from durafold.log.base import Base
+from durafold.log.entry import Entry
 from durafold.log.fold import Fold
 from durafold.log.restore import from_base
 from durafold.log.revisions import Lineage
@@ -18,7 +20,7 @@ T = TypeVar("T")
 
 
 class ProjectionFailed(Error):
-    """`fold` or `seed` raised, or gave a result that can't be kept. See `__cause__`."""
+    """`fold`, `seed` or `erase` raised or gave a result that can't be kept, or `erase` is missing."""
 
     code = "projection_failed"
     _entry: Entry | None = None
@@ -41,7 +43,9 @@ class Projection(Generic[T]):
 
     `result` is its type, and `result()` its initial value. With no `machines`, `fold` is given
     every event, undecoded. Raise `version` to have a kept result rebuilt. Where compaction has
-    taken the first events, `seed` is given each instance's key and state in their place.
+    taken the first events, `seed` is given each instance's key and state in their place. `erase`
+    is given each `Erased` event in place of `fold`; without it, an event that was erased before
+    it was folded is an error.
     """
 
     def __init__(
@@ -53,6 +57,7 @@ class Projection(Generic[T]):
         *,
         version: int = 1,
         seed: Callable[[T, str, Any], T] | None = None,
+        erase: Callable[[T, Record], T] | None = None,
     ) -> None:
         if not (isinstance(name, str) and name and name.isprintable()):
             raise DefinitionError(f"{name!r} can't name a projection: use printable text")
@@ -63,6 +68,8 @@ class Projection(Generic[T]):
             problem = "fold must be a plain function of (result, record)"
         elif seed is not None and not _takes(seed, 3):
             problem = "seed must be a plain function of (result, key, state)"
+        elif erase is not None and not _takes(erase, 2):
+            problem = "erase must be a plain function of (result, record)"
         elif not isinstance(machines, Iterable):
             problem = "machines takes a list"
         elif type(version) is not int or version < 1:
@@ -75,6 +82,7 @@ class Projection(Generic[T]):
         self.machines = tuple(machines)
         self.version = version
         self.seed = seed
+        self.erase = erase
         try:
             self._names = Fold(self.machines).tables.keys()
         except Error as error:
@@ -103,9 +111,19 @@ class Projection(Generic[T]):
     def _apply(self, result: T, entries: list[Entry], lineage: Lineage) -> T:
         decoding = Fold(self.machines, lineage=lineage)
         for entry in filter(self._wants, entries):
-            record = decoding.record(entry)
+            record, fold = decoding.record(entry), self.fold
+            if entry.type in notices.GONE and self.erase is not None:
+                if entry.type == notices.PLACEHOLDER:
+                    continue
+                fold = self.erase
+            elif entry.type == notices.PLACEHOLDER:
+                raise ProjectionFailed(
+                    f"projection {self.name!r} needs event {entry.seq}, of {entry.machine} "
+                    f"{entry.key!r}, which has been erased: give it erase=, to go on without such "
+                    "events and to be told of each erasure"
+                )
             try:
-                result = _returned(self.fold(result, record))
+                result = _returned(fold(result, record))
             except Exception as error:
                 failure = self._failure(f"event {entry.seq} ({entry.type})", error)
                 failure._entry = entry
@@ -113,7 +131,7 @@ class Projection(Generic[T]):
         return result
 
     def _start(self, result: T, base: Base, lineage: Lineage) -> T:
-        if self.machines and not base.machines.keys() & self._names:
+        if self.machines and not set(base.machines) & self._names:
             return result  # None of the events that are gone were its own.
         if self.seed is None:
             raise _Unseeded(self.name, base.seq + 1)

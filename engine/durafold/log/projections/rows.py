@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, TypeVar
 
 import msgspec
-from msgspec import Raw
 
 from durafold.core.errors import UsageError
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import Record
-from durafold.log.entry import Base, Entry
+from durafold.log.base import Base, StoredTable
+from durafold.log.entry import Entry
 from durafold.log.fold import Fold
 from durafold.log.projections.projection import Projection
 from durafold.log.restore import from_base
 from durafold.log.revisions import Lineage
-from durafold.log.snapshots import encode_table
+from durafold.log.stored_states import decode_table, encode_table
 
 R = TypeVar("R")
 
@@ -90,7 +90,13 @@ class RowProjection(Projection[Rows[R]], Generic[R]):
         return msgspec.json.encode({name: encode_table(table) for name, table in tables.items()})
 
     def _decode(self, data: bytes) -> Rows[R]:
-        return self._from(Base(0, msgspec.json.decode(data, type=dict[str, Raw])))
+        result = self._from(None)
+        tables = result._fold.tables
+        for name, stored in msgspec.json.decode(data, type=dict[str, StoredTable]).items():
+            tables[name] = decode_table(
+                tables[name].machine if name in tables else None, [stored], 0
+            )
+        return result
 
     def _from(self, base: Base | None, lineage: Lineage | None = None) -> Rows[R]:
         return Rows(self, from_base(base, self.machines, not self.machines, lineage=lineage))

@@ -6,10 +6,9 @@ from typing import Any
 
 from durafold.core.machine import AnyMachine
 from durafold.log.instances import Instance, Owed
-from durafold.log.restore import restore
 from durafold.log.revisions import Lineage
-from durafold.log.snapshots import load_snapshot
 from durafold.log.store import Source
+from durafold.log.table.opening import read_whole
 from durafold.runtime.matching import Code, standing
 from durafold_projections.views.counting import counted
 from durafold_projections.views.history import History, built_in
@@ -78,9 +77,8 @@ class Inquiry:
 
     def states(self, machine: AnyMachine) -> Mapping[str, Any]:
         if machine not in self._states:
-            snapshot = load_snapshot(self.source, machine)
-            if snapshot and snapshot.seq <= self.seq:
-                fold = restore(self.source, [machine], until=self.seq, strands=True)[0]
+            if found := read_whole(self.source, [machine], self.seq, False, True):
+                fold = found[0]
             else:
                 history = self.history(machine.name, None)
                 history.advance(self.seq)

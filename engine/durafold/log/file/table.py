@@ -1,0 +1,270 @@
+"""The SQLite database in which a folder keeps its table of instances.
+
+`table/` has one database, whose name holds its inode. A copy of a folder that was in use may have
+caught the file and its WAL at different moments, which SQLite can't tell: so a copy is not used.
+A new table gets a new name, so that it never shares the WAL of one that a process still has open.
+"""
+
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from durafold.core.errors import DiskFull, StorageError
+from durafold.log.file.disk import Disk, opened, storage_error
+from durafold.log.table import schema
+from durafold.log.table.database import Columns, Dialect, Statement, TableDamaged, TableLost
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
+
+_SUFFIX = ".sqlite"
+_PATIENCE_SECONDS = 10.0
+_SMALL_BYTES = 16 << 20
+_MOST_IDLE = 2
+_BUSY, _READ_ONLY, _IO, _FULL, _CANT_OPEN, _MEMORY = 5, 8, 10, 13, 14, 7
+
+
+def _rows(parameter: str, columns: Columns) -> str:
+    picked = (f"json_extract(value, '$[{n}]') AS {name}" for n, name in enumerate(columns))
+    return f"(SELECT {', '.join(picked)} FROM json_each({parameter}))"
+
+
+SQLITE = Dialect(
+    _rows,
+    lines="group_concat({}, char(10))",
+    among="IN ({})",
+    for_each="{each} CROSS JOIN {table} r ON {where}",
+    text="text",
+    keyed=" WITHOUT ROWID",
+)
+
+
+def run(connection: "Connection", statement: Statement) -> list[bytes]:
+    """It gives up the interpreter twice, however many rows the statement works on."""
+    values = {str(n): it for n, it in enumerate(statement[1:], 1)}
+    row = next(iter(connection.execute(statement[0], values).fetchall()), ())
+    return [b"" if it is None else it for it in row]
+
+
+@contextlib.contextmanager
+def translating(where: str) -> Iterator[None]:
+    import sqlite3
+
+    try:
+        yield
+    except OSError as error:
+        raise storage_error(error, f"use the table of instances in {where}") from error
+    except (sqlite3.Error, UnicodeDecodeError, MemoryError) as error:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == _FULL:
+            raise DiskFull(f"can't write {where}: the disk is full") from None
+        if code in (_BUSY, _READ_ONLY, _IO, _CANT_OPEN, _MEMORY):
+            raise StorageError(f"can't use the table of instances in {where}: {error}") from None
+        raise TableDamaged(f"SQLite says {ascii(str(error))[:200]}") from None
+
+
+class _Pools:
+    """All of this process's connections. They must be closed for a fork, since a child would take
+    its parent's locks for its own, and before another descriptor of the file is closed, since that
+    drops the process's locks on it."""
+
+    def __init__(self) -> None:
+        self.guard = threading.Condition(threading.Lock())
+        self.busy = 0
+        self.every: weakref.WeakSet[FolderDatabase] = weakref.WeakSet()
+
+    def quieten(self) -> None:
+        self.guard.acquire()
+        self.guard.wait_for(lambda: not self.busy)
+        for database in list(self.every):
+            database._close_idle()
+
+    def resume(self) -> None:
+        self.guard.release()
+
+
+_pools = _Pools()
+os.register_at_fork(
+    before=_pools.quieten, after_in_parent=_pools.resume, after_in_child=_pools.resume
+)
+
+
+class FolderDatabase:
+    dialect = SQLITE
+
+    def __init__(self, disk: Disk, folder: str) -> None:
+        self._disk, self._folder = disk, folder
+        self._idle: list[tuple[Connection, str, int]] = []
+        """Each with its file, and the inode of that file's WAL."""
+        self._last = ""
+        self._closed = False
+
+    def _current(self) -> str | None:
+        try:
+            names = [it for it in self._disk.list(self._folder) if it.endswith(_SUFFIX)]
+            path = f"{self._folder}/{names[0]}" if len(names) == 1 else None
+            is_own = path and names[0].startswith(f"{self._disk.stat(path).st_ino}-")
+        except OSError:
+            return None
+        return path if is_own else None
+
+    def exists(self) -> bool:
+        return self._current() is not None
+
+    def _connect(self, path: str) -> "Connection":
+        import sqlite3
+        from urllib.parse import quote
+
+        address = f"file:{quote(os.fsencode(path))}?mode=rw"
+        connection = sqlite3.connect(
+            address, _PATIENCE_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        )
+        try:
+            connection.text_factory = bytes
+            connection.executescript(
+                "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; PRAGMA cache_size = -4000;"
+                "PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 16000000;"
+                "PRAGMA cell_size_check = ON; SELECT 1 FROM sqlite_master LIMIT 1"
+            )
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _wal(self, path: str) -> int:
+        try:
+            return self._disk.stat(path + "-wal").st_ino
+        except OSError:
+            return 0
+
+    @contextlib.contextmanager
+    def _connection(self, fresh: bool = False) -> Iterator["Connection"]:
+        with _pools.guard:
+            _pools.busy += 1
+            _pools.every.add(self)
+            held = self._idle.pop() if self._idle and not fresh else None
+        keep = False
+        try:
+            with translating(self._folder):
+                if held is not None and self._wal(held[1]) != held[2]:
+                    stale, held = held[0], None
+                    stale.close()
+                if held is None:
+                    if (path := self._current()) is None:
+                        raise TableLost("the table of instances was deleted")
+                    self._last = path
+                    held = self._connect(path), path, self._wal(path)
+                yield held[0]
+            keep = not fresh
+        finally:
+            with _pools.guard:
+                if held is not None and keep and len(self._idle) < _MOST_IDLE and not self._closed:
+                    self._idle.append(held)
+                    held = None
+            if held is not None:
+                held[0].close()
+            with _pools.guard:
+                _pools.busy -= 1
+                _pools.guard.notify_all()
+
+    def prepare(self, fields: int) -> bool:
+        if not self.exists():
+            with translating(self._folder):
+                self._create()
+        self.write([(sql,) for sql in schema.field_indexes(fields)])
+        return True
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        with opened(self._disk, self._folder, os.O_RDONLY | os.O_DIRECTORY) as lock:
+            while not self._disk.try_lock(lock):
+                if time.monotonic() > deadline:
+                    raise StorageError(f"another process is making a table in {self._folder}")
+                time.sleep(0.005)
+            yield
+
+    def _create(self) -> None:
+        disk, draft = self._disk, f"{self._folder}/draft"
+        with contextlib.suppress(FileExistsError):
+            disk.make_folder(self._folder)
+        with self._alone():
+            if self.exists():
+                return
+            self._remove(lambda name: True)
+            with opened(disk, draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+                name = f"{disk.stat(fd).st_ino}-{os.urandom(4).hex()}{_SUFFIX}"
+            with contextlib.closing(self._connect(draft)) as connection:
+                steps = ["BEGIN", *schema.tables(SQLITE), "COMMIT", "PRAGMA journal_mode = WAL"]
+                connection.executescript(";".join(steps))
+            disk.rename(draft, f"{self._folder}/{name}")
+
+    def _remove(self, unwanted: Callable[[str], bool]) -> None:
+        for name in self._disk.list(self._folder):
+            if unwanted(f"{self._folder}/{name}"):
+                with contextlib.suppress(FileNotFoundError):
+                    self._disk.remove(f"{self._folder}/{name}")
+
+    def read(self, statement: Statement) -> list[bytes]:
+        with self._connection() as connection:
+            return run(connection, statement)
+
+    def write(self, statements: Sequence[Statement]) -> list[bytes]:
+        row: list[bytes] = []
+        with self._connection() as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            for statement in statements:
+                row = run(connection, statement)
+            connection.execute("COMMIT")
+        return row
+
+    def new_id(self) -> int:
+        return 1 << 46 | int.from_bytes(os.urandom(5))
+
+    def check(self, thoroughly: bool) -> None:
+        with self._connection() as connection:
+            if thoroughly or self._disk.stat(self._last).st_size <= _SMALL_BYTES:
+                (verdict,) = run(connection, ("PRAGMA integrity_check(1)",))
+                if verdict != b"ok":
+                    raise TableDamaged("it fails SQLite's integrity check")
+
+    def discard(self) -> None:
+        """Only the one that was last used: another process may have made a sound one since."""
+        with _pools.guard:
+            self._close_idle()
+        with translating(self._folder), contextlib.suppress(FileNotFoundError):
+            self._remove(lambda path: bool(self._last) and path.startswith(self._last))
+
+    def wipe(self) -> None:
+        from durafold.log.file import wiping
+
+        with translating(self._folder):
+            if (path := self._current()) is None:
+                raise TableLost("the table of instances was deleted")
+            with self._alone():
+                self._remove(lambda other: not other.startswith(self._current() or path))
+            self._disk.sync_folder(self._folder)
+            fd = self._disk.open(path, os.O_RDWR)
+            try:
+                wiping.wipe(self._disk, path, fd, lambda: self._connection(fresh=True))
+            finally:
+                _pools.quieten()
+                try:
+                    self._disk.close(fd)
+                finally:
+                    _pools.resume()
+            if self._current() != path:
+                raise TableLost("the table of instances was replaced")
+
+    def _close_idle(self) -> None:
+        while self._idle:
+            self._idle.pop()[0].close()
+
+    def close(self) -> None:
+        with _pools.guard:
+            self._closed = True
+            self._close_idle()

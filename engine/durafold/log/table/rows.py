@@ -1,0 +1,207 @@
+"""What the table keeps of an instance, and how that is worked out."""
+
+import contextlib
+import hashlib
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from durafold.core.codec import Codec, encode_effect
+from durafold.core.forms import Inexact
+from durafold.core.machine import AnyMachine
+from durafold.core.values import Timer
+from durafold.log.instances import Fault, Instance, Owed, Unsettled
+from durafold.log.receipts import NULL, Remembered
+from durafold.log.spans import Spans
+from durafold.log.table import schema
+from durafold.log.table.database import TableDamaged
+
+T = TypeVar("T")
+
+SHARDS = 8
+"""Part of the log's format: every process on a log must agree on it."""
+
+_LAST_MICROSECOND = 1 << 62
+_encode = msgspec.json.Encoder().encode
+
+
+class Trace(Struct, array_like=True, gc=False):
+    """Where a key's records are in the log."""
+
+    seq: int = 0
+    """Of the last one, the engine's own included."""
+    born: int = 0
+    """Of the instance's first one. 0 if there is no instance, and below 0 as in a base."""
+    at: int = 0
+    """The time of its last event."""
+    spans: Spans = []
+    spilled: int = 0
+    """The spans up to this `seq` are kept apart, in a chain of `Stretch`."""
+    weight: int = 0
+    """About how many bytes of memory the instance takes."""
+
+
+class Facts(Struct, array_like=True, gc=False):
+    """All that does not depend on code."""
+
+    key: str
+    trace: Trace
+    version: int = 0
+    owed: dict[str, Owed] | None = None
+    revision: int = 0
+    extra: Unsettled | None = None
+
+    def instance(self) -> Instance | None:
+        """Without its state."""
+        if not self.trace.born:
+            return None
+        return Instance(None, self.version, self.owed, self.revision, self.extra)
+
+
+class Folded(Struct, array_like=True, gc=False):
+    """What one edition makes of an instance's events up to `seq`."""
+
+    key: str
+    seq: int
+    born: int
+    version: int
+    v: int
+    """The version of the state's class."""
+    state: Raw
+    """null if no JSON gives it back, or there is a `fault`."""
+    fault: Fault | None
+    fields: list[str] | None
+    """The indexed ones, spelled. None if `find` is not to give it."""
+
+
+class Stretch(Struct, array_like=True, gc=False):
+    after: int
+    """The `seq` at which the one before it ends, or 0."""
+    spans: Spans
+
+
+def seal(row: object) -> str:
+    data = _encode(row)
+    return f"{zlib.crc32(data):08x}{data.decode()}"
+
+
+def _unsealing(shape: type[T]) -> Callable[[bytes], list[T]]:
+    decode = msgspec.json.Decoder(shape).decode
+
+    def unseal(lines: bytes) -> list[T]:
+        rows = []
+        for line in lines.split(b"\n") if lines else ():
+            if b"%08x" % zlib.crc32(data := line[8:]) != line[:8]:
+                raise TableDamaged("a row fails its checksum")
+            rows.append(decode(data))
+        return rows
+
+    return unseal
+
+
+unseal_facts, unseal_folded = _unsealing(Facts), _unsealing(Folded)
+unseal_receipts, unseal_stretches = _unsealing(Remembered), _unsealing(Stretch)
+unseal_names = _unsealing(tuple[int, str])
+
+
+def receipts_of(key: str) -> str:
+    """Begins the name of each of that key's receipts."""
+    return hashlib.blake2b(key.encode(), digest_size=12).hexdigest()
+
+
+def receipt_name(key: str, id: str) -> str:
+    """It checks itself, so a search that damage has led astray is noticed."""
+    name = receipts_of(key) + id
+    return f"{name}{zlib.crc32(name.encode()):08x}"
+
+
+def is_receipt_name(name: bytes) -> bool:
+    return not name or b"%08x" % zlib.crc32(name[:-8]) == name[-8:]
+
+
+def flags_of(instance: Instance | None) -> int:
+    if instance is None:
+        return schema.GONE
+    flags = schema.STRANDED if instance.extra and instance.extra.stranded else 0
+    for it in instance.owed.values() if instance.owed else ():
+        flags |= schema.OWES | schema.PARKED * it.parked
+        flags |= schema.FAILING * (it.retry_at is not None)
+    return flags
+
+
+def shard_number(key: str) -> int:
+    return zlib.crc32(key.encode()) % SHARDS
+
+
+def first_due(owed: dict[str, Owed]) -> dict[str, int]:
+    """By class, when the first of the effects that are not parked is due, in microseconds."""
+    due: dict[str, int] = {}
+    for it in owed.values():
+        if it.parked:
+            continue
+        at = it.since if it.retry_at is None else it.retry_at
+        if it.effect == Timer.__stored_name__ and not it.failures:
+            at = msgspec.json.decode(it.data)["at"]
+        micros = int(min(max(at * 1e6, 0), _LAST_MICROSECOND))
+        if micros < due.get(it.effect, _LAST_MICROSECOND + 1):
+            due[it.effect] = micros
+    return due
+
+
+def encode_state(codec: Codec, instance: Instance) -> Raw:
+    if instance.fault is None:
+        with contextlib.suppress(Inexact):
+            return Raw(codec.encode_state(instance.state))
+    return NULL
+
+
+def fields_of(machine: AnyMachine, instance: Instance | None) -> list[str] | None:
+    if instance is None or not instance.version or instance.fault is not None:
+        return None
+    return [_or_else(it.of, instance.state, "0") for it in machine._indexed]
+
+
+def review_of(machine: AnyMachine, instance: Instance) -> int:
+    """It errs towards a review, which only costs a closer look."""
+    if instance.extra is not None:
+        return schema.UNSURE if instance.fault is None else schema.UNREADABLE
+    if (pending := machine.pending) is None:
+        return schema.UNSURE * bool(instance.owed)
+
+    def differs(state: Any) -> bool:
+        effects = dict.fromkeys(pending(machine._copy(state)))
+        owed = (instance.owed or {}).values()
+        wanted = sorted((it.__stored_name__, encode_effect(it)) for it in effects)
+        return wanted != sorted((it.effect, bytes(it.data)) for it in owed)
+
+    return schema.UNSURE * _or_else(differs, instance.state, True)
+
+
+def has_ended(machine: AnyMachine, instance: Instance | None) -> bool:
+    """Whether it is final, and owes nothing either by the log or by this code."""
+    if machine.final is None or instance is None or instance.owed or not instance.version:
+        return False
+    if instance.extra is not None and (instance.fault or instance.extra.stranded):
+        return False
+    final, pending = machine.final, machine.pending
+
+    def ended(state: Any) -> bool:
+        return bool(final(state)) and not (pending and list(pending(state)))
+
+    return _or_else(ended, machine._copy(instance.state), False)
+
+
+def _or_else(function: Callable[[Any], T], state: Any, otherwise: T) -> T:
+    """One state that the machine's code fails on must not keep all the others out of the table."""
+    try:
+        return function(state)
+    except Exception:
+        return otherwise
+
+
+def weight_of(state_bytes: int, instance: Instance | None) -> int:
+    owed = instance.owed.values() if instance and instance.owed else ()
+    return 900 + 4 * state_bytes + sum(900 + 4 * len(it.data) for it in owed)

@@ -1,0 +1,100 @@
+"""Reads that may need the table. They block, and any thread may make them."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import trio
+
+from durafold.core.errors import StorageError, Unreachable
+from durafold.core.machine import AnyMachine
+from durafold.core.queries import Page, Query
+from durafold.log.table import finding
+from durafold.log.table.cache import Cache
+from durafold.log.table.database import TableLost
+from durafold.log.table.saving import save
+from durafold.log.table.sweep import Sweep
+from durafold.runtime.ledger import Ledger
+
+T = TypeVar("T")
+
+_FEW_UNSAVED = 200
+"""A search goes through those that the table lacks one by one, so with more it saves first."""
+_TRIES = 5
+_TURN_SECONDS = 0.05
+
+
+async def off_the_loop(threads: bool, work: Callable[[], T], abandon: bool = False) -> T:
+    if not threads:
+        return work()
+    limiter = trio.CapacityLimiter(1)
+    return await trio.to_thread.run_sync(work, limiter=limiter, abandon_on_cancel=abandon)
+
+
+class Reads:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._sweeping = threading.Lock()
+        self._sweeps: tuple[Cache | None, dict[str, Sweep]] = (None, {})
+        self.on_swept: Callable[[], None] = lambda: None
+
+    def call(self, work: Callable[[Cache], T]) -> T:
+        """If the table turns out to be lost or damaged, it is rebuilt and `work` is repeated."""
+        ledger = self._ledger
+        for _ in range(_TRIES - 1):
+            cache = ledger.view.fold
+            try:
+                return work(cache)
+            except TableLost as error:
+                ledger.start_over(cache, error)
+        return work(ledger.view.fold)
+
+    async def aside(self, work: Callable[[Cache], T]) -> T:
+        return await off_the_loop(self._ledger.host.threads, lambda: self.call(work))
+
+    def save_much(self, cache: Cache) -> None:
+        if len(cache.dirty) > _FEW_UNSAVED:
+            try:
+                save(cache, self._ledger.host.microseconds())
+            except (TableLost, Unreachable):
+                raise
+            except StorageError:
+                pass  # As on a full disk. The search is only slower.
+
+    def sweep_on(self, cache: Cache, machine: str) -> bool:
+        """One step, if any is left. False if another process is at it."""
+        with self._sweeping:
+            if not (shelf := cache.shelves[machine]).is_swept:
+                if self._sweeps[0] is not cache:
+                    self._sweeps = cache, {}
+                sweep = self._sweeps[1].get(machine) or Sweep(cache, shelf)
+                has_gone_on = (
+                    self._sweeps[1]
+                    .setdefault(machine, sweep)
+                    .step(self._ledger.host.microseconds())
+                )
+                if shelf.is_swept:
+                    self.on_swept()
+                return has_gone_on
+        return True
+
+    def swept(self, cache: Cache, machine: str) -> Cache:
+        """Waits until every state of that machine has been folded by this code."""
+        while not cache.shelves[machine].is_swept:
+            self._ledger.check_open()
+            if not self.sweep_on(cache, machine):
+                time.sleep(_TURN_SECONDS)
+        return cache
+
+    def find(self, machine: AnyMachine, query: Query) -> Page[Any]:
+        def read(cache: Cache) -> Page[Any]:
+            self.save_much(self.swept(cache, machine.name))
+            return finding.find(cache, machine, query)
+
+        return self.call(read)
+
+    def fetch(self, machine: str, key: str) -> None:
+        with contextlib.suppress(Unreachable):  # Whoever needs it says so.
+            self.call(lambda cache: cache.fetch([(machine, key)]))
