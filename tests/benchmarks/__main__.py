@@ -8,7 +8,15 @@ import resource
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import following, growth, library, proxying, supervising
+from tests.benchmarks import (
+    accumulating,
+    following,
+    growth,
+    library,
+    proxying,
+    released,
+    supervising,
+)
 from tests.benchmarks.rows import line, measure
 
 # Each takes a maker of new paths, and yields comparisons.
@@ -19,6 +27,7 @@ GROUPS = {
         *(proxying.proxy, supervising.capture, supervising.status, following.tail),
         *(supervising.memory, supervising.idle),
         *(growth.events, growth.instances, growth.timers, growth.pending),
+        *(accumulating.accumulating, released.released),
         *(supervising.processes, proxying.connections),
     )
 }

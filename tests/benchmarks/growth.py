@@ -105,7 +105,6 @@ def instances(fresh):
         return (time.perf_counter() - began) / count * 1e6
 
     yield _tenfold("create, each instance of", 10_000, create)
-    yield _tenfold("reopen, each instance of", 10_000, lambda n: 1e6 / ours.reopen(folders[n], n))
     yield _command_costs("a command among 100,000 instances", folders[100_000], fresh)
 
 

@@ -78,6 +78,6 @@ def reopen(fresh):
     ours.fill_widely(folder, count, instances=10_000)
     yield Comparison(
         "own full replay",
-        lambda: ours.reopen(folder, count, snapshots=False),
+        lambda: ours.reopen(folder, count, cached=False),
         [Row("reopen 1,000,000 events", lambda: ours.reopen(folder, count), 20)],
     )

@@ -155,10 +155,10 @@ def replay(folder, count):
     return rate
 
 
-def reopen(folder, count, snapshots=True):
+def reopen(folder, count, cached=True):
     """From `open_engine` until it is ready for a command."""
-    if not snapshots:
-        shutil.rmtree(folder / "snapshots")
+    for cache in () if cached else ("table", "snapshots"):  # The last release has the latter.
+        shutil.rmtree(folder / cache, ignore_errors=True)
 
     async def main():
         began = time.perf_counter()
@@ -166,3 +166,8 @@ def reopen(folder, count, snapshots=True):
             return _rate(count, began, engine)
 
     return trio.run(main)
+
+
+def fill_and_reopen(folder, count):
+    fill_widely(folder, count, instances=100)
+    return reopen(folder, count, cached=False)

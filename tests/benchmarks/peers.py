@@ -1,5 +1,6 @@
 """The same workloads on the peers, each with an fsync for every commit, as they ship."""
 
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,3 +111,34 @@ def dbos_steps(folder, count):
         return count / (time.perf_counter() - began)
     finally:
         DBOS.destroy(destroy_registry=True)
+
+
+def eventsourcing_many(folder, count):
+    """Returns the ids of some."""
+    application, identities = _application(folder), []
+    for _ in range(count // 1000):
+        application.save(*(counters := [Counter() for _ in range(1000)]))
+        identities += [it.id for it in counters[:10]]
+    application.close()
+    return identities
+
+
+def eventsourcing_cold(folder, identities, count=2000):
+    application = _application(folder)
+    began = time.perf_counter()
+    for identity in random.sample(identities, count):
+        counter = application.repository.get(identity)
+        counter.add(1)
+        application.save(counter)
+    application.close()
+    return count / (time.perf_counter() - began)
+
+
+def eventsourcing_creating(folder, count=3000):
+    """SQLite takes one writer at a time, so more threads would only slow it."""
+    application = _application(folder)
+    began = time.perf_counter()
+    for _ in range(count):
+        application.save(Counter())
+    application.close()
+    return count / (time.perf_counter() - began)
