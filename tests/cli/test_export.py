@@ -31,6 +31,7 @@ from tests.support.invoking import invoke
 from tests.support.machines import Finish, Want, Work, diary, is_done, journal, task, write
 from tests.support.postgres import PASSWORD, place, postgres_url  # noqa: F401
 from tests.support.programs import DURAFOLD, REPOSITORY, contents, eventually, program, started
+from tests.support.stored import whole_base
 
 MACHINES = [journal, diary, task]
 HOSTILE = '\x1b[2J \x9b \x7f \\u009b \\\x9b \u2028 é "check"'
@@ -61,7 +62,11 @@ def quiet(done, total):
 def whole(source):
     """All that a log holds."""
     chunks = source.reader(source.first_seq() - 1).chunks()
-    return source.identity(), source.base(), [entry for chunk in chunks for entry in chunk]
+    return (
+        source.identity(),
+        whole_base(source.base()),
+        [entry for chunk in chunks for entry in chunk],
+    )
 
 
 def holds_nothing(location):
@@ -127,9 +132,11 @@ def test_an_imported_log_keeps_idempotency_keys_and_command_ids(data, file, tmp_
 def test_an_export_is_json_lines_without_terminal_escapes_and_changes_nothing(data):
     before = contents(data)
     text = invoke("export", "--data-dir", data).out
-    header, revisions, base, two, hostile, *_, end = map(json.loads, text.split("\n")[:-1])
+    header, revisions, base, *rest = map(json.loads, text.split("\n")[:-1])
+    *parts, no_more, two, hostile, _, _, end = rest
+    assert [it["part"]["machine"] for it in parts] == ["journal", "task"] and not no_more["part"]
     assert "journal" in {it["machine"] for it in revisions["revisions"]}
-    assert (header["first_seq"], base["base"]["seq"], end["end"]) == (3, 2, 6)
+    assert (header["first_seq"], base["makers"]["task"]["seq"], end["end"]) == (3, 2, 6)
     assert (two["cause"], two["command_id"], hostile["data"]) == (
         "a test",
         "late",
@@ -264,8 +271,8 @@ def replaced(old, new):
     ("spoil", "complaint"),
     [
         (lambda lines: b"", "is empty"),
-        (lambda lines: b"".join(lines[:-1]), "is cut short after line 7"),
-        (lambda lines: b"".join(lines).replace(b"two", b"2"), "line 4 of standard input fails"),
+        (lambda lines: b"".join(lines[:-1]), "is cut short after line 10"),
+        (lambda lines: b"".join(lines).replace(b"two", b"2"), "line 7 of standard input fails"),
         (lambda lines: b"".join(lines[:3] + lines[4:]), "line 4 of standard input fails"),
         (lambda lines: b"".join(lines * 2), "ends the export, but more follows"),
         (lambda lines: b"".join(lines[2:]), "does not begin as"),
@@ -275,7 +282,8 @@ def replaced(old, new):
         (replaced(b'"log":"', b'"log":"../'), "is malformed"),
         (replaced(b'"seq":4', b'"seq":5'), "has event 5, where 4 belongs"),
         (replaced(b'"commit":3', b'"commit":2'), "continues commit 2"),
-        (replaced(b'"seq":2', b'"seq":1'), "has a base at event 1"),
+        (replaced(b'"last":"old"', b'"last":"a"'), "a part of the base that is out of order"),
+        (lambda lines: signed(lines[:4] + lines[3:]), "a part of the base that is out of order"),
         (replaced(b'"instances"', b'"things"'), "malformed base"),
         (replaced(b'{"line":"two"}', b"2"), "its data is impossible"),
         (replaced(b'"two"', b'"\xff"'), "is not UTF-8"),

@@ -43,7 +43,7 @@ class _EagerHost(Host):
 
 
 def _quiet_engine(data):
-    """It runs no effect, and leaves snapshots."""
+    """It runs no effect, and leaves a table."""
     return open_with(Options(data, MACHINES, host=_EagerHost(), run_effects=False))
 
 
@@ -114,14 +114,14 @@ async def _complete(data):
         sys.exit(f"nothing brought about {sorted(missing)}: add a run, or an example command")
 
 
-async def _leave_snapshots(data):
+async def _leave_a_table(data):
     async with _quiet_engine(data):
         pass
 
 
 def _keep(folder, target, **more):
     data = folder / "data"
-    trio.run(_leave_snapshots, data)
+    trio.run(_leave_a_table, data)
     (folder / "export.jsonl").unlink(missing_ok=True)
     invoke("export", folder / "export.jsonl", "--data-dir", data)
     expected = contents(read_log(data, MACHINES, use_table=False)) | more

@@ -71,7 +71,7 @@ def test_every_released_event_type_is_in_some_recorded_folder():
 
 
 @each("*")
-@pytest.mark.parametrize("use_table", [True, False], ids=["snapshots", "events"])
+@pytest.mark.parametrize("use_table", [True, False], ids=["table", "events"])
 def test_a_recorded_folder_opens_to_the_recorded_states(tmp_path, recording, use_table):
     data = copy_of(recording, tmp_path) / "data"
     assert list(data.glob("snapshots/*")) and open_source(data).base()

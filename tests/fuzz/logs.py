@@ -1,4 +1,4 @@
-"""Segments, the watermark, the base, snapshots and exports."""
+"""Segments, the watermark, the base, the table and exports."""
 
 import contextlib
 import io
@@ -28,7 +28,7 @@ def ignore(done, total):
 
 
 def record():
-    """A log with a base, a snapshot and several segments."""
+    """A log with a base, a table and several segments."""
     drive = Drive()
     with Writer(SimulatedDisk(drive), segment_bytes=400) as writer:
         for number, lines in enumerate(COMMITS):
@@ -149,7 +149,7 @@ def log_content():
         try:
             read_lines(SimulatedDisk(drive), use_table=True)
         except Error as error:
-            assert "snapshot" not in path, f"a cache has cost the log: {error}"
+            assert "/table/" not in path, f"a cache has cost the log: {error}"
 
     yield check
 

@@ -38,13 +38,13 @@ FOUND = {
     "not UTF-8 to the proxy": ("proxy_control", b'{"op":"\xff"}\n'),
     "framing in a request's trailer": ("proxy_requests", b"PUT / HTTP/1.1\r\nHost: a" + TRAILED),
     "framing in a response's trailer": ("proxy_responses", b"HTTP/1.1 200 OK" + TRAILED),
-    "malformed base": ("log_content", stored("base", b'"machines":', b'"machines":1,"a":')),
+    "malformed base": ("log_content", stored("base", b'"makers":', b'"makers":1,"a":')),
     "malformed table": ("log_content", stored("base", b'"instances"', b'"a"')),
+    "deep base": ("log_content", stored("base", b'"makers":', b'"a":' + DEEP + b',"makers":')),
+    "base not UTF-8": ("log_content", stored("base", b'"reducer":"', b'"reducer":"\xff')),
     "malformed seal": ("log_content", stored(".log", b'{"next":', b'{"next":[')),
     "header not UTF-8": ("log_content", stored(".log", b'"log":"', b'"log":"\xff')),
     "deep event": ("log_content", stored("3.log", b'"data":', b'"data":' + DEEP)),
-    "deep snapshot": ("log_content", stored("snapshot", b'"table":', b'"table":' + DEEP)),
-    "snapshot not UTF-8": ("log_content", stored("snapshot", b'"log":"', b'"log":"\xff')),
     "control characters in a mistake": ("config_text", WEB.encode() + rb'restart = "\u009b2J"'),
 }
 

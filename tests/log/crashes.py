@@ -241,7 +241,7 @@ def _revising(disk, promises):
     promises.revised = True
 
 
-def _snapshotting(disk, promises):
+def _saving(disk, promises):
     Writer(disk).save()
 
 
@@ -290,7 +290,7 @@ def _importing(kept):
         base = source.base()
         promises.in_flight = (lines,)
         with contextlib.closing(FileStore(Folder(disk, ROOT), SeededHost(disk).new_id)) as store:
-            store.load(source.identity(), base, source.reader(base.seq).chunks())
+            store.load(source.identity(), base.copy(), source.reader(base.seq).chunks())
         promises.saw(lines)
         promises.vouched = kept > 0
 
@@ -320,7 +320,7 @@ SCRIPTS = {
     "migration": (_of_format_1(2), _revising),
     "migration of an empty log": (_of_format_1(0), _revising),
     "a revision that a dead process added": (_revision_unsynced, _revising),
-    "snapshot": (_history(2), _snapshotting),
+    "saving the table": (_history(2), _saving),
     "compaction": (_history(8), _compacting),
     "close": (_history(1), _closing),
     "repair": (_damaged, _repairing),

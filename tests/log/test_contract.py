@@ -1,18 +1,23 @@
 """What every store must do. It runs on the real disk, the simulated one and PostgreSQL."""
 
+import contextlib
 import uuid
 
 import pytest
 from msgspec import Raw
 
 from durafold import HistoryCompacted, LogMissing, Refused
-from durafold.log.entry import Base, Entry, Opened
+from durafold.core import notices
+from durafold.log.base import BaseReplaced, Maker, NewBase, StoredInstance, into_parts
+from durafold.log.entry import Entry, Opened
+from durafold.log.erasure import Erasing, Target
 from durafold.log.file.disk import Disk
 from durafold.log.file.folder import Folder
 from durafold.log.file.store import FileStore
 from durafold.log.reading import open_store
 from durafold.testing.disk import Drive, SimulatedDisk
 from tests.support import postgres
+from tests.support.stored import whole_base
 
 
 @pytest.fixture(params=["real disk", "simulated disk", "postgresql"])
@@ -159,21 +164,21 @@ def test_a_shard_has_one_claimant_at_a_time(connect):
     other.claim("m", 3).release()
 
 
-def test_the_last_snapshot_of_each_machine_is_kept(connect):
-    store = connect()
-    for machine, data in [("m", b'{"a":"long and old"}'), ("n", b'{"b":2}'), ("m", b'{"a":1}')]:
-        store.save_snapshot(machine, data)
-    assert connect().load_snapshot("m").startswith(b'{"a":1')
-    assert connect().load_snapshot("unknown") is None
+def base_at(seq, state=b'"its state"'):
+    items = [(key, StoredInstance(Raw(state), 1, None)) for key in "jk"]
+    parts = [part for item in items for part in into_parts("m", 1, [item])]
+    return NewBase(seq, {"m": Maker(1, "reducer", 0, seq)}, parts)
 
 
 def compact(store, keep_bytes):
-    assert store.try_lock()
+    with contextlib.closing(store.upkeep()) as upkeep:
+        assert store.try_lock()
+        drain(store.position)
+        upkeep.draft(base := base_at(store.compaction_point(keep_bytes)))
+        upkeep.install()
+        store.unlock()
+        upkeep.sweep()
     drain(store.position)
-    base = Base(store.compaction_point(keep_bytes), {"m": Raw(b'"its state"')})
-    store.compact(base)
-    store.unlock()
-    store.sweep()
     return base
 
 
@@ -182,7 +187,7 @@ def test_compaction_keeps_the_base_and_the_events_after_it(connect):
     base = compact(store, 2500)
     assert 30 < base.seq < 55
     other = connect()
-    assert (other.base(), other.first_seq()) == (base, base.seq + 1)
+    assert (whole_base(other.base()), other.first_seq()) == (base, base.seq + 1)
     assert [it.seq for it in drain(other.reader(base.seq))] == list(range(base.seq + 1, 61))
     with pytest.raises(HistoryCompacted):
         other.reader(base.seq - 1)
@@ -239,13 +244,13 @@ def test_a_long_history_comes_in_several_lists_that_split_no_commit(connect, siz
     assert len(chunks) > 1
 
 
-@pytest.mark.parametrize("base", [None, Base(7, {"m": Raw(b'"its state"')})])
+@pytest.mark.parametrize("base", [None, base_at(7)])
 def test_a_loaded_log_has_the_identity_base_and_entries_it_was_given(connect, base):
     start = base.seq if base else 0
     chunks = [[entry(start + 1)], [entry(start + 2), entry(start + 3, commit=start + 2)]]
     connect(prepare=False).load("its identity", base, iter(chunks))
     store = connect()
-    assert (store.identity(), store.base()) == ("its identity", base)
+    assert (store.identity(), whole_base(store.base())) == ("its identity", base)
     assert append(store, entry(start + 4)) == [*chunks[0], *chunks[1]]
     with pytest.raises(Refused) as refusal:
         connect(prepare=False).load("another", None, [])
@@ -262,3 +267,105 @@ def test_a_load_that_fails_leaves_no_log(connect):
         connect(prepare=False).load("its identity", None, chunks())
     with pytest.raises(LogMissing):
         connect(prepare=False).identity()
+
+
+def test_one_process_at_a_time_may_rewrite_the_past(connect):
+    one, other = connect(), connect()
+    with contextlib.closing(one.upkeep()):
+        assert other.upkeep() is None and one.upkeep() is None
+    other.upkeep().close()
+
+
+def test_a_draft_changes_nothing_and_a_replaced_base_says_so(connect):
+    fill(store := connect(), 5)
+    first, other = compact(store, 0), connect()
+    with contextlib.closing(store.upkeep()) as upkeep:
+        upkeep.draft(base_at(5, b'"dropped"'))
+    old = other.base()
+    assert whole_base(old) == first
+    with contextlib.closing(store.upkeep()) as upkeep:
+        upkeep.draft(second := base_at(5, b'"next state"'))
+        upkeep.install()
+        upkeep.sweep()
+    with pytest.raises(BaseReplaced, match="try again"):
+        old.check()
+    assert whole_base(other.base()) == second
+    found = [list(other.base().only("m", key).instances) for key in "ajkz"]
+    assert found == [[], ["j"], ["k"], []]
+
+
+def test_the_note_of_an_erasure_is_kept_until_it_is_taken_back(connect):
+    store, other = connect(), connect()
+    assert store.try_lock() and drain(store.position) == []
+    for note in (None, Erasing(1, 2, 3), Erasing(2, 4, 3), None):
+        store.note_erasing(note)
+        assert other.erasing() == note
+
+
+def scrub(store, key, seq):
+    assert store.try_lock()
+    drain(store.position)
+    store.seal(seq)
+    store.unlock()
+    with contextlib.closing(store.upkeep()) as upkeep:
+        upkeep.scrub({("m", key): Target(seq, [1, seq - 1])})
+
+
+def mixed(seq, size=0):
+    """The first two keys have the same CRC-32."""
+    machine, key = [("m", "plumless"), ("m", "buckeroo"), ("n", "plumless")][seq % 3]
+    return Entry(seq, 5, machine, key, "T", Raw(b'{"n":"%b"}' % (b"x" * size)), cause="a cause")
+
+
+def after_the_scrub(entries, before):
+    return [
+        Entry(it.seq, 5, "m", "plumless", notices.PLACEHOLDER, Raw(b"{}"))
+        if it.seq % 3 == 0 and it.seq < before
+        else it
+        for it in entries
+    ]
+
+
+def test_a_scrub_leaves_placeholders_of_one_instance_up_to_its_erasure(connect):
+    store, entries = connect(), [mixed(seq) for seq in range(1, 901)]
+    for start in range(0, 900, 100):
+        append(store, *entries[start : start + 100])
+    for _ in range(2):
+        scrub(store, "plumless", 750)
+        assert drain(connect().reader(0)) == after_the_scrub(entries, 750)
+
+
+@pytest.mark.parametrize("size", [0, 57, 300])
+def test_readers_and_idle_writers_anywhere_in_a_scrubbed_history_find_their_place(connect, size):
+    store, entries, waiting = connect(), [mixed(seq, size) for seq in range(1, 14)], []
+    for it in entries[:-1]:
+        append(store, it)
+        idle = connect()
+        readers = [idle.position, store.reader(0), store.select(0, "m", None)]
+        waiting.append((it.seq, idle, readers, store.reader(it.seq)))
+        for reader in readers:
+            drain(reader)
+    scrub(store, "plumless", 13)
+    left = after_the_scrub(entries[:-1], 13)
+    for seq, _, (_, reader, selection), unused in waiting:
+        assert drain(reader) == drain(unused) == left[seq:]
+        assert drain(selection) == [it for it in left[seq:] if it.machine == "m"]
+    for seq, idle, _, _ in waiting:
+        new = mixed(len(left) + 1)
+        assert append(idle, new) == left[seq:]
+        left.append(new)
+    assert drain(connect().reader(0)) == left
+
+
+def test_a_reader_in_the_middle_of_a_scrubbed_stretch_gives_each_event_once(connect):
+    store, entries = connect(), [mixed(seq, 3000) for seq in range(1, 401)]
+    store._segment_bytes = 1 << 22
+    for start in range(0, 400, 10):
+        append(store, *entries[start : start + 10])
+    chunks = connect().reader(0).chunks()
+    first = next(chunks)
+    scrub(store, "plumless", 400)
+    rest = [it for chunk in chunks for it in chunk]
+    assert rest and rest == after_the_scrub(entries, 400)[len(first) :]
+    for after in range(0, 400, 37):
+        assert drain(store.reader(after)) == after_the_scrub(entries, 400)[after:]

@@ -124,7 +124,7 @@ def test_any_subset_of_the_ten_sectors_of_the_last_batch_is_a_tear_or_the_whole_
 
 
 def _a_life(disk, promises, failures):
-    """Appends, rolls, a snapshot and a compaction, going on after each error as a caller would."""
+    """Appends, rolls, a save of the table and a compaction, going on after each error as a caller would."""
 
     def attempt(step, *lines):
         try:

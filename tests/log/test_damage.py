@@ -9,7 +9,7 @@ from durafold.log.file.disk import Disk
 from durafold.log.file.folder import Folder, Place, watermark_frame
 from durafold.log.file.repair import repair
 from durafold.testing.disk import Drive, SimulatedDisk
-from tests.support.hosts import Writer, read_lines
+from tests.support.hosts import ROOT, Writer, read_lines
 from tests.support.programs import contents
 
 LINES = tuple(f"line {number}" for number in range(20))
@@ -40,13 +40,11 @@ def test_any_flipped_byte_gives_the_same_events_or_an_error_with_file_and_offset
         writer.save()
         writer.write("d")
     refused = set()
-    for path, file in drive.files():
+    for path, file in drive.files(ROOT + "/log"):
         for position in range(len(file.data)):
             file.data[position] ^= flip
             try:
-                assert read_lines(SimulatedDisk(drive), use_table="snapshot" in path) == (
-                    *"abcd",
-                )
+                assert read_lines(SimulatedDisk(drive)) == (*"abcd",)
             except CorruptLog as damage:
                 assert damage.file == path and 0 <= position - damage.offset < 400
                 assert f"{path} at offset {damage.offset}" in str(damage)

@@ -14,7 +14,9 @@ import pytest
 
 import durafold
 from durafold.blocking import open_engine
+from durafold.log.base import PART_BYTES
 from durafold.log.entry import Entry
+from durafold.log.erasure import Erasing
 from durafold.log.location import find, shown
 from durafold.log.postgres import connection
 from durafold.log.reading import locate, open_source, open_store, read_log
@@ -258,6 +260,45 @@ def test_a_changed_or_missing_row_is_damage_and_never_another_history(place, med
     for attempt in (lambda url: read_log(url, [journal]), fill):
         with pytest.raises(durafold.CorruptLog, match=f"at event {message}.* from a backup"):
             attempt(place.url)
+
+
+@pytest.mark.parametrize(
+    "meddling",
+    [
+        "UPDATE {}.base_parts SET data = data || ' '",
+        "DELETE FROM {}.base_parts WHERE place = 1",
+        "UPDATE {}.base_parts SET (crc, data) = (SELECT crc, data FROM {}.base_parts LIMIT 1)",
+        "UPDATE {}.log SET base = base || ' '",
+        "UPDATE {}.log SET first_seq = 3; INSERT INTO {}.appends VALUES (2, 1, 1)",
+    ],
+)
+def test_a_changed_or_missing_part_of_the_base_is_damage(place, meddling):
+    with open_engine(place.url, [journal]) as engine:
+        for key in "abc":
+            engine.send(journal, key, write(key * PART_BYTES))
+        engine.compact()
+    place.sql(meddling)
+    with pytest.raises(durafold.CorruptLog, match="the base snapshot"):
+        read_log(place.url, [journal], use_table=False)
+
+
+def test_after_the_migration_an_older_engine_can_keep_no_snapshot(place):
+    import psycopg
+
+    restore_recording(place, 1)
+    place.sql("DELETE FROM {}.snapshots")
+    place.sql(saving := "INSERT INTO {}.snapshots VALUES ('journal', 0, 'a state')")
+    with open_engine(place.url, everything):
+        assert place.sql("SELECT machine FROM {}.snapshots") == []
+        with pytest.raises(psycopg.errors.CheckViolation):
+            place.sql(saving)
+
+
+def test_a_garbled_note_of_an_erasure_has_everything_scrubbed_again(place):
+    fill(place.url)
+    place.sql("UPDATE {}.log SET erasing = '['")
+    with contextlib.closing(open_source(place.url)) as source:
+        assert source.erasing() == Erasing(after=0)
 
 
 def test_a_selection_checks_the_rows_that_it_gives(place):

@@ -39,7 +39,7 @@ def explanations(*options):
     return {name: invoke("why", *name, "--json", *options).json for name in names}
 
 
-def snapshot(data, machines):
+def save_table(data, machines):
     host = Host()
     host.save_every = 1
 
@@ -51,9 +51,9 @@ def snapshot(data, machines):
 
 
 def folded(data, machines, *options):
-    """Makes snapshots and then a base, which a log as short as a test's would never get."""
-    snapshot(data, machines)
-    seen = {name: it for name, it in stored(data).items() if name in ("log/", "snapshots/")}
+    """Makes a table and then a base, which a log as short as a test's would never get."""
+    save_table(data, machines)
+    seen = {name: it for name, it in stored(data).items() if name in ("log/", "table/")}
     assert len(seen) == 2
     invoke("compact", "--data-dir", data, *options)
     base = (data / "log/base").read_bytes()

@@ -15,7 +15,7 @@ from durafold.jobs import Job, Scope
 from durafold.projections import InFile, Projection, project
 from durafold.system.replicas.stores import open_store
 from tests.end_to_end.project import SLEEP
-from tests.privacy.looking import said, snapshot
+from tests.privacy.looking import said, save_table
 from tests.privacy.modes import open_to_others
 from tests.support.machines import journal, write
 from tests.support.programs import contents
@@ -28,7 +28,7 @@ def fill(data):
     with open_engine(data, [journal]) as engine:
         for line in ("first", "second", "third"):
             engine.send(journal, "k", write(line))
-    snapshot(data, [journal])
+    save_table(data, [journal])
 
 
 def damage(data):

@@ -6,10 +6,10 @@ import random
 import trio
 
 from durafold import Send
+from durafold.log.compacting import next_base
 from durafold.log.file.folder import Folder
 from durafold.log.file.reader import FileSource
 from durafold.log.file.store import FileStore
-from durafold.log.compacting import next_base
 from durafold.log.restore import restore
 from durafold.log.table.saving import save
 from durafold.runtime.batch import Batch

@@ -140,8 +140,8 @@ def _entries(reader: Reader, seq: int, last: int) -> Iterator[list[Entry]]:
 
 
 class Import:
-    """Reads an export. `header`, `revisions`, `base` and `chunks` are what `Store.load` takes,
-    which reads the base's parts before the first chunk."""
+    """Reads an export. `header`, `revisions`, `base` and `chunks` are what `Store.load` takes.
+    The base's parts can only be read before the first chunk."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file, self._name = file, name
@@ -154,6 +154,8 @@ class Import:
         """Only when this ends without an error is the file known to be whole."""
         header, size, commit = self.header, 0, 0
         chunk: list[Entry] = []
+        for _ in self.base.parts if self.base else ():  # Those that the caller has not read.
+            pass
         for seq in range(header.first_seq, header.last_seq + 1):
             line = self._checked(self._next(_ENTRY_BYTES))
             entry = self._entry(line, seq, commit)

@@ -83,6 +83,8 @@ CREATE TABLE base_parts (
     PRIMARY KEY (base, place)
 )""",
     "ALTER TABLE log ADD base_id bigint, ADD erasing text",
+    # An engine of version 1 that closes later would store states there, erased ones too.
+    "ALTER TABLE snapshots ADD CONSTRAINT only_notes CHECK (strpos(machine, ':') > 0) NOT VALID",
     *table.DEFINITIONS,
 )
 ADDED = ("revisions", "engines", "base_parts", *NAMES)

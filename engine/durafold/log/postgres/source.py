@@ -8,6 +8,7 @@ of its session, a cancellation or a restart of the server. Then it is visible, t
 would undo it. So a reader that acts on what it reads first makes sure that the standbys have it.
 """
 
+import contextlib
 import struct
 import sys
 import threading
@@ -20,7 +21,7 @@ import msgspec
 from msgspec import Struct
 
 from durafold.core.errors import HistoryCompacted, StorageError, UnreadableEvent
-from durafold.log.base import Base
+from durafold.log.base import Base, BaseReplaced
 from durafold.log.entry import Entry
 from durafold.log.erasure import Erasing
 from durafold.log.location import Address
@@ -248,15 +249,20 @@ class PostgresSource:
         return self._page(reading(END)).newest
 
     def base(self) -> Base | None:
-        if (stamp := stamp_of(self._ask)) is None:
-            return None
-        if (known := self._base) is None or known[0] != stamp:
-            known = self._base = stamp, read_base(self._ask, self.address, stamp)
-        return known[1]
+        while (stamp := stamp_of(self._ask)) is not None:
+            with contextlib.suppress(BaseReplaced):
+                if (known := self._base) is None or known[0] != stamp:
+                    known = self._base = stamp, read_base(self._ask, self.address, stamp)
+                return known[1]
+        return None
 
     def erasing(self) -> Erasing | None:
         rows = self._ask(("SELECT erasing FROM log",)) if self.database.exists() else []
-        return msgspec.json.decode(rows[0][0], type=Erasing) if rows and rows[0][0] else None
+        if not (rows and rows[0][0]):
+            return None
+        with contextlib.suppress(ValueError):
+            return msgspec.json.decode(rows[0][0], type=Erasing)
+        return Erasing()  # To scrub all again does no harm.
 
     def reader(self, after: int) -> PostgresReader:
         return PostgresReader(self.address, self._page, after)

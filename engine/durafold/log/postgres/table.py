@@ -28,7 +28,7 @@ POSTGRES = Dialect(
 
 DEFINITIONS = (*schema.tables(POSTGRES), *schema.field_indexes(limits.INDEXED_FIELDS))
 
-# Before the server has analysed a table that has just grown, it would rather sort than use an index.
+# Until the server has analysed a table that has grown, it would rather sort than use an index.
 _PLAN = (
     "SELECT set_config('enable_sort', 'off', true), set_config('enable_bitmapscan', 'off', true)",
 )
@@ -53,7 +53,7 @@ class PostgresDatabase:
         return self.exists()
 
     def read(self, statement: Statement) -> list[bytes]:
-        return self._ask(_PLAN, statement)[1]
+        return next(iter(self._ask(_PLAN, statement)[1:]), [])
 
     def write(self, statements: Sequence[Statement]) -> list[bytes]:
         rows = self._ask(_PLAN, self._lock, *statements)[2:]

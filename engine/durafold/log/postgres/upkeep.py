@@ -4,14 +4,16 @@ It has a session of its own, which holds the right to do so and makes every chan
 """
 
 import contextlib
+import itertools
 import zlib
+from collections.abc import Iterator
 
 import msgspec
 
 from durafold.core.errors import StorageError
 from durafold.log.base import NewBase
 from durafold.log.entry import Entry
-from durafold.log.erasure import Targets, scrubbed
+from durafold.log.erasure import Target, Targets, scrubbed
 from durafold.log.location import Address
 from durafold.log.postgres import base, schema
 from durafold.log.postgres.connection import Connection, Statement, number
@@ -29,9 +31,13 @@ _SWEEP = """
 """
 
 _NEWEST = f"""
-    SELECT seq, crc, entry FROM events WHERE key_crc = $1 AND seq < $2
+    SELECT seq, crc, entry FROM events WHERE key_crc = $1 AND seq < $2 AND machine = $3
     ORDER BY seq DESC LIMIT {_EVENTS_AT_ONCE}
 """
+_REPLACE = "UPDATE events SET entry = $2, crc = $3 WHERE seq = $1"
+
+# It is silent while a compaction sorts the events, however long that takes.
+_TAKE = "SELECT pg_try_advisory_lock($1), set_config('idle_session_timeout', '0', false)"
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Entry).decode
@@ -54,32 +60,28 @@ class PostgresUpkeep:
         self._connection.call(self._install)
 
     def scrub(self, targets: Targets) -> None:
-        """Keys can share a checksum, so the rows are read, and judged here."""
-        ends: dict[int, int] = {}
-        for (_, key), target in targets.items():
-            crc = schema.key_crc(key)
-            ends[crc] = max(ends.get(crc, 0), target.seq)
-        changes: list[Statement] = []
-        for crc, before in ends.items():
-            while True:
-                rows = self._connection.call((_NEWEST, crc, before))
-                for seq, its_crc, line in rows:
-                    before = number(seq)
-                    if zlib.crc32(line) != number(its_crc):
-                        raise Damage(self._address, before, "its row fails its checksum")
-                    if (left := scrubbed(entry := _decode(line), targets)) is not entry:
-                        sql, data = (
-                            "UPDATE events SET entry = $2, crc = $3 WHERE seq = $1",
-                            _encode(left),
-                        )
-                        changes.append((sql, before, data, zlib.crc32(data)))
-                if len(changes) >= _EVENTS_AT_ONCE:
-                    self._connection.call(*changes)
-                    changes = []
-                if len(rows) < _EVENTS_AT_ONCE:
-                    break
-        if changes:
-            self._connection.call(*changes)
+        changes = (
+            change
+            for (machine, key), target in targets.items()
+            for change in self._changes(machine, key, target)
+        )
+        while some := list(itertools.islice(changes, _EVENTS_AT_ONCE)):
+            self._connection.call(*some)
+
+    def _changes(self, machine: str, key: str, target: Target) -> Iterator[Statement]:
+        """Newest first. Keys can share a checksum, so the rows are read, and judged here."""
+        before, only = target.seq, {(machine, key): target}
+        while True:
+            rows = self._connection.call((_NEWEST, schema.key_crc(key), before, machine.encode()))
+            for seq, crc, line in rows:
+                before = number(seq)
+                if zlib.crc32(line) != number(crc):
+                    raise Damage(self._address, before, "its row fails its checksum")
+                if (left := scrubbed(entry := _decode(line), only)) is not entry:
+                    data = _encode(left)
+                    yield _REPLACE, before, data, zlib.crc32(data)
+            if len(rows) < _EVENTS_AT_ONCE:
+                return
 
     def sweep(self) -> None:
         for table, seq, kept in [("events", "seq", 0), ("appends", "last_seq", 1)]:
@@ -92,7 +94,7 @@ class PostgresUpkeep:
             pass
 
     def drop_copies(self) -> None:
-        """The migration has deleted the snapshots of schema 1, and `sweep` does the rest."""
+        """The migration has ended the snapshots of schema 1, and `sweep` does the rest."""
 
     def close(self) -> None:
         with contextlib.suppress(StorageError):  # It waits until the lock is free.
@@ -104,8 +106,7 @@ def take_upkeep(address: Address) -> PostgresUpkeep | None:
     with contextlib.ExitStack() as undo:
         connection = Connection(address, writable=True)
         undo.callback(connection.close)
-        sql = "SELECT pg_try_advisory_lock($1)"
-        if not number(connection.call((sql, schema.lock_key(address, "upkeep")))[0][0]):
+        if not number(connection.call((_TAKE, schema.lock_key(address, "upkeep")))[0][0]):
             return None
         undo.pop_all()
     return PostgresUpkeep(address, connection)
