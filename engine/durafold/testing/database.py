@@ -14,20 +14,28 @@ from durafold.log.file.table import SQLITE, run, translating
 from durafold.log.table import schema
 from durafold.log.table.database import Statement, TableDamaged, TableLost
 
-_NAME = "table.sqlite"
+NAME = "table.sqlite"
+PAGE_BYTES = 1024
 
 
 class _Mounted(threading.local):
-    """All simulated processes take turns with one connection, which keeps its statements."""
+    """All simulated processes take turns with one connection, for as long as the file is what it
+    last made. Another file needs another: SQLite would go on with the statements that it has
+    prepared for the old one's pages, and crash."""
 
     def __init__(self) -> None:
-        self.connection = sqlite3.connect(":memory:", isolation_level=None)
-        self.connection.text_factory = bytes
+        self.connection = sqlite3.connect(":memory:")
         self.image = b""
+
+    def release(self) -> None:
+        self.image = b""
+        self.connection.close()
 
     def mount(self, image: bytes) -> sqlite3.Connection:
         if image != self.image:
-            self.image = b""
+            self.release()
+            self.connection = sqlite3.connect(":memory:", isolation_level=None)
+            self.connection.text_factory = bytes
             self.connection.deserialize(image)
             self.connection.execute("PRAGMA secure_delete = ON")
             self.image = image
@@ -40,15 +48,22 @@ _mounted = _Mounted()
 @functools.cache
 def _empty() -> bytes:
     with contextlib.closing(sqlite3.connect(":memory:")) as connection:
-        connection.executescript(";".join(["PRAGMA page_size = 1024", *schema.tables(SQLITE)]))
+        steps = [f"PRAGMA page_size = {PAGE_BYTES}", *schema.tables(SQLITE)]
+        connection.executescript(";".join(steps))
         return connection.serialize()
+
+
+def look_into(image: bytes, statement: Statement) -> list[bytes]:
+    """Reads a table's file that need not be on any drive."""
+    with translating("a copy"):
+        return run(_mounted.mount(image), statement)
 
 
 class SimulatedDatabase:
     dialect = SQLITE
 
     def __init__(self, disk: Disk, folder: str, new_id: Callable[[], int]) -> None:
-        self._disk, self._folder, self._path = disk, folder, f"{folder}/{_NAME}"
+        self._disk, self._folder, self._path = disk, folder, f"{folder}/{NAME}"
         self._new_id = new_id
 
     def exists(self) -> bool:
@@ -81,7 +96,7 @@ class SimulatedDatabase:
         with translating(self._folder):
             with contextlib.suppress(FileExistsError):
                 self._disk.make_folder(self._folder)
-            if _NAME not in self._disk.list(self._folder):
+            if NAME not in self._disk.list(self._folder):
                 self._store(_empty())
         self.write([(sql,) for sql in schema.field_indexes(fields)])
         return True
@@ -116,7 +131,7 @@ class SimulatedDatabase:
         self.write([("VACUUM",)])
         with translating(self._folder):
             for name in self._disk.list(self._folder):
-                if name != _NAME:
+                if name != NAME:
                     self._disk.remove(f"{self._folder}/{name}")
             self._disk.sync_folder(self._folder)
             self._disk.sync_folder(os.path.dirname(self._folder))
