@@ -98,7 +98,7 @@ def test_states_are_compared_with_the_old_code_or_said_to_be_unknown(log):
     assert "nothing to compare" in call(log, "verify", *app("plain", "--against"), status=2).err
 
 
-def test_states_are_compared_with_the_last_snapshot(log, monkeypatch):
+def test_states_are_compared_with_the_table(log, monkeypatch):
     place(log, plain, "noted", "quiet", "later")
     with monkeypatch.context() as patch:
         patch.setattr(Host, "save_every", 10)
@@ -107,9 +107,7 @@ def test_states_are_compared_with_the_last_snapshot(log, monkeypatch):
     with open_engine(log, [plain]) as engine:
         engine.send(plain, "later", Note())
     said = call(log, "verify", *app("doubling")).out
-    assert (
-        "1 state would change, going by the snapshot at event 4:\n    noted: notes: 1 -> 2" in said
-    )
+    assert "1 state would change, going by the table at event 4:\n    noted: notes: 1 -> 2" in said
     assert "1 state would stay the same" in said
     assert "whether 1 state would change can't be told" in said
 

@@ -12,6 +12,7 @@ from durafold.blocking import open_engine
 from durafold.log.entry import Entry
 from durafold.log.reading import open_source, open_store
 from durafold.runtime.host import Host
+from durafold_projections.views.stored import saved_states
 from tests.cli.deploys import (
     app,
     corrected,
@@ -36,15 +37,16 @@ def status(log):
     return objects(log, "status")[0]
 
 
-@pytest.mark.parametrize("kept_in", ["events", "snapshot", "base"])
+@pytest.mark.parametrize("kept_in", ["events", "table", "base"])
 def test_every_view_names_a_stranded_instance_without_its_code(log, kept_in, monkeypatch):
-    if kept_in == "snapshot":
+    if kept_in == "table":
         monkeypatch.setattr(Host, "save_every", 10)
     place(log, plain, "o17")
     strand(log, corrected)
     if kept_in == "base":
         call(log, "compact", *app("corrected"))
-    assert bool(open_source(log).load_snapshot("order")) == (kept_in == "snapshot")
+    else:
+        assert bool(saved_states(open_source(log), "order")) == (kept_in == "table")
     words = "order o17 is stranded for revision 2: older or newer code began Charge"
     said = call(log, "status").out
     assert words in said and said.startswith("a log without a supervisor, of order\n")
