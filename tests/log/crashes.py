@@ -10,6 +10,9 @@ import random
 from unittest import mock
 
 from durafold import CorruptLog, LogMissing
+from durafold.core.notices import ERASED, PLACEHOLDER
+from durafold.log.erasure import Erasing
+from durafold.log.file.disk import install
 from durafold.log.file.folder import FORMAT, Folder
 from durafold.log.file.reader import FileSource
 from durafold.log.file.repair import repair
@@ -21,6 +24,7 @@ from tests.support.hosts import ROOT, SeededHost, Writer, die_at, read_lines
 from tests.support.machines import journal
 
 _CHANGES = {"open", "write", "truncate", "sync", "sync_folder", "make_folder", "rename", "remove"}
+GONE, SECRET = "gone", "SECRET"
 _COUNT = Projection("count", int, lambda count, record: count + 1)
 
 
@@ -39,6 +43,10 @@ class Promises:
         """The positions that the projection's file may hold."""
         self.revised = False
         """Whether an event rests on the log's first revision."""
+        self.first_seq = 1
+        """Compaction has come at least so far."""
+        self.erased = ""
+        """How far the erasure of GONE has come: "perhaps", "committed" or "scrubbed"."""
 
     def copy(self):
         twin = Promises()
@@ -84,8 +92,35 @@ class Promises:
             repair(Folder(SimulatedDisk(drive), ROOT))
         with Writer(SimulatedDisk(drive)) as writer:
             mine.saw(writer.lines)
+            owed = writer.store.erasing()
+            assert not owed or owed.after <= writer.store.last_seq(), "erasures would be skipped"
             mine.write(writer, "afterwards")
+            assert writer.store.first_seq() >= self.first_seq, "a compaction was undone"
+            if self.erased:
+                _check_erasure(drive, writer, self.erased)
         assert read_lines(SimulatedDisk(drive)) == mine.known
+
+
+def secrets_in(drive):
+    return [path for path, file in drive.files() if SECRET.encode() in file.data]
+
+
+def _check_erasure(drive, writer, stage):
+    store = writer.store
+    base = store.base()
+    entries = [it for chunk in store.reader(store.first_seq() - 1).chunks() for it in chunk]
+    types = ["Written"] * bool(base and base.only(journal.name, GONE).instances)
+    types += [it.type for it in entries if it.key == GONE]
+    order = ["Written", PLACEHOLDER, ERASED]
+    assert types == sorted(types, key=order.index), "an event follows a placeholder"
+    if ERASED not in types:
+        assert stage == "perhaps" and set(types) == {"Written"}, "an erasure was undone"
+    elif secrets_in(drive):
+        assert stage != "scrubbed", "erased bytes have come back"
+        owed = store.erasing()
+        assert owed and owed.after < next(it.seq for it in entries if it.type == ERASED)
+        writer.scrub()
+        assert not secrets_in(drive)
 
 
 def _check_damage_is_noticed(drive):
@@ -251,6 +286,83 @@ def _compacting(disk, promises):
     assert writer.store.folder.numbers() == [3]
 
 
+def _installing_a_base(disk, promises):
+    Writer(disk).compact(sweep=False)
+    promises.first_seq = 3
+
+
+def _base_unsynced(drive, promises):
+    _history(2)(drive, promises)
+    writer = Writer(disk := SimulatedDisk(drive))
+    _die_after_renaming(disk, "/base")
+    with contextlib.suppress(Crash):
+        writer.compact()
+
+
+def _die_after_renaming(disk, suffix):
+    def before(call, path):
+        if call == "rename" and path.endswith(suffix):
+            die_at(disk, "sync_folder")
+
+    disk.before = before
+
+
+def _with_secrets(drive, promises, segments=1):
+    """The last segment has a durable watermark in it."""
+    with Writer(SimulatedDisk(drive)) as writer:
+        for number in range(segments):
+            if number:
+                writer._commit(lambda batch: writer.store.seal(batch.seq))
+            writer.write(SECRET * 9, key=GONE)
+            promises.write(writer, f"old {number}")
+    drive.power_cut(everything)
+
+
+def _erasing(disk, promises):
+    writer, promises.erased = Writer(disk), "perhaps"
+    assert writer.erase(GONE)
+    promises.erased = "committed"
+
+
+def _to_scrub(drive, promises, segments=1):
+    _with_secrets(drive, promises, segments)
+    _erasing(disk := SimulatedDisk(drive), promises)
+    disk.kill()
+
+
+def _scrubbing(disk, promises):
+    Writer(disk).scrub()
+    promises.erased = "scrubbed"
+
+
+def _scrub_unsynced(drive, promises):
+    _to_scrub(drive, promises, 2)
+    writer = Writer(disk := SimulatedDisk(drive))
+    _die_after_renaming(disk, "2.log")
+    with contextlib.suppress(Crash):
+        writer.scrub()
+
+
+def _to_scrub_from_the_base(drive, promises):
+    _with_secrets(drive, promises)
+    with Writer(SimulatedDisk(drive)) as writer:
+        writer.compact()
+    _erasing(disk := SimulatedDisk(drive), promises)
+    disk.kill()
+
+
+def _with_copies(drive, promises):
+    _to_scrub(drive, promises)
+    Writer(disk := SimulatedDisk(drive)).scrub()
+    for folder in ("snapshots", "log.loading"):
+        disk.make_folder(f"{ROOT}/{folder}")
+    for name in ("log/torn-1", "log/00000001.log.tmp", "snapshots/a", "log.loading/base"):
+        install(disk, f"{ROOT}/{name}", SECRET.encode())
+    install(disk, ROOT + "/log/erasing", b"garbled")
+    disk.sync_folder(ROOT)
+    drive.power_cut(everything)
+
+
 def _closing(disk, promises):
     with Writer(disk) as writer:
         promises.write(writer, "last")
@@ -259,6 +371,8 @@ def _closing(disk, promises):
 
 def _damaged(drive, promises):
     _history(8)(drive, promises)
+    with Writer(SimulatedDisk(drive)) as writer:
+        writer._commit(lambda batch: writer.store.note_erasing(Erasing(8, 9)))
     file = drive.find(ROOT + "/log/00000001.log")
     file.write(b"X", file.data.index(b"old 2"))
     file.flush(everything)
@@ -269,6 +383,19 @@ def _damaged(drive, promises):
 def _repairing(disk, promises):
     assert repair(Folder(disk, ROOT)).kept == 2
     promises.damaged, promises.vouched = False, True
+
+
+def _revisions_damaged(drive, promises):
+    with Writer(SimulatedDisk(drive), guest=False) as writer:
+        promises.write(writer, "of the first revision")
+    drive.find(ROOT + "/log/revisions").write(b"X", 10)
+    drive.power_cut(everything)
+    promises.damaged = True
+
+
+def _mending_revisions(disk, promises):
+    assert repair(Folder(disk, ROOT)).placeholders
+    promises.damaged = False
 
 
 def _empty(drive, promises):
@@ -322,8 +449,16 @@ SCRIPTS = {
     "a revision that a dead process added": (_revision_unsynced, _revising),
     "saving the table": (_history(2), _saving),
     "compaction": (_history(8), _compacting),
+    "a base that is not swept": (_history(2), _installing_a_base),
+    "a base that a dead process installed": (_base_unsynced, carry_on),
+    "erasure": (_with_secrets, _erasing),
+    "deleting copies": (_with_copies, _scrubbing),
+    "scrub": (_to_scrub, _scrubbing),
+    "a scrub that a dead process began": (_scrub_unsynced, _scrubbing),
+    "scrub of the base": (_to_scrub_from_the_base, _scrubbing),
     "close": (_history(1), _closing),
     "repair": (_damaged, _repairing),
+    "repair of the revisions": (_revisions_damaged, _mending_revisions),
     "import": (_empty, _importing(2)),
     "import of a base alone": (_nothing, _importing(0)),
     "projection": (_history(1), _projecting),

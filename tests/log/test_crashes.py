@@ -17,6 +17,8 @@ from tests.support.hosts import ROOT, Writer, die_at, read_lines
 
 FIRST = ROOT + "/log/00000001.log"
 LOG_SOURCE = Path(durafold.log.__file__).parent
+ONLY_ON_A_REAL_DISK = (LOG_SOURCE / "file/table.py", LOG_SOURCE / "file/wiping.py")
+"""test_table_files.py removes their fsyncs."""
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -30,7 +32,8 @@ def test_a_crash_at_any_call_loses_nothing_acknowledged_and_is_never_refused(scr
 def _site():
     """The line that asks for this fsync, and the line that called it if that is a helper."""
     frame = sys._getframe(2)
-    frames = [frame, frame.f_back] if frame.f_code.co_name in ("install", "_sync") else [frame]
+    is_helper = frame.f_code.co_qualname in ("install", "FileStore._sync")
+    frames = [frame, frame.f_back] if is_helper else [frame]
     return tuple(f"{Path(it.f_code.co_filename).name}:{it.f_lineno}" for it in frames)
 
 
@@ -58,7 +61,8 @@ def _scripts_by_site():
             if not promised.damaged:
                 carry_on(crashes.disk_type(stopped), promised)
         for site in seen:
-            found.setdefault(site, []).append(name)
+            if not site[0].startswith("database.py"):  # It stands for SQLite's own.
+                found.setdefault(site, []).append(name)
     return found
 
 
@@ -70,7 +74,7 @@ def test_the_removal_of_any_one_fsync_is_caught():
         f"{path.name}:{number}"
         for path in LOG_SOURCE.rglob("*.py")
         for number, line in enumerate(path.read_text().splitlines(), 1)
-        if asks_for_one.search(line)
+        if asks_for_one.search(line) and path not in ONLY_ON_A_REAL_DISK
     }
     assert in_source == set(itertools.chain(*scripts)), "no script reaches that fsync"
     survivors = []
@@ -124,7 +128,7 @@ def test_any_subset_of_the_ten_sectors_of_the_last_batch_is_a_tear_or_the_whole_
 
 
 def _a_life(disk, promises, failures):
-    """Appends, rolls, a save of the table and a compaction, going on after each error as a caller would."""
+    """Appends, rolls, a save and a compaction, going on after each error as a caller would."""
 
     def attempt(step, *lines):
         try:

@@ -6,7 +6,9 @@ import random
 import trio
 
 from durafold import Send
+from durafold.core.notices import ERASED
 from durafold.log.compacting import next_base
+from durafold.log.erasure import Target, base_without
 from durafold.log.file.folder import Folder
 from durafold.log.file.reader import FileSource
 from durafold.log.file.store import FileStore
@@ -14,6 +16,7 @@ from durafold.log.restore import restore
 from durafold.log.table.saving import save
 from durafold.runtime.batch import Batch
 from durafold.runtime.engine import open_with
+from durafold.runtime.erasing import erase_one
 from durafold.runtime.host import Host
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.ranks import Ranks
@@ -101,20 +104,45 @@ class Writer:
         assert request.settled
         return request.unwrap()
 
-    def write(self, *lines):
-        self._commit(Batch.send, [Send(journal, "k", write(*lines))], "", "")
+    def write(self, *lines, key="k"):
+        self._commit(Batch.send, [Send(journal, key, write(*lines))], "", "")
+
+    def erase(self, key):
+        """Only the event, and the note that a scrub is owed."""
+        return self._commit(erase_one, (journal.name, key), False, "", 0)
+
+    def scrub(self):
+        """The store's share of it, which leaves the table as it is."""
+        store, after = self.store, self.store.first_seq() - 1
+        with contextlib.closing(store.upkeep()) as upkeep:
+            targets = {
+                (it.machine, it.key): Target(it.seq, [after + 1, it.seq])
+                for chunk in store.reader(after).chunks()
+                for it in chunk
+                if it.type == ERASED
+            }
+            last = max((it.seq for it in targets.values()), default=0)
+            self._commit(lambda batch: store.seal(last - 1))
+            upkeep.scrub(targets)
+            if (base := store.base()) and (new := base_without(base, targets)):
+                upkeep.draft(new)
+                upkeep.install()
+            upkeep.sweep()
+            upkeep.drop_copies()
+            self._commit(lambda batch: store.note_erasing(None))
 
     def save(self):
         save(self.ledger.view.fold, EPOCH * 10**6)
 
-    def compact(self, keep_bytes=0):
+    def compact(self, keep_bytes=0, sweep=True):
         with contextlib.closing(self.store.upkeep()) as upkeep:
             seq = self._commit(lambda batch: self.store.compaction_point(keep_bytes))
             if seq >= self.store.first_seq():
                 with next_base(self.store, [journal], seq, EPOCH * 10**6) as base:
                     upkeep.draft(base)
                 self._commit(lambda batch: upkeep.install())
-            upkeep.sweep()
+            if sweep:
+                upkeep.sweep()
 
 
 def read_lines(disk, root=ROOT, use_table=False):

@@ -43,7 +43,8 @@ Targets = dict[tuple[str, str], Target]
 
 
 def has_erasure(entries: list[Entry]) -> bool:
-    return any(it.type == notices.ERASED for it in entries)
+    """An export that a scrub overtook has placeholders, and ends before their `Erased` event."""
+    return any(it.type in notices.GONE for it in entries)
 
 
 def scrubbed(entry: Entry, targets: Targets) -> Entry:

@@ -1,5 +1,6 @@
 """Puts any number of entries in the order of their instances, in bounded memory."""
 
+import contextlib
 import heapq
 import operator
 import os
@@ -15,10 +16,18 @@ from durafold.log.file.disk import storage_error
 _RUN_BYTES = 4 << 20
 _BLOCK_BYTES = 8 << 10
 _ENTRY_BYTES = 200
+_SORTING = "sort the events in a temporary file"
 
 _name = operator.attrgetter("machine", "key")
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(list[Entry]).decode
+
+
+def _size(entry: Entry) -> int:
+    size = _ENTRY_BYTES + len(entry.key) + len(entry.data) + len(entry.cause)
+    for effect in entry.opened:
+        size += _ENTRY_BYTES + len(effect.data)
+    return size
 
 
 class Sorter:
@@ -34,12 +43,12 @@ class Sorter:
 
     def add(self, entries: list[Entry]) -> None:
         self._entries += entries
-        self._bytes += sum(_ENTRY_BYTES + len(it.data) for it in entries)
+        self._bytes += sum(map(_size, entries))
         if self._bytes >= _RUN_BYTES:
             try:
                 self._spill()
             except OSError as error:
-                raise storage_error(error, "sort the events in a temporary file") from error
+                raise storage_error(error, _SORTING) from error
 
     def _spill(self) -> None:
         file = self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
@@ -55,7 +64,11 @@ class Sorter:
         assert self._file is not None
         for n in range(1, len(offsets)):
             size = offsets[n] - offsets[n - 1]
-            yield from _decode(os.pread(self._file.fileno(), size, offsets[n - 1]))
+            try:
+                block = os.pread(self._file.fileno(), size, offsets[n - 1])
+            except OSError as error:
+                raise storage_error(error, _SORTING) from error
+            yield from _decode(block)
 
     def __iter__(self) -> Iterator[Entry]:
         """An instance's entries stay in the order in which they were added."""
@@ -64,4 +77,5 @@ class Sorter:
 
     def close(self) -> None:
         if self._file is not None:
-            self._file.close()
+            with contextlib.suppress(OSError):  # It tries again to write what did not fit.
+                self._file.close()

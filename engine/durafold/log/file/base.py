@@ -48,9 +48,9 @@ def read_base(folder: Folder, header: BaseHeader) -> Base:
     def read(offset: int, size: int | None, seed: int) -> bytes:
         try:
             data = read_file(folder.disk, path, offset, size)
-            is_sound = bool(data) and frames.sound_length(data, seed) == len(data) == (
-                size or len(data)
-            )
+            is_sound = 0 < frames.sound_length(data, seed) == (size or len(data))
+            if is_sound and header.manifest:
+                is_sound = frames.last_start(data) == offset
             if not (is_sound and header.manifest) and (now := folder.base_header()) != header:
                 raise BaseReplaced(now.seq + 1 if now else 1)
         except OSError as error:

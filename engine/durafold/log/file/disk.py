@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import stat
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -112,7 +113,11 @@ class Disk:
         os.rename(source, target)
 
     def remove(self, path: str) -> None:
-        os.unlink(path)
+        """A file, or an empty folder."""
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            os.rmdir(path)
+        else:
+            os.unlink(path)
 
     def try_lock(self, fd: int, shared: bool = False) -> bool:
         try:
@@ -235,6 +240,15 @@ def make_folders(disk: Disk, path: str) -> None:
         make_folders(disk, os.path.dirname(path))
         with contextlib.suppress(FileExistsError):
             disk.make_folder(path)
+
+
+def remove_folder(disk: Disk, path: str) -> None:
+    """With its files, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        for name in disk.list(path):
+            with contextlib.suppress(FileNotFoundError):
+                disk.remove(f"{path}/{name}")
+        disk.remove(path)
 
 
 def storage_error(error: OSError, doing: str) -> StorageError:

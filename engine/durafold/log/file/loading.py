@@ -61,7 +61,7 @@ def load(
             except BaseException:
                 with contextlib.suppress(OSError):
                     _clear(draft)
-                    os.rmdir(draft.log)
+                    disk.remove(draft.log)
                 raise
     except OSError as error:
         raise storage_error(error, f"load a log into {folder.root}") from error

@@ -113,12 +113,13 @@ class FileReader:
             raise storage_error(error, f"read the log in {self._folder.root}") from error
 
     def _read_on(self) -> Iterator[list[Entry]]:
+        end = self.place
         try:
             self.caught_up = False
-            yield from self._read_to(self._watermark())
-            end = self.place if self._plainly_ends() else self._settle()
-            if end is not None:
-                yield from self._read_to(end)
+            yield from self._read_to(end := self._watermark())
+            settled = self.place if self._plainly_ends() else self._settle()
+            if settled is not None:
+                yield from self._read_to(end := settled)
                 self.caught_up = self._surveyed = True
         except (CorruptLog, FileNotFoundError) as error:
             base = self._folder.base_header()
@@ -131,6 +132,8 @@ class FileReader:
                 self._after = max(self._after, self.seq)
                 self.enter(header)
                 yield from self.chunks()
+            elif header.scrubs and end.segment == header.segment < self._watermark().segment:
+                yield from self.chunks()  # It was scrubbed before we got there, so `end` is void.
             else:
                 raise
 

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from durafold.core.errors import CorruptLog, Refused
 from durafold.log.entry import Entry
+from durafold.log.erasure import Erasing
 from durafold.log.file import frames
 from durafold.log.file.disk import install, opened, read_file, storage_error
 from durafold.log.file.folder import Folder, Header, Place, revisions_frame, watermark_frame
@@ -20,6 +21,7 @@ from durafold.log.file.reader import FileSource
 from durafold.log.named_revisions import NamedRevisions
 from durafold.log.revisions import FIRST, Lineage, Revision
 
+_encode = msgspec.json.Encoder().encode
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
 
 
@@ -86,6 +88,8 @@ def _repair(folder: Folder, dry_run: bool) -> Repair | None:
             mended = revisions_frame(header.log, [*known.revisions, *plan.placeholders])
             install(folder.disk, folder.revisions_path, mended)
         if plan.cuts:
+            if FileSource(folder).erasing() is not None:  # It may count from past the cut.
+                install(folder.disk, folder.erasing_path, frames.encode(_encode(Erasing())))
             _cut(folder, header.log, end, plan.cuts)
     return plan
 

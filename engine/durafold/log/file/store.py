@@ -32,6 +32,7 @@ from durafold.log.file.folder import (
 )
 from durafold.log.file.locks import WriteLock, take_claim
 from durafold.log.file.reader import FileReader, FileSource
+from durafold.log.file.snapshots import end_snapshots
 from durafold.log.file.tail import survey
 from durafold.log.revisions import Presence, Revision
 from durafold.log.store import Claim, Company, Upkeep, older_engine
@@ -180,7 +181,7 @@ class FileStore(FileSource):
         cursor, folder = self._ready(), self.folder
         try:
             if cursor.header.durafold < FORMAT:
-                self._roll(cursor, FORMAT)
+                self._migrate(cursor)
             log = cursor.header.log
             revisions = (*folder.read_revisions(log).revisions, *added)
             install(self._disk, folder.revisions_path, revisions_frame(log, revisions))
@@ -254,7 +255,8 @@ class FileStore(FileSource):
         self._publish(watermark_frame(header.log, tail.end))
         if tail.torn:
             name = f"torn-{tail.end.segment:08}-{tail.end.offset}-{zlib.crc32(tail.torn):08x}"
-            install(disk, os.path.join(folder.log, name), tail.torn)
+            with contextlib.suppress(FileNotFoundError):  # A scrub deletes such copies.
+                install(disk, os.path.join(folder.log, name), tail.torn)
             # No fsync of its own: until the next append's, all that can come back is a tear.
             self._take_back(self._open(tail.end.segment), tail.end.offset)
         return tail.end
@@ -414,13 +416,20 @@ class FileStore(FileSource):
         if cursor.header.durafold == FORMAT:
             return
         try:
-            is_alone = self._disk.try_lock(self._presence)
-            self._disk.try_lock(self._presence, shared=True)
+            try:
+                is_alone = self._disk.try_lock(self._presence)
+            finally:
+                self._disk.try_lock(self._presence, shared=True)
             if not is_alone:
                 raise older_engine()
-            self._roll(cursor, FORMAT)
+            self._migrate(cursor)
         except OSError as error:
             raise storage_error(error, f"migrate the log in {self.folder.root}") from error
+
+    def _migrate(self, cursor: _Cursor) -> None:
+        with contextlib.suppress(OSError):  # An erasure makes sure of it.
+            end_snapshots(self.folder)
+        self._roll(cursor, FORMAT)
 
     def note_erasing(self, erasing: Erasing | None) -> None:
         self._ready()

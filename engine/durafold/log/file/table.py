@@ -107,10 +107,15 @@ class FolderDatabase:
         try:
             names = [it for it in self._disk.list(self._folder) if it.endswith(_SUFFIX)]
             path = f"{self._folder}/{names[0]}" if len(names) == 1 else None
-            is_own = path and names[0].startswith(f"{self._disk.stat(path).st_ino}-")
+            found = os.stat(path) if path else None
         except OSError:
             return None
-        return path if is_own else None
+        if found is None or not names[0].startswith(f"{found.st_ino}-"):
+            return None
+        # Even to read, SQLite makes files here. Root gives them to the owner; nobody else can.
+        return (
+            path if os.geteuid() in (0, found.st_uid) and os.access(self._folder, os.W_OK) else None
+        )
 
     def exists(self) -> bool:
         return self._current() is not None
@@ -247,7 +252,6 @@ class FolderDatabase:
                 raise TableLost("the table of instances was deleted")
             with self._alone():
                 self._remove(lambda other: not other.startswith(self._current() or path))
-            self._disk.sync_folder(self._folder)
             fd = self._disk.open(path, os.O_RDWR)
             try:
                 wiping.wipe(self._disk, path, fd, lambda: self._connection(fresh=True))
@@ -257,6 +261,7 @@ class FolderDatabase:
                     self._disk.close(fd)
                 finally:
                     _pools.resume()
+            self._disk.sync_folder(self._folder)  # SQLite deletes a WAL, and does not sync that.
             if self._current() != path:
                 raise TableLost("the table of instances was replaced")
 

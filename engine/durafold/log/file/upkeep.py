@@ -7,6 +7,7 @@ durable watermark has passed it, so no writer and no recovery depends on an offs
 import bisect
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
 
 import msgspec
@@ -16,12 +17,14 @@ from durafold.log.base import NewBase
 from durafold.log.erasure import Targets, scrubbed
 from durafold.log.file import frames
 from durafold.log.file.base import write_base
-from durafold.log.file.disk import install, opened, storage_error
+from durafold.log.file.disk import install, opened, remove_folder, storage_error
 from durafold.log.file.folder import BaseHeader, Folder, Header, Seal
 from durafold.log.file.reader import FileReader
+from durafold.log.file.snapshots import end_snapshots
 from durafold.log.pace import Pace
 from durafold.log.spans import clip, pairs
 
+_DRAFT = re.compile(r"(\d{8,})\.log\.tmp")
 _encode = msgspec.json.Encoder().encode
 
 
@@ -83,7 +86,8 @@ class FileUpkeep:
             # With the watermark's name, and any rename of a scrub that died.
             self._disk.sync_folder(folder.log)
             for n in sorted(wanted, reverse=True):
-                self._rewrite(chain[n], chain[n + 1], targets)
+                if firsts[n] < firsts[n + 1]:  # A migration can seal one that has no events.
+                    self._rewrite(chain[n], chain[n + 1], targets)
 
     def _rewrite(self, old: Header, following: Header, targets: Targets) -> None:
         header = msgspec.structs.replace(old, scrubs=old.scrubs + 1)
@@ -112,18 +116,20 @@ class FileUpkeep:
         """Torn tails, drafts that crashes have left, and the snapshots of format 1."""
         folder, disk = self._folder, self._disk
         with self._doing("scrub"):
-            last = max(folder.numbers())
+            # A writer may be beginning the last segment, or the next.
+            last = max(folder.numbers(), default=0)
             for name in disk.list(folder.log):
-                is_draft = name.endswith(".log.tmp") and int(name.partition(".")[0]) < last
+                is_draft = (found := _DRAFT.fullmatch(name)) and int(found[1]) < last
                 if is_draft or name == "base.tmp" or name.startswith("torn-"):
                     with contextlib.suppress(FileNotFoundError):
                         disk.remove(f"{folder.log}/{name}")
             disk.sync_folder(folder.log)
-            for place in (f"{folder.root}/snapshots", f"{folder.log}.loading"):
-                with contextlib.suppress(FileNotFoundError):
-                    for name in disk.list(place):
-                        disk.remove(f"{place}/{name}")
-                    disk.sync_folder(place)
+            names = disk.list(folder.root)
+            if "snapshots" in names:
+                end_snapshots(folder)
+            if "log.loading" in names:
+                remove_folder(disk, f"{folder.log}.loading")
+            disk.sync_folder(folder.root)
 
     def close(self) -> None:
         try:

@@ -42,10 +42,10 @@ def leftovers(data: bytes, page_bytes: int) -> Iterator[tuple[int, int]]:
 def wipe(disk: Disk, path: str, fd: int, connect: Connect) -> None:
     with connect() as connection:
         _empty_the_wal(connection, disk, path)
-        connection.execute("ROLLBACK")
+        _commit(connection)  # A wipe that died may have cleared pages that others have cached.
         ((page_bytes,),) = connection.execute("PRAGMA page_size").fetchall()
         if disk.stat(fd).st_size >= _MOST_PAGES * page_bytes // 2:
-            connection.execute("VACUUM")
+            connection.executescript("PRAGMA temp_store = FILE; VACUUM")
     # From here on no page can come by what was deleted, so those that have some are known.
     pages, pace = list[int](), Pace()
     size = disk.stat(fd).st_size
@@ -59,15 +59,19 @@ def wipe(disk: Disk, path: str, fd: int, connect: Connect) -> None:
             for page in pages[start : start + _PAGES_AT_ONCE]:
                 for at, length in leftovers(disk.read(fd, page_bytes, page), page_bytes):
                     write_all(disk, fd, bytes(length), page + at)
-            # A commit makes every other connection forget the pages that it has cached.
-            connection.execute(f"PRAGMA user_version = {time.time_ns() % (1 << 31)}")
-            connection.execute("COMMIT")
+            _commit(connection)
     with connect() as connection:
         _empty_the_wal(connection, disk, path)
         connection.execute("ROLLBACK")
         disk.sync(fd)
         with opened(disk, path + "-wal") as wal:
             disk.sync(wal)
+
+
+def _commit(connection: Connection) -> None:
+    """It makes every other connection forget the pages that it has cached."""
+    connection.execute(f"PRAGMA user_version = {time.time_ns() % (1 << 31)}")
+    connection.execute("COMMIT")
 
 
 def _empty_the_wal(connection: Connection, disk: Disk, path: str) -> None:
