@@ -5,7 +5,6 @@ import datetime
 import functools
 import itertools
 import os
-import re
 import time
 import uuid
 from collections import Counter, defaultdict
@@ -17,9 +16,8 @@ import msgspec
 import pytest
 
 from durafold import DefinitionError, Event, Machine, State, Stranded, Upcaster
-from durafold.log.file import frames
 from durafold.testing.disk import Drive, SimulatedDisk
-from tests.support.hosts import ROOT, VirtualHost, simulated
+from tests.support.hosts import VirtualHost, simulated
 from tests.support.values import (
     LISBON,
     Built,
@@ -255,18 +253,12 @@ async def test_post_init_never_invents_a_past_either():
     assert "Held.ref gets another value" in await refusal(state_in(drive, later))
 
 
-async def test_a_snapshot_whose_states_were_only_compared_by_equality_is_not_used():
+async def test_a_state_from_the_table_is_more_than_equal():
     machine = holding_in_state(dict[str, Any], lambda _: Counter("a"))
     host = VirtualHost(SimulatedDisk(drive := Drive()))
     host.save_every = 10
     async with simulated(drive, [machine], host=host) as engine:
         await engine.send(machine, "k", Put())
-    file = drive.find(ROOT + "/snapshots/holder.snapshot")
-    body = bytes(file.data).rpartition(b',"check"')[0] + b"}"
-    mark = b',"$exact":[[["value"],"Counter"]]'
-    assert mark in body
-    # Its digest was of the code alone.
-    body, count = re.subn(rb'("reducer":"\w+) \w+"', rb'\1"', body.replace(mark, b""))
-    assert count == 1
-    file.data = bytearray(frames.encode(body))
-    assert type((await state_in(drive, machine)).value) is Counter
+    async with simulated(drive, [machine]) as engine:
+        assert engine._view.fold.table(machine).seq == 1
+        assert type(engine.state(machine, "k").value) is Counter

@@ -104,7 +104,7 @@ async def test_a_recurring_timer_keeps_its_pace_after_a_step_back(autojump_clock
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("between", ["nothing", "snapshot", "compaction"])
+@pytest.mark.parametrize("between", ["nothing", "saving", "compaction"])
 async def test_a_recurring_timer_keeps_its_pace_across_restarts(autojump_clock, style, between):
     beat, drive = beating(style), Drive()
     async with simulated(drive, [beat], [chore]) as engine:
@@ -114,7 +114,7 @@ async def test_a_recurring_timer_keeps_its_pace_across_restarts(autojump_clock, 
         async with simulated(drive, [beat], [chore], host=stepped(drive, -HOUR)) as engine:
             assert await gaps_between_ticks(engine, beat, 1) == pytest.approx([10], abs=0.25)
             await trio.sleep(1)
-            if between == "snapshot":
+            if between == "saving":
                 await engine._runtime.upkeep.save()
             elif between == "compaction":
                 await engine.compact()

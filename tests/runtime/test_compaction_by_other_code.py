@@ -50,13 +50,13 @@ def test_old_code_does_not_reload_after_a_compaction_of_its_own(tmp_path, monkey
         assert not reloads
 
 
-def test_a_snapshot_from_before_a_rollback_does_not_outlive_old_codes_compaction(tmp_path):
+def test_a_saved_state_from_before_a_rollback_does_not_outlive_old_codes_compaction(tmp_path):
     with open_engine(tmp_path, [old]) as engine:
         engine.send(old, "o", Note(), cause="." * 200)  # With the next, more than is kept.
         assert engine._call(Request(lambda batch: batch.store.compaction_point(0))) == 1
     with open_engine(tmp_path, [new]) as engine:
         engine.send(new, "o", Note())
-        engine._runtime.upkeep._save_snapshots()
+        assert engine._in_trio(engine._runtime.upkeep.save)
     with open_engine(tmp_path, [old], rollback_after=0) as engine:
         assert engine.compact(keep_bytes=450) == 2
     with open_engine(tmp_path, [new]) as engine:

@@ -12,11 +12,12 @@ import trio.testing
 import durafold
 from durafold import Effect, Machine, Send, blocking
 from durafold.log import reading
+from durafold.log.compacting import next_base
 from durafold.log.file import frames
 from durafold.log.file.disk import Disk, opened
 from durafold.log.file.folder import BaseHeader, Folder
 from durafold.log.file.reader import FileSource
-from durafold.log.restore import build_base, restore
+from durafold.log.restore import restore
 from durafold.runtime.batch import Batch
 from durafold.runtime.request import Request
 from durafold.testing.disk import Drive, SimulatedDisk
@@ -126,9 +127,11 @@ def test_a_restore_that_a_compaction_overtakes_starts_over():
 
     def reader(after):
         writer.compact()
+        del source.reader
         return source.reader(after)
 
-    assert restore(source, [journal], open_reader=reader)[0].state(journal, "k").lines == (*"ab",)
+    source.reader = reader
+    assert restore(source, [journal], use_table=False)[0].state(journal, "k").lines == (*"ab",)
 
 
 def test_a_look_at_the_segments_that_a_compaction_overtakes_starts_over():
@@ -138,7 +141,7 @@ def test_a_look_at_the_segments_that_a_compaction_overtakes_starts_over():
     assert source.first_seq() == 3
 
 
-def test_the_state_at_an_event_uses_only_the_snapshots_before_it():
+def test_the_state_at_an_event_uses_no_table_that_is_newer():
     with Writer(SimulatedDisk(drive := written("a"))) as writer:
         writer.compact()
         for line in "bcde":
@@ -153,8 +156,9 @@ def test_the_state_at_an_event_uses_only_the_snapshots_before_it():
 
 
 def test_no_base_is_built_from_less_than_the_whole_history():
-    with pytest.raises(durafold.Refused, match="could not be read up to event 5"):
-        build_base(source_on(written("a")), [journal], 5)
+    building = next_base(source_on(written("a")), [journal], 5, 0)
+    with pytest.raises(durafold.Refused, match="could not be read up to event 5"), building:
+        pass
 
 
 @pytest.mark.parametrize(
@@ -171,13 +175,14 @@ def test_an_old_base_or_a_foreign_watermark_is_damage(name, words):
         read_lines(SimulatedDisk(drive))
 
 
-def test_two_processes_do_not_write_one_snapshot_at_once():
-    other = SimulatedDisk(drive := written("a"))
-    other.make_folder(ROOT + "/snapshots")
-    assert other.try_lock(other.open(ROOT + "/snapshots/journal.snapshot.tmp", os.O_CREAT))
+def test_a_process_that_is_behind_does_not_set_the_table_back():
+    drive = written("a")
+    with Writer(SimulatedDisk(drive)) as behind, Writer(SimulatedDisk(drive)) as ahead:
+        ahead.write("b")
+        ahead.save()
+        behind.save()
     with Writer(SimulatedDisk(drive)) as writer:
-        writer.save()
-        assert writer.store.load_snapshot("journal") is None
+        assert (writer.ledger.view.fold.table(journal).seq, writer.lines) == (2, ("a", "b"))
 
 
 def test_following_wakes_on_a_commit(tmp_path):

@@ -155,16 +155,14 @@ async def test_a_handler_can_park_at_once_and_retry_cuts_a_backoff_short(autojum
     assert worker.gaps == [5, 5]
 
 
-@pytest.mark.parametrize("between", ["restart", "snapshot", "compaction"])
+@pytest.mark.parametrize("between", ["restart", "saving", "compaction"])
 async def test_the_key_is_kept_and_the_next_run_is_uncertain(between):
     drive, worker = Drive(), Worker("hang")
     async with simulated(drive, [task], [worker]) as engine:
         await engine.send(task, "k", Want())
         await settled()
         if between != "restart":
-            await (
-                engine.compact() if between == "compaction" else engine._runtime.upkeep.save()
-            )
+            await (engine.compact() if between == "compaction" else engine._runtime.upkeep.save())
     async with simulated(drive, [task], [worker]) as engine:
         await engine.wait(task, "k", is_done)
     assert [it.uncertain for it in worker.attempts] == [False, True] and len(set(worker.keys)) == 1

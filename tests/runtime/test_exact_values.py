@@ -1,4 +1,4 @@
-"""What goes into the log, a snapshot or a base comes out the same, or is refused at the send."""
+"""What goes into the log, the table or a base comes out the same, or is refused at the send."""
 
 import copy
 import dataclasses
@@ -21,8 +21,8 @@ from hypothesis import HealthCheck, given, settings
 from durafold import Event, Machine, Send, State, UnstorableEvent
 from durafold import open_engine as durafold_engine
 from durafold.blocking import open_engine
+from durafold.log.compacting import next_base
 from durafold.log.reading import open_source, read_log
-from durafold.log.restore import build_base
 from durafold.projections import InFile, Projection, project
 from durafold.testing.disk import Drive, SimulatedDisk
 from tests.support.hosts import VirtualHost, simulated
@@ -45,7 +45,7 @@ SECOND_HALF_PAST_ONE = datetime(2027, 10, 31, 1, 30, tzinfo=LISBON, fold=1)
 
 
 def eagerly(drive, machine, **options):
-    """An engine that leaves a snapshot when it closes."""
+    """An engine that saves the table when it closes."""
     host = VirtualHost(SimulatedDisk(drive))
     host.save_every = 10
     return simulated(drive, [machine], host=host, **options)
@@ -63,8 +63,8 @@ async def through_the_log(kind, value):
         return (await anext(engine.subscribe())).event.value
 
 
-async def from_a_snapshot_and_a_base(machine, sends=1):
-    """The value live, from a snapshot and from a base, and whether events were kept for it."""
+async def from_the_table_and_a_base(machine, sends=1):
+    """The value live, from the table and from a base, and whether events were kept for it."""
     drive, found = Drive(), []
     async with eagerly(drive, machine) as engine:
         for _ in range(sends):
@@ -121,10 +121,10 @@ def test_any_other_event_comes_back_the_same_or_is_refused_by_its_field(count):
 
 @examples(15, 200)
 @pytest.mark.parametrize("strays", [False, True], ids=["well typed", "any"])
-def test_any_state_comes_back_from_a_snapshot_and_a_base_the_same(count, strays):
+def test_any_state_comes_back_from_the_table_and_a_base_the_same(count, strays):
     async def check(kind, value):
         machine = holding_in_state(kind, lambda _: copy.deepcopy(value))
-        found, kept_events = await from_a_snapshot_and_a_base(machine)
+        found, kept_events = await from_the_table_and_a_base(machine)
         assert [portrait(it, {}) for it in found] == [portrait(value, {})] * 3
         assert strays or not kept_events
 
@@ -339,7 +339,7 @@ GROWING = {
 
 
 @pytest.mark.parametrize("name", GROWING)
-async def test_a_state_goes_on_from_snapshots_and_bases_as_it_would_in_a_replay(name):
+async def test_a_state_goes_on_from_the_table_and_bases_as_it_would_in_a_replay(name):
     kind, build, kept_events = GROWING[name]
     machine, drive, expected = holding_in_state(kind, build), Drive(), None
     for step in range(6):
@@ -351,7 +351,7 @@ async def test_a_state_goes_on_from_snapshots_and_bases_as_it_would_in_a_replay(
             if step in (2, 3):
                 assert await engine.compact() == step + 2
             assert (await engine.send(machine, "k", Put(), command_id="0")).duplicate
-    assert (await from_a_snapshot_and_a_base(machine, 2))[1] == kept_events
+    assert (await from_the_table_and_a_base(machine, 2))[1] == kept_events
 
 
 @pytest.mark.parametrize("name", ["zone", "Counter", "shared list", "NaN", "lambda"])
@@ -422,7 +422,7 @@ def average(state, event: Measured):
 mean = Machine("mean", Mean, measure, average)
 
 
-async def test_a_state_that_cannot_be_stored_stops_no_snapshot_and_no_history_limit(
+async def test_a_state_that_cannot_be_stored_stops_no_saving_and_no_history_limit(
     autojump_clock, caplog
 ):
     drive = Drive()
@@ -461,4 +461,5 @@ async def test_two_compactions_at_once_both_succeed(tmp_path):
         source.base = lambda: stale.pop() if stale else real()
         await engine.compact()
         await engine.send(mean, "k", Put(False))
-        assert build_base(source, [mean], 2).seq == 2
+        with next_base(source, [mean], 2, 0) as base:
+            assert base.seq == 2

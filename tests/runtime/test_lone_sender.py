@@ -148,10 +148,10 @@ def test_a_commit_is_synced_although_the_hint_to_the_disk_is_refused(tmp_path, m
         assert engine.send(journal, "k", write("x")).version == disk.syncs == 1
 
 
-def test_a_snapshot_is_made_although_every_poll_meets_a_commit(tmp_path, monkeypatch):
+def test_the_table_is_saved_although_every_poll_meets_a_commit(tmp_path, monkeypatch):
     monkeypatch.setattr(Host, "save_every", 10)
     monkeypatch.setattr(Ledger, "current", property(lambda _: True, lambda *_: None), raising=False)
     with durafold.blocking.open_engine(tmp_path, [journal]) as engine:
         for _ in range(10):
             engine.send(journal, "k", write("x"))
-        eventually((tmp_path / "snapshots/journal.snapshot").exists)
+        eventually(lambda: engine._view.fold.saved == 10)

@@ -3,6 +3,7 @@ import enum
 import errno
 import threading
 import uuid
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -193,7 +194,7 @@ async def test_expected_version_lets_one_of_two_racing_commands_through():
         assert engine.version(journal, "k") == 1
 
 
-@pytest.mark.parametrize("between", ["nothing", "restart", "snapshot", "compaction"])
+@pytest.mark.parametrize("between", ["nothing", "restart", "saving", "compaction"])
 async def test_a_repeated_command_id_returns_the_first_result(between):
     async def repeat(engine):
         again = await engine.send(journal, "k", write("other"), command_id="1", expected_version=0)
@@ -204,7 +205,7 @@ async def test_a_repeated_command_id_returns_the_first_result(between):
         first = await engine.send(journal, "k", write("a", "b"), command_id="1")
         await engine.send(journal, "k", write("c"))
         assert not first.duplicate
-        if between == "snapshot":
+        if between == "saving":
             await engine._runtime.upkeep.save()
         elif between == "compaction":
             await engine.compact()
@@ -235,7 +236,8 @@ async def test_a_command_that_did_nothing_does_nothing_when_repeated_and_a_refus
 
 
 async def test_command_ids_are_remembered_for_the_stated_window_and_for_each_instance():
-    short = Machine("short", Journal, decide_journal, evolve_journal, command_window=3)
+    forgetful = {"command_window": 3, "remember_ids": timedelta()}
+    short = Machine("short", Journal, decide_journal, evolve_journal, **forgetful)
     async with simulated(Drive(), [short]) as engine:
 
         async def is_duplicate(key, command_id):

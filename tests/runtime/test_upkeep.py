@@ -4,12 +4,11 @@ import trio
 import durafold
 from durafold import Machine, Send
 from durafold.core import limits
-from durafold.log.file import frames
 from durafold.testing.disk import Drive, SimulatedDisk
 from tests.support.hosts import ROOT, VirtualHost, simulated
 from tests.support.machines import Journal, Written, decide_journal, diary, journal, write
 
-SNAPSHOT = ROOT + "/snapshots/journal.snapshot"
+TABLE = ROOT + "/table/table.sqlite"
 
 
 def eager(drive):
@@ -26,12 +25,12 @@ async def fill(drive, lines, machine=journal):
 
 
 async def reopen(drive, machine=journal):
-    """The lines, and the event up to which they came from a snapshot."""
+    """The lines, and the event up to which they came from the table."""
     async with simulated(drive, [machine], host=eager(drive)) as engine:
         return "".join(engine.state(machine, "k").lines), engine._view.fold.table(machine).seq
 
 
-async def test_a_restart_takes_the_snapshot_and_replays_only_the_tail(autojump_clock):
+async def test_a_restart_takes_the_table_and_replays_only_the_tail(autojump_clock):
     async with simulated(drive := Drive(), [journal], host=eager(drive)) as engine:
         await engine.send(journal, "k", write(*"0123456789"))
         await trio.sleep(1)
@@ -41,51 +40,45 @@ async def test_a_restart_takes_the_snapshot_and_replays_only_the_tail(autojump_c
     assert await reopen(drive) == ("0123456789ab", 12)
 
 
-async def test_machines_whose_snapshots_differ_in_age_open_together():
+async def test_machines_whose_rows_differ_in_age_open_together():
     drive = await fill(await fill(await fill(Drive(), "ab"), "xy", diary), "cd")
     async with simulated(drive, [journal, diary]) as engine:
         assert (engine.version(journal, "k"), engine.version(diary, "k")) == (4, 2)
 
 
 def _flipped(drive, other):
-    drive.find(SNAPSHOT).data[-60] ^= 1
+    file = drive.find(TABLE)
+    assert b'["a","b","c"]' in file.data
+    file.data = file.data.replace(b'["a","b","c"]', b'["a","b","x"]')
 
 
 def _emptied(drive, other):
-    drive.find(SNAPSHOT).data = bytearray()
+    drive.find(TABLE).data = bytearray()
+
+
+def _halved(drive, other):
+    del drive.find(TABLE).data[len(drive.find(TABLE).data) // 2 :]
 
 
 def _of_another_log(drive, other):
-    drive.find(SNAPSHOT).data = other.find(SNAPSHOT).data
+    drive.find(TABLE).data = other.find(TABLE).data
 
 
-def _reshaped(old, new):
-    def harm(drive, other):
-        body = bytes(drive.find(SNAPSHOT).data).rpartition(b',"check"')[0] + b"}"
-        assert old in body
-        drive.find(SNAPSHOT).data = bytearray(frames.encode(body.replace(old, new)))
-
-    return harm
-
-
-@pytest.mark.parametrize(
-    "harm",
-    [_flipped, _emptied, _of_another_log, _reshaped(b"instances", b"x"), _reshaped(b"lines", b"x")],
-)
-async def test_a_damaged_snapshot_is_rebuilt(harm):
+@pytest.mark.parametrize("harm", [_flipped, _emptied, _halved, _of_another_log])
+async def test_a_damaged_table_is_rebuilt(harm):
     harm(drive := await fill(Drive(), "abc"), await fill(Drive(), "xyz"))
     assert [await reopen(drive), await reopen(drive)] == [("abc", 0), ("abc", 3)]
 
 
 @pytest.mark.parametrize("rest", ["", "x", "xyz"])
-async def test_a_snapshot_of_a_future_that_a_restored_backup_never_had_is_rebuilt(rest):
+async def test_a_table_of_a_future_that_a_restored_backup_never_had_is_rebuilt(rest):
     backup = (drive := await fill(Drive(), "ab")).clone()
     await fill(drive, "c"), await fill(backup, rest)
     _of_another_log(backup, drive)
     assert await reopen(backup) == ("ab" + rest, 0)
 
 
-async def test_a_snapshot_of_another_reducer_is_rebuilt_without_being_told():
+async def test_a_table_of_another_reducer_is_rebuilt_without_being_told():
     def evolve(state, event: Written):
         return Journal((*state.lines, event.line.upper()))
 
@@ -156,7 +149,7 @@ async def test_remembered_states_are_bounded_and_their_ids_outlast_them(monkeypa
     async with simulated(drive := Drive(), [journal], host=eager(drive)) as engine:
         for number in range(300):
             await engine.send(journal, "k", write("x" * 50), command_id=str(number))
-    assert len(drive.find(SNAPSHOT).data) < 200_000  # A state for each id would take 2,400,000.
+    assert len(drive.find(TABLE).data) < 900_000  # A state for each id would take 2,400,000.
     async with simulated(drive, [journal]) as engine:
         old, recent = [await engine.send(journal, "k", write(), command_id=n) for n in ("0", "297")]
     assert (old.duplicate, old.version, len(old.events), len(old.state.lines)) == (True, 1, 1, 300)

@@ -200,14 +200,14 @@ def test_engines_that_open_an_empty_database_at_once_make_one_log(place):
     assert read_log(place.url, []).seq == 4
 
 
-def test_snapshots_and_a_history_limit_work_as_in_a_folder(place, monkeypatch):
+def test_the_table_and_a_history_limit_work_as_in_a_folder(place, monkeypatch):
     monkeypatch.setattr(Host, "save_every", 10)
     with blocking.open_engine(place.url, [journal], history_limit=64 << 10) as engine:
         for number in range(100):
             engine.send(journal, "k", write(f"{number:1000}"))
         eventually(lambda: place.sql("SELECT count(*) < 60 FROM {}.events")[0][0])
         state = engine.send(journal, "k", write("last")).state
-    assert place.sql("SELECT machine FROM {}.snapshots") == [("journal",)]
+    assert place.sql("SELECT key FROM {}.table_states WHERE key > ''") == [("k",)]
     assert read_log(place.url, [journal]).state(journal, "k") == state
-    place.sql("UPDATE {}.snapshots SET data = 'damaged'")
+    place.sql("UPDATE {}.table_states SET data = 'damaged'")
     assert read_log(place.url, [journal]).state(journal, "k") == state
