@@ -151,6 +151,9 @@ async def test_remembered_states_are_bounded_and_their_ids_outlast_them(monkeypa
             await engine.send(journal, "k", write("x" * 50), command_id=str(number))
     assert len(drive.find(TABLE).data) < 900_000  # A state for each id would take 2,400,000.
     async with simulated(drive, [journal]) as engine:
-        old, recent = [await engine.send(journal, "k", write(), command_id=n) for n in ("0", "297")]
-    assert (old.duplicate, old.version, len(old.events), len(old.state.lines)) == (True, 1, 1, 300)
-    assert (recent.duplicate, recent.version, len(recent.state.lines)) == (True, 298, 298)
+        again = [await engine.send(journal, "k", write(), command_id=str(n)) for n in range(300)]
+    assert [(it.duplicate, it.version, len(it.events)) for it in again] == [
+        (True, n + 1, 1) for n in range(300)
+    ]
+    assert all(len(it.state.lines) in (it.version, 300) for it in again)
+    assert 20 < sum(len(it.state.lines) == it.version for it in again) < 150

@@ -13,12 +13,12 @@ COMMIT_BYTES = 16 << 20
 """Of all that one `send` or `send_all` appends."""
 
 REMEMBERED_STATE_BYTES = 8 << 20
-"""Of the states, as JSON, that one machine may keep for repeated command ids, beyond 1 KiB an id."""
+"""Of the states, as JSON, that a machine may keep for repeated command ids, beyond 1 KiB an id."""
 
 INDEXED_FIELDS = 6
 
 SORTED_CHARACTERS = 128
-"""Of a key or an indexed text. Those that agree this far come in a fixed order that means nothing."""
+"""Of a key or an indexed text. Those that agree this far come in an arbitrary fixed order."""
 
 PAGE_INSTANCES = 10_000
 

@@ -144,6 +144,8 @@ def _spelled(field: Field, value: object) -> str:
         return spell(msgspec.convert(value, field.type))
     except msgspec.ValidationError as error:
         raise UsageError(f"{field.name} can't be compared with that value: {error}") from None
+    except TypeError:  # A property may have a union that msgspec can't tell apart.
+        return spell(value)
 
 
 def _place(after: str, order_by: str) -> Place:

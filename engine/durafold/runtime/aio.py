@@ -150,7 +150,7 @@ class Engine(Front):
         return resumed
 
     async def compact(self, *, keep_bytes: int = 0) -> int:
-        """Fold all but the newest `keep_bytes` of history into a base snapshot, and delete it."""
+        """Fold all but the newest `keep_bytes` of history into a base, and delete it."""
         compact = blocking.Engine(self._runtime).compact
         return await asyncio.to_thread(compact, keep_bytes=keep_bytes)
 

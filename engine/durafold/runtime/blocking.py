@@ -105,7 +105,7 @@ class Engine(Front):
         return resumed
 
     def compact(self, *, keep_bytes: int = 0) -> int:
-        """Fold all but the newest `keep_bytes` of history into a base snapshot, and delete it."""
+        """Fold all but the newest `keep_bytes` of history into a base, and delete it."""
         check_count("keep_bytes", keep_bytes)
         self._ledger.check_open()
         return self._in_trio(self._runtime.upkeep.compact, keep_bytes)

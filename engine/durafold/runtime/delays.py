@@ -38,11 +38,12 @@ def _timer_wait(timer: Timer, owed: Owed, wall: float) -> float:
 
 
 class Delays:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, seq: int) -> None:
         self._host = host
         self._heap: list[tuple[float, int, Job]] = []
         self._tickets = itertools.count(1)
-        self._count = self._seq = 0
+        self._count, self._seq = 0, seq
+        self._opening = (seq, self._wall(), trio.current_time())
         self._offset = self._wall() - trio.current_time()
         self._steps = deque[tuple[int, float]](maxlen=_MOST_STEPS)
         """At each step of the wall clock, the log's `seq` and the offset until then."""
@@ -57,14 +58,20 @@ class Delays:
     def reckon(self, job: Job, seq: int) -> None:
         """When a job is new, or the log has news of it. `seq` is its instance's last."""
         owed, timer = job.owed, job.effect
-        if owed is not None and owed.retry_at is not None:
-            job.due, wait = owed.retry_at, min(owed.retry_at - self._wall(), owed.backoff)
-        elif owed is not None and isinstance(timer, Timer) and not owed.failures:
-            job.due, wait = timer.at, _timer_wait(timer, owed, self._wall())
+        opened_seq, wall, now = self._opening  # One that was in the table has waited since then.
+        if owed is None or (owed.retry_at is None and not isinstance(timer, Timer)):
+            job.due = 0.0
+            return
+        if seq > opened_seq:
+            wall, now = self._wall(), trio.current_time()
+        if owed.retry_at is not None:
+            job.due, wait = owed.retry_at, min(owed.retry_at - wall, owed.backoff)
+        elif isinstance(timer, Timer) and not owed.failures:
+            job.due, wait = timer.at, _timer_wait(timer, owed, wall)
         else:
             job.due = 0.0
             return
-        job.latest = trio.current_time() + wait
+        job.latest = now + wait
         # It may have been waiting in the table when the clock was set back.
         if (offset := next((it for at, it in self._steps if at >= seq), None)) is not None:
             job.latest = min(job.latest, job.due - offset)

@@ -12,7 +12,6 @@ from durafold.core.values import Attempt, Effect, Timer
 from durafold.log.instances import Instance, Owed
 from durafold.log.revisions import FIRST
 from durafold.log.table.cache import Cache
-from durafold.log.table.rows import first_due
 from durafold.runtime.attempts import Attempts
 from durafold.runtime.backlog import Backlog
 from durafold.runtime.batch import Name
@@ -55,7 +54,10 @@ class Effects:
     ) -> None:
         self.shards: dict[Shard, int] = {}
         """How many jobs each has, counting those that are cancelled but have not ended."""
-        self.backlog = Backlog(ledger, reads, self._look_at, self._release, self._is_busy)
+        self._jobs: dict[Name, dict[str, Job]] = {}
+        self.backlog = Backlog(
+            ledger, reads, self._jobs, self._look_at, self._release, self._is_busy
+        )
         self.upgrading = Upgrading(ledger, self.backlog.start_over)
         self._fold: Cache | None = None
         self._ledger = ledger
@@ -64,11 +66,10 @@ class Effects:
         self._neighbours = neighbours
         self._want_claims = want_claims
         self._bell = Bell()
-        self._jobs: dict[Name, dict[str, Job]] = {}
         self._unclaimed: dict[Shard, dict[Job, None]] = {}
         self._asked_for: set[Shard] = set()
         """The claims that the last poll tried to take."""
-        self._delays = Delays(ledger.host)
+        self._delays = Delays(ledger.host, ledger.view.fold.seq)
         self._releases = 0
         self._running: dict[tuple[Name, Effect | None], Job] = {}
         self._closing: Bell | None = None
@@ -117,12 +118,12 @@ class Effects:
 
     def _follow_new_fold(self) -> None:
         view = self._ledger.view
-        self._fold = view.fold
+        with view.lock:
+            self._fold, partial = view.fold, view.partial
         for name in self._jobs:
             view.touch(name)
-        for shelf in list(view.fold.shelves.values()):
-            if not shelf.is_whole:
-                self.backlog.start_over(shelf.name)
+        for machine in partial:
+            self.backlog.start_over(machine)
 
     def _look_at(self, name: Name) -> None:
         self._compare(name)
@@ -249,34 +250,33 @@ class Effects:
         return None if chosen is None or chosen[1] == Handler.ALONE else chosen[1]
 
     def _compare(self, name: Name) -> None:
-        view = self._ledger.view
+        view, backlog = self._ledger.view, self.backlog
         with view.lock:
-            if not view.fold.has(name):
-                self.backlog.fetch_later(name)
-                return
-            machine = view.fold.tables[name[0]].machine
+            table = view.fold.tables[name[0]]
+            machine, instance = table.machine, table.instances.get(name[1])
             assert machine is not None
-            instance = view.fold.get(*name) or Instance(machine.state())
+            if instance is None and not view.fold.has(name):
+                backlog.fetch_later(name)
+                return
+            instance = instance or Instance(machine.state())
             owed, verdict = instance.owed or {}, self.upgrading.judge(machine, name, instance)
             wanted: dict[str, tuple[Effect | None, Owed | None]] = {
                 id: (it, owed[id]) for it, id in verdict.runnable.items() if not owed[id].parked
             }
-            last_seq = trace.seq if (trace := view.fold.trace(name)) else 0
             finishing = set(verdict.may_finish)
-            due = first_due(owed) if wanted else {}
             if verdict.amends:
                 wanted[""] = (None, None)
             self._declined.pop(name, None)
             if not wanted and name not in self._jobs:
                 return
             jobs = self._jobs.setdefault(name, {})  # From here on it stays in memory.
-        known = {it.owed.effect for it in jobs.values() if it.owed}
-        admitted = {it for it in due if it in known or self.backlog.admits(name, it, due[it])}
+            last_seq = trace.seq if (trace := view.fold.trace(name)) else 0
+        turn = backlog.turn_of(name, jobs, wanted) if backlog.is_paging else None
         for id in [id for id in jobs if id not in wanted]:
             if not (id in finishing and jobs[id].phase == "running"):
                 self._drop(jobs.pop(id))
         for id, (effect, record) in wanted.items():
-            if record is not None and record.effect not in admitted:
+            if turn is not None and record is not None and record.effect not in turn:
                 continue
             if (job := jobs.get(id)) is None:
                 if (chosen := self._choose(effect)) is None:
@@ -294,12 +294,12 @@ class Effects:
                 self._delays.reckon(job, last_seq)
             if job.phase == "new" or (changed and job.phase in ("delayed", "queued", "suspected")):
                 self._schedule(job)
-        waiting = {it.owed.effect for it in jobs.values() if it.owed}
-        waiting -= {it.owed.effect for it in jobs.values() if it.owed and it.phase == "running"}
         if not jobs:
             del self._jobs[name]
-        for it in sorted(known | admitted):
-            self.backlog.note(name, it, due.get(it) if it in waiting else None)
+        if turn is not None:
+            backlog.follow(name, turn)
+        elif len(self._jobs) > backlog.most:
+            backlog.begin_paging()
 
     def _release(self, name: Name, effect: str) -> None:
         """They are still owed, and come back from the table in their turn."""
@@ -397,8 +397,8 @@ class Effects:
             job.phase, job.scope = "running", trio.CancelScope()
             job.claim, job.started = None if job.alone else claim, trio.current_time()
             self._running[job.name, job.effect] = job
-            if job.owed is not None:
-                self.backlog.note(job.name, job.owed.effect, None)
+            if self.backlog.is_paging and job.owed is not None:
+                self.backlog.follow(job.name, [job.owed.effect])
             if self._deaths.troubled and claim is not None and job.lane.counted:
                 self._deaths.begin(job, claim)
             nursery.start_soon(self._run, job, job.scope)
@@ -435,9 +435,11 @@ class Effects:
             if job.claim is not None and not job.claim.valid():
                 return
         with ledger.view.lock:
-            if not ledger.view.fold.has(job.name):
+            fold = ledger.view.fold
+            instance = fold.tables[job.name[0]].instances.get(job.name[1])
+            if instance is None and not fold.has(job.name):
                 return  # The fold is a new one. The end of this job has it fetched.
-            instance = ledger.view.fold.get(*job.name) or Instance(None)
+            instance = instance or Instance(None)
             owed = (instance.owed or {}).get(job.id)
             outranked = instance.revision > (ledger.ranks.numbers[job.name[0]] or instance.revision)
             certain = ledger.fresh.pop(job.id, None) is job.claim and job.claim is not None

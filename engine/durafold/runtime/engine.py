@@ -136,7 +136,7 @@ class Engine(Front):
         return resumed
 
     async def compact(self, *, keep_bytes: int = 0) -> int:
-        """Fold all but the newest `keep_bytes` of history into a base snapshot, and delete it.
+        """Fold all but the newest `keep_bytes` of history into a base, and delete it.
 
         Returns the sequence number of the first event that is kept.
         """

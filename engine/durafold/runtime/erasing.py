@@ -13,7 +13,7 @@ from typing import TypeVar
 import trio
 
 from durafold.core import notices
-from durafold.core.errors import Error, Refused
+from durafold.core.errors import EngineClosed, Error, Refused
 from durafold.core.machine import AnyMachine
 from durafold.log.erasure import Erasing, Target, Targets, base_without
 from durafold.log.pace import Pace
@@ -42,6 +42,8 @@ _LOOK_SECONDS = (1.0, 60.0)
 """The bounds of the time between two looks for what is to be erased: a tenth of `retain`."""
 _LONGEST_DELAY = 3600.0
 """A scrub for `retain` waits for others to share it with: a tenth of `retain`, and at most this."""
+_SCRUB_SPACING = 60 * 10**6
+"""The microseconds after a scrub in which `retain` asks for no other."""
 _QUIET_SECONDS = 10.0
 _TRIES = 5
 
@@ -75,25 +77,45 @@ def erase_one(batch: Batch, name: Name, force: bool, cause: str, now: int) -> bo
 
 
 def _expire(
-    batch: Batch, cache: Callable[[], Cache], machine: AnyMachine, keys: list[str], now: int
-) -> int:
+    batch: Batch, ledger: Ledger, machine: AnyMachine, keys: list[str], now: int, due: int
+) -> bool:
+    """False if other code has the say."""
     if batch.entries:
         raise NextBatch
-    assert machine._retains is not None
-    fold, names = cache(), []
-    fold.fetch((machine.name, key) for key in keys)
-    for name in (
-        [(machine.name, key) for key in dict.fromkeys(keys)] if batch.leads(machine.name) else ()
-    ):
-        if rows.has_ended(machine, fold.get(*name)) and (trace := fold.trace(name)):
-            names += [name] * (trace.at + machine._retains <= now)
-    if names:
-        _erase(batch, names, "retain", now + round(_delay(machine) * 1e6))
-    return len(names)
+    if not batch.leads(machine.name):
+        return False
+    fold, by = ledger.view.fold, now - (machine._retains or 0)
+    fold.fetch(names := [(machine.name, key) for key in dict.fromkeys(keys)])
+    with fold.lock:
+        found = [(it, fold.trace(it), fold.get(*it)) for it in names]
+    if names := [name for name, at, it in found if at and rows.had_ended(machine, at, it, by)]:
+        _erase(batch, names, "retain", due)
+    return True
 
 
-def _delay(machine: AnyMachine) -> float:
-    return min((machine._retains or 0) / 1e7, _LONGEST_DELAY)
+def _tenth(machine: AnyMachine) -> float:
+    """Of `retain`, in seconds."""
+    return (machine._retains or 0) / 1e7
+
+
+class _Looks:
+    """When to look for the instances of one machine whose `retain` has run out."""
+
+    def __init__(self, machine: AnyMachine) -> None:
+        self.machine = machine
+        self.pace = min(max(_tenth(machine), _LOOK_SECONDS[0]), _LOOK_SECONDS[1])
+        self._last = self._since = -math.inf
+        self._seq = -1
+        """The log has been at this event `_since` then."""
+
+    def is_due(self, seq: int, pace: float) -> bool:
+        is_settled = seq == self._seq and self._last - self._since >= 10 * _tenth(self.machine)
+        return trio.current_time() - self._last >= (_LOOK_SECONDS[1] if is_settled else pace)
+
+    def note(self, seq: int, began: float) -> None:
+        self._last = began
+        if seq != self._seq:
+            self._seq, self._since = seq, began
 
 
 def _begin(batch: Batch) -> tuple[Erasing | None, int]:
@@ -122,7 +144,14 @@ class Eraser:
         self._turn = trio.Lock()
         self._scrubbed = 0
         """Every erasure up to this `seq` is."""
+        self._scrubbed_at = 0
         self._callers = 0
+        self._looks = [_Looks(it) for it in ledger.machines if it.retain is not None]
+        self._looking = trio.Lock()
+        self._scrub_look = -math.inf
+        """When to ask the log next whether a scrub is due."""
+        self._leave_at = math.inf
+        """The engine is closing, and waits for nothing after this."""
         self.bell = Bell()
 
     async def _aside(self, work: Callable[[], T]) -> T:
@@ -140,6 +169,7 @@ class Eraser:
                     async with self._upkeep() as upkeep:
                         await self.scrub(upkeep)
         except BaseException:
+            self._scrub_look = -math.inf
             self.bell.ring()
             raise
         finally:
@@ -157,6 +187,8 @@ class Eraser:
         began, has_told = trio.current_time(), False
         while (upkeep := await self._aside(self._ledger.store.upkeep)) is None:
             self._ledger.check_open()
+            if trio.current_time() > self._leave_at:
+                raise EngineClosed("the engine is closed")
             if (waited := trio.current_time() - began) > _QUIET_SECONDS and not has_told:
                 log.warning("waiting for another process that is compacting or scrubbing the log")
                 has_told = True
@@ -180,38 +212,69 @@ class Eraser:
                 await self._aside(lambda: scrub.rewrite(targets))
             await self._aside(scrub.finish)
             await self._pipeline.call(Request(_end, (upto,)))
+            self._scrubbed_at = self._ledger.host.microseconds()
         self._scrubbed = upto
 
     async def run(self) -> None:
         """Erases what `retain` has run out for, and scrubs what is due."""
-        ledger = self._ledger
-        retaining = [it for it in ledger.machines if it.retain is not None]
-        shortest, longest = _LOOK_SECONDS
-        pause = max(min([longest, *map(_delay, retaining)]), shortest)
-        has_failed = False
+        pace, has_failed = min([_LOOK_SECONDS[1], *(it.pace for it in self._looks)]), False
         while True:
-            wait = pause
             try:
-                for machine in retaining:
-                    await self._retain(machine)
-                wait = min(wait, await self._scrub_if_due())
-                has_failed = False
+                await self._look(is_last=False)
+                has_failed, wait = False, min(pace, self._scrub_look - trio.current_time())
             except Error as error:
-                level = logging.DEBUG if has_failed or ledger.outage else logging.WARNING
+                is_known = has_failed or self._ledger.outage or isinstance(error, EngineClosed)
+                level = logging.DEBUG if is_known else logging.WARNING
                 log.log(level, "an erasure is put off: %s", error)
-                has_failed, wait = True, min(pause, _QUIET_SECONDS)
-            with trio.move_on_after(wait):
+                has_failed, wait = True, min(pace, _QUIET_SECONDS)
+            with trio.move_on_after(max(wait, 0)):
                 await self.bell.wait()
+
+    async def finish(self, deadline: float) -> None:
+        """At closing, so that a program that never stays open erases too. A scrub that is due
+        is not cut short, since each short run would only begin it again."""
+        self._leave_at, ledger = deadline, self._ledger
+        is_idle = not self._looks and self._scrub_look > trio.current_time()
+        if is_idle or ledger.ranks.guest or ledger.outage or not ledger.sound:
+            return
+        try:
+            await self._look(is_last=True)
+        except Error as error:
+            log.warning("an erasure is left to the next engine: %s", error)
+
+    async def stop(self) -> None:
+        """Once nothing can be committed: waits for other threads' `erase` and `compact` to fail."""
+        self._leave_at = -math.inf
+        async with self._turn:
+            pass
+
+    async def _look(self, is_last: bool) -> None:
+        async with self._looking:
+            for looks in self._looks:
+                seq, began = self._ledger.view.fold.seq, trio.current_time()
+                is_due = looks.is_due(seq, 0 if is_last else looks.pace * 0.99)
+                if is_due and await self._is_swept(looks.machine.name, wait=is_last):
+                    await self._retain(looks.machine)
+                    looks.note(seq, began)
+            if trio.current_time() >= self._scrub_look:
+                await self._scrub_if_due()
+
+    async def _is_swept(self, machine: str, wait: bool) -> bool:
+        while not self._ledger.view.fold.shelves[machine].is_swept:
+            if not wait or trio.current_time() >= self._leave_at:
+                return False
+            wait = await self._reads.aside(lambda it: self._reads.sweep_on(it, machine))
+        return True
 
     async def _retain(self, machine: AnyMachine) -> None:
         ledger, now = self._ledger, self._ledger.host.microseconds()
+        delay = round(min(_tenth(machine), _LONGEST_DELAY) * 1e6)
+        due = max(now + delay, min(self._scrubbed_at, now) + _SCRUB_SPACING)
         cache, pages = ledger.view.fold, None
-        if not cache.shelves[machine.name].is_swept:
-            return
 
-        def next_page(now_cached: Cache) -> list[str]:
+        def next_page(present: Cache) -> list[str]:
             nonlocal pages
-            if now_cached is not cache:
+            if present is not cache:
                 return []
             if pages is None:
                 self._reads.save_much(cache)
@@ -221,23 +284,24 @@ class Eraser:
             return keys
 
         while keys := await self._reads.aside(next_page):
-            await self._pipeline.call(
-                Request(_expire, (lambda: ledger.view.fold, machine, keys, now))
-            )
-            if machine.name in ledger.ranks.behind:
+            leads = await self._pipeline.call(Request(_expire, (ledger, machine, keys, now, due)))
+            self._scrub_look = -math.inf
+            if not leads or trio.current_time() >= self._leave_at:
                 return
 
-    async def _scrub_if_due(self) -> float:
-        """Returns the seconds until one is."""
-        erasing = await off_the_loop(self._ledger.remote, self._ledger.store.erasing)
-        if erasing is None or self._callers:
-            return math.inf
-        left = (erasing.due - self._ledger.host.microseconds()) / 1e6
-        if 0 < left <= _LONGEST_DELAY:  # With more, the clock has been set back.
-            return left
-        async with self.alone() as upkeep:
-            await self.scrub(upkeep)
-        return math.inf
+    async def _scrub_if_due(self) -> None:
+        ledger, wait = self._ledger, _LOOK_SECONDS[1]
+        erasing = await off_the_loop(ledger.remote, ledger.store.erasing)
+        if erasing is not None:
+            left = (erasing.due - ledger.host.microseconds()) / 1e6
+            if self._callers:
+                wait = _LOOK_SECONDS[0]
+            elif 0 < left <= _LONGEST_DELAY:  # With more, the clock has been set back.
+                wait = min(wait, max(left, 0.001))
+            else:
+                async with self.alone() as upkeep:
+                    await self.scrub(upkeep)
+        self._scrub_look = trio.current_time() + wait
 
 
 class _Scrub:
@@ -254,7 +318,7 @@ class _Scrub:
             found |= {
                 (it.machine, it.key): it.seq
                 for it in entries
-                if it.type == notices.ERASED and it.seq <= upto
+                if it.type in notices.GONE and it.seq <= upto
             }
             after = entries[-1].seq
             if found and (len(found) >= _TARGETS_AT_ONCE or after >= upto):
@@ -310,7 +374,7 @@ class _Scrub:
         database = self._store.database
         database.prepare(0)
         writing = Writing(database)
-        database.write(writing.drop_unused((), 0))
+        database.write([writing.drop_unused(0)])
         while writing.delete_dropped():
             pass
         database.wipe()

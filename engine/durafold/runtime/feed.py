@@ -54,7 +54,7 @@ class Feed:
         if not (self._entries or follower.entries):
             with view.lock:
                 if not (follower.is_attached or follower.entries) and follower.seq >= view.fold.seq:
-                    view.followers.attach(follower)
+                    view.followers.attach(follower, view.fold.seq)
                     self._reader, self._chunks = None, iter(())
                 is_behind = not (follower.is_attached or follower.entries)
             if is_behind:

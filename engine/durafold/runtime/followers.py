@@ -28,14 +28,18 @@ class Followers:
         # Nobody says when a subscription is over, so they are held weakly.
         self._attached: dict[Filter, list[weakref.ref[Follower]]] = {}
         self._dead: list[Filter] = []
+        self._seq = 0
+        """All up to here has been handed out. A fold that was interrupted may be further."""
 
     def __bool__(self) -> bool:
         return bool(self._attached)
 
-    def attach(self, follower: Follower) -> None:
+    def attach(self, follower: Follower, seq: int) -> None:
         name, dead = follower.name, self._dead
         while dead:
             self._keep(dead.pop(), lambda it: True)
+        if not self._attached:
+            self._seq = seq
         follower.is_attached = True
         self._attached.setdefault(name, []).append(
             weakref.ref(follower, lambda _: dead.append(name))
@@ -59,22 +63,23 @@ class Followers:
             found[None, None] = entries
         for name, some in found.items():
             self._keep(name, lambda it: _hand(it, some, entries[0].seq - 1))  # noqa: B023
+        self._seq = entries[-1].seq
 
     def wake_all(self) -> None:
         for some in self._attached.values():
             for follower in filter(None, (ref() for ref in some)):
                 follower.wake()
 
-    def detach_all(self, seq: int) -> None:
-        """They have been handed all up to there."""
+    def detach_all(self) -> None:
         for name in list(self._attached):
-            self._keep(name, lambda it: _detach(it, seq))
+            self._keep(name, lambda it: _detach(it, self._seq))
 
 
 def _hand(follower: Follower, entries: list[Entry], before: int) -> bool:
     if len(follower.entries) > _MOST_UNTAKEN:
         return _detach(follower, before)
     follower.entries.extend(it for it in entries if it.seq > follower.seq)
+    follower.seq = max(follower.seq, entries[-1].seq)
     follower.wake()
     return True
 

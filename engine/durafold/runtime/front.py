@@ -1,4 +1,4 @@
-"""What the three front ends share: the methods that are never awaited, and the making of requests."""
+"""What the three front ends share: the methods that are never awaited, and making requests."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -66,7 +66,7 @@ class Front:
         """By key, the state of every instance that has events and that this code can read."""
         self._view.fold.table(machine)
         self._refresh()
-        return self._reads.call(lambda it: self._reads.swept(it, machine.name).states(machine))
+        return self._reads.states(machine)
 
     def _look(self, machine: str, key: str, look: Callable[[Cache, Instance | None], T]) -> T:
         def read(cache: Cache) -> T:
@@ -143,10 +143,11 @@ class Front:
                 lambda cache, it: cache.state(machine, key) if it and it.version else None,
             )
 
-        return self._is_at_hand(machine, key) and not ledger.remote, get
+        is_quick = ledger.sound and not ledger.remote and self._is_at_hand(machine, key)
+        return is_quick, get
 
     def _is_at_hand(self, machine: AnyMachine, key: str) -> bool:
-        """A row of a folder's table takes less time than a hop to a thread, and a refold may not."""
+        """A row of a folder's table takes less time than a hop to a thread. A refold may not."""
         cache = self._view.fold
         is_near = cache.shelves[machine.name].is_swept and not self._ledger.remote
         return cache.has((machine.name, key)) or is_near

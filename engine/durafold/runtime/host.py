@@ -29,6 +29,9 @@ class Host:
     def microseconds(self) -> int:
         return time.time_ns() // 1000
 
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
     def caller(self) -> str:
         """The cause of a command that was given none. A program's arguments may be secret."""
         program = os.path.basename(sys.argv[0]) if sys.argv else ""

@@ -50,8 +50,8 @@ _BASE_SECONDS = 5.0
 _EVENTS_FOR_A_ROW, _LONGEST_TAIL = 10, 10
 """Many instances that change in turn are saved less often: up to so many times `save_every`."""
 
-_BRAKE_SECONDS = 0.0002
-"""For each event, while as much again is unsaved as the cache may hold."""
+_BRAKE_SECONDS, _BRAKE_BYTES = 0.0002, 10_000
+"""For each event, or so many bytes, while as much again is unsaved as the cache may hold."""
 
 _MOST_FRESH = 50_000
 """Of the effects that are known not to have run. An earlier one starts as `uncertain`."""
@@ -122,7 +122,7 @@ class Ledger:
     def is_behind(self) -> bool:
         """Whether the table is due to be saved."""
         cache, every = self.view.fold, self.host.save_every
-        if cache.unsaved > cache.limit / 2 and cache.seq > cache.saved:
+        if cache.pressure > 0.5 and cache.seq > cache.saved:
             return True
         spacing = min(_EVENTS_FOR_A_ROW * len(cache.dirty), _LONGEST_TAIL * every)
         return cache.seq - cache.saved >= max(every, spacing)
@@ -217,7 +217,7 @@ class Ledger:
         # Only now, since a refusal too may rest on an event that was not durable yet.
         for request in taken:
             request.settled = True
-        self._tend(len(entries))
+        self._tend(max(len(entries), batch.size // _BRAKE_BYTES))
         return start + len(taken)
 
     def _fetch(self, requests: list[Request]) -> None:
@@ -230,7 +230,7 @@ class Ledger:
             for it in request.sends
         ]
         if ids:
-            cache.fetch_receipts(ids)
+            cache.command_ids.fetch(cache, ids)
 
     def _tend(self, events: int) -> None:
         """After the fold has changed."""
@@ -239,7 +239,7 @@ class Ledger:
         if events and self.is_behind:
             self.on_unsaved()
             if self.current and self.can_save and self.host.threads:
-                excess = min(cache.unsaved / cache.limit - 1, 1)
+                excess = min(cache.pressure - 1, 1)
                 self.pause = max(excess * events * _BRAKE_SECONDS, 0)
 
     def _follow_effects(self, batch: Batch) -> None:
@@ -321,12 +321,11 @@ class Ledger:
 
     def start_over(self, cache: Cache, error: TableLost) -> None:
         """For one who has found, without the mutex, that `cache` can't rely on its table."""
-        with self.mutex, self._outside_a_commit():
+        with self.mutex, self._outside_a_commit(raising=True):
             self.check_open()
             if cache is self.view.fold and self._cursor is not None:
                 self._give_up_the_fold(error)
             self.catch_up()
-        self.check_open()
 
     def _follow_the_base(self) -> None:
         """A base holds its maker's states. If that was other code, they are what this code has
@@ -353,11 +352,13 @@ class Ledger:
         self.outage = error
 
     @contextmanager
-    def _outside_a_commit(self) -> Iterator[None]:
+    def _outside_a_commit(self, raising: bool = False) -> Iterator[None]:
         try:
             yield
         except Error as error:
             self._consider(error)
+            if raising:
+                raise
         except BaseException:
             self._cursor = None
             self.store.unlock()
@@ -393,17 +394,22 @@ class Ledger:
         self.check_open()
 
     def freshen(self) -> None:
-        """As `refresh`, but it fails rather than leave the fold as it was."""
-        if not self.remote:
-            self.refresh()
-            return
-        with self.mutex:
-            with self._outside_a_commit():
-                self.check_open()
-                self.catch_up()
-            if self.outage is not None:
-                raise Unreachable(str(self.outage))
+        """As `refresh`, but it waits or fails rather than leave the fold as it was."""
         self.check_open()
+        began = time.monotonic()
+        while True:
+            waited, is_taken = time.monotonic() - began, self.mutex.locked()
+            if is_taken and not self.remote and (self.current or not self.host.threads):
+                return
+            if self.remote or not is_taken:
+                with self.mutex, self._outside_a_commit(raising=True):
+                    self.check_open()
+                    self.catch_up()
+                    if self._cursor is not None:
+                        return
+                if waited > _REFRESH_PATIENCE or not self.host.threads:
+                    raise Unverified("another process is mending the log's end: try again")
+            time.sleep(min(max(waited / 10, 0.00005), 0.01))
 
     def poll(self, wanted: Collection[Shard], load: Load, look: bool = False) -> None:
         """Needs `mutex`. Claim the shards that have work, then read what their last holders did."""

@@ -2,8 +2,7 @@
 
 import contextlib
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import trio
@@ -33,6 +32,17 @@ async def off_the_loop(threads: bool, work: Callable[[], T], abandon: bool = Fal
     return await trio.to_thread.run_sync(work, limiter=limiter, abandon_on_cancel=abandon)
 
 
+@contextlib.contextmanager
+def _unless_unwritable() -> Iterator[None]:
+    """For writing that only makes a read quicker, which has to work on a full disk too."""
+    try:
+        yield
+    except (TableLost, Unreachable):
+        raise
+    except StorageError:
+        pass
+
+
 class Reads:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -56,42 +66,43 @@ class Reads:
 
     def save_much(self, cache: Cache) -> None:
         if len(cache.dirty) > _FEW_UNSAVED:
-            try:
+            with _unless_unwritable():
                 save(cache, self._ledger.host.microseconds())
-            except (TableLost, Unreachable):
-                raise
-            except StorageError:
-                pass  # As on a full disk. The search is only slower.
 
     def sweep_on(self, cache: Cache, machine: str) -> bool:
         """One step, if any is left. False if another process is at it."""
         with self._sweeping:
-            if not (shelf := cache.shelves[machine]).is_swept:
-                if self._sweeps[0] is not cache:
-                    self._sweeps = cache, {}
-                sweep = self._sweeps[1].get(machine) or Sweep(cache, shelf)
-                has_gone_on = (
-                    self._sweeps[1]
-                    .setdefault(machine, sweep)
-                    .step(self._ledger.host.microseconds())
-                )
-                if shelf.is_swept:
-                    self.on_swept()
-                return has_gone_on
-        return True
+            if (shelf := cache.shelves[machine]).is_swept:
+                return True
+            if self._sweeps[0] is not cache:
+                self._sweeps = cache, {}
+            if (sweep := self._sweeps[1].get(machine)) is None:
+                sweep = self._sweeps[1][machine] = Sweep(cache, shelf)
+            has_gone_on = sweep.step(self._ledger.host.microseconds())
+            if shelf.is_swept:
+                self.on_swept()
+            return has_gone_on
 
     def swept(self, cache: Cache, machine: str) -> Cache:
         """Waits until every state of that machine has been folded by this code."""
         while not cache.shelves[machine].is_swept:
             self._ledger.check_open()
             if not self.sweep_on(cache, machine):
-                time.sleep(_TURN_SECONDS)
+                self._ledger.host.sleep(_TURN_SECONDS)
         return cache
 
     def find(self, machine: AnyMachine, query: Query) -> Page[Any]:
         def read(cache: Cache) -> Page[Any]:
             self.save_much(self.swept(cache, machine.name))
             return finding.find(cache, machine, query)
+
+        return self.call(read)
+
+    def states(self, machine: AnyMachine) -> dict[str, Any]:
+        def read(cache: Cache) -> dict[str, Any]:
+            with _unless_unwritable():
+                self.swept(cache, machine.name)
+            return cache.states(machine)
 
         return self.call(read)
 

@@ -30,6 +30,9 @@ _SHORT_PAUSE = 1.0
 _TIDY_SECONDS = 600.0
 _CHECK_EVERY = 86_400 * 10**6
 """Microseconds between two checks of a large table's files."""
+_USE_EVERY = 3600 * 10**6
+"""Microseconds between two notes that an idle engine still uses its edition."""
+_TIDY_STEPS_AT_CLOSE = 5
 
 
 def _require_the_lead(batch: Batch, machines: list[AnyMachine]) -> None:
@@ -119,11 +122,16 @@ class Upkeep:
         ledger, cache = self._ledger, self._ledger.view.fold
         if ledger.sound and cache.seq - cache.saved >= max(ledger.host.save_every // 10, 1):
             try:
-                await off_the_loop(
-                    ledger.host.threads, lambda: save(cache, ledger.host.microseconds())
-                )
+                await self._aside(lambda: self._save_and_tidy(cache))
             except Error as error:
                 log.warning("the table was not saved, so the next start replays more: %s", error)
+
+    def _save_and_tidy(self, cache: Cache) -> None:
+        """A program that never stays open must take out as many rows as it puts in."""
+        save(cache, self._ledger.host.microseconds())
+        for _ in range(_TIDY_STEPS_AT_CLOSE):
+            if not self._tidy(cache):
+                return
 
     async def _keep_sweeping(self) -> None:
         pause = _SHORT_PAUSE
@@ -145,25 +153,39 @@ class Upkeep:
         is_first = True
         while True:
             with contextlib.suppress(Error):  # Saving tells what is wrong.
-                await self._reads.aside(lambda it: self._check(it, is_first))  # noqa: B023
-                while await self._reads.aside(self._tidy):
-                    await trio.lowlevel.checkpoint()
+                await self._look_after_the_table(is_first)
             is_first = False
             await trio.sleep(_TIDY_SECONDS)
 
-    def _check(self, cache: Cache, is_first: bool) -> None:
-        """A row checks itself when it is read. This is for damage to the indexes."""
-        seats = [it.seat for it in list(cache.shelves.values()) if it.seat]
-        if not seats or (head := cache.reading.survey().head) is None:
-            return
-        database, now = cache.source.database, self._ledger.host.microseconds()
-        writing, is_due = Writing(database), abs(now - head.checked) > _CHECK_EVERY
-        if is_due:
-            ours = [it.edition for it in seats]
-            used = [writing.used(it, now) for it in ours]
-            database.write([writing.checked(now), *used, *writing.drop_unused(ours, now)])
-        if is_due or is_first:
-            database.check(thoroughly=is_due)
+    async def _look_after_the_table(self, is_first: bool) -> None:
+        thoroughly = await self._reads.aside(lambda it: self._note_use(it, not is_first))
+        if thoroughly is not None and (thoroughly or is_first):
+            await self._check(thoroughly)
+        while await self._reads.aside(self._tidy):
+            await trio.lowlevel.checkpoint()
+
+    def _note_use(self, cache: Cache, may_check: bool) -> bool | None:
+        """Whether it is for this engine to check the table thoroughly. None if there is none."""
+        ours = {it.seat.edition for it in list(cache.shelves.values()) if it.seat}
+        if not ours or (survey := cache.reading.survey()).head is None:
+            return None
+        writing, now = Writing(cache.source.database), self._ledger.host.microseconds()
+        stale = [it.id for it in survey.editions if abs(now - it.used) > _USE_EVERY]
+        statements = [writing.used(it, now) for it in stale if it in ours]
+        if is_due := may_check and abs(now - survey.head.checked) > _CHECK_EVERY:
+            statements.append(writing.checked(now))
+        if statements or stale:
+            writing.database.write([*statements, writing.drop_unused(now)])
+        return is_due
+
+    async def _check(self, thoroughly: bool) -> None:
+        """A row checks itself when it is read. This is for damage to the indexes. It reads all of
+        a large table, so closing does not wait for that."""
+
+        def check() -> None:
+            self._reads.call(lambda it: it.source.database.check(thoroughly))
+
+        await off_the_loop(self._ledger.host.threads, check, abandon=thoroughly)
 
     def _tidy(self, cache: Cache) -> bool:
         """Deletes some rows that are of no more use. False if there were none."""

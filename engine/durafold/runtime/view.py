@@ -77,6 +77,8 @@ class View:
         self.lock = fold.lock
         """Held while the fold changes. What is needed under it is fetched before."""
         self.followers = Followers()
+        self.partial: list[str] = []
+        """The machines that were not all in memory when the fold came, and so were not touched."""
         self.on_new_fold: Wake = lambda: None
         self.ended: Error | None = None
         """Why there will be no more changes."""
@@ -153,7 +155,8 @@ class View:
     def replace(self, fold: Cache) -> None:
         fold.fetch(self.watched())
         with self.lock:
-            self.followers.detach_all(self.fold.seq)
+            self.followers.detach_all()
+            self.partial = [it.name for it in fold.shelves.values() if not it.is_whole]
             self.fold = fold
             for name, table in fold.tables.items():
                 keys: Iterable[str] = sorted(table.stranded) if table.machine else ()

@@ -237,7 +237,10 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
             try:
                 with runtime.closing:
                     if ledger.view.ended is None:
+                        deadline = trio.current_time() + options.close_timeout
                         await runtime.effects.wind_down()
+                        if options.close_timeout:
+                            await runtime.eraser.finish(deadline)
             except KeyboardInterrupt as error:
                 raised = error
             closing = EngineClosed("the engine is closed")
@@ -245,6 +248,7 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
                 # A handler's thread may be in `wait`, and only this can get it out.
                 await service.stop(lambda: ledger.view.fail_watches(closing, lambda name: True))
             with trio.CancelScope(shield=True):
+                await runtime.eraser.stop()
                 await runtime.upkeep.finish()
     except trio.Cancelled:
         if raised is None:

@@ -8,10 +8,9 @@ Instances are let go only in `trim`, so whoever keeps that from running can coun
 fetched. The table is never asked under `lock`, except by a `get` that no `fetch` came before.
 """
 
-import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from durafold.core import notices
@@ -21,10 +20,11 @@ from durafold.core.values import State
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold, Table
 from durafold.log.instances import Instance, Owed
-from durafold.log.receipts import Receipts, Remembered, digest
+from durafold.log.receipts import Receipts, Remembered
 from durafold.log.spans import GAP
 from durafold.log.store import Source
-from durafold.log.table import rows, schema
+from durafold.log.table import listing, rows, schema
+from durafold.log.table.command_ids import CommandIds
 from durafold.log.table.loading import Loaded, Shelf, load
 from durafold.log.table.reading import PAGE, Reading
 from durafold.log.table.rows import Trace
@@ -37,6 +37,7 @@ CACHE_BYTES = 32 << 20
 
 _NEW = rows.weight_of(0, None)
 _SPAN_BYTES = 80
+_LARGE_BYTES = 1 << 20
 _MOST_PASSED = 256
 """Instances in use that one `trim` looks past."""
 
@@ -67,14 +68,16 @@ class Cache(Fold):
         self.patience = 2 * limit
         """With more than this unsaved, whoever reads on has to save first."""
         self.saved = 0
-        """The `seq` at which the last saving began."""
+        """The `seq` at which the last saving began, less the instances since put from a base."""
         self.has_table = False
         self.sound = True
         """False while it changes, and for good if that was interrupted."""
         self.in_use: Callable[[Name], bool] = lambda name: False
         self.on_release: Callable[[Name], object] = lambda name: None
         self.saving = threading.RLock()
-        self._asked: dict[Name, Remembered | None] = {}
+        self.command_ids = CommandIds()
+        self._largest: tuple[Name | None, int] = (None, 0)
+        """One large instance has room beyond `limit`, or each command would save and load it."""
         for name, table in self.tables.items():
             self.shelve(name, table.machine, 0)
 
@@ -110,43 +113,57 @@ class Cache(Fold):
                 elif name[0] in self.shelves and not self.has(name):
                     missing.setdefault(name[0], {})[name[1]] = None
         for machine, every in missing.items():
-            keys = list(every)
+            keys, shelf = list(every), self.shelves[machine]
             for start in range(0, len(keys), PAGE):
-                self._load(self.shelves[machine], keys[start : start + PAGE], math.inf)
+                is_kept = False
+                while not is_kept:
+                    stamp, some = shelf.stamp, keys[start : start + PAGE]
+                    loaded = load(self.source, self.reading, shelf, some, self.strands)
+                    is_kept = self.keep(shelf, loaded, stamp)
 
-    def _load(self, shelf: Shelf, keys: Collection[str], limit: float) -> Loaded:
-        """They are kept if there is room within `limit`."""
-        while True:
-            saved = shelf.saved
-            loaded = load(self.source, self.reading, shelf, keys, self.strands)
-            with self.lock:
-                if shelf.saved != saved:
-                    continue  # One of them may have come and gone meanwhile.
-                if self.weight > limit:
-                    shelf.releases += 1
-                    return loaded
-                for key, (trace, instance) in loaded.items():
-                    if not self.has(name := (shelf.name, key)):
-                        if instance is not None:
-                            self.tables[shelf.name].put(key, instance)
-                        self.clean[name] = trace
-                        self.weight += trace.weight
-                return loaded
+    def keep(self, shelf: Shelf, loaded: Loaded, stamp: tuple[int, int]) -> bool:
+        """False if, since the shelf had that `stamp`, one may have changed and been let go."""
+        with self.lock:
+            if shelf.saved != stamp[0] and shelf.releases != stamp[1]:
+                return False
+            table = self.tables[shelf.name]
+            for key, (trace, instance) in loaded.items():
+                if not self.has(name := (shelf.name, key)):
+                    if instance is not None:
+                        table.put(key, instance)
+                    self.clean[name] = trace
+                    self.weight += trace.weight
+                    if trace.weight > _LARGE_BYTES:
+                        self.note_weight(name, trace)
+        return True
+
+    def note_weight(self, name: Name, trace: Trace) -> None:
+        if name == self._largest[0] or trace.weight > max(self._largest[1], _LARGE_BYTES):
+            self._largest = name, trace.weight
+
+    @property
+    def pressure(self) -> float:
+        """What is unsaved, as a part of `limit`."""
+        name, weight = self._largest
+        return (self.unsaved - (weight if name in self.dirty else 0)) / max(self.limit, 1)
 
     def put(self, name: Name, trace: Trace, instance: Instance) -> None:
-        """One from a base."""
+        """One from a base. It brings the next saving nearer, as an event does."""
+        self.saved -= 1
         self.tables[name[0]].put(name[1], instance)
         self.dirty[name] = trace
         self.weight += trace.weight
         self.unsaved += trace.weight
 
     def trim(self) -> None:
-        self._asked.clear()
+        self.command_ids.forget()
         if self.weight <= self.limit or not self.clean:
             return
         with self.lock:
             passed = 0
-            while self.weight > self.limit and passed < min(len(self.clean), _MOST_PASSED):
+            while self.weight - self._largest[1] > self.limit:
+                if passed >= min(len(self.clean), _MOST_PASSED):
+                    return
                 if self.in_use(name := next(iter(self.clean))):
                     self.clean.move_to_end(name)
                     passed += 1
@@ -155,6 +172,8 @@ class Cache(Fold):
                 shelf.is_whole, shelf.releases = False, shelf.releases + 1
                 self.tables[name[0]].remove(name[1])
                 self.weight -= self.clean.pop(name).weight
+                if name == self._largest[0]:
+                    self._largest = None, 0
                 self.on_release(name)
 
     # Following the log.
@@ -173,7 +192,7 @@ class Cache(Fold):
             super().apply(news)
         grown = self._receipt_bytes() - before
         self.weight, self.unsaved = self.weight + grown, self.unsaved + grown
-        self._asked.clear()
+        self.command_ids.forget()
         self.last, self.seq, self.sound = entries[-1], entries[-1].seq, sound
 
     def adopt(self, entries: list[Entry], after: dict[Name, Instance]) -> None:
@@ -238,101 +257,20 @@ class Cache(Fold):
         self.unsaved += trace.weight
         return trace
 
-    # Command ids.
-
-    def fetch_receipts(self, wanted: Iterable[tuple[str, str, str]]) -> None:
-        """By machine, key and command id. They are at hand until the fold next changes."""
-        missing: dict[str, list[tuple[str, str, int]]] = {}
-        for machine, key, command_id in wanted:
-            id, receipts = digest(key, command_id), self.tables[machine].receipts
-            if (machine, id) not in self._asked and receipts is not None:
-                with self.lock:
-                    found = receipts.recent.get(id)
-                    erased = self.shelves[machine].erased.get(key, 0)
-                if found is None and self.shelves[machine].seat is not None:
-                    missing.setdefault(machine, []).append((key, id, erased))
-                else:
-                    self._asked[machine, id] = _unless_erased(found, erased)
-        for machine, some in missing.items():
-            shelf = self.shelves[machine]
-            assert shelf.seat is not None
-            stored = self.reading.receipts(shelf.seat, shelf.saved, [it[:2] for it in some])
-            for _, id, erased in some:
-                self._asked[machine, id] = _unless_erased(stored.get(id), erased)
+    # What every fold answers.
 
     def recall(self, machine: AnyMachine, key: str, command_id: str, now: int) -> Remembered | None:
-        if (name := (machine.name, digest(key, command_id))) not in self._asked:
-            self.fetch_receipts([(machine.name, key, command_id)])
-        found = self._asked[name]
-        if found is None or found.at >= now - machine._remembers:
-            return found
-        shelf, receipts = self.shelves[machine.name], self.tables[machine.name].receipts
-        with self.lock:
-            seat, saved = shelf.seat, shelf.saved
-            recent = receipts.recent.values() if receipts else ()
-            later = sum(it.commit > max(found.commit, saved if seat else 0) for it in recent)
-        if seat is not None:
-            later += self.reading.ids_between(seat, found.commit, saved, machine.command_window)
-        return found if later < machine.command_window else None
-
-    # Going through many instances.
-
-    def unsaved_of(self, machine: str) -> dict[str, tuple[Trace, Instance | None]]:
-        """Copies of what the table may lack. Of a key that is not here, it has the latest."""
-        table = self.tables[machine]
-        copy = table.machine._copy if table.machine else None
-        found: dict[str, tuple[Trace, Instance | None]] = {}
-        with self.lock:
-            for (name, key), trace in self.dirty.items():
-                if name == machine:
-                    if (instance := table.instances.get(key)) is not None:
-                        instance = instance.draft()
-                        instance.state = copy(instance.state) if copy else None
-                    found[key] = Trace(trace.seq, trace.born, trace.at), instance
-        return found
-
-    def every(self, machine: str) -> dict[str, Instance]:
-        """In the order in which they came. Look at them under `lock`. They are kept in memory
-        if they fit, so that the next call need not ask the table."""
-        shelf, table = self.shelves[machine], self.tables[machine]
-        with self.lock:
-            if shelf.is_whole:
-                return dict(table.instances)
-            releases, found = shelf.releases, self.unsaved_of(machine)
-        assert shelf.seat is not None
-        for page in self.reading.facts(shelf.seat, shelf.saved):
-            keys = [it.key for it in page if it.key not in found]
-            found |= self._load(shelf, keys, self.limit)
-        with self.lock:
-            for (name, key), trace in (*self.clean.items(), *self.dirty.items()):
-                if name == machine:
-                    found[key] = trace, table.instances.get(key)
-            every = {key: it for key, (_, it) in sorted(found.items(), key=_born) if it}
-            if shelf.releases == releases:
-                table.instances, shelf.is_whole = dict(every), True
-            return every
+        return self.command_ids.recall(self, machine, key, command_id, now)
 
     def flagged(self, machine: str, flags: int) -> dict[str, Instance]:
-        """Copies, perhaps without their states, in the order in which they came."""
-        shelf = self.shelves[machine]
-        with self.lock:
-            if shelf.is_whole:
-                some = self.tables[machine].instances.items()
-                wanted = ((key, it) for key, it in some if it.owed or it.extra)
-                return {key: it.draft() for key, it in wanted if rows.flags_of(it) & flags}
-            found = self.unsaved_of(machine)
-        assert shelf.seat is not None
-        for page in self.reading.facts(shelf.seat, shelf.saved, flags):
-            found |= {it.key: (it.trace, it.instance()) for it in page if it.key not in found}
-        ordered = sorted(found.items(), key=_born)
-        return {key: it for key, (_, it) in ordered if it and rows.flags_of(it) & flags}
+        return listing.flagged(self, machine, flags)
 
     def states(self, machine: Machine[S, Any, Any]) -> dict[str, S]:
         self.table(machine)
         with self.lock:
             if self.shelves[machine.name].is_whole:
                 return super().states(machine)
-        every = self.every(machine.name)
+        every = listing.every(self, machine.name)
         with self.lock:
             readable = ((key, it) for key, it in every.items() if it.version and not it.fault)
             return {key: machine._copy(it.state) for key, it in readable}
@@ -345,28 +283,5 @@ class Cache(Fold):
             yield from ((name, key, it.owed or {}) for key, it in self.flagged(name, flags).items())
 
     def stranded(self, machine: str | None = None) -> Iterator[Stranded]:
-        for name, shelf in [it for it in list(self.shelves.items()) if machine in (None, it[0])]:
-            noted = self.flagged(name, schema.STRANDED)
-            why: dict[str, Any] = {key: it.extra and it.extra.stranded for key, it in noted.items()}
-            table = self.tables[name]
-            with self.lock:
-                here = {key: table.instances[key].fault for key in table.stranded}
-                seat = None if shelf.is_whole else shelf.seat
-                unsaved = self.unsaved_of(name) if seat else {}
-            if seat is not None and seat.edition:
-                for page in self.reading.states(seat, shelf.saved, schema.UNREADABLE):
-                    why |= {it.key: it.fault for it in page if it.key not in unsaved}
-            why |= {key: fault for key, fault in here.items() if fault}
-            yield from (
-                Stranded(name, key, it.reason, it.problem) for key, it in sorted(why.items())
-            )
-
-
-def _born(item: tuple[str, tuple[Trace, Instance | None]]) -> int:
-    return item[1][0].born
-
-
-def _unless_erased(found: Remembered | None, erased: int) -> Remembered | None:
-    if found is None or found.commit > erased:
-        return found
-    return Remembered(found.key, found.id, found.commit, found.at, [])
+        for name in [it for it in list(self.shelves) if machine in (None, it)]:
+            yield from listing.stranded(self, name)

@@ -1,13 +1,15 @@
 """Searches of a cache: the table answers for what it has, and memory for what it may lack."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from durafold.core.codec import Undecodable
 from durafold.core.indexing import spell_text
 from durafold.core.machine import AnyMachine
 from durafold.core.queries import Page, Place, Query
 from durafold.log.receipts import NULL
-from durafold.log.table import rows, schema
+from durafold.log.table import listing, rows, schema
 from durafold.log.table.cache import Cache
 from durafold.log.table.database import TableDamaged
 from durafold.log.table.loading import load
@@ -20,7 +22,7 @@ def find(cache: Cache, machine: AnyMachine, query: Query) -> Page[Any]:
     """The machine must have been swept."""
     shelf = cache.shelves[machine.name]
     with cache.lock:
-        seat, saved, unsaved = shelf.seat, shelf.saved, cache.unsaved_of(machine.name)
+        seat, saved, unsaved = shelf.seat, shelf.saved, listing.unsaved(cache, machine.name)
     found: list[tuple[Place, str, Any]] = []
     count = 0
     for key, (_, instance) in unsaved.items():
@@ -30,26 +32,31 @@ def find(cache: Cache, machine: AnyMachine, query: Query) -> Page[Any]:
             if query.is_ahead(place := query.place(spell_text(key), fields)):
                 found.append((place, key, instance.state))
     if seat is not None and seat.edition:
-        stored, more = cache.reading.find(seat, saved, len(machine.index), query, unsaved)
+        stored, more = cache.reading.find(seat, saved, query, unsaved)
         count += more
         for row in stored:
             if row.fields is None or not query.matches(row.fields):
                 raise TableDamaged("an index does not agree with its rows")
             found.append((query.place(spell_text(row.key), row.fields), row.key, row))
     found.sort(key=lambda it: it[0], reverse=query.descending)
-    page, codec = found[: query.limit], cache.lineage.codecs[machine]
+    page = found[: query.limit]
     states = {}
     for _, key, state in page:
-        if not isinstance(state, rows.Folded):
+        if isinstance(state, rows.Folded):
+            state = _state_of(cache, machine, state)
+        if state is not None:
             states[key] = state
-        elif state.state != NULL:
-            states[key] = codec.decode_state(state.v, state.state)
-        elif (
-            it := load(cache.source, cache.reading, shelf, [key], cache.strands)[key][1]
-        ) and not it.fault:
-            states[key] = it.state
     cursor = query.cursor(page[-1][0]) if page and len(found) > len(page) else None
     return Page(states, cursor, count if query.counts else None)
+
+
+def _state_of(cache: Cache, machine: AnyMachine, row: rows.Folded) -> Any:
+    if row.state != NULL:
+        with contextlib.suppress(Undecodable):
+            return cache.lineage.codecs[machine].decode_state(row.v, row.state)
+    shelf = cache.shelves[machine.name]
+    _, found = load(cache.source, cache.reading, shelf, [row.key], cache.strands)[row.key]
+    return found.state if found and not found.fault else None
 
 
 def due(
@@ -58,10 +65,10 @@ def due(
     """The keys whose effects of one class come next in one shard, and where the rest begin."""
     shelf = cache.shelves[machine]
     with cache.lock:
-        seat, saved, unsaved = shelf.seat, shelf.saved, cache.unsaved_of(machine)
+        seat, saved, unsaved = shelf.seat, shelf.saved, listing.unsaved(cache, machine, False)
     found = []
     for key, (_, it) in unsaved.items():
-        at = rows.first_due(it.owed).get(effect) if it and it.owed else None
+        at = rows.first_due(it.owed.values()).get(effect) if it and it.owed else None
         if at is not None and rows.shard_number(key) == shard and (at, spell_text(key)) >= start:
             found.append((at, key))
     if seat is not None:
@@ -80,11 +87,9 @@ def to_review(cache: Cache, machine: str) -> Iterator[list[str]]:
 
 def ended(cache: Cache, machine: AnyMachine, until: int) -> Iterator[list[str]]:
     """The keys of those that may have ended by that time. They are to be looked at again."""
-    shelf, unsaved = cache.shelves[machine.name], cache.unsaved_of(machine.name).items()
-    if keys := [
-        key for key, (trace, it) in unsaved if trace.at <= until and rows.has_ended(machine, it)
-    ]:
-        yield from (keys[start : start + PAGE] for start in range(0, len(keys), PAGE))
+    shelf, unsaved = cache.shelves[machine.name], listing.unsaved(cache, machine.name)
+    keys = [key for key, it in unsaved.items() if rows.had_ended(machine, *it, until)]
+    yield from (keys[start : start + PAGE] for start in range(0, len(keys), PAGE))
     start = FIRST_DUE
     while shelf.seat is not None and shelf.seat.edition:
         if page := cache.reading.ended(shelf.seat, shelf.saved, start, until):

@@ -15,7 +15,7 @@ from durafold.log.store import Source
 from durafold.log.stored_states import decode_instance
 from durafold.log.table import rows
 from durafold.log.table.database import TableDamaged, TableLost
-from durafold.log.table.reading import Reading, Seat
+from durafold.log.table.reading import Found, Reading, Seat
 from durafold.log.table.rows import Facts, Folded, Trace
 
 Loaded = dict[str, tuple[Trace, Instance | None]]
@@ -47,19 +47,29 @@ class Shelf(Struct):
     erased: dict[str, int] = {}
     """The `seq` of each erasure that the table may lack."""
 
+    @property
+    def stamp(self) -> tuple[int, int]:
+        return self.saved, self.releases
+
 
 class _Overtaken(Exception):
     """The events are not what the row says. An erasure or a compaction may have come between."""
 
 
 def load(
-    source: Source, reading: Reading, shelf: Shelf, keys: Collection[str], strands: bool
+    source: Source,
+    reading: Reading,
+    shelf: Shelf,
+    keys: Collection[str],
+    strands: bool,
+    found: Found | None = None,
 ) -> Loaded:
+    """`found` has their rows, if those have been read."""
     assert shelf.seat is not None
     loaded: Loaded = {}
     for _ in range(_TRIES):
-        facts, states = reading.lookup(shelf.seat, shelf.saved, keys)
-        again = []
+        facts, states = found or reading.lookup(shelf.seat, shelf.saved, keys)
+        again, found = [], None
         for key in keys:
             if (row := facts.get(key)) is None:
                 loaded[key] = Trace(weight=rows.weight_of(0, None)), None

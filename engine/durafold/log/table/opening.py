@@ -25,7 +25,7 @@ from durafold.log.fold import Fold
 from durafold.log.revisions import Lineage
 from durafold.log.store import Reader, Source
 from durafold.log.stored_states import decode_instance
-from durafold.log.table import rows
+from durafold.log.table import listing, rows
 from durafold.log.table.cache import CACHE_BYTES, Cache
 from durafold.log.table.database import TableDamaged, TableLost
 from durafold.log.table.loading import Shelf
@@ -83,7 +83,7 @@ def begin(
             and shelf.is_swept
             and _is_small(cache, shelf)
         ):
-            cache.every(shelf.name)
+            listing.every(cache, shelf.name)
     return open_reader(cache.seq)
 
 
@@ -208,7 +208,7 @@ def without_states(source: Source, machines: Iterable[str] | None, now: int | No
 def read_whole(
     source: Source, machines: list[AnyMachine], until: int | None, every_effect: bool, strands: bool
 ) -> tuple[Fold, Reader] | None:
-    """None unless the table has this code's states for every machine, from no later than `until`."""
+    """None unless the table has this code's states for all machines, no newer than `until`."""
     with contextlib.suppress(StorageError, HistoryCompacted):  # A replay says what is wrong.
         return _read_whole(source, machines, until, every_effect, strands)
     return None
@@ -224,7 +224,7 @@ def _read_whole(
     if not all(it.is_swept for it in cache.shelves.values()):
         return None
     for name in cache.shelves:
-        cache.every(name)
+        listing.every(cache, name)
     newest = max((it.seq for it in cache.clean.values()), default=0)
     if until is not None and until < max(newest, *(it.start for it in cache.shelves.values()), 0):
         return None

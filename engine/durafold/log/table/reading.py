@@ -16,9 +16,12 @@ from durafold.log.table.rows import Facts, Folded, Trace
 
 PAGE = 500
 _MOST_MERGED = 16
+_MOST_SORTED = 2000
 
 Due = tuple[int, str]
 """A time in microseconds, and a spelled key."""
+
+Found = tuple[dict[str, Facts], dict[str, Folded]]
 
 
 class Seat(NamedTuple):
@@ -106,6 +109,12 @@ def _decode_lines(lines: bytes, shape: Any) -> list[Any]:
         raise TableDamaged("its own records are malformed") from None
 
 
+def _number(text: bytes) -> int:
+    if not text.removeprefix(b"-").isdigit():
+        raise TableDamaged("one of its numbers is malformed")
+    return int(text)
+
+
 class Reading:
     """`known` is the `upto` that the caller relies on. With a lower one the table is lost."""
 
@@ -154,7 +163,7 @@ class Reading:
         sql = f"SELECT CAST({UPTO} AS text), CAST({EDITION_UPTO} AS text), {columns}"
         given = [seat.machine, seat.edition, *values]
         upto, edition, *answer = self.database.read((sql, *given))
-        if not upto or int(upto) < known or (seat.edition and not edition):
+        if not upto or _number(upto) < known or (seat.edition and not edition):
             raise TableLost("the table of instances was deleted or replaced")
         return answer
 
@@ -162,9 +171,7 @@ class Reading:
         lookup = f"(SELECT data FROM {table} WHERE {owner} AND {column} = g.key)"
         return f"(SELECT {self._lines(lookup)} FROM {self._rows('$3', _KEYS)} g)"
 
-    def lookup(
-        self, seat: Seat, known: int, keys: Collection[str]
-    ) -> tuple[dict[str, Facts], dict[str, Folded]]:
+    def lookup(self, seat: Seat, known: int, keys: Collection[str]) -> Found:
         columns = [
             self._each("table_instances", "machine = $1"),
             self._each("table_states", "edition = $2"),
@@ -181,8 +188,25 @@ class Reading:
         page = f"SELECT {column} AS it {select} ORDER BY {order} LIMIT {limit}"
         return f"(SELECT {self._lines('it')} FROM ({page}) page)"
 
+    def pages(self, seat: Seat, known: int) -> Iterator[Found]:
+        """Of all rows, those of erased keys included."""
+        columns = ", ".join(
+            self._page(f"FROM {it} AND key > $3", "key", PAGE)
+            for it in ("table_instances WHERE machine = $1", "table_states WHERE edition = $2")
+        )
+        after: str | None = ""
+        while after is not None:
+            lines = self._ask(seat, known, columns, after)
+            facts = {it.key: it for it in rows.unseal_facts(lines[0])}
+            states = {it.key: it for it in rows.unseal_folded(lines[1])}
+            is_full = lines[0].count(b"\n") == PAGE - 1
+            after = max(map(spell_text, facts)) if is_full else None
+            if any(after is None or spell_text(it) < after for it in states.keys() - facts.keys()):
+                raise TableDamaged("an instance is missing")
+            yield facts, states
+
     def facts(
-        self, seat: Seat, known: int, flags: int = 0, after: str = ""
+        self, seat: Seat, known: int, flags: int = 0, after: str = "", descending: bool = False
     ) -> Iterator[list[Facts]]:
         """Of the instances that have any of `flags`, or of all, in the order of spelled keys."""
         wanted = f"flags != {schema.GONE}"
@@ -190,10 +214,13 @@ class Reading:
             wanted = (
                 f"flags > {int(not flags & schema.OWES)} AND flags < 16 AND flags & {flags} != 0"
             )
-        select = f"FROM table_instances WHERE machine = $1 AND key > $3 AND {wanted}"
         while True:
-            (lines,) = self._ask(seat, known, self._page(select, "key", PAGE), after)
-            if found := sorted(rows.unseal_facts(lines), key=lambda it: spell_text(it.key)):
+            ahead = "key > '' AND key < $3" if descending and after else "key > $3"
+            select = f"FROM table_instances WHERE machine = $1 AND {ahead} AND {wanted}"
+            page = self._page(select, "key DESC" if descending else "key", PAGE)
+            found = rows.unseal_facts(self._ask(seat, known, page, after)[0])
+            found.sort(key=lambda it: spell_text(it.key), reverse=descending)
+            if found:
                 yield found
                 after = spell_text(found[-1].key)
             if len(found) < PAGE:
@@ -263,12 +290,13 @@ class Reading:
         (lines,) = self._ask(seat, known, column, as_json([[it] for it in names]))
         found = {}
         for line_ in lines.split(b"\n"):
-            before, name, *rest = line_.split(b" ", 4)
+            before, _, rest_ = line_.partition(b" ")
+            name, *rest = rest_.split(b" ", 3)
             if not (rows.is_receipt_name(before) and rows.is_receipt_name(name)):
                 raise TableDamaged("the name of a receipt fails its checksum")
-            if rest:
+            if len(rest) == 3:
                 key, id = names[name.decode()]
-                erased = Remembered(key, id, int(rest[0]), int(rest[1]), [])
+                erased = Remembered(key, id, _number(rest[0]), _number(rest[1]), [])
                 found[id] = next(iter(rows.unseal_receipts(rest[2])), erased)
         return found
 
@@ -295,35 +323,32 @@ class Reading:
         )
         page = self._page(select, "ended, key", PAGE, "ended || ' ' || data")
         (lines,) = self._ask(seat, known, page, *start, until)
-        pairs = (it.split(b" ", 1) for it in lines.split(b"\n") if it)
-        return [(int(at), rows.unseal_folded(data)[0]) for at, data in pairs]
+        parts = (it.partition(b" ") for it in lines.split(b"\n") if it)
+        return [(_number(at), it) for at, _, data in parts for it in rows.unseal_folded(data)]
 
     def find(
-        self, seat: Seat, known: int, fields: int, query: Query, but: Collection[str]
+        self, seat: Seat, known: int, query: Query, but: Collection[str]
     ) -> tuple[list[Folded], int]:
         """The first that match, in no order and perhaps with more, and how many match."""
-        values: list[str] = [as_json([[spell_text(it)] for it in but])]
-
-        def given(value: str) -> str:
-            values.append(value)
-            return f"${len(values) + 2}"
-
-        where = ["edition = $2", f"key NOT IN (SELECT key FROM {self._rows('$3', _KEYS)} g)"]
-        where += [f"{it} IS NOT NULL" for it in schema.FIELDS[:fields]] or ["listed = 1"]
-        choices = ["true"]
+        given = _Parameters()
+        others = given(as_json([[spell_text(it)] for it in but]))
+        where = ["edition = $2", f"key NOT IN (SELECT key FROM {self._rows(others, _KEYS)} g)"]
+        choices, source = ["true"], "table_states"
+        # An index is only used if the query says that its fields are there.
+        named = {*query.conditions, query.order} - {None}
+        where += [f"{it} IS NOT NULL" for n, it in enumerate(schema.FIELDS) if n in named]
+        where += [] if named else ["listed = 1"]
+        narrowest = self._narrowest(seat, query)
         for n, condition in sorted(query.conditions.items()):
             field = schema.FIELDS[n]
-            if isinstance(condition, Between):
-                where += [
-                    f"{field} >= {given(condition.low)}",
-                    f"{field} < {given(condition.high)}",
-                ]
-            elif len(condition) > 1 and len(condition) <= _MOST_MERGED and choices == ["true"]:
+            if n == narrowest:
+                source = f"({_matching('*', field, condition, given)} LIMIT {1 << 62}) few"
+            elif narrowest is None and _is_merged(condition) and choices == ["true"]:
                 # An index has each value's instances in order, but not those of several.
                 choices = [f"{field} = {given(it)}" for it in sorted(condition)]
             else:
-                where.append(f"{field} IN ({', '.join(map(given, sorted(condition))) or 'NULL'})")
-        selects = [f"FROM table_states WHERE {' AND '.join([*where, it])}" for it in choices]
+                where.append(_test(field, condition, given))
+        selects = [f"FROM {source} WHERE {' AND '.join([*where, it])}" for it in choices]
         counts = " + ".join(f"(SELECT count(*) {it})" for it in selects) if query.counts else "0"
         order = ["key"] if query.order is None else [schema.FIELDS[query.order], "key"]
         ahead = ""
@@ -332,7 +357,53 @@ class Reading:
             ahead = f" AND ({', '.join(order)}) {'<' if query.descending else '>'} ({place})"
         by = ", ".join(it + " DESC" * query.descending for it in order)
         pages = [self._page(it + ahead, by, query.limit + 1) for it in selects]
-        count, *lines = self._ask(
-            seat, known, ", ".join([f"CAST({counts} AS text)", *pages]), *values
-        )
+        columns = ", ".join([f"CAST({counts} AS text)", *pages])
+        count, *lines = self._ask(seat, known, columns, *given.values)
         return [row for some in lines for row in rows.unseal_folded(some)], int(count)
+
+    def _narrowest(self, seat: Seat, query: Query) -> int | None:
+        """Where no index has just the matches in their order, a field that leaves few to sort."""
+        others = [(n, it) for n, it in query.conditions.items() if n != query.order]
+        if not others:
+            return None
+        n, condition = others[0]
+        has_index = len(others) == 1 and (query.order is None or n < query.order)
+        if has_index and _is_merged(condition):
+            return None
+        given = _Parameters()
+        columns = [
+            f"(SELECT CAST(count(*) AS text) FROM "
+            f"({_matching('1', schema.FIELDS[n], it, given)} LIMIT {_MOST_SORTED}) few)"
+            for n, it in query.conditions.items()
+        ]
+        counts = map(int, self._ask(seat, 0, ", ".join(columns), *given.values))
+        count, n = min(zip(counts, query.conditions, strict=True))
+        return n if count < _MOST_SORTED else None
+
+
+class _Parameters:
+    """Those that come after the seat."""
+
+    def __init__(self) -> None:
+        self.values: list[str] = []
+
+    def __call__(self, value: str) -> str:
+        self.values.append(value)
+        return f"${len(self.values) + 2}"
+
+
+def _is_merged(condition: frozenset[str] | Between) -> bool:
+    return isinstance(condition, frozenset) and 0 < len(condition) <= _MOST_MERGED
+
+
+def _test(field: str, condition: frozenset[str] | Between, given: _Parameters) -> str:
+    if isinstance(condition, Between):
+        return f"{field} >= {given(condition.low)} AND {field} < {given(condition.high)}"
+    return f"{field} IN ({', '.join(map(given, sorted(condition) or ['']))})"
+
+
+def _matching(
+    columns: str, field: str, condition: frozenset[str] | Between, given: _Parameters
+) -> str:
+    where = f"edition = $2 AND {field} IS NOT NULL AND {_test(field, condition, given)}"
+    return f"SELECT {columns} FROM table_states WHERE {where}"

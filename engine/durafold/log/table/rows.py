@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -136,18 +136,20 @@ def shard_number(key: str) -> int:
     return zlib.crc32(key.encode()) % SHARDS
 
 
-def first_due(owed: dict[str, Owed]) -> dict[str, int]:
-    """By class, when the first of the effects that are not parked is due, in microseconds."""
+def due_at(owed: Owed) -> int:
+    """In microseconds."""
+    at = owed.since if owed.retry_at is None else owed.retry_at
+    if owed.effect == Timer.__stored_name__ and not owed.failures:
+        at = msgspec.json.decode(owed.data)["at"]
+    return int(min(max(at * 1e6, 0), _LAST_MICROSECOND))
+
+
+def first_due(owed: Iterable[Owed]) -> dict[str, int]:
+    """By class, when the first of the effects that are not parked is due."""
     due: dict[str, int] = {}
-    for it in owed.values():
-        if it.parked:
-            continue
-        at = it.since if it.retry_at is None else it.retry_at
-        if it.effect == Timer.__stored_name__ and not it.failures:
-            at = msgspec.json.decode(it.data)["at"]
-        micros = int(min(max(at * 1e6, 0), _LAST_MICROSECOND))
-        if micros < due.get(it.effect, _LAST_MICROSECOND + 1):
-            due[it.effect] = micros
+    for it in owed:
+        if not it.parked:
+            due[it.effect] = min(due_at(it), due.get(it.effect, _LAST_MICROSECOND))
     return due
 
 
@@ -180,18 +182,25 @@ def review_of(machine: AnyMachine, instance: Instance) -> int:
     return schema.UNSURE * _or_else(differs, instance.state, True)
 
 
-def has_ended(machine: AnyMachine, instance: Instance | None) -> bool:
-    """Whether it is final, and owes nothing either by the log or by this code."""
-    if machine.final is None or instance is None or instance.owed or not instance.version:
-        return False
+def ended_at(machine: AnyMachine, trace: Trace, instance: Instance | None) -> int | None:
+    """None unless it is final, and owes nothing either by the log or by this code. A key that has
+    had command ids and no event ends when those are forgotten."""
+    if machine.final is None or instance is None or instance.owed:
+        return None
     if instance.extra is not None and (instance.fault or instance.extra.stranded):
-        return False
+        return None
+    if not instance.version:
+        return trace.at + machine._remembers
     final, pending = machine.final, machine.pending
 
     def ended(state: Any) -> bool:
         return bool(final(state)) and not (pending and list(pending(state)))
 
-    return _or_else(ended, machine._copy(instance.state), False)
+    return trace.at if _or_else(ended, machine._copy(instance.state), False) else None
+
+
+def had_ended(machine: AnyMachine, trace: Trace, instance: Instance | None, by: int) -> bool:
+    return trace.at <= by and (at := ended_at(machine, trace, instance)) is not None and at <= by
 
 
 def _or_else(function: Callable[[Any], T], state: Any, otherwise: T) -> T:

@@ -230,3 +230,4 @@ class _Saving:
                 trace.spilled, trace.weight = upto, trace.weight + heavier
                 cache.weight += heavier
                 cache.unsaved += heavier
+                cache.note_weight((self._shelf.name, key), trace)

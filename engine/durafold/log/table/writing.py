@@ -44,7 +44,7 @@ def state_row(
     v = machine.state.__stored_version__
     folded = Folded(key, trace.seq, trace.born, instance.version, v, state, instance.fault, fields)
     review = rows.review_of(machine, instance) if is_last else 0
-    ended = trace.at if is_last and rows.has_ended(machine, instance) else None
+    ended = rows.ended_at(machine, trace, instance) if is_last else None
     row: Row = [spell_text(key), trace.seq, trace.born, int(fields is not None), review, ended]
     row.append(seal(folded))
     row += fields if fields is not None else (None,) * len(machine.index)
@@ -165,7 +165,7 @@ class Writing:
             key, seq = spell_text(it.key), it.trace.seq
             given.append([key, seq, it.trace.born, rows.flags_of(it.instance()), seal(it)])
             keys.append([key, seq])
-            for effect, at in rows.first_due(it.owed).items() if it.owed else ():
+            for effect, at in rows.first_due(it.owed.values()).items() if it.owed else ():
                 name = seal((at, it.key))
                 due.append([key, seq, spell_text(effect), rows.shard_number(it.key), at, name])
         sql = self._upsert("table_instances", columns, f"g.seq > {UPTO}", ">")
@@ -215,7 +215,8 @@ class Writing:
             where="machine = $1 AND name > g.key AND name < g.key || 'z' AND r.seq + 0 < g.seq",
         )
         prefixes = as_json([[rows.receipts_of(key), seq] for key, seq in erased.items()])
-        blank = f"UPDATE table_receipts SET data = NULL WHERE machine = $1 AND name {self._among('SELECT name FROM ' + told)}"
+        names = self._among(f"SELECT name FROM {told}")
+        blank = f"UPDATE table_receipts SET data = NULL WHERE machine = $1 AND name {names}"
         return [(delete, seat.machine, keys), (blank, seat.machine, prefixes)]
 
     def advance(self, table: str, id: int, start: int, upto: int) -> Statement:
@@ -244,15 +245,14 @@ class Writing:
             ),
         ]
 
-    def drop_unused(self, ours: Collection[int], now: int) -> list[Statement]:
-        kept = ", ".join(map(str, [0, *ours]))
-        return [
-            (
-                f"UPDATE table_editions SET digest = NULL WHERE (used < $1 AND id NOT IN ({kept})) "
-                "OR machine NOT IN (SELECT id FROM table_machines WHERE name IS NOT NULL)",
-                now - _UNUSED,
-            )
-        ]
+    def drop_unused(self, now: int) -> Statement:
+        """Each machine keeps the edition that was used last, however seldom its program runs."""
+        return (
+            "UPDATE table_editions SET digest = NULL WHERE (used < $1 AND used < "
+            "(SELECT max(used) FROM table_editions e WHERE e.machine = table_editions.machine)) "
+            "OR machine NOT IN (SELECT id FROM table_machines WHERE name IS NOT NULL)",
+            now - _UNUSED,
+        )
 
     def delete_some(self, table: str, id: int, where: str = "true", order: str = "") -> bool:
         """Of one owner's rows. False if there were none."""

@@ -1,0 +1,66 @@
+"""Tells whether a command id is known, from the receipts in memory and those in the table."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from durafold.core.machine import AnyMachine
+from durafold.log.receipts import Receipts, Remembered, digest
+
+if TYPE_CHECKING:
+    from durafold.log.table.cache import Cache
+
+
+class CommandIds:
+    """For whoever commits. What it has fetched is at hand until `forget`."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, str], Remembered | None] = {}
+        self.forget = self._found.clear
+
+    def fetch(self, cache: "Cache", wanted: Iterable[tuple[str, str, str]]) -> None:
+        """By machine, key and command id."""
+        missing: dict[str, list[tuple[str, str, int]]] = {}
+        for machine, key, command_id in wanted:
+            id, shelf = digest(key, command_id), cache.shelves[machine]
+            with cache.lock:
+                found = _receipts(cache, machine).recent.get(id)
+                erased = shelf.erased.get(key, 0)
+            if found is None and shelf.seat is not None:
+                missing.setdefault(machine, []).append((key, id, erased))
+            else:
+                self._found[machine, id] = _unless_erased(found, erased)
+        for machine, some in missing.items():
+            shelf = cache.shelves[machine]
+            assert shelf.seat is not None
+            stored = cache.reading.receipts(shelf.seat, shelf.saved, [it[:2] for it in some])
+            for _, id, erased in some:
+                self._found[machine, id] = _unless_erased(stored.get(id), erased)
+
+    def recall(
+        self, cache: "Cache", machine: AnyMachine, key: str, command_id: str, now: int
+    ) -> Remembered | None:
+        if (name := (machine.name, digest(key, command_id))) not in self._found:
+            self.fetch(cache, [(machine.name, key, command_id)])
+        found = self._found[name]
+        if found is None or found.at >= now - machine._remembers:
+            return found
+        shelf, receipts = cache.shelves[machine.name], _receipts(cache, machine.name)
+        with cache.lock:
+            seat, saved = shelf.seat, shelf.saved
+            after = max(found.commit, saved if seat else 0)
+            later = sum(it.commit > after for it in receipts.recent.values())
+        if seat is not None:
+            later += cache.reading.ids_between(seat, found.commit, saved, machine.command_window)
+        return found if later < machine.command_window else None
+
+
+def _receipts(cache: "Cache", machine: str) -> Receipts:
+    receipts = cache.tables[machine].receipts
+    assert receipts is not None
+    return receipts
+
+
+def _unless_erased(found: Remembered | None, erased: int) -> Remembered | None:
+    if found is None or found.commit > erased:
+        return found
+    return Remembered(found.key, found.id, found.commit, found.at, [])
