@@ -56,6 +56,8 @@ class _Book:
         """The attempts that are noted."""
         self.inherited: set[str] = set()
         """Pending when the last holder died, and not started since."""
+        self.unlisted_until = -math.inf
+        """Effects that were pending by this time may be inherited too, and still in the table."""
 
 
 class _Turn(NamedTuple):
@@ -116,6 +118,8 @@ class Deaths:
                 id: it for id, it in note.counts.items() if id in runnable or not is_whole
             }
             book.inherited = runnable - self._ledger.fresh.keys() if note.holder else set()
+        now = self._ledger.host.microseconds() / 1e6
+        book.unlisted_until = now if note.holder and not is_whole else -math.inf
         self._just_inherited.add(shard)
         self._overruns, self._sorted = 0, False
 
@@ -175,7 +179,7 @@ class Deaths:
             book.inherited.remove(job.id)
             if job.shard in self._just_inherited:
                 book.counts.setdefault(job.id, Count(deaths=1))
-        elif job.id not in book.counts:
+        elif job.id not in book.counts and not self._is_unlisted(job, book):
             return
         book.claim, count = claim, self.count(job)
         if count.deaths >= SUSPECT_DEATHS:
@@ -186,6 +190,10 @@ class Deaths:
                 self._under_suspicion[job] = None
             self._unsaved.add(book)
             self._accuse()
+
+    def _is_unlisted(self, job: Job, book: _Book) -> bool:
+        is_old = job.owed is not None and job.owed.since <= book.unlisted_until
+        return is_old and job.id not in self._ledger.fresh
 
     def _give_turn(self, job: Job, count: Count) -> None:
         if self._overruns and not count.strikes:
