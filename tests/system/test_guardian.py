@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 
 from durafold.system import daemons, guardian, layout, listeners, presence, sockets, syscalls
 from durafold.system.output import drops, segments
-from tests.end_to_end.project import alive, kill, kill_all_in, running_in, until
+from tests.end_to_end.project import alive, kill, kill_all_in, program, running_in, until
 
 BOOT = Path(guardian.__file__).with_name("boot.py")
 RECORD_AND_SLEEP = ["sh", "-c", "echo $$ >> starts; exec sleep 600"]
@@ -81,6 +82,35 @@ def test_a_repeated_spawn_gives_the_same_child_also_from_the_next_guardian(start
     assert owner.call("spawn", **owner.order(RECORD_AND_SLEEP)) == receipt
     starts = tmp_path / "starts"
     assert until(lambda: starts.exists() and starts.read_text()) == f"{receipt['child'][1]}\n"
+
+
+def test_a_guardian_that_is_killed_as_it_sends_a_signal_neither_drops_nor_doubles_it(
+    start, tmp_path
+):
+    owner = start()
+    pid = owner.hello(1)["pid"]
+    _, *child = owner.call("spawn", **owner.order(program("witness", "w")))["child"]
+    until((tmp_path / "w.pid").exists)
+    receipt = tmp_path / layout.child_folder("g") / "signalled.json"
+    os.mkfifo(draft := receipt.with_suffix(".json.draft"))  # Opening it blocks.
+    order = {"generation": "g", "number": signal.SIGTERM, "targets": [[*child, True]]}
+    owner.send("signal", **order)
+    until(lambda: len(running_in(tmp_path)) == 3, "the fork")
+    kill(pid)
+    assert presence.holder(str(tmp_path), "guardian"), "a successor would find no receipt yet"
+    written = draft.read_bytes()
+    until(lambda: presence.holder(str(tmp_path), "guardian") is None)
+    receipt.unlink()
+    receipt.write_bytes(written)
+    signals = tmp_path / "w.signals"
+    until(lambda: signals.exists() and signals.read_text())
+
+    owner = start()
+    owner.hello(1)
+    assert [it[:2] for it in owner.call("signal", **order)] == [child]
+    (tmp_path / "cue").touch()
+    until(lambda: not alive(child[0]))
+    assert signals.read_text() == "SIGTERM\n"
 
 
 def test_a_fork_whose_receipt_was_never_written_runs_nothing(start, tmp_path):

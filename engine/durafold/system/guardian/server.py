@@ -75,6 +75,7 @@ class Guardian:
                 self._tick()
                 ticked = time.monotonic()
             self._loop.turn(ticked + period - time.monotonic())
+            self._signalled.flush()
 
     def _has_owner(self) -> bool:
         return self._owner is not None and not self._owner.closed
@@ -177,7 +178,7 @@ class Guardian:
                 self._wards[request["generation"]].tell_exit(reply)
             case "signal":
                 generation, number = request["generation"], request["number"]
-                reply(self._signalled.send(generation, number, request["targets"]))
+                self._signalled.ask(generation, number, request["targets"], reply)
             case "release":
                 reply({"lost_bytes": self._release(request["generation"])})
             case "exit":

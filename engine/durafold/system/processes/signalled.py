@@ -2,12 +2,17 @@
 
 This runs in the guardian. An owner that sent the signal itself could be killed before the log has
 heard of it, and its successor would send a second one.
+
+The guardian can be killed too, between the receipt and the signal. So a fork of it sees to both.
+The fork shares the guardian's lock, so no successor reads the receipt before it has finished.
 """
 
 import contextlib
+import json
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import index
 from typing import NamedTuple
 
 from durafold.system import layout
@@ -34,14 +39,32 @@ class Sent(NamedTuple):
     refused: bool = False
 
 
+class _Order(NamedTuple):
+    folder: str
+    number: int
+    targets: list[Target]
+    sent: list[Sent]
+    """All of the generation that have had the signal."""
+
+
 class Signalled:
     """Who has had the signal, by generation. A receipt tells the next guardian."""
 
     def __init__(self) -> None:
         self._sent: dict[str, list[Sent]] = {}
+        self._orders: dict[str, _Order] = {}
+        self._replies: list[tuple[Callable[[list[Sent]], None], list[Sent]]] = []
 
-    def send(self, generation: str, number: int, targets: Iterable[Sequence[int]]) -> list[Sent]:
-        """Signals the targets in their order. Returns all that have had the signal so far."""
+    def ask(
+        self,
+        generation: str,
+        number: int,
+        targets: Iterable[Sequence[int]],
+        reply: Callable[[list[Sent]], None],
+    ) -> None:
+        """`flush` signals the targets in their order, and replies with all that have had it."""
+        if generation in self._orders:
+            self.flush()
         folder = layout.child_folder(generation)
         if generation not in self._sent:
             self._sent[generation] = [
@@ -49,17 +72,70 @@ class Signalled:
             ]
         sent = self._sent[generation]
         had = {it[:2] for it in sent}
-        fresh = [Target(pid, ticks, bool(catches)) for pid, ticks, catches in targets]
-        if fresh := [it for it in fresh if it[:2] not in had]:
-            # First, since no signal at all does less harm than a second: SIGKILL still follows.
-            _write(folder, [*sent, *(Sent(*it, *moment()) for it in fresh)])
-            sent += (delivered := deliver(fresh, number))
-            if any(it.refused for it in delivered):
-                _write(folder, sent)
-        return sent
+        number = index(number)  # A bad request is refused here, and does not fail in `flush`.
+        fresh = [Target(index(pid), ticks, bool(catches)) for pid, ticks, catches in targets]
+        fresh = [it for it in fresh if it[:2] not in had]
+        if any(it.catches for it in fresh):
+            self._orders[generation] = _Order(folder, number, fresh, sent)
+        elif fresh:  # Without a handler, a second signal does no more than the first.
+            sent += deliver(fresh, number)
+            _write(folder, sent)
+        self._replies.append((reply, sent))
+
+    def flush(self) -> None:
+        """One fork serves all who have asked since the last, so that a `down` takes few."""
+        orders, self._orders = list(self._orders.values()), {}
+        replies, self._replies = self._replies, []
+        if orders:
+            for order, delivered in zip(orders, _carry_out_in_a_fork(orders), strict=True):
+                order.sent.extend(delivered)
+        for reply, sent in replies:
+            reply(sent)
 
     def forget(self, generation: str) -> None:
         self._sent.pop(generation, None)
+
+
+def _carry_out_in_a_fork(orders: list[_Order]) -> list[list[Sent]]:
+    with contextlib.ExitStack() as stack:
+        try:
+            reading, writing = os.pipe()
+            report = stack.enter_context(open(reading, "rb"))
+            reporter = stack.enter_context(open(writing, "wb"))
+            pid = os.fork()
+        except OSError:  # A stop may be just what frees a process or a descriptor.
+            stack.close()
+            return list(map(_carry_out, orders))
+        if pid == 0:
+            try:
+                report.close()  # Or a long report would wait for ever for a guardian that is dead.
+                reporter.write(json.dumps(list(map(_carry_out, orders))).encode())
+                reporter.flush()
+            finally:
+                os._exit(0)
+        reporter.close()
+        told = report.read()
+    os.waitpid(pid, 0)
+    try:
+        return [[Sent(*it) for it in delivered] for delivered in json.loads(told)]
+    except ValueError:  # The fork was killed. Its receipts tell how far it got.
+        return [_recorded(order) or _carry_out(order) for order in orders]
+
+
+def _recorded(order: _Order) -> list[Sent]:
+    with contextlib.suppress(OSError):
+        receipt = plain.read_json(f"{order.folder}/{_RECEIPT}") or []
+        return [Sent(*it) for it in receipt[len(order.sent) :]]
+    return []
+
+
+def _carry_out(order: _Order) -> list[Sent]:
+    # First, since no signal at all does less harm than a second: SIGKILL still follows.
+    _write(order.folder, [*order.sent, *(Sent(*it, *moment()) for it in order.targets)])
+    delivered = deliver(order.targets, order.number)
+    if any(it.refused for it in delivered):
+        _write(order.folder, [*order.sent, *delivered])
+    return delivered
 
 
 def deliver(targets: Iterable[Target], number: int) -> list[Sent]:
