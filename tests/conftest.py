@@ -1,5 +1,7 @@
 import compileall
+import itertools
 import os
+import sys
 
 import pytest
 
@@ -12,6 +14,13 @@ def pytest_configure(config):
     # With a closed folder on PATH, as after `su`, a missing program is "Permission denied".
     searchable = [it for it in os.get_exec_path() if os.access(it, os.X_OK)]
     os.environ["PATH"] = os.pathsep.join(searchable)
+
+
+@pytest.fixture(autouse=True)
+def _same_seeds_in_any_order(monkeypatch):
+    """A simulated engine draws the same ids in a whole run as when its test runs alone."""
+    if hosts := sys.modules.get("tests.support.hosts"):
+        monkeypatch.setattr(hosts.SeededHost, "_seeds", itertools.count())
 
 
 # Most of these start a supervisor for each test, which takes seconds.

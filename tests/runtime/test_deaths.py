@@ -1,6 +1,7 @@
 """A handler that kills its process: with real processes, then at length on a simulated disk."""
 
 import contextlib
+import itertools
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from durafold.log.reading import open_store
 from durafold.testing.disk import Crash, Drive, SimulatedDisk
 from tests.support import postgres
 from tests.support.fronts import location
-from tests.support.hosts import VirtualHost, simulated
+from tests.support.hosts import SeededHost, VirtualHost, simulated
 from tests.support.invoking import invoke
 from tests.support.machines import Arm, Finish, Want, Work, alarm, is_done, task
 from tests.support.postgres import place
@@ -135,7 +136,7 @@ def test_a_connection_that_is_lost_again_and_again_is_no_death(place):
             eventually(lambda count=count: len(runs) >= count)
             place.server.sql(sessions, [place.schema])
         eventually(lambda: is_done(engine.state(task, "k")))
-    assert place.sql("SELECT machine FROM {}.snapshots") == []
+    assert place.sql("SELECT machine FROM {}.snapshots") == []  # It holds the claims' notes.
 
 
 @pytest.mark.thorough
@@ -319,14 +320,20 @@ async def test_many_suspects_that_never_end_all_get_going_soon(autojump_clock, s
     assert sum(deaths == 2 for deaths, _, _ in service.starts) == 40
 
 
+@pytest.mark.parametrize("seed", [0, pytest.param(1000, marks=pytest.mark.thorough)])
 async def test_one_deadly_effect_after_another_never_parks_a_long_healthy_one(
-    autojump_clock, serve
+    autojump_clock, serve, monkeypatch, seed
 ):
+    """The effects' ids decide who goes first. If the healthy one does, its turn may last for the
+    ten minutes that are the most."""
+    monkeypatch.setattr(SeededHost, "_seeds", itertools.count(seed))
     service = await serve()
     await service.want(healthy="work inf")
     for number in range(6):
-        await service.want(**{f"deadly {number}": "die 1"})
-        await trio.sleep(300)
+        await service.want(**{(key := f"deadly {number}"): "die 1"})
+        with trio.fail_after(600 + 60):
+            while not service.pending()[key]:
+                await trio.sleep(30)
     assert [key for key, parked in service.pending().items() if not parked] == ["healthy"]
 
 
