@@ -140,8 +140,7 @@ def test_up_refuses_a_damaged_log_with_status_3(project):
     project.run("down")
     segment = next(project.data.glob("log/*.log"))
     segment.write_bytes(segment.read_bytes().replace(b"ProcessStarted", b"ProcessStartle"))
-    for snapshot in project.data.glob("snapshots/*"):
-        snapshot.unlink()
+    assert not (project.data / "table").exists(), "with a table, the owner would skip those events"
     assert "the log is damaged" in project.run("up", "-d", status=3).stderr
     project.assert_nothing_runs()
 

@@ -296,7 +296,7 @@ def test_a_candidate_killed_after_the_commit_converges_even_with_every_cache_sta
     (running.data / "run/control-path").unlink(missing_ok=True)
     for path, content in stale.items():
         path.write_bytes(content)
-    shutil.rmtree(running.data / "snapshots", ignore_errors=True)
+    shutil.rmtree(running.data / "table", ignore_errors=True)
     os.kill(guardian, signal.SIGCONT)
     assert running.apply()["web"] == running.web
     assert logged(running).authority == committed.authority
