@@ -13,14 +13,31 @@ from durafold.log.file.disk import Disk
 from durafold.log.file.folder import Folder
 from durafold.machines.owner.model import KEY, owner
 from durafold.machines.process.model import process
+from durafold.runtime.host import Host
 from durafold.system import layout, reserve
 
 _STOPS = ("stop", "down", "scale", "signal", "instance.park")
+_STARTS = ("up", "scale", "adopt", "deploy", "rollback")
 _MIB = 1 << 20
-_BYTES_PER_PROCESS = 4 << 10
-"""About twice what the events of one stop take."""
+_BYTES_PER_PROCESS = 12 << 10
+"""The events of a stop take 4 KiB, and 7 with hooks and descendants. The room is renewed only when
+a quarter of it is gone."""
 _FALLOC_FL_KEEP_SIZE = 1
 _PAUSE = 1.0
+
+
+class _Disk(Disk):
+    def is_short_of_room(self) -> bool:
+        """What the reserve has just let go of does not count: it may be gone in a moment."""
+        return reserve.is_spent() or (
+            os.path.isdir(layout.RUN) and not reserve.has_room(layout.RUN)
+        )
+
+
+class ReservingHost(Host):
+    """Its log stays in its last file while the disk is full, since that file has the room."""
+
+    disk = _Disk()
 
 
 class Reserve:
@@ -44,15 +61,15 @@ class Reserve:
                 "the disk is full, so it could be stopped but not started again. Nothing was done: "
                 "free some space and try again"
             )
-        if command not in _STOPS:
-            yield
-            return
-        self._make_room()
-        self._stops += 1
+        if is_stop := command in _STOPS:
+            self._make_room()
+        self._stops += is_stop
         try:
             yield
         finally:
-            self._stops -= 1
+            self._stops -= is_stop
+        if command in _STARTS:  # Before the answer, since the disk may be full a moment later.
+            self._allocate_ahead(self._need())
 
     async def keep(self) -> None:
         try:
