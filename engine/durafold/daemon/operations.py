@@ -16,6 +16,7 @@ from durafold.daemon.instances import wiring as instances
 from durafold.daemon.jobs import operations as jobs
 from durafold.daemon.processes import containment, roster, settling
 from durafold.daemon.processes import operations as processes
+from durafold.daemon.processes.leftovers import Leftovers
 from durafold.daemon.releases.operations import Deployer
 from durafold.daemon.status import metering, replication
 from durafold.daemon.status import report as status
@@ -48,6 +49,9 @@ class Operations:
             engine, self._listing, self._releases, wiring.outputs
         )
         self._jobs = jobs.JobRunner(engine, wiring.settings.jobs, self._listing, self._drop_specs)
+        self.leftovers = Leftovers(
+            engine, wiring.settings.jobs.keep_for, self._listing, self._drop_specs
+        )
 
     async def perform(self, request: r.Request, cause: str) -> Status:
         engine, settings = self._engine, self._settings.containment

@@ -1,9 +1,9 @@
 """The [jobs] table."""
 
 import os
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from durafold.daemon.config import file as config_file
 from durafold.daemon.config import values as values
@@ -13,6 +13,7 @@ from durafold.machines.workspace.job import CAPABILITIES, NAME, NAME_RULE
 from durafold.machines.workspace.scopes import Scopes, contains
 
 _MOST_SERVER_ROOTS = 1000
+_KEEP_FOR = 7 * 86_400.0
 
 
 class JobsConfig(Struct, frozen=True, omit_defaults=True):
@@ -23,6 +24,8 @@ class JobsConfig(Struct, frozen=True, omit_defaults=True):
     region: str | None = None
     purge: bool = False
     """Both are from elsewhere in the config, for the variables that every process gets."""
+    keep_for: Annotated[float, Meta(ge=0)] | None = _KEEP_FOR
+    """Seconds from the end of a job's process until it is forgotten. None is for ever."""
 
 
 def _server_roots(value: object) -> dict[str, Any]:
@@ -40,7 +43,12 @@ def _capabilities(value: object) -> tuple[str, ...]:
     return tuple(it for it in CAPABILITIES if it in chosen)
 
 
-_READERS = {"root": values.path, "server_roots": _server_roots, "capabilities": _capabilities}
+_READERS = {
+    "root": values.path,
+    "server_roots": _server_roots,
+    "capabilities": _capabilities,
+    "keep_for": values.bound,
+}
 
 
 def read(checker: Checker, table: dict[str, Any], data_dir: str) -> JobsConfig:
@@ -62,4 +70,5 @@ def read(checker: Checker, table: dict[str, Any], data_dir: str) -> JobsConfig:
     if shared := Scopes(os.path.join(data_dir, root), outside).overlap():
         fix = "give a folder that overlaps neither jobs.root nor another of these"
         checker.note((*key, shared), fix)
-    return JobsConfig(root, roots, own.get("capabilities", CAPABILITIES))
+    capabilities = own.get("capabilities", CAPABILITIES)
+    return JobsConfig(root, roots, capabilities, keep_for=own.get("keep_for", _KEEP_FOR))

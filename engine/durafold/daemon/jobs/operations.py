@@ -83,23 +83,30 @@ class JobRunner:
         place = self._scopes.place(job.scope, job.target)
         if not place.target:
             raise Refused("not_a_file", "the target is the scope's folder, not an action file")
-        name, receipt = actions.process_name(place), None
+        name, duplicate = actions.process_name(place), None
         command_id = job.command_id and f"{job.capability}:{name}:{job.command_id}"
-        if job.capability == "process.start":
-            receipt = await self._start(job, place, name, command_id, cause)
-            state = await self._started(name, receipt.state)
-        elif job.capability == "process.stop":
-            name, receipt, state = await self._stop(job, place, command_id, cause)
-        else:
-            name = await self._targets.process_of(job, place)
-            state = self._engine.state(process, name)
+        try:
+            if job.capability == "process.start":
+                receipt = await self._start(job, place, name, command_id, cause)
+                state, duplicate = await self._started(name, receipt.state), receipt.duplicate
+            elif job.capability == "process.stop":
+                name, receipt, state = await self._stop(job, place, command_id, cause)
+                duplicate = receipt.duplicate
+            else:
+                name = await self._targets.process_of(job, place)
+                state = self._engine.state(process, name)
+        except Refused as refusal:
+            if refusal.code != "erased":
+                raise
+            # It repeats one whose process has been forgotten since.
+            state, duplicate = self._engine.state(process, name), True
         last = state.last_exit if state.run is None or state.run.over else None
         return Result(
             job.id,
             job.capability,
             place.target,
             phase(state),
-            duplicate=receipt.duplicate if receipt else None,
+            duplicate=duplicate,
             process=name,
             generation=state.generation,
             exit=Exit(last.kind, last.code, last.signal) if last else None,
@@ -168,7 +175,9 @@ class JobRunner:
         def settled(state: v.Process) -> bool:
             if state.wanted != "up" or state.generation > generation:
                 return True
-            return state.generation == generation and (state.run is None or state.run.ready)
+            if state.generation < generation:  # With no start owed, it was forgotten in between.
+                return not state.start_owed
+            return state.run is None or state.run.ready
 
         state = await self._engine.wait(process, name, settled)
         if state.spawn_error and state.generation == generation:

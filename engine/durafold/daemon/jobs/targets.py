@@ -73,7 +73,10 @@ class Targets:
 
     def _in_scope(self, place: Place) -> Mapping[str, Process]:
         """Nothing is awaited here, so no spec is swept between the two looks."""
-        states = {key: it for key, it in self._engine.states(process).items() if is_job(key)}
+        states = {
+            key: it for key, it in self._engine.states(process).items() if is_job(key) and it.spec
+        }
+        self._homes = {name: home for name, home in self._homes.items() if name in states}
         for name, state in states.items():
             spec = None if name in self._homes or not state.spec else specs.load(state.spec)
             if spec is not None and spec.root is not None:

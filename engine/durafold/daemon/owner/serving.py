@@ -89,6 +89,7 @@ class _Tenure:
                 nursery.start_soon(server.serve)
                 nursery.start_soon(self._engine.failed)
                 nursery.start_soon(self._operations.sweep_specs)
+                nursery.start_soon(self._operations.leftovers.keep_forgetting)
                 nursery.start_soon(
                     pruning.prune_runtimes, self._engine, self._link, self._authority
                 )

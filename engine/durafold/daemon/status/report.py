@@ -104,7 +104,8 @@ def describe_processes(processes: Mapping[str, Process], keys: Iterable[str]) ->
     unmet = {
         family.split(key)[0] for key, it in processes.items() if it.spec and not family.is_met(it)
     }
-    return [_describe_process(key, names.get(key, key), processes[key], unmet) for key in keys]
+    states = ((key, processes.get(key, Process())) for key in keys)  # One may have been erased.
+    return [_describe_process(key, names.get(key, key), it, unmet) for key, it in states]
 
 
 def _describe_process(key: str, name: str, state: Process, unmet: set[str]) -> Status:

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeVar
 from durafold import Machine, Send, State
 from durafold.machines.box import vocabulary as v
 from durafold.machines.box.model import box
-from durafold.machines.box.registry import NoteGone, Register, registry
+from durafold.machines.box.registry import NoteGone, Register, Unregister, registry
 from durafold.machines.cleanup.model import Hold, Release, Resource, cleanup
 
 KIND = "box"
@@ -56,6 +56,13 @@ def deleting(states: States, owner: str, command: v.Delete | v.RollBack) -> list
 def deleted(states: States, box_id: str, account: str) -> list[Send]:
     owner = states.state(registry, box_id).owner
     retire = [Send(box, owner, v.NoteDeleted(box_id, account))] if owner else []
+    held = states.state(box, owner) if owner else None
+    # An owner that has it under another account does not believe this, and keeps it.
+    if held and (held.box_id != box_id or held.account == account):
+        retire += [
+            Send(box, owner, v.RequireWithout(box_id)),
+            Send(registry, box_id, Unregister(owner)),
+        ]
     return [Send(registry, box_id, NoteGone(account)), *retire]
 
 

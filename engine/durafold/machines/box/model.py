@@ -13,6 +13,7 @@ Invariants:
 - A box is let go of only when its own account says by id that it is gone, or an operator says so.
 - Nothing is deleted unasked but a box that the failing call created, and that no other came near.
 - Every request ends: it pauses a bounded number of times, and supplies one box a caller at most.
+- An owner is erased only while it has no box, no create and no request that goes on.
 """
 
 import math
@@ -20,6 +21,7 @@ import math
 from durafold import Context, Machine, Refused, Timer, replace
 from durafold.machines.box import vocabulary as v
 from durafold.machines.box.vocabulary import Box, BoxCommand, BoxEffect, BoxEvent, Problem, Request
+from durafold.machines.cleanup.model import RETAIN
 
 MOST_PAUSES = 3
 LONGEST_PAUSE = 60.0
@@ -320,6 +322,10 @@ def pending(state: Box) -> list[BoxEffect | Timer]:
     return [v.Resume(account, box_id) if request.resuming else v.Inspect(account, box_id)]
 
 
+def has_nothing(state: Box) -> bool:
+    return state.phase == "absent" and not (state.request and state.request.live)
+
+
 def an_owner_has_a_create_or_a_box_but_not_both(state: Box) -> bool:
     has = (state.create is not None, bool(state.box_id))
     return has == {"absent": (False, False), "creating": (True, False)}.get(
@@ -354,4 +360,6 @@ box = Machine(
         a_create_that_is_not_being_sent_is_uncertain,
         a_live_request_has_a_next_step,
     ],
+    final=has_nothing,
+    retain=RETAIN,
 )

@@ -4,10 +4,13 @@ Invariants:
 
 - A box that any owner has is registered to that owner, so no two owners have one box. The converse
   does not hold: an entry only says whom to ask, and is left behind when an owner lets go.
-- An entry changes hands only in a commit in which the last owner is seen to be without the box.
+- An entry changes hands, or loses its owner, only in a commit in which the last owner is seen to be
+  without the box.
+- An entry is erased only once a deletion was confirmed, and it has no owner.
 """
 
 from durafold import Command, Context, Event, Machine, Refused, State, replace
+from durafold.machines.cleanup.model import RETAIN
 
 
 class Entry(State):
@@ -26,6 +29,11 @@ class Register(Command):
     """The owner that the rest of this commit has asked."""
 
 
+class Unregister(Command):
+    owner: str
+    """The rest of this commit has asked it."""
+
+
 class NoteOperation(Command):
     operation: str
 
@@ -42,6 +50,10 @@ class BoxRegistered(Event):
     owner: str
 
 
+class BoxUnregistered(Event):
+    pass
+
+
 class DeletionAccepted(Event):
     operation: str
 
@@ -55,8 +67,8 @@ class DeletionConfirmed(Event):
     account: str
 
 
-EntryCommand = Register | NoteOperation | NoteRetryAfter | NoteGone
-EntryEvent = BoxRegistered | DeletionAccepted | DeletionPaused | DeletionConfirmed
+EntryCommand = Register | Unregister | NoteOperation | NoteRetryAfter | NoteGone
+EntryEvent = BoxRegistered | BoxUnregistered | DeletionAccepted | DeletionPaused | DeletionConfirmed
 
 
 def decide(state: Entry, command: EntryCommand, ctx: Context) -> list[EntryEvent]:
@@ -65,6 +77,8 @@ def decide(state: Entry, command: EntryCommand, ctx: Context) -> list[EntryEvent
             if previous != state.owner:
                 raise Refused("box_taken", f"{ctx.key} has just become the box of {state.owner!r}")
             return [BoxRegistered(owner)]
+        case Unregister(owner) if owner and owner == state.owner:
+            return [BoxUnregistered()]
         case NoteOperation(operation) if operation != state.operation:
             return [DeletionAccepted(operation)]
         case NoteRetryAfter(seconds):
@@ -78,6 +92,8 @@ def evolve(state: Entry, event: EntryEvent) -> Entry:
     match event:
         case BoxRegistered(owner):
             return replace(state, owner=owner)
+        case BoxUnregistered():
+            return replace(state, owner="")
         case DeletionAccepted(operation):
             return replace(state, operation=operation)
         case DeletionPaused(since, until):
@@ -86,4 +102,8 @@ def evolve(state: Entry, event: EntryEvent) -> Entry:
             return replace(state, gone_for=account)
 
 
-registry = Machine("box-id", Entry, decide, evolve)
+def is_gone(state: Entry) -> bool:
+    return bool(state.gone_for) and not state.owner
+
+
+registry = Machine("box-id", Entry, decide, evolve, final=is_gone, retain=RETAIN)

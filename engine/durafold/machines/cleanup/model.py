@@ -11,10 +11,12 @@ Invariants:
 - A lease that has a holder is released once that process is gone, as its own host sees it.
 - A guarded kind is released only if somebody has asked since the last setback: a failed step, a
   wait that ran out, or the holder's death. Until then they can still choose to keep it.
+- Only a scope without a lease is erased, and that is a scope as if never used.
 """
 
 import re
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Literal
 
 from msgspec import Struct
@@ -37,6 +39,9 @@ MOST_RESOURCES = 256
 
 RETRY = Retry(attempts=8, delay=0.5, max_delay=30.0)
 """Of a step, unless its releaser has another schedule. About a minute in all."""
+
+RETAIN = timedelta(days=7)
+"""For how long a kit keeps what has ended: as long as the ids of its commands are remembered."""
 
 DIRECTORY = "directory"
 PROCESS_TREE = "process_tree"
@@ -433,6 +438,10 @@ def pending(state: Scope) -> list[ReleaseResource | OutliveHolder]:
     return effects
 
 
+def is_vacant(state: Scope) -> bool:
+    return not state.leases
+
+
 def every_lease_has_something_to_release(state: Scope) -> bool:
     return all(lease.leftovers for lease in state.leases)
 
@@ -461,4 +470,6 @@ cleanup = Machine(
         nothing_is_listed_twice,
         only_a_release_fails_or_keeps,
     ],
+    final=is_vacant,
+    retain=RETAIN,
 )

@@ -9,12 +9,14 @@ Invariants:
 - A session is kept until all its output has been accepted, and delivered if there is an address
   or a function to deliver to; then it is forgotten. While any is kept, some effect is pending.
 - A function that takes the spool's place gets what the spool still holds before any later line.
+- The output as a whole is forgotten only while it has no session, and is erased only after that.
 """
 
 from collections.abc import Iterator
+from datetime import timedelta
 from functools import reduce
 
-from durafold import Context, Machine, replace
+from durafold import Context, Machine, Refused, replace
 from durafold.machines.output import vocabulary as v
 from durafold.machines.output.vocabulary import Output, OutputEvent, Session, Stream
 
@@ -54,6 +56,14 @@ def _take(state: Output, command: v.OutputCommand, ctx: Context) -> Iterator[Out
             session, stream = found
             if offset > stream.delivered:
                 yield v.DeliveryAcknowledged(session.generation, name, offset)
+        case v.Forget() if state.sessions:
+            raise Refused("still_in_use", f"{ctx.key} has output that is yet to be passed on")
+        case v.Forget() if not is_blank(state):
+            yield v.OutputForgotten()
+
+
+def is_blank(state: Output) -> bool:
+    return state == Output()
 
 
 def _commit(session: Session, stream: Stream, command: v.CommitOffset) -> Iterator[OutputEvent]:
@@ -115,7 +125,10 @@ def evolve(state: Output, event: OutputEvent) -> Output:
         case v.LogSessionOpened(generation, id, started_at, stdout_key, stderr_key):
             streams = (Stream("stdout", stdout_key), Stream("stderr", stderr_key))
             session = Session(generation, id, started_at, streams)
-            return replace(state, generation=generation, sessions=(*state.sessions, session))
+            sessions = (*state.sessions, session)
+            return replace(state, generation=generation, sessions=sessions, opened_at=started_at)
+        case v.OutputForgotten():
+            return Output()
         case v.LogSessionForgotten(generation):
             kept = tuple(it for it in state.sessions if it.generation != generation)
             return replace(state, sessions=kept)
@@ -193,4 +206,6 @@ output = Machine(
         only_a_retired_session_is_drained,
         a_session_is_kept_only_while_it_has_work,
     ],
+    final=is_blank,
+    retain=timedelta(0),
 )

@@ -56,6 +56,8 @@ class Output(State):
     """The latest that has had a session."""
     sessions: tuple[Session, ...] = ()
     horizons: tuple[Horizon, ...] = ()
+    opened_at: float = 0.0
+    """When the latest generation was started, or failed to be."""
 
 
 # Commands.
@@ -100,6 +102,10 @@ class NoteDelivered(Command):
     session: str
     stream: StreamName
     offset: int
+
+
+class Forget(Command):
+    """Sent along with the process's, after which its generations are numbered from 1 again."""
 
 
 # Events.
@@ -153,6 +159,10 @@ class LogSessionForgotten(Event):
     generation: int
 
 
+class OutputForgotten(Event):
+    pass
+
+
 # Effects.
 
 
@@ -184,7 +194,7 @@ class Ship(Effect):
     delivered: int
 
 
-OutputCommand = Reroute | Open | Retire | NoteUnattended | CommitOffset | NoteDelivered
+OutputCommand = Reroute | Open | Retire | NoteUnattended | CommitOffset | NoteDelivered | Forget
 OutputEvent = (
     RouteChanged
     | LogSessionOpened
@@ -193,4 +203,5 @@ OutputEvent = (
     | GapRecorded
     | LogSessionRetired
     | LogSessionForgotten
+    | OutputForgotten
 )

@@ -82,7 +82,7 @@ def handlers(
             await engine.wait(process, holder, lambda state: not family.is_leaving(state))
         # No await from here on: an offer stands in for the port until the log has it.
         states = engine.states(process)
-        for key in [key for key in offers if not family.needs_port(states[key])]:
+        for key in [key for key in offers if not family.needs_port(states.get(key, v.Process()))]:
             del offers[key]
         held, wished = family.claimed_ports(states, attempt.key)
         held |= {port: key for key, port in offers.items() if key != attempt.key}

@@ -11,10 +11,12 @@ Invariants:
 - A stop does one thing at a time: it waits for its dependents and its requests, runs each hook,
   and only then signals. What is being stopped is neither ready nor probed.
 - The stop signal goes down the tree from its top. SIGKILL goes to all at once.
+- Only what has been removed and has no run is forgotten, and only what is forgotten is erased.
 
 Whether the process is wanted, whether it runs and whether it is ready are three separate facts.
 """
 
+from datetime import timedelta
 from functools import reduce
 from typing import Literal
 
@@ -62,6 +64,10 @@ def _take_wish(state: Process, command: v.Wish, ctx: Context) -> list[ProcessEve
             return [v.QuietLifted(), v.StartRequested("restart"), stop]
         case v.Quiet():
             return [v.QuietLifted()] if state.quiet else []
+        case v.Forget() if not is_removed(state):
+            raise Refused("still_in_use", f"{ctx.key} is declared or still runs")
+        case v.Forget():
+            return [] if is_blank(state) else [v.ProcessForgotten()]
         case _ if state.spec is None and not (run and isinstance(command, v.Signal)):
             raise Refused("unknown_process", f"there is no process named {ctx.key!r}")
         case v.Signal(signal):
@@ -75,6 +81,15 @@ def _take_wish(state: Process, command: v.Wish, ctx: Context) -> list[ProcessEve
             return [] if running or state.start_owed else [v.StartRequested("start")]
         case v.Restart():
             return [] if state.start_owed else [v.StartRequested("restart")]
+
+
+def is_removed(state: Process) -> bool:
+    return state.spec is None and state.run is None
+
+
+def is_blank(state: Process) -> bool:
+    """Nothing that reads such a state can tell whether it has been erased."""
+    return state == Process()
 
 
 def _declare(state: Process, spec: str, policy: v.Policy) -> list[ProcessEvent]:
@@ -208,6 +223,8 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
                 quiet=state.quiet and reason == "stop",
                 keeps_scale=keep_scale,
             )
+        case v.ProcessForgotten():
+            return Process()
         case v.QuietRequested() | v.QuietLifted():
             return replace(state, quiet=isinstance(event, v.QuietRequested))
         case v.SpawnBegun(number, id, spec):
@@ -437,4 +454,6 @@ process = Machine(
         what_is_not_wanted_is_on_its_way_out,
         a_restart_is_scheduled_only_without_a_run,
     ],
+    final=is_blank,
+    retain=timedelta(0),
 )

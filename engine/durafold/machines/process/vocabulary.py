@@ -69,6 +69,10 @@ class Stop(Command):
     """The host is ending the supervisor, so the next `up` still goes by what `scale` said."""
 
 
+class Forget(Command):
+    """It has been removed, and has left nothing behind. Its key is to be as if never used."""
+
+
 # Commands from handlers and timers. Each names the generation that it is about.
 
 
@@ -174,6 +178,10 @@ class StartRequested(Event):
 class StopRequested(Event):
     reason: StopReason
     keep_scale: bool = False
+
+
+class ProcessForgotten(Event):
+    pass
 
 
 class QuietRequested(Event):
@@ -446,7 +454,7 @@ class Clear(Effect):
     kill: bool
 
 
-Wish = Declare | Adopt | Start | Restart | Stop | Signal | Quiet
+Wish = Declare | Adopt | Start | Restart | Stop | Signal | Quiet | Forget
 ProcessCommand = (
     Wish
     | (NoteDependenciesMet | NotePort | NoteStarted | NoteNotStarted | EndBackoff)
@@ -464,7 +472,7 @@ ProcessEvent = (
     (ProcessDeclared | StartRequested | StopRequested | QuietRequested | QuietLifted)
     | (SpawnBegun | AdoptionBegun | PortAssigned | SpawnFailed | ProcessStarted)
     | (ProcessUnhealthy | OutOfMemory | ProcessExited | GenerationEnded | RunEvent)
-    | (RestartScheduled | RestartDeferred | GaveUp)
+    | (RestartScheduled | RestartDeferred | GaveUp | ProcessForgotten)
 )
 ProcessEffect = (
     (AwaitDependencies | ChoosePort | Spawn | TakeOver | FindChild)

@@ -10,14 +10,13 @@ from durafold import Attempt, Engine, Handler, Retry, Send, replace
 from durafold.machines.cleanup.model import cleanup
 from durafold.machines.containment.model import scope_of
 from durafold.machines.output.model import output
-from durafold.machines.process import family
+from durafold.machines.process import family, forgetting
 from durafold.machines.process.model import process
 from durafold.machines.process.state import Process
 from durafold.machines.release import crew
 from durafold.machines.release import vocabulary as v
 from durafold.machines.release.model import KEY, pending, release
 from durafold.system import layout
-from durafold.system.files import plain
 from durafold.system.output import segments
 from durafold.system.processes import identity
 from durafold.system.proxy.routes import DEFAULT
@@ -95,9 +94,12 @@ def handlers(traffic: Traffic, probe_errors: Mapping[str, str | None]) -> list[H
         return v.NoteStopped(effect.release)
 
     async def discard(effect: v.Discard, attempt: Attempt, engine: Engine) -> v.NoteDiscarded:
-        for key in _keys_of(effect.release, segments.listing(layout.OUTPUT)):
+        keys = _keys_of(effect.release, {*segments.listing(layout.OUTPUT), *engine.states(process)})
+        for key in sorted(keys):
             await engine.wait(output, key, lambda state: not state.sessions)
-            await trio.to_thread.run_sync(plain.remove_tree, f"{layout.OUTPUT}/{key}")
+            await forgetting.delete_output(key)
+        if sends := [send for key in sorted(keys) for send in forgetting.forget(engine, key)]:
+            await engine.send_all(sends, cause=f"effect:{attempt.idempotency_key}")
         return v.NoteDiscarded(effect.release)
 
     arriving = (await_stage, switch, staff, await_singletons)

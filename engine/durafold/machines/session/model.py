@@ -9,6 +9,7 @@ Invariants:
 - An open has one primary cause of failure: whichever came first of a cancellation and a bad start.
 - An open tries its target once and, if that fails, the target that it closed, once.
 - A run or an open is touched by another process only once its holder is gone.
+- A session is erased only once the lease of its last run was seen to be gone.
 
     run:   new -> starting -> open -> ended -> retired
     open:  clearing -> trying -> reopening
@@ -19,6 +20,7 @@ from typing import Literal
 from msgspec import Struct
 
 from durafold import Command, Context, Effect, Event, Machine, Refused, State, replace
+from durafold.machines.cleanup.model import RETAIN
 
 Health = Literal["starting", "healthy", "unhealthy"]
 Ending = Literal["closed", "switched", "cancelled", "start_failed", "holder_gone"]
@@ -67,6 +69,8 @@ class SessionState(State):
     opening: Opening | None = None
     outcome: Outcome | None = None
     """Of the last open."""
+    cleared: str | None = None
+    """The latest run whose lease a caller has seen to be gone."""
 
     @property
     def holder(self) -> str | None:
@@ -135,6 +139,10 @@ class NoteNotReleased(Report):
     pass
 
 
+class NoteCleared(Report):
+    """A call is about to return, and the run's lease is gone."""
+
+
 class OpenBegun(Event):
     opening: str
     target: str
@@ -190,6 +198,10 @@ class RunRetired(Event):
     run: str
 
 
+class RunCleared(Event):
+    run: str
+
+
 class TakeLease(Effect):
     run: str
     holder: str
@@ -229,6 +241,7 @@ SessionCommand = (
     | NoteHandedOver
     | NoteReleased
     | NoteNotReleased
+    | NoteCleared
 )
 SessionEvent = (
     OpenBegun
@@ -242,6 +255,7 @@ SessionEvent = (
     | LineageSeen
     | RunEnded
     | RunRetired
+    | RunCleared
 )
 SessionEffect = TakeLease | StartClient | HandOver | AwaitRelease
 
@@ -263,6 +277,8 @@ def decide(state: SessionState, command: SessionCommand, ctx: Context) -> list[S
             return [*ended, OpenEnded(opening.id, "holder_gone")] if opening else ended
         case RequireLive(id) if live is None or live.id != id:
             raise Refused("no_active_target", f"run {id} of session {ctx.key!r} has ended")
+        case NoteCleared(id) if run is not None and run.id == id and run.phase == "retired":
+            return [] if state.cleared == id else [RunCleared(id)]
         case Report(id) if run is not None and run.id == id:
             return _hear(run, opening, command, ctx)
     return []
@@ -332,7 +348,9 @@ def evolve(state: SessionState, event: SessionEvent) -> SessionState:
     outcome = state.outcome
     if isinstance(event, OpenEnded):
         outcome = Outcome(event.opening, event.verdict)
-    return SessionState(_evolve_run(state.run, event), _evolve_open(state.opening, event), outcome)
+    cleared = event.run if isinstance(event, RunCleared) else state.cleared
+    run, opening = _evolve_run(state.run, event), _evolve_open(state.opening, event)
+    return SessionState(run, opening, outcome, cleared)
 
 
 def _evolve_run(run: RunState | None, event: SessionEvent) -> RunState | None:
@@ -387,6 +405,10 @@ def pending(state: SessionState) -> list[SessionEffect]:
     return [AwaitRelease(run.id, opening.holder, opening.id, opening.retry)]
 
 
+def has_ended(state: SessionState) -> bool:
+    return state.opening is None and (state.run is None or state.run.id == state.cleared)
+
+
 def a_run_starts_only_within_an_open_of_its_holder(state: SessionState) -> bool:
     run, opening = state.run, state.opening
     if run is None or run.phase not in ("new", "starting"):
@@ -414,4 +436,6 @@ session = Machine(
         nothing_is_open_during_an_open,
         only_a_failed_open_reopens,
     ],
+    final=has_ended,
+    retain=RETAIN,
 )

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import trio
 
-from durafold import Receipt, Refused, Send, UsageError, VersionConflict, WaitTimeout
+from durafold import Error, Receipt, Refused, Send, UsageError, VersionConflict, WaitTimeout
 from durafold.cleanup import CleanupIncomplete, finish, this_host
 from durafold.machines.cleanup.model import DIRECTORY, LeaseEnded, Scope, cleanup
 from durafold.machines.session.clients import TIMEOUT, CancelToken, Client, OpenCall, calls, clients
@@ -24,6 +24,7 @@ from durafold.machines.session.errors import (
 )
 from durafold.machines.session.model import (
     Close,
+    NoteCleared,
     Open,
     Reclaim,
     SessionState,
@@ -110,7 +111,9 @@ class Session(Generic[E]):
             del calls[command.opening]
         outcome = state.outcome
         if outcome and outcome.opening == command.opening and outcome.verdict != "opened":
-            raise self._open_error(command.target, call, state)
+            error = self._open_error(command.target, call, state)
+            await self._note_if_cleared()
+            raise error
         return status_of(state, self._engine.state(cleanup, self._scope), holder_is_gone=False)
 
     @portable_method
@@ -206,7 +209,15 @@ class Session(Generic[E]):
             with contextlib.suppress(CleanupIncomplete):  # The refusal that follows tells of it.
                 leases = receipts[-1].state.leases
                 await finish(self._engine, self._scope, leases=leases, timeout=self._timeout)
+            await self._note_if_cleared()
         return self._engine.state(session, self._name)
+
+    async def _note_if_cleared(self) -> None:
+        """Lets the session end. If this fails it is only kept for longer, so the call need not."""
+        with contextlib.suppress(Error):
+            _, state, scope = self._read()
+            if (run := state.run) and run.phase == "retired" and not scope.lease(run.id):
+                await self._engine.send(session, self._name, NoteCleared(run.id))
 
     async def _open(self, command: Open, call: OpenCall) -> SessionState:
         """The state in which the open ended."""
@@ -294,6 +305,7 @@ class Session(Generic[E]):
                 error.saved, error._operation = saved, operation
                 self._with_cleanup(error, run.id, failure.reason)
                 raise error from error.__cause__
+        await self._note_if_cleared()
         # A removal that was called off may have got to its end all the same.
         there = (it.name for it in kept if it.host != this_host() or os.path.lexists(it.name))
         return Closed(saved, tuple(there))

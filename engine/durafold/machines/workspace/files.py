@@ -76,7 +76,16 @@ class Files:
                 raise Refused("not_a_file", "the target is the scope's folder, not a file in it")
             if job.capability == "files.read":
                 return await self._read(job, place, result)
-            return await self._write(job, place, result, cause)
+            try:
+                return await self._write(job, place, result, cause)
+            except Refused as refusal:
+                if refusal.code != "erased":
+                    raise
+                raise Refused(
+                    "command_id_expired",
+                    f"{place.key}: the write with that command_id failed, and why is no longer "
+                    "known: use a new one",
+                ) from None
 
     def cancel(self, id: str) -> int:
         """Cancels the writes with that id that are not accepted yet. Returns how many it found."""

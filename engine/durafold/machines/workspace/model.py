@@ -9,11 +9,13 @@ Invariants:
 - At most one write is under way, and it stays pending until its outcome is known.
 - The version is the number of writes that have taken the file's place. A failed one uses none.
 - A write is accepted only if what its writer expected still holds.
+- A path that has a version is never erased, since writers compare theirs with it.
 """
 
 from msgspec import Struct
 
 from durafold import Command, Context, Effect, Event, Machine, Refused, State, replace
+from durafold.machines.cleanup.model import RETAIN
 
 REMEMBERED_FAILURES = 32
 
@@ -132,6 +134,10 @@ def failure_of(state: File, write: int) -> Failure | None:
     return next((it for it in state.failures if it.write == write), None)
 
 
+def was_never_written(state: File) -> bool:
+    return state.version == 0 and state.draft is None
+
+
 def _failed(state: File) -> int:
     return state.writes - state.version - (state.draft is not None)
 
@@ -147,4 +153,6 @@ workspace = Machine(
     evolve,
     pending,
     invariants=[every_write_is_pending_or_counted_or_failed],
+    final=was_never_written,
+    retain=RETAIN,
 )
