@@ -42,3 +42,11 @@ def test_every_mistake_is_named_at_once(tmp_path):
         "jobs.server_roots.five: give a path",
     ):
         assert expected in str(caught.value)
+
+
+def test_a_finished_job_is_kept_for_a_week_unless_the_config_says_otherwise(tmp_path):
+    assert load(tmp_path, "").keep_for == 7 * 86_400
+    assert load(tmp_path, '[jobs]\nkeep_for = "2h"').keep_for == 7200
+    assert load(tmp_path, '[jobs]\nkeep_for = "unlimited"').keep_for is None
+    with pytest.raises(ConfigError, match=r"jobs\.keep_for"):
+        load(tmp_path, '[jobs]\nkeep_for = "soon"')

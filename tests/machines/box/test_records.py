@@ -12,6 +12,7 @@ from durafold import Refused, box, cleanup, jobs, session
 from durafold.blocking import open_engine
 from durafold.machines.box import commits, deletion, model
 from durafold.machines.box.calls import Call
+from durafold.machines.box.registry import registry
 from durafold.machines.box.vocabulary import Adopt
 from tests.machines.box.site import ATTEMPTS, KEY, OTHER_KEY, Site, fails, move_clock
 
@@ -394,3 +395,14 @@ def test_a_delete_that_is_abandoned_meanwhile_does_not_claim_success(boxes, sim)
         sim.wait_for("operation")
         boxes.abandon("ada")
         assert "may still exist" in call.result()
+
+
+def test_a_deleted_box_and_its_owner_have_ended_and_the_owner_works_after_the_erasure(boxes):
+    engine, box_id = boxes.engine, boxes.ensure("ada").box_id
+    records = [(model.box, "ada"), (registry, box_id)]
+    assert not any(it.final(engine.state(it, key)) for it, key in records)
+    boxes.delete("ada")
+    for machine, key in [*records, (cleanup.machine, "box/ada")]:
+        assert machine.final(engine.state(machine, key))
+        assert engine.erase(machine, key)
+    assert boxes.ensure("ada").box_id != box_id

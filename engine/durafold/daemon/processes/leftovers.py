@@ -1,7 +1,8 @@
 """Forgets the processes that no release's pruning sees to.
 
-Those are the jobs that ended `keep_for` ago, and any other removed process whose output is gone.
-What makes them due is in other machines and on disk, where no rule of one machine can see it.
+Those are the jobs that ended `keep_for` ago, the other removed processes that ended a week ago and
+have no output, and any that a pruning has left. What makes them due is in several machines and on
+disk, where no rule of one machine can see it.
 """
 
 import logging
@@ -13,6 +14,7 @@ import trio
 
 from durafold import Engine, Error, Send
 from durafold.daemon.instances import wiring as instances
+from durafold.machines.cleanup.model import RETAIN
 from durafold.machines.instance.model import instance
 from durafold.machines.output.model import output
 from durafold.machines.owner import model as owners
@@ -89,21 +91,22 @@ class Leftovers:
         if is_blank(state):
             return False
         if family.is_job(key):
-            has_expired = is_removed(state) or self._has_expired(key, state)
+            has_expired = is_removed(state) or self._has_ended(key, self._keep_for)
             return has_expired and forgetting.is_at_rest(engine, key)
-        return is_removed(state) and not self._is_on_record(key)
-
-    def _has_expired(self, key: str, state: v.Process) -> bool:
-        if self._keep_for is None:
+        if not is_removed(state):
             return False
-        exited_at = state.last_exit.at if state.last_exit else 0.0
-        ended_at = max(exited_at, self._engine.state(output, key).opened_at)
-        return ended_at + self._keep_for <= time.time()
-
-    def _is_on_record(self, key: str) -> bool:
-        """Whether the machine that it belongs to may still ask how it ended."""
         if id := family.release_of(key):
-            return self._engine.state(releases.release, releases.KEY).get(id) is not None
+            return engine.state(releases.release, releases.KEY).get(id) is None
+        return not self._may_return(key) and self._has_ended(key, RETAIN.total_seconds())
+
+    def _has_ended(self, key: str, seconds_ago: float | None) -> bool:
+        """A generation that never started has no exit, but it has had a log session."""
+        exit = self._engine.state(process, key).last_exit
+        ended_at = max(exit.at if exit else 0.0, self._engine.state(output, key).opened_at)
+        return seconds_ago is not None and ended_at + seconds_ago <= time.time()
+
+    def _may_return(self, key: str) -> bool:
+        """Whether another machine removes and declares it by turns."""
         if instances.owns(key):
             hosted = self._engine.state(instance, key.partition("@")[2])
             return hosted.setup is not None or hosted.stint is not None
