@@ -66,7 +66,7 @@ def test_a_pruned_release_is_erased_and_its_id_begins_afresh(project):
     until(lambda: releases_left(project) == {"v3", "v1"}, "the next erasure")
     site.await_state("v3", "stopped")
     project.run("down")
-    assert set(projections.project(project.data, projections.processes)) == {
+    assert set(projections.project(projections.processes, project.data)) == {
         "worker:v1#0",
         "worker:v1#1",
     }
