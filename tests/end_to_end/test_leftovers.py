@@ -122,7 +122,7 @@ def test_a_job_keeps_its_result_and_its_output_through_a_restart(project):
         unfit.run("process.start")
     project.run("down")
     project.up()
-    assert unfit.run("process.status").error
+    assert unfit.run("process.status").generation == 1
     assert ran.run("process.status").exit.code == 3
     assert project.output(name) == b"said\n"
     assert len(keys(project)) == 2

@@ -14,8 +14,8 @@ import trio
 
 from durafold import Engine, Error, Send
 from durafold.daemon.instances import wiring as instances
-from durafold.machines.cleanup.model import RETAIN
 from durafold.machines.instance.model import instance
+from durafold.machines.lifetimes import RETAIN
 from durafold.machines.output.model import output
 from durafold.machines.owner import model as owners
 from durafold.machines.process import family, forgetting

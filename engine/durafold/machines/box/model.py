@@ -21,7 +21,7 @@ import math
 from durafold import Context, Machine, Refused, Timer, replace
 from durafold.machines.box import vocabulary as v
 from durafold.machines.box.vocabulary import Box, BoxCommand, BoxEffect, BoxEvent, Problem, Request
-from durafold.machines.cleanup.model import RETAIN
+from durafold.machines.lifetimes import RETAIN
 
 MOST_PAUSES = 3
 LONGEST_PAUSE = 60.0

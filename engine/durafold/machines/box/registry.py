@@ -10,7 +10,7 @@ Invariants:
 """
 
 from durafold import Command, Context, Event, Machine, Refused, State, replace
-from durafold.machines.cleanup.model import RETAIN
+from durafold.machines.lifetimes import RETAIN
 
 
 class Entry(State):

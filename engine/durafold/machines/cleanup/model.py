@@ -16,7 +16,6 @@ Invariants:
 
 import re
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Literal
 
 from msgspec import Struct
@@ -33,15 +32,13 @@ from durafold import (
     UsageError,
     replace,
 )
+from durafold.machines.lifetimes import RETAIN
 
 MOST_RESOURCES = 256
 """Of one lease."""
 
 RETRY = Retry(attempts=8, delay=0.5, max_delay=30.0)
 """Of a step, unless its releaser has another schedule. About a minute in all."""
-
-RETAIN = timedelta(days=7)
-"""For how long a kit keeps what has ended: as long as the ids of its commands are remembered."""
 
 DIRECTORY = "directory"
 PROCESS_TREE = "process_tree"

@@ -13,10 +13,10 @@ Invariants:
 """
 
 from collections.abc import Iterator
-from datetime import timedelta
 from functools import reduce
 
 from durafold import Context, Machine, Refused, replace
+from durafold.machines.lifetimes import AT_ONCE
 from durafold.machines.output import vocabulary as v
 from durafold.machines.output.vocabulary import Output, OutputEvent, Session, Stream
 
@@ -207,5 +207,5 @@ output = Machine(
         a_session_is_kept_only_while_it_has_work,
     ],
     final=is_blank,
-    retain=timedelta(0),
+    retain=AT_ONCE,
 )

@@ -16,11 +16,11 @@ Invariants:
 Whether the process is wanted, whether it runs and whether it is ready are three separate facts.
 """
 
-from datetime import timedelta
 from functools import reduce
 from typing import Literal
 
 from durafold import Context, Machine, Refused, Timer, replace
+from durafold.machines.lifetimes import AT_ONCE
 from durafold.machines.process import family, mishaps, restarts
 from durafold.machines.process import vocabulary as v
 from durafold.machines.process.state import phase as phase
@@ -455,5 +455,5 @@ process = Machine(
         a_restart_is_scheduled_only_without_a_run,
     ],
     final=is_blank,
-    retain=timedelta(0),
+    retain=AT_ONCE,
 )

@@ -20,7 +20,7 @@ from typing import Literal
 from msgspec import Struct
 
 from durafold import Command, Context, Effect, Event, Machine, Refused, State, replace
-from durafold.machines.cleanup.model import RETAIN
+from durafold.machines.lifetimes import RETAIN
 
 Health = Literal["starting", "healthy", "unhealthy"]
 Ending = Literal["closed", "switched", "cancelled", "start_failed", "holder_gone"]

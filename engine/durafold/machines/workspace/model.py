@@ -15,7 +15,7 @@ Invariants:
 from msgspec import Struct
 
 from durafold import Command, Context, Effect, Event, Machine, Refused, State, replace
-from durafold.machines.cleanup.model import RETAIN
+from durafold.machines.lifetimes import RETAIN
 
 REMEMBERED_FAILURES = 32
 
