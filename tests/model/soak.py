@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from durafold.machines.process.vocabulary import Policy
 from durafold.testing import Counterexample, simulate
-from tests.model import engine_workload, process_world, upgrade_workload
+from tests.model import engine_workload, process_world, table_workload, upgrade_workload
 
 SEEDS_PER_TASK = 250
 
@@ -19,6 +19,8 @@ MODELS = {
     "workload": engine_workload.everything,
     "jobs": engine_workload.jobs,
     "lamps": engine_workload.lamps,
+    "tickets": table_workload.tickets,
+    "tickets, redeployed": table_workload.redeployed,
     "supervisor": lambda: process_world.supervisor(Policy()),
 }
 UPGRADES = {it: functools.partial(upgrade_workload.model, it) for it in upgrade_workload.EDITS}

@@ -12,16 +12,18 @@ from tests.model import engine_workload as w
 
 pytestmark = pytest.mark.thorough
 
+NOT_IN_THIS_MODEL = {"change_world", "find", "erase"}
+
 
 def test_the_engine_keeps_its_promises_in_seeded_histories_of_every_rule():
     checked = simulate(w.everything(), histories=80)
-    assert set(checked.steps) == set(RULES) - {"change_world"}
+    assert set(checked.steps) == set(RULES) - NOT_IN_THIS_MODEL
 
 
 def test_the_engine_keeps_its_promises_in_the_histories_that_hypothesis_makes_up():
     checked = check(w.everything(), histories=50)
     assert checked.histories == 50
-    assert set(checked.steps) == set(RULES) - {"change_world"}
+    assert set(checked.steps) == set(RULES) - NOT_IN_THIS_MODEL
 
 
 def test_the_workload_itself_is_sound():

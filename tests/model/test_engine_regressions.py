@@ -8,7 +8,8 @@ import pytest
 from msgspec import Raw
 
 from durafold import HistoryCompacted, OutcomeUnknown, StorageError
-from durafold.log.entry import Base, Entry
+from durafold.log.base import NewBase
+from durafold.log.entry import Entry
 from durafold.log.file.folder import Folder
 from durafold.log.file.store import FileStore
 from durafold.testing.audit import ROOT, read_all, source_on
@@ -39,7 +40,9 @@ def test_a_reader_that_compaction_has_outrun_reports_a_read_error_as_a_storage_e
         append(store, 1)
         source = source_on(drive)
         reader = source.reader(1)
-        store.compact(Base(store.compaction_point(0), {}))
+        with contextlib.closing(store.upkeep()) as upkeep:
+            upkeep.draft(NewBase(store.compaction_point(0), {}, []))
+            upkeep.install()
         append(store, 2)
         store.unlock()
         before = source.folder.disk.calls

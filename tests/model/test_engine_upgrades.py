@@ -4,7 +4,8 @@ import pytest
 
 from durafold.core import notices
 from durafold.core.first_defaults import FirstDefaults
-from durafold.log import fold, instances, snapshots
+from durafold.log import fold, instances
+from durafold.log.table import opening
 from durafold.runtime import matching, upkeep
 from durafold.runtime.batch import Batch
 from durafold.runtime.ledger import Ledger
@@ -107,8 +108,8 @@ def test_an_old_engine_that_does_not_see_that_new_code_is_open_is_caught(monkeyp
     caught(u.counting("a step beside"), "old code took order 'a' from new code, which is live")
 
 
-def test_a_corrected_evolve_that_is_served_the_old_snapshot_is_caught(monkeypatch, caught):
-    monkeypatch.setattr(snapshots, "_reducer", lambda machine, lineage: "any")
+def test_a_corrected_evolve_that_is_served_a_stale_edition_is_caught(monkeypatch, caught):
+    monkeypatch.setattr(opening, "edition_of", lambda *arguments: "any")
     caught(u.counting("a corrected evolve"), "of its events")
 
 

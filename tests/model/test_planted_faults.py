@@ -4,13 +4,14 @@ import itertools
 import time
 
 import pytest
+from msgspec import structs
 
 from durafold import Command, Event, Machine, Send, State, replace
-from durafold.log import snapshots
 from durafold.log.file import reader
 from durafold.log.file.store import FileStore
 from durafold.log.file.tail import survey
-from durafold.runtime import attempts, deaths, effects, matching, upkeep
+from durafold.log.table.writing import Writing
+from durafold.runtime import attempts, deaths, effects, matching
 from durafold.runtime.batch import Batch
 from durafold.runtime.delays import Delays
 from durafold.runtime.view import View
@@ -157,15 +158,14 @@ def test_an_acknowledged_event_that_was_never_written_is_caught(monkeypatch, cau
     caught(lit_lamps(), "was acknowledged, but is not in the log")
 
 
-def test_a_snapshot_that_forgets_pending_effects_is_caught(monkeypatch, caught):
-    def freeze_without_effects(table):
-        frozen = snapshots.freeze(table)
-        for instance in frozen.instances.values():
-            instance.owed = None
-        return frozen
+def test_a_table_that_forgets_pending_effects_is_caught(monkeypatch, caught):
+    facts = Writing.facts
 
-    monkeypatch.setattr(upkeep, "freeze", freeze_without_effects)
-    caught(lit_lamps(), "in a snapshot plus the tail")
+    def without_effects(self, seat, some, *rest):
+        return facts(self, seat, [structs.replace(it, owed=None) for it in some], *rest)
+
+    monkeypatch.setattr(Writing, "facts", without_effects)
+    caught(lit_lamps(), "have other idempotency keys than in the log")
 
 
 def test_a_reader_that_sees_an_unsynced_event_is_caught(monkeypatch, caught):

@@ -95,7 +95,7 @@ def test_a_made_up_value_that_does_not_matter_gives_way_to_a_sample():
 
 def test_hypothesis_shrinks_only_for_so_long(failure, monkeypatch):
     stages, stage = [], stateful._Stage
-    monkeypatch.setattr(stateful, "_Stage", lambda it: stages.append(stage(it)) or stages[-1])
+    monkeypatch.setattr(stateful, "_Stage", lambda *it: stages.append(stage(*it)) or stages[-1])
     monkeypatch.setattr(stateful, "_MOST_SHRINKING_STEPS", 25)
     model = Model([volume], careful().world, invariants=[lambda scene: not scene.states(volume)])
     threads = set(threading.enumerate())

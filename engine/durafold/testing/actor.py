@@ -22,11 +22,14 @@ from durafold.testing.model import Broken, Model
 from durafold.testing.world import Outcome, Result
 
 POLL_SECONDS = 0.05
-_TINY_CACHE = 2000
+_TINY_CACHES = (2500, 1)
+"""Room for an instance or two, or for none."""
 
 
 class Surroundings(Protocol):
     drive: Drive
+    asleep: float
+    tight: bool
 
     def microseconds(self) -> int: ...
     def new_id(self) -> str: ...
@@ -50,6 +53,10 @@ class _Host(Host):
 
     def microseconds(self) -> int:
         return self._surroundings.microseconds()
+
+    def sleep(self, seconds: float) -> None:
+        """Nothing else can run meanwhile, so only the wall clock moves."""
+        self._surroundings.asleep += seconds
 
     def caller(self) -> str:
         return ""
@@ -111,7 +118,8 @@ class Actor:
         self._surroundings = surroundings
         self._nursery: trio.Nursery | None = None
         self._scope = trio.CancelScope()
-        self._forgets = number % 3 == 2
+        self._cache_bytes = _TINY_CACHES[number % 2]
+        self._forgets = (number % 3 == 2) != surroundings.tight
         """Whether it keeps next to nothing in memory."""
 
     @property
@@ -123,7 +131,7 @@ class Actor:
         handlers = [self._stand_in(it) for it in model._serving if self.serves]
         options = Options(ROOT, model.machines, handlers, host=host, run_effects=self.serves)
         if self._forgets:
-            options.cache_bytes, host.short_log, host.queue_length = _TINY_CACHE, 0, 1
+            options.cache_bytes, host.short_log, host.queue_length = self._cache_bytes, 0, 1
         try:
             with self._scope:
                 async with open_with(options) as self.engine, trio.open_nursery() as self._nursery:
@@ -181,6 +189,8 @@ class Actor:
         if call == "rename" and path.endswith("/base"):  # The last chance to see those events.
             self._surroundings.glance(self)
             self._surroundings.compacting(self, path)
+        elif call == "rename" and path.endswith(".log") and self._is_scrubbing(path):
+            self._surroundings.glance(self)
         if call == "write" and self.engine is not None and self.engine._ledger.current:
             self._surroundings.writing(self, self.engine._view.fold.seq + 1)
         if (trap := self.trap) is not None and (call in _CHANGES or not trap.only_changes):
@@ -188,6 +198,9 @@ class Actor:
             if trap.calls < 0:
                 self.trap = None
                 trap.spring(f"{call} of {path.removeprefix(ROOT + '/')}")
+
+    def _is_scrubbing(self, segment: str) -> bool:
+        return any(path == segment for path, _ in self.disk.drive.files(f"{ROOT}/log"))
 
     def _stand_in(self, handler: Handler) -> Handler:
         async def serve(effect: Effect, attempt: Attempt) -> Result:

@@ -9,7 +9,7 @@ the dirty sectors while reads still show them, as on Linux.
 import copy
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -155,6 +155,20 @@ class Drive:
         for name, child in sorted(node.entries.items()):
             path = os.path.join(folder, name)
             yield from [(path, child)] if isinstance(child, File) else self.files(path)
+
+    def remains(self) -> Iterator[tuple[str, bytes]]:
+        """With its path, each content that a file has, or may have after a power cut."""
+        folders = [("", self.root)]
+        for path, folder in folders:  # Grows on the way.
+            listings: list[Mapping[str, File | Directory | None]]
+            listings = [folder.entries, folder._durable, *folder._unsynced]
+            for name, node in dict.fromkeys(it for some in listings for it in some.items()):
+                if isinstance(node, Directory):
+                    folders.append((f"{path}/{name}", node))
+                elif node is not None:
+                    yield f"{path}/{name}", node.durable
+                    if node.data != node.durable:
+                        yield f"{path}/{name}", bytes(node.data)
 
     def used(self) -> int:
         return sum(len(file.data) for _, file in self.files())

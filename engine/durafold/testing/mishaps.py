@@ -3,15 +3,19 @@
 import errno
 import os
 import random
+import re
 from collections.abc import Callable
 from functools import partial
 
+from durafold.testing import database
 from durafold.testing.actor import POLL_SECONDS, Actor, Trap
 from durafold.testing.audit import ROOT
 from durafold.testing.disk import SimulatedDisk
-from durafold.testing.drive import nothing_unsynced
+from durafold.testing.drive import Directory, File, everything, nothing_unsynced
 from durafold.testing.model import Model
 from durafold.testing.simulation import Simulation, pick
+
+_SEALED_ROW = re.compile(rb"[0-9a-f]{8}\[\"")
 
 
 def start_engine(
@@ -98,6 +102,41 @@ def fill_disk(sim: Simulation, room: int) -> None:
 def free_disk(sim: Simulation) -> None:
     sim.tell("the disk has room again")
     sim.drive.capacity = None
+
+
+def table_file(sim: Simulation) -> File | None:
+    try:
+        found = sim.drive.find(f"{ROOT}/table/{database.NAME}")
+    except FileNotFoundError:
+        return None
+    return found if isinstance(found, File) else None
+
+
+def delete_table(sim: Simulation, with_folder: int) -> None:
+    """As `rm` does, without a sync, so a power cut may bring it back."""
+    sim.tell("somebody deletes the table")
+    path, name = (ROOT, "table") if with_folder else (f"{ROOT}/table", database.NAME)
+    folder = sim.drive.find(path)
+    assert isinstance(folder, Directory)
+    folder.change({name: None})
+
+
+def damage_table(sim: Simulation, how: int, where: int) -> None:
+    file, page = table_file(sim), database.PAGE_BYTES
+    assert file is not None
+    start = where % max(len(file.data) // page, 1) * page
+    rows = [it.end() for it in _SEALED_ROW.finditer(file.data)]
+    if how == 0:
+        sim.tell(f"the table is cut off after {start} bytes")
+        file.truncate(start)
+    elif how == 1 and rows:
+        sim.tell("a bit flips in a row of the table")
+        place = min(pick(rows, where) + where // len(rows) % 8, len(file.data) - 1)
+        file.write(bytes([file.data[place] ^ 1]), place)
+    else:
+        sim.tell(f"page {start // page} of the table is overwritten")
+        file.write(random.Random(where).randbytes(page) if how == 2 else bytes(page), start)
+    file.flush(everything)
 
 
 def hold_lock(sim: Simulation) -> None:

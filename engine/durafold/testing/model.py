@@ -51,6 +51,9 @@ class Model:
     `new` are the machines of the next version of the code, each in place of the one with its name.
     They are deployed, and rolled back, at any moment. `same_work(old_effect, new_effect)` is what
     an operator would say where the engine can't tell.
+
+    `erase` are the machines whose instances users may erase at any moment, and `force_erase` those
+    for which they may also force it. The explorer erases nothing.
     """
 
     def __init__(
@@ -65,6 +68,8 @@ class Model:
         waits: Iterable[float] = (),
         new: Iterable[AnyMachine] | None = None,
         same_work: Callable[[Any, Any], bool] | None = None,
+        erase: Iterable[AnyMachine] = (),
+        force_erase: Iterable[AnyMachine] = (),
     ) -> None:
         if isinstance(machines, Machine) or callable(invariants) or callable(commands):
             raise DefinitionError("a Model's machines, commands and invariants are each a list")
@@ -102,8 +107,11 @@ class Model:
         else:
             self._add_version(versions.upgraded(self.machines, new))
         self._keys = self._read_keys(keys)
+        self._forced = self._read_machines("force_erase", force_erase)
+        self._erasable = self._read_machines("erase", erase) | self._forced
         for version in self._versions:
             version._keys = self._keys
+            version._forced, version._erasable = self._forced, self._erasable
         for wish in self._wishes or ():
             if is_function(wish):
                 annotations.signature(wish, f"commands' {annotations.title(wish)}", "scene")
@@ -147,6 +155,16 @@ class Model:
 
     def _version_with(self, machine: object) -> "Model":
         return next((it for it in self._versions if machine in it.machines), self)
+
+    def _read_machines(self, option: str, given: Iterable[AnyMachine]) -> frozenset[str]:
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            raise DefinitionError(f"a Model's {option} must be a list of machines, not {given!r}")
+        for machine in (given := list(given)):
+            if machine not in self._every_machine:
+                raise DefinitionError(
+                    f"{option} has {machine!r}, which is not a machine of this model"
+                )
+        return frozenset(it.name for it in given)
 
     def _read_keys(self, keys: Any) -> dict[AnyMachine, tuple[str, ...]]:
         given = keys if isinstance(keys, Mapping) else dict.fromkeys(self._every_machine, keys)

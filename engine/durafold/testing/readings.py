@@ -3,11 +3,12 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from durafold.core import notices
 from durafold.core.codec import Undecodable
 from durafold.core.errors import Stranded, UnreadableEvent
 from durafold.core.forms import Inexact
 from durafold.core.messages import Receipt, Send
-from durafold.core.values import Attempt, Effect, Event
+from durafold.core.values import Attempt, Effect
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold, decode_event
 from durafold.log.instances import Fault, Instance, note, settle, unreadable
@@ -16,7 +17,7 @@ from durafold.testing import accounts, phrases
 from durafold.testing.accounts import Account, Change
 from durafold.testing.decisions import by_decision, check_reading, is_notice, judge
 from durafold.testing.model import Broken, Model
-from durafold.testing.witness import Witness, is_current
+from durafold.testing.witness import Witness
 
 States = dict[Name, Any]
 """A Fault stands for a state that the code can't tell."""
@@ -34,7 +35,9 @@ class Reading:
         first, version = decision[0], self.version
         name, machine = (first.machine, first.key), version._named.get(first.machine)
         state = self.states.get(name)
-        if machine is not None and not is_notice(first) and not isinstance(state, Fault):
+        if first.type == notices.ERASED:
+            self.states.pop(name, None)
+        elif machine is not None and not is_notice(first) and not isinstance(state, Fault):
             state = machine.state() if state is None else machine._copy(state)
             try:
                 for it in decision:
@@ -74,23 +77,25 @@ class UpgradeWitness(Witness):
         self._authors[seq] = (author, new_leads)
 
     def see(self, commit: list[Entry]) -> None:
-        self.entries += commit
-        self._check_origin(commit[0])
+        self._receive(commit)
         author, new_leads = self._authors[max(it for it in self._authors if it <= commit[0].seq)]
         for decision in by_decision(commit):
             self._see(decision, author, new_leads)
-        self._entries_with_ids += sum(bool(entry.command_id) for entry in commit)
         owed = {name: set(it.owed or ()) for name, it in self._instances.items()}
         self._books[self.seq] = (dict(self.accounts), owed)
 
     def _see(self, decision: list[Entry], author: Model, new_leads: bool) -> None:
         first, last = decision[0], decision[-1]
         name, machine = (first.machine, first.key), author._named[first.machine]
-        instance = self._instances.setdefault(name, Instance(None))
         before, judged = self._wants(name, first.seq - 1), not self._is_forked(name, first.seq - 1)
         self._decisions.append((decision, author))
         for reading in self._every:
             reading.see(decision, author)
+        if first.type == notices.ERASED:
+            self._erase(first, author, self._states(author, name, first.seq - 1))
+            self.accounts.pop(name, None)
+            return
+        instance = self._instances.setdefault(name, Instance(None))
         if is_notice(first):
             self._check_parking(name, first)
             note(instance, first)
@@ -111,6 +116,13 @@ class UpgradeWitness(Witness):
 
     def _states(self, version: Model, name: Name, seq: int) -> list[Any]:
         return [it.past[seq].get(name) for it in self._readings[version] if seq in it.past]
+
+    def views(self, version: Model, since: int) -> Iterator[States]:
+        for reading in reversed(self._readings[version]):
+            yield from (states for seq, states in reversed(reading.past.items()) if seq >= since)
+
+    def is_of_one_mind(self, version: Model) -> bool:
+        return len(self._readings[version]) == 1
 
     def _is_forked(self, name: Name, seq: int) -> bool:
         return any(
@@ -171,7 +183,7 @@ class UpgradeWitness(Witness):
         for machine in version.machines:
             instances = fold.tables[machine.name].instances
             for key in sorted({key for it, key in owed if it == machine.name} | set(instances)):
-                if not is_current(fold, name := (machine.name, key)):
+                if not self._can_judge(fold, name := (machine.name, key)):
                     continue
                 found = instances.get(key) or Instance(machine.state())
                 states = [it or machine.state() for it in self._states(version, name, fold.seq)]
@@ -190,7 +202,7 @@ class UpgradeWitness(Witness):
 
     def check_base_is_followed(self, fold: Fold, whose: str, version: Model) -> None:
         for name, state in self.current[version].past.get(fold.seq, {}).items():
-            if not is_current(fold, name):
+            if not self._can_judge(fold, name):
                 continue
             found = fold.tables[name[0]].instances[name[1]]
             if not (isinstance(state, Fault) if found.fault else state == found.state):
@@ -199,10 +211,10 @@ class UpgradeWitness(Witness):
                     f"a restart would change it to {state!r}, from another's compaction"
                 )
 
-    def check_receipt(self, send: Send, receipt: Receipt[Any]) -> None:
-        events: list[Event] = self._events.get((send.machine.name, send.key), [])
-        if not receipt.duplicate or receipt.version > len(events):  # Or other code decided it.
-            super().check_receipt(send, receipt)
+    def check_receipt(self, send: Send, receipt: Receipt[Any], since: int) -> None:
+        most = max(map(len, self._lives(send, since)))
+        if not receipt.duplicate or receipt.version > most:  # Or other code decided it.
+            super().check_receipt(send, receipt, since)
 
     def check_start(
         self, version: Model, effect: Effect, attempt: Attempt, seq: int, new_leads: bool

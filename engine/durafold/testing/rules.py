@@ -5,12 +5,13 @@ Each takes small numbers and reads them modulo what is on offer, so any list of 
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from durafold.core.errors import AttemptFailed, Error, OutcomeUnknown, Stranded
+from durafold.core.messages import Receipt
 from durafold.core.values import Timer
 from durafold.runtime.engine import Engine
-from durafold.testing import crash_loops, deploys, mishaps, phrases
+from durafold.testing import crash_loops, deploys, erasures, mishaps, phrases, queries
 from durafold.testing.actor import POLL_SECONDS, Actor, Run
 from durafold.testing.model import Broken, Commit, Model
 from durafold.testing.simulation import Simulation, pick
@@ -27,9 +28,6 @@ _NOT_FOR_OLD_CODE = ("newer_code", "machine_not_loaded")
 
 _WAKING_SECONDS = 0.3
 """An engine notices within this that the wall clock has jumped."""
-
-_LAST_SECOND = 100 * 365 * 86400
-"""Far beyond this a float can't tell a poll's end from its start, and an engine would spin."""
 
 
 class Rule(NamedTuple):
@@ -50,7 +48,7 @@ def send(sim: Simulation, sends: Commit, engine: int, without_id: int) -> None:
     if command_id:
         sim.sent.append((sends, command_id))
     actor = pick(takers, engine)
-    sim.tell(phrases.sent(sends) + _through(sim, actor))
+    sim.tell(phrases.sent(sends) + sim.through(actor))
     _submit(sim, actor, sends, command_id)
 
 
@@ -59,7 +57,7 @@ def send_again(sim: Simulation, which: int, engine: int) -> None:
     if not (takers := _takers(sim, sends)):
         return
     actor = pick(takers, engine)
-    sim.tell(f"{phrases.sent(sends)} again, with the same command_id{_through(sim, actor)}")
+    sim.tell(f"{phrases.sent(sends)} again, with the same command_id{sim.through(actor)}")
     _submit(sim, actor, sends, command_id)
 
 
@@ -67,17 +65,16 @@ def _takers(sim: Simulation, sends: Commit) -> list[Actor]:
     return [it for it in sim.engines() if it.model._adapt(sends) is not None]
 
 
-def _through(sim: Simulation, actor: Actor) -> str:
-    return f", through {actor.name}" if len(sim.actors) > 1 else ""
-
-
-def _cause(sim: Simulation) -> str:
-    return f"step {len(sim.steps)}"
-
-
 def _submit(sim: Simulation, actor: Actor, sends: Commit, command_id: str | None) -> None:
-    cause, sends, since = _cause(sim), actor.model._adapt(sends) or (), sim.witness.seq
+    cause, sends, since = sim.cause(), actor.model._adapt(sends) or (), sim.witness.seq
+    is_repeat = command_id is not None and sim.witness.has_decided(command_id)
     sim.commits_as(cause)
+
+    def look_up(receipts: list[Receipt[Any]]) -> None:
+        if command_id and receipts[0].duplicate:
+            sim.witness.check_repeat(command_id, since, refused=False)
+        for send, receipt in zip(sends, receipts, strict=True):
+            sim.witness.check_receipt(send, receipt, since)
 
     async def work(engine: Engine) -> None:
         try:
@@ -90,11 +87,13 @@ def _submit(sim: Simulation, actor: Actor, sends: Commit, command_id: str | None
                     return
                 if not isinstance(error, refusals(sim.model)):
                     raise Broken(str(error)) from error
+                if error.code == "erased" and command_id and is_repeat:
+                    sim.answers.append(partial(sim.witness.check_repeat, command_id, since, True))
                 if isinstance(error, Stranded) and len(sends) == 1:  # Or an earlier one is why.
                     sim.glance(actor)
                     sim.readings.check_refusal(actor.model, error, since)
         else:
-            sim.acknowledged.append((sends, receipts))
+            sim.answers.append(partial(look_up, receipts))
             sim.accept(cause)
 
     actor.call(work)
@@ -235,7 +234,7 @@ def change(sim: Simulation, title: str, outcome: Outcome, sends: Commit) -> None
 
     sim.tell(phrases.changed(title, sends))
     if sends:
-        sim.if_accepted[_cause(sim)] = happen
+        sim.if_accepted[sim.cause()] = happen
         _submit(sim, sound[0], sends, None)
     else:
         happen()
@@ -256,16 +255,12 @@ def _all_due(sim: Simulation) -> list[float]:
     return [it + _TICK for it in (*(time - now for time in times if time > now), *sim.turns())]
 
 
-def _within_reach(sim: Simulation, seconds: float) -> bool:
-    return sim.elapsed + seconds <= _LAST_SECOND
-
-
 def next_due(sim: Simulation) -> float | None:
-    return min((it for it in _all_due(sim) if _within_reach(sim, it)), default=None)
+    return min((it for it in _all_due(sim) if sim.can_reach(it)), default=None)
 
 
 def awaits_the_far_future(sim: Simulation) -> bool:
-    return not all(_within_reach(sim, it) for it in _all_due(sim))
+    return not all(sim.can_reach(it) for it in _all_due(sim))
 
 
 def wait(sim: Simulation, seconds: float) -> None:
@@ -275,7 +270,7 @@ def wait(sim: Simulation, seconds: float) -> None:
 
 def advance_time(sim: Simulation, which: int) -> None:
     due = next_due(sim) or POLL_SECONDS
-    waits = [it for it in sim.model._waits if _within_reach(sim, it)]
+    waits = [it for it in (*sim.model._waits, *erasures.waits(sim)) if sim.can_reach(it)]
     seconds = pick([due, POLL_SECONDS + _TICK, due, *waits], which)
     if which >= ANY * 3 // 4 and seconds > _WAKING_SECONDS:
         sim.tell(f"{phrases.waited(round(seconds, 3))} while the host is suspended")
@@ -317,6 +312,11 @@ RULES = {
     "retry": Rule(retry, _any_failed, 3, (2,)),
     "save": Rule(save, _up, 2, (2,)),
     "compact": Rule(compact, _up, 1, (2, 3)),
+    "delete_table": Rule(mishaps.delete_table, mishaps.table_file, 1, (2,)),
+    "damage_table": Rule(mishaps.damage_table, mishaps.table_file, 1, (4, 1 << 20)),
+    "get": Rule(queries.get, queries.can_get, 2, (6, ANY)),
+    "find": Rule(queries.find, queries.can_find, 4, (6, 1 << 20)),
+    "erase": Rule(erasures.erase, erasures.can_erase, 6, (6, ANY, 2)),
     "read": Rule(mishaps.read, _always, 1),
     "read_at_io": Rule(mishaps.read_at_io, _up, 2, (2, ANY)),
     "fail_at_io": Rule(mishaps.fail_at_io, _up, 2, (2, ANY, 4)),
@@ -365,6 +365,8 @@ _CALM = {
     "restart": 40,
     "crash_at_io": 1,
     "retry": 6,
+    "find": 1,
+    "erase": 2,
 }
 """With every rule in play, one step in twenty runs an effect, and a machine never gets far."""
 

@@ -14,6 +14,9 @@ from durafold.testing.wishes import Wishes
 Line = tuple[str, tuple[Any, ...]]
 """The first argument of a send is its commit, or the number of one that is on offer."""
 
+TIGHT: Line = ("little_memory", ())
+"""No rule: a script that begins with it is played by engines that have little memory."""
+
 _MOST_SHRINKING_RUNS = 500
 _MOST_SAMPLES = 8
 
@@ -30,7 +33,7 @@ async def play(sim: Simulation, wishes: Wishes, line: Line) -> None:
 
 async def perform(wishes: Wishes, script: list[Line], patience: int, sim: Simulation) -> None:
     for line in script:
-        if rules_for(sim.model)[line[0]].possible(sim):
+        if line != TIGHT and rules_for(sim.model)[line[0]].possible(sim):
             await play(sim, wishes, line)
     await settle(sim, patience)
 
@@ -45,7 +48,7 @@ def shorten(
         nonlocal script, found, runs
         if (runs := runs + 1) <= _MOST_SHRINKING_RUNS:
             try:
-                run_simulation(model, partial(perform, wishes, simpler, patience))
+                run_simulation(model, partial(perform, wishes, simpler, patience), TIGHT in simpler)
             except Counterexample as again:
                 script, found = simpler, again
                 return True

@@ -6,7 +6,7 @@ from collections import Counter
 from durafold.testing.counterexample import Counterexample
 from durafold.testing.model import Model
 from durafold.testing.rules import rules_for
-from durafold.testing.scripts import Line, play, shorten
+from durafold.testing.scripts import TIGHT, Line, play, shorten
 from durafold.testing.settling import settle
 from durafold.testing.simulation import Simulation, run_simulation
 from durafold.testing.wishes import Wishes
@@ -20,6 +20,7 @@ _ESSENTIAL = (
     "free_disk",
     "start_new",
 )
+_TIGHT_SHARE = 0.25
 
 
 def play_seed(
@@ -33,6 +34,9 @@ def play_seed(
         for name, rule in rules.items()
     }
 
+    if chance.random() < _TIGHT_SHARE:
+        script.append(TIGHT)
+
     async def improvise(sim: Simulation) -> None:
         for _ in range(steps):
             names = [name for name, rule in rules.items() if weights[name] and rule.possible(sim)]
@@ -43,7 +47,7 @@ def play_seed(
         await settle(sim, patience)
 
     try:
-        run_simulation(model, improvise)
+        run_simulation(model, improvise, TIGHT in script)
     except Counterexample as found:
         shortest = shorten(model, wishes, script, patience, found)
         raise shortest from shortest.__cause__

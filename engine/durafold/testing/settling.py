@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from durafold.core.values import Timer
-from durafold.testing import deploys, mishaps, phrases, rules
+from durafold.testing import deploys, erasures, mishaps, phrases, rules
 from durafold.testing.actor import POLL_SECONDS
 from durafold.testing.model import Broken
 from durafold.testing.simulation import Simulation
@@ -34,6 +34,7 @@ async def settle(sim: Simulation, patience: int) -> None:
     await _have_a_worker(sim)
     if (why := await _run(sim, patience, partial(_unrest, sim))) is not None:
         _give_up(sim, why)
+    await erasures.finish(sim, partial(_have_a_worker, sim))
 
 
 async def _have_a_worker(sim: Simulation) -> None:

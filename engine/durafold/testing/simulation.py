@@ -13,7 +13,6 @@ import trio.testing
 from trio._core import _run as scheduler
 
 from durafold.core.errors import Error, LimitExceeded, MachineFault, UnstorableEvent
-from durafold.core.messages import Receipt
 from durafold.runtime.wiring import ROLLBACK_AFTER
 from durafold.testing import phrases
 from durafold.testing.actor import Actor, Run
@@ -24,6 +23,7 @@ from durafold.testing.disk import SimulatedDisk
 from durafold.testing.drive import Drive
 from durafold.testing.model import Broken, Commit, Model
 from durafold.testing.readings import UpgradeWitness
+from durafold.testing.remains import Remains
 from durafold.testing.witness import Witness
 from durafold.testing.world import Scene
 
@@ -37,14 +37,21 @@ _UNNOTED_SECONDS = 4.0
 _RELOADING_SECONDS = 10.0
 """Within this an engine has the states of a base that other code made, long before it can lead."""
 
+_LAST_SECOND = 100 * 365 * 86400
+"""Far beyond this a float can't tell a poll's end from its start, and an engine would spin."""
+
 
 def pick(options: Sequence[T], choice: int) -> T:
     return options[choice % len(options)]
 
 
 class Simulation:
-    def __init__(self, model: Model, clock: trio.testing.MockClock, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, model: Model, clock: trio.testing.MockClock, nursery: trio.Nursery, tight: bool
+    ) -> None:
         self.model = model
+        self.tight = tight
+        """Whether the first engine has little memory, and two in three do. Otherwise one does."""
         self.clock = clock
         self.asleep = 0.0
         """The seconds that the wall clock has run and the monotonic one has not."""
@@ -60,6 +67,8 @@ class Simulation:
         self._boot = 0
         self._compactions: dict[int, tuple[Model, bool]] = {}
         """By the inode of each base, its maker and whether new code led."""
+        self._bases: dict[int, tuple[int, int]] = {0: (0, 0)}
+        """By the inode of each, that of the compaction which it stems from, and its `seq`."""
         self._based_at = 0.0
         self._base = (0, "")
         """The inode of the one in force, and its path."""
@@ -68,14 +77,15 @@ class Simulation:
         """A process that is suspended while it has the log's lock."""
         self.sent: list[tuple[Commit, str]] = []
         """With the command_id of each."""
-        self.acknowledged: list[tuple[Commit, list[Receipt[Any]]]] = []
-        """Those that are still to be looked up in the log."""
+        self.answers: list[Callable[[], None]] = []
+        """Each looks up in the log what a caller has been told in this step."""
         self.afterwards: list[Callable[[], None]] = []
         """What to do once this step has come to rest."""
         self.if_accepted: dict[str, Callable[[], None]] = {}
         """By the cause of a send: how the world changes along with it."""
         self.steps: list[Step] = []
         self._audit = Audit(model, self.drive, self.witness)
+        self.remains = Remains(self.drive, self.witness)
         self._nursery = nursery
         self._ids = self._actors = 0
         self._problem: Exception | None = None
@@ -97,6 +107,10 @@ class Simulation:
     @property
     def elapsed(self) -> float:
         return self.clock.current_time() + self.asleep
+
+    def can_reach(self, seconds: float) -> bool:
+        """Whether the clock can go on for so long."""
+        return self.elapsed + seconds <= _LAST_SECOND
 
     def turns(self) -> list[float]:
         """Seconds until each engine that is trying suspects singly starts the next."""
@@ -158,8 +172,18 @@ class Simulation:
         if inode != known:
             self._base, base = (inode, path), source_on(self.drive).base()
             self._based_at = self.clock.current_time()
-            maker, new_leads = self._compactions.get(inode, (self.model, False))
-            self.readings.compacted(inode, base.seq if base else 0, maker, new_leads, self.upgraded)
+            seq, before = base.seq if base else 0, self._bases[known]
+            is_scrubbed = seq == before[1]
+            origin, _ = self._bases.setdefault(inode, before if is_scrubbed else (inode, seq))
+            maker, new_leads = self._compactions.get(origin, (self.model, False))
+            self.readings.compacted(origin, seq, maker, new_leads, self.upgraded)
+
+    def cause(self) -> str:
+        """For what the step that was last told commits."""
+        return f"step {len(self.steps)}"
+
+    def through(self, actor: Actor) -> str:
+        return f", through {actor.name}" if len(self.actors) > 1 else ""
 
     def tell(self, text: str) -> None:
         self.steps.append(Step(text, [], self.world))
@@ -266,9 +290,8 @@ class Simulation:
         for actor in self.actors:
             self._follow(actor)
         self._advance(self.witness.seq, "nobody")
-        while self.acknowledged:
-            for send, receipt in zip(*self.acknowledged.pop(), strict=True):
-                self.witness.check_receipt(send, receipt)
+        while self.answers:
+            self.answers.pop()()
         for actor in self.engines():
             assert actor.engine is not None
             whose = f"the live state of {actor.name}"
@@ -277,6 +300,7 @@ class Simulation:
             if self._base[0] and is_due and not actor.unlucky:
                 self.readings.check_base_is_followed(actor.engine._view.fold, whose, actor.model)
         self._audit.check_replay()
+        self.remains.check()
         self._note_presence()
         self.judge()
         for actor in self.actors:
@@ -295,17 +319,20 @@ class Simulation:
         return False
 
 
-def run_simulation(model: Model, drive: Callable[[Simulation], Awaitable[T]]) -> T:
+def run_simulation(
+    model: Model, drive: Callable[[Simulation], Awaitable[T]], tight: bool = False
+) -> T:
     """Calls `drive` under trio, with a clock and a scheduler that do the same every time."""
     clock, logger = trio.testing.MockClock(), logging.getLogger("durafold")
 
     async def main() -> tuple[T] | Exception:
         async with trio.open_nursery() as nursery:
-            simulation = Simulation(model, clock, nursery)
+            simulation = Simulation(model, clock, nursery, tight)
             logger.addFilter(simulation)
             cleanup.callback(logger.removeFilter, simulation)
             try:
-                simulation.tell(f"{simulation.start(serves=True).name} starts")
+                first = simulation.start(serves=True)
+                simulation.tell(f"{first.name} starts" + (", with little memory" if tight else ""))
                 await simulation.rest()
                 return (await drive(simulation),)
             except Broken as broken:

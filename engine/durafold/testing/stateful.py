@@ -17,7 +17,7 @@ from durafold.core.errors import DefinitionError, UsageError
 from durafold.testing.counterexample import Counterexample
 from durafold.testing.model import Commit, Model
 from durafold.testing.rules import rules_for, weights
-from durafold.testing.scripts import Line, play, shorten
+from durafold.testing.scripts import TIGHT, Line, play, shorten
 from durafold.testing.settling import settle
 from durafold.testing.simulation import Simulation, run_simulation
 from durafold.testing.strategies import values_of
@@ -30,6 +30,8 @@ _MOST_SHRINKING_STEPS = 3000
 
 _STEPS_PER_START = 10
 """What starting and ending a history costs."""
+
+_ONE_TIGHT_IN = 4
 
 
 class _Enough(BaseException):
@@ -44,22 +46,22 @@ def _below(count: int) -> st.SearchStrategy[int]:
 class _Stage:
     """Runs a simulation in a thread of its own, which stands still between Hypothesis's steps."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, tight: bool) -> None:
         self.ended = False
         self._orders: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[tuple[Any] | BaseException] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, args=(model,), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(model, tight), daemon=True)
         self._thread.start()
         self.simulation: Simulation = self._answer()
 
-    def _run(self, model: Model) -> None:
+    def _run(self, model: Model, tight: bool) -> None:
         async def obey(simulation: Simulation) -> None:
             self._answers.put((simulation,))
             while (work := self._orders.get()) is not None:
                 self._answers.put((await work(simulation),))
 
         try:
-            run_simulation(model, obey)
+            run_simulation(model, obey, tight)
         except BaseException as error:
             self._answers.put(error)
 
@@ -105,7 +107,10 @@ def run_hypothesis(
             spend(_STEPS_PER_START)
             self.chance = random.Random(seed)
             self.script: list[Line] = []
-            self.stage = _Stage(model)
+
+        @functools.cached_property
+        def stage(self) -> _Stage:
+            return _Stage(model, TIGHT in self.script)
 
         # One Hypothesis rule for all of ours. Given each by itself, Hypothesis turns off half of
         # them in a history and weighs the rest evenly, and under 1% of steps run an effect.
@@ -115,6 +120,8 @@ def run_hypothesis(
             # Most of Hypothesis's examples are an earlier one with a draw changed. Each draw stirs
             # all later choices, so that such a history is a new one from there on.
             self.chance.seed(self.chance.getrandbits(64) + number)
+            if not self.script and number % _ONE_TIGHT_IN == 1:
+                self.script.append(TIGHT)
             offered = weights(self.stage.simulation, calm)
             name = self.chance.choices(list(offered), list(offered.values()))[0]
             arguments: list[Any] = list(map(self.chance.randrange, rules_for(model)[name].choices))

@@ -1,11 +1,14 @@
 """The history that anybody has seen, folded without the engine, and the promises made about it."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import msgspec
 
+from durafold.core import notices
 from durafold.core.codec import encode_effect
 from durafold.core.errors import Error
+from durafold.core.machine import AnyMachine
 from durafold.core.messages import Receipt, Send
 from durafold.core.notices import EffectParked
 from durafold.core.values import Attempt, Effect, Event, Timer
@@ -17,11 +20,21 @@ from durafold.runtime.batch import Name
 from durafold.runtime.deaths import PARKING_STRIKES
 from durafold.runtime.pending import Keys, pending_of
 from durafold.testing import phrases
+from durafold.testing.command_ids import CommandIds
 from durafold.testing.decisions import by_decision, impure, is_notice, judge, transition
 from durafold.testing.likeness import is_same_effect
-from durafold.testing.model import Broken, Model
+from durafold.testing.model import Broken, Model, raised
 
 _CLOCK_SLACK = 0.001
+
+
+class Erasure(NamedTuple):
+    seq: int
+    """Of its `Erased` event."""
+    name: Name
+    cause: str
+    events: list[Event]
+    """Those that the instance had."""
 
 
 def is_current(fold: Fold, name: Name) -> bool:
@@ -45,15 +58,18 @@ class Witness:
         """Of engines."""
         self.convicted: set[str] = set()
         """The keys of the effects that were parked for killing their process."""
+        self.erasures: list[Erasure] = []
+        self.asked_to_erase: dict[str, bool] = {}
+        """By the cause of each `erase`, whether it was forced."""
         self._model = model
         self._instances: dict[Name, Instance] = {}
         """Followed only for their failures."""
         self._events: dict[Name, list[Event]] = {}
         self._past: dict[int, tuple[dict[Name, Any], dict[Name, Keys]]] = {0: ({}, {})}
         self._tried: set[str] = set()
-        self._command_ids: dict[str, tuple[int, int]] = {}
-        """The commit of each, and how many entries had an id before it."""
-        self._entries_with_ids = 0
+        self._command_ids = CommandIds(model)
+        self._last_at: dict[Name, int] = {}
+        """The time of each instance's last event."""
 
     @property
     def seq(self) -> int:
@@ -72,11 +88,13 @@ class Witness:
         ]
 
     def see(self, commit: list[Entry]) -> None:
-        self.entries += commit
-        self._check_origin(commit[0])
+        self._receive(commit)
         for decision in by_decision(commit):
             first = decision[0]
             name = (first.machine, first.key)
+            if first.type == notices.ERASED:
+                self._erase(first, self._model, [self.states.pop(name, None)])
+                continue
             instance = self._instances.setdefault(name, Instance(None))
             if is_notice(first):
                 self._check_parking(name, first)
@@ -89,18 +107,68 @@ class Witness:
                 judge(machine, first.key, step.after)
             self._follow_effects(name, decision[-1])
             settle(instance, decision[-1])
-        self._entries_with_ids += sum(bool(entry.command_id) for entry in commit)
         self._past[self.seq] = (dict(self.states), dict(self.keys))
+
+    def _receive(self, commit: list[Entry]) -> None:
+        self.entries += commit
+        for entry in commit:
+            if entry.type == notices.PLACEHOLDER:
+                raise Broken(f"event {entry.seq} was scrubbed before its erasure was durable")
+            if not is_notice(entry):
+                self._last_at[entry.machine, entry.key] = entry.at
+        self._check_origin(commit[0])
+        self._command_ids.see(commit)
+
+    def _erase(self, entry: Entry, author: Model, states: list[Any]) -> None:
+        """`states` are those that its author may have had for the instance."""
+        name = (entry.machine, entry.key)
+        title, machine = phrases.instance(name), author._named[entry.machine]
+        if (instance := self._instances.pop(name, None)) is None:
+            raise Broken(f"{title} was erased, though there is no such instance")
+        if instance.owed and not self.asked_to_erase.get(entry.cause):
+            effects = ", ".join(sorted({it.effect for it in instance.owed.values()}))
+            raise Broken(f"{title} was erased without force, though it owes {effects}")
+        last_at = self._last_at.pop(name, entry.at)
+        if entry.cause not in self.asked_to_erase:
+            if machine._retains is None or not any(_is_over(machine, name, it) for it in states):
+                raise Broken(f"{title} was erased, though it has not ended and nobody asked")
+            if (early := last_at + machine._retains - entry.at) > 0:
+                raise Broken(f"{title} was erased {early / 1e6:g} s before its retain was over")
+        self.keys.pop(name, None)
+        self.erasures.append(Erasure(entry.seq, name, entry.cause, self._events.pop(name, [])))
+
+    def is_erased(self, name: Name, after: int, upto: int | None = None) -> bool:
+        """By an event between those two."""
+        upto = self.seq if upto is None else upto
+        return any(it.name == name and after < it.seq <= upto for it in self.erasures)
+
+    def names(self) -> list[Name]:
+        """Of the instances that there are."""
+        return sorted(self._instances)
+
+    def views(self, version: Model, since: int) -> Iterator[dict[Name, Any]]:
+        """The states that this version has had since that event, the latest first."""
+        return (states for seq, (states, _) in reversed(self._past.items()) if seq >= since)
+
+    def is_of_one_mind(self, version: Model) -> bool:
+        """Whether all the states of one of its engines are from the same one of the `views`."""
+        return True
+
+    def expiries(self, version: Model) -> dict[Name, int]:
+        """When `retain` runs out for each instance that has ended, in microseconds."""
+        found, views = {}, list(self.views(version, self.seq))
+        for name, at in self._last_at.items():
+            machine, instance = version._named[name[0]], self._instances[name]
+            if machine._retains is None or instance.owed:
+                continue
+            if all(_is_over(machine, name, it.get(name)) for it in views):
+                found[name] = at + machine._retains
+        return found
 
     def _check_origin(self, first: Entry) -> None:
         if first.cause in self.void:
-            raise Broken(f"{first.command} is in the log, though its sender was told otherwise")
-        if first.command_id:
-            known = (first.seq, self._entries_with_ids)
-            seq, older = self._command_ids.setdefault(first.command_id, known)
-            window = min(machine.command_window for machine in self._model.machines)
-            if seq != first.seq and self._entries_with_ids - older <= window:
-                raise Broken(f"one command_id was decided twice, at events {seq} and {first.seq}")
+            what = first.command or first.type
+            raise Broken(f"{what} is in the log, though its sender was told otherwise")
         if first.cause.startswith("effect:"):
             key = first.cause.removeprefix("effect:")
             found = [it for keys in self.keys.values() for it, its in keys.items() if its == key]
@@ -157,7 +225,7 @@ class Witness:
         for machine in version.machines:
             instances = fold.tables[machine.name].instances
             for key in sorted({key for it, key in states if it == machine.name} | set(instances)):
-                if not is_current(fold, name := (machine.name, key)):
+                if not self._can_judge(fold, name := (machine.name, key)):
                     continue
                 found = instances.get(key) or Instance(machine.state())
                 if found.fault is not None:
@@ -170,11 +238,37 @@ class Witness:
                         "idempotency keys than in the log"
                     )
 
-    def check_receipt(self, send: Send, receipt: Receipt[Any]) -> None:
-        events = self._events.get((send.machine.name, send.key), [])
-        stored = events[receipt.version - len(receipt.events) : receipt.version]
-        if receipt.version > len(events) or tuple(stored) != receipt.events:
+    def _can_judge(self, fold: Fold, name: Name) -> bool:
+        """A fold that is behind an erasure may have met its placeholders already."""
+        is_there = name[1] in fold.tables[name[0]].instances
+        return is_current(fold, name) and (is_there or not self.is_erased(name, fold.seq))
+
+    def _lives(self, send: Send, since: int) -> list[list[Event]]:
+        """The events of each instance that its key has had since then."""
+        name = (send.machine.name, send.key)
+        erased = [it.events for it in self.erasures if it.name == name and it.seq > since]
+        return [*erased, self._events.get(name, [])]
+
+    def check_receipt(self, send: Send, receipt: Receipt[Any], since: int) -> None:
+        """`since`: how much had been seen when it was sent."""
+        start, stop = receipt.version - len(receipt.events), receipt.version
+        lives = [it for it in self._lives(send, since) if stop <= len(it)]
+        if not any(tuple(it[start:stop]) == receipt.events for it in lives):
             raise Broken(f"{receipt.events!r} was acknowledged, but is not in the log")
+
+    def has_decided(self, command_id: str) -> bool:
+        return command_id in self._command_ids.decided
+
+    def check_repeat(self, command_id: str, since: int, refused: bool) -> None:
+        """It was `refused` as that of an erased instance, or else answered as a duplicate."""
+        decided = self._command_ids.decided.get(command_id, [])
+        upto = self.seq if refused else since
+        gone = [any(self.is_erased(name, it.seq, upto) for name in it.names) for it in decided]
+        if refused and not any(gone):
+            raise Broken("a command_id was refused as erased, though its instance has not been")
+        if not refused and all(gone):
+            why = "its instance was erased" if gone else "it is not in the log"
+            raise Broken(f"a command_id was answered as a duplicate, though {why}")
 
     def check_attempt(self, effect: Effect, attempt: Attempt, undisturbed: bool) -> None:
         """`undisturbed`: no other process has had the log open since the effect was committed."""
@@ -194,3 +288,12 @@ class Witness:
             if attempt.number != owed.failures + 1:
                 raise Broken(f"{title} follows {owed.failures} recorded failures")
         self._tried.add(key)
+
+
+def _is_over(machine: AnyMachine, name: Name, state: Any) -> bool:
+    if machine.final is None or not isinstance(state, machine.state):
+        return False
+    try:
+        return bool(machine.final(machine._copy(state))) and not pending_of(machine, name[1], state)
+    except Exception as error:
+        raise raised(machine.final, error) from error
