@@ -39,6 +39,11 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Disk:
+    def is_short_of_room(self) -> bool:
+        """While it is, the log goes on in its last segment. For a program that has allocated room
+        past that segment's end, which sealing it would give up."""
+        return False
+
     def open(self, path: str, flags: int) -> int:
         # O_NONBLOCK, or a FIFO in place of one of our files would make this wait forever.
         fd = os.open(path, flags | os.O_NONBLOCK, 0o600)

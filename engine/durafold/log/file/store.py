@@ -264,7 +264,7 @@ class FileStore(FileSource):
     def append(self, entries: list[Entry]) -> None:
         cursor = self._ready()
         try:
-            if cursor.place.offset >= self._segment_bytes and cursor.seq >= cursor.header.first:
+            if cursor.place.offset >= self._segment_bytes and self._may_roll(cursor):
                 self._roll(cursor)
             mark = self._write_frame(cursor, b"\n".join(map(_encode, entries)))
         except OSError as error:
@@ -334,6 +334,9 @@ class FileStore(FileSource):
                 "commit may or may not be in the log. Reopen it, and repeat that by its command_id"
             ) from error
 
+    def _may_roll(self, cursor: _Cursor) -> bool:
+        return cursor.seq >= cursor.header.first and not self._disk.is_short_of_room()
+
     def _roll(self, cursor: _Cursor, format: int = 0) -> None:
         """The next segment comes first, so a seal without one always means a lost file."""
         old = cursor.header
@@ -399,7 +402,7 @@ class FileStore(FileSource):
     def compaction_point(self, keep_bytes: int) -> int:
         cursor = self._ready()
         try:
-            if cursor.place.offset > keep_bytes and cursor.seq >= cursor.header.first:
+            if cursor.place.offset > keep_bytes and self._may_roll(cursor):
                 self._roll(cursor)
             first, kept = cursor.header.first, cursor.place.offset
             for header, size in reversed(self._sizes(cursor.place.segment)):

@@ -113,9 +113,8 @@ class FolderDatabase:
         if found is None or not names[0].startswith(f"{found.st_ino}-"):
             return None
         # Even to read, SQLite makes files here. Root gives them to the owner; nobody else can.
-        return (
-            path if os.geteuid() in (0, found.st_uid) and os.access(self._folder, os.W_OK) else None
-        )
+        is_ours = os.geteuid() in (0, found.st_uid) and os.access(self._folder, os.W_OK)
+        return path if is_ours else None
 
     def exists(self) -> bool:
         return self._current() is not None
