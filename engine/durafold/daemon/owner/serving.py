@@ -15,7 +15,7 @@ from durafold.daemon.operations import Operations
 from durafold.daemon.owner import launching, pruning, replacing
 from durafold.daemon.owner.launching import Orders
 from durafold.daemon.owner.succession import Inheritance, succeed
-from durafold.daemon.reserving import Reserve
+from durafold.daemon.reserving import Reserve, ReservingHost
 from durafold.daemon.wiring import Wiring
 from durafold.machines.builtin import MACHINES
 from durafold.machines.owner import model
@@ -50,6 +50,7 @@ async def run(orders: Orders, first: dict[str, Any] | None, inheritance: Inherit
             data_dir,
             MACHINES,
             wiring.handlers,
+            host=ReservingHost(),
             history_limit=settings.history_limit,
             rollback_after=0,  # Whoever had the owner's lock before is dead.
             strands=False,  # A process that it could not read would be taken for one that is gone.
