@@ -147,7 +147,7 @@ def dropped(project):
 @pytest.mark.parametrize("disk", KINDS, indirect=True)
 def test_stop_runs_its_hook_and_down_ends_everything(disk):
     project = disk.project
-    chatty = {"command": "while echo more; do sleep 0.01; done", "stop": {"drain": "touch drained"}}
+    chatty = {"command": "while seq 100; do sleep 0.01; done", "stop": {"drain": "touch drained"}}
     rows = project.apply(chatty=chatty, idle={"command": SLEEP, "replicas": 5})
     await_reserve(project)
     disk.fill()
@@ -165,9 +165,10 @@ def test_stop_runs_its_hook_and_down_ends_everything(disk):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("disk", ["tmpfs", "ext4"], indirect=True)
-def test_stop_and_down_work_while_a_program_takes_every_byte_that_is_freed(disk):
+@pytest.mark.parametrize("top", ["", 'history_limit = "1MiB"'], ids=["one file", "past its end"])
+def test_stop_and_down_work_while_a_program_takes_every_byte_that_is_freed(disk, top):
     project = disk.project
-    project.apply(many={"command": SLEEP, "replicas": 200}, flood={"command": SLEEP})
+    project.apply(top, many={"command": SLEEP, "replicas": 200}, flood={"command": SLEEP})
     await_reserve(project)
     disk.fill()
     with subprocess.Popen([sys.executable, "-c", GREEDY, disk.folder / "greedy"]) as greedy:
@@ -194,14 +195,28 @@ def test_down_works_after_a_kill_on_a_full_disk(disk, roles):
 
 
 @pytest.mark.thorough
-def test_down_works_when_its_events_need_a_new_file_of_the_log(disk):
+def test_the_log_has_room_for_every_stop_by_the_time_that_up_answers(disk):
+    project = disk.project
+    hooks = {"quiet": "true", "drain": "true"}
+    many = {"command": "trap exit TERM; sleep 600 & wait", "replicas": 160, "stop": hooks}
+    project.apply(many=many)
+    (last,) = project.data.glob("log/*.log")
+    allocated = last.stat().st_blocks * 512
+    project.run("down", patience=200)
+    assert list(project.data.glob("log/*.log")) == [last] and last.stat().st_size < allocated
+
+
+@pytest.mark.thorough
+def test_down_works_when_its_events_outgrow_the_last_file_of_the_log(disk):
     project = disk.project
     project.apply('history_limit = "1MiB"', many={"command": SLEEP, "replicas": 150})
     await_reserve(project)
     disk.fill()
-    last = max(project.data.glob("log/*.log"))
     project.run("down", patience=200)
     project.assert_nothing_runs()
+    last = max(project.data.glob("log/*.log"))
+    disk.free()
+    project.apply('history_limit = "1MiB"', one={"command": SLEEP})
     assert max(project.data.glob("log/*.log")) > last
 
 

@@ -20,7 +20,7 @@ _STOPS = ("stop", "down", "scale", "signal", "instance.park")
 _STARTS = ("up", "scale", "adopt", "deploy", "rollback")
 _MIB = 1 << 20
 _BYTES_PER_PROCESS = 12 << 10
-"""The events of a stop take 4 KiB, and 7 with hooks and descendants. The room is renewed only when
+"""The events of a stop take 4 KiB, and 6 with hooks and descendants. The room is renewed only when
 a quarter of it is gone."""
 _FALLOC_FL_KEEP_SIZE = 1
 _PAUSE = 1.0
