@@ -103,4 +103,5 @@ def note_unmatched(history: "History", machine: str | None, key: str | None) -> 
         named = {"--machine": machine, "--key": key}
         given = " ".join(f"{option} {it}" for option, it in named.items() if it is not None)
         note = f"no instance matches {plain(given)} by event {history.fold.seq}"
-        click.echo(f"durafold: {note}", err=True)
+        erased = ": it was erased" if history.erasure else ""
+        click.echo(f"durafold: {note}{erased}", err=True)

@@ -12,8 +12,9 @@ from durafold_projections.cli.apps import app_option, load_apps
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.render.events import to_json
 from durafold_projections.render.text import plain
-from durafold_projections.views import history
+from durafold_projections.views.built_in import built_in_of
 from durafold_projections.views.counting import counted
+from durafold_projections.views.stored import machine_names
 
 
 @click.command()
@@ -37,22 +38,22 @@ def compact(
     except config_values.Mistake as mistake:
         raise UsageError(f"--keep: {mistake}") from None
     location = resolve_data_dir(config_file, data_dir)
-    before = history.replay(open_source(location), load_apps(apps))
-    if before.unloaded:
-        names = plain(", ".join(sorted(before.unloaded)))
+    machines, source = load_apps(apps), open_source(location)
+    before, given = source.first_seq(), {it.name for it in machines}
+    others = {name: built_in_of(source, name) for name in sorted(machine_names(source) - given)}
+    machines += filter(None, others.values())
+    if names := plain(", ".join(name for name, it in others.items() if it is None)):
         raise UsageError(f"compacting needs the code of every machine: give --app for {names}")
 
     async def run() -> int:
         if keep_bytes is None:
-            return before.first
-        async with open_with(
-            Options(location, before.machines, run_effects=False, guest=True)
-        ) as engine:
+            return before
+        async with open_with(Options(location, machines, run_effects=False, guest=True)) as engine:
             return await engine.compact(keep_bytes=keep_bytes)
 
     first = trio.run(run)
     if as_json:
-        print(to_json({"compacted": first - before.first, "first_seq": first}))
+        print(to_json({"compacted": first - before, "first_seq": first}))
     else:
-        events = counted(first - before.first, "event")
+        events = counted(first - before, "event")
         print(f"compacted {events}; the history now starts at {first}")

@@ -85,6 +85,10 @@ def _words_for(verb: str, parameter: str) -> _Words | None:
         return _releases
     if (verb, parameter) == ("signal", "which"):
         return lambda ctx: _SIGNALS
+    if verb == "list" and parameter in ("where", "order_by"):
+        return _fields
+    if verb in ("list", "erase") and parameter == "machine":
+        return lambda ctx: (*_machines(ctx), *_recorded_machines(ctx))
     if parameter == "machine":
         return _own_machines if verb == "send" else _machines
     if (verb, parameter) == ("send", "command"):
@@ -169,3 +173,21 @@ def _machines(ctx: click.Context) -> Iterable[str]:
 def _commands(ctx: click.Context) -> Iterable[str]:
     chosen = (machine for machine in _apps(ctx) if machine.name == ctx.params.get("machine"))
     return (cls.__stored_name__ for machine in chosen for cls in machine.commands)
+
+
+def _recorded_machines(ctx: click.Context) -> Iterable[str]:
+    from durafold.log.reading import open_source
+
+    try:
+        source = open_source(resolve_data_dir(_given(ctx, "config_file"), _given(ctx, "data_dir")))
+    except Error:
+        return ()
+    return (it.machine for it in source.read_revisions().revisions)
+
+
+def _fields(ctx: click.Context) -> Iterable[str]:
+    from durafold.machines.builtin import MACHINES
+
+    named = (ctx.params.get("machine"), *ctx.args)
+    chosen = next((it for it in (*_apps(ctx), *MACHINES) if it.name in named), None)
+    return chosen.index if chosen else ()

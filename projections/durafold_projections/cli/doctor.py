@@ -132,6 +132,7 @@ class _Visit:
                 self.findings.append(Finding("log", "ok", "there is none yet"))
                 return
             self.findings.append(diagnosis.of_log(source, progress))
+            self.findings += diagnosis.of_table(source)
             monitor = Monitor(self._location)
             vitals = monitor.sample(progress)
             self.findings += diagnosis.of_work(vitals, monitor.hold_ups(vitals))

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import importlib
 import io
-import keyword
 import os
 import signal
 import sys
@@ -19,7 +18,7 @@ from durafold_projections.cli.json_errors import errors_as_json, wants_json
 from durafold_projections.render.passwords import without_passwords
 from durafold_projections.render.text import plain, spell_out_what_stdout_lacks
 
-# Verb -> the module of this package that has a click command of that name.
+# Verb -> the module of this package that has a click command of that name, perhaps with a _ after.
 VERBS = {
     "up": "up",
     "down": "up",
@@ -36,6 +35,7 @@ VERBS = {
     "status": "status",
     "logs": "logs",
     "demo": "demo",
+    "list": "listing",
     "tail": "tail",
     "replay": "replay",
     "diff": "diff",
@@ -43,6 +43,7 @@ VERBS = {
     "graph": "graph",
     "retry": "retry",
     "settle": "settle",
+    "erase": "erase",
     "verify": "verify",
     "repair": "repair",
     "compact": "compact",
@@ -82,7 +83,7 @@ class _Verbs(click.Group):
                 ctx.fail(f"No such command {cmd_name!r}. Did you mean {near!r}?")
             return None
         module = importlib.import_module(f"{__package__}.{VERBS[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name + "_" * keyword.iskeyword(cmd_name))
+        command: click.Command = getattr(module, f"{cmd_name}_", None) or getattr(module, cmd_name)
         if ctx.resilient_parsing:
             from durafold_projections.cli.completion import equip
 

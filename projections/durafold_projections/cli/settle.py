@@ -7,8 +7,11 @@ import click
 
 from durafold import Refused, UsageError
 from durafold.core.notices import EffectSettled
+from durafold.log.instances import Instance
 from durafold.log.reading import open_source
 from durafold.log.store import Source
+from durafold.log.table.cache import Cache
+from durafold.log.table.schema import STRANDED
 from durafold.runtime.arguments import check_name
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
@@ -24,7 +27,7 @@ from durafold_projections.views.doubts import (
     require_one_kind,
 )
 from durafold_projections.views.rollout import strand_of
-from durafold_projections.views.stored import fold_without_states
+from durafold_projections.views.stored import Present, instances
 
 if TYPE_CHECKING:
     from durafold.runtime.batch import Batch
@@ -92,16 +95,19 @@ def settle(
 
 
 def _find(source: Source, machine: str, key: str | None, only: tuple[str, ...]) -> list[Doubt]:
-    table = fold_without_states(source, [machine], key).tables[machine]
-    is_known = table.instances or source.read_revisions().of(machine)
-    if not is_known or (key is not None and key not in table.instances):
+    def read(cache: Cache) -> tuple[bool, dict[str, Instance]]:
+        if key is None:
+            return any(instances(cache, machine)), dict(instances(cache, machine, STRANDED))
+        return (True, {key: it}) if (it := cache.get(machine, key)) else (False, {})
+
+    is_known, found = Present(source, [machine]).read(read)
+    if not is_known and (key is not None or not source.read_revisions().of(machine)):
         which = "" if key is None else f" with the key {key!r}"
         raise Refused("unknown_instance", f"this log has no instance of {machine!r}{which}")
-    strand = None if key is None else strand_of(machine, key, table.instances[key])
+    strand = None if key is None else strand_of(machine, key, found[key])
     if strand is not None and strand.reason != "uncertain":
         raise Refused("not_in_doubt", f"no effect is in doubt here. {strand}")
-    keys = sorted(table.stranded) if key is None else [key]
-    doubts = [it for key in keys if (it := doubt_of(machine, key, table.instances[key], only))]
+    doubts = [it for key in sorted(found) if (it := doubt_of(machine, key, found[key], only))]
     if unknown := set(only).difference(*(it.in_flight for it in doubts)):
         raise Refused("not_in_doubt", f"no effect in doubt has the key {min(unknown)[:200]!r}")
     return doubts

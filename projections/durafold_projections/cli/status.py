@@ -48,21 +48,26 @@ def status(config_file: str | None, data_dir: str | None, as_json: bool) -> None
 
 def _add_rollout(location: str, report: dict[str, Any], lines: list[str]) -> None:
     from durafold.log.reading import open_source
+    from durafold.log.revisions import FIRST
+    from durafold.log.table.schema import STRANDED
     from durafold_projections.render.rollout import rollout_lines
-    from durafold_projections.views.rollout import survey
-    from durafold_projections.views.stored import fold_without_states
+    from durafold_projections.views.rollout import survey, unsettled
+    from durafold_projections.views.stored import UNSETTLED, Present, flagged
 
     source = open_source(location)
-    machines = sorted({it.machine for it in source.read_revisions().revisions})
+    revisions = source.read_revisions().revisions
+    machines = sorted({it.machine for it in revisions})
     if not report["owner"] and os.path.exists(os.path.join(location, layout.EPOCH)):
         # A supervisor's code is at hand, and tells also what no owner has recorded.
         from durafold.log.restore import restore
         from durafold.machines.builtin import MACHINES
 
-        fold = restore(source, MACHINES, strands=True)[0]
-    else:  # Only a machine that has a revision can be held up.
-        fold = fold_without_states(source, machines)
-    rollout = survey(source, fold)
+        rollout = survey(source, unsettled(restore(source, MACHINES, strands=True)[0]))
+    elif machines:  # Only one that has a revision can be held up, and wait only if it has several.
+        flags = UNSETTLED if any(it.number > FIRST for it in revisions) else STRANDED
+        rollout = Present(source, machines).read(lambda it: survey(source, flagged(it, flags)))
+    else:
+        rollout = survey(source, ())
     report |= msgspec.to_builtins(rollout)
     if machines and "owner" not in machines and not (report["owner"] or report["guardian"]):
         lines[0] = plain(f"a log without a supervisor, of {', '.join(machines)}")

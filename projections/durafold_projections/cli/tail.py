@@ -1,5 +1,6 @@
 """`durafold tail`."""
 
+import contextlib
 import errno
 import select
 import sys
@@ -22,6 +23,7 @@ from durafold_projections.render.changes import traced_line
 from durafold_projections.render.events import EventLines, event_json, event_object, to_json
 from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import wants_colour
+from durafold_projections.views import selecting
 from durafold_projections.views.changes import Change
 from durafold_projections.views.filtering import Filter
 from durafold_projections.views.history import event_data
@@ -163,6 +165,14 @@ def _print(
         _note(f"events {first} to {last} were compacted away unread")
         write(view.of_gap(last))
 
+    machine, key = view.narrowing
+    if machine is None and key is not None:  # This finds a key by the table, and a store does not.
+        with contextlib.suppress(HistoryCompacted):  # What follows says so.
+            stop = min(end, last)
+            for entries in selecting.select(source, None, key, after=after, until=stop):
+                write(view.of(entries))
+                after = entries[-1].seq
+            after = max(after, stop)
     for entries, seq in stretches(source, after, follow, on_gap, *view.narrowing):
         write(view.of(entries if seq <= end else [it for it in entries if it.seq <= end]))
         if end == sys.maxsize and isinstance(until, Time) and _has_passed(until):

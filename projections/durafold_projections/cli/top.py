@@ -22,7 +22,7 @@ from durafold_projections.cli.options import json_option, location_options, reso
 from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import wants_colour
 from durafold_projections.render.top import ORDERS, Screen, frame, frame_json, scrolled
-from durafold_projections.views.vitals import Monitor, Vitals
+from durafold_projections.views.vitals import MOST_PENDING, Monitor, Vitals
 
 _LIVE_EVENTS, _PRINTED_EVENTS = 100, 10
 _PRINTED_WIDTH = 200
@@ -64,7 +64,8 @@ def top(
     terminal = sys.stdout.isatty()
     live = terminal and os.getenv("TERM") != "dumb" and not (once or as_json)
     location = resolve_data_dir(config_file, data_dir)
-    monitor = Monitor(location, _LIVE_EVENTS if live else _PRINTED_EVENTS)
+    recent = _LIVE_EVENTS if live else _PRINTED_EVENTS
+    monitor = Monitor(location, recent, None if as_json else MOST_PENDING)
     with Progress("reading the log") as progress:
         vitals = monitor.sample(progress)
     if as_json:

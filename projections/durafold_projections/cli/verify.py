@@ -14,6 +14,7 @@ from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import plain
 from durafold_projections.views.counting import counted
 from durafold_projections.views.dry_run import DryRun, Lacking, Outlook, dry_run
+from durafold_projections.views.table_check import overdue_scrub
 
 _CODES = {"unreadable": UnreadableEvent.code, "failing": MachineFault.code}
 
@@ -50,7 +51,8 @@ def verify(
 
     It changes nothing, and exits 3 on damage. For the machines of --app and the built-in ones, it
     says what can't be read, which states would change, and what would become of each effect in
-    flight. It exits 1 if anything would be stranded or lost, or an invariant is broken.
+    flight. It exits 1 if anything would be stranded or lost, an invariant is broken, the table
+    of instances differs from the log, or a scrub is overdue.
     """
     machines, present = load_apps(apps), load_apps(against)
     given = {it.name for it in machines}
@@ -66,7 +68,11 @@ def verify(
             print(to_json({"ok": False, "damage": where}))
         raise
     lost = [it for it in found.lacking if machines and it.machine not in without]
-    failure = next(_failures(found, lost), None)
+    overdue = overdue_scrub(source)
+    failures = [it for it in (next(_failures(found, lost), None), found.damage, overdue) if it]
+    failure = failures[0] if failures else None
+    for other in failures[1:]:
+        click.echo(plain(f"durafold: {other}"), err=True)
     for it in found.machines if lost else ():
         if it.machine in given and not it.instances:
             click.echo(
@@ -75,7 +81,7 @@ def verify(
                 err=True,
             )
     if as_json:
-        print(to_json(_report(found, failure)))
+        print(to_json(_report(found, failure) | {"scrub_overdue": overdue is not None}))
     else:
         print(*_lines(found, given, lost, failure), sep="\n", flush=True)
     if failure is not None:
@@ -110,6 +116,7 @@ def _report(found: DryRun, failure: Refused | None) -> dict[str, object]:
         "not_loaded": [it.machine for it in found.lacking],
         "machines": found.machines,
         "lacking": found.lacking,
+        "table_damaged": found.damage is not None,
         **({"error": {"code": failure.code, "message": str(failure)}} if failure else {}),
     }
 

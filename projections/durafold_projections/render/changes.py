@@ -78,7 +78,10 @@ def _row_text(change: Change, paint: Paint) -> str | None:
 def difference_lines(difference: Difference, paint: Paint) -> Iterator[str]:
     old, new = difference.versions
     name = paint(plain(f"{difference.machine} {difference.key}"), "cyan")
-    yield f"{name}  {paint(f'(version {old} -> {new})', 'dim')}"
+    said = f"version {old} -> {new}"
+    if difference.erased:
+        said = f"erased, and used again: {said}" if old or new else "erased"
+    yield f"{name}  {paint(f'({said})', 'dim')}"
     for change in difference.changes:
         yield "  " + change_text(change, paint)
     for owed in difference.closed.values():
@@ -106,6 +109,7 @@ def difference_object(difference: Difference) -> dict[str, Any]:
         "machine": difference.machine,
         "key": difference.key,
         "versions": difference.versions,
+        "erased": difference.erased,
         "changes": difference.changes,
         "opened": effects(difference.opened),
         "closed": effects(difference.closed),

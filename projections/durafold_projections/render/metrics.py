@@ -1,18 +1,17 @@
 """Vitals as metrics: in Prometheus's text format, or as JSON."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, groupby, islice
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
-from durafold import PendingEffect
 from durafold.machines.process import family
 from durafold.machines.process.state import Phase
 from durafold_projections.render.text import plain
 from durafold_projections.views import replication
-from durafold_projections.views.vitals import ProcessVitals, Vitals
+from durafold_projections.views.vitals import Kind, ProcessVitals, Vitals
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -68,21 +67,20 @@ def _one(name: str, meaning: str, value: float) -> Metric:
 
 
 def _of_log(vitals: Vitals) -> Iterator[Metric]:
-    def effects(name: str, meaning: str, counts: Callable[[PendingEffect], object]) -> Metric:
-        found = Counter(it.machine for it in vitals.pending if counts(it))
-        return _many(name, meaning, (({"machine": it}, found[it]) for it in vitals.machines))
+    counts = vitals.counts()
+
+    def effects(name: str, meaning: str, kind: Kind) -> Metric:
+        return _many(name, meaning, (({"machine": it}, counts[it, kind]) for it in vitals.machines))
 
     last, cleanups = vitals.last_seq, vitals.cleanups
     yield _one("events_total", "Events that the log has ever had.", last)
     yield _one("events_kept", "Events that compaction has kept.", last - vitals.first_seq + 1)
-    yield effects("effects_pending", "Pending effects.", lambda it: it.effect != "Timer")
+    yield effects("effects_pending", "Pending effects.", "effect")
     yield effects(
-        "effects_failing",
-        "Effects that have failed, and will be tried again.",
-        lambda it: it.failures and not it.parked,
+        "effects_failing", "Effects that have failed, and will be tried again.", "failing"
     )
-    yield effects("effects_parked", "Effects that wait for a retry.", lambda it: it.parked)
-    yield effects("timers_pending", "Timers yet to fire.", lambda it: it.effect == "Timer")
+    yield effects("effects_parked", "Effects that wait for a retry.", "parked")
+    yield effects("timers_pending", "Timers yet to fire.", "timer")
     yield _one("cleanups_pending", "Cleanups that have begun and not finished.", len(cleanups))
     failing = sum(it.failures > 0 for it in cleanups)
     yield _one("cleanups_failing", "Pending cleanups whose present step has failed.", failing)

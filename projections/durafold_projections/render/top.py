@@ -18,7 +18,7 @@ from durafold_projections.render.releases import label
 from durafold_projections.render.text import plain
 from durafold_projections.views.counting import counted
 from durafold_projections.views.durations import whole_span
-from durafold_projections.views.vitals import ProcessVitals, Vitals
+from durafold_projections.views.vitals import ProcessVitals, Vitals, urgency
 
 ORDERS = ("name", "memory", "cpu", "restarts")
 
@@ -50,7 +50,7 @@ def frame(vitals: Vitals, screen: Screen) -> list[Text]:
     start = scrolled(vitals, screen)
     titles = ("PROCESS", "STATE", "PID", "RESTARTS", "MEMORY", "CPU", "")
     lines = head + _table(titles, processes, start, for_processes, right=(2, 3, 4, 5))
-    lines += _table(("PENDING", "EFFECT", ""), pending, 0, for_pending)
+    lines += _table(("PENDING", "EFFECT", ""), pending, 0, for_pending, unlisted=_unlisted(vitals))
     events = [_event_row(it) for it in vitals.recent[len(vitals.recent) - for_events :]]
     lines += _table(("SEQ", "TIME", "INSTANCE", "EVENT", ""), events, 0, for_events, right=(0,))
     for line in lines:
@@ -79,12 +79,10 @@ def _share(vitals: Vitals, screen: Screen) -> list[int]:
 
 def _head(vitals: Vitals, screen: Screen) -> list[Text]:
     said = status.headline(vitals.status) if vitals.status else "a log without a supervisor"
-    timers = sum(it.effect == "Timer" for it in vitals.pending)
-    parked = sum(it.parked for it in vitals.pending)
-    failing = sum(it.failures > 0 and not it.parked for it in vitals.pending)
+    timers, parked, failing = vitals.count("timer"), vitals.count("parked"), vitals.count("failing")
     counts = [
         Text(counted(vitals.last_seq, "event")),
-        Text(f"{len(_work(vitals)) - timers:,} pending"),
+        Text(f"{len(_work(vitals)) + _unlisted(vitals) - timers:,} pending"),
         Text(f"{failing:,} failing", "yellow" if failing else ""),
         Text(f"{parked:,} parked", "red" if parked else ""),
         Text(counted(timers, "timer")),
@@ -138,7 +136,7 @@ def _size(count: float) -> str:
 def _pending_rows(vitals: Vitals) -> list[list[_Cell]]:
     """What is stuck comes first."""
     rows = _held_up(vitals)
-    for it in sorted(_work(vitals), key=_urgency):
+    for it in sorted(_work(vitals), key=urgency):
         name = it.data.get("command", "") if it.effect == "Timer" else it.effect
         rows.append([(f"{it.machine} {it.key}", "cyan"), str(name), _progress(it, vitals.at)])
     return rows
@@ -162,8 +160,8 @@ def _work(vitals: Vitals) -> list[PendingEffect]:
     return [it for it in vitals.pending if it.failures or not it.effect.startswith(_STANDING)]
 
 
-def _urgency(it: PendingEffect) -> tuple[bool, bool, float]:
-    return not it.parked, not it.failures, it.data.get("at", 0) if it.effect == "Timer" else 0
+def _unlisted(vitals: Vitals) -> int:
+    return sum(count for (_, kind), count in vitals.unlisted.items() if kind in ("effect", "timer"))
 
 
 def _progress(it: PendingEffect, now: float) -> _Cell:
@@ -197,11 +195,13 @@ def _table(
     start: int,
     count: int,
     right: Sequence[int] = (),
+    unlisted: int = 0,
 ) -> list[Text]:
     if not count:
         return []
     shown = [[_styled(cell) for cell in row] for row in rows[start : start + count]]
-    part = f" {start + 1:,}-{start + count:,} of {len(rows):,}" if count < len(rows) else ""
+    total = len(rows) + unlisted
+    part = f" {start + 1:,}-{start + count:,} of {total:,}" if count < total else ""
     shown.insert(0, [(title, "bold") for title in (titles[0] + part, *titles[1:])])
     widths = [
         min(_WIDEST_COLUMN, max(cell_len(row[column][0]) for row in shown))

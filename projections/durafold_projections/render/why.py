@@ -50,7 +50,7 @@ class Text:
     def _asked(self, asked: Request) -> Iterator[str]:
         who = asked.cause or f"somebody who gave no cause, with {asked.command}"
         if effect_key(asked.cause):
-            who = "an effect that is too far back"
+            who = "an effect that is too far back, or whose instance was erased"
         yield f"{plain(who)}, at {self._time(asked.at)} (event {asked.seq})"
         for link in asked.through:
             yield _cut(plain(f"through {link.text}"))

@@ -3,7 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from durafold.core.notices import InstanceStranded
+from durafold.core.notices import ERASED, PLACEHOLDER, InstanceStranded
+from durafold.log.entry import Entry
 from durafold.log.instances import Instance, Owed, Unsettled
 from durafold_projections.views.changes import Change, changes
 from durafold_projections.views.history import History
@@ -23,6 +24,8 @@ class Difference(Struct, frozen=True):
     withdrawn: dict[str, Owed]
     """Pending at the first, and set aside by a change of code at the second."""
     stranded: tuple[InstanceStranded | None, InstanceStranded | None]
+    erased: bool = False
+    """Between the points. The rest is then of a later instance with that key, if there is one."""
 
 
 def differences(history: History, start: int, end: int) -> list[Difference]:
@@ -34,11 +37,26 @@ def differences(history: History, start: int, end: int) -> list[Difference]:
         if table.machine
         for key, it in table.instances.items()
     }
+    erased: set[tuple[str, str]] = set()
+
+    def note(entries: list[Entry]) -> None:
+        for it in entries:
+            if it.type == ERASED or (it.type == PLACEHOLDER and (it.machine, it.key) in early):
+                erased.add((it.machine, it.key))
+
+    history.on_entries = note
     history.advance(max(start, end))
-    found = []
-    for machine in sorted(history.machines, key=lambda machine: machine.name):
-        for key, new in sorted(history.fold.tables[machine.name].instances.items()):
-            old = early.get((machine.name, key)) or Instance(machine.state())
+    found = [
+        Difference(*name, (0, 0), [], {}, {}, {}, {}, (None, None), True)
+        for name in erased
+        if history.instance(*name) is None
+    ]
+    for machine in history.machines:
+        for key, new in history.fold.tables[machine.name].instances.items():
+            is_erased = (machine.name, key) in erased
+            old = (None if is_erased else early.get((machine.name, key))) or Instance(
+                machine.state()
+            )
             if start > end:
                 old, new = new, old
             was, now = _attempts(old), _attempts(new)
@@ -47,7 +65,7 @@ def differences(history: History, start: int, end: int) -> list[Difference]:
             stranded = (before.stranded, after.stranded)
             changed = [] if old.version == new.version else changes(old.state, new.state)
             is_new = bool(old.version) != bool(new.version)
-            if changed or was != now or is_new or before.stranded != after.stranded:
+            if changed or is_erased or was != now or is_new or before.stranded != after.stranded:
                 found.append(
                     Difference(
                         machine.name,
@@ -59,9 +77,10 @@ def differences(history: History, start: int, end: int) -> list[Difference]:
                         {name: it for name, it in now.items() if was.get(name, it) != it},
                         {name: it for name, it in gone.items() if name in after.withdrawn},
                         stranded,
+                        is_erased,
                     )
                 )
-    return found
+    return sorted(found, key=lambda it: (it.machine, it.key))
 
 
 def _attempts(instance: Instance) -> dict[str, Owed]:

@@ -58,7 +58,7 @@ class Condition:
         return self._head == _EVENT or any(self._head in fields_of(it) for it in machines)
 
     def _subject(self, step: Step) -> Any:
-        if step.machine is not None:
+        if step.machine is not None and not step.is_gone:
             state = step.machine.state
             for field, stored in zip(state.__struct_fields__, _stored_names(state), strict=True):
                 if self._head in (field, stored):

@@ -17,10 +17,12 @@ from durafold.daemon.owner import data_folder, power
 from durafold.log.file.ownership import require_own
 from durafold.log.named_revisions import NamedRevisions
 from durafold.log.store import Source
+from durafold.log.table.database import TableDamaged, TableLost
 from durafold.machines.process import family
 from durafold.system import layout
 from durafold.system.inotify import Inotify
 from durafold.system.processes import ports, tree
+from durafold_projections.views import table_check
 from durafold_projections.views.counting import counted
 from durafold_projections.views.rollout import Rollout
 from durafold_projections.views.selecting import Report
@@ -44,11 +46,13 @@ class Finding(Struct, frozen=True):
     detail: str
 
 
-def _listed(topic: str, level: Level, details: list[str], rest: str = "") -> Iterator[Finding]:
+def _listed(
+    topic: str, level: Level, details: list[str], rest: str = "", unlisted: int = 0
+) -> Iterator[Finding]:
     details = list(dict.fromkeys(details))  # A process's two streams fail in the same words.
     yield from (Finding(topic, level, detail) for detail in details[:_MOST_LISTED])
-    if len(details) > _MOST_LISTED:
-        yield Finding(topic, level, f"and {len(details) - _MOST_LISTED:,} more{rest}")
+    if more := max(len(details) - _MOST_LISTED, 0) + unlisted:
+        yield Finding(topic, level, f"and {more:,} more{rest}")
 
 
 def of_system(plan: Plan | None) -> Iterator[Finding]:
@@ -138,7 +142,7 @@ def _file_system(path: str) -> str:
 
 
 def of_log(source: Source, progress: Report) -> Finding:
-    """Reads every byte, since a restart from snapshots would not notice old damage."""
+    """Reads every byte, since a restart from the table would not notice old damage."""
     named = NamedRevisions(source.base())
     start, last = source.first_seq() - 1, source.last_seq()
     for entries in source.reader(start).chunks():
@@ -149,6 +153,22 @@ def of_log(source: Source, progress: Report) -> Finding:
     named.check(source)
     count, base = last - start, f", after a base snapshot at event {start:,}" if start else ""
     return Finding("log", "ok", f"{counted(count, 'event is', 'events are')} sound{base}")
+
+
+def of_table(source: Source) -> Iterator[Finding]:
+    try:
+        survey = table_check.checked_survey(source)
+    except TableDamaged as error:
+        yield Finding("table", "problem", str(table_check.damage(source, error)))
+    except TableLost:
+        yield Finding("table", "ok", "it is being rebuilt")
+    else:
+        if survey.head is not None:
+            yield Finding("table", "ok", "the table of instances is sound")
+    if overdue := table_check.overdue_scrub(source):
+        yield Finding("erasure", "problem", str(overdue))
+    elif source.erasing() is not None:
+        yield Finding("erasure", "ok", "a scrub is owed, and is not overdue")
 
 
 def of_server(source: "PostgresSource") -> Iterator[Finding]:
@@ -218,8 +238,12 @@ def of_work(vitals: Vitals, hold_ups: list[str]) -> Iterator[Finding]:
         for it in vitals.cleanups
         if it.failures
     ]
-    yield from _listed("effects", "problem", [*hold_ups, *parked])
-    yield from _listed("effects", "warning", failing)
+    more_parked, more_failing = (
+        vitals.count("parked") - len(parked),
+        vitals.count("failing") - len(failing),
+    )
+    yield from _listed("effects", "problem", [*hold_ups, *parked], unlisted=more_parked)
+    yield from _listed("effects", "warning", failing, unlisted=more_failing)
     yield from _listed("cleanups", "warning", stuck)
     if not (hold_ups or parked or failing or stuck):
         yield Finding("effects", "ok", "no effect or cleanup is parked or failing")

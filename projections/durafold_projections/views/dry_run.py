@@ -9,15 +9,19 @@ from msgspec import Raw, Struct
 
 from durafold.core import notices
 from durafold.core.codec import Undecodable, encode_new_effect
-from durafold.core.errors import Error, HistoryCompacted, Stranded
+from durafold.core.errors import Error, HistoryCompacted, Refused, Stranded
 from durafold.core.machine import AnyMachine
+from durafold.log.entry import Entry
 from durafold.log.fold import Fold, Table
 from durafold.log.instances import Instance
 from durafold.log.named_revisions import NamedRevisions
 from durafold.log.receipts import NULL
 from durafold.log.store import Source
 from durafold.log.stored_states import is_recipe
+from durafold.log.table.database import TableDamaged, TableLost
+from durafold.log.table.rows import Folded
 from durafold.runtime.matching import Code, Plan, standing
+from durafold_projections.views import table_check
 from durafold_projections.views.changes import Change, as_data, changes, compare
 from durafold_projections.views.history import History, InvariantBroken
 from durafold_projections.views.selecting import Report, select
@@ -116,6 +120,8 @@ class DryRun(Struct, frozen=True):
     last_seq: int
     machines: list[Outlook]
     lacking: list[Lacking]
+    damage: Refused | None
+    """Of the table of instances."""
 
 
 def dry_run(
@@ -127,7 +133,7 @@ def dry_run(
 ) -> DryRun:
     """`against` is the code that runs now, if that is at hand. Each list gets `limit` items."""
     for _ in range(TRIES - 1):
-        with contextlib.suppress(HistoryCompacted):
+        with contextlib.suppress(HistoryCompacted, TableLost):
             return _Run(source, limit, progress).run(apps, against)
     return _Run(source, limit, progress).run(apps, against)
 
@@ -136,13 +142,36 @@ class _Run:
     def __init__(self, source: Source, limit: int, progress: Report | None) -> None:
         self._source, self._limit, self._progress = source, limit, progress
         self._states: dict[str, States] = {}
-        self._alike: dict[str, dict[str, int]] = {}
+        self._alike: dict[tuple[str, str], int] = {}
         """By machine and key, the version at which a state was found to be the same."""
-        self._differing: set[tuple[str, str]] = set()
-        self._broken: dict[str, dict[str, str]] = {}
+        self._differing: dict[tuple[str, str], list[Change]] = {}
+        self._broken: dict[tuple[str, str], str] = {}
+        self._named = NamedRevisions()
+        self._last: dict[tuple[str, str], tuple[int, str]] = {}
+        self._gone: dict[tuple[str, str], int] = {}
+        """The `seq` of each key's last erasure or placeholder. What came before does not count."""
+        self._damage: Refused | None = None
+
+    @contextlib.contextmanager
+    def _noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except TableDamaged as error:
+            self._damage = table_check.damage(self._source, error)
+
+    def _take(self, entries: list[Entry]) -> None:
+        self._named.take(entries)
+        for it in entries:
+            self._last[name := (it.machine, it.key)] = it.seq, it.type
+            if it.type in notices.GONE:
+                self._gone[name] = it.seq
+                for known in (self._alike, self._differing, self._broken):
+                    known.pop(name, None)
 
     def run(self, apps: list[AnyMachine], against: list[AnyMachine]) -> DryRun:
-        source, named = self._source, NamedRevisions()
+        source, named, survey = self._source, self._named, None
+        with self._noting_damage():
+            survey = table_check.checked_survey(source)
         history = History(
             source,
             apps,
@@ -151,7 +180,7 @@ class _Run:
             strands=True,
             progress=self._progress,
             on_broken=self._note_broken,
-            on_entries=named.take,
+            on_entries=self._take,
         )
         fold = history.fold
         for name, table in fold.tables.items():
@@ -160,6 +189,11 @@ class _Run:
         self._compare_with_stored(history, [it.name for it in apps if it.name not in at_hand])
         history.advance()
         named.check(source)
+        if survey is not None:
+            with self._noting_damage():
+                table_check.compare(source, survey, fold, self._last)
+            if self._damage and (first := source.first_seq()) != history.first:
+                raise HistoryCompacted(first)
         if against:
             self._compare_with_code(fold, against)
         tables = sorted(fold.tables.items())
@@ -170,19 +204,23 @@ class _Run:
             [
                 Lacking(name, len(it.instances), _count_effects(it))
                 for name, it in tables
-                if it.machine is None
+                if it.machine is None and it.instances
             ],
+            self._damage,
         )
 
     def _note_broken(self, broken: InvariantBroken) -> None:
-        self._broken.setdefault(broken.machine, {}).setdefault(broken.key, str(broken))
+        name = (broken.machine, broken.key)
+        if broken.entry is None or broken.entry.seq > self._gone.get(name, 0):
+            self._broken.setdefault(name, str(broken))
 
     def _compare_with_stored(self, history: History, names: list[str]) -> None:
         """Takes `history` to where the table has each machine, or else uses the base."""
         base, stored = self._source.base(), list[tuple[int, str, str, Iterator[_Stored]]]()
         for name in names:
-            if (saved := saved_states(self._source, name)) and saved[0] >= history.first:
-                states = ((it.key, it.version, it.v, it.state) for it in saved[1])
+            saved = None if self._damage else saved_states(self._source, name)
+            if saved and saved[0] >= history.first:
+                states = _up_to(*saved)
                 stored.append((saved[0], name, "table", states))
             elif base is not None and name in base.machines:
                 parts = base.tables(name)
@@ -219,29 +257,30 @@ class _Run:
 
     def _note_state(self, name: str, key: str, instance: Instance, found: list[Change]) -> None:
         if found:
-            self._differing.add((name, key))
-            self._states[name].changed.add(Changed(key, found[:_MOST_CHANGES]), self._limit)
+            self._differing[name, key] = found[:_MOST_CHANGES]
         else:
-            self._alike.setdefault(name, {})[key] = instance.version
+            self._alike[name, key] = instance.version
 
     def _outlook(self, machine: AnyMachine, table: Table, history: History) -> Outlook:
         name, lineage, limit = machine.name, history.fold.lineage, self._limit
         code = Code(machine, lineage, lineage.next(machine, 0).number)
         found = Outlook(name, code.revision, lineage.number_of(machine) is not None)
         found.instances, found.states = len(table.instances), self._states.get(name, States())
-        alike = self._alike.get(name, {})
         for key, instance in table.instances.items():
-            if alike.get(key) == instance.version:
+            if self._alike.get((name, key)) == instance.version:
                 found.states.same += 1
-            elif (name, key) not in self._differing:
+            elif (name, key) in self._differing:
+                found.states.changed.add(Changed(key, self._differing[name, key]), limit)
+            else:
                 found.states.unknown += 1
             fates, trouble = _judge(code, key, instance)
             if trouble is not None:
                 found.stranded.add(trouble, limit)
             for fate, effect in fates:
                 found.effects[fate].add(effect, limit)
-        for key, problem in self._broken.get(name, {}).items():
-            found.broken.add(Trouble(key, "invariant", problem), limit)
+        for (its, key), problem in self._broken.items():
+            if its == name:
+                found.broken.add(Trouble(key, "invariant", problem), limit)
         for it in self._unreadable(machine, table, history):
             found.unreadable.add(it, limit)
         return found
@@ -256,7 +295,8 @@ class _Run:
         after, until = history.first - 1, history.fold.seq
         for entries in select(self._source, machine.name, after=after, until=until):
             for it in entries:
-                if it.key in faulty and not it.type.startswith(notices.PREFIX):
+                is_current = it.key in faulty and it.seq > self._gone.get((it.machine, it.key), 0)
+                if is_current and not it.type.startswith(notices.PREFIX):
                     try:
                         codec.decode_event(it.type, it.v, it.data)
                     except Undecodable as error:
@@ -265,6 +305,11 @@ class _Run:
                             kind = (it.type, it.v, "in yet other ways")
                         kinds.setdefault(kind, Unreadable(*kind, it.seq)).events += 1
         return list(kinds.values())
+
+
+def _up_to(seq: int, saved: Iterator[Folded]) -> Iterator[_Stored]:
+    """A later row may be of another instance with the same key."""
+    return ((it.key, it.version, it.v, it.state) for it in saved if it.seq <= seq)
 
 
 def _count_effects(table: Table) -> int:

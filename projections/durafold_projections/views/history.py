@@ -9,7 +9,7 @@ from msgspec import Struct
 from durafold.core.errors import HistoryCompacted, Refused, UnreadableEvent
 from durafold.core.invariants import broken_invariant
 from durafold.core.machine import AnyMachine
-from durafold.core.notices import PREFIX
+from durafold.core.notices import GONE, PREFIX
 from durafold.log.base import Base
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold, Table, decode_event
@@ -35,8 +35,13 @@ class Step(Struct, frozen=True):
     lineage: Lineage | None = None
 
     @property
+    def is_gone(self) -> bool:
+        """Whether it is an erasure or a placeholder, which leaves no instance."""
+        return self.entry.type in GONE
+
+    @property
     def changes(self) -> list[Change]:
-        return changes(self.before, self.after)
+        return [] if self.is_gone else changes(self.before, self.after)
 
     @property
     def data(self) -> Any:
@@ -86,12 +91,15 @@ class History:
     ) -> None:
         self._source, self._machine, self._key = source, machine, key
         self._check, self._progress = check, progress
-        self._on_broken, self._on_entries = on_broken, on_entries
+        self._on_broken, self.on_entries = on_broken, on_entries
         self._mid_decision: int | None = None
         base = source.base()
         self.fold = Fold(apps, every_effect, source.read_revisions(), strands)
         self.unloaded: set[str] = set()
         """The machines that are in the log, and whose code was not given."""
+        self._met = set(self.fold.tables)
+        self.erasure: Entry | None = None
+        """With a `key`: its last erasure or placeholder that has been read."""
         self.first = base.seq + 1 if base else 1
         """The first event that compaction has kept."""
         if base is not None:
@@ -141,7 +149,7 @@ class History:
         old = self.instance(entry.machine, entry.key)
         owed = (old.owed if old else None) or {}
         left = entry.closed + (entry.upgrade.withdrawn if entry.upgrade else ())
-        closed = {name: owed[name] for name in left if name in owed}
+        closed = {id: owed[id] for id in (owed if entry.type in GONE else left) if id in owed}
         before = (
             self.fold.state(machine, entry.key) if machine and not (old and old.fault) else None
         )
@@ -165,10 +173,14 @@ class History:
         for entries in select(
             source, self._machine, self._key, after=fold.seq, until=end, progress=self._progress
         ):
-            for name in {entry.machine for entry in entries} - fold.tables.keys() - self.unloaded:
-                self._meet(next(entry for entry in entries if entry.machine == name))
-            if self._on_entries is not None:
-                self._on_entries(entries)
+            for name in {entry.machine for entry in entries} - self._met:
+                telling = (it for it in entries if it.machine == name and it.type not in GONE)
+                if (first := next(telling, None)) is not None:
+                    self._meet(first)
+            if self._key is not None:
+                self.erasure = next((it for it in entries[::-1] if it.type in GONE), self.erasure)
+            if self.on_entries is not None:
+                self.on_entries(entries)
             yield entries
         if narrowed and end is not None:
             fold.seq = max(fold.seq, end)
@@ -182,6 +194,7 @@ class History:
 
     def _meet(self, first: Entry) -> None:
         """A user's machine may have a built-in one's name; its first event tells them apart."""
+        self._met.add(first.machine)
         machine = built_in(first.machine)
         if machine and (first.type in machine._codec.current or first.type.startswith(PREFIX)):
             self.fold.tables[machine.name] = Table(machine)
@@ -205,6 +218,7 @@ class History:
                 table = decode_table(None, parts, base.seq)
             if not table.instances:
                 continue
+            self._met.add(name)
             if table.machine is None:
                 self.unloaded.add(name)
             if table.machine is not None or fold.every_effect:
@@ -234,15 +248,3 @@ def _splits_decision(source: Source, seq: int | None) -> bool:
         return False
     pair = [it for entries in select(source, after=seq - 1, until=seq + 1) for it in entries]
     return len(pair) == 2 and pair[1].continues(pair[0])
-
-
-def replay(
-    source: Source,
-    apps: list[AnyMachine],
-    until: int | None = None,
-    check: bool = False,
-    progress: Report | None = None,
-) -> History:
-    history = History(source, apps, check=check, progress=progress)
-    history.advance(until)
-    return history

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -96,16 +96,22 @@ class Rollout(Struct, frozen=True):
             yield f"{machine} has {len(each)} revisions open: {', '.join(each)}"
 
 
-def survey(source: Source, fold: Fold) -> Rollout:
-    opened = open_revisions(source)
-    stranded, waiting = list[Strand](), list[Waiting]()
+def unsettled(fold: Fold) -> Iterator[tuple[str, str, Instance]]:
+    """The instances that may owe effects or be stranded, with their machines and keys."""
     for name, table in sorted(fold.tables.items()):
-        found = (strand_of(name, key, table.instances[key]) for key in sorted(table.stranded))
-        stranded += filter(None, found)
-        if any(it.number > FIRST for it in source.lineage.of(name)):
-            for key, instance in table.instances.items():
-                if instance.owed:
-                    waiting += waits_of(name, key, instance, source.lineage, opened)
+        yield from ((name, key, it) for key, it in table.instances.items() if it.owed or it.extra)
+
+
+def survey(source: Source, instances: Iterable[tuple[str, str, Instance]]) -> Rollout:
+    opened, lineage = open_revisions(source), source.lineage
+    revised = {it.machine for it in lineage.revisions if it.number > FIRST}
+    stranded, waiting = list[Strand](), list[Waiting]()
+    for name, key, instance in instances:
+        if (strand := strand_of(name, key, instance)) is not None:
+            stranded.append(strand)
+        if name in revised:
+            waiting += waits_of(name, key, instance, lineage, opened)
+    stranded.sort(key=lambda it: (it.machine, it.key))
     counts = Counter(it.machine for it in opened)
     return Rollout(stranded, waiting, [it for it in opened if counts[it.machine] > 1])
 

@@ -1,17 +1,22 @@
 """The events of one machine, key or instance, at less than the cost of reading them all."""
 
+import heapq
+import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from durafold.core.errors import CorruptLog
+from durafold.core.errors import CorruptLog, StorageError
 from durafold.log.entry import Entry
-from durafold.log.store import Source
+from durafold.log.file.reader import FileSource
+from durafold.log.spans import clip
+from durafold.log.store import Selection, Source
 
 Report = Callable[[int, int], None]
 """Is told how many events have been gone through, and of how many."""
 
 _FIRST_WINDOW = 4096
+_MERGED_AT_ONCE = 1000
 
 
 def end_of(source: Source) -> int:
@@ -41,7 +46,7 @@ def select(
     if until is not None and until <= start:
         return
     end = until if until is not None else end_of(source) if progress else sys.maxsize
-    selection = source.select(start, machine, key)
+    selection = _selection(source, start, machine, key)
     for entries in selection.chunks():
         if progress is not None:
             progress(min(max(selection.seq, start), end) - start, end - start)
@@ -51,6 +56,38 @@ def select(
             yield entries
         if selection.seq >= end:
             return
+
+
+def _selection(source: Source, after: int, machine: str | None, key: str | None) -> Selection:
+    """A server has an index of keys. A folder's table is by machine, so each of those is asked."""
+    is_by_key = machine is None and key is not None and isinstance(source, FileSource)
+    if key is None or not is_by_key or not source.database.exists():
+        return source.select(after, machine, key)
+    from durafold.log.table.history import Located, locate
+    from durafold.log.table.reading import Reading
+
+    try:
+        names = Reading(source.database).survey().names
+    except StorageError:
+        names = []
+    found = {name: it for name in names if (it := locate(source, name, key, after))}
+    if not found or len(found) < len(names) or after < source.first_seq() - 1:
+        return source.select(after, None, key)
+    upto = min(it[1] for it in found.values())
+    each = [source.events(name, key, clip(it[0], after, upto)) for name, it in found.items()]
+    return Located(_merged(each), after, upto, source.select(upto, None, key))
+
+
+def _merged(each: list[Iterator[list[Entry]]]) -> Iterator[list[Entry]]:
+    """No list splits a commit."""
+    some: list[Entry] = []
+    for entry in heapq.merge(*map(itertools.chain.from_iterable, each), key=lambda it: it.seq):
+        if len(some) >= _MERGED_AT_ONCE and entry.commit != (some[-1].commit or some[-1].seq):
+            yield some
+            some = []
+        some.append(entry)
+    if some:
+        yield some
 
 
 def start_of_latest(

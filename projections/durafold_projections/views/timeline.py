@@ -82,6 +82,8 @@ class Timeline:
         self.stages: list[str | None] = []
         """By lane."""
         self._lanes: dict[tuple[str, str], int] = {}
+        self._stateless: set[int] = set()
+        """A placeholder does not tell whether its machine is a built-in one."""
 
     def __iter__(self) -> Iterator[Lane | Mark]:
         self.history.advance(min(self._start, self._end))
@@ -100,6 +102,8 @@ class Timeline:
         self, machine: str, key: str, state: Any, stage: str | None, owed: dict[str, Owed]
     ) -> Lane:
         self._lanes[machine, key] = len(self.stages)
+        if state is None:
+            self._stateless.add(len(self.stages))
         self.stages.append(stage)
         effects = [
             Effect(id, it.effect, _text(it.data), it.failures, it.error, it.parked)
@@ -111,7 +115,11 @@ class Timeline:
         entry = step.entry
         lane = self._lanes[entry.machine, entry.key]
         stage = lenient_stage(step.machine)(step.after) if step.machine else ""
+        stage = "erased" if step.is_gone else stage
         changed, self.stages[lane] = stage != self.stages[lane], stage
+        before = None if lane in self._stateless else step.before
+        if step.after is not None:
+            self._stateless.discard(lane)
         return Mark(
             entry.seq,
             entry.at,
@@ -121,9 +129,9 @@ class Timeline:
             entry.command,
             entry.cause,
             stage if changed else None,
-            tuple(patches.edits(step.before, step.after)),
+            tuple(patches.edits(before, step.after)),
             tuple([Effect(it.id, it.effect, _text(it.data)) for it in entry.opened]),
-            entry.closed,
+            tuple(step.closed) if step.is_gone else entry.closed,
             is_trouble(entry),
             is_crash(entry),
             entry.upgrade.withdrawn if entry.upgrade else (),

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import time
-from collections import deque
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from durafold.core.errors import Error, HistoryCompacted
 from durafold.core.messages import PendingEffect
@@ -14,10 +15,12 @@ from durafold.core.notices import NOTICES
 from durafold.daemon.control.client import Client
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold
+from durafold.log.instances import describe
 from durafold.log.location import is_url
 from durafold.log.reading import open_source
 from durafold.log.restore import restore
 from durafold.log.store import Reader
+from durafold.log.table.cache import Cache
 from durafold.machines.builtin import MACHINES
 from durafold.machines.cleanup.model import cleanup
 from durafold.machines.output.model import output
@@ -28,8 +31,13 @@ from durafold.system import layout
 from durafold.system.processes.identity import Identity
 from durafold.system.processes.usage import Gauge, Usage
 from durafold_projections.views.history import History
-from durafold_projections.views.rollout import Rollout, survey
+from durafold_projections.views.rollout import Rollout, open_revisions, survey, unsettled
 from durafold_projections.views.selecting import Report, select
+from durafold_projections.views.stored import UNSETTLED, Named, Present, flagged
+
+Kind = Literal["effect", "timer", "failing", "parked"]
+
+MOST_PENDING = 1000
 
 _METER_PATIENCE = 2.0
 _TRIES = 5
@@ -71,26 +79,102 @@ class Vitals(Struct, frozen=True):
     processes: list[ProcessVitals]
     """In the order of the status's rows."""
     pending: list[PendingEffect]
+    """If there are many, only the most urgent."""
     cleanups: list[Cleanup]
     recent: list[Entry]
     rollout: Rollout = Rollout()
+    unlisted: Counter[tuple[str, Kind]] = field(default_factory=Counter)
+    """By machine, of the effects that `pending` leaves out."""
+
+    def counts(self) -> Counter[tuple[str, Kind]]:
+        return self.unlisted + Counter(it for one in self.pending for it in _kinds(one))
+
+    def count(self, kind: Kind) -> int:
+        return sum(count for (_, its), count in self.counts().items() if its == kind)
+
+
+def _kinds(it: PendingEffect) -> Iterator[tuple[str, Kind]]:
+    yield it.machine, "timer" if it.effect == "Timer" else "effect"
+    if it.parked or it.failures:
+        yield it.machine, "parked" if it.parked else "failing"
+
+
+def urgency(it: PendingEffect) -> tuple[bool, bool, float]:
+    return not it.parked, not it.failures, it.data.get("at", 0) if it.effect == "Timer" else 0
+
+
+def _effects(instances: Iterator[Named]) -> Iterator[PendingEffect]:
+    return (
+        describe(name, key, *one) for name, key, it in instances for one in (it.owed or {}).items()
+    )
+
+
+class _Work(Struct, frozen=True):
+    pending: list[PendingEffect]
+    unlisted: Counter[tuple[str, Kind]]
+    rollout: Rollout
 
 
 class Monitor:
-    """The first sample reads the log, and each later one only what has been added since."""
+    """The first sample reads the log, and each later one only what has been added since.
 
-    def __init__(self, location: str, recent: int = 0) -> None:
-        self._source = open_source(location)
+    A supervisor's states are all needed. A program's instances are left in the table, and of their
+    effects `most` are kept, or all with None.
+    """
+
+    def __init__(self, location: str, recent: int = 0, most: int | None = MOST_PENDING) -> None:
+        self._source, self._most = open_source(location), most
         self._client = None if is_url(location) else Client(location)
-        self._history: History | None = None
+        self._present = Present(self._source)
+        self._histories: dict[str | None, History] = {}
         self._restored: tuple[Fold, Reader] | None = None
         self._recent = deque[Entry](maxlen=recent)
-        self._progress: Report | None = None
         self._seen = 0
         self._gauge = Gauge()
+        self._counted: tuple[object, _Work] | None = None
 
     def sample(self, progress: Report | None = None) -> Vitals:
-        fold = self._catch_up(progress)
+        if self._is_supervisors():
+            return self._of_fold(self._retrying(self._restore))
+        names, seq, work = self._present.read(self._of_table, progress)
+        if owner.name in names and self._replay(owner.name).tables.get(owner.name):
+            return self._of_fold(self._replay(None))  # A supervisor's log that was imported.
+        cleanups = _cleanups(self._replay(cleanup.name)) if cleanup.name in names else []
+        first = self._source.first_seq()
+        self._note_recent(first, seq, False)
+        return Vitals(
+            *(time.time(), first, seq, names, None, [], work.pending, cleanups),
+            *(list(self._recent), work.rollout, work.unlisted),
+        )
+
+    def _of_table(self, cache: Cache) -> tuple[list[str], int, _Work]:
+        moment = (cache.seq, open_revisions(self._source))
+        if self._counted is None or self._counted[0] != moment:
+            self._counted = moment, self._count(cache)
+        return sorted(cache.shelves), cache.seq, self._counted[1]
+
+    def _count(self, cache: Cache) -> _Work:
+        """In one pass over the instances that owe anything."""
+        pending, unlisted = list[PendingEffect](), Counter[tuple[str, Kind]]()
+
+        def shorten(most: int) -> None:
+            pending.sort(key=urgency)
+            unlisted.update(it for one in pending[most:] for it in _kinds(one))
+            del pending[most:]
+
+        def noting() -> Iterator[Named]:
+            for it in flagged(cache, UNSETTLED):
+                pending.extend(_effects(iter([it])))
+                if self._most is not None and len(pending) > 2 * self._most:
+                    shorten(self._most)
+                yield it
+
+        rollout = survey(self._source, noting())
+        if self._most is not None and len(pending) > self._most:
+            shorten(self._most)
+        return _Work(pending, unlisted, rollout)
+
+    def _of_fold(self, fold: Fold) -> Vitals:
         first = self._source.first_seq()
         used = {name: table.machine for name, table in fold.tables.items() if table.instances}
         supervised = self._client is not None and used.get(owner.name) is owner
@@ -104,15 +188,21 @@ class Monitor:
             status,
             self._processes(status["processes"], fold) if status else [],
             fold.pending_effects(),
-            _cleanups(fold) if used.get(cleanup.name) is cleanup else [],
+            _cleanups(fold),
             list(self._recent),
-            survey(self._source, fold),
+            survey(self._source, unsettled(fold)),
         )
 
     def hold_ups(self, vitals: Vitals) -> list[str]:
         """A sentence for each suspended process that holds up effects which are due."""
         holders = suspended_holders(self._source) if vitals.pending else {}
-        return [complaint(*it) for it in held_up(holders, vitals.pending, vitals.at).items()]
+        if holders and vitals.unlisted:
+            counts = self._present.read(
+                lambda it: held_up(holders, _effects(flagged(it, UNSETTLED)), vitals.at)
+            )
+        else:
+            counts = held_up(holders, vitals.pending, vitals.at)
+        return [complaint(*it) for it in counts.items()]
 
     def meter(self) -> dict[str, Any] | None:
         """What the present owner has committed; None if none answers."""
@@ -127,22 +217,21 @@ class Monitor:
     def _is_supervisors(self) -> bool:
         return self._client is not None and is_supervisors(self._client.data_dir)
 
-    def _catch_up(self, progress: Report | None) -> Fold:
-        self._progress = progress
+    def _retrying(self, read: Callable[[], Fold]) -> Fold:
         for _ in range(_TRIES - 1):
             with contextlib.suppress(HistoryCompacted):
-                return self._read_on()
-        return self._read_on()
+                return self._read_on(read)
+        return self._read_on(read)
 
-    def _read_on(self) -> Fold:
+    def _read_on(self, read: Callable[[], Fold]) -> Fold:
         try:
-            return self._restore() if self._is_supervisors() else self._replay()
+            return read()
         except BaseException:  # The fold may have been left within a commit.
-            self._history = self._restored = None
+            self._histories, self._restored = {}, None
             raise
 
     def _restore(self) -> Fold:
-        """All of a supervisor's machines are known, so its snapshots can spare the replay."""
+        """All of a supervisor's machines are known, so the table can spare the replay."""
         fold, reader = self._restored = self._restored or restore(
             self._source, MACHINES, strands=True
         )
@@ -150,17 +239,15 @@ class Monitor:
             fold.apply(entries)
         return fold
 
-    def _report(self, done: int, total: int) -> None:
-        """The history outlives the sample that wanted to hear of progress."""
-        if self._progress is not None:
-            self._progress(done, total)
+    def _replay(self, machine: str | None) -> Fold:
+        def read() -> Fold:
+            history = self._histories[machine] = self._histories.get(machine) or History(
+                self._source, [], machine, every_effect=machine is None, strands=True
+            )
+            history.advance()
+            return history.fold
 
-    def _replay(self) -> Fold:
-        self._history = self._history or History(
-            self._source, [], every_effect=True, strands=True, progress=self._report
-        )
-        self._history.advance()
-        return self._history.fold
+        return self._retrying(read)
 
     def _note_recent(self, first: int, last: int, supervised: bool) -> None:
         """The bookkeeping of captured output would drown all else, so only its failures count."""
@@ -199,6 +286,8 @@ def is_supervisors(location: str) -> bool:
 
 
 def _cleanups(fold: Fold) -> list[Cleanup]:
+    if (table := fold.tables.get(cleanup.name)) is None or table.machine is not cleanup:
+        return []
     return [
         Cleanup(key, lease.name, len(lease.leftovers), lease.failures, lease.error)
         for key, scope in fold.states(cleanup).items()

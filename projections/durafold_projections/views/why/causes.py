@@ -20,7 +20,7 @@ from durafold_projections.views.selecting import select
 from durafold_projections.views.trouble import is_trouble
 
 LOOK_BACK = 200_000
-"""How many events are searched for the effect of another instance."""
+"""How many events, on either side, are searched for the effect of another instance."""
 
 _MOST_EVENTS = 12
 _ATTEMPT = notices.EffectFailed.__stored_name__
@@ -89,12 +89,17 @@ class Trail:
         concerns: Callable[[Named], bool] | None,
         length: int,
     ) -> None:
-        self.recent: deque[Moment] = deque(maxlen=length)
+        self._stage, self._concerns, self._length = stage, concerns, length
+        self.erasure: Entry | None = None
+        """The key's last erasure or placeholder. All else is of the instance that came after it."""
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self.recent: deque[Moment] = deque(maxlen=self._length)
         self.pending: dict[str, Opening] = {}
         self.last_trouble: Moment | None = None
         self.totals = (0, 0)
         self.stage = ""
-        self._stage, self._concerns = stage, concerns
         self._turn: Moment | None = None
         self._request: Moment | None = None
 
@@ -112,6 +117,11 @@ class Trail:
         moment, last, relevant = None, None, False
         for step in steps:
             entry = step.entry
+            if step.is_gone:
+                self._start_over()
+                self.erasure, moment, last = entry, None, None
+                self.stage = self._stage(step.after) if step.machine else ""
+                continue
             if entry.type == notices.CommandIgnored.__stored_name__:
                 continue
             if moment is None or last is None or not _continues(entry, last.entry):
@@ -195,18 +205,37 @@ class Opener(NamedTuple):
     effect: Named
 
 
-def find_openers(source: Source, ids: Collection[str], before: int) -> dict[str, Opener]:
-    """It looks back in growing windows, since an effect is seldom much older than its result."""
+def find_openers(source: Source, ids: Collection[str], near: int) -> dict[str, Opener]:
+    """It looks around event `near` in growing windows. An effect may have been opened long before,
+    but its result or its failure follows soon, and names the instance that opened it."""
     found: dict[str, Opener] = {}
-    floor = max(source.first_seq() - 1, before - LOOK_BACK) if ids else before
-    end, window = before, 512
-    while end > floor and len(found) < len(ids):
-        start = max(floor, end - window)
-        for entries in select(source, after=start, until=end):
-            for entry in entries:
-                for it in entry.opened:
-                    if it.id in ids:
-                        effect = Named(it.effect, bytes(it.data))
-                        found[it.id] = Opener(entry.machine, entry.key, entry.seq, effect)
-        end, window = start, window * 8
+    missing = set(ids)
+    floor = max(source.first_seq() - 1, near - LOOK_BACK) if ids else near
+    ceiling = min(source.last_seq(), near + LOOK_BACK) if ids else near
+
+    def take(entry: Entry) -> None:
+        for it in entry.opened:
+            if it.id in ids and entry.seq <= near:
+                effect = Named(it.effect, bytes(it.data))
+                found[it.id] = Opener(entry.machine, entry.key, entry.seq, effect)
+                missing.discard(it.id)
+
+    low, high, window = near, near, 512
+    while missing and (low > floor or high < ceiling):
+        for entry in _entries(select(source, after=max(floor, low - window), until=low)):
+            take(entry)
+        later = select(source, after=high, until=min(ceiling, high + window)) if missing else ()
+        for entry in _entries(later):
+            kind, _, id = entry.cause.partition(":")
+            if ended := missing & {*entry.closed, id if kind == "effect" else ""}:
+                for own in _entries(select(source, entry.machine, entry.key, until=near)):
+                    take(own)
+                missing -= ended
+            if not missing:
+                break
+        low, high, window = max(floor, low - window), min(ceiling, high + window), window * 8
     return found
+
+
+def _entries(chunks: Iterable[list[Entry]]) -> Iterable[Entry]:
+    return (it for entries in chunks for it in entries)

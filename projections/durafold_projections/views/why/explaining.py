@@ -4,16 +4,20 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from durafold.core import notices
 from durafold.core.machine import AnyMachine
+from durafold.log.entry import Entry
 from durafold.log.instances import Instance, Owed
 from durafold.log.revisions import Lineage
 from durafold.log.store import Source
 from durafold.log.table.opening import read_whole
+from durafold.machines.owner.model import KEY as OWNER
 from durafold.runtime.matching import Code, standing
 from durafold_projections.views.counting import counted
 from durafold_projections.views.history import History, built_in
 from durafold_projections.views.rollout import OpenRevision, Strand, strand_of, waits_of
 from durafold_projections.views.selecting import Report, select, start_of_latest
+from durafold_projections.views.stored import machine_names
 from durafold_projections.views.trouble import is_crash
 from durafold_projections.views.why import story
 from durafold_projections.views.why.causes import (
@@ -63,6 +67,7 @@ class Inquiry:
         """Whether something that was explained is the supervisor's."""
         self._apps, self._moments, self._progress = apps, moments, progress
         self._explained: set[Subject] = set()
+        self._openers = functools.cache(lambda id, near: find_openers(source, [id], near))
         self._states: dict[AnyMachine, Mapping[str, Any]] = {}
 
     def history(self, machine: str | None, key: str | None) -> History:
@@ -75,7 +80,14 @@ class Inquiry:
         """Without --app, that may be a built-in machine whose name a user's has too."""
         return next((it for it in self._apps if it.name == name), None) or built_in(name)
 
+    @functools.cached_property
+    def names(self) -> set[str]:
+        """Of the log's machines."""
+        return machine_names(self.source)
+
     def states(self, machine: AnyMachine) -> Mapping[str, Any]:
+        if machine.name not in self.names:
+            return {}
         if machine not in self._states:
             if found := read_whole(self.source, [machine], self.seq, False, True):
                 fold = found[0]
@@ -100,6 +112,8 @@ class Inquiry:
         self.unloaded |= history.unloaded
         self.needs_owner |= teller.needs_owner
         found = history.instance(subject.machine, subject.key)
+        if found is None and trail.erasure is not None:
+            return self._erased(subject, trail.erasure)
         if found is not None and found.fault is not None:
             teller = teller_of(None)
         state = history.fold.state(teller.machine, subject.key) if teller.machine else None
@@ -114,7 +128,11 @@ class Inquiry:
             chain = self._with_crashes(chain)
         asked = self._request(trail.turn)
         notes = list(teller.hints(case))
-        if asked is None and history.first > 1:
+        if trail.erasure is not None:
+            notes.append(
+                f"An earlier instance with this key was erased at event {trail.erasure.seq}."
+            )
+        elif asked is None and history.first > 1:
             notes.append(f"What led to this was compacted away: the log begins at {history.first}.")
         if len(awaiting) > _MOST_WAITS:
             notes.append(f"It waits for {counted(len(awaiting) - _MOST_WAITS, 'more effect')}.")
@@ -137,6 +155,23 @@ class Inquiry:
             if other not in self._explained and len(explanation.related) < _MOST_RELATED:
                 explanation.related.append(self.explain(other))
         return explanation
+
+    def _erased(self, subject: Subject, last: Entry) -> Explanation:
+        """It tells nothing of the instance, even where the scrub has yet to take that."""
+        name, key, _ = subject
+        if last.type != notices.ERASED:
+            chunks = select(self.source, name, key, after=last.seq)
+            last = next((it for some in chunks for it in some if it.type == notices.ERASED), last)
+        summary = f"{name} {key} was erased" + " later, with this history" * (last.seq > self.seq)
+        asked = Request(last.seq, last.at / 1e6, last.command or "erase", last.cause, ())
+        chain = [Line(last.seq, last.at / 1e6, (last.type,), "it was erased")]
+        it = Explanation(name, key, None, self.seq, None, summary, asked, chain, [], erased=True)
+        if (erasing := self.source.erasing()) is not None and erasing.after < last.seq:
+            it.notes.append(
+                "Its events have yet to be scrubbed from the log: `durafold erase --finish` does "
+                "that now."
+            )
+        return it
 
     def _add_upgrade(self, it: Explanation, title: str, found: Instance, lineage: Lineage) -> None:
         """What a change of code has done to the instance, or would do with the code of --app."""
@@ -177,13 +212,15 @@ class Inquiry:
 
     def _machine_of_first_event(self, subject: Subject) -> AnyMachine | None:
         history = self.history(subject.machine, subject.key)
-        first = next(history.steps(self.seq), None)
+        first = next((it for it in history.steps(self.seq) if not it.is_gone), None)
         return first.machine if first else self.machine_named(subject.machine)
 
     def _chain(self, trail: Trail, teller: Teller) -> list[Line]:
         moments = story.told_moments(trail, everything=self._moments is not None)
         foreign = {key: it.seq for it in moments if not it.effect and (key := effect_key(it.cause))}
-        openers = find_openers(self.source, foreign, max(foreign.values(), default=0))
+        openers: dict[str, Opener] = {}
+        for id, seq in foreign.items():  # Each on its own, since they may be far apart.
+            openers |= self._openers(id, seq)
 
         def sender(moment: Moment) -> str:
             if (key := effect_key(moment.cause)) is None:
@@ -203,8 +240,10 @@ class Inquiry:
         if not chain or (start := chain[0].seq) is None:
             return chain
         source, until = self.source, self.seq
-        after = start_of_latest(source, 3, "owner", wanted=is_crash, after=start, until=until)
-        chunks = select(source, "owner", after=after, until=until)
+        after = start_of_latest(
+            source, 3, "owner", OWNER, wanted=is_crash, after=start, until=until
+        )
+        chunks = select(source, "owner", OWNER, after=after, until=until)
         for entry in (it for entries in chunks for it in entries if is_crash(it)):
             text = f"(the owner, pid {Named('', bytes(entry.data)).data['pid']}, had crashed)"
             later = (at for at, it in enumerate(chain) if it.seq and it.seq > entry.seq)
@@ -216,9 +255,11 @@ class Inquiry:
         """Goes from instance to instance, until a cause is not an effect."""
         root, through = turn.root if turn else None, list[Link]()
         while root is not None and (key := effect_key(root.cause)) and len(through) < _MOST_LINKS:
-            if (opener := find_openers(self.source, [key], root.seq).get(key)) is None:
+            if (opener := self._openers(key, root.seq).get(key)) is None:
                 break
             trail = self._follow(Subject(opener.machine, opener.key), opener.seq)[2]
+            if key not in trail.pending:  # It has been erased meanwhile.
+                break
             text = self._naming(opener)
             through.insert(0, Link(opener.machine, opener.key, opener.effect.name, text))
             root = trail.pending[key].root

@@ -98,3 +98,4 @@ class Explanation(Struct):
     stranded: Strand | None = None
     waiting: list[Waiting] = []
     """For another revision. Only of the present."""
+    erased: bool = False

@@ -1,7 +1,12 @@
 """From the name that a user typed to the instances that it means."""
 
+import itertools
+
+from durafold.core import notices
 from durafold.core.errors import Refused
+from durafold.core.indexing import spell_text
 from durafold.daemon.spelling import nearest
+from durafold.log.table.cache import Cache
 from durafold.machines.box.registry import registry
 from durafold.machines.builtin import MACHINES
 from durafold.machines.owner.model import KEY, owner
@@ -10,12 +15,15 @@ from durafold.machines.process.model import process
 from durafold.machines.release.model import KEY as RELEASES
 from durafold.machines.release.model import release
 from durafold_projections.views.history import built_in
+from durafold_projections.views.stored import Present, instances
 from durafold_projections.views.why.explaining import Inquiry
 from durafold_projections.views.why.explanation import Subject
 
+_NEAR_KEYS = 1000
+
 
 def subjects(inquiry: Inquiry, name: str, machine: str | None) -> list[Subject]:
-    keyed = _keyed(inquiry, name, machine)
+    keyed, erased = _keyed(inquiry, name, machine)
     if keyed and not any(built_in(it.machine) for it in keyed):
         return keyed  # A program's log is spared the search for the supervisor's names.
     processes = _processes(inquiry, name) if machine in (None, process.name) else []
@@ -31,14 +39,14 @@ def subjects(inquiry: Inquiry, name: str, machine: str | None) -> list[Subject]:
     if machine in (None, "box") and all(it.machine == registry.name for it in found):
         entry = inquiry.states(registry).get(name)
         found = [Subject("box", entry.owner)] if entry and entry.owner else found
-    if not found:
+    if not (found := found or erased):
         raise _unknown(inquiry, name, machine)
     return list(dict.fromkeys(found))
 
 
 def _by_role(inquiry: Inquiry, name: str) -> list[Subject]:
     if name == owner.name:
-        return _keyed(inquiry, KEY, owner.name)
+        return _keyed(inquiry, KEY, owner.name)[0]
     latest = _release_ids(inquiry)[-1:] if name in (release.name, "deploy") else []
     return [Subject(release.name, RELEASES, id) for id in latest]
 
@@ -51,10 +59,13 @@ def _releases(inquiry: Inquiry, name: str) -> list[Subject]:
     return [Subject(release.name, RELEASES, name)] if name in _release_ids(inquiry) else []
 
 
-def _keyed(inquiry: Inquiry, key: str, machine: str | None) -> list[Subject]:
-    history = inquiry.history(machine, key)
+def _keyed(inquiry: Inquiry, key: str, machine: str | None) -> tuple[list[Subject], list[Subject]]:
+    """The instances that have that key, and those that had it until they were erased."""
+    history, gone = inquiry.history(machine, key), set[str]()
+    history.on_entries = lambda some: gone.update(e.machine for e in some if e.type in notices.GONE)
     history.advance(inquiry.seq)
-    return [Subject(name, key) for name, it in history.fold.tables.items() if key in it.instances]
+    names = [name for name, it in history.fold.tables.items() if key in it.instances]
+    return [Subject(it, key) for it in names], [Subject(it, key) for it in sorted(gone - {*names})]
 
 
 def _processes(inquiry: Inquiry, name: str) -> list[Subject]:
@@ -74,16 +85,23 @@ def _names(key: str) -> set[str]:
 
 def _unknown(inquiry: Inquiry, name: str, machine: str | None) -> Refused:
     known = [it for it in MACHINES if machine in (None, it.name)]
-    if machine is not None and (given := inquiry.machine_named(machine)):
-        known = [given]
     keys = [key for it in known for key in inquiry.states(it)]
+    if machine in inquiry.names and not known:
+        keys = Present(inquiry.source, [machine]).read(lambda it: _keys_near(it, machine, name))
     near = nearest(
         name,
         [*keys, *_release_ids(inquiry), *(family.split(family.plain(it))[0] for it in keys)],
     )
-    advice = f"Did you mean {near!r}?" if near else "`durafold replay` lists all instances."
+    advice = f"Did you mean {near!r}?" if near else "`durafold list MACHINE` lists the instances."
     what = "nothing" if machine is None else f"no instance of {machine[:80]!r}"
     where = (
         "in this log" if inquiry.seq >= inquiry.source.last_seq() else f"up to event {inquiry.seq}"
     )
     return Refused("unknown_instance", f"{what} {where} is named {name[:200]!r}. {advice}")
+
+
+def _keys_near(cache: Cache, machine: str, name: str) -> list[str]:
+    """The first of all, and the first that begin as it does."""
+    starts = ("", spell_text(name)[:-2])
+    each = (itertools.islice(instances(cache, machine, after=it), _NEAR_KEYS) for it in starts)
+    return [key for some in each for key, _ in some if key != name]
