@@ -124,9 +124,9 @@ def _check_erasure(drive, writer, stage):
 
 
 def _check_damage_is_noticed(drive):
-    file = [f for path, f in drive.files(ROOT + "/log") if b'"seq"' in f.data and ".log" in path][
-        -1
-    ]
+    files = [f for path, f in drive.files(ROOT + "/log") if b'"seq"' in f.data and ".log" in path]
+    assert files, "the events have vanished"
+    file = files[-1]
     file.data[file.data.rindex(b'"seq"')] ^= 1
     with contextlib.suppress(CorruptLog):
         read_lines(SimulatedDisk(drive))
@@ -172,14 +172,14 @@ class Crashes:
         disk.kill()
         return [*stops, (drive.clone(), promises.copy())]
 
-    def run(self, prepare, script):
+    def run(self, prepare, script, carrying_on=True):
         drive, promises = Drive(), Promises()
         prepare(drive, promises)
         for stopped, promised in self.stops(drive, promises, script):
             self._cut_power(stopped, promised, 32)
             rebooted = stopped.clone()
             rebooted.power_cut(self._chance.randrange)
-            for start in () if promised.damaged else (stopped, rebooted):
+            for start in (stopped, rebooted) if carrying_on and not promised.damaged else ():
                 for again, still in self.stops(start.clone(), promised.copy(), carry_on):
                     self._cut_power(again, still, 4)
 
@@ -289,14 +289,6 @@ def _compacting(disk, promises):
 def _installing_a_base(disk, promises):
     Writer(disk).compact(sweep=False)
     promises.first_seq = 3
-
-
-def _base_unsynced(drive, promises):
-    _history(2)(drive, promises)
-    writer = Writer(disk := SimulatedDisk(drive))
-    _die_after_renaming(disk, "/base")
-    with contextlib.suppress(Crash):
-        writer.compact()
 
 
 def _die_after_renaming(disk, suffix):
@@ -450,7 +442,6 @@ SCRIPTS = {
     "saving the table": (_history(2), _saving),
     "compaction": (_history(8), _compacting),
     "a base that is not swept": (_history(2), _installing_a_base),
-    "a base that a dead process installed": (_base_unsynced, carry_on),
     "erasure": (_with_secrets, _erasing),
     "deleting copies": (_with_copies, _scrubbing),
     "scrub": (_to_scrub, _scrubbing),

@@ -80,8 +80,8 @@ def test_the_removal_of_any_one_fsync_is_caught():
     survivors = []
     for site, names in scripts.items():
         with contextlib.suppress(AssertionError, CorruptLog, LogMissing, UsageError):
-            for name in names:
-                Crashes(_without(site, set())).run(*SCRIPTS[name])
+            for carrying_on, name in itertools.product([False, True], names):
+                Crashes(_without(site, set())).run(*SCRIPTS[name], carrying_on)
             survivors.append(site)
     assert survivors == []
 

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from durafold import CorruptLog, Refused, StorageError, UnreadableEvent, UnsupportedFormat
+from durafold.log.base import PART_BYTES
 from durafold.log.file import frames
 from durafold.log.file.disk import Disk
 from durafold.log.file.folder import Folder, Place, watermark_frame
@@ -52,6 +53,37 @@ def test_any_flipped_byte_gives_the_same_events_or_an_error_with_file_and_offset
             file.data[position] ^= flip
     data = [(path, file) for path, file in drive.files() if path.endswith((".log", "base"))]
     assert len(data) == 3 and len(refused) == sum(len(file.data) for _, file in data)
+
+
+def with_a_base_of_three_parts(root):
+    with Writer(Disk(), root) as writer:
+        for key in "ijk":
+            writer.write(key * PART_BYTES, key=key)
+        writer.compact()
+    return (root / "log/base").read_bytes().splitlines(keepends=True)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda own, other: own[:-1],
+        lambda own, other: own[:2],
+        lambda own, other: [*own, b"\n"],
+        lambda own, other: [*own[:2], *own[3:]],
+        lambda own, other: [own[0], own[2], own[1], *own[3:]],
+        lambda own, other: [own[0], other[1], *own[2:]],
+        lambda own, other: [*own[:-1], other[-1]],
+    ],
+    ids=["no list", "cut", "longer", "part lost", "swapped", "foreign part", "foreign list"],
+)
+def test_a_base_whose_frames_are_not_its_own_is_an_error_that_no_repair_hides(tmp_path, spoil):
+    own, other = (with_a_base_of_three_parts(tmp_path / it) for it in ("own", "other"))
+    assert list(map(len, own[:4])) == [256, *[len(other[1])] * 3]
+    (tmp_path / "own/log/base").write_bytes(b"".join(spoil(own, other)))
+    with pytest.raises(CorruptLog, match="the base snapshot fails its checksum"):
+        read_lines(Disk(), tmp_path / "own")
+    with pytest.raises(Refused, match="all history rests on"):
+        repair(Folder(Disk(), str(tmp_path / "own")))
 
 
 def test_a_closed_log_cut_short_at_any_byte_is_an_error():

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import itertools
 import random
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trio
@@ -185,24 +185,18 @@ def test_an_export_that_a_scrub_overtakes_is_scrubbed_after_its_import(tmp_path,
 
 @pytest.mark.thorough
 def test_compactions_that_race_with_erasures_bring_nothing_back(fresh):
-    where, keys, done = fresh(), [f"k{number}" for number in range(12)], threading.Event()
+    where, keys = fresh(), [f"k{number}" for number in range(12)]
     with open_engine(where, [journal]) as eraser, open_engine(where, [journal]) as compactor:
-
-        def compact():
-            while not done.is_set():
-                compactor.send(journal, "busy", write("x"))
-                compactor.compact()
-
         for key in keys:
             eraser.send(journal, key, write(f"<{key}>"), command_id=f"<{key}>")
-        (thread := threading.Thread(target=compact)).start()
-        try:
-            for key in keys[1:]:
-                eraser.send(journal, key, write(f"<{key}>"))
+        with ThreadPoolExecutor(1) as pool:
+            for number, key in enumerate(keys[1:]):
+                compactor.send(journal, "busy", write("x"))
+                compaction = pool.submit(compactor.compact)
+                for _ in range(number % 6):  # So the erasure comes at different steps of it.
+                    eraser.send(journal, key, write(f"<{key}>"))
                 assert eraser.erase(journal, key)
-        finally:
-            done.set()
-            thread.join()
+                compaction.result()
         compactor.compact()
         assert set(compactor.states(journal)) == {"k0", "busy"}
     assert set(read_log(where, [journal], use_table=False).states(journal)) == {"k0", "busy"}
