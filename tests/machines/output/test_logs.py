@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import time
 import types
 
@@ -10,7 +11,7 @@ from click.testing import CliRunner
 
 from durafold import UsageError
 from durafold.system.guardian import writer
-from durafold.system.output.streams import Chunk, Source
+from durafold.system.output.streams import Chunk, Lookout, Reader, Source
 from durafold_projections.cli import logs as command
 from durafold_projections.render.output import Joiner
 from durafold_projections.render.text import local_time
@@ -131,3 +132,18 @@ def test_an_unfinished_line_is_shown_early_but_never_half_a_character():
     assert (feed(b"a\nprice \xe2\x82"), wait()) == ([b"a\n"], [b"price "])
     assert (feed(b"\xac"), wait()) == ([], ["€".encode()])
     assert feed(b"\n\nb\n") == [b"\n", b"b\n"]
+
+
+@pytest.mark.parametrize("last_generation", [1, 3])
+def test_a_follower_starts_over_with_a_name_that_was_forgotten(site, last_generation):
+    reader, lookout = Reader(str(site.folder), "web"), Lookout(str(site.folder))
+    site.write(b"old\n", generation=last_generation)
+    lookout.watch(lambda: [reader])
+    assert [it.data for it in reader.read()] == [b"old\n"]
+    site.restart_guardian()
+    lookout.may_have_news()
+    shutil.rmtree(site.folder / "output" / "web")
+    assert lookout.may_have_news() and not list(reader.read())
+    shutil.rmtree(site.folder / "children", ignore_errors=True)
+    site.write(b"new and longer\n")
+    assert [it.data for it in reader.read()] == [b"new and longer\n"]

@@ -70,6 +70,7 @@ class Reader:
         self._generations: list[int] = []
         self._listed_at = 0.0
         self._warned_until = 0.0
+        self._was_deleted = False
 
     def read(self) -> Iterator[Chunk | Gap]:
         # Listed first: once a later generation has output, the present one has no more to come.
@@ -129,13 +130,28 @@ class Reader:
         try:
             changed_at = os.stat(self._folder).st_mtime
         except (FileNotFoundError, NotADirectoryError):
+            self._was_deleted = True
             return []
+        if self._was_deleted:
+            self._start_over()
         now = time.time()
         if not changed_at + _MTIME_RESOLUTION < self._listed_at <= now:
             self._generations, self._listed_at = segments.generations(self._folder), now
         first = min(self._places.values()).generation
         self._generations = [number for number in self._generations if number >= first]
         return self._generations
+
+    def _start_over(self) -> None:
+        """A name that was forgotten counts from 1 again. A live process's offsets just go on."""
+        for generation in segments.generations(self._folder)[:1]:
+            folder = f"{self._folder}/{generation}"
+            if starts := [at for it in layout.STREAMS for at in segments.starts(folder, it)]:
+                self._was_deleted = False
+                for stream, place in self._places.items():
+                    own = segments.starts(folder, stream)
+                    begins_anew = own[0] == 0 if own else not any(starts)
+                    if generation < place.generation or begins_anew:
+                        self._places[stream] = Place(0, 0)
 
     def _read(self, generation: int, stream: str) -> Iterator[Chunk | Gap]:
         place = self._places[stream]
@@ -192,8 +208,9 @@ class Lookout:
             self._complete = True
 
     def _add(self, notifier: inotify.Inotify, folder: str) -> None:
+        news = inotify.CREATE | inotify.CLOSE_WRITE | inotify.DELETE_SELF
         with contextlib.suppress(FileNotFoundError):
-            self._watches.add(notifier.add(folder, inotify.CREATE | inotify.CLOSE_WRITE))
+            self._watches.add(notifier.add(folder, news))
 
     def may_have_news(self) -> bool:
         """Since the last call."""
