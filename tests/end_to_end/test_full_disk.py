@@ -206,6 +206,17 @@ def test_the_log_has_room_for_every_stop_by_the_time_that_up_answers(disk):
     assert list(project.data.glob("log/*.log")) == [last] and last.stat().st_size < allocated
 
 
+def test_a_new_file_of_the_log_has_its_room_at_once(disk):
+    project = disk.project
+    project.apply('history_limit = "1MiB"', idle={"command": SLEEP})
+    await_reserve(project)
+    first = max(project.data.glob("log/*.log"))
+    while (last := max(project.data.glob("log/*.log"))) == first:
+        project.client.ask("signal", name="idle", signal="SIGWINCH")
+    project.client.ask("signal", name="idle", signal="SIGWINCH")  # It waits for the roll to end.
+    assert last.stat().st_blocks * 512 >= MIB
+
+
 @pytest.mark.thorough
 def test_down_works_when_its_events_outgrow_the_last_file_of_the_log(disk):
     project = disk.project

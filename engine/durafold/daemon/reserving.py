@@ -27,17 +27,42 @@ _PAUSE = 1.0
 
 
 class _Disk(Disk):
+    def __init__(self) -> None:
+        self.room = 0
+        """What is to be kept past the end of the log's last file."""
+        self._log = Folder(Disk(), ".")
+        self._can_allocate = True
+
+    def truncate(self, fd: int, size: int) -> None:
+        """That gives up the room, as when a file is sealed and the next begun."""
+        super().truncate(fd, size)
+        if self.room:
+            self.allocate_ahead(self.room)
+
     def is_short_of_room(self) -> bool:
         """What the reserve has just let go of does not count: it may be gone in a moment."""
         return reserve.is_spent() or (
             os.path.isdir(layout.RUN) and not reserve.has_room(layout.RUN)
         )
 
+    def allocate_ahead(self, size: int) -> None:
+        """The file's size and content stay as they are. Not every file system can do it."""
+        with contextlib.suppress(OSError, ValueError):
+            file = os.open(self._log.path(max(self._log.numbers())), os.O_WRONLY)
+            try:
+                found = os.fstat(file)
+                lacking = found.st_size + size - found.st_blocks * 512
+                worth_it = self._can_allocate and lacking > size // 4
+                if worth_it and reserve.has_room(layout.RUN, lacking):
+                    self._can_allocate = _fallocate(file, found.st_size, size) != errno.EOPNOTSUPP
+            finally:
+                os.close(file)
+
 
 class ReservingHost(Host):
     """Its log stays in its last file while the disk is full, since that file has the room."""
 
-    disk = _Disk()
+    disk: _Disk = _Disk()
 
 
 class Reserve:
@@ -49,9 +74,8 @@ class Reserve:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._log = Folder(Disk(), ".")
+        self._disk = ReservingHost.disk
         self._stops = 0
-        self._can_allocate = True
 
     @contextlib.contextmanager
     def serving(self, command: object) -> Iterator[None]:
@@ -69,19 +93,21 @@ class Reserve:
         finally:
             self._stops -= is_stop
         if command in _STARTS:  # Before the answer, since the disk may be full a moment later.
-            self._allocate_ahead(self._need())
+            self._disk.room = self._need()
+            self._disk.allocate_ahead(self._disk.room)
 
     async def keep(self) -> None:
         try:
             while True:
-                need = self._need()
+                need = self._disk.room = self._need()
                 if self._is_needed() and not reserve.has_room(layout.RUN, 4 * need):
                     self._make_room()
                 else:
-                    self._allocate_ahead(need)
+                    self._disk.allocate_ahead(need)
                     reserve.fill(4 * need)
                 await trio.sleep(_PAUSE)
         finally:
+            self._disk.room = 0
             if self._engine.state(owner, KEY).phase == "down":
                 reserve.release()
 
@@ -95,20 +121,7 @@ class Reserve:
 
     def _make_room(self) -> None:
         reserve.make_room()
-        self._allocate_ahead(self._need() // 2)
-
-    def _allocate_ahead(self, size: int) -> None:
-        """The file's size and content stay as they are. Not every file system can do it."""
-        with contextlib.suppress(OSError, ValueError):
-            file = os.open(self._log.path(max(self._log.numbers())), os.O_WRONLY)
-            try:
-                found = os.fstat(file)
-                lacking = found.st_size + size - found.st_blocks * 512
-                worth_it = self._can_allocate and lacking > size // 4
-                if worth_it and reserve.has_room(layout.RUN, lacking):
-                    self._can_allocate = _fallocate(file, found.st_size, size) != errno.EOPNOTSUPP
-            finally:
-                os.close(file)
+        self._disk.allocate_ahead(self._need() // 2)
 
 
 def _fallocate(file: int, offset: int, size: int) -> int:
