@@ -1,0 +1,3 @@
+from tests.support.fronts import front, location
+
+__all__ = ["front", "location"]
