@@ -241,7 +241,7 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
                         await runtime.effects.wind_down()
                         if options.close_timeout:
                             await runtime.eraser.finish(deadline)
-            except KeyboardInterrupt as error:
+            except BaseException as error:  # Or the nursery would wait for the services for ever.
                 raised = error
             closing = EngineClosed("the engine is closed")
             for service in services:
