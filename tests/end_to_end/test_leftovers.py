@@ -12,6 +12,7 @@ from durafold.machines.process import family
 from durafold.machines.process.model import process
 from tests.end_to_end.deploying import Site
 from tests.end_to_end.project import SLEEP, kill, until
+from tests.end_to_end.test_full_disk import await_reserve, disk  # noqa: F401
 from tests.end_to_end.test_jobs import CONFIG, Workspace
 from tests.support.last_release import last_release  # noqa: F401
 
@@ -168,3 +169,28 @@ def test_a_supervisor_with_a_table_outlasts_a_kill_a_replacement_and_a_restart(p
     site.row("worker:v2#1", state="running", generation=3)
     assert releases_left(project) == {"v1", "v2"}
     assert not (project.data / "snapshots").exists()
+
+
+def test_an_erasure_that_meets_a_full_disk_spoils_no_stop_and_is_finished_later(disk):  # noqa: F811
+    project = disk.project
+    project.up(KEEP_ONE, worker=WORKER)
+    site = deploy(project, "v1", "v2")
+    site.await_state("v1", "stopped")
+    await_reserve(project)
+    (project.folder / "sinks.py").write_text(SINK)
+    project.cue("refuse")
+    project.up(KEEP_ONE + TO_THE_SINK, worker=WORKER | {"command": "echo late; exec sleep 600"})
+    deploy(project, "v3", "v4", "v5")
+    until(lambda: set(site.states()) == {"v4", "v5"}, "the pruning")
+    assert "v3" in releases_left(project)
+    disk.fill()
+    (project.folder / "refuse").unlink()
+    project.run("retry")
+    until(lambda: not list(project.data.glob("output/worker:v3*")), "the output to go")
+    disk.fill()
+    project.run("down")
+    project.assert_nothing_runs()
+    disk.free()
+    project.up()
+    until(lambda: releases_left(project) == {"v4", "v5"}, "the erasure")
+    project.run("verify")

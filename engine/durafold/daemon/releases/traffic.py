@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Mapping
 
 import trio
 
@@ -17,7 +16,7 @@ from durafold.system.proxy.fleet import pauses
 from durafold.system.proxy.routes import DEFAULT, Route
 
 
-def wire(traffic: Traffic, probe_errors: Mapping[str, str | None]) -> list[Handler]:
+def wire(traffic: Traffic, probe_errors: dict[str, str | None]) -> list[Handler]:
     traffic.add(Source(lambda engine: [DEFAULT], _route, _touches))
     return effects.handlers(traffic, probe_errors)
 

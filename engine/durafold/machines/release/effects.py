@@ -33,7 +33,7 @@ class Traffic(Protocol):
     async def cut(self, group: str) -> None: ...
 
 
-def handlers(traffic: Traffic, probe_errors: Mapping[str, str | None]) -> list[Handler]:
+def handlers(traffic: Traffic, probe_errors: dict[str, str | None]) -> list[Handler]:
     realm = identity.realm()
 
     async def await_stage(effect: v.AwaitStage, attempt: Attempt, engine: Engine) -> list[Send]:
@@ -98,6 +98,7 @@ def handlers(traffic: Traffic, probe_errors: Mapping[str, str | None]) -> list[H
         for key in sorted(keys):
             await engine.wait(output, key, lambda state: not state.sessions)
             await forgetting.delete_output(key)
+            probe_errors.pop(key, None)
         if sends := [send for key in sorted(keys) for send in forgetting.forget(engine, key)]:
             await engine.send_all(sends, cause=f"effect:{attempt.idempotency_key}")
         return v.NoteDiscarded(effect.release)
