@@ -46,7 +46,7 @@ class Promises:
         self.first_seq = 1
         """Compaction has come at least so far."""
         self.erased = ""
-        """How far the erasure of GONE has come: "perhaps", "committed" or "scrubbed"."""
+        """How far the erasure of GONE is: "perhaps", "committed", "unnoted" or "scrubbed"."""
 
     def copy(self):
         twin = Promises()
@@ -119,6 +119,7 @@ def _check_erasure(drive, writer, stage):
         assert stage != "scrubbed", "erased bytes have come back"
         owed = store.erasing()
         assert owed and owed.after < next(it.seq for it in entries if it.type == ERASED)
+        assert owed.after or stage == "unnoted", "the whole log would be searched"
         writer.scrub()
         assert not secrets_in(drive)
 
@@ -276,6 +277,16 @@ def _revising(disk, promises):
     promises.revised = True
 
 
+def _only_revising(disk, promises):
+    """Without the `attend` that follows in an engine, which syncs the folder too."""
+    with Writer(SimulatedDisk(Drive()), guest=False) as elsewhere:
+        elsewhere.write("revised")
+        revisions = list(elsewhere.store.read_revisions().revisions)
+    writer = Writer(disk)
+    writer._commit(lambda batch: writer.store.add_revisions(revisions))
+    promises.revised = True
+
+
 def _saving(disk, promises):
     Writer(disk).save()
 
@@ -316,8 +327,8 @@ def _erasing(disk, promises):
     promises.erased = "committed"
 
 
-def _to_scrub(drive, promises, segments=1):
-    _with_secrets(drive, promises, segments)
+def _to_scrub(drive, promises):
+    _with_secrets(drive, promises, 2)
     _erasing(disk := SimulatedDisk(drive), promises)
     disk.kill()
 
@@ -328,7 +339,7 @@ def _scrubbing(disk, promises):
 
 
 def _scrub_unsynced(drive, promises):
-    _to_scrub(drive, promises, 2)
+    _to_scrub(drive, promises)
     writer = Writer(disk := SimulatedDisk(drive))
     _die_after_renaming(disk, "2.log")
     with contextlib.suppress(Crash):
@@ -351,6 +362,7 @@ def _with_copies(drive, promises):
     for name in ("log/torn-1", "log/00000001.log.tmp", "snapshots/a", "log.loading/base"):
         install(disk, f"{ROOT}/{name}", SECRET.encode())
     install(disk, ROOT + "/log/erasing", b"garbled")
+    promises.erased = "unnoted"
     disk.sync_folder(ROOT)
     drive.power_cut(everything)
 
@@ -436,6 +448,7 @@ SCRIPTS = {
     "recovery of an unsynced frame": (_recovering_a_whole_frame, _opening),
     "recovery of a torn frame": (_torn, _opening),
     "segment roll": (_history(6), _rolling),
+    "a revision": (_history(1), _only_revising),
     "migration": (_of_format_1(2), _revising),
     "migration of an empty log": (_of_format_1(0), _revising),
     "a revision that a dead process added": (_revision_unsynced, _revising),

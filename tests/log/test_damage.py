@@ -11,6 +11,7 @@ from durafold.log.file.folder import Folder, Place, watermark_frame
 from durafold.log.file.repair import repair
 from durafold.testing.disk import Drive, SimulatedDisk
 from tests.support.hosts import ROOT, Writer, read_lines
+from tests.support.invoking import invoke
 from tests.support.programs import contents
 
 LINES = tuple(f"line {number}" for number in range(20))
@@ -84,6 +85,15 @@ def test_a_base_whose_frames_are_not_its_own_is_an_error_that_no_repair_hides(tm
         read_lines(Disk(), tmp_path / "own")
     with pytest.raises(Refused, match="all history rests on"):
         repair(Folder(Disk(), str(tmp_path / "own")))
+
+
+def test_verify_finds_damage_in_a_part_of_the_base_that_the_table_spares_an_engine(tmp_path):
+    own = with_a_base_of_three_parts(tmp_path)
+    with Writer(Disk(), tmp_path) as writer:
+        writer.write("after the base")
+        writer.save()
+    (tmp_path / "log/base").write_bytes(b"".join(own).replace(b"jjj", b"JJJ", 1))
+    assert "base snapshot fails" in invoke("verify", "--data-dir", tmp_path, status=3).err
 
 
 def test_a_closed_log_cut_short_at_any_byte_is_an_error():

@@ -12,7 +12,6 @@ from msgspec import Struct
 
 from durafold.core.errors import CorruptLog, Refused
 from durafold.log.entry import Entry
-from durafold.log.erasure import Erasing
 from durafold.log.file import frames
 from durafold.log.file.disk import install, opened, read_file, storage_error
 from durafold.log.file.folder import Folder, Header, Place, revisions_frame, watermark_frame
@@ -21,7 +20,6 @@ from durafold.log.file.reader import FileSource
 from durafold.log.named_revisions import NamedRevisions
 from durafold.log.revisions import FIRST, Lineage, Revision
 
-_encode = msgspec.json.Encoder().encode
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
 
 
@@ -88,8 +86,7 @@ def _repair(folder: Folder, dry_run: bool) -> Repair | None:
             mended = revisions_frame(header.log, [*known.revisions, *plan.placeholders])
             install(folder.disk, folder.revisions_path, mended)
         if plan.cuts:
-            if FileSource(folder).erasing() is not None:  # It may count from past the cut.
-                install(folder.disk, folder.erasing_path, frames.encode(_encode(Erasing())))
+            _restart_the_scrub(folder)
             _cut(folder, header.log, end, plan.cuts)
     return plan
 
@@ -204,6 +201,15 @@ def _keep_copy(folder: Folder, cuts: list[Cut]) -> str:
             install(disk, os.path.join(copy, os.path.basename(path)), read_file(disk, path))
     disk.sync_folder(folder.root)
     return copy
+
+
+def _restart_the_scrub(folder: Folder) -> None:
+    """The note of one may count from past the cut. An empty note stands for the whole log."""
+    with (
+        contextlib.suppress(FileNotFoundError),
+        opened(folder.disk, folder.erasing_path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW) as fd,
+    ):
+        folder.disk.sync(fd)
 
 
 def _cut(folder: Folder, log: str, end: Place, cuts: list[Cut]) -> None:

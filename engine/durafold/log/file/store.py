@@ -449,6 +449,8 @@ class FileStore(FileSource):
     def seal(self, seq: int) -> None:
         cursor = self._ready()
         try:
+            if self._disk.is_short_of_room():  # A scrub would take what room there is.
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if seq >= cursor.header.first:
                 self._roll(cursor)
         except OSError as error:
