@@ -100,12 +100,30 @@ def test_the_text_has_the_indexed_fields_and_the_cursor_is_a_note(log):
 
 def test_times_enums_and_bools_are_typed_as_they_are_read(log):
     due = datetime.datetime(2020, 3, 1, 12, tzinfo=datetime.UTC)
-    put(log, a=Ticket(at=due.timestamp(), due=due, rank=Rank.HIGH, paid=True), b=Ticket(at=1e10))
+    put(
+        log,
+        a=Ticket(
+            at=due.timestamp(),
+            due=due,
+            rank=Rank.HIGH,
+            paid=True,
+            timeout=due - due.replace(hour=11),
+        ),
+        b=Ticket(at=1e10),
+    )
     for condition in [
         *("at=2020-03-01T12:00:00Z", "at<10m ago", f"at={due.timestamp()}", "due>=2020-03-01"),
-        *("due=2020-03-01T13:00:00+01:00", "due<now", "rank=HIGH", "rank>1", "paid=true"),
+        *(
+            "due=2020-03-01T13:00:00+01:00",
+            "due<now",
+            "due<2020-03-01T14:05Z",
+            "rank=HIGH",
+            "rank>1",
+            "paid=true",
+        ),
     ]:
         assert keys(log, *app("timed"), "--where", condition) == "a", condition
+    assert keys(log, *app("slow"), "--where", "timeout>90s") == "a"
 
 
 @pytest.mark.parametrize(
@@ -119,6 +137,7 @@ def test_times_enums_and_bools_are_typed_as_they_are_read(log):
         (["ticket", *app(), "--where", 'owner="x'], 2, "must be a JSON string"),
         (["ticket", "--where", "phase=open"], 2, "give --app"),
         (["ticket", "--after", "nonsense"], 2, "--after takes the cursor"),
+        (["owner", "--where", "phase=up"], 2, "owner has no indexed field"),
         (["tickets"], 1, "no machine named 'tickets'. Did you mean 'ticket'?"),
     ],
 )

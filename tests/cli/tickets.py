@@ -21,6 +21,7 @@ class Ticket(State):
     rank: Rank = Rank.LOW
     paid: bool = False
     email: str = ""
+    timeout: datetime.timedelta = datetime.timedelta(0)
 
 
 class Put(Command):
@@ -49,6 +50,7 @@ def _is_not_wrong(state):
 
 ticket = Machine("ticket", Ticket, decide, evolve, index=("phase", "total", "owner"))
 timed = Machine("ticket", Ticket, decide, evolve, index=("at", "due", "rank", "paid"))
+slow = Machine("ticket", Ticket, decide, evolve, index=("timeout",))
 choking = Machine("ticket", Ticket, decide, _choke, index=("phase", "total"))
 strict = Machine("ticket", Ticket, decide, evolve, invariants=[_is_not_wrong])
 namesake = Machine("process", Ticket, decide, evolve)

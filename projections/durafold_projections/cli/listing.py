@@ -22,8 +22,11 @@ from durafold_projections.render.listing import listing_json, listing_lines
 from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import wants_colour
 from durafold_projections.views.built_in import built_in_of
+from durafold_projections.views.history import built_in
 from durafold_projections.views.listing import listing
 from durafold_projections.views.stored import Present, machine_names
+
+_BY_KEY = (None, "key", "-key")
 
 
 @click.command("list")
@@ -107,9 +110,11 @@ def _query(
     count: bool,
 ) -> Query:
     if code is None:
-        if where or order_by not in (None, "key", "-key"):
+        if where or order_by not in _BY_KEY:
             raise UsageError(f"the fields of {machine} need its code: give --app MODULE:ATTR")
         code = cast(AnyMachine, types.SimpleNamespace(index=()))
+    elif (where or order_by not in _BY_KEY) and not code.index and code is built_in(machine):
+        raise UsageError(f"{machine} has no indexed field: see its states with --json")
     query_of(code, None, order_by, limit, None, count)
     try:
         query = query_of(code, None, order_by, limit, after, count)
