@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -17,7 +20,7 @@ from durafold_projections.views.timeline import Mark, Timeline
 from tests.cli.tickets import Put, Ticket, app, namesake, put, ticket
 from tests.end_to_end.project import SLEEP, Project, kill_all_in
 from tests.support.invoking import invoke
-from tests.support.machines import Want, task
+from tests.support.machines import Finish, Want, task
 from tests.support.viewing import APP, call, objects
 
 SECRET = "ada@example.test"
@@ -80,8 +83,9 @@ def test_a_repeat_succeeds_and_an_unknown_name_fails(log):
 def test_pending_effects_spare_every_key_unless_it_is_forced(log):
     with open_engine(log, [task]) as engine:
         engine.send(task, "busy", Want())
+        engine.send(task, "other", Finish())
     [refused] = objects(log, "erase", "task", "other", "busy", status=1)
-    assert refused["error"]["code"] == "effects_pending" and open_source(log).last_seq() == 1
+    assert refused["error"]["code"] == "effects_pending" and open_source(log).last_seq() == 2
     assert "erased task busy, and dropped Work" in call(log, "erase", "task", "busy", "--force").out
     assert objects(log, "top")[0]["pending"] == []
 
@@ -97,6 +101,27 @@ def test_a_scrub_that_was_cut_is_reported_and_finished(log, monkeypatch, again):
     assert objects(log, "verify", status=1)[0]["error"]["code"] == "scrub_overdue"
     assert "finished the scrub" in call(log, "erase", *again).out
     assert not holds_secret(log) and "a scrub is" not in call(log, "doctor").out
+
+
+_KILLED = """
+import os, signal, sys
+from durafold.runtime.erasing import _Scrub
+from durafold_projections.cli.main import main
+
+setattr(_Scrub, sys.argv.pop(1), lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+main()
+"""
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("step", ["rewrite", "finish"])
+def test_an_erase_that_was_killed_is_finished_by_a_repeat(log, step):
+    put(log, a=Ticket(email=SECRET), b=Ticket())
+    command = [sys.executable, "-c", _KILLED, step, "erase", "ticket", "a", "--data-dir", log]
+    assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
+    [found] = objects(log, "erase", "ticket", "a")
+    assert found["already_erased"] == ["a"] and found["finished_scrub"]
+    assert not holds_secret(log) and objects(log, "verify", *app())[0]["ok"]
 
 
 def test_a_scrub_that_is_not_due_is_no_problem(log):
