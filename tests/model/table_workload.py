@@ -115,7 +115,7 @@ def file(effect: File, attempt, scene):
 
 def tickets(machine=ticket, **options):
     every = [Send(machine, key, Open()) for key in KEYS]
-    commands = [Open(), Note(), Close(), every, every]
+    commands = [Open(), Note(), Close(), every, every, NoteFiled()]
     options = {"keys": KEYS, "commands": commands, "force_erase": [machine]} | options
     return Model([machine], World(None, [file]), **options)
 

@@ -124,6 +124,8 @@ def _describe(model: Model, entry: Entry) -> str | None:
         return ", ".join(changes) or "other code takes charge"
     if entry.type.endswith("Stranded"):
         return f"stranded, as {fields['reason']}"
+    if entry.type.endswith("Erased"):
+        return "erased, by retain" if entry.cause == "retain" else "erased"
     if entry.type.endswith("Freed"):
         return "freed"
     if entry.type.endswith("Settled"):

@@ -67,7 +67,9 @@ def shorten(
 
 
 def _plainer(line: Line) -> Iterator[Line]:
-    """For a send with made-up fields, the same with each of the explorer's first samples."""
+    """One death for many. For a send with made-up fields, the explorer's first samples."""
     name, arguments = line
+    if name == "crash_loop":
+        yield "kill_engine", (0,)
     if name == "send" and not isinstance(arguments[0], int):
         yield from ((name, (number, *arguments[1:])) for number in range(_MOST_SAMPLES))

@@ -70,6 +70,8 @@ class Witness:
         self._command_ids = CommandIds(model)
         self._last_at: dict[Name, int] = {}
         """The time of each instance's last event."""
+        self._ignored_at: dict[Name, int] = {}
+        """The time of the last command id that led to none."""
 
     @property
     def seq(self) -> int:
@@ -114,8 +116,11 @@ class Witness:
         for entry in commit:
             if entry.type == notices.PLACEHOLDER:
                 raise Broken(f"event {entry.seq} was scrubbed before its erasure was durable")
+            name = (entry.machine, entry.key)
             if not is_notice(entry):
-                self._last_at[entry.machine, entry.key] = entry.at
+                self._last_at[name] = entry.at
+            elif entry.command_id:
+                self._ignored_at[name] = entry.at
         self._check_origin(commit[0])
         self._command_ids.see(commit)
 
@@ -128,9 +133,12 @@ class Witness:
         if instance.owed and not self.asked_to_erase.get(entry.cause):
             effects = ", ".join(sorted({it.effect for it in instance.owed.values()}))
             raise Broken(f"{title} was erased without force, though it owes {effects}")
-        last_at = self._last_at.pop(name, entry.at)
+        last_at, ignored_at = self._last_at.pop(name, None), self._ignored_at.pop(name, entry.at)
         if entry.cause not in self.asked_to_erase:
-            if machine._retains is None or not any(_is_over(machine, name, it) for it in states):
+            is_over = last_at is None or any(_is_over(machine, name, it) for it in states)
+            if last_at is None:  # It has only command ids, and ends when they are forgotten.
+                last_at = ignored_at + machine._remembers
+            if machine._retains is None or not is_over:
                 raise Broken(f"{title} was erased, though it has not ended and nobody asked")
             if (early := last_at + machine._retains - entry.at) > 0:
                 raise Broken(f"{title} was erased {early / 1e6:g} s before its retain was over")
