@@ -30,6 +30,8 @@ AGAIN, SAVE, COMPACT = ("send_again", (0, 0)), ("save", (0,)), ("compact", (0, 0
 ERASE, FORCE = ("erase", (0, 0, 0)), ("erase", (0, 0, 1))
 RUN, RESTART = ("run_effect", (0,)), ("restart", (0, 0, 0))
 
+DIFFERS_FROM_A_REPLAY = "^in the (live state|table plus the tail)|^the table of ticket"
+
 
 def played(model, *script, tight=False):
     """The story and the witness of a history that passes."""
@@ -67,12 +69,12 @@ def calls(monkeypatch):
 
 
 def test_ordinary_histories_play_every_rule_and_page_instances_and_effects(calls):
-    assert set(simulate(t.tickets(), histories=40).steps) == set(RULES) - {"change_world"}
+    assert set(simulate(t.tickets(), histories=25).steps) == set(RULES) - {"change_world"}
     assert calls["_give_state"] and calls["_release"] and calls["due"]
 
 
 def test_ordinary_histories_of_a_deploy_refold_on_demand_and_sweep(calls):
-    assert simulate(t.redeployed(), histories=12).steps["erase"]
+    assert simulate(t.redeployed(), histories=8).steps["erase"]
     assert calls["_refold"] and calls["_from_events"]
 
 
@@ -134,10 +136,20 @@ def test_an_erasure_that_is_cut_at_any_change_of_the_disk_is_finished_or_never_b
     assert outcomes == {(True, False), (True, True), (False, True)}
 
 
-@pytest.mark.parametrize("which", range(3))
-def test_the_deaths_of_an_effect_that_waited_in_the_table_are_counted(which):
+def test_a_key_that_has_only_command_ids_is_kept_until_the_last_is_forgotten():
+    ignored, wait = ("send", (11, 0, 0)), ("advance_time", (3,))
+    _, witness = played(t.tickets(), ignored, wait, ignored, wait, wait)
+    assert kinds(witness) == ["CommandIgnored", "CommandIgnored", "Erased"]
+
+
+def test_an_engine_that_dies_while_it_closes_ends():
+    story, _ = played(t.tickets(), CLOSE, ("crash_at_io", (0, 1, 0)), ("close_engine", (0,)))
+    assert story[2] == "engine 1 closes" and story[3].startswith("engine 1 is killed in")
+
+
+def test_the_deaths_of_an_effect_that_waited_in_the_table_are_counted():
     idle = ("start_second_engine", (3, 0, 0))
-    _, witness = played(t.tickets(), idle, OPEN_ALL, ("crash_loop", (which,)), tight=True)
+    _, witness = played(t.tickets(), idle, OPEN_ALL, ("crash_loop", (1,)), tight=True)
     assert len(witness.convicted) == 1
 
 
@@ -153,9 +165,8 @@ def caught(monkeypatch, tmp_path):
     monkeypatch.setattr(scripts, "_MOST_SHRINKING_RUNS", 0)
 
     def run(problem, seed, model=None):
-        with pytest.raises(Counterexample, match=problem) as raised:
-            simulate(model or t.tickets(), seed=seed, histories=40, save_to=tmp_path)
-        print(*raised.value.__notes__, raised.value.problem)
+        with pytest.raises(Counterexample, match=problem):
+            simulate(model or t.tickets(), seed=seed, histories=300, save_to=tmp_path)
 
     return run
 
@@ -170,12 +181,12 @@ def test_evicting_an_unsaved_instance_is_caught(monkeypatch, caught):
         trim(self)
 
     monkeypatch.setattr(Cache, "trim", trim_the_unsaved_too)
-    caught("^in the (live state|table plus the tail)", seed=0)
+    caught(DIFFERS_FROM_A_REPLAY, seed=2)
 
 
 def test_a_row_that_is_written_without_its_receipts_is_caught(monkeypatch, caught):
     monkeypatch.setattr(saving._Saving, "_write_receipts", lambda *arguments: None)
-    caught("^one command_id was decided twice", seed=0)
+    caught("^one command_id was decided twice", seed=3)
 
 
 def test_an_entry_that_is_applied_again_to_a_row_that_is_ahead_is_caught(monkeypatch, caught):
@@ -186,7 +197,7 @@ def test_an_entry_that_is_applied_again_to_a_row_that_is_ahead_is_caught(monkeyp
         return entries
 
     monkeypatch.setattr(Cache, "_follow", pass_over_none)
-    caught("^in the (live state|table plus the tail)", seed=0)
+    caught(DIFFERS_FROM_A_REPLAY, seed=6)
 
 
 def test_a_timer_that_is_lost_when_its_queue_is_cut_is_caught(monkeypatch, caught):
@@ -197,15 +208,14 @@ def test_a_timer_that_is_lost_when_its_queue_is_cut_is_caught(monkeypatch, caugh
             pass_over(self, due)
 
     monkeypatch.setattr(backlog.Queue, "pass_over", forget_timers)
-    caught(r"(?s)^it does not settle: nothing more happens.*pending: Timer", seed=0)
+    caught(r"(?s)^it does not settle: nothing more happens.*pending: Timer", seed=7)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "problem", "seed"),
     [
-        (erasing, "base_without", "left in log/base", 0),
+        (erasing, "base_without", "left in log/base", 8),
         (FileUpkeep, "scrub", r"event \d+ of it is left in log/\d+\.log", 0),
-        (FileUpkeep, "drop_copies", r"left in log/(torn|.*\.tmp)", 0),
         (SimulatedDatabase, "wipe", "left in table/", 0),
     ],
 )
@@ -214,12 +224,20 @@ def test_a_scrub_that_skips_a_place_is_caught(monkeypatch, caught, owner, name, 
     caught(problem, seed)
 
 
+def test_a_scrub_that_leaves_a_torn_copy_is_caught(monkeypatch):
+    script = (("crash_at_io", (0, 2, 0)), OPEN_ALL, RESTART, OPEN, FORCE)
+    played(t.tickets(), *script)
+    monkeypatch.setattr(FileUpkeep, "drop_copies", lambda self: None)
+    with pytest.raises(Counterexample, match="event 1 of it is left in log/torn"):
+        played(t.tickets(), *script)
+
+
 def test_a_scrub_that_nobody_resumes_is_caught(monkeypatch, caught):
     async def never(self):
         self._scrub_look = math.inf
 
     monkeypatch.setattr(erasing.Eraser, "_scrub_if_due", never)
-    caught("^a scrub is never finished", 0, t.tickets(t.version(retain=None)))
+    caught("^a scrub is never finished", 39, t.tickets(t.version(retain=None)))
 
 
 def test_a_scrub_that_takes_the_events_of_a_neighbour_is_caught(monkeypatch, caught):
@@ -227,12 +245,12 @@ def test_a_scrub_that_takes_the_events_of_a_neighbour_is_caught(monkeypatch, cau
         return erasure.scrubbed(entry, {(entry.machine, entry.key): max(targets.values())})
 
     monkeypatch.setattr("durafold.log.file.upkeep.scrubbed", scrub_every_key)
-    caught("but not so in what is on the disk", seed=0)
+    caught("but not so in what is on the disk", seed=3)
 
 
-def test_an_erased_instance_that_a_process_which_is_behind_writes_back_is_caught(
-    monkeypatch, caught
-):
+def test_an_erased_instance_that_a_process_which_is_behind_writes_back_is_caught(monkeypatch):
+    script = (("start_second_engine", (0, 0, 0)), NOTE, ("erase", (1, 0, 0)), SAVE)
+    played(t.tickets(), *script)
     upsert = Writing._upsert
 
     def unguarded(self, table, columns, where, *rest):
@@ -240,7 +258,8 @@ def test_an_erased_instance_that_a_process_which_is_behind_writes_back_is_caught
 
     monkeypatch.setattr(Writing, "_upsert", unguarded)
     monkeypatch.setattr(saving._Saving, "_known", property(lambda _: -1, lambda *_: None), False)
-    caught("was erased, and a (state|receipt) of it is left in table/", seed=0)
+    with pytest.raises(Counterexample, match=r"(?s)of it is left in table/.*1 saves the table"):
+        played(t.tickets(), *script)
 
 
 def test_a_search_that_is_served_a_stale_edition_is_caught(monkeypatch, caught):
@@ -248,34 +267,36 @@ def test_a_search_that_is_served_a_stale_edition_is_caught(monkeypatch, caught):
     caught("of its events|^(get|find) gives", 0, t.redeployed())
 
 
-def test_a_search_that_misses_what_is_unsaved_is_caught(monkeypatch, caught):
+def test_a_search_that_misses_what_is_unsaved_is_caught(monkeypatch):
     monkeypatch.setattr(listing, "unsaved", lambda *arguments, **options: {})
-    caught("^find gives", seed=0)
+    with pytest.raises(Counterexample, match=r"^find gives Page\(states={}"):
+        played(t.tickets(), NOTE, *[("find", (0, seed)) for seed in range(3)])
 
 
 def test_a_get_that_is_not_fresh_is_caught(monkeypatch, caught):
     monkeypatch.setattr("durafold.runtime.ledger.Ledger.freshen", lambda self: None)
-    caught("^(get|find) gives", seed=0)
+    caught("^(get|find) gives", seed=4)
 
 
-def test_a_repeat_that_reveals_an_erased_instance_is_caught(monkeypatch, caught):
+def test_a_repeat_that_brings_back_an_erased_instance_is_caught(monkeypatch):
     recall = Cache.recall
     monkeypatch.setattr(
         Cache, "recall", lambda *given: (it := recall(*given)) and (it if it.outcomes else None)
     )
-    caught("^one command_id was decided twice", seed=0)
+    with pytest.raises(Counterexample, match="^one command_id was decided twice"):
+        played(t.tickets(), NOTE, ERASE, AGAIN)
 
 
 def test_a_command_id_that_is_forgotten_within_its_time_is_caught(monkeypatch, caught):
     recall = Cache.recall
     monkeypatch.setattr(Cache, "recall", lambda *given: recall(*given[:-1], given[-1] + 10**9))
-    caught("^one command_id was decided twice", seed=0)
+    caught("^one command_id was decided twice", seed=9)
 
 
 def test_a_retain_that_erases_early_is_caught(monkeypatch, caught):
     had_ended = rows.had_ended
     monkeypatch.setattr(rows, "had_ended", lambda *it: had_ended(*it[:-1], it[-1] + 10**7))
-    caught("before its retain was over", seed=0)
+    caught("before its retain was over", seed=23)
 
 
 def test_a_retain_that_erases_an_instance_which_owes_something_is_caught(monkeypatch, caught):

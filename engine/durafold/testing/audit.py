@@ -130,10 +130,7 @@ class Audit:
         self._witness.check_fold(resumed, f"the table plus the tail{by}", version)
         for name, table in replayed.tables.items():
             other = resumed.tables[name]
-            if strands:
-                _check_alike(table, other, f"the table of {name}{by}")
-            elif table.instances != other.instances:
-                raise Broken(f"the table of {name} has other failures than a replay")
+            _check_alike(table, other, f"the table of {name}{by}")
 
 
 def _check_alike(replayed: Table, resumed: Table, title: str) -> None:
