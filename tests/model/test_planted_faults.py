@@ -24,10 +24,11 @@ pytestmark = pytest.mark.thorough
 
 @pytest.fixture
 def caught(tmp_path):
-    def run(model, problem, how=simulate):
+    def run(model, problem, how=simulate, seed=0):
+        """A fault that few histories reach has the `seed` of one."""
         options = {}
         if how is not explore:
-            options = {"histories": 2000, "steps": 10 if how is check else 30}
+            options = {"histories": 2000, "steps": 10 if how is check else 30, "seed": seed}
         with pytest.raises(Counterexample) as raised:
             how(model, save_to=tmp_path, **options)
         assert problem in raised.value.problem, raised.value
@@ -99,7 +100,7 @@ def test_a_late_result_that_the_engine_accepts_is_caught(monkeypatch, caught):
         return self._owed(name, idempotency_key) is None
 
     monkeypatch.setattr(Batch, "deliver", deliver_regardless)
-    caught(w.jobs(), "was accepted when it was no longer pending")
+    caught(w.jobs(), "was accepted when it was no longer pending", seed=780)
 
 
 def test_an_effect_that_is_not_resumed_after_a_restart_is_caught(monkeypatch, caught):
@@ -121,7 +122,7 @@ def test_a_timer_that_fires_early_is_caught(monkeypatch, caught):
 
 
 def test_a_timer_that_sleeps_through_a_suspend_is_caught(monkeypatch, caught):
-    monkeypatch.setattr(Delays, "follow_the_clock", lambda self: False)
+    monkeypatch.setattr(Delays, "follow_the_clock", lambda *arguments: False)
     caught(Model([alarm], commands=[Arm(3600)]), "it does not settle")
 
 
@@ -174,7 +175,7 @@ def test_a_reader_that_sees_an_unsynced_event_is_caught(monkeypatch, caught):
         return survey(self._folder, header, start.offset).end
 
     monkeypatch.setattr(reader.FileReader, "_settle", settle_without_lock_or_fsync)
-    caught(w.lamps(), "a reader has seen event")
+    caught(w.lamps(), "a reader has seen event", seed=29)
 
 
 # A worker whose exit is reported by the world, and not as the result of an effect: only `decide`

@@ -147,6 +147,13 @@ def test_an_engine_that_dies_while_it_closes_ends():
     assert story[2] == "engine 1 closes" and story[3].startswith("engine 1 is killed in")
 
 
+@pytest.mark.parametrize("loss", [("delete_table", (0,)), ("damage_table", (3, 0))])
+def test_a_result_that_meets_a_lost_table_while_its_engine_closes_is_committed(loss):
+    script = (OPEN_ALL, SAVE, ("delay_reply", (0,)), loss, ("close_engine", (0,)))
+    story, _ = played(t.tickets(), *script, tight=True)
+    assert story[6].startswith("at last, File")
+
+
 def test_the_deaths_of_an_effect_that_waited_in_the_table_are_counted():
     idle = ("start_second_engine", (3, 0, 0))
     _, witness = played(t.tickets(), idle, OPEN_ALL, ("crash_loop", (1,)), tight=True)
@@ -283,7 +290,7 @@ def test_a_repeat_that_brings_back_an_erased_instance_is_caught(monkeypatch):
     monkeypatch.setattr(
         Cache, "recall", lambda *given: (it := recall(*given)) and (it if it.outcomes else None)
     )
-    with pytest.raises(Counterexample, match="^one command_id was decided twice"):
+    with pytest.raises(Counterexample, match=r"^one command_id was decided twice"):
         played(t.tickets(), NOTE, ERASE, AGAIN)
 
 

@@ -118,6 +118,7 @@ class Actor:
         self._surroundings = surroundings
         self._nursery: trio.Nursery | None = None
         self._scope = trio.CancelScope()
+        self._fold: object = None
         self._cache_bytes = _TINY_CACHES[number % 2]
         self._forgets = (number % 3 == 2) != surroundings.tight
         """Whether it keeps next to nothing in memory."""
@@ -135,6 +136,7 @@ class Actor:
         try:
             with self._scope:
                 async with open_with(options) as self.engine, trio.open_nursery() as self._nursery:
+                    self._fold = self.engine._view.fold
                     await self.engine.failed()
         except BaseException as error:
             self._explain(error)
@@ -158,6 +160,12 @@ class Actor:
 
     def excuses(self, error: Exception) -> bool:
         return self.unlucky and isinstance(error, (StorageError, OutcomeUnknown, LockTimeout))
+
+    def has_started_over(self) -> bool:
+        """Whether it has given up its fold since this was last asked, as when the table is lost."""
+        assert self.engine is not None
+        known, self._fold = self._fold, self.engine._view.fold
+        return known is not self._fold or not self.engine._ledger.sound
 
     def call(self, work: Callable[[Engine], Awaitable[None]]) -> None:
         assert self._nursery is not None and self.engine is not None

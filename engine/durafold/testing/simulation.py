@@ -37,6 +37,8 @@ _UNNOTED_SECONDS = 4.0
 _RELOADING_SECONDS = 10.0
 """Within this an engine has the states of a base that other code made, long before it can lead."""
 
+_MOST_STARTS, _RETRY_SECONDS = 3, 0.002
+
 _LAST_SECOND = 100 * 365 * 86400
 """Far beyond this a float can't tell a poll's end from its start, and an engine would spin."""
 
@@ -277,12 +279,22 @@ class Simulation:
 
     async def rest(self) -> None:
         """Let every engine do all that it can without time passing, then check everything."""
-        await trio.testing.wait_all_tasks_blocked()
+        await self._run_engines()
         while self.afterwards:
             self._check()
             self.afterwards.pop()()
-            await trio.testing.wait_all_tasks_blocked()
+            await self._run_engines()
         self._check()
+
+    async def _run_engines(self) -> None:
+        """A commit that meets a lost table is decided again after a pause. That is part of its
+        step, or a change of the world would be parted from its commands."""
+        await trio.testing.wait_all_tasks_blocked()
+        for _ in range(_MOST_STARTS):
+            if self.locked or not [it for it in self.engines() if it.has_started_over()]:
+                return
+            self.clock.jump(_RETRY_SECONDS)
+            await trio.testing.wait_all_tasks_blocked()
 
     def _check(self) -> None:
         if self._problem is not None:
