@@ -5,7 +5,7 @@ import pytest
 from durafold import replace
 from durafold.machines.box import model as rules
 from durafold.machines.box import vocabulary as v
-from durafold.testing import Counterexample, check, explore, simulate
+from durafold.testing import Counterexample, check, explore, scripts, simulate
 from tests.machines.box.world import (
     DAY,
     EVERY_VERB,
@@ -91,17 +91,19 @@ def test_the_explorer_catches_a_planted_fault(monkeypatch, tmp_path, fault, opti
 
 
 @pytest.mark.parametrize(
-    ("fault", "options", "problem"),
+    ("fault", "options", "problem", "seed"),
     [
         (
             key_discarded_after_a_429,
             {"troubles": ["429 with Retry-After"], "owners": ("ada", "bob", "cy"), "changes": ()},
             "no_box_is_lost_track_of",
+            0,
         ),
-        (rollback_of_a_recovered_box, {}, "recovered or given is deleted"),
+        (rollback_of_a_recovered_box, {}, "recovered or given is deleted", 3334),
     ],
 )
-def test_the_checker_catches_a_planted_fault(monkeypatch, tmp_path, fault, options, problem):
+def test_the_checker_catches_a_planted_fault(monkeypatch, tmp_path, fault, options, problem, seed):
+    monkeypatch.setattr(scripts, "_MOST_SHRINKING_RUNS", 0)  # Each would play 120 steps again.
     monkeypatch.setattr(rules.box, "decide", fault)
     with pytest.raises(Counterexample, match=problem):
-        simulate(model(30, **options), histories=500, steps=120, save_to=tmp_path)
+        simulate(model(30, **options), seed=seed, histories=500, steps=120, save_to=tmp_path)

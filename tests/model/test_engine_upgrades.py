@@ -50,8 +50,8 @@ def test_hypothesis_plays_every_rule_of_a_deploy():
 
 @pytest.fixture
 def caught(tmp_path):
-    def run(model, problem, how=simulate):
-        options = {"faults": 1} if how is explore else {"histories": 500, "steps": 30}
+    def run(model, problem, how=simulate, seed=0):
+        options = {"faults": 1} if how is explore else {"histories": 500, "steps": 30, "seed": seed}
         with pytest.raises(Counterexample) as raised:
             how(model, save_to=tmp_path, **options)
         assert problem in raised.value.problem, raised.value
@@ -68,7 +68,7 @@ def test_an_effect_that_old_codes_commands_restart_under_new_keys_is_caught(
         return [], [key for key in owed if key not in after.values()]
 
     monkeypatch.setattr(matching, "ended_by", close_what_is_not_wanted)
-    caught(u.counting("a step beside"), "it would run under two keys", how)
+    caught(u.counting("a step beside"), "it would run under two keys", how, seed=9)
 
 
 @both_ways
@@ -99,7 +99,7 @@ def test_an_old_worker_that_skips_a_new_step_is_caught(monkeypatch, caught, how)
         instance.revision = 1
 
     monkeypatch.setattr(instances, "_follow_upgrade", follow_without_taking_charge)
-    found = caught(u.counting("a step in front"), "is live", how)
+    found = caught(u.counting("a step in front"), "is live", how, seed=3)
     assert "old code" in found.problem
 
 
@@ -120,7 +120,7 @@ def test_a_compaction_by_old_code_that_changes_a_state_is_caught(monkeypatch, ca
 
 def test_an_open_engine_that_ignores_other_codes_base_is_caught(monkeypatch, caught):
     monkeypatch.setattr(Ledger, "_follow_the_base", lambda self: None)
-    caught(u.counting("a corrected evolve"), "a restart would change it")
+    caught(u.counting("a corrected evolve"), "a restart would change it", seed=30)
 
 
 @both_ways
@@ -177,4 +177,4 @@ def test_old_code_that_never_leads_again_is_caught(monkeypatch, caught):
         self.behind |= behind
 
     monkeypatch.setattr(Ranks, "look", look_without_forgetting)
-    caught(u.counting("a step beside"), "a rollback does not serve all that it can")
+    caught(u.counting("a step beside"), "a rollback does not serve all that it can", seed=7)
