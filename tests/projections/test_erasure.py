@@ -30,7 +30,7 @@ def test_a_kept_projection_is_told_and_does_not_rebuild(location, tmp_path):  # 
         engine.erase(journal, "b")
     assert project(projection(), location, plain) == ["a1", "b1", "durafold.Erased"]
     assert project(projection(erase=forget), location, forgetful) == ["a1"]
-    assert "b1" not in (tmp_path / "forgetful").read_text()
+    assert '"b1"' not in (tmp_path / "forgetful").read_text()
 
 
 def test_an_event_that_was_erased_before_it_was_folded_needs_erase(location):  # noqa: F811

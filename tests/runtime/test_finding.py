@@ -22,7 +22,7 @@ from durafold import (
     UsageError,
 )
 from durafold.blocking import open_engine
-from durafold.log.table import reading
+from durafold.log.table import search
 from tests.runtime.tickets import SMALL, Close, Open, address, openings, saved, ticket, tickets
 
 
@@ -101,8 +101,8 @@ def pages(engine, machine, **query):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_find_agrees_with_a_filter_and_a_sort(location, name, monkeypatch):
-    monkeypatch.setattr(reading, "_MOST_SORTED", 8)
-    monkeypatch.setattr(reading, "_MOST_MERGED", 2)
+    monkeypatch.setattr(search, "_MOST_SORTED", 8)
+    monkeypatch.setattr(search, "_MOST_MERGED", 2)
     (machine, put), known = holding(KINDS[name][0]), {}
 
     @settings(

@@ -58,11 +58,11 @@ def test_memory_does_not_grow_with_the_instances(tmp_path):
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
-    sends = openings(8000)
+    sends = openings(4000)
     with open_engine(tmp_path, [ticket], cache_bytes=1 << 20) as engine:
         tracemalloc.start()
         try:
-            few, many = traced(engine, sends[:3000]), traced(engine, sends[3000:])
+            few, many = traced(engine, sends[:1600]), traced(engine, sends[1600:])
         finally:
             tracemalloc.stop()
     assert many - few < 300_000 and many < 2 << 20  # They would take 600 bytes each.

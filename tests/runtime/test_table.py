@@ -1,6 +1,7 @@
 """The table follows changes of code, and nothing that happens to it loses or changes anything."""
 
 import contextlib
+import functools
 import os
 import random
 import shutil
@@ -11,14 +12,17 @@ import pytest
 import trio
 
 import durafold
-from durafold import Command, Event, Machine, Send, State
+from durafold import Command, Event, Machine, Range, Send, State
 from durafold.blocking import open_engine
+from durafold.log.file import table as sqlite
 from durafold.log.reading import read_log
-from durafold.log.table import opening, sweep
+from durafold.log.table import opening, search, sweep
 from durafold.runtime.host import Host
+from durafold.runtime.upkeep import Upkeep
 from durafold.testing.disk import Drive
 from tests.runtime.tickets import (
     SMALL,
+    Close,
     Note,
     Open,
     address,
@@ -346,6 +350,7 @@ def test_during_an_outage_a_cold_read_fails_and_never_gives_the_initial_state(pl
             with pytest.raises(durafold.Unreachable):
                 read(ticket, "t1")
         relay.heal()
+        eventually(lambda: engine._ledger.outage is None)
         assert engine.get(ticket, "t1").rank == 1
 
 
@@ -370,3 +375,50 @@ def test_a_forked_child_uses_the_table_through_an_engine_of_its_own(location):
     fill(location)
     with program(FORKING, location) as process:
         assert hear(process) == "None 299"
+
+
+@pytest.mark.thorough
+def test_no_statement_costs_more_in_a_table_of_four_times_the_size(tmp_path, monkeypatch):
+    def counted(connection, statement):
+        steps = []
+        connection.set_progress_handler(lambda: steps.append(1), 100)
+        try:
+            return real(connection, statement)
+        finally:
+            connection.set_progress_handler(None, 0)
+            costs.append(len(steps))
+
+    def dearest(count):
+        with open_engine(tmp_path / str(count), [machine]) as engine:
+            engine.send_all(openings(count, machine))
+        with open_engine(tmp_path / str(count), [machine]) as engine:
+            for work in (
+                lambda: engine.send(machine, "t9", Close(), command_id="id") and saved(engine),
+                lambda: (engine.stranded(), engine.retry(), engine.pending_effects()),
+                lambda: engine._reads.call(engine._runtime.upkeep._tidy),
+                lambda: engine.find(machine, where={"phase": "closed"}, count=True),
+                *(functools.partial(two_pages, engine, *it) for it in queries),
+            ):
+                costs.clear()
+                work()
+                yield max(costs)
+
+    def two_pages(engine, where, order_by):
+        page = engine.find(machine, where=where, order_by=order_by, limit=5)
+        engine.find(machine, where=where, order_by=order_by, limit=5, after=page.next)
+
+    broad, narrow = Range(above=3), Range(at_least=990, below=999)
+    queries = [
+        *(({}, it) for it in ("key", "-rank")),
+        *(({"phase": {"open", "closed"}}, it) for it in ("key", "phase", "-rank")),
+        *(({"phase": "open", "rank": it}, "rank") for it in (broad, narrow)),
+        *(({"rank": it}, by) for it in (broad, narrow) for by in ("key", "email")),
+        ({"email": address(999)}, "rank"),
+        ({"email": {address(n) for n in range(970, 999)}}, "key"),
+    ]
+    machine, costs, real = tickets(index=("phase", "rank", "email")), [], sqlite.run
+    monkeypatch.setattr(sqlite, "run", counted)
+    monkeypatch.setattr(Upkeep, "_keep_tidying", lambda _: trio.sleep_forever())
+    monkeypatch.setattr(search, "_MOST_SORTED", 100)
+    few, many = list(dearest(1200)), list(dearest(4800))
+    assert [(n, few[n], it) for n, it in enumerate(many) if it > few[n] + 3] == []

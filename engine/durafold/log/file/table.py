@@ -40,6 +40,7 @@ SQLITE = Dialect(
     for_each="{each} CROSS JOIN {table} r ON {where}",
     text="text",
     keyed=" WITHOUT ROWID",
+    by_index=" INDEXED BY table_by_{}",
 )
 
 

@@ -15,7 +15,12 @@ class CommandIds:
 
     def __init__(self) -> None:
         self._found: dict[tuple[str, str], Remembered | None] = {}
-        self.forget = self._found.clear
+        self._in_window: dict[tuple[str, int], bool] = {}
+        """By machine and commit."""
+
+    def forget(self) -> None:
+        self._found.clear()
+        self._in_window.clear()
 
     def fetch(self, cache: "Cache", wanted: Iterable[tuple[str, str, str]]) -> None:
         """By machine, key and command id."""
@@ -44,14 +49,20 @@ class CommandIds:
         found = self._found[name]
         if found is None or found.at >= now - machine._remembers:
             return found
-        shelf, receipts = cache.shelves[machine.name], _receipts(cache, machine.name)
-        with cache.lock:
-            seat, saved = shelf.seat, shelf.saved
-            after = max(found.commit, saved if seat else 0)
-            later = sum(it.commit > after for it in receipts.recent.values())
-        if seat is not None:
-            later += cache.reading.ids_between(seat, found.commit, saved, machine.command_window)
-        return found if later < machine.command_window else None
+        if (commit := (machine.name, found.commit)) not in self._in_window:
+            self._in_window[commit] = _is_in_window(cache, machine, found.commit)
+        return found if self._in_window[commit] else None
+
+
+def _is_in_window(cache: "Cache", machine: AnyMachine, commit: int) -> bool:
+    shelf, receipts = cache.shelves[machine.name], _receipts(cache, machine.name)
+    with cache.lock:
+        seat, saved = shelf.seat, shelf.saved
+        after = max(commit, saved if seat else 0)
+        later = sum(it.commit > after for it in receipts.recent.values())
+    if seat is not None:
+        later += cache.reading.ids_between(seat, commit, saved, machine.command_window)
+    return later < machine.command_window
 
 
 def _receipts(cache: "Cache", machine: str) -> Receipts:

@@ -33,6 +33,8 @@ class Dialect(NamedTuple):
     """The type of a column that sorts by code point."""
     keyed: str
     """Ends the definition of a table that is only ever reached by a key."""
+    by_index: str = ""
+    """Follows a table's name, where the planner has to be told to use the index `{}`."""
 
 
 class Database(Protocol):

@@ -93,7 +93,9 @@ def _is_small(cache: Cache, shelf: Shelf) -> bool:
     return cache.reading.has_at_most(shelf.seat, min(_FEW_INSTANCES, room // 100), room)
 
 
-def _plan(cache: Cache, survey: Survey, base: Base | None, short_log: float) -> list[Shelf]:
+def _plan(
+    cache: Cache, survey: Survey, base: Base | None, short_log: float, saves: bool = True
+) -> list[Shelf]:
     """Returns the machines that start from the base."""
     origin, fresh = base.seq if base else 0, []
     end = max((it.upto for it in survey.machines.values()), default=-1)
@@ -107,7 +109,8 @@ def _plan(cache: Cache, survey: Survey, base: Base | None, short_log: float) -> 
             shelf = cache.shelve(name, machine, end)
         else:
             fresh.append(shelf := cache.shelve(name, machine, origin))
-        shelf.digest = edition_of(machine, base, cache.lineage) if machine else ""
+        if machine is not None and (saves or listing is not None):
+            shelf.digest = edition_of(machine, base, cache.lineage)
         if listing is None or listing.upto < origin:
             continue
         edition, start = survey.edition(listing.id, shelf.digest), listing.upto
@@ -219,7 +222,7 @@ def _read_whole(
 ) -> tuple[Fold, Reader] | None:
     cache = Cache(source, machines, every_effect, strands, math.inf)
     base, _ = source.base(), source.read_revisions()
-    if _plan(cache, trusted_survey(cache, source.reader), base, 0):
+    if _plan(cache, trusted_survey(cache, source.reader), base, 0, saves=False):
         return None
     if not all(it.is_swept for it in cache.shelves.values()):
         return None

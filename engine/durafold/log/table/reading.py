@@ -7,16 +7,15 @@ import msgspec
 from msgspec import Struct
 
 from durafold.core.indexing import spell_text
-from durafold.core.queries import Between, Query
+from durafold.core.queries import Query
 from durafold.log.receipts import Remembered
 from durafold.log.spans import Spans
 from durafold.log.table import rows, schema
 from durafold.log.table.database import Columns, Database, TableDamaged, TableLost
 from durafold.log.table.rows import Facts, Folded, Trace
+from durafold.log.table.search import Search
 
 PAGE = 500
-_MOST_MERGED = 16
-_MOST_SORTED = 2000
 
 Due = tuple[int, str]
 """A time in microseconds, and a spelled key."""
@@ -121,6 +120,7 @@ class Reading:
     def __init__(self, database: Database) -> None:
         self.database = database
         self._lines, self._rows = database.dialect.lines.format, database.dialect.rows
+        self._by = database.dialect.by_index.format
 
     def survey(self) -> Survey:
         if not self.database.exists():
@@ -209,14 +209,15 @@ class Reading:
         self, seat: Seat, known: int, flags: int = 0, after: str = "", descending: bool = False
     ) -> Iterator[list[Facts]]:
         """Of the instances that have any of `flags`, or of all, in the order of spelled keys."""
-        wanted = f"flags != {schema.GONE}"
+        wanted, table = f"flags != {schema.GONE}", "table_instances"
         if flags:
+            table += self._by("owing" if flags & schema.OWES else "trouble")
             wanted = (
                 f"flags > {int(not flags & schema.OWES)} AND flags < 16 AND flags & {flags} != 0"
             )
         while True:
             ahead = "key > '' AND key < $3" if descending and after else "key > $3"
-            select = f"FROM table_instances WHERE machine = $1 AND {ahead} AND {wanted}"
+            select = f"FROM {table} WHERE machine = $1 AND {ahead} AND {wanted}"
             page = self._page(select, "key DESC" if descending else "key", PAGE)
             found = rows.unseal_facts(self._ask(seat, known, page, after)[0])
             found.sort(key=lambda it: spell_text(it.key), reverse=descending)
@@ -229,7 +230,8 @@ class Reading:
     def states(self, seat: Seat, known: int, review: int = 0) -> Iterator[list[Folded]]:
         """Those whose `review` is at least that."""
         wanted = f" AND review > 0 AND review >= {review}" if review else ""
-        select, after = f"FROM table_states WHERE edition = $2 AND key > $3{wanted}", ""
+        table = "table_states" + (self._by("review") if review else "")
+        select, after = f"FROM {table} WHERE edition = $2 AND key > $3{wanted}", ""
         while True:
             (lines,) = self._ask(seat, known, self._page(select, "key", PAGE), after)
             if found := rows.unseal_folded(lines):
@@ -301,7 +303,8 @@ class Reading:
         return found
 
     def ids_between(self, seat: Seat, after: int, until: int, most: int) -> int:
-        select = "FROM table_receipts WHERE machine = $1 AND seq > 0 AND seq > $3 AND seq <= $4"
+        select = f"FROM table_receipts{self._by('age')} WHERE machine = $1 AND seq > $3 "
+        select += "AND seq <= $4 AND seq > 0"
         column = f"(SELECT CAST(count(*) AS text) FROM (SELECT 1 {select} LIMIT {most}) page)"
         return int(self._ask(seat, 0, column, after, until)[0])
 
@@ -310,15 +313,15 @@ class Reading:
     ) -> list[tuple[int, str]]:
         """The times and the keys, from `start` on, of one class of effects in one shard."""
         select = (
-            "FROM table_due WHERE machine = $1 AND effect = $3 AND shard >= 0 AND shard = $4 "
-            "AND (due, key) >= ($5, $6)"
+            f"FROM table_due{self._by('due')} WHERE machine = $1 AND effect = $3 AND shard >= 0 "
+            "AND shard = $4 AND (due, key) >= ($5, $6)"
         )
         page = self._page(select, "due, key", limit, "name")
         return rows.unseal_names(self._ask(seat, known, page, spell_text(effect), shard, *start)[0])
 
     def ended(self, seat: Seat, known: int, start: Due, until: int) -> list[tuple[int, Folded]]:
         select = (
-            "FROM table_states WHERE edition = $2 AND ended IS NOT NULL "
+            f"FROM table_states{self._by('ended')} WHERE edition = $2 AND ended IS NOT NULL "
             "AND (ended, key) >= ($3, $4) AND ended <= $5"
         )
         page = self._page(select, "ended, key", PAGE, "ended || ' ' || data")
@@ -330,80 +333,13 @@ class Reading:
         self, seat: Seat, known: int, query: Query, but: Collection[str]
     ) -> tuple[list[Folded], int]:
         """The first that match, in no order and perhaps with more, and how many match."""
-        given = _Parameters()
-        others = given(as_json([[spell_text(it)] for it in but]))
-        where = ["edition = $2", f"key NOT IN (SELECT key FROM {self._rows(others, _KEYS)} g)"]
-        choices, source = ["true"], "table_states"
-        # An index is only used if the query says that its fields are there.
-        named = {*query.conditions, query.order} - {None}
-        where += [f"{it} IS NOT NULL" for n, it in enumerate(schema.FIELDS) if n in named]
-        where += [] if named else ["listed = 1"]
-        narrowest = self._narrowest(seat, query)
-        for n, condition in sorted(query.conditions.items()):
-            field = schema.FIELDS[n]
-            if n == narrowest:
-                source = f"({_matching('*', field, condition, given)} LIMIT {1 << 62}) few"
-            elif narrowest is None and _is_merged(condition) and choices == ["true"]:
-                # An index has each value's instances in order, but not those of several.
-                choices = [f"{field} = {given(it)}" for it in sorted(condition)]
-            else:
-                where.append(_test(field, condition, given))
-        selects = [f"FROM {source} WHERE {' AND '.join([*where, it])}" for it in choices]
-        counts = " + ".join(f"(SELECT count(*) {it})" for it in selects) if query.counts else "0"
-        order = ["key"] if query.order is None else [schema.FIELDS[query.order], "key"]
-        ahead = ""
-        if query.after is not None:
-            place = ", ".join(map(given, query.after[-len(order) :]))
-            ahead = f" AND ({', '.join(order)}) {'<' if query.descending else '>'} ({place})"
-        by = ", ".join(it + " DESC" * query.descending for it in order)
-        pages = [self._page(it + ahead, by, query.limit + 1) for it in selects]
+        search, narrowest = Search(self.database.dialect, query), None
+        if search.needs_a_probe:
+            columns, values = search.probe()
+            narrowest = search.narrowest([int(it) for it in self._ask(seat, 0, columns, *values)])
+        search = Search(self.database.dialect, query)
+        counts, selects = search.selects(narrowest, as_json([[spell_text(it)] for it in but]))
+        pages = [self._page(it, search.order, query.limit + 1) for it in selects]
         columns = ", ".join([f"CAST({counts} AS text)", *pages])
-        count, *lines = self._ask(seat, known, columns, *given.values)
+        count, *lines = self._ask(seat, known, columns, *search.values)
         return [row for some in lines for row in rows.unseal_folded(some)], int(count)
-
-    def _narrowest(self, seat: Seat, query: Query) -> int | None:
-        """Where no index has just the matches in their order, a field that leaves few to sort."""
-        others = [(n, it) for n, it in query.conditions.items() if n != query.order]
-        if not others:
-            return None
-        n, condition = others[0]
-        has_index = len(others) == 1 and (query.order is None or n < query.order)
-        if has_index and _is_merged(condition):
-            return None
-        given = _Parameters()
-        columns = [
-            f"(SELECT CAST(count(*) AS text) FROM "
-            f"({_matching('1', schema.FIELDS[n], it, given)} LIMIT {_MOST_SORTED}) few)"
-            for n, it in query.conditions.items()
-        ]
-        counts = map(int, self._ask(seat, 0, ", ".join(columns), *given.values))
-        count, n = min(zip(counts, query.conditions, strict=True))
-        return n if count < _MOST_SORTED else None
-
-
-class _Parameters:
-    """Those that come after the seat."""
-
-    def __init__(self) -> None:
-        self.values: list[str] = []
-
-    def __call__(self, value: str) -> str:
-        self.values.append(value)
-        return f"${len(self.values) + 2}"
-
-
-def _is_merged(condition: frozenset[str] | Between) -> bool:
-    return isinstance(condition, frozenset) and 0 < len(condition) <= _MOST_MERGED
-
-
-def _test(field: str, condition: frozenset[str] | Between, given: _Parameters) -> str:
-    if isinstance(condition, Between):
-        return f"{field} >= {given(condition.low)} AND {field} < {given(condition.high)}"
-    return f"{field} IN ({', '.join(map(given, sorted(condition) or ['']))})"
-
-
-def _matching(
-    columns: str, field: str, condition: frozenset[str] | Between, given: _Parameters
-) -> str:
-    where = f"edition = $2 AND {field} IS NOT NULL AND {_test(field, condition, given)}"
-    return f"SELECT {columns} FROM table_states WHERE {where}"

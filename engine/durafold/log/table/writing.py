@@ -55,6 +55,7 @@ class Writing:
     def __init__(self, database: Database) -> None:
         self.database = database
         self._rows, self._among = database.dialect.rows, database.dialect.among.format
+        self._by = database.dialect.by_index.format
 
     def _upsert(
         self, table: str, columns: Columns, where: str, newer: str, skip: Collection[str] = ()
@@ -254,12 +255,12 @@ class Writing:
             now - _UNUSED,
         )
 
-    def delete_some(self, table: str, id: int, where: str = "true", order: str = "") -> bool:
-        """Of one owner's rows. False if there were none."""
+    def delete_some(self, table: str, id: int, where: str = "true", index: str = "") -> bool:
+        """Of one owner's rows, perhaps by an index of their `seq`. False if there were none."""
         owner, key = _OWNED[table]
         some = (
-            f"SELECT {key} FROM {table} WHERE {owner} = $1 AND {where} "
-            f"ORDER BY {order or key} LIMIT {_DELETED_AT_ONCE}"
+            f"SELECT {key} FROM {table}{index and self._by(index)} WHERE {owner} = $1 AND {where} "
+            f"ORDER BY {'seq' if index else key} LIMIT {_DELETED_AT_ONCE}"
         )
         if not self.database.read((f"SELECT (SELECT 'any' FROM ({some}) page LIMIT 1)", id))[0]:
             return False
@@ -285,7 +286,7 @@ class Writing:
 
     def delete_old_receipts(self, machine: int, window: int, before: int) -> bool:
         """Some that are older than that time, and than the last `window`."""
-        ours = "FROM table_receipts WHERE machine = $1 AND seq > 0"
+        ours = f"FROM table_receipts{self._by('age')} WHERE machine = $1 AND seq > 0"
         first = f"(SELECT seq, at {ours} ORDER BY seq LIMIT {_DELETED_AT_ONCE}) page"
         old, recent = self.database.read(
             (
@@ -298,10 +299,10 @@ class Writing:
             return False
         # The one at that offset is outside the window, unless it shares its commit with one in it.
         where = f"seq > 0 AND seq <= {min(int(old), int(recent) - 1)} AND at < {before}"
-        return self.delete_some("table_receipts", machine, where, "seq")
+        return self.delete_some("table_receipts", machine, where, "age")
 
     def delete_compacted(self, machine: int, seq: int) -> bool:
         """Some of what only says where events were, which are no longer there."""
         return self.delete_some(
-            "table_instances", machine, f"flags = 16 AND seq <= {seq}", "seq"
-        ) or self.delete_some("table_spans", machine, f"seq > 0 AND seq <= {seq}", "seq")
+            "table_instances", machine, f"flags = 16 AND seq <= {seq}", "gone"
+        ) or self.delete_some("table_spans", machine, f"seq > 0 AND seq <= {seq}", "stretch")
