@@ -97,7 +97,7 @@ def test_the_explorer_catches_a_planted_fault(monkeypatch, tmp_path, fault, opti
             key_discarded_after_a_429,
             {"troubles": ["429 with Retry-After"], "owners": ("ada", "bob", "cy"), "changes": ()},
             "no_box_is_lost_track_of",
-            0,
+            14438,
         ),
         (rollback_of_a_recovered_box, {}, "recovered or given is deleted", 3334),
     ],

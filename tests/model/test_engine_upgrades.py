@@ -99,7 +99,7 @@ def test_an_old_worker_that_skips_a_new_step_is_caught(monkeypatch, caught, how)
         instance.revision = 1
 
     monkeypatch.setattr(instances, "_follow_upgrade", follow_without_taking_charge)
-    found = caught(u.counting("a step in front"), "is live", how, seed=3)
+    found = caught(u.counting("a step in front"), "is live", how, seed=7)
     assert "old code" in found.problem
 
 

@@ -24,11 +24,11 @@ pytestmark = pytest.mark.thorough
 
 @pytest.fixture
 def caught(tmp_path):
-    def run(model, problem, how=simulate, seed=0):
+    def run(model, problem, how=simulate, seed=0, steps=30):
         """A fault that few histories reach has the `seed` of one."""
         options = {}
         if how is not explore:
-            options = {"histories": 2000, "steps": 10 if how is check else 30, "seed": seed}
+            options = {"histories": 2000, "steps": 10 if how is check else steps, "seed": seed}
         with pytest.raises(Counterexample) as raised:
             how(model, save_to=tmp_path, **options)
         assert problem in raised.value.problem, raised.value
@@ -123,7 +123,7 @@ def test_a_timer_that_fires_early_is_caught(monkeypatch, caught):
 
 def test_a_timer_that_sleeps_through_a_suspend_is_caught(monkeypatch, caught):
     monkeypatch.setattr(Delays, "follow_the_clock", lambda *arguments: False)
-    caught(Model([alarm], commands=[Arm(3600)]), "it does not settle")
+    caught(Model([alarm], commands=[Arm(3600)]), "it does not settle", seed=14, steps=5)
 
 
 def test_a_result_that_closing_drops_is_caught(monkeypatch, caught):
@@ -229,7 +229,7 @@ def workers(checks_generation, evolve=evolve):
         return state.running or not state.generation or state.generation in scene.world
 
     world = World(frozenset(), changes=[an_exit_is_reported])
-    return Model([worker], world, invariants=[a_live_worker_counts_as_running])
+    return Model([worker], world, commands=[Restart], invariants=[a_live_worker_counts_as_running])
 
 
 @pytest.mark.parametrize("how", [explore, check, simulate])
