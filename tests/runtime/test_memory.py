@@ -140,6 +140,16 @@ def test_opening_loads_no_instance_and_states_that_fit_are_read_once(location, m
         assert engine.states(ticket) == opened(1500) and engine.get(ticket, "nobody") is None
 
 
+def test_effects_that_are_listed_again_and_again_are_loaded_if_they_fit(tmp_path):
+    with open_engine(tmp_path, [task]) as engine:
+        engine.send_all([Send(task, str(n), Want()) for n in range(1100)])
+        expected = engine.pending_effects()
+    for options, count in ((SMALL, 0), ({}, 1100)):
+        with open_engine(tmp_path, [task], **options) as engine:
+            assert [engine.pending_effects() for _ in range(3)] == [expected] * 3
+            assert held(engine, task) == count
+
+
 def test_parked_effects_are_listed_and_retried_from_the_table(location):
     broken = [True]
 

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from durafold.core import notices
 from durafold.core.errors import Stranded
 from durafold.core.machine import AnyMachine, Machine
+from durafold.core.messages import PendingEffect
 from durafold.core.values import State
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold, Table
@@ -281,6 +282,10 @@ class Cache(Fold):
         flags = schema.FAILING | schema.PARKED if halted else schema.OWES
         for name in list(self.tables) if machine is None else [machine]:
             yield from ((name, key, it.owed or {}) for key, it in self.flagged(name, flags).items())
+
+    def pending_effects(self, machine: str | None = None) -> list[PendingEffect]:
+        names = list(self.tables) if machine is None else [machine]
+        return [it for name in names for it in listing.pending_effects(self, name)]
 
     def stranded(self, machine: str | None = None) -> Iterator[Stranded]:
         for name in [it for it in list(self.shelves) if machine in (None, it)]:

@@ -4,13 +4,17 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from durafold.core.errors import Stranded
-from durafold.log.instances import Instance
+from durafold.core.messages import PendingEffect
+from durafold.log.instances import Instance, describe
 from durafold.log.table import rows, schema
 from durafold.log.table.loading import Loaded, load
 from durafold.log.table.rows import Trace
 
 if TYPE_CHECKING:
     from durafold.log.table.cache import Cache
+
+_OWING_BYTES = 2000
+"""About what an instance with one effect weighs."""
 
 
 def unsaved(cache: "Cache", machine: str, states: bool = True) -> Loaded:
@@ -59,8 +63,6 @@ def flagged(cache: "Cache", machine: str, flags: int) -> dict[str, Instance]:
     with cache.lock:
         if shelf.is_whole:
             some = cache.tables[machine].instances.items()
-            if flags == schema.OWES:
-                return {key: it.draft() for key, it in some if it.owed}
             wanted = ((key, it) for key, it in some if it.owed or it.extra)
             return {key: it.draft() for key, it in wanted if rows.flags_of(it) & flags}
         newest = unsaved(cache, machine, states=False)
@@ -70,6 +72,32 @@ def flagged(cache: "Cache", machine: str, flags: int) -> dict[str, Instance]:
         found |= {it.key: (it.trace, it.instance()) for it in page if it.key not in newest}
     found |= {key: it for key, it in newest.items() if rows.flags_of(it[1]) & flags}
     return _in_order(found)
+
+
+def pending_effects(cache: "Cache", machine: str) -> list[PendingEffect]:
+    """Once this has read as many rows as the machine has, it loads them all if they fit."""
+    shelf = cache.shelves[machine]
+    with cache.lock:
+        if shelf.is_whole:
+            return _described(machine, cache.tables[machine].instances)
+    found = _described(machine, flagged(cache, machine, schema.OWES))
+    before, shelf.listed = shelf.listed, shelf.listed + len(found)
+    if before and shelf.listed.bit_length() > before.bit_length() and shelf.is_swept:
+        assert shelf.seat is not None
+        room = int(min(cache.limit - cache.weight, 1 << 40))
+        count = min(shelf.listed, room // _OWING_BYTES)
+        if count > 0 and cache.reading.has_at_most(shelf.seat, count, room // 16):
+            every(cache, machine)
+    return found
+
+
+def _described(machine: str, instances: dict[str, Instance]) -> list[PendingEffect]:
+    return [
+        describe(machine, key, idempotency_key, owed)
+        for key, it in instances.items()
+        if it.owed
+        for idempotency_key, owed in it.owed.items()
+    ]
 
 
 def stranded(cache: "Cache", machine: str) -> Iterator[Stranded]:

@@ -42,6 +42,8 @@ class Shelf(Struct):
     is_swept: bool = True
     """Whether the edition has the instances that last changed before `covers`."""
     releases: int = 0
+    listed: int = 0
+    """How many effects have been listed from the table."""
     revision: int = 0
     """The highest that the table named when the fold began."""
     erased: dict[str, int] = {}
