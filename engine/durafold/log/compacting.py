@@ -170,13 +170,16 @@ class _Builder:
         if start is not None:
             found = decode_instance(self._machine, key, start, v, self._after, lineage, True)
             table.instances[key] = found
+        has_events = bool(start and start.version)
         every = some if len(some) < _AT_ONCE else None
         while some:
             for entry in some:
                 if entry.type in notices.GONE:
-                    born, start = 0, None
-                elif not born or not entry.type.startswith(notices.PREFIX):
-                    born, at = born or entry.seq, entry.at
+                    born, start, has_events = 0, None, False
+                    continue
+                is_event = not entry.type.startswith(notices.PREFIX)
+                if not born or is_event or (entry.command_id and not has_events):
+                    born, at, has_events = born or entry.seq, entry.at, has_events or is_event
             self._fold.apply(some)
             some = list(itertools.islice(entries, _AT_ONCE))
             # The last command may go on in the next entries.

@@ -208,6 +208,7 @@ class Cache(Fold):
     def _follow(self, entries: list[Entry]) -> list[Entry]:
         """Notes where each is. Returns those that their instances don't have yet."""
         news, dirty, grown = [], self.dirty, 0
+        has_events: dict[int, bool] = {}  # By `born`, for the instances of these entries.
         for entry in entries:
             seq, trace = entry.seq, dirty.get((entry.machine, entry.key))
             if trace is None and (trace := self._make_dirty(entry)) is None:
@@ -226,9 +227,13 @@ class Cache(Fold):
             if is_notice and entry.type in notices.GONE:
                 trace.born = trace.at = 0
             elif not trace.born:
-                trace.born, trace.at = seq, entry.at
+                trace.born, trace.at, has_events[seq] = seq, entry.at, not is_notice
             elif not is_notice:
-                trace.at = entry.at
+                trace.at, has_events[trace.born] = entry.at, True
+            elif entry.command_id:  # A key that has only ids ends with the last of them.
+                found = self.tables[entry.machine].instances.get(entry.key)
+                if not has_events.get(trace.born, found is not None and found.version > 0):
+                    trace.at = entry.at
             trace.seq = seq
             # Until it is saved and weighed, a state is taken to keep all that it is told.
             size = len(entry.data) + _NEW * len(entry.opened)
