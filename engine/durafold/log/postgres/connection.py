@@ -1,17 +1,21 @@
 """Connections on which no wait is endless, and whose errors hold no password.
 
 psycopg connects. Statements go through its libpq wrapper in pipeline mode, since its cursors wait
-for ever on a server that has gone silent, and can't send a statement without awaiting the answer.
+for ever on a server that has gone silent.
+
+Each call is a transaction that brings its own settings. Nothing is left with the session, and
+nothing is expected of it, so a pooler may give each call another.
 """
 
 import contextlib
 import copy
+import hashlib
 import os
 import select
 import socket
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from durafold.core.errors import (
@@ -44,27 +48,49 @@ Row = list[bytes]
 OLDEST_SERVER = 14
 _REDIAL_SECONDS = 0.1
 _DISK_FULL, _READ_ONLY = b"53100", b"25006"
+_WAITED_IN_VAIN = (b"55P03", b"40P01")
+"""For a lock: the time ran out, or there was a deadlock."""
 _MISSING = (b"3F000", b"42P01", b"42883")
 """No such schema, table or function."""
 
-# A plan that was made for an empty table would scan it for ever after. `synchronous_commit` is set
-# even where it is right, since a session that has not set it follows a reload of the server's.
-_SETTLE_IN = """
+_ASK_ABOUT_US = """
     SELECT pg_backend_pid(),
         (SELECT extract(epoch FROM backend_start)::text
             FROM pg_stat_get_activity(pg_backend_pid())),
         current_setting('server_encoding'),
-        set_config('search_path', quote_ident($1), false),
-        set_config('default_transaction_isolation', 'read committed', false),
-        set_config('enable_seqscan', 'off', false),
-        set_config('jit', 'off', false),
-        set_config('durafold.schema', '2', false),
-        set_config('tcp_keepalives_idle', '60', false),
-        set_config('client_min_messages', 'warning', false),
-        (SELECT set_config(name, CASE
+        (SELECT CASE
             WHEN setting = 'off' OR setting = 'local' AND source <> 'client' THEN 'on' ELSE setting
-        END, false) FROM pg_settings WHERE name = 'synchronous_commit')
+        END FROM pg_settings WHERE name = 'synchronous_commit')
 """
+
+_BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED",)
+_COMMIT: Statement = ("COMMIT",)
+
+# It gives no row. A plan that was made for an empty table would scan or sort it for ever after.
+_SETTLE_IN = """
+    SELECT WHERE concat(
+        set_config('search_path', quote_ident($1), true),
+        set_config('synchronous_commit', $2, true),
+        set_config('lock_timeout', $3, true),
+        pg_try_advisory_xact_lock_shared($4),
+        set_config('enable_seqscan', 'off', true),
+        set_config('enable_bitmapscan', 'off', true),
+        set_config('enable_sort', 'off', true),
+        set_config('jit', 'off', true),
+        set_config('durafold.schema', '2', true),
+        set_config('client_min_messages', 'warning', true)
+    ) IS NULL
+"""
+
+# It changes no table and needs no right to one. But it writes to the WAL, so its commit waits until
+# the standbys have all that came before.
+AWAIT_STANDBYS: Statement = (
+    "SELECT WHERE CASE WHEN current_setting('synchronous_standby_names') <> '' "
+    "AND NOT pg_is_in_recovery() THEN pg_logical_emit_message(true, 'durafold', '') IS NULL END",
+)
+
+WITHOUT_WAITING: Statement = ("SELECT WHERE set_config('synchronous_commit', 'off', true) IS NULL",)
+"""For a transaction that a crash may undo."""
 
 _END_SESSION = """
     SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity($1)
@@ -77,6 +103,16 @@ _STANDBY_WAIT = b"SyncRepWaitForLSN"
 
 def number(column: bytes) -> int:
     return int.from_bytes(column, signed=True)
+
+
+def lock_key(address: Address, *name: object) -> int:
+    """Advisory locks are the whole database's, so each log's are told apart by its schema."""
+    text = "/".join(map(str, ("durafold", address.schema, *name)))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
+
+
+class Busy(StorageError):
+    """Another transaction has kept a lock for too long. Nothing was changed."""
 
 
 class Silent(Unreachable):
@@ -123,17 +159,17 @@ def _first_line(text: str) -> str:
 
 
 class Connection:
-    """One session, for one thread at a time. Once it has raised Unreachable, it is closed."""
+    """For one thread at a time. Once it has raised Unreachable, it is closed."""
 
     def __init__(self, address: Address, writable: bool) -> None:
         self._address = address
         self._owner = _dial(address, writable)
         self._pq = self._owner.pgconn
         self._socket = self._pq.socket
-        self._unanswered = 0
+        self._is_in_transaction = False
         self.closed = False
         self.heard = 0.0
-        """On the monotonic clock, a time after which the server was still keeping this session."""
+        """On the monotonic clock, a time after which the server has answered."""
         self.confirmed = 0
         """The event up to which the server's synchronous standbys are known to have the log."""
         self._warnings: list[bytes | None] = []
@@ -146,7 +182,7 @@ class Connection:
             if self._pq.server_version < OLDEST_SERVER * 10000:
                 raise UsageError(f"{address} is older than PostgreSQL {OLDEST_SERVER}: upgrade it")
             self._pq.enter_pipeline_mode()
-            pid, self.started, encoding, *_ = self.call((_SETTLE_IN, address.schema))[0]
+            pid, self.started, encoding, durability = self._run((_ASK_ABOUT_US,))[0]
             if encoding not in (b"UTF8", b"SQL_ASCII"):
                 raise UsageError(
                     f"the database {address} is encoded in {encoding.decode()}: use one in UTF8"
@@ -155,22 +191,52 @@ class Connection:
             self.close()
             raise
         self.pid = number(pid)
+        self.is_pooled = self.pid != self._pq.backend_pid
+        """A pooler makes up the number that a client is told."""
+        patience, mark = round(address.lease * 500), lock_key(address, "transaction")
+        self._settings = (_SETTLE_IN, address.schema, durability.decode(), patience, mark)
 
-    def call(self, *statements: Statement) -> list[Row]:
-        """One round trip and one transaction, which gives all their rows.
+    def call(self, *statements: Statement, then: Statement | None = None) -> list[Row]:
+        """One round trip and one transaction, which gives all their rows. `then` follows its
+        commit, in the same round trip, and can't fail it.
 
         After any error but Unreachable, the transaction is known to have been rolled back.
         """
+        if self._is_in_transaction:
+            return self._run(*statements)
+        return self._run(_BEGIN, self._settings, *statements, _COMMIT, then=then)
+
+    @contextlib.contextmanager
+    def transaction(self, may_stall: bool = False) -> Iterator[None]:
+        """The calls within it make one. Unless it `may_stall`, others end it after a lease."""
+        sql, *values, mark = self._settings
+        self._run(_BEGIN, (_SETTLE_IN, *values, None if may_stall else mark))
+        self._is_in_transaction = True
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._is_in_transaction = False
+        self._run(_COMMIT)
+
+    def _run(self, *statements: Statement, then: Statement | None = None) -> list[Row]:
         began = time.monotonic()
-        rows, failure = self._guarded(lambda: self._exchange(statements))
+        rows, failure = self._guarded(lambda: self._exchange(statements, then))
         self.heard = began
         if failure is not None:
+            with contextlib.suppress(Unreachable):
+                self._guarded(lambda: self._exchange((("ROLLBACK",),), None))
             raise failure
         return rows
 
-    def post(self, statement: Statement) -> None:
-        """Send without waiting. If it fails, the next call closes the connection."""
-        self._guarded(lambda: self._send((statement,)))
+    def is_sound(self) -> bool:
+        """False if the server has hung up, so that nothing need be sent to find that out."""
+        with contextlib.suppress(Unreachable):
+            while not self.closed and self._ready(select.POLLIN, 0):
+                self._guarded(self._pq.consume_input)
+        return not self.closed
 
     def notifiers(self, seconds: float) -> list[int]:
         """The sessions that have notified this one, waiting that long for the first."""
@@ -207,25 +273,28 @@ class Connection:
             ]
             self._pq.send_query_params(sql.encode(), encoded, None, formats, pq.Format.BINARY)
         self._pq.pipeline_sync()
-        self._unanswered += 1
         while self._pq.flush():
             self._await(select.POLLIN | select.POLLOUT)
 
-    def _exchange(self, statements: tuple[Statement, ...]) -> tuple[list[Row], Error | None]:
-        self._send(statements)
+    def _exchange(
+        self, statements: tuple[Statement, ...], then: Statement | None
+    ) -> tuple[list[Row], Error | None]:
+        self._send((*statements, then) if then else statements)
         rows: list[Row] = []
-        failure = None
-        while self._unanswered:
+        failure, left = None, len(statements)
+        while True:
             while self._pq.is_busy():
                 self._await(select.POLLIN)
             if (result := self._pq.get_result()) is None:
                 if self._pq.status == pq.ConnStatus.BAD:
                     raise psycopg.OperationalError("the server closed it")
-            elif result.status == pq.ExecStatus.PIPELINE_SYNC:
-                self._unanswered -= 1
-            elif result.status == pq.ExecStatus.FATAL_ERROR:
+            elif (status := result.status) == pq.ExecStatus.PIPELINE_SYNC:
+                break
+            elif (left := left - 1) < 0:
+                pass  # Of `then`.
+            elif status == pq.ExecStatus.FATAL_ERROR:
                 failure = self._failure(result)
-            elif self._unanswered == 1:
+            elif status == pq.ExecStatus.TUPLES_OK:
                 columns = range(result.nfields)
                 for row in range(result.ntuples):
                     rows.append([result.get_value(row, it) or b"" for it in columns])
@@ -239,10 +308,12 @@ class Connection:
         said = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
         problem = _first_line(said.decode(errors="replace"))
         severity = result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED)
-        if severity != b"ERROR" or state == _READ_ONLY or self._unanswered > 1:
+        if severity != b"ERROR" or state == _READ_ONLY:
             raise psycopg.OperationalError(problem)
         if state == _DISK_FULL:
             return DiskFull(f"the disk of {self._address} is full. Free some space and try again")
+        if state in _WAITED_IN_VAIN:
+            return Busy(f"another process keeps a lock of {self._address}: try again")
         if state in _MISSING:
             return LogMissing(f"the log in {self._address} is gone, or a part of it: {problem}")
         return StorageError(f"{self._address} refused: {problem}")
@@ -268,7 +339,7 @@ _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 def _disown_in_child() -> None:
-    """A forked child would keep its parent's sessions, and their locks, past the parent's death."""
+    """A forked child would keep its parent's connections open past the parent's death."""
     for connection in list(_open):
         with contextlib.suppress(OSError), open(os.devnull, "r+b") as nothing:
             os.dup2(nothing.fileno(), connection._socket, inheritable=False)
@@ -281,19 +352,13 @@ os.register_at_fork(after_in_child=_disown_in_child)
 class Line:
     """A connection that is made when it is needed, and again when it was lost."""
 
-    def __init__(
-        self,
-        address: Address,
-        writable: bool,
-        greet: Callable[[Connection], None] = lambda connection: None,
-    ) -> None:
+    def __init__(self, address: Address, writable: bool) -> None:
         self.last: Connection | None = None
-        """The newest one that was greeted."""
-        self._address, self._writable, self._greet = address, writable, greet
+        self._address, self._writable = address, writable
         self._failure, self._redial_at = Unreachable(), 0.0
 
     def connection(self) -> Connection:
-        if self.last is None or self.last.closed:
+        if self.last is None or not self.last.is_sound():
             if time.monotonic() < self._redial_at:
                 raise copy.copy(self._failure)
             try:
@@ -307,10 +372,9 @@ class Line:
     def _connect(self) -> Connection:
         connection = Connection(self._address, self._writable)
         try:
-            if (old := self.last) is not None:
+            if (old := self.last) is not None and not (old.is_pooled or connection.is_pooled):
                 # The server may not know yet that it is over, and be keeping it and its locks.
                 connection.call((_END_SESSION, old.pid, old.started))
-            self._greet(connection)
         except BaseException:
             connection.close()
             raise

@@ -6,7 +6,7 @@ import msgspec
 
 from durafold.log.location import Address
 from durafold.log.postgres import schema
-from durafold.log.postgres.connection import Connection, Statement, number
+from durafold.log.postgres.connection import WITHOUT_WAITING, Connection, Statement, number
 from durafold.log.revisions import LONGEST_ABSENCE, Attendance, Presence, Revision
 
 _NOTE = """
@@ -15,8 +15,6 @@ _NOTE = """
     FROM json_to_recordset($3::json) AS given (machine text, revision integer, handlers boolean)
     ON CONFLICT (id, machine) DO UPDATE SET seen = excluded.seen, lease = excluded.lease
 """
-
-_ASYNCHRONOUSLY = "SELECT set_config('synchronous_commit', 'off', true)"
 
 _FORGET = "DELETE FROM engines WHERE seen + lease < clock_timestamp() - make_interval(secs => $1)"
 
@@ -45,13 +43,13 @@ def note(connection: Connection, engine: str, here: Collection[Presence], lease:
     """An engine counts as open for `lease` seconds more. No standby need have that."""
     rows = msgspec.json.encode([it._asdict() for it in here]).decode()
     connection.call(
-        (_ASYNCHRONOUSLY,),
+        WITHOUT_WAITING,
         (_NOTE, engine, str(lease), rows),
     )
 
 
 def forget_the_long_gone(connection: Connection) -> None:
-    connection.call((_ASYNCHRONOUSLY,), (_FORGET, str(LONGEST_ABSENCE)))
+    connection.call(WITHOUT_WAITING, (_FORGET, str(LONGEST_ABSENCE)))
 
 
 def attendance(connection: Connection, address: Address) -> Attendance:

@@ -1,10 +1,9 @@
-"""The tables and functions of one log, and the names of its advisory locks.
+"""The tables of one log, and how they are created and migrated.
 
 A log of version 1, as in fixtures/logs/postgresql-1.sql, is read as it is, and migrated with
-its first revision. Statements name no schema: a connection's search path is the log's.
+its first revision. Statements name no schema: each call's search path is the log's.
 """
 
-import hashlib
 import os
 import zlib
 
@@ -12,22 +11,16 @@ import msgspec
 
 from durafold.core.errors import CorruptLog, LogMissing, UnsupportedFormat
 from durafold.log.entry import Entry
-from durafold.log.erasure import Erasing
 from durafold.log.location import Address
-from durafold.log.postgres import table
+from durafold.log.postgres import functions, table
 from durafold.log.postgres.connection import Connection, Statement, number
+from durafold.log.postgres.connection import lock_key as lock_key
 from durafold.log.revisions import Revision
 from durafold.log.table.schema import NAMES
 
 VERSION = 2
 
 _encode = msgspec.json.Encoder().encode
-
-# An engine of version 1 that is still running does not look at the version again.
-_GUARD = f"""
-    IF current_setting('durafold.schema', true) IS DISTINCT FROM '{VERSION}' THEN
-        RAISE 'this log has schema version {VERSION}: upgrade durafold';
-    END IF;"""
 
 _FIRST_TABLES = (
     """
@@ -82,12 +75,45 @@ CREATE TABLE base_parts (
     data bytea NOT NULL,
     PRIMARY KEY (base, place)
 )""",
-    "ALTER TABLE log ADD base_id bigint, ADD erasing text",
-    # An engine of version 1 that closes later would store states there, erased ones too.
-    "ALTER TABLE snapshots ADD CONSTRAINT only_notes CHECK (strpos(machine, ':') > 0) NOT VALID",
+    "ALTER TABLE log ADD base_id bigint, ADD erasing_after bigint, ADD erasing_until bigint, "
+    "ADD erasing_due bigint",
+    "DROP TABLE snapshots",
+    """
+CREATE TABLE sessions (
+    id bigint PRIMARY KEY,
+    name text NOT NULL,
+    upkeep boolean UNIQUE,
+    seen timestamptz NOT NULL,
+    lease interval NOT NULL
+)""",
+    """
+CREATE TABLE effects (
+    id text PRIMARY KEY,
+    machine bigint NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    name text NOT NULL,
+    effect text COLLATE "C" NOT NULL,
+    due bigint,
+    holder bigint,
+    tried boolean NOT NULL,
+    note text NOT NULL DEFAULT '',
+    declined bigint[]
+)""",
+    "CREATE INDEX effects_to_take ON effects (machine, effect, due) WHERE holder IS NULL",
+    "CREATE INDEX effects_held ON effects (holder) WHERE holder IS NOT NULL",
+    "CREATE INDEX effects_ending ON effects (machine, key) WHERE due IS NULL",
+    "CREATE INDEX effects_declined ON effects (machine, key) WHERE declined IS NOT NULL",
+    "CREATE TABLE voids (id bigint PRIMARY KEY)",
+    """
+CREATE TABLE turns (
+    engine bigint PRIMARY KEY,
+    since timestamptz NOT NULL,
+    until timestamptz NOT NULL,
+    names text[] NOT NULL
+)""",
     *table.DEFINITIONS,
 )
-ADDED = ("revisions", "engines", "base_parts", *NAMES)
+ADDED = ("revisions", "engines", "base_parts", "sessions", "effects", "voids", "turns", *NAMES)
 
 # Whoever may use the events may use the added tables, and the log's owner owns them.
 _SHARE_RIGHTS = f"""
@@ -111,116 +137,6 @@ BEGIN
     END LOOP;
 END $$"""
 
-# The table `snapshots` goes on with the notes of claims, whose names no machine can have.
-_DROP_SNAPSHOTS = "DELETE FROM snapshots WHERE strpos(machine, ':') = 0"
-
-_FUNCTIONS = (
-    f"""
-CREATE OR REPLACE FUNCTION append_events(
-    after bigint, append_id bigint, machines text, key_crcs bigint[], crcs bigint[], lines text
-) RETURNS bigint LANGUAGE plpgsql AS $$
-DECLARE
-    head appends;
-    size bigint := octet_length(lines) + 100 * cardinality(crcs);  -- With rows and indexes.
-BEGIN{_GUARD}
-    SELECT * INTO head FROM appends ORDER BY last_seq DESC LIMIT 1;
-    IF head.last_seq IS DISTINCT FROM after THEN
-        RAISE 'the log ends at event %, not at %', head.last_seq, after;
-    END IF;
-    INSERT INTO events (seq, key_crc, crc, machine, entry)
-    SELECT after + n, k, c, m, e
-    FROM unnest(key_crcs, crcs, string_to_array(machines, E'\\n'), string_to_array(lines, E'\\n'))
-        WITH ORDINALITY AS given (k, c, m, e, n);
-    INSERT INTO appends VALUES (after + cardinality(crcs), head.bytes + size, append_id);
-    RETURN size;
-END $$""",
-    f"""
-CREATE OR REPLACE FUNCTION read_events(
-    after bigint, of_machine text, of_key bigint,
-    OUT first_kept bigint, OUT newest bigint, OUT kept_bytes bigint, OUT strays boolean,
-    OUT after_id bigint, OUT upto bigint, OUT upto_id bigint, OUT crcs bytea, OUT lines text
-) LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    most_rows CONSTANT integer := 2000;
-    most_bytes CONSTANT integer := 262144;
-    cut bigint;
-BEGIN{_GUARD}
-    SELECT l.first_seq, head.last_seq, head.bytes - tail.bytes,
-        (SELECT max(seq) FROM events) > head.last_seq,
-        (SELECT id FROM appends WHERE last_seq = after)
-    INTO first_kept, newest, kept_bytes, strays, after_id
-    FROM log l
-    JOIN appends tail ON tail.last_seq = l.first_seq - 1,
-    (SELECT * FROM appends ORDER BY last_seq DESC LIMIT 1) head;
-    IF newest IS NULL OR after >= newest OR after < first_kept - 1 THEN
-        RETURN;
-    END IF;
-
-    -- A page ends with the append in which it grows too long, so it splits no commit.
-    IF of_key IS NOT NULL THEN
-        SELECT min(seq) INTO cut FROM (
-            SELECT seq, row_number() OVER w AS n, sum(octet_length(entry)) OVER w AS size
-            FROM (
-                SELECT seq, entry FROM events WHERE key_crc = of_key AND seq > after
-                ORDER BY seq LIMIT most_rows
-            ) found WINDOW w AS (ORDER BY seq)
-        ) sized WHERE n = most_rows OR size > most_bytes;
-    ELSE
-        SELECT last_seq INTO cut FROM appends
-        WHERE bytes > most_bytes * CASE WHEN of_machine IS NULL THEN 2 ELSE 16 END
-            + (SELECT bytes FROM appends WHERE last_seq <= after ORDER BY last_seq DESC LIMIT 1)
-        ORDER BY bytes LIMIT 1;
-    END IF;
-    SELECT last_seq, id INTO upto, upto_id FROM appends
-    WHERE last_seq >= least(cut, newest) ORDER BY last_seq LIMIT 1;
-
-    IF of_key IS NOT NULL THEN
-        SELECT string_agg(int8send(crc), ''), string_agg(entry, E'\\n') INTO crcs, lines FROM (
-            SELECT crc, entry FROM events WHERE key_crc = of_key AND seq > after AND seq <= upto
-            ORDER BY seq
-        ) page;
-    ELSE
-        SELECT string_agg(int8send(crc), ''), string_agg(entry, E'\\n') INTO crcs, lines FROM (
-            SELECT crc, entry FROM events
-            WHERE seq > after AND seq <= upto AND machine = coalesce(of_machine, machine)
-            ORDER BY seq
-        ) page;
-    END IF;
-END $$""",
-    """
-CREATE OR REPLACE FUNCTION take_lock(
-    main bigint, turnstile bigint, INOUT first_in_line boolean, impatient boolean, OUT held boolean
-) LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
-BEGIN
-    held := false;
-    IF NOT (first_in_line OR impatient) THEN
-        IF NOT pg_try_advisory_lock_shared(turnstile) THEN
-            RETURN;
-        END IF;
-        PERFORM pg_advisory_unlock_shared(turnstile);
-    END IF;
-    held := pg_try_advisory_lock(main);
-    IF NOT held THEN
-        BEGIN
-            PERFORM pg_advisory_lock(main);
-            held := true;
-        EXCEPTION WHEN lock_not_available THEN
-            -- It may have been granted just as the time ran out.
-            held := EXISTS (
-                SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'advisory'
-                AND granted AND (classid::bigint << 32 | objid::bigint) = main
-            );
-        END;
-    END IF;
-    IF held AND first_in_line THEN
-        first_in_line := NOT pg_advisory_unlock(turnstile);
-    ELSIF NOT (held OR first_in_line) THEN
-        first_in_line := pg_try_advisory_lock(turnstile);
-    END IF;
-END $$""",
-)
-
-
 class Damage(CorruptLog):
     """`file` is the URL without its password, and `offset` a sequence number."""
 
@@ -234,10 +150,9 @@ class Damage(CorruptLog):
         )
 
 
-def lock_key(address: Address, *name: object) -> int:
-    """Advisory locks are the whole database's, so each log's are told apart by its schema."""
-    text = "/".join(map(str, ("durafold", address.schema, *name)))
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
+def locking(address: Address) -> Statement:
+    """Takes the lock under which the log and its table change, until the transaction ends."""
+    return "SELECT WHERE pg_advisory_xact_lock($1) IS NULL", lock_key(address, "append")
 
 
 def key_crc(key: str) -> int:
@@ -272,15 +187,15 @@ def migrating(connection: Connection, address: Address) -> list[Statement]:
     """For one transaction, under the append lock."""
     if version(connection, address) == VERSION:
         return []
-    steps = (*_ADDED_TABLES, _SHARE_RIGHTS, *_FUNCTIONS, f"UPDATE log SET version = {VERSION}")
-    return [(sql,) for sql in (*steps, _DROP_SNAPSHOTS)]
+    steps = (*_ADDED_TABLES, _SHARE_RIGHTS, *functions.ALL, f"UPDATE log SET version = {VERSION}")
+    return [(sql,) for sql in steps]
 
 
 def creating(connection: Connection, address: Address) -> list[Statement]:
     """A schema that is there already needs no right to create schemas."""
     name = f'"{address.schema}"'
     exists = connection.call(("SELECT to_regnamespace($1)::text", name))[0][0]
-    definitions = (*_FIRST_TABLES, *_ADDED_TABLES, *_FUNCTIONS)
+    definitions = (*_FIRST_TABLES, *_ADDED_TABLES, *functions.ALL)
     return [(sql,) for sql in (*([] if exists else [f"CREATE SCHEMA {name}"]), *definitions)]
 
 
@@ -292,8 +207,7 @@ def starting(log: str, seq: int = 0) -> list[Statement]:
     ]
 
 
-def noting(erasing: Erasing | None) -> Statement:
-    return "UPDATE log SET erasing = $1", None if erasing is None else _encode(erasing)
+ALL_IS_TO_BE_SCRUBBED = ("UPDATE log SET erasing_after = 0, erasing_until = 0, erasing_due = 0",)
 
 
 def adding_revision(revision: Revision) -> Statement:
@@ -308,7 +222,18 @@ def checked_revision(address: Address, crc: int, entry: bytes) -> Revision:
     return msgspec.json.decode(entry, type=Revision)
 
 
+def checksum(line: bytes, entry: Entry, stored: int) -> int:
+    """What `stored` must be. Where the server has numbered the event, it has also written the
+    numbers in front of `at`, and they are checked apart from the rest."""
+    if stored < 1 << 32:
+        return zlib.crc32(line)
+    place = entry.seq - entry.commit if entry.commit else 0
+    rest = zlib.crc32(line[line.find(b',"at":') :])
+    return rest ^ place | (entry.seq % (1 << 30) + 1) << 32
+
+
 def appending(entries: list[Entry], append_id: int) -> Statement:
+    """For an import, whose events have their numbers."""
     lines = list(map(_encode, entries))
     return (
         "SELECT append_events($1, $2, $3, $4, $5, $6)",

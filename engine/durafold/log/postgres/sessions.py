@@ -1,120 +1,130 @@
-"""A writer's session with the server, and the claims that live and die with it.
+"""Rights that last while their holder is heard from: to run effects, or to rewrite the past.
 
-The append lock and every claim are advisory locks of the one session that also appends. So the
-server, with no clock but its own, refuses the commit of a holder that has lost its claim: that
-session is gone. It ends a session that says nothing for the length of the lease.
+A session is a row with a lease on the server's clock, and its id is the fencing number that commits
+check. Nobody takes over what it holds before that row is deleted, and a deleted one never returns.
+One thread renews all of a store's sessions, whatever the engine is busy with, and listens.
 """
 
 import contextlib
+import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable
 
-from durafold.core.errors import StorageError, Unreachable
+from durafold.core.errors import StorageError
 from durafold.log.location import Address
-from durafold.log.postgres.claims import PostgresClaim, take_claim
-from durafold.log.postgres.connection import Connection, Line, number
-from durafold.log.postgres.schema import lock_key
-from durafold.log.store import Company
+from durafold.log.postgres import schema
+from durafold.log.postgres.connection import WITHOUT_WAITING, Line, Row, Statement
+from durafold.log.postgres.listening import TICK_SECONDS, Listener
 
-_LOCKS = """(
-    SELECT classid::bigint << 32 | objid::bigint AS key, pid FROM pg_locks
-    WHERE locktype = 'advisory' AND objsubid = 1 AND granted
-    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-) locks"""
+Ask = Callable[..., list[Row]]
 
-# The server's timeout is only for idle sessions. These stopped in the middle of a message.
-_END_STALLED = f"""
+_MARGIN = 0.8
+"""The part of the lease for which a session counts as held, so that it lapses here first."""
+
+_BUSY_BEAT_SECONDS = 0.5
+"""Between two renewals while it holds anything, so that a suspended holder is soon named."""
+
+_BEGIN = """
+    INSERT INTO sessions
+    VALUES ($1, current_setting('application_name'), $2, clock_timestamp(), make_interval(secs => $3))
+    ON CONFLICT DO NOTHING
+"""
+_RENEW = "UPDATE sessions SET seen = clock_timestamp() WHERE id = $1 RETURNING true"
+
+# A transaction of durafold's holds that lock, and is sent in one piece. These stopped half way.
+_END_STALLED = """
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE pid = ANY (ARRAY(SELECT pid FROM {_LOCKS} WHERE key = $1))
-    AND (wait_event = 'ClientWrite' OR wait_event = 'ClientRead' AND state = 'active')
+    WHERE pid = ANY (ARRAY(
+        SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 AND granted
+        AND (classid::bigint << 32 | objid::bigint) = $1
+    ))
+    AND datname = current_database() AND wait_event IN ('ClientRead', 'ClientWrite')
     AND state_change < clock_timestamp() - make_interval(secs => $2)
 """
 
 
+class Session:
+    def __init__(self, lease: float) -> None:
+        self.id = schema.new_append_id() >> 1 | 1
+        self.heard = time.monotonic()
+        self.is_busy = False
+        self._lasts, self._is_over = _MARGIN * lease, False
+
+    def valid(self) -> bool:
+        """From any thread. Once false, it stays so."""
+        self._is_over = self._is_over or time.monotonic() - self.heard >= self._lasts
+        return not self._is_over
+
+    def lose(self) -> None:
+        self._is_over = True
+
+
 class Sessions:
-    """One session after another."""
+    def __init__(self, address: Address, ask: Ask, own: Line) -> None:
+        self.on_news: Callable[[], None] = lambda: None
+        self.wants_news: Callable[[], bool] = lambda: False
+        self._address, self._ask, self._own = address, ask, own
+        self._live: list[Session] = []
+        self._thread: threading.Thread | None = None
+        self._guard = threading.Lock()
+        self._is_closed = False
 
-    def __init__(self, address: Address) -> None:
-        self.line = Line(address, True, self._greet)
-        self._address = address
-        self._presence = lock_key(address, "presence")
-        self._joined: set[str] = set()
-        self._looked_at = time.monotonic()
+    def ending(self, session: int = 0) -> Statement:
+        """Ends that session, and all that have lapsed."""
+        lock = schema.lock_key(self._address, "append")
+        return "SELECT WHERE end_sessions($1, $2) IS NULL", lock, session
 
-    def _greet(self, connection: Connection) -> None:
-        self._joined = set()
-        sql = (
-            "SELECT set_config('idle_session_timeout', $1, false), pg_try_advisory_lock_shared($2)"
-        )
-        lease = round(self._address.lease * 1000)
-        if not number(connection.call((sql, lease, self._presence))[0][1]):
-            raise Importing(f"a log is being imported into {self._address}")
+    def begin(self, for_upkeep: bool = False) -> Session | None:
+        """None if it is for upkeep, and another has that."""
+        session, lease = Session(self._address.lease), self._address.lease
+        beginning = (_BEGIN, session.id, "true" if for_upkeep else None, str(lease))
+        if not self._ask(self.ending(), beginning, (_RENEW, session.id)):
+            return None
+        self._live = [*self._live, session]
+        self.start()
+        return session
 
-    def claim(self, connection: Connection, name: str, shard: int) -> PostgresClaim | None:
-        return take_claim(connection, self._address, name, shard)
+    def end(self, session: Session) -> None:
+        """If the server can't be told, the lease ends it."""
+        session.lose()
+        self._live = [it for it in self._live if it is not session]
+        with contextlib.suppress(StorageError):
+            notify = ("SELECT pg_notify($1, '')", self._address.schema)
+            self._ask(WITHOUT_WAITING, self.ending(session.id), notify)
 
-    def census(
-        self, connection: Connection, names: Collection[str], shards: int
-    ) -> dict[str, Company]:
-        def member(name: str) -> int:
-            return lock_key(self._address, "serves", name)
+    def end_the_stalled(self) -> None:
+        """When a lock has been waited for in vain."""
+        mark = schema.lock_key(self._address, "transaction")
+        with contextlib.suppress(StorageError):  # This role may have no right to end that one.
+            self._ask((_END_STALLED, mark, str(self._address.lease)))
 
-        try:
-            rows = connection.call(
-                *[
-                    (f"SELECT WHERE pg_advisory_{verb}_shared($1) IS NULL", member(name))
-                    for verb, some in [
-                        ("lock", set(names) - self._joined),
-                        ("unlock", self._joined - set(names)),
-                    ]
-                    for name in some
-                ],
-                (f"SELECT key, count(*) FROM {_LOCKS} WHERE pid <> pg_backend_pid() GROUP BY 1",),
-            )
-        except StorageError:
-            connection.close()  # Or it would hold locks that nobody knows of.
-            raise
-        self._joined = set(names)
-        others = {number(key): number(count) for key, count in rows}
-        found = {
-            name: Company(
-                1 + others.get(member(name), 0),
-                {
-                    it
-                    for it in range(shards)
-                    if lock_key(self._address, "shard", name, it) in others
-                },
-            )
-            for name in names
-        }
-        if any(company.taken for company in found.values()):
-            self.end_the_stalled(connection)
-        return found
+    def start(self) -> None:
+        with self._guard:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="durafold", daemon=True)
+                self._thread.start()
 
-    def end_the_stalled(self, connection: Connection) -> None:
-        """When another session is in the way."""
+    def _run(self) -> None:
         lease = self._address.lease
-        if time.monotonic() - self._looked_at > lease / 4:
-            self._looked_at = time.monotonic()
-            with _unless_lost():  # This role may see that session, and have no right to end it.
-                connection.call((_END_STALLED, self._presence, str(lease)))
+        with contextlib.closing(Listener(self._address, True, self._own)) as listener:
+            while not self._is_closed:
+                if listener.wait(self.wants_news(), min(TICK_SECONDS, lease / 8)):
+                    self.on_news()
+                for session in self._live:
+                    every = min(lease / 4, _BUSY_BEAT_SECONDS if session.is_busy else lease)
+                    if session.valid() and time.monotonic() - session.heard >= every:
+                        with contextlib.suppress(StorageError):
+                            _renew(listener.line, session)
 
-    def holder(self, connection: Connection, key: int) -> str:
-        sql = f"SELECT pid, application_name FROM {_LOCKS} JOIN pg_stat_activity USING (pid) "
-        for pid, name in connection.call((sql + "WHERE key = $1", key)):
-            return f"{name.decode(errors='replace') or 'a process'} (server process {number(pid)})"
-        return "another process"
+    def close(self) -> None:
+        for session in self._live:
+            self.end(session)
+        self._is_closed = True
 
 
-class Importing(Unreachable):
-    """`load` has the log to itself."""
-
-
-@contextlib.contextmanager
-def _unless_lost() -> Iterator[None]:
-    try:
-        yield
-    except Unreachable:
-        raise
-    except StorageError:
-        pass
+def _renew(line: Line, session: Session) -> None:
+    began = time.monotonic()
+    if not line.run(lambda it: it.call(WITHOUT_WAITING, (_RENEW, session.id))):
+        session.lose()
+    elif session.valid():
+        session.heard = began

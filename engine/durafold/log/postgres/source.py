@@ -9,6 +9,7 @@ would undo it. So a reader that acts on what it reads first makes sure that the 
 """
 
 import contextlib
+import itertools
 import struct
 import sys
 import threading
@@ -27,7 +28,16 @@ from durafold.log.erasure import Erasing
 from durafold.log.location import Address
 from durafold.log.postgres import revisions, schema
 from durafold.log.postgres.base import read_base, stamp_of
-from durafold.log.postgres.connection import Connection, Line, Row, Silent, Statement, number
+from durafold.log.postgres.connection import (
+    AWAIT_STANDBYS,
+    Connection,
+    Line,
+    Row,
+    Silent,
+    Statement,
+    number,
+)
+from durafold.log.postgres.listening import Listener
 from durafold.log.postgres.schema import Damage
 from durafold.log.postgres.table import PostgresDatabase
 from durafold.log.revisions import Attendance, Lineage
@@ -39,7 +49,6 @@ T = TypeVar("T")
 END = sys.maxsize
 """A page after this has only the log's bounds."""
 
-_TICK_SECONDS = 0.25
 _decode_entry = msgspec.json.Decoder(Entry).decode
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
 
@@ -48,10 +57,6 @@ _READ = """
         (SELECT xmin FROM log)
     FROM read_events($1, $2, $3)
 """
-
-# It changes no table and needs no right to one. But it writes to the WAL, so its commit waits until
-# the standbys have all that came before.
-_AWAIT_STANDBYS = "SELECT pg_logical_emit_message(true, 'durafold', '')"
 
 _DURABILITY = "SELECT current_setting('fsync')::boolean, pg_is_in_recovery()"
 
@@ -103,7 +108,7 @@ def confirm(connection: Connection, page: Page) -> Page:
     """Waits until no failover can undo the page, which must have come over that connection."""
     if page.has_standbys and page.upto > connection.confirmed:
         try:
-            connection.call((_AWAIT_STANDBYS,))
+            connection.call(AWAIT_STANDBYS)
         except Silent as error:
             raise Silent(f"{error}, while it waited for its synchronous standby") from None
         connection.confirmed = page.newest
@@ -153,35 +158,39 @@ class PostgresReader:
         return self._fetch(reading(self.seq, self._machine, self._key))
 
     def _decode(self, page: Page) -> list[Entry]:
-        lines = page.lines.split(b"\n") if page.crcs else []
-        if struct.pack(f">{len(lines)}q", *map(zlib.crc32, lines)) != page.crcs:
-            raise self._fault(page, lines)
-        try:
-            entries: list[Entry] = _decode_entries(page.lines) if lines else []
-        except msgspec.DecodeError:
-            raise self._fault(page, lines) from None
+        entries = decode_rows(self._address, self.seq, page.crcs, page.lines, self._narrowed)
         if self._narrowed:  # Keys can share a checksum.
             machine, key = self._machine, self._key
             return [it for it in entries if machine in (None, it.machine) and key in (None, it.key)]
         if [it.seq for it in entries] != list(range(self.seq + 1, page.upto + 1)):
-            raise self._fault(page, lines)
+            seqs = zip(itertools.count(self.seq + 1), [*(it.seq for it in entries), 0])
+            missing = next(wanted for wanted, found in seqs if wanted != found)
+            raise Damage(self._address, missing, "its row is missing")
         return entries
 
-    def _fault(self, page: Page, lines: list[bytes]) -> Exception:
-        """The first thing that is wrong with a page."""
-        seq = self.seq + 1
-        for line, (crc,) in zip(lines, struct.iter_unpack(">q", page.crcs), strict=False):
-            if zlib.crc32(line) != crc:
-                which = "its row, or a later one," if self._narrowed else "its row"
-                return Damage(self._address, seq, f"{which} fails its checksum")
-            try:
-                entry = _decode_entry(line)
-            except msgspec.DecodeError as error:
-                return UnreadableEvent(seq, "unknown type", f"its envelope is wrong: {error}")
-            if entry.seq != seq and not self._narrowed:
-                break
-            seq = entry.seq + 1
-        return Damage(self._address, seq, "its row is missing")
+
+def decode_rows(
+    address: Address, after: int, crcs: bytes, text: bytes, narrowed: bool
+) -> list[Entry]:
+    """Events as the server strings them together. `narrowed` ones need not follow each other."""
+    lines = text.split(b"\n") if crcs else []
+    stored = struct.unpack(f">{len(crcs) // 8}q", crcs)
+    with contextlib.suppress(ValueError):
+        entries: list[Entry] = _decode_entries(text) if lines else []
+        if len(entries) == len(lines) and tuple(map(schema.checksum, lines, entries, stored)) == stored:
+            return entries
+    seq, which = after + 1, "its row, or a later one," if narrowed else "its row"
+    for line, crc in zip(lines, stored, strict=False):
+        try:
+            entry = _decode_entry(line)
+        except ValueError as error:
+            if zlib.crc32(line) == crc:
+                raise UnreadableEvent(seq, "unknown type", f"its envelope is wrong: {error}") from None
+            break
+        if schema.checksum(line, entry, crc) != crc:
+            break
+        seq = entry.seq + 1
+    raise Damage(address, seq, f"{which} fails its checksum")
 
 
 class PostgresSource:
@@ -200,7 +209,7 @@ class PostgresSource:
         self._closed = False
         self._base: tuple[tuple[int, int], Base] | None = None
         self.scratch: str | None = None
-        self.database: Database = PostgresDatabase(self._ask, schema.lock_key(address, "table"))
+        self.database: Database = PostgresDatabase(self._ask, schema.locking(address), [AWAIT_STANDBYS] * confirming)
 
     def _aside(self, work: Callable[[Connection], T]) -> T:
         with self._side_guard:
@@ -257,12 +266,9 @@ class PostgresSource:
         return None
 
     def erasing(self) -> Erasing | None:
-        rows = self._ask(("SELECT erasing FROM log",)) if self.database.exists() else []
-        if not (rows and rows[0][0]):
-            return None
-        with contextlib.suppress(ValueError):
-            return msgspec.json.decode(rows[0][0], type=Erasing)
-        return Erasing()  # To scrub all again does no harm.
+        sql = "SELECT erasing_after, erasing_until, erasing_due FROM log WHERE erasing_due >= 0"
+        rows = self._ask((sql,)) if self.database.exists() else []
+        return Erasing(*map(number, rows[0])) if rows else None
 
     def reader(self, after: int) -> PostgresReader:
         return PostgresReader(self.address, self._page, after)
@@ -280,30 +286,12 @@ class PostgresSource:
                 return
 
     def changes(self) -> Generator[bool, None, None]:
-        """True if there is reason to think that another process has appended."""
-
-        def listen(connection: Connection) -> None:
-            connection.call((f'LISTEN "{self.address.schema}"',))
-
-        line, known = Line(self.address, self._writable, listen), None
+        listener = Listener(self.address, self._writable)
         try:
             while True:
-                try:
-                    if (connection := line.connection()) is not known:
-                        known, news = connection, True  # Nobody was listening until now.
-                    else:
-                        news = not all(map(self._is_own, connection.notifiers(_TICK_SECONDS)))
-                        if not news and time.monotonic() - connection.heard > self.address.lease:
-                            connection.call(("SELECT",))  # Silence may be a dead connection's.
-                except StorageError:  # The server is away, or is a standby, which has no LISTEN.
-                    time.sleep(_TICK_SECONDS)
-                    news = False
-                yield news
+                yield listener.wait(wanted=True)
         finally:
-            line.close()
-
-    def _is_own(self, pid: int) -> bool:
-        return False
+            listener.close()
 
     def close(self) -> None:
         with self._side_guard:

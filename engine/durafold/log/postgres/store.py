@@ -1,41 +1,47 @@
-"""Appends to a log in PostgreSQL. A batch takes two round trips: lock and read, then append."""
+"""Writes a log in PostgreSQL. A batch takes one round trip."""
 
 import contextlib
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
+import msgspec
+
 from durafold.core.errors import LogMissing, OutcomeUnknown, StorageError, Unreachable
+from durafold.core.indexing import spell_text
+from durafold.log import server
 from durafold.log.base import NewBase
 from durafold.log.entry import Entry
 from durafold.log.erasure import Erasing
 from durafold.log.location import Address
-from durafold.log.postgres import loading, revisions, schema
-from durafold.log.postgres.connection import Connection, Statement, number
-from durafold.log.postgres.sessions import Importing, Sessions
-from durafold.log.postgres.source import (
-    END,
-    Page,
-    PostgresReader,
-    PostgresSource,
-    confirm,
-    page_of,
-    reading,
+from durafold.log.postgres import commits, functions, loading, revisions, schema
+from durafold.log.postgres.connection import (
+    AWAIT_STANDBYS,
+    WITHOUT_WAITING,
+    Busy,
+    Connection,
+    Line,
+    Row,
+    Statement,
+    number,
 )
-from durafold.log.postgres.upkeep import take_upkeep
+from durafold.log.postgres.schema import Damage
+from durafold.log.postgres.sessions import Session, Sessions
+from durafold.log.postgres.source import END, PostgresSource, decode_rows
+from durafold.log.postgres.upkeep import PostgresUpkeep
 from durafold.log.revisions import Presence, Revision
-from durafold.log.store import Claim, Company, Upkeep, older_engine
+from durafold.log.server import Look, Outlook, Proposal, Read, Standing, Taken, Trade, Verdict
+from durafold.log.store import Upkeep, older_engine
+from durafold.log.table import rows
+from durafold.log.table.reading import Seat, as_json
+from durafold.log.table.rows import Facts
+from durafold.log.table.schema import LIVE
 
 T = TypeVar("T")
 
-_PATIENCE = 20
-"""Tries after which a waiter stops respecting the turnstile, whose holder may be suspended."""
-
 _SETTLE_PAUSE_SECONDS = 0.02
-
-# A write, so that its commit waits for the standbys that the append's own would have waited for.
-_FIND_APPEND = "UPDATE appends SET id = id WHERE last_seq = $1 AND id = $2 RETURNING true"
+_MOST_NEWS = 50
 
 _COMPACTION_POINT = """
     SELECT greatest(last_seq, first_seq - 1) FROM log, (
@@ -44,26 +50,48 @@ _COMPACTION_POINT = """
     ) point
 """
 
+# Under the lock. It writes, so its commit waits for the standbys that the batch's would have.
+_VOID = "INSERT INTO voids VALUES ($1) ON CONFLICT (id) DO UPDATE SET id = $1"
+_FIND_BATCH = """
+    SELECT (SELECT max(last_seq) FROM appends WHERE last_seq > $2 AND id = $1), first_seq FROM log
+"""
 
-class _Cursor(PostgresReader):
-    """Reads on the writer's session, which keeps that alive."""
+_NEWS = f"""
+    SELECT n, present, after >= (SELECT first_seq - 1 FROM log), found.crcs, found.lines
+    FROM (
+        SELECT *, coalesce(
+            (SELECT seq FROM table_instances WHERE machine = m AND key = k), 0
+        ) AS present
+        FROM unnest($1::bigint[], $2::text[], $3::bigint[], $4::bigint[], $5::bigint[])
+            WITH ORDINALITY given (m, k, s, c, after, n)
+        OFFSET 0
+    ) asked, LATERAL (
+        SELECT string_agg(int8send(crc), '') AS crcs, string_agg(entry, E'\\n') AS lines FROM (
+            SELECT crc, entry FROM events WHERE key_crc = c AND seq > after
+            ORDER BY key_crc, seq LIMIT {_MOST_NEWS}
+        ) page
+    ) found
+    WHERE present <> s
+"""
 
-    def __init__(self, store: "PostgresStore", after: int) -> None:
-        super().__init__(store.address, store._fetch, after)
-        self._store = store
-        self.ahead: Page | None = None
-        """The page that came with the lock."""
-        self.level = False
-        """It has read to the end under the lock that is still held."""
+_IS_FILLING = f"EXISTS (SELECT FROM table_machines WHERE id = $1 AND upto < {LIVE})"
+_LIST_EFFECTS = f"""
+    INSERT INTO effects (id, machine, key, name, effect, due, tried)
+    SELECT it->>0, $1, it->>1, it->>2, it->>3, CASE WHEN (it->>5)::boolean
+        THEN least((it->>4)::bigint, (1e6 * extract(epoch FROM now()))::bigint)
+        ELSE (it->>4)::bigint END, true
+    FROM jsonb_array_elements($2::jsonb) it WHERE {_IS_FILLING}
+    ON CONFLICT (id) DO UPDATE SET machine = excluded.machine, due = excluded.due
+"""
+_GO_LIVE = f"""
+    UPDATE table_machines m SET upto = {LIVE}, proof = id + {LIVE}, since = upto, last = upto,
+        writer = $2
+    WHERE id = $1 AND upto >= (SELECT first_seq - 1 FROM log) AND upto < {LIVE}
+    AND NOT EXISTS (SELECT FROM events WHERE seq > m.upto AND machine = $3)
+"""
 
-    def chunks(self) -> Iterator[list[Entry]]:
-        if not self.level:
-            yield from super().chunks()
-            self.level = self._store._locked is not None
-
-    def _next_page(self) -> Page:
-        page, self.ahead = self.ahead, None
-        return page or super()._next_page()
+_decode_verdict = msgspec.json.Decoder(Verdict).decode
+_decode_outlook = msgspec.json.Decoder(Outlook).decode
 
 
 class PostgresStore(PostgresSource):
@@ -72,55 +100,49 @@ class PostgresStore(PostgresSource):
     _writable = True
 
     def __init__(self, address: Address, new_id: Callable[[], str], patience: float) -> None:
-        super().__init__(address)
-        self.lease: float | None = address.lease
+        super().__init__(address, confirming=True)
+        self.lease = address.lease
         self._new_id = new_id
         self._patience = max(patience, address.lease)
-        self._sessions = Sessions(address)
-        self._main = schema.lock_key(address, "append")
-        self._turnstile = schema.lock_key(address, "turnstile")
-        self._cursor: _Cursor | None = None
-        self._locked: Connection | None = None
-        self._first_in_line: Connection | None = None
-        self._tries = self._kept_bytes = 0
-        self._appended = False
-        self._engine = os.urandom(8).hex()
+        self._line = Line(address, True)
+        self._sessions = Sessions(address, self._ask, self._line)
+        self._lock = schema.lock_key(address, "append")
+        self._notify: Statement = ("SELECT pg_notify($1, '')", address.schema)
+        self._seq, self._append_id = -1, 0
+        """The end of the log, as it was last seen."""
+        self._kept_bytes = 0
+        self._engine = schema.new_append_id() >> 1 & END | 1
         self._here: Collection[Presence] = ()
 
-    def _run(self, work: Callable[[Connection], T]) -> T:
-        """Under the lock no other session will do, since it would not have the lock."""
-        return self._sessions.line.run(work) if self._locked is None else work(self._locked)
+    def _aside(self, work: Callable[[Connection], T]) -> T:
+        return self._past_the_stalled(lambda: super(PostgresStore, self)._aside(work))
 
-    def _fetch(self, statement: Statement) -> Page:
-        def fetch(connection: Connection) -> Page:
-            page = page_of(self.address, connection.call(statement)[0])
-            return self._learn(connection, confirm(connection, page))
-
-        page = self._run(fetch)
-        self._kept_bytes = page.kept_bytes
-        return page
+    def _past_the_stalled(self, work: Callable[[], T]) -> T:
+        try:
+            return work()
+        except Busy:
+            self._sessions.end_the_stalled()
+            raise
 
     def prepare(self) -> bool:
-        try:
-            self._identity = self._run(self._find_or_create)
-        except Importing:
-            return False
+        with contextlib.suppress(Busy):
+            self._identity = self._aside(self._find_or_create)
         return bool(self._identity)
 
     def _find_or_create(self, connection: Connection) -> str:
+        """Empty while an import is under way."""
+        presence = schema.lock_key(self.address, "presence")
+        if not connection.call(("SELECT WHERE pg_try_advisory_xact_lock_shared($1)", presence)):
+            return ""
         with contextlib.suppress(LogMissing):
             return schema.identity(connection, self.address)
-        if not number(connection.call(("SELECT pg_try_advisory_lock($1)", self._main))[0][0]):
-            self._sessions.end_the_stalled(connection)
-            return ""
-        try:
+        with connection.transaction():
+            connection.call(schema.locking(self.address))
             with contextlib.suppress(LogMissing):
                 return schema.identity(connection, self.address)
             log = self._new_id()
             connection.call(*schema.creating(connection, self.address), *schema.starting(log))
             return log
-        finally:
-            connection.call(("SELECT pg_advisory_unlock($1)", self._main))
 
     def load(
         self,
@@ -131,119 +153,209 @@ class PostgresStore(PostgresSource):
     ) -> None:
         loading.load(self.address, identity, revisions, base, chunks)
 
+    def holder(self) -> str:
+        sql = """
+            SELECT pid, application_name FROM pg_locks JOIN pg_stat_activity USING (pid)
+            WHERE locktype = 'advisory' AND granted AND datname = current_database()
+            AND (classid::bigint << 32 | objid::bigint) = $1
+        """
+        with contextlib.suppress(StorageError):
+            for pid, name in self._ask((sql, self._lock)):
+                who = name.decode(errors="replace") or "a process"
+                return f"{who} (server process {number(pid)})"
+        return "another process"
+
+    def migrate(self) -> None:
+        if not self.database.exists():
+            presence = schema.lock_key(self.address, "presence")
+            if not self._ask(("SELECT WHERE pg_try_advisory_xact_lock($1)", presence)):
+                raise older_engine()
+            self.add_revisions([])
+
     def add_revisions(self, added: Sequence[Revision]) -> None:
-        """If the answer is lost, the next look at the log tells whether they are there."""
-        connection = self._locked
-        assert connection is not None
-        connection.call(*schema.migrating(connection, self.address), *revisions.adding(added))
-        self._fetch(reading(END))
+        """Not if others have been added since `lineage` was read."""
+        known = len(self.lineage.revisions)
+
+        def add(connection: Connection) -> None:
+            with connection.transaction():
+                connection.call(schema.locking(self.address))
+                if len(revisions.read(connection, self.address)) == known:
+                    migrating = schema.migrating(connection, self.address)
+                    connection.call(*migrating, *revisions.adding(added), self._notify)
+
+        self._aside(add)
+        self.read_revisions()
 
     def attend(self, here: Collection[Presence], now: int) -> None:
         if not self._here:
-            self._run(revisions.forget_the_long_gone)
+            self._aside(revisions.forget_the_long_gone)
         self._here = here
-        self._run(lambda it: revisions.note(it, self._engine, here, self.address.lease))
+        self._aside(lambda it: revisions.note(it, str(self._engine), here, self.lease))
 
-    def cursor(self, after: int) -> PostgresReader:
-        self._cursor = _Cursor(self, after)
-        return self._cursor
+    # Commits.
 
-    def try_lock(self) -> bool:
-        cursor = self._cursor
-        page = self._sessions.line.run(
-            lambda it: self._take_lock(it, cursor.seq if cursor else END)
-        )
-        if cursor is not None:
-            cursor.ahead, cursor.level = page, False
-        return page is not None
+    def key_checksum(self, key: str) -> int:
+        return schema.key_crc(key)
 
-    def _take_lock(self, connection: Connection, after: int) -> Page | None:
-        """With the lock comes what follows `after`."""
-        self._tries += 1
-        first, impatient = self._first_in_line is connection, self._tries > _PATIENCE
-        take = "SELECT * FROM take_lock($1, $2, $3, $4)", self._main, self._turnstile, first
+    def _follow(self, outlook: Outlook) -> None:
+        if outlook.kept_bytes is None:
+            raise Damage(self.address, outlook.seq, "rows of the table `appends` are missing")
+        if self._seq >= 0 and not outlook.is_same_history:
+            raise Damage(
+                self.address,
+                self._seq,
+                "the server no longer has that event as this process read it: it was restored, "
+                "or a standby that lagged took its place",
+            )
+        if outlook.revisions > len(self.lineage.revisions):
+            self.read_revisions()
+        self._seq, self._append_id = outlook.seq, outlook.append_id
+        self._kept_bytes, self._first_seq = outlook.kept_bytes, outlook.first_seq
+
+    def commit(self, proposal: Proposal, most_keys: int) -> Verdict:
+        entries, batch = proposal.entries, schema.new_append_id()
+        places, before = commits.places_of(entries), self._seq
+        values = [
+            *(self._lock, batch, self._engine, str(proposal.turn), len(self.lineage.revisions)),
+            *(before, self._append_id, most_keys, commits.numbers(sorted(proposal.fences))),
+            *commits.parameters(proposal, places),
+        ]
+        sql = f"SELECT commit_batch({', '.join(f'${n + 1}' for n in range(len(values)))})"
+        connection = self._line.connection()
         try:
-            (in_line, held), row = connection.call((*take, impatient), reading(after))
-            page = page_of(self.address, row)
-            if number(held):
-                self._learn(connection, confirm(connection, page))
-        except Exception:
-            connection.close()  # It may have the lock, which no rollback frees.
-            raise
-        self._first_in_line = connection if number(in_line) else None
-        if not number(held):
-            self._sessions.end_the_stalled(connection)
-            return None
-        self._locked, self._tries, self._kept_bytes = connection, 0, page.kept_bytes
-        return page
-
-    def unlock(self) -> None:
-        """Others are notified here, not in the commit: a transaction that notifies holds a lock of
-        the whole server until it is on disk, and would make every log there wait for this one."""
-        locked, in_line, appended = self._locked, self._first_in_line, self._appended
-        self._locked = self._first_in_line = None
-        self._tries, self._appended = 0, False
-        if self._cursor is not None:
-            self._cursor.ahead, self._cursor.level = None, False
-        with contextlib.suppress(Unreachable):  # The lock has gone with the session.
-            if locked is not None and appended:
-                sql = "SELECT pg_advisory_unlock($1), pg_notify($2, '')"
-                locked.post((sql, self._main, self.address.schema))
-            elif locked is not None:
-                locked.post(("SELECT pg_advisory_unlock($1)", self._main))
-            elif in_line is not None:
-                in_line.post(("SELECT pg_advisory_unlock($1)", self._turnstile))
-
-    def holder(self) -> str:
-        try:
-            return self._run(lambda it: self._sessions.holder(it, self._main))
-        except Importing:
-            return "an import"
-        except StorageError:
-            return "another process"
-
-    def append(self, entries: list[Entry]) -> None:
-        cursor, connection = self._cursor, self._locked
-        assert cursor is not None and cursor.caught_up and connection is not None
-        append_id = schema.new_append_id()
-        try:
-            size = connection.call(schema.appending(entries, append_id))[0][0]
-            self._kept_bytes += number(size)
+            # A transaction that notifies holds a lock of the whole server until it is on disk, and
+            # would make every log there wait for this one. So that is left to the next.
+            answer = self._past_the_stalled(
+                lambda: connection.call(
+                    (sql, *values), AWAIT_STANDBYS, then=self._notify if entries else None
+                )
+            )
         except Unreachable as error:
-            cursor.level = False
-            if not self._has_landed(entries, append_id, error):
+            if not entries or (last := self._settle(batch, before, error)) is None:
                 raise
-        self._appended = True
-        cursor.seq, cursor.append_id = entries[-1].seq, append_id
+            first, known = self._first_seq, len(self.lineage.revisions)
+            after = last - len(entries)
+            keys: list[int] | None = [] if after == before else None
+            verdict = Verdict("done", Outlook(after, 0, True, first, self._kept_bytes, known, keys))
+        else:
+            verdict = _decode_verdict(answer[0][0])
+        self._follow(verdict.outlook)
+        if verdict.outcome == "done" and entries:
+            commits.renumber(entries, places, verdict.outlook.seq)
+            self._seq, self._append_id = entries[-1].seq, batch
+        return verdict
 
-    def _has_landed(self, entries: list[Entry], append_id: int, lost: Unreachable) -> bool:
-        """Once another session has the lock, the one that was lost can commit nothing more."""
+    def _settle(self, batch: int, before: int, lost: Unreachable) -> int | None:
+        """The last `seq` of a batch whose answer was lost. If it has not landed, it never will."""
         deadline = time.monotonic() + self._patience
+        asking = (schema.locking(self.address), (_VOID, batch), (_FIND_BATCH, batch, before))
         while time.monotonic() < deadline:
-            if self._locked is not None:
-                self._locked.close()
-                self._locked = None
             with contextlib.suppress(StorageError):
-                connection = self._sessions.line.connection()
-                if (page := self._take_lock(connection, END)) is not None:
-                    if connection.call((_FIND_APPEND, entries[-1].seq, append_id)):
-                        return True
-                    if page.first_kept - 1 <= entries[-1].seq:
-                        return False
-                    break  # Compaction has taken the evidence.
+                found = self._past_the_stalled(lambda: self._line.connection().call(*asking))
+                last, first_seq = found[0]
+                if last:
+                    return number(last)
+                if number(first_seq) - 1 <= before:
+                    return None
+                break  # Compaction may have taken the evidence.
             time.sleep(_SETTLE_PAUSE_SECONDS)
         raise OutcomeUnknown(
             f"{lost}. The last commit may or may not be in the log: repeat it by its command_id"
         ) from None
 
-    def claim(self, machine: str, shard: int) -> Claim | None:
-        return self._run(lambda it: self._sessions.claim(it, machine, shard))
+    def look(self, seats: Sequence[Seat], most_keys: int, trade: Trade | None = None) -> Look:
+        machines, editions = (commits.numbers([it[n] for it in seats]) for n in (0, 1))
+        statements: list[Statement] = [
+            ("SELECT outlook($1, $2, $3)", self._seq, self._append_id, most_keys),
+            (functions.STANDINGS, machines, editions),
+        ]
+        if trade is not None:
+            asked = {"returned": trade.returned, "wanted": trade.wanted}
+            held = {} if trade.held is None else {"held": dict.fromkeys(trade.held)}
+            sql = "SELECT trade_effects($1, $2, $3)"
+            statements.append((sql, trade.session.id, trade.horizon, as_json(asked | held)))
+            statements.insert(0, self._sessions.ending())
+        statements.append(
+            (f"{AWAIT_STANDBYS[0]} AND (SELECT max(last_seq) FROM appends) <> $1", self._seq)
+        )
+        then = self._notify if trade is not None and trade.returned else None
+        answer = self._past_the_stalled(
+            lambda: self._line.run(lambda it: it.call(*statements, then=then))
+        )
+        if not answer[0][0]:
+            raise Damage(self.address, 0, "rows of the table `appends` or `log` are missing")
+        self._follow(outlook := _decode_outlook(answer[0][0]))
+        standings = msgspec.json.decode(answer[1][0] or b"[]", type=list[Standing | None])
+        if trade is None:
+            return Look(outlook, standings, [], [])
+        if not answer[2][0]:
+            trade.session.lose()
+        traded = msgspec.json.decode(answer[2][0] or b"[[],[]]", type=tuple[list[str], list[Taken]])
+        return Look(outlook, standings, *traded)
 
-    def census(self, names: Collection[str], shards: int) -> dict[str, Company]:
-        return self._run(lambda it: self._sessions.census(it, names, shards))
+    def news(self, reads: Sequence[tuple[str, Read, int]]) -> dict[int, list[Entry] | None]:
+        asking = (
+            _NEWS,
+            commits.numbers([it.seat.machine for _, it, _ in reads]),
+            commits.texts([spell_text(it.key) for _, it, _ in reads]),
+            commits.numbers([it.seq for _, it, _ in reads]),
+            commits.numbers([schema.key_crc(it.key) for _, it, _ in reads]),
+            commits.numbers([max(it.seq, checked) for _, it, checked in reads]),
+        )
+        found: dict[int, list[Entry] | None] = {}
+        for n, present, is_kept, crcs, lines in self._ask(asking, AWAIT_STANDBYS):
+            machine, read, _ = reads[number(n) - 1]
+            every = decode_rows(self.address, read.seq, crcs, lines, narrowed=True)
+            entries = [it for it in every if (it.machine, it.key) == (machine, read.key)]
+            is_whole = number(is_kept) and entries and entries[-1].seq >= number(present)
+            found[number(n) - 1] = entries if is_whole and len(every) < _MOST_NEWS else None
+            if any(it.upgrade for it in entries):
+                self.read_revisions()
+        return found
 
-    def _is_own(self, pid: int) -> bool:
-        return (session := self._sessions.line.last) is not None and session.pid == pid
+    def go_live(self, name: str, seat: Seat, owing: Iterable[list[Facts]]) -> None:
+        for page in owing:
+            listed = [
+                [id, spell_text(it.key), rows.seal((0, it.key)), spell_text(owed.effect)]
+                + [rows.due_of(owed), rows.is_due_at_once(owed)]
+                for it in page
+                for id, owed in (it.owed or {}).items()
+                if not owed.parked
+            ]
+            self.database.write([(_LIST_EFFECTS, seat.machine, as_json(listed))])
+        mark = as_json([[str(seat.machine), "", "", "", None, False]])
+        self.database.write([(_LIST_EFFECTS, seat.machine, mark), (_GO_LIVE, *seat, name)])
+
+    # Sessions, and the effects that they hold.
+
+    def begin_session(self) -> Session:
+        session = self._sessions.begin()
+        assert session is not None
+        return session
+
+    def end_session(self, session: server.Session) -> None:
+        assert isinstance(session, Session)
+        self._sessions.end(session)
+
+    def leave_note(self, session: server.Session, id: str, note: str) -> None:
+        sql = "UPDATE effects SET note = $3 WHERE id = $1 AND holder = $2"
+        with contextlib.suppress(StorageError):
+            self._ask(WITHOUT_WAITING, (sql, id, session.id, note))
+
+    def reconsider(self, session: server.Session, machine: int, ids: Collection[str] | None) -> None:
+        which = "true" if ids is None else "id = ANY ($3::text[])"
+        sql = (
+            "UPDATE effects SET declined = array_remove(declined, $1) "
+            f"WHERE declined IS NOT NULL AND machine = $2 AND $1 = ANY (declined) AND {which}"
+        )
+        given = [] if ids is None else [commits.texts(list(ids))]
+        self.database.write([WITHOUT_WAITING, (sql, session.id, machine, *given)])
+
+    def listen(self, wanted: Callable[[], bool], on_news: Callable[[], None]) -> None:
+        self._sessions.wants_news, self._sessions.on_news = wanted, on_news
+        self._sessions.start()
+
+    # The past.
 
     def outgrown(self, limit: int) -> bool:
         return self._kept_bytes > limit - limit // 8
@@ -252,34 +364,35 @@ class PostgresStore(PostgresSource):
         return self.first_seq()
 
     def compaction_point(self, keep_bytes: int) -> int:
-        rows = self._run(lambda it: it.call((_COMPACTION_POINT, min(keep_bytes, END))))
-        return number(rows[0][0])
+        return number(self._ask((_COMPACTION_POINT, min(keep_bytes, END)))[0][0])
 
-    def migrate(self) -> None:
-        connection, presence = self._locked, schema.lock_key(self.address, "presence")
-        assert connection is not None
-        if not self.database.exists():
-            if not number(
-                connection.call(("SELECT pg_try_advisory_xact_lock($1)", presence))[0][0]
-            ):
-                raise older_engine()
-            self.add_revisions([])
+    def to_scrub(self) -> tuple[Erasing | None, int]:
+        seq = self.last_seq()
+        return self.erasing(), seq
 
-    def note_erasing(self, erasing: Erasing | None) -> None:
-        self._run(lambda it: it.call(schema.noting(erasing)))
+    def note_scrubbed(self, upto: int) -> None:
+        columns = (
+            f"{it} = CASE WHEN erasing_until > $1 THEN {value} END"
+            for it, value in [
+                ("erasing_after", "$1"),
+                ("erasing_until", "erasing_until"),
+                ("erasing_due", "erasing_due"),
+            ]
+        )
+        self.database.write([(f"UPDATE log SET {', '.join(columns)}", upto)])
 
     def seal(self, seq: int) -> None:
         """A row can be changed where it is."""
 
     def upkeep(self) -> Upkeep | None:
-        return take_upkeep(self.address)
+        self.migrate()
+        session = self._sessions.begin(for_upkeep=True)
+        return session and PostgresUpkeep(self.address, self._sessions, session, self._ask)
 
     def close(self) -> None:
-        """Waits until the locks are free, for whoever opens or imports next."""
-        if (session := self._sessions.line.last) is not None:
+        self._sessions.close()
+        if self._here:
             with contextlib.suppress(StorageError):
-                if self._here:
-                    revisions.note(session, self._engine, self._here, 0)
-                session.call(("SELECT pg_advisory_unlock_all()",))
-            session.close()
+                self._aside(lambda it: revisions.note(it, str(self._engine), self._here, 0))
+        self._line.close()
         super().close()

@@ -23,23 +23,19 @@ POSTGRES = Dialect(
     among="= ANY (ARRAY({}))",
     for_each="{each}, LATERAL (SELECT name FROM {table} r WHERE {where} OFFSET 0) found",
     text='text COLLATE "C"',
-    keyed="",
+    keyed=" WITH (fillfactor = 70)",
+    end="(SELECT max(last_seq) FROM appends)",
 )
 
 DEFINITIONS = (*schema.tables(POSTGRES), *schema.field_indexes(limits.INDEXED_FIELDS))
-
-# Until the server has analysed a table that has grown, it would rather sort than use an index.
-_PLAN = (
-    "SELECT set_config('enable_sort', 'off', true), set_config('enable_bitmapscan', 'off', true)",
-)
 
 
 class PostgresDatabase:
     dialect = POSTGRES
 
-    def __init__(self, ask: Callable[..., list[Row]], lock: int) -> None:
+    def __init__(self, ask: Callable[..., list[Row]], lock: Statement, before_answering: list[Statement]) -> None:
         self._ask = ask
-        self._lock = ("SELECT pg_advisory_xact_lock($1)", lock)
+        self._lock, self._before_answering = lock, before_answering
         self._exists = False
 
     def exists(self) -> bool:
@@ -53,10 +49,10 @@ class PostgresDatabase:
         return self.exists()
 
     def read(self, statement: Statement) -> list[bytes]:
-        return next(iter(self._ask(_PLAN, statement)[1:]), [])
+        return next(iter(self._ask(statement, *self._before_answering)), [])
 
     def write(self, statements: Sequence[Statement]) -> list[bytes]:
-        rows = self._ask(_PLAN, self._lock, *statements)[2:]
+        rows = self._ask(self._lock, *statements)
         return rows[-1] if rows else []
 
     def new_id(self) -> int:

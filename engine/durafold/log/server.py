@@ -1,0 +1,182 @@
+"""The contract between the engine and a server that keeps a log for many hosts.
+
+Engines decide without a lock, on what they have in memory. A commit says which instances it read,
+and at which `seq`; the server takes it only if all of those are unchanged, numbers its events and
+writes the table in the same transaction. So no engine has to follow the whole log.
+
+Every call takes a round trip, and may raise Unreachable.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from msgspec import Struct
+
+from durafold.log.entry import Entry
+from durafold.log.receipts import Remembered
+from durafold.log.store import Store
+from durafold.log.table.reading import Seat
+from durafold.log.table.rows import Facts, StateRow
+
+
+class Outlook(Struct, array_like=True):
+    """The end of the log, as seen from where an engine last saw it."""
+
+    seq: int
+    append_id: int
+    is_same_history: bool | None
+    first_seq: int
+    kept_bytes: int | None
+    revisions: int
+    keys: list[int] | None
+    """The `key_checksum` of each event in between. None if there are more than were asked for."""
+
+
+class Standing(Struct, array_like=True):
+    """Of an edition."""
+
+    upto: int | None
+    needs: int
+    """It lacks the events up to here that other code has committed."""
+    reviews: int | None
+    """Grows when a state that needs a review is written."""
+
+
+class Read(NamedTuple):
+    seat: Seat
+    key: str
+    seq: int
+    """Of its last record. 0 if it has none."""
+
+
+class Due(NamedTuple):
+    """An effect that is new, or whose time has changed."""
+
+    id: str
+    effect: str
+    at: int
+    is_now: bool
+    """It is no timer and has not failed, so it is due whatever the clocks say."""
+    is_new: bool
+    taker: int | None
+    """The session that is to hold it, if it can."""
+
+
+class Written(Struct, gc=False):
+    """What a commit makes of one instance. Its numbers are provisional."""
+
+    facts: Facts
+    state: StateRow | None
+    kept: str | None
+    """A large state, as it is kept apart. None to leave that as it is, and "" for none."""
+    due: Sequence[Due] = ()
+    closed: Sequence[str] = ()
+    """The effects that are not to run any more."""
+
+
+class Proposal(Struct):
+    entries: list[Entry]
+    """Numbered from PROVISIONAL on. A commit gives them their real numbers."""
+    reads: list[Read]
+    written: list[Written]
+    """Of the first so many `reads`."""
+    ids: list[tuple[Seat, str, str, int]]
+    """The key and the digest of each command id that was looked for, and the commit found, or 0."""
+    receipts: list[tuple[Seat, Remembered]]
+    finished: Collection[str]
+    """The effects whose attempts have ended in this commit."""
+    fences: Collection[int]
+    scrub_due: int = 0
+    turn: float = 0.0
+    """If it conflicts, the seconds for which it keeps a place in line for its instances."""
+
+
+class Verdict(Struct, array_like=True):
+    outcome: Literal["done", "conflict", "outdated", "lost", "fenced"]
+    """Unless it is "done", nothing was appended."""
+    outlook: Outlook
+    """Of the log just before."""
+    stale: list[int] = []
+    """Which reads, from 1, have changed or are another's turn."""
+    stale_ids: list[int] = []
+    taken: list[str] = []
+
+
+class Session(Protocol):
+    id: int
+    is_busy: bool
+
+    def valid(self) -> bool: ...
+
+    def lose(self) -> None: ...
+
+
+class Returned(Struct, array_like=True):
+    id: str
+    tried: bool
+    note: str
+    declined_at: int | None
+    """If this session does not want it again: the `seq` of the instance that it judged."""
+
+
+class Taken(Struct, array_like=True):
+    id: str
+    machine: int
+    name: str
+    """Its instance's key, sealed."""
+    effect: str
+    tried: bool
+    note: str
+
+
+class Trade(Struct):
+    """Of claims on effects."""
+
+    session: Session
+    horizon: int
+    """The effects that are due by then may be taken."""
+    returned: list[Returned]
+    wanted: list[tuple[int, str, int]]
+    """A machine, a class of effects, and how many."""
+    held: list[str] | None
+    """If given, all that the session knows itself to hold. Any other is let go."""
+
+
+class Look(NamedTuple):
+    outlook: Outlook
+    standings: list[Standing | None]
+    """None where the table is lost."""
+    returned: list[str]
+    taken: list[Taken]
+
+
+class Server(Store, Protocol):
+    """`commit` and `look` are for one thread at a time. They go on from the outlook of the last
+    such call, and raise CorruptLog if the server no longer has that history."""
+
+    lease: float
+
+    def key_checksum(self, key: str) -> int: ...
+
+    def commit(self, proposal: Proposal, most_keys: int) -> Verdict:
+        """If the answer is lost, it finds out the outcome, or else raises OutcomeUnknown."""
+
+    def look(self, seats: Sequence[Seat], most_keys: int, trade: Trade | None = None) -> Look: ...
+
+    def news(self, reads: Sequence[tuple[str, Read, int]]) -> dict[int, list[Entry] | None]:
+        """Takes each with its machine, and the `seq` up to which it is known to be unchanged. Gives
+        the entries of those that have changed, by position, or None if they are many or gone."""
+
+    def go_live(self, name: str, seat: Seat, owing: Iterable[list[Facts]]) -> None:
+        """Let commits write a machine's rows from now on, if the table has all its events."""
+
+    def begin_session(self) -> Session: ...
+
+    def end_session(self, session: Session) -> None: ...
+
+    def leave_note(self, session: Session, id: str, note: str) -> None: ...
+
+    def reconsider(self, session: Session, machine: int, ids: Collection[str] | None) -> None:
+        """Take back that it has declined these effects, or any of that machine's."""
+
+    def listen(self, wanted: Callable[[], bool], on_news: Callable[[], None]) -> None: ...
