@@ -12,11 +12,16 @@ from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from durafold.core.errors import StorageError
 from durafold.log.entry import Entry
 from durafold.log.receipts import Remembered
 from durafold.log.store import Store
 from durafold.log.table.reading import Seat
 from durafold.log.table.rows import Facts, StateRow
+
+
+class Busy(StorageError):
+    """Another transaction has kept a lock for too long. Nothing was changed."""
 
 
 class Outlook(Struct, array_like=True):
@@ -154,7 +159,8 @@ class Server(Store, Protocol):
     """`commit` and `look` are for one thread at a time. They go on from the outlook of the last
     such call, and raise CorruptLog if the server no longer has that history."""
 
-    lease: float
+    @property
+    def lease(self) -> float: ...
 
     def key_checksum(self, key: str) -> int: ...
 
@@ -172,7 +178,7 @@ class Server(Store, Protocol):
 
     def begin_session(self) -> Session: ...
 
-    def end_session(self, session: Session) -> None: ...
+    def end_session(self, session: Session, returned: Sequence[Returned] = ()) -> None: ...
 
     def leave_note(self, session: Session, id: str, note: str) -> None: ...
 

@@ -4,11 +4,11 @@ No method waits for another process: where one is in the way it says so, and the
 long to keep trying. A store is used by one thread at a time; its readers are independent of it.
 
 Any call on a log on a server may take a round trip, or raise Unreachable, after which the same
-store goes on once the server is back. If the lock was held, it is then lost.
+store goes on once the server is back.
 """
 
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from durafold.core.errors import Refused
 from durafold.log.base import Base, NewBase
@@ -82,8 +82,7 @@ class Claim(Protocol):
     """The right to run one shard's effects. It ends with the process that holds it."""
 
     def valid(self) -> bool:
-        """From any thread, and without a round trip. On a server, if this holds under the lock,
-        then `append` succeeds only while the claim is still held."""
+        """From any thread, and without a round trip."""
 
     def note(self) -> bytes:
         """What its last holder left with it."""
@@ -93,15 +92,6 @@ class Claim(Protocol):
         cut, and no error is raised. Without `wait` it is in place after the store's next call."""
 
     def release(self) -> None: ...
-
-
-class Company(NamedTuple):
-    """Who serves one machine or pool."""
-
-    engines: int
-    """This one included."""
-    taken: set[int]
-    """The shards that others hold."""
 
 
 class Upkeep(Protocol):
@@ -126,8 +116,12 @@ class Upkeep(Protocol):
 
 
 class Store(Source, Protocol):
-    lease: float | None
-    """For a log on a server: the seconds without a call after which its lock and claims lapse."""
+    """What a folder and a server have in common. In a folder, all that changes the log needs its
+    lock, with the cursor caught up."""
+
+    @property
+    def lease(self) -> float | None:
+        """For a log on a server: the seconds of silence after which an engine's claims lapse."""
 
     def prepare(self) -> bool:
         """Create the log if there is none. False if the lock is needed and busy."""
@@ -141,6 +135,44 @@ class Store(Source, Protocol):
     ) -> None:
         """In place of `prepare`: fill a log that is missing or empty, with all of this or none."""
 
+    def holder(self) -> str:
+        """Who has the lock, for an error message."""
+
+    def add_revisions(self, added: Sequence[Revision]) -> None:
+        """A log of an older format is migrated first, which stops the engines that know only that.
+        A server adds none if others have been added since `lineage` was read."""
+
+    def attend(self, here: Collection[Presence], now: int) -> None:
+        """Count as that, until `close`. Call it again well within a lease, and now and then."""
+
+    def outgrown(self, limit: int) -> bool:
+        """Whether the history is about to pass `limit` bytes. Cheap when nothing has changed."""
+
+    def follow_first_seq(self) -> int:
+        """`first_seq`, for an idle engine that asks again and again."""
+
+    def compaction_point(self, keep_bytes: int) -> int:
+        """A `seq` for a base, which leaves at most that much."""
+
+    def migrate(self) -> None:
+        """For one who records no revision: make sure that the log is of the present format. That
+        is refused while an engine of an older one may have it open."""
+
+    def to_scrub(self) -> tuple[Erasing | None, int]:
+        """What is owed, and a `seq` up to which that covers every erasure."""
+
+    def note_scrubbed(self, upto: int) -> None: ...
+
+    def seal(self, seq: int) -> None:
+        """Let the events up to there be scrubbed."""
+
+    def upkeep(self) -> Upkeep | None:
+        """From any thread, and without the lock. None while another has it."""
+
+
+class LockedStore(Store, Protocol):
+    """A log whose writers take turns, and each follow all of it."""
+
     def cursor(self, after: int) -> Reader:
         """The reader at whose end `append` writes. It completes what dead writers left, and
         under the lock it always catches up. It replaces the cursor before it."""
@@ -150,49 +182,15 @@ class Store(Source, Protocol):
 
     def unlock(self) -> None: ...
 
-    def holder(self) -> str:
-        """Who has the lock, for an error message."""
-
     def append(self, entries: list[Entry]) -> None:
-        """Under the lock, with the cursor caught up: make all of `entries` durable, or none.
+        """Make all of `entries` durable, or none.
 
-        StorageError means none. After OutcomeUnknown a file store must be opened anew. If a
-        server's answer is lost this waits to learn it, and the cursor may then have more to read.
+        StorageError means none. After OutcomeUnknown the store must be opened anew.
         """
-
-    def add_revisions(self, added: Sequence[Revision]) -> None:
-        """Under the lock, with the cursor caught up. A log of an older format is migrated first,
-        which stops the engines that know only that."""
-
-    def attend(self, here: Collection[Presence], now: int) -> None:
-        """Count as that, until `close`. Call it again well within a lease, and now and then."""
 
     def claim(self, machine: str, shard: int) -> Claim | None: ...
 
-    def census(self, names: Collection[str], shards: int) -> dict[str, Company]:
-        """Count as serving just these machines and pools. Empty where shards are not spread."""
-
-    def outgrown(self, limit: int) -> bool:
-        """Whether the history is about to pass `limit` bytes. Cheap when nothing has changed."""
-
-    def follow_first_seq(self) -> int:
-        """`first_seq`, for an idle engine that asks again and again."""
-
-    def compaction_point(self, keep_bytes: int) -> int:
-        """Under the lock: a `seq` for a base, which leaves at most that much."""
-
-    def migrate(self) -> None:
-        """Under the lock, before an erasure or a compaction: make sure that the log is of the
-        present format. That is refused while an engine of an older one may have it open."""
-
-    def note_erasing(self, erasing: Erasing | None) -> None:
-        """Under the lock."""
-
-    def seal(self, seq: int) -> None:
-        """Under the lock: let the events up to there be scrubbed."""
-
-    def upkeep(self) -> Upkeep | None:
-        """From any thread. None while another has it."""
+    def note_erasing(self, erasing: Erasing | None) -> None: ...
 
 
 def older_engine() -> Refused:

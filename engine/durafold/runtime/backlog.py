@@ -65,7 +65,7 @@ class Queue:
         self.passed_over = min(self.passed_over or due, due)
 
 
-class _Review:
+class Review:
     """Of the instances of one machine about which this code may have something to tell the log."""
 
     pages: Iterator[list[str]] | None = None
@@ -89,7 +89,7 @@ class Backlog:
         self._queues: dict[tuple[str, str, int], Queue] = {}
         self._hungry: dict[Queue, None] = {}
         self._absent: dict[Name, None] = {}
-        self._reviews: dict[str, _Review] = {}
+        self._reviews: dict[str, Review] = {}
         self.fetched: set[Name] = set()
         """These must stay in memory until they have been compared."""
         self.bell = Bell()
@@ -114,7 +114,7 @@ class Backlog:
         """Look at every instance of it that is not in memory, and may have something to do."""
         if (code := self._ledger.view.fold.tables[machine].machine) is None:
             return
-        self._reviews[machine] = _Review()
+        self._reviews[machine] = Review()
         for effect in code.effects if machine in self._ledger.claims.served else ():
             self.begin_paging()
             for shard in range(SHARDS):
@@ -122,6 +122,9 @@ class Backlog:
                 queue.pass_over(finding.FIRST_DUE)
                 self._hungry[queue] = None
         self.bell.ring()
+
+    def compared(self, name: Name, seq: int, jobs: Mapping[str, Job]) -> None:
+        """An instance has been looked at, as it was at that event."""
 
     def fetch_later(self, name: Name) -> None:
         self._absent[name] = None

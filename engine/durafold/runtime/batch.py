@@ -5,7 +5,7 @@ Each public method is one commit: it adds all of its entries, or raises and adds
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw
@@ -19,10 +19,11 @@ from durafold.core.machine import AnyMachine
 from durafold.core.messages import PendingEffect, Receipt, Send
 from durafold.core.values import Context, Event
 from durafold.log.entry import Entry
+from durafold.log.erasure import Erasing
 from durafold.log.fold import Fold, wrong_result
 from durafold.log.instances import Instance, Owed, describe, note, stranding
-from durafold.log.receipts import NULL
-from durafold.log.store import Store
+from durafold.log.receipts import NULL, Remembered
+from durafold.log.store import LockedStore, Store
 from durafold.runtime import matching
 from durafold.runtime.claims import Claims
 from durafold.runtime.host import Host
@@ -61,7 +62,7 @@ class Batch(Keying):
         """Whether its drafts are all that a replay would give: no notice, id or mutable state."""
         self._command_ids: set[str] = set()
         self._at = host.microseconds()
-        self._seq = fold.seq
+        self._seq = self._start = fold.seq
         # Within a commit of several steps, its first `seq` and what the steps have replaced:
         self._first = 0
         self._undo: list[tuple[Name, Instance | None, Keys | None]] = []
@@ -275,17 +276,21 @@ class Batch(Keying):
             for verdict in verdicts:
                 self._notify(name, verdict, cause)
 
-    def erase(self, names: Iterable[Name], cause: str) -> None:
-        """Each in a commit of its own. Nothing more is decided in this batch."""
+    def erase(self, names: Sequence[Name], cause: str, due: int) -> None:
+        """Each in a commit of its own, to be scrubbed by `due`. The batch takes nothing more."""
+        self._owe_a_scrub(len(names), due)
         for name in names:
             draft, entry = self._notice(name, notices.Erased(), cause)
             entry.closed = tuple(draft.owed or ())
             self._keep(name, Instance(None), [entry], ({}, {}))
         self.size = max(self.size, FULL_BYTES)
 
-    @property
-    def seq(self) -> int:
-        return self._seq
+    def _owe_a_scrub(self, count: int, due: int) -> None:
+        store = cast(LockedStore, self.store)
+        store.migrate()
+        known = store.erasing() or Erasing(self._seq, 0, due)
+        until = max(known.until, self._seq + count)
+        store.note_erasing(Erasing(known.after, until, min(known.due, due)))
 
     def stored(self, name: Name) -> Instance | None:
         """As it was before the batch."""
@@ -307,7 +312,7 @@ class Batch(Keying):
             self.commits = commits + (self._seq > seq)
         except BaseException:
             self._seq, self.size = seq, size
-            del self.entries[seq - self._fold.seq :]
+            del self.entries[seq - self._start :]
             while len(self.fresh) > fresh:
                 self.fresh.popitem()
             for name, draft, keys in reversed(self._undo):
@@ -370,8 +375,11 @@ class Batch(Keying):
         number = self._ranks.numbers.get(name[0], UNKNOWN)
         return number != UNKNOWN and self._find(name).revision > number
 
+    def _remembered(self, send: Send, command_id: str) -> Remembered | None:
+        return self._fold.recall(send.machine, send.key, command_id, self._at)
+
     def _recall(self, sends: Sequence[Send], command_id: str) -> list[Receipt[Any]] | None:
-        found = [self._fold.recall(it.machine, it.key, command_id, self._at) for it in sends]
+        found = [self._remembered(it, command_id) for it in sends]
         if not any(found):
             return None
         for send, remembered in zip(sends, found, strict=True):

@@ -6,18 +6,22 @@ appears in it, by the process that commits the work if it can, and let go when t
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import msgspec
 
-from durafold.core.errors import StorageError, Unreachable
+from durafold.core.errors import StorageError
 from durafold.core.values import Effect
 from durafold.log.revisions import FIRST
-from durafold.log.store import Claim, Store
+from durafold.log.store import Claim, LockedStore, Store
 from durafold.log.table.rows import SHARDS as SHARDS
 from durafold.log.table.rows import shard_number
-from durafold.runtime.sharing import Shard as Shard
-from durafold.runtime.sharing import Sharing
+
+if TYPE_CHECKING:
+    from durafold.runtime.jobs import Job
+
+Shard = tuple[str, int | str]
+"""A machine or a pool, and a number. On a server, a machine and an idempotency key."""
 
 _CEDE_SECONDS, _CEDE_EVERY = 0.5, 3.0
 
@@ -46,6 +50,9 @@ class Held:
 
     def __init__(self, claim: Claim, holder: str | None) -> None:
         self.valid = claim.valid
+        self.fence = 0
+        """On a server, the session that a commit checks."""
+        self.has_run = False
         self.found: Note | None = None
         """The last holder's note, until it has been read."""
         self._claim, self._released = claim, False
@@ -97,6 +104,8 @@ def shard_of(machine: str, key: str, pool: str = "") -> Shard:
 
 def covers(shard: Shard, name: tuple[str, str]) -> bool:
     """Whether an instance's effects may fall in that shard, of whichever pool."""
+    if isinstance(shard[1], str):
+        return shard == name  # A server names the instance.
     return shard_of(*name, shard[0].partition("+")[2]) == shard
 
 
@@ -117,34 +126,33 @@ class Claims:
         self.releases = 0
         self.leaving: Collection[Shard] = ()
         """Held, and due to go to another engine."""
-        self._sharing = Sharing(store, served, SHARDS) if served and store.lease else None
-        self._store = store
+        self._store = cast(LockedStore, store)
         self._idle: set[Shard] = set()
         self._ceded: dict[Shard, float] = {}
         """When each was let go for higher code."""
         self._resting: Collection[Shard] = ()
 
-    def for_commit(self, machine: str, key: str, effect: Effect, revision: int) -> Held | None:
+    def for_commit(
+        self, name: tuple[str, str], id: str, effect: Effect, revision: int
+    ) -> Held | None:
         """The claim under which a new effect would run here, taking it if it is free."""
-        if machine not in self.served or (pool := self.pool_of(effect)) is None:
+        if name[0] not in self.served or (pool := self.pool_of(effect)) is None:
             return None
-        shard = shard_of(machine, key, pool + generation(revision))
+        shard = shard_of(*name, pool + generation(revision))
         self._idle.discard(shard)
         claim = self.held.get(shard)
-        if claim is None and (claim := self._take(shard, self.held)) is not None:
+        if claim is None and (claim := self._take(shard)) is not None:
             self.held[shard] = claim
         return claim
 
-    def _take(self, shard: Shard, held: Collection[Shard]) -> Held | None:
-        if shard in self._resting:
+    def admits(self, job: "Job") -> bool:
+        """Whether a new job is for this process to keep."""
+        return True
+
+    def _take(self, shard: Shard) -> Held | None:
+        if shard in self._resting or (claim := self._store.claim(shard[0], int(shard[1]))) is None:
             return None
-        if self._sharing is not None and not self._sharing.may_take(shard, held):
-            return None
-        if (claim := self._store.claim(*shard)) is not None:
-            return Held(claim, self.holder if shard[0].partition("+")[0] in self.counted else None)
-        if self._sharing is not None:
-            self._sharing.refused(shard)
-        return None
+        return Held(claim, self.holder if shard[0].partition("+")[0] in self.counted else None)
 
     def review(self, wanted: Collection[Shard], load: Load, gained: dict[Shard, Held]) -> None:
         """Let go of what is lost, idle or due to another. New claims go into `gained`, to be held
@@ -159,16 +167,11 @@ class Claims:
                     self._ceded[shard] = load.now
         self._idle = {shard for shard in self.held if shard not in wanted}
         self.leaving = self._to_cede(load)
-        if self._sharing is not None:
-            self._sharing.count(wanted, self.held)
-            self.leaving = {*self.leaving, *self._sharing.surplus(self.held, load.running)}
         unusable = {}
         for shard in wanted:
             try:
-                if shard not in self.held and (taken := self._take(shard, [*self.held, *gained])):
+                if shard not in self.held and (taken := self._take(shard)):
                     gained[shard] = taken
-            except Unreachable:
-                raise
             except StorageError as error:
                 unusable[shard] = error
         self.unusable = unusable

@@ -104,7 +104,12 @@ class Deaths:
         self._unsaved.add(book)
         if note.holder == self._ledger.claims.holder:
             return  # We lost the claim for a while, and are alive.
+        self._just_inherited.add(shard)
+        self._overruns, self._sorted = 0, False
         machine, _, pool = shard[0].partition("+")
+        if isinstance(id := shard[1], str):  # The claim is on that effect alone.
+            book.counts, book.inherited = note.counts, {id} if note.holder else set()
+            return
         with self._ledger.view.lock:
             runnable = {
                 id
@@ -120,8 +125,6 @@ class Deaths:
             book.inherited = runnable - self._ledger.fresh.keys() if note.holder else set()
         now = self._ledger.host.microseconds() / 1e6
         book.unlisted_until = now if note.holder and not is_whole else -math.inf
-        self._just_inherited.add(shard)
-        self._overruns, self._sorted = 0, False
 
     def detain(self, job: Job) -> bool:
         """True if the job is a suspect, which then waits for its turn."""
@@ -240,6 +243,8 @@ class Deaths:
             book.inherited.discard(job.id)
             if book.counts.pop(job.id, None):
                 self._unsaved.add(book)
+            if job.shard[1] == job.id and not book.flying:
+                self._unsaved.discard(self._books.pop(job.shard))
 
     @property
     def unsaved(self) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable, Collection, Iterator
 
 import trio
 
@@ -24,6 +25,7 @@ from durafold.runtime.jobs import Job, Lane
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.neighbours import Neighbours
 from durafold.runtime.reads import Reads
+from durafold.runtime.server.intake import Intake
 from durafold.runtime.upgrading import Upgrading
 
 log = logging.getLogger("durafold")
@@ -55,7 +57,7 @@ class Effects:
         self.shards: dict[Shard, int] = {}
         """How many jobs each has, counting those that are cancelled but have not ended."""
         self._jobs: dict[Name, dict[str, Job]] = {}
-        self.backlog = Backlog(
+        self.backlog = (Intake if ledger.remote else Backlog)(
             ledger, reads, self._jobs, self._look_at, self._release, self._is_busy
         )
         self.upgrading = Upgrading(ledger, self.backlog.start_over)
@@ -88,6 +90,8 @@ class Effects:
         self._lanes[id(None)] = Lane(_ENGINE_CONCURRENCY, counted=False)
         ledger.view.on_effects = self._bell.ring
         ledger.in_use = lambda name: name in self._jobs or name in self.backlog.fetched
+        self.on_room: Callable[[], None] = lambda: None
+        """Is called when an attempt has ended, and nothing here waits for its place."""
         ledger.claims.pool_of = self._pool_of
         ledger.claims.counted = {
             machine.name
@@ -225,9 +229,14 @@ class Effects:
             self._asked_at = trio.current_time()
             for name, effects in self._declined.items():
                 if any(self._choose(effect) for effect in effects):
-                    self._ledger.view.touch(name)
+                    self.backlog.fetch_later(name)
         if self._unlisted and trio.current_time() - self._listed_at >= _ASK_ALL_SECONDS:
             self._listed_at = trio.current_time()
+            self._declined = (
+                {it: one for it, one in self._declined.items() if it[0] not in self._unlisted}
+                if self._ledger.remote
+                else self._declined
+            )
             while self._unlisted:
                 self.backlog.start_over(self._unlisted.pop())
         self.upgrading.follow()
@@ -267,10 +276,11 @@ class Effects:
             if verdict.amends:
                 wanted[""] = (None, None)
             self._declined.pop(name, None)
+            last_seq = trace.seq if (trace := view.fold.trace(name)) else 0
             if not wanted and name not in self._jobs:
+                backlog.compared(name, last_seq, {})
                 return
             jobs = self._jobs.setdefault(name, {})  # From here on it stays in memory.
-            last_seq = trace.seq if (trace := view.fold.trace(name)) else 0
         turn = backlog.turn_of(name, jobs, wanted) if backlog.is_paging else None
         for id in [id for id in jobs if id not in wanted]:
             if not (id in finishing and jobs[id].phase == "running"):
@@ -284,7 +294,10 @@ class Effects:
                     self._decline(name, effect)
                     continue
                 lane, revision = self._lane(chosen[0]), record.revision if record else FIRST
-                job = jobs[id] = Job(machine, name, id, effect, *chosen, lane, revision)
+                job = Job(machine, name, id, effect, *chosen, lane, revision)
+                if not self._ledger.claims.admits(job):
+                    continue
+                jobs[id] = job
                 if job.wants_claim:
                     self.shards[job.shard] = self.shards.get(job.shard, 0) + 1
             if job.phase != "running":
@@ -296,25 +309,47 @@ class Effects:
                 self._schedule(job)
         if not jobs:
             del self._jobs[name]
+        backlog.compared(name, last_seq, jobs)
         if turn is not None:
             backlog.follow(name, turn)
         elif len(self._jobs) > backlog.most:
             backlog.begin_paging()
 
     def _release(self, name: Name, effect: str) -> None:
-        """They are still owed, and come back from the table in their turn."""
-        jobs = self._jobs.get(name, {})
-        for job in [it for it in jobs.values() if it.owed and it.owed.effect == effect]:
-            self._leave_phase(jobs.pop(job.id))
-            self._leave_shard(job)
-            job.phase = "gone"
+        for job in [it for it in self._jobs.get(name, {}).values() if it.owed]:
+            if job.owed is not None and job.owed.effect == effect:
+                self.put_off(job)
+
+    def put_off(self, job: Job) -> None:
+        """One that is not running. It is still owed, and comes back from the table in its turn."""
+        jobs = self._jobs[job.name]
+        self._leave_phase(jobs.pop(job.id))
+        self._leave_shard(job)
+        job.phase = "gone"
         if not jobs:
-            self._jobs.pop(name, None)
+            del self._jobs[job.name]
+
+    def instances(self) -> Collection[Name]:
+        """Those that have jobs."""
+        return list(self._jobs)
+
+    def waiting(self) -> Iterator[tuple[Job, float]]:
+        """The jobs that have not started, each with the seconds until it is due."""
+        for jobs in list(self._jobs.values()):
+            for job in [
+                it for it in jobs.values() if it.phase in ("unclaimed", "delayed", "queued")
+            ]:
+                yield job, self._delays.left(job) if job.phase == "delayed" else 0.0
+
+    def lanes_for(self, effect: type[Effect]) -> list[Lane]:
+        """None once the engine is closing."""
+        handlers = [None] if effect is Timer else self._attempts.handlers.get(effect, [])
+        return [] if self._closing else [self._lane(it) for it in handlers]
 
     def _decline(self, name: Name, effect: Effect) -> None:
         if name in self._declined or len(self._declined) < _MOST_DECLINED:
             self._declined.setdefault(name, []).append(effect)
-        else:
+        if self._ledger.remote or name not in self._declined:  # A server does not say what is over.
             self._unlisted.add(name[0])
 
     def _lane(self, handler: Handler | None) -> Lane:
@@ -397,6 +432,8 @@ class Effects:
             job.phase, job.scope = "running", trio.CancelScope()
             job.claim, job.started = None if job.alone else claim, trio.current_time()
             self._running[job.name, job.effect] = job
+            if claim is not None:
+                claim.has_run = True
             if self.backlog.is_paging and job.owed is not None:
                 self.backlog.follow(job.name, [job.owed.effect])
             if self._deaths.troubled and claim is not None and job.lane.counted:
@@ -425,6 +462,8 @@ class Effects:
                 other.phase = "new"
         if job.name in self._jobs:
             self._ledger.view.touch(job.name)
+        if not job.lane.queue:
+            self.on_room()
         if job.lane.queue or (self._deaths.troubled and self._deaths.is_busy):
             self._bell.ring()
 

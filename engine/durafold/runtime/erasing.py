@@ -48,17 +48,6 @@ _QUIET_SECONDS = 10.0
 _TRIES = 5
 
 
-def _erase(batch: Batch, names: list[Name], cause: str, due: int) -> None:
-    store = batch.store
-    store.migrate()
-    known = store.erasing()
-    erasing = Erasing(batch.seq, batch.seq + len(names), due)
-    if known is not None:
-        erasing = Erasing(known.after, max(known.until, erasing.until), min(known.due, due))
-    store.note_erasing(erasing)
-    batch.erase(names, cause)
-
-
 def erase_one(batch: Batch, name: Name, force: bool, cause: str, now: int) -> bool:
     """False if there is no such instance."""
     if batch.entries:
@@ -72,7 +61,7 @@ def erase_one(batch: Batch, name: Name, force: bool, cause: str, now: int) -> bo
             f"{name[0]} {name[1]!r} still owes {effects}: let that end first, or force the "
             "erasure, which drops it",
         )
-    _erase(batch, [name], cause, now)
+    batch.erase([name], cause, now)
     return True
 
 
@@ -89,7 +78,7 @@ def _expire(
     with fold.lock:
         found = [(it, fold.trace(it), fold.get(*it)) for it in names]
     if names := [name for name, at, it in found if at and rows.had_ended(machine, at, it, by)]:
-        _erase(batch, names, "retain", due)
+        batch.erase(names, "retain", due)
     return True
 
 
@@ -121,7 +110,7 @@ class _Looks:
 def _begin(batch: Batch) -> tuple[Erasing | None, int]:
     if batch.entries:
         raise NextBatch
-    return batch.store.erasing(), batch.seq
+    return batch.store.to_scrub()
 
 
 def _seal(batch: Batch, seq: int) -> bool:
@@ -132,9 +121,7 @@ def _seal(batch: Batch, seq: int) -> bool:
 def _end(batch: Batch, upto: int) -> bool:
     if batch.entries:
         raise NextBatch
-    if (left := batch.store.erasing()) is not None:
-        is_done = left.until <= upto or batch.seq == upto
-        batch.store.note_erasing(None if is_done else Erasing(upto, left.until, left.due))
+    batch.store.note_scrubbed(upto)
     return True
 
 

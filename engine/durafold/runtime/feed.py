@@ -55,6 +55,7 @@ class Feed:
             with view.lock:
                 if not (follower.is_attached or follower.entries) and follower.seq >= view.fold.seq:
                     view.followers.attach(follower, view.fold.seq)
+                    view.on_interest()
                     self._reader, self._chunks = None, iter(())
                 is_behind = not (follower.is_attached or follower.entries)
             if is_behind:

@@ -31,9 +31,6 @@ class Followers:
         self._seq = 0
         """All up to here has been handed out. A fold that was interrupted may be further."""
 
-    def __bool__(self) -> bool:
-        return bool(self._attached)
-
     def attach(self, follower: Follower, seq: int) -> None:
         name, dead = follower.name, self._dead
         while dead:
@@ -64,6 +61,15 @@ class Followers:
         for name, some in found.items():
             self._keep(name, lambda it: _hand(it, some, entries[0].seq - 1))  # noqa: B023
         self._seq = entries[-1].seq
+
+    def pass_over(self, upto: int, may_concern: Callable[[Filter], bool]) -> None:
+        """Entries that are not at hand. Those whom they may concern have to read the log."""
+        for name in [it for it in self._attached if may_concern(it)]:
+            self._keep(name, lambda it: _detach(it, self._seq))
+        self._seq = upto
+
+    def __len__(self) -> int:
+        return len(self._attached)
 
     def wake_all(self) -> None:
         for some in self._attached.values():

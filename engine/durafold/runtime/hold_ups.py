@@ -20,12 +20,11 @@ def suspended_holders(source: Source) -> Holders:
     """From any thread. What can't be found out is left out."""
     with contextlib.suppress(OSError, StorageError):
         if isinstance(source, FileSource):
-            return locks.suspended_holders(source.folder)
-        from durafold.log.postgres import claims
+            return {shard: it for shard, it in locks.suspended_holders(source.folder).items()}  # noqa: C416
+        from durafold.log.postgres import holders
         from durafold.log.postgres.source import PostgresSource
 
-        remote = cast(PostgresSource, source)
-        return claims.suspended_holders(remote._ask, remote.address)
+        return holders.suspended_holders(cast(PostgresSource, source))
     return {}
 
 

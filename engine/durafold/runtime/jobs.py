@@ -25,7 +25,7 @@ class Lane:
     """The jobs of one handler, or the engine's own."""
 
     def __init__(self, limit: float, counted: bool) -> None:
-        self.free = limit
+        self.limit = self.free = limit
         self.counted = counted
         """Whether closing waits for its attempts, and deaths are counted against them."""
         self.queue: deque[Job] = deque()

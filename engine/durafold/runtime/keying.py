@@ -118,7 +118,7 @@ class Keying:
             data = Raw(encode_new_effect(effect))
             opened.append(Opened(key, effect.__stored_name__, data, since or None))
         for effect in plan.new:
-            claim = self._claims.for_commit(*name, effect, code.revision)
+            claim = self._claims.for_commit(name, keys[effect], effect, code.revision)
             if claim is not None and type(effect) is not Timer:  # No handler asks of a timer.
                 fresh[keys[effect]] = claim
         entry.opened, entry.closed = tuple(opened), tuple(plan.closed)

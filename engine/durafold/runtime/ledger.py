@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from typing import cast
 
 from durafold.core.errors import (
     ClaimLost,
@@ -25,7 +26,7 @@ from durafold.core.errors import (
 from durafold.core.machine import AnyMachine
 from durafold.log.base import BaseReplaced
 from durafold.log.entry import Entry
-from durafold.log.store import Reader, Store
+from durafold.log.store import LockedStore, Reader, Store
 from durafold.log.table import opening
 from durafold.log.table.cache import CACHE_BYTES, Cache
 from durafold.log.table.database import TableDamaged, TableLost
@@ -78,6 +79,7 @@ class Ledger:
     ) -> None:
         self.ranks = ranks
         self.store = store
+        self._locked = cast(LockedStore, store)
         self.remote = store.lease is not None
         """Whether calls on the store cross a network, and so must stay off every event loop."""
         self.outage: Unreachable | None = None
@@ -142,22 +144,20 @@ class Ledger:
             self.check_open()
             if self._cursor is None:
                 self.catch_up()  # It may take long, and other writers need not wait for that.
-            if not self.store.try_lock():
+            if not self._locked.try_lock():
                 self._note_outage(None)
                 return
             try:
                 self.catch_up()
                 if not self.ranks.settled:
-                    self.ranks.record(self.view.fold)
+                    self.ranks.record(self._highest_revision)
                 self.current = True
                 done = 0
                 while done < len(requests):
-                    if done and self.remote:
-                        self.catch_up()  # The last append may have had to take the lock anew.
                     done = self._commit_batch(requests, done)
             finally:
                 self.current = False
-                self.store.unlock()
+                self._locked.unlock()
         except (Unreachable, TableLost) as error:
             self._consider(error)
             for request in requests:
@@ -174,8 +174,17 @@ class Ledger:
             for request in requests:
                 if not request.settled:
                     request.fail(OutcomeUnknown("the commit was interrupted: repeat it by its id"))
-            self.store.unlock()
+            self._locked.unlock()
             raise
+
+    def _highest_revision(self, machine: str) -> int:
+        fold = self.view.fold
+        instances = fold.tables[machine].instances.values()
+        return max([fold.shelves[machine].revision, *(it.revision for it in instances)])
+
+    def leave_the_line(self) -> None:
+        """When nothing waits for the lock any more."""
+        self._locked.unlock()
 
     def _commit_batch(self, requests: list[Request], start: int) -> int:
         view = self.view
@@ -186,26 +195,12 @@ class Ledger:
         for request in requests[start:] if start else requests:
             if batch.size >= FULL_BYTES:
                 break
-            try:
-                if request.claim is not None and not request.claim.valid():
-                    raise ClaimLost("this engine has lost the shard of the effect that sent this")
-                if not request.withdrawn:
-                    request.result = request.work(batch, *request.args)
-            except NextBatch:
+            if not self._try(request, batch):
                 break
-            except (OutcomeUnknown, Unreachable, TableLost):
-                raise
-            except Error as error:
-                request.error = error
-            except Exception as error:  # A machine's values have code too: __eq__, __deepcopy__.
-                request.error = MachineFault(
-                    f"a value of the machine can't be handled: {type(error).__name__}: {error}"
-                )
-                request.error.__cause__ = error
             taken.append(request)
         if entries := batch.entries:
             began = time.perf_counter()
-            self.store.append(entries)
+            self._locked.append(entries)
             took, usual = time.perf_counter() - began, self._append_seconds
             self._append_seconds = usual = took if usual is None else 0.9 * usual + 0.1 * took
             self.quick = usual < _QUICK_SECONDS and not self.remote
@@ -219,6 +214,26 @@ class Ledger:
             request.settled = True
         self._tend(max(len(entries), batch.size // _BRAKE_BYTES))
         return start + len(taken)
+
+    def _try(self, request: Request, batch: Batch) -> bool:
+        """Gives it a result or an error. False if it has to wait for the next batch."""
+        try:
+            if request.claim is not None and not request.claim.valid():
+                raise ClaimLost("this engine has lost its claim on the effect that sent this")
+            if not request.withdrawn:
+                request.result = request.work(batch, *request.args)
+        except NextBatch:
+            return False
+        except (OutcomeUnknown, Unreachable, TableLost):
+            raise
+        except Error as error:
+            request.error = error
+        except Exception as error:  # A machine's values have code too: __eq__, __deepcopy__.
+            request.error = MachineFault(
+                f"a value of the machine can't be handled: {type(error).__name__}: {error}"
+            )
+            request.error.__cause__ = error
+        return True
 
     def _fetch(self, requests: list[Request]) -> None:
         cache = self.view.fold
@@ -300,7 +315,7 @@ class Ledger:
         old, store, now = self.view.fold, self.store, self.host.microseconds()
         self._first_seq, self._first_seq_at = store.follow_first_seq(), now
         cache = Cache(store, self.machines, old.every_effect, old.strands, old.limit, old.lock)
-        cursor = opening.begin(cache, store.cursor, now, self.host.short_log)
+        cursor = opening.begin(cache, self._locked.cursor, now, self.host.short_log)
         opening.read_on(cache, cursor, now)
         cache.in_use = lambda name: self.in_use(name) or self.view.is_watched(name)
         cache.on_release = self._forget
@@ -361,7 +376,7 @@ class Ledger:
                 raise
         except BaseException:
             self._cursor = None
-            self.store.unlock()
+            self.leave_the_line()
             raise
 
     def _consider(self, error: Error) -> None:

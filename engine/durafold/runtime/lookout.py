@@ -26,9 +26,13 @@ class Lookout:
         while True:
             await trio.sleep(_LOOK_SECONDS)
             before, found = self.holders, {}
-            if (waiting := self._effects.held_up()) and not self._ledger.outage:
+            waiting, remote = self._effects.held_up(), self._ledger.remote
+            if (waiting or remote) and not self._ledger.outage:
                 limiter = trio.CapacityLimiter(1)
                 found = await trio.to_thread.run_sync(look, limiter=limiter, abandon_on_cancel=True)
+            if remote:  # There, only their holder knows of the effects.
+                served = self._ledger.claims.served
+                waiting = {it: 1 for it in found if it and it[0] in served}
             self.holders = {shard: it for shard, it in found.items() if shard in waiting}
             counts = Counter[str]()
             for shard, count in waiting.items():

@@ -110,11 +110,13 @@ class Pipeline:
         waiting: list[Request] = []
         try:
             while True:
-                if waiting:
+                if not waiting:
+                    await self._bell.wait()
+                elif all(it.is_held_up for it in waiting):
                     assert waiting[0].since is not None
                     await trio.sleep(lock_pause(trio.current_time() - waiting[0].since))
                 else:
-                    await self._bell.wait()
+                    await trio.lowlevel.checkpoint()
                 if self._ledger.pause:
                     await trio.sleep(self._ledger.pause)
                     self._ledger.pause = 0.0
@@ -138,7 +140,7 @@ class Pipeline:
         self._attempts += 1
         began = trio.current_time()
         await self.exclusively(lambda: ledger.commit(requests), slow=not ledger.quick)
-        if not requests[-1].settled:
+        if not all(it.settled or not (it.is_held_up or it.withdrawn) for it in requests):
             now = trio.current_time()
             await self.exclusively(lambda: self._expire(requests, began, now))
         self._lone = (
@@ -156,19 +158,24 @@ class Pipeline:
     def _expire(self, requests: list[Request], began: float, now: float) -> None:
         error = None
         for request in requests:
-            if request.settled:
+            if request.settled or not (request.is_held_up or request.withdrawn):
                 continue
             if request.since is None:
                 request.since = began
             if request.withdrawn:
                 request.settled = True
             elif now - request.since >= self._lock_timeout:
-                error = error or self._timeout()
+                error = error or self._timeout(request)
                 request.fail(error)
         if all(request.settled for request in requests):
-            self._ledger.store.unlock()  # Gives up the place in line.
+            self._ledger.leave_the_line()
 
-    def _timeout(self) -> Error:
+    def _timeout(self, request: Request) -> Error:
+        if request.is_contended and self._ledger.outage is None:
+            return LockTimeout(
+                f"gave up after {self._lock_timeout:g} s: other engines are ahead in line for the "
+                "same instance. Nothing was appended"
+            )
         if (outage := self._ledger.outage) is None:
             return lock_timeout(self._ledger.store.holder(), self._lock_timeout)
         return Unreachable(

@@ -1,13 +1,10 @@
-"""Keeps an engine up with what other processes do: their commits, and their claims."""
+"""Keeps an engine on a folder up with what other processes do: their commits, and their claims."""
 
-import contextlib
 import functools
 import logging
-import threading
 
 import trio
 
-from durafold.log.store import Source
 from durafold.runtime.bell import Bell
 from durafold.runtime.claims import Load, covers
 from durafold.runtime.effects import Effects
@@ -32,14 +29,8 @@ class Poller:
         self._warned: set[str] = set()
 
     async def run(self) -> None:
-        """Until the engine fails."""
-        if (lease := self._ledger.store.lease) is None:
-            await self._poll_files()
-        else:
-            await self._poll_server(lease)
-
-    async def _poll_files(self) -> None:
-        """Polling costs a stat and a two-byte read, and needs no thread and no inotify slot."""
+        """Until the engine fails. A poll costs a stat and a two-byte read, and needs no thread
+        and no inotify slot."""
         ledger, pause = self._ledger, 0.0
         seq = quiet = 0
         while ledger.view.ended is None:
@@ -50,28 +41,6 @@ class Poller:
             seq = ledger.view.fold.seq
             longest = ledger.host.poll_seconds * (_IDLE_SLOWING if quiet > _IDLE_POLLS else 1)
             pause = min(max(pause, _BRISK_POLL_SECONDS), longest)
-
-    async def _poll_server(self, lease: float) -> None:
-        """Commits are announced. The polls in between keep the lease, and look at claims."""
-        ledger, pause, done = self._ledger, 0.0, threading.Event()
-        listening = (ledger.store, self._now, done)
-        threading.Thread(target=_listen, args=listening, name="durafold", daemon=True).start()
-        try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._watch_the_lease, lease)
-                while ledger.view.ended is None:
-                    await self._poll_after(pause)
-                    busy = self._effects.shards or ledger.claims.held or ledger.outage
-                    pause = min(ledger.host.poll_seconds * (2 if busy else 20), lease / 5)
-                nursery.cancel_scope.cancel()
-        finally:
-            done.set()
-
-    async def _watch_the_lease(self, lease: float) -> None:
-        """A poll can't do this: it is itself waiting for the server when a claim lapses."""
-        while True:
-            await trio.sleep(lease / 10)
-            self._effects.cancel_lapsed()
 
     async def _poll_after(self, pause: float) -> None:
         ledger = self._ledger
@@ -93,18 +62,9 @@ class Poller:
     def _has_more_to_do_than_read(self) -> bool:
         ledger = self._ledger
         claims = self._effects.shards or ledger.claims.held or ledger.claims.unusable
-        return ledger.remote or bool(claims) or self._upkeep.needs_measuring or ledger.ranks.is_due
+        return bool(claims) or self._upkeep.needs_measuring or ledger.ranks.is_due
 
     def _poll(self, load: Load, look: bool) -> None:
         self._ledger.poll(list(self._effects.shards), load, look)
         if self._ledger.sound:
             self._upkeep.measure()
-
-
-def _listen(source: Source, bell: Bell, done: threading.Event) -> None:
-    with contextlib.closing(source.changes()) as changes:
-        for news in changes:
-            if done.is_set():
-                return
-            if news:
-                bell.ring()

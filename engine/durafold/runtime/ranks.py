@@ -7,13 +7,12 @@ an open engine within `rollback_after` seconds leads.
 
 import contextlib
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from durafold.core.errors import CorruptLog, StorageError
 from durafold.core.machine import AnyMachine
 from durafold.log.revisions import FIRST, Presence
 from durafold.log.store import Store
-from durafold.log.table.cache import Cache
 from durafold.runtime.host import Host
 
 UNKNOWN = 0
@@ -70,17 +69,16 @@ class Ranks(Ranking):
         elif all(map(lineage.has, self._machines)):
             self._attend()
 
-    def record(self, fold: Cache) -> None:
-        """Under the lock, with the log read."""
+    def record(self, highest: Callable[[str], int]) -> None:
+        """In a folder: under the lock, with the log read. `highest` gives the highest revision
+        that has had charge of any of a machine's instances."""
         self.look_up()
         if self.settled:
             return
         lineage, now = self._store.lineage, self._host.microseconds()
         new = [lineage.next(it, now) for it in self._machines if not lineage.has(it)]
         for it in new:
-            instances = fold.tables[it.machine].instances.values()
-            seen = max([fold.shelves[it.machine].revision, *(one.revision for one in instances)])
-            if not self.numbers[it.machine] and seen >= max(it.number, 2):
+            if not self.numbers[it.machine] and (seen := highest(it.machine)) >= max(it.number, 2):
                 problem = f"events name revision {seen} of {it.machine}, which it lacks"
                 raise CorruptLog("its list of revisions", 0, problem)
         self._store.add_revisions(new)

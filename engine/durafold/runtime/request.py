@@ -26,6 +26,13 @@ class Request(Struct, eq=False):
     """Its sender has gone. It is skipped, unless it is already being written."""
     since: float | None = None
     """When it first found the lock taken."""
+    is_held_up: bool = True
+    """Whether, if a commit has left it unsettled, another process is why."""
+    is_contended: bool = False
+    """Other engines keep changing an instance that it needs."""
+    needs: Sequence[tuple[str, str]] = ()
+    """The instances that it read when it was last decided, on a server."""
+    is_proposed: bool = False
     notify: Callable[[], None] | None = None
     """Wakes a sender that is no trio task."""
     task: trio.lowlevel.Task | None = None

@@ -86,6 +86,7 @@ class Upkeep:
             self._compact_now.ring()
 
     def follow_new_fold(self) -> None:
+        """Or one that has more to be swept."""
         self._sweep_now.ring()
 
     async def run(self) -> None:

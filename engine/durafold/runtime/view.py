@@ -79,6 +79,8 @@ class View:
         self.followers = Followers()
         self.partial: list[str] = []
         """The machines that were not all in memory when the fold came, and so were not touched."""
+        self.on_interest: Wake = lambda: None
+        """Is called when `wants_news` may have become true."""
         self.on_new_fold: Wake = lambda: None
         self.ended: Error | None = None
         """Why there will be no more changes."""
@@ -94,8 +96,13 @@ class View:
         self._listeners: dict[Wake, int] = {}
 
     def apply(
-        self, entries: list[Entry], own: bool, after: dict[Name, Instance] | None = None
+        self,
+        entries: list[Entry],
+        own: bool,
+        after: dict[Name, Instance] | None = None,
+        in_order: bool = True,
     ) -> None:
+        """Unless they are `in_order`, they are not the next of the whole log."""
         with self.lock:
             if self._watches:
                 self._apply_watched(entries, own)
@@ -115,7 +122,7 @@ class View:
                     self._touched[entry.machine, entry.key] = None
             if not own or after is None:
                 self._touch_the_stranded(entries)
-            if self.followers:
+            if self.followers and in_order:
                 self.followers.hand_out(entries)
         if self._touched or self._listeners:
             self.announce()
@@ -168,6 +175,19 @@ class View:
                     watch.offer(self._state(watch.machine, key), own=False)
         self.on_new_fold()
         self.announce()
+
+    def reloaded(self, name: Name) -> None:
+        """Needs `lock`. The instance has changed, by events that were not seen."""
+        for watch in self._watches.get(name, ()):
+            watch.offer(self._state(watch.machine, name[1]), own=False)
+        if name[0] in self._served:
+            self.touch(name)
+
+    @property
+    def wants_news(self) -> bool:
+        """Whether anybody is waiting for what others commit."""
+        waits = any(it != sys.maxsize for it in list(self._listeners.values()))
+        return bool(self._watches or self.followers or waits)
 
     def watched(self) -> list[Name]:
         with self.lock:
@@ -260,6 +280,7 @@ class View:
         """Call `wake` once, at the first `announce` that finds the fold past `seq`, or ended."""
         with self.lock:
             self._listeners[wake] = seq
+        self.on_interest()
 
     @contextlib.contextmanager
     def ending(self, wake: Wake) -> Iterator[None]:

@@ -32,6 +32,8 @@ from durafold.runtime.polling import Poller
 from durafold.runtime.ranks import Ranks
 from durafold.runtime.reads import Reads, off_the_loop
 from durafold.runtime.request import Request
+from durafold.runtime.server.ledger import ServerLedger
+from durafold.runtime.server.polling import ServerPoller
 from durafold.runtime.upkeep import Upkeep
 
 log = logging.getLogger("durafold")
@@ -128,9 +130,12 @@ class Runtime:
         self.lookout = Lookout(ledger, self.effects)
         self.closing = trio.CancelScope(shield=True)
         """Cancelling it makes closing wait for no result."""
-        self._poller = Poller(ledger, self.pipeline, self.effects, self.upkeep, poll_now)
-        if ledger.remote:
-            ledger.view.on_doubt = poll_now.ring
+        parts = (self.pipeline, self.effects, self.upkeep, poll_now)
+        self._poller = (
+            ServerPoller(ledger, *parts)
+            if isinstance(ledger, ServerLedger)
+            else Poller(ledger, *parts)
+        )
         ledger.view.on_new_fold = self.upkeep.follow_new_fold
         self.reads.on_swept = self._follow_a_sweep
 
@@ -178,7 +183,8 @@ async def _open_ledger(options: Options) -> Ledger:
         machines, served = options.machines, options.served
         ranks = Ranks(store, machines, served, host, options.rollback_after, options.guest)
         folding = (options.every_effect, options.strands, options.cache_bytes)
-        ledger = Ledger(store, machines, served, host, ranks, *folding)
+        kind = ServerLedger if remote else Ledger
+        ledger = kind(store, machines, served, host, ranks, *folding)
         for machine in machines:  # Of the code as it is before it builds any state.
             _ = machine._edition
         with contextlib.suppress(StorageError):  # The first commit tries again, and says why not.

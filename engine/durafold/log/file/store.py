@@ -35,7 +35,7 @@ from durafold.log.file.reader import FileReader, FileSource
 from durafold.log.file.snapshots import end_snapshots
 from durafold.log.file.tail import survey
 from durafold.log.revisions import Presence, Revision
-from durafold.log.store import Claim, Company, Upkeep, older_engine
+from durafold.log.store import Claim, Upkeep, older_engine
 
 SEGMENT_BYTES = 4 << 20
 """Opening scans the last segment, so this bounds the time that takes."""
@@ -198,9 +198,6 @@ class FileStore(FileSource):
 
     def claim(self, machine: str, shard: int) -> Claim | None:
         return take_claim(self.folder, f"effects-{machine}-{shard}")
-
-    def census(self, names: Collection[str], shards: int) -> dict[str, Company]:
-        return {}
 
     def _open(self, segment: int) -> int:
         if self._fd is None or segment != self._segment:
@@ -445,6 +442,14 @@ class FileStore(FileSource):
                     self._disk.remove(path)
         except OSError as error:
             raise storage_error(error, f"write {path}") from error
+
+    def to_scrub(self) -> tuple[Erasing | None, int]:
+        return self.erasing(), self._ready().seq
+
+    def note_scrubbed(self, upto: int) -> None:
+        if (left := self.erasing()) is not None:
+            is_done = left.until <= upto or self._ready().seq == upto
+            self.note_erasing(None if is_done else Erasing(upto, left.until, left.due))
 
     def seal(self, seq: int) -> None:
         cursor = self._ready()

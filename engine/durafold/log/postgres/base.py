@@ -46,7 +46,13 @@ def drafting(base: NewBase) -> Iterator[Statement]:
         data = bytes(part.table)
         manifest.add(part, place, len(data))
         crc = zlib.crc32(data, _seed(id, place))
-        yield "INSERT INTO base_parts VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING", id, place, crc, data
+        yield (
+            "INSERT INTO base_parts VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
+            id,
+            place,
+            crc,
+            data,
+        )
     data = _encode(_Stored(id, base.seq, manifest))
     sql = "UPDATE log SET first_seq = $1, base_crc = $2, base = $3, base_id = $4"
     yield sql, base.seq + 1, zlib.crc32(data), data, id

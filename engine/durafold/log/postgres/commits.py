@@ -83,10 +83,10 @@ def parameters(proposal: Proposal, places: list[int]) -> list[Value]:
         numbers([rows.flags_of(it.instance()) for it in facts]),
         texts([rows.seal(it) for it in facts]),
         numbers([it.seat.edition for it in reads[: len(written)]]),
-        numbers([it and it.listed for it in states]),
-        numbers([it and it.review for it in states]),
-        numbers([it and it.ended for it in states]),
-        texts([it and it.data for it in states]),
+        numbers([it.listed if it else None for it in states]),
+        numbers([it.review if it else None for it in states]),
+        numbers([it.ended if it else None for it in states]),
+        texts([it.data if it else None for it in states]),
         texts([it.kept for it in written]),
         *(
             texts([it.fields[n] if it and n < len(it.fields) else None for it in states])

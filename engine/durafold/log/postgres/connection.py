@@ -27,6 +27,7 @@ from durafold.core.errors import (
     UsageError,
 )
 from durafold.log.location import Address
+from durafold.log.server import Busy
 
 try:
     import psycopg
@@ -82,12 +83,19 @@ _SETTLE_IN = """
     ) IS NULL
 """
 
-# It changes no table and needs no right to one. But it writes to the WAL, so its commit waits until
-# the standbys have all that came before.
-AWAIT_STANDBYS: Statement = (
-    "SELECT WHERE CASE WHEN current_setting('synchronous_standby_names') <> '' "
-    "AND NOT pg_is_in_recovery() THEN pg_logical_emit_message(true, 'durafold', '') IS NULL END",
-)
+
+def awaiting_standbys(condition: str = "true", *values: Value) -> Statement:
+    """It changes no table and needs no right to one. But it writes to the WAL, so its commit waits
+    until the standbys have all that came before."""
+    return (
+        "SELECT WHERE CASE WHEN current_setting('synchronous_standby_names') <> '' "
+        f"AND NOT pg_is_in_recovery() AND {condition} "
+        "THEN pg_logical_emit_message(true, 'durafold', '') IS NULL END",
+        *values,
+    )
+
+
+AWAIT_STANDBYS = awaiting_standbys()
 
 WITHOUT_WAITING: Statement = ("SELECT WHERE set_config('synchronous_commit', 'off', true) IS NULL",)
 """For a transaction that a crash may undo."""
@@ -109,10 +117,6 @@ def lock_key(address: Address, *name: object) -> int:
     """Advisory locks are the whole database's, so each log's are told apart by its schema."""
     text = "/".join(map(str, ("durafold", address.schema, *name)))
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
-
-
-class Busy(StorageError):
-    """Another transaction has kept a lock for too long. Nothing was changed."""
 
 
 class Silent(Unreachable):
@@ -209,8 +213,7 @@ class Connection:
     @contextlib.contextmanager
     def transaction(self, may_stall: bool = False) -> Iterator[None]:
         """The calls within it make one. Unless it `may_stall`, others end it after a lease."""
-        sql, *values, mark = self._settings
-        self._run(_BEGIN, (_SETTLE_IN, *values, None if may_stall else mark))
+        self._run(_BEGIN, (*self._settings[:-1], None) if may_stall else self._settings)
         self._is_in_transaction = True
         try:
             yield

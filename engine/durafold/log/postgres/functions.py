@@ -168,7 +168,9 @@ STANDINGS = f"""
 """
 
 _SHIFTED = "'+' || head.last_seq || ' ' || {}"
-_NUMBERED = f"CASE WHEN {{0}} > {PROVISIONAL} THEN {{0}} - {PROVISIONAL} + head.last_seq ELSE {{0}} END"
+_NUMBERED = (
+    f"CASE WHEN {{0}} > {PROVISIONAL} THEN {{0}} - {PROVISIONAL} + head.last_seq ELSE {{0}} END"
+)
 _FIELD_NAMES = ", ".join(FIELDS)
 
 # commits.py says what each parameter holds.

@@ -137,6 +137,7 @@ BEGIN
     END LOOP;
 END $$"""
 
+
 class Damage(CorruptLog):
     """`file` is the URL without its password, and `offset` a sequence number."""
 

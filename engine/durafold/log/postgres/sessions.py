@@ -84,13 +84,13 @@ class Sessions:
         self.start()
         return session
 
-    def end(self, session: Session) -> None:
+    def end(self, session: Session, *first: Statement) -> None:
         """If the server can't be told, the lease ends it."""
         session.lose()
         self._live = [it for it in self._live if it is not session]
         with contextlib.suppress(StorageError):
             notify = ("SELECT pg_notify($1, '')", self._address.schema)
-            self._ask(WITHOUT_WAITING, self.ending(session.id), notify)
+            self._ask(WITHOUT_WAITING, *first, self.ending(session.id), notify)
 
     def end_the_stalled(self) -> None:
         """When a lock has been waited for in vain."""

@@ -13,7 +13,6 @@ import itertools
 import struct
 import sys
 import threading
-import time
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
@@ -21,7 +20,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from durafold.core.errors import HistoryCompacted, StorageError, UnreadableEvent
+from durafold.core.errors import HistoryCompacted, UnreadableEvent
 from durafold.log.base import Base, BaseReplaced
 from durafold.log.entry import Entry
 from durafold.log.erasure import Erasing
@@ -177,7 +176,10 @@ def decode_rows(
     stored = struct.unpack(f">{len(crcs) // 8}q", crcs)
     with contextlib.suppress(ValueError):
         entries: list[Entry] = _decode_entries(text) if lines else []
-        if len(entries) == len(lines) and tuple(map(schema.checksum, lines, entries, stored)) == stored:
+        if (
+            len(entries) == len(lines)
+            and tuple(map(schema.checksum, lines, entries, stored)) == stored
+        ):
             return entries
     seq, which = after + 1, "its row, or a later one," if narrowed else "its row"
     for line, crc in zip(lines, stored, strict=False):
@@ -185,7 +187,9 @@ def decode_rows(
             entry = _decode_entry(line)
         except ValueError as error:
             if zlib.crc32(line) == crc:
-                raise UnreadableEvent(seq, "unknown type", f"its envelope is wrong: {error}") from None
+                raise UnreadableEvent(
+                    seq, "unknown type", f"its envelope is wrong: {error}"
+                ) from None
             break
         if schema.checksum(line, entry, crc) != crc:
             break
@@ -209,7 +213,9 @@ class PostgresSource:
         self._closed = False
         self._base: tuple[tuple[int, int], Base] | None = None
         self.scratch: str | None = None
-        self.database: Database = PostgresDatabase(self._ask, schema.locking(address), [AWAIT_STANDBYS] * confirming)
+        self.database: Database = PostgresDatabase(
+            self._ask, schema.locking(address), [AWAIT_STANDBYS] * confirming
+        )
 
     def _aside(self, work: Callable[[Connection], T]) -> T:
         with self._side_guard:

@@ -1,7 +1,6 @@
 """Writes a log in PostgreSQL. A batch takes one round trip."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
@@ -19,11 +18,10 @@ from durafold.log.postgres import commits, functions, loading, revisions, schema
 from durafold.log.postgres.connection import (
     AWAIT_STANDBYS,
     WITHOUT_WAITING,
-    Busy,
     Connection,
     Line,
-    Row,
     Statement,
+    awaiting_standbys,
     number,
 )
 from durafold.log.postgres.schema import Damage
@@ -31,7 +29,18 @@ from durafold.log.postgres.sessions import Session, Sessions
 from durafold.log.postgres.source import END, PostgresSource, decode_rows
 from durafold.log.postgres.upkeep import PostgresUpkeep
 from durafold.log.revisions import Presence, Revision
-from durafold.log.server import Look, Outlook, Proposal, Read, Standing, Taken, Trade, Verdict
+from durafold.log.server import (
+    Busy,
+    Look,
+    Outlook,
+    Proposal,
+    Read,
+    Returned,
+    Standing,
+    Taken,
+    Trade,
+    Verdict,
+)
 from durafold.log.store import Upkeep, older_engine
 from durafold.log.table import rows
 from durafold.log.table.reading import Seat, as_json
@@ -110,7 +119,7 @@ class PostgresStore(PostgresSource):
         self._notify: Statement = ("SELECT pg_notify($1, '')", address.schema)
         self._seq, self._append_id = -1, 0
         """The end of the log, as it was last seen."""
-        self._kept_bytes = 0
+        self._kept_bytes = self._first_seq = 0
         self._engine = schema.new_append_id() >> 1 & END | 1
         self._here: Collection[Presence] = ()
 
@@ -270,14 +279,13 @@ class PostgresStore(PostgresSource):
             (functions.STANDINGS, machines, editions),
         ]
         if trade is not None:
-            asked = {"returned": trade.returned, "wanted": trade.wanted}
+            wanted = [(machine, spell_text(name), most) for machine, name, most in trade.wanted]
+            asked = {"returned": trade.returned, "wanted": wanted}
             held = {} if trade.held is None else {"held": dict.fromkeys(trade.held)}
             sql = "SELECT trade_effects($1, $2, $3)"
             statements.append((sql, trade.session.id, trade.horizon, as_json(asked | held)))
             statements.insert(0, self._sessions.ending())
-        statements.append(
-            (f"{AWAIT_STANDBYS[0]} AND (SELECT max(last_seq) FROM appends) <> $1", self._seq)
-        )
+        statements.append(awaiting_standbys("(SELECT max(last_seq) FROM appends) <> $1", self._seq))
         then = self._notify if trade is not None and trade.returned else None
         answer = self._past_the_stalled(
             lambda: self._line.run(lambda it: it.call(*statements, then=then))
@@ -316,8 +324,10 @@ class PostgresStore(PostgresSource):
     def go_live(self, name: str, seat: Seat, owing: Iterable[list[Facts]]) -> None:
         for page in owing:
             listed = [
-                [id, spell_text(it.key), rows.seal((0, it.key)), spell_text(owed.effect)]
-                + [rows.due_of(owed), rows.is_due_at_once(owed)]
+                [
+                    *(id, spell_text(it.key), rows.seal((0, it.key)), spell_text(owed.effect)),
+                    *(rows.due_at(owed), rows.is_due_at_once(owed)),
+                ]
                 for it in page
                 for id, owed in (it.owed or {}).items()
                 if not owed.parked
@@ -333,23 +343,26 @@ class PostgresStore(PostgresSource):
         assert session is not None
         return session
 
-    def end_session(self, session: server.Session) -> None:
+    def end_session(self, session: server.Session, returned: Sequence[Returned] = ()) -> None:
         assert isinstance(session, Session)
-        self._sessions.end(session)
+        returning = ("SELECT trade_effects($1, 0, $2)", session.id, as_json({"returned": returned}))
+        self._sessions.end(session, schema.locking(self.address), returning)
 
     def leave_note(self, session: server.Session, id: str, note: str) -> None:
         sql = "UPDATE effects SET note = $3 WHERE id = $1 AND holder = $2"
         with contextlib.suppress(StorageError):
             self._ask(WITHOUT_WAITING, (sql, id, session.id, note))
 
-    def reconsider(self, session: server.Session, machine: int, ids: Collection[str] | None) -> None:
+    def reconsider(
+        self, session: server.Session, machine: int, ids: Collection[str] | None
+    ) -> None:
         which = "true" if ids is None else "id = ANY ($3::text[])"
         sql = (
             "UPDATE effects SET declined = array_remove(declined, $1) "
             f"WHERE declined IS NOT NULL AND machine = $2 AND $1 = ANY (declined) AND {which}"
         )
-        given = [] if ids is None else [commits.texts(list(ids))]
-        self.database.write([WITHOUT_WAITING, (sql, session.id, machine, *given)])
+        given = () if ids is None else (commits.texts(list(ids)),)
+        self._ask(schema.locking(self.address), WITHOUT_WAITING, (sql, session.id, machine, *given))
 
     def listen(self, wanted: Callable[[], bool], on_news: Callable[[], None]) -> None:
         self._sessions.wants_news, self._sessions.on_news = wanted, on_news
@@ -361,7 +374,7 @@ class PostgresStore(PostgresSource):
         return self._kept_bytes > limit - limit // 8
 
     def follow_first_seq(self) -> int:
-        return self.first_seq()
+        return self._first_seq or self.first_seq()
 
     def compaction_point(self, keep_bytes: int) -> int:
         return number(self._ask((_COMPACTION_POINT, min(keep_bytes, END)))[0][0])
@@ -386,8 +399,9 @@ class PostgresStore(PostgresSource):
 
     def upkeep(self) -> Upkeep | None:
         self.migrate()
-        session = self._sessions.begin(for_upkeep=True)
-        return session and PostgresUpkeep(self.address, self._sessions, session, self._ask)
+        if (session := self._sessions.begin(for_upkeep=True)) is None:
+            return None
+        return PostgresUpkeep(self.address, self._sessions, session, self._ask)
 
     def close(self) -> None:
         self._sessions.close()

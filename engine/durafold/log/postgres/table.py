@@ -33,7 +33,9 @@ DEFINITIONS = (*schema.tables(POSTGRES), *schema.field_indexes(limits.INDEXED_FI
 class PostgresDatabase:
     dialect = POSTGRES
 
-    def __init__(self, ask: Callable[..., list[Row]], lock: Statement, before_answering: list[Statement]) -> None:
+    def __init__(
+        self, ask: Callable[..., list[Row]], lock: Statement, before_answering: list[Statement]
+    ) -> None:
         self._ask = ask
         self._lock, self._before_answering = lock, before_answering
         self._exists = False

@@ -3,16 +3,13 @@
 The right to do so is a session, which each change checks.
 """
 
-import contextlib
 import itertools
 import zlib
 from collections.abc import Iterator
 
 import msgspec
 
-from durafold.core.errors import StorageError
 from durafold.log.base import NewBase
-from durafold.log.entry import Entry
 from durafold.log.erasure import Target, Targets, scrubbed
 from durafold.log.location import Address
 from durafold.log.postgres import base, schema
@@ -47,7 +44,9 @@ class PostgresUpkeep:
 
     def _call(self, *statements: Statement) -> list[Row]:
         """Each can be repeated, as it is if its connection is lost."""
-        return self._ask(("SELECT WHERE require_session($1) IS NULL", self._session.id), *statements)
+        return self._ask(
+            ("SELECT WHERE require_session($1) IS NULL", self._session.id), *statements
+        )
 
     def draft(self, new: NewBase) -> None:
         self._install = None

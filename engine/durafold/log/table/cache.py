@@ -71,6 +71,8 @@ class Cache(Fold):
         self.saved = 0
         """The `seq` at which the last saving began, less the instances since put from a base."""
         self.has_table = False
+        self.is_live = False
+        """Whether each commit writes the table, so that there is nothing to save."""
         self.sound = True
         """False while it changes, and for good if that was interrupted."""
         self.in_use: Callable[[Name], bool] = lambda name: False

@@ -35,6 +35,8 @@ class Dialect(NamedTuple):
     """Ends the definition of a table that is only ever reached by a key."""
     by_index: str = ""
     """Follows a table's name, where the planner has to be told to use the index `{}`."""
+    end: str = ""
+    """Gives the log's last `seq`, where the log is in the same database and its transactions."""
 
 
 class Database(Protocol):

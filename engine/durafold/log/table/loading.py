@@ -123,6 +123,8 @@ def _give_state(
     strands: bool,
 ) -> None:
     assert shelf.machine is not None
+    if folded is not None and folded.state == NULL and folded.fault is None:
+        folded = folded.earlier
     found = stored_state(source, shelf.machine, row, folded, strands)
     if found is None or (found.version != row.version and found.fault is None):
         after = folded.seq if found and folded else 0

@@ -51,6 +51,12 @@ class Listing(Struct, array_like=True):
     revision: int
     """The highest that has had charge of an instance."""
     is_marked: int
+    writer: int
+    since: int
+    last: int
+    end: int
+    """Of the log, on a server."""
+    is_live: bool = False
 
 
 class Edition(Struct, array_like=True):
@@ -133,7 +139,8 @@ class Reading:
                 ("table_receipts", "name"),
             ]
         )
-        machine = _array("id", "name", "origin", "upto", "proof", "revision", marks.join("()"))
+        live = ("writer", "since", "last", self.database.dialect.end or "0")
+        machine = _array("id", "name", "origin", "upto", "proof", "revision", f"({marks})", *live)
         has_states = marked("table_states", "edition", "e.id")
         edition = _array("id", "machine", "digest", "upto", "proof", "used", has_states)
         head, names, machines, editions = self.database.read(
@@ -156,6 +163,14 @@ class Reading:
                 raise TableDamaged("rows of it were deleted or changed")
         if not found.machines.keys() <= set(found.names):
             raise TableDamaged("its list of machines is not whole")
+        for listing in found.machines.values():
+            if listing.upto == schema.LIVE:
+                listing.is_live, listing.upto = True, listing.end
+                for edition_ in (it for it in found.editions if it.machine == listing.id):
+                    if edition_.upto >= (
+                        listing.since if edition_.id == listing.writer else listing.last
+                    ):
+                        edition_.upto = listing.end
         return found
 
     def _ask(self, seat: Seat, known: int, columns: str, *values: int | str) -> list[bytes]:
@@ -167,19 +182,23 @@ class Reading:
             raise TableLost("the table of instances was deleted or replaced")
         return answer
 
-    def _each(self, table: str, owner: str, column: str = "key") -> str:
-        lookup = f"(SELECT data FROM {table} WHERE {owner} AND {column} = g.key)"
+    def _each(self, table: str, owner: str, column: str = "data") -> str:
+        lookup = f"(SELECT {column} FROM {table} WHERE {owner} AND key = g.key)"
         return f"(SELECT {self._lines(lookup)} FROM {self._rows('$3', _KEYS)} g)"
 
     def lookup(self, seat: Seat, known: int, keys: Collection[str]) -> Found:
         columns = [
             self._each("table_instances", "machine = $1"),
             self._each("table_states", "edition = $2"),
+            self._each("table_states", "edition = $2", "nullif(kept, '')"),
         ]
         spelled = as_json([[spell_text(it)] for it in keys])
         lines = self._ask(seat, known, ", ".join(columns), spelled)
         facts = {it.key: it for it in rows.unseal_facts(lines[0])}
         states = {it.key: it for it in rows.unseal_folded(lines[1])}
+        for earlier in rows.unseal_folded(lines[2]):
+            if earlier.key in states:
+                states[earlier.key].earlier = earlier
         if not states.keys() <= facts.keys() <= set(keys):
             raise TableDamaged("an instance is missing, or under another's key")
         return facts, states

@@ -24,6 +24,10 @@ T = TypeVar("T")
 SHARDS = 8
 """Part of the log's format: every process on a log must agree on it."""
 
+PROVISIONAL = 1 << 61
+"""Where a server numbers the events, an engine's rows count from here. The server puts in front of
+each the `seq` that this stands for."""
+
 _LAST_MICROSECOND = 1 << 62
 _encode = msgspec.json.Encoder().encode
 
@@ -75,6 +79,16 @@ class Folded(Struct, array_like=True, gc=False):
     fault: Fault | None
     fields: list[str] | None
     """The indexed ones, spelled. None if `find` is not to give it."""
+    earlier: "Folded | None" = None
+    """A large state is written less often than the rest, and is kept apart."""
+
+
+class StateRow(Struct, gc=False):
+    listed: int
+    review: int
+    ended: int | None
+    data: str
+    fields: list[str]
 
 
 class Stretch(Struct, array_like=True, gc=False):
@@ -88,22 +102,51 @@ def seal(row: object) -> str:
     return f"{zlib.crc32(data):08x}{data.decode()}"
 
 
-def _unsealing(shape: type[T]) -> Callable[[bytes], list[T]]:
+def _unsealing(
+    shape: type[T], shift: Callable[[T, int], None] | None = None
+) -> Callable[[bytes], list[T]]:
     decode = msgspec.json.Decoder(shape).decode
 
     def unseal(lines: bytes) -> list[T]:
         rows = []
         for line in lines.split(b"\n") if lines else ():
-            if b"%08x" % zlib.crc32(data := line[8:]) != line[:8]:
+            start = b""
+            if line.startswith(b"+"):
+                start, _, line = line[1:].partition(b" ")
+            if b"%08x" % zlib.crc32(data := line[8:]) != line[:8] or (
+                start and not start.isdigit()
+            ):
                 raise TableDamaged("a row fails its checksum")
             rows.append(decode(data))
+            if start and shift is not None:
+                shift(rows[-1], int(start) - PROVISIONAL)
         return rows
 
     return unseal
 
 
-unseal_facts, unseal_folded = _unsealing(Facts), _unsealing(Folded)
-unseal_receipts, unseal_stretches = _unsealing(Remembered), _unsealing(Stretch)
+def _real(seq: int, shift: int) -> int:
+    return seq + shift if seq > PROVISIONAL else seq
+
+
+def _shift_facts(row: Facts, by: int) -> None:
+    trace = row.trace
+    trace.seq, trace.born = _real(trace.seq, by), _real(trace.born, by)
+    trace.spans = [_real(it, by) for it in trace.spans]
+
+
+def _shift_folded(row: Folded, by: int) -> None:
+    row.seq, row.born = _real(row.seq, by), _real(row.born, by)
+
+
+def _shift_receipt(row: Remembered, by: int) -> None:
+    row.commit = _real(row.commit, by)
+    for outcome in row.outcomes:
+        outcome.events = [(_real(it[0], by), *it[1:]) for it in outcome.events]
+
+
+unseal_facts, unseal_folded = _unsealing(Facts, _shift_facts), _unsealing(Folded, _shift_folded)
+unseal_receipts, unseal_stretches = _unsealing(Remembered, _shift_receipt), _unsealing(Stretch)
 unseal_names = _unsealing(tuple[int, str])
 
 
@@ -142,6 +185,10 @@ def due_at(owed: Owed) -> int:
     if owed.effect == Timer.__stored_name__ and not owed.failures:
         at = msgspec.json.decode(owed.data)["at"]
     return int(min(max(at * 1e6, 0), _LAST_MICROSECOND))
+
+
+def is_due_at_once(owed: Owed) -> bool:
+    return owed.retry_at is None and (bool(owed.failures) or owed.effect != Timer.__stored_name__)
 
 
 def first_due(owed: Iterable[Owed]) -> dict[str, int]:

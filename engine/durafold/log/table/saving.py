@@ -33,7 +33,7 @@ def verify(source: Source, head: Head, open_reader: Callable[[int], Reader]) -> 
     """Raises TableDamaged unless the table is of this very history."""
     if head.log != source.identity():
         raise TableDamaged("it is of another log")
-    if head.seq < source.first_seq():
+    if source.database.dialect.end or head.seq < source.first_seq():
         return
     reader = open_reader(head.seq - 1)
     if (entries := next(reader.chunks(), None)) is None and not reader.caught_up:
@@ -44,6 +44,8 @@ def verify(source: Source, head: Head, open_reader: Callable[[int], Reader]) -> 
 
 def save(cache: Cache, now: int, upto: int | None = None) -> bool:
     """False if this log can't have a table. `upto` is for a base that is only partly loaded."""
+    if cache.is_live:
+        return True
     with cache.saving:
         writing = Writing(cache.source.database)
         with cache.lock:

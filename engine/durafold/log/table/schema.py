@@ -13,6 +13,10 @@ from durafold.log.table.database import Dialect
 
 FIELDS = [f"f{n}" for n in range(limits.INDEXED_FIELDS)]
 
+LIVE = 1 << 62
+"""The `upto` of a machine on a server, whose rows each commit writes. Then `last` is the `seq` of
+its last commit, and the edition `writer` has made all those after `since`."""
+
 OWES, FAILING, PARKED, STRANDED, GONE = 1, 2, 4, 8, 16
 """The bits of an instance's `flags`."""
 
@@ -24,15 +28,15 @@ _TABLES = {
     "checked bigint",
     "table_names": "name {text} PRIMARY KEY",
     "table_machines": "id bigint PRIMARY KEY, name {text}, origin bigint, upto bigint, "
-    "proof bigint, revision bigint",
+    "proof bigint, revision bigint, writer bigint, since bigint, last bigint",
     "table_editions": "id bigint PRIMARY KEY, machine bigint, digest {text}, upto bigint, "
-    "proof bigint, used bigint, sweeper bigint, swept bigint",
+    "proof bigint, used bigint, sweeper bigint, swept bigint, reviews bigint",
     "table_instances": "machine bigint, key {text}, seq bigint, born bigint, flags integer, "
     "data text, PRIMARY KEY (machine, key)",
     "table_states": "edition bigint, key {text}, seq bigint, listed integer, review integer, "
     "ended bigint, "
     + "".join(f"{it} {{text}}, " for it in FIELDS)
-    + "data text, PRIMARY KEY (edition, key)",
+    + "data text, kept text, PRIMARY KEY (edition, key)",
     "table_due": "machine bigint, key {text}, effect {text}, shard integer, due bigint, "
     "name text, PRIMARY KEY (machine, key, effect)",
     "table_receipts": "machine bigint, name {text}, seq bigint, at bigint, data text, "
@@ -46,7 +50,7 @@ NAMES = tuple(_TABLES)
 _INDEXES = {
     "owing": "table_instances (machine, key, flags) WHERE flags > 0 AND flags < 16",
     "trouble": "table_instances (machine, key, flags) WHERE flags > 1 AND flags < 16",
-    "gone": "table_instances (machine, seq) WHERE flags = 16",
+    "gone": "table_instances (machine, key) WHERE flags = 16",
     "review": "table_states (edition, key, review) WHERE review > 0",
     "ended": "table_states (edition, ended, key) WHERE ended IS NOT NULL",
     "due": "table_due (machine, effect, shard, due, key) WHERE shard >= 0",

@@ -20,7 +20,7 @@ from durafold.log.table.loading import Shelf, load, stored_state
 from durafold.log.table.reading import PAGE
 from durafold.log.table.rows import Facts, Trace
 from durafold.log.table.saving import save
-from durafold.log.table.writing import Writing, state_row
+from durafold.log.table.writing import REVIEW, Writing, state_row
 
 _TURN = 3_000_000
 """Microseconds without a step, after which another process takes over."""
@@ -50,7 +50,10 @@ class Sweep:
         sweeper, upto = map(int, answer)
         if upto >= shelf.covers:
             save(cache, now)
-            shelf.is_swept = True
+            if cache.is_live:  # Other code may go on committing, and then anyone may sweep again.
+                writing.database.write([writing.end_turn(shelf.seat.edition, self._id)])
+            with cache.lock:
+                shelf.is_swept = upto >= shelf.covers
             return True
         if sweeper != self._id:
             return False
@@ -116,7 +119,11 @@ class Sweep:
         self._write(found)
         # A state that no JSON gives back can't be carried from step to step.
         whole = [
-            key for key, row in rows.items() if row and key not in reached and row.trace.seq <= upto
+            key
+            for key, row in rows.items()
+            if row
+            and key not in reached
+            and (row.trace.seq <= upto or (self._cache.is_live and upto == end))
         ]
         self._write_whole(whole)
         return upto
@@ -188,4 +195,7 @@ class Sweep:
             self._pace()
         for start in range(0, len(states), PAGE):
             some = states[start : start + PAGE]
-            self._writing.database.write([self._writing.states(seat, len(machine.index), some)])
+            statements = [self._writing.states(seat, len(machine.index), some)]
+            if self._cache.is_live and any(it[REVIEW] for it in some):
+                statements.append(self._writing.ask_for_review(seat.edition))
+            self._writing.database.write(statements)

@@ -34,6 +34,8 @@ _OWNED = {
 }
 
 Row = list[object]
+REVIEW = 4
+"""Where that is in the row of a state."""
 
 
 def state_row(
@@ -101,7 +103,7 @@ class Writing:
             ),
             (
                 f"INSERT INTO table_machines SELECT {_M}, CAST($2 AS text), CAST($3 AS bigint), "
-                f"-1, {_M} - 1, 0 WHERE NOT EXISTS (SELECT 1 FROM table_machines WHERE name = $2)",
+                f"-1, {_M} - 1, 0, 0, 0, 0 WHERE NOT EXISTS (SELECT 1 FROM table_machines WHERE name = $2)",
                 *(id, name, start),
             ),
             (f"INSERT INTO table_instances SELECT {_M}, '', 0, 0, 0, '' {is_ours}", id),
@@ -114,7 +116,7 @@ class Writing:
         return [
             (
                 f"INSERT INTO table_editions SELECT {_E}, {_M}, CAST($3 AS text), -1, {_E} - 1, "
-                "0, 0, 0 WHERE NOT EXISTS "
+                "0, 0, 0, 0 WHERE NOT EXISTS "
                 "(SELECT 1 FROM table_editions WHERE machine = $1 AND digest = $3)",
                 *(machine, id, as_json(digest)),
             ),
@@ -176,6 +178,8 @@ class Writing:
             (highest, seat.machine, max(it.revision for it in some)),
         ]
         is_newest = f"g.seq = {_FACT.format('seq')}"
+        if self.database.dialect.end:  # A server lists each effect, once its machine is live.
+            return statements
         if may_owe or due:
             newest = (
                 f"SELECT key FROM {self._rows('$2', {'key': str, 'seq': int})} g WHERE {is_newest}"
@@ -227,6 +231,13 @@ class Writing:
             "WHERE id = $1 AND upto >= $2 AND upto < $3",
             *(id, start, upto),
         )
+
+    def end_turn(self, edition: int, sweeper: int) -> Statement:
+        sql = "UPDATE table_editions SET swept = 0 WHERE id = $1 AND sweeper = $2"
+        return sql, edition, sweeper
+
+    def ask_for_review(self, edition: int) -> Statement:
+        return "UPDATE table_editions SET reviews = reviews + 1 WHERE id = $1", edition
 
     def used(self, edition: int, now: int) -> Statement:
         return "UPDATE table_editions SET used = $2 WHERE id = $1", edition, now

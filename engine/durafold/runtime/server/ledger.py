@@ -1,0 +1,490 @@
+"""The commit path on a server: decide on what is in memory, propose, and decide again on a conflict.
+
+a batch meets        then
+-------------------  ----------------------------------------------------------------------
+no conflict          it has taken one round trip
+a conflict           the instances are brought up to date, and the same requests tried again
+a second conflict    the requests that need those instances go into a batch of their own, and
+                     the others go on without them
+a conflict there     that batch gets a place in line, and is tried until it has its turn
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Collection
+from typing import cast
+
+from durafold.core.errors import ClaimLost, Error, OutcomeUnknown, StorageError, Unreachable
+from durafold.core.machine import AnyMachine
+from durafold.log.base import BaseReplaced
+from durafold.log.entry import Entry
+from durafold.log.receipts import Receipts, digest
+from durafold.log.server import Busy, Look, Outlook, Server, Trade, Verdict
+from durafold.log.store import Store
+from durafold.log.table import opening
+from durafold.log.table.cache import CACHE_BYTES, Cache
+from durafold.log.table.database import TableDamaged, TableLost
+from durafold.log.table.filling import open_live
+from durafold.log.table.live import LiveCache
+from durafold.log.table.reading import Reading, Seat
+from durafold.runtime.batch import FULL_BYTES, Name
+from durafold.runtime.followers import Filter
+from durafold.runtime.host import Host
+from durafold.runtime.ledger import Ledger
+from durafold.runtime.ranks import Ranks
+from durafold.runtime.request import Request
+from durafold.runtime.server.batch import Id, Ids, ServerBatch
+from durafold.runtime.server.claims import ServerClaims
+
+_DECIDING_SECONDS = 0.05
+"""A batch takes no more requests after this, so that a conflict wastes little."""
+_HOT_SECONDS = 1.0
+"""For so long after an instance was contended, new requests for it go straight into line."""
+_FEWEST_KEYS = 64
+"""Of the others' events, whose keys an engine asks for whatever it is waiting for."""
+_TRIES = 8
+_PATIENCE_SECONDS = 5.0
+"""Only so that a `decide` which reads its own engine does not wait for itself for ever."""
+
+
+class ServerLedger(Ledger):
+    claims: ServerClaims
+
+    def __init__(
+        self,
+        store: Store,
+        machines: list[AnyMachine],
+        served: Collection[str],
+        host: Host,
+        ranks: Ranks,
+        every_effect: bool = False,
+        strands: bool = True,
+        cache_bytes: int = CACHE_BYTES,
+    ) -> None:
+        super().__init__(store, machines, served, host, ranks, every_effect, strands, cache_bytes)
+        self.server = cast(Server, store)
+        self.claims = ServerClaims(self.server, served, host)
+        self.on_outdated: Callable[[], None] = lambda: None
+        """Is called when an instance that is in use may have changed."""
+        self.reviews: dict[str, int] = {}
+        self.gains = 0
+        """How often a poll has brought anything."""
+        self._cache: LiveCache | None = None
+        self._receipts: dict[str, Receipts] = {}
+        self._hot: dict[Name, float] = {}
+        self._is_wary = self._has_served_the_hot = False
+        """Whether memory has lately been wrong, so that it is worth asking before deciding."""
+        self._in_use = 0
+
+    @property
+    def sound(self) -> bool:
+        return self._cache is not None and self.view.ended is None
+
+    @property
+    def is_behind(self) -> bool:
+        return False
+
+    def leave_the_line(self) -> None:
+        """A place in line runs out by itself."""
+
+    # Committing.
+
+    def commit(self, requests: list[Request]) -> None:
+        """Needs `mutex`. Tries one batch of them, so that its senders need not wait for the rest."""
+        waiting = [it for it in requests if not it.settled]
+        for request in waiting:
+            request.is_held_up = False
+        try:
+            self.check_open()
+            with (cache := self._live()).turn:
+                self._commit_some(cache, waiting)
+            cache.trim()
+            self._note_outage(None)
+        except (Unreachable, Busy, TableLost, BaseReplaced) as error:
+            self._consider(error)
+            for request in waiting:
+                if not request.settled:
+                    request.result = request.error = None
+                    request.is_held_up = True
+        except Error as error:
+            self._consider(error)
+            for request in waiting:
+                if not request.settled and (
+                    request.is_proposed or not isinstance(error, OutcomeUnknown)
+                ):
+                    request.fail(error)
+        except BaseException:
+            self._cache = None
+            for request in waiting:
+                if not request.settled:
+                    request.fail(OutcomeUnknown("the commit was interrupted: repeat it by its id"))
+            raise
+
+    def _commit_some(self, cache: LiveCache, requests: list[Request]) -> None:
+        now = time.monotonic()
+        if self._hot:
+            self._hot = {name: until for name, until in self._hot.items() if until > now}
+            for it in requests:
+                it.is_contended |= any((one.machine.name, one.key) in self._hot for one in it.sends)
+        hot = [it for it in requests if it.is_contended]
+        self._has_served_the_hot = bool(hot) and (
+            len(hot) == len(requests) or not self._has_served_the_hot
+        )
+        ids = Ids()
+        if self._has_served_the_hot:
+            self._hot |= dict.fromkeys(names := _names(hot), now + _HOT_SECONDS)
+            cache.check([*names, *(name for it in hot for name in it.needs)])
+            self._fetch_ids(cache, _ids(hot), ids)
+            for request in self._round(cache, hot, ids, now)[0]:
+                request.is_held_up = True
+            return
+        requests = [it for it in requests if not it.is_contended] if hot else requests
+        names = _names(requests)
+        if self._is_wary:
+            self._is_wary = cache.check(names)
+        elif outdated := [it for it in names if cache.is_outdated(it)]:
+            cache.check(outdated)
+        for tries in range(_TRIES):
+            requests, stale, stale_ids = self._round(cache, requests, ids, None)
+            if not requests:
+                return
+            if tries and stale:
+                for it in requests:
+                    it.is_contended = not stale.isdisjoint(it.needs)
+                requests = [it for it in requests if not it.is_contended]
+                if not requests:
+                    return
+            else:
+                self._is_wary = self._is_wary or bool(stale)
+                cache.check(stale)
+            self._fetch_ids(cache, [*stale_ids, *ids], ids)
+
+    def _fetch_ids(self, cache: LiveCache, wanted: Collection[Id], ids: Ids) -> None:
+        """After their instances: if those are unchanged at the commit, no erasure has come since."""
+        for machine in {it[0] for it in wanted}:
+            some = [it for it in wanted if it[0] == machine]
+            shelf, asked = cache.shelves[machine], [it[1:] for it in some]
+            found = cache.reading.receipts(cache.seat(machine), shelf.saved, asked)
+            ids.update({it: found.get(it[2]) for it in some})
+
+    def _round(
+        self, cache: LiveCache, requests: list[Request], ids: Ids, in_line_since: float | None
+    ) -> tuple[list[Request], set[Name], list[Id]]:
+        """The requests that were tried in vain, and the instances and the ids that were why."""
+        batch = ServerBatch(cache, self.claims, self.keys, self.host, self.ranks, ids)
+        self.claims.begin_batch()
+        taken: list[Request] = []
+        deadline = time.monotonic() + _DECIDING_SECONDS
+        for request in requests:
+            if batch.size >= FULL_BYTES or (taken and time.monotonic() > deadline):
+                break
+            batch.touched = []
+            if not self._try(request, batch):
+                break
+            request.needs = batch.touched
+            if request.needs:
+                taken.append(request)
+            else:
+                request.settled = True
+        if not taken:
+            return [], set(), []
+        turn = 0.0
+        if in_line_since is not None:
+            turn = min(4 * (time.monotonic() - in_line_since) + 0.1, self.server.lease)
+        fences = {
+            it.claim.fence for it in taken if it.claim and not isinstance(it.error, ClaimLost)
+        }
+        proposal, began = batch.proposal(self._receipts, fences, turn), time.perf_counter()
+        for request in taken:
+            request.is_proposed = True
+        try:
+            verdict = self.server.commit(proposal, self._most_keys())
+        except (Unreachable, OutcomeUnknown):
+            self.claims.doubt()
+            raise
+        if verdict.outcome == "done":
+            self._adopt(cache, batch, verdict, proposal.finished, time.perf_counter() - began)
+            for request in taken:
+                request.settled = True
+            return [], set(), []
+        for request in taken:
+            request.result = request.error = None
+            request.is_proposed = False
+        with self.view.lock:
+            self._see(cache, verdict.outlook)
+        self.view.announce()
+        if verdict.outcome == "lost":
+            raise self._loss(cache)
+        if verdict.outcome == "fenced":
+            self.claims.lose_all()
+        names, asked = list(batch.reads), list(batch.ids)
+        return (
+            taken,
+            {names[n - 1] for n in verdict.stale},
+            [asked[n - 1] for n in verdict.stale_ids],
+        )
+
+    def _adopt(
+        self,
+        cache: LiveCache,
+        batch: ServerBatch,
+        verdict: Verdict,
+        finished: Collection[str],
+        seconds: float,
+    ) -> None:
+        view, entries = self.view, batch.entries
+        with view.lock:
+            self._see(cache, verdict.outlook)
+            cache.seq = entries[-1].seq if entries else cache.seq
+            cache.note_checked(batch.reads, cache.seq)
+            if entries:
+                self.meter.note(batch.commits, seconds)
+                if batch.keys:
+                    self._follow_effects(batch)
+                if verdict.taken or finished:
+                    over = [
+                        (it.machine, id) for it in entries for id in it.closed if id in finished
+                    ]
+                    last = {(it.machine, it.key): it.seq for it in entries}
+                    self.claims.committed(verdict.taken, over, last)
+                view.apply(entries, own=True, after=batch.drafts if batch.plain else None)
+                for name, weight in batch.weights.items():
+                    cache.reweigh(name, weight)
+                for name, large in batch.large.items():
+                    cache.large.pop(name, None)
+                    cache.large |= {name: large} if large else {}
+        view.announce()
+        if verdict.outlook.keys != [] and (self._in_use or view.wants_news):
+            self.on_outdated()
+
+    def _most_keys(self) -> int:
+        """So that knowing what has changed costs no more than asking about each that is in use."""
+        return max(_FEWEST_KEYS, 4 * (self._in_use + len(self.view.followers)))
+
+    def _see(self, cache: LiveCache, outlook: Outlook) -> None:
+        """Needs the view's lock."""
+        if outlook.seq != cache.seq and self.view.followers:
+            keys, checksum = outlook.keys and set(outlook.keys), self.server.key_checksum
+
+            def may_concern(name: Filter) -> bool:
+                concerns = keys is None or name[1] is None or checksum(name[1]) in keys
+                self.gains += concerns
+                return concerns
+
+            self.view.followers.pass_over(outlook.seq, may_concern)
+        cache.see(outlook)
+
+    # Opening, and losing the table.
+
+    def _live(self) -> LiveCache:
+        for tries in range(_TRIES, 0, -1):
+            try:
+                return self._cache or self._open()
+            except (TableLost, BaseReplaced) as error:
+                self._give_up_the_fold(error)
+                if tries == 1:
+                    raise
+        raise AssertionError("the last try raises")
+
+    def _open(self) -> LiveCache:
+        server, old, now = self.server, self.view.fold, self.host.microseconds()
+        while not self.ranks.settled:
+            self.ranks.record(self._highest_revision)
+        server.migrate()
+        self._first_seq, self._first_seq_at = server.first_seq(), now
+        cache = open_live(server, self.machines, old.every_effect, old.limit, old.lock, now)
+        cache.in_use = lambda name: (
+            self.in_use(name) or self.view.is_watched(name) or name in self.claims.unseen
+        )
+
+        def release(name: Name) -> None:
+            self._forget(name)
+            cache.forget(name)
+
+        cache.on_release = release
+        look = server.look(self._seats(cache), 0)
+        cache.see(look.outlook)
+        cache.check(self.view.watched())
+        self._stand(cache, look)
+        cache.outage, cache.wants_every_state = lambda: self.outage, self.view.is_watched
+        cache.on_news, cache.on_reloaded = self._take_news, self.view.reloaded
+        if self.claims.served:
+            self.claims.open_session()
+        self.keys = {}
+        self._note_outage(None)
+        self.view.replace(cache)
+        self._cache, self.recovered = cache, True
+        return cache
+
+    def _highest_revision(self, machine: str) -> int:
+        with contextlib.suppress(TableLost):
+            listing = Reading(self.server.database).survey().machines.get(machine)
+            return listing.revision if listing else 0
+        return 0
+
+    def _seats(self, cache: LiveCache) -> list[Seat]:
+        return [cache.seat(it) for it in cache.shelves]
+
+    def _loss(self, cache: LiveCache) -> TableLost:
+        """A machine or an edition that was dropped is entered again. Anything else is damage."""
+        survey = cache.reading.survey()
+        machines, editions = (
+            {it.id for it in some} for some in (survey.machines.values(), survey.editions)
+        )
+        if all(
+            it.machine in machines and it.edition in {0, *editions} for it in self._seats(cache)
+        ):
+            return TableDamaged("its list of effects was emptied")
+        return TableLost("the table of instances was deleted or replaced")
+
+    def _give_up_the_fold(self, error: Error) -> None:
+        self._cache = None
+        super()._give_up_the_fold(error)
+
+    def start_over(self, cache: Cache, error: TableLost) -> None:
+        with self.mutex, self._outside_a_commit(raising=True):
+            self.check_open()
+            if cache is self._cache:
+                self._give_up_the_fold(error)
+            self._live()
+
+    def _consider(self, error: Error) -> None:
+        if not isinstance(error, BaseReplaced):
+            super()._consider(error)
+
+    # Keeping up.
+
+    def _take_news(self, entries: list[Entry]) -> None:
+        self.gains += 1
+        self.view.apply(entries, own=False, in_order=False)
+
+    def catch_up(self) -> None:
+        """Needs `mutex`. Learns where the log ends, and so which copies are outdated."""
+        try:
+            self._look(None)
+        except Busy:
+            if self.recovered:
+                raise
+
+    def _look(self, trading: Callable[[LiveCache], Trade] | None) -> tuple[Look, Trade | None]:
+        for tries in range(_TRIES, 0, -1):
+            cache = self._live()
+            try:
+                with cache.turn:
+                    trade = trading(cache) if trading else None
+                    look = self.server.look(self._seats(cache), self._most_keys(), trade)
+                    with self.view.lock:
+                        self._see(cache, look.outlook)
+                    self._stand(cache, look)
+                self._note_outage(None)
+                return look, trade
+            except TableLost as error:
+                self.claims.doubt()
+                self._give_up_the_fold(error)
+                if tries == 1:
+                    raise
+        raise AssertionError("the last try raises")
+
+    def _stand(self, cache: LiveCache, look: Look) -> None:
+        for shelf, standing in zip(cache.shelves.values(), look.standings, strict=True):
+            if standing is None:
+                raise self._loss(cache)
+            if standing.upto is not None:
+                with cache.lock:
+                    shelf.covers, shelf.is_swept = standing.needs, standing.upto >= standing.needs
+                self.reviews[shelf.name] = standing.reviews or 0
+
+    def refresh(self) -> None:
+        self.check_open()
+        patience = time.monotonic() + _PATIENCE_SECONDS
+        while not self.outage and time.monotonic() < patience:
+            if self.mutex.acquire(timeout=0.05):
+                self.mutex.release()  # Taken anew, so that Ctrl-C can't leave it held.
+                with self.mutex, self._outside_a_commit():
+                    self.check_open()
+                    self.catch_up()
+                    self.view.fold.trim()
+                self.view.announce()
+                break
+        self.check_open()
+
+    def freshen(self) -> None:
+        self.check_open()
+        with self.mutex, self._outside_a_commit(raising=True):
+            self.check_open()
+            self.catch_up()
+            self.view.fold.trim()
+        self.view.announce()
+
+    def look_around(
+        self, in_use: Collection[Name], wanted: list[tuple[str, str, int]], look: bool
+    ) -> bool:
+        """Needs `mutex`. Trades claims, and brings what is in use up to date. Whether there may be
+        more effects to take."""
+        has_more = True
+        with self._outside_a_commit():
+            self.check_open()
+            doubting = self.view.doubting()
+            self._live()
+            self.ranks.keep_attending()
+            if look:
+                self.ranks.try_to_look()
+            self._follow_the_base()
+            names = [*in_use, *self.view.watched()]
+            self._in_use = len(names)
+            has_more = self._trade(names, wanted)
+            self.view.assure(doubting)
+        self.view.announce()
+        return has_more
+
+    def _trade(self, names: list[Name], wanted: list[tuple[str, str, int]]) -> bool:
+        claims = self.claims
+
+        def trading(cache: LiveCache) -> Trade:
+            return claims.trade(wanted, {it: cache.seat(it).machine for it in cache.shelves})
+
+        try:
+            look, trade = self._look(trading if claims.served else None)
+            cache, taken = self._live(), []
+            if trade is not None:
+                claims.traded(trade, set(look.returned))
+                machines = {cache.seat(it).machine: it for it in cache.shelves}
+                taken = [(it, claims.took(trade, it, machines[it.machine])) for it in look.taken]
+            with cache.turn:
+                outdated = [it for it in names if not cache.is_current(it)]
+                cache.check([*outdated, *(held.name for _, held in taken)])
+                with self.view.lock:
+                    for it, held in taken:
+                        claims.keep(it.id, held, cache.clean[held.name].seq)
+                        if self.fresh.pop(it.id, None) is not None and not it.tried:
+                            self.fresh[it.id] = held
+                        self.view.touch(held.name)
+        except StorageError:
+            claims.doubt()
+            raise
+        cache.trim()
+        self.gains += bool(taken)
+        return bool(taken) or any(room <= 0 for _, _, room in wanted)
+
+    def _follow_the_base(self) -> None:
+        """A base holds its maker's states. If that was other code, they are this code's too."""
+        if (first_seq := self.server.follow_first_seq()) != self._first_seq and self._cache:
+            with contextlib.suppress(BaseReplaced):
+                base, lineage = self.server.base(), self.server.read_revisions()
+                for it in self._cache.shelves.values():
+                    if it.machine and it.digest != opening.edition_of(it.machine, base, lineage):
+                        self._cache = None
+                self._first_seq = first_seq
+
+
+def _names(requests: list[Request]) -> list[Name]:
+    return [(it.machine.name, it.key) for request in requests for it in request.sends]
+
+
+def _ids(requests: list[Request]) -> list[Id]:
+    return [
+        (it.machine.name, it.key, digest(it.key, request.command_id))
+        for request in requests
+        if request.command_id
+        for it in request.sends
+    ]
