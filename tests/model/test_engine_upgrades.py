@@ -144,7 +144,7 @@ def test_an_effect_that_comes_back_and_is_not_uncertain_is_caught(monkeypatch, c
     def as_if_new(self, code, name, draft, plan, *rest):
         keys, fresh = carry_out(self, code, name, draft, plan, *rest)
         for effect, key in plan.back.items():
-            fresh[key] = self._claims.for_commit(*name, effect, 1)
+            fresh[key] = self._claims.for_commit(name, key, effect, 1)
         return keys, fresh
 
     monkeypatch.setattr(Batch, "_carry_out", as_if_new)

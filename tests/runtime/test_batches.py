@@ -30,7 +30,7 @@ class Still(Host):
 
 
 class EveryClaim:
-    def for_commit(self, machine, key, effect, revision):
+    def for_commit(self, name, id, effect, revision):
         return "held"
 
 

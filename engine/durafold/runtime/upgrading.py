@@ -36,7 +36,7 @@ _MOST_WAITING = 10_000
 
 _QUIET_SECONDS, _LONGEST_PAUSE = 5.0, 300.0
 
-_Place = tuple[str, str, int]
+_Place = tuple[str, str, int | str]
 """A shard, but for its pool: the machine, the generation and the number."""
 
 
