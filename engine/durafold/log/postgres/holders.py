@@ -5,7 +5,8 @@ from durafold.log.postgres.source import PostgresSource
 from durafold.log.table.rows import unseal_names
 
 _SILENT = """
-    SELECT m.name::json #>> '{}', e.name, s.name, extract(epoch FROM clock_timestamp() - seen)::bigint
+    SELECT m.name::json #>> '{}', e.name, s.name,
+        extract(epoch FROM clock_timestamp() - seen)::bigint
     FROM sessions s JOIN effects e ON e.holder = s.id JOIN table_machines m ON m.id = e.machine
     WHERE seen < clock_timestamp() - interval '2 seconds' AND m.name IS NOT NULL
 """

@@ -12,15 +12,18 @@ import msgspec
 from durafold.core.errors import CorruptLog, LogMissing, UnsupportedFormat
 from durafold.log.entry import Entry
 from durafold.log.location import Address
-from durafold.log.postgres import functions, table
+from durafold.log.postgres import table
 from durafold.log.postgres.connection import Connection, Statement, number
 from durafold.log.postgres.connection import lock_key as lock_key
+from durafold.log.postgres.functions import claims, commit, events
 from durafold.log.revisions import Revision
 from durafold.log.table.schema import NAMES
 
 VERSION = 2
 
 _encode = msgspec.json.Encoder().encode
+
+_FUNCTIONS = (*events.ALL, *commit.ALL, *claims.ALL)
 
 _FIRST_TABLES = (
     """
@@ -188,7 +191,7 @@ def migrating(connection: Connection, address: Address) -> list[Statement]:
     """For one transaction, under the append lock."""
     if version(connection, address) == VERSION:
         return []
-    steps = (*_ADDED_TABLES, _SHARE_RIGHTS, *functions.ALL, f"UPDATE log SET version = {VERSION}")
+    steps = (*_ADDED_TABLES, _SHARE_RIGHTS, *_FUNCTIONS, f"UPDATE log SET version = {VERSION}")
     return [(sql,) for sql in steps]
 
 
@@ -196,7 +199,7 @@ def creating(connection: Connection, address: Address) -> list[Statement]:
     """A schema that is there already needs no right to create schemas."""
     name = f'"{address.schema}"'
     exists = connection.call(("SELECT to_regnamespace($1)::text", name))[0][0]
-    definitions = (*_FIRST_TABLES, *_ADDED_TABLES, *functions.ALL)
+    definitions = (*_FIRST_TABLES, *_ADDED_TABLES, *_FUNCTIONS)
     return [(sql,) for sql in (*([] if exists else [f"CREATE SCHEMA {name}"]), *definitions)]
 
 

@@ -25,8 +25,9 @@ _BUSY_BEAT_SECONDS = 0.5
 """Between two renewals while it holds anything, so that a suspended holder is soon named."""
 
 _BEGIN = """
-    INSERT INTO sessions
-    VALUES ($1, current_setting('application_name'), $2, clock_timestamp(), make_interval(secs => $3))
+    INSERT INTO sessions VALUES (
+        $1, current_setting('application_name'), $2, clock_timestamp(), make_interval(secs => $3)
+    )
     ON CONFLICT DO NOTHING
 """
 _RENEW = "UPDATE sessions SET seen = clock_timestamp() WHERE id = $1 RETURNING true"

@@ -14,7 +14,7 @@ from durafold.log.base import NewBase
 from durafold.log.entry import Entry
 from durafold.log.erasure import Erasing
 from durafold.log.location import Address
-from durafold.log.postgres import commits, functions, loading, revisions, schema
+from durafold.log.postgres import commits, loading, revisions, schema
 from durafold.log.postgres.connection import (
     AWAIT_STANDBYS,
     WITHOUT_WAITING,
@@ -24,6 +24,7 @@ from durafold.log.postgres.connection import (
     awaiting_standbys,
     number,
 )
+from durafold.log.postgres.functions.commit import STANDINGS
 from durafold.log.postgres.schema import Damage
 from durafold.log.postgres.sessions import Session, Sessions
 from durafold.log.postgres.source import END, PostgresSource, decode_rows
@@ -276,7 +277,7 @@ class PostgresStore(PostgresSource):
         machines, editions = (commits.numbers([it[n] for it in seats]) for n in (0, 1))
         statements: list[Statement] = [
             ("SELECT outlook($1, $2, $3)", self._seq, self._append_id, most_keys),
-            (functions.STANDINGS, machines, editions),
+            (STANDINGS, machines, editions),
         ]
         if trade is not None:
             wanted = [(machine, spell_text(name), most) for machine, name, most in trade.wanted]

@@ -142,7 +142,7 @@ class LiveCache(Cache):
                 return
 
     def check(self, names: Iterable[Name]) -> bool:
-        """Needs `turn`. Brings them up to now. False if all were as a commit would have taken them."""
+        """Needs `turn`. Brings them up to now. False if a commit would have found all current."""
         every, seq, has_news = list(dict.fromkeys(names)), self.seq, False
         missing = [it for it in every if it not in self.clean]
         known = [it for it in every if it in self.clean]

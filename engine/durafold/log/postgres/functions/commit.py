@@ -1,141 +1,13 @@
-"""What runs on the server, so that each step of an engine takes one round trip."""
+"""The server's functions that check a batch and append it."""
 
+from durafold.log.postgres.functions import PLANNED_ONCE
 from durafold.log.table.rows import PROVISIONAL
 from durafold.log.table.schema import FIELDS, LIVE
-
-_IS_OLDER = "current_setting('durafold.schema', true) IS DISTINCT FROM '2'"
-"""An engine of schema 1 that is still running does not look at the version again."""
-
-_UPGRADE = "RAISE 'this log has schema version 2: upgrade durafold'"
-
-_PLANNED_ONCE = "LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan"
-
-_APPEND_EVENTS = f"""
-CREATE OR REPLACE FUNCTION append_events(
-    after bigint, append_id bigint, machines text, key_crcs bigint[], crcs bigint[], lines text
-) RETURNS bigint LANGUAGE plpgsql AS $$
-DECLARE
-    head appends;
-    size bigint := octet_length(lines) + 100 * cardinality(crcs);  -- With rows and indexes.
-BEGIN
-    IF {_IS_OLDER} THEN
-        {_UPGRADE};
-    END IF;
-    SELECT * INTO head FROM appends ORDER BY last_seq DESC LIMIT 1;
-    IF head.last_seq IS DISTINCT FROM after THEN
-        RAISE 'the log ends at event %, not at %', head.last_seq, after;
-    END IF;
-    INSERT INTO events (seq, key_crc, crc, machine, entry)
-    SELECT after + n, k, c, m, e
-    FROM unnest(key_crcs, crcs, string_to_array(machines, E'\\n'), string_to_array(lines, E'\\n'))
-        WITH ORDINALITY AS given (k, c, m, e, n);
-    INSERT INTO appends VALUES (after + cardinality(crcs), head.bytes + size, append_id);
-    RETURN size;
-END $$"""
-
-_TAKE_LOCK = f"""
-CREATE OR REPLACE FUNCTION take_lock(
-    main bigint, turnstile bigint, INOUT first_in_line boolean, impatient boolean, OUT held boolean
-) LANGUAGE plpgsql AS $$
-BEGIN
-    {_UPGRADE};
-END $$"""
-
-_CRC32 = """
-CREATE FUNCTION checksum_of(line text) RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    data bytea := convert_to(line, 'UTF8');
-    crc bigint := 4294967295;
-BEGIN
-    FOR place IN 0 .. length(data) - 1 LOOP
-        crc := crc # get_byte(data, place);
-        FOR bit IN 1 .. 8 LOOP
-            crc := (crc >> 1) # (3988292384 * (crc & 1));
-        END LOOP;
-    END LOOP;
-    RETURN crc # 4294967295;
-END $$"""
-
-_READ_EVENTS = f"""
-CREATE OR REPLACE FUNCTION read_events(
-    after bigint, of_machine text, of_key bigint,
-    OUT first_kept bigint, OUT newest bigint, OUT kept_bytes bigint, OUT strays boolean,
-    OUT after_id bigint, OUT upto bigint, OUT upto_id bigint, OUT crcs bytea, OUT lines text
-) LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    most_rows CONSTANT integer := 2000;
-    most_bytes CONSTANT integer := 262144;
-    cut bigint;
-BEGIN
-    SELECT l.first_seq, head.last_seq, head.bytes - tail.bytes,
-        (SELECT max(seq) FROM events) > head.last_seq,
-        (SELECT id FROM appends WHERE last_seq = after)
-    INTO first_kept, newest, kept_bytes, strays, after_id
-    FROM log l
-    JOIN appends tail ON tail.last_seq = l.first_seq - 1,
-    (SELECT * FROM appends ORDER BY last_seq DESC LIMIT 1) head;
-
-    -- An engine of schema 1 outlasts any error of the server's. What stops it, and has it say
-    -- "upgrade", is one of durafold's own events that it does not know.
-    IF {_IS_OLDER} THEN
-        IF after > newest OR of_machine IS NOT NULL OR of_key IS NOT NULL THEN
-            {_UPGRADE};
-        END IF;
-        SELECT string_agg(int8send(checksum_of(line)), ''), string_agg(line, E'\\n'), after + count(*)
-        INTO crcs, lines, upto FROM (
-            SELECT format(
-                '{{"seq":%s,"at":0,"machine":%s,"key":"-","type":"durafold.Schema2","data":{{}}}}',
-                after + row_number() OVER (), to_json(name)
-            ) AS line
-            FROM (
-                SELECT entry::json->>'machine' AS name FROM revisions
-                UNION (SELECT machine FROM events ORDER BY seq DESC LIMIT 10000)
-                UNION SELECT '-'
-            ) named
-        ) made;
-        SELECT after, upto, 0 INTO first_kept, newest, upto_id;
-        RETURN;
-    END IF;
-    IF newest IS NULL OR after >= newest OR after < first_kept - 1 THEN
-        RETURN;
-    END IF;
-
-    -- A page ends with the append in which it grows too long, so it splits no commit.
-    IF of_key IS NOT NULL THEN
-        SELECT min(seq) INTO cut FROM (
-            SELECT seq, row_number() OVER w AS n, sum(octet_length(entry)) OVER w AS size
-            FROM (
-                SELECT seq, entry FROM events WHERE key_crc = of_key AND seq > after
-                ORDER BY seq LIMIT most_rows
-            ) found WINDOW w AS (ORDER BY seq)
-        ) sized WHERE n = most_rows OR size > most_bytes;
-    ELSE
-        SELECT last_seq INTO cut FROM appends
-        WHERE bytes > most_bytes * CASE WHEN of_machine IS NULL THEN 2 ELSE 16 END
-            + (SELECT bytes FROM appends WHERE last_seq <= after ORDER BY last_seq DESC LIMIT 1)
-        ORDER BY bytes LIMIT 1;
-    END IF;
-    SELECT last_seq, id INTO upto, upto_id FROM appends
-    WHERE last_seq >= least(cut, newest) ORDER BY last_seq LIMIT 1;
-
-    IF of_key IS NOT NULL THEN
-        SELECT string_agg(int8send(crc), ''), string_agg(entry, E'\\n') INTO crcs, lines FROM (
-            SELECT crc, entry FROM events WHERE key_crc = of_key AND seq > after AND seq <= upto
-            ORDER BY seq
-        ) page;
-    ELSE
-        SELECT string_agg(int8send(crc), ''), string_agg(entry, E'\\n') INTO crcs, lines FROM (
-            SELECT crc, entry FROM events
-            WHERE seq > after AND seq <= upto AND machine = coalesce(of_machine, machine)
-            ORDER BY seq
-        ) page;
-    END IF;
-END $$"""
 
 # In one snapshot: the log's end, and the keys of the events since `after`, unless they are many.
 _OUTLOOK = f"""
 CREATE FUNCTION outlook(after bigint, after_id bigint, most integer) RETURNS json
-STABLE {_PLANNED_ONCE} AS $$
+STABLE {PLANNED_ONCE} AS $$
 BEGIN
     RETURN (
         SELECT json_build_array(
@@ -163,7 +35,9 @@ _STANDING = f"""
 """
 
 STANDINGS = f"""
-    SELECT json_agg((SELECT json_build_array(upto, needs, reviews) FROM ({_STANDING}) it) ORDER BY n)
+    SELECT json_agg(
+        (SELECT json_build_array(upto, needs, reviews) FROM ({_STANDING}) it) ORDER BY n
+    )
     FROM unnest($1::bigint[], $2::bigint[]) WITH ORDINALITY seat (m, e, n)
 """
 
@@ -186,7 +60,7 @@ CREATE FUNCTION commit_batch(
     state_data text[], state_kept text[], {", ".join(f"state_{it} text[]" for it in FIELDS)},
     event_key bigint[], event_crc bigint[], event_place integer[],
     event_machine text[], event_rest text[], size bigint, more jsonb
-) RETURNS json {_PLANNED_ONCE} AS $$
+) RETURNS json {PLANNED_ONCE} AS $$
 DECLARE
     head appends;
     count integer := cardinality(event_crc);
@@ -292,7 +166,8 @@ BEGIN
         IF NOT FOUND THEN
             UPDATE table_editions e SET upto = head.last_seq, proof = e.id + head.last_seq
             FROM table_machines m WHERE m.id = seat_m[n] AND e.id = m.writer AND e.upto >= m.since;
-            UPDATE table_machines SET writer = seat_e[n], since = last, last = head.last_seq + count,
+            UPDATE table_machines
+            SET writer = seat_e[n], since = last, last = head.last_seq + count,
                 revision = greatest(revision, seat_written[n])
             WHERE id = seat_m[n];
         END IF;
@@ -317,7 +192,8 @@ BEGIN
     IF more ? 'closed' THEN
         taken := ARRAY(SELECT jsonb_array_elements_text(more->'closed'));
         UPDATE effects SET due = NULL WHERE id = ANY (taken) AND NOT more->'finished' ? id;
-        DELETE FROM effects WHERE id = ANY (taken) AND (holder IS NOT NULL AND due IS NULL) IS false;
+        DELETE FROM effects
+        WHERE id = ANY (taken) AND (holder IS NOT NULL AND due IS NULL) IS false;
     END IF;
     IF more ? 'owing' THEN
         UPDATE effects SET declined = NULL WHERE id = ANY (ARRAY(
@@ -337,7 +213,8 @@ BEGIN
         ), put AS (
             INSERT INTO effects (id, machine, key, name, effect, due, holder, tried)
             SELECT id, m, k, name, effect,
-                CASE WHEN is_due THEN least(due, (1e6 * extract(epoch FROM now()))::bigint) ELSE due END,
+                CASE WHEN is_due THEN least(due, (1e6 * extract(epoch FROM now()))::bigint)
+                ELSE due END,
                 (SELECT s.id FROM sessions s WHERE s.id = taker AND (
                     SELECT true FROM effects o WHERE o.due IS NULL AND o.machine = m AND o.key = k
                     AND o.effect = given.effect AND o.holder <> taker LIMIT 1
@@ -371,96 +248,4 @@ BEGIN
     RETURN json_build_array('done', seen, '{{}}'::integer[], '{{}}'::integer[], taken);
 END $$"""
 
-# While the server was down nobody could be heard from, so that time does not count.
-HAS_LAPSED = "greatest(seen, pg_postmaster_start_time()) + lease < clock_timestamp()"
-
-# Under the lock, so that a commit which has found a session alive is over before it ends.
-_END_SESSIONS = f"""
-CREATE FUNCTION end_sessions(lock_id bigint, own bigint) RETURNS void {_PLANNED_ONCE} AS $$
-DECLARE
-    ended bigint[];
-BEGIN
-    IF own <> 0 OR EXISTS (SELECT FROM sessions WHERE {HAS_LAPSED}) THEN
-        PERFORM pg_advisory_xact_lock(lock_id);
-        WITH gone AS (DELETE FROM sessions WHERE id = own OR {HAS_LAPSED} RETURNING id)
-        SELECT ARRAY(SELECT id FROM gone) INTO ended;
-        DELETE FROM effects WHERE holder = ANY (ended) AND due IS NULL;
-        UPDATE effects SET holder = NULL,
-            note = CASE WHEN note = '' AND holder <> own THEN '{{"holder":"gone"}}' ELSE note END
-        WHERE holder = ANY (ended);
-    END IF;
-END $$"""
-
-_REQUIRE_SESSION = """
-CREATE FUNCTION require_session(session bigint) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM FROM sessions WHERE id = session FOR KEY SHARE;
-    IF NOT FOUND THEN
-        RAISE 'this process was silent for a whole lease, and another may have taken over';
-    END IF;
-END $$"""
-
-# It waits for no row, so it can't deadlock with a commit. What it passes over is asked for again.
-_TRADE_EFFECTS = f"""
-CREATE FUNCTION trade_effects(session bigint, horizon bigint, asked jsonb) RETURNS json
-{_PLANNED_ONCE} AS $$
-DECLARE
-    it jsonb;
-    one effects;
-    done text[] := '{{}}';
-    taken json[] := '{{}}';
-BEGIN
-    IF NOT EXISTS (SELECT FROM sessions WHERE id = session) THEN
-        RETURN NULL;
-    END IF;
-    FOR it IN SELECT jsonb_array_elements(asked->'returned') LOOP
-        SELECT * INTO one FROM effects WHERE id = it->>0 FOR UPDATE SKIP LOCKED;
-        CONTINUE WHEN one.id IS NULL AND EXISTS (SELECT FROM effects WHERE id = it->>0);
-        done := done || (it->>0);
-        IF one.holder = session AND one.due IS NULL THEN
-            DELETE FROM effects WHERE id = one.id;
-        ELSIF one.holder = session THEN
-            -- It is declined only if its instance is still as it was judged.
-            UPDATE effects SET holder = NULL, tried = (it->>1)::boolean, note = it->>2,
-                declined = CASE WHEN (it->>3)::bigint = (
-                    SELECT seq FROM table_instances WHERE machine = one.machine AND key = one.key
-                ) THEN ARRAY(SELECT id FROM sessions WHERE id = ANY (declined)) || session
-                ELSE declined END
-            WHERE id = one.id;
-        END IF;
-    END LOOP;
-    IF asked ? 'held' THEN  -- An answer may have been lost.
-        UPDATE effects SET holder = NULL WHERE id = ANY (ARRAY(
-            SELECT id FROM effects WHERE holder = session AND due IS NOT NULL
-            AND NOT asked->'held' ? id FOR UPDATE SKIP LOCKED
-        ));
-        DELETE FROM effects WHERE id = ANY (ARRAY(
-            SELECT id FROM effects WHERE holder = session AND due IS NULL
-            AND NOT asked->'held' ? id FOR UPDATE SKIP LOCKED
-        ));
-    END IF;
-    FOR it IN SELECT jsonb_array_elements(asked->'wanted') LOOP
-        FOR one IN
-            SELECT * FROM effects e
-            WHERE holder IS NULL AND machine = (it->>0)::bigint AND effect = it->>1
-            AND due <= greatest(horizon, (1e6 * extract(epoch FROM now()))::bigint)
-            AND (session = ANY (declined)) IS NOT true
-            AND (
-                SELECT true FROM effects o WHERE o.due IS NULL AND o.machine = e.machine
-                AND o.key = e.key AND o.effect = e.effect AND o.holder <> session LIMIT 1
-            ) IS NULL
-            ORDER BY due LIMIT (it->>2)::integer FOR UPDATE SKIP LOCKED
-        LOOP
-            UPDATE effects SET holder = session, tried = true WHERE id = one.id;
-            taken := taken || json_build_array(
-                one.id, one.machine, one.name, one.effect, one.tried, one.note
-            );
-        END LOOP;
-    END LOOP;
-    RETURN json_build_array(done, taken);
-END $$"""
-
-ALL = (
-    *(_CRC32, _APPEND_EVENTS, _TAKE_LOCK, _READ_EVENTS, _OUTLOOK, _COMMIT_BATCH),
-    *(_END_SESSIONS, _REQUIRE_SESSION, _TRADE_EFFECTS),
-)
+ALL = (_OUTLOOK, _COMMIT_BATCH)
