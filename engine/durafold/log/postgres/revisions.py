@@ -16,13 +16,25 @@ _NOTE = """
     ON CONFLICT (id, machine) DO UPDATE SET seen = excluded.seen, lease = excluded.lease
 """
 
-_FORGET = "DELETE FROM engines WHERE seen + lease < clock_timestamp() - make_interval(secs => $1)"
-
 # While the server was down nobody could be heard from, so that time does not count as absence.
-_ATTENDANCE = """
-    SELECT machine, revision, handlers, (1e6 * extract(epoch FROM clock_timestamp() - max(
-        CASE WHEN lease = '0' THEN seen ELSE greatest(seen, pg_postmaster_start_time()) + lease END
-    )))::bigint
+_LEAVES = """
+    CASE WHEN lease = '0' THEN seen ELSE greatest(seen, pg_postmaster_start_time()) + lease END
+"""
+
+# Of engines that are alike, only the one that was there last counts.
+_FORGET = f"""
+    DELETE FROM engines WHERE ctid = ANY (ARRAY(
+        SELECT e.ctid FROM engines e JOIN (
+            SELECT machine, revision, handlers, max(seen) AS last FROM engines GROUP BY 1, 2, 3
+        ) alike USING (machine, revision, handlers)
+        WHERE {_LEAVES} < greatest(last, clock_timestamp() - make_interval(secs => $1))
+        FOR UPDATE OF e SKIP LOCKED
+    ))
+"""
+
+_ATTENDANCE = f"""
+    SELECT machine, revision, handlers,
+        (1e6 * extract(epoch FROM clock_timestamp() - max({_LEAVES})))::bigint
     FROM engines GROUP BY 1, 2, 3
 """
 

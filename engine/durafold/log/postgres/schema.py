@@ -106,7 +106,7 @@ CREATE TABLE effects (
     "CREATE INDEX effects_held ON effects (holder) WHERE holder IS NOT NULL",
     "CREATE INDEX effects_ending ON effects (machine, key) WHERE due IS NULL",
     "CREATE INDEX effects_declined ON effects (machine, key) WHERE declined IS NOT NULL",
-    "CREATE TABLE voids (id bigint PRIMARY KEY)",
+    "CREATE TABLE voids (id bigint PRIMARY KEY, seen bigint)",
     """
 CREATE TABLE turns (
     engine bigint PRIMARY KEY,

@@ -20,7 +20,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from durafold.core.errors import HistoryCompacted, UnreadableEvent
+from durafold.core.errors import HistoryCompacted, LogMissing, UnreadableEvent
 from durafold.log.base import Base, BaseReplaced
 from durafold.log.entry import Entry
 from durafold.log.erasure import Erasing
@@ -237,6 +237,11 @@ class PostgresSource:
 
     def _learn(self, connection: Connection, page: Page) -> Page:
         if page.stamp != self._stamp:
+            if self._identity and self._identity != schema.identity(connection, self.address):
+                raise LogMissing(
+                    f"the log that this process opened in {self.address} is gone, and another has "
+                    "taken its place: open it again"
+                )
             self.lineage.learn(revisions.read(connection, self.address))
             self._stamp = page.stamp
         return page

@@ -7,6 +7,7 @@ from durafold.core import limits
 from durafold.log.postgres.connection import Row
 from durafold.log.table import schema
 from durafold.log.table.database import Columns, Dialect, Statement
+from durafold.log.table.writing import OWNED
 
 
 def _rows(parameter: str, columns: Columns) -> str:
@@ -29,6 +30,45 @@ POSTGRES = Dialect(
 
 DEFINITIONS = (*schema.tables(POSTGRES), *schema.field_indexes(limits.INDEXED_FIELDS))
 
+UNKNOWN_HOLDER = 2
+"""The id of a session that stands for all whose claims were deleted. A real one's is odd."""
+
+# If the list of effects was emptied, nobody knows who is running which. So those sessions end, and
+# the effects are held for them until they have had a lease in which to find that out.
+_END_UNKNOWN_CLAIMS = f"""
+    WITH ended AS (
+        DELETE FROM sessions WHERE upkeep IS NULL AND id <> {UNKNOWN_HOLDER}
+        AND NOT EXISTS (SELECT FROM effects WHERE due IS NULL AND key = '')
+        RETURNING lease
+    )
+    INSERT INTO sessions (id, name, seen, lease)
+    SELECT {UNKNOWN_HOLDER}, 'the rebuilding of the table', clock_timestamp(), max(lease) FROM ended
+    HAVING count(*) > 0
+    ON CONFLICT (id) DO UPDATE
+    SET seen = excluded.seen, lease = greatest(sessions.lease, excluded.lease)
+"""
+
+# It takes a moment, however many rows there are. `delete_dropped` deletes them, a few at a time.
+_DISCARD = (
+    _END_UNKNOWN_CLAIMS,
+    "DELETE FROM table_head",
+    "DELETE FROM table_names",
+    "UPDATE table_machines SET name = NULL",
+    "UPDATE table_editions SET digest = NULL",
+)
+
+# Rows whose owner was deleted get one that is dropped, or no erasure would ever reach them.
+_ADOPT = """
+    WITH RECURSIVE owners (id) AS (
+        SELECT min({owner}) FROM {table}
+        UNION ALL
+        SELECT (SELECT min({owner}) FROM {table} WHERE {owner} > id) FROM owners
+        WHERE id IS NOT NULL
+    )
+    INSERT INTO table_{owner}s (id) SELECT id FROM owners WHERE id IS NOT NULL
+    ON CONFLICT DO NOTHING
+"""
+
 
 class PostgresDatabase:
     dialect = POSTGRES
@@ -48,7 +88,12 @@ class PostgresDatabase:
         return self._exists
 
     def prepare(self, fields: int) -> bool:
-        return self.exists()
+        if self.exists():
+            self._adopt_strays()
+        return self._exists
+
+    def _adopt_strays(self) -> None:
+        self.write([(_ADOPT.format(table=it, owner=owner),) for it, (owner, _) in OWNED.items()])
 
     def read(self, statement: Statement) -> list[bytes]:
         return next(iter(self._ask(statement, *self._before_answering)), [])
@@ -62,9 +107,10 @@ class PostgresDatabase:
 
     def check(self, thoroughly: bool) -> None:
         """The server is trusted with its own files."""
+        self._adopt_strays()
 
     def discard(self) -> None:
-        self.write([(f"DELETE FROM {name}",) for name in schema.NAMES])
+        self.write([(sql,) for sql in _DISCARD])
 
     def wipe(self) -> None:
         """The server's files are not ours."""

@@ -34,6 +34,9 @@ _NEWEST = f"""
 """
 _REPLACE = "UPDATE events SET entry = $2, crc = $3 WHERE seq = $1"
 
+_END_TURNS = "DELETE FROM turns WHERE until < clock_timestamp()"
+"""They name keys."""
+
 _encode = msgspec.json.Encoder().encode
 
 
@@ -91,6 +94,7 @@ class PostgresUpkeep:
         sql = f"DELETE FROM base_parts WHERE ctid = ANY (ARRAY({some} LIMIT 200)) RETURNING true"
         while self._call((sql,)):
             pass
+        self._ask(schema.locking(self._address), (_END_TURNS,))
 
     def drop_copies(self) -> None:
         """The migration has ended the snapshots of schema 1, and `sweep` does the rest."""

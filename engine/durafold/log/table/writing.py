@@ -25,7 +25,7 @@ _DELETED_AT_ONCE = 2000
 _M, _E = "CAST($1 AS bigint)", "CAST($2 AS bigint)"
 _FACT = "(SELECT {} FROM table_instances WHERE machine = $1 AND key = g.key)"
 
-_OWNED = {
+OWNED = {
     "table_instances": ("machine", "key"),
     "table_due": ("machine", "key"),
     "table_receipts": ("machine", "name"),
@@ -63,7 +63,7 @@ class Writing:
         self, table: str, columns: Columns, where: str, newer: str, skip: Collection[str] = ()
     ) -> str:
         """Of the rows in $3."""
-        owner, key = _OWNED[table]
+        owner, key = OWNED[table]
         names = [it for it in columns if it not in skip]
         changes = ", ".join(f"{it} = excluded.{it}" for it in names if it != key)
         return (
@@ -268,7 +268,7 @@ class Writing:
 
     def delete_some(self, table: str, id: int, where: str = "true", index: str = "") -> bool:
         """Of one owner's rows, perhaps by an index of their `seq`. False if there were none."""
-        owner, key = _OWNED[table]
+        owner, key = OWNED[table]
         some = (
             f"SELECT {key} FROM {table}{index and self._by(index)} WHERE {owner} = $1 AND {where} "
             f"ORDER BY {'seq' if index else key} LIMIT {_DELETED_AT_ONCE}"
@@ -289,7 +289,7 @@ class Writing:
         )
         for id, kind in zip(found, ("edition", "machine"), strict=True):
             if id:
-                tables = (table for table, (owner, _) in _OWNED.items() if owner == kind)
+                tables = (table for table, (owner, _) in OWNED.items() if owner == kind)
                 if not any(self.delete_some(it, int(id)) for it in tables):
                     self.database.write([(f"DELETE FROM table_{kind}s WHERE id = $1", int(id))])
                 return True

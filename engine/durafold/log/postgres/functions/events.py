@@ -71,11 +71,16 @@ BEGIN
     (SELECT * FROM appends ORDER BY last_seq DESC LIMIT 1) head;
 
     -- An engine of schema 1 outlasts any error of the server's. What stops it, and has it say
-    -- "upgrade", is one of durafold's own events that it does not know.
+    -- "upgrade", is one of durafold's own events that it does not know, for a machine that it has.
+    -- Only the session on which it writes has locks. No other reader may see that made-up event,
+    -- or it would go on, once upgraded, from a `seq` that it has not reached.
     IF {_IS_OLDER} THEN
-        IF after > newest OR of_machine IS NOT NULL OR of_key IS NOT NULL THEN
+        IF after > newest OR current_setting('durafold.schema', true) = 'told' OR NOT EXISTS (
+            SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'advisory'
+        ) THEN
             {_UPGRADE};
         END IF;
+        PERFORM set_config('durafold.schema', 'told', false);
         SELECT string_agg(int8send(checksum_of(line)), ''), string_agg(line, E'\\n'),
             after + count(*)
         INTO crcs, lines, upto FROM (
@@ -85,7 +90,11 @@ BEGIN
             ) AS line
             FROM (
                 SELECT entry::json->>'machine' AS name FROM revisions
-                UNION (SELECT machine FROM events ORDER BY seq DESC LIMIT 10000)
+                UNION SELECT name::json#>>'{{}}' FROM table_names
+                UNION SELECT DISTINCT machine FROM events
+                UNION SELECT json_object_keys(
+                    replace(convert_from(base, 'UTF8'), '\\u0000', '\\u0001')::json->'machines'
+                ) FROM log
                 UNION SELECT '-'
             ) named
         ) made;
@@ -128,4 +137,23 @@ BEGIN
     END IF;
 END $$"""
 
-ALL = (_CRC32, _APPEND_EVENTS, _TAKE_LOCK, _READ_EVENTS)
+# Under the lock. A call that is still on its way names its batch, and the `seq` that its engine had
+# `seen`. Once the log has grown past that, the row 0 can stand for the batch's own: it turns away
+# every call that has seen no more, and an engine that is alive just asks again.
+_VOID_BATCH = """
+CREATE FUNCTION void_batch(batch bigint, after bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO voids VALUES (batch, after) ON CONFLICT (id) DO UPDATE SET seen = after;
+    WITH passed AS (
+        DELETE FROM voids WHERE id <> 0 AND seen < (SELECT max(last_seq) FROM appends)
+        RETURNING seen
+    )
+    INSERT INTO voids SELECT 0, max(seen) FROM passed HAVING count(*) > 0
+    ON CONFLICT (id) DO UPDATE SET seen = greatest(voids.seen, excluded.seen);
+END $$"""
+
+IS_VOID = """EXISTS (
+    SELECT FROM voids WHERE id = ANY (ARRAY[batch, 0]) AND (id = batch OR voids.seen >= after)
+)"""
+
+ALL = (_VOID_BATCH, _CRC32, _APPEND_EVENTS, _TAKE_LOCK, _READ_EVENTS)
