@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 import msgspec
 
+from durafold.log.host_id import this_host
 from durafold.log.location import Address
 from durafold.log.postgres import schema
 from durafold.log.postgres.connection import WITHOUT_WAITING, Connection, Statement, number
@@ -11,7 +12,7 @@ from durafold.log.revisions import LONGEST_ABSENCE, Attendance, Presence, Revisi
 
 _NOTE = """
     INSERT INTO engines
-    SELECT $1, machine, revision, handlers, clock_timestamp(), make_interval(secs => $2)
+    SELECT $1, machine, revision, handlers, clock_timestamp(), make_interval(secs => $2), $4
     FROM json_to_recordset($3::json) AS given (machine text, revision integer, handlers boolean)
     ON CONFLICT (id, machine) DO UPDATE SET seen = excluded.seen, lease = excluded.lease
 """
@@ -21,14 +22,24 @@ _LEAVES = """
     CASE WHEN lease = '0' THEN seen ELSE greatest(seen, pg_postmaster_start_time()) + lease END
 """
 
-# Of engines that are alike, only the one that was there last counts.
+# Of engines that are alike, only the one that was there last counts. A host is known for longer.
 _FORGET = f"""
-    DELETE FROM engines WHERE ctid = ANY (ARRAY(
-        SELECT e.ctid FROM engines e JOIN (
-            SELECT machine, revision, handlers, max(seen) AS last FROM engines GROUP BY 1, 2, 3
-        ) alike USING (machine, revision, handlers)
-        WHERE {_LEAVES} < greatest(last, clock_timestamp() - make_interval(secs => $1))
-        FOR UPDATE OF e SKIP LOCKED
+    WITH gone AS (
+        DELETE FROM engines WHERE ctid = ANY (ARRAY(
+            SELECT e.ctid FROM engines e JOIN (
+                SELECT machine, revision, handlers, max(seen) AS last FROM engines GROUP BY 1, 2, 3
+            ) alike USING (machine, revision, handlers)
+            WHERE {_LEAVES} < greatest(last, clock_timestamp() - make_interval(secs => $1))
+            FOR UPDATE OF e SKIP LOCKED
+        )) RETURNING host, seen
+    )
+    INSERT INTO hosts SELECT host, max(seen) FROM gone GROUP BY host ORDER BY host
+    ON CONFLICT (id) DO UPDATE SET seen = greatest(hosts.seen, excluded.seen)
+"""
+_FORGET_HOSTS = """
+    DELETE FROM hosts WHERE id = ANY (ARRAY(
+        SELECT id FROM hosts WHERE seen < clock_timestamp() - interval '90 days'
+        FOR UPDATE SKIP LOCKED
     ))
 """
 
@@ -56,12 +67,12 @@ def note(connection: Connection, engine: str, here: Collection[Presence], lease:
     rows = msgspec.json.encode([it._asdict() for it in here]).decode()
     connection.call(
         WITHOUT_WAITING,
-        (_NOTE, engine, str(lease), rows),
+        (_NOTE, engine, str(lease), rows, this_host()),
     )
 
 
 def forget_the_long_gone(connection: Connection) -> None:
-    connection.call(WITHOUT_WAITING, (_FORGET, str(LONGEST_ABSENCE)))
+    connection.call(WITHOUT_WAITING, (_FORGET, str(LONGEST_ABSENCE)), (_FORGET_HOSTS,))
 
 
 def attendance(connection: Connection, address: Address) -> Attendance:

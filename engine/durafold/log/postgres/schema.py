@@ -68,8 +68,10 @@ CREATE TABLE engines (
     handlers boolean NOT NULL,
     seen timestamptz NOT NULL,
     lease interval NOT NULL,
+    host text NOT NULL,
     PRIMARY KEY (id, machine)
 )""",
+    "CREATE TABLE hosts (id text PRIMARY KEY, seen timestamptz NOT NULL)",
     """
 CREATE TABLE base_parts (
     base bigint,
@@ -87,7 +89,8 @@ CREATE TABLE sessions (
     name text NOT NULL,
     upkeep boolean UNIQUE,
     seen timestamptz NOT NULL,
-    lease interval NOT NULL
+    lease interval NOT NULL,
+    trades bigint NOT NULL DEFAULT 0
 )""",
     """
 CREATE TABLE effects (
@@ -116,7 +119,10 @@ CREATE TABLE turns (
 )""",
     *table.DEFINITIONS,
 )
-ADDED = ("revisions", "engines", "base_parts", "sessions", "effects", "voids", "turns", *NAMES)
+ADDED = (
+    *("revisions", "engines", "hosts", "base_parts", "sessions", "effects", "voids", "turns"),
+    *NAMES,
+)
 
 # Whoever may use the events may use the added tables, and the log's owner owns them.
 _SHARE_RIGHTS = f"""

@@ -30,27 +30,8 @@ POSTGRES = Dialect(
 
 DEFINITIONS = (*schema.tables(POSTGRES), *schema.field_indexes(limits.INDEXED_FIELDS))
 
-UNKNOWN_HOLDER = 2
-"""The id of a session that stands for all whose claims were deleted. A real one's is odd."""
-
-# If the list of effects was emptied, nobody knows who is running which. So those sessions end, and
-# the effects are held for them until they have had a lease in which to find that out.
-_END_UNKNOWN_CLAIMS = f"""
-    WITH ended AS (
-        DELETE FROM sessions WHERE upkeep IS NULL AND id <> {UNKNOWN_HOLDER}
-        AND NOT EXISTS (SELECT FROM effects WHERE due IS NULL AND key = '')
-        RETURNING lease
-    )
-    INSERT INTO sessions (id, name, seen, lease)
-    SELECT {UNKNOWN_HOLDER}, 'the rebuilding of the table', clock_timestamp(), max(lease) FROM ended
-    HAVING count(*) > 0
-    ON CONFLICT (id) DO UPDATE
-    SET seen = excluded.seen, lease = greatest(sessions.lease, excluded.lease)
-"""
-
 # It takes a moment, however many rows there are. `delete_dropped` deletes them, a few at a time.
 _DISCARD = (
-    _END_UNKNOWN_CLAIMS,
     "DELETE FROM table_head",
     "DELETE FROM table_names",
     "UPDATE table_machines SET name = NULL",

@@ -103,7 +103,8 @@ class Writing:
             ),
             (
                 f"INSERT INTO table_machines SELECT {_M}, CAST($2 AS text), CAST($3 AS bigint), "
-                f"-1, {_M} - 1, 0, 0, 0, 0 WHERE NOT EXISTS (SELECT 1 FROM table_machines WHERE name = $2)",
+                f"-1, {_M} - 1, 0, 0, 0, 0 "
+                "WHERE NOT EXISTS (SELECT 1 FROM table_machines WHERE name = $2)",
                 *(id, name, start),
             ),
             (f"INSERT INTO table_instances SELECT {_M}, '', 0, 0, 0, '' {is_ours}", id),
