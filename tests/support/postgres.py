@@ -1,7 +1,7 @@
 """A throwaway PostgreSQL server, on a Unix socket and on loopback.
 
 The fixture `postgres_url` gives a place of its own on a server that the whole run shares. A test
-that kills or reconfigures a server starts its own `Server`.
+that kills or reconfigures a server starts its own `Server`. `Pooler` puts PgBouncer in front of one.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import os
 import pwd
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -193,6 +194,69 @@ class Server:
         self._janitor.wait()
 
 
+class Pooler:
+    """PgBouncer in transaction mode. Each transaction gets the next of `size` server connections."""
+
+    def __init__(self, server, size=3):
+        self._program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        if not self._program:
+            pytest.skip("PgBouncer is not installed")
+        self.server, self.size, self.port = server, size, None
+        self.folder = Path(tempfile.mkdtemp(prefix="pooler-", dir=server.folder))
+        (self.folder / "users").write_text(f'"{USER}" "{PASSWORD}"\n')
+        _hand_over(self.folder)
+        self._process = None
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+
+    def url(self, **parameters):
+        return self.server.url(self.port, **parameters)
+
+    def start(self):
+        deadline, chosen = time.monotonic() + _PATIENCE, self.port
+        while True:
+            if self._process is None or self._process.poll() is not None:
+                self.port = chosen or free_port()
+                self._launch()
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+                return
+            assert time.monotonic() < deadline, (self.folder / "log").read_text()[-2000:]
+            time.sleep(0.02)
+
+    def _launch(self):
+        settings = {
+            "listen_addr": "127.0.0.1",
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "auth_type": "plain",
+            "auth_file": "users",
+            "pool_mode": "transaction",
+            "default_pool_size": self.size,
+            "server_round_robin": 1,
+            "server_login_retry": 0.1,
+        }
+        lines = ["[databases]", f"* = host=127.0.0.1 port={self.server.port}", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        (self.folder / "ini").write_text("\n".join(lines))
+        _hand_over(self.folder)
+        # The kernel ends it with the thread that started it, however the tests ended.
+        argv = ["setpriv", "--pdeathsig=KILL", self._program, "ini"]
+        with open(self.folder / "log", "a") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self._process = subprocess.Popen(argv, cwd=self.folder, **streams, **_account())
+
+    def kill(self):
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+
+
 @functools.cache
 def shared():
     """This process's server, until it exits. It does without fsync: no test cuts the power."""
@@ -214,7 +278,7 @@ def postgres_url():
 
 
 class Place:
-    """One log's schema, reached directly or through a relay."""
+    """One log's schema, reached directly, or through a relay or a pooler."""
 
     def __init__(self, server):
         self.server, self.schema = server, fresh_schema()
@@ -236,4 +300,10 @@ def place():
 @pytest.fixture
 def relay():
     with Relay(shared().port) as it:
+        yield it
+
+
+@pytest.fixture
+def pooler():
+    with Pooler(shared()) as it:
         yield it

@@ -13,6 +13,7 @@ class Relay:
     stall_reply     the server answers, and that connection is silent from then on
     hold_request    the client's end closes; the server's stays, and gets the request at `heal`
     half_request    the server gets half of the request, and that connection is silent from then on
+    no_commit       the same, but the server gets all that comes before the COMMIT
     no_sync         the same, but only the message that ends the request is missing
 
     `then` is called as it strikes, before the client can notice.
@@ -23,6 +24,8 @@ class Relay:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.requests = []
+        self.late_answers = b""
+        """To the requests that were held."""
         self.struck = threading.Event()
         self._sockets, self._held = [], []
         self._armed = None
@@ -62,9 +65,11 @@ class Relay:
             server, request = self._held.pop()
             with contextlib.suppress(OSError):
                 server.sendall(request)
-                server.shutdown(socket.SHUT_WR)
-                while server.recv(1 << 16):
-                    pass
+                while data := server.recv(1 << 16):
+                    self.late_answers += data
+                    if data.endswith(_IDLE):
+                        break
+            _end(server)
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -73,7 +78,11 @@ class Relay:
                 if self._refusing:
                     client.close()
                     continue
-                server = socket.create_connection(("127.0.0.1", self._target))
+                try:
+                    server = socket.create_connection(("127.0.0.1", self._target))
+                except OSError:
+                    client.close()
+                    continue
                 self._sockets += [client, server]
                 for end in (client, server):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -107,7 +116,7 @@ class _Link:
                 if relay._armed and relay._armed[0] in data:
                     (_, self._how, self._then), relay._armed = relay._armed, None
                 if self._how in _SILENCING:
-                    self._server.sendall(data[: -5 if self._how == "no_sync" else len(data) // 2])
+                    self._server.sendall(data[: _SILENCING[self._how](data)])
                     self._strike()
                     return
                 if self._how == "hold_request":
@@ -140,7 +149,12 @@ class _Link:
         _end(self._server)
 
 
-_SILENCING = ("half_request", "no_sync")
+_SILENCING = {
+    "half_request": lambda data: len(data) // 2,
+    "no_commit": lambda data: data.rindex(b"COMMIT\0"),
+    "no_sync": lambda data: -5,
+}
+"""Where each cuts the request off."""
 _IDLE = b"Z\0\0\0\5I"
 """How PostgreSQL ends the answer to a transaction."""
 

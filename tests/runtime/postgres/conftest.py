@@ -1,3 +1,3 @@
-from tests.support.postgres import place, relay
+from tests.support.postgres import place, pooler, relay
 
-__all__ = ["place", "relay"]
+__all__ = ["place", "pooler", "relay"]
