@@ -1,6 +1,7 @@
 """What every store must do. It runs on the real disk, the simulated one and PostgreSQL."""
 
 import contextlib
+import copy
 import uuid
 
 import pytest
@@ -15,19 +16,25 @@ from durafold.log.file.disk import Disk
 from durafold.log.file.folder import Folder
 from durafold.log.file.store import FileStore
 from durafold.log.reading import open_store
+from durafold.log.server import Proposal
 from durafold.testing.disk import Drive, SimulatedDisk
 from tests.support import postgres
 from tests.support.stored import whole_base
 
 
-@pytest.fixture(params=["real disk", "simulated disk", "postgresql"])
+_FOLDERS = ["real disk", "simulated disk"]
+in_a_folder = pytest.mark.parametrize("connect", _FOLDERS, indirect=True)
+on_a_server = pytest.mark.parametrize("connect", ["postgresql"], indirect=True)
+
+
+@pytest.fixture(params=[*_FOLDERS, "postgresql"])
 def connect(request, tmp_path):
     """Each call gives another process's store on the same log."""
     drive, stores, schema = Drive(), [], postgres.fresh_schema()
 
     def open_one():
         if request.param == "postgresql":
-            return in_step(open_store(postgres.shared().url(schema=schema, lease=60)))
+            return open_store(postgres.shared().url(schema=schema, lease=60))
         disk = Disk() if request.param == "real disk" else SimulatedDisk(drive)
         return FileStore(Folder(disk, str(tmp_path / "a/b")), lambda: str(uuid.uuid4()), 1000)
 
@@ -35,24 +42,13 @@ def connect(request, tmp_path):
         stores.append(store := open_one())
         if prepare:
             assert store.prepare()
-            store.position = store.cursor(store.first_seq() - 1)
+            follow = store.cursor if isinstance(store, FileStore) else store.reader
+            store.position = follow(store.first_seq() - 1)
         return store
 
     yield connect
     for store in stores:
         store.close()
-
-
-def in_step(store):
-    """Its `unlock` does not wait for the server, and these tests hand the lock over by hand."""
-    unlock = store.unlock
-
-    def unlock_and_wait():
-        unlock()
-        store.holder()
-
-    store.unlock = unlock_and_wait
-    return store
 
 
 def entry(seq, **more):
@@ -63,11 +59,30 @@ def drain(reader):
     return [entry for chunk in reader.chunks() for entry in chunk]
 
 
+@contextlib.contextmanager
+def turn(store):
+    """Gives what others have appended. A server has no lock to hold."""
+    if isinstance(store, FileStore):
+        assert store.try_lock()
+        yield drain(store.position)
+        store.unlock()
+    else:
+        yield drain(store.position)
+        store.look([], 0)
+
+
+def propose(store, *entries, fences=()):
+    store.look([], 0)
+    return store.commit(Proposal(list(map(copy.copy, entries)), [], [], [], [], (), fences), 0)
+
+
 def append(store, *entries):
-    assert store.try_lock()
-    caught_up = drain(store.position)
-    store.append(list(entries))
-    store.unlock()
+    with turn(store) as caught_up:
+        if isinstance(store, FileStore):
+            store.append(list(entries))
+        else:
+            assert propose(store, *entries).outcome == "done"
+            drain(store.position)
     return caught_up
 
 
@@ -125,6 +140,7 @@ def test_writers_that_take_turns_each_catch_up_with_the_other(connect):
         assert append(stores[seq % 2], entry(seq)) == ([entry(seq - 1)] if seq > 1 else [])
 
 
+@in_a_folder
 def test_the_lock_admits_one_and_names_it(connect):
     one, other = connect(), connect()
     assert one.try_lock() and not other.try_lock()
@@ -133,6 +149,7 @@ def test_the_lock_admits_one_and_names_it(connect):
     assert other.try_lock()
 
 
+@in_a_folder
 def test_a_busy_writer_cannot_get_in_ahead_of_a_waiter(connect):
     busy, waiter = connect(), connect()
     assert busy.try_lock() and not waiter.try_lock()
@@ -141,6 +158,7 @@ def test_a_busy_writer_cannot_get_in_ahead_of_a_waiter(connect):
     assert waiter.try_lock()
 
 
+@in_a_folder
 def test_a_waiter_that_stops_polling_does_not_block_the_others_for_long(connect):
     busy, waiter = connect(), connect()
     assert busy.try_lock() and not waiter.try_lock()
@@ -148,12 +166,14 @@ def test_a_waiter_that_stops_polling_does_not_block_the_others_for_long(connect)
     assert any(busy.try_lock() for _ in range(50))
 
 
+@in_a_folder
 def test_reading_goes_on_while_a_writer_holds_the_lock(connect):
     fill(store := connect(), 3)
     assert store.try_lock()
     assert len(drain(connect().reader(0))) == 3
 
 
+@in_a_folder
 def test_a_shard_has_one_claimant_at_a_time(connect):
     one, other = connect(), connect()
     claim = one.claim("m", 3)
@@ -164,6 +184,24 @@ def test_a_shard_has_one_claimant_at_a_time(connect):
     other.claim("m", 3).release()
 
 
+@on_a_server
+def test_a_server_numbers_the_events_and_the_commits_that_they_are_in(connect):
+    stores = [connect(), connect()]
+    for store in stores:
+        assert propose(store, entry(70), entry(71, commit=70), entry(72)).outcome == "done"
+    found = [(it.seq, it.commit) for it in drain(stores[0].reader(0))]
+    assert found == [(1, 0), (2, 1), (3, 0), (4, 0), (5, 4), (6, 0)]
+
+
+@on_a_server
+def test_a_session_that_has_ended_fences_a_commit(connect):
+    session = (store := connect()).begin_session()
+    assert propose(store, entry(1), fences=[session.id]).outcome == "done"
+    store.end_session(session)
+    assert propose(store, entry(2), fences=[session.id]).outcome == "fenced"
+    assert store.last_seq() == 1
+
+
 def base_at(seq, state=b'"its state"'):
     items = [(key, StoredInstance(Raw(state), 1, None)) for key in "jk"]
     parts = [part for item in items for part in into_parts("m", 1, [item])]
@@ -172,11 +210,9 @@ def base_at(seq, state=b'"its state"'):
 
 def compact(store, keep_bytes):
     with contextlib.closing(store.upkeep()) as upkeep:
-        assert store.try_lock()
-        drain(store.position)
-        upkeep.draft(base := base_at(store.compaction_point(keep_bytes)))
-        upkeep.install()
-        store.unlock()
+        with turn(store):
+            upkeep.draft(base := base_at(store.compaction_point(keep_bytes)))
+            upkeep.install()
         upkeep.sweep()
     drain(store.position)
     return base
@@ -294,6 +330,7 @@ def test_a_draft_changes_nothing_and_a_replaced_base_says_so(connect):
     assert found == [[], ["j"], ["k"], []]
 
 
+@in_a_folder
 def test_the_note_of_an_erasure_is_kept_until_it_is_taken_back(connect):
     store, other = connect(), connect()
     assert store.try_lock() and drain(store.position) == []
@@ -303,10 +340,8 @@ def test_the_note_of_an_erasure_is_kept_until_it_is_taken_back(connect):
 
 
 def scrub(store, key, seq):
-    assert store.try_lock()
-    drain(store.position)
-    store.seal(seq)
-    store.unlock()
+    with turn(store):
+        store.seal(seq)
     with contextlib.closing(store.upkeep()) as upkeep:
         upkeep.scrub({("m", key): Target(seq, [1, seq - 1])})
 

@@ -1,6 +1,7 @@
 """What only the store in PostgreSQL has: URLs, secrets, the schema, and damage to rows."""
 
 import contextlib
+import functools
 import json
 import logging
 import pathlib
@@ -16,7 +17,6 @@ import durafold
 from durafold.blocking import open_engine
 from durafold.log.base import PART_BYTES
 from durafold.log.entry import Entry
-from durafold.log.erasure import Erasing
 from durafold.log.location import find, shown
 from durafold.log.postgres import connection
 from durafold.log.reading import locate, open_source, open_store, read_log
@@ -255,11 +255,20 @@ def test_a_migrated_schema_is_the_one_that_is_created(place):
     ],
 )
 def test_a_changed_or_missing_row_is_damage_and_never_another_history(place, meddling, message):
+    """Whoever has the table need not read the events, and then has the true state."""
     fill(place.url)
     place.sql(meddling)
-    for attempt in (lambda url: read_log(url, [journal]), fill):
-        with pytest.raises(durafold.CorruptLog, match=f"at event {message}.* from a backup"):
-            attempt(place.url)
+    damage = functools.partial(
+        pytest.raises, durafold.CorruptLog, match=f"at event {message}.* from a backup"
+    )
+    with damage():
+        read_log(place.url, [journal], use_table=False)
+    with damage(), open_engine(place.url, [journal]) as engine:
+        assert ".events" in meddling and engine.get(journal, "k").lines == ("a", "b", "c")
+        next(engine.subscribe(after=0))
+    place.sql("DELETE FROM {}.table_instances")
+    with damage():
+        fill(place.url)
 
 
 @pytest.mark.parametrize(
@@ -282,23 +291,10 @@ def test_a_changed_or_missing_part_of_the_base_is_damage(place, meddling):
         read_log(place.url, [journal], use_table=False)
 
 
-def test_after_the_migration_an_older_engine_can_keep_no_snapshot(place):
-    import psycopg
-
+def test_after_the_migration_there_is_no_snapshot_and_no_place_for_one(place):
     restore_recording(place, 1)
-    place.sql("DELETE FROM {}.snapshots")
-    place.sql(saving := "INSERT INTO {}.snapshots VALUES ('journal', 0, 'a state')")
     with open_engine(place.url, everything):
-        assert place.sql("SELECT machine FROM {}.snapshots") == []
-        with pytest.raises(psycopg.errors.CheckViolation):
-            place.sql(saving)
-
-
-def test_a_garbled_note_of_an_erasure_has_everything_scrubbed_again(place):
-    fill(place.url)
-    place.sql("UPDATE {}.log SET erasing = '['")
-    with contextlib.closing(open_source(place.url)) as source:
-        assert source.erasing() == Erasing(after=0)
+        assert place.sql("SELECT to_regclass('{}.snapshots')") == [(None,)]
 
 
 def test_a_selection_checks_the_rows_that_it_gives(place):
@@ -315,7 +311,7 @@ def test_a_sound_row_that_is_no_event_is_unreadable_and_not_damage(place):
     fill(place.url)
     place.sql("UPDATE {}.events SET entry = '[]', crc = %s WHERE seq = 2", [zlib.crc32(b"[]")])
     with pytest.raises(durafold.UnreadableEvent, match=r"event 2 .* its envelope is wrong"):
-        read_log(place.url, [])
+        read_log(place.url, [], use_table=False)
 
 
 def test_a_refusal_of_the_server_appends_nothing_and_the_same_engine_goes_on(place):
@@ -341,15 +337,24 @@ def test_an_import_and_an_engine_keep_each_other_out(place):
         yield [Entry(1, 5, "m", "k", "T", msgspec.Raw(b"{}"))]
 
     store = open_store(place.url)
-    with open_engine(place.url, []), pytest.raises(durafold.Refused, match="open: stop it first"):
+    with open_engine(place.url, [journal]), pytest.raises(durafold.Refused, match="stop it first"):
         store.load("its identity", None, [])
     store.load("its identity", None, chunks())
     with open_engine(place.url, []) as engine:
         assert (engine.log_id, engine.seq) == ("its identity", 1)
 
 
+def test_one_who_had_the_empty_log_open_unseen_is_told_that_an_import_has_replaced_it(place):
+    with open_engine(place.url, []) as engine, contextlib.closing(open_source(place.url)) as source:
+        open_store(place.url).load("its identity", None, [])
+        with pytest.raises(durafold.LogMissing, match="another has taken its place"):
+            source.last_seq()
+        with pytest.raises(durafold.Error):
+            engine.compact()
+
+
 def test_an_import_whose_commit_gets_no_answer_says_so(place, relay):
-    relay.strike(b"COMMIT", "drop_reply")
+    relay.strike(b"COMMIT\0", "drop_reply")
     with pytest.raises(durafold.OutcomeUnknown, match="whole or not at all"):
         open_store(place.at(relay)).load("its identity", None, [])
     assert read_log(place.url, []).seq == 0

@@ -15,6 +15,12 @@ from durafold.log.postgres.revisions import adding, attendance
 from durafold.log.postgres.source import END, page_of, reading
 from durafold.log.revisions import Revision
 
+_INTRODUCTION = (
+    "SELECT set_config('application_name', 'an import by ' || current_setting('application_name'), "
+    "true)",
+)
+"""For whoever waits for its lock."""
+
 
 def load(
     address: Address,
@@ -51,7 +57,7 @@ def _clearing(connection: Connection, address: Address) -> list[Statement]:
     presence = schema.lock_key(address, "presence")
     alone = number(connection.call(("SELECT pg_try_advisory_xact_lock($1)", presence))[0][0])
     if alone:
-        connection.call(schema.locking(address))
+        connection.call(_INTRODUCTION, schema.locking(address))
     try:
         schema.identity(connection, address)
     except LogMissing:
