@@ -16,7 +16,7 @@ import socket
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from durafold.core.errors import (
     DiskFull,
@@ -35,11 +35,12 @@ try:
     from psycopg.conninfo import conninfo_to_dict
 except ImportError as error:
     raise UsageError(
-        f"a log in PostgreSQL needs psycopg 3 ({str(error).partition(chr(10))[0]}): "
+        f"a log or a table in PostgreSQL needs psycopg 3 ({str(error).partition(chr(10))[0]}): "
         "pip install 'durafold[postgres]'"
     ) from None
 
 T = TypeVar("T")
+C = TypeVar("C", bound=psycopg.Connection[Any])
 Value = int | str | bytes | None
 Statement = tuple[str, *tuple[Value, ...]]
 """SQL, then its parameters."""
@@ -123,12 +124,13 @@ class Silent(Unreachable):
     """The server said nothing for too long, so to try again at once would double the wait."""
 
 
-def _dial(address: Address, writable: bool) -> "psycopg.Connection[object]":
+def dial(address: Address, writable: bool, kind: type[C], **more: str) -> C:
     """Raises outside the handlers: psycopg's errors quote the URL, or carry the connection."""
     defaults = {
         "application_name": f"durafold process {os.getpid()} on {socket.gethostname()}",
         "connect_timeout": str(max(2, round(2 * address.lease))),
         "target_session_attrs": "primary",
+        **more,
     }
     problem = None
     with contextlib.suppress(psycopg.ProgrammingError, UnicodeError):
@@ -137,14 +139,14 @@ def _dial(address: Address, writable: bool) -> "psycopg.Connection[object]":
         if writable:  # Whatever the URL allows its readers.
             defaults["target_session_attrs"] = "read-write"
         try:
-            return psycopg.connect(
+            return kind.connect(
                 address.conninfo(),
                 autocommit=True,
                 client_encoding="UTF8",
                 **defaults,  # type: ignore[arg-type]
             )
         except psycopg.OperationalError as error:
-            problem = _first_line(str(error)).rpartition("failed: ")[2]
+            problem = first_line(str(error)).rpartition("failed: ")[2]
             if "hot standby mode" in str(error) and not writable:
                 problem += (
                     ". Only a standby answered, and it may lack commits. To read it all the same, "
@@ -158,7 +160,7 @@ def _dial(address: Address, writable: bool) -> "psycopg.Connection[object]":
     raise Unreachable(f"can't connect to {address}: {problem}")
 
 
-def _first_line(text: str) -> str:
+def first_line(text: str) -> str:
     return " ".join(text.strip().partition("\n")[0].split())
 
 
@@ -167,7 +169,7 @@ class Connection:
 
     def __init__(self, address: Address, writable: bool) -> None:
         self._address = address
-        self._owner = _dial(address, writable)
+        self._owner = dial(address, writable, psycopg.Connection)
         self._pq = self._owner.pgconn
         self._socket = self._pq.socket
         self._is_in_transaction = False
@@ -261,7 +263,7 @@ class Connection:
             if not self.closed:
                 return work()
         except psycopg.Error as error:
-            problem = _first_line(str(error)).rpartition("failed: ")[2]
+            problem = first_line(str(error)).rpartition("failed: ")[2]
         except BaseException:
             self.close()  # Nobody knows how much of the exchange is left.
             raise
@@ -309,7 +311,7 @@ class Connection:
     def _failure(self, result: "pq.abc.PGresult") -> Error:
         state = result.error_field(pq.DiagnosticField.SQLSTATE)
         said = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
-        problem = _first_line(said.decode(errors="replace"))
+        problem = first_line(said.decode(errors="replace"))
         severity = result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED)
         if severity != b"ERROR" or state == _READ_ONLY:
             raise psycopg.OperationalError(problem)
