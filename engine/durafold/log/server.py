@@ -105,6 +105,8 @@ class Verdict(Struct, array_like=True):
     """Which reads, from 1, have changed or are another's turn."""
     stale_ids: list[int] = []
     taken: list[str] = []
+    was_in_doubt: bool = False
+    """Its answer was lost, so `taken` is not known."""
 
 
 class Session(Protocol):

@@ -1,6 +1,7 @@
 """Decides the commits that will share one fsync, on drafts, leaving the fold untouched.
 
-Each public method is one commit: it adds all of its entries, or raises and adds none.
+Each public method is one commit: it adds all of its entries, or raises and adds none. Requests
+name them as `Batch.send` and so on, so a subclass can't override them.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -157,6 +158,7 @@ class Batch(Keying):
                 raise NextBatch
             if (receipts := self._recall(sends, command_id)) is not None:
                 return receipts
+        start = len(self.entries)
         if len(sends) == 1:
             receipts = [self.decide(sends[0], cause, command_id, 0, not_before)]
         else:
@@ -166,9 +168,14 @@ class Batch(Keying):
                     for part, send in enumerate(sends)
                 ]
         if command_id:
-            self._command_ids.add(command_id)
-            self.plain = False
+            self._remember(command_id, sends, receipts, self.entries[start:])
         return receipts
+
+    def _remember(
+        self, id: str, sends: Sequence[Send], receipts: list[Receipt[Any]], entries: list[Entry]
+    ) -> None:
+        self._command_ids.add(id)
+        self.plain = False
 
     def deliver(
         self, name: Name, idempotency_key: str, sends: Sequence[Send], timer_at: float | None

@@ -14,7 +14,7 @@ from durafold.log.base import NewBase
 from durafold.log.entry import Entry
 from durafold.log.erasure import Erasing
 from durafold.log.location import Address
-from durafold.log.postgres import commits, loading, revisions, schema
+from durafold.log.postgres import commits, going_live, loading, older_engines, revisions, schema
 from durafold.log.postgres.connection import (
     AWAIT_STANDBYS,
     WITHOUT_WAITING,
@@ -43,10 +43,8 @@ from durafold.log.server import (
     Verdict,
 )
 from durafold.log.store import Upkeep, older_engine
-from durafold.log.table import rows
 from durafold.log.table.reading import Seat, as_json
 from durafold.log.table.rows import Facts
-from durafold.log.table.schema import LIVE
 
 T = TypeVar("T")
 
@@ -61,7 +59,7 @@ _COMPACTION_POINT = """
 """
 
 # Under the lock. It writes, so its commit waits for the standbys that the batch's would have.
-_VOID = "INSERT INTO voids VALUES ($1) ON CONFLICT (id) DO UPDATE SET id = $1"
+_VOID = "SELECT WHERE void_batch($1, $2) IS NULL"
 _FIND_BATCH = """
     SELECT (SELECT max(last_seq) FROM appends WHERE last_seq > $2 AND id = $1), first_seq FROM log
 """
@@ -82,22 +80,6 @@ _NEWS = f"""
         ) page
     ) found
     WHERE present <> s
-"""
-
-_IS_FILLING = f"EXISTS (SELECT FROM table_machines WHERE id = $1 AND upto < {LIVE})"
-_LIST_EFFECTS = f"""
-    INSERT INTO effects (id, machine, key, name, effect, due, tried)
-    SELECT it->>0, $1, it->>1, it->>2, it->>3, CASE WHEN (it->>5)::boolean
-        THEN least((it->>4)::bigint, (1e6 * extract(epoch FROM now()))::bigint)
-        ELSE (it->>4)::bigint END, true
-    FROM jsonb_array_elements($2::jsonb) it WHERE {_IS_FILLING}
-    ON CONFLICT (id) DO UPDATE SET machine = excluded.machine, due = excluded.due
-"""
-_GO_LIVE = f"""
-    UPDATE table_machines m SET upto = {LIVE}, proof = id + {LIVE}, since = upto, last = upto,
-        writer = $2
-    WHERE id = $1 AND upto >= (SELECT first_seq - 1 FROM log) AND upto < {LIVE}
-    AND NOT EXISTS (SELECT FROM events WHERE seq > m.upto AND machine = $3)
 """
 
 _decode_verdict = msgspec.json.Decoder(Verdict).decode
@@ -170,15 +152,14 @@ class PostgresStore(PostgresSource):
             AND (classid::bigint << 32 | objid::bigint) = $1
         """
         with contextlib.suppress(StorageError):
-            for pid, name in self._ask((sql, self._lock)):
+            for pid, name in self._ask((sql, self._lock), older_engines.with_claims(self.address)):
                 who = name.decode(errors="replace") or "a process"
                 return f"{who} (server process {number(pid)})"
         return "another process"
 
     def migrate(self) -> None:
         if not self.database.exists():
-            presence = schema.lock_key(self.address, "presence")
-            if not self._ask(("SELECT WHERE pg_try_advisory_xact_lock($1)", presence)):
+            if self._ask(older_engines.connected(self.address)):
                 raise older_engine()
             self.add_revisions([])
 
@@ -247,6 +228,7 @@ class PostgresStore(PostgresSource):
             after = last - len(entries)
             keys: list[int] | None = [] if after == before else None
             verdict = Verdict("done", Outlook(after, 0, True, first, self._kept_bytes, known, keys))
+            verdict.was_in_doubt = True
         else:
             verdict = _decode_verdict(answer[0][0])
         self._follow(verdict.outlook)
@@ -258,7 +240,11 @@ class PostgresStore(PostgresSource):
     def _settle(self, batch: int, before: int, lost: Unreachable) -> int | None:
         """The last `seq` of a batch whose answer was lost. If it has not landed, it never will."""
         deadline = time.monotonic() + self._patience
-        asking = (schema.locking(self.address), (_VOID, batch), (_FIND_BATCH, batch, before))
+        asking = (
+            schema.locking(self.address),
+            (_VOID, batch, before),
+            (_FIND_BATCH, batch, before),
+        )
         while time.monotonic() < deadline:
             with contextlib.suppress(StorageError):
                 found = self._past_the_stalled(lambda: self._line.connection().call(*asking))
@@ -323,19 +309,7 @@ class PostgresStore(PostgresSource):
         return found
 
     def go_live(self, name: str, seat: Seat, owing: Iterable[list[Facts]]) -> None:
-        for page in owing:
-            listed = [
-                [
-                    *(id, spell_text(it.key), rows.seal((0, it.key)), spell_text(owed.effect)),
-                    *(rows.due_at(owed), rows.is_due_at_once(owed)),
-                ]
-                for it in page
-                for id, owed in (it.owed or {}).items()
-                if not owed.parked
-            ]
-            self.database.write([(_LIST_EFFECTS, seat.machine, as_json(listed))])
-        mark = as_json([[str(seat.machine), "", "", "", None, False]])
-        self.database.write([(_LIST_EFFECTS, seat.machine, mark), (_GO_LIVE, *seat, name)])
+        going_live.go_live(self._ask, self.address, name, seat, owing)
 
     # Sessions, and the effects that they hold.
 

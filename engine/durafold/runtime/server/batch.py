@@ -29,7 +29,7 @@ from durafold.runtime.server.claims import ServerClaims
 
 _LARGE_BYTES = 8192
 _BYTES_FOR_AN_EVENT, _LONGEST_TAIL = 4096, 200
-"""A large state is written again only after an event for each so many bytes, or that many events."""
+"""A large state is written again after an event for each so many bytes, or that many events."""
 
 Id = tuple[str, str, str]
 """A machine, a key and a digest."""
@@ -84,20 +84,15 @@ class ServerBatch(Batch):
         later = self._cache.reading.ids_between(seat, found.commit, schema.LIVE, window)
         return found if later < window else None
 
-    def send(
-        self, sends: Sequence[Send], command_id: str, cause: str, not_before: float = 0.0
-    ) -> list[Receipt[Any]]:
-        start = len(self.entries)
-        receipts = super().send(sends, command_id, cause, not_before)
-        entries = self.entries[start:] if command_id else []
+    def _remember(
+        self, id: str, sends: Sequence[Send], receipts: list[Receipt[Any]], entries: list[Entry]
+    ) -> None:
+        super()._remember(id, sends, receipts, entries)
         for n, entry in enumerate(entries, 1):
-            receipt, is_last = (
-                receipts[entry.part],
-                n == len(entries) or entries[n].part != entry.part,
-            )
+            receipt = receipts[entry.part]
+            is_last = n == len(entries) or entries[n].part != entry.part
             state = receipt.state if is_last else None
             self._outcomes.append((entry, sends[entry.part].machine, state, receipt.version))
-        return receipts
 
     def _owe_a_scrub(self, count: int, due: int) -> None:
         self._scrub_due = due
@@ -114,6 +109,8 @@ class ServerBatch(Batch):
                 has_notice.add(name)
             if entry.cause.startswith("effect:"):
                 finished.add(entry.cause[7:])
+        # A parked effect's row stays with its holder, or a retry could be taken by a second.
+        finished &= {id for it in self.entries for id in it.closed}
         written = [self._written(name, it, name in has_notice) for name, it in traces.items()]
         self.reads = {name: self.reads[name] for name in traces} | self.reads
         ids = [(cache.seat(machine), key, id, seq) for (machine, key, id), seq in self.ids.items()]

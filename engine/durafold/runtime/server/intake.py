@@ -1,4 +1,4 @@
-"""In place of a backlog, on a server: effects come with their claims, so no queues are kept here."""
+"""In place of a backlog, on a server: effects come with their claims, so no queue is kept."""
 
 from collections.abc import Mapping
 from typing import cast

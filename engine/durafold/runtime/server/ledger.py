@@ -1,4 +1,4 @@
-"""The commit path on a server: decide on what is in memory, propose, and decide again on a conflict.
+"""The commit path on a server: decide on what is in memory, propose, and repeat on a conflict.
 
 a batch meets        then
 -------------------  ----------------------------------------------------------------------
@@ -75,6 +75,8 @@ class ServerLedger(Ledger):
         self._is_wary = self._has_served_the_hot = False
         """Whether memory has lately been wrong, so that it is worth asking before deciding."""
         self._in_use = 0
+        self._in_line_since: float | None = None
+        """When the hot batch was last tried in vain. Its place must last until the next try."""
 
     @property
     def sound(self) -> bool:
@@ -90,7 +92,7 @@ class ServerLedger(Ledger):
     # Committing.
 
     def commit(self, requests: list[Request]) -> None:
-        """Needs `mutex`. Tries one batch of them, so that its senders need not wait for the rest."""
+        """Needs `mutex`. Tries one batch of them, so that its senders don't wait for the rest."""
         waiting = [it for it in requests if not it.settled]
         for request in waiting:
             request.is_held_up = False
@@ -135,8 +137,9 @@ class ServerLedger(Ledger):
             self._hot |= dict.fromkeys(names := _names(hot), now + _HOT_SECONDS)
             cache.check([*names, *(name for it in hot for name in it.needs)])
             self._fetch_ids(cache, _ids(hot), ids)
-            for request in self._round(cache, hot, ids, now)[0]:
-                request.is_held_up = True
+            since, self._in_line_since = self._in_line_since or now, None
+            for request in self._round(cache, hot, ids, max(since, now - self.server.lease))[0]:
+                request.is_held_up, self._in_line_since = True, now
             return
         requests = [it for it in requests if not it.is_contended] if hot else requests
         names = _names(requests)
@@ -160,7 +163,7 @@ class ServerLedger(Ledger):
             self._fetch_ids(cache, [*stale_ids, *ids], ids)
 
     def _fetch_ids(self, cache: LiveCache, wanted: Collection[Id], ids: Ids) -> None:
-        """After their instances: if those are unchanged at the commit, no erasure has come since."""
+        """After their instances: if those are unchanged at the commit, nothing erased them since."""
         for machine in {it[0] for it in wanted}:
             some = [it for it in wanted if it[0] == machine]
             shelf, asked = cache.shelves[machine], [it[1:] for it in some]
@@ -190,7 +193,7 @@ class ServerLedger(Ledger):
             return [], set(), []
         turn = 0.0
         if in_line_since is not None:
-            turn = min(4 * (time.monotonic() - in_line_since) + 0.1, self.server.lease)
+            turn = min(3 * (time.monotonic() - in_line_since) + 0.1, self.server.lease)
         fences = {
             it.claim.fence for it in taken if it.claim and not isinstance(it.error, ClaimLost)
         }
@@ -203,6 +206,8 @@ class ServerLedger(Ledger):
             self.claims.doubt()
             raise
         if verdict.outcome == "done":
+            if verdict.was_in_doubt:
+                self.claims.doubt()
             self._adopt(cache, batch, verdict, proposal.finished, time.perf_counter() - began)
             for request in taken:
                 request.settled = True

@@ -1,6 +1,7 @@
 """The server's functions that check a batch and append it."""
 
 from durafold.log.postgres.functions import PLANNED_ONCE
+from durafold.log.postgres.functions.events import IS_VOID
 from durafold.log.table.rows import PROVISIONAL
 from durafold.log.table.schema import FIELDS, LIVE
 
@@ -91,7 +92,7 @@ BEGIN
         SELECT FROM unnest(seat_m, seat_e) seat (m, e) WHERE NOT EXISTS ({_STANDING} OFFSET 0)
     ) THEN
         RETURN json_build_array('lost', seen);
-    ELSIF EXISTS (SELECT FROM voids WHERE id = batch) THEN
+    ELSIF {IS_VOID} THEN
         RETURN json_build_array('outdated', seen);
     ELSIF cardinality(fences) > 0 THEN
         IF cardinality(fences) <> (SELECT count(*) FROM sessions WHERE id = ANY (fences)) THEN
