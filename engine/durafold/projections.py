@@ -1,5 +1,6 @@
 """Folds over a log's events, one-off or live, that resume without skipping or repeating."""
 
+from durafold.log.projections.in_postgres import InPostgres
 from durafold.log.projections.keepers import InFile, InSQLite, Keeper
 from durafold.log.projections.projecting import follow, project
 from durafold.log.projections.projection import Projection, ProjectionFailed
@@ -22,6 +23,7 @@ from durafold.machines.projections import (
 __all__ = [
     "CleanupRow",
     "InFile",
+    "InPostgres",
     "InSQLite",
     "Keeper",
     "OwnerRow",

@@ -16,7 +16,14 @@ from durafold.log.projections.projection import Projection
 
 T = TypeVar("T")
 
+POSITIONS = "durafold_positions"
+"""The table in which a database keeps how far each of its projections has come."""
+
 _LOCK_PAUSE = 0.005
+
+
+class TurnMissed(LockTimeout):
+    """Another run keeps a server's lock. A follower goes on waiting, to take over from it."""
 
 
 class Keeper(Protocol[T]):
@@ -125,9 +132,6 @@ class InFile(Generic[T]):
         self._kept = None
 
 
-_POSITIONS = "durafold_positions"
-
-
 class InSQLite:
     """Keeps a result in tables of `db`. The result that `fold` is given is `db` itself.
 
@@ -152,9 +156,9 @@ class InSQLite:
             cursor.row_factory = None
             cursor.execute("BEGIN IMMEDIATE")
             cursor.execute(
-                f"CREATE TABLE IF NOT EXISTS {_POSITIONS} (projection TEXT PRIMARY KEY, position)"
+                f"CREATE TABLE IF NOT EXISTS {POSITIONS} (projection TEXT PRIMARY KEY, position)"
             )
-            query = f"SELECT position FROM {_POSITIONS} WHERE projection = ?"
+            query = f"SELECT position FROM {POSITIONS} WHERE projection = ?"
             found = cursor.execute(query, [projection.name]).fetchall()
             self._db.set_authorizer(self._keep_within_transaction)
         return found[0][0] if found else None
@@ -176,7 +180,7 @@ class InSQLite:
             if not self._db.in_transaction:
                 raise sqlite3.OperationalError("a statement of fold's rolled the transaction back")
             self._db.execute(
-                f"INSERT OR REPLACE INTO {_POSITIONS} VALUES (?, ?)", [projection.name, position]
+                f"INSERT OR REPLACE INTO {POSITIONS} VALUES (?, ?)", [projection.name, position]
             )
             self._db.execute("COMMIT")
         self._begun = False

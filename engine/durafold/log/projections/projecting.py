@@ -10,11 +10,12 @@ anything else                                       resumed after that event
 """
 
 import itertools
+import logging
 import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Generic, TypeVar
 
 import msgspec
@@ -25,12 +26,14 @@ from durafold.core.errors import HistoryCompacted, Refused, Unreachable, UsageEr
 from durafold.core.notices import PLACEHOLDER
 from durafold.log.base import BaseReplaced
 from durafold.log.entry import Entry
-from durafold.log.projections.keepers import InMemory, Keeper
+from durafold.log.projections.keepers import InMemory, Keeper, TurnMissed
 from durafold.log.projections.projection import Projection
 from durafold.log.reading import Location, open_source
 from durafold.log.store import Reader, Source
 
 T = TypeVar("T")
+
+log = logging.getLogger("durafold")
 
 _TRANSACTION_SECONDS = 0.1
 _WORK_PER_COMMIT = 5
@@ -59,7 +62,8 @@ class Run(Generic[T]):
             raise UsageError(f"{projection!r} is not a durafold.projections.Projection")
         if keeper is not None and not hasattr(keeper, "rollback"):
             raise UsageError(
-                f"{keeper!r} is not a keeper: use InFile(path) or InSQLite(db, reset=SQL)"
+                f"a {type(keeper).__name__} is not a keeper: use InFile(path), "
+                "InSQLite(db, reset=SQL) or InPostgres(url, reset=SQL)"
             )
         self._projection, self._source, self._progress = projection, source, progress
         self._keeper = InMemory[T]() if keeper is None else keeper
@@ -228,11 +232,17 @@ def follow(
         closing(source.changes()) as changes,
     ):
         run, last = Run(projection, source, keeper), source.last_seq()
+        is_waiting = False
         for _ in changes:
-            with suppress(Unreachable):
+            try:
                 while not stop.is_set() and run.step():
                     if run.changed and run.seq >= last:
                         run.changed = False
                         yield run.result
+                is_waiting = False
+            except (Unreachable, TurnMissed) as error:
+                if not is_waiting:
+                    log.warning("projection %r is waiting: %s", projection.name, error)
+                is_waiting = True
             if stop.is_set():
                 return
