@@ -174,10 +174,20 @@ def compare_with_a_real_base(reader, block):
 
 
 @before("postgresql.md")
+@before("projections.md", "DATABASE_URL")
+@before("cleanup.md", "DATABASE_URL")
 def a_database_exists(reader):
     server, name = postgres.shared(), postgres.fresh_schema()
     server.sql(f"CREATE DATABASE {name}")
     reader.environment["DATABASE_URL"] = server.url(database=name)
+
+
+@before("cleanup.md", "$ sleep 6")
+def the_host_was_this_one(reader):
+    url = reader.environment["DATABASE_URL"].replace(f":{postgres.PASSWORD}", "")
+    reader.stand_ins["postgresql://app@db.example.com/app"] = url
+    reader.stand_ins["/srv/app"] = str(reader.folder)
+    reader.varying.append(r"(?<=silent for )\w+")
 
 
 @instead("boxes.md", "box simulate --port")

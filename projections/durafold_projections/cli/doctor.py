@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -13,19 +13,25 @@ from durafold.daemon.config import loading, procfile
 from durafold.daemon.config.plan import Plan, Settings
 from durafold.daemon.control.client import Client
 from durafold.daemon.status import containment as containment_report
+from durafold.log.host_id import this_host
 from durafold.log.location import Address, find, is_url
 from durafold.log.reading import open_source
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.check import mistakes
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.cli.supervisor import open_client, require_linux
+from durafold_projections.render import hosts
 from durafold_projections.render.containment import doctor_lines
 from durafold_projections.render.events import to_json
 from durafold_projections.render.progress import Progress
 from durafold_projections.render.text import painter, plain, wants_colour
 from durafold_projections.views import diagnosis, replication
 from durafold_projections.views.diagnosis import Finding
+from durafold_projections.views.hosts import silent_hosts
 from durafold_projections.views.vitals import Monitor
+
+if TYPE_CHECKING:
+    from durafold.log.postgres.source import PostgresSource
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 _PREFLIGHT_PATIENCE = 10.0
@@ -48,7 +54,7 @@ def doctor(name: str | None, config_file: str | None, data_dir: str | None, as_j
     findings, containment = visit.findings, visit.containment
     status = visit.gravest or int(any(it.level == "problem" for it in findings))
     if as_json:
-        print(to_json({"ok": not status, "findings": findings, **containment}))
+        print(to_json({"ok": not status, "findings": findings, **visit.hosts, **containment}))
         return status
     paint = painter(wants_colour())
     for it in findings:
@@ -64,6 +70,7 @@ class _Visit:
     def __init__(self, file: str | None, data_dir: str | None) -> None:
         self.findings: list[Finding] = []
         self.containment: dict[str, Any] = {}
+        self.hosts: dict[str, Any] = {}
         self.gravest = 0
         self._file = file
         self._configured = file is not None or os.path.lexists(procfile.chosen(None))
@@ -78,8 +85,12 @@ class _Visit:
 
     def examine(self, name: str | None) -> None:
         if (client := self._client) is None:
-            self._examine_log()
+            is_readable = self._examine_log()
             self._examine_server()
+            self.hosts = {"hosts": []}
+            if is_readable:
+                with self._examining("hosts"):
+                    self._examine_hosts()
             return
         self._examine_config()
         self.findings += diagnosis.of_system(self._plan)
@@ -124,13 +135,14 @@ class _Visit:
             self._plan = checked.plan
             self.findings += diagnosis.of_config(checked)
 
-    def _examine_log(self) -> None:
+    def _examine_log(self) -> bool:
+        """Whether there is one, and it can be read."""
         with self._examining("log"), Progress("reading the log") as progress:
             try:
                 source = open_source(self._location)
             except LogMissing:
                 self.findings.append(Finding("log", "ok", "there is none yet"))
-                return
+                return False
             self.findings.append(diagnosis.of_log(source, progress))
             self.findings += diagnosis.of_table(source)
             monitor = Monitor(self._location)
@@ -138,6 +150,8 @@ class _Visit:
             self.findings += diagnosis.of_work(vitals, monitor.hold_ups(vitals))
             self.findings += diagnosis.of_rollout(vitals.rollout)
             self._status = vitals.status
+            return True
+        return False
 
     def _examine_server(self) -> None:
         """Also before there is a log. If the server is away, the log's finding has said so."""
@@ -148,6 +162,12 @@ class _Visit:
 
             with contextlib.closing(PostgresSource(address)) as source:
                 self.findings += diagnosis.of_server(source)
+
+    def _examine_hosts(self) -> None:
+        with contextlib.closing(cast("PostgresSource", open_source(self._location))) as source:
+            silent, address = silent_hosts(source), source.address
+        self.findings += hosts.findings(silent, address, this_host())
+        self.hosts = {"hosts": [hosts.host_object(it, address) for it in silent or ()]}
 
     def _examine_containment(self, client: Client, name: str | None) -> None:
         if running := client.has_survivor():

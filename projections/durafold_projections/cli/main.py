@@ -43,6 +43,7 @@ VERBS = {
     "graph": "graph",
     "retry": "retry",
     "settle": "settle",
+    "reclaim": "reclaim",
     "erase": "erase",
     "verify": "verify",
     "repair": "repair",

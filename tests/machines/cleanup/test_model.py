@@ -22,7 +22,9 @@ from durafold.machines.cleanup.model import (
     ResourceIdentified,
     ResourceReleased,
     ResourceWithdrawn,
+    ResourceWrittenOff,
     Withdraw,
+    WriteOff,
     cleanup,
 )
 from durafold.testing import given
@@ -144,3 +146,26 @@ def test_only_the_death_of_its_own_holder_releases_a_lease():
 )
 def test_a_malformed_lease_is_refused(command):
     given(cleanup).when(command).then_refused("bad_lease")
+
+
+def test_a_resource_is_written_off_wherever_it_is_and_only_once():
+    gone = ResourceWrittenOff("job", B)
+    given(cleanup, TAKEN).when(WriteOff("job", (B, C))).then(gone).then_pending()
+    given(cleanup, TAKEN, gone).when(WriteOff("job", (B,))).then()
+    given(cleanup).when(WriteOff("job", (B,))).then()
+
+
+def test_a_successor_of_a_resource_is_not_written_off():
+    given(cleanup, TAKEN).when(WriteOff("job", (Resource("a", "1", "earlier"),))).then()
+
+
+def test_a_lease_ends_when_all_that_it_owes_is_written_off():
+    keeping = given(cleanup, TAKEN, BEGUN, KeepChosen("job", ("b",))).when(WriteOff("job", (A,)))
+    keeping.then(ResourceWrittenOff("job", A), LeaseEnded("job", (B,)))
+
+
+@pytest.mark.parametrize(("gone", "step", "error"), [(A, B, ""), (B, A, "busy")])
+def test_a_write_off_forgets_an_error_only_with_its_step(gone, step, error):
+    failed = given(cleanup, TAKEN, BEGUN, CleanupFailed("job", "busy", (A, B)))
+    done = failed.when(WriteOff("job", (gone,))).then_pending(ReleaseResource("job", step))
+    assert done.state.leases[0].error == error

@@ -3,7 +3,7 @@
 Invariants:
 
 - A lease lists a resource from before it is acquired until its release is confirmed, or until
-  somebody says in so many words that it is to be kept.
+  somebody says in so many words that it is to be kept, or is gone with its host.
 - A lease releases one resource at a time, in order. A failure changes neither the step nor its
   effect, so every retry, by whomever, is the engine's retry of that one effect.
 - Once a release has begun, it can't be called off, and the lease takes nothing more.
@@ -162,6 +162,13 @@ class Disown(Command):
     lease: str
 
 
+class WriteOff(Command):
+    """These count as gone, wherever they are in the lease, since their host has vanished."""
+
+    lease: str
+    resources: tuple[Resource, ...]
+
+
 class RequireClear(Command):
     """For `send_all`: refuses the commit while cleanup is pending; if `vacant`, also while held."""
 
@@ -240,6 +247,11 @@ class ResourceReleased(Event):
     resource: Resource
 
 
+class ResourceWrittenOff(Event):
+    lease: str
+    resource: Resource
+
+
 class CleanupFailed(Event):
     lease: str
     error: str
@@ -271,6 +283,7 @@ CleanupCommand = (
     | Release
     | Guard
     | Disown
+    | WriteOff
     | RequireClear
     | NoteReleased
     | NoteFailure
@@ -288,6 +301,7 @@ CleanupEvent = (
     | ReleaseDeferred
     | ReleaseConfirmed
     | ResourceReleased
+    | ResourceWrittenOff
     | CleanupFailed
     | LeaseEnded
 )
@@ -317,6 +331,8 @@ def decide(state: Scope, command: CleanupCommand, ctx: Context) -> list[CleanupE
             return [ResourceWithdrawn(name, resource), *([LeaseEnded(name, ())] if last else [])]
         case Disown():
             return [LeaseEnded(name, lease.resources)]
+        case WriteOff(_, resources):
+            return _write_off(lease, set(resources))
         case Release(_, keep):
             return _release(lease, "asked", lease.keep if keep is None else keep)
         case Guard(_, kinds) if kinds != lease.guarded:
@@ -387,6 +403,16 @@ def _release(
     return events
 
 
+def _write_off(lease: Lease, gone: set[Resource]) -> list[CleanupEvent]:
+    events: list[CleanupEvent] = [
+        ResourceWrittenOff(lease.name, it) for it in lease.resources if it in gone
+    ]
+    if gone.issuperset(lease.leftovers):
+        kept = tuple(it for it in lease.resources if it not in gone)
+        events.append(LeaseEnded(lease.name, kept))
+    return events
+
+
 def _step(lease: Lease) -> Resource | None:
     return lease.leftovers[0] if lease.releasing and not lease.waiting else None
 
@@ -414,15 +440,21 @@ def _evolve_lease(lease: Lease, event: CleanupEvent) -> Lease | None:
         case ReleaseDeferred() | ReleaseConfirmed():
             return replace(lease, deferred=isinstance(event, ReleaseDeferred))
         case KeepChosen(_, kinds):
-            chosen = replace(lease, keep=kinds)
-            same_step = chosen.leftovers[:1] == lease.leftovers[:1]
-            return chosen if same_step else replace(chosen, error="")
+            return _changed(lease, replace(lease, keep=kinds))
+        case ResourceWrittenOff(_, resource):
+            rest = tuple(it for it in held if it != resource)
+            return _changed(lease, replace(lease, resources=rest))
         case ResourceReleased(_, resource) | ResourceWithdrawn(_, resource):
             return replace(lease, resources=tuple(it for it in held if it != resource), error="")
         case CleanupFailed(_, error):
             failed = replace(lease, failures=lease.failures + 1, error=error)
             return replace(failed, deferred=bool(lease.guarded))
     return None
+
+
+def _changed(before: Lease, after: Lease) -> Lease:
+    """An error stays for as long as its step does."""
+    return after if after.leftovers[:1] == before.leftovers[:1] else replace(after, error="")
 
 
 def pending(state: Scope) -> list[ReleaseResource | OutliveHolder]:

@@ -179,6 +179,7 @@ class Session(Generic[E]):
     async def _turn(self) -> tuple[int, SessionState, Scope]:
         """Wait for this process's own open to end. Another process's is refused."""
         me = holders.this_process()
+        await self._close_the_written_off()
 
         def free(state: SessionState) -> bool:
             return state.opening is None or state.opening.holder != me
@@ -191,6 +192,19 @@ class Session(Generic[E]):
         if read[1].run and (client := clients.get(read[1].run.id)):
             self._last = client
         return read
+
+    async def _close_the_written_off(self) -> None:
+        """This host was taken for gone, so no lease will close the clients that it had then."""
+        runtime, engine = self._engine._runtime, blocking_side(self._engine)
+        for client in list(clients.values()):
+            run = client.run
+            is_ours = run._session == self._name and run._engine._runtime is runtime
+            if is_ours and self._engine.state(cleanup, self._scope).lease(run.id) is None:
+                self._last = client
+                with contextlib.suppress(Exception):  # The next call tries again.
+                    # Nobody was asked about its documents, so they are retained.
+                    await trio.to_thread.run_sync(client.close, engine, True)
+                    clients.pop(run.id, None)
 
     async def _commit(self, version: int, sends: list[Send]) -> list[Receipt[Any]] | None:
         """None if the session has changed since it was read."""

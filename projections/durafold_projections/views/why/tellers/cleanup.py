@@ -33,6 +33,7 @@ class OfCleanup(Teller):
         "ReleaseDeferred": "a caller was told that lease {lease} was not yet released",
         "ReleaseConfirmed": "the release of lease {lease} was asked for again",
         "ResourceReleased": "{resource[kind]} {resource[name]} was released",
+        "ResourceWrittenOff": "{resource[kind]} {resource[name]} was given up, with its host",
         "CleanupFailed": lambda it: f"{_listed(it['leftovers'][:1])} was not released",
         "LeaseEnded": _ended,
     }
