@@ -45,8 +45,9 @@ def test_every_view_names_a_stranded_instance_without_its_code(log, kept_in, mon
     strand(log, corrected)
     if kept_in == "base":
         call(log, "compact", *app("corrected"))
-    else:
-        assert bool(saved_states(open_source(log), "order")) == (kept_in == "table")
+    else:  # On a server, each commit writes the table.
+        has_table = kept_in == "table" or "://" in str(log)
+        assert bool(saved_states(open_source(log), "order")) == has_table
     words = "order o17 is stranded for revision 2: older or newer code began Charge"
     said = call(log, "status").out
     assert words in said and said.startswith("a log without a supervisor, of order\n")

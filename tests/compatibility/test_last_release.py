@@ -33,6 +33,8 @@ with open_engine(sys.argv[1], [journal, task], handlers=[work]) as engine:
             say(type(error).__name__, error)
 """
 )
+SEND = ["send", "journal", "k", "Write", '{"lines": ["by the command"]}']
+SEND += ["--app", "tests.support.machines:journal"]
 
 
 @pytest.fixture(params=["folder", "postgresql"])
@@ -56,17 +58,19 @@ def test_a_released_engine_stops_at_the_migration_and_its_effect_keeps_its_key(
 
     with started([*last_release.python(WORKER), location]) as old:
         key = hear(old)
-        invoke("retry", "--data-dir", location)
-        invoke("send", "journal", "k", "Write", '{"lines": ["by the command"]}',
-               "--app", "tests.support.machines:journal", "--data-dir", location)  # fmt: skip
+        is_refused = "://" in location  # A server takes today's commits only in today's schema.
+        for verb in (["retry"], SEND):
+            said = invoke(*verb, "--data-dir", location, status=int(is_refused))
+            assert ("upgrade that first" in said.err) == is_refused
+        first = () if is_refused else ("by the command",)
         tell(old, "before")
-        assert hear(old) == "2", "the command migrates nothing"
+        assert hear(old) == str(len(first) + 1), "the command migrates nothing"
         with open_engine(location, [journal, task], handlers=[work]) as engine:
             tell(old, "after")
             assert "upgrade durafold" in hear(old)
             engine.wait(task, "k", is_done, timeout=100)
             lines = engine.send(journal, "k", write("new")).state.lines
-    assert (lines, attempts) == (("by the command", "before", "new"), [(key, True)])
+    assert (lines, attempts) == ((*first, "before", "new"), [(key, True)])
 
     before = contents(f"{location}/log"), open_source(location).last_seq()
     with started([*last_release.python(WORKER), location], stderr=subprocess.PIPE) as restarted:

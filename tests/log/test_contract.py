@@ -21,7 +21,6 @@ from durafold.testing.disk import Drive, SimulatedDisk
 from tests.support import postgres
 from tests.support.stored import whole_base
 
-
 _FOLDERS = ["real disk", "simulated disk"]
 in_a_folder = pytest.mark.parametrize("connect", _FOLDERS, indirect=True)
 on_a_server = pytest.mark.parametrize("connect", ["postgresql"], indirect=True)

@@ -5,7 +5,6 @@ import functools
 import json
 import logging
 import pathlib
-import subprocess
 import traceback
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,8 @@ from durafold.log.entry import Entry
 from durafold.log.location import find, shown
 from durafold.log.postgres import connection
 from durafold.log.reading import locate, open_source, open_store, read_log
-from tests.support import postgres
+from tests.support import dumps, postgres
+from tests.support.invoking import invoke
 from tests.support.machines import everything, journal, write
 from tests.support.postgres import PASSWORD, USER, place, relay
 from tests.support.programs import REPOSITORY, hear, program
@@ -168,6 +168,7 @@ def test_a_role_needs_only_a_schema_to_write_and_only_select_to_read(place):
     place.sql("GRANT USAGE ON SCHEMA {} TO {}_reader")
     place.sql("GRANT SELECT ON ALL TABLES IN SCHEMA {} TO {}_reader")
     assert read_log(url_of("reader"), []).seq == 3
+    invoke("verify", "--data-dir", url_of("reader"), "--app", "tests.support.machines:journal")
     with pytest.raises(durafold.StorageError, match="permission denied for table events"):
         fill(url_of("reader"))
     fill(url_of("writer"))
@@ -199,18 +200,15 @@ def test_a_later_schema_version_is_refused_and_left_alone(place):
     assert place.sql("SELECT count(*) FROM {}.events") == [(3,)]
 
 
-def restore_recording(place, version):
-    psql = [postgres.programs() / "psql", "-qX", "-v", "ON_ERROR_STOP=1", place.server.url()]
-    dump = (REPOSITORY / f"fixtures/logs/postgresql-{version}.sql").read_bytes()
-    rename = f"ALTER SCHEMA durafold RENAME TO {place.schema};".encode()
-    subprocess.run(psql, input=dump + rename, check=True, stdout=subprocess.DEVNULL)
+def restore_recording(version):
+    return dumps.restore((REPOSITORY / f"fixtures/logs/postgresql-{version}.sql").read_bytes())
 
 
 @pytest.mark.parametrize("version", [1])
-def test_a_recorded_schema_opens_whole_and_can_be_appended_to(place, version):
+def test_a_recorded_schema_opens_whole_and_can_be_appended_to(version):
     """It holds the recorded log of format 1. Restoring it under another name works too."""
     recordings = REPOSITORY / "fixtures/logs"
-    restore_recording(place, version)
+    place = restore_recording(version)
     fold = read_log(place.url, everything)
     found = {
         "last_seq": fold.seq,
@@ -225,6 +223,21 @@ def test_a_recorded_schema_opens_whole_and_can_be_appended_to(place, version):
             assert engine.send(journal, key, write("new")).version == 3
 
 
+def test_only_the_owner_may_migrate_and_then_all_have_the_rights_that_they_had():
+    place = restore_recording(1)
+    place.sql(f"""
+        CREATE ROLE {{}} LOGIN PASSWORD '{PASSWORD}'; GRANT USAGE ON SCHEMA {{}} TO {{}};
+        GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {{}} TO {{}}
+    """)
+    url = place.url.replace(f"{USER}:", f"{place.schema}:")
+    with pytest.raises(durafold.StorageError, match="permission denied for schema"):
+        fill(url)
+    fill(place.url, "")
+    with open_engine(url, everything) as engine:
+        assert engine.send(journal, "kept", write("new")).version == 3
+        assert engine.erase(journal, "compacted") and engine.compact() == engine.seq + 1
+
+
 def test_a_migrated_schema_is_the_one_that_is_created(place):
     def definitions(it):
         bodies = "SELECT prosrc FROM pg_proc WHERE pronamespace = '{}'::regnamespace"
@@ -235,7 +248,7 @@ def test_a_migrated_schema_is_the_one_that_is_created(place):
         return sorted(it.sql(bodies)), sorted(it.sql(columns)), it.sql("SELECT version FROM {}.log")
 
     fill(place.url, "")
-    restore_recording(migrated := postgres.Place(place.server), 1)
+    migrated = restore_recording(1)
     assert definitions(migrated) != definitions(place)
     with open_engine(migrated.url, everything):
         assert definitions(migrated) == definitions(place)
@@ -291,8 +304,8 @@ def test_a_changed_or_missing_part_of_the_base_is_damage(place, meddling):
         read_log(place.url, [journal], use_table=False)
 
 
-def test_after_the_migration_there_is_no_snapshot_and_no_place_for_one(place):
-    restore_recording(place, 1)
+def test_after_the_migration_there_is_no_snapshot_and_no_place_for_one():
+    place = restore_recording(1)
     with open_engine(place.url, everything):
         assert place.sql("SELECT to_regclass('{}.snapshots')") == [(None,)]
 

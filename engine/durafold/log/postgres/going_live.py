@@ -51,7 +51,8 @@ _LIST_EFFECTS = f"""
         FROM jsonb_array_elements($2::jsonb) it
     ) given LEFT JOIN sessions s ON s.id = {_UNKNOWN_HOLDER} AND due < {_NOW} + {_SOON}
     WHERE {_IS_FILLING}
-    ON CONFLICT (id) DO UPDATE SET machine = excluded.machine, due = excluded.due
+    ON CONFLICT (id) DO UPDATE SET machine = excluded.machine, due = excluded.due,
+        holder = coalesce((SELECT id FROM sessions WHERE id = effects.holder), excluded.holder)
 """
 
 # Each machine has a row that is no effect, so that emptying the list does not go unnoticed.
@@ -65,9 +66,10 @@ _STAMP = "SELECT note FROM effects WHERE id = $1::bigint::text"
 _EARLIER = """ARRAY(
     SELECT machine FROM effects WHERE due IS NULL AND key = '' AND name = $2 AND machine <> $1
 )"""
+"""The ids that this machine had in tables that were lost."""
 _TAKE_OVER = f"""
-    UPDATE effects SET machine = $1
-    WHERE due IS NULL AND holder IS NOT NULL AND machine = ANY ({_EARLIER}) AND {_IS_FILLING}
+    UPDATE effects SET machine = $1 WHERE due IS NULL AND machine = ANY ({_EARLIER})
+    AND holder IN (SELECT id FROM sessions) AND {_IS_FILLING}
 """
 _DROP_THE_REST = f"""
     DELETE FROM effects WHERE holder IS NULL AND machine = ANY ({_EARLIER}) AND {_IS_FILLING}

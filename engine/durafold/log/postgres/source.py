@@ -65,7 +65,6 @@ class Page(Struct, frozen=True):
 
     first_kept: int
     newest: int
-    kept_bytes: int
     after_id: int | None
     """Of the append that ends where the page begins, if one does."""
     upto: int
@@ -93,14 +92,12 @@ def reading(after: int, machine: str | None = None, key: str | None = None) -> S
 
 
 def page_of(address: Address, row: Row) -> Page:
-    first_kept, newest, kept_bytes, strays, after_id, upto, upto_id = map(number, row[:7])
+    first_kept, newest, _, strays, after_id, upto, upto_id = map(number, row[:7])
     if not row[1] or strays:
         raise Damage(address, newest + 1, "rows of the table `appends` or `log` are missing")
     known = after_id if row[4] else None
     crcs, lines, has_standbys = row[7], row[8], bool(number(row[9]))
-    return Page(
-        first_kept, newest, kept_bytes, known, upto, upto_id, crcs, lines, has_standbys, row[10]
-    )
+    return Page(first_kept, newest, known, upto, upto_id, crcs, lines, has_standbys, row[10])
 
 
 def confirm(connection: Connection, page: Page) -> Page:
@@ -136,7 +133,7 @@ class PostgresReader:
     def chunks(self) -> Iterator[list[Entry]]:
         self.caught_up = False
         while not self.caught_up:
-            page = self._next_page()
+            page = self._fetch(reading(self.seq, self._machine, self._key))
             if self.seq + 1 < page.first_kept:
                 raise HistoryCompacted(page.first_kept)
             if self.append_id not in (None, page.after_id):
@@ -152,9 +149,6 @@ class PostgresReader:
                 self.seq, self.append_id = page.upto, page.upto_id
                 yield entries
             self.caught_up = self.seq >= page.newest
-
-    def _next_page(self) -> Page:
-        return self._fetch(reading(self.seq, self._machine, self._key))
 
     def _decode(self, page: Page) -> list[Entry]:
         entries = decode_rows(self._address, self.seq, page.crcs, page.lines, self._narrowed)

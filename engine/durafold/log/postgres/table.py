@@ -1,12 +1,15 @@
 """The table of instances of a log in PostgreSQL, in the log's own schema."""
 
+import itertools
 import os
 from collections.abc import Callable, Sequence
 
 from durafold.core import limits
+from durafold.core.indexing import spell_text
 from durafold.log.postgres.connection import Row
 from durafold.log.table import schema
-from durafold.log.table.database import Columns, Dialect, Statement
+from durafold.log.table.database import Columns, Dialect, Statement, TableDamaged
+from durafold.log.table.reading import Reading, Seat, as_json
 from durafold.log.table.writing import OWNED
 
 
@@ -38,6 +41,20 @@ _DISCARD = (
     "UPDATE table_editions SET digest = NULL",
 )
 
+_UNMARK = "DELETE FROM effects WHERE due IS NULL AND key = ''"
+"""The list then counts as emptied, and whoever may be running an effect is given time to stop."""
+
+# A commit writes an instance and its effects together, so only one that is unchanged is judged.
+_FIND_UNLISTED = """
+    SELECT it->>0 FROM jsonb_array_elements($2::jsonb) it
+    WHERE (it->>2)::bigint = (SELECT seq FROM table_instances WHERE machine = $1 AND key = it->>1)
+    AND (SELECT name FROM table_machines WHERE id = $1) IS NOT NULL
+    AND (
+        SELECT holder IS NULL OR holder IN (SELECT id FROM sessions) FROM effects WHERE id = it->>0
+    ) IS NOT true
+    LIMIT 1
+"""
+
 # Rows whose owner was deleted get one that is dropped, or no erasure would ever reach them.
 _ADOPT = """
     WITH RECURSIVE owners (id) AS (
@@ -59,7 +76,7 @@ class PostgresDatabase:
     ) -> None:
         self._ask = ask
         self._lock, self._before_answering = lock, before_answering
-        self._exists = False
+        self._exists = self._has_lost_claims = False
 
     def exists(self) -> bool:
         """A log of schema 1 has none."""
@@ -70,11 +87,8 @@ class PostgresDatabase:
 
     def prepare(self, fields: int) -> bool:
         if self.exists():
-            self._adopt_strays()
+            self.write([(_ADOPT.format(table=it, owner=of),) for it, (of, _) in OWNED.items()])
         return self._exists
-
-    def _adopt_strays(self) -> None:
-        self.write([(_ADOPT.format(table=it, owner=owner),) for it, (owner, _) in OWNED.items()])
 
     def read(self, statement: Statement) -> list[bytes]:
         return next(iter(self._ask(statement, *self._before_answering)), [])
@@ -87,11 +101,25 @@ class PostgresDatabase:
         return 1 << 46 | int.from_bytes(os.urandom(5))
 
     def check(self, thoroughly: bool) -> None:
-        """The server is trusted with its own files."""
-        self._adopt_strays()
+        """The server is trusted with its own files. But an effect whose row was deleted would
+        never run, and nothing that reads the table would notice."""
+        reading = Reading(self)
+        for listing in (it for it in reading.survey().machines.values() if it.is_live):
+            pages = reading.facts(Seat(listing.id), 0, schema.OWES)
+            for page in itertools.islice(pages, None if thoroughly else 1):
+                owed = [
+                    [id, spell_text(it.key), it.trace.seq]
+                    for it in page
+                    for id, one in (it.owed or {}).items()
+                    if not one.parked
+                ]
+                if self.read((_FIND_UNLISTED, listing.id, as_json(owed))):
+                    self._has_lost_claims = True
+                    raise TableDamaged("an effect is missing from its list of effects")
 
     def discard(self) -> None:
-        self.write([(sql,) for sql in _DISCARD])
+        self.write([(sql,) for sql in (*_DISCARD, *[_UNMARK] * self._has_lost_claims)])
+        self._has_lost_claims = False
 
     def wipe(self) -> None:
         """The server's files are not ours."""

@@ -76,9 +76,13 @@ BEGIN
         PERFORM pg_advisory_xact_lock(lock_id);
     END IF;
     seen := outlook(after, after_id, most);
+    -- A state whose instance's row was deleted keeps that key from being taken for a new one.
     stale := ARRAY(
-        SELECT n FROM unnest(read_m, read_key, read_seq) WITH ORDINALITY r (m, k, s, n)
-        WHERE s <> coalesce((SELECT seq FROM table_instances WHERE machine = m AND key = k), 0)
+        SELECT n FROM unnest(read_m, read_key, read_seq, state_e) WITH ORDINALITY r (m, k, s, e, n)
+        WHERE s <> coalesce(
+            (SELECT seq FROM table_instances WHERE machine = m AND key = k),
+            (SELECT -1 FROM table_states WHERE edition = e AND key = k), 0
+        )
     );
     IF cardinality(id_m) > 0 THEN
         stale_ids := ARRAY(
