@@ -34,6 +34,13 @@ _NEWEST = f"""
 """
 _REPLACE = "UPDATE events SET entry = $2, crc = $3 WHERE seq = $1"
 
+# A call that arrives after a later one fails, or a late sweep would delete the parts of a draft.
+# It comes last, since a renewal of the session waits for that row.
+_COUNT = """
+    WITH counted AS (UPDATE sessions SET trades = $2 WHERE id = $1 AND trades <= $2 RETURNING id)
+    SELECT WHERE require_session((SELECT id FROM counted)) IS NULL
+"""
+
 _END_TURNS = "DELETE FROM turns WHERE until < clock_timestamp()"
 """They name keys."""
 
@@ -44,12 +51,13 @@ class PostgresUpkeep:
     def __init__(self, address: Address, sessions: Sessions, session: Session, ask: Ask) -> None:
         self._address, self._sessions, self._session, self._ask = address, sessions, session, ask
         self._install: Statement | None = None
+        self._calls = 0
 
     def _call(self, *statements: Statement) -> list[Row]:
         """Each can be repeated, as it is if its connection is lost."""
-        return self._ask(
-            ("SELECT WHERE require_session($1) IS NULL", self._session.id), *statements
-        )
+        id, self._calls = self._session.id, self._calls + 1
+        requiring = ("SELECT WHERE require_session($1) IS NULL", id)
+        return self._ask(requiring, *statements, (_COUNT, id, self._calls))
 
     def draft(self, new: NewBase) -> None:
         self._install = None
