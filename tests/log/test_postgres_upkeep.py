@@ -191,6 +191,13 @@ def test_an_erasure_that_is_killed_at_any_call_is_finished_by_the_next_engine(pl
     assert unfinished and not tables_with(log)
 
 
+def test_effects_that_are_listed_again_and_again_still_follow_other_engines(place):
+    with open_engine(place.url, [task]) as one, open_engine(place.url, [task]) as other:
+        for number in range(1, 6):
+            other.send(task, f"k{number}", Want())
+            assert len(one.pending_effects()) == number
+
+
 def stock(engine):
     engine.send(journal, "k", write("base"), command_id="base")
     engine.send(task, "k", Want())
@@ -306,7 +313,8 @@ def test_engines_that_send_while_tables_are_emptied_lose_and_double_nothing(plac
                 sends = [Send(journal, key, line) for key in (name, "shared")]
                 assert not engine.send_all(sends, command_id=f"{name} {number}")[0].duplicate
                 if done.wait(0.005):
-                    return tuple(f"{name} {it}" for it in range(number + 1))
+                    break
+        return tuple(f"{name} {it}" for it in range(number + 1))
 
     def await_commits(seq):
         eventually(lambda: engine.seq > seq or any(it.done() for it in senders.values()))

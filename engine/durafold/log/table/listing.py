@@ -81,6 +81,8 @@ def pending_effects(cache: "Cache", machine: str) -> list[PendingEffect]:
         if shelf.is_whole:
             return _described(machine, cache.tables[machine].instances)
     found = _described(machine, flagged(cache, machine, schema.OWES))
+    if cache.is_live:  # Memory is not told of other engines' commits.
+        return found
     before, shelf.listed = shelf.listed, shelf.listed + len(found)
     if before and shelf.listed.bit_length() > before.bit_length() and shelf.is_swept:
         assert shelf.seat is not None
