@@ -60,7 +60,8 @@ def next_base(source: Source, machines: list[AnyMachine], seq: int, now: int) ->
     builders = {it.name: _Builder(source, old, it, seq, now) for it in machines}
     reached = old.seq if old else 0
     with closing(Sorter(source.scratch)) as sorter:
-        for entries in source.reader(reached).chunks():
+        # On a server, another process has compacted if this one was silent for a lease.
+        for entries in source.reader(reached).chunks() if reached < seq else ():
             del entries[seq - entries[0].seq + 1 :]
             if missing := {entry.machine for entry in entries} - builders.keys():
                 raise Refused(
