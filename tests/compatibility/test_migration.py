@@ -66,7 +66,7 @@ WRITER = """
             while not all(it.failures for it in engine.pending_effects(task)):
                 time.sleep(0.01)
             if half == "base":
-                engine.send(diary, "only in the base", write("a"), command_id="an id")
+                engine.send(diary, "only in the base", write("canary"), command_id="an id")
                 engine.compact()
     with open_engine(url, everything) as engine:
         engine.send(task, "pending", Want())
@@ -112,7 +112,7 @@ def assert_whole(url, expected):
         assert by_key(engine.pending_effects()) == by_key(
             [it for it in pending if it["machine"] == "task"]
         )
-        assert engine.send(diary, "only in the base", write("a"), command_id="an id").duplicate
+        assert engine.send(diary, "only in the base", write("canary"), command_id="an id").duplicate
         for half in ("base", "kept"):
             sends = [Send(journal, key, write(half)) for key in KEYS[-50:]]
             assert all(it.duplicate for it in engine.send_all(sends, command_id=half))
@@ -155,6 +155,17 @@ def test_the_command_migrates_a_schema_that_no_released_engine_has_open(recordin
     invoke("retry", "--data-dir", log.url)
     assert log.sql("SELECT version FROM {}.log") == [(2,)]
     assert not any(it.parked for it in read_log(log.url, everything).pending_effects())
+    with open_engine(log.url, [journal]) as engine:  # The command had no code to fold states with.
+        assert engine.send(journal, "k1", write("new")).state.lines == ("base", "kept", "new")
+        assert len(engine.states(journal)) == len(KEYS)
+
+
+def test_an_erasure_reaches_into_the_base_that_the_release_wrote(recording):
+    log, secret = restored(recording), b"canary".hex().encode()
+    assert secret in dumps.dump(log)
+    invoke("erase", "diary", "only in the base", "--data-dir", log.url)
+    assert secret not in (left := dumps.dump(log)) and b"canary" not in left
+    assert len(read_log(log.url, everything, use_table=False).states(journal)) == len(KEYS)
 
 
 VICTIM = """
@@ -294,6 +305,27 @@ def test_an_effect_waits_until_the_released_engine_has_ended_its_handler(
         with open_engine(url, [task], handlers=[work]) as engine:
             assert engine.wait(task, "k", is_done, timeout=100).done == ("it",)
     assert keys == [(key, 1, True)]
+
+
+def test_a_released_engine_that_was_suspended_through_the_migration_commits_nothing(
+    released,
+    place,  # noqa: F811
+    tmp_path,
+):
+    url, keys = place.at(lease=1), []
+
+    def work(effect: Work, attempt):
+        keys.append(attempt.idempotency_key)
+        return Finish()
+
+    with released(HANDLER, url, tmp_path / "running", "events") as old:
+        (key,) = {hear(old), hear(old)} - {"ready"}
+        old.send_signal(signal.SIGSTOP)
+        with open_engine(url, [task], handlers=[work], lock_timeout=100) as engine:
+            engine.wait(task, "k", is_done, timeout=100)
+            old.send_signal(signal.SIGCONT)
+            assert "upgrade" in old.communicate("go\n")[0]
+            assert (engine.get(task, "k").done, keys) == (("it",), [key])
 
 
 def test_released_readers_are_told_to_upgrade_and_are_given_no_event_that_is_not_in_the_log(

@@ -310,6 +310,18 @@ def test_after_the_migration_there_is_no_snapshot_and_no_place_for_one():
         assert place.sql("SELECT to_regclass('{}.snapshots')") == [(None,)]
 
 
+def test_a_reader_notices_that_the_server_has_gone_back_to_another_history(place):
+    fill(place.url, "ab")
+    backup = dumps.dump(place)
+    fill(place.url, "c")
+    with contextlib.closing(open_source(place.url)) as source:
+        assert sum(map(len, (reader := source.reader(0)).chunks())) == 3
+        fill((other := dumps.restore(backup)).url, "xy")
+        place.sql(f"DROP SCHEMA {{}} CASCADE; ALTER SCHEMA {other.schema} RENAME TO {{}}")
+        with pytest.raises(durafold.CorruptLog, match=r"event 3: .* it was restored"):
+            list(reader.chunks())
+
+
 def test_a_selection_checks_the_rows_that_it_gives(place):
     fill(place.url)
     place.sql("UPDATE {}.events SET crc = 0 WHERE seq = 3")

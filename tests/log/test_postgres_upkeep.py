@@ -366,6 +366,13 @@ def test_lost_commits_leave_no_rows_behind_and_still_cannot_land(place, relay):
     assert count(place, "events") == 6
 
 
+def test_an_erasure_ends_the_places_in_line_that_have_run_out(place):
+    with open_engine(place.url, [journal]) as engine:
+        engine.send(journal, "gone", write("a"))
+        place.sql("INSERT INTO {}.turns VALUES (1, now(), now(), ARRAY['1 gone'])")
+        assert engine.erase(journal, "gone") and count(place, "turns") == 0
+
+
 def test_engines_that_come_and_go_leave_a_bounded_number_of_rows(place):
     def rows():
         return sum(count(place, it) for it in ("appends", *ADDED))
