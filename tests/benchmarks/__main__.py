@@ -15,6 +15,7 @@ from tests.benchmarks import (
     library,
     proxying,
     released,
+    scaling,
     supervising,
 )
 from tests.benchmarks.rows import line, measure
@@ -27,7 +28,7 @@ GROUPS = {
         *(proxying.proxy, supervising.capture, supervising.status, following.tail),
         *(supervising.memory, supervising.idle),
         *(growth.events, growth.instances, growth.timers, growth.pending),
-        *(accumulating.accumulating, released.released),
+        *(accumulating.accumulating, released.released, scaling.scaling),
         *(supervising.processes, proxying.connections),
     )
 }
