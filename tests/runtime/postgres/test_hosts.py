@@ -18,11 +18,12 @@ from tests.log.test_postgres import restore_recording
 from tests.machines.box.site import KEY
 from tests.machines.session.support import Scripted, failing
 from tests.support.invoking import invoke
+from tests.support.last_release import last_release
 from tests.support.postgres import PASSWORD
 from tests.support.programs import ENVIRONMENT, PRELUDE, eventually, hear, program, started, tell
 from tests.system.boat.loopback import only_loopback, sim
 
-__all__ = ["only_loopback", "sim"]
+__all__ = ["last_release", "only_loopback", "sim"]
 
 CONTAINER = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
 GUEST = """
@@ -390,3 +391,29 @@ def test_a_schema_that_records_no_hosts_is_not_migrated_unasked(place):
     assert "no silent host holds anything" in doctor(place).out
     assert "schema is of version 1" in run(place.url, "reclaim", "north", status=1).err
     assert place.sql("SELECT version FROM {}.log") == [(1,)]
+
+
+RELEASED = """
+import os, signal, sys
+from durafold import cleanup
+from durafold.blocking import open_engine
+with open_engine(sys.argv[1], cleanup.MACHINES, handlers=cleanup.HANDLERS) as engine:
+    cleanup.make_directory(engine, "builds", "job", sys.argv[2])
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.thorough
+def test_what_a_host_of_the_last_release_held_is_reclaimed_by_force(place, last_release, tmp_path):
+    argv = [*last_release.python(RELEASED), place.url, tmp_path / "scratch"]
+    assert subprocess.run(argv, env={**ENVIRONMENT, "DURAFOLD_HOST_ID": "north"}).returncode == -9
+    assert "does not record when a host is heard from" in doctor(place).out
+    assert "1 lease from north" in run(place.url, "reclaim", "north", "--force").out
+    assert "no silent host holds anything" in doctor(place).out
+
+
+def test_hosts_are_listed_and_reclaimed_through_a_pooler(place, pooler):
+    with open_engine(url := place.at(pooler), cleanup.MACHINES) as engine:
+        hold_there(engine, "north", "builds")
+    assert "north has not been heard from" in run(url, "doctor").out
+    assert "1 lease from north" in run(url, "reclaim", "north").out
