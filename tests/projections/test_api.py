@@ -16,6 +16,7 @@ from durafold import (
 from durafold.blocking import open_engine
 from durafold.core.errors import Unreachable
 from durafold.log.postgres.source import PostgresSource
+from durafold.log.projections import projecting
 from durafold.log.reading import open_source
 from durafold.projections import InFile, InSQLite, Projection, ProjectionFailed, follow, project
 from tests.projections.examples import RESET, collect, insert, lines, seeded, table
@@ -189,7 +190,23 @@ def test_after_sigkill_it_resumes_without_skipping_or_repeating(tmp_path, db, ki
     keeper = InSQLite(db, reset=RESET) if kind == "sqlite" else InFile(tmp_path / "lines.db")
     result = project(Projection("lines", list[str], fold, [journal]), data, keeper)
     assert (rows(db) if kind == "sqlite" else result) == words
-    assert 701 < seen[0] <= 1999, "it is resumed, and not rebuilt"
+    assert 701 < seen[0] <= 2000, "it is resumed, and not rebuilt"
+
+
+def test_a_slow_fold_commits_often_and_never_within_a_commit_of_the_log(tmp_path, monkeypatch):
+    class Noting(InFile):
+        def commit(self, projection, position, result):
+            kept.append(len(result))
+            super().commit(projection, position, result)
+
+    kept, words = [], [str(number) for number in range(100)]
+    for name in ("_TRANSACTION_SECONDS", "_PORTION_SECONDS", "_WORK_PER_COMMIT"):
+        monkeypatch.setattr(projecting, name, 0)
+    with open_engine(tmp_path / "data", [journal]) as engine:
+        for start in range(0, 100, 10):
+            engine.send(journal, "k", write(*words[start : start + 10]))
+    assert project(lines, tmp_path / "data", Noting(tmp_path / "kept")) == words
+    assert kept == [20, 40, 60, 80, 100]
 
 
 def test_a_fold_that_raises_names_the_event_and_keeps_nothing_of_its_transaction(data, db):

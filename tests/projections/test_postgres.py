@@ -287,7 +287,7 @@ def test_after_sigkill_it_resumes_without_skipping_or_repeating(tmp_path, databa
         assert [hear(killed) for _ in range(5)] == ["-9"] * 5
     spy = lines(lambda db, it: seen.append(it.seq) or insert(db, it))
     assert database.project(spy, tmp_path / "data") == words
-    assert 701 < seen[0] <= 1999, "it is resumed, and not rebuilt"
+    assert 701 < seen[0] <= 2000, "it is resumed, and not rebuilt"
 
 
 @pytest.mark.parametrize("how", ["drop_request", "drop_reply"])

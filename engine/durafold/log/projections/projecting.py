@@ -36,6 +36,7 @@ T = TypeVar("T")
 log = logging.getLogger("durafold")
 
 _TRANSACTION_SECONDS = 0.1
+_PORTION_SECONDS, _SMALLEST_PORTION = 0.05, 16
 _WORK_PER_COMMIT = 5
 """A transaction is lengthened to this many times the cost of keeping a large result."""
 
@@ -46,6 +47,39 @@ class _Position(Struct, frozen=True):
     seq: int
     anchor: int | None
     """Of the event at `seq`; None where that is in the base."""
+
+
+class _Portions:
+    """Gives a reader's chunks in portions of whole commits, each of which is soon folded.
+
+    A fold that asks a server about each event would need many seconds for one chunk.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._chunk: list[Entry] = []
+        self._given, self._size = 0, _SMALLEST_PORTION
+
+    def __iter__(self) -> Iterator[list[Entry]]:
+        """It goes on where an earlier iteration was left."""
+        yield from self._rest()
+        for chunk in self._reader.chunks():
+            self._chunk, self._given = chunk, 0
+            yield from self._rest()
+
+    def _rest(self) -> Iterator[list[Entry]]:
+        chunk = self._chunk
+        while (start := self._given) < len(chunk):
+            end = start + self._size
+            while end < len(chunk) and chunk[end].commit:
+                end += 1
+            self._given = end
+            yield chunk[start:end]
+
+    def took(self, count: int, seconds: float) -> None:
+        """Sizes the next portion by how long the last one took to fold."""
+        fitting = int(count * _PORTION_SECONDS / max(seconds, 1e-6))
+        self._size = max(_SMALLEST_PORTION, min(fitting, 4 * self._size))
 
 
 class Run(Generic[T]):
@@ -68,7 +102,7 @@ class Run(Generic[T]):
         self._projection, self._source, self._progress = projection, source, progress
         self._keeper = InMemory[T]() if keeper is None else keeper
         self._position: _Position | None = None
-        self._reader: Reader | None = None
+        self._reader: _Portions | None = None
         self._interruption: Unreachable | None = None
         self._seconds = _TRANSACTION_SECONDS
         self.changed = False
@@ -110,8 +144,8 @@ class Run(Generic[T]):
 
     def _chunks(self) -> Iterator[list[Entry]]:
         try:
-            self._reader = self._reader or self._source.reader(self.seq)
-            yield from self._reader.chunks()
+            self._reader = self._reader or _Portions(self._source.reader(self.seq))
+            yield from self._reader
         except HistoryCompacted:
             self._reader = None
         except Unreachable as error:  # What has been folded is committed first.
@@ -130,7 +164,10 @@ class Run(Generic[T]):
         for entries in chunks if position.seq < until else ():
             if entries[-1].seq > until:
                 entries, self._reader = entries[: until - position.seq], None
+            started = time.monotonic()
             self.result = projection._apply(self.result, entries, self._source.lineage)
+            if self._reader is not None:
+                self._reader.took(len(entries), time.monotonic() - started)
             self.changed = self.changed or any(map(projection._wants, entries))
             position = replace(position, seq=entries[-1].seq, anchor=entries[-1].anchor())
             if self._progress:
