@@ -315,7 +315,8 @@ def test_a_reader_notices_that_the_server_has_gone_back_to_another_history(place
     backup = dumps.dump(place)
     fill(place.url, "c")
     with contextlib.closing(open_source(place.url)) as source:
-        assert sum(map(len, (reader := source.reader(0)).chunks())) == 3
+        reader = source.reader(0)
+        assert sum(map(len, reader.chunks())) == 3
         fill((other := dumps.restore(backup)).url, "xy")
         place.sql(f"DROP SCHEMA {{}} CASCADE; ALTER SCHEMA {other.schema} RENAME TO {{}}")
         with pytest.raises(durafold.CorruptLog, match=r"event 3: .* it was restored"):
