@@ -98,8 +98,8 @@ def data(tmp_path):
 
 @pytest.fixture
 def short_transactions(monkeypatch):
-    monkeypatch.setattr(projecting, "_TRANSACTION_SECONDS", 0)
-    monkeypatch.setattr(projecting, "_WORK_PER_COMMIT", 0)
+    for name in ("_TRANSACTION_SECONDS", "_WORK_PER_COMMIT", "_PORTION_SECONDS"):
+        monkeypatch.setattr(projecting, name, 0)
 
 
 def test_the_result_is_a_connection_and_a_later_run_folds_only_what_is_new(anywhere, database):
@@ -267,13 +267,13 @@ KILLED = """
     from durafold.log.projections import projecting
     from durafold.projections import InPostgres, project
     from tests.projections.test_postgres import RESET, insert, lines
-    projecting._TRANSACTION_SECONDS = projecting._WORK_PER_COMMIT = 0
+    projecting._TRANSACTION_SECONDS = projecting._WORK_PER_COMMIT = projecting._PORTION_SECONDS = 0
     def mortal(db, record):
         insert(db, record)
         if record.seq == last:
             os.kill(os.getpid(), signal.SIGKILL)
         return db
-    for last in (1, 700, 701, 1999, 2000):
+    for last in (1, 64, 65, 199, 200):
         if not (child := os.fork()):
             project(lines(mortal), sys.argv[1], InPostgres(sys.argv[2], reset=RESET))
         say(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
@@ -282,12 +282,12 @@ KILLED = """
 
 @pytest.mark.thorough
 def test_after_sigkill_it_resumes_without_skipping_or_repeating(tmp_path, database):
-    words, seen = long_log(tmp_path / "data", 2000), []
+    words, seen = long_log(tmp_path / "data", 200), []
     with program(KILLED, tmp_path / "data", database.url) as killed:
         assert [hear(killed) for _ in range(5)] == ["-9"] * 5
     spy = lines(lambda db, it: seen.append(it.seq) or insert(db, it))
     assert database.project(spy, tmp_path / "data") == words
-    assert 701 < seen[0] <= 2000, "it is resumed, and not rebuilt"
+    assert 65 < seen[0] <= 200, "it is resumed, and not rebuilt"
 
 
 @pytest.mark.parametrize("how", ["drop_request", "drop_reply"])
@@ -330,8 +330,8 @@ def test_follow_outlasts_kills_of_the_server(short_transactions, pooled):
         server = stack.enter_context(postgres.Server(synchronous_commit="off"))
         front = stack.enter_context(postgres.Pooler(server)) if pooled else None
         pool, database = stack.enter_context(ThreadPoolExecutor(1)), Database(server)
-        url, fatal, restarts = database.at(front), {1, 1500}, []
-        words = long_log(url, 2000)
+        url, fatal, restarts = database.at(front), {1, 150}, []
+        words = long_log(url, 200)
         results = stack.enter_context(database.following(lines(fold), url, url))
         next(results)
         assert [it.result() for it in restarts] == [[(1,)]] * 2
@@ -347,7 +347,7 @@ RACING = """
     from durafold.log.projections import projecting
     from durafold.projections import InPostgres, project
     from tests.projections.test_postgres import RESET, insert, lines
-    projecting._TRANSACTION_SECONDS = projecting._WORK_PER_COMMIT = 0
+    projecting._TRANSACTION_SECONDS = projecting._WORK_PER_COMMIT = projecting._PORTION_SECONDS = 0
     with InPostgres(sys.argv[2], reset=RESET) as keeper:
         say("ready")
         input()
@@ -357,7 +357,7 @@ RACING = """
 
 @pytest.mark.thorough
 def test_runs_that_start_at_once_take_turns(tmp_path, database, pooler):
-    words = long_log(tmp_path / "data", 3000)
+    words = long_log(tmp_path / "data", 600)
     database.sql(f"ALTER DATABASE {database.name} SET default_transaction_isolation = serializable")
     with contextlib.ExitStack() as stack:
         urls = [database.url, database.at(pooler), database.at(pooler)]

@@ -14,7 +14,6 @@ import pytest
 from durafold import Refused, box, cleanup, session
 from durafold.blocking import open_engine
 from durafold.session import Session, Status
-from tests.log.test_postgres import restore_recording
 from tests.machines.box.site import KEY
 from tests.machines.session.support import Scripted, failing
 from tests.support.invoking import invoke
@@ -324,7 +323,12 @@ KILLED = """
         await send_all(*arguments, **options)
         os.kill(os.getpid(), signal.SIGKILL)
     Engine.send_all = mortal
-    main()
+    import psycopg, durafold_projections.cli.reclaim
+    for _ in sys.stdin:
+        if not (child := os.fork()):
+            sys.stdout = sys.stderr
+            main()
+        say(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
 
 
@@ -336,10 +340,10 @@ def test_a_reclaim_that_is_killed_after_any_commit_is_finished_by_the_next(place
     kill(north)
     await_silence(place, "north")
     left = []
-    for _ in range(4):
-        with program(KILLED, "reclaim", "north", "--data-dir", place.url) as command:
-            status = command.wait()
-        left += [(status, [(len(it["sessions"]), len(it["leases"])) for it in listed(place)])]
+    with program(KILLED, "reclaim", "north", "--data-dir", place.url) as command:
+        for _ in range(4):
+            status = int(ask(command, "again"))
+            left += [(status, [(len(it["sessions"]), len(it["leases"])) for it in listed(place)])]
     assert left == [(-9, [(0, 2)]), (-9, [(0, 1)]), (-9, []), (0, [])]
     with opened(place.url) as engine:
         assert Session(engine, "main").status() == Status()
@@ -386,13 +390,6 @@ def test_reclaim_refuses_a_folder_a_malformed_id_and_a_missing_log(place, tmp_pa
     assert listed(place) == [] and place.sql("SELECT to_regnamespace('{}')") == [(None,)]
 
 
-def test_a_schema_that_records_no_hosts_is_not_migrated_unasked(place):
-    restore_recording(place, 1)
-    assert "no silent host holds anything" in doctor(place).out
-    assert "schema is of version 1" in run(place.url, "reclaim", "north", status=1).err
-    assert place.sql("SELECT version FROM {}.log") == [(1,)]
-
-
 RELEASED = """
 import os, signal, sys
 from durafold import cleanup
@@ -404,10 +401,12 @@ with open_engine(sys.argv[1], cleanup.MACHINES, handlers=cleanup.HANDLERS) as en
 
 
 @pytest.mark.thorough
-def test_what_a_host_of_the_last_release_held_is_reclaimed_by_force(place, last_release, tmp_path):
+def test_what_a_host_of_the_last_release_held_needs_force(place, last_release, tmp_path):
     argv = [*last_release.python(RELEASED), place.url, tmp_path / "scratch"]
     assert subprocess.run(argv, env={**ENVIRONMENT, "DURAFOLD_HOST_ID": "north"}).returncode == -9
     assert "does not record when a host is heard from" in doctor(place).out
+    assert "schema is of version 1" in run(place.url, "reclaim", "north", status=1).err
+    assert place.sql("SELECT version FROM {}.log") == [(1,)]
     assert "1 lease from north" in run(place.url, "reclaim", "north", "--force").out
     assert "no silent host holds anything" in doctor(place).out
 
