@@ -2,9 +2,11 @@
 
 from typing import Literal
 
-from durafold import Command, Effect, Event, Machine, Refused, State, Timer
+from durafold import Command, Effect, Event, Machine, Refused, Send, State, Timer
 
 _MOST_JOBS = 3
+SMALL = frozenset({0, 1, 2, 3})
+"""The balances that are searched for."""
 
 
 class Account(State):
@@ -79,4 +81,21 @@ def pending(state) -> list[Work | Timer]:
     return [*map(Work, state.jobs), *(Timer(at, Finish(f"rang {job}", job)) for job, at in alarms)]
 
 
-account = Machine("account", Account, decide, evolve, pending)
+class Code:
+    """Two machines that are alike. Versions differ only in that the log tells them apart."""
+
+    def __init__(self, version):
+        self.machines = [
+            Machine(name, Account, decide, evolve, pending, index=["balance"], version=version)
+            for name in ("account", "savings")
+        ]
+
+    def of(self, key):
+        return self.machines[key.endswith("2")]
+
+    def sends(self, commands):
+        return [Send(self.of(key), key, command) for key, command in commands]
+
+
+CODES = [Code(version) for version in (1, 2, 3)]
+account = CODES[0].machines[0]

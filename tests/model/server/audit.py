@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from durafold import LockTimeout, OutcomeUnknown, Refused, StorageError
-from tests.model.server.accounts import Account, Finished, Moved, decide, evolve, pending
+from tests.model.server.accounts import SMALL, Account, Finished, Moved, decide, evolve, pending
 
 _EVENTS = {"Moved": Moved, "Finished": Finished}
 _KEEP_HISTORY = """
@@ -46,6 +46,7 @@ class Call:
     """The cause of its events."""
     key: str = ""
     sends: list = field(default_factory=list)
+    """Keys, with commands."""
     id: str | None = None
     force: bool = False
     began: float = 0.0
@@ -167,7 +168,7 @@ def _replay(commits, calls):
         if id := first.get("command_id"):
             require(id not in ids, "a command id commits once", commit)
             sends = calls[first["cause"]].sends
-            ids[id], named[id] = _decided(sends, before), {it.key for it in sends}
+            ids[id], named[id] = _decided(sends, before), {key for key, _ in sends}
         moments.append(Moment(commit[-1]["seq"], states, ids))
     return moments
 
@@ -175,15 +176,15 @@ def _replay(commits, calls):
 def _decided(sends, moment):
     """The marks of its events and the version, for each. Or the refusal."""
     states, answers = dict(moment.states), []
-    for send in sends:
-        state, version = states.get(send.key, (Account(), 0))
+    for key, command in sends:
+        state, version = states.get(key, (Account(), 0))
         try:
-            events = decide(state, send.command, SimpleNamespace(key=send.key, now=0.0))
+            events = decide(state, command, SimpleNamespace(key=key, now=0.0))
         except Refused as error:
             return str(error)
         for event in events:
             state, version = evolve(state, event), version + 1
-        states[send.key] = state, version
+        states[key] = state, version
         answers.append(([(it.mark, it.seen) for it in events], version))
     return answers
 
@@ -206,6 +207,8 @@ def _expected(call, moment):
             return _decided(call.sends, moment)
         case "get":
             return state if version else None
+        case "find":
+            return state if version and state.balance in SMALL else None
         case "wait":
             return state
         case "erase" if pending(state) and not call.force:
@@ -231,7 +234,7 @@ def _check_calls(history, commits, moments, calls):
     visible = [*acknowledged, *((it.at, it.entry["seq"] - 1) for it in starts)]
     for call in calls:
         require(call.error is None or call.is_usual, "only the links fail", call)
-        if call.kind in ("retry", "compact"):
+        if call.kind in ("retry", "compact", "discard"):
             continue
         require(len(its := made[call.mark]) <= 1, "a call commits once", call)
         if its:

@@ -24,15 +24,15 @@ from durafold import (
     HistoryCompacted,
     LockTimeout,
     Retry,
-    Send,
     StorageError,
     open_engine,
 )
+from durafold.log.reading import open_store
 from durafold.runtime.acting import ACTING
 from durafold.runtime.engine import open_with
 from durafold.runtime.wiring import CACHE_BYTES, Options
 from tests.model.server import audit
-from tests.model.server.accounts import Finish, Move, Work, account
+from tests.model.server.accounts import CODES, SMALL, Finish, Move, Work
 from tests.model.server.audit import Call, Run, Violation, require
 from tests.model.server.network import MISHAPS, Link
 from tests.support import postgres
@@ -43,10 +43,12 @@ CALLS = {
     "repeat": 4,
     "get": 3,
     "wait": 1,
+    "find": 1,
     "retry": 2,
     "erase": 1,
     "compact": 0.3,
     "reopen": 0.3,
+    "discard": 0.1,  # The table, which is then filled again from the log.
 }
 _PATIENCE = 60
 """Seconds, for a hang."""
@@ -63,6 +65,7 @@ class Weather:
     jitter: float
     is_pooled: bool
     is_cramped: bool
+    versions: int
     lease: float = 0.5
     length: int = 150
     """In calls, of all engines together."""
@@ -80,6 +83,7 @@ class Weather:
             jitter=random.choice([0, 0.003, 0.015]),
             is_pooled=random.random() < 0.6,
             is_cramped=random.random() < 0.4,
+            versions=random.choice([1, 1, 2, 3]),
         )
 
 
@@ -90,7 +94,7 @@ class Cluster:
         self.keys = [f"k{n}" for n in range(weather.keys)]
         self.is_calm = False
         self._marks = (f"m{n}" for n in itertools.count())
-        self._ready = {}
+        self._ready, self._codes = {}, {}
 
     async def play(self, links):
         async with trio.open_nursery() as nursery:
@@ -106,12 +110,10 @@ class Cluster:
     async def _host(self, link):
         weather = self.weather
         url = self.place.at(link, lease=weather.lease, sslmode="disable", gssencmode="disable")
-        concurrency = self.random.choice([1, 2, 256])
-        handler = Handler(
-            self._work, retry=Retry(delay=0.02, max_delay=0.2), concurrency=concurrency
-        )
         while True:
-            options = Options(url, [account], [handler], weather.lease, close_timeout=0.05)
+            code = self.random.choice(CODES[: weather.versions])
+            timeouts = {"lock_timeout": weather.lease, "close_timeout": 0.05, "rollback_after": 0.3}
+            options = Options(url, code.machines, [self._handler(code)], **timeouts)
             options.cache_bytes = 0 if weather.is_cramped else CACHE_BYTES
             async with contextlib.AsyncExitStack() as stack:
                 try:
@@ -119,6 +121,7 @@ class Cluster:
                 except (StorageError, LockTimeout):
                     await trio.sleep(0.05)
                     continue
+                self._codes[engine] = code
                 async with trio.open_nursery() as life:
                     life.start_soon(engine.failed)
                     life.start_soon(
@@ -129,12 +132,19 @@ class Cluster:
                             senders.start_soon(self._keep_calling, engine, life.cancel_scope)
                     self._ready[link] = engine
 
+    def _handler(self, code):
+        async def work(effect: Work, attempt, engine):
+            return await self._work(code, effect, attempt, engine)
+
+        retry, concurrency = Retry(delay=0.02, max_delay=0.2), self.random.choice([1, 2, 256])
+        return Handler(work, retry=retry, concurrency=concurrency)
+
     async def _follow(self, engine, key):
-        after = 0
+        after, machine = 0, key and self._codes[engine].of(key)
         while True:
             self.feeds.append((key, after, records := []))
             try:
-                async for record in engine.subscribe(after, machine=key and account, key=key):
+                async for record in engine.subscribe(after, machine=machine, key=key):
                     records.append(record)
             except HistoryCompacted as error:
                 after = error.first_kept - 1
@@ -159,7 +169,7 @@ class Cluster:
         if kind not in ("send", "send_all", "repeat"):
             return Call(kind, mark, random.choice(self.keys), force=random.random() < 0.5)
         keys = random.choices(self.keys, k=1 if kind == "send" else random.choice([2, 2, 3]))
-        sends = [Send(account, key, self._move(f"{mark}.{n}")) for n, key in enumerate(keys)]
+        sends = [(key, self._move(f"{mark}.{n}")) for n, key in enumerate(keys)]
         return Call("send", mark, sends=sends, id=mark if random.random() < 0.4 else None)
 
     def _move(self, mark):
@@ -172,7 +182,7 @@ class Cluster:
         self.calls.append(call)
         call.began = time.time()
         try:
-            call.result = await _perform(engine, call)
+            call.result = await self._perform(engine, call)
         except Error as error:
             call.error = error
         except trio.Cancelled:
@@ -181,7 +191,32 @@ class Cluster:
         finally:
             call.ended = time.time()
 
-    async def _work(self, effect: Work, attempt, engine):
+    async def _perform(self, engine, call):
+        code = self._codes[engine]
+        machine, key, options = code.of(call.key), call.key, {"cause": call.mark}
+        match call.kind, code.sends(call.sends):
+            case "send", [it]:
+                options["command_id"] = call.id
+                return [await engine.send(it.machine, it.key, it.command, **options)]
+            case "send", sends:
+                return await engine.send_all(sends, command_id=call.id, **options)
+            case "get", _:
+                return await engine.get(machine, key)
+            case "wait", _:
+                return await engine.wait(machine, key, lambda state: True)
+            case "find", _:
+                page = await engine.find(machine, where={"balance": SMALL}, limit=1000)
+                return page.states.get(key)
+            case "erase", _:
+                return await engine.erase(machine, key, force=call.force, **options)
+            case "retry", _:
+                return await engine.retry(**options)
+            case "compact", _:
+                return await engine.compact(keep_bytes=2000 * call.force)
+            case "discard", _:
+                return await trio.to_thread.run_sync(_discard_the_table, self.place.url)
+
+    async def _work(self, code, effect, attempt, engine):
         random, claim = self.random, ACTING.get().claim
         run = Run(next(self._marks), attempt.idempotency_key, attempt.uncertain, claim)
         run.rivals = [it.mark for it in self.runs if it.id == run.id and it.is_holding]
@@ -190,15 +225,13 @@ class Cluster:
             if not self.is_calm:
                 await trio.sleep(random.choice([0, 0, 0.02, 0.1, 0.4]))
                 if random.random() < 0.4:  # No rival writes this key, so only the fence guards it.
-                    await engine.send(account, run.mark, Move(run.mark, 1))
+                    await engine.send(code.of(run.mark), run.mark, Move(run.mark, 1))
                 if random.random() < 0.3:
                     raise AttemptFailed("bad luck", park=random.random() < 0.6)
         finally:
             run.is_over = True
-        sends = [Send(account, attempt.key, Finish(run.mark, effect.job))]
-        return sends + [Send(account, random.choice(self.keys), Move(f"{run.mark}+", 1))] * (
-            random.random() < 0.3
-        )
+        others = [(random.choice(self.keys), Move(f"{run.mark}+", 1))] * (random.random() < 0.3)
+        return code.sends([(attempt.key, Finish(run.mark, effect.job)), *others])
 
     async def _settle(self, engines):
         """Without mishaps every effect is run, no row is left, and each engine has the states."""
@@ -219,32 +252,19 @@ class Cluster:
             if audit.has_parked(history):
                 await self._call(engines[0], self._make_up("retry"))
             await trio.sleep(0.1)
-        while "compact" in self.weather.calls:  # Which reads all of the last base.
-            await self._call(engines[0], call := Call("compact", next(self._marks)))
-            if call.error is None or not call.is_usual:
-                break
+        for engine in engines if "compact" in self.weather.calls else ():  # To read the last base.
+            await self._call(engine, Call("compact", next(self._marks)))
         for engine, key in itertools.product(engines, self.keys):
             await self._call(engine, Call("get", next(self._marks), key))
 
 
-async def _perform(engine, call):
-    match call.kind:
-        case "send":
-            return await engine.send_all(call.sends, command_id=call.id, cause=call.mark)
-        case "get":
-            return await engine.get(account, call.key)
-        case "wait":
-            return await engine.wait(account, call.key, lambda state: True)
-        case "erase":
-            return await engine.erase(account, call.key, force=call.force, cause=call.mark)
-        case "retry":
-            return await engine.retry(cause=call.mark)
-        case "compact":
-            return await engine.compact(keep_bytes=2000 * call.force)
+def _discard_the_table(url):
+    with contextlib.closing(open_store(url)) as store:
+        store.database.discard()
 
 
 async def _create(url):
-    async with open_engine(url, [account]):
+    async with open_engine(url, CODES[0].machines):
         pass
 
 

@@ -11,7 +11,13 @@ from tests.support import postgres
 
 _MOST_HISTORIES = 40
 """For a planted fault. Most are caught in the first."""
-CALM = {"mishaps": [], "jitter": 0, "engines": 2, "calls": ["send", "send_all", "repeat"]}
+CALM = {
+    "mishaps": [],
+    "jitter": 0,
+    "engines": 2,
+    "versions": 1,
+    "calls": ["send", "send_all", "repeat"],
+}
 INSTANCES, IDS = (
     f"WHERE s <> coalesce((SELECT seq FROM table_{it}" for it in ("instances", "receipts")
 )
