@@ -42,11 +42,25 @@ STANDINGS = f"""
     FROM unnest($1::bigint[], $2::bigint[]) WITH ORDINALITY seat (m, e, n)
 """
 
-_SHIFTED = "'+' || head.last_seq || ' ' || {}"
-_NUMBERED = (
-    f"CASE WHEN {{0}} > {PROVISIONAL} THEN {{0}} - {PROVISIONAL} + head.last_seq ELSE {{0}} END"
-)
-_FIELD_NAMES = ", ".join(FIELDS)
+_GIVEN_FACTS = """unnest(
+    read_m[:written], read_key[:written], read_seq[:written], row_last, row_born, row_flags,
+    string_to_array(row_facts, E'\\n')
+) given (m, k, s, last, b, f, facts)"""
+_FACT_COLUMNS = "seq, born, flags, data"
+_FACTS = f"""head.last_seq + last,
+    CASE WHEN b > {PROVISIONAL} THEN b - {PROVISIONAL} + head.last_seq ELSE b END, f, shift || facts
+"""
+
+_GIVEN_STATES = f"""unnest(
+    state_e, read_key[:written], read_seq[:written], row_last, state_listed, state_review,
+    state_ended, string_to_array(state_data, E'\\n', '-'), state_kept,
+    {", ".join(f"state_{it}" for it in FIELDS)}
+) given (e, k, s, last, l, r, t, d, c, {", ".join(f"given_{it}" for it in FIELDS)})"""
+_STATE_COLUMNS = f"seq, listed, review, ended, data, kept, {', '.join(FIELDS)}"
+_STATE = f"""head.last_seq + last, l, r, t, shift || d,
+    CASE WHEN c = '' THEN c ELSE coalesce(shift || c, {{}}) END,
+    {", ".join(f"given_{it}" for it in FIELDS)}
+"""
 
 # commits.py says what each parameter holds.
 _COMMIT_BATCH = f"""
@@ -56,11 +70,11 @@ CREATE FUNCTION commit_batch(
     seat_m bigint[], seat_e bigint[], seat_written integer[], seat_review boolean[],
     read_m bigint[], read_key text[], read_seq bigint[],
     id_m bigint[], id_name text[], id_seq bigint[],
-    row_last integer[], row_born bigint[], row_flags integer[], row_facts text[],
+    row_last integer[], row_born bigint[], row_flags integer[], row_facts text,
     state_e bigint[], state_listed integer[], state_review integer[], state_ended bigint[],
-    state_data text[], state_kept text[], {", ".join(f"state_{it} text[]" for it in FIELDS)},
+    state_data text, state_kept text[], {", ".join(f"state_{it} text[]" for it in FIELDS)},
     event_key bigint[], event_crc bigint[], event_place integer[],
-    event_machine text[], event_rest text[], size bigint, more jsonb
+    event_machine text, event_rest text, size bigint, more jsonb
 ) RETURNS json {PLANNED_ONCE} AS $$
 DECLARE
     head appends;
@@ -71,6 +85,8 @@ DECLARE
     stale_ids integer[];
     mine timestamptz;
     taken text[];
+    shift text;
+    updated integer := 0;
 BEGIN
     IF count > 0 OR turn_seconds > 0 THEN
         PERFORM pg_advisory_xact_lock(lock_id);
@@ -117,7 +133,9 @@ BEGIN
     END IF;
     IF cardinality(stale) > 0 OR cardinality(stale_ids) > 0 THEN
         IF turn_seconds > 0 THEN
-            PERFORM set_config('synchronous_commit', 'off', true);
+            IF current_setting('synchronous_standby_names') = '' THEN
+                PERFORM set_config('synchronous_commit', 'off', true);
+            END IF;
             DELETE FROM turns WHERE until < clock_timestamp() - interval '10 seconds';
             INSERT INTO turns VALUES (
                 me, clock_timestamp(), clock_timestamp() + make_interval(secs => turn_seconds),
@@ -133,34 +151,33 @@ BEGIN
     END IF;
 
     SELECT * INTO head FROM appends ORDER BY last_seq DESC LIMIT 1;
+    shift := '+' || head.last_seq || ' ';
     INSERT INTO events (seq, key_crc, crc, machine, entry)
     SELECT head.last_seq + n, k, c | (((head.last_seq + n) % 1073741824 + 1) << 32), m,
         '{{"seq":' || head.last_seq + n
         || CASE WHEN p > 0 THEN ',"commit":' || head.last_seq + n - p ELSE '' END || rest
-    FROM unnest(event_key, event_crc, event_place, event_machine, event_rest)
-        WITH ORDINALITY given (k, c, p, m, rest, n);
+    FROM unnest(
+        event_key, event_crc, event_place, string_to_array(event_machine, E'\\n'),
+        string_to_array(event_rest, E'\\n')
+    ) WITH ORDINALITY given (k, c, p, m, rest, n);
     INSERT INTO appends VALUES (head.last_seq + count, head.bytes + size, batch);
 
-    INSERT INTO table_instances (machine, key, seq, born, flags, data)
-    SELECT m, k, head.last_seq + last, {_NUMBERED.format("b")}, f, {_SHIFTED.format("facts")}
-    FROM unnest(read_m[:written], read_key[:written], row_last, row_born, row_flags, row_facts)
-        given (m, k, last, b, f, facts)
-    ON CONFLICT (machine, key) DO UPDATE
-    SET seq = excluded.seq, born = excluded.born, flags = excluded.flags, data = excluded.data;
-
-    INSERT INTO table_states (edition, key, seq, listed, review, ended, data, kept, {_FIELD_NAMES})
-    SELECT e, k, head.last_seq + last, l, r, t, {_SHIFTED.format("d")},
-        CASE WHEN c = '' THEN c ELSE {_SHIFTED.format("c")} END, {_FIELD_NAMES}
-    FROM unnest(
-        state_e, read_key[:written], row_last, state_listed, state_review, state_ended,
-        state_data, state_kept, {", ".join(f"state_{it}" for it in FIELDS)}
-    ) given (e, k, last, l, r, t, d, c, {_FIELD_NAMES})
-    WHERE d IS NOT NULL
-    ON CONFLICT (edition, key) DO UPDATE
-    SET seq = excluded.seq, listed = excluded.listed, review = excluded.review,
-        ended = excluded.ended, data = excluded.data,
-        kept = coalesce(excluded.kept, table_states.kept),
-        {", ".join(f"{it} = excluded.{it}" for it in FIELDS)};
+    -- An update costs half of what an insert does that meets a conflict.
+    IF 0 < ANY (read_seq[:written]) THEN
+        UPDATE table_instances SET ({_FACT_COLUMNS}) = ({_FACTS})
+        FROM {_GIVEN_FACTS} WHERE s > 0 AND machine = m AND key = k;
+        UPDATE table_states SET ({_STATE_COLUMNS}) = ({_STATE.format("kept")})
+        FROM {_GIVEN_STATES} WHERE s > 0 AND d IS NOT NULL AND edition = e AND key = k;
+        GET DIAGNOSTICS updated = ROW_COUNT;
+    END IF;
+    IF updated < written THEN
+        INSERT INTO table_instances (machine, key, {_FACT_COLUMNS})
+        SELECT m, k, {_FACTS} FROM {_GIVEN_FACTS} WHERE s = 0;
+        INSERT INTO table_states (edition, key, {_STATE_COLUMNS})
+        SELECT e, k, {_STATE.format("NULL")} FROM {_GIVEN_STATES}
+        WHERE d IS NOT NULL
+        AND (s = 0 OR (SELECT true FROM table_states WHERE edition = e AND key = k) IS NULL);
+    END IF;
 
     -- An edition that has had every commit to itself is complete, up to one that another makes.
     FOR n IN 1 .. cardinality(seat_m) LOOP
@@ -187,7 +204,7 @@ BEGIN
     IF more ? 'receipts' THEN
         INSERT INTO table_receipts (machine, name, seq, at, data)
         SELECT (it->>0)::bigint, it->>1, head.last_seq + (it->>2)::bigint, (it->>3)::bigint,
-            {_SHIFTED.format("(it->>4)")}
+            shift || (it->>4)
         FROM jsonb_array_elements(more->'receipts') it
         ON CONFLICT (machine, name) DO UPDATE
         SET seq = excluded.seq, at = excluded.at, data = excluded.data;
@@ -226,7 +243,7 @@ BEGIN
                 ) IS NULL),
                 taker IS NOT NULL OR NOT is_new
             FROM given
-            ON CONFLICT (id) DO UPDATE SET due = excluded.due
+            ON CONFLICT (id) DO UPDATE SET due = excluded.due, effect = excluded.effect
             RETURNING id, holder
         )
         SELECT ARRAY(SELECT id FROM put WHERE holder IS NOT NULL) INTO taken;
