@@ -47,9 +47,9 @@ class Standing(Struct, array_like=True):
     """Grows when a state that needs a review is written."""
 
 
-class Read(NamedTuple):
+class Read(Struct, gc=False):
     seat: Seat
-    key: str
+    name: tuple[str, str]
     seq: int
     """Of its last record. 0 if it has none."""
 
@@ -71,8 +71,9 @@ class Written(Struct, gc=False):
     """What a commit makes of one instance. Its numbers are provisional."""
 
     facts: Facts
-    state: StateRow | None
-    kept: str | None
+    flags: int
+    state: StateRow | None = None
+    kept: str | None = None
     """A large state, as it is kept apart. None to leave that as it is, and "" for none."""
     due: Sequence[Due] = ()
     closed: Sequence[str] = ()
@@ -96,8 +97,14 @@ class Proposal(Struct):
     """If it conflicts, the seconds for which it keeps a place in line for its instances."""
 
 
-class Verdict(Struct, array_like=True):
-    outcome: Literal["done", "conflict", "outdated", "lost", "fenced"]
+Outcome = Literal["done", "conflict", "outdated", "lost", "fenced"]
+
+News = dict[int, list[Entry] | None]
+"""The entries of the instances that have changed, by position, or None if they are many or gone."""
+
+
+class Verdict(Struct):
+    outcome: Outcome
     """Unless it is "done", nothing was appended."""
     outlook: Outlook
     """Of the log just before."""
@@ -105,6 +112,8 @@ class Verdict(Struct, array_like=True):
     """Which reads, from 1, have changed or are another's turn."""
     stale_ids: list[int] = []
     taken: list[str] = []
+    news: News | None = None
+    """After a conflict, of all the reads that found a record. None if too many have changed."""
     was_in_doubt: bool = False
     """Its answer was lost, so `taken` is not known."""
 
@@ -171,9 +180,8 @@ class Server(Store, Protocol):
 
     def look(self, seats: Sequence[Seat], most_keys: int, trade: Trade | None = None) -> Look: ...
 
-    def news(self, reads: Sequence[tuple[str, Read, int]]) -> dict[int, list[Entry] | None]:
-        """Takes each with its machine, and the `seq` up to which it is known to be unchanged. Gives
-        the entries of those that have changed, by position, or None if they are many or gone."""
+    def news(self, reads: Sequence[tuple[Read, int]]) -> News:
+        """Takes each with the `seq` up to which it is known to be unchanged."""
 
     def go_live(self, name: str, seat: Seat, owing: Iterable[list[Facts]]) -> None:
         """Let commits write a machine's rows from now on, if the table has all its events."""

@@ -13,7 +13,6 @@ from durafold.log.postgres.connection import Value
 from durafold.log.postgres.schema import key_crc
 from durafold.log.server import Proposal
 from durafold.log.table import rows
-from durafold.log.table.reading import Seat
 from durafold.log.table.rows import PROVISIONAL
 from durafold.log.table.schema import FIELDS
 
@@ -34,14 +33,15 @@ def numbers(values: Sequence[int | bool | None]) -> str:
 
 def texts(values: Sequence[str | None]) -> bytes:
     """An array in binary form, in which no character is special."""
-    return _array([it if it is None else it.encode() for it in values])
-
-
-def _array(values: Sequence[bytes | None]) -> bytes:
     if not values:
         return struct.pack(">iii", 0, 0, _TEXT)
-    parts = [_NULL if it is None else _length(len(it)) + it for it in values]
+    parts = [_NULL if it is None else _length(len(data := it.encode())) + data for it in values]
     return struct.pack(">iiiii", 1, 1, _TEXT, len(values), 1) + b"".join(parts)
+
+
+def _lines(values: list[str]) -> bytes:
+    """Quicker than an array, for what has no line break."""
+    return "\n".join(values).encode()
 
 
 def places_of(entries: list[Entry]) -> list[int]:
@@ -57,37 +57,35 @@ def renumber(entries: list[Entry], places: list[int], after: int) -> None:
 def parameters(proposal: Proposal, places: list[int]) -> list[Value]:
     """From `seat_m` on. It leaves the entries without numbers."""
     reads, written, ids = proposal.reads, proposal.written, proposal.ids
-    seats: dict[Seat, tuple[int, bool]] = {it.seat: (0, False) for it in reads}
-    seats |= {it[0]: (0, False) for it in ids}
-    for read, it in zip(reads, written, strict=False):
-        revision, review = seats[read.seat]
-        seats[read.seat] = (
-            max(revision, it.facts.revision, 1),
-            review or bool(it.state and it.state.review),
-        )
     facts, states = [it.facts for it in written], [it.state for it in written]
-    indexed = max((len(it.fields) for it in states if it), default=0)
+    changed = [it.seat for it in reads[: len(written)]]
+    seats = dict.fromkeys([*(it.seat for it in reads), *(it[0] for it in ids)], 0)
+    for seat, revision in set(zip(changed, [it.revision for it in facts], strict=True)):
+        seats[seat] = max(seats[seat], revision, 1)
+    reviews = {seat for seat, it in zip(changed, states, strict=True) if it and it.review}
+    indexed = max([len(it.fields) for it in states if it], default=0)
+    kept = [it.kept for it in written]
     return [
         numbers([it.machine for it in seats]),
         numbers([it.edition for it in seats]),
-        numbers([it[0] for it in seats.values()]),
-        numbers([it[1] for it in seats.values()]),
+        numbers(list(seats.values())),
+        numbers([it in reviews for it in seats]),
         numbers([it.seat.machine for it in reads]),
-        texts([spell_text(it.key) for it in reads]),
+        texts([spell_text(it.name[1]) for it in reads]),
         numbers([it.seq for it in reads]),
         numbers([it[0].machine for it in ids]),
         texts([rows.receipt_name(it[1], it[2]) for it in ids]),
         numbers([it[3] for it in ids]),
         numbers([it.trace.seq - PROVISIONAL for it in facts]),
         numbers([it.trace.born for it in facts]),
-        numbers([rows.flags_of(it.instance()) for it in facts]),
-        texts([rows.seal(it) for it in facts]),
-        numbers([it.seat.edition for it in reads[: len(written)]]),
+        numbers([it.flags for it in written]),
+        _lines([rows.seal(it) for it in facts]),
+        numbers([it.edition for it in changed]),
         numbers([it.listed if it else None for it in states]),
         numbers([it.review if it else None for it in states]),
         numbers([it.ended if it else None for it in states]),
-        texts([it.data if it else None for it in states]),
-        texts([it.kept for it in written]),
+        _lines([it.data if it else "-" for it in states]),
+        texts(kept if any(it is not None for it in kept) else []),
         *(
             texts([it.fields[n] if it and n < len(it.fields) else None for it in states])
             if n < indexed
@@ -108,8 +106,8 @@ def _events(entries: list[Entry], places: list[int]) -> list[Value]:
         numbers([key_crc(it.key) for it in entries]),
         numbers([zlib.crc32(rest) ^ place for rest, place in zip(rests, places, strict=True)]),
         numbers(places),
-        texts([it.machine for it in entries]),
-        _array(rests),
+        _lines([it.machine for it in entries]),
+        b"\n".join(rests),
         sum(map(len, rests)) + (_ROW_BYTES + _START) * len(rests),
     ]
 
@@ -121,6 +119,8 @@ def _more(proposal: Proposal) -> str | None:
         row = [seat.machine, name, it.commit - PROVISIONAL, it.at, rows.seal(it)]
         more.setdefault("receipts", []).append(row)
     for n, one in enumerate(proposal.written, 1):
+        if not one.flags and not one.closed:
+            continue
         key = one.facts.key
         for id, effect, *rest in one.due:
             row = [id, n, rows.seal((0, key)), spell_text(effect), *rest]

@@ -24,7 +24,7 @@ from durafold.log.postgres.connection import (
     awaiting_standbys,
     number,
 )
-from durafold.log.postgres.functions.commit import STANDINGS
+from durafold.log.postgres.functions.commit import MOST_NEWS, STANDINGS
 from durafold.log.postgres.schema import Damage
 from durafold.log.postgres.sessions import Session, Sessions
 from durafold.log.postgres.source import END, PostgresSource, decode_rows
@@ -33,6 +33,8 @@ from durafold.log.revisions import Presence, Revision
 from durafold.log.server import (
     Busy,
     Look,
+    News,
+    Outcome,
     Outlook,
     Proposal,
     Read,
@@ -49,7 +51,6 @@ from durafold.log.table.rows import Facts
 T = TypeVar("T")
 
 _SETTLE_PAUSE_SECONDS = 0.02
-_MOST_NEWS = 50
 
 _COMPACTION_POINT = """
     SELECT greatest(last_seq, first_seq - 1) FROM log, (
@@ -64,25 +65,21 @@ _FIND_BATCH = """
     SELECT (SELECT max(last_seq) FROM appends WHERE last_seq > $2 AND id = $1), first_seq FROM log
 """
 
-_NEWS = f"""
-    SELECT n, present, after >= (SELECT first_seq - 1 FROM log), found.crcs, found.lines
-    FROM (
-        SELECT *, coalesce(
-            (SELECT seq FROM table_instances WHERE machine = m AND key = k), 0
-        ) AS present
-        FROM unnest($1::bigint[], $2::text[], $3::bigint[], $4::bigint[], $5::bigint[])
-            WITH ORDINALITY given (m, k, s, c, after, n)
-        OFFSET 0
-    ) asked, LATERAL (
-        SELECT string_agg(int8send(crc), '') AS crcs, string_agg(entry, E'\\n') AS lines FROM (
-            SELECT crc, entry FROM events WHERE key_crc = c AND seq > after
-            ORDER BY key_crc, seq LIMIT {_MOST_NEWS}
-        ) page
-    ) found
-    WHERE present <> s
-"""
+_Told = list[tuple[int, int, bool, str, str]]
+"""A read's position, its present `seq`, whether the log has all that it lacks, and those rows."""
 
-_decode_verdict = msgspec.json.Decoder(Verdict).decode
+
+class _Answer(msgspec.Struct, array_like=True):
+    outcome: Outcome
+    outlook: Outlook
+    stale: list[int] = []
+    stale_ids: list[int] = []
+    taken: list[str] = []
+    told: _Told | None = None
+
+
+_decode_answer = msgspec.json.Decoder(_Answer).decode
+_decode_told = msgspec.json.Decoder(_Told).decode
 _decode_outlook = msgspec.json.Decoder(Outlook).decode
 
 
@@ -230,7 +227,10 @@ class PostgresStore(PostgresSource):
             verdict = Verdict("done", Outlook(after, 0, True, first, self._kept_bytes, known, keys))
             verdict.was_in_doubt = True
         else:
-            verdict = _decode_verdict(answer[0][0])
+            it = _decode_answer(answer[0][0])
+            verdict = Verdict(it.outcome, it.outlook, it.stale, it.stale_ids, it.taken)
+            if it.told is not None:
+                verdict.news = self._news_in(it.told, proposal.reads)
         self._follow(verdict.outlook)
         if verdict.outcome == "done" and entries:
             commits.renumber(entries, places, verdict.outlook.seq)
@@ -288,22 +288,25 @@ class PostgresStore(PostgresSource):
         traded = msgspec.json.decode(answer[2][0] or b"[[],[]]", type=tuple[list[str], list[Taken]])
         return Look(outlook, standings, *traded)
 
-    def news(self, reads: Sequence[tuple[str, Read, int]]) -> dict[int, list[Entry] | None]:
-        asking = (
-            _NEWS,
-            commits.numbers([it.seat.machine for _, it, _ in reads]),
-            commits.texts([spell_text(it.key) for _, it, _ in reads]),
-            commits.numbers([it.seq for _, it, _ in reads]),
-            commits.numbers([schema.key_crc(it.key) for _, it, _ in reads]),
-            commits.numbers([max(it.seq, checked) for _, it, checked in reads]),
+    def news(self, reads: Sequence[tuple[Read, int]]) -> News:
+        asking: Statement = (
+            "SELECT news($1, $2, $3, $4)",
+            commits.numbers([it.seat.machine for it, _ in reads]),
+            commits.texts([spell_text(it.name[1]) for it, _ in reads]),
+            commits.numbers([it.seq for it, _ in reads]),
+            commits.numbers([checked for _, checked in reads]),
         )
-        found: dict[int, list[Entry] | None] = {}
-        for n, present, is_kept, crcs, lines in self._ask(asking, AWAIT_STANDBYS):
-            machine, read, _ = reads[number(n) - 1]
-            every = decode_rows(self.address, read.seq, crcs, lines, narrowed=True)
-            entries = [it for it in every if (it.machine, it.key) == (machine, read.key)]
-            is_whole = number(is_kept) and entries and entries[-1].seq >= number(present)
-            found[number(n) - 1] = entries if is_whole and len(every) < _MOST_NEWS else None
+        told = _decode_told(self._ask(asking, AWAIT_STANDBYS)[0][0])
+        return self._news_in(told, [it for it, _ in reads])
+
+    def _news_in(self, told: _Told, reads: list[Read]) -> News:
+        found: News = {}
+        for n, present, is_kept, crcs, lines in told:
+            read, stored = reads[n - 1], (bytes.fromhex(crcs), lines.encode())
+            every = decode_rows(self.address, read.seq, *stored, narrowed=True)
+            entries = [it for it in every if (it.machine, it.key) == read.name]
+            is_whole = is_kept and entries and entries[-1].seq >= present
+            found[n - 1] = entries if is_whole and len(every) < MOST_NEWS else None
             if any(it.upgrade for it in entries):
                 self.read_revisions()
         return found

@@ -92,10 +92,11 @@ class LiveCache(Cache):
         changed = self._changed.get(self.server.key_checksum(name[1]), 0)
         return checked >= max(self._known_from, changed)
 
-    def is_outdated(self, name: Name) -> bool:
+    def outdated(self, names: list[Name]) -> list[Name]:
         """As far as is known."""
-        changed = self._changed.get(self.server.key_checksum(name[1]), 0) if self._changed else 0
-        return self._checked.get(name, changed) < changed
+        changed, checked, checksum = self._changed, self._checked, self.server.key_checksum
+        known = [it for it in names if it in checked] if changed else []
+        return [it for it in known if checked[it] < changed.get(checksum(it[1]), 0)]
 
     def note_checked(self, names: Iterable[Name], seq: int) -> None:
         """Needs `lock`. A key that is not in memory has been found to have no instance."""
@@ -148,16 +149,9 @@ class LiveCache(Cache):
         known = [it for it in every if it in self.clean]
         for start in range(0, len(known), PAGE):
             some = known[start : start + PAGE]
-            asked = [(it[0], self.read_of(it), self._checked[it]) for it in some]
-            news = self.server.news(asked)
-            for n, entries in news.items():
-                if entries is not None:
-                    self.on_news(entries)
-                elif not self._pass_through(some[n]):
-                    missing.append(some[n])
-            stale = set(missing)
-            with self.lock:
-                self.note_checked([it for it in some if it not in stale], seq)
+            news = self.server.news([(self.read_of(it), self._checked[it]) for it in some])
+            stale = self.take({some[n]: it for n, it in news.items()}, some, seq)
+            missing += [it for it in stale if not self._pass_through(it, seq)]
             has_news = has_news or bool(news)
         for machine in dict.fromkeys(it[0] for it in missing):
             keys, shelf = [key for its, key in missing if its == machine], self.shelves[machine]
@@ -167,7 +161,15 @@ class LiveCache(Cache):
                 has_news = has_news or any(trace.seq for trace, _ in loaded.values())
         return has_news
 
-    def _pass_through(self, name: Name) -> bool:
+    def take(self, news: dict[Name, list[Entry] | None], asked: list[Name], seq: int) -> list[Name]:
+        """Needs `turn`. Returns those whose news were not given."""
+        for entries in filter(None, news.values()):
+            self.on_news(entries)
+        with self.lock:
+            self.note_checked([it for it in asked if news.get(it, True)], seq)
+        return [name for name, entries in news.items() if entries is None]
+
+    def _pass_through(self, name: Name, seq: int) -> bool:
         """Applies every event that it lacks, for one who waits for a state that may not last."""
         after = max(self.clean[name].seq, self._checked[name])
         if not self.wants_every_state(name) or after < self.source.first_seq() - 1:
@@ -175,7 +177,10 @@ class LiveCache(Cache):
         for entries in self.source.select(after, *name).chunks():
             if entries:
                 self.on_news(entries)
-        return self.clean[name].seq > after
+        if has_passed := self.clean[name].seq > after:
+            with self.lock:
+                self.note_checked([name], seq)
+        return has_passed
 
     def _replace(self, machine: str, loaded: Loaded, seq: int) -> None:
         table = self.tables[machine]
@@ -194,7 +199,7 @@ class LiveCache(Cache):
 
     def read_of(self, name: Name) -> Read:
         trace = self.clean.get(name)
-        return Read(self.seat(name[0]), name[1], trace.seq if trace else 0)
+        return Read(self.seat(name[0]), name, trace.seq if trace else 0)
 
     def forget(self, name: Name) -> None:
         self._checked.pop(name, None)

@@ -59,12 +59,12 @@ class ServerBatch(Batch):
         self._scrub_due = 0
 
     def stored(self, name: Name) -> Instance | None:
-        if name[0] not in self._cache.tables:
+        if (table := self._cache.tables.get(name[0])) is None:
             return None
         self.touched.append(name)
         if name not in self.reads:
             self.reads[name] = self._cache.read_of(name)
-        return self._cache.tables[name[0]].instances.get(name[1])
+        return table.instances.get(name[1])
 
     def _find(self, name: Name) -> Instance:
         found = self.stored(name)
@@ -134,11 +134,11 @@ class ServerBatch(Batch):
         before, after = table.instances.get(key), self.drafts[name] if trace.born else None
         trace.spans = [1, trace.seq]  # The server has an index of its own.
         if after is None:
-            self.large[name], written = None, Written(Facts(key, trace), None, None)
+            self.large[name], written = None, Written(Facts(key, trace), schema.GONE)
         else:
-            extra = without_fault(after.extra)
+            extra = after.extra and without_fault(after.extra)
             facts = Facts(key, trace, after.version, after.owed, after.revision, extra)
-            written = Written(facts, None, None)
+            written = Written(facts, rows.flags_of(after))
             if table.machine is not None:
                 self._add_state(written, name, table.machine, after, has_notice)
         if (before and before.owed) or (after and after.owed):

@@ -18,7 +18,7 @@ from durafold.core.errors import ClaimLost, Error, OutcomeUnknown, StorageError,
 from durafold.core.machine import AnyMachine
 from durafold.log.base import BaseReplaced
 from durafold.log.entry import Entry
-from durafold.log.receipts import Receipts, digest
+from durafold.log.receipts import Receipts
 from durafold.log.server import Busy, Look, Outlook, Server, Trade, Verdict
 from durafold.log.store import Store
 from durafold.log.table import opening
@@ -75,8 +75,9 @@ class ServerLedger(Ledger):
         self._is_wary = self._has_served_the_hot = False
         """Whether memory has lately been wrong, so that it is worth asking before deciding."""
         self._in_use = 0
-        self._in_line_since: float | None = None
-        """When the hot batch was last tried in vain. Its place must last until the next try."""
+        self._in_line: tuple[float, list[Id]] | None = None
+        """When the hot batch was last tried in vain, since its place must last until the next try.
+        And those of its command ids that the server has."""
 
     @property
     def sound(self) -> bool:
@@ -132,38 +133,43 @@ class ServerLedger(Ledger):
         self._has_served_the_hot = bool(hot) and (
             len(hot) == len(requests) or not self._has_served_the_hot
         )
-        ids = Ids()
         if self._has_served_the_hot:
-            self._hot |= dict.fromkeys(names := _names(hot), now + _HOT_SECONDS)
-            cache.check([*names, *(name for it in hot for name in it.needs)])
-            self._fetch_ids(cache, _ids(hot), ids)
-            since, self._in_line_since = self._in_line_since or now, None
-            for request in self._round(cache, hot, ids, max(since, now - self.server.lease))[0]:
-                request.is_held_up, self._in_line_since = True, now
-            return
-        requests = [it for it in requests if not it.is_contended] if hot else requests
-        names = _names(requests)
+            self._commit_in_line(cache, hot, now)
+        else:
+            self._commit_freely(cache, [it for it in requests if not it.is_contended])
+
+    def _commit_in_line(self, cache: LiveCache, requests: list[Request], now: float) -> None:
+        ids, (tried_at, known_ids) = Ids(), self._in_line or (now, [])
+        self._in_line = None
+        cache.check([it for it in _names(requests) if it not in cache.clean])
+        self._fetch_ids(cache, known_ids, ids)
+        left, _, stale_ids = self._round(cache, requests, ids, tried_at)
+        for request in left:
+            request.is_held_up = True
+        if left:
+            self._hot |= dict.fromkeys(_names(left), now + _HOT_SECONDS)
+            self._in_line = now, [*stale_ids, *ids]
+
+    def _commit_freely(self, cache: LiveCache, requests: list[Request]) -> None:
+        ids, names = Ids(), _names(requests)
         if self._is_wary:
             self._is_wary = cache.check(names)
-        elif outdated := [it for it in names if cache.is_outdated(it)]:
+        elif outdated := cache.outdated(names):
             cache.check(outdated)
         for tries in range(_TRIES):
             requests, stale, stale_ids = self._round(cache, requests, ids, None)
-            if not requests:
-                return
             if tries and stale:
                 for it in requests:
                     it.is_contended = not stale.isdisjoint(it.needs)
                 requests = [it for it in requests if not it.is_contended]
-                if not requests:
-                    return
-            else:
-                self._is_wary = self._is_wary or bool(stale)
-                cache.check(stale)
+            elif stale:
+                self._is_wary = True
+            if not requests:
+                return
             self._fetch_ids(cache, [*stale_ids, *ids], ids)
 
     def _fetch_ids(self, cache: LiveCache, wanted: Collection[Id], ids: Ids) -> None:
-        """After their instances: if those are unchanged at the commit, nothing erased them since."""
+        """After their instances: if those are unchanged at the commit, none was erased since."""
         for machine in {it[0] for it in wanted}:
             some = [it for it in wanted if it[0] == machine]
             shelf, asked = cache.shelves[machine], [it[1:] for it in some]
@@ -223,11 +229,13 @@ class ServerLedger(Ledger):
         if verdict.outcome == "fenced":
             self.claims.lose_all()
         names, asked = list(batch.reads), list(batch.ids)
-        return (
-            taken,
-            {names[n - 1] for n in verdict.stale},
-            [asked[n - 1] for n in verdict.stale_ids],
-        )
+        unknown = stale = {names[n - 1] for n in verdict.stale}
+        if verdict.news is not None:
+            found = [it.name for it in proposal.reads if it.seq]
+            left = cache.take({names[n]: it for n, it in verdict.news.items()}, found, cache.seq)
+            unknown = stale.difference(found).union(left)
+        cache.check(unknown)
+        return taken, stale, [asked[n - 1] for n in verdict.stale_ids]
 
     def _adopt(
         self,
@@ -484,12 +492,3 @@ class ServerLedger(Ledger):
 
 def _names(requests: list[Request]) -> list[Name]:
     return [(it.machine.name, it.key) for request in requests for it in request.sends]
-
-
-def _ids(requests: list[Request]) -> list[Id]:
-    return [
-        (it.machine.name, it.key, digest(it.key, request.command_id))
-        for request in requests
-        if request.command_id
-        for it in request.sends
-    ]

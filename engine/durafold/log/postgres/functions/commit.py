@@ -62,6 +62,35 @@ _STATE = f"""head.last_seq + last, l, r, t, shift || d,
     {", ".join(f"given_{it}" for it in FIELDS)}
 """
 
+MOST_NEWS = 50
+_MOST_STALE = 64
+"""A conflict brings the news of so many instances. It holds the lock meanwhile."""
+
+_NEWS = f"""
+CREATE FUNCTION news(read_m bigint[], read_key text[], read_seq bigint[], checked bigint[])
+RETURNS json STABLE {PLANNED_ONCE} AS $$
+BEGIN
+    RETURN to_json(ARRAY(
+        SELECT json_build_array(
+            n, present, after >= (SELECT first_seq - 1 FROM log), coalesce(encode(crcs, 'hex'), ''),
+            coalesce(lines, '')
+        ) FROM (
+            SELECT s, n, greatest(s, c) AS after, coalesce(
+                (SELECT seq FROM table_instances WHERE machine = m AND key = k), 0
+            ) AS present
+            FROM unnest(read_m, read_key, read_seq, checked) WITH ORDINALITY given (m, k, s, c, n)
+            WHERE s > 0 OR c IS NOT NULL OFFSET 0
+        ) asked, LATERAL (
+            SELECT string_agg(int8send(crc), '') AS crcs, string_agg(entry, E'\\n') AS lines FROM (
+                SELECT crc, entry FROM events
+                WHERE key_crc = (SELECT key_crc FROM events WHERE seq = present) AND seq > after
+                ORDER BY key_crc, seq LIMIT {MOST_NEWS}
+            ) page
+        ) found
+        WHERE present <> s
+    ));
+END $$"""
+
 # commits.py says what each parameter holds.
 _COMMIT_BATCH = f"""
 CREATE FUNCTION commit_batch(
@@ -142,7 +171,11 @@ BEGIN
                 ARRAY(SELECT m || ' ' || k FROM unnest(read_m, read_key) r (m, k))
             ) ON CONFLICT (engine) DO UPDATE SET until = excluded.until, names = excluded.names;
         END IF;
-        RETURN json_build_array('conflict', seen, stale, coalesce(stale_ids, '{{}}'));
+        RETURN json_build_array(
+            'conflict', seen, stale, coalesce(stale_ids, '{{}}'),
+            '{{}}'::text[], CASE WHEN cardinality(stale) <= {_MOST_STALE}
+                THEN news(read_m, read_key, read_seq, '{{}}') END
+        );
     ELSIF turn_seconds > 0 THEN
         DELETE FROM turns WHERE engine = me;
     END IF;
@@ -270,4 +303,4 @@ BEGIN
     RETURN json_build_array('done', seen, '{{}}'::integer[], '{{}}'::integer[], taken);
 END $$"""
 
-ALL = (_OUTLOOK, _COMMIT_BATCH)
+ALL = (_OUTLOOK, _NEWS, _COMMIT_BATCH)
