@@ -104,7 +104,7 @@ def go_live(
 def _listing(seat: Seat, page: list[Facts]) -> Statement:
     listed = [
         [
-            *(id, spell_text(it.key), rows.seal((0, it.key)), spell_text(owed.effect)),
+            *(id, spell_text(it.key), rows.seal((0, it.key)), spell_text(rows.class_of(owed))),
             *(rows.due_at(owed), rows.is_due_at_once(owed)),
         ]
         for it in page

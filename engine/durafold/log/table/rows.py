@@ -28,6 +28,8 @@ PROVISIONAL = 1 << 61
 """Where a server numbers the events, an engine's rows count from here. The server puts in front of
 each the `seq` that this stands for."""
 
+ANY_CLASS = "*"
+
 _LAST_MICROSECOND = 1 << 62
 _encode = msgspec.json.Encoder().encode
 
@@ -189,6 +191,11 @@ def due_at(owed: Owed) -> int:
 
 def is_due_at_once(owed: Owed) -> bool:
     return owed.retry_at is None and (bool(owed.failures) or owed.effect != Timer.__stored_name__)
+
+
+def class_of(owed: Owed) -> str:
+    """By which workers ask a server for it. One that was renamed has a class in each code."""
+    return ANY_CLASS if any(it.effect != owed.effect for it in owed.same_as) else owed.effect
 
 
 def first_due(owed: Iterable[Owed]) -> dict[str, int]:

@@ -181,7 +181,7 @@ class ServerBatch(Batch):
         written.due = [
             Due(
                 id,
-                it.effect,
+                rows.class_of(it),
                 rows.due_at(it),
                 rows.is_due_at_once(it),
                 id in self.fresh,
