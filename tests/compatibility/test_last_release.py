@@ -67,7 +67,8 @@ def test_a_released_engine_stops_at_the_migration_and_its_effect_keeps_its_key(
         assert hear(old) == str(len(first) + 1), "the command migrates nothing"
         with open_engine(location, [journal, task], handlers=[work]) as engine:
             tell(old, "after")
-            assert "upgrade durafold" in hear(old)
+            # On a server, it may have stopped by itself already.
+            assert hear(old).endswith(("upgrade durafold", "a later durafold wrote it: upgrade"))
             engine.wait(task, "k", is_done, timeout=100)
             lines = engine.send(journal, "k", write("new")).state.lines
     assert (lines, attempts) == ((*first, "before", "new"), [(key, True)])
