@@ -19,10 +19,10 @@ from tests.support.fronts import location
 from tests.support.hosts import SeededHost, VirtualHost, simulated
 from tests.support.invoking import invoke
 from tests.support.machines import Arm, Finish, Want, Work, alarm, is_done, task
-from tests.support.postgres import place
+from tests.support.postgres import place, relay
 from tests.support.programs import eventually
 
-__all__ = ["location", "place"]
+__all__ = ["location", "place", "relay"]
 
 WORKER = """
 import asyncio, ctypes, os, resource, signal, sys, time, trio
@@ -57,8 +57,9 @@ else:
 """
 
 
-def worker(*arguments):
-    argv = [sys.executable, "-c", WORKER, *arguments]
+def worker(location, *arguments):
+    lease = "&lease=2" if location.startswith("postgresql:") else ""  # Each death costs one.
+    argv = [sys.executable, "-c", WORKER, location + lease, *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(argv, cwd=Path(__file__).parents[2], **pipes)
 
@@ -86,6 +87,7 @@ def test_a_handler_that_kills_its_process_is_parked_and_its_neighbours_finish(
         with worker(location, front, how) as process:
             said, complaints = process.communicate(timeout=120)
         statuses.append(process.returncode)
+        assert process.returncode in (0, status), complaints
         assert all(line.endswith(" 1") for line in said.splitlines())
     assert statuses == [status] * 5 + [0]
     assert "Work for task 'deadly' is parked" in complaints
@@ -119,7 +121,7 @@ def test_a_sigkill_from_outside_is_no_failed_attempt(location):
 
 
 @pytest.mark.thorough
-def test_a_connection_that_is_lost_again_and_again_is_no_death(place):
+def test_a_connection_that_is_lost_again_and_again_is_no_death(place, relay):
     runs = []
 
     async def work(effect: Work, attempt):
@@ -128,15 +130,16 @@ def test_a_connection_that_is_lost_again_and_again_is_no_death(place):
             await trio.sleep_forever()
         return Finish()
 
-    sessions = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = %s"
-    url = place.at(application_name=place.schema)
+    url = place.at(relay, lease=0.5)
     with blocking.open_engine(url, [task], handlers=[Handler(work, trio=True)]) as engine:
         engine.send(task, "k", Want())
         for count in range(1, 8):
             eventually(lambda count=count: len(runs) >= count)
-            place.server.sql(sessions, [place.schema])
+            relay.cut()
+            eventually(lambda count=count: runs[count - 1].cancelled)
+            relay.heal()
         eventually(lambda: is_done(engine.state(task, "k")))
-    assert place.sql("SELECT machine FROM {}.snapshots") == []  # It holds the claims' notes.
+    assert place.sql("SELECT note FROM {}.effects WHERE key <> ''") == []
 
 
 @pytest.mark.thorough
@@ -144,15 +147,14 @@ def test_a_note_on_a_server_waits_for_no_disk_and_leaves_appends_waiting():
     postgres.require()
     with postgres.Server() as server, contextlib.closing(open_store(server.url())) as store:
         assert store.prepare()
-        server.sql("ALTER SYSTEM SET synchronous_standby_names = 'absent'")
-        server.sql("SELECT pg_reload_conf()")
-        eventually(lambda: server.sql("SHOW synchronous_standby_names") == [("absent",)])
-        claim = store.claim("task", 0)
-        claim.leave(b"a note", wait=True)  # A commit that waited would never end.
-        assert claim.valid()
-        assert claim._connection.call(("SHOW synchronous_commit",)) == [[b"on"]]
-        claim.release()
-        assert store.claim("task", 0).note() == b"a note"
+        session = store.begin_session()
+        row = "INSERT INTO durafold.effects VALUES ('it', 1, '', '', '', 0, %s, true)"
+        server.sql(row, [session.id])
+        server.reload("synchronous_standby_names", "absent")
+        store.leave_note(session, "it", "a note")  # A commit that waited would never show.
+        assert server.sql("SELECT note FROM durafold.effects") == [("a note",)]
+        assert store._ask(("SHOW synchronous_commit",)) == [[b"on"]]
+        server.reload("synchronous_standby_names", "")
 
 
 class Service:

@@ -7,7 +7,7 @@ import pytest
 
 from durafold import WaitTimeout, blocking
 from durafold.runtime import lookout
-from tests.support import cgroups
+from tests.support import cgroups, postgres
 from tests.support.fronts import location
 from tests.support.invoking import invoke
 from tests.support.machines import Finish, Want, Work, is_done, task
@@ -66,7 +66,8 @@ def test_a_stopped_holder_of_a_shard_is_named_by_why_doctor_a_log_line_and_a_tim
             assert named not in why(lasting)
         holder.send_signal(signal.SIGSTOP)
         eventually(lambda: named in caplog.text)
-        assert "is suspended, and holds up 2 effects: resume it or end it" in caplog.text
+        count = "1 effect" if "://" in lasting else "2 effects"  # A server's claim is on one.
+        assert f"is suspended, and holds up {count}: resume it or end it" in caplog.text
         assert named in why(lasting)
         findings = invoke("doctor", "--json", "--data-dir", lasting, status=1).json["findings"]
         (finding,) = [it for it in findings if it["topic"] == "effects"]
@@ -76,17 +77,22 @@ def test_a_stopped_holder_of_a_shard_is_named_by_why_doctor_a_log_line_and_a_tim
         if "://" not in lasting:
             assert caplog.text.count(named) == 1
         holder.kill()
+        if "://" in lasting:
+            schema = lasting.partition("schema=")[2].partition("&")[0]
+            lapse = f"UPDATE {schema}.sessions SET lease = '0' WHERE name ~ %s"
+            postgres.shared().sql(lapse, [named])
         engine.wait(task, "k", is_done, timeout=60)
 
 
 @pytest.mark.thorough
-def test_a_stopped_holder_of_the_logs_lock_is_named(lasting):
-    with blocking.open_engine(lasting, [task]) as engine:
+def test_a_stopped_holder_of_the_logs_lock_is_named(tmp_path):
+    """On a server, no lock is held while an engine decides."""
+    with blocking.open_engine(tmp_path, [task]) as engine:
         engine.send(task, "k", Want())
-    with program(WRITER, lasting) as writer:
+    with program(WRITER, tmp_path) as writer:
         assert hear(writer) == "deciding"
         writer.send_signal(signal.SIGSTOP)
-        eventually(lambda: f"process {writer.pid} " in why(lasting))
+        eventually(lambda: f"process {writer.pid} " in why(tmp_path))
 
 
 def test_a_holder_in_a_frozen_cgroup_is_named(tmp_path):

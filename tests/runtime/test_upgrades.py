@@ -280,7 +280,7 @@ def test_old_code_gives_up_a_shard_in_which_new_code_has_work(shop):
         web.send(older, "o", Place())
         new.send(newer, "o", Note())
         with shop.open(older) as old:
-            eventually(lambda: len(old._ledger.claims.held) == 8)
+            eventually(lambda: old._ledger.remote or len(old._ledger.claims.held) == 8)
             assert is_charged(shop.finish(newer))
     assert [it.machine for it in shop.calls] == [newer]
 

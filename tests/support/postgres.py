@@ -1,7 +1,7 @@
 """A throwaway PostgreSQL server, on a Unix socket and on loopback.
 
 The fixture `postgres_url` gives a place of its own on a server that the whole run shares. A test
-that kills or reconfigures a server starts its own `Server`. `Pooler` puts PgBouncer in front of one.
+that kills or reconfigures a server starts its own `Server`. `Pooler` puts PgBouncer before one.
 """
 
 import contextlib
@@ -195,7 +195,7 @@ class Server:
 
 
 class Pooler:
-    """PgBouncer in transaction mode. Each transaction gets the next of `size` server connections."""
+    """PgBouncer in transaction mode. A transaction gets the next of `size` server connections."""
 
     def __init__(self, server, size=3):
         self._program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")

@@ -62,14 +62,8 @@ class Relay:
         self._refusing = False
         self._flowing.set()
         while self._held:
-            server, request = self._held.pop()
-            with contextlib.suppress(OSError):
-                server.sendall(request)
-                while data := server.recv(1 << 16):
-                    self.late_answers += data
-                    if data.endswith(_IDLE):
-                        break
-            _end(server)
+            link, request = self._held.pop()
+            link.deliver_late(request)
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -95,6 +89,13 @@ class _Link:
     def __init__(self, relay, client, server):
         self._relay, self._client, self._server = relay, client, server
         self._how = self._then = None
+        self._answered = threading.Event()
+
+    def deliver_late(self, request):
+        with contextlib.suppress(OSError):
+            self._server.sendall(request)
+            self._answered.wait()
+        self._close()
 
     def _read(self, end):
         try:
@@ -120,7 +121,7 @@ class _Link:
                     self._strike()
                     return
                 if self._how == "hold_request":
-                    relay._held.append((self._server, data))
+                    relay._held.append((self, data))
                     self._strike()
                     _end(self._client)
                     return
@@ -139,8 +140,13 @@ class _Link:
                     if self._how == "stall_reply":
                         return
                     break
+                if self._how == "hold_request":
+                    self._relay.late_answers += data
+                    if data.endswith(_IDLE):
+                        break
                 if self._how is None:
                     self._client.sendall(data)
+        self._answered.set()
         if self._how not in _SILENCING:
             self._close()
 

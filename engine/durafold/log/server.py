@@ -96,6 +96,10 @@ class Proposal(Struct):
     turn: float = 0.0
     """If it conflicts, the seconds for which it keeps a place in line for its instances."""
 
+    def over(self) -> set[str]:
+        """The effects whose rows it deletes, though they are held."""
+        return {id for it in self.written for id in it.closed if id in self.finished}
+
 
 Outcome = Literal["done", "conflict", "outdated", "lost", "fenced"]
 
@@ -120,7 +124,6 @@ class Verdict(Struct):
 
 class Session(Protocol):
     id: int
-    is_busy: bool
 
     def valid(self) -> bool: ...
 
@@ -149,6 +152,8 @@ class Trade(Struct):
     """Of claims on effects."""
 
     session: Session
+    number: int
+    """Higher than the last one's, so that a call which arrives late is told from it."""
     horizon: int
     """The effects that are due by then may be taken."""
     returned: list[Returned]
@@ -164,6 +169,8 @@ class Look(NamedTuple):
     """None where the table is lost."""
     returned: list[str]
     taken: list[Taken]
+    crowded: list[bool] | None
+    """For each that was wanted, whether more are due. None if the trade was made before."""
 
 
 class Server(Store, Protocol):
@@ -188,7 +195,8 @@ class Server(Store, Protocol):
 
     def begin_session(self) -> Session: ...
 
-    def end_session(self, session: Session, returned: Sequence[Returned] = ()) -> None: ...
+    def end_session(self, session: Session, returned: Sequence[Returned] = ()) -> bool:
+        """False if the server can't be told. The lease then ends it."""
 
     def leave_note(self, session: Session, id: str, note: str) -> None: ...
 

@@ -60,6 +60,10 @@ class _Book:
         """Effects that were pending by this time may be inherited too, and still in the table."""
 
 
+def _parting(book: _Book) -> bytes:
+    return msgspec.json.encode(Note("", book.counts)) if book.counts else b""
+
+
 class _Turn(NamedTuple):
     job: Job
     answerable_until: float
@@ -246,6 +250,14 @@ class Deaths:
             if job.shard[1] == job.id and not book.flying:
                 self._unsaved.discard(self._books.pop(job.shard))
 
+    def hand_on(self, job: Job) -> None:
+        """The claim on that one effect is to be given back, and its count goes with it."""
+        if job.shard[1] == job.id and (book := self._books.pop(job.shard, None)) is not None:
+            self._survivors.discard(job.id)
+            self._unsaved.discard(book)
+            if book.claim is not None:
+                book.claim.parting = _parting(book)
+
     @property
     def unsaved(self) -> bool:
         return bool(self._unsaved)
@@ -279,7 +291,7 @@ class Deaths:
         notes = []
         for book in self._books.values():
             if book in self._unsaved and (claim := book.claim) is not None:
-                claim.parting = msgspec.json.encode(Note("", book.counts)) if book.counts else b""
+                claim.parting = _parting(book)
                 note = Note(self._ledger.claims.holder, book.counts | self._if_we_died(book))
                 notes.append((claim, msgspec.json.encode(note)))
         self._unsaved.clear()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 
 import trio
@@ -183,6 +184,10 @@ class Effects:
     def awaits_claims(self) -> bool:
         return bool(self._unclaimed)
 
+    @property
+    def is_closing(self) -> bool:
+        return self._closing is not None
+
     def held_up(self) -> dict[Shard, int]:
         """How many jobs that are due wait for each shard."""
         counts = {shard: self._delays.count_due(jobs) for shard, jobs in self._unclaimed.items()}
@@ -204,10 +209,12 @@ class Effects:
         return Load(running, self._held_back - running.keys(), elsewhere, now)
 
     def cancel_lapsed(self) -> None:
-        if not all(claim.valid() for claim in list(self._ledger.claims.held.values())):
-            for job in self._running.values():
-                if job.scope and job.claim and not job.claim.valid():
-                    job.scope.cancel()
+        for job in self._running.values():
+            if job.scope and job.claim and not job.claim.valid():
+                job.scope.cancel()
+
+    def running_claims(self) -> set[Held | None]:
+        return {job.claim for job in self._running.values()}
 
     def follow_claims(self) -> None:
         """After each poll."""
@@ -325,9 +332,17 @@ class Effects:
         jobs = self._jobs[job.name]
         self._leave_phase(jobs.pop(job.id))
         self._leave_shard(job)
+        if self._deaths.troubled:
+            self._deaths.hand_on(job)
         job.phase = "gone"
         if not jobs:
             del self._jobs[job.name]
+
+    def clear_queues(self) -> None:
+        """Of the jobs that have left them, so that their lengths tell how much room there is."""
+        for lane in self._lanes.values():
+            if lane.queue:
+                lane.queue = deque(it for it in lane.queue if it.phase == "queued")
 
     def instances(self) -> Collection[Name]:
         """Those that have jobs."""
@@ -462,7 +477,7 @@ class Effects:
                 other.phase = "new"
         if job.name in self._jobs:
             self._ledger.view.touch(job.name)
-        if not job.lane.queue:
+        if not job.lane.queue or job.lane.queue[-1].phase != "queued":
             self.on_room()
         if job.lane.queue or (self._deaths.troubled and self._deaths.is_busy):
             self._bell.ring()

@@ -11,6 +11,7 @@ import trio
 import durafold
 from durafold import Send, aio, blocking
 from durafold.log.postgres.connection import Connection
+from durafold.log.postgres.store import PostgresStore
 from durafold.log.reading import read_log
 from durafold.runtime.host import Host
 from durafold.runtime.portable import portable
@@ -42,7 +43,7 @@ def loops_stay_free(monkeypatch):
 
         return call
 
-    for name in ("__init__", "call", "post", "notifiers"):
+    for name in ("__init__", "_run", "notifiers"):
         monkeypatch.setattr(Connection, name, checked(getattr(Connection, name)))
     yield
     assert not offences
@@ -52,7 +53,7 @@ def loops_stay_free(monkeypatch):
 def no_news(monkeypatch):
     """Nothing tells an engine of another's commit until it asks."""
     monkeypatch.setattr(Host, "poll_seconds", 1000)
-    monkeypatch.setattr("durafold.runtime.polling._listen", lambda *arguments: None)
+    monkeypatch.setattr(PostgresStore, "listen", lambda *arguments: None)
 
 
 async def finish(effect: Work, attempt):
@@ -72,8 +73,9 @@ async def use_every_method(engine):
     async for record in engine.subscribe(machine=task):
         if record.type == "Finished":
             break
-    assert engine.states(journal)["k"] == engine.state(journal, "k") == receipt.state
-    assert (await engine.retry(), engine.pending_effects(), engine.seq) == ([], [], 25)
+    assert (await engine.retry(), engine.seq, engine.state(journal, "k")) == ([], 25, receipt.state)
+    assert await engine.get(journal, "k") == receipt.state
+    assert engine.pending_effects(task, "k") == []
     assert await engine.compact() == 26
     with pytest.raises(durafold.HistoryCompacted):
         await anext(engine.subscribe())
@@ -84,7 +86,7 @@ async def test_the_trio_front_end_never_waits_for_the_server_on_its_loop(place, 
     async with durafold.open_engine(place.url, everything, handlers=[finish]) as engine:
         log_id = await use_every_method(engine)
     async with durafold.open_engine(place.url, everything) as engine:
-        assert engine.log_id == log_id and is_done(engine.state(task, "k"))
+        assert engine.log_id == log_id and is_done(await engine.get(task, "k"))
 
 
 def test_the_asyncio_front_end_never_waits_for_the_server_on_its_loop(place, loops_stay_free):
@@ -114,21 +116,20 @@ def test_the_blocking_front_end_runs_effects_that_are_certain_where_they_were_co
     assert [it.type for it in records] == ["Wanted", "Written", "Finished"]
 
 
-async def test_concurrent_senders_share_a_commit_of_two_round_trips_and_an_unlock(
-    place, relay, no_news
+async def test_concurrent_senders_share_a_commit_of_one_round_trip(
+    place, relay, no_news, monkeypatch
 ):
+    monkeypatch.setattr("durafold.runtime.server.ledger._DECIDING_SECONDS", 1000)
     async with durafold.open_engine(place.at(relay, lease=3600), [journal]) as engine:
-        with engine._ledger.mutex:
-            engine._ledger.poll = lambda *arguments: None
-        await engine.send(journal, "k", write("a"))
-        relay.requests.clear()
-        async with trio.open_nursery() as nursery:
-            for key in range(256):
-                nursery.start_soon(engine.send, journal, str(key), write("a"))
-        sent, appends = b"".join(relay.requests), place.sql("SELECT count(*) FROM {}.appends")
-    batches = sent.count(b"append_events")
-    assert batches == appends[0][0] - 2 <= 2
-    assert sent.count(b"S\0\0\0\4") - sent.count(b"pg_advisory_unlock") == 2 * batches
+        for burst in range(20):  # Until it has done what it does on opening.
+            relay.requests.clear()
+            async with trio.open_nursery() as nursery:
+                for key in range(256):
+                    nursery.start_soon(engine.send, journal, f"{burst} {key}", write("a"))
+            sent = b"".join(relay.requests)
+            if (trips := sent.count(b"S\0\0\0\4")) == sent.count(b"commit_batch("):
+                break
+    assert trips == sent.count(b"commit_batch(") <= 2
 
 
 def test_subscribers_skip_no_event_while_writers_race(place):

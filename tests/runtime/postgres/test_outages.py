@@ -1,6 +1,7 @@
 """Connections that drop or go silent, engines that stall, and a server that restarts."""
 
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import durafold
 from durafold.blocking import open_engine
 from durafold.core.errors import Unreachable
+from durafold.log.location import find
 from durafold.log.reading import open_source, read_log
 from tests.support import postgres
 from tests.support.machines import Finish, Want, Work, is_done, journal, task, write
@@ -15,7 +17,7 @@ from tests.support.programs import eventually, hear, program, tell
 
 pytestmark = pytest.mark.thorough
 
-APPEND = b"append_events("
+APPEND = b"commit_batch("
 
 
 def stored(place):
@@ -116,9 +118,10 @@ def test_while_the_server_is_away_sends_give_up_reads_go_on_and_the_engine_recov
 
 HOLDER = """
     from durafold import Machine
+    first = ["holding"]
     def decide(state, command: Write, ctx):
-        if not state.lines:
-            say("holding")
+        if first:
+            say(first.pop())
             sys.stdin.readline()
         return decide_journal(state, command, ctx)
     slow = Machine("journal", Journal, decide, evolve_journal)
@@ -127,11 +130,11 @@ HOLDER = """
 """
 
 
-def test_an_engine_that_stalls_with_the_lock_loses_it_and_then_decides_again(place):
-    with program(HOLDER, place.at(lease=1)) as holder:
+def test_an_engine_that_stalls_in_decide_delays_nobody_and_then_decides_again(place):
+    with program(HOLDER, place.at(lease=3600)) as holder:
         assert hear(holder) == "holding"
         holder.send_signal(signal.SIGSTOP)
-        with open_engine(place.url, [journal], lock_timeout=100) as engine:
+        with open_engine(place.at(lease=3600), [journal], lock_timeout=100) as engine:
             engine.send(journal, "k", write("other"))
         holder.send_signal(signal.SIGCONT)
         tell(holder)
@@ -139,25 +142,30 @@ def test_an_engine_that_stalls_with_the_lock_loses_it_and_then_decides_again(pla
     assert stored(place) == ("other", "holder")
 
 
-def test_waiters_name_a_live_holder_and_a_killed_one_blocks_nobody(place):
-    with program(HOLDER, place.at(lease=3600)) as holder:
-        assert hear(holder) == "holding"
-        with (
-            open_engine(place.url, [journal], lock_timeout=0.1) as engine,
-            pytest.raises(durafold.LockTimeout, match=f"durafold process {holder.pid} on"),
-        ):
-            engine.send(journal, "k", write("refused"))
-    with open_engine(place.url, [journal], lock_timeout=100) as engine:
+def test_waiters_name_a_live_holder_of_the_lock_and_go_on_when_it_has_gone(place):
+    import psycopg
+
+    from durafold.log.postgres.connection import lock_key
+
+    with open_engine(place.at(lease=1), [journal], lock_timeout=0.1) as engine:
+        with psycopg.connect(place.server.url(application_name="a-script")) as holder:
+            holder.execute(
+                "SELECT pg_advisory_xact_lock(%s)", [lock_key(find(place.url), "append")]
+            )
+            with pytest.raises(durafold.LockTimeout, match=r"a-script \(server process"):
+                engine.send(journal, "k", write("refused"))
+        engine._runtime.pipeline._lock_timeout = 100
         assert engine.send(journal, "k", write("mine")).state.lines == ("mine",)
 
 
-def test_an_engine_that_stalls_in_the_middle_of_its_append_is_ended_by_a_waiter(place, relay):
+@pytest.mark.parametrize("how", ["half_request", "no_commit"])
+def test_an_engine_that_stalls_in_the_middle_of_its_commit_is_ended_by_a_waiter(place, relay, how):
     with (
         ThreadPoolExecutor() as pool,
         open_engine(place.at(relay, lease=3600), [journal], lock_timeout=100) as stalled,
         open_engine(place.at(lease=1), [journal], lock_timeout=100) as other,
     ):
-        relay.strike(APPEND, "half_request")
+        relay.strike(APPEND, how)
         sending = pool.submit(stalled.send, journal, "k", write("x" * 2000))
         relay.struck.wait()
         try:
@@ -168,16 +176,17 @@ def test_an_engine_that_stalls_in_the_middle_of_its_append_is_ended_by_a_waiter(
         assert sending.result().version == 2
 
 
-def test_a_holder_that_stalls_in_the_middle_of_a_message_loses_its_shards(place, relay):
+@pytest.mark.parametrize("how", ["no_commit", "no_sync"])
+def test_a_holder_that_stalls_in_the_middle_of_a_renewal_loses_its_effects(place, relay, how):
     def stuck(effect: Work, attempt):
         eventually(lambda: attempt.cancelled, 100)
 
     def work(effect: Work, attempt):
         return Finish()
 
-    with open_engine(place.at(relay, lease=3600), [task], handlers=[stuck]) as holder:
+    with open_engine(place.at(relay, lease=1), [task], handlers=[stuck]) as holder:
         holder.send(task, "k", Want())
-        relay.strike(b"pg_locks", "no_sync")
+        relay.strike(b"UPDATE sessions", how, then=relay.stall)
         relay.struck.wait()
         try:
             with open_engine(place.at(lease=1), [task], handlers=[work]) as heir:
@@ -189,11 +198,11 @@ def test_a_holder_that_stalls_in_the_middle_of_a_message_loses_its_shards(place,
 
 def test_a_restart_of_the_server_is_ridden_out():
     postgres.require()
-    keys = []
+    keys, is_back = [], threading.Event()
 
     def work(effect: Work, attempt):
         keys.append(attempt.idempotency_key)
-        eventually(lambda: attempt.cancelled or len(keys) > 1, 100)
+        eventually(lambda: attempt.cancelled or is_back.is_set(), 100)
         return Finish()
 
     with (
@@ -212,10 +221,11 @@ def test_a_restart_of_the_server_is_ridden_out():
             source.last_seq()
         eventually(lambda: not next(changes))
         server.start()
+        is_back.set()
         assert sending.result().events == (next(records).event,)
         engine.wait(task, "k", is_done)
         eventually(lambda: next(changes))
-        assert source.last_seq() == 3 and len(keys) > 1 and len(set(keys)) == 1
+        assert source.last_seq() == 3 and len(set(keys)) == 1
         changes.close()
         source.close()
 

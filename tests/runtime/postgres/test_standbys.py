@@ -17,6 +17,9 @@ pytestmark = pytest.mark.thorough
 
 count = Projection("count", int, lambda total, record: total + 1, [journal])
 WAITING = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+COMMITTING = f"""
+    {WAITING} INTERSECT SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND mode ~ 'Exclusive'
+"""
 
 
 @pytest.fixture
@@ -88,9 +91,10 @@ def test_no_duplicate_or_empty_result_rests_on_a_commit_that_the_standby_lacks(
         synchronous.kill()
         with pytest.raises(durafold.OutcomeUnknown):
             engine.send(journal, "k", write("paid"), command_id="pay")
-        with pytest.raises(durafold.Unreachable, match="synchronous standby"):
+        no_answer = (durafold.Unreachable, durafold.OutcomeUnknown)
+        with pytest.raises(no_answer, match="synchronous standby"):
             engine.send(journal, "k", write("paid"), command_id="pay")
-        with pytest.raises(durafold.Unreachable):
+        with pytest.raises(no_answer):
             engine.send(journal, "k", WriteOnce("paid"))
         assert engine.state(journal, "k").lines == ("safe",)
         assert len(primary.sql(WAITING)) <= 2, "sessions that were given up are ended"
@@ -137,13 +141,17 @@ def test_a_commit_whose_wait_for_the_standby_is_cancelled_is_not_acknowledged(pr
         ThreadPoolExecutor() as pool,
         open_engine(primary.url(lease=60), [journal], lock_timeout=100) as engine,
     ):
+        engine.send(journal, "other", write("a"))
+        engine.wait(journal, "other", lambda state: True)
         synchronous.stop(signal.SIGQUIT)
-        sending = pool.submit(engine.send, journal, "k", write("a"))
-        [(first,)] = eventually(lambda: primary.sql(WAITING))
-        primary.sql("SELECT pg_cancel_backend(%s)", [first])
-        eventually(lambda: sending.done() or set(primary.sql(WAITING)) - {(first,)})
-        assert not sending.done()
-        synchronous.start()
+        try:
+            sending = pool.submit(engine.send, journal, "k", write("a"))
+            [(first,)] = eventually(lambda: primary.sql(COMMITTING))
+            primary.sql("SELECT pg_cancel_backend(%s)", [first])
+            eventually(lambda: sending.done() or set(primary.sql(COMMITTING)) - {(first,)})
+            assert not sending.done()
+        finally:
+            synchronous.start()
         assert sending.result().state.lines == ("a",)
     assert lines(fail_over(primary, synchronous)) == ("a",)
 

@@ -62,7 +62,8 @@ _ASK_ABOUT_US = """
         current_setting('server_encoding'),
         (SELECT CASE
             WHEN setting = 'off' OR setting = 'local' AND source <> 'client' THEN 'on' ELSE setting
-        END FROM pg_settings WHERE name = 'synchronous_commit')
+        END FROM pg_settings WHERE name = 'synchronous_commit'),
+        current_setting('synchronous_standby_names')
 """
 
 _BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED",)
@@ -173,6 +174,7 @@ class Connection:
         self._pq = self._owner.pgconn
         self._socket = self._pq.socket
         self._is_in_transaction = False
+        self._standbys = b""
         self.closed = False
         self.heard = 0.0
         """On the monotonic clock, a time after which the server has answered."""
@@ -188,7 +190,7 @@ class Connection:
             if self._pq.server_version < OLDEST_SERVER * 10000:
                 raise UsageError(f"{address} is older than PostgreSQL {OLDEST_SERVER}: upgrade it")
             self._pq.enter_pipeline_mode()
-            pid, self.started, encoding, durability = self._run((_ASK_ABOUT_US,))[0]
+            pid, self.started, encoding, durability, self._standbys = self._run((_ASK_ABOUT_US,))[0]
             if encoding not in (b"UTF8", b"SQL_ASCII"):
                 raise UsageError(
                     f"the database {address} is encoded in {encoding.decode()}: use one in UTF8"
@@ -326,7 +328,8 @@ class Connection:
     def _await(self, events: int) -> None:
         patience = 2 * self._address.lease
         if not self._ready(events, patience):
-            raise Silent(f"{self._address} has not answered for {patience:g} s")
+            why = ", and may be waiting for its synchronous standby" if self._standbys else ""
+            raise Silent(f"{self._address} has not answered for {patience:g} s{why}")
         self._pq.consume_input()
 
     def _ready(self, events: int, seconds: float) -> bool:

@@ -9,11 +9,12 @@ _SILENT = """
         extract(epoch FROM clock_timestamp() - seen)::bigint
     FROM sessions s JOIN effects e ON e.holder = s.id JOIN table_machines m ON m.id = e.machine
     WHERE seen < clock_timestamp() - interval '2 seconds' AND m.name IS NOT NULL
+    AND s.id % 2 <> 0  -- An even one stands for no process.
 """
 
 
 def suspended_holders(source: PostgresSource) -> dict[tuple[str, int | str] | None, str]:
-    """By machine and key. One that holds any is heard from twice a second."""
+    """By machine and key. One that runs is heard from every second."""
     found: dict[tuple[str, int | str] | None, str] = {}
     for machine, sealed, name, age in source._ask((_SILENT,)) if source.database.exists() else ():
         who = name.decode(errors="replace") or "a process"

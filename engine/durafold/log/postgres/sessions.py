@@ -21,8 +21,8 @@ Ask = Callable[..., list[Row]]
 _MARGIN = 0.8
 """The part of the lease for which a session counts as held, so that it lapses here first."""
 
-_BUSY_BEAT_SECONDS = 0.5
-"""Between two renewals while it holds anything, so that a suspended holder is soon named."""
+_BEAT_SECONDS = 1.0
+"""The most between two renewals, so that a suspended holder is soon named."""
 
 _BEGIN = """
     INSERT INTO sessions VALUES (
@@ -32,15 +32,16 @@ _BEGIN = """
 """
 _RENEW = "UPDATE sessions SET seen = clock_timestamp() WHERE id = $1 RETURNING true"
 
-# A transaction of durafold's holds that lock, and is sent in one piece. These stopped half way.
+# A transaction of durafold's shares the first lock, and an engine of schema 1 the second. Each
+# sends a request in one piece, and these stopped half way.
 _END_STALLED = """
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE pid = ANY (ARRAY(
         SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 AND granted
-        AND (classid::bigint << 32 | objid::bigint) = $1
+        AND mode = 'ShareLock' AND (classid::bigint << 32 | objid::bigint) IN ($1, $2)
     ))
     AND datname = current_database() AND wait_event IN ('ClientRead', 'ClientWrite')
-    AND state_change < clock_timestamp() - make_interval(secs => $2)
+    AND state <> 'idle' AND state_change < clock_timestamp() - make_interval(secs => $3)
 """
 
 
@@ -48,7 +49,6 @@ class Session:
     def __init__(self, lease: float) -> None:
         self.id = schema.new_append_id() >> 1 | 1
         self.heard = time.monotonic()
-        self.is_busy = False
         self._lasts, self._is_over = _MARGIN * lease, False
 
     def valid(self) -> bool:
@@ -85,19 +85,21 @@ class Sessions:
         self.start()
         return session
 
-    def end(self, session: Session, *first: Statement) -> None:
-        """If the server can't be told, the lease ends it."""
+    def end(self, session: Session, *first: Statement) -> bool:
+        """False if the server can't be told. The lease then ends it."""
         session.lose()
         self._live = [it for it in self._live if it is not session]
         with contextlib.suppress(StorageError):
             notify = ("SELECT pg_notify($1, '')", self._address.schema)
             self._ask(WITHOUT_WAITING, *first, self.ending(session.id), notify)
+            return True
+        return False
 
     def end_the_stalled(self) -> None:
         """When a lock has been waited for in vain."""
-        mark = schema.lock_key(self._address, "transaction")
+        marks = [schema.lock_key(self._address, it) for it in ("transaction", "presence")]
         with contextlib.suppress(StorageError):  # This role may have no right to end that one.
-            self._ask((_END_STALLED, mark, str(self._address.lease)))
+            self._ask((_END_STALLED, *marks, str(self._address.lease)))
 
     def start(self) -> None:
         with self._guard:
@@ -106,13 +108,12 @@ class Sessions:
                 self._thread.start()
 
     def _run(self) -> None:
-        lease = self._address.lease
+        every = min(self._address.lease / 4, _BEAT_SECONDS)
         with contextlib.closing(Listener(self._address, True, self._own)) as listener:
             while not self._is_closed:
-                if listener.wait(self.wants_news(), min(TICK_SECONDS, lease / 8)):
+                if listener.wait(self.wants_news(), min(TICK_SECONDS, every / 2)):
                     self.on_news()
                 for session in self._live:
-                    every = min(lease / 4, _BUSY_BEAT_SECONDS if session.is_busy else lease)
                     if session.valid() and time.monotonic() - session.heard >= every:
                         with contextlib.suppress(StorageError):
                             _renew(listener.line, session)

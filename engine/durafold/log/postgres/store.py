@@ -80,6 +80,7 @@ class _Answer(msgspec.Struct, array_like=True):
 
 _decode_answer = msgspec.json.Decoder(_Answer).decode
 _decode_told = msgspec.json.Decoder(_Told).decode
+_decode_traded = msgspec.json.Decoder(tuple[list[str], list[Taken], list[bool] | None]).decode
 _decode_outlook = msgspec.json.Decoder(Outlook).decode
 
 
@@ -269,8 +270,9 @@ class PostgresStore(PostgresSource):
             wanted = [(machine, spell_text(name), most) for machine, name, most in trade.wanted]
             asked = {"returned": trade.returned, "wanted": wanted}
             held = {} if trade.held is None else {"held": dict.fromkeys(trade.held)}
-            sql = "SELECT trade_effects($1, $2, $3)"
-            statements.append((sql, trade.session.id, trade.horizon, as_json(asked | held)))
+            sql = "SELECT trade_effects($1, $2, $3, $4)"
+            terms = (trade.session.id, trade.number, trade.horizon, as_json(asked | held))
+            statements.append((sql, *terms))
             statements.insert(0, self._sessions.ending())
         statements.append(awaiting_standbys("(SELECT max(last_seq) FROM appends) <> $1", self._seq))
         then = self._notify if trade is not None and trade.returned else None
@@ -282,11 +284,10 @@ class PostgresStore(PostgresSource):
         self._follow(outlook := _decode_outlook(answer[0][0]))
         standings = msgspec.json.decode(answer[1][0] or b"[]", type=list[Standing | None])
         if trade is None:
-            return Look(outlook, standings, [], [])
+            return Look(outlook, standings, [], [], [])
         if not answer[2][0]:
             trade.session.lose()
-        traded = msgspec.json.decode(answer[2][0] or b"[[],[]]", type=tuple[list[str], list[Taken]])
-        return Look(outlook, standings, *traded)
+        return Look(outlook, standings, *_decode_traded(answer[2][0] or b"[[],[],null]"))
 
     def news(self, reads: Sequence[tuple[Read, int]]) -> News:
         asking: Statement = (
@@ -321,10 +322,11 @@ class PostgresStore(PostgresSource):
         assert session is not None
         return session
 
-    def end_session(self, session: server.Session, returned: Sequence[Returned] = ()) -> None:
+    def end_session(self, session: server.Session, returned: Sequence[Returned] = ()) -> bool:
         assert isinstance(session, Session)
-        returning = ("SELECT trade_effects($1, 0, $2)", session.id, as_json({"returned": returned}))
-        self._sessions.end(session, schema.locking(self.address), returning)
+        asked = as_json({"returned": returned})
+        returning = ("SELECT trade_effects($1, $2, 0, $3)", session.id, END, asked)
+        return self._sessions.end(session, schema.locking(self.address), returning)
 
     def leave_note(self, session: server.Session, id: str, note: str) -> None:
         sql = "UPDATE effects SET note = $3 WHERE id = $1 AND holder = $2"

@@ -5,12 +5,14 @@ that is suspended holds up only what it was about to run. It takes an effect in 
 opens it, or at a poll, and gives it back as soon as it has no job for it.
 """
 
+import itertools
+import math
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 from durafold.core.values import Effect, Timer
-from durafold.log.server import Returned, Server, Session, Taken, Trade
+from durafold.log.server import Look, Returned, Server, Session, Taken, Trade
 from durafold.log.table.rows import unseal_names
 from durafold.runtime.claims import Claims, Held, Shard
 from durafold.runtime.host import Host
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from durafold.runtime.jobs import Job
 
 Name = tuple[str, str]
+Kind = tuple[str, str]
+"""A machine, and a class of its effects."""
 
 LOOK_AHEAD = 1.2
 """A timer or a retry is taken so many seconds before it is due, which is more than a poll takes."""
@@ -50,20 +54,21 @@ class _Row:
 
 class HeldEffect(Held):
     def __init__(
-        self, row: _Row, holder: str | None, session: Session, name: Name, tried: bool
+        self, row: _Row, holder: str | None, session: Session, name: Name, effect: str, tried: bool
     ) -> None:
         super().__init__(row, holder)
-        self.row, self.session, self.name = row, session, name
+        self.row, self.session, self.name, self.kind = row, session, name, (name[0], effect)
         self.fence, self.has_run = session.id, tried
         self.seq = 0
         """Its instance has it from this event on."""
-        self.is_seen = self.is_over = False
+        self.is_seen = False
         self.declined_at: int | None = None
         self.queued_at: float | None = None
 
 
 class ServerClaims(Claims):
-    """Commits and polls add to `held`. Only trio's thread takes from it, until closing."""
+    """Commits and polls add to `held`. Only trio's thread takes from it, until closing, and never
+    during a poll."""
 
     held: dict[Shard, HeldEffect]  # type: ignore[assignment]
 
@@ -71,23 +76,36 @@ class ServerClaims(Claims):
         super().__init__(server, served)
         self.room_for: Callable[[Effect, int], bool] = lambda effect, taken: False
         """Whether one more could soon be started, beside so many of its class."""
+        self.on_left: Callable[[], None] = lambda: None
+        """Is called when there may be an effect for a poll to take."""
+        self.on_admitted: Callable[[], None] = lambda: None
         self.unseen: dict[Name, list[tuple[str, HeldEffect]]] = {}
         """Those whose instances have not been looked at since they were taken."""
+        self.crowded: set[Kind] = set()
+        """Some of these are due and have no holder. A commit takes no new one ahead of them."""
         self._server, self._host = server, host
         self._session: Session | None = None
         self._offers: dict[str, HeldEffect] = {}
         self._offered: dict[type, int] = {}
-        self._returned: dict[str, Returned] = {}
+        self._returned: dict[Session, dict[str, Returned]] = {}
+        """For each session that the server may still have."""
         self._declined: dict[str, None] = {}
         self._reconsidered: dict[str, set[str] | None] = {}
-        self._compared_at = 0.0
+        self._reconsidering: list[tuple[str, set[str] | None]] = []
+        self._trades = 0
+        self._asked: list[Kind] = []
+        self._compared_at = -math.inf
+        self._is_comparing = False
+        """Whether a list of all that is held may be on its way. It would free what is taken now."""
         self._unclaimed = Held(_Row(server, _Nobody(), "", b""), None)
         """Stands for the claim on an effect that was committed here, and left for a poll."""
 
-    def _hold(self, session: Session, name: Name, id: str, note: str, tried: bool) -> HeldEffect:
+    def _hold(
+        self, session: Session, name: Name, id: str, effect: str, note: str, tried: bool
+    ) -> HeldEffect:
         holder = self.holder if name[0] in self.counted else None
         row = _Row(self._server, session, id, note.encode() if holder else b"")
-        return HeldEffect(row, holder, session, name, tried)
+        return HeldEffect(row, holder, session, name, effect, tried)
 
     # In a commit.
 
@@ -97,31 +115,37 @@ class ServerClaims(Claims):
     def for_commit(self, name: Name, id: str, effect: Effect, revision: int) -> Held | None:
         if name[0] not in self.served or self.pool_of(effect) is None:
             return None
+        if isinstance(effect, Timer) and effect.at > self._now() + LOOK_AHEAD:
+            return self._unclaimed
         session, taken = self._session, self._offered.get(type(effect), 0)
-        is_far = isinstance(effect, Timer) and effect.at > self._now() + LOOK_AHEAD
-        if session is None or not session.valid() or is_far or not self.room_for(effect, taken):
+        kind = (name[0], effect.__stored_name__)
+        may_take = not self._is_comparing and kind not in self.crowded
+        if not (session and session.valid() and may_take and self.room_for(effect, taken)):
+            if kind not in self.crowded:
+                self.crowded = self.crowded | {kind}
+                self.on_left()
             return self._unclaimed
         self._offered[type(effect)] = taken + 1
-        held = self._offers[id] = self._hold(session, name, id, "", tried=False)
+        held = self._offers[id] = self._hold(session, name, id, kind[1], "", tried=False)
         return held
 
     def taker(self, id: str) -> int | None:
         return held.fence if (held := self._offers.get(id)) else None
 
     def committed(
-        self, taken: Collection[str], over: Collection[tuple[str, str]], seq: Mapping[Name, int]
+        self, taken: Collection[str], over: Collection[str], seq: Mapping[Name, int]
     ) -> None:
-        for shard in over:
-            if held := self.held.get(shard):
-                held.is_over = True
+        for machine, id in itertools.product(self.served, over):
+            if held := self.held.get((machine, id)):
+                held.row.release()  # The same key may get a new row, which anyone can take.
         for id in taken:
             if held := self._offers.get(id):
-                self._add(id, held, seq[held.name])
+                self.keep(id, held, seq[held.name])
 
-    def _add(self, id: str, held: HeldEffect, seq: int) -> None:
-        held.seq, held.session.is_busy = seq, True
+    def keep(self, id: str, held: HeldEffect, seq: int) -> None:
+        """Needs the view's lock."""
+        held.seq = seq
         self.held[held.name[0], id] = held
-        self._returned.pop(id, None)
         self.unseen.setdefault(held.name, []).append((id, held))
 
     def _now(self) -> float:
@@ -132,6 +156,8 @@ class ServerClaims(Claims):
     def admits(self, job: "Job") -> bool:
         job.shard = (job.name[0], job.id)
         if (held := self.held.get(job.shard)) is not None and held.valid():
+            held.declined_at = None
+            self.on_admitted()
             return True
         if job.alone:
             job.wants_claim = False
@@ -151,28 +177,28 @@ class ServerClaims(Claims):
             held.is_seen = True
             if id not in jobs or not jobs[id].wants_claim:
                 held.declined_at = seq
+                if held.kind in self.crowded:
+                    self.on_left()
         if left:
             self.unseen[name] = left
 
     def reconsider(self, machine: str) -> None:
         self._reconsidered[machine] = None
 
-    def give_back(self, wanted: Collection[Shard]) -> None:
-        """Those that have no job, at the next poll. And lets go of those that are lost."""
+    def give_back(self, wanted: Collection[Shard], running: Collection[Held | None]) -> None:
+        """Before a poll: those that have no job, and those that are lost, once nothing runs."""
         for shard, held in list(self.held.items()):
-            if not held.valid():
-                self.releases += 1
-            elif not held.is_seen or shard in wanted:
-                continue
-            if self.held.get(shard) is held:
+            is_kept = held.valid() and (not held.is_seen or shard in wanted)
+            if not is_kept and held not in running and self.held.get(shard) is held:
                 self._return(str(shard[1]), self.held.pop(shard))
+        self._reconsidering += self._reconsidered.items()
+        self._reconsidered = {}
 
     def _return(self, id: str, held: HeldEffect) -> None:
+        is_over = held.row.is_released
         held.release()
-        if held.session is self._session and not held.is_over:
-            self._returned[id] = Returned(
-                id, held.has_run, held.row.last.decode(), held.declined_at
-            )
+        if not is_over and (returned := self._returned.get(held.session)) is not None:
+            returned[id] = Returned(id, held.has_run, held.row.last.decode(), held.declined_at)
             if held.declined_at is not None:
                 self._declined[id] = None
                 if len(self._declined) > _MOST_DECLINED:
@@ -180,50 +206,60 @@ class ServerClaims(Claims):
 
     @property
     def has_returns(self) -> bool:
-        return bool(self._returned or self._reconsidered)
+        return bool(any(self._returned.values()) or self._reconsidered or self._reconsidering)
 
     # In a poll.
 
     def open_session(self) -> Session:
-        if (old := self._session) is None or not old.valid():
-            if old is not None:
-                self._server.end_session(old)
-            self._session, self._returned, self._declined = None, {}, {}
+        """A lost one is ended once its attempts have, or else by its lease."""
+        if lost := [it for it in self._returned if not it.valid()]:
+            at_work = {it.session for it in list(self.held.values())}
+            for old in [it for it in lost if it not in at_work]:
+                if self._server.end_session(old, list(self._returned[old].values())):
+                    del self._returned[old]
+        if self._session is None or not self._session.valid():
             self._session = self._server.begin_session()
-        assert self._session is not None
+            self._returned = self._returned | {self._session: {}}
         return self._session
 
     def trade(self, wanted: list[tuple[str, str, int]], ids: Mapping[str, int]) -> Trade:
         """`wanted` has a machine, a class and a number. `ids` are the machines' in the table."""
         session = self.open_session()
-        for machine, some in list(self._reconsidered.items()):
-            self._server.reconsider(session, ids[machine], some and set(some))
-            del self._reconsidered[machine]
+        returned = self._returned[session]
+        while self._reconsidering:
+            machine, some = self._reconsidering[-1]
+            for it in returned.values():
+                if some is None or it.id in some:
+                    it.declined_at = None
+            self._server.reconsider(session, ids[machine], some)
+            self._reconsidering.pop()
         held = None
         if time.monotonic() - self._compared_at > self._server.lease:
-            self._compared_at = time.monotonic()
-            held = [*(str(it[1]) for it in list(self.held)), *self._returned]
-        session.is_busy = bool(self.held)
+            self._compared_at, self._is_comparing = time.monotonic(), True
+            ours = (str(id) for (_, id), it in list(self.held.items()) if not it.row.is_released)
+            held = [*ours, *returned]
+        self._trades, self._asked = self._trades + 1, [it[:2] for it in wanted]
         horizon = round((self._now() + LOOK_AHEAD) * 1e6)
-        rooms = [(ids[machine], effect, room) for machine, effect, room in wanted if room > 0]
-        return Trade(session, horizon, list(self._returned.values()), rooms, held)
+        rooms = [(ids[machine], effect, room) for machine, effect, room in wanted]
+        return Trade(session, self._trades, horizon, list(returned.values()), rooms, held)
 
     def doubt(self) -> None:
         """An answer was lost, in which the session may have been given effects."""
-        self._compared_at = 0.0
+        self._compared_at = -math.inf
 
     def took(self, trade: Trade, taken: Taken, machine: str) -> HeldEffect:
-        name = (machine, unseal_names(taken.name.encode())[0][1])
-        return self._hold(trade.session, name, taken.id, taken.note, taken.tried)
+        name, effect = (machine, unseal_names(taken.name.encode())[0][1]), taken.effect
+        return self._hold(trade.session, name, taken.id, effect, taken.note, taken.tried)
 
-    def traded(self, trade: Trade, returned: Collection[str]) -> None:
-        for it in trade.returned:
-            if it.id in returned and self._returned.get(it.id) is it:
-                del self._returned[it.id]
-
-    def keep(self, id: str, held: HeldEffect, seq: int) -> None:
-        """Needs the view's lock."""
-        self._add(id, held, seq)
+    def traded(self, trade: Trade, look: Look) -> None:
+        if look.crowded is None:
+            self.doubt()
+            self.on_left()
+            return
+        self._is_comparing = False
+        self.crowded = set(itertools.compress(self._asked, look.crowded))
+        for id in look.returned:
+            del self._returned[trade.session][id]
 
     def lose_all(self) -> None:
         if self._session is not None:
@@ -233,13 +269,13 @@ class ServerClaims(Claims):
         while self.held:
             shard, held = self.held.popitem()
             self._return(str(shard[1]), held)
-        if (session := self._session) is not None:
-            returned, self._session, self._returned = list(self._returned.values()), None, {}
-            self._server.end_session(session, returned)
+        sessions, self._session, self._returned = self._returned, None, {}
+        for session, returned in sessions.items():
+            self._server.end_session(session, list(returned.values()))
 
 
 class _Nobody:
-    id, is_busy = 0, False
+    id = 0
 
     def valid(self) -> bool:
         return False

@@ -214,7 +214,7 @@ class ServerLedger(Ledger):
         if verdict.outcome == "done":
             if verdict.was_in_doubt:
                 self.claims.doubt()
-            self._adopt(cache, batch, verdict, proposal.finished, time.perf_counter() - began)
+            self._adopt(cache, batch, verdict, proposal.over(), time.perf_counter() - began)
             for request in taken:
                 request.settled = True
             return [], set(), []
@@ -242,7 +242,7 @@ class ServerLedger(Ledger):
         cache: LiveCache,
         batch: ServerBatch,
         verdict: Verdict,
-        finished: Collection[str],
+        over: Collection[str],
         seconds: float,
     ) -> None:
         view, entries = self.view, batch.entries
@@ -254,10 +254,7 @@ class ServerLedger(Ledger):
                 self.meter.note(batch.commits, seconds)
                 if batch.keys:
                     self._follow_effects(batch)
-                if verdict.taken or finished:
-                    over = [
-                        (it.machine, id) for it in entries for id in it.closed if id in finished
-                    ]
+                if verdict.taken or over:
                     last = {(it.machine, it.key): it.seq for it in entries}
                     self.claims.committed(verdict.taken, over, last)
                 view.apply(entries, own=True, after=batch.drafts if batch.plain else None)
@@ -431,10 +428,8 @@ class ServerLedger(Ledger):
 
     def look_around(
         self, in_use: Collection[Name], wanted: list[tuple[str, str, int]], look: bool
-    ) -> bool:
-        """Needs `mutex`. Trades claims, and brings what is in use up to date. Whether there may be
-        more effects to take."""
-        has_more = True
+    ) -> None:
+        """Needs `mutex`. Trades claims, and brings what is in use up to date."""
         with self._outside_a_commit():
             self.check_open()
             doubting = self.view.doubting()
@@ -445,12 +440,11 @@ class ServerLedger(Ledger):
             self._follow_the_base()
             names = [*in_use, *self.view.watched()]
             self._in_use = len(names)
-            has_more = self._trade(names, wanted)
+            self._trade(names, wanted)
             self.view.assure(doubting)
         self.view.announce()
-        return has_more
 
-    def _trade(self, names: list[Name], wanted: list[tuple[str, str, int]]) -> bool:
+    def _trade(self, names: list[Name], wanted: list[tuple[str, str, int]]) -> None:
         claims = self.claims
 
         def trading(cache: LiveCache) -> Trade:
@@ -460,7 +454,7 @@ class ServerLedger(Ledger):
             look, trade = self._look(trading if claims.served else None)
             cache, taken = self._live(), []
             if trade is not None:
-                claims.traded(trade, set(look.returned))
+                claims.traded(trade, look)
                 machines = {cache.seat(it).machine: it for it in cache.shelves}
                 taken = [(it, claims.took(trade, it, machines[it.machine])) for it in look.taken]
             with cache.turn:
@@ -477,7 +471,6 @@ class ServerLedger(Ledger):
             raise
         cache.trim()
         self.gains += bool(taken)
-        return bool(taken) or any(room <= 0 for _, _, room in wanted)
 
     def _follow_the_base(self) -> None:
         """A base holds its maker's states. If that was other code, they are this code's too."""

@@ -1,10 +1,12 @@
 """Keeps an engine on a server up with what concerns it: its instances, and effects to run."""
 
 import functools
+from collections import Counter
 
 import trio
 
 from durafold.core.values import Effect
+from durafold.log.table.rows import ANY_CLASS
 from durafold.runtime.bell import Bell
 from durafold.runtime.effects import Effects
 from durafold.runtime.pipeline import Pipeline
@@ -20,6 +22,9 @@ _QUEUED_SECONDS = 0.25
 _CLOSEST_SECONDS = 0.002
 """Between two polls for notifications. That doubles while they bring nothing, up to a poll's time,
 so that a busy log costs an engine no more than a quiet one."""
+_SWAMPED_AFTER = 8
+"""So many polls in a row for news of nothing. The engine then stops listening and only polls, until
+one brings something or the log goes quiet: each notification costs it and the server time."""
 
 
 class ServerPoller:
@@ -28,12 +33,16 @@ class ServerPoller:
     ) -> None:
         self._ledger, self._pipeline = ledger, pipeline
         self._effects, self._upkeep, self._now = effects, upkeep, now
-        self._is_urgent = self._is_brisk = self._has_more = False
+        self._is_urgent = self._is_brisk = False
+        self._in_vain = 0
+        self._nap = trio.CancelScope()
         self._reviewed: dict[str, int] = {}
         ledger.view.on_doubt = self._hurry
         ledger.view.on_interest = self._take_interest
         ledger.on_outdated = self._hurry
         ledger.claims.room_for = self._has_room
+        ledger.claims.on_left = now.ring
+        ledger.claims.on_admitted = self._shorten_the_nap
         effects.on_room = self._fill_room
 
     def _hurry(self) -> None:
@@ -45,8 +54,13 @@ class ServerPoller:
             self._now.ring()
 
     def _fill_room(self) -> None:
-        if self._has_more:
+        if self._ledger.claims.crowded:
             self._hurry()
+
+    def _shorten_the_nap(self) -> None:
+        soon = trio.current_time() + 2 * self._ledger.host.poll_seconds
+        if soon < self._nap.deadline:
+            self._nap.deadline = soon
 
     def _has_room(self, effect: Effect, taken: int) -> bool:
         """For a commit, from its thread. The attempt whose result it has may be about to end."""
@@ -54,7 +68,12 @@ class ServerPoller:
         return taken < min(sum(it.limit - len(it.queue) for it in lanes), _MOST_AT_ONCE)
 
     def _wants_news(self) -> bool:
-        return bool(self._ledger.claims.served) or self._ledger.view.wants_news
+        is_concerned = bool(self._ledger.claims.served) or self._ledger.view.wants_news
+        return is_concerned and not self._is_swamped
+
+    @property
+    def _is_swamped(self) -> bool:
+        return self._in_vain >= _SWAMPED_AFTER
 
     async def run(self) -> None:
         """Until the engine fails."""
@@ -62,21 +81,34 @@ class ServerPoller:
         ledger.server.listen(self._wants_news, self._now.ring)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._watch_the_lease, lease)
-            spacing = _CLOSEST_SECONDS
+            spacing, gains, was_prompted = _CLOSEST_SECONDS, ledger.gains, False
             while ledger.view.ended is None:
-                self._is_urgent, gains = False, ledger.gains
+                self._is_urgent, seq = False, ledger.view.fold.seq
                 await self._poll()
-                polled, often = trio.current_time(), ledger.host.poll_seconds
-                spacing = min(2 * spacing, often) if ledger.gains == gains else _CLOSEST_SECONDS
-                self._is_brisk = ledger.view.wants_news
-                has_work = self._effects.shards or ledger.claims.held or ledger.claims.has_returns
-                busy = self._is_brisk or has_work or ledger.outage or not ledger.sound
-                with trio.move_on_after(min(often * (2 if busy else 20), lease / 5)):
-                    await self._now.wait()
-                    with trio.move_on_at(polled + spacing):
-                        while not self._is_urgent:
-                            await self._now.wait()
+                has_gained, gains = ledger.gains != gains, ledger.gains
+                is_in_vain = not has_gained and ledger.view.fold.seq != seq
+                counts = is_in_vain and (was_prompted or self._is_swamped)
+                self._in_vain = self._in_vain + 1 if counts else 0
+                spacing = min(2 * spacing, ledger.host.poll_seconds)
+                spacing = _CLOSEST_SECONDS if has_gained else spacing
+                was_prompted = await self._rest(spacing)
             nursery.cancel_scope.cancel()
+
+    async def _rest(self, spacing: float) -> bool:
+        """Until the next poll. True if there was soon a reason for it."""
+        ledger, polled, often = self._ledger, trio.current_time(), self._ledger.host.poll_seconds
+        self._is_brisk = ledger.view.wants_news
+        has_work = self._effects.shards or ledger.claims.held or ledger.claims.has_returns
+        busy = self._is_brisk or has_work or ledger.outage or not ledger.sound
+        polls = (1 if busy else 2) if self._is_swamped else (2 if busy else 20)
+        is_prompted = False
+        with trio.move_on_after(min(polls * often, ledger.server.lease / 5)) as self._nap:
+            await self._now.wait()
+            is_prompted = trio.current_time() < polled + 2 * often
+            with trio.move_on_at(polled + spacing):
+                while not self._is_urgent:
+                    await self._now.wait()
+        return is_prompted
 
     async def _watch_the_lease(self, lease: float) -> None:
         """A poll can't do this: it is itself waiting for the server when a claim lapses."""
@@ -89,37 +121,54 @@ class ServerPoller:
         self._give_back()
         wanted, look = self._wanted(), effects.upgrading.wants_a_look()
         await self._pipeline.exclusively(functools.partial(self._look, wanted, look))
+        effects.cancel_lapsed()
         effects.follow_claims()
+        if (
+            ledger.sound
+            and not ledger.outage
+            and any(it[2] == _MOST_AT_ONCE and it[:2] in ledger.claims.crowded for it in wanted)
+        ):
+            self._hurry()
         if ledger.sound:
             self._review()
             if not all(it.is_swept for it in ledger.view.fold.shelves.values()):
                 self._upkeep.follow_new_fold()
 
     def _look(self, wanted: list[tuple[str, str, int]], look: bool) -> None:
-        self._has_more = self._ledger.look_around(self._effects.instances(), wanted, look)
+        self._ledger.look_around(self._effects.instances(), wanted, look)
         if self._ledger.sound:
             self._upkeep.measure()
 
     def _give_back(self) -> None:
-        claims, now = self._ledger.claims, trio.current_time()
-        for job, seconds in self._effects.waiting():
+        claims, effects, now = self._ledger.claims, self._effects, trio.current_time()
+        for job, seconds in effects.waiting():
             if job.alone:
                 continue
-            if (held := claims.held.get(job.shard)) is not None and held.valid():
+            if (held := claims.held.get(job.shard)) and held.valid() and not effects.is_closing:
                 held.queued_at = (held.queued_at or now) if job.phase == "queued" else None
-                if seconds < 2 * LOOK_AHEAD and now - (held.queued_at or now) < _QUEUED_SECONDS:
+                # One that has not run here was due by the server's clock, and would come back.
+                is_far = job.started and seconds >= 2 * LOOK_AHEAD
+                if not is_far and now - (held.queued_at or now) < _QUEUED_SECONDS:
                     continue
-            self._effects.put_off(job)
-        claims.give_back(self._effects.shards)
+            effects.put_off(job)
+        effects.clear_queues()
+        claims.give_back(effects.shards, effects.running_claims())
 
     def _wanted(self) -> list[tuple[str, str, int]]:
         claims, wanted = self._ledger.claims, []
-        coming = sum(len(it) for it in list(claims.unseen.values()))
-        for machine in self._ledger.machines:
-            for effect in machine.effects if machine.name in claims.served else ():
-                lanes = self._effects.lanes_for(effect)
-                room = sum(max(it.free - len(it.queue), 0) for it in lanes) - coming
-                wanted.append((machine.name, effect.__stored_name__, int(min(room, _MOST_AT_ONCE))))
+        with self._ledger.view.lock:
+            coming = Counter(held.kind for some in claims.unseen.values() for _, held in some)
+        for machine in [it for it in self._ledger.machines if it.name in claims.served]:
+            rooms = {
+                effect.__stored_name__: sum(
+                    max(it.free - len(it.queue), 0) for it in self._effects.lanes_for(effect)
+                )
+                for effect in machine.effects
+            }
+            rooms[ANY_CLASS] = min(1, max(rooms.values()))
+            for effect, room in rooms.items():
+                room = min(max(room - coming[machine.name, effect], 0), _MOST_AT_ONCE)
+                wanted.append((machine.name, effect, int(room)))
         return wanted
 
     def _review(self) -> None:

@@ -31,18 +31,50 @@ BEGIN
     END IF;
 END $$"""
 
-# It waits for no row, so it can't deadlock with a commit. What it passes over is asked for again.
+_MAY_TAKE = """
+    effects e WHERE holder IS NULL AND machine = (it->>0)::bigint AND effect = it->>1
+    AND (session = ANY (declined)) IS NOT true
+    AND (
+        SELECT true FROM effects o WHERE o.due IS NULL AND o.machine = e.machine
+        AND o.key = e.key AND o.effect = e.effect AND o.holder <> session LIMIT 1
+    ) IS NULL
+"""
+
+# Before the first change. The row's lock also keeps the session from ending until the commit.
+_COUNT_THE_TRADE = """
+    IF NOT is_counted THEN
+        UPDATE sessions SET trades = number WHERE id = session AND trades < number;
+        IF NOT FOUND THEN
+            RETURN '[[], [], null]';
+        END IF;
+        is_counted := true;
+    END IF;
+"""
+
+# It waits for no row that a commit locks, so the two can't deadlock. What it passes over is asked
+# for again. A call that is late or repeated changes nothing, and one that finds nothing to do
+# writes nothing.
 _TRADE_EFFECTS = f"""
-CREATE FUNCTION trade_effects(session bigint, horizon bigint, asked jsonb) RETURNS json
-{PLANNED_ONCE} AS $$
+CREATE FUNCTION trade_effects(session bigint, number bigint, horizon bigint, asked jsonb)
+RETURNS json {PLANNED_ONCE} AS $$
 DECLARE
+    present CONSTANT bigint := 1e6 * extract(epoch FROM now());
+    last bigint := (SELECT trades FROM sessions WHERE id = session);
+    is_counted boolean := false;
     it jsonb;
     one effects;
+    room integer;
     done text[] := '{{}}';
     taken json[] := '{{}}';
+    dues bigint[] := '{{}}';
+    crowded boolean[] := '{{}}';
 BEGIN
-    IF NOT EXISTS (SELECT FROM sessions WHERE id = session) THEN
+    IF last IS NULL THEN
         RETURN NULL;
+    ELSIF last >= number THEN
+        RETURN '[[], [], null]';
+    ELSIF asked ? 'held' OR asked->'returned' <> '[]' THEN
+        {_COUNT_THE_TRADE}
     END IF;
     FOR it IN SELECT jsonb_array_elements(asked->'returned') LOOP
         SELECT * INTO one FROM effects WHERE id = it->>0 FOR UPDATE SKIP LOCKED;
@@ -51,12 +83,18 @@ BEGIN
         IF one.holder = session AND one.due IS NULL THEN
             DELETE FROM effects WHERE id = one.id;
         ELSIF one.holder = session THEN
-            -- It is declined only if its instance is still as it was judged.
-            UPDATE effects SET holder = NULL, tried = (it->>1)::boolean, note = it->>2,
-                declined = CASE WHEN (it->>3)::bigint = (
-                    SELECT seq FROM table_instances WHERE machine = one.machine AND key = one.key
-                ) THEN ARRAY(SELECT id FROM sessions WHERE id = ANY (declined)) || session
-                ELSE declined END
+            -- It is declined only if its instance is as it was judged, and no commit is at it.
+            IF it->>3 IS NOT NULL THEN
+                PERFORM FROM table_instances
+                WHERE machine = one.machine AND key = one.key AND seq = (it->>3)::bigint
+                FOR SHARE SKIP LOCKED;
+                IF FOUND THEN
+                    one.declined := session
+                        || ARRAY(SELECT id FROM sessions WHERE id = ANY (one.declined));
+                END IF;
+            END IF;
+            UPDATE effects
+            SET holder = NULL, tried = (it->>1)::boolean, note = it->>2, declined = one.declined
             WHERE id = one.id;
         END IF;
     END LOOP;
@@ -71,24 +109,27 @@ BEGIN
         ));
     END IF;
     FOR it IN SELECT jsonb_array_elements(asked->'wanted') LOOP
+        room := it->>2;
         FOR one IN
-            SELECT * FROM effects e
-            WHERE holder IS NULL AND machine = (it->>0)::bigint AND effect = it->>1
-            AND due <= greatest(horizon, (1e6 * extract(epoch FROM now()))::bigint)
-            AND (session = ANY (declined)) IS NOT true
-            AND (
-                SELECT true FROM effects o WHERE o.due IS NULL AND o.machine = e.machine
-                AND o.key = e.key AND o.effect = e.effect AND o.holder <> session LIMIT 1
-            ) IS NULL
-            ORDER BY due LIMIT (it->>2)::integer FOR UPDATE SKIP LOCKED
+            SELECT * FROM {_MAY_TAKE} AND due <= greatest(horizon, present)
+            ORDER BY due LIMIT room FOR UPDATE SKIP LOCKED
         LOOP
+            {_COUNT_THE_TRADE}
             UPDATE effects SET holder = session, tried = true WHERE id = one.id;
             taken := taken || json_build_array(
                 one.id, one.machine, one.name, one.effect, one.tried, one.note
             );
+            dues := dues || one.due;
+            room := room - 1;
         END LOOP;
+        crowded := crowded || (
+            room = 0 AND (SELECT due FROM {_MAY_TAKE} AND due <= present ORDER BY due LIMIT 1)
+            IS NOT NULL
+        );
     END LOOP;
-    RETURN json_build_array(done, taken);
+    -- The oldest first, since several classes may share a handler.
+    taken := ARRAY(SELECT t FROM unnest(taken, dues) given (t, d) ORDER BY d);
+    RETURN json_build_array(done, taken, crowded);
 END $$"""
 
 ALL = (_END_SESSIONS, _REQUIRE_SESSION, _TRADE_EFFECTS)
