@@ -244,7 +244,8 @@ def test_a_command_id_outlasts_its_window_and_memory(location):
         engine.send(machine, "k", Note())
         engine.send_all(openings(300, machine), command_id="many")
         saved(engine)
-        assert not engine._view.fold.table(machine).receipts.recent
+        in_memory = engine._view.fold.table(machine).receipts
+        assert in_memory is None or not in_memory.recent
         again = engine.send(machine, "k", Open("second"), command_id="first")
         assert again == durafold.replace(first, duplicate=True)
         assert all(

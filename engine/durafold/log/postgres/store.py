@@ -341,7 +341,7 @@ class PostgresStore(PostgresSource):
             "UPDATE effects SET declined = array_remove(declined, $1) "
             f"WHERE declined IS NOT NULL AND machine = $2 AND $1 = ANY (declined) AND {which}"
         )
-        given = () if ids is None else (commits.texts(list(ids)),)
+        given: tuple[bytes, ...] = () if ids is None else (commits.texts(list(ids)),)
         self._ask(schema.locking(self.address), WITHOUT_WAITING, (sql, session.id, machine, *given))
 
     def listen(self, wanted: Callable[[], bool], on_news: Callable[[], None]) -> None:

@@ -7,7 +7,7 @@ come between the moment at which it was checked and the end of the log as this e
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from durafold.core import notices
 from durafold.core.errors import Stranded, Unreachable
@@ -18,6 +18,7 @@ from durafold.log.fold import Fold
 from durafold.log.instances import Instance
 from durafold.log.server import Outlook, Read, Server
 from durafold.log.table import rows, schema
+from durafold.log.table.all_states import AllStates
 from durafold.log.table.cache import Cache, Name
 from durafold.log.table.loading import Loaded, Shelf, load
 from durafold.log.table.reading import PAGE, Seat
@@ -64,6 +65,8 @@ class LiveCache(Cache):
         self._changed: dict[int, int] = {}
         """By the checksum of its key, the last of the others' events since `_known_from`."""
         self._known_from = 0
+        self._all: dict[str, AllStates] = {}
+        """Together they may take as much again as `limit`."""
 
     def shelve(self, name: str, machine: AnyMachine | None, start: int) -> Shelf:
         shelf = super().shelve(name, machine, schema.LIVE)
@@ -236,11 +239,10 @@ class LiveCache(Cache):
 
     def states(self, machine: Machine[S, Any, Any]) -> dict[str, S]:
         self.table(machine)
-        shelf, found = self.shelves[machine.name], Loaded()
-        for page in self.reading.pages(self.seat(machine.name), shelf.saved):
-            found |= load(self.source, self.reading, shelf, page[0], True, page)
-        ordered = sorted(found.items(), key=lambda item: item[1][0].born)
-        return {key: it.state for key, (_, it) in ordered if it and it.version and not it.fault}
+        name = machine.name
+        mine = self._all.setdefault(name, AllStates(self.source, self.reading, self.shelves[name]))
+        others = sum(it.weight for it in list(self._all.values()) if it is not mine)
+        return cast(dict[str, S], mine.read(self.seq, self.limit - others))
 
     def stranded(self, machine: str | None = None) -> Iterator[Stranded]:
         for name in [it for it in self.shelves if machine in (None, it)]:
