@@ -8,7 +8,7 @@ from durafold.log import fold, instances
 from durafold.log.table import opening
 from durafold.runtime import matching, upkeep
 from durafold.runtime.batch import Batch
-from durafold.runtime.ledger import Ledger
+from durafold.runtime.folder_ledger import FolderLedger
 from durafold.runtime.ranks import Ranks
 from durafold.testing import Counterexample, check, explore, simulate
 from durafold.testing.rules import rules_for
@@ -119,7 +119,7 @@ def test_a_compaction_by_old_code_that_changes_a_state_is_caught(monkeypatch, ca
 
 
 def test_an_open_engine_that_ignores_other_codes_base_is_caught(monkeypatch, caught):
-    monkeypatch.setattr(Ledger, "_follow_the_base", lambda self: None)
+    monkeypatch.setattr(FolderLedger, "_follow_the_base", lambda self: None)
     caught(u.counting("a corrected evolve"), "a restart would change it", seed=30)
 
 

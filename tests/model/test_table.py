@@ -281,7 +281,7 @@ def test_a_search_that_misses_what_is_unsaved_is_caught(monkeypatch):
 
 
 def test_a_get_that_is_not_fresh_is_caught(monkeypatch, caught):
-    monkeypatch.setattr("durafold.runtime.ledger.Ledger.freshen", lambda self: None)
+    monkeypatch.setattr("durafold.runtime.folder_ledger.FolderLedger.freshen", lambda self: None)
     caught("^(get|find) gives", seed=4)
 
 

@@ -416,7 +416,7 @@ def test_a_lock_that_nobody_holds_has_no_holder(tmp_path):
 
 
 def test_an_engine_never_waits_for_itself_when_its_mutex_is_busy(tmp_path, monkeypatch):
-    monkeypatch.setattr("durafold.runtime.ledger._REFRESH_PATIENCE", 0.01)
+    monkeypatch.setattr("durafold.runtime.folder_ledger._REFRESH_PATIENCE", 0.01)
     with blocking.open_engine(tmp_path, [journal]) as engine:
         engine.send(journal, "k", write("a"))
         with engine._ledger.mutex:

@@ -13,10 +13,10 @@ import durafold.blocking
 from durafold.log.file.disk import Disk
 from durafold.log.file.folder import Folder
 from durafold.log.file.locks import WriteLock
-from durafold.runtime import ledger
+from durafold.runtime import folder_ledger
 from durafold.runtime.engine import open_with
+from durafold.runtime.folder_ledger import FolderLedger
 from durafold.runtime.host import Host
-from durafold.runtime.ledger import Ledger
 from durafold.runtime.polling import Poller
 from durafold.runtime.wiring import Options
 from tests.support.machines import journal, write
@@ -32,7 +32,7 @@ class QuickDisk(Disk):
 
 @pytest.fixture(autouse=True)
 def quick_however_busy_the_machine_is(monkeypatch):
-    monkeypatch.setattr(ledger, "_QUICK_SECONDS", float("inf"))
+    monkeypatch.setattr(folder_ledger, "_QUICK_SECONDS", float("inf"))
 
 
 async def alone_for_a_while(engine):
@@ -77,7 +77,7 @@ async def test_senders_that_join_a_lone_one_are_batched_in_order(tmp_path):
 def test_asyncio_senders_that_join_a_lone_one_are_batched_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(Host, "disk", disk := QuickDisk())
     # A poll from the engine's own thread may take the mutex at any moment, and split a batch.
-    monkeypatch.setattr(Poller, "_poll_files", lambda poller: trio.sleep_forever())
+    monkeypatch.setattr(Poller, "run", lambda poller: trio.sleep_forever())
     called = []
 
     async def sender(engine, name):
@@ -150,7 +150,9 @@ def test_a_commit_is_synced_although_the_hint_to_the_disk_is_refused(tmp_path, m
 
 def test_the_table_is_saved_although_every_poll_meets_a_commit(tmp_path, monkeypatch):
     monkeypatch.setattr(Host, "save_every", 10)
-    monkeypatch.setattr(Ledger, "current", property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr(
+        FolderLedger, "current", property(lambda _: True, lambda *_: None), raising=False
+    )
     with durafold.blocking.open_engine(tmp_path, [journal]) as engine:
         for _ in range(10):
             engine.send(journal, "k", write("x"))

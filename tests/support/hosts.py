@@ -17,8 +17,8 @@ from durafold.log.table.saving import save
 from durafold.runtime.batch import Batch
 from durafold.runtime.engine import open_with
 from durafold.runtime.erasing import erase_one
+from durafold.runtime.folder_ledger import FolderLedger
 from durafold.runtime.host import Host
-from durafold.runtime.ledger import Ledger
 from durafold.runtime.ranks import Ranks
 from durafold.runtime.request import Request
 from durafold.runtime.wiring import Options
@@ -82,7 +82,7 @@ class Writer:
         try:
             assert self.store.prepare()
             ranks = Ranks(self.store, [journal], (), host, 0, guest)
-            self.ledger = Ledger(self.store, [journal], (), host, ranks)
+            self.ledger = FolderLedger(self.store, [journal], (), host, ranks)
             self.ledger.catch_up()
         except BaseException:
             self.store.close()

@@ -8,7 +8,7 @@ import trio
 from durafold.runtime.bell import Bell
 from durafold.runtime.claims import Load, covers
 from durafold.runtime.effects import Effects
-from durafold.runtime.ledger import Ledger
+from durafold.runtime.folder_ledger import FolderLedger
 from durafold.runtime.pipeline import Pipeline
 from durafold.runtime.upkeep import Upkeep
 
@@ -21,7 +21,7 @@ _IDLE_POLLS, _IDLE_SLOWING = 40, 5
 
 class Poller:
     def __init__(
-        self, ledger: Ledger, pipeline: Pipeline, effects: Effects, upkeep: Upkeep, now: Bell
+        self, ledger: FolderLedger, pipeline: Pipeline, effects: Effects, upkeep: Upkeep, now: Bell
     ) -> None:
         self._ledger, self._pipeline = ledger, pipeline
         self._effects, self._upkeep = effects, upkeep

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, cast
 
 import trio
 
@@ -22,6 +22,7 @@ from durafold.runtime.bell import Bell
 from durafold.runtime.deaths import Deaths
 from durafold.runtime.effects import Effects
 from durafold.runtime.erasing import Eraser
+from durafold.runtime.folder_ledger import FolderLedger
 from durafold.runtime.handlers import Spawn, Style, match_handlers, spawn_thread, style_of
 from durafold.runtime.host import Host
 from durafold.runtime.ledger import Ledger
@@ -134,7 +135,7 @@ class Runtime:
         self._poller = (
             ServerPoller(ledger, *parts)
             if isinstance(ledger, ServerLedger)
-            else Poller(ledger, *parts)
+            else Poller(cast(FolderLedger, ledger), *parts)
         )
         ledger.view.on_new_fold = self.upkeep.follow_new_fold
         self.reads.on_swept = self._follow_a_sweep
@@ -183,7 +184,7 @@ async def _open_ledger(options: Options) -> Ledger:
         machines, served = options.machines, options.served
         ranks = Ranks(store, machines, served, host, options.rollback_after, options.guest)
         folding = (options.every_effect, options.strands, options.cache_bytes)
-        kind = ServerLedger if remote else Ledger
+        kind = ServerLedger if remote else FolderLedger
         ledger = kind(store, machines, served, host, ranks, *folding)
         for machine in machines:  # Of the code as it is before it builds any state.
             _ = machine._edition

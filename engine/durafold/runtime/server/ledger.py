@@ -10,31 +10,30 @@ a conflict there     that batch gets a place in line, and is tried until it has 
 """
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Collection
 from typing import cast
 
 from durafold.core.errors import ClaimLost, Error, OutcomeUnknown, StorageError, Unreachable
-from durafold.core.machine import AnyMachine
 from durafold.log.base import BaseReplaced
 from durafold.log.entry import Entry
 from durafold.log.receipts import Receipts
 from durafold.log.server import Busy, Look, Outlook, Server, Trade, Verdict
-from durafold.log.store import Store
 from durafold.log.table import opening
-from durafold.log.table.cache import CACHE_BYTES, Cache
+from durafold.log.table.cache import Cache
 from durafold.log.table.database import TableDamaged, TableLost
 from durafold.log.table.filling import open_live
 from durafold.log.table.live import LiveCache
 from durafold.log.table.reading import Reading, Seat
 from durafold.runtime.batch import FULL_BYTES, Name
 from durafold.runtime.followers import Filter
-from durafold.runtime.host import Host
 from durafold.runtime.ledger import Ledger
-from durafold.runtime.ranks import Ranks
 from durafold.runtime.request import Request
 from durafold.runtime.server.batch import Id, Ids, ServerBatch
 from durafold.runtime.server.claims import ServerClaims
+
+log = logging.getLogger("durafold")
 
 _DECIDING_SECONDS = 0.05
 """A batch takes no more requests after this, so that a conflict wastes little."""
@@ -50,20 +49,9 @@ _PATIENCE_SECONDS = 5.0
 class ServerLedger(Ledger):
     claims: ServerClaims
 
-    def __init__(
-        self,
-        store: Store,
-        machines: list[AnyMachine],
-        served: Collection[str],
-        host: Host,
-        ranks: Ranks,
-        every_effect: bool = False,
-        strands: bool = True,
-        cache_bytes: int = CACHE_BYTES,
-    ) -> None:
-        super().__init__(store, machines, served, host, ranks, every_effect, strands, cache_bytes)
-        self.server = cast(Server, store)
-        self.claims = ServerClaims(self.server, served, host)
+    def _set_up(self) -> None:
+        self.server = cast(Server, self.store)
+        self.claims = ServerClaims(self.server, self.claims.served, self.host)
         self.on_outdated: Callable[[], None] = lambda: None
         """Is called when an instance that is in use may have changed."""
         self.reviews: dict[str, int] = {}
@@ -301,7 +289,7 @@ class ServerLedger(Ledger):
         while not self.ranks.settled:
             self.ranks.record(self._highest_revision)
         server.migrate()
-        self._first_seq, self._first_seq_at = server.first_seq(), now
+        self._first_seq = server.first_seq()
         cache = open_live(server, self.machines, old.every_effect, old.limit, old.lock, now)
         cache.in_use = lambda name: (
             self.in_use(name) or self.view.is_watched(name) or name in self.claims.unseen
@@ -347,9 +335,8 @@ class ServerLedger(Ledger):
             return TableDamaged("its list of effects was emptied")
         return TableLost("the table of instances was deleted or replaced")
 
-    def _give_up_the_fold(self, error: Error) -> None:
+    def _drop_the_fold(self) -> None:
         self._cache = None
-        super()._give_up_the_fold(error)
 
     def start_over(self, cache: Cache, error: TableLost) -> None:
         with self.mutex, self._outside_a_commit(raising=True):
@@ -359,8 +346,17 @@ class ServerLedger(Ledger):
             self._live()
 
     def _consider(self, error: Error) -> None:
-        if not isinstance(error, BaseReplaced):
+        if isinstance(error, Unreachable):
+            self._note_outage(error)
+        elif not isinstance(error, (BaseReplaced, OutcomeUnknown)):  # The next read tells.
             super()._consider(error)
+
+    def _note_outage(self, error: Unreachable | None) -> None:
+        if error is not None and self.outage is None:
+            log.warning("%s. The engine keeps trying", error)
+        elif error is None and self.outage is not None:
+            log.warning("the log's server answers again")
+        self.outage = error
 
     # Keeping up.
 
