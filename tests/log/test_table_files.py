@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from durafold import Command, Event, Machine, Send, State
+from durafold import Command, Event, Machine, Send, State, StorageError
 from durafold.blocking import open_engine
 from durafold.log.file import wiping
 from durafold.log.file.disk import Disk
@@ -286,16 +286,9 @@ def as_user(uid, code, data):
 
 
 @needs_root
-def test_root_that_reads_another_users_table_and_is_killed_does_not_lock_the_owner_out(nobodys):
-    reading = """
-        from durafold.log.reading import open_source
-        source = open_source(sys.argv[1])
-        say(*source.database.read(("SELECT count(*) FROM table_names",)))
-        input()
-    """
-    with program(reading, nobodys) as root:
-        assert hear(root) == "1"
-    assert [it.stat().st_uid for it in nobodys.glob("table/*")] == [NOBODY] * 3
+def test_root_reads_another_users_log_without_the_table_which_its_owner_goes_on_with(nobodys):
+    before = contents(nobodys)
+    assert as_user(0, "", nobodys) == "kept False" and contents(nobodys) == before
     writing = """with open_engine(data, [journal]) as engine: assert engine.erase(journal, "k")"""
     assert as_user(NOBODY, writing, nobodys) == "kept True"
 
@@ -308,3 +301,17 @@ def test_a_folder_that_is_read_only_or_anothers_is_read_without_its_table(nobody
     before = contents(nobodys)
     assert as_user(uid, "", nobodys) == "kept False"
     assert contents(nobodys) == before
+
+
+def test_a_wipe_that_a_reader_holds_up_says_so_and_can_be_repeated(tmp_path, database, monkeypatch):
+    database.close()
+    monkeypatch.setattr("durafold.log.file.table._PATIENCE_SECONDS", 0.01)
+    database.write([("INSERT INTO table_names VALUES ('<1>')",)])
+    with contextlib.closing(sqlite3.connect(next(tmp_path.glob("table/*.sqlite")))) as reader:
+        reader.executescript("BEGIN; SELECT * FROM table_names")
+        database.write([("DELETE FROM table_names",)])
+        with monkeypatch.context() as patch, pytest.raises(StorageError, match="keeps reading"):
+            patch.setattr(wiping, "_PATIENCE_SECONDS", 0.05)
+            database.wipe()
+    database.wipe()
+    assert marks_in(tmp_path / "table") == set()

@@ -113,8 +113,8 @@ class FolderDatabase:
             return None
         if found is None or not names[0].startswith(f"{found.st_ino}-"):
             return None
-        # Even to read, SQLite makes files here. Root gives them to the owner; nobody else can.
-        is_ours = os.geteuid() in (0, found.st_uid) and os.access(self._folder, os.W_OK)
+        # Even to read, SQLite makes files here, which could lock out any owner but root.
+        is_ours = found.st_uid in (os.geteuid(), 0) and os.access(self._folder, os.W_OK)
         return path if is_ours else None
 
     def exists(self) -> bool:
