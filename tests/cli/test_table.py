@@ -162,3 +162,10 @@ def test_a_view_neither_reads_nor_holds_all_instances(crowded, monkeypatch, argu
     assert read and not [seq for seq in read if 7000 < seq < 13_000]
     if "late" in arguments:
         assert "the first request" in said.out and "through Work of task early" in said.out
+
+
+def test_why_counts_the_events_that_a_base_stands_for(log):
+    put(log, a=Ticket())
+    call(log, "compact", *app())
+    put(log, a=Ticket("open"))
+    assert call(log, "why", "a").out.startswith("ticket a has had 2 events.")

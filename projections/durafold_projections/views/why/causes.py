@@ -110,6 +110,7 @@ class Trail:
         return last if self._turn is None or last is self.last_trouble else self._turn
 
     def follow(self, start: Instance, steps: Iterable[Step]) -> None:
+        self.totals = (start.version, 0)
         if start.state is not None:
             self.stage = self._stage(start.state)
         for id, owed in (start.owed or {}).items():
