@@ -188,11 +188,14 @@ class Cache(Fold):
     def apply(self, entries: list[Entry]) -> None:
         """Needs `lock`."""
         sound, self.sound = self.sound, False
-        before = self._receipt_bytes()
         if news := self._follow(entries):
+            grown = 0
+            for table in self.tables.values():
+                grown -= table.receipts.bytes if table.receipts else 0
             super().apply(news)
-        grown = self._receipt_bytes() - before
-        self.weight, self.unsaved = self.weight + grown, self.unsaved + grown
+            for table in self.tables.values():
+                grown += table.receipts.bytes if table.receipts else 0
+            self.weight, self.unsaved = self.weight + grown, self.unsaved + grown
         self.command_ids.forget()
         self.last, self.seq, self.sound = entries[-1], entries[-1].seq, sound
 
@@ -201,9 +204,6 @@ class Cache(Fold):
         self._follow(entries)
         super().adopt(entries, after)
         self.sound = sound
-
-    def _receipt_bytes(self) -> int:
-        return sum(it.receipts.bytes for it in self.tables.values() if it.receipts)
 
     def _follow(self, entries: list[Entry]) -> list[Entry]:
         """Notes where each is. Returns those that their instances don't have yet."""

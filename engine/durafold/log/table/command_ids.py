@@ -19,8 +19,8 @@ class CommandIds:
         """By machine and commit."""
 
     def forget(self) -> None:
-        self._found.clear()
-        self._in_window.clear()
+        if self._found:
+            self._found, self._in_window = {}, {}
 
     def fetch(self, cache: "Cache", wanted: Iterable[tuple[str, str, str]]) -> None:
         """By machine, key and command id."""
