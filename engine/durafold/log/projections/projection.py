@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class ProjectionFailed(Error):
-    """`fold`, `seed` or `erase` raised or gave a result that can't be kept, or `erase` is missing."""
+    """`fold`, `seed` or `erase` raised or gave what can't be kept, or `erase` is missing."""
 
     code = "projection_failed"
     _entry: Entry | None = None
