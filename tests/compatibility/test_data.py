@@ -8,9 +8,11 @@ import sqlite3
 import msgspec
 import pytest
 
+from durafold import replace
 from durafold.blocking import open_engine
 from durafold.log.reading import open_source, read_log
 from durafold.log.restore import from_base
+from durafold.machines.output.vocabulary import Output
 from durafold.projections import InFile, InSQLite, project
 from durafold.runtime import matching
 from durafold.system.processes import specs
@@ -40,6 +42,11 @@ def upcast(machine, version, state):
     return BY_NAME[machine]._codec.decode_state(version, msgspec.json.encode(state))
 
 
+def as_recorded(state):
+    """Without `opened_at`, which no recording has, and which recorded events now fill."""
+    return replace(state, opened_at=0.0) if isinstance(state, Output) else state
+
+
 def as_of_today(expected):
     return {
         (name, key): (it["version"], upcast(name, table["state_version"], it["state"]))
@@ -51,7 +58,7 @@ def as_of_today(expected):
 def assert_whole(data, recording, **options):
     fold, expected = read_log(data, MACHINES, **options), expected_of(recording)
     found = {
-        (machine.name, key): (fold.table(machine).instances[key].version, state)
+        (machine.name, key): (fold.table(machine).instances[key].version, as_recorded(state))
         for machine in MACHINES
         for key, state in fold.states(machine).items()
     }
@@ -86,7 +93,10 @@ def test_each_type_of_event_leads_to_the_recorded_state(tmp_path, recording):
     recorded = list(map(json.loads, (recording / "steps.jsonl").read_text().splitlines()))
     for step in recorded:
         entry, state = found[step["seq"]]
-        assert state == upcast(entry.machine, step["state_version"], step["state"]), entry
+        then = upcast(entry.machine, step["state_version"], step["state"])
+        assert as_recorded(state) == then, entry
+        if entry.type == "LogSessionOpened":
+            assert state.opened_at == then.sessions[-1].started_at > 0
     assert len(recorded) >= len(events_in(data))
 
 
