@@ -282,8 +282,18 @@ async def test_nothing_is_erased_while_it_owes_or_without_retain(autojump_clock)
         assert await engine.get(owing, "k") is None and await engine.get(kept, "k")
 
 
-async def test_old_code_does_not_erase_what_newer_code_retains(autojump_clock):
-    old, new = retaining(seconds=0), tickets(evolve_loudly)
+@pytest.mark.parametrize(
+    "new",
+    [
+        tickets(evolve_loudly),
+        tickets(final=is_closed),
+        tickets(final=lambda state: False, retain=timedelta()),
+        retaining(days=3650),
+    ],
+    ids=["other rules", "no retain", "another final", "a longer retain"],
+)
+async def test_old_code_does_not_erase_what_newer_code_retains(autojump_clock, new):
+    old = retaining(seconds=0)
     async with simulated(drive := Drive(), [old]) as engine, simulated(drive, [new]):
         await engine.send_all([Send(old, "k", it) for it in (Open(), Close())])
         await trio.sleep(5)

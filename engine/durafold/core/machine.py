@@ -120,7 +120,9 @@ class Machine(Generic[S, C, E]):
     @cached_property
     def _rules(self) -> list[object]:
         stored = [self.state, *self.events, *(it for it in self.effects if it is not Timer)]
-        return [self.decide, self.pending, self.commands, *self._folding(stored)]
+        # Only leading code deletes, so code that would keep more has to be able to lead.
+        keeping = [self.final, self._retains, self._remembers, self.command_window]
+        return [self.decide, self.pending, self.commands, *self._folding(stored), *keeping]
 
     def _folding(self, stored: Sequence[type]) -> list[object]:
         upcasters = [(it.type, it.from_version, it.convert) for it in self.upcasters]
