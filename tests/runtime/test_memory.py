@@ -322,8 +322,8 @@ async def test_a_slow_subscriber_costs_no_memory_and_misses_nothing():
     async with simulated(Drive(), [ticket]) as engine:
         records = engine.subscribe(key="k")
         await engine.send(ticket, "k", Note())
+        assert (await anext(records)).seq == 1
         with trio.move_on_after(0.01):
-            assert (await anext(records)).seq == 1
             await anext(records)
         for _ in range(30):
             await engine.send_all([Send(ticket, key, Note()) for key in "kx" * 5])

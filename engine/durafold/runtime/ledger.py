@@ -122,9 +122,12 @@ class Ledger:
     def is_behind(self) -> bool:
         """Whether the table is due to be saved."""
         cache, every = self.view.fold, self.host.save_every
+        if cache.seq - cache.saved < every and 2 * cache.unsaved <= cache.limit:
+            return False  # As after most commits, which are spared the rest.
         if cache.pressure > 0.5 and cache.seq > cache.saved:
             return True
-        spacing = min(_EVENTS_FOR_A_ROW * len(cache.dirty), _LONGEST_TAIL * every)
+        # A row costs as much as five sends, so by default it waits for 200.
+        spacing = min(max(_EVENTS_FOR_A_ROW, every // 50) * len(cache.dirty), _LONGEST_TAIL * every)
         return cache.seq - cache.saved >= max(every, spacing)
 
     def check_open(self) -> None:
@@ -222,7 +225,8 @@ class Ledger:
 
     def _fetch(self, requests: list[Request]) -> None:
         cache = self.view.fold
-        cache.fetch([(it.machine.name, it.key) for request in requests for it in request.sends])
+        if not cache.is_whole:
+            cache.fetch([(it.machine.name, it.key) for each in requests for it in each.sends])
         ids = [
             (it.machine.name, it.key, request.command_id)
             for request in requests

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from durafold.log.file.disk import Disk, opened, read_file, write_all
-from durafold.log.file.table import SQLITE, run, translating
+from durafold.log.file.table import SQLITE, define, run, translating
 from durafold.log.table import schema
 from durafold.log.table.database import Statement, TableDamaged, TableLost
 
@@ -48,8 +48,8 @@ _mounted = _Mounted()
 @functools.cache
 def _empty() -> bytes:
     with contextlib.closing(sqlite3.connect(":memory:")) as connection:
-        steps = [f"PRAGMA page_size = {PAGE_BYTES}", *schema.tables(SQLITE)]
-        connection.executescript(";".join(steps))
+        connection.execute(f"PRAGMA page_size = {PAGE_BYTES}")
+        define(connection)
         return connection.serialize()
 
 

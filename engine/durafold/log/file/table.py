@@ -39,9 +39,26 @@ SQLITE = Dialect(
     among="IN ({})",
     for_each="{each} CROSS JOIN {table} r ON {where}",
     text="text",
-    keyed=" WITHOUT ROWID",
     by_index=" INDEXED BY table_by_{}",
 )
+
+
+def define(connection: "Connection") -> None:
+    """The tables have rowids: new rows then share pages, and the trees of keys are small.
+
+    SQLite rewrites an index entry, and so a page, for each column that is set, changed or not.
+    The trigger leaves the indexes alone for a state that keeps its place in all of them.
+    """
+    connection.executescript(";".join(["BEGIN", *schema.tables(SQLITE), "COMMIT"]))
+    placing = ["edition", "key", "review", "ended", *schema.FIELDS]
+    names = [it[0] for it in connection.execute("SELECT * FROM table_states").description]
+    changes = (f"{it} = new.{it}" for it in names if it not in placing)
+    connection.execute(
+        "CREATE TRIGGER table_in_place BEFORE UPDATE OF review ON table_states "
+        f"WHEN {' AND '.join(f'new.{it} IS old.{it}' for it in placing)} BEGIN "
+        f"UPDATE table_states SET {', '.join(changes)} WHERE rowid = old.rowid; "
+        "SELECT RAISE(IGNORE); END"
+    )
 
 
 def run(connection: "Connection", statement: Statement) -> list[bytes]:
@@ -201,12 +218,17 @@ class FolderDatabase:
             if self.exists():
                 return
             self._remove(lambda name: True)
-            with opened(disk, draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
-                name = f"{disk.stat(fd).st_ino}-{os.urandom(4).hex()}{_SUFFIX}"
-            with contextlib.closing(self._connect(draft)) as connection:
-                steps = ["BEGIN", *schema.tables(SQLITE), "COMMIT", "PRAGMA journal_mode = WAL"]
-                connection.executescript(";".join(steps))
-            disk.rename(draft, f"{self._folder}/{name}")
+            try:
+                with opened(disk, draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+                    name = f"{disk.stat(fd).st_ino}-{os.urandom(4).hex()}{_SUFFIX}"
+                with contextlib.closing(self._connect(draft)) as connection:
+                    define(connection)
+                    connection.execute("PRAGMA journal_mode = WAL").fetchall()
+                disk.rename(draft, f"{self._folder}/{name}")
+            except BaseException:
+                with contextlib.suppress(OSError):  # On a full disk, the log needs its room.
+                    self._remove(lambda path: path.startswith(draft))
+                raise
 
     def _remove(self, unwanted: Callable[[str], bool]) -> None:
         for name in self._disk.list(self._folder):

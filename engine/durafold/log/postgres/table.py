@@ -23,7 +23,6 @@ POSTGRES = Dialect(
     among="= ANY (ARRAY({}))",
     for_each="{each}, LATERAL (SELECT name FROM {table} r WHERE {where} OFFSET 0) found",
     text='text COLLATE "C"',
-    keyed="",
 )
 
 DEFINITIONS = (*schema.tables(POSTGRES), *schema.field_indexes(limits.INDEXED_FIELDS))

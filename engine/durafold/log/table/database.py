@@ -31,8 +31,6 @@ class Dialect(NamedTuple):
     """Joins `{each}` with the rows `r` of `{table}` that `{where}` finds, by an index."""
     text: str
     """The type of a column that sorts by code point."""
-    keyed: str
-    """Ends the definition of a table that is only ever reached by a key."""
     by_index: str = ""
     """Follows a table's name, where the planner has to be told to use the index `{}`."""
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from durafold.core.errors import StorageError
 from durafold.log.instances import Instance
+from durafold.log.pace import Pace
 from durafold.log.receipts import Remembered
 from durafold.log.store import Reader, Source
 from durafold.log.stored_states import without_fault
@@ -157,6 +158,7 @@ class _Saving:
         upto = survey.machines[shelf.name].upto
         self._known = min(upto, edition.upto if edition else upto)
         """Another process has written all up to here."""
+        self._pace = Pace()
 
     def write(self, keys: list[str]) -> None:
         cache, receipts = self._cache, self._table.receipts
@@ -200,6 +202,7 @@ class _Saving:
         codec = self._cache.lineage.codecs[machine] if machine else None
         facts, states, stretches, changes = [], [], [], []
         for key, trace, it in copies:
+            self._pace()
             size, weight, spilled = 0, trace.weight, 0
             if len(trace.spans) > 2 * _SPANS_IN_A_ROW:
                 spilled, stretch = len(trace.spans) - 2, Stretch(trace.spilled, trace.spans[:-2])

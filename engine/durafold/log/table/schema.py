@@ -58,7 +58,7 @@ _INDEXES = {
 def tables(dialect: Dialect) -> list[str]:
     return [
         *(
-            f"CREATE TABLE {name} ({columns.format(text=dialect.text)}){dialect.keyed}"
+            f"CREATE TABLE {name} ({columns.format(text=dialect.text)})"
             for name, columns in _TABLES.items()
         ),
         *(f"CREATE INDEX table_by_{name} ON {what}" for name, what in _INDEXES.items()),
