@@ -305,12 +305,11 @@ def test_a_folder_that_is_read_only_or_anothers_is_read_without_its_table(nobody
 
 def test_a_wipe_that_a_reader_holds_up_says_so_and_can_be_repeated(tmp_path, database, monkeypatch):
     database.close()
-    monkeypatch.setattr("durafold.log.file.table._PATIENCE_SECONDS", 0.01)
     database.write([("INSERT INTO table_names VALUES ('<1>')",)])
     with contextlib.closing(sqlite3.connect(next(tmp_path.glob("table/*.sqlite")))) as reader:
         reader.executescript("BEGIN; SELECT * FROM table_names")
         database.write([("DELETE FROM table_names",)])
-        with monkeypatch.context() as patch, pytest.raises(StorageError, match="keeps reading"):
+        with monkeypatch.context() as patch, pytest.raises(StorageError, match="process has held"):
             patch.setattr(wiping, "_PATIENCE_SECONDS", 0.05)
             database.wipe()
     database.wipe()

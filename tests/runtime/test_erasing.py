@@ -342,3 +342,12 @@ async def test_a_key_that_has_only_had_command_ids_goes_when_they_do(autojump_cl
         host.offset = 7 * DAY
         await trio.sleep(61)
         assert (await anext(engine.subscribe(1))).event == Erased()
+
+
+async def test_a_final_that_raises_keeps_the_instance_and_warns_once(autojump_clock, caplog):
+    machine = tickets(final=lambda it: bool(it.email and int(it.email)), retain=timedelta())
+    async with simulated(Drive(), [machine]) as engine:
+        await engine.send_all([Send(machine, key, Open(SECRET)) for key in "ab"])
+        await trio.sleep(5)
+        assert list(engine.states(machine)) == ["a", "b"]
+    assert caplog.messages == ["final of ticket raises ValueError, so such instances are kept"]

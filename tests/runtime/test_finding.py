@@ -23,7 +23,18 @@ from durafold import (
 )
 from durafold.blocking import open_engine
 from durafold.log.table import search
-from tests.runtime.tickets import SMALL, Close, Open, address, openings, saved, ticket, tickets
+from tests.runtime.tickets import (
+    SMALL,
+    Close,
+    Note,
+    Noted,
+    Open,
+    address,
+    openings,
+    saved,
+    ticket,
+    tickets,
+)
 
 
 class Colour(enum.Enum):
@@ -272,3 +283,30 @@ def test_a_wrong_query_says_what_is_wrong(tmp_path):
                 engine.find(machine, **query)
         with pytest.raises(UsageError, match="not one of the machines"):
             engine.find(ticket)
+
+
+class Care(enum.Flag):
+    COLD = 1
+    DRY = 2
+
+
+class Crate(State):
+    notes: int = 0
+
+    @property
+    def care(self) -> Care | None:
+        return Care(self.notes)
+
+
+def test_a_flag_is_found_by_its_value(tmp_path):
+    def decide(state, command: Note, ctx):
+        return [Noted()]
+
+    def evolve(state, event: Noted):
+        return Crate(state.notes + 1)
+
+    crate = Machine("crate", Crate, decide, evolve, index=("care",))
+    with open_engine(tmp_path, [crate]) as engine:
+        engine.send_all([Send(crate, key, Note()) for key in "abbccc"])
+        assert list(engine.find(crate, where={"care": Care.COLD}).states) == ["a"]
+        assert list(engine.find(crate, where={"care": Care.COLD | Care.DRY}).states) == ["c"]

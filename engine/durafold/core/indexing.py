@@ -31,6 +31,9 @@ class Field(NamedTuple):
     """With a dot for each step into a nested value."""
     type: Any
 
+    def holds(self, kind: object) -> bool:
+        return kind in _options(self.type)
+
     def of(self, state: object) -> str:
         for step in self.name.split("."):
             state = None if state is None else getattr(state, step)

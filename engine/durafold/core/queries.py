@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Mapping, Sequence
+from enum import Flag
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -140,6 +141,8 @@ def _condition(field: Field, wanted: object) -> frozenset[str] | Between:
 
 
 def _spelled(field: Field, value: object) -> str:
+    if isinstance(value, Flag) and field.holds(type(value)):  # msgspec takes it for an int.
+        return spell(value)
     try:
         return spell(msgspec.convert(value, field.type))
     except msgspec.ValidationError as error:

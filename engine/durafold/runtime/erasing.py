@@ -4,16 +4,17 @@ The log says that a scrub is owed before it gets such an event, and until that h
 Every step can be repeated, so whichever engine is open finishes what a dead one began.
 """
 
+import copy
 import logging
 import math
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
 import trio
 
 from durafold.core import notices
-from durafold.core.errors import EngineClosed, Error, Refused
+from durafold.core.errors import EngineClosed, Error, Refused, StorageError
 from durafold.core.machine import AnyMachine
 from durafold.log.erasure import Erasing, Target, Targets, base_without
 from durafold.log.pace import Pace
@@ -138,6 +139,20 @@ def _end(batch: Batch, upto: int) -> bool:
     return True
 
 
+@contextmanager
+def saying_what_is_gone(names: list[Name]) -> Iterator[None]:
+    """Any other StorageError means that nothing was appended."""
+    try:
+        yield
+    except StorageError as error:
+        if not names:
+            raise
+        fuller = copy.copy(error)
+        what = f"{names[0][0]} {names[0][1]!r} is" if len(names) == 1 else "the instances are"
+        fuller.args = (f"{what} gone, but the log is not scrubbed yet: {error}",)
+        raise fuller from error
+
+
 class Eraser:
     def __init__(self, ledger: Ledger, pipeline: Pipeline, reads: Reads) -> None:
         self._ledger, self._pipeline, self._reads = ledger, pipeline, reads
@@ -166,8 +181,9 @@ class Eraser:
             seq = self._ledger.view.fold.seq
             async with self._turn:
                 if seq > self._scrubbed:  # Or another caller's scrub has done it.
-                    async with self._upkeep() as upkeep:
-                        await self.scrub(upkeep)
+                    with saying_what_is_gone([name] if existed else []):
+                        async with self._upkeep() as upkeep:
+                            await self.scrub(upkeep)
         except BaseException:
             self._scrub_look = -math.inf
             self.bell.ring()

@@ -1,6 +1,7 @@
 """Reads that may need the table. They block, and any thread may make them."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ import trio
 from durafold.core.errors import StorageError, Unreachable
 from durafold.core.machine import AnyMachine
 from durafold.core.queries import Page, Query
+from durafold.log.file.waiting import HeldUp
 from durafold.log.table import finding
 from durafold.log.table.cache import Cache
 from durafold.log.table.database import TableLost
@@ -18,6 +20,7 @@ from durafold.log.table.sweep import Sweep
 from durafold.runtime.ledger import Ledger
 
 T = TypeVar("T")
+log = logging.getLogger("durafold")
 
 _FEW_UNSAVED = 200
 """A search goes through those that the table lacks one by one, so with more it saves first."""
@@ -48,6 +51,7 @@ class Reads:
         self._ledger = ledger
         self._sweeping = threading.Lock()
         self._sweeps: tuple[Cache | None, dict[str, Sweep]] = (None, {})
+        self._held_up = ""
         self.on_swept: Callable[[], None] = lambda: None
 
     def call(self, work: Callable[[Cache], T]) -> T:
@@ -67,7 +71,13 @@ class Reads:
     def save_much(self, cache: Cache) -> None:
         if len(cache.dirty) > _FEW_UNSAVED:
             with _unless_unwritable():
-                save(cache, self._ledger.host.microseconds())
+                try:
+                    save(cache, self._ledger.host.microseconds())
+                except HeldUp as error:
+                    if self._held_up != (problem := str(error)):
+                        self._held_up = problem
+                        log.warning("searches are slower, since %s", problem)
+                    raise
 
     def sweep_on(self, cache: Cache, machine: str) -> bool:
         """One step, if any is left. False if another process is at it."""

@@ -13,7 +13,7 @@ from durafold.log.reading import open_source
 from durafold.log.store import Source
 from durafold.runtime.arguments import check_name
 from durafold.runtime.batch import Batch, Name, NextBatch
-from durafold.runtime.erasing import erase_one
+from durafold.runtime.erasing import erase_one, saying_what_is_gone
 from durafold.runtime.request import Request
 from durafold.runtime.wiring import Options, running
 from durafold_projections.cli.apps import spare_app_option
@@ -131,7 +131,8 @@ async def _erase(
                     erased[name[1]] = dropped
         except Refused as refusal:
             failure = refusal
-        await runtime.eraser.scrub(upkeep)
+        with saying_what_is_gone([it for it in names if it[1] in erased]):
+            await runtime.eraser.scrub(upkeep)
     return erased, failure
 
 

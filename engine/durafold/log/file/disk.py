@@ -152,9 +152,21 @@ class Disk:
         return found
 
 
-def _flocks() -> list[list[str]]:
+def suspended_on(path: str, places: range) -> str | None:
+    """A process that has a POSIX lock on one of those bytes of a file, and is stopped or frozen."""
+    with contextlib.suppress(OSError, ValueError):
+        inode = f":{os.stat(path).st_ino}"
+        for row in _flocks("POSIX"):
+            if row[5].endswith(inode) and int(row[6]) < places.stop and int(row[7]) >= places.start:
+                description, suspended = _describe_process(int(row[4]))
+                if suspended:
+                    return description
+    return None
+
+
+def _flocks(kind: str = "FLOCK") -> list[list[str]]:
     with contextlib.suppress(OSError), open("/proc/locks") as table:
-        return [row for row in map(str.split, table) if row[1] == "FLOCK"]
+        return [row for row in map(str.split, table) if row[1] == kind]
     return []
 
 

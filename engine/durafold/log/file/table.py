@@ -6,6 +6,7 @@ A new table gets a new name, so that it never shares the WAL of one that a proce
 """
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from durafold.core.errors import DiskFull, StorageError
 from durafold.log.file.disk import Disk, opened, storage_error
+from durafold.log.file.waiting import BUSY, PATIENCE_SECONDS, WRITING, patiently
 from durafold.log.table import schema
 from durafold.log.table.database import Columns, Dialect, Statement, TableDamaged, TableLost
 
@@ -22,10 +24,9 @@ if TYPE_CHECKING:
     from sqlite3 import Connection
 
 _SUFFIX = ".sqlite"
-_PATIENCE_SECONDS = 10.0
 _SMALL_BYTES = 16 << 20
 _MOST_IDLE = 2
-_BUSY, _READ_ONLY, _IO, _FULL, _CANT_OPEN, _MEMORY = 5, 8, 10, 13, 14, 7
+_READ_ONLY, _IO, _FULL, _CANT_OPEN, _MEMORY = 8, 10, 13, 14, 7
 
 
 def _rows(parameter: str, columns: Columns) -> str:
@@ -74,13 +75,15 @@ def translating(where: str) -> Iterator[None]:
 
     try:
         yield
+    except FileNotFoundError:
+        raise TableLost(f"the table of instances in {where} was deleted") from None
     except OSError as error:
         raise storage_error(error, f"use the table of instances in {where}") from error
     except (sqlite3.Error, UnicodeDecodeError, MemoryError) as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == _FULL:
             raise DiskFull(f"can't write {where}: the disk is full") from None
-        if code in (_BUSY, _READ_ONLY, _IO, _CANT_OPEN, _MEMORY):
+        if code in (BUSY, _READ_ONLY, _IO, _CANT_OPEN, _MEMORY):
             raise StorageError(f"can't use the table of instances in {where}: {error}") from None
         raise TableDamaged(f"SQLite says {ascii(str(error))[:200]}") from None
 
@@ -143,7 +146,7 @@ class FolderDatabase:
 
         address = f"file:{quote(os.fsencode(path))}?mode=rw"
         connection = sqlite3.connect(
-            address, _PATIENCE_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+            address, PATIENCE_SECONDS, isolation_level=None, check_same_thread=False, uri=True
         )
         try:
             connection.text_factory = bytes
@@ -163,13 +166,16 @@ class FolderDatabase:
         except OSError:
             return 0
 
+    def _was_deleted(self, path: str | None, wal: int) -> bool:
+        return path is not None and (self._current() != path or wal not in (0, self._wal(path)))
+
     @contextlib.contextmanager
     def _connection(self, fresh: bool = False) -> Iterator["Connection"]:
         with _pools.guard:
             _pools.busy += 1
             _pools.every.add(self)
             held = self._idle.pop() if self._idle and not fresh else None
-        keep = False
+        keep, path = False, held[1] if held else None
         try:
             with translating(self._folder):
                 if held is not None and self._wal(held[1]) != held[2]:
@@ -182,6 +188,11 @@ class FolderDatabase:
                     held = self._connect(path), path, self._wal(path)
                 yield held[0]
             keep = not fresh
+        except StorageError as error:
+            # SQLite has many ways to say that its files went from under it.
+            if type(error) is StorageError and self._was_deleted(path, held[2] if held else 0):
+                raise TableLost("the table of instances was deleted") from error
+            raise
         finally:
             with _pools.guard:
                 if held is not None and keep and len(self._idle) < _MOST_IDLE and not self._closed:
@@ -202,7 +213,7 @@ class FolderDatabase:
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + PATIENCE_SECONDS
         with opened(self._disk, self._folder, os.O_RDONLY | os.O_DIRECTORY) as lock:
             while not self._disk.try_lock(lock):
                 if time.monotonic() > deadline:
@@ -243,7 +254,8 @@ class FolderDatabase:
     def write(self, statements: Sequence[Statement]) -> list[bytes]:
         row: list[bytes] = []
         with self._connection() as connection:
-            connection.execute("BEGIN IMMEDIATE")
+            begin = functools.partial(connection.execute, "BEGIN IMMEDIATE")
+            patiently(connection, self._last, WRITING, lambda: bool(begin()))
             for statement in statements:
                 row = run(connection, statement)
             connection.execute("COMMIT")

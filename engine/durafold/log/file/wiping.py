@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from sqlite3 import Connection
 
-from durafold.core.errors import StorageError
 from durafold.log.file.disk import Disk, opened, write_all
+from durafold.log.file.waiting import ANY_USE, patiently
 from durafold.log.pace import Pace
 
 _PATIENCE_SECONDS = 60.0
@@ -76,12 +76,12 @@ def _commit(connection: Connection) -> None:
 
 def _empty_the_wal(connection: Connection, disk: Disk, path: str) -> None:
     """Returns within a transaction that keeps it empty."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while time.monotonic() < deadline:
+
+    def attempt() -> bool:
         connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
         connection.execute("BEGIN IMMEDIATE")
-        if not disk.stat(path + "-wal").st_size:
-            return
-        connection.execute("ROLLBACK")
-        time.sleep(0.002)
-    raise StorageError(f"another process keeps reading {path}, so it can't be cleared: try again")
+        if disk.stat(path + "-wal").st_size:
+            connection.execute("ROLLBACK")
+        return connection.in_transaction
+
+    patiently(connection, path, ANY_USE, attempt, _PATIENCE_SECONDS)

@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import logging
+import weakref
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -20,12 +22,14 @@ from durafold.log.table import schema
 from durafold.log.table.database import TableDamaged
 
 T = TypeVar("T")
+log = logging.getLogger("durafold")
 
 SHARDS = 8
 """Part of the log's format: every process on a log must agree on it."""
 
 _LAST_MICROSECOND = 1 << 62
 _encode = msgspec.json.Encoder().encode
+_warned_of: weakref.WeakSet[AnyMachine] = weakref.WeakSet()
 
 
 class Trace(Struct, array_like=True, gc=False):
@@ -194,7 +198,15 @@ def ended_at(machine: AnyMachine, trace: Trace, instance: Instance | None) -> in
     final, pending = machine.final, machine.pending
 
     def ended(state: Any) -> bool:
-        return bool(final(state)) and not (pending and list(pending(state)))
+        try:
+            is_final = bool(final(state))
+        except Exception as error:
+            if machine not in _warned_of:  # Without its message, which may hold the state.
+                _warned_of.add(machine)
+                kind = type(error).__name__
+                log.warning("final of %s raises %s, so such instances are kept", machine.name, kind)
+            return False
+        return is_final and not (pending and list(pending(state)))
 
     return trace.at if _or_else(ended, machine._copy(instance.state), False) else None
 
