@@ -282,8 +282,18 @@ async def test_nothing_is_erased_while_it_owes_or_without_retain(autojump_clock)
         assert await engine.get(owing, "k") is None and await engine.get(kept, "k")
 
 
-async def test_old_code_does_not_erase_what_newer_code_retains(autojump_clock):
-    old, new = retaining(seconds=0), tickets(evolve_loudly)
+@pytest.mark.parametrize(
+    "new",
+    [
+        tickets(evolve_loudly),
+        tickets(final=is_closed),
+        tickets(final=lambda state: False, retain=timedelta()),
+        retaining(days=3650),
+    ],
+    ids=["other rules", "no retain", "another final", "a longer retain"],
+)
+async def test_old_code_does_not_erase_what_newer_code_retains(autojump_clock, new):
+    old = retaining(seconds=0)
     async with simulated(drive := Drive(), [old]) as engine, simulated(drive, [new]):
         await engine.send_all([Send(old, "k", it) for it in (Open(), Close())])
         await trio.sleep(5)
@@ -332,3 +342,12 @@ async def test_a_key_that_has_only_had_command_ids_goes_when_they_do(autojump_cl
         host.offset = 7 * DAY
         await trio.sleep(61)
         assert (await anext(engine.subscribe(1))).event == Erased()
+
+
+async def test_a_final_that_raises_keeps_the_instance_and_warns_once(autojump_clock, caplog):
+    machine = tickets(final=lambda it: bool(it.email and int(it.email)), retain=timedelta())
+    async with simulated(Drive(), [machine]) as engine:
+        await engine.send_all([Send(machine, key, Open(SECRET)) for key in "ab"])
+        await trio.sleep(5)
+        assert list(engine.states(machine)) == ["a", "b"]
+    assert caplog.messages == ["final of ticket raises ValueError, so such instances are kept"]

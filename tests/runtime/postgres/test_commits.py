@@ -191,6 +191,7 @@ def test_states_shows_one_moment_though_it_is_read_in_pages(engines, monkeypatch
     states = one.states(account)
     assert sum(it.balance for it in states.values()) == 6000
     assert list(states)[-5:] == ["k599", "a0", "z0", "a1", "z1"]
+    monkeypatch.undo()
     other.send(account, "k001", Move(1))
     other.erase(account, "a0")
     monkeypatch.setattr(Reading, "pages", None)

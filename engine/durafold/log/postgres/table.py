@@ -27,11 +27,15 @@ POSTGRES = Dialect(
     among="= ANY (ARRAY({}))",
     for_each="{each}, LATERAL (SELECT name FROM {table} r WHERE {where} OFFSET 0) found",
     text='text COLLATE "C"',
-    keyed=" WITH (fillfactor = 70)",
     end="(SELECT max(last_seq) FROM appends)",
 )
 
-DEFINITIONS = (*schema.tables(POSTGRES), *schema.field_indexes(limits.INDEXED_FIELDS))
+DEFINITIONS = (
+    *schema.tables(POSTGRES),
+    *schema.field_indexes(limits.INDEXED_FIELDS),
+    # With room in its page, a row is updated without touching its indexes.
+    *(f"ALTER TABLE table_{it} SET (fillfactor = 70)" for it in ("instances", "states")),
+)
 
 # It takes a moment, however many rows there are. `delete_dropped` deletes them, a few at a time.
 _DISCARD = (
