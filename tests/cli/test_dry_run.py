@@ -1,8 +1,10 @@
 """`verify --app` as a dry run of a deploy, on both stores."""
 
+import contextlib
+
 from durafold import Machine
 from durafold.blocking import open_engine
-from durafold.log.reading import open_source
+from durafold.log.reading import open_source, open_store
 from durafold.runtime.host import Host
 from tests.cli import deploys
 from tests.cli.deploys import app, instances, keys_in_flight, place, plain, thanking, worker
@@ -90,6 +92,8 @@ def test_states_are_compared_with_the_old_code_or_said_to_be_unknown(log):
     place(log, plain, "noted", "quiet")
     with open_engine(log, [plain]) as engine:
         engine.send(plain, "noted", Note())
+    with contextlib.closing(open_store(log)) as store:
+        store.database.discard()  # On a server, each commit writes it.
     assert "whether states would change can't be told" in call(log, "verify", *app("doubling")).out
     assert outlook(log, *app("doubling"))["states"]["unknown"] == 2
     states = outlook(log, *app("doubling"), *app("plain", "--against"))["states"]
@@ -107,9 +111,14 @@ def test_states_are_compared_with_the_table(log, monkeypatch):
     with open_engine(log, [plain]) as engine:
         engine.send(plain, "later", Note())
     said = call(log, "verify", *app("doubling")).out
-    assert "1 state would change, going by the table at event 4:\n    noted: notes: 1 -> 2" in said
     assert "1 state would stay the same" in said
-    assert "whether 1 state would change can't be told" in said
+    if "://" in log:  # On a server, the table is never behind.
+        assert "2 states would change, going by the table at event 5:\n    noted: notes: 1" in said
+        assert "can't be told" not in said
+    else:
+        assert "1 state would change, going by the table at event 4:\n" in said
+        assert "\n    noted: notes: 1 -> 2" in said
+        assert "whether 1 state would change can't be told" in said
 
 
 def test_states_in_a_base_stay_as_they_are(log):

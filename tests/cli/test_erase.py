@@ -127,10 +127,15 @@ def test_an_erase_that_was_killed_is_finished_by_a_repeat(log, step):
 def test_a_scrub_that_is_not_due_is_no_problem(log):
     put(log, a=Ticket())
     with contextlib.closing(open_store(log)) as store:
-        assert store.prepare() and store.try_lock()
-        list(store.cursor(0).chunks())
-        store.note_erasing(Erasing(0, 1, 1 << 60))
-        store.unlock()
+        if "://" in log:
+            noting = "UPDATE log SET erasing_after = 0, erasing_until = 1, erasing_due = $1"
+            store.database.write([(noting, 1 << 60)])
+        else:
+            assert store.prepare() and store.try_lock()
+            list(store.cursor(0).chunks())
+            store.note_erasing(Erasing(0, 1, 1 << 60))
+            store.unlock()
+        assert store.erasing() == Erasing(0, 1, 1 << 60)
     assert objects(log, "verify")[0]["scrub_overdue"] is False
 
 

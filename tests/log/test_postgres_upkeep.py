@@ -12,6 +12,8 @@ import durafold
 from durafold import AttemptFailed, Machine, Send
 from durafold.blocking import open_engine
 from durafold.log.base import PART_BYTES
+from durafold.log.location import find
+from durafold.log.postgres.connection import Connection
 from durafold.log.postgres.schema import ADDED
 from durafold.log.reading import read_log
 from durafold.log.table.schema import NAMES
@@ -32,10 +34,10 @@ from tests.support.machines import (
     task,
     write,
 )
-from tests.support.postgres import place, relay
+from tests.support.postgres import place
 from tests.support.programs import eventually, hear, program, tell
 
-__all__ = ["place", "relay"]
+__all__ = ["place"]
 
 SECRET = "canary-51d2"
 DERIVED = [*NAMES, "effects"]
@@ -353,17 +355,28 @@ def test_a_dropped_table_is_named(place):
             engine.send(journal, "k", write("a"))
 
 
-def test_lost_commits_leave_no_rows_behind_and_still_cannot_land(place, relay):
-    with open_engine(place.at(relay), [journal]) as engine:
+def test_lost_commits_leave_no_rows_behind_and_still_cannot_land(place, monkeypatch):
+    call, held = Connection.call, []
+
+    def hold_the_first_try(connection, *statements, **options):
+        if "commit_batch" in statements[0][0] and next(is_lost):
+            held.append(statements)
+            raise durafold.Unreachable("it is still on its way")
+        return call(connection, *statements, **options)
+
+    with open_engine(place.url, [journal]) as engine:
+        monkeypatch.setattr(Connection, "call", hold_the_first_try)
         for line in "abcdef":
-            relay.strike(b"commit_batch", "hold_request")
+            is_lost = itertools.chain([True], itertools.repeat(False))
             engine.send(journal, line, write(line))
-            assert relay.struck.is_set() and count(place, "voids") <= 2
-        # Without their instances' rows, only the voids stand in the way of the held calls.
-        for table in ("table_instances", "table_states"):
-            place.sql(f"DELETE FROM {{}}.{table} WHERE key <> ''")
-        relay.heal()
-    assert count(place, "events") == 6
+            assert count(place, "voids") <= 2
+    # Without their instances' rows, only the voids stand in the way of the held calls.
+    for table in ("table_instances", "table_states"):
+        place.sql(f"DELETE FROM {{}}.{table} WHERE key <> ''")
+    with contextlib.closing(Connection(find(place.url), writable=True)) as late:
+        for statements in held:
+            call(late, *statements)
+    assert len(held) == count(place, "events") == 6
 
 
 def test_an_erasure_ends_the_places_in_line_that_have_run_out(place):
