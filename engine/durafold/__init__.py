@@ -39,7 +39,18 @@ from durafold.core.machine import Machine
 from durafold.core.messages import PendingEffect, Receipt, Record, Send
 from durafold.core.notices import Erased, Placeholder
 from durafold.core.queries import Page, Range
-from durafold.core.values import Attempt, Command, Context, Effect, Event, State, Timer, replace
+from durafold.core.reactions import Reaction, Reader
+from durafold.core.values import (
+    Attempt,
+    Command,
+    Context,
+    Effect,
+    Event,
+    State,
+    Tell,
+    Timer,
+    replace,
+)
 
 if TYPE_CHECKING:
     from durafold.runtime.engine import Engine, open_engine
@@ -83,6 +94,8 @@ __all__ = [
     "PendingEffect",
     "Placeholder",
     "Range",
+    "Reaction",
+    "Reader",
     "Receipt",
     "Record",
     "Refused",
@@ -91,6 +104,7 @@ __all__ = [
     "State",
     "StorageError",
     "Stranded",
+    "Tell",
     "Timer",
     "Unreachable",
     "UnreadableEvent",

@@ -17,7 +17,7 @@ from durafold.core.errors import DefinitionError, LimitExceeded, UnstorableEvent
 from durafold.core.first_defaults import Recorded
 from durafold.core.forms import Form, Inexact, Misfit, has_marks
 from durafold.core.sameness import leaves, spell_path
-from durafold.core.values import Effect, Event, State, Timer, Value
+from durafold.core.values import BUILT_IN, Effect, Event, State, Tell, Timer, Value
 
 _encode = msgspec.json.Encoder().encode
 _encode_canonically = msgspec.json.Encoder(order="deterministic").encode
@@ -51,7 +51,7 @@ class Codec:
         recorded: Recorded | None = None,
     ) -> None:
         self._events = {event.__stored_name__: event for event in events}
-        self._effects = {it.__stored_name__: it for it in effects if it is not Timer}
+        self._effects = {it.__stored_name__: it for it in effects if it not in BUILT_IN}
         self._state, self._recorded = state, recorded or {}
         classes: list[type[Value]] = [state, *self._events.values()]
         self._forms = {cls: self._form(cls) for cls in classes}
@@ -232,10 +232,14 @@ def _place(cls: type[Value], version: int) -> str:
 
 
 def encode_effect(effect: Effect) -> bytes:
-    """An effect's fields. Of a timer's command only the name is kept."""
+    """An effect's fields. Of a timer's or a Tell's command only the name is kept."""
     if isinstance(effect, Timer):
         fields = {"at": effect.at, "command": effect.command.__stored_name__}
         return _encode(fields)
+    if isinstance(effect, Tell):
+        command = effect.command.__stored_name__
+        fields = {"machine": effect.machine, "key": effect.key, "command": command}
+        return _checked("Tell", fields, _encode)
     return _checked(type(effect).__name__, effect, _encode_canonically)
 
 

@@ -114,6 +114,9 @@ class _Wide(Walk):
             yield _printed(thing)
         elif kind.__module__.startswith(("logging", "threading", "_thread", "weakref", "os")):
             return  # All of the process can be reached through these, and no rule is among it.
+        elif any(it.__module__ == "durafold.core.machine" for it in kind.__mro__):
+            # A Tell's target. The rest is derived from this, some of it only when first needed.
+            yield {name: it for name, it in vars(thing).items() if not name.startswith("_")}
         elif (attributes := _attributes(thing)) is not None:
             yield attributes
         elif not issubclass(kind, Iterator):

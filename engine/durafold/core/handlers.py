@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from durafold.core import annotations
 from durafold.core.errors import DefinitionError
-from durafold.core.values import Command, Effect, Timer
+from durafold.core.values import BUILT_IN, Command, Effect
 
 
 def _require(holds: bool, name: str, value: object, wanted: str) -> None:
@@ -94,8 +94,10 @@ class Handler:
             self.function, role, "effect, attempt", "effect, attempt, engine"
         )
         effects = annotations.members(parameters[0], Effect, f"{role}'s first parameter")
-        if Timer in effects:
-            raise DefinitionError(f"{role} is for Timer, which the engine runs itself")
+        for cls in set(BUILT_IN).intersection(effects):
+            raise DefinitionError(f"{role} is for {cls.__name__}, which the engine runs itself")
+        if getattr(parameters[1], "__module__", "") == "durafold.core.reactions":
+            raise DefinitionError(f"{role} takes a Reader: give it as Reaction(function)")
         _require(isinstance(self.retry, Retry), f"{role}'s retry", self.retry, "a Retry")
         bounded = self.timeout is None or (_within(self.timeout, 0) and self.timeout > 0)
         _require(bounded, f"{role}'s timeout", self.timeout, "more than 0 seconds")

@@ -1,7 +1,6 @@
 """A machine: a state type and three pure functions, checked when it is defined."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import cached_property
@@ -14,13 +13,23 @@ from durafold.core.forms import Form, Inexact
 from durafold.core.identity import settle_equality
 from durafold.core.notices import PREFIX
 from durafold.core.sameness import difference, spell_path
-from durafold.core.values import Command, Context, Effect, Event, State, Timer, Value
+from durafold.core.values import (
+    BUILT_IN,
+    MACHINE_NAME,
+    Command,
+    Context,
+    Effect,
+    Event,
+    State,
+    Tell,
+    Timer,
+    Value,
+)
 
 S = TypeVar("S", bound=State)
 C = TypeVar("C", bound=Command)
 E = TypeVar("E", bound=Event)
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _MICROSECOND = timedelta(microseconds=1)
 
 
@@ -32,7 +41,8 @@ class Machine(Generic[S, C, E]):
     instance whose state is `final`, and that owes nothing, is erased `retain` after its last event.
     A command id is remembered for `remember_ids`, and for as long as it is among this machine's
     last `command_window`. Raise `version` when the rules change in a way that their code does not
-    show, as in a file that they read.
+    show, as in a file that they read. A cycle of sends or reactions is parked once it has come back
+    to an instance `max_rounds` times with no command from outside.
     """
 
     def __init__(
@@ -51,8 +61,9 @@ class Machine(Generic[S, C, E]):
         remember_ids: timedelta = timedelta(days=7),
         command_window: int = 10_000,
         version: int = 1,
+        max_rounds: int = 10_000,
     ) -> None:
-        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        if not (isinstance(name, str) and MACHINE_NAME.fullmatch(name)):
             raise DefinitionError(
                 f"{name!r} can't name a machine: use 1 to 64 letters, digits, '_', '.' or '-'"
             )
@@ -71,6 +82,7 @@ class Machine(Generic[S, C, E]):
         self.remember_ids = remember_ids
         self.command_window = command_window
         self.version = version
+        self.max_rounds = max_rounds
         try:
             self._check_state()
             self.commands: tuple[type[Command], ...]
@@ -82,6 +94,8 @@ class Machine(Generic[S, C, E]):
                 self._signature(invariant, f"invariant {annotations.title(invariant)}", "state")
             if type(command_window) is not int or command_window < 1:
                 raise DefinitionError(f"command_window must be 1 or more, not {command_window!r}")
+            if type(max_rounds) is not int or max_rounds < 1:
+                raise DefinitionError(f"max_rounds must be 1 or more, not {max_rounds!r}")
             self._indexed = indexing.fields_of(state, index)
             self._remembers = _microseconds("remember_ids", remember_ids)
             self._retains = None if retain is None else _microseconds("retain", retain)
@@ -119,7 +133,7 @@ class Machine(Generic[S, C, E]):
 
     @cached_property
     def _rules(self) -> list[object]:
-        stored = [self.state, *self.events, *(it for it in self.effects if it is not Timer)]
+        stored = [self.state, *self.events, *(it for it in self.effects if it not in BUILT_IN)]
         # Only leading code deletes, so code that would keep more has to be able to lead.
         keeping = [self.final, self._retains, self._remembers, self.command_window]
         return [self.decide, self.pending, self.commands, *self._folding(stored), *keeping]
@@ -206,11 +220,13 @@ class Machine(Generic[S, C, E]):
             return ()
         _, result = self._signature(self.pending, "pending", "state")
         effects = annotations.members(result, Effect, "pending's result")
-        _check_names(effects)
-        own = [cls for cls in effects if cls is not Timer]
+        _check_names(cls for cls in effects if cls is not Tell)
+        own = [cls for cls in effects if cls not in BUILT_IN]
         for cls in own:
             if issubclass(cls, Timer) or cls.__stored_name__ == "Timer":
                 raise DefinitionError(f"{cls.__name__} stands in for durafold.Timer: use that")
+            if issubclass(cls, Tell):
+                raise DefinitionError(f"{cls.__name__} stands in for durafold.Tell: use that")
         shapes.check_storable(own, hashable=True)
         for cls in own:
             settle_equality(cls)

@@ -1,14 +1,17 @@
 """The base classes of a machine's own types, and what the engine hands to its functions."""
 
+import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
 
 import msgspec
 
-from durafold.core.errors import DefinitionError
+from durafold.core.errors import DefinitionError, Refused
 
 if TYPE_CHECKING:
     from dataclasses import replace as replace
+
+    from durafold.core.machine import Machine
 
     @dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
     class Value:
@@ -89,6 +92,72 @@ class Timer(Effect):
 
     at: float
     command: Command
+
+
+C = TypeVar("C", bound=Command)
+
+MACHINE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+
+class Tell(Effect, name="durafold.Tell"):
+    """An effect that sends `command` to another instance, exactly once.
+
+    `machine` is a machine or its name. `then` goes to the instance that owes this, in the same
+    commit, and must take it out of `pending`. If the target refuses, `refused(error)` gives the
+    command to send in place of `then`; without that, the effect is parked.
+    """
+
+    machine: str
+    key: str
+    command: Command
+    then: Command
+    refused: Callable[[Refused], Command] | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            machine: Machine[Any, C, Any] | str,
+            key: str,
+            command: C,
+            then: Command,
+            refused: Callable[[Refused], Command] | None = None,
+        ) -> None: ...
+
+    def __post_init__(self) -> None:
+        target: Any = self.machine
+        if not isinstance(target, str):
+            if type(self.command) not in getattr(target, "commands", ()):
+                raise TypeError(f"a Tell has a command that {target!r} does not take")
+            msgspec.structs.force_setattr(self, "machine", target.name)  # type: ignore[arg-type]
+        elif not MACHINE_NAME.fullmatch(target):
+            raise TypeError(f"a Tell is for {target!r}, which can't name a machine")
+        if not (isinstance(self.key, str) and self.key):
+            raise TypeError("a Tell's key must be a str that is not empty")
+        if not (isinstance(self.command, Command) and isinstance(self.then, Command)):
+            raise TypeError("a Tell's command and its then= must be commands")
+        if self.refused is not None and not callable(self.refused):
+            raise TypeError("a Tell's refused= must be a function that gives a command")
+
+    # Without `refused`, since each call of `pending` may make that function anew.
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is Tell and (self.key, self.command, self.then, self.machine) == (
+            (other.key, other.command, other.then, other.machine)
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        try:
+            return hash((self.key, self.command, self.then))
+        except TypeError:  # A command may hold a list.
+            return hash(self.key)
+
+
+BUILT_IN = (Timer, Tell)
+"""The effects that the engine runs itself. Nothing of one has happened while it is pending."""
+BUILT_IN_NAMES = frozenset(it.__stored_name__ for it in BUILT_IN)
 
 
 class Context:

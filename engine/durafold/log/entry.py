@@ -28,6 +28,17 @@ class Upgrade(Struct, frozen=True, omit_defaults=True, gc=False):
     """The keys of those that left the `pending` of lower code."""
 
 
+class Lap(Struct, frozen=True, array_like=True, gc=False):
+    """How far sends and reactions have come since a commit that was neither."""
+
+    origin: int
+    """The `seq` of that commit."""
+    depth: int = 0
+    """How many of them have led from there to here."""
+    rounds: int = 0
+    """How many of them have given this instance a new effect."""
+
+
 class Entry(Struct, omit_defaults=True, gc=False):
     seq: int
     at: int
@@ -49,6 +60,11 @@ class Entry(Struct, omit_defaults=True, gc=False):
     closed: tuple[str, ...] = ()
     """The idempotency keys of the effects that left `pending`."""
     upgrade: Upgrade | None = None
+    lap: Lap | None = None
+
+    @property
+    def origin(self) -> int:
+        return self.lap.origin if self.lap else self.seq
 
     def anchor(self) -> int:
         """Tells this entry from the one at the same `seq` in a copy of the log that diverged."""

@@ -18,6 +18,7 @@ from durafold.log.receipts import Remembered
 from durafold.log.store import Store
 from durafold.log.table.reading import Seat
 from durafold.log.table.rows import Facts, StateRow
+from durafold.log.waits import Wait
 
 
 class Busy(StorageError):
@@ -95,10 +96,14 @@ class Proposal(Struct):
     scrub_due: int = 0
     turn: float = 0.0
     """If it conflicts, the seconds for which it keeps a place in line for its instances."""
+    waits: Sequence[Wait] = ()
+    wholes: Sequence[tuple[Seat, int, tuple[str, str]]] = ()
+    """Each machine that was read whole, as of which `seq`, and for which of the `reads`."""
 
     def over(self) -> set[str]:
-        """The effects whose rows it deletes, though they are held."""
-        return {id for it in self.written for id in it.closed if id in self.finished}
+        """The effects whose rows it deletes or puts to sleep, though they are held."""
+        ended = {id for it in self.written for id in it.closed if id in self.finished}
+        return ended.union(it.id for it in self.waits)
 
 
 Outcome = Literal["done", "conflict", "outdated", "lost", "fenced"]
@@ -120,6 +125,8 @@ class Verdict(Struct):
     """After a conflict, of all the reads that found a record. None if too many have changed."""
     was_in_doubt: bool = False
     """Its answer was lost, so `taken` is not known."""
+    has_woken: bool = False
+    """It has made a waiting reaction due."""
 
 
 class Session(Protocol):

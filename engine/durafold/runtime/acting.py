@@ -19,3 +19,6 @@ class Acting:
 
 
 ACTING: ContextVar[Acting | None] = ContextVar("durafold_acting", default=None)
+
+CHOOSING: ContextVar[bool] = ContextVar("durafold.choosing", default=False)
+"""Whether this is within a reaction, or the function of `read_and_send`."""

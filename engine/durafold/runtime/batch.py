@@ -19,12 +19,14 @@ from durafold.core.handlers import Retry
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import PendingEffect, Receipt, Send
 from durafold.core.values import Context, Event
-from durafold.log.entry import Entry
+from durafold.log.entry import Entry, Lap
 from durafold.log.erasure import Erasing
 from durafold.log.fold import Fold, wrong_result
 from durafold.log.instances import Instance, Owed, describe, note, stranding
 from durafold.log.receipts import NULL, Remembered
 from durafold.log.store import LockedStore, Store
+from durafold.log.table.cache import Cache
+from durafold.log.waits import Wait, topic
 from durafold.runtime import matching
 from durafold.runtime.claims import Claims
 from durafold.runtime.host import Host
@@ -61,6 +63,11 @@ class Batch(Keying):
         """Each is replaced, never changed, so that a commit can be taken back."""
         self.plain = True
         """Whether its drafts are all that a replay would give: no notice, id or mutable state."""
+        self.waits: list[tuple[Wait, int]] = []
+        """Of the reactions that have said "not yet", each with how many entries it saw."""
+        self.origins: dict[str, int] = {}
+        self._last: dict[Name, Entry] = {}
+        self._indexed = 0
         self._command_ids: set[str] = set()
         self._at = host.microseconds()
         self._seq = self._start = fold.seq
@@ -306,6 +313,46 @@ class Batch(Keying):
     def instance(self, name: Name) -> Instance:
         """As the batch has left it so far."""
         return self._find(name)
+
+    def read(self, name: Name) -> Instance:
+        """As `instance`, for code that chooses by it what to read next."""
+        return self._find(name)
+
+    def read_all(self, machine: AnyMachine, reader: Name) -> dict[str, Any]:
+        """The states as the batch has left them so far."""
+        self.origins.setdefault(machine.name, 0)
+        states = self._fold.states(machine)
+        for (its, key), draft in self.drafts.items():
+            if its == machine.name and draft.version and draft.fault is None:
+                states[key] = machine._copy(draft.state)
+        return states
+
+    def origin(self, machine: str) -> int:
+        """After `read_all`: the newest among that machine's entries."""
+        return self.origins[machine]
+
+    def lap(self, name: Name) -> Lap:
+        """Of an instance's last entry. Not within a commit, whose entries may be taken back."""
+        self._last |= {(it.machine, it.key): it for it in self.entries[self._indexed :]}
+        self._indexed = len(self.entries)
+        if (entry := self._last.get(name)) is not None:
+            return entry.lap or Lap(self._fold.seq + 1)
+        self._find(name)
+        trace = cast(Cache, self._fold).trace(name)
+        return (trace.lap or Lap(trace.seq)) if trace else Lap(0)
+
+    def lasting_waits(self) -> list[Wait]:
+        """Those that no later commit of the batch has ended."""
+        changed: dict[str, int] = {}
+        for count, entry in enumerate(self.entries if self.waits else (), 1):
+            changed[entry.machine] = changed[topic(entry.machine, entry.key)] = count
+        return [
+            wait
+            for wait, seen in self.waits
+            if all(changed.get(it, 0) <= seen for it in wait.topics)
+            and (owed := self._owed(wait.name, wait.id))
+            and not owed.parked
+        ]
 
     @contextmanager
     def _one_commit(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from durafold.core.errors import EngineClosed
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Receipt, Record, Send
 from durafold.core.queries import Page
+from durafold.core.reactions import Answer, Reader
 from durafold.core.values import Command, State
 from durafold.runtime.arguments import check_count
 from durafold.runtime.feed import Feed
@@ -46,6 +47,20 @@ class Engine(Front):
         """Commit all of these commands, in order, or none."""
         receipts: list[Receipt[Any]] = self._call(self._send_all_request(sends, command_id, cause))
         return receipts
+
+    def read_and_send(
+        self,
+        machine: Machine[S, Any, Any],
+        key: str,
+        function: Callable[[Reader], Answer],
+        *,
+        command_id: str | None = None,
+        cause: str = "",
+    ) -> Receipt[S]:
+        """Commit the commands that a pure function chooses from the states that it reads."""
+        request = self._read_and_send_request(machine, key, function, command_id, cause)
+        receipt: Receipt[S] = self._call(request)
+        return receipt
 
     def get(self, machine: Machine[S, Any, Any], key: str) -> S | None:
         """The instance's state with all that has been committed anywhere; None if there is none."""

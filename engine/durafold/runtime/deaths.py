@@ -23,7 +23,7 @@ from typing import NamedTuple
 import msgspec
 import trio
 
-from durafold.core.values import Timer
+from durafold.core.values import BUILT_IN_NAMES
 from durafold.runtime.claims import Count, Held, Note, Shard, shard_of
 from durafold.runtime.jobs import Job
 from durafold.runtime.ledger import Ledger
@@ -120,7 +120,7 @@ class Deaths:
                 for key, instance in self._ledger.view.fold.tables[machine].instances.items()
                 if instance.owed and shard_of(machine, key, pool) == shard
                 for id, owed in instance.owed.items()
-                if not owed.parked and owed.effect != Timer.__stored_name__
+                if not owed.parked and owed.effect not in BUILT_IN_NAMES
             }
             is_whole = self._ledger.view.fold.shelves[machine].is_whole
             book.counts = {

@@ -19,6 +19,7 @@ from durafold.runtime.backlog import Backlog
 from durafold.runtime.batch import Name
 from durafold.runtime.bell import Bell
 from durafold.runtime.claims import Held, Load, Shard
+from durafold.runtime.composing import Composing
 from durafold.runtime.deaths import Deaths
 from durafold.runtime.delays import Delays
 from durafold.runtime.handlers import choose
@@ -54,6 +55,7 @@ class Effects:
         deaths: Deaths,
         neighbours: Neighbours,
         want_claims: Bell,
+        composing: Composing,
     ) -> None:
         self.shards: dict[Shard, int] = {}
         """How many jobs each has, counting those that are cancelled but have not ended."""
@@ -65,6 +67,7 @@ class Effects:
         self._fold: Cache | None = None
         self._ledger = ledger
         self._attempts = attempts
+        self._composing = composing
         self._deaths = deaths
         self._neighbours = neighbours
         self._want_claims = want_claims
@@ -108,6 +111,10 @@ class Effects:
                 while True:
                     if self._fold is not self._ledger.view.fold:
                         self._follow_new_fold()
+                    if self._ledger.view.waits.is_lost:
+                        self._ledger.view.waits.is_lost = False
+                        for machine in self._ledger.claims.served:
+                            self._call_all_again(machine)
                     for name in self._ledger.view.take_touched():
                         self._compare(name)
                     deadline = math.inf if self._closing else self._start_what_is_due(nursery)
@@ -129,6 +136,12 @@ class Effects:
             view.touch(name)
         for machine in partial:
             self.backlog.start_over(machine)
+
+    def _call_all_again(self, machine: str) -> None:
+        view = self._ledger.view
+        with view.lock:
+            view.touch_served((machine, key) for key in view.fold.tables[machine].instances)
+        self.backlog.start_over(machine)
 
     def _look_at(self, name: Name) -> None:
         self._compare(name)
@@ -255,6 +268,8 @@ class Effects:
             return None, Handler.ALONE  # The log's lock is all that it needs.
         if isinstance(effect, Timer):
             return None, ""
+        if type(effect) in self._composing.classes:
+            return None, self._composing.pool_of(effect)
         try:
             return choose(self._attempts.handlers[type(effect)], effect, self._neighbours)
         except Exception:
@@ -296,6 +311,8 @@ class Effects:
             if turn is not None and record is not None and record.effect not in turn:
                 continue
             if (job := jobs.get(id)) is None:
+                if not self._composing.has_work(id, effect, record):
+                    continue
                 if (chosen := self._choose(effect)) is None:
                     assert effect is not None
                     self._decline(name, effect)
@@ -358,7 +375,8 @@ class Effects:
 
     def lanes_for(self, effect: type[Effect]) -> list[Lane]:
         """None once the engine is closing."""
-        handlers = [None] if effect is Timer else self._attempts.handlers.get(effect, [])
+        is_own = effect is Timer or effect in self._composing.classes
+        handlers = [None] if is_own else self._attempts.handlers.get(effect, [])
         return [] if self._closing else [self._lane(it) for it in handlers]
 
     def _decline(self, name: Name, effect: Effect) -> None:
@@ -470,6 +488,9 @@ class Effects:
         del self._running[job.name, job.effect]
         if job.phase == "gone":
             self._let_go(job)
+        elif self._composing.is_done_with(job):
+            self.put_off(job)
+            self._ledger.view.touch(job.name)  # It may have been woken already.
         else:
             job.phase = "new"
         for other in self._jobs.get(job.name, {}).values():
@@ -505,6 +526,9 @@ class Effects:
                 await self._reconcile(job)
         elif owed is None or owed != job.owed or outranked or scope.cancel_called:
             pass  # A commit has come between the last comparison and now.
+        elif type(job.effect) in self._composing.classes:
+            with scope:
+                await self._composing.run(job)
         elif deaths.troubled and deaths.is_guilty(job):
             count = deaths.count(job)
             reason = (

@@ -10,6 +10,7 @@ from durafold.core.errors import UsageError
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Receipt, Record, Send
 from durafold.core.queries import Page
+from durafold.core.reactions import Answer, Reader
 from durafold.core.values import Command, State
 from durafold.log.reading import Location
 from durafold.runtime.arguments import check_count
@@ -63,6 +64,25 @@ class Engine(Front):
         request = self._send_all_request(sends, command_id, cause)
         receipts: list[Receipt[Any]] = await self._runtime.pipeline.call(request)
         return receipts
+
+    async def read_and_send(
+        self,
+        machine: Machine[S, Any, Any],
+        key: str,
+        function: Callable[[Reader], Answer],
+        *,
+        command_id: str | None = None,
+        cause: str = "",
+    ) -> Receipt[S]:
+        """Commit the commands that a pure function chooses from the states that it reads.
+
+        It gives a command for this instance, a list of `Send`, or None, and may raise `Refused`.
+        It is called again if what it read changes before the commit. The receipt is this
+        instance's, which also remembers `command_id`.
+        """
+        request = self._read_and_send_request(machine, key, function, command_id, cause)
+        receipt: Receipt[S] = await self._runtime.pipeline.call(request)
+        return receipt
 
     async def get(self, machine: Machine[S, Any, Any], key: str) -> S | None:
         """The instance's state with all that has been committed anywhere; None if there is none."""

@@ -115,7 +115,7 @@ class FolderLedger(Ledger):
     def _commit_batch(self, requests: list[Request], start: int) -> int:
         view = self.view
         batch = Batch(view.fold, self.store, self.claims, self.keys, self.host, self.ranks)
-        taken = []
+        batch.origins, taken = view.waits.origins, []
         if view.fold.has_table:
             self._fetch(requests[start:])
         for request in requests[start:] if start else requests:
@@ -135,6 +135,9 @@ class FolderLedger(Ledger):
                 if batch.keys:
                     self._follow_effects(batch)
                 view.apply(entries, own=True, after=batch.drafts if batch.plain else None)
+        if batch.waits:
+            with view.lock:
+                view.waits.add(batch.lasting_waits())
         # Only now, since a refusal too may rest on an event that was not durable yet.
         for request in taken:
             request.settled = True

@@ -1,15 +1,17 @@
 """What the three front ends share: the methods that are never awaited, and making requests."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import trio
 
-from durafold.core.errors import Error, Stranded, WaitTimeout
+from durafold.core.errors import Error, Stranded, UsageError, WaitTimeout
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Send
 from durafold.core.queries import Page, query_of
+from durafold.core.reactions import Answer, Reader
 from durafold.core.values import Command, State
 from durafold.log.instances import Instance, describe
 from durafold.log.table.cache import Cache
@@ -25,6 +27,7 @@ from durafold.runtime.batch import Batch, Name
 from durafold.runtime.claims import Held
 from durafold.runtime.feed import Feed, RemoteFeed
 from durafold.runtime.hold_ups import complaint, holder_of
+from durafold.runtime.reading import read_and_send
 from durafold.runtime.request import Request
 from durafold.runtime.view import Watch
 from durafold.runtime.wiring import Runtime
@@ -204,6 +207,23 @@ class Front:
         return Request(
             Batch.send, (sends, command_id, self._cause(cause)), claim, sends, command_id
         )
+
+    def _read_and_send_request(
+        self,
+        machine: AnyMachine,
+        key: str,
+        function: Callable[[Reader], Answer],
+        command_id: str | None,
+        cause: str,
+    ) -> Request:
+        self._view.fold.table(machine)
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise UsageError("read_and_send takes a plain function of a Reader")
+        command_id = "" if command_id is None else check_name("a command_id", command_id)
+        own = Send(machine, check_name("a key", key), Command())
+        args = (machine, own.key, function, command_id, self._cause(cause))
+        claim = self._claim() if self._ledger.remote else None
+        return Request(read_and_send, args, claim, (own,), command_id)
 
     def _retry_requests(
         self, machine: AnyMachine | None, key: str | None, cause: str

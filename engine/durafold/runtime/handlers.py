@@ -16,7 +16,8 @@ from durafold.core import annotations, limits
 from durafold.core.errors import AttemptFailed, DefinitionError, Error
 from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine
-from durafold.core.values import Effect, Timer
+from durafold.core.reactions import Reaction
+from durafold.core.values import BUILT_IN, Effect
 from durafold.runtime.neighbours import HOST, HOST_RULE, Neighbours
 
 Style = Literal["trio", "asyncio", "blocking"]
@@ -46,34 +47,52 @@ def style_of(handler: Handler, front_end: Style) -> Style:
     return front_end
 
 
+def reactions_among(handlers: Iterable[object]) -> dict[type[Effect], Reaction]:
+    by_effect: dict[type[Effect], Reaction] = {}
+    for reaction in [it for it in handlers if isinstance(it, Reaction)]:
+        for effect in reaction._effects:
+            if (other := by_effect.setdefault(effect, reaction)) != reaction:
+                raise _both_serve(other, reaction, effect)
+    return by_effect
+
+
+def _both_serve(
+    first: Handler | Reaction, second: Handler | Reaction, effect: type[Effect]
+) -> DefinitionError:
+    titles = " and ".join(annotations.title(it.function) for it in (first, second))
+    return DefinitionError(f"handlers {titles} both serve {effect.__name__}: keep one")
+
+
 def match_handlers(
-    machines: list[AnyMachine], handlers: Iterable[Handler | Callable[..., Any]]
+    machines: list[AnyMachine], handlers: Iterable[Handler | Reaction | Callable[..., Any]]
 ) -> tuple[dict[type[Effect], list[Handler]], list[str]]:
     """The handlers of each effect, and the machines whose effects this process can run."""
     by_effect: dict[type[Effect], list[Handler]] = {}
     wanted = {effect for machine in machines for effect in machine.effects}
+    reactions = reactions_among(handlers := list(handlers))
     for given in handlers:
-        handler = given if isinstance(given, Handler) else Handler(given)
+        handler = given if isinstance(given, (Handler, Reaction)) else Handler(given)
         title = annotations.title(handler.function)
         if not wanted.intersection(handler._effects):
             raise DefinitionError(
                 f"handler {title} serves {handler._effects[0].__name__}, which is not in the "
                 "annotation of any of these machines' `pending`"
             )
+        if isinstance(handler, Reaction):
+            continue
         for effect in handler._effects:
+            if effect in reactions:
+                raise _both_serve(reactions[effect], handler, effect)
             others = by_effect.setdefault(effect, [])
             if any(other is handler for other in others):
                 continue
             if others and not (handler.pool and others[0].pool):
-                raise DefinitionError(
-                    f"handlers {annotations.title(others[0].function)} and {title} both serve "
-                    f"{effect.__name__}: keep one"
-                )
+                raise _both_serve(others[0], handler, effect)
             others.append(handler)
     served = []
     for machine in machines:
-        needed = [effect for effect in machine.effects if effect is not Timer]
-        missing = [effect.__name__ for effect in needed if effect not in by_effect]
+        needed = [effect for effect in machine.effects if effect not in BUILT_IN]
+        missing = [it.__name__ for it in needed if it not in by_effect and it not in reactions]
         if missing and len(missing) < len(needed):
             raise DefinitionError(
                 f"machine {machine.name!r} has no handler for {', '.join(missing)}: give a "

@@ -21,6 +21,8 @@ class Host:
     """With no more events than this, new code replays the log as it opens."""
     queue_length = 512
     """The most instances that wait in memory for their effects of one class, in one shard."""
+    waits_in_memory = 10_000
+    """Of the reads that waiting reactions have made, on a folder."""
     poll_seconds = 0.05
     """Between looks at what other processes have done, unless the log has gone quiet."""
 

@@ -20,11 +20,13 @@ from durafold.core.errors import (
     OutcomeUnknown,
     StorageError,
     Unreachable,
+    UsageError,
 )
 from durafold.core.machine import AnyMachine
 from durafold.log.store import Store
 from durafold.log.table.cache import CACHE_BYTES, Cache
 from durafold.log.table.database import TableDamaged, TableLost
+from durafold.runtime.acting import CHOOSING
 from durafold.runtime.batch import Batch, Name, NextBatch
 from durafold.runtime.claims import Claims, Held
 from durafold.runtime.host import Host
@@ -131,6 +133,8 @@ class Ledger(abc.ABC):
     def check_open(self) -> None:
         if os.getpid() != self.pid:
             raise EngineClosed("this engine was opened before a fork: open another in this process")
+        if CHOOSING.get():  # It would wait for the commit that it is part of.
+            raise UsageError("a function that is given a Reader may not use the engine: use that")
         if (ended := self.view.ended) is not None:
             raise ended.with_traceback(None)
 
@@ -215,3 +219,5 @@ class Ledger(abc.ABC):
                 self.ranks.leave()
             finally:
                 self.store.close()
+                with self.view.lock:
+                    self.view.waits.clear()

@@ -20,7 +20,7 @@ from durafold.core.codec import Codec, encode_effect, identity_of
 from durafold.core.errors import MachineFault, Stranded
 from durafold.core.machine import AnyMachine
 from durafold.core.notices import Described, InstanceStranded
-from durafold.core.values import Effect, Timer
+from durafold.core.values import BUILT_IN, BUILT_IN_NAMES, Effect, Timer
 from durafold.log.instances import Instance, Owed, stranding
 from durafold.log.revisions import Lineage
 from durafold.runtime.pending import Keys, pending_of
@@ -116,7 +116,7 @@ def plan(
         suspects = {id: it for id, it in stay.items() if id not in wanted_before}
         found.closed += [id for id in stay if id in wanted_before]
     for id, it in left.items():
-        if id in wanted_before or it.ended or it.effect == Timer.__stored_name__:
+        if id in wanted_before or it.ended or it.effect in BUILT_IN_NAMES:
             found.closed.append(id)
         else:
             suspects[id] = it
@@ -170,7 +170,7 @@ def _match(code: Code, effects: Iterable[Effect], stored: Mapping[str, Owed]) ->
         if (id := next(same, "")) != "":
             keys[effect] = id
             free.remove(id)
-        elif not isinstance(effect, Timer):
+        elif not isinstance(effect, BUILT_IN):
             changed.append((effect, data))
     codec, classes = code.lineage.codecs[code.machine], {type(it) for it, _ in changed}
     alike: dict[object, set[str]] = {}

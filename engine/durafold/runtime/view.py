@@ -17,6 +17,7 @@ from durafold.log.instances import Instance
 from durafold.log.table.cache import Cache
 from durafold.runtime.batch import Name
 from durafold.runtime.followers import Followers
+from durafold.runtime.waits import Waits
 
 S = TypeVar("S", bound=State)
 Wake = Callable[[], None]
@@ -77,6 +78,7 @@ class View:
         self.lock = fold.lock
         """Held while the fold changes. What is needed under it is fetched before."""
         self.followers = Followers()
+        self.waits = Waits()
         self.partial: list[str] = []
         """The machines that were not all in memory when the fold came, and so were not touched."""
         self.on_interest: Wake = lambda: None
@@ -120,11 +122,13 @@ class View:
                     or entry.type.startswith(notices.PREFIX)
                 ):
                     self._touched[entry.machine, entry.key] = None
+            if self.waits.machines or self.waits.origins:
+                self._touched |= dict.fromkeys(self.waits.follow(entries))
             if not own or after is None:
                 self._touch_the_stranded(entries)
             if self.followers and in_order:
                 self.followers.hand_out(entries)
-        if self._touched or self._listeners:
+        if self._touched or self._listeners or self.waits.is_lost:
             self.announce()
 
     def touch_served(self, names: Iterable[Name]) -> None:
@@ -163,6 +167,7 @@ class View:
         fold.fetch(self.watched())
         with self.lock:
             self.followers.detach_all()
+            self.waits.clear()
             self.partial = [it.name for it in fold.shelves.values() if not it.is_whole]
             self.fold = fold
             for name, table in fold.tables.items():
@@ -197,7 +202,7 @@ class View:
         return name in self._watches
 
     def announce(self) -> None:
-        if self._touched:
+        if self._touched or self.waits.is_lost:
             self.on_effects()
         if self._listeners:
             with self.lock:

@@ -11,6 +11,7 @@ import trio
 from durafold.core.errors import DiskFull, EngineClosed, Error, StorageError, UsageError
 from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine, Machine
+from durafold.core.reactions import Reaction
 from durafold.log.fold import Fold
 from durafold.log.location import Location, find
 from durafold.log.reading import store_at
@@ -19,11 +20,19 @@ from durafold.log.table.cache import CACHE_BYTES as CACHE_BYTES
 from durafold.runtime.arguments import check_count, check_seconds
 from durafold.runtime.attempts import Attempts
 from durafold.runtime.bell import Bell
+from durafold.runtime.composing import Composing
 from durafold.runtime.deaths import Deaths
 from durafold.runtime.effects import Effects
 from durafold.runtime.erasing import Eraser
 from durafold.runtime.folder_ledger import FolderLedger
-from durafold.runtime.handlers import Spawn, Style, match_handlers, spawn_thread, style_of
+from durafold.runtime.handlers import (
+    Spawn,
+    Style,
+    match_handlers,
+    reactions_among,
+    spawn_thread,
+    style_of,
+)
 from durafold.runtime.host import Host
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.lookout import Lookout
@@ -47,7 +56,7 @@ _RECORDING_SECONDS = 2.0
 SMALLEST_HISTORY = 64 << 10
 SMALLEST_CACHE = 64 << 10
 
-Handlers = Iterable[Handler | Callable[..., Any]]
+Handlers = Iterable[Handler | Reaction | Callable[..., Any]]
 
 
 class Options:
@@ -77,7 +86,7 @@ class Options:
         if (
             isinstance(machines, Machine)
             or callable(handlers)
-            or isinstance(handlers, (Handler, dict))
+            or isinstance(handlers, (Handler, Reaction, dict))
         ):
             raise UsageError("open_engine takes a list of machines and a list of handlers")
         self.host = host or Host()
@@ -85,6 +94,7 @@ class Options:
         self.neighbours = Neighbours(self.place)
         self.machines = list(dict.fromkeys(machines))
         Fold(self.machines)
+        self.reactions = reactions_among(handlers := list(handlers))
         self.handlers, served = match_handlers(self.machines, handlers)
         self.served = frozenset(served if run_effects else ())
         for some in self.handlers.values():
@@ -125,8 +135,9 @@ class Runtime:
         )
         poll_now = Bell()
         self.deaths = Deaths(ledger, self.pipeline)
+        composing = Composing(ledger, self.attempts, options.reactions)
         self.effects = Effects(
-            ledger, self.reads, self.attempts, self.deaths, self.neighbours, poll_now
+            ledger, self.reads, self.attempts, self.deaths, self.neighbours, poll_now, composing
         )
         self.lookout = Lookout(ledger, self.effects)
         self.closing = trio.CancelScope(shield=True)

@@ -133,6 +133,11 @@ def _more(proposal: Proposal) -> str | None:
             more.setdefault("erased", []).append([n, rows.receipts_of(key)])
             more |= {"erased_machine": proposal.reads[n - 1].seat.machine}
             more |= {"scrub_due": proposal.scrub_due}
+    if proposal.waits:
+        more["waits"] = {it.id: [it.session, it.topics] for it in proposal.waits}
+    if proposal.wholes:
+        places = {it.name: n for n, it in enumerate(proposal.reads, 1)}
+        more["wholes"] = [[it.machine, seq, places[name]] for it, seq, name in proposal.wholes]
     if "closed" in more:
         more["finished"] = dict.fromkeys(proposal.finished)
     return _encode(more).decode() if more else None

@@ -15,7 +15,7 @@ from durafold.log.location import Address
 from durafold.log.postgres import table
 from durafold.log.postgres.connection import Connection, Statement, number
 from durafold.log.postgres.connection import lock_key as lock_key
-from durafold.log.postgres.functions import claims, commit, events
+from durafold.log.postgres.functions import claims, commit, events, waits
 from durafold.log.revisions import Revision
 from durafold.log.table.schema import NAMES
 
@@ -23,7 +23,7 @@ VERSION = 2
 
 _encode = msgspec.json.Encoder().encode
 
-_FUNCTIONS = (*events.ALL, *commit.ALL, *claims.ALL)
+_FUNCTIONS = (*events.ALL, *commit.ALL, *claims.ALL, *waits.ALL)
 
 _FIRST_TABLES = (
     """
@@ -103,12 +103,15 @@ CREATE TABLE effects (
     holder bigint,
     tried boolean NOT NULL,
     note text NOT NULL DEFAULT '',
-    declined bigint[]
+    declined bigint[],
+    sleeper bigint,
+    awaits text[]
 )""",
     "CREATE INDEX effects_to_take ON effects (machine, effect, due) WHERE holder IS NULL",
     "CREATE INDEX effects_held ON effects (holder) WHERE holder IS NOT NULL",
     "CREATE INDEX effects_ending ON effects (machine, key) WHERE due IS NULL",
     "CREATE INDEX effects_declined ON effects (machine, key) WHERE declined IS NOT NULL",
+    *waits.INDEXES,
     "CREATE TABLE voids (id bigint PRIMARY KEY, seen bigint)",
     """
 CREATE TABLE turns (

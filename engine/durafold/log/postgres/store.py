@@ -76,6 +76,7 @@ class _Answer(msgspec.Struct, array_like=True):
     stale_ids: list[int] = []
     taken: list[str] = []
     told: _Told | None = None
+    has_woken: bool = False
 
 
 _decode_answer = msgspec.json.Decoder(_Answer).decode
@@ -230,6 +231,7 @@ class PostgresStore(PostgresSource):
         else:
             it = _decode_answer(answer[0][0])
             verdict = Verdict(it.outcome, it.outlook, it.stale, it.stale_ids, it.taken)
+            verdict.has_woken = it.has_woken
             if it.told is not None:
                 verdict.news = self._news_in(it.told, proposal.reads)
         self._follow(verdict.outlook)

@@ -30,7 +30,7 @@ class AllStates:
         self._lock = threading.Lock()
         self._fold: Fold | None = None
         self._seq = 0
-        self.weight = 0
+        self.weight = self.origin = 0
 
     def read(self, seq: int, room: float) -> dict[str, State]:
         """As of `seq`, which the log has reached, or later."""
@@ -76,6 +76,8 @@ class AllStates:
             if instance is not None:
                 table.put(key, instance)
         self.weight = sum(trace.weight for trace, _ in loaded.values())
+        origins = (it.lap.origin if it.lap else it.seq for it, _ in loaded.values())
+        self.origin = max(origins, default=0)
         return fold
 
     def _catch_up(self, fold: Fold, loaded: Loaded) -> None:
@@ -86,5 +88,6 @@ class AllStates:
             if news:
                 count = len(instances)
                 fold.apply(news)
+                self.origin = max(self.origin, *(it.origin for it in news))
                 self.weight += _NEW * (len(instances) - count) + sum(len(it.data) for it in news)
         self._seq = max(self._seq, selection.seq)

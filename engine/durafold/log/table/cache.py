@@ -245,7 +245,7 @@ class Cache(Fold):
                 found = self.tables[entry.machine].instances.get(entry.key)
                 if not has_events.get(trace.born, found is not None and found.version > 0):
                     trace.at = entry.at
-            trace.seq = seq
+            trace.seq, trace.lap = seq, entry.lap
             # Until it is saved and weighed, a state is taken to keep all that it is told.
             size = len(entry.data) + _NEW * len(entry.opened)
             trace.weight += size
@@ -269,7 +269,7 @@ class Cache(Fold):
             trace = dirty.get((machine, key))
             if trace is not None and near <= trace.seq < start and trace.born and trace.spans:
                 trace.seq = trace.spans[-1] = entry.seq
-                trace.at = entry.at
+                trace.at, trace.lap = entry.at, entry.lap
                 trace.weight += share
             else:
                 others.add(key)

@@ -38,7 +38,7 @@ def advance(trace: Trace, entry: Entry) -> None:
         trace.born, trace.at = entry.seq, entry.at
     elif not is_notice:
         trace.at = entry.at
-    trace.seq = entry.seq
+    trace.seq, trace.lap = entry.seq, entry.lap
 
 
 class LiveCache(Cache):
@@ -243,6 +243,10 @@ class LiveCache(Cache):
         mine = self._all.setdefault(name, AllStates(self.source, self.reading, self.shelves[name]))
         others = sum(it.weight for it in list(self._all.values()) if it is not mine)
         return cast(dict[str, S], mine.read(self.seq, self.limit - others))
+
+    def origin(self, machine: str) -> int:
+        """After `states`: the newest among that machine's entries."""
+        return self._all[machine].origin
 
     def stranded(self, machine: str | None = None) -> Iterator[Stranded]:
         for name in [it for it in self.shelves if machine in (None, it)]:

@@ -15,6 +15,7 @@ from durafold.core.codec import Codec, encode_effect
 from durafold.core.forms import Inexact
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Timer
+from durafold.log.entry import Lap
 from durafold.log.instances import Fault, Instance, Owed, Unsettled
 from durafold.log.receipts import NULL, Remembered
 from durafold.log.spans import Spans
@@ -52,6 +53,8 @@ class Trace(Struct, array_like=True, gc=False):
     """The spans up to this `seq` are kept apart, in a chain of `Stretch`."""
     weight: int = 0
     """About how many bytes of memory the instance takes."""
+    lap: Lap | None = None
+    """Of the last one."""
 
 
 class Facts(Struct, array_like=True, gc=False):

@@ -186,7 +186,7 @@ class _Saving:
                 if (instance := self._table.instances.get(key)) is not None:
                     instance = instance.draft()
                     instance.state = machine._copy(instance.state) if machine else None
-                trace = Trace(it.seq, it.born, it.at, list(it.spans), it.spilled, it.weight)
+                trace = Trace(it.seq, it.born, it.at, list(it.spans), it.spilled, it.weight, it.lap)
                 copies.append((key, trace, instance))
                 size += it.weight
         return copies

@@ -57,6 +57,21 @@ class ServerBatch(Batch):
         self.large: dict[Name, tuple[int, int] | None] = {}
         self._outcomes: list[tuple[Entry, AnyMachine, object, int]] = []
         self._scrub_due = 0
+        self._wholes: list[tuple[Seat, int, Name]] = []
+
+    def read(self, name: Name) -> Instance:
+        """It asks the server: a wrong guess would cost a conflict for each read that follows."""
+        cache = self._cache
+        if name not in self.reads and (name not in cache.clean or cache.outdated([name])):
+            cache.check([name])
+        return self._find(name)
+
+    def read_all(self, machine: AnyMachine, reader: Name) -> dict[str, Any]:
+        self._wholes.append((self._cache.seat(machine.name), self._cache.seq, reader))
+        return super().read_all(machine, reader)
+
+    def origin(self, machine: str) -> int:
+        return self._cache.origin(machine)
 
     def stored(self, name: Name) -> Instance | None:
         if (table := self._cache.tables.get(name[0])) is None:
@@ -115,9 +130,11 @@ class ServerBatch(Batch):
         self.reads = {name: self.reads[name] for name in traces} | self.reads
         ids = [(cache.seat(machine), key, id, seq) for (machine, key, id), seq in self.ids.items()]
         reads, remembered = list(self.reads.values()), self._receipts(receipts)
-        return Proposal(
+        proposal = Proposal(
             self.entries, reads, written, ids, remembered, finished, fences, self._scrub_due, turn
         )
+        proposal.waits, proposal.wholes = self.lasting_waits(), self._wholes
+        return proposal
 
     def _receipts(self, receipts: dict[str, Receipts]) -> list[tuple[Seat, Remembered]]:
         found = []

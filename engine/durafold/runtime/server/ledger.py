@@ -251,8 +251,11 @@ class ServerLedger(Ledger):
                 for name, large in batch.large.items():
                     cache.large.pop(name, None)
                     cache.large |= {name: large} if large else {}
+            elif over:
+                self.claims.committed((), over, {})
         view.announce()
-        if verdict.outlook.keys != [] and (self._in_use or view.wants_news):
+        has_news = verdict.outlook.keys != [] and (self._in_use or view.wants_news)
+        if has_news or (verdict.has_woken and self.claims.served):
             self.on_outdated()
 
     def _most_keys(self) -> int:

@@ -1,6 +1,6 @@
 """The server's functions for sessions, and for the effects that they hold."""
 
-from durafold.log.postgres.functions import PLANNED_ONCE
+from durafold.log.postgres.functions import PLANNED_ONCE, waits
 
 # While the server was down nobody could be heard from, so that time does not count.
 HAS_LAPSED = "greatest(seen, pg_postmaster_start_time()) + lease < clock_timestamp()"
@@ -19,6 +19,7 @@ BEGIN
         UPDATE effects SET holder = NULL,
             note = CASE WHEN note = '' AND holder <> own THEN '{{"holder":"gone"}}' ELSE note END
         WHERE holder = ANY (ended);
+        {waits.WAKE_THOSE_OF_THE_ENDED}
     END IF;
 END $$"""
 

@@ -1,6 +1,6 @@
 """The server's functions that check a batch and append it."""
 
-from durafold.log.postgres.functions import PLANNED_ONCE
+from durafold.log.postgres.functions import PLANNED_ONCE, waits
 from durafold.log.postgres.functions.events import IS_VOID
 from durafold.log.table.rows import PROVISIONAL
 from durafold.log.table.schema import FIELDS, LIVE
@@ -91,6 +91,8 @@ BEGIN
     ));
 END $$"""
 
+_NONE = "'{}'::text[]"
+
 # commits.py says what each parameter holds.
 _COMMIT_BATCH = f"""
 CREATE FUNCTION commit_batch(
@@ -116,8 +118,9 @@ DECLARE
     taken text[];
     shift text;
     updated integer := 0;
+    has_woken boolean := false;
 BEGIN
-    IF count > 0 OR turn_seconds > 0 THEN
+    IF count > 0 OR turn_seconds > 0 OR more ? 'waits' THEN
         PERFORM pg_advisory_xact_lock(lock_id);
     END IF;
     seen := outlook(after, after_id, most);
@@ -129,6 +132,7 @@ BEGIN
             (SELECT -1 FROM table_states WHERE edition = e AND key = k), 0
         )
     );
+    {waits.CHECK_WHOLES}
     IF cardinality(id_m) > 0 THEN
         stale_ids := ARRAY(
             SELECT n FROM unnest(id_m, id_name, id_seq) WITH ORDINALITY r (m, k, s, n)
@@ -180,6 +184,7 @@ BEGIN
         DELETE FROM turns WHERE engine = me;
     END IF;
     IF count = 0 THEN
+        {waits.SLEEP}
         RETURN json_build_array('done', seen);
     END IF;
 
@@ -230,8 +235,9 @@ BEGIN
             UPDATE table_editions SET reviews = reviews + 1 WHERE id = seat_e[n];
         END IF;
     END LOOP;
+    {waits.WAKE}
     IF more IS NULL THEN
-        RETURN json_build_array('done', seen);
+        RETURN json_build_array('done', seen, {_NONE}, {_NONE}, {_NONE}, NULL, has_woken);
     END IF;
 
     IF more ? 'receipts' THEN
@@ -300,7 +306,8 @@ BEGIN
             erasing_until = head.last_seq + count,
             erasing_due = least(erasing_due, (more->>'scrub_due')::bigint);
     END IF;
-    RETURN json_build_array('done', seen, '{{}}'::integer[], '{{}}'::integer[], taken);
+    {waits.SLEEP}
+    RETURN json_build_array('done', seen, {_NONE}, {_NONE}, taken, NULL, has_woken);
 END $$"""
 
 ALL = (_OUTLOOK, _NEWS, _COMMIT_BATCH)
