@@ -20,7 +20,15 @@ def _within(value: object, low: float, high: float = math.inf) -> bool:
 
 
 def _count_or_none(name: str, value: object) -> None:
-    _require(value is None or (type(value) is int and value >= 1), name, value, "1 or more")
+    is_count = type(value) in (int, UsualLimit) and _within(value, 1)
+    _require(value is None or is_count, name, value, "1 or more")
+
+
+class UsualLimit(int):
+    """A limit that no user has chosen, and so that no user's code relies on."""
+
+
+_USUAL_CONCURRENCY = UsualLimit(256)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +65,8 @@ class Handler:
     """A function of `(effect, attempt)` or `(effect, attempt, engine)`, with its options.
 
     It serves the effects that its first annotation names. `timeout` bounds one attempt, in seconds.
-    `concurrency` bounds how many attempts this process runs at once; None lifts either bound.
+    `concurrency` bounds how many attempts this process runs at once; None lifts either bound. An
+    attempt in `engine.wait` lends its place to an effect that it waits for, unless the bound is 1.
     With `trio=True`, an async function runs under trio whichever front end was opened.
 
     `on_failure(effect, message)` gives a command that is committed along with each failed attempt,
@@ -80,7 +89,7 @@ class Handler:
     _: KW_ONLY
     retry: Retry = field(default_factory=Retry)
     timeout: float | None = None
-    concurrency: int | None = 256
+    concurrency: int | None = _USUAL_CONCURRENCY
     trio: bool = False
     on_failure: Callable[[Any, str], Command] | None = None
     pool: Callable[[Any], str | None] | None = None

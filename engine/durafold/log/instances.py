@@ -19,6 +19,9 @@ from durafold.log.revisions import FIRST
 
 _UNKNOWN_BACKOFF = sys.float_info.max
 
+MANY = 64
+"""With so many pending effects, it pays to follow what changes and not go through them all."""
+
 
 class Owed(Struct, frozen=True, omit_defaults=True):
     """A pending effect."""
@@ -90,7 +93,7 @@ class Instance(Struct, array_like=True, gc=False):
 
     def draft(self) -> "Instance":
         """A copy that can be changed, and shares the state."""
-        owed = self.owed and dict(self.owed)
+        owed = self.owed and self.owed.copy()
         return Instance(self.state, self.version, owed, self.revision, self.extra)
 
 
@@ -121,6 +124,21 @@ def describe(machine: str, key: str, idempotency_key: str, owed: Owed) -> Pendin
         owed.retry_at,
         owed.parked,
     )
+
+
+def changed_by(entry: Entry) -> list[str] | None:
+    """The keys of the effects that it opens, closes or tells of. None if it may concern any."""
+    if entry.upgrade is not None:
+        return None
+    ids = [*entry.closed, *(it.id for it in entry.opened)]
+    if not entry.type.startswith(notices.PREFIX):
+        return ids
+    match notice := decode_notice(entry):
+        case notices.EffectFailed() | notices.EffectParked() | notices.EffectResumed():
+            return [*ids, notice.idempotency_key]
+        case notices.CommandIgnored():
+            return ids
+    return None
 
 
 def settle(instance: Instance, entry: Entry) -> None:

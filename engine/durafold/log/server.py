@@ -79,6 +79,8 @@ class Written(Struct, gc=False):
     due: Sequence[Due] = ()
     closed: Sequence[str] = ()
     """The effects that are not to run any more."""
+    apart: tuple[str | None, str] | None = None
+    """Of many effects: all of them, or None to keep what is there, and then changes to add."""
 
 
 class Proposal(Struct):
@@ -168,6 +170,8 @@ class Trade(Struct):
     """A machine, a class of effects, and how many."""
     held: list[str] | None
     """If given, all that the session knows itself to hold. Any other is let go."""
+    named: list[tuple[int, str, str]] = []
+    """Effects to take whatever their place in line: a machine, a class and an idempotency key."""
 
 
 class Look(NamedTuple):

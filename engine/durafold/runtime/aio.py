@@ -245,7 +245,8 @@ class _Subscription:
             self._changed.clear()
             if (record := self._feed.take(self._wake)) is not None:
                 return record
-            await self._changed.wait()
+            with self._feed.waiting():
+                await self._changed.wait()
         raise StopAsyncIteration
 
 

@@ -27,7 +27,7 @@ from durafold.core.handlers import Handler, Retry
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Command, Effect, Timer
-from durafold.runtime.acting import ACTING, Acting
+from durafold.runtime.acting import ACTING, Acting, OnWait
 from durafold.runtime.arguments import check_sends
 from durafold.runtime.batch import Batch, Name
 from durafold.runtime.claims import Held
@@ -94,6 +94,9 @@ class Attempts:
         }
         self._spawners = spawners
 
+    def is_threaded(self, handler: Handler) -> bool:
+        return self._styles[id(handler)] == "blocking"
+
     def close(self) -> float:
         """Returns until when the handlers that are running may go on."""
         self._closed_at = min(self._closed_at, trio.current_time() + self._close_timeout)
@@ -107,12 +110,14 @@ class Attempts:
         attempt: Attempt,
         scope: trio.CancelScope,
         claim: Held | None,
+        on_wait: OnWait,
     ) -> None:
         """Returns only when the handler has ended, even after a timeout or `scope`'s cancelling."""
         outside: list[Outside] = []
         acting = Acting(
             self._ledger, attempt.idempotency_key, claim if self._ledger.remote else None
         )
+        acting.on_wait = on_wait
         try:
             with scope:
                 await self._run(machine, effect, handler, attempt, acting, outside)

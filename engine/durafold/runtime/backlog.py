@@ -103,7 +103,8 @@ class Backlog:
         if not self.is_paging:
             self.is_paging = True
             for name, jobs in list(self._jobs.items()):
-                self.follow(name, sorted({it.owed.effect for it in jobs.values() if it.owed}))
+                if name not in self._ledger.view.crowds:
+                    self.follow(name, sorted({it.owed.effect for it in jobs.values() if it.owed}))
 
     def _end_paging(self) -> None:
         is_calm = len(self._jobs) <= self.most // 4 and not self._hungry
@@ -131,14 +132,18 @@ class Backlog:
         self.bell.ring()
 
     def turn_of(
-        self, name: Name, jobs: Mapping[str, Job], wanted: Mapping[str, tuple[object, Owed | None]]
+        self,
+        name: Name,
+        jobs: Mapping[str, Job],
+        wanted: Mapping[str, tuple[object, Owed | None]],
+        is_urgent: bool,
     ) -> list[str]:
         """The classes of which an instance has jobs, or is to get them now."""
         turn = {it.owed.effect for it in jobs.values() if it.owed}
         new = (it for _, it in wanted.values() if it and it.effect not in turn)
         for effect, at in first_due(new).items():
             queue = self._queue(name[0], effect, shard_number(name[1]))
-            if queue.is_ahead(due := (at, spell_text(name[1]))):
+            if queue.is_ahead(due := (at, spell_text(name[1]))) or is_urgent:
                 turn.add(effect)
             else:
                 queue.pass_over(due)
@@ -160,6 +165,14 @@ class Backlog:
             self._feed(queue)
         if not jobs:
             self._end_paging()
+
+    def exempt(self, name: Name) -> None:
+        """The instance keeps all of its jobs, until it is followed again."""
+        machine = self._ledger.view.fold.tables[name[0]].machine
+        for effect in machine.effects if machine else ():
+            queue = self._queue(name[0], effect.__stored_name__, shard_number(name[1]))
+            queue.place(name[1], None)
+            self._feed(queue)
 
     def _shorten(self, queue: Queue) -> None:
         later = sorted((due, key) for key, due in queue.waiting.items())[(self.most + 1) // 2 :]

@@ -141,7 +141,7 @@ class Batch(Keying):
         draft = Instance(
             state,
             version + len(events),
-            found.owed and dict(found.owed),
+            found.owed and found.owed.copy(),
             found.revision,
             found.extra,
         )

@@ -162,4 +162,5 @@ def _records(feed: Feed) -> Iterator[Record]:
         if (record := feed.take(changed.set)) is not None:
             yield record
         else:
-            changed.wait()
+            with feed.waiting():
+                changed.wait()

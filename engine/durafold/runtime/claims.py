@@ -5,7 +5,7 @@ appears in it, by the process that commits the work if it can, and let go when t
 """
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import msgspec
@@ -124,6 +124,8 @@ class Claims:
         self.held: dict[Shard, Held] = {}
         self.unusable: dict[Shard, StorageError] = {}
         self.releases = 0
+        self.crowded: Set[tuple[str, str]] = frozenset()
+        """The machines and classes of which effects are due that a server has not given out."""
         self.leaving: Collection[Shard] = ()
         """Held, and due to go to another engine."""
         self._store = cast(LockedStore, store)

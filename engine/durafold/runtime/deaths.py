@@ -138,7 +138,9 @@ class Deaths:
         self._sorted = False
         return True
 
-    def next_suspect(self, last_start: Callable[[], float]) -> Job | None:
+    def next_suspect(
+        self, last_start: Callable[[], float], has_room: Callable[[Job], bool]
+    ) -> Job | None:
         """The one to start now. `last_start` tells when the youngest running handler started."""
         self.exclusive, self.deadline = False, math.inf
         now = trio.current_time()
@@ -154,7 +156,7 @@ class Deaths:
             self._overruns += 1
         if not self._sorted:
             self.suspects, self._sorted = dict.fromkeys(self._in_order()), True
-        job = next((it for it in self.suspects if it.lane.free), None)
+        job = next(filter(has_room, self.suspects), None)
         needs_quiet = job is not None and self._runs_alone(job) and not self.is_guilty(job)
         if needs_quiet and now < (quiet_at := last_start() + TURN_SECONDS):
             self.exclusive, self.deadline = True, quiet_at
@@ -226,7 +228,8 @@ class Deaths:
             (only,) = self._under_suspicion
             accused = only if self.count(only).deaths >= SUSPECT_DEATHS else None
         if accused is not self._accused:
-            self._unsaved.update(self._books[it.shard] for it in (accused, self._accused) if it)
+            books = (self._books.get(it.shard) for it in (accused, self._accused) if it)
+            self._unsaved.update(filter(None, books))  # A parked effect's book has gone.
             self._accused = accused
 
     def end(self, job: Job) -> None:

@@ -9,9 +9,10 @@ import trio
 
 from durafold.core.errors import Error
 from durafold.core.handlers import Handler
+from durafold.core.machine import AnyMachine
 from durafold.core.notices import DEATHS
 from durafold.core.values import Attempt, Effect, Timer
-from durafold.log.instances import Instance, Owed
+from durafold.log.instances import MANY, Instance, Owed
 from durafold.log.revisions import FIRST
 from durafold.log.table.cache import Cache
 from durafold.runtime.attempts import Attempts
@@ -25,6 +26,7 @@ from durafold.runtime.delays import Delays
 from durafold.runtime.handlers import choose
 from durafold.runtime.jobs import Job, Lane
 from durafold.runtime.ledger import Ledger
+from durafold.runtime.lending import Lending, stuck_because
 from durafold.runtime.neighbours import Neighbours
 from durafold.runtime.reads import Reads
 from durafold.runtime.server.intake import Intake
@@ -72,24 +74,28 @@ class Effects:
         self._neighbours = neighbours
         self._want_claims = want_claims
         self._bell = Bell()
+        self._lending = Lending(self._bell.ring)
         self._unclaimed: dict[Shard, dict[Job, None]] = {}
         self._asked_for: set[Shard] = set()
         """The claims that the last poll tried to take."""
         self._delays = Delays(ledger.host, ledger.view.fold.seq)
         self._releases = 0
+        self._blocked: dict[Name, list[Job]] = {}
         self._running: dict[tuple[Name, Effect | None], Job] = {}
         self._closing: Bell | None = None
         """Rung by each attempt that ends once the engine is closing."""
-        self._declined: dict[Name, list[Effect]] = {}
+        self._declined: dict[Name, set[Effect]] = {}
         self._unlisted: set[str] = set()
         """The machines that have more declined effects than are listed."""
         self._listed_at = trio.current_time()
         self._held_back: set[Shard] = set()
         self._asked_at = trio.current_time()
         self._lanes = {
-            id(handler): Lane(handler.concurrency or math.inf, not handler.interruptible)
+            id(it): Lane(
+                it.concurrency or math.inf, not it.interruptible, it, attempts.is_threaded(it)
+            )
             for some in attempts.handlers.values()
-            for handler in some
+            for it in some
         }
         self._lanes[id(None)] = Lane(_ENGINE_CONCURRENCY, counted=False)
         ledger.view.on_effects = self._bell.ring
@@ -115,6 +121,8 @@ class Effects:
                         self._ledger.view.waits.is_lost = False
                         for machine in self._ledger.claims.served:
                             self._call_all_again(machine)
+                    if self._lending.news:
+                        self._follow_waits()
                     for name in self._ledger.view.take_touched():
                         self._compare(name)
                     deadline = math.inf if self._closing else self._start_what_is_due(nursery)
@@ -140,10 +148,56 @@ class Effects:
     def _call_all_again(self, machine: str) -> None:
         view = self._ledger.view
         with view.lock:
-            view.touch_served((machine, key) for key in view.fold.tables[machine].instances)
+            for key in view.fold.tables[machine].instances:
+                view.touch((machine, key))
         self.backlog.start_over(machine)
 
+    def _follow_waits(self) -> None:
+        for name in self._lending.take_news():
+            for job in self._jobs.get(name, {}).values():
+                self._lending.offer(job)
+            if self.backlog.is_paging and name[0] in self._ledger.claims.served:
+                self._ledger.view.touch(name)  # Its effects may be waiting in the table.
+        self.on_room()
+
+    def awaited(self) -> Iterator[tuple[Name, str, Owed]]:
+        """Effects that have no job here, and could run in the place of an attempt that waits."""
+        view = self._ledger.view
+        lenders = [it for it in self._lanes.values() if it.waiting and it.can_lend]
+        for name in self._lending.awaited if lenders and not self._closing else ():
+            names = {
+                effect.__stored_name__
+                for lane in lenders
+                if lane.handler and self._lending.lender(name, lane)
+                for effect in lane.handler._effects
+            }
+            with view.lock:
+                instance, jobs = (
+                    view.fold.tables[name[0]].instances.get(name[1]),
+                    self._jobs.get(name, {}),
+                )
+                owed = (instance.owed or {}).items() if instance and names else ()
+                found = [
+                    (name, id, it)
+                    for id, it in owed
+                    if it.effect in names and not it.parked and id not in jobs
+                ]
+            yield from found
+
+    def stuck(self, machine: AnyMachine) -> list[str]:
+        """From any thread: why handlers of that machine start nothing, if waits are the reason."""
+        handlers = (it for one in machine.effects for it in self._attempts.handlers.get(one, ()))
+        return [stuck_because(it) for it in dict.fromkeys(map(self._lane, handlers)) if it.is_stuck]
+
+    def _has_more(self, lane: Lane) -> bool:
+        assert lane.handler is not None
+        names = {it.__stored_name__ for it in lane.handler._effects}
+        is_crowded = any(it[1] in names for it in self._ledger.claims.crowded)
+        return is_crowded or any(it.phase == "queued" for it in lane.queue)
+
     def _look_at(self, name: Name) -> None:
+        with self._ledger.view.lock:
+            self._ledger.view.crowds.doubt(name)
         self._compare(name)
         self._bell.ring()
 
@@ -156,10 +210,16 @@ class Effects:
         for job in self._delays.ripe():
             self._leave_phase(job)
             self._enqueue(job)
-        while deaths.troubled and (suspect := deaths.next_suspect(self._last_start)):
+        while deaths.troubled and (
+            suspect := deaths.next_suspect(self._last_start, self._lending.has_room)
+        ):
             self._start(suspect, nursery)
         for lane in self._lanes.values():
-            while lane.queue and lane.free and not (deaths.exclusive and lane.counted):
+            if deaths.exclusive and lane.counted:
+                continue
+            for job in self._lending.borrowers(lane) if lane.awaited else ():
+                self._start(job, nursery)
+            while lane.queue and lane.free:
                 if (job := lane.queue.popleft()).phase == "queued":
                     self._start(job, nursery)
         if deaths.troubled:
@@ -259,6 +319,9 @@ class Effects:
             )
             while self._unlisted:
                 self.backlog.start_over(self._unlisted.pop())
+        if self._lending.review(self._lanes.values(), self._has_more):
+            self._bell.ring()
+            self.on_room()
         self.upgrading.follow()
         if self._delays.follow_the_clock(self._ledger.view.fold.seq):
             self._bell.ring()
@@ -282,6 +345,8 @@ class Effects:
 
     def _compare(self, name: Name) -> None:
         view, backlog = self._ledger.view, self.backlog
+        if view.crowds and self._compare_changes(name):
+            return
         with view.lock:
             table = view.fold.tables[name[0]]
             machine, instance = table.machine, table.instances.get(name[1])
@@ -298,48 +363,99 @@ class Effects:
             if verdict.amends:
                 wanted[""] = (None, None)
             self._declined.pop(name, None)
+            if crowd := view.crowds.get(name):
+                is_own = instance.revision == self._ledger.ranks.numbers[name[0]]
+                is_plain = is_own and not instance.extra and not verdict.amends
+                if is_plain and len(verdict.runnable) == len(owed) >= MANY:
+                    crowd.effects = {id: it for it, id in verdict.runnable.items()}
+                else:
+                    crowd = None
+                    del view.crowds[name]
             last_seq = trace.seq if (trace := view.fold.trace(name)) else 0
             if not wanted and name not in self._jobs:
                 backlog.compared(name, last_seq, {})
                 return
             jobs = self._jobs.setdefault(name, {})  # From here on it stays in memory.
-        turn = backlog.turn_of(name, jobs, wanted) if backlog.is_paging else None
+        is_urgent = crowd is not None or name in self._lending.awaited
+        turn = backlog.turn_of(name, jobs, wanted, is_urgent) if backlog.is_paging else None
         for id in [id for id in jobs if id not in wanted]:
             if not (id in finishing and jobs[id].phase == "running"):
                 self._drop(jobs.pop(id))
         for id, (effect, record) in wanted.items():
-            if turn is not None and record is not None and record.effect not in turn:
-                continue
-            if (job := jobs.get(id)) is None:
-                if not self._composing.has_work(id, effect, record):
-                    continue
-                if (chosen := self._choose(effect)) is None:
-                    assert effect is not None
-                    self._decline(name, effect)
-                    continue
-                lane, revision = self._lane(chosen[0]), record.revision if record else FIRST
-                job = Job(machine, name, id, effect, *chosen, lane, revision)
-                if not self._ledger.claims.admits(job):
-                    continue
-                jobs[id] = job
-                if job.wants_claim:
-                    self.shards[job.shard] = self.shards.get(job.shard, 0) + 1
-            if job.phase != "running":
-                job.effect = effect  # Fields outside its identity may have changed.
-            if changed := job.owed != record:
-                job.owed = record
-                self._delays.reckon(job, last_seq)
-            if job.phase == "new" or (changed and job.phase in ("delayed", "queued", "suspected")):
-                self._schedule(job)
+            if turn is None or record is None or record.effect in turn:
+                self._want(machine, name, id, effect, record, last_seq)
         if not jobs:
             del self._jobs[name]
         backlog.compared(name, last_seq, jobs)
-        if turn is not None:
+        if turn is not None and crowd is not None:
+            backlog.exempt(name)
+        elif turn is not None:
             backlog.follow(name, turn)
         elif len(self._jobs) > backlog.most:
             backlog.begin_paging()
 
+    def _compare_changes(self, name: Name) -> bool:
+        """False if the whole instance has to be compared."""
+        view = self._ledger.view
+        with view.lock:
+            if (crowd := view.crowds.get(name)) is None or (effects := crowd.effects) is None:
+                return False
+            table, trace = view.fold.tables[name[0]], view.fold.trace(name)
+            owed = table.instances[name[1]].owed or {}
+            changes = [(id, effects.get(id), owed.get(id)) for id in crowd.changed]
+            view.crowds.doubt(name)
+            for id, _, record in changes:
+                if record is None:
+                    self._declined.get(name, set()).discard(effects.pop(id, None))
+            if len(owed) < MANY or len(effects) != len(owed) or not (trace and table.machine):
+                return False
+            crowd.effects, last_seq, jobs = effects, trace.seq, self._jobs.setdefault(name, {})
+        for id, effect, record in changes:
+            if record is not None and not record.parked:
+                self._want(table.machine, name, id, effect, record, last_seq)
+            elif id in jobs:
+                self._drop(jobs.pop(id))
+        if not jobs:
+            del self._jobs[name]
+        self.backlog.compared(name, last_seq, jobs)
+        return True
+
+    def _want(
+        self,
+        machine: AnyMachine,
+        name: Name,
+        id: str,
+        effect: Effect | None,
+        record: Owed | None,
+        last_seq: int,
+    ) -> None:
+        """Makes its job, or brings that up to date."""
+        jobs = self._jobs[name]
+        if (job := jobs.get(id)) is None:
+            if not self._composing.has_work(id, effect, record):
+                return
+            if (chosen := self._choose(effect)) is None:
+                assert effect is not None
+                self._decline(name, effect)
+                return
+            lane, revision = self._lane(chosen[0]), record.revision if record else FIRST
+            job = Job(machine, name, id, effect, *chosen, lane, revision)
+            if not self._ledger.claims.admits(job):
+                return
+            jobs[id] = job
+            if job.wants_claim:
+                self.shards[job.shard] = self.shards.get(job.shard, 0) + 1
+        if job.phase != "running":
+            job.effect = effect  # Fields outside its identity may have changed.
+        if changed := job.owed != record:
+            job.owed = record
+            self._delays.reckon(job, last_seq)
+        if job.phase == "new" or (changed and job.phase in ("delayed", "queued", "suspected")):
+            self._schedule(job)
+
     def _release(self, name: Name, effect: str) -> None:
+        if name in self._lending.awaited or name in self._ledger.view.crowds:
+            return
         for job in [it for it in self._jobs.get(name, {}).values() if it.owed]:
             if job.owed is not None and job.owed.effect == effect:
                 self.put_off(job)
@@ -381,7 +497,7 @@ class Effects:
 
     def _decline(self, name: Name, effect: Effect) -> None:
         if name in self._declined or len(self._declined) < _MOST_DECLINED:
-            self._declined.setdefault(name, []).append(effect)
+            self._declined.setdefault(name, set()).add(effect)
         if self._ledger.remote or name not in self._declined:  # A server does not say what is over.
             self._unlisted.add(name[0])
 
@@ -448,6 +564,8 @@ class Effects:
         else:
             job.phase = "queued"
             job.lane.queue.append(job)
+            if job.name in self._lending.awaited:
+                self._lending.offer(job)
 
     def _start(self, job: Job, nursery: trio.Nursery) -> None:
         has_turn = job.phase == "suspected"
@@ -457,17 +575,20 @@ class Effects:
             self._await_claim(job)
         elif (job.name, job.effect) in self._running:
             job.phase = "blocked"  # It left `pending` and came back before its last run ended.
+            self._blocked.setdefault(job.name, []).append(job)
         elif self._deaths.troubled and not has_turn and self._deaths.detain(job):
             job.phase = "suspected"  # Its claim has changed hands since it was queued.
             self._bell.ring()
         else:
-            job.lane.free -= 1
+            if job.lane.waiting:
+                self._lending.begin(job)
+            job.lane.running += 1
             job.phase, job.scope = "running", trio.CancelScope()
             job.claim, job.started = None if job.alone else claim, trio.current_time()
-            self._running[job.name, job.effect] = job
+            self._running[job.name, job.effect], job.lane.moved_at = job, job.started
             if claim is not None:
                 claim.has_run = True
-            if self.backlog.is_paging and job.owed is not None:
+            if self.backlog.is_paging and job.owed and job.name not in self._ledger.view.crowds:
                 self.backlog.follow(job.name, [job.owed.effect])
             if self._deaths.troubled and claim is not None and job.lane.counted:
                 self._deaths.begin(job, claim)
@@ -484,20 +605,27 @@ class Effects:
                 self._closing.ring()
         if self._ledger.view.ended is not None:
             return
-        job.lane.free += 1
+        job.lane.running -= 1
+        self._lending.end(job)
         del self._running[job.name, job.effect]
         if job.phase == "gone":
             self._let_go(job)
         elif self._composing.is_done_with(job):
             self.put_off(job)
-            self._ledger.view.touch(job.name)  # It may have been woken already.
+            self._ledger.view.touch(job.name, job.id)  # It may have been woken already.
         else:
             job.phase = "new"
-        for other in self._jobs.get(job.name, {}).values():
+        view = self._ledger.view
+        for other in self._blocked.pop(job.name, ()):
             if other.phase == "blocked":
                 other.phase = "new"
+                view.touch(job.name, other.id)
+        if len(self._ledger.keys.get(job.name, ())) >= MANY:
+            with view.lock:
+                if (displaced := view.crowds.follow(job.name)) is not None:
+                    view.touch(displaced)
         if job.name in self._jobs:
-            self._ledger.view.touch(job.name)
+            view.touch(job.name, job.id)
         if not job.lane.queue or job.lane.queue[-1].phase != "queued":
             self.on_room()
         if job.lane.queue or (self._deaths.troubled and self._deaths.is_busy):
@@ -540,8 +668,9 @@ class Effects:
                     deaths.forget(job)
         else:
             attempt = Attempt(*job.name, job.id, owed.failures + 1, not certain)
+            on_wait = self._lending.reporter(job)
             await self._attempts.run(
-                job.machine, job.effect, job.handler, attempt, scope, job.claim
+                job.machine, job.effect, job.handler, attempt, scope, job.claim, on_wait
             )
 
     async def _reconcile(self, job: Job) -> None:

@@ -184,7 +184,8 @@ class _Subscription:
         while not self._feed.finished:
             if (record := self._feed.take(self._bell.ring)) is not None:
                 return record
-            await self._bell.wait()
+            with self._feed.waiting():
+                await self._bell.wait()
         raise StopAsyncIteration
 
 

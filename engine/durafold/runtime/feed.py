@@ -6,6 +6,7 @@ for the subscribers that it does not concern. One that is slow reads the log, an
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import trio
@@ -14,6 +15,7 @@ from durafold.core.errors import EngineClosed, Unreachable
 from durafold.core.messages import Record
 from durafold.log.entry import Entry
 from durafold.log.store import Selection
+from durafold.runtime.acting import waiting
 from durafold.runtime.followers import Follower
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.view import Wake
@@ -75,6 +77,11 @@ class Feed:
         if view.ended is not None:
             wake()
         return None
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Around the wait for `wake`."""
+        machine, key = self._follower.name
+        return waiting(self._view, None if machine is None or key is None else (machine, key))
 
     def _fill(self, wake: Wake) -> bool:
         return self._accept(self._read(), wake)

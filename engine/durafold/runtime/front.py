@@ -302,6 +302,8 @@ class Front:
                         f"{machine.name}'s handlers"
                     )
                     break
+        for reason in self._runtime.effects.stuck(machine):
+            message += f"; {reason}"
         if holder := holder_of(self._runtime.lookout.holders, machine.name, key):
             message += f"; {complaint(holder)}"
         if outage := self._ledger.outage:

@@ -11,15 +11,15 @@ from msgspec import Raw
 
 from durafold.core.codec import encode_new_effect
 from durafold.core.machine import AnyMachine
-from durafold.core.values import Timer
+from durafold.core.values import Effect, Timer
 from durafold.log.entry import Entry, Opened, Upgrade
 from durafold.log.fold import Fold
-from durafold.log.instances import Instance, settle
+from durafold.log.instances import MANY, Instance, settle
 from durafold.runtime import matching
 from durafold.runtime.claims import Claims, Held
 from durafold.runtime.host import Host
 from durafold.runtime.matching import Code, Plan
-from durafold.runtime.pending import Keys, pending_of
+from durafold.runtime.pending import Keys, change_of, pending_of
 from durafold.runtime.ranks import UNKNOWN, Ranking
 
 Name = tuple[str, str]
@@ -39,6 +39,8 @@ class Before(NamedTuple):
     takes_charge: bool
     over: Collection[str] = ()
     """The keys of those that lower code's commands had ended. An equal effect is new work."""
+    is_matched: bool = False
+    """Whether `keys` has just what the log owes, and no change of code has left anything over."""
 
 
 class Keying:
@@ -49,12 +51,16 @@ class Keying:
         """The effects that are pending after this batch, of the instances it changed."""
         self.fresh: dict[str, Held] = {}
         """The keys it made, with the claim that this process held when it did."""
+        self.opened: dict[Name, dict[str, Effect] | None] = {}
+        """The new effects of those that have many. None once all have been matched anew."""
         self._fold = fold
         self._claims = claims
         self._known_keys = keys
         self._host = host
         self._ranks = ranks
         self._looked = False
+        self._matched: dict[Name, Keys] = {}
+        """Keys that this batch has made, and so that no other process can have outdated."""
 
     def leads(self, machine: str) -> bool:
         """Higher code makes itself known before it commits, so under the lock this is certain."""
@@ -75,8 +81,11 @@ class Keying:
     def _look_before(self, machine: AnyMachine, name: Name, found: Instance) -> Before:
         """Raises Stranded unless this code may take a command for the instance."""
         code, known, owed = self._code(machine, found), self._known(name), found.owed or {}
-        if not found.extra and code.has_charge_of(found) and owed.keys() == set(known.values()):
-            return Before(code, known, owed, True)
+        is_matched = known is self._matched.get(name) or (
+            len(owed) == len(known) and all(map(owed.__contains__, known.values()))
+        )
+        if is_matched and not found.extra and code.has_charge_of(found):
+            return Before(code, known, owed, True, (), True)
         plan = matching.assess(code, name[1], found, known)
         if found.revision > code.revision and not self.leads(machine.name):
             return Before(code, plan.keys | plan.back, (), False)
@@ -97,6 +106,15 @@ class Keying:
         """Notes in `entry` and `draft` which effects entered and left. None if nothing changed."""
         if before is None:
             before = Before(Code(machine, self._fold.lineage, draft.revision), {}, (), True)
+        has_many = len(before.keys) >= MANY and before.is_matched
+        if has_many and (change := change_of(machine, name[1], draft.state, before.keys)):
+            plan = Plan(change.kept, change.new, closed=change.closed)
+            keys, fresh = self._carry_out(before.code, name, draft, plan, entry, since)
+            if (opened := self.opened.setdefault(name, {})) is not None:
+                opened.update((keys[it], it) for it in change.new)
+            self._matched[name] = keys
+            return keys, fresh
+        self.opened[name] = None
         code, effects = before.code, pending_of(machine, name[1], draft.state)
         plan = matching.plan(code, effects, draft, before.keys, before.wanted, before.over)
         if before.takes_charge:
@@ -112,7 +130,7 @@ class Keying:
     def _carry_out(
         self, code: Code, name: Name, draft: Instance, plan: Plan, entry: Entry, since: float = 0.0
     ) -> NewKeys:
-        keys, fresh, opened = plan.keys | plan.back, {}, []
+        keys, fresh, opened = plan.keys | plan.back if plan.back else plan.keys, {}, []
         for effect in (*plan.back, *plan.new):
             key = keys.setdefault(effect, plan.back.get(effect) or self._host.new_id())
             data = Raw(encode_new_effect(effect))

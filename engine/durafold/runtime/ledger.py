@@ -162,6 +162,8 @@ class Ledger(abc.ABC):
         for name, keys in batch.keys.items():
             self.remember_keys(name, keys)
         self.view.touch_served(batch.keys)
+        for name in batch.keys if self.view.crowds else ():
+            self.view.crowds.note_opened(name, batch.opened.get(name))
         self.fresh.update(batch.fresh)
         if len(self.fresh) > _MOST_FRESH:
             for idempotency_key in list(itertools.islice(self.fresh, _MOST_FRESH // 10)):
@@ -181,6 +183,7 @@ class Ledger(abc.ABC):
     def _forget(self, name: Name) -> None:
         self.keys.pop(name, None)
         self.view.stuck.pop(name, None)
+        self.view.crowds.pop(name, None)
 
     def _give_up_the_fold(self, error: Error) -> None:
         self._drop_the_fold()

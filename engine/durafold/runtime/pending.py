@@ -1,7 +1,10 @@
 """Calls `pending`, and checks what it gives."""
 
 import math
+import operator
 from collections.abc import Iterable
+from itertools import compress, count
+from typing import NamedTuple, cast
 
 from durafold.core.annotations import kind_of
 from durafold.core.codec import encode_effect, identity_of
@@ -25,16 +28,65 @@ def pending_of(machine: AnyMachine, key: str, state: State) -> dict[Effect, None
         return {}
     try:
         effects = dict.fromkeys(machine.pending(machine._copy(state)))
-        for effect in effects:
-            if type(effect) not in machine.effects:
-                raise TypeError(f"it gave {kind_of(effect)}, which its annotation lacks")
-            if isinstance(effect, Timer):
-                _check_timer(machine, effect)
+        _check_kinds(machine, effects)
         if len(effects) > 1:
             _check_identities(effects)
     except Exception as error:
         raise fault(machine, key, "pending", error) from error
     return effects
+
+
+class Change(NamedTuple):
+    kept: Keys
+    closed: list[str]
+    new: list[Effect]
+
+
+def change_of(machine: AnyMachine, key: str, state: State, known: Keys) -> Change | None:
+    """How `pending` differs from `known`, which it gave before. None if that takes matching.
+
+    `pending` has to be called for each command, since any result may end any other effect, whose
+    own result is then late. But only its new effects are checked, and no loop here is Python's.
+    """
+    assert machine.pending is not None
+    try:
+        given = machine.pending(machine._copy(state))
+        effects = given if type(given) is list else list(given)
+        change = _in_the_same_order(known, effects) or _in_any_order(known, effects)
+        _check_kinds(machine, change.new)
+    except Exception as error:
+        raise fault(machine, key, "pending", error) from error
+    return None if any(it.__identity__ is not None for it in change.new) else change
+
+
+def _in_the_same_order(known: Keys, effects: list[Effect]) -> Change | None:
+    """The usual case needs no hashing: one effect has left, and any new ones come last."""
+    before = list(known)
+    place = next(compress(count(), map(operator.ne, before, effects)), len(effects))
+    left = before[place : place + 1]
+    del before[place : place + 1]
+    added = effects[len(before) :]
+    before += added
+    if before != effects or not known.keys().isdisjoint(added):
+        return None
+    kept = known.copy()
+    return Change(kept, [kept.pop(it) for it in left], list(dict.fromkeys(added)))
+
+
+def _in_any_order(known: Keys, effects: list[Effect]) -> Change:
+    ids = list(map(known.get, effects))
+    kept = cast(Keys, dict(compress(zip(effects, ids, strict=True), ids)))
+    new = dict.fromkeys(compress(effects, map(operator.not_, ids)))
+    closed = sorted(map(known.__getitem__, set(known).difference(kept)))
+    return Change(kept, closed, list(new))
+
+
+def _check_kinds(machine: AnyMachine, effects: Iterable[Effect]) -> None:
+    for effect in effects:
+        if type(effect) not in machine.effects:
+            raise TypeError(f"it gave {kind_of(effect)}, which its annotation lacks")
+        if isinstance(effect, Timer):
+            _check_timer(machine, effect)
 
 
 def _check_timer(machine: AnyMachine, timer: Timer) -> None:

@@ -15,7 +15,9 @@ from durafold.core.values import State
 from durafold.log.entry import Entry
 from durafold.log.instances import Instance
 from durafold.log.table.cache import Cache
+from durafold.runtime.acting import waiting
 from durafold.runtime.batch import Name
+from durafold.runtime.crowds import Crowds
 from durafold.runtime.followers import Followers
 from durafold.runtime.waits import Waits
 
@@ -79,6 +81,7 @@ class View:
         """Held while the fold changes. What is needed under it is fetched before."""
         self.followers = Followers()
         self.waits = Waits()
+        self.crowds = Crowds()
         self.partial: list[str] = []
         """The machines that were not all in memory when the fold came, and so were not touched."""
         self.on_interest: Wake = lambda: None
@@ -123,7 +126,11 @@ class View:
                 ):
                     self._touched[entry.machine, entry.key] = None
             if self.waits.machines or self.waits.origins:
-                self._touched |= dict.fromkeys(self.waits.follow(entries))
+                for id, name in self.waits.follow(entries).items():
+                    self._touched[name] = None
+                    self.crowds.note_key(name, id)
+            if self.crowds:
+                self.crowds.note_entries(entries, own)
             if not own or after is None:
                 self._touch_the_stranded(entries)
             if self.followers and in_order:
@@ -168,6 +175,7 @@ class View:
         with self.lock:
             self.followers.detach_all()
             self.waits.clear()
+            self.crowds.clear()
             self.partial = [it.name for it in fold.shelves.values() if not it.is_whole]
             self.fold = fold
             for name, table in fold.tables.items():
@@ -211,9 +219,14 @@ class View:
                         del self._listeners[wake]
                         wake()
 
-    def touch(self, name: Name) -> None:
+    def touch(self, name: Name, id: str = "") -> None:
+        """With an `id`, only the effect that has that key needs to be looked at."""
         with self.lock:
             self._touched[name] = None
+            if id:
+                self.crowds.note_key(name, id)
+            else:
+                self.crowds.doubt(name)
         self.on_effects()
 
     def take_touched(self) -> Collection[Name]:
@@ -255,7 +268,8 @@ class View:
                 self.doubt(watch.assure)
             self._watches.setdefault(name, []).append(watch)
         try:
-            yield watch
+            with waiting(self, name):
+                yield watch
         finally:
             with self.lock:
                 self._doubting.discard(watch.assure)

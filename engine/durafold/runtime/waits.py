@@ -72,8 +72,8 @@ class Waits:
         if self._reads > self.most and self._can_spill:
             self._spill()
 
-    def follow(self, entries: list[Entry]) -> Collection[Name]:
-        """The instances of the waits that these end."""
+    def follow(self, entries: list[Entry]) -> dict[str, Name]:
+        """The waits that these end: by each effect's key, its instance."""
         topics, closed = set[str](), list[str]()
         for entry in entries:
             if entry.machine in self.origins:
@@ -88,7 +88,7 @@ class Waits:
             for id, name in msgspec.json.decode(found):
                 woken[id] = msgspec.json.decode(name, type=Name)
         self._remove([*woken, *closed])
-        return woken.values()
+        return woken
 
     def clear(self) -> None:
         self._by_id, self._by_topic, self._reads = {}, {}, 0

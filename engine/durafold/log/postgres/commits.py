@@ -119,7 +119,7 @@ def _more(proposal: Proposal) -> str | None:
         row = [seat.machine, name, it.commit - PROVISIONAL, it.at, rows.seal(it)]
         more.setdefault("receipts", []).append(row)
     for n, one in enumerate(proposal.written, 1):
-        if not one.flags and not one.closed:
+        if not one.flags and not one.closed and one.apart is None:
             continue
         key = one.facts.key
         for id, effect, *rest in one.due:
@@ -127,7 +127,9 @@ def _more(proposal: Proposal) -> str | None:
             more.setdefault("effects", []).append(row)
         if one.closed:
             more.setdefault("closed", []).extend(one.closed)
-        if one.facts.owed and len(one.facts.owed) > sum(it.is_new for it in one.due):
+        if one.apart is not None:
+            more.setdefault("apart", []).append([n, *one.apart])
+        if (one.facts.apart or len(one.facts.owed or ())) > sum(it.is_new for it in one.due):
             more.setdefault("owing", []).append(n)
         if not one.facts.trace.born:  # A batch that erases does nothing else, to one machine.
             more.setdefault("erased", []).append([n, rows.receipts_of(key)])

@@ -270,7 +270,8 @@ class PostgresStore(PostgresSource):
         ]
         if trade is not None:
             wanted = [(machine, spell_text(name), most) for machine, name, most in trade.wanted]
-            asked = {"returned": trade.returned, "wanted": wanted}
+            named = [(machine, spell_text(name), id) for machine, name, id in trade.named]
+            asked = {"returned": trade.returned, "wanted": wanted, "named": named}
             held = {} if trade.held is None else {"held": dict.fromkeys(trade.held)}
             sql = "SELECT trade_effects($1, $2, $3, $4)"
             terms = (trade.session.id, trade.number, trade.horizon, as_json(asked | held))

@@ -28,11 +28,13 @@ POSTGRES = Dialect(
     for_each="{each}, LATERAL (SELECT name FROM {table} r WHERE {where} OFFSET 0) found",
     text='text COLLATE "C"',
     end="(SELECT max(last_seq) FROM appends)",
+    facts="data || coalesce(owed, '') || coalesce(owed_changes, '')",
 )
 
 DEFINITIONS = (
     *schema.tables(POSTGRES),
     *schema.field_indexes(limits.INDEXED_FIELDS),
+    "ALTER TABLE table_instances ADD owed text, ADD owed_changes text",  # See owed_apart.py.
     # With room in its page, a row is updated without touching its indexes.
     *(f"ALTER TABLE table_{it} SET (fillfactor = 70)" for it in ("instances", "states")),
 )

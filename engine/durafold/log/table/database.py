@@ -35,6 +35,8 @@ class Dialect(NamedTuple):
     """Follows a table's name, where the planner has to be told to use the index `{}`."""
     end: str = ""
     """Gives the log's last `seq`, where the log is in the same database and its transactions."""
+    facts: str = "data"
+    """Gives a row of `table_instances`, with all that is kept beside it."""
 
 
 class Database(Protocol):

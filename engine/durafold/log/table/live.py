@@ -21,6 +21,7 @@ from durafold.log.table import rows, schema
 from durafold.log.table.all_states import AllStates
 from durafold.log.table.cache import Cache, Name
 from durafold.log.table.loading import Loaded, Shelf, load
+from durafold.log.table.owed_apart import Tally
 from durafold.log.table.reading import PAGE, Seat
 from durafold.log.table.rows import Trace
 
@@ -61,6 +62,7 @@ class LiveCache(Cache):
         self.wants_every_state: Callable[[Name], bool] = lambda name: False
         self.large: dict[Name, tuple[int, int]] = {}
         """The size of each state that is kept apart, and the version at which it was last."""
+        self.tallies: dict[Name, Tally] = {}
         self._checked: dict[Name, int] = {}
         self._changed: dict[int, int] = {}
         """By the checksum of its key, the last of the others' events since `_known_from`."""
@@ -206,6 +208,7 @@ class LiveCache(Cache):
 
     def forget(self, name: Name) -> None:
         self._checked.pop(name, None)
+        self.tallies.pop(name, None)
         self.large.pop(name, None)
 
     def trim(self) -> None:

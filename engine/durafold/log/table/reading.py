@@ -126,6 +126,7 @@ class Reading:
     def __init__(self, database: Database) -> None:
         self.database = database
         self._lines, self._rows = database.dialect.lines.format, database.dialect.rows
+        self._facts = database.dialect.facts
         self._by = database.dialect.by_index.format
 
     def survey(self) -> Survey:
@@ -188,7 +189,7 @@ class Reading:
 
     def lookup(self, seat: Seat, known: int, keys: Collection[str]) -> Found:
         columns = [
-            self._each("table_instances", "machine = $1"),
+            self._each("table_instances", "machine = $1", self._facts),
             self._each("table_states", "edition = $2"),
             self._each("table_states", "edition = $2", "nullif(kept, '')"),
         ]
@@ -210,8 +211,11 @@ class Reading:
     def pages(self, seat: Seat, known: int) -> Iterator[Found]:
         """Of all rows, those of erased keys included."""
         columns = ", ".join(
-            self._page(f"FROM {it} AND key > $3", "key", PAGE)
-            for it in ("table_instances WHERE machine = $1", "table_states WHERE edition = $2")
+            self._page(f"FROM {it} AND key > $3", "key", PAGE, column)
+            for it, column in [
+                ("table_instances WHERE machine = $1", self._facts),
+                ("table_states WHERE edition = $2", "data"),
+            ]
         )
         after: str | None = ""
         while after is not None:
@@ -237,7 +241,7 @@ class Reading:
         while True:
             ahead = "key > '' AND key < $3" if descending and after else "key > $3"
             select = f"FROM {table} WHERE machine = $1 AND {ahead} AND {wanted}"
-            page = self._page(select, "key DESC" if descending else "key", PAGE)
+            page = self._page(select, "key DESC" if descending else "key", PAGE, self._facts)
             found = rows.unseal_facts(self._ask(seat, known, page, after)[0])
             found.sort(key=lambda it: spell_text(it.key), reverse=descending)
             if found:

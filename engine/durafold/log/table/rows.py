@@ -34,6 +34,9 @@ each the `seq` that this stands for."""
 
 ANY_CLASS = "*"
 
+APART = "\x1e"
+"""Comes before each piece of a row that is kept apart. No JSON has it."""
+
 _LAST_MICROSECOND = 1 << 62
 _encode = msgspec.json.Encoder().encode
 _warned_of: weakref.WeakSet[AnyMachine] = weakref.WeakSet()
@@ -66,6 +69,8 @@ class Facts(Struct, array_like=True, gc=False):
     owed: dict[str, Owed] | None = None
     revision: int = 0
     extra: Unsettled | None = None
+    apart: int = 0
+    """How many effects are kept beside the row, in place of `owed`. Reading puts them back."""
 
     def instance(self) -> Instance | None:
         """Without its state."""
@@ -154,9 +159,32 @@ def _shift_receipt(row: Remembered, by: int) -> None:
         outcome.events = [(_real(it[0], by), *it[1:]) for it in outcome.events]
 
 
-unseal_facts, unseal_folded = _unsealing(Facts, _shift_facts), _unsealing(Folded, _shift_folded)
+_unseal_facts, unseal_folded = _unsealing(Facts, _shift_facts), _unsealing(Folded, _shift_folded)
 unseal_receipts, unseal_stretches = _unsealing(Remembered, _shift_receipt), _unsealing(Stretch)
 unseal_names = _unsealing(tuple[int, str])
+_unseal_changes = _unsealing(dict[str, Owed | None])
+
+
+def unseal_facts(lines: bytes) -> list[Facts]:
+    if (mark := APART.encode()) not in lines:
+        found = _unseal_facts(lines)
+    else:
+        found = [_put_together(*line.split(mark)) for line in lines.split(b"\n")]
+    if any(it.apart for it in found):
+        raise TableDamaged("an instance's effects are not all there")
+    return found
+
+
+def _put_together(line: bytes, *pieces: bytes) -> Facts:
+    if not (found := _unseal_facts(line)):
+        raise TableDamaged("a row is empty")
+    if (row := found[0]).apart:
+        owed: dict[str, Owed | None] = {}
+        for changes in _unseal_changes(b"\n".join(pieces)):
+            owed |= changes
+        row.owed = {id: it for id, it in owed.items() if it is not None}
+        row.apart -= len(row.owed)
+    return row
 
 
 def receipts_of(key: str) -> str:
@@ -178,9 +206,10 @@ def flags_of(instance: Instance | None) -> int:
     if instance is None:
         return schema.GONE
     flags = schema.STRANDED if instance.extra and instance.extra.stranded else 0
-    for it in instance.owed.values() if instance.owed else ():
-        flags |= schema.OWES | schema.PARKED * it.parked
-        flags |= schema.FAILING * (it.retry_at is not None)
+    if instance.owed:
+        flags |= schema.OWES
+        for it in [it for it in instance.owed.values() if it.parked or it.retry_at is not None]:
+            flags |= schema.PARKED * it.parked | schema.FAILING * (it.retry_at is not None)
     return flags
 
 

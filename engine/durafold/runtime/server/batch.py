@@ -13,11 +13,11 @@ from durafold.core import notices
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import Receipt, Send
 from durafold.log.entry import Entry
-from durafold.log.instances import Instance, Owed
+from durafold.log.instances import MANY, Instance, Owed, changed_by
 from durafold.log.receipts import NULL, Receipts, Remembered, digest
 from durafold.log.server import Due, Proposal, Read, Written
 from durafold.log.stored_states import without_fault
-from durafold.log.table import rows, schema
+from durafold.log.table import owed_apart, rows, schema
 from durafold.log.table.live import LiveCache, advance
 from durafold.log.table.reading import Seat
 from durafold.log.table.rows import PROVISIONAL, Facts, Folded, StateRow, Trace
@@ -55,6 +55,7 @@ class ServerBatch(Batch):
         """Each time that an instance is looked at."""
         self.weights: dict[Name, int] = {}
         self.large: dict[Name, tuple[int, int] | None] = {}
+        self.tallies: dict[Name, owed_apart.Tally] = {}
         self._outcomes: list[tuple[Entry, AnyMachine, object, int]] = []
         self._scrub_due = 0
         self._wholes: list[tuple[Seat, int, Name]] = []
@@ -156,10 +157,12 @@ class ServerBatch(Batch):
             extra = after.extra and without_fault(after.extra)
             facts = Facts(key, trace, after.version, after.owed, after.revision, extra)
             written = Written(facts, rows.flags_of(after))
-            if table.machine is not None:
-                self._add_state(written, name, table.machine, after, has_notice)
         if (before and before.owed) or (after and after.owed):
-            self._add_effects(written, (before and before.owed) or {}, (after and after.owed) or {})
+            self._add_effects(
+                written, name, (before and before.owed) or {}, (after and after.owed) or {}
+            )
+        if after is not None and table.machine is not None:
+            self._add_state(written, name, table.machine, after, has_notice)
         return written
 
     def _add_state(
@@ -184,12 +187,35 @@ class ServerBatch(Batch):
         written.state = StateRow(
             int(fields is not None), review, ended, rows.seal(folded), fields or []
         )
-        if size > len(NULL):
+        if (tally := self.tallies.get(name)) is not None:
+            each = rows.weight_of(tally.whole // tally.effects // 4, None)
+            weight = rows.weight_of(size, None) + each * written.facts.apart
+            self.weights[name] = trace.weight = weight
+        elif size > len(NULL):
             self.weights[name] = trace.weight = rows.weight_of(size, after)
 
+    def _changed(self, name: Name) -> list[str] | None:
+        """The keys of its effects that the batch has changed. None if any may have."""
+        ids: dict[str, None] = {}
+        for entry in self.entries:
+            if entry.key == name[1] and entry.machine == name[0]:
+                if (some := changed_by(entry)) is None:
+                    return None
+                ids.update(dict.fromkeys(some))
+        return list(ids)
+
     def _add_effects(
-        self, written: Written, before: dict[str, Owed], after: dict[str, Owed]
+        self, written: Written, name: Name, before: dict[str, Owed], after: dict[str, Owed]
     ) -> None:
+        changed = self._changed(name) if len(before) >= MANY else None
+        if len(after) >= MANY:
+            written.facts.owed, written.facts.apart = None, len(after)
+            tally = self._cache.tallies.get(name)
+            written.apart, self.tallies[name] = owed_apart.write(after, changed, tally)
+        elif len(before) >= MANY:
+            written.apart = ("", "")
+        if changed is not None:
+            before, after = ({id: it[id] for id in changed if id in it} for it in (before, after))
         written.closed = [
             id
             for id, it in before.items()

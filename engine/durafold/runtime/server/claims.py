@@ -83,6 +83,8 @@ class ServerClaims(Claims):
         """Those whose instances have not been looked at since they were taken."""
         self.crowded: set[Kind] = set()
         """Some of these are due and have no holder. A commit takes no new one ahead of them."""
+        self.awaited: list[tuple[str, str, str]] = []
+        """Machines, classes and keys of effects that the next trade takes ahead of their turn."""
         self._server, self._host = server, host
         self._session: Session | None = None
         self._offers: dict[str, HeldEffect] = {}
@@ -241,7 +243,8 @@ class ServerClaims(Claims):
         self._trades, self._asked = self._trades + 1, [it[:2] for it in wanted]
         horizon = round((self._now() + LOOK_AHEAD) * 1e6)
         rooms = [(ids[machine], effect, room) for machine, effect, room in wanted]
-        return Trade(session, self._trades, horizon, list(returned.values()), rooms, held)
+        named = [(ids[machine], effect, id) for machine, effect, id in self.awaited]
+        return Trade(session, self._trades, horizon, list(returned.values()), rooms, held, named)
 
     def doubt(self) -> None:
         """An answer was lost, in which the session may have been given effects."""

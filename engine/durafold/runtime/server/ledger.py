@@ -248,6 +248,7 @@ class ServerLedger(Ledger):
                 view.apply(entries, own=True, after=batch.drafts if batch.plain else None)
                 for name, weight in batch.weights.items():
                     cache.reweigh(name, weight)
+                cache.tallies |= batch.tallies
                 for name, large in batch.large.items():
                     cache.large.pop(name, None)
                     cache.large |= {name: large} if large else {}
@@ -464,7 +465,7 @@ class ServerLedger(Ledger):
                         claims.keep(it.id, held, cache.clean[held.name].seq)
                         if self.fresh.pop(it.id, None) is not None and not it.tried:
                             self.fresh[it.id] = held
-                        self.view.touch(held.name)
+                        self.view.touch(held.name, it.id)
         except StorageError:
             claims.doubt()
             raise

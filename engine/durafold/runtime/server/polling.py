@@ -119,6 +119,7 @@ class ServerPoller:
     async def _poll(self) -> None:
         ledger, effects = self._ledger, self._effects
         self._give_back()
+        ledger.claims.awaited = [(name[0], it.effect, id) for name, id, it in effects.awaited()]
         wanted, look = self._wanted(), effects.upgrading.wants_a_look()
         await self._pipeline.exclusively(functools.partial(self._look, wanted, look))
         effects.cancel_lapsed()

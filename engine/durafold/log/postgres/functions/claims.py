@@ -33,7 +33,7 @@ BEGIN
 END $$"""
 
 _MAY_TAKE = """
-    effects e WHERE holder IS NULL AND machine = (it->>0)::bigint AND effect = it->>1
+    e WHERE holder IS NULL AND machine = (it->>0)::bigint AND effect = it->>1
     AND (session = ANY (declined)) IS NOT true
     AND (
         SELECT true FROM effects o WHERE o.due IS NULL AND o.machine = e.machine
@@ -51,6 +51,18 @@ _COUNT_THE_TRADE = """
         is_counted := true;
     END IF;
 """
+
+_TAKE = f"""
+    {_COUNT_THE_TRADE}
+    UPDATE effects SET holder = session, tried = true WHERE id = one.id;
+    taken := taken || json_build_array(
+        one.id, one.machine, one.name, one.effect, one.tried, one.note
+    );
+    dues := dues || one.due;
+    room := room - 1;
+"""
+
+_MOST_NAMED = 256
 
 # It waits for no row that a commit locks, so the two can't deadlock. What it passes over is asked
 # for again. A call that is late or repeated changes nothing, and one that finds nothing to do
@@ -109,22 +121,28 @@ BEGIN
             AND NOT asked->'held' ? id FOR UPDATE SKIP LOCKED
         ));
     END IF;
+    room := {_MOST_NAMED};
+    FOR it IN SELECT jsonb_array_elements(asked->'named') LOOP
+        EXIT WHEN room = 0;
+        -- By its key alone, or the plan may go through all that wait in its class.
+        SELECT * INTO one FROM effects WHERE id = it->>2;
+        CONTINUE WHEN one.holder IS NOT NULL OR (one.due <= present) IS NOT true;
+        SELECT * INTO one FROM effects WHERE id = it->>2 FOR UPDATE SKIP LOCKED;
+        IF EXISTS (SELECT FROM (SELECT one.*) {_MAY_TAKE} AND due <= present) THEN
+            {_TAKE}
+        END IF;
+    END LOOP;
     FOR it IN SELECT jsonb_array_elements(asked->'wanted') LOOP
         room := it->>2;
         FOR one IN
-            SELECT * FROM {_MAY_TAKE} AND due <= greatest(horizon, present)
+            SELECT * FROM effects {_MAY_TAKE} AND due <= greatest(horizon, present)
             ORDER BY due LIMIT room FOR UPDATE SKIP LOCKED
         LOOP
-            {_COUNT_THE_TRADE}
-            UPDATE effects SET holder = session, tried = true WHERE id = one.id;
-            taken := taken || json_build_array(
-                one.id, one.machine, one.name, one.effect, one.tried, one.note
-            );
-            dues := dues || one.due;
-            room := room - 1;
+            {_TAKE}
         END LOOP;
         crowded := crowded || (
-            room = 0 AND (SELECT due FROM {_MAY_TAKE} AND due <= present ORDER BY due LIMIT 1)
+            room = 0
+            AND (SELECT due FROM effects {_MAY_TAKE} AND due <= present ORDER BY due LIMIT 1)
             IS NOT NULL
         );
     END LOOP;

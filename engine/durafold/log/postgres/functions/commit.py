@@ -117,6 +117,7 @@ DECLARE
     mine timestamptz;
     taken text[];
     shift text;
+    piece jsonb;
     updated integer := 0;
     has_woken boolean := false;
 BEGIN
@@ -247,6 +248,16 @@ BEGIN
         FROM jsonb_array_elements(more->'receipts') it
         ON CONFLICT (machine, name) DO UPDATE
         SET seq = excluded.seq, at = excluded.at, data = excluded.data;
+    END IF;
+
+    IF more ? 'apart' THEN
+        FOR piece IN SELECT jsonb_array_elements(more->'apart') LOOP
+            UPDATE table_instances
+            SET owed = coalesce(piece->>1, owed),
+                owed_changes = CASE WHEN piece->>1 IS NULL THEN owed_changes ELSE '' END
+                    || (piece->>2)
+            WHERE machine = read_m[(piece->>0)::integer] AND key = read_key[(piece->>0)::integer];
+        END LOOP;
     END IF;
 
     -- The row of an effect that is being run stays until that has stopped.
