@@ -27,7 +27,7 @@ GROUPS = {
         *(library.senders, library.replay, library.effects, library.postgres, library.reopen),
         *(proxying.proxy, supervising.capture, supervising.status, following.tail),
         *(supervising.memory, supervising.idle),
-        *(growth.events, growth.instances, growth.timers, growth.pending),
+        *(growth.events, growth.instances, growth.timers, growth.pending, growth.fan_out),
         *(accumulating.accumulating, released.released, scaling.scaling),
         *(supervising.processes, proxying.connections),
     )

@@ -4,7 +4,7 @@ import time
 
 import trio
 
-from durafold import Attempt, Command, Event, Machine, State, Timer, open_engine
+from durafold import Attempt, Command, Effect, Event, Handler, Machine, State, Timer, open_engine
 from tests.benchmarks import ours
 from tests.benchmarks.ours import Add, Begin, Finish, Step, chain, counter
 from tests.benchmarks.rows import Comparison, Row
@@ -146,3 +146,70 @@ def pending(fresh):
             return (time.perf_counter() - began) / count * 1e6
 
     yield _tenfold("run, each pending effect of", 1000, lambda count: trio.run(cost, count))
+
+
+class Mailing(State):
+    sent: int = 0
+    count: int = 0
+    ahead: frozenset[int] = frozenset()
+
+
+class Mail(Effect):
+    n: int
+
+
+class NoteMail(Command):
+    n: int
+    count: int = 0
+
+
+class MailNoted(Event):
+    n: int
+    count: int
+
+
+async def result_cost(location, count, window=None, concurrency=256, results=400):
+    """The microseconds of CPU for each of an instance's first results: the engine's, and those in
+    the machine's own `pending`, which lists up to `window` of the `count` effects."""
+    own, marks, done = [0.0], [], trio.Event()
+
+    def note(state, command: NoteMail, ctx):
+        return [MailNoted(command.n, command.count)]
+
+    def noted(state, event: MailNoted):
+        if event.count:
+            return Mailing(0, event.count)
+        sent, ahead = state.sent, state.ahead | {event.n}
+        while sent in ahead:
+            sent += 1
+        return Mailing(sent, state.count, frozenset(it for it in ahead if it > sent))
+
+    def unsent(state) -> list[Mail]:
+        began, end = time.thread_time(), min(state.count, state.sent + (window or state.count))
+        effects = [Mail(n) for n in range(state.sent, end) if n not in state.ahead]
+        own[0] += time.thread_time() - began
+        return effects
+
+    async def mail(effect: Mail, attempt):
+        if effect.n in (first, last):
+            marks.append((time.process_time(), own[0]))
+        if effect.n == last:
+            done.set()
+        return NoteMail(effect.n)
+
+    first = min(2 * concurrency, count - results)
+    last, machine = first + results - 1, Machine("mailing", Mailing, note, noted, unsent)
+    handler = Handler(mail, concurrency=concurrency)
+    async with open_engine(location, [machine], handlers=[handler], close_timeout=0) as engine:
+        await engine.send(machine, "k", NoteMail(0, count))
+        await done.wait()
+    whole, machines = ((end - start) / results * 1e6 for start, end in zip(*marks, strict=True))
+    return whole - machines, machines
+
+
+def fan_out(fresh):
+    def cost(window):
+        return lambda count: trio.run(result_cost, fresh(), count, window, 1, 200)[0]
+
+    yield _tenfold("a result, all listed, among", 400, cost(None))
+    yield _tenfold("a result, 256 listed, among", 4000, cost(256))
