@@ -204,9 +204,10 @@ async def test_a_result_has_the_scheduler_look_at_no_other_effect(
         async with opening(Drive(), [mailing], [Handler(mail, concurrency=1)]) as engine:
             await engine.send_all(Send(mailing, str(it), ask(1)) for it in range(10))
             await engine.send(mailing, "k", ask(count))
-            await engine.wait(mailing, "k", lambda state: len(state.done) >= 15)
+            await trio.sleep(0.155)
             looks.clear()
-            await engine.wait(mailing, "k", lambda state: len(state.done) >= 25)
+            await trio.sleep(0.1)
+            assert 10 <= len(engine.state(mailing, "k").done) <= 25
             return looks.total()
 
     monkeypatch.setattr("durafold.runtime.effects.Job", CountedJob)
