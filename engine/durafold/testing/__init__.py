@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from durafold.testing.counterexample import Counterexample
     from durafold.testing.explorer import Exploration, explore
     from durafold.testing.model import Model
+    from durafold.testing.requests import ReadAndSend
     from durafold.testing.scenario import Scenario, given
     from durafold.testing.transitions import Transition
     from durafold.testing.world import Outcome, Scene, World
@@ -22,6 +23,7 @@ else:
         "counterexample": ("Counterexample",),
         "explorer": ("Exploration", "explore"),
         "model": ("Model",),
+        "requests": ("ReadAndSend",),
         "scenario": ("Scenario", "given"),
         "transitions": ("Transition",),
         "world": ("Outcome", "Scene", "World"),
@@ -43,6 +45,7 @@ __all__ = [
     "Exploration",
     "Model",
     "Outcome",
+    "ReadAndSend",
     "Scenario",
     "Scene",
     "Transition",

@@ -12,7 +12,7 @@ import msgspec
 from durafold.core import notices
 from durafold.core.codec import encode_effect
 from durafold.core.errors import Error
-from durafold.core.values import Attempt, Effect, Timer
+from durafold.core.values import BUILT_IN, Attempt, Effect
 from durafold.log.entry import Entry
 from durafold.log.instances import Fault, Instance
 from durafold.runtime.batch import Name
@@ -119,7 +119,7 @@ def _moved(work: Work, change: Change, takes: bool) -> Work:
     has = {it: work.is_in(effects) for it, effects in change.after.items()}
     lost = [it for it, effects in change.before.items() if work.is_in(effects) and not has[it]]
     lost = [it for it in lost if change.after[it] is not None]
-    if isinstance(work.forms[0], Timer) or not change.judged:
+    if isinstance(work.forms[0], BUILT_IN) or not change.judged:
         return work._replace(need="disputed")
     if work.need == "over":
         # Only higher code wants it again, and that may not have looked while it was gone.
@@ -135,7 +135,7 @@ def _moved(work: Work, change: Change, takes: bool) -> Work:
 def _check_new_key(works: Sequence[Work], effect: Effect, key: str, change: Change) -> None:
     author, machine = change.author, change.name[0]
     where = f"in {phrases.instance(change.name)}, {effect!r} gets the key {key}"
-    for work in works if not isinstance(effect, Timer) else ():
+    for work in works if not isinstance(effect, BUILT_IN) else ():
         if work.need != "owed":
             continue
         if work.is_for(effect):
@@ -199,7 +199,7 @@ def check_start(
         raise Broken(f"{title}, though new code has taken its instance, and is live")
     if (work := account.work(attempt.idempotency_key)) is None:
         raise Broken(f"{title} with a key that the log does not owe")
-    if isinstance(effect, Timer):
+    if isinstance(effect, BUILT_IN):
         return account
     if not work.is_for(effect):
         raise Broken(f"{title} under the key of another effect, {work.forms[0]!r}")
@@ -218,7 +218,7 @@ def may_strand(
     """Whether that version can't read the instance, or has cause for doubt about its effects."""
     if wants is None:
         return True
-    works = [it for it in account.works if not (it.closed or isinstance(it.forms[0], Timer))]
+    works = [it for it in account.works if not (it.closed or isinstance(it.forms[0], BUILT_IN))]
     return any(
         _is_gone(work, version, name[0]) or namesake(effect, map(type, work.forms))
         for work in works

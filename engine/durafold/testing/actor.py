@@ -14,7 +14,7 @@ from durafold.core.handlers import Handler
 from durafold.core.values import Attempt, Effect
 from durafold.runtime.engine import Engine, open_with
 from durafold.runtime.host import Host
-from durafold.runtime.wiring import Options
+from durafold.runtime.wiring import Handlers, Options
 from durafold.testing.audit import ROOT
 from durafold.testing.disk import Crash, SimulatedDisk
 from durafold.testing.drive import Drive, os_error
@@ -129,7 +129,8 @@ class Actor:
 
     async def live(self) -> None:
         model, host = self.model, _Host(self._surroundings, self.disk)
-        handlers = [self._stand_in(it) for it in model._serving if self.serves]
+        stand_ins, reactions = map(self._stand_in, model._serving), model._reactions.values()
+        handlers: Handlers = [*stand_ins, *dict.fromkeys(reactions)] if self.serves else []
         options = Options(ROOT, model.machines, handlers, host=host, run_effects=self.serves)
         if self._forgets:
             options.cache_bytes, host.short_log, host.queue_length = self._cache_bytes, 0, 1

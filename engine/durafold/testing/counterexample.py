@@ -15,6 +15,7 @@ import msgspec
 
 from durafold.core.errors import Error, UnreadableEvent, UsageError
 from durafold.core.machine import AnyMachine
+from durafold.core.values import BUILT_IN
 from durafold.log.entry import Entry
 from durafold.log.file.store import FileStore
 from durafold.log.fold import decode_event
@@ -141,7 +142,9 @@ def _describe(model: Model, entry: Entry) -> str | None:
 
 def _ending(model: Model, end: Scene[Any]) -> Iterator[str]:
     yield "  In the end:"
-    handled = {it for version in model._versions for it in version._handlers}
+    handled = {
+        it for version in model._versions for it in (*version._handlers, *version._reactions)
+    }
     for machine in end._machines.values():
         for key, state in end.states(machine).items():
             yield f"       {phrases.instance((machine.name, key))} is {state!r}"
@@ -150,8 +153,9 @@ def _ending(model: Model, end: Scene[Any]) -> Iterator[str]:
             except Error:
                 continue  # That is the problem itself.
             for effect in effects:
-                served = type(effect) in handled or effect.__stored_name__ == "Timer"
-                yield f"         pending: {effect!r}{'' if served else ', which has no handler'}"
+                served = type(effect) in handled or isinstance(effect, BUILT_IN)
+                remark = "" if served else ", which has no handler"
+                yield f"         pending: {phrases.effect(effect)}{remark}"
     yield f"       the world is {end.world!r}"
 
 

@@ -14,17 +14,19 @@ from durafold.core.errors import DefinitionError, Error
 from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import Send
-from durafold.core.values import Attempt, Command, Effect, State
+from durafold.core.reactions import Reaction
+from durafold.core.values import Attempt, Command, Effect, State, Tell
 from durafold.log.fold import Fold
 from durafold.log.revisions import FIRST, Lineage
 from durafold.runtime.arguments import check_name, check_seconds, check_sends
 from durafold.runtime.batch import Name
-from durafold.runtime.handlers import match_handlers
+from durafold.runtime.handlers import match_handlers, reactions_among
 from durafold.testing import versions
+from durafold.testing.requests import Asking, ReadAndSend
 from durafold.testing.samples import samples
 from durafold.testing.world import Outcome, Scene, World, unhashable
 
-Wish = type[Command] | Command | Send | Sequence[Send]
+Wish = type[Command] | Command | Send | Sequence[Send] | ReadAndSend
 Commit = tuple[Send, ...]
 
 
@@ -41,8 +43,8 @@ class Model:
 
     `commands` is what users may send at any moment. A command goes to each of `keys`, a command
     class stands for values made from its field types, a `Send` names its instance, a list of `Send`
-    is one atomic commit, and a function of a scene yields any of these. The default is every
-    command class that no handler, timer or change is seen to send.
+    is one atomic commit, a `ReadAndSend` is such a request, and a function of a scene yields any
+    of these. The default is every command class that nothing else is seen to send.
 
     `invariants` are functions of a scene that return False or raise when it is wrong; the machines'
     own are checked too. `settled` says whether a scene is one to come to rest in. `waits` are
@@ -122,7 +124,11 @@ class Model:
         self._fold = Fold(self.machines)
         self._named = {machine.name: machine for machine in self.machines}
         self._serving = handlers
-        matched, _ = match_handlers(list(self.machines), handlers)
+        reactions = self.world._reactions
+        if self._has_upgrade:
+            reactions = versions.reactions_for(self._named, reactions, self._is_new)
+        self._reactions = reactions_among(reactions)
+        matched, self._served = match_handlers(list(self.machines), [*handlers, *reactions])
         self._handlers = {effect: handler for effect, (handler,) in matched.items()}
         known = self._lineage.revisions
         self._numbers = {
@@ -131,7 +137,8 @@ class Model:
 
     def _add_version(self, machines: tuple[AnyMachine, ...]) -> None:
         Fold(self.machines), Fold(machines)
-        versions.check_each_serves(self.world._handlers, (*self.machines, *machines))
+        serving: list[Handler | Reaction] = [*self.world._handlers, *self.world._reactions]
+        versions.check_each_serves(serving, (*self.machines, *machines))
         self._lineage = versions.lineage_of(self.machines, machines)
         twin = copy.copy(self)
         twin.machines, twin._is_new, twin._title = machines, True, "new code"
@@ -148,6 +155,10 @@ class Model:
     @property
     def _has_upgrade(self) -> bool:
         return len(self._versions) > 1
+
+    def _composes(self, effect: Effect) -> bool:
+        """Whether the engine serves it within a commit, with no attempt in the world."""
+        return isinstance(effect, Tell) or type(effect) in self._reactions
 
     @property
     def _every_machine(self) -> list[AnyMachine]:
@@ -180,6 +191,9 @@ class Model:
 
     def _expand(self, wish: object) -> list[Commit]:
         """Each commit that a wish stands for, in the terms of either version."""
+        if isinstance(wish, ReadAndSend):
+            self._version_with(wish.machine)._fold.table(wish.machine)
+            return [Asking.of(wish)]
         if isinstance(wish, (Send, list, tuple)):
             return [self._checked([wish] if isinstance(wish, Send) else wish)]
         cls = wish if isinstance(wish, type) else type(wish)
@@ -208,6 +222,9 @@ class Model:
         """In this version's terms. None if it lacks one of the commands."""
         if not self._has_upgrade:
             return sends
+        if isinstance(sends, Asking):
+            request = versions.request_for(self._named, sends.request)
+            return None if request is None else Asking.of(request)
         adapted = []
         for send in sends:
             machine = self._named.get(send.machine.name)

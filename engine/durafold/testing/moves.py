@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 from durafold.core.errors import AttemptFailed
 from durafold.core.handlers import Retry
 from durafold.core.messages import Send
-from durafold.core.values import Attempt, Effect, Timer
+from durafold.core.values import Attempt, Effect, Tell, Timer
 from durafold.log.instances import Owed
+from durafold.runtime import serving
 from durafold.runtime.batch import Batch, Name
 from durafold.runtime.handlers import describe_failure
-from durafold.testing import phrases
-from durafold.testing.model import Commit, Model, raised
+from durafold.runtime.reading import read_and_send
+from durafold.testing import compositions, phrases
+from durafold.testing.model import Broken, Commit, Model, raised
+from durafold.testing.requests import Asking
 from durafold.testing.situations import Committed, Situation, commit, refusals
 from durafold.testing.world import Outcome, Scene
 
@@ -61,6 +64,8 @@ def moves(model: Model, at: Situation, scene: Scene[Any], wishes: Iterable[Commi
         elif isinstance(effect, Timer):
             firing = run.firing(at, effect, overtakes=any(it < effect.at for it in timers))
             found.append(firing._replace(start=run.start))
+        elif model._composes(effect):
+            found.append(_serving(model, at, name, effect, key))
         elif key in at.replies:
             found.append(run.arrival(at, at.replies[key]))
         elif type(effect) in model._handlers:
@@ -100,10 +105,11 @@ def identity(model: Model, at: Situation) -> Iterator[object]:
         if isinstance(effect, Timer):
             yield bool(owed.failures)
             continue
-        handler = model._handlers.get(type(effect))
+        handler = model._handlers.get(type(effect)) or model._reactions.get(type(effect))
+        is_certain = key in at.certain and not model._composes(effect)
         counted = handler and handler.retry.attempts and owed.failures - owed.forgiven
         yield key
-        yield min(owed.failures, FAILURES_TOLD_APART), counted, owed.parked, key in at.certain
+        yield min(owed.failures, FAILURES_TOLD_APART), counted, owed.parked, is_certain
         if reply := at.replies.get(key):
             yield (reply.result,)
     yield at.world
@@ -115,9 +121,54 @@ def _only(situation: Situation) -> Committed:
 
 def _send(model: Model, at: Situation, sends: Commit) -> Committed | None:
     try:
-        return commit(model, at, lambda batch: batch.send(sends, "", ""))
+        return request(model, at, sends)
     except refusals(model):
         return None
+
+
+def request(model: Model, at: Situation, sends: Commit) -> Committed:
+    """A user's. It raises a refusal."""
+    if not isinstance(sends, Asking):
+        return commit(model, at, lambda batch: batch.send(sends, "", ""))
+    it = sends.request
+    done = commit(
+        model, at, lambda batch: read_and_send(batch, it.machine, it.key, it.function, "", "")
+    )
+    if done.entries and not model._has_upgrade:
+        compositions.check_request(model, it, at.states(), done.entries)
+    return done
+
+
+def _serving(model: Model, at: Situation, name: Name, effect: Effect, key: str) -> Move:
+    sends: Commit = ()
+    if isinstance(effect, Tell) and (target := model._named.get(effect.machine)) is not None:
+        own = model._named[name[0]]
+        sends = (Send(target, effect.key, effect.command), Send(own, name[1], effect.then))
+    make = partial(serve, model, at, name, effect, key)
+    return Move(partial(phrases.served, name, effect), make, sends=sends)
+
+
+def serve(model: Model, at: Situation, name: Name, effect: Effect, key: str) -> Committed | None:
+    """A send or a reaction. None while that waits."""
+    if isinstance(effect, Tell) and effect.machine not in model._named:
+        if any(effect.machine in it._named for it in model._versions):
+            return None
+        raise Broken(f"{phrases.effect(effect)} is for a machine that is not among those given")
+    reaction = model._reactions.get(type(effect))
+    work = serving.Work(model._named[name[0]], name[1], key, effect, reaction, 0)
+
+    def call(batch: Batch) -> None:
+        failure = serving.serve(batch, work)
+        if failure and failure.error and not isinstance(failure.error, refusals(model)):
+            raise failure.error
+
+    if not (done := commit(model, at, call)).entries:
+        return None
+    compositions.check_ended(effect, key, done.entries)
+    if not model._has_upgrade:
+        since = (at.instances[name].owed or {})[key].since
+        compositions.check_served(model, name, effect, since, at.states(), done.entries)
+    return done
 
 
 def _resume(model: Model, at: Situation, name: Name) -> Committed:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
+from durafold.core.annotations import title
 from durafold.core.messages import Send
-from durafold.core.values import Attempt, Effect, Timer
+from durafold.core.values import Attempt, Effect, Tell, Timer
 from durafold.runtime.batch import Name
+from durafold.testing.requests import Asking
 from durafold.testing.world import Outcome
 
 UNREACHED = "it did not reach the world"
@@ -21,7 +23,20 @@ def _commands(sends: Iterable[Send]) -> str:
 
 
 def sent(sends: Iterable[Send]) -> str:
+    if isinstance(sends, Asking):
+        it = sends.request
+        return f"read_and_send {title(it.function)} for {instance((it.machine.name, it.key))}"
     return f"send {_commands(sends)}"
+
+
+def effect(it: Effect) -> str:
+    if isinstance(it, Tell):
+        return f"Tell({it.command!r} to {instance((it.machine, it.key))})"
+    return repr(it)
+
+
+def served(name: Name, it: Effect) -> str:
+    return f"{effect(it)} of {instance(name)} is served"
 
 
 def changed(title: str, sends: tuple[Send, ...]) -> str:

@@ -14,6 +14,7 @@ from durafold.runtime.engine import Engine
 from durafold.testing import crash_loops, deploys, erasures, mishaps, phrases, queries
 from durafold.testing.actor import POLL_SECONDS, Actor, Run
 from durafold.testing.model import Broken, Commit, Model
+from durafold.testing.requests import Asking
 from durafold.testing.simulation import Simulation, pick
 from durafold.testing.situations import refusals
 from durafold.testing.world import Outcome
@@ -69,6 +70,9 @@ def _submit(sim: Simulation, actor: Actor, sends: Commit, command_id: str | None
     cause, sends, since = sim.cause(), actor.model._adapt(sends) or (), sim.witness.seq
     is_repeat = command_id is not None and sim.witness.has_decided(command_id)
     sim.commits_as(cause)
+    request = sends.request if isinstance(sends, Asking) else None
+    if request is not None:
+        sim.witness.requests[cause] = request
 
     def look_up(receipts: list[Receipt[Any]]) -> None:
         if command_id and receipts[0].duplicate:
@@ -76,9 +80,15 @@ def _submit(sim: Simulation, actor: Actor, sends: Commit, command_id: str | None
         for send, receipt in zip(sends, receipts, strict=True):
             sim.witness.check_receipt(send, receipt, since)
 
+    async def call(engine: Engine) -> list[Receipt[Any]]:
+        if request is None:
+            return await engine.send_all(sends, command_id=command_id, cause=cause)
+        asked = (request.machine, request.key, request.function)
+        return [await engine.read_and_send(*asked, command_id=command_id, cause=cause)]
+
     async def work(engine: Engine) -> None:
         try:
-            receipts = await engine.send_all(sends, command_id=command_id, cause=cause)
+            receipts = await call(engine)
         except Error as error:
             if not isinstance(error, OutcomeUnknown):
                 sim.witness.void.add(cause)
@@ -89,7 +99,8 @@ def _submit(sim: Simulation, actor: Actor, sends: Commit, command_id: str | None
                     raise Broken(str(error)) from error
                 if error.code == "erased" and command_id and is_repeat:
                     sim.answers.append(partial(sim.witness.check_repeat, command_id, since, True))
-                if isinstance(error, Stranded) and len(sends) == 1:  # Or an earlier one is why.
+                if isinstance(error, Stranded) and len(sends) == 1 and request is None:
+                    # Otherwise an earlier command may be why.
                     sim.glance(actor)
                     sim.readings.check_refusal(actor.model, error, since)
         else:

@@ -1,28 +1,41 @@
 """Given these events, when this command comes, then these events follow."""
 
+import copy
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from durafold.core.errors import Refused, UsageError
-from durafold.core.machine import Machine
+from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import Send
+from durafold.core.reactions import Answer, Reaction, Reader
 from durafold.core.values import Command, Effect, Event, State
 from durafold.log.fold import wrong_result
 from durafold.log.instances import Instance
 from durafold.runtime.arguments import check_name, check_seconds, check_sends
+from durafold.runtime.handlers import reactions_among
 from durafold.runtime.pending import pending_of
-from durafold.testing.decisions import judge
+from durafold.testing import moves, phrases
+from durafold.testing.decisions import is_notice, judge
 from durafold.testing.model import Broken, Model
-from durafold.testing.situations import Situation, beginning, commit
+from durafold.testing.requests import Asking, ReadAndSend
+from durafold.testing.situations import Committed, Situation, beginning, commit
 
 S = TypeVar("S", bound=State)
 C = TypeVar("C", bound=Command)
 E = TypeVar("E", bound=Event)
+T = TypeVar("T", bound=State)
 
 
 def given(machine: Machine[S, C, E], *events: E, key: str = "a") -> "Scenario[S, C, E]":
     """The instance that has had these events."""
     _refuse_lists("given", events)
-    model, state = Model([machine], commands=()), machine.state()
+    model = Model([machine], commands=())
+    instances = {(machine.name, check_name("a key", key)): _instance(machine, events)}
+    return Scenario(model, key, beginning(model)._replace(instances=instances))
+
+
+def _instance(machine: AnyMachine, events: tuple[Event, ...]) -> Instance:
+    state = machine.state()
     for event in events:
         if type(event) not in machine.events:
             raise UsageError(f"{event!r} is not an event of machine {machine.name!r}")
@@ -30,8 +43,7 @@ def given(machine: Machine[S, C, E], *events: E, key: str = "a") -> "Scenario[S,
         state = machine.evolve(state, stored)
         if type(state) is not machine.state:
             raise AssertionError(f"evolve failed on {event!r}: {wrong_result(machine, state)}")
-    instances = {(machine.name, check_name("a key", key)): Instance(state, len(events))}
-    return Scenario(model, key, beginning(model)._replace(instances=instances))
+    return Instance(state, len(events))
 
 
 class Scenario(Generic[S, C, E]):
@@ -42,7 +54,7 @@ class Scenario(Generic[S, C, E]):
         model: Model,
         key: str,
         situation: Situation,
-        decided: tuple[C, tuple[Event, ...] | Refused] | None = None,
+        decided: tuple[str, tuple[Event, ...] | Refused] | None = None,
     ) -> None:
         __tracebackhide__ = True
         self._model = model
@@ -51,13 +63,27 @@ class Scenario(Generic[S, C, E]):
         self._situation = situation
         self._decided = decided
         try:
-            judge(self._machine, key, self.state)
+            for (name, its_key), it in situation.instances.items():
+                judge(model._named[name], its_key, state := model._named[name]._copy(it.state))
         except Broken as broken:
-            raise AssertionError(f"{broken}, in {self.state!r}") from broken.__cause__
+            raise AssertionError(f"{broken}, in {state!r}") from broken.__cause__
 
     @property
     def state(self) -> S:
         return self._machine._copy(self._situation.instances[self._machine.name, self._key].state)
+
+    def state_of(self, machine: Machine[T, Any, Any], key: str) -> T:
+        """Of any instance of the machines that were given."""
+        return self._situation.scene(self._model).state(machine, key)
+
+    def and_given(self, machine: AnyMachine, *events: Event, key: str) -> "Scenario[S, C, E]":
+        """Another instance, for sends and reactions to meet."""
+        _refuse_lists("and_given", events)
+        at, name = self._situation, (machine.name, check_name("a key", key))
+        if name in at.instances:
+            raise UsageError(f"{phrases.instance(name)} is there already: give it another key")
+        at = at._replace(instances={**at.instances, name: _instance(machine, events)})
+        return Scenario(Model([*self._model.machines, machine], commands=()), self._key, at)
 
     def when(self, command: C, *, now: float | None = None) -> "Scenario[S, C, E]":
         """Decide `command` at the time `now`. The default is that of the command before it."""
@@ -67,32 +93,73 @@ class Scenario(Generic[S, C, E]):
         at = self._situation
         if now is not None:
             at = at._replace(microseconds=round(check_seconds("now", now) * 1e6))
+        return self._after(repr(command), at, lambda: moves.request(self._model, at, tuple(sends)))
+
+    def when_read(self, function: Callable[[Reader], Answer]) -> "Scenario[S, C, E]":
+        """As `engine.read_and_send` does for this instance."""
+        __tracebackhide__ = True
+        self._expect_no_refusal()
+        at, asking = self._situation, Asking.of(ReadAndSend(self._machine, self._key, function))
+        return self._after(phrases.sent(asking), at, lambda: moves.request(self._model, at, asking))
+
+    def when_served(self, *reactions: Reaction) -> "Scenario[S, C, E]":
+        """Serve the instance's first `Tell`, or effect of these reactions, that does not wait."""
+        __tracebackhide__ = True
+        self._expect_no_refusal()
+        if not all(isinstance(it, Reaction) for it in reactions):
+            raise UsageError("when_served takes each Reaction as an argument")
+        model, name = copy.copy(self._model), (self._machine.name, self._key)
+        model._reactions = reactions_among(reactions)  # Its other effects need no handlers here.
+
+        def serve() -> Committed:
+            # Events that were given have opened no effects.
+            at = commit(
+                model, self._situation, lambda it: it.reconcile(self._machine, name[1], True)
+            ).situation
+            found = [it for it in at.keys.get(name, {}).items() if model._composes(it[0])]
+            if not found:
+                raise Broken("no Tell is pending, and no effect that these reactions serve")
+            for effect, key in found:
+                if (done := moves.serve(model, at, name, effect, key)) is None:
+                    continue
+                if is_notice(done.entries[0]):
+                    error = (done.situation.instances[name].owed or {})[key].error
+                    raise Broken(f"{phrases.effect(effect)} failed: {error}")
+                return done
+            return Committed(at, [], [])
+
+        return self._after("serving it", self._situation, serve)
+
+    def _after(
+        self, title: str, at: Situation, work: Callable[[], Committed]
+    ) -> "Scenario[S, C, E]":
+        __tracebackhide__ = True
         try:
-            done = commit(self._model, at, lambda batch: batch.send(sends, "", ""))
+            done = work()
         except Refused as refusal:
-            return Scenario(self._model, self._key, at, (command, refusal))
+            return Scenario(self._model, self._key, at, (title, refusal))
         except Broken as broken:
             raise AssertionError(str(broken)) from broken.__cause__
-        events = done.transitions[0][1].events if done.transitions else ()
-        return Scenario(self._model, self._key, done.situation, (command, events))
+        events = tuple(event for _, it in done.transitions for event in it.events)
+        return Scenario(self._model, self._key, done.situation, (title, events))
 
-    def then(self, *events: E) -> "Scenario[S, C, E]":
-        """The command led to exactly these events. With none: it was ignored."""
+    def then(self, *events: Event) -> "Scenario[S, C, E]":
+        """The commit has exactly these events, whichever their instance. With none: no commit."""
         __tracebackhide__ = True
         _refuse_lists("then", events)
         command, result = self._decision()
         self._expect_no_refusal()
         if result != events:
-            raise _mismatch(f"{command!r} led to other events", events, result)
+            raise _mismatch(f"{command} led to other events", events, result)
         return self
 
     def then_refused(self, code: str) -> "Scenario[S, C, E]":
         __tracebackhide__ = True
         command, result = self._decision()
         if not isinstance(result, Refused):
-            raise _mismatch(f"{command!r} was not refused", [code], result)
+            raise _mismatch(f"{command} was not refused", [code], result)
         if result.code != code:
-            raise _mismatch(f"{command!r} was refused for another reason", [code], [result.code])
+            raise _mismatch(f"{command} was refused for another reason", [code], [result.code])
         return Scenario(self._model, self._key, self._situation)
 
     def then_pending(self, *effects: Effect) -> "Scenario[S, C, E]":
@@ -106,7 +173,7 @@ class Scenario(Generic[S, C, E]):
             raise _mismatch("other effects are pending", effects, found)
         return self
 
-    def _decision(self) -> tuple[C, tuple[Event, ...] | Refused]:
+    def _decision(self) -> tuple[str, tuple[Event, ...] | Refused]:
         if self._decided is None:
             raise UsageError("there is no decision to look at: call when(command) first")
         return self._decided
@@ -114,7 +181,7 @@ class Scenario(Generic[S, C, E]):
     def _expect_no_refusal(self) -> None:
         __tracebackhide__ = True
         if self._decided is not None and isinstance(refusal := self._decided[1], Refused):
-            raise AssertionError(f"{self._decided[0]!r} was refused ({refusal.code}): {refusal}")
+            raise AssertionError(f"{self._decided[0]} was refused ({refusal.code}): {refusal}")
 
 
 def _refuse_lists(function: str, values: tuple[object, ...]) -> None:

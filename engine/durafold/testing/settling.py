@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable
 from functools import partial
 
-from durafold.core.values import Timer
-from durafold.testing import deploys, erasures, mishaps, phrases, rules
+from durafold.core.values import BUILT_IN
+from durafold.testing import compositions, deploys, erasures, mishaps, phrases, rules
 from durafold.testing.actor import POLL_SECONDS
 from durafold.testing.model import Broken
 from durafold.testing.simulation import Simulation
@@ -68,7 +68,9 @@ async def _serve_after_a_rollback(sim: Simulation, patience: int) -> None:
 def _unrest(sim: Simulation) -> str | None:
     for name in sim.readings.stranded() if sim.model._has_upgrade else ():
         return f"{phrases.instance(name)} is still stranded, with only new code open"
-    return sim.model._unrest(sim.scene())
+    model, witness = sim.model, sim.witness
+    late = not model._has_upgrade and compositions.overdue(model, witness.owing(), witness.states)
+    return late or model._unrest(sim.scene())
 
 
 async def _run(sim: Simulation, patience: int, unrest_of: Callable[[], str | None]) -> str | None:
@@ -97,7 +99,8 @@ def _give_up(sim: Simulation, why: str) -> None:
     model = sim.deployed
     for name in sorted({name[0] for name, _, _ in sim.witness.owing()}):
         effects = model._named[name].effects
-        if missing := [it.__name__ for it in effects if it not in (Timer, *model._handlers)]:
+        served = (*BUILT_IN, *model._handlers, *model._reactions)
+        if missing := [it.__name__ for it in effects if it not in served]:
             why += (
                 f". The world has no handler for {', '.join(missing)}, so no engine runs "
                 f"the effects or the timers of {name}"

@@ -70,6 +70,10 @@ class Situation(NamedTuple):
         states = {name: instance.state for name, instance in self.instances.items()}
         return model._scene(states, self.world, self.now)
 
+    def states(self) -> dict[Name, Any]:
+        """Of the instances that have events."""
+        return {name: it.state for name, it in self.instances.items() if it.version}
+
     def owing(self) -> Iterator[tuple[Name, Effect, str, Owed]]:
         keys = self.keys if self.runnable is None else self.runnable
         for name in sorted(keys):
@@ -108,6 +112,11 @@ class _Host(Host):
         return simulated_id(self.ids)
 
 
+class _Fold(Fold):
+    def trace(self, name: Name) -> None:
+        """Rounds are not counted, so a cycle of sends is seen to go round in circles."""
+
+
 def ranking(model: Model, at: Situation) -> Ranking:
     ranks = Ranking(model._numbers)
     ranks.behind = model._changed if at.behind else set()
@@ -116,7 +125,7 @@ def ranking(model: Model, at: Situation) -> Ranking:
 
 def commit(model: Model, before: Situation, work: Callable[[Batch], object]) -> Committed:
     """A refusal is raised as it is, and any other error of the machine as `Broken`."""
-    fold, host = Fold(model.machines, lineage=model._lineage), _Host(before)
+    fold, host = _Fold(model.machines, lineage=model._lineage), _Host(before)
     fold.seq = before.seq
     for (machine_name, key), instance in before.instances.items():
         fold.tables[machine_name].instances[key] = instance

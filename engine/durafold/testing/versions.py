@@ -2,16 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from durafold.core import annotations
 from durafold.core.errors import DefinitionError
 from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine, Machine
-from durafold.core.values import Command, Effect, Timer
+from durafold.core.messages import Send
+from durafold.core.reactions import Answer, Reaction, Reader
+from durafold.core.values import BUILT_IN, Command, Effect, State
 from durafold.log.revisions import Lineage
 from durafold.testing.likeness import carry, namesake
+from durafold.testing.requests import ReadAndSend
+
+S = TypeVar("S", bound=State)
+Named = Mapping[str, AnyMachine]
 
 
 def upgraded(old: Sequence[AnyMachine], new: Iterable[AnyMachine]) -> tuple[AnyMachine, ...]:
@@ -42,7 +48,7 @@ def handlers_for(machines: Sequence[AnyMachine], handlers: Sequence[Handler]) ->
     """A handler serves its own classes, and any with their names that have no handler."""
     found: list[Handler] = []
     for machine in machines:
-        for cls in (it for it in machine.effects if it is not Timer):
+        for cls in (it for it in machine.effects if it not in BUILT_IN):
             serving = [it for it in handlers if cls in it._effects]
             serving = serving or [it for it in handlers if namesake(cls, it._effects)][:1]
             if not any(cls in it._effects for it in found):
@@ -50,7 +56,72 @@ def handlers_for(machines: Sequence[AnyMachine], handlers: Sequence[Handler]) ->
     return found
 
 
-def check_each_serves(handlers: Sequence[Handler], machines: Sequence[AnyMachine]) -> None:
+def reactions_for(
+    machines: Named, reactions: Sequence[Reaction], is_new: bool
+) -> tuple[Reaction, ...]:
+    """As for handlers. Of two that serve one class, old code has the first and new the last."""
+    found = []
+    for cls in dict.fromkeys(it for machine in machines.values() for it in machine.effects):
+        serving = [it for it in reactions if cls in it._effects]
+        if serving := serving or [it for it in reactions if namesake(cls, it._effects)]:
+            found.append(_reacting(serving[-1 if is_new else 0], cls, machines))
+    return tuple(found)
+
+
+def _reacting(reaction: Reaction, cls: type[Effect], machines: Named) -> Reaction:
+    own = cls if cls in reaction._effects else namesake(cls, reaction._effects)
+    assert own is not None
+
+    def react(effect: Effect, reader: Reader) -> Answer:
+        answer = reaction.function(carry(effect, own) or effect, _Reader(reader, machines))
+        return _answer_for(machines, reader, answer)
+
+    react.__name__ = annotations.title(reaction.function)
+    react.__annotations__["effect"] = cls
+    return dataclasses.replace(reaction, function=react)
+
+
+def request_for(machines: Named, request: ReadAndSend) -> ReadAndSend | None:
+    def choose(reader: Reader) -> Answer:
+        return _answer_for(machines, reader, request.function(_Reader(reader, machines)))
+
+    choose.__name__ = annotations.title(request.function)
+    machine = machines.get(request.machine.name)
+    return None if machine is None else ReadAndSend(machine, request.key, choose)
+
+
+class _Reader(Reader):
+    """Whichever version of a machine is named, it gives the states that the running one has."""
+
+    def __init__(self, real: Reader, machines: Named) -> None:
+        super().__init__(real.machine, real.key)
+        self._real, self._machines = real, machines
+
+    def get(self, machine: Machine[S, Any, Any], key: str) -> S | None:
+        return self._real.get(self._machines.get(machine.name, machine), key)
+
+    def states(self, machine: Machine[S, Any, Any]) -> dict[str, S]:
+        return self._real.states(self._machines.get(machine.name, machine))
+
+
+def _answer_for(machines: Named, reader: Reader, answer: Answer) -> Answer:
+    """What can't be carried over is left for the engine to refuse."""
+
+    def adapted(send: Send) -> Send:
+        machine = machines.get(send.machine.name, send.machine)
+        command = command_for(machine, send.command) or send.command
+        return Send(machine, send.key, command, send.expected_version)
+
+    if isinstance(answer, Command):
+        return command_for(machines[reader.machine], answer) or answer
+    if isinstance(answer, (list, tuple)):
+        return [adapted(it) if isinstance(it, Send) else it for it in answer]
+    return answer
+
+
+def check_each_serves(
+    handlers: Sequence[Handler | Reaction], machines: Sequence[AnyMachine]
+) -> None:
     effects = [cls for machine in machines for cls in machine.effects]
     for handler in handlers:
         if not any(namesake(cls, effects) for cls in handler._effects):

@@ -19,11 +19,12 @@ from durafold.log.table.cache import Cache
 from durafold.runtime.batch import Name
 from durafold.runtime.deaths import PARKING_STRIKES
 from durafold.runtime.pending import Keys, pending_of
-from durafold.testing import phrases
+from durafold.testing import compositions, phrases
 from durafold.testing.command_ids import CommandIds
 from durafold.testing.decisions import by_decision, impure, is_notice, judge, transition
 from durafold.testing.likeness import is_same_effect
 from durafold.testing.model import Broken, Model, raised
+from durafold.testing.requests import ReadAndSend
 
 _CLOCK_SLACK = 0.001
 
@@ -61,6 +62,8 @@ class Witness:
         self.erasures: list[Erasure] = []
         self.asked_to_erase: dict[str, bool] = {}
         """By the cause of each `erase`, whether it was forced."""
+        self.requests: dict[str, ReadAndSend] = {}
+        """By the cause of each `read_and_send`."""
         self._model = model
         self._instances: dict[Name, Instance] = {}
         """Followed only for their failures."""
@@ -122,6 +125,7 @@ class Witness:
             elif entry.command_id:
                 self._ignored_at[name] = entry.at
         self._check_origin(commit[0])
+        self._check_composition(commit)
         self._command_ids.see(commit)
 
     def _erase(self, entry: Entry, author: Model, states: list[Any]) -> None:
@@ -184,6 +188,21 @@ class Witness:
                 raise Broken(f"a result with key {key} was accepted when it was no longer pending")
             if isinstance(found[0], Timer) and first.at / 1e6 < found[0].at - _CLOCK_SLACK:
                 raise Broken(f"{found[0]!r} fired early, at {first.at / 1e6}")
+
+    def _check_composition(self, commit: list[Entry]) -> None:
+        """Two versions may read the states differently, so then only the end is checked."""
+        model, cause = self._model, commit[0].cause
+        if cause in self.requests and not model._has_upgrade:
+            compositions.check_request(model, self.requests[cause], self.states, commit)
+        for name, keys in self.keys.items() if cause.startswith("effect:") else ():
+            for effect, key in keys.items():
+                if cause != f"effect:{key}" or not all(
+                    it._composes(effect) for it in model._versions
+                ):
+                    continue
+                compositions.check_ended(effect, key, commit)
+                if not model._has_upgrade and (owed := self.owed(name, key)) is not None:
+                    compositions.check_served(model, name, effect, owed.since, self.states, commit)
 
     def _check_parking(self, name: Name, entry: Entry) -> None:
         if entry.type == EffectParked.__stored_name__:

@@ -10,6 +10,7 @@ from durafold.core.errors import DefinitionError, UsageError
 from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import Send
+from durafold.core.reactions import Reaction
 from durafold.core.values import Command, Effect, State
 from durafold.log.instances import Fault, stranding
 from durafold.runtime.batch import Name
@@ -105,7 +106,8 @@ class World(Generic[W]):
 
     A handler is a function of `(effect, attempt, scene)`, and serves the effects that its first
     annotation names. While it yields nothing, the attempt waits. Wrap it in `durafold.Handler` to
-    give it the `retry` and the `on_failure` of the real one.
+    give it the `retry` and the `on_failure` of the real one. A `Reaction` needs no stand-in: give
+    the real one among the handlers.
 
     A change is a function of `(scene)`: something that happens by itself, at any moment. The result
     of its outcome, if any, is a list of `Send`, and the world changes only if they are accepted.
@@ -114,15 +116,17 @@ class World(Generic[W]):
     def __init__(
         self,
         initial: W,
-        handlers: Iterable[Handler | Callable[..., Iterable[Outcome]]] = (),
+        handlers: Iterable[Handler | Reaction | Callable[..., Iterable[Outcome]]] = (),
         changes: Iterable[Callable[[Scene[W]], Iterable[Outcome]]] = (),
     ) -> None:
-        if callable(handlers) or isinstance(handlers, Handler) or callable(changes):
+        if callable(handlers) or isinstance(handlers, (Handler, Reaction)) or callable(changes):
             raise DefinitionError("a World takes a list of handlers and a list of changes")
         if problem := unhashable(initial):
             raise DefinitionError(problem)
         self.initial = initial
-        self._handlers = tuple(map(_as_handler, handlers))
+        given = list(handlers)
+        self._reactions = tuple(it for it in given if isinstance(it, Reaction))
+        self._handlers = tuple(_as_handler(it) for it in given if not isinstance(it, Reaction))
         self._changes = tuple(changes)
         for change in self._changes:
             annotations.signature(change, f"change {annotations.title(change)}", "scene")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from durafold import Error, Machine, UsageError
+from durafold import Error, Machine, Reaction, UsageError
 from durafold.core.machine import AnyMachine
 from durafold_projections.cli.options import F
 from durafold_projections.render.text import plain
@@ -41,6 +41,13 @@ def projection_option(does: str) -> Callable[[F], F]:
 
 def load_apps(names: tuple[str, ...]) -> list[AnyMachine]:
     return list(dict.fromkeys(machine for name in names for machine in _load(name)))
+
+
+def load_reactions(names: tuple[str, ...]) -> list[Reaction]:
+    """Those that are listed beside the machines."""
+    named = (import_named("--app", name) for name in names)
+    listed = (it for module, _, name in named for it in _as_list(getattr(module, name, None)))
+    return [it for it in listed if isinstance(it, Reaction)]
 
 
 def load_projection(name: str) -> "Projection[Any]":
@@ -79,16 +86,19 @@ def import_named(option: str, name: str) -> tuple[ModuleType, str, str]:
     return module, path, attribute
 
 
+def _as_list(found: object) -> list[Any]:
+    return list(found) if isinstance(found, (list, tuple)) else [found]
+
+
 def _load(name: str) -> list[AnyMachine]:
     module, path, attribute = import_named("--app", name)
-    found = getattr(module, attribute, None)
-    machines: list[Any] = list(found) if isinstance(found, (list, tuple)) else [found]
-    if not machines or not all(isinstance(machine, Machine) for machine in machines):
+    listed = _as_list(found := getattr(module, attribute, None))
+    if not listed or not all(isinstance(it, (Machine, Reaction)) for it in listed):
         there = [key for key, value in vars(module).items() if isinstance(value, Machine)]
         problem = "is not a machine or a list of machines" if found is not None else "is missing"
         hint = f" Its machines are: {', '.join(there)}" if there else ""
         raise UsageError(f"--app {name}: {attribute} in {path} {problem}.{hint}")
-    return machines
+    return [it for it in listed if isinstance(it, Machine)]
 
 
 def note_unloaded(names: set[str]) -> None:

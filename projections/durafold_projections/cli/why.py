@@ -15,7 +15,7 @@ from durafold.machines.process.model import process
 from durafold.runtime.arguments import check_name
 from durafold.runtime.hold_ups import complaint, holder_of, suspended_holders
 from durafold.system import presence
-from durafold_projections.cli.apps import app_option, load_apps, note_unloaded
+from durafold_projections.cli.apps import app_option, load_apps, load_reactions, note_unloaded
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.cli.points import POINT
 from durafold_projections.render.events import to_json
@@ -72,7 +72,7 @@ def why(
         else:  # Nobody ever saw a state from within a commit, and it may make no sense.
             seq = end_of_commit(source, resolve(source, at, progress=progress))
         opened = open_revisions(source) if at is None else None
-        inquiry = Inquiry(source, machines, seq, moments, progress, opened)
+        inquiry = Inquiry(source, machines, seq, moments, progress, opened, load_reactions(apps))
         for index, subject in enumerate(subjects(inquiry, name, machine[0] if machine else None)):
             explanation = inquiry.explain(subject)
             _add_the_present(explanation, inquiry, location, now)

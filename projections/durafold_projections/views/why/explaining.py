@@ -1,13 +1,14 @@
 """Puts an explanation together from the log alone."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from durafold.core import notices
 from durafold.core.machine import AnyMachine
+from durafold.core.reactions import Reaction
 from durafold.log.entry import Entry
-from durafold.log.instances import Instance, Owed
+from durafold.log.instances import Instance, Owed, stranding
 from durafold.log.revisions import Lineage
 from durafold.log.store import Source
 from durafold.log.table.opening import read_whole
@@ -20,6 +21,7 @@ from durafold_projections.views.selecting import Report, select, start_of_latest
 from durafold_projections.views.stored import machine_names
 from durafold_projections.views.trouble import is_crash
 from durafold_projections.views.why import story
+from durafold_projections.views.why.awaiting import follow
 from durafold_projections.views.why.causes import (
     Moment,
     Named,
@@ -45,6 +47,9 @@ MOMENTS = 6
 _MOST_RELATED = 4
 _MOST_LINKS = 8
 _MOST_WAITS = 20
+_MOST_FOLLOWED = 12
+"""Of the instances that sends and reactions lead to, since a chain of them may be endless."""
+_MOST_READ_SINGLY = 32
 
 
 class Inquiry:
@@ -58,9 +63,12 @@ class Inquiry:
         moments: int | None = None,
         progress: Report | None = None,
         opened: list[OpenRevision] | None = None,
+        reactions: Sequence[Reaction] = (),
     ) -> None:
         """`opened` are the revisions that have an open engine, if `seq` is the present."""
-        self._opened = opened
+        self._opened, self._reactions = opened, reactions
+        self._instances: dict[Subject, Instance | None] = {}
+        self._followed = 0
         self.source, self.seq = source, seq
         self.unloaded: set[str] = set()
         self.needs_owner = False
@@ -100,10 +108,23 @@ class Inquiry:
             self._states[machine] = fold.states(machine) if is_ours else {}
         return self._states[machine]
 
+    def state(self, machine: AnyMachine, key: str) -> Any:
+        """None if there is no such instance."""
+        if machine in self._states or len(self._instances) >= _MOST_READ_SINGLY:
+            return self.states(machine).get(key)
+        if (found := self._instance(Subject(machine.name, key))) and found.fault:
+            raise stranding(machine.name, key, found.fault)
+        return found.state if found and found.version else None
+
+    def _instance(self, subject: Subject) -> Instance | None:
+        if subject not in self._instances:
+            history = self.history(subject.machine, subject.key)
+            history.advance(self.seq)
+            self._instances[subject] = history.instance(subject.machine, subject.key)
+        return self._instances[subject]
+
     def is_held_up(self, subject: Subject) -> bool:
-        history = self.history(subject.machine, subject.key)
-        history.advance(self.seq)
-        found = history.instance(subject.machine, subject.key)
+        found = self._instance(subject)
         return any(it.failures or it.parked for it in ((found and found.owed) or {}).values())
 
     def explain(self, subject: Subject) -> Explanation:
@@ -117,11 +138,15 @@ class Inquiry:
         if found is not None and found.fault is not None:
             teller = teller_of(None)
         state = history.fold.state(teller.machine, subject.key) if teller.machine else None
-        awaiting = [
-            wait
+        waits = [
+            (effect, wait)
             for effect, wait in _waits((found and found.owed) or {}, trail, teller)
             if subject.part is None or teller.awaits(effect, subject.part, state)
         ]
+        awaiting = [
+            follow(wait, effect, subject, teller.machine, state, self._reactions, self)
+            for effect, wait in waits[:_MOST_WAITS]
+        ] + [wait for _, wait in waits[_MOST_WAITS:]]
         case = Case(subject, state, trail, awaiting, self)
         chain = self._chain(trail, teller)
         if teller.needs_owner and subject.machine != "owner":
@@ -154,7 +179,24 @@ class Inquiry:
         for other in teller.related(case):
             if other not in self._explained and len(explanation.related) < _MOST_RELATED:
                 explanation.related.append(self.explain(other))
+        self._add_the_awaited(explanation)
         return explanation
+
+    def _add_the_awaited(self, it: Explanation) -> None:
+        for one in dict.fromkeys(one for wait in it.awaiting for one in wait.instances):
+            if one.key is None or len(it.related) >= _MOST_RELATED:
+                continue
+            other, title = Subject(one.machine, one.key), f"{one.machine} {one.key}"
+            if other in self._explained:
+                if (one.machine, one.key) != (it.machine, it.key):
+                    it.notes.append(f"It waits for {title}, which is explained above.")
+            elif self._followed == _MOST_FOLLOWED:
+                it.notes.append(f"It goes on with {title}, which is not followed here.")
+            elif self._instance(other) is None:
+                it.notes.append(f"There is no {title} yet.")
+            else:
+                self._followed += 1
+                it.related.append(self.explain(other))
 
     def _erased(self, subject: Subject, last: Entry) -> Explanation:
         """It tells nothing of the instance, even where the scrub has yet to take that."""

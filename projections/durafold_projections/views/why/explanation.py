@@ -41,6 +41,12 @@ class Line(Struct, frozen=True):
     failure: bool = False
 
 
+class Awaited(Struct, frozen=True):
+    machine: str
+    key: str | None
+    """None for any of its instances."""
+
+
 class Wait(Struct, frozen=True):
     effect: str
     idempotency_key: str
@@ -52,6 +58,8 @@ class Wait(Struct, frozen=True):
     next_at: float | None
     """When the timer fires, or the next attempt is due."""
     parked: bool
+    instances: tuple[Awaited, ...] = ()
+    """A Tell's target, or the last few that a reaction which waits has read."""
 
 
 class Exit(Struct, frozen=True):

@@ -6,7 +6,7 @@ from durafold.core import notices
 from durafold_projections.views.counting import counted
 from durafold_projections.views.why.causes import Moment, Named, Trail
 from durafold_projections.views.why.explanation import Line
-from durafold_projections.views.why.teller import Teller, span
+from durafold_projections.views.why.teller import TELL, Teller, span
 
 
 def told_moments(trail: Trail, everything: bool) -> list[Moment]:
@@ -43,7 +43,9 @@ def _text(moment: Moment, teller: Teller, sender: str) -> str:
         if names:
             phrases.append(f"{words}: {', '.join(dict.fromkeys(names))}")
     is_answer = not moment.events[-1].name.startswith(notices.PREFIX)
-    if moment.effect and is_answer and not teller.events:
+    if moment.effect and is_answer and moment.effect.name == TELL:
+        sender = "after its Tell of {command} to {machine} {key}".format_map(moment.effect.data)
+    elif moment.effect and is_answer and not teller.events:
         sender = (
             "its timer fired" if moment.effect.name == "Timer" else f"from {moment.effect.name}"
         )

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import msgspec
 
 from durafold.core.machine import AnyMachine
+from durafold.core.values import Tell
 from durafold_projections.views.counting import counted
 from durafold_projections.views.durations import whole_span
 from durafold_projections.views.stages import lenient_stage
@@ -16,6 +17,8 @@ from durafold_projections.views.why.explanation import Run, Subject, Wait
 Data = dict[str, Any]
 Phrase = str | Callable[[Data], str]
 """A template of the stored fields, or a function of them. An empty one says nothing."""
+
+TELL = Tell.__stored_name__
 
 _LONGEST_FIELDS = 160
 
@@ -69,7 +72,8 @@ class Teller:
 
     def actor(self, subject: Subject, effect: Named) -> str:
         """Who acted, when the handler of that effect sent a command to another instance."""
-        return f"{effect.name} of {self.title(subject)}"
+        name = "a Tell" if effect.name == TELL else effect.name
+        return f"{name} of {self.title(subject)}"
 
     def summary(self, case: Case) -> str:
         """The rest of a sentence that begins with the title."""
@@ -96,6 +100,8 @@ class Teller:
         if effect.name == "Timer":
             command = effect.data["command"]
             return self.timers.get(command, f"a timer that sends {command}")
+        if effect.name == TELL:
+            return "the delivery of {command} to {machine} {key}".format_map(effect.data)
         said = _say(self.effects.get(effect.name), effect)
         return said or with_fields(f"the effect {effect.name}", effect.data)
 
