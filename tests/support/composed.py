@@ -216,3 +216,75 @@ def chaser(most, whole=False):
         return [Send(machine, reader.key, NoteHit())] if other.hits >= effect.hits else None
 
     return machine, Reaction(await_turn)
+
+
+# A parent starts its children by Tell, and awaits them by a reaction. A leaf does real work.
+class Node(State):
+    children: int = -1
+    unstarted: tuple[int, ...] = ()
+    starts: int = 0
+    ends: int = 0
+    key: str = ""
+
+
+class Start(Command):
+    children: int
+
+
+class NoteStarted(Command):
+    child: int
+
+
+class Started(Event):
+    key: str
+    children: int
+
+
+class ChildStarted(Event):
+    child: int
+
+
+class AwaitChildren(Effect):
+    count: int
+
+
+class DoWork(Effect):
+    pass
+
+
+def decide_node(state, command: Start | NoteStarted | Finish, ctx):
+    match command:
+        case Start(children):
+            return [Started(ctx.key, children)]
+        case NoteStarted(child):
+            return [ChildStarted(child)]
+    return [Finished()]
+
+
+def evolve_node(state, event: Started | ChildStarted | Finished):
+    match event:
+        case Started(key, children):
+            return Node(children, tuple(range(children)), state.starts + 1, state.ends, key)
+        case ChildStarted(child):
+            return replace(state, unstarted=tuple(it for it in state.unstarted if it != child))
+    return replace(state, ends=state.ends + 1)
+
+
+def node_pending(state) -> list[Tell | AwaitChildren | DoWork]:
+    if state.ends or not state.starts:
+        return []
+    starts = [Tell(node, f"{state.key}/{n}", Start(0), NoteStarted(n)) for n in state.unstarted]
+    return [*starts, AwaitChildren(state.children)] if state.children else [DoWork()]
+
+
+node = Machine("node", Node, decide_node, evolve_node, node_pending, index=["ends"])
+
+
+@Reaction
+def await_children(effect: AwaitChildren, reader: Reader) -> Finish | None:
+    children = (reader.state(node, f"{reader.key}/{n}") for n in range(effect.count))
+    return Finish() if all(it.ends for it in children) else None
+
+
+async def do_work(effect: DoWork, attempt):
+    return Finish()
