@@ -45,7 +45,8 @@ class Composing:
         if type(effect) in self._reactions:
             with self._ledger.view.lock:
                 return id not in self._ledger.view.waits
-        return not (self._lacks_target(effect) and owed is not None and owed.failures)
+        is_visible = owed is not None and owed.retry_at is not None
+        return not (is_visible and self._lacks_target(effect))
 
     def is_done_with(self, job: Job) -> bool:
         """After a run: whether the job goes, though its effect may still be pending."""

@@ -53,6 +53,8 @@ class ServerBatch(Batch):
         self.ids: dict[Id, int] = {}
         self.touched: list[Name] = []
         """Each time that an instance is looked at."""
+        self.is_repeating = False
+        """Whether the request at hand has been decided in vain before."""
         self.weights: dict[Name, int] = {}
         self.large: dict[Name, tuple[int, int] | None] = {}
         self.tallies: dict[Name, owed_apart.Tally] = {}
@@ -61,9 +63,9 @@ class ServerBatch(Batch):
         self._wholes: list[tuple[Seat, int, Name]] = []
 
     def read(self, name: Name) -> Instance:
-        """It asks the server: a wrong guess would cost a conflict for each read that follows."""
-        cache = self._cache
-        if name not in self.reads and (name not in cache.clean or cache.outdated([name])):
+        """After a conflict it asks the server, or each read that follows would cost another."""
+        cache, may_ask = self._cache, self.is_repeating and name not in self.reads
+        if may_ask and (name not in cache.clean or cache.outdated([name])):
             cache.check([name])
         return self._find(name)
 

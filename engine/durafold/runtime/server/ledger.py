@@ -175,7 +175,7 @@ class ServerLedger(Ledger):
         for request in requests:
             if batch.size >= FULL_BYTES or (taken and time.monotonic() > deadline):
                 break
-            batch.touched = []
+            batch.touched, batch.is_repeating = [], bool(request.needs)
             if not self._try(request, batch):
                 break
             request.needs = batch.touched

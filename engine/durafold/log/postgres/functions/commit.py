@@ -91,6 +91,10 @@ BEGIN
     ));
 END $$"""
 
+_AHEAD = """
+    SELECT unnest(names) FROM turns WHERE engine <> me AND until > clock_timestamp()
+    AND since < coalesce(mine, 'infinity')
+"""
 _NONE = "'{}'::text[]"
 
 # commits.py says what each parameter holds.
@@ -159,10 +163,7 @@ BEGIN
         mine := (SELECT since FROM turns WHERE engine = me AND turn_seconds > 0);
         stale := stale || ARRAY(
             SELECT n FROM unnest(read_m[:written], read_key[:written]) WITH ORDINALITY r (m, k, n)
-            WHERE m || ' ' || k IN (
-                SELECT unnest(names) FROM turns WHERE engine <> me AND until > clock_timestamp()
-                AND since < coalesce(mine, 'infinity')
-            )
+            WHERE m || ' ' || k IN ({_AHEAD}) OR m::text IN ({_AHEAD})
         )::integer[];
     END IF;
     IF cardinality(stale) > 0 OR cardinality(stale_ids) > 0 THEN
@@ -175,6 +176,7 @@ BEGIN
                 me, clock_timestamp(), clock_timestamp() + make_interval(secs => turn_seconds),
                 ARRAY(SELECT m || ' ' || k FROM unnest(read_m, read_key) r (m, k))
             ) ON CONFLICT (engine) DO UPDATE SET until = excluded.until, names = excluded.names;
+            {waits.QUEUE_FOR_WHOLES}
         END IF;
         RETURN json_build_array(
             'conflict', seen, stale, coalesce(stale_ids, '{{}}'),

@@ -5,27 +5,28 @@ names what it read. The commit that changes any of that makes it due, under the 
 the end of the session that judged it, since other code may judge otherwise.
 """
 
+from durafold.log.postgres.functions import PLANNED_ONCE
+
 _NEVER = (1 << 63) - 1
 _NOW = "(1e6 * extract(epoch FROM now()))::bigint"
 
 INDEXES = (
     f"CREATE INDEX effects_asleep ON effects (sleeper) WHERE due = {_NEVER}",
     "CREATE INDEX effects_awaiting ON effects USING gin (awaits) WITH (fastupdate = off) "
-    f"WHERE due = {_NEVER}",
+    "WHERE awaits IS NOT NULL",
 )
 
-# Only a bitmap scan can use the index.
+# Only a bitmap scan can use the index of `awaits`. `+ 0` keeps the planner from the other one.
 _WAKE = f"""
-CREATE FUNCTION wake(machines text, keys bigint[]) RETURNS boolean LANGUAGE plpgsql
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_indexscan = off
-SET enable_bitmapscan = on SET jit = off AS $$
+CREATE FUNCTION wake(machines text, keys bigint[]) RETURNS boolean {PLANNED_ONCE}
+SET enable_bitmapscan = on AS $$
 DECLARE
     topics CONSTANT text[] := ARRAY(
         SELECT DISTINCT unnest(ARRAY[m, m || ' ' || k])
         FROM unnest(string_to_array(machines, E'\\n'), keys) given (m, k)
     );
 BEGIN
-    UPDATE effects SET due = {_NOW}, awaits = NULL WHERE due = {_NEVER} AND awaits && topics;
+    UPDATE effects SET due = {_NOW}, awaits = NULL WHERE awaits && topics AND due + 0 = {_NEVER};
     RETURN FOUND;
 END $$"""
 
@@ -49,6 +50,13 @@ SLEEP = f"""
 WAKE_THOSE_OF_THE_ENDED = f"""
         UPDATE effects SET due = {_NOW}, awaits = NULL
         WHERE due = {_NEVER} AND sleeper = ANY (ended);
+"""
+
+# A place in line may be for all of a machine, or its writers could keep its reader out for ever.
+QUEUE_FOR_WHOLES = """
+            UPDATE turns SET names = names || ARRAY(
+                SELECT it->>0 FROM jsonb_array_elements(more->'wholes') it
+            ) WHERE engine = me AND more ? 'wholes';
 """
 
 # A machine that was read whole counts against the instance for which it was.

@@ -1,0 +1,187 @@
+"""Sends and reactions in great numbers, among several processes, and under SIGKILL."""
+
+import random
+import threading
+import time
+
+import pytest
+import trio
+
+import durafold
+from durafold import Reaction, Send
+from durafold.blocking import open_engine
+from durafold.runtime.engine import open_with
+from durafold.runtime.wiring import Options
+from tests.support import postgres
+from tests.support.composed import (
+    AwaitChildren,
+    AwaitNeeds,
+    Begin,
+    Credit,
+    Finish,
+    Pay,
+    Start,
+    account,
+    await_children,
+    await_needs,
+    awaiting,
+    do_work,
+    node,
+    task,
+)
+from tests.support.programs import eventually, hear, program
+
+pytestmark = pytest.mark.thorough
+
+WORKER = """
+import asyncio
+from durafold import aio
+from tests.support.composed import *
+
+async def main():
+    machines, handlers = [account, node], [await_children, do_work]
+    async with aio.open_engine(sys.argv[1], machines, handlers=handlers) as engine:
+        say("open")
+        await engine.failed()
+
+asyncio.run(main())
+"""
+
+
+def is_remote(location):
+    return location.startswith("postgresql")
+
+
+@pytest.mark.timeout(600)
+def test_parents_that_await_children_all_finish_with_a_few_calls_each(location):
+    count, calls = 1000 if is_remote(location) else 10_000, []
+
+    def counted(effect: AwaitChildren, reader):
+        calls.append(1)
+        return await_children.function(effect, reader)
+
+    async def scenario():
+        handlers = [Reaction(counted), do_work]
+        async with durafold.open_engine(location, [node], handlers=handlers) as engine:
+            await engine.send_all([Send(node, str(n), Start(1)) for n in range(count)])
+            for n in range(count):
+                await engine.wait(node, str(n), lambda it: it.ends)
+            states = engine.states(node)
+            assert len(states) == 2 * count
+            assert {(it.starts, it.ends) for it in states.values()} == {(1, 1)}
+
+    trio.run(scenario)
+    assert len(calls) <= 6 * count  # At first and for each of two changes, and after a conflict.
+
+
+def test_waiting_reactions_hold_no_task_and_no_claim(location):
+    count, called = 1500, set()
+
+    def counted(effect: AwaitNeeds, reader):
+        called.add(reader.key)
+        return await_needs(effect, reader)
+
+    def tasks(task):
+        return 1 + sum(tasks(it) for nursery in task.child_nurseries for it in nursery.child_tasks)
+
+    async def scenario():
+        async with durafold.open_engine(location, [task], handlers=[Reaction(counted)]) as engine:
+            await engine.send_all([Send(task, str(n), Begin((f"{n}/0",))) for n in range(count)])
+            runtime = engine._runtime
+            while len(called) < count or runtime.effects.instances() or runtime.ledger.claims.held:
+                await trio.sleep(0.01)
+            assert tasks(trio.lowlevel.current_task()) < 30
+            assert len(engine.pending_effects()) == count
+            if is_remote(location):
+                table = location.rpartition("schema=")[2] + ".effects"
+                is_live = "holder IS NOT NULL OR due < 1::bigint << 62"
+                assert postgres.shared().sql(f"SELECT id FROM {table} WHERE {is_live}") == []
+
+    trio.run(scenario)
+
+
+def test_an_instance_with_many_reactions_has_only_the_woken_one_called(location):
+    calls = []
+
+    def pending(state) -> list[AwaitNeeds]:
+        return [AwaitNeeds((it,)) for it in state.needs]
+
+    def react(effect: AwaitNeeds, reader):
+        calls.append(effect.needs)
+        if not reader.state(task, effect.needs[0]).done:
+            return None
+        return Begin(
+            tuple(it for it in reader.state(many, reader.key).needs if (it,) != effect.needs)
+        )
+
+    many = durafold.Machine("many", task.state, task.decide, task.evolve, pending)
+    keys = tuple(map(str, range(60)))
+    with open_engine(location, [many, task], handlers=[Reaction(react)]) as engine:
+        engine.send(many, "parent", Begin(keys))
+        for key in keys:
+            engine.send(task, key, Finish())
+            engine.wait(many, "parent", lambda it, key=key: key not in it.needs, timeout=60)
+    assert len(calls) <= 4 * len(keys)
+
+
+def test_a_reader_of_a_whole_machine_gets_its_turn_among_busy_writers(location):
+    def write(key):
+        with open_engine(location, [account], lock_timeout=60) as engine:
+            while not stop.is_set():
+                engine.send(account, key, Credit(""))
+
+    def slowly(reader):
+        reader.states(account)
+        time.sleep(0.05)
+        return Finish()
+
+    stop = threading.Event()
+    threads = [threading.Thread(target=write, args=(key,)) for key in "ab"]
+    with open_engine(location, [task, account], handlers=[awaiting], lock_timeout=60) as engine:
+        try:
+            for thread in threads:
+                thread.start()
+            eventually(lambda: len(engine.states(account)) == 2)
+            assert engine.read_and_send(task, "t", slowly).state.done == 1
+        finally:
+            stop.set()
+            for thread in threads:
+                thread.join()
+
+
+@pytest.mark.timeout(600)
+def test_sends_and_reactions_happen_exactly_once_whenever_workers_are_killed(location):
+    location += "&lease=1" if is_remote(location) else ""
+    chance, paid, parents, interrupted = random.Random(0), [], [], 0
+    options = Options(location, [account, node], lock_timeout=60, run_effects=False)
+
+    async def scenario():
+        nonlocal interrupted
+        async with open_with(options) as web:
+            for turn in range(6):
+                with program(WORKER, location) as first, program(WORKER, location) as second:
+                    assert (hear(first), hear(second)) == ("open", "open")
+                    refs = [f"{turn}.{n}" for n in range(60)]
+                    sends = [Send(node, it, Start(2)) for it in refs[:30]]
+                    for n, ref in enumerate(refs):
+                        sends.append(Send(account, f"a{n % 20}", Pay(f"a{n % 7}", ref)))
+                    await web.send_all(sends)
+                    paid.extend(refs)
+                    parents.extend(refs[:30])
+                    for worker in (first, second):
+                        seq = web.seq + chance.randrange(1, 60)
+                        while web.seq < seq and web.pending_effects():
+                            await trio.sleep(0.001)
+                        worker.kill()
+                interrupted += bool(web.pending_effects())
+            with program(WORKER, location):
+                while web.pending_effects():
+                    await trio.sleep(0.05)
+            return web.states(account).values(), web.states(node)
+
+    accounts, nodes = trio.run(scenario)
+    assert interrupted
+    assert sorted(ref for it in accounts for ref in it.credits) == sorted(paid)
+    assert [outcome for it in accounts for outcome in it.outcomes] == ["paid"] * len(paid)
+    assert len(nodes) == 3 * len(parents)
+    assert {(it.starts, it.ends) for it in nodes.values()} == {(1, 1)}
