@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 from msgspec.structs import replace
 
 from durafold import Machine, Reaction, Reader, State, Tell
-from durafold.core.codec import encode_effect
+from durafold.core.codec import encode_effect, identity_of
 from durafold.core.machine import AnyMachine
 from durafold.runtime.pending import pending_of
 from durafold_projections.views.why.causes import Named
@@ -83,6 +83,7 @@ def _call(
         if cls.__stored_name__ == effect.name and cls in machine.effects
     }
     for wanted in pending_of(machine, subject.key, state) if serving else ():
-        if type(wanted) in serving and encode_effect(wanted) == effect.json:
-            return functools.partial(serving[type(wanted)], wanted)
+        cls, data = type(wanted), encode_effect(wanted)
+        if cls in serving and identity_of(cls, data) == identity_of(cls, effect.json):
+            return functools.partial(serving[cls], wanted)
     return None
