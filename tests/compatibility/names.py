@@ -208,6 +208,18 @@ def _alternatives(text):
     return within(ast.parse(text or "Any", mode="eval").body)
 
 
+def _accepted(node):
+    """An iterable of more types, or a function that may return more, still takes the old ones."""
+    match node:
+        case ast.BinOp(left, _, right):
+            return _accepted(left) | _accepted(right)
+        case ast.Subscript(ast.Name("Iterable"), item):
+            return {f"Iterable[{it}]" for it in _accepted(item)}
+        case ast.Subscript(ast.Name("Callable"), ast.Tuple([given, result])):
+            return {f"Callable[{ast.unparse(given)}, {it}]" for it in _accepted(result)}
+    return {ast.unparse(node)}
+
+
 def _result_change(was, now):
     """A result may be of fewer types, and may gain a literal, as a list of states does."""
     gained = _alternatives(now) - _alternatives(was)
@@ -232,7 +244,7 @@ def _parameters(arguments):
         it.arg: _Parameter(
             ordered.index(it) if it in ordered else None,
             it not in arguments.posonlyargs,
-            _alternatives(it.annotation and ast.unparse(it.annotation)),
+            _accepted(it.annotation or ast.Name("Any")),
             default and ast.unparse(default),
         )
         for it, default in every

@@ -106,6 +106,13 @@ def test_a_signature_may_only_change_so_that_old_calls_work(old, new, verdict):
     assert names.change(SIGNATURE, SIGNATURE.replace(old, new)) == verdict
 
 
+@pytest.mark.parametrize("shape", ["Iterable[{}]", "Callable[[str], {}]"])
+def test_what_a_parameter_yields_may_gain_types_but_not_lose_them(shape):
+    few, more = (f"def (a: {shape.format(it)})" for it in ("int", "int | str"))
+    assert names.change(few, more) is None
+    assert names.change(more, few) == "takes fewer types for a"
+
+
 def test_an_error_keeps_its_bases_and_its_code_and_a_protocol_its_members():
     recorded = surface.PYTHON.read()
     present = recorded | {

@@ -1,11 +1,14 @@
 """Reactions, and requests that read before they send."""
 
 import contextlib
+import functools
 import threading
 import time
 
 import pytest
+import trio
 
+import durafold
 from durafold import (
     DefinitionError,
     Effect,
@@ -16,12 +19,14 @@ from durafold import (
     Refused,
     Retry,
     Send,
+    StorageError,
     Stranded,
     Timer,
     UsageError,
 )
 from durafold.blocking import open_engine
 from durafold.runtime import waits
+from durafold.runtime.batch import Batch
 from durafold.runtime.host import Host
 from tests.support.composed import (
     Account,
@@ -246,6 +251,25 @@ def test_a_reaction_that_waits_after_a_failure_is_no_longer_failing(location):
         assert done(engine, "parent") == 1
 
 
+@pytest.mark.parametrize("error", [StorageError("the disk is away"), RuntimeError()])
+def test_a_failed_read_is_not_for_the_reaction_to_catch(tmp_path, monkeypatch, error):
+    def lenient(effect: AwaitNeeds, reader):
+        try:
+            reader.get(task, "a")
+        except Exception:
+            return Begin(())
+        return Finish()
+
+    def fail_once(batch, name):
+        monkeypatch.undo()
+        raise error
+
+    monkeypatch.setattr(Batch, "read", fail_once)
+    with open_engine(tmp_path, [task], handlers=[Reaction(lenient)]) as engine:
+        engine.send(task, "parent", Begin(("a",)))
+        assert engine.wait(task, "parent", lambda it: not it.needs, timeout=60).done == 1
+
+
 def test_a_badly_defined_reaction_is_refused(tmp_path):
     async def slow(effect: AwaitNeeds, reader):
         pass
@@ -329,6 +353,18 @@ def test_a_request_sends_what_it_chose_and_a_repeat_chooses_nothing(front, locat
             assert {it.credits for it in engine.states(account).values()} == {("1",)}
 
     front.run(scenario)
+
+
+def test_requests_with_one_id_in_one_batch_are_decided_once(location):
+    async def scenario():
+        async with durafold.open_engine(location, [task]) as engine:
+            ask = functools.partial(engine.read_and_send, task, "t", command_id="x")
+            async with trio.open_nursery() as nursery:
+                for _ in range(5):
+                    nursery.start_soon(ask, lambda reader: Finish())
+            assert (await engine.get(task, "t")).done == 1
+
+    trio.run(scenario)
 
 
 def test_a_repeated_request_gets_its_first_receipt_after_a_restart(location):
