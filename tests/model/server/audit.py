@@ -5,9 +5,10 @@ A trigger copies each event as it is inserted, so neither erasure nor compaction
 
 import json
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from durafold import LockTimeout, OutcomeUnknown, Refused, StorageError
 from tests.model.server.accounts import SMALL, Account, Finished, Moved, decide, evolve, pending
 
 _EVENTS = {"Moved": Moved, "Finished": Finished}
+_SENDERS_MARK = re.compile(r"m\d+\.\d")
 _KEEP_HISTORY = """
     CREATE TABLE {}.history (
         n serial, transaction bigint, at float8, sessions bigint[], entry text
@@ -124,6 +126,28 @@ def has_parked(history):
     return any(last.get(id) == "durafold.EffectParked" for id in owed(history))
 
 
+def check_erasures(place, history, calls):
+    done = {it.mark for it in calls if it.kind == "erase" and it.result}
+    ends = {it.entry["key"]: it.entry["seq"] for it in history if it.entry.get("cause") in done}
+    erased = [it.entry for it in history if it.entry["seq"] < ends.get(it.entry["key"], 0)]
+    marks = {it["data"].get("mark") for it in erased}
+    tables = "SELECT tablename FROM pg_tables WHERE schemaname = '{}' AND tablename <> 'history'"
+    for (table,) in place.sql(tables) if marks else ():
+        text = "convert_from(data, 'UTF8')" if table == "base_parts" else "t::text"
+        left = marks & set(
+            _SENDERS_MARK.findall(str(place.sql(f"SELECT {text} FROM {{}}.{table} t")))
+        )
+        require(not left, "an erasure leaves nothing", f"{table} has {left}")
+
+
+def lagging(history, feeds):
+    return [
+        (key, after, len(records))
+        for key, after, records in feeds
+        if len(records) < sum(key in (None, it.entry["key"]) for it in history[after:])
+    ]
+
+
 def check(history, calls, runs, feeds):
     seqs = [it.entry["seq"] for it in history]
     require(seqs == list(range(1, len(seqs) + 1)), "seq has no gaps", seqs)
@@ -134,6 +158,8 @@ def check(history, calls, runs, feeds):
     moments = _replay(commits, {it.mark: it for it in calls})
     _check_calls(history, commits, moments, calls)
     _check_runs(history, runs)
+    if not any(it.kind in ("erase", "compact", "discard") for it in calls):
+        _check_watches(history, calls)
     for key, after, records in feeds:
         due = [it.entry for it in history[after:] if key in (None, it.entry["key"])]
         got = [(it.seq, it.key) for it in records]
@@ -234,7 +260,7 @@ def _check_calls(history, commits, moments, calls):
     visible = [*acknowledged, *((it.at, it.entry["seq"] - 1) for it in starts)]
     for call in calls:
         require(call.error is None or call.is_usual, "only the links fail", call)
-        if call.kind in ("retry", "compact", "discard"):
+        if call.kind in ("retry", "compact", "discard", "watch"):
             continue
         require(len(its := made[call.mark]) <= 1, "a call commits once", call)
         if its:
@@ -266,6 +292,13 @@ def _check_commit(call, commit, before):
 
 def _cut(text):
     return text.replace("x" * 1000, "")
+
+
+def _check_watches(history, calls):
+    steps = {(it.entry["data"].get("seen"), it.entry["data"].get("mark")) for it in history}
+    for call in calls:
+        for step in pairwise(call.result if call.kind == "watch" and call.result else ()):
+            require(step in steps or step[0] == step[1], "a wait misses no state", call)
 
 
 def _check_runs(history, runs):

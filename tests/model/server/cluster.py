@@ -25,6 +25,7 @@ from durafold import (
     LockTimeout,
     Retry,
     StorageError,
+    WaitTimeout,
     open_engine,
 )
 from durafold.log.reading import open_store
@@ -43,6 +44,7 @@ CALLS = {
     "repeat": 4,
     "get": 3,
     "wait": 1,
+    "watch": 1,
     "find": 1,
     "retry": 2,
     "erase": 1,
@@ -94,7 +96,7 @@ class Cluster:
         self.keys = [f"k{n}" for n in range(weather.keys)]
         self.is_calm = False
         self._marks = (f"m{n}" for n in itertools.count())
-        self._ready, self._codes = {}, {}
+        self._ready, self._codes, self._last_feeds = {}, {}, {}
 
     async def play(self, links):
         async with trio.open_nursery() as nursery:
@@ -143,6 +145,7 @@ class Cluster:
         after, machine = 0, key and self._codes[engine].of(key)
         while True:
             self.feeds.append((key, after, records := []))
+            self._last_feeds[engine] = self.feeds[-1]
             try:
                 async for record in engine.subscribe(after, machine=machine, key=key):
                     records.append(record)
@@ -204,6 +207,11 @@ class Cluster:
                 return await engine.get(machine, key)
             case "wait", _:
                 return await engine.wait(machine, key, lambda state: True)
+            case "watch", _:
+                seen = []
+                with contextlib.suppress(WaitTimeout):
+                    await engine.wait(machine, key, lambda it: seen.append(it.last), timeout=0.2)
+                return seen
             case "find", _:
                 page = await engine.find(machine, where={"balance": SMALL}, limit=1000)
                 return page.states.get(key)
@@ -245,13 +253,16 @@ class Cluster:
         while True:
             history = await trio.to_thread.run_sync(audit.read_history, self.place)
             left = audit.owed(history) or await trio.to_thread.run_sync(self.place.sql, owed)
-            if not left:
+            lagging = audit.lagging(history, map(self._last_feeds.get, engines))
+            if not (left or lagging):
                 break
-            rows = trio.current_time() > deadline and self.place.sql(owed)
-            require(rows is False, "every owed effect is run", f"{left} is left, with rows {rows}")
+            if trio.current_time() > deadline:
+                require(not left, "every owed effect is run", f"{left}, {self.place.sql(owed)}")
+                require(not lagging, "subscribers catch up", lagging)
             if audit.has_parked(history):
                 await self._call(engines[0], self._make_up("retry"))
             await trio.sleep(0.1)
+        await trio.to_thread.run_sync(audit.check_erasures, self.place, history, self.calls)
         for engine in engines if "compact" in self.weather.calls else ():  # To read the last base.
             await self._call(engine, Call("compact", next(self._marks)))
         for engine, key in itertools.product(engines, self.keys):
