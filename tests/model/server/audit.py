@@ -104,6 +104,8 @@ class Moment(NamedTuple):
     """With versions. A key that has only command ids is at version 0."""
     ids: dict[str, list | None]
     """What each has answered, or None once that is erased."""
+    owed: dict[str, str]
+    """The key of each effect. It lags behind `pending` where lower code has taken a command."""
 
 
 def keep_history(place):
@@ -115,15 +117,16 @@ def read_history(place):
     return [Row(*it[:3], json.loads(it[3])) for it in rows]
 
 
-def owed(history):
-    opened = {it["id"] for row in history for it in row.entry.get("opened", ())}
-    return opened - {it for row in history for it in row.entry.get("closed", ())}
+def unfinished(history, calls):
+    last = _replay(_commits(history), {it.mark: it for it in calls})[-1]
+    return [*last.owed, *(it for state, _ in last.states.values() for it in pending(state))]
 
 
 def has_parked(history):
     notices = (it.entry for it in history if "idempotency_key" in it.entry["data"])
     last = {it["data"]["idempotency_key"]: it["type"] for it in notices}
-    return any(last.get(id) == "durafold.EffectParked" for id in owed(history))
+    closed = {it for row in history for it in row.entry.get("closed", ())}
+    return any(it == "durafold.EffectParked" and id not in closed for id, it in last.items())
 
 
 def check_erasures(place, history, calls):
@@ -151,10 +154,7 @@ def lagging(history, feeds):
 def check(history, calls, runs, feeds):
     seqs = [it.entry["seq"] for it in history]
     require(seqs == list(range(1, len(seqs) + 1)), "seq has no gaps", seqs)
-    commits = [
-        [it.entry for it in rows]
-        for _, rows in groupby(history, lambda it: it.entry.get("commit") or it.entry["seq"])
-    ]
+    commits = _commits(history)
     moments = _replay(commits, {it.mark: it for it in calls})
     _check_calls(history, commits, moments, calls)
     _check_runs(history, runs)
@@ -170,32 +170,35 @@ def check(history, calls, runs, feeds):
             require(is_same, "subscribers see one order", f"{record} is not {entry}")
 
 
+def _commits(history):
+    entries = (it.entry for it in history)
+    return [list(some) for _, some in groupby(entries, lambda it: it.get("commit") or it["seq"])]
+
+
 def _replay(commits, calls):
-    moments, named, open_effects = [Moment(0, {}, {})], {}, set()
+    moments, named = [Moment(0, {}, {}, {})], {}
     for commit in commits:
         before, first = moments[-1], commit[0]
-        states, ids = dict(before.states), dict(before.ids)
+        states, ids, owed = dict(before.states), dict(before.ids), dict(before.owed)
         if first.get("cause", "").startswith("effect:"):
-            require(first["cause"][7:] in open_effects, "no late result is taken", first)
+            require(first["cause"][7:] in owed, "no late result is taken", first)
         for entry in commit:
             state, version = states.setdefault(key := entry["key"], (Account(), 0))
-            open_effects |= {it["id"] for it in entry.get("opened", ())}
-            open_effects -= set(entry.get("closed", ()))
+            owed |= {it["id"]: key for it in entry.get("opened", ())}
+            owed = {id: its for id, its in owed.items() if id not in entry.get("closed", ())}
             if entry["type"] in _EVENTS:
                 event = _EVENTS[entry["type"]](**entry["data"])
                 details = f"{entry} follows {state.last!r}"
                 require(event.seen == state.last, "commits are serializable", details)
                 states[key] = evolve(state, event), version + 1
             elif entry["type"] == "durafold.Erased":
-                call = calls[entry["cause"]]
-                require(call.force or not pending(state), "commits are serializable", entry)
                 del states[key]
                 ids |= {id: None for id, keys in named.items() if key in keys}
         if id := first.get("command_id"):
             require(id not in ids, "a command id commits once", commit)
             sends = calls[first["cause"]].sends
             ids[id], named[id] = _decided(sends, before), {key for key, _ in sends}
-        moments.append(Moment(commit[-1]["seq"], states, ids))
+        moments.append(Moment(commit[-1]["seq"], states, ids, owed))
     return moments
 
 
@@ -237,7 +240,7 @@ def _expected(call, moment):
             return state if version and state.balance in SMALL else None
         case "wait":
             return state
-        case "erase" if pending(state) and not call.force:
+        case "erase" if call.key in moment.owed.values() and not call.force:
             return "effects_pending"
         case "erase":
             return call.key in moment.states

@@ -252,7 +252,8 @@ class Cluster:
         audit.check(history, self.calls, runs, [])  # So as not to wait in vain for a broken log.
         while True:
             history = await trio.to_thread.run_sync(audit.read_history, self.place)
-            left = audit.owed(history) or await trio.to_thread.run_sync(self.place.sql, owed)
+            left = audit.unfinished(history, self.calls)
+            left += await trio.to_thread.run_sync(self.place.sql, owed)
             lagging = audit.lagging(history, map(self._last_feeds.get, engines))
             if not (left or lagging):
                 break
