@@ -27,7 +27,7 @@ APP = ("--app", "tests.support.machines:everything")
 def recorded(request, tmp_path):
     if request.param == "folder":
         return shutil.copytree(RECORDING, tmp_path / "data")
-    restore_recording(place := postgres.Place(postgres.shared()), 1)
+    place = restore_recording(1)
     return place.url
 
 
