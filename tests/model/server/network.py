@@ -35,12 +35,16 @@ class Link:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self._sockets, self._threads = [], []
-        self._to_hold = self._held = None
+        self._to_hold = self._held = self._before = None
         self._spawn(self._accept)
 
     def hold(self, words, until):
         """Makes the next call with these words late. It runs just before the next with `until`."""
         self._to_hold = words, until
+
+    def before(self, words, action):
+        """Keeps the next call with these words waiting for `action`."""
+        self._before = words, action
 
     def close(self):
         self._release()
@@ -109,15 +113,7 @@ class Link:
 
     def _carry(self, call, server, back):
         weather, random, now = self._weather, self._random, time.monotonic()
-        if self._held and self._held[0] in b"".join(call):
-            self._release()
-            self.played["held"] += 1
-        if self._to_hold and self._to_hold[0] in b"".join(call):
-            self._held = self._to_hold[1], (go := threading.Event()), threading.current_thread()
-            self._to_hold = None
-            _hang_up(back.pop())
-            go.wait()
-            server.sendall(b"".join(call))
+        if self._follow_the_script(b"".join(call), server, back):
             return
         mishap = "request lost" if now < self._dark_until else self._draw(b"".join(call))
         ends = [n for n, it in enumerate(call, 1) if it[:1] == b"E"]
@@ -141,6 +137,24 @@ class Link:
             time.sleep(random.choice([0.02, 0.1, 0.4]) * random.random())
         time.sleep(max(self._frozen_until - time.monotonic(), random.random() * weather.jitter))
         server.sendall(b"".join(call[cut:]))
+
+    def _follow_the_script(self, call, server, back):
+        """True if that has carried the call."""
+        if self._before and self._before[0] in call:
+            (_, action), self._before = self._before, None
+            action()
+            self.played["before"] += 1
+        if self._held and self._held[0] in call:
+            self._release()
+            self.played["held"] += 1
+        if self._to_hold and self._to_hold[0] in call:
+            self._held = self._to_hold[1], (go := threading.Event()), threading.current_thread()
+            self._to_hold = None
+            _hang_up(back.pop())
+            go.wait()
+            server.sendall(call)
+            return True
+        return False
 
     def _release(self):
         if self._held:

@@ -129,7 +129,8 @@ class ServerLedger(Ledger):
     def _commit_in_line(self, cache: LiveCache, requests: list[Request], now: float) -> None:
         ids, (tried_at, known_ids) = Ids(), self._in_line or (now, [])
         self._in_line = None
-        cache.check([it for it in _names(requests) if it not in cache.clean])
+        names = [*_names(requests), *(name for it in requests for name in it.needs)]
+        cache.check([it for it in names if it not in cache.clean])
         self._fetch_ids(cache, known_ids, ids)
         left, _, stale_ids = self._round(cache, requests, ids, tried_at)
         for request in left:

@@ -66,6 +66,7 @@ MOST_NEWS = 50
 _MOST_STALE = 64
 """A conflict brings the news of so many instances. It holds the lock meanwhile."""
 
+# Once the table is emptied or dropped, a key that it lacks may well have events.
 _NEWS = f"""
 CREATE FUNCTION news(read_m bigint[], read_key text[], read_seq bigint[], checked bigint[])
 RETURNS json STABLE {PLANNED_ONCE} AS $$
@@ -76,7 +77,11 @@ BEGIN
             coalesce(lines, '')
         ) FROM (
             SELECT s, n, greatest(s, c) AS after, coalesce(
-                (SELECT seq FROM table_instances WHERE machine = m AND key = k), 0
+                (SELECT seq FROM table_instances WHERE machine = m AND key = k),
+                (
+                    SELECT 0 FROM table_instances WHERE machine = m AND key = ''
+                    AND (SELECT name FROM table_machines WHERE id = m) IS NOT NULL
+                ), -1
             ) AS present
             FROM unnest(read_m, read_key, read_seq, checked) WITH ORDINALITY given (m, k, s, c, n)
             WHERE s > 0 OR c IS NOT NULL OFFSET 0
