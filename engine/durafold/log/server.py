@@ -19,6 +19,9 @@ from durafold.log.store import Store
 from durafold.log.table.reading import Seat
 from durafold.log.table.rows import Facts, StateRow
 
+LOOK_AHEAD = 1.2
+"""A timer or a retry is taken so many seconds before it is due, which is more than a poll takes."""
+
 
 class Busy(StorageError):
     """Another transaction has kept a lock for too long. Nothing was changed."""
@@ -60,8 +63,8 @@ class Due(NamedTuple):
     id: str
     effect: str
     at: int
-    is_now: bool
-    """It is no timer and has not failed, so it is due whatever the clocks say."""
+    longest: int | None
+    """It is due after so many microseconds on the server's clock, if that is sooner."""
     is_new: bool
     taker: int | None
     """The session that is to hold it, if it can."""
@@ -146,6 +149,9 @@ class Taken(Struct, array_like=True):
     effect: str
     tried: bool
     note: str
+    due: int
+    left: int
+    """The microseconds until then, on the server's clock."""
 
 
 class Trade(Struct):

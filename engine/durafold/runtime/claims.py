@@ -4,6 +4,7 @@ A machine's keys hash into shards, and one process at a time holds a shard. It i
 appears in it, by the process that commits the work if it can, and let go when the work is done.
 """
 
+import math
 import os
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -148,6 +149,10 @@ class Claims:
     def admits(self, job: "Job") -> bool:
         """Whether a new job is for this process to keep."""
         return True
+
+    def longest_wait(self, job: "Job") -> float:
+        """The seconds after which a timer or a retry is due, whatever this host's clock says."""
+        return math.inf
 
     def _take(self, shard: Shard) -> Held | None:
         if shard in self._resting or (claim := self._store.claim(shard[0], int(shard[1]))) is None:

@@ -15,6 +15,7 @@ import trio
 
 from durafold.core.values import Timer
 from durafold.log.instances import Owed
+from durafold.log.table.rows import SLEW
 from durafold.runtime.host import Host
 from durafold.runtime.jobs import Job
 
@@ -23,15 +24,11 @@ _STEP_SECONDS = 0.25
 
 _MOST_STEPS = 100
 
-_SLEW = 1.01
-"""A chain of timers that is ahead of the wall clock runs this much slower until the clock has
-caught up. Otherwise a daily job would stay early for good, by as much as the step back."""
-
 
 def _timer_wait(timer: Timer, owed: Owed, wall: float) -> float:
     left, length = timer.at - wall, timer.at - owed.since
     if length >= 0:
-        return min(left, length * _SLEW)
+        return min(left, length * SLEW)
     # It is before its own commit's time. Either it was overdue when it was set, or its time was
     # read from a clock that had been set back already. It goes by the nearer of the two clocks.
     return 0.0 if -length < left else left
@@ -55,7 +52,7 @@ class Delays:
     def deadline(self) -> float:
         return self._heap[0][0] if self._heap else math.inf
 
-    def reckon(self, job: Job, seq: int) -> None:
+    def reckon(self, job: Job, seq: int, longest: float) -> None:
         """When a job is new, or the log has news of it. `seq` is its instance's last."""
         owed, timer = job.owed, job.effect
         opened_seq, wall, now = self._opening  # One that was in the table has waited since then.
@@ -71,7 +68,7 @@ class Delays:
         else:
             job.due = 0.0
             return
-        job.latest = now + wait
+        job.latest = min(now + wait, trio.current_time() + longest)
         # It may have been waiting in the table when the clock was set back.
         if (offset := next((it for at, it in self._steps if at >= seq), None)) is not None:
             job.latest = min(job.latest, job.due - offset)

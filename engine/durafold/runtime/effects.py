@@ -311,7 +311,7 @@ class Effects:
                 job.effect = effect  # Fields outside its identity may have changed.
             if changed := job.owed != record:
                 job.owed = record
-                self._delays.reckon(job, last_seq)
+                self._delays.reckon(job, last_seq, self._ledger.claims.longest_wait(job))
             if job.phase == "new" or (changed and job.phase in ("delayed", "queued", "suspected")):
                 self._schedule(job)
         if not jobs:

@@ -1,6 +1,6 @@
-"""Three engine processes under load, while they and their server are killed.
+"""Three engine processes under load, while they, their server and its pooler are killed.
 
-A longer run than the suite's: python -m tests.runtime.postgres.kills ROUNDS
+A longer run than the suite's: python -m tests.runtime.postgres.kills ROUNDS [pooled]
 """
 
 import contextlib
@@ -9,54 +9,26 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 
 from durafold import box
 from durafold.blocking import open_engine
 from durafold.log.reading import read_log
-from tests.support.machines import journal
-from tests.support.postgres import Server
+from tests.runtime.postgres.load import MACHINES, fingerprint, tally
+from tests.support.machines import Finish, Work, is_done, task
+from tests.support.postgres import Pooler, Server
 from tests.support.programs import eventually, hear, program, tell
 
 KEY = box.Simulator.api_key
 
 # One warm parent forks the engines, since starting Python would take most of the time.
 _PARENT = """
-    import itertools, json, logging, signal, ssl, trio, durafold, httpx
+    import json, logging, signal, ssl, trio, httpx
     import durafold.log.postgres.store, durafold.runtime.engine
-    from durafold import Retry, Send, box
+    from tests.runtime.postgres.load import main
     logging.disable(logging.WARNING)
-    url, base_url, key = sys.argv[1:]
-    boat = box.Boat(key, base_url)
-    handlers = box.handlers(boat, retry=Retry(delay=0.01, max_delay=0.1))
-
-    async def send(engine, name):
-        for number in itertools.count():
-            line = f"{name}-{number}"
-            sends = [Send(journal, f"{line}/{half}", write(line)) for half in "ab"]
-            while True:
-                try:
-                    await engine.send_all(sends, command_id=line if number % 2 else None)
-                    say(json.dumps(["acknowledged", name[0], line]))
-                except durafold.OutcomeUnknown:
-                    if number % 2:
-                        continue
-                break
-            await trio.sleep(0.01 + number / 100)  # On a slow machine, less load and not more.
-
-    async def ensure(boxes, owners):
-        for owner in owners:
-            ready = await boxes.ensure(owner, desktop=False)
-            say(json.dumps(["box", owner, ready.box_id]))
-
-    async def main(name, owners):
-        machines = [journal, *box.MACHINES]
-        async with durafold.open_engine(url, machines, handlers=handlers, lock_timeout=100) as it:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(ensure, box.Boxes(it, boat), owners)
-                for sender in range(3):
-                    nursery.start_soon(send, it, f"{name}.{sender}")
 
     pids = {}
     try:
@@ -68,7 +40,7 @@ _PARENT = """
                 say(json.dumps(["ended", name[0], status]))
             if (pid := os.fork()) == 0:
                 try:
-                    trio.run(main, name, owners)
+                    trio.run(main, name, owners, *sys.argv[1:])
                 except BaseException as error:
                     say(json.dumps(["failed", name, repr(error)]))
                 finally:
@@ -92,13 +64,13 @@ class _Told:
         while line := hear(parent):
             self.lines.append(told := json.loads(line))
             if told[0] == "acknowledged":
-                self.acknowledged[told[2].partition(".")[0]] += 1
+                self.acknowledged[told[1]] += 1
 
     def of(self, kind):
         return [it[1:] for it in list(self.lines) if it[0] == kind]
 
     def await_progress(self, names):
-        wanted = {name: self.acknowledged[name] + 3 for name in names}
+        wanted = {name: self.acknowledged[name] + 6 for name in names}
         eventually(
             lambda: self.of("failed") or all(self.acknowledged[it] >= wanted[it] for it in names),
             100,
@@ -110,8 +82,11 @@ class _Told:
 
 
 @contextlib.contextmanager
-def _engines(server, sim):
-    with program(_PARENT, server.url(), sim.base_url, KEY) as parent:
+def _engines(url, sim):
+    with (
+        tempfile.TemporaryDirectory() as locks,
+        program(_PARENT, url, sim.base_url, KEY, locks) as parent,
+    ):
         told = _Told(parent)
         try:
             yield parent, told
@@ -121,11 +96,12 @@ def _engines(server, sim):
             told.end()
 
 
-def run(server, sim, rounds, seed=0):
+def run(server, sim, rounds, seed=0, pooler=None):
     """Each round kills the engine that began a create, before it hears of its box. Every third
-    kills the server too."""
+    kills the server too, and the round before that the pooler."""
     chance, names, owners = random.Random(seed), {}, []
-    with _engines(server, sim) as (parent, told):
+    deaths = Counter()
+    with _engines((pooler or server).url(lease=2), sim) as (parent, told):
 
         def replace(slot, generation):
             names[slot] = f"{slot}{generation}"
@@ -142,9 +118,11 @@ def run(server, sim, rounds, seed=0):
                 replace(slot, f"{number}a")
             eventually(lambda: len(sim.calls("create")) > creates, 100)  # noqa: B023
             told.await_progress(names.values())
-            if number % 3 == 1:
-                server.kill()
-                server.start()
+            if victim := [pooler, server, None][number % 3]:
+                victim.kill()
+                victim.start()
+                deaths[f"kills of the {type(victim).__name__.lower()}"] += 1
+                told.await_progress(names.values())
             for slot in racers:
                 replace(slot, f"{number}b")
             told.await_progress(names.values())
@@ -152,16 +130,11 @@ def run(server, sim, rounds, seed=0):
             eventually(lambda: owners[-1] in dict(told.of("box")) or told.of("failed"), 100)
     assert not told.of("failed")
     assert {status for _, status in told.of("ended")} == {-signal.SIGKILL}
-    _check(server, sim, told, owners)
-    return len(told.of("ended")), len(told.of("acknowledged"))
+    _check_boxes(server, sim, told, owners)
+    return {"kills of engines": len(told.of("ended")), **deaths, **_check_log(server, told)}
 
 
-def _check(server, sim, told, owners):
-    states = read_log(server.url(), [journal], use_table=False).states(journal)
-    assert {f"{line}/a" for _, line in told.of("acknowledged")} <= states.keys()
-    for key, state in states.items():
-        line = key.partition("/")[0]
-        assert state.lines == (line,) and states[f"{line}/a"] == states[f"{line}/b"]
+def _check_boxes(server, sim, told, owners):
     boat = box.Boat(KEY, sim.base_url)
     with open_engine(server.url(), box.MACHINES, handlers=box.handlers(boat)) as engine:
         boxes = box.Boxes(engine, boat)
@@ -170,7 +143,60 @@ def _check(server, sim, told, owners):
     assert all(theirs[owner] == box_id for owner, box_id in told.of("box"))
 
 
+def _check_log(server, told):
+    def work(effect: Work, attempt):
+        return Finish()
+
+    with open_engine(server.url(), MACHINES, handlers=[work]) as engine:
+        eventually(lambda: not engine.pending_effects(task), 100)
+        records = [it for it, _ in zip(engine.subscribe(), range(engine.seq), strict=False)]
+        states = {it: engine.states(it) for it in (tally, task)}
+    assert [it.seq for it in records] == list(range(1, len(records) + 1))
+    replayed = read_log(server.url(), [tally, task], use_table=False)
+    assert states == {it: replayed.states(it) for it in states}
+
+    # Each commit is there whole and once, and was decided on the latest states.
+    lines, counts = defaultdict(list), Counter()
+    for it in [it for it in records if it.machine == tally.name]:
+        assert it.event.before == counts[it.key]
+        counts[it.key] += 1
+        lines[it.event.line].append((it.seq, counts[it.key]))
+    assert all(len(it) == 2 and it[1][0] == it[0][0] + 1 for it in lines.values())
+    acknowledged = told.of("acknowledged")
+    for _, line, versions, _ in acknowledged:
+        assert [version for _, version in lines[line]] == versions
+    firsts = Counter(line for _, line, _, is_duplicate in acknowledged if not is_duplicate)
+    assert set(firsts.values()) == {1}
+
+    last = {}
+    for name, seq, seen in told.of("seen"):
+        assert seen == fingerprint(records[seq - 1]) and last.get(name, seq - 1) == seq - 1
+        last[name] = seq
+
+    assert all(is_done(it) and len(it.done) == 1 for it in states[task].values())
+    assert {key for (key,) in told.of("wanted")} <= states[task].keys()
+    keys = {}
+    for key, idempotency_key, uncertain, is_alone in told.of("ran"):
+        assert is_alone and (uncertain or key not in keys)
+        assert keys.setdefault(key, idempotency_key) == idempotency_key
+    return {
+        "events": len(records),
+        "acknowledged commits": len(acknowledged),
+        "duplicates among them": len(acknowledged) - len(firsts),
+        "records that subscribers saw": len(told.of("seen")),
+        "effects": len(keys),
+        "runs of them": len(told.of("ran")),
+    }
+
+
 if __name__ == "__main__":
-    with Server() as its_server, box.Simulator() as its_sim:
-        kills, commits = run(its_server, its_sim, int(sys.argv[1]), os.getpid())
-    print(f"{kills} engines killed, {commits:,} commits acknowledged: none lost, no box doubled")
+    with (
+        Server() as its_server,
+        Pooler(its_server)
+        if sys.argv[2:] == ["pooled"]
+        else contextlib.nullcontext() as its_pooler,
+        box.Simulator() as its_sim,
+    ):
+        figures = run(its_server, its_sim, int(sys.argv[1]), os.getpid(), its_pooler)
+    print(*(f"{count:9,} {what}" for what, count in figures.items()), sep="\n")
+    print("Nothing was lost or doubled.")

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 from tests.runtime.postgres import kills
@@ -9,8 +11,12 @@ pytestmark = pytest.mark.thorough
 __all__ = ["only_loopback", "sim"]
 
 
-def test_killing_three_engines_and_their_server_loses_no_event_and_leaves_one_box_per_owner(sim):
+@pytest.mark.parametrize("route", ["direct", "pooled"])
+def test_killing_engines_and_their_server_under_load_loses_and_doubles_nothing(sim, route):
     postgres.require()
-    with postgres.Server() as server:
-        killed, acknowledged = kills.run(server, sim, rounds=2)
-    assert killed == 11 and acknowledged > 30
+    with (
+        postgres.Server() as server,
+        postgres.Pooler(server) if route == "pooled" else contextlib.nullcontext() as pooler,
+    ):
+        counts = kills.run(server, sim, rounds=2, pooler=pooler)
+    assert counts["kills of engines"] == 11 and all(counts.values()), counts

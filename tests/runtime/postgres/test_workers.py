@@ -195,6 +195,16 @@ def test_a_timer_that_is_due_by_the_servers_clock_waits_for_a_slow_hosts(place, 
         engine.wait(alarm, "k", lambda state: state.rang_at, timeout=30)
 
 
+def test_a_timer_that_a_fast_host_has_set_ends_after_its_length(place, monkeypatch):
+    with monkeypatch.context() as fast, open_engine(place.url, [alarm]) as engine:
+        fast.setattr(Host, "microseconds", lambda self: int((time.time() + 3600) * 1e6))
+        began = time.monotonic()
+        engine.send(alarm, "k", Arm(1.5))
+    with open_engine(place.url, [alarm]) as engine:
+        engine.wait(alarm, "k", lambda state: state.rang_at, timeout=100)
+    assert time.monotonic() - began >= 1.5
+
+
 @pytest.mark.thorough
 async def test_a_slow_decide_with_256_senders_commits_and_parks_no_effect_that_succeeded(place):
     def decide(state, command: Want | Drop | Finish | Shrug, ctx):

@@ -47,7 +47,7 @@ _LIST_EFFECTS = f"""
         CASE WHEN s.id IS NULL THEN '' ELSE '{{}}' END
     FROM (
         SELECT it->>0 AS id, it->>1 AS key, it->>2 AS name, it->>3 AS effect,
-            least((it->>4)::bigint, CASE WHEN (it->>5)::boolean THEN {_NOW} END) AS due
+            least((it->>4)::bigint, {_NOW} + (it->>5)::bigint) AS due
         FROM jsonb_array_elements($2::jsonb) it
     ) given LEFT JOIN sessions s ON s.id = {_UNKNOWN_HOLDER} AND due < {_NOW} + {_SOON}
     WHERE {_IS_FILLING}
@@ -105,7 +105,7 @@ def _listing(seat: Seat, page: list[Facts]) -> Statement:
     listed = [
         [
             *(id, spell_text(it.key), rows.seal((0, it.key)), spell_text(rows.class_of(owed))),
-            *(rows.due_at(owed), rows.is_due_at_once(owed)),
+            *(rows.due_at(owed), rows.longest_wait(owed)),
         ]
         for it in page
         for id, owed in (it.owed or {}).items()

@@ -24,7 +24,7 @@ from durafold.log.postgres.connection import (
     awaiting_standbys,
     number,
 )
-from durafold.log.postgres.functions.commit import MOST_NEWS, STANDINGS
+from durafold.log.postgres.functions.commit import MOST_NEWS
 from durafold.log.postgres.schema import Damage
 from durafold.log.postgres.sessions import Session, Sessions
 from durafold.log.postgres.source import END, PostgresSource, decode_rows
@@ -264,7 +264,7 @@ class PostgresStore(PostgresSource):
         machines, editions = (commits.numbers([it[n] for it in seats]) for n in (0, 1))
         statements: list[Statement] = [
             ("SELECT outlook($1, $2, $3)", self._seq, self._append_id, most_keys),
-            (STANDINGS, machines, editions),
+            ("SELECT standings($1, $2)", machines, editions),
         ]
         if trade is not None:
             wanted = [(machine, spell_text(name), most) for machine, name, most in trade.wanted]
@@ -336,13 +336,13 @@ class PostgresStore(PostgresSource):
     def reconsider(
         self, session: server.Session, machine: int, ids: Collection[str] | None
     ) -> None:
-        which = "true" if ids is None else "id = ANY ($3::text[])"
+        which = "($3::text[] IS NULL OR id = ANY ($3))"
         sql = (
             "UPDATE effects SET declined = array_remove(declined, $1) "
             f"WHERE declined IS NOT NULL AND machine = $2 AND $1 = ANY (declined) AND {which}"
         )
-        given: tuple[bytes, ...] = () if ids is None else (commits.texts(list(ids)),)
-        self._ask(schema.locking(self.address), WITHOUT_WAITING, (sql, session.id, machine, *given))
+        given = None if ids is None else commits.texts(list(ids))
+        self._ask(schema.locking(self.address), WITHOUT_WAITING, (sql, session.id, machine, given))
 
     def listen(self, wanted: Callable[[], bool], on_news: Callable[[], None]) -> None:
         self._sessions.wants_news, self._sessions.on_news = wanted, on_news

@@ -33,6 +33,10 @@ each the `seq` that this stands for."""
 
 ANY_CLASS = "*"
 
+SLEW = 1.01
+"""A chain of timers that is ahead of the wall clock runs this much slower until the clock has
+caught up. Otherwise a daily job would stay early for good, by as much as the step back."""
+
 _LAST_MICROSECOND = 1 << 62
 _encode = msgspec.json.Encoder().encode
 _warned_of: weakref.WeakSet[AnyMachine] = weakref.WeakSet()
@@ -193,8 +197,15 @@ def due_at(owed: Owed) -> int:
     return int(min(max(at * 1e6, 0), _LAST_MICROSECOND))
 
 
-def is_due_at_once(owed: Owed) -> bool:
-    return owed.retry_at is None and (bool(owed.failures) or owed.effect != Timer.__stored_name__)
+def longest_wait(owed: Owed) -> int | None:
+    """In microseconds, whatever the clocks say. None for a timer that was set in the past."""
+    if owed.retry_at is not None:
+        seconds = owed.backoff
+    elif owed.failures or owed.effect != Timer.__stored_name__:
+        return 0
+    elif (seconds := SLEW * (msgspec.json.decode(owed.data)["at"] - owed.since)) < 0:
+        return None
+    return int(min(seconds * 1e6, _LAST_MICROSECOND // 2))
 
 
 def class_of(owed: Owed) -> str:

@@ -183,7 +183,7 @@ class ServerBatch(Batch):
                 id,
                 rows.class_of(it),
                 rows.due_at(it),
-                rows.is_due_at_once(it),
+                rows.longest_wait(it),
                 id in self.fresh,
                 self._offers.taker(id),
             )

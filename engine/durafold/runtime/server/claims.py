@@ -12,8 +12,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 from durafold.core.values import Effect, Timer
-from durafold.log.server import Look, Returned, Server, Session, Taken, Trade
-from durafold.log.table.rows import unseal_names
+from durafold.log.server import LOOK_AHEAD, Look, Returned, Server, Session, Taken, Trade
+from durafold.log.table.rows import due_at, unseal_names
 from durafold.runtime.claims import Claims, Held, Shard
 from durafold.runtime.host import Host
 
@@ -23,9 +23,6 @@ if TYPE_CHECKING:
 Name = tuple[str, str]
 Kind = tuple[str, str]
 """A machine, and a class of its effects."""
-
-LOOK_AHEAD = 1.2
-"""A timer or a retry is taken so many seconds before it is due, which is more than a poll takes."""
 
 _MOST_DECLINED = 10_000
 
@@ -64,6 +61,8 @@ class HeldEffect(Held):
         self.is_seen = False
         self.declined_at: int | None = None
         self.queued_at: float | None = None
+        self.due: tuple[int, float] | None = None
+        """As the server has it: on its clock, and on this host's monotonic one."""
 
 
 class ServerClaims(Claims):
@@ -167,6 +166,13 @@ class ServerClaims(Claims):
                 ids.add(job.id)
         return job.alone
 
+    def longest_wait(self, job: "Job") -> float:
+        """If its row is due before its own time, the server has measured the length of its wait."""
+        if (held := self.held.get(job.shard)) and held.due and job.owed and not job.started:
+            is_measured = held.due[0] < due_at(job.owed)
+            return held.due[1] - time.monotonic() if is_measured else math.inf
+        return math.inf
+
     def compared(self, name: Name, seq: int, jobs: "Mapping[str, Job]") -> None:
         """Needs the view's lock."""
         left = []
@@ -249,7 +255,9 @@ class ServerClaims(Claims):
 
     def took(self, trade: Trade, taken: Taken, machine: str) -> HeldEffect:
         name, effect = (machine, unseal_names(taken.name.encode())[0][1]), taken.effect
-        return self._hold(trade.session, name, taken.id, effect, taken.note, taken.tried)
+        held = self._hold(trade.session, name, taken.id, effect, taken.note, taken.tried)
+        held.due = (taken.due, time.monotonic() + taken.left / 1e6)
+        return held
 
     def traded(self, trade: Trade, look: Look) -> None:
         if look.crowded is None:

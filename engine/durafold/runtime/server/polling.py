@@ -6,11 +6,11 @@ from collections import Counter
 import trio
 
 from durafold.core.values import Effect
+from durafold.log.server import LOOK_AHEAD
 from durafold.log.table.rows import ANY_CLASS
 from durafold.runtime.bell import Bell
 from durafold.runtime.effects import Effects
 from durafold.runtime.pipeline import Pipeline
-from durafold.runtime.server.claims import LOOK_AHEAD
 from durafold.runtime.server.intake import Intake
 from durafold.runtime.server.ledger import ServerLedger
 from durafold.runtime.upkeep import Upkeep
@@ -33,7 +33,7 @@ class ServerPoller:
     ) -> None:
         self._ledger, self._pipeline = ledger, pipeline
         self._effects, self._upkeep, self._now = effects, upkeep, now
-        self._is_urgent = self._is_brisk = False
+        self._is_urgent = self._is_brisk = self._has_news = False
         self._in_vain = 0
         self._nap = trio.CancelScope()
         self._reviewed: dict[str, int] = {}
@@ -54,8 +54,16 @@ class ServerPoller:
             self._now.ring()
 
     def _fill_room(self) -> None:
-        if self._ledger.claims.crowded:
+        if self._ledger.claims.crowded or self._has_news:
             self._hurry()
+
+    def _hear(self) -> None:
+        """From the listener's thread. A worker with no room leaves the news to its next poll."""
+        self._has_news = True
+        every = (effect for machine in self._ledger.machines for effect in machine.effects)
+        lanes = (lane for effect in every for lane in self._effects.lanes_for(effect))
+        if self._ledger.view.wants_news or any(it.free for it in lanes):
+            self._now.ring()
 
     def _shorten_the_nap(self) -> None:
         soon = trio.current_time() + 2 * self._ledger.host.poll_seconds
@@ -78,12 +86,12 @@ class ServerPoller:
     async def run(self) -> None:
         """Until the engine fails."""
         ledger, lease = self._ledger, self._ledger.server.lease
-        ledger.server.listen(self._wants_news, self._now.ring)
+        ledger.server.listen(self._wants_news, self._hear)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._watch_the_lease, lease)
             spacing, gains, was_prompted = _CLOSEST_SECONDS, ledger.gains, False
             while ledger.view.ended is None:
-                self._is_urgent, seq = False, ledger.view.fold.seq
+                self._is_urgent, self._has_news, seq = False, False, ledger.view.fold.seq
                 await self._poll()
                 has_gained, gains = ledger.gains != gains, ledger.gains
                 is_in_vain = not has_gained and ledger.view.fold.seq != seq

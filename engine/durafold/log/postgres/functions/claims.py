@@ -1,6 +1,7 @@
 """The server's functions for sessions, and for the effects that they hold."""
 
 from durafold.log.postgres.functions import PLANNED_ONCE
+from durafold.log.server import LOOK_AHEAD
 
 # While the server was down nobody could be heard from, so that time does not count.
 HAS_LAPSED = "greatest(seen, pg_postmaster_start_time()) + lease < clock_timestamp()"
@@ -66,7 +67,6 @@ DECLARE
     room integer;
     done text[] := '{{}}';
     taken json[] := '{{}}';
-    dues bigint[] := '{{}}';
     crowded boolean[] := '{{}}';
 BEGIN
     IF last IS NULL THEN
@@ -111,15 +111,15 @@ BEGIN
     FOR it IN SELECT jsonb_array_elements(asked->'wanted') LOOP
         room := it->>2;
         FOR one IN
-            SELECT * FROM {_MAY_TAKE} AND due <= greatest(horizon, present)
+            SELECT * FROM {_MAY_TAKE} AND due <= greatest(horizon, present + {LOOK_AHEAD * 1e6:.0f})
             ORDER BY due LIMIT room FOR UPDATE SKIP LOCKED
         LOOP
             {_COUNT_THE_TRADE}
             UPDATE effects SET holder = session, tried = true WHERE id = one.id;
             taken := taken || json_build_array(
-                one.id, one.machine, one.name, one.effect, one.tried, one.note
+                one.id, one.machine, one.name, one.effect, one.tried, one.note,
+                one.due, one.due - present
             );
-            dues := dues || one.due;
             room := room - 1;
         END LOOP;
         crowded := crowded || (
@@ -128,7 +128,7 @@ BEGIN
         );
     END LOOP;
     -- The oldest first, since several classes may share a handler.
-    taken := ARRAY(SELECT t FROM unnest(taken, dues) given (t, d) ORDER BY d);
+    taken := ARRAY(SELECT t FROM unnest(taken) t ORDER BY (t->>6)::bigint);
     RETURN json_build_array(done, taken, crowded);
 END $$"""
 

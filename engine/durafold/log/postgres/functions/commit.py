@@ -35,12 +35,16 @@ _STANDING = f"""
     AND (SELECT true FROM effects WHERE id = seat.m::text)
 """
 
-STANDINGS = f"""
-    SELECT json_agg(
-        (SELECT json_build_array(upto, needs, reviews) FROM ({_STANDING}) it) ORDER BY n
-    )
-    FROM unnest($1::bigint[], $2::bigint[]) WITH ORDINALITY seat (m, e, n)
-"""
+_STANDINGS = f"""
+CREATE FUNCTION standings(seat_m bigint[], seat_e bigint[]) RETURNS json STABLE {PLANNED_ONCE} AS $$
+BEGIN
+    RETURN (
+        SELECT json_agg(
+            (SELECT json_build_array(upto, needs, reviews) FROM ({_STANDING}) it) ORDER BY n
+        )
+        FROM unnest(seat_m, seat_e) WITH ORDINALITY seat (m, e, n)
+    );
+END $$"""
 
 _GIVEN_FACTS = """unnest(
     read_m[:written], read_key[:written], read_seq[:written], row_last, row_born, row_flags,
@@ -268,13 +272,12 @@ BEGIN
         WITH given AS (
             SELECT it->>0 AS id, read_m[(it->>1)::integer] AS m, read_key[(it->>1)::integer] AS k,
                 it->>2 AS name, it->>3 AS effect, (it->>4)::bigint AS due,
-                (it->>5)::boolean AS is_due, (it->>6)::boolean AS is_new, (it->>7)::bigint AS taker
+                (it->>5)::bigint AS longest, (it->>6)::boolean AS is_new, (it->>7)::bigint AS taker
             FROM jsonb_array_elements(more->'effects') it
         ), put AS (
             INSERT INTO effects (id, machine, key, name, effect, due, holder, tried)
             SELECT id, m, k, name, effect,
-                CASE WHEN is_due THEN least(due, (1e6 * extract(epoch FROM now()))::bigint)
-                ELSE due END,
+                least(due, (1e6 * extract(epoch FROM now()))::bigint + longest),
                 (SELECT s.id FROM sessions s WHERE s.id = taker AND (
                     SELECT true FROM effects o WHERE o.due IS NULL AND o.machine = m AND o.key = k
                     AND o.effect = given.effect AND o.holder <> taker LIMIT 1
@@ -308,4 +311,4 @@ BEGIN
     RETURN json_build_array('done', seen, '{{}}'::integer[], '{{}}'::integer[], taken);
 END $$"""
 
-ALL = (_OUTLOOK, _NEWS, _COMMIT_BATCH)
+ALL = (_OUTLOOK, _STANDINGS, _NEWS, _COMMIT_BATCH)
