@@ -4,6 +4,7 @@ A longer run than the suite's: python -m tests.runtime.postgres.kills ROUNDS [po
 """
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -149,7 +150,7 @@ def _check_log(server, told):
 
     with open_engine(server.url(), MACHINES, handlers=[work]) as engine:
         eventually(lambda: not engine.pending_effects(task), 100)
-        records = [it for it, _ in zip(engine.subscribe(), range(engine.seq), strict=False)]
+        records = list(itertools.islice(engine.subscribe(), engine.seq))
         states = {it: engine.states(it) for it in (tally, task)}
     assert [it.seq for it in records] == list(range(1, len(records) + 1))
     replayed = read_log(server.url(), [tally, task], use_table=False)

@@ -55,6 +55,7 @@ _WAITED_IN_VAIN = (b"55P03", b"40P01")
 _MISSING = (b"3F000", b"42P01", b"42883")
 """No such schema, table or function."""
 
+# A name that came with the connection would be left by PgBouncer to its next client that has none.
 _ASK_ABOUT_US = """
     SELECT pg_backend_pid(),
         (SELECT extract(epoch FROM backend_start)::text
@@ -63,7 +64,8 @@ _ASK_ABOUT_US = """
         (SELECT CASE
             WHEN setting = 'off' OR setting = 'local' AND source <> 'client' THEN 'on' ELSE setting
         END FROM pg_settings WHERE name = 'synchronous_commit'),
-        current_setting('synchronous_standby_names')
+        current_setting('synchronous_standby_names'),
+        CASE WHEN pg_backend_pid() = $1 THEN set_config('application_name', $2, false) END
 """
 
 _BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED",)
@@ -75,7 +77,8 @@ _SETTLE_IN = """
         set_config('search_path', quote_ident($1), true),
         set_config('synchronous_commit', $2, true),
         set_config('lock_timeout', $3, true),
-        pg_try_advisory_xact_lock_shared($4),
+        set_config('application_name', $4, true),
+        pg_try_advisory_xact_lock_shared($5),
         set_config('enable_seqscan', 'off', true),
         set_config('enable_bitmapscan', 'off', true),
         set_config('enable_sort', 'off', true),
@@ -128,7 +131,6 @@ class Silent(Unreachable):
 def dial(address: Address, writable: bool, kind: type[C], **more: str) -> C:
     """Raises outside the handlers: psycopg's errors quote the URL, or carry the connection."""
     defaults = {
-        "application_name": f"durafold process {os.getpid()} on {socket.gethostname()}",
         "connect_timeout": str(max(2, round(2 * address.lease))),
         "target_session_attrs": "primary",
         **more,
@@ -185,12 +187,16 @@ class Connection:
         self._pq.notice_handler = lambda it: note(
             it.error_field(pq.DiagnosticField.SOURCE_FUNCTION)
         )
+        name = str(conninfo_to_dict(address.conninfo()).get("application_name", "")) or (
+            f"durafold process {os.getpid()} on {socket.gethostname()}"
+        )
         _open.add(self)
         try:
             if self._pq.server_version < OLDEST_SERVER * 10000:
                 raise UsageError(f"{address} is older than PostgreSQL {OLDEST_SERVER}: upgrade it")
             self._pq.enter_pipeline_mode()
-            pid, self.started, encoding, durability, self._standbys = self._run((_ASK_ABOUT_US,))[0]
+            [about] = self._run((_ASK_ABOUT_US, self._pq.backend_pid, name))
+            pid, self.started, encoding, durability, self._standbys, _ = about
             if encoding not in (b"UTF8", b"SQL_ASCII"):
                 raise UsageError(
                     f"the database {address} is encoded in {encoding.decode()}: use one in UTF8"
@@ -202,7 +208,7 @@ class Connection:
         self.is_pooled = self.pid != self._pq.backend_pid
         """A pooler makes up the number that a client is told."""
         patience, mark = round(address.lease * 500), lock_key(address, "transaction")
-        self._settings = (_SETTLE_IN, address.schema, durability.decode(), patience, mark)
+        self._settings = (_SETTLE_IN, address.schema, durability.decode(), patience, name, mark)
 
     def call(self, *statements: Statement, then: Statement | None = None) -> list[Row]:
         """One round trip and one transaction, which gives all their rows. `then` follows its
