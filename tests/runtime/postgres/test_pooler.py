@@ -167,7 +167,7 @@ def test_the_commands_verbs_work(url, place, pooler, tmp_path):
     assert "idle" in run("list", "journal", *APP) and "durafold_" in run("metrics")
     for verb in (["verify", *APP], ["doctor"], ["retry", "t"], ["compact", *APP]):
         run(*verb)
-    run("erase", "journal", "k", "--yes", *APP)
+    run("erase", "journal", "k", *APP)
     assert "sent" not in run("export")
     with open_engine(url, everything, handlers=[finish]) as engine:
         engine.wait(task, "t", is_done, timeout=100)
