@@ -71,6 +71,7 @@ def finish(effect: Work, attempt):
     return Finish()
 
 
+@pytest.mark.thorough
 def test_racing_writers_and_their_subscribers_see_one_order_and_the_application_sees_nothing(
     url, pooler, place
 ):
@@ -146,6 +147,7 @@ def test_compaction_and_erasure_work_beside_another_engine(url, place):
     assert "kept secret" in exported and exported.count("secret") == 1
 
 
+@pytest.mark.thorough
 def test_the_commands_verbs_work(url, place, pooler, tmp_path):
     def run(*arguments, **options):
         return invoke(*arguments, "--data-dir", url, **options).out
@@ -200,6 +202,7 @@ def test_the_death_of_the_pooler_is_ridden_out_and_cancels_no_attempt(place, poo
         assert other.seq == 3 and [it.cancelled for it in attempts] == [False]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("how", ["drop_request", "drop_reply", "no_commit"])
 def test_a_commit_that_is_lost_on_the_way_to_the_pooler_or_back_happens_once(place, pooler, how):
     with (
