@@ -55,5 +55,6 @@ class Entry(Struct, omit_defaults=True, gc=False):
         return zlib.crc32(msgspec.json.encode(self))
 
     def continues(self, previous: "Entry") -> bool:
-        """Whether the same call of `decide` gave this entry and the one before it."""
-        return self.commit != 0 and self.part == previous.part
+        """Whether the same call of `decide` gave this entry and an earlier one."""
+        is_same_commit = self.commit != 0 and self.commit == (previous.commit or previous.seq)
+        return is_same_commit and self.part == previous.part

@@ -78,3 +78,18 @@ async def test_a_result_gets_its_turn_at_an_instance_that_memory_has_no_room_for
             assert (await engine.get(account, "hot")).balance == 3
     finally:
         await trio.to_thread.run_sync(opening.__exit__, None, None, None)
+
+
+async def test_a_wait_sees_the_state_between_two_commits_that_it_learns_of_together(place, link):
+    def commit_twice():
+        with blocking.open_engine(place.url, [account]) as other:
+            for mark in ("first", "second"):
+                other.send_all([Send(account, key, Move(mark, 1)) for key in "ba"])
+
+    def is_first(state):
+        if state.last == "":
+            link.before(b"SELECT outlook(", commit_twice)
+        return state.last != ""
+
+    async with open_engine(through(place, link), [account]) as engine:
+        assert (await engine.wait(account, "a", is_first)).last == "first"
