@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from durafold.core.errors import Error, Stranded, WaitTimeout
+from durafold.core.errors import Error, Stranded, Unreachable, WaitTimeout
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Send
 from durafold.core.queries import Page, query_of
@@ -68,10 +68,22 @@ class Front:
         self._refresh()
         return self._reads.states(machine)
 
-    def _look(self, machine: str, key: str, look: Callable[[Cache, Instance | None], T]) -> T:
+    def _look(
+        self,
+        machine: str,
+        key: str,
+        look: Callable[[Cache, Instance | None], T],
+        fresh: bool = False,
+    ) -> T:
+        """Unless it must be `fresh`, the last that is known will do while the server is away."""
+
         def read(cache: Cache) -> T:
-            if cache.has_table:
-                cache.fetch([(machine, key)])
+            try:
+                if cache.has_table:
+                    cache.fetch([(machine, key)])
+            except Unreachable:
+                if fresh or not cache.has((machine, key)):
+                    raise
             with cache.lock:
                 return look(cache, cache.get(machine, key))
 
@@ -141,6 +153,7 @@ class Front:
                 machine.name,
                 key,
                 lambda cache, it: cache.state(machine, key) if it and it.version else None,
+                fresh=True,
             )
 
         is_quick = ledger.sound and not ledger.remote and self._is_at_hand(machine, key)

@@ -116,6 +116,18 @@ def test_while_the_server_is_away_sends_give_up_reads_go_on_and_the_engine_recov
             assert (record.result().seq, sending.result().state.lines) == (1, ("a", "b"))
 
 
+@pytest.mark.parametrize("key", ["k", "once missing"])
+def test_get_gives_no_outdated_state_when_the_server_goes_away_in_its_middle(place, relay, key):
+    with open_engine(place.at(relay), [journal]) as one, open_engine(place.url, [journal]) as other:
+        one.send(journal, "k", write("a"))
+        before = one.get(journal, key)
+        other.send(journal, key, write("b"))
+        relay.strike(b"SELECT news(", "drop_request", then=relay.cut)
+        with pytest.raises(Unreachable):
+            one.get(journal, key)
+        assert one.state(journal, key).lines == (before.lines if before else ())
+
+
 HOLDER = """
     from durafold import Machine
     first = ["holding"]

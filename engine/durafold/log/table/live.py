@@ -124,26 +124,20 @@ class LiveCache(Cache):
         return load(self.source, self.reading, self.shelves[machine], [key], True)[key][1]
 
     def fetch(self, names: Iterable[Name]) -> None:
-        """While the server is away, the last that is known has to do."""
         with self.lock:
             wanted = [it for it in names if it[0] in self.shelves]
             for name in filter(self.clean.__contains__, wanted):
                 self.clean.move_to_end(name)
             wanted = [it for it in wanted if not self.is_current(it)]
         while wanted:
-            try:
-                if (outage := self.outage()) is not None:
-                    raise Unreachable(str(outage))
-                if self.turn.acquire(timeout=0.05):
-                    try:
-                        self.check([it for it in wanted if not self.is_current(it)])
-                        return
-                    finally:
-                        self.turn.release()
-            except Unreachable:
-                if not all(it in self.clean for it in wanted):
-                    raise
-                return
+            if (outage := self.outage()) is not None:
+                raise Unreachable(str(outage))
+            if self.turn.acquire(timeout=0.05):
+                try:
+                    self.check([it for it in wanted if not self.is_current(it)])
+                    return
+                finally:
+                    self.turn.release()
 
     def check(self, names: Iterable[Name]) -> bool:
         """Needs `turn`. Brings them up to now. False if a commit would have found all current."""
