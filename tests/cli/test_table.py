@@ -169,3 +169,14 @@ def test_why_counts_the_events_that_a_base_stands_for(log):
     call(log, "compact", *app())
     put(log, a=Ticket("open"))
     assert call(log, "why", "a").out.startswith("ticket a has had 2 events.")
+
+
+def test_verify_says_what_new_code_would_erase(log):
+    put(log, a=Ticket(), b=Ticket("wrong"))
+    call(log, "compact", *app())
+    put(log, c=Ticket())
+    assert "2 instances would be erased when" in call(log, "verify", *app("patient")).out
+    [report] = objects(log, "verify", *app("hasty"), status=1)
+    assert report["error"]["code"] == "would_erase"
+    assert report["machines"][-1]["erased"] == {"count": 2, "first": ["a", "c"]}
+    assert "would be erased at once" in call(log, "verify", *app("hasty"), "--may-erase").out

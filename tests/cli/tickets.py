@@ -53,6 +53,10 @@ timed = Machine("ticket", Ticket, decide, evolve, index=("at", "due", "rank", "p
 slow = Machine("ticket", Ticket, decide, evolve, index=("timeout",))
 choking = Machine("ticket", Ticket, decide, _choke, index=("phase", "total"))
 strict = Machine("ticket", Ticket, decide, evolve, invariants=[_is_not_wrong])
+hasty = Machine("ticket", Ticket, decide, evolve, final=_is_not_wrong, retain=datetime.timedelta())
+patient = Machine(
+    "ticket", Ticket, decide, evolve, final=_is_not_wrong, retain=datetime.timedelta(days=1)
+)
 namesake = Machine("process", Ticket, decide, evolve)
 
 

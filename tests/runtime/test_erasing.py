@@ -35,6 +35,7 @@ from tests.runtime.tickets import (
 )
 from tests.support import postgres
 from tests.support.hosts import simulated
+from tests.support.invoking import invoke
 from tests.support.machines import Finish, Task, Want, Work, decide_task, evolve_task, task
 from tests.support.programs import contents, eventually, program
 
@@ -351,3 +352,23 @@ async def test_a_final_that_raises_keeps_the_instance_and_warns_once(autojump_cl
         await trio.sleep(5)
         assert list(engine.states(machine)) == ["a", "b"]
     assert caplog.messages == ["final of ticket raises ValueError, so such instances are kept"]
+
+
+@pytest.mark.parametrize("by", ["the engine", "the command"])
+def test_erasing_a_key_whose_only_commit_was_torn_takes_the_copy_of_that(tmp_path, by):
+    with open_engine(tmp_path, [ticket]) as engine:
+        engine.send(ticket, "other", Note())
+    (segment,) = tmp_path.glob("log/*.log")
+    torn = b'{"seq":2,"machine":"ticket","key":"k","data":{"email":"%b' % SECRET.encode()
+    segment.write_bytes(segment.read_bytes().rstrip(b"\0") + torn)
+    with open_engine(tmp_path, [ticket]) as engine:
+        engine.send(ticket, "other", Note())
+        assert SECRET.encode() in next(tmp_path.glob("log/torn-*")).read_bytes()
+        if by == "the engine":
+            assert engine.erase(ticket, "k") is False
+        else:
+            assert (
+                "has no ticket"
+                in invoke("erase", "ticket", "k", "--data-dir", tmp_path, status=1).err
+            )
+    assert SECRET.encode() not in stored(tmp_path)

@@ -422,3 +422,14 @@ def test_no_statement_costs_more_in_a_table_of_four_times_the_size(tmp_path, mon
     monkeypatch.setattr(search, "_MOST_SORTED", 100)
     few, many = list(dearest(1200)), list(dearest(4800))
     assert [(n, few[n], it) for n, it in enumerate(many) if it > few[n] + 3] == []
+
+
+def test_an_engine_says_once_that_it_is_building_a_large_table(tmp_path, monkeypatch, caplog):
+    with open_engine(tmp_path, [ticket]) as engine:
+        engine.send_all(openings(300))
+        engine.send_all(openings(300))
+    monkeypatch.setattr("durafold.log.table.opening.CACHE_BYTES", 0)
+    for _ in range(2):
+        with open_engine(tmp_path, [ticket], **SMALL):
+            pass
+    assert caplog.text.count("is being built from the log") == 1

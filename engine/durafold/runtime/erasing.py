@@ -184,6 +184,9 @@ class Eraser:
                     with saying_what_is_gone([name] if existed else []):
                         async with self._upkeep() as upkeep:
                             await self.scrub(upkeep)
+                if not existed:  # Its only commit may have been torn, and a copy of that kept.
+                    async with self._upkeep() as upkeep:
+                        await self._aside(upkeep.drop_copies)
         except BaseException:
             self._scrub_look = -math.inf
             self.bell.ring()

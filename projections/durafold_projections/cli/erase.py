@@ -133,6 +133,8 @@ async def _erase(
             failure = refusal
         with saying_what_is_gone([it for it in names if it[1] in erased]):
             await runtime.eraser.scrub(upkeep)
+        if names and not erased and failure is None:  # Their only commits may have been torn.
+            upkeep.drop_copies()
     return erased, failure
 
 

@@ -34,6 +34,7 @@ _CODES = {"unreadable": UnreadableEvent.code, "failing": MachineFault.code}
     multiple=True,
     help="A machine that --app may lack, since another program has it or it is retired.",
 )
+@click.option("--may-erase", is_flag=True, help="Let new code's `retain` erase instances at once.")
 @click.option(
     "-n", "limit", type=click.IntRange(1), default=10, metavar="N", help="List N of each kind [10]."
 )
@@ -43,6 +44,7 @@ def verify(
     apps: tuple[str, ...],
     against: tuple[str, ...],
     without: tuple[str, ...],
+    may_erase: bool,
     limit: int,
     config_file: str | None,
     data_dir: str | None,
@@ -69,7 +71,8 @@ def verify(
         raise
     lost = [it for it in found.lacking if machines and it.machine not in without]
     overdue = overdue_scrub(source)
-    failures = [it for it in (next(_failures(found, lost), None), found.damage, overdue) if it]
+    first = next(_failures(found, lost, set() if may_erase else given), None)
+    failures = [it for it in (first, found.damage, overdue) if it]
     failure = failures[0] if failures else None
     for other in failures[1:]:
         click.echo(plain(f"durafold: {other}"), err=True)
@@ -88,7 +91,7 @@ def verify(
         raise failure
 
 
-def _failures(found: DryRun, lost: list[Lacking]) -> Iterator[Refused]:
+def _failures(found: DryRun, lost: list[Lacking], guarded: set[str]) -> Iterator[Refused]:
     for it in found.machines:
         for one in it.stranded.first:
             which = counted(it.stranded.count, "instance")
@@ -98,6 +101,12 @@ def _failures(found: DryRun, lost: list[Lacking]) -> Iterator[Refused]:
         if left := it.effects["left"].count:
             said = f"{counted(left, 'effect')} of {it.machine} would wait for newer code"
             yield Refused(Stranded.code, said)
+        if it.erased.count and it.machine in guarded and not it.known:
+            yield Refused(
+                "would_erase",
+                f"{counted(it.erased.count, 'instance')} of {it.machine} would be erased at once, "
+                "for good. If `final` and `retain` are meant to do that, give --may-erase",
+            )
     if lost:
         yield Refused(
             "machine_not_loaded",

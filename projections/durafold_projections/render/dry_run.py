@@ -33,6 +33,9 @@ def outlook_lines(it: Outlook) -> Iterator[str]:
         lambda one: plain(f"{one.key} ({one.reason}): {one.problem}"),
     )
     yield from _section("broke an invariant", "instance", it.broken, lambda one: plain(one.problem))
+    yield from _section("would be erased at once", "instance", it.erased, plain)
+    if it.ended:
+        yield f"  {counted(it.ended, 'instance')} would be erased when `retain` runs out"
     if it.instances:
         yield from _states(it.states)
     if kept := it.effects["kept"].count:

@@ -19,13 +19,13 @@ from durafold.log.receipts import NULL
 from durafold.log.store import Source
 from durafold.log.stored_states import is_recipe
 from durafold.log.table.database import TableDamaged, TableLost
-from durafold.log.table.rows import Folded
+from durafold.log.table.rows import Folded, Trace, ended_at
 from durafold.runtime.matching import Code, Plan, standing
 from durafold_projections.views import table_check
 from durafold_projections.views.changes import Change, as_data, changes, compare
 from durafold_projections.views.history import History, InvariantBroken
 from durafold_projections.views.selecting import Report, select
-from durafold_projections.views.stored import TRIES, saved_states
+from durafold_projections.views.stored import TRIES, microseconds, saved_states
 
 T = TypeVar("T")
 
@@ -35,6 +35,8 @@ FATES = ("kept", "opened", "back", "withdrawn", "closed", "left", "stranded")
 _Stored = tuple[str, int, int, Raw]
 """A key, its version, the version of its state's class, and the state."""
 
+_LOOK = 120 * 10**6
+"""The microseconds for which an open engine may leave an instance whose `retain` has run out."""
 _MOST_CHANGES = 5
 _MOST_PROBLEMS = 1000
 """Different ones, of the unreadable events of one machine. A message may hold a value."""
@@ -103,6 +105,10 @@ class Outlook(Struct):
     unreadable: Some[Unreadable] = msgspec.field(default_factory=Some)
     stranded: Some[Trouble] = msgspec.field(default_factory=Some)
     broken: Some[Trouble] = msgspec.field(default_factory=Some)
+    erased: Some[str] = msgspec.field(default_factory=Some)
+    """The keys of those whose `retain` has run out."""
+    ended: int = 0
+    """How many others are final, and wait for that."""
     states: States = msgspec.field(default_factory=States)
     effects: dict[str, Some[Fate]] = msgspec.field(
         default_factory=lambda: {it: Some() for it in FATES}
@@ -148,6 +154,7 @@ class _Run:
         self._broken: dict[tuple[str, str], str] = {}
         self._named = NamedRevisions()
         self._last: dict[tuple[str, str], tuple[int, str]] = {}
+        self._changed_at: dict[tuple[str, str], int] = {}
         self._gone: dict[tuple[str, str], int] = {}
         """The `seq` of each key's last erasure or placeholder. What came before does not count."""
         self._damage: Refused | None = None
@@ -163,6 +170,8 @@ class _Run:
         self._named.take(entries)
         for it in entries:
             self._last[name := (it.machine, it.key)] = it.seq, it.type
+            if not it.type.startswith(notices.PREFIX):
+                self._changed_at[name] = it.at
             if it.type in notices.GONE:
                 self._gone[name] = it.seq
                 for known in (self._alike, self._differing, self._broken):
@@ -283,7 +292,23 @@ class _Run:
                 found.broken.add(Trouble(key, "invariant", problem), limit)
         for it in self._unreadable(machine, table, history):
             found.unreadable.add(it, limit)
+        if machine._retains is not None:
+            self._count_the_ended(machine, table, found)
         return found
+
+    def _count_the_ended(self, machine: AnyMachine, table: Table, found: Outlook) -> None:
+        name, times, now = machine.name, self._changed_at, microseconds()
+        base, retains = self._source.base(), machine._retains or 0
+        for part in base.tables(name) if base else ():
+            for key, stored in part.instances.items():
+                times.setdefault((name, key), stored.at or now)
+        for key, it in table.instances.items():
+            at = ended_at(machine, Trace(at=times.get((name, key), now)), it)
+            if at is not None and it.version:
+                if at + retains + min(retains, _LOOK) <= now:
+                    found.erased.add(key, self._limit)
+                else:
+                    found.ended += 1
 
     def _unreadable(self, machine: AnyMachine, table: Table, history: History) -> list[Unreadable]:
         """A fold passes over all that follows an instance's first fault, so this reads it again."""

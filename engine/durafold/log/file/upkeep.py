@@ -18,7 +18,7 @@ from durafold.log.erasure import Targets, scrubbed
 from durafold.log.file import frames
 from durafold.log.file.base import write_base
 from durafold.log.file.disk import install, opened, remove_folder, storage_error
-from durafold.log.file.folder import BaseHeader, Folder, Header, Seal
+from durafold.log.file.folder import FORMAT, BaseHeader, Folder, Header, Seal
 from durafold.log.file.reader import FileReader
 from durafold.log.file.snapshots import end_snapshots
 from durafold.log.pace import Pace
@@ -125,7 +125,7 @@ class FileUpkeep:
                         disk.remove(f"{folder.log}/{name}")
             disk.sync_folder(folder.log)
             names = disk.list(folder.root)
-            if "snapshots" in names:
+            if "snapshots" in names and folder.chain()[-1].durafold == FORMAT:
                 end_snapshots(folder)
             if "log.loading" in names:
                 remove_folder(disk, f"{folder.log}.loading")

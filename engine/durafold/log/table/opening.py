@@ -168,6 +168,8 @@ def _load_base(cache: Cache, base: Base, shelves: list[Shelf], now: int) -> None
 def make_room(cache: Cache, now: int, upto: int | None = None) -> None:
     """For one who reads much of the log at once. Where the table can't be written, memory grows."""
     if cache.unsaved > cache.patience:
+        if not cache.has_table and cache.unsaved > CACHE_BYTES:
+            log.warning("the table of instances is being built from the log, and commands wait")
         try:
             has_saved = save(cache, now, upto)
         except (TableLost, Unreachable):
