@@ -30,6 +30,11 @@ _READ_ONLY, _IO, _FULL, _CANT_OPEN, _MEMORY = 8, 10, 13, 14, 7
 
 
 def _rows(parameter: str, columns: Columns) -> str:
+    return _picking(parameter, *columns)
+
+
+@functools.cache
+def _picking(parameter: str, *columns: str) -> str:
     picked = (f"json_extract(value, '$[{n}]') AS {name}" for n, name in enumerate(columns))
     return f"(SELECT {', '.join(picked)} FROM json_each({parameter}))"
 
@@ -71,15 +76,21 @@ def run(connection: "Connection", statement: Statement) -> list[bytes]:
 
 @contextlib.contextmanager
 def translating(where: str) -> Iterator[None]:
-    import sqlite3
-
     try:
         yield
-    except FileNotFoundError:
+    except Exception as error:
+        _translate(error, where)
+        raise
+
+
+def _translate(error: Exception, where: str) -> None:
+    import sqlite3
+
+    if isinstance(error, FileNotFoundError):
         raise TableLost(f"the table of instances in {where} was deleted") from None
-    except OSError as error:
+    if isinstance(error, OSError):
         raise storage_error(error, f"use the table of instances in {where}") from error
-    except (sqlite3.Error, UnicodeDecodeError, MemoryError) as error:
+    if isinstance(error, (sqlite3.Error, UnicodeDecodeError, MemoryError)):
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == _FULL:
             raise DiskFull(f"can't write {where}: the disk is full") from None
@@ -94,13 +105,16 @@ class _Pools:
     drops the process's locks on it."""
 
     def __init__(self) -> None:
-        self.guard = threading.Condition(threading.Lock())
-        self.busy = 0
+        self.lock = threading.Lock()
+        self.guard = threading.Condition(self.lock)
+        self.busy = self.waiting = 0
         self.every: weakref.WeakSet[FolderDatabase] = weakref.WeakSet()
 
     def quieten(self) -> None:
         self.guard.acquire()
+        self.waiting += 1
         self.guard.wait_for(lambda: not self.busy)
+        self.waiting -= 1
         for database in list(self.every):
             database._close_idle()
 
@@ -171,37 +185,42 @@ class FolderDatabase:
 
     @contextlib.contextmanager
     def _connection(self, fresh: bool = False) -> Iterator["Connection"]:
-        with _pools.guard:
+        with _pools.lock:
             _pools.busy += 1
-            _pools.every.add(self)
-            held = self._idle.pop() if self._idle and not fresh else None
+            if (held := self._idle.pop() if self._idle and not fresh else None) is None:
+                _pools.every.add(self)
         keep, path = False, held[1] if held else None
         try:
-            with translating(self._folder):
-                if held is not None and self._wal(held[1]) != held[2]:
-                    stale, held = held[0], None
-                    stale.close()
-                if held is None:
-                    if (path := self._current()) is None:
-                        raise TableLost("the table of instances was deleted")
-                    self._last = path
-                    held = self._connect(path), path, self._wal(path)
-                yield held[0]
+            if held is not None and self._wal(held[1]) != held[2]:
+                stale, held = held[0], None
+                stale.close()
+            if held is None:
+                if (path := self._current()) is None:
+                    raise TableLost("the table of instances was deleted")
+                self._last = path
+                held = self._connect(path), path, self._wal(path)
+            yield held[0]
             keep = not fresh
-        except StorageError as error:
+        except Exception as error:
             # SQLite has many ways to say that its files went from under it.
-            if type(error) is StorageError and self._was_deleted(path, held[2] if held else 0):
+            if self._was_deleted(path, held[2] if held else 0):
                 raise TableLost("the table of instances was deleted") from error
+            _translate(error, self._folder)
             raise
         finally:
-            with _pools.guard:
-                if held is not None and keep and len(self._idle) < _MOST_IDLE and not self._closed:
-                    self._idle.append(held)
-                    held = None
-            if held is not None:
+            self._give_back(held, keep)
+
+    def _give_back(self, held: tuple["Connection", str, int] | None, keep: bool) -> None:
+        if held is not None and not (keep and len(self._idle) < _MOST_IDLE and not self._closed):
+            held[0].close()
+            held = None
+        with _pools.lock:
+            if held is not None and self._closed:
                 held[0].close()
-            with _pools.guard:
-                _pools.busy -= 1
+            elif held is not None:
+                self._idle.append(held)
+            _pools.busy -= 1
+            if _pools.waiting:
                 _pools.guard.notify_all()
 
     def prepare(self, fields: int) -> bool:

@@ -42,6 +42,8 @@ _LARGE_BYTES = 1 << 20
 _FEW_ENTRIES = 16
 _MOST_PASSED = 256
 """Instances in use that one `trim` looks past."""
+_MOST_RELEASED = 2000
+"""By one `trim`, unless far too much is held. A saving frees tens of thousands at once."""
 
 
 class Cache(Fold):
@@ -162,13 +164,17 @@ class Cache(Fold):
         self.unsaved += trace.weight
 
     def trim(self) -> None:
-        self.command_ids.forget()
+        if self.command_ids.found:
+            self.command_ids.forget()
         if self.weight <= self.limit or not self.clean:
             return
         with self.lock:
-            passed = 0
+            passed, before = 0, len(self.clean)
             while self.weight - self._largest[1] > self.limit:
                 if passed >= min(len(self.clean), _MOST_PASSED):
+                    return
+                is_enough = before - len(self.clean) >= _MOST_RELEASED
+                if is_enough and self.weight - self.unsaved <= 2 * self.limit:
                     return
                 if self.in_use(name := next(iter(self.clean))):
                     self.clean.move_to_end(name)
@@ -205,9 +211,20 @@ class Cache(Fold):
         self.last, self.seq, self.sound = entries[-1], entries[-1].seq, sound
 
     def adopt(self, entries: list[Entry], after: dict[Name, Instance]) -> None:
-        sound, self.sound = self.sound, False
-        self._follow(entries)
-        super().adopt(entries, after)
+        sound, self.sound, grown = self.sound, False, 0
+        for entry in entries:  # They are all new, and none is a notice.
+            trace = self.dirty.get((entry.machine, entry.key))
+            if trace and trace.born and trace.spans and entry.seq - trace.seq <= GAP:
+                trace.seq = trace.spans[-1] = entry.seq
+                trace.at = entry.at
+                size = len(entry.data) + _NEW * len(entry.opened)
+                trace.weight += size
+                grown += size
+            else:
+                self._follow([entry])
+        self.weight += grown
+        self.unsaved += grown
+        Fold.adopt(self, entries, after)
         self.sound = sound
 
     def _follow(self, entries: list[Entry]) -> list[Entry]:
@@ -256,10 +273,14 @@ class Cache(Fold):
         """Plain events of one machine take a step for each instance that has just had others,
         which saves a third of a replay. Returns the entries of the other instances."""
         machine, start = entries[0].machine, entries[0].seq
-        sizes = [len(it.data) for it in entries if it.machine == machine and not it.opened]
+        code = self.tables[machine].machine if machine in self.tables else None
+        events = self.lineage.codecs[code].current if code else ()
+        sizes = [
+            len(it.data)
+            for it in entries
+            if it.type in events and it.machine == machine and not it.opened
+        ]
         if len(sizes) < len(entries):
-            return entries
-        if any(it.startswith(notices.PREFIX) for it in {it.type for it in entries}):
             return entries
         latest, others = {it.key: it for it in entries}, set()
         share, dirty, near = sum(sizes) // len(latest), self.dirty, start - GAP

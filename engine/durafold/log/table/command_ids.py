@@ -14,13 +14,13 @@ class CommandIds:
     """For whoever commits. What it has fetched is at hand until `forget`."""
 
     def __init__(self) -> None:
-        self._found: dict[tuple[str, str], Remembered | None] = {}
+        self.found: dict[tuple[str, str], Remembered | None] = {}
         self._in_window: dict[tuple[str, int], bool] = {}
         """By machine and commit."""
 
     def forget(self) -> None:
-        if self._found:
-            self._found, self._in_window = {}, {}
+        if self.found:
+            self.found, self._in_window = {}, {}
 
     def fetch(self, cache: "Cache", wanted: Iterable[tuple[str, str, str]]) -> None:
         """By machine, key and command id."""
@@ -33,20 +33,20 @@ class CommandIds:
             if found is None and shelf.seat is not None:
                 missing.setdefault(machine, []).append((key, id, erased))
             else:
-                self._found[machine, id] = _unless_erased(found, erased)
+                self.found[machine, id] = _unless_erased(found, erased)
         for machine, some in missing.items():
             shelf = cache.shelves[machine]
             assert shelf.seat is not None
             stored = cache.reading.receipts(shelf.seat, shelf.saved, [it[:2] for it in some])
             for _, id, erased in some:
-                self._found[machine, id] = _unless_erased(stored.get(id), erased)
+                self.found[machine, id] = _unless_erased(stored.get(id), erased)
 
     def recall(
         self, cache: "Cache", machine: AnyMachine, key: str, command_id: str, now: int
     ) -> Remembered | None:
-        if (name := (machine.name, digest(key, command_id))) not in self._found:
+        if (name := (machine.name, digest(key, command_id))) not in self.found:
             self.fetch(cache, [(machine.name, key, command_id)])
-        found = self._found[name]
+        found = self.found[name]
         if found is None or found.at >= now - machine._remembers:
             return found
         if (commit := (machine.name, found.commit)) not in self._in_window:

@@ -1,6 +1,7 @@
 """Every query of the table. Each is one statement, so it sees one moment."""
 
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
@@ -171,13 +172,17 @@ class Reading:
         lookup = f"(SELECT data FROM {table} WHERE {owner} AND {column} = g.key)"
         return f"(SELECT {self._lines(lookup)} FROM {self._rows('$3', _KEYS)} g)"
 
-    def lookup(self, seat: Seat, known: int, keys: Collection[str]) -> Found:
+    @cached_property
+    def _of_keys(self) -> str:
         columns = [
             self._each("table_instances", "machine = $1"),
             self._each("table_states", "edition = $2"),
         ]
+        return ", ".join(columns)
+
+    def lookup(self, seat: Seat, known: int, keys: Collection[str]) -> Found:
         spelled = as_json([[spell_text(it)] for it in keys])
-        lines = self._ask(seat, known, ", ".join(columns), spelled)
+        lines = self._ask(seat, known, self._of_keys, spelled)
         facts = {it.key: it for it in rows.unseal_facts(lines[0])}
         states = {it.key: it for it in rows.unseal_folded(lines[1])}
         if not states.keys() <= facts.keys() <= set(keys):
