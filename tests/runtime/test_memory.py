@@ -297,6 +297,17 @@ async def test_a_replay_with_command_ids_does_not_cost_the_square_of_a_state(mon
         assert (await engine.send(board, "k", Pin(0), command_id="77")).version == 78
 
 
+async def test_a_replay_keeps_the_latest_of_many_large_states(monkeypatch):
+    async with simulated(drive := Drive(), [journal]) as engine:
+        await engine.send(journal, "k", write("x" * 20_000))
+        for n in range(150):
+            await engine.send(journal, "k", write("y"), command_id=str(n))
+    encoded = counting(monkeypatch, Codec, "encode_state")
+    async with simulated(drive, [journal]) as engine:
+        assert 20 < len(encoded) < 40
+        assert len((await engine.send(journal, "k", write(), command_id="130")).state.lines) == 132
+
+
 async def test_a_send_costs_nothing_for_the_subscribers_of_other_keys(monkeypatch):
     async def listen(key):
         async for record in engine.subscribe(machine=ticket, key=key):

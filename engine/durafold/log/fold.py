@@ -227,7 +227,7 @@ class Fold:
                 if entry.opened or entry.closed or entry.upgrade:
                     settle(instance, entry)
                 if entry.command_id and receipts is not None:
-                    receipts.add(entry, codec, state, version)
+                    receipts.add(entry, codec, state, version, entries)
         finally:
             instance.state, instance.version = state, version
         self.last = entries[-1]

@@ -1,7 +1,9 @@
 """What commands with a `command_id` led to."""
 
+import bisect
 import contextlib
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -17,6 +19,8 @@ _SMALL_BYTES = 1024
 """Each command id earns this much room for states."""
 _MOST_LARGE = 1024
 _EVENT_BYTES = 300
+_LAST_BYTES = 512 << 10
+"""Of the states that one instance passes through in one batch, or one chunk of a replay."""
 
 
 class Outcome(Struct, array_like=True, gc=False):
@@ -70,8 +74,19 @@ class Receipts:
         self._allowance = limits.REMEMBERED_STATE_BYTES
         self._large: dict[str, int] = {}
         """The last size of some states that are not small."""
+        self._among = (0, 0)
+        self._seqs: dict[str, list[int]] = {}
+        """By key, of the entries in that stretch that have a command id."""
 
-    def add(self, entry: Entry, codec: Codec | None, state: Any, version: int) -> None:
+    def add(
+        self,
+        entry: Entry,
+        codec: Codec | None,
+        state: Any,
+        version: int,
+        among: Sequence[Entry] = (),
+    ) -> None:
+        """`among` are the entries that are being folded with it."""
         erased = entry.type == notices.PLACEHOLDER
         id = entry.command_id if erased else digest(entry.key, entry.command_id)
         commit, found = entry.commit or entry.seq, self.recent.get(id)
@@ -86,12 +101,24 @@ class Receipts:
         self.bytes -= len(outcome.state)
         self._allowance += len(outcome.state) - len(NULL)
         outcome.state, outcome.version = NULL, version
-        if codec is not None and state is not None:
+        if codec is not None and state is not None and not self._is_outdated(entry, among):
             self._keep_state(outcome, entry.key, codec, state)
         if not entry.type.startswith(notices.PREFIX):
             outcome.events.append((entry.seq, entry.type, entry.v, entry.data.copy()))
             self.bytes += _EVENT_BYTES + len(entry.data)
         self.bytes += len(outcome.state)
+
+    def _is_outdated(self, entry: Entry, among: Sequence[Entry]) -> bool:
+        """Of many large states of one instance, a repeat is most likely to ask for the last."""
+        if entry.key not in self._large or len(among) < 2:
+            return False
+        if self._among != (stretch := (among[0].seq, among[-1].seq)):
+            self._among, self._seqs = stretch, {}
+            for it in among:
+                if it.command_id and it.machine == entry.machine:
+                    self._seqs.setdefault(it.key, []).append(it.seq)
+        seqs = self._seqs[entry.key]
+        return (len(seqs) - bisect.bisect(seqs, entry.seq)) * self._large[entry.key] > _LAST_BYTES
 
     def keep(self, remembered: Remembered) -> None:
         self.recent.pop(remembered.id, None)
