@@ -56,19 +56,20 @@ _PARENT = """
 
 class _Told:
     def __init__(self, parent):
-        self.lines = []
+        self._by_kind = defaultdict(list)
         self.acknowledged = Counter()
         self._thread = threading.Thread(target=self._listen, args=(parent,))
         self._thread.start()
 
     def _listen(self, parent):
         while line := hear(parent):
-            self.lines.append(told := json.loads(line))
-            if told[0] == "acknowledged":
-                self.acknowledged[told[1]] += 1
+            kind, *told = json.loads(line)
+            self._by_kind[kind].append(told)
+            if kind == "acknowledged":
+                self.acknowledged[told[0]] += 1
 
     def of(self, kind):
-        return [it[1:] for it in list(self.lines) if it[0] == kind]
+        return list(self._by_kind[kind])
 
     def await_progress(self, names):
         wanted = {name: self.acknowledged[name] + 6 for name in names}
@@ -112,6 +113,7 @@ def run(server, sim, rounds, seed=0, pooler=None):
             replace(slot, "")
         told.await_progress(names.values())
         for number in range(rounds):
+            print(f"round {number + 1} of {rounds}", file=sys.stderr)
             owners.append(f"owner-{number}")
             sim.fail("create", "hold_reply")
             creates = len(sim.calls("create"))
