@@ -226,7 +226,8 @@ class Deaths:
             (only,) = self._under_suspicion
             accused = only if self.count(only).deaths >= SUSPECT_DEATHS else None
         if accused is not self._accused:
-            self._unsaved.update(self._books[it.shard] for it in (accused, self._accused) if it)
+            books = (self._books.get(it.shard) for it in (accused, self._accused) if it)
+            self._unsaved.update(filter(None, books))  # A parked effect's book has gone.
             self._accused = accused
 
     def end(self, job: Job) -> None:
