@@ -23,7 +23,7 @@ from tests.support import dumps, postgres
 from tests.support.invoking import invoke
 from tests.support.machines import everything, journal, write
 from tests.support.postgres import PASSWORD, USER, place, relay
-from tests.support.programs import REPOSITORY, hear, program
+from tests.support.programs import REPOSITORY, eventually, hear, program
 
 __all__ = ["place", "relay"]
 
@@ -145,6 +145,26 @@ def test_a_unix_socket_works_and_each_schema_is_a_log_of_its_own(place):
     fill(f"postgresql://{USER}@/postgres?host={server.folder}&port={server.port}&schema=order")
     fill(place.url, "z")
     assert [read_log(it, []).seq for it in (server.url(schema="order"), place.url)] == [3, 1]
+
+
+def test_engines_that_wait_while_another_creates_the_schema_all_open(place):
+    import psycopg
+
+    lock = connection.lock_key(find(place.url), "append")
+    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted AND objid = %s"
+
+    def open_and_send(line):
+        with open_engine(place.at(lease=120), [journal], lock_timeout=60) as engine:
+            return engine.send(journal, "k", write(line)).version
+
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(4) as pool:
+        # The server tells one session at a time to catch up on the catalog, and idle ones first.
+        holder, *_ = (stack.enter_context(psycopg.connect(place.server.url())) for _ in range(30))
+        holder.execute("SELECT pg_advisory_xact_lock(%s)", (lock,))
+        opening = [pool.submit(open_and_send, line) for line in "abcd"]
+        eventually(lambda: place.sql(waiting, (lock & 0xFFFFFFFF,)) == [(4,)])
+        holder.rollback()
+        assert sorted(it.result() for it in opening) == [1, 2, 3, 4]
 
 
 def test_reading_creates_nothing(place):

@@ -146,6 +146,13 @@ BEGIN
     END LOOP;
 END $$"""
 
+# `to_regclass` only checks the right to the schema. Its answer may be what the session knew before
+# it waited for a lock.
+_HAS_LOG = """
+    SELECT to_regclass(quote_ident($1) || '.log')::text FROM pg_class WHERE relname = 'log'
+    AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = $1)
+"""
+
 
 class Damage(CorruptLog):
     """`file` is the URL without its password, and `offset` a sequence number."""
@@ -175,7 +182,7 @@ def new_append_id() -> int:
 
 def identity(connection: Connection, address: Address) -> str:
     """Raises LogMissing if the schema has no log."""
-    if not connection.call(("SELECT to_regclass($1)::text", f'"{address.schema}".log'))[0][0]:
+    if not connection.call((_HAS_LOG, address.schema)):
         raise LogMissing(f"there is no durafold log in {address}")
     version(connection, address)
     return connection.call(("SELECT identity FROM log",))[0][0].decode()
@@ -204,7 +211,7 @@ def migrating(connection: Connection, address: Address) -> list[Statement]:
 def creating(connection: Connection, address: Address) -> list[Statement]:
     """A schema that is there already needs no right to create schemas."""
     name = f'"{address.schema}"'
-    exists = connection.call(("SELECT to_regnamespace($1)::text", name))[0][0]
+    exists = connection.call(("SELECT FROM pg_namespace WHERE nspname = $1", address.schema))
     definitions = (*_FIRST_TABLES, *_ADDED_TABLES, *_FUNCTIONS)
     return [(sql,) for sql in (*([] if exists else [f"CREATE SCHEMA {name}"]), *definitions)]
 

@@ -217,9 +217,10 @@ class LiveCache(Cache):
         self.seq, self.sound = seq, sound
 
     def adopt(self, entries: list[Entry], after: dict[Name, Instance]) -> None:
-        seq = self.seq
-        super().adopt(entries, after)
-        self.seq = seq
+        seq, sound, self.sound = self.seq, self.sound, False
+        self._follow(entries)
+        Fold.adopt(self, entries, after)
+        self.seq, self.sound = seq, sound
 
     def _follow(self, entries: list[Entry]) -> list[Entry]:
         news = []
