@@ -47,6 +47,7 @@ class Commit(NamedTuple):
 class Call(NamedTuple):
     batch: tuple[int, int, int]
     read: Table
+    seen: int
     is_awaited: bool = True
     head: int | None = None
     """The end of the log, once the instances have been checked."""
@@ -69,6 +70,9 @@ class State(NamedTuple):
     table: Table = Table()
     calls: frozenset[Call] = frozenset()
     voids: frozenset[tuple] = frozenset()
+    """Batches, each with the end of the log that its engine had seen."""
+    void_upto: int = -1
+    """Stands for those that the log has grown past."""
     denied: frozenset[tuple] = frozenset()
     """The requests whose senders were told that nothing was appended."""
 
@@ -155,7 +159,7 @@ class Commits:
         if self._is_locked(state) and self.flaw != "the void takes no lock":
             return
         if self.flaw != "no void":
-            state = state._replace(voids=state.voids | {batch})
+            state = self._void(state, batch, engine.seen)
         after = max(engine.seen, state.compacted)
         if found := [
             seq for seq, it in enumerate(state.log, 1) if seq > after and it.batch == batch
@@ -168,6 +172,13 @@ class Commits:
             yield "void, and retry", _change(state, n, phase="outdated", voids=engine.voids + 1)
             denied = state.denied | {batch[:2]}
             yield "void, and time out", _finish(state._replace(denied=denied), n)
+
+    def _void(self, state, batch, seen):
+        voids = state.voids | {(batch, seen)}
+        passed = {it for it in voids if it[1] < len(state.log)}
+        upto = max([state.void_upto, *(it[1] for it in passed)])
+        upto = -1 if self.flaw == "old voids are forgotten" else upto
+        return state._replace(voids=voids - passed, void_upto=upto)
 
     def _is_locked(self, state):
         return any(
@@ -187,7 +198,8 @@ class Commits:
         if call.head is None:
             if has_events and self._is_locked(state) and self.flaw != "no lock":
                 return
-            if self._stale(state, call, request, has_events) or call.batch in state.voids:
+            is_void = (call.batch, call.seen) in state.voids or call.seen <= state.void_upto
+            if self._stale(state, call, request, has_events) or is_void:
                 yield "conflict", _answer(state, call, "outdated")
             else:
                 checked = call._replace(head=len(state.log))
@@ -247,7 +259,9 @@ def _fetch(mine, true, request):
 
 def _propose(state, batch, engine):
     engines = put(state.engines, batch[0], engine._replace(phase="waiting"))
-    return state._replace(engines=engines, calls=state.calls | {Call(batch, engine.copy)})
+    return state._replace(
+        engines=engines, calls=state.calls | {Call(batch, engine.copy, engine.seen)}
+    )
 
 
 def _answer(state, call, phase):

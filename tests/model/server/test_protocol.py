@@ -55,6 +55,7 @@ def test_nobody_in_line_is_overtaken_more_than_once_for_each_rival():
         ("each key commits alone", "a repeat after an erasure", "send_all is atomic"),
         ("ids are not checked", "a repeat by its sender", "a command id commits once"),
         ("no void", "transfers", "a reported outcome is true"),
+        ("old voids are forgotten", "transfers", "a reported outcome is true"),
         ("the void takes no lock", "transfers", "a reported outcome is true"),
         ("settling ignores compaction", "transfers", "a reported outcome is true"),
     ],
