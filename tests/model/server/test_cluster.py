@@ -18,9 +18,7 @@ CALM = {
     "versions": 1,
     "calls": ["send", "send_all", "repeat"],
 }
-INSTANCES, IDS = (
-    f"WHERE s <> coalesce((SELECT seq FROM table_{it}" for it in ("instances", "receipts")
-)
+INSTANCES, IDS = "WHERE s <> coalesce(\n", "WHERE s <> coalesce((SELECT seq FROM table_receipts"
 
 
 @pytest.mark.thorough

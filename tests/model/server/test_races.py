@@ -1,6 +1,7 @@
 """Orders of calls that random histories seldom reach."""
 
 import contextlib
+import time
 from random import Random
 from types import SimpleNamespace
 
@@ -10,9 +11,10 @@ import trio
 from durafold import Send, blocking, open_engine
 from durafold.runtime.engine import open_with
 from durafold.runtime.wiring import Options
-from tests.model.server.accounts import Finish, Move, Work, account
+from tests.model.server.accounts import CODES, Finish, Move, Work, account
 from tests.model.server.network import Link
 from tests.support import postgres
+from tests.support.programs import eventually
 
 
 @pytest.fixture
@@ -93,3 +95,20 @@ async def test_a_wait_sees_the_state_between_two_commits_that_it_learns_of_toget
 
     async with open_engine(through(place, link), [account]) as engine:
         assert (await engine.wait(account, "a", is_first)).last == "first"
+
+
+async def test_a_worker_opens_what_lower_code_left_once_another_has_swept(place):
+    async def work(effect: Work, attempt):
+        return Finish("done", effect.job)
+
+    new, editions = CODES[1].machines[0], "UPDATE {}.table_editions SET "
+    async with open_engine(place.url, [account]) as lower, open_engine(place.url, [new]) as higher:
+        await higher.send(new, "a", Move("taken", 1))
+        await lower.send(account, "a", Move("job", 1, "hire"))
+        await higher.find(new)  # Which waits for the sweep.
+    place.sql(f"{editions} upto = 0, proof = id, sweeper = 1, swept = %s", [time.time() * 1e6])
+    async with open_engine(place.url, [new], handlers=[work]):
+        await trio.sleep(0.3)  # It finds that the sweep is another's.
+        place.sql(f"{editions} upto = 2, proof = id + 2")
+        done = "SELECT seq FROM {}.events WHERE strpos(entry, 'Finished') > 0"
+        await trio.to_thread.run_sync(eventually, lambda: place.sql(done))

@@ -262,9 +262,10 @@ class PostgresStore(PostgresSource):
 
     def look(self, seats: Sequence[Seat], most_keys: int, trade: Trade | None = None) -> Look:
         machines, editions = (commits.numbers([it[n] for it in seats]) for n in (0, 1))
+        # In this order, so that a commit which asks for a review is known to have outdated a copy.
         statements: list[Statement] = [
-            ("SELECT outlook($1, $2, $3)", self._seq, self._append_id, most_keys),
             ("SELECT standings($1, $2)", machines, editions),
+            ("SELECT outlook($1, $2, $3)", self._seq, self._append_id, most_keys),
         ]
         if trade is not None:
             wanted = [(machine, spell_text(name), most) for machine, name, most in trade.wanted]
@@ -279,10 +280,10 @@ class PostgresStore(PostgresSource):
         answer = self._past_the_stalled(
             lambda: self._line.run(lambda it: it.call(*statements, then=then))
         )
-        if not answer[0][0]:
+        if not answer[1][0]:
             raise Damage(self.address, 0, "rows of the table `appends` or `log` are missing")
-        self._follow(outlook := _decode_outlook(answer[0][0]))
-        standings = msgspec.json.decode(answer[1][0] or b"[]", type=list[Standing | None])
+        self._follow(outlook := _decode_outlook(answer[1][0]))
+        standings = msgspec.json.decode(answer[0][0] or b"[]", type=list[Standing | None])
         if trade is None:
             return Look(outlook, standings, [], [], [])
         if not answer[2][0]:

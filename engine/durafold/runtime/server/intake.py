@@ -36,6 +36,11 @@ class Intake(Backlog):
             self.bell.ring()
         return True
 
+    def go_on(self) -> None:
+        """A review waits for the sweep, and only a poll tells that another engine has ended it."""
+        if self._reviews:
+            self.bell.ring()
+
     async def _review(self, machine: str) -> None:
         began = trio.current_time()
         await super()._review(machine)

@@ -185,3 +185,4 @@ class ServerPoller:
         for machine, count in list(self._ledger.reviews.items()):
             if count != self._reviewed.get(machine) and intake.review(machine):
                 self._reviewed[machine] = count
+        intake.go_on()
