@@ -68,6 +68,8 @@ class Weather:
     is_pooled: bool
     is_cramped: bool
     versions: int
+    aim: bytes = b""
+    """Only calls with these words have mishaps."""
     lease: float = 0.5
     length: int = 150
     """In calls, of all engines together."""

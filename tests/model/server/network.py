@@ -26,7 +26,7 @@ _RISKIER = 4
 
 
 class Link:
-    """`weather` has `lease`, `is_pooled`, `rate`, `mishaps` and `jitter`, and may change."""
+    """`weather` has `lease`, `is_pooled`, `rate`, `mishaps`, `aim` and `jitter`."""
 
     def __init__(self, target, weather, random):
         self.played = Counter()
@@ -165,7 +165,7 @@ class Link:
     def _draw(self, call):
         weather = self._weather
         rate = weather.rate * (_RISKIER if any(it in call for it in _RISKY) else 1)
-        if not weather.mishaps or self._random.random() >= rate:
+        if not weather.mishaps or weather.aim not in call or self._random.random() >= rate:
             return None
         [mishap] = self._random.choices(weather.mishaps, [MISHAPS[it] for it in weather.mishaps])
         if mishap in _LONG and sum(self.played[it] for it in _LONG) >= _MOST_LONG:

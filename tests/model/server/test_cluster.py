@@ -56,17 +56,17 @@ FAULTS = {
     ),
     "no void": (
         planting("commit_batch", "FROM voids WHERE", "FROM voids WHERE false AND"),
-        {"mishaps": ["late"], "rate": 0.05, "is_pooled": True, "keys": 12, "senders": 1},
+        {"mishaps": ["late"], "rate": 0.08, "aim": b"commit_batch", "is_pooled": True, "keys": 50},
         "a call commits once|a reported outcome is true",
     ),
     "no fence": (
         planting("commit_batch", "cardinality(fences) > 0", "false"),
-        {"mishaps": ["freeze"], "rate": 0.01, "keys": 12},
+        {"mishaps": ["freeze"], "rate": 0.2, "aim": b"during:", "keys": 12},
         "a fenced holder commits nothing",
     ),
     "no takeover": (
         planting("end_sessions", "SET holder = NULL", "SET holder = holder"),
-        {"mishaps": ["freeze"], "rate": 0.02},
+        {"mishaps": ["freeze"], "rate": 0.2, "aim": b"during:"},
         "every owed effect is run",
     ),
     "a held effect is taken": (

@@ -107,8 +107,9 @@ async def test_a_worker_opens_what_lower_code_left_once_another_has_swept(place)
         await lower.send(account, "a", Move("job", 1, "hire"))
         await higher.find(new)  # Which waits for the sweep.
     place.sql(f"{editions} upto = 0, proof = id, sweeper = 1, swept = %s", [time.time() * 1e6])
-    async with open_engine(place.url, [new], handlers=[work]):
+    async with open_engine(place.url, [new], handlers=[work]) as worker:
         await trio.sleep(0.3)  # It finds that the sweep is another's.
         place.sql(f"{editions} upto = 2, proof = id + 2")
+        await worker.get(new, "b")  # A look at the log tells it that the sweep is over.
         done = "SELECT seq FROM {}.events WHERE strpos(entry, 'Finished') > 0"
         await trio.to_thread.run_sync(eventually, lambda: place.sql(done))
