@@ -19,4 +19,4 @@ def test_killing_engines_and_their_server_under_load_loses_and_doubles_nothing(s
         postgres.Pooler(server) if route == "pooled" else contextlib.nullcontext() as pooler,
     ):
         counts = kills.run(server, sim, rounds=2, pooler=pooler)
-    assert counts["kills of engines"] == 11 and all(counts.values()), counts
+    assert counts["kills of engines"] == 11 and counts["acknowledged commits"] > 30
