@@ -69,7 +69,7 @@ def calls(monkeypatch):
 
 
 def test_ordinary_histories_play_every_rule_and_page_instances_and_effects(calls):
-    assert set(simulate(t.tickets(), histories=25).steps) == set(RULES) - {"change_world"}
+    assert set(simulate(t.tickets(), histories=60).steps) == set(RULES) - {"change_world"}
     assert calls["_give_state"] and calls["_release"] and calls["due"]
 
 
