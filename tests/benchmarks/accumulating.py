@@ -1,6 +1,7 @@
 """Instances that pile up: the cost of each use at 200,000 of them and at 2,000,000."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -84,9 +85,16 @@ def accumulating(fresh):
         f"longest pause of {who}, creating": lambda it=it: max(run[it] for run in runs) * 1000
         for it, who in [("sender", "a sender"), ("loop", "the loop")]
     }
-    for work in ("erase", "compact"):
+    for work in ("save", "erase", "compact"):
         pauses |= at_both(
             f"longest pause, {work}",
             lambda it, work=work: apart("pause_during", it, work)["pause"] * 1000,
         )
     yield _within(50, "ms", pauses, 1)
+
+    def rebuilt():
+        shutil.rmtree(folders[FEW] / "table")
+        return opened(folders[FEW])["seconds"] * 1000
+
+    row = Row(f"open and send with no table, {FEW:,}", rebuilt)
+    yield Comparison("with it", lambda: opened(folders[FEW])["seconds"] * 1000, [row], "ms", 1)

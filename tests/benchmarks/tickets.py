@@ -130,7 +130,7 @@ async def create(folder, count, senders=256):
 
 
 async def pause_during(folder, work):
-    """The longest that a lone sender waits while the engine compacts, or erases."""
+    """The longest that a lone sender waits while the engine compacts, erases or saves."""
     longest = 0.0
 
     async def sender(engine):
@@ -147,6 +147,12 @@ async def pause_during(folder, work):
         began = time.perf_counter()
         if work == "compact":
             await engine.compact()
+        elif work == "save":  # 2,000 new instances a second, which the table keeps up with.
+            start = random.randrange(1 << 40, 1 << 60)
+            for first in range(start, start + 20_000, 20):
+                numbers, due = range(first, first + 20), trio.current_time() + 0.01
+                await engine.send_all([Send(ticket, key_of(it), opening(it)) for it in numbers])
+                await trio.sleep_until(due)
         else:
             assert await engine.erase(ticket, key_of(random.randrange(100, 100_000)))
         nursery.cancel_scope.cancel()
