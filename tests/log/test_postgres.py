@@ -167,6 +167,29 @@ def test_engines_that_wait_while_another_creates_the_schema_all_open(place):
         assert sorted(it.result() for it in opening) == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("table", ["log", "events"])
+def test_a_schema_with_an_applications_table_of_the_same_name_is_refused(place, table):
+    place.sql(f"CREATE SCHEMA {{}}; CREATE TABLE {{}}.{table} (line text)")
+    with pytest.raises(durafold.UsageError, match=f"table '{table}'.*another `schema`"):
+        open_engine(place.url, [journal]).__enter__()
+
+
+@pytest.mark.parametrize("tables", ["table_states", "table_head", "effects, {}.table_instances"])
+def test_a_derived_table_that_was_dropped_is_made_again_and_rebuilt(place, tables):
+    def objects():
+        sql = "SELECT relname, reloptions FROM pg_class WHERE relnamespace = '{}'::regnamespace"
+        return sorted(place.sql(sql))
+
+    with open_engine(place.url, [journal]) as engine:
+        engine.send(journal, "k", write("a"), command_id="first")
+    before = objects()
+    place.sql(f"DROP TABLE {{}}.{tables}")
+    with open_engine(place.url, [journal]) as engine:
+        assert engine.send(journal, "k", write("a"), command_id="first").duplicate
+        assert engine.send(journal, "k", write("b")).state.lines == ("a", "b")
+    assert objects() == before
+
+
 def test_reading_creates_nothing(place):
     with pytest.raises(durafold.LogMissing, match=f"no durafold log in .*schema={place.schema}"):
         open_source(place.url)
@@ -256,6 +279,14 @@ def test_only_the_owner_may_migrate_and_then_all_have_the_rights_that_they_had()
     with open_engine(url, everything) as engine:
         assert engine.send(journal, "kept", write("new")).version == 3
         assert engine.erase(journal, "compacted") and engine.compact() == engine.seq + 1
+
+
+def test_a_migration_that_meets_an_applications_table_says_so_and_changes_nothing():
+    old = restore_recording(1)
+    old.sql("CREATE TABLE {}.sessions (who text)")
+    with pytest.raises(durafold.UsageError, match=r"table 'sessions'.*`export`"):
+        open_engine(old.url, everything).__enter__()
+    assert old.sql("SELECT version FROM {}.log") == [(1,)] and read_log(old.url, everything).seq
 
 
 def test_a_migrated_schema_is_the_one_that_is_created(place):

@@ -117,7 +117,8 @@ class Engine(Front):
         seconds, changed = self._prepare_wait(machine, key, timeout), asyncio.Event()
         if not self._is_at_hand(machine, key):
             await asyncio.to_thread(self._reads.fetch, machine.name, key)
-        self._reads.fetch(machine.name, key)
+        elif not self._ledger.remote:
+            self._reads.fetch(machine.name, key)
         loop = asyncio.get_running_loop()
         deadline = None if seconds == float("inf") else loop.time() + seconds
         wake = functools.partial(_soon, loop, changed.set)

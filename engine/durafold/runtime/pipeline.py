@@ -174,7 +174,7 @@ class Pipeline:
         if request.is_contended and self._ledger.outage is None:
             return LockTimeout(
                 f"gave up after {self._lock_timeout:g} s: other engines are ahead in line for the "
-                "same instance. Nothing was appended"
+                "same instance, or `decide` takes longer than a lease. Nothing was appended"
             )
         if (outage := self._ledger.outage) is None:
             return lock_timeout(self._ledger.store.holder(), self._lock_timeout)

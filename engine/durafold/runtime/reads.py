@@ -117,5 +117,7 @@ class Reads:
         return self.call(read)
 
     def fetch(self, machine: str, key: str) -> None:
-        with contextlib.suppress(Unreachable):  # Whoever needs it says so.
-            self.call(lambda cache: cache.fetch([(machine, key)]))
+        """For a wait, which has a server's news brought to it, also after an outage."""
+        if not (self._ledger.remote and self._ledger.view.fold.has((machine, key))):
+            with contextlib.suppress(Unreachable):
+                self.call(lambda cache: cache.fetch([(machine, key)]))

@@ -240,7 +240,8 @@ class View:
     def watching(self, machine: Machine[S, Any, Any], key: str, wake: Wake) -> Iterator[Watch[S]]:
         name, watch = (machine.name, key), Watch[Any](machine, wake)
         with self.lock:
-            watch.offer(self.ended or self._state(machine, key))
+            if self.ended or self.on_doubt is None or self.fold.has(name):
+                watch.offer(self.ended or self._state(machine, key))  # Or a poll will load it.
             if not self.fold.shelves[name[0]].is_whole and name[0] in self._served:
                 self.touch(name)  # It may be stuck, and have been forgotten.
             if name in self.stuck:

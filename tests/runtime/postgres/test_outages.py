@@ -128,6 +128,18 @@ def test_get_gives_no_outdated_state_when_the_server_goes_away_in_its_middle(pla
         assert one.state(journal, key).lines == (before.lines if before else ())
 
 
+@pytest.mark.parametrize("key", ["k", "nobody"])
+def test_a_wait_for_a_cold_instance_that_begins_in_an_outage_outlasts_it(place, relay, key):
+    with open_engine(place.at(relay), [journal]) as one, open_engine(place.url, [journal]) as other:
+        other.send(journal, "k", write("a"))
+        relay.cut()
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(one.wait, journal, key, lambda state: True, timeout=60)
+            eventually(lambda: one._view.watched() or waiting.done())
+            relay.heal()
+            assert waiting.result() == other.state(journal, key)
+
+
 HOLDER = """
     from durafold import Machine
     first = ["holding"]

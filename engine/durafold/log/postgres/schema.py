@@ -9,7 +9,7 @@ import zlib
 
 import msgspec
 
-from durafold.core.errors import CorruptLog, LogMissing, UnsupportedFormat
+from durafold.core.errors import CorruptLog, LogMissing, UnsupportedFormat, UsageError
 from durafold.log.entry import Entry
 from durafold.log.location import Address
 from durafold.log.postgres import table
@@ -151,6 +151,11 @@ END $$"""
 _HAS_LOG = """
     SELECT to_regclass(quote_ident($1) || '.log')::text FROM pg_class WHERE relname = 'log'
     AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = $1)
+    AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = pg_class.oid AND attname = 'only_row')
+"""
+_NAMES_IN = """
+    SELECT relname::text FROM pg_class WHERE relname = ANY (string_to_array($2, ' ')::name[])
+    AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = $1)
 """
 
 
@@ -204,14 +209,38 @@ def migrating(connection: Connection, address: Address) -> list[Statement]:
     """For one transaction, under the append lock."""
     if version(connection, address) == VERSION:
         return []
+    if taken := _present(connection, address, ADDED):
+        raise UsageError(
+            f"{address} has a table {min(taken)!r} that is not durafold's, and the new version of "
+            "the log needs that name: `export` the log, and `import` it into a `schema` of its own"
+        )
     steps = (*_ADDED_TABLES, _SHARE_RIGHTS, *_FUNCTIONS, f"UPDATE log SET version = {VERSION}")
     return [(sql,) for sql in steps]
+
+
+def _present(connection: Connection, address: Address, names: tuple[str, ...]) -> set[str]:
+    return {it[0].decode() for it in connection.call((_NAMES_IN, address.schema, " ".join(names)))}
+
+
+def restoring(connection: Connection, address: Address) -> list[Statement]:
+    """The derived tables that were dropped. They come back empty, and so are rebuilt."""
+    derived = ("effects", *NAMES)
+    missing = set(derived) - _present(connection, address, derived)
+    if not missing or version(connection, address) != VERSION:
+        return []
+    wanted = [(sql,) for sql in _ADDED_TABLES if missing.intersection(sql.split()[:8])]
+    return [*wanted, (_SHARE_RIGHTS,)]
 
 
 def creating(connection: Connection, address: Address) -> list[Statement]:
     """A schema that is there already needs no right to create schemas."""
     name = f'"{address.schema}"'
     exists = connection.call(("SELECT FROM pg_namespace WHERE nspname = $1", address.schema))
+    if taken := _present(connection, address, ("log", "appends", "events", "snapshots", *ADDED)):
+        raise UsageError(
+            f"{address} has no durafold log, but has the table {min(taken)!r}, whose name that "
+            "needs: choose another `schema` in the URL"
+        )
     definitions = (*_FIRST_TABLES, *_ADDED_TABLES, *_FUNCTIONS)
     return [(sql,) for sql in (*([] if exists else [f"CREATE SCHEMA {name}"]), *definitions)]
 

@@ -125,7 +125,12 @@ class PostgresStore(PostgresSource):
         if not connection.call(("SELECT WHERE pg_try_advisory_xact_lock_shared($1)", presence)):
             return ""
         with contextlib.suppress(LogMissing):
-            return schema.identity(connection, self.address)
+            log = schema.identity(connection, self.address)
+            if schema.restoring(connection, self.address):
+                with connection.transaction():
+                    connection.call(schema.locking(self.address))
+                    connection.call(*schema.restoring(connection, self.address))
+            return log
         with connection.transaction():
             connection.call(schema.locking(self.address))
             with contextlib.suppress(LogMissing):

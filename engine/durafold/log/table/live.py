@@ -110,6 +110,8 @@ class LiveCache(Cache):
             else:
                 self.clean[name] = Trace(weight=_NEW)
                 self.weight += _NEW
+                if self.wants_every_state(name):
+                    self.on_reloaded(name)
 
     def reweigh(self, name: Name, weight: int) -> None:
         trace = self.clean[name]
