@@ -100,7 +100,7 @@ class LockTimeout(Error):
 
 
 class ClaimLost(Error):
-    """A handler sent a command after its engine had lost its claim on the effect. It was refused."""
+    """A handler sent a command after its engine had lost the effect's claim. It was refused."""
 
     code = "claim_lost"
 
