@@ -5,9 +5,10 @@ A trigger copies each event as it is inserted, so neither erasure nor compaction
 
 import json
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from durafold import LockTimeout, OutcomeUnknown, Refused, StorageError
 from tests.model.server.accounts import SMALL, Account, Finished, Moved, decide, evolve, pending
 
 _EVENTS = {"Moved": Moved, "Finished": Finished}
+_SENDERS_MARK = re.compile(r"m\d+\.\d")
 _KEEP_HISTORY = """
     CREATE TABLE {}.history (
         n serial, transaction bigint, at float8, sessions bigint[], entry text
@@ -102,6 +104,8 @@ class Moment(NamedTuple):
     """With versions. A key that has only command ids is at version 0."""
     ids: dict[str, list | None]
     """What each has answered, or None once that is erased."""
+    owed: dict[str, str]
+    """The key of each effect. It lags behind `pending` where lower code has taken a command."""
 
 
 def keep_history(place):
@@ -113,27 +117,49 @@ def read_history(place):
     return [Row(*it[:3], json.loads(it[3])) for it in rows]
 
 
-def owed(history):
-    opened = {it["id"] for row in history for it in row.entry.get("opened", ())}
-    return opened - {it for row in history for it in row.entry.get("closed", ())}
+def unfinished(history, calls):
+    last = _replay(_commits(history), {it.mark: it for it in calls})[-1]
+    return [*last.owed, *(it for state, _ in last.states.values() for it in pending(state))]
 
 
 def has_parked(history):
     notices = (it.entry for it in history if "idempotency_key" in it.entry["data"])
     last = {it["data"]["idempotency_key"]: it["type"] for it in notices}
-    return any(last.get(id) == "durafold.EffectParked" for id in owed(history))
+    closed = {it for row in history for it in row.entry.get("closed", ())}
+    return any(it == "durafold.EffectParked" and id not in closed for id, it in last.items())
+
+
+def check_erasures(place, history, calls):
+    done = {it.mark for it in calls if it.kind == "erase" and it.result}
+    ends = {it.entry["key"]: it.entry["seq"] for it in history if it.entry.get("cause") in done}
+    erased = [it.entry for it in history if it.entry["seq"] < ends.get(it.entry["key"], 0)]
+    marks = {it["data"].get("mark") for it in erased}
+    tables = "SELECT tablename FROM pg_tables WHERE schemaname = '{}' AND tablename <> 'history'"
+    for (table,) in place.sql(tables) if marks else ():
+        text = "convert_from(data, 'UTF8')" if table == "base_parts" else "t::text"
+        left = marks & set(
+            _SENDERS_MARK.findall(str(place.sql(f"SELECT {text} FROM {{}}.{table} t")))
+        )
+        require(not left, "an erasure leaves nothing", f"{table} has {left}")
+
+
+def lagging(history, feeds):
+    return [
+        (key, after, len(records))
+        for key, after, records in feeds
+        if len(records) < sum(key in (None, it.entry["key"]) for it in history[after:])
+    ]
 
 
 def check(history, calls, runs, feeds):
     seqs = [it.entry["seq"] for it in history]
     require(seqs == list(range(1, len(seqs) + 1)), "seq has no gaps", seqs)
-    commits = [
-        [it.entry for it in rows]
-        for _, rows in groupby(history, lambda it: it.entry.get("commit") or it.entry["seq"])
-    ]
+    commits = _commits(history)
     moments = _replay(commits, {it.mark: it for it in calls})
     _check_calls(history, commits, moments, calls)
     _check_runs(history, runs)
+    if not any(it.kind in ("erase", "compact", "discard") for it in calls):
+        _check_watches(history, calls)
     for key, after, records in feeds:
         due = [it.entry for it in history[after:] if key in (None, it.entry["key"])]
         got = [(it.seq, it.key) for it in records]
@@ -144,32 +170,35 @@ def check(history, calls, runs, feeds):
             require(is_same, "subscribers see one order", f"{record} is not {entry}")
 
 
+def _commits(history):
+    entries = (it.entry for it in history)
+    return [list(some) for _, some in groupby(entries, lambda it: it.get("commit") or it["seq"])]
+
+
 def _replay(commits, calls):
-    moments, named, open_effects = [Moment(0, {}, {})], {}, set()
+    moments, named = [Moment(0, {}, {}, {})], {}
     for commit in commits:
         before, first = moments[-1], commit[0]
-        states, ids = dict(before.states), dict(before.ids)
+        states, ids, owed = dict(before.states), dict(before.ids), dict(before.owed)
         if first.get("cause", "").startswith("effect:"):
-            require(first["cause"][7:] in open_effects, "no late result is taken", first)
+            require(first["cause"][7:] in owed, "no late result is taken", first)
         for entry in commit:
             state, version = states.setdefault(key := entry["key"], (Account(), 0))
-            open_effects |= {it["id"] for it in entry.get("opened", ())}
-            open_effects -= set(entry.get("closed", ()))
+            owed |= {it["id"]: key for it in entry.get("opened", ())}
+            owed = {id: its for id, its in owed.items() if id not in entry.get("closed", ())}
             if entry["type"] in _EVENTS:
                 event = _EVENTS[entry["type"]](**entry["data"])
                 details = f"{entry} follows {state.last!r}"
                 require(event.seen == state.last, "commits are serializable", details)
                 states[key] = evolve(state, event), version + 1
             elif entry["type"] == "durafold.Erased":
-                call = calls[entry["cause"]]
-                require(call.force or not pending(state), "commits are serializable", entry)
                 del states[key]
                 ids |= {id: None for id, keys in named.items() if key in keys}
         if id := first.get("command_id"):
             require(id not in ids, "a command id commits once", commit)
             sends = calls[first["cause"]].sends
             ids[id], named[id] = _decided(sends, before), {key for key, _ in sends}
-        moments.append(Moment(commit[-1]["seq"], states, ids))
+        moments.append(Moment(commit[-1]["seq"], states, ids, owed))
     return moments
 
 
@@ -211,7 +240,7 @@ def _expected(call, moment):
             return state if version and state.balance in SMALL else None
         case "wait":
             return state
-        case "erase" if pending(state) and not call.force:
+        case "erase" if call.key in moment.owed.values() and not call.force:
             return "effects_pending"
         case "erase":
             return call.key in moment.states
@@ -234,7 +263,7 @@ def _check_calls(history, commits, moments, calls):
     visible = [*acknowledged, *((it.at, it.entry["seq"] - 1) for it in starts)]
     for call in calls:
         require(call.error is None or call.is_usual, "only the links fail", call)
-        if call.kind in ("retry", "compact", "discard"):
+        if call.kind in ("retry", "compact", "discard", "watch"):
             continue
         require(len(its := made[call.mark]) <= 1, "a call commits once", call)
         if its:
@@ -266,6 +295,13 @@ def _check_commit(call, commit, before):
 
 def _cut(text):
     return text.replace("x" * 1000, "")
+
+
+def _check_watches(history, calls):
+    steps = {(it.entry["data"].get("seen"), it.entry["data"].get("mark")) for it in history}
+    for call in calls:
+        for step in pairwise(call.result if call.kind == "watch" and call.result else ()):
+            require(step in steps or step[0] == step[1], "a wait misses no state", call)
 
 
 def _check_runs(history, runs):

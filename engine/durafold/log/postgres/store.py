@@ -24,7 +24,7 @@ from durafold.log.postgres.connection import (
     awaiting_standbys,
     number,
 )
-from durafold.log.postgres.functions.commit import MOST_NEWS, STANDINGS
+from durafold.log.postgres.functions.commit import MOST_NEWS
 from durafold.log.postgres.schema import Damage
 from durafold.log.postgres.sessions import Session, Sessions
 from durafold.log.postgres.source import END, PostgresSource, decode_rows
@@ -126,7 +126,12 @@ class PostgresStore(PostgresSource):
         if not connection.call(("SELECT WHERE pg_try_advisory_xact_lock_shared($1)", presence)):
             return ""
         with contextlib.suppress(LogMissing):
-            return schema.identity(connection, self.address)
+            log = schema.identity(connection, self.address)
+            if schema.restoring(connection, self.address):
+                with connection.transaction():
+                    connection.call(schema.locking(self.address))
+                    connection.call(*schema.restoring(connection, self.address))
+            return log
         with connection.transaction():
             connection.call(schema.locking(self.address))
             with contextlib.suppress(LogMissing):
@@ -264,9 +269,10 @@ class PostgresStore(PostgresSource):
 
     def look(self, seats: Sequence[Seat], most_keys: int, trade: Trade | None = None) -> Look:
         machines, editions = (commits.numbers([it[n] for it in seats]) for n in (0, 1))
+        # In this order, so that a commit which asks for a review is known to have outdated a copy.
         statements: list[Statement] = [
+            ("SELECT standings($1, $2)", machines, editions),
             ("SELECT outlook($1, $2, $3)", self._seq, self._append_id, most_keys),
-            (STANDINGS, machines, editions),
         ]
         if trade is not None:
             wanted = [(machine, spell_text(name), most) for machine, name, most in trade.wanted]
@@ -282,10 +288,10 @@ class PostgresStore(PostgresSource):
         answer = self._past_the_stalled(
             lambda: self._line.run(lambda it: it.call(*statements, then=then))
         )
-        if not answer[0][0]:
+        if not answer[1][0]:
             raise Damage(self.address, 0, "rows of the table `appends` or `log` are missing")
-        self._follow(outlook := _decode_outlook(answer[0][0]))
-        standings = msgspec.json.decode(answer[1][0] or b"[]", type=list[Standing | None])
+        self._follow(outlook := _decode_outlook(answer[1][0]))
+        standings = msgspec.json.decode(answer[0][0] or b"[]", type=list[Standing | None])
         if trade is None:
             return Look(outlook, standings, [], [], [])
         if not answer[2][0]:
@@ -339,13 +345,13 @@ class PostgresStore(PostgresSource):
     def reconsider(
         self, session: server.Session, machine: int, ids: Collection[str] | None
     ) -> None:
-        which = "true" if ids is None else "id = ANY ($3::text[])"
+        which = "($3::text[] IS NULL OR id = ANY ($3))"
         sql = (
             "UPDATE effects SET declined = array_remove(declined, $1) "
             f"WHERE declined IS NOT NULL AND machine = $2 AND $1 = ANY (declined) AND {which}"
         )
-        given: tuple[bytes, ...] = () if ids is None else (commits.texts(list(ids)),)
-        self._ask(schema.locking(self.address), WITHOUT_WAITING, (sql, session.id, machine, *given))
+        given = None if ids is None else commits.texts(list(ids))
+        self._ask(schema.locking(self.address), WITHOUT_WAITING, (sql, session.id, machine, given))
 
     def listen(self, wanted: Callable[[], bool], on_news: Callable[[], None]) -> None:
         self._sessions.wants_news, self._sessions.on_news = wanted, on_news

@@ -112,6 +112,8 @@ class LiveCache(Cache):
             else:
                 self.clean[name] = Trace(weight=_NEW)
                 self.weight += _NEW
+                if self.wants_every_state(name):
+                    self.on_reloaded(name)
 
     def reweigh(self, name: Name, weight: int) -> None:
         trace = self.clean[name]
@@ -126,26 +128,20 @@ class LiveCache(Cache):
         return load(self.source, self.reading, self.shelves[machine], [key], True)[key][1]
 
     def fetch(self, names: Iterable[Name]) -> None:
-        """While the server is away, the last that is known has to do."""
         with self.lock:
             wanted = [it for it in names if it[0] in self.shelves]
             for name in filter(self.clean.__contains__, wanted):
                 self.clean.move_to_end(name)
             wanted = [it for it in wanted if not self.is_current(it)]
         while wanted:
-            try:
-                if (outage := self.outage()) is not None:
-                    raise Unreachable(str(outage))
-                if self.turn.acquire(timeout=0.05):
-                    try:
-                        self.check([it for it in wanted if not self.is_current(it)])
-                        return
-                    finally:
-                        self.turn.release()
-            except Unreachable:
-                if not all(it in self.clean for it in wanted):
-                    raise
-                return
+            if (outage := self.outage()) is not None:
+                raise Unreachable(str(outage))
+            if self.turn.acquire(timeout=0.05):
+                try:
+                    self.check([it for it in wanted if not self.is_current(it)])
+                    return
+                finally:
+                    self.turn.release()
 
     def check(self, names: Iterable[Name]) -> bool:
         """Needs `turn`. Brings them up to now. False if a commit would have found all current."""
@@ -226,9 +222,10 @@ class LiveCache(Cache):
         self.seq, self.sound = seq, sound
 
     def adopt(self, entries: list[Entry], after: dict[Name, Instance]) -> None:
-        seq = self.seq
-        super().adopt(entries, after)
-        self.seq = seq
+        seq, sound, self.sound = self.seq, self.sound, False
+        self._follow(entries)
+        Fold.adopt(self, entries, after)
+        self.seq, self.sound = seq, sound
 
     def _follow(self, entries: list[Entry]) -> list[Entry]:
         news = []

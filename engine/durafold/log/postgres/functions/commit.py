@@ -35,12 +35,16 @@ _STANDING = f"""
     AND (SELECT true FROM effects WHERE id = seat.m::text)
 """
 
-STANDINGS = f"""
-    SELECT json_agg(
-        (SELECT json_build_array(upto, needs, reviews) FROM ({_STANDING}) it) ORDER BY n
-    )
-    FROM unnest($1::bigint[], $2::bigint[]) WITH ORDINALITY seat (m, e, n)
-"""
+_STANDINGS = f"""
+CREATE FUNCTION standings(seat_m bigint[], seat_e bigint[]) RETURNS json STABLE {PLANNED_ONCE} AS $$
+BEGIN
+    RETURN (
+        SELECT json_agg(
+            (SELECT json_build_array(upto, needs, reviews) FROM ({_STANDING}) it) ORDER BY n
+        )
+        FROM unnest(seat_m, seat_e) WITH ORDINALITY seat (m, e, n)
+    );
+END $$"""
 
 _GIVEN_FACTS = """unnest(
     read_m[:written], read_key[:written], read_seq[:written], row_last, row_born, row_flags,
@@ -66,6 +70,7 @@ MOST_NEWS = 50
 _MOST_STALE = 64
 """A conflict brings the news of so many instances. It holds the lock meanwhile."""
 
+# Once the table is emptied or dropped, a key that it lacks may well have events.
 _NEWS = f"""
 CREATE FUNCTION news(read_m bigint[], read_key text[], read_seq bigint[], checked bigint[])
 RETURNS json STABLE {PLANNED_ONCE} AS $$
@@ -76,7 +81,11 @@ BEGIN
             coalesce(lines, '')
         ) FROM (
             SELECT s, n, greatest(s, c) AS after, coalesce(
-                (SELECT seq FROM table_instances WHERE machine = m AND key = k), 0
+                (SELECT seq FROM table_instances WHERE machine = m AND key = k),
+                (
+                    SELECT 0 FROM table_instances WHERE machine = m AND key = ''
+                    AND (SELECT name FROM table_machines WHERE id = m) IS NOT NULL
+                ), -1
             ) AS present
             FROM unnest(read_m, read_key, read_seq, checked) WITH ORDINALITY given (m, k, s, c, n)
             WHERE s > 0 OR c IS NOT NULL OFFSET 0
@@ -282,13 +291,12 @@ BEGIN
         WITH given AS (
             SELECT it->>0 AS id, read_m[(it->>1)::integer] AS m, read_key[(it->>1)::integer] AS k,
                 it->>2 AS name, it->>3 AS effect, (it->>4)::bigint AS due,
-                (it->>5)::boolean AS is_due, (it->>6)::boolean AS is_new, (it->>7)::bigint AS taker
+                (it->>5)::bigint AS longest, (it->>6)::boolean AS is_new, (it->>7)::bigint AS taker
             FROM jsonb_array_elements(more->'effects') it
         ), put AS (
             INSERT INTO effects (id, machine, key, name, effect, due, holder, tried)
             SELECT id, m, k, name, effect,
-                CASE WHEN is_due THEN least(due, (1e6 * extract(epoch FROM now()))::bigint)
-                ELSE due END,
+                least(due, (1e6 * extract(epoch FROM now()))::bigint + longest),
                 (SELECT s.id FROM sessions s WHERE s.id = taker AND (
                     SELECT true FROM effects o WHERE o.due IS NULL AND o.machine = m AND o.key = k
                     AND o.effect = given.effect AND o.holder <> taker LIMIT 1
@@ -323,4 +331,4 @@ BEGIN
     RETURN json_build_array('done', seen, {_NONE}, {_NONE}, taken, NULL, has_woken);
 END $$"""
 
-ALL = (_OUTLOOK, _NEWS, _COMMIT_BATCH)
+ALL = (_OUTLOOK, _STANDINGS, _NEWS, _COMMIT_BATCH)
