@@ -179,6 +179,13 @@ def test_the_engine_serves_sends_and_reactions_through_every_mishap(name):
     assert simulate(MODELS[name](), histories=4).histories == 4
 
 
+def test_two_tells_that_are_stored_alike_are_both_pending_across_a_deploy():
+    commands = [[Send(account, "a", Pay("b", it)) for it in "xy"]]
+    new = Machine("account", Account, decide_account, evolve_account, payments, version=2)
+    model = Model([account], commands=commands, new=[new], invariants=[as_many_credits_as_payments])
+    assert simulate(model, histories=2, steps=10).steps["send"]
+
+
 @pytest.mark.thorough
 def test_hypothesis_plays_sends_and_reactions():
     assert check(MODELS["wholes"](), histories=10).steps["send"] > 10

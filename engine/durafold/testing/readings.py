@@ -114,6 +114,12 @@ class UpgradeWitness(Witness):
         settle(instance, last)
         self.keys[name] = {it.forms[0]: it.key for it in account.works if self.owed(name, it.key)}
 
+    def _pending_with(self, key: str) -> Effect | None:
+        """`keys` may lack a Tell, since two that are stored alike can't be told apart here."""
+        works = ((name, it) for name, account in self.accounts.items() for it in account.works)
+        found = (it for name, it in works if it.key == key and self.owed(name, key))
+        return next((it.forms[0] for it in found), None)
+
     def _states(self, version: Model, name: Name, seq: int) -> list[Any]:
         return [it.past[seq].get(name) for it in self._readings[version] if seq in it.past]
 

@@ -183,26 +183,28 @@ class Witness:
             raise Broken(f"{what} is in the log, though its sender was told otherwise")
         if first.cause.startswith("effect:"):
             key = first.cause.removeprefix("effect:")
-            found = [it for keys in self.keys.values() for it, its in keys.items() if its == key]
-            if not found:
+            if (found := self._pending_with(key)) is None:
                 raise Broken(f"a result with key {key} was accepted when it was no longer pending")
-            if isinstance(found[0], Timer) and first.at / 1e6 < found[0].at - _CLOCK_SLACK:
-                raise Broken(f"{found[0]!r} fired early, at {first.at / 1e6}")
+            if isinstance(found, Timer) and first.at / 1e6 < found.at - _CLOCK_SLACK:
+                raise Broken(f"{found!r} fired early, at {first.at / 1e6}")
+
+    def _pending_with(self, key: str) -> Effect | None:
+        found = (it for keys in self.keys.values() for it, its in keys.items() if its == key)
+        return next(found, None)
 
     def _check_composition(self, commit: list[Entry]) -> None:
         """Two versions may read the states differently, so then only the end is checked."""
         model, cause = self._model, commit[0].cause
         if cause in self.requests and not model._has_upgrade:
             compositions.check_request(model, self.requests[cause], self.states, commit)
-        for name, keys in self.keys.items() if cause.startswith("effect:") else ():
-            for effect, key in keys.items():
-                if cause != f"effect:{key}" or not all(
-                    it._composes(effect) for it in model._versions
-                ):
-                    continue
-                compositions.check_ended(effect, key, commit)
-                if not model._has_upgrade and (owed := self.owed(name, key)) is not None:
-                    compositions.check_served(model, name, effect, owed.since, self.states, commit)
+        kind, _, key = cause.partition(":")
+        effect = self._pending_with(key) if kind == "effect" else None
+        if effect is None or not all(it._composes(effect) for it in model._versions):
+            return
+        compositions.check_ended(effect, key, commit)
+        for name in self._instances if not model._has_upgrade else ():
+            if (owed := self.owed(name, key)) is not None:
+                compositions.check_served(model, name, effect, owed.since, self.states, commit)
 
     def _check_parking(self, name: Name, entry: Entry) -> None:
         if entry.type == EffectParked.__stored_name__:
