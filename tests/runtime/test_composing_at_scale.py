@@ -1,6 +1,7 @@
 """Sends and reactions in great numbers, among several processes, and under SIGKILL."""
 
 import random
+import signal
 import threading
 import time
 
@@ -29,19 +30,41 @@ from tests.support.composed import (
     node,
     task,
 )
-from tests.support.programs import eventually, hear, program
+from tests.support.programs import eventually, program
 
 pytestmark = pytest.mark.thorough
 
+# It dies after so many steps: while it decides, or between a commit and knowing of it.
 WORKER = """
-import asyncio
-from durafold import aio
+import asyncio, signal
+from durafold import Handler, aio
+from durafold.runtime import serving, view
 from tests.support.composed import *
 
+moment, left = sys.argv[2], int(sys.argv[3])
+serve, apply = serving.serve, view.View.apply
+
+def step(at, count):
+    global left
+    left -= count * (at == moment)
+    if left <= 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+def serve_and_step(*arguments):
+    failure = serve(*arguments)
+    step("deciding", 1)
+    return failure
+
+def step_and_apply(self, entries, own, **options):
+    step("committed", own * len(entries))
+    apply(self, entries, own, **options)
+
+serving.serve, view.View.apply = serve_and_step, step_and_apply
+
 async def main():
-    machines, handlers = [account, node], [await_children, do_work]
+    # Or the handler would be blamed for the deaths, and parked.
+    machines, handlers = [account, node], [await_children, Handler(do_work, interruptible=True)]
     async with aio.open_engine(sys.argv[1], machines, handlers=handlers) as engine:
-        say("open")
         await engine.failed()
 
 asyncio.run(main())
@@ -152,35 +175,34 @@ def test_a_reader_of_a_whole_machine_gets_its_turn_among_busy_writers(location):
 @pytest.mark.timeout(600)
 def test_sends_and_reactions_happen_exactly_once_whenever_workers_are_killed(location):
     location += "&lease=1" if is_remote(location) else ""
-    chance, paid, parents, interrupted = random.Random(0), [], [], 0
+    chance, paid, parents = random.Random(0), [], []
     options = Options(location, [account, node], lock_timeout=60, run_effects=False)
 
     async def scenario():
-        nonlocal interrupted
         async with open_with(options) as web:
-            for turn in range(6):
-                with program(WORKER, location) as first, program(WORKER, location) as second:
-                    assert (hear(first), hear(second)) == ("open", "open")
-                    refs = [f"{turn}.{n}" for n in range(60)]
-                    sends = [Send(node, it, Start(2)) for it in refs[:30]]
-                    for n, ref in enumerate(refs):
-                        sends.append(Send(account, f"a{n % 20}", Pay(f"a{n % 7}", ref)))
-                    await web.send_all(sends)
-                    paid.extend(refs)
-                    parents.extend(refs[:30])
-                    for worker in (first, second):
-                        seq = web.seq + chance.randrange(1, 60)
-                        while web.seq < seq and web.pending_effects():
-                            await trio.sleep(0.001)
-                        worker.kill()
-                interrupted += bool(web.pending_effects())
-            with program(WORKER, location):
-                while web.pending_effects():
-                    await trio.sleep(0.05)
-            return web.states(account).values(), web.states(node)
+            for turn, moment in enumerate(["deciding", "committed"] * 3):
+                refs = [f"{turn}.{n}" for n in range(60)]
+                sends = [Send(node, it, Start(2)) for it in refs[:30]]
+                for n, ref in enumerate(refs):
+                    sends.append(Send(account, f"a{n % 20}", Pay(f"a{n % 7}", ref)))
+                await web.send_all(sends)
+                paid.extend(refs)
+                parents.extend(refs[:30])
+                # The other is killed wherever it is by then.
+                worker = (WORKER, location, moment, chance.randrange(1, 60))
+                with program(*worker) as first, program(*worker) as second:
+                    while not (status := first.poll() or second.poll()):
+                        await trio.sleep(0.001)
+                assert status == -signal.SIGKILL
+            with program(WORKER, location, "never", 1):
+                for key in parents:
+                    await web.wait(node, key, lambda it: it.ends)
+                for n in range(20):
+                    await web.wait(account, f"a{n}", lambda it: not it.owing)
 
-    accounts, nodes = trio.run(scenario)
-    assert interrupted
+    trio.run(scenario)
+    with open_engine(location, [account, node]) as engine:
+        accounts, nodes = engine.states(account).values(), engine.states(node)
     assert sorted(ref for it in accounts for ref in it.credits) == sorted(paid)
     assert [outcome for it in accounts for outcome in it.outcomes] == ["paid"] * len(paid)
     assert len(nodes) == 3 * len(parents)
