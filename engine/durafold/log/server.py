@@ -63,7 +63,7 @@ class Due(NamedTuple):
     id: str
     effect: str
     at: int
-    longest: int | None
+    longest: int
     """It is due after so many microseconds on the server's clock, if that is sooner."""
     is_new: bool
     taker: int | None

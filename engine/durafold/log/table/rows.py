@@ -197,15 +197,15 @@ def due_at(owed: Owed) -> int:
     return int(min(max(at * 1e6, 0), _LAST_MICROSECOND))
 
 
-def longest_wait(owed: Owed) -> int | None:
-    """In microseconds, whatever the clocks say. None for a timer that was set in the past."""
+def longest_wait(owed: Owed) -> int:
+    """In microseconds, whatever the clocks say. A timer that was set in the past has none."""
     if owed.retry_at is not None:
         seconds = owed.backoff
     elif owed.failures or owed.effect != Timer.__stored_name__:
         return 0
-    elif (seconds := SLEW * (msgspec.json.decode(owed.data)["at"] - owed.since)) < 0:
-        return None
-    return int(min(seconds * 1e6, _LAST_MICROSECOND // 2))
+    else:
+        seconds = SLEW * (msgspec.json.decode(owed.data)["at"] - owed.since)
+    return int(min(max(seconds * 1e6, 0), _LAST_MICROSECOND // 2))
 
 
 def class_of(owed: Owed) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from durafold.core.values import Effect, Timer
 from durafold.log.server import LOOK_AHEAD, Look, Returned, Server, Session, Taken, Trade
-from durafold.log.table.rows import due_at, unseal_names
+from durafold.log.table.rows import due_at, longest_wait, unseal_names
 from durafold.runtime.claims import Claims, Held, Shard
 from durafold.runtime.host import Host
 
@@ -169,7 +169,7 @@ class ServerClaims(Claims):
     def longest_wait(self, job: "Job") -> float:
         """If its row is due before its own time, the server has measured the length of its wait."""
         if (held := self.held.get(job.shard)) and held.due and job.owed and not job.started:
-            is_measured = held.due[0] < due_at(job.owed)
+            is_measured = held.due[0] < due_at(job.owed) and longest_wait(job.owed) > 0
             return held.due[1] - time.monotonic() if is_measured else math.inf
         return math.inf
 
