@@ -296,14 +296,20 @@ def play(server, seed, plant=lambda place: None, **overrides):
         with trio.fail_after(2 * _PATIENCE):
             await cluster.play(links)
 
+    def check():
+        audit.check(audit.read_history(place), cluster.calls, cluster.runs, cluster.feeds)
+
     try:
         try:
             trio.run(run)
-        finally:  # What went wrong first is the likely cause of an engine's failing.
+        except Exception:
+            check()  # What went wrong first is the likely cause of an engine's failing.
+            raise
+        finally:
             for link in links:
                 link.close()
-            audit.check(audit.read_history(place), cluster.calls, cluster.runs, cluster.feeds)
-    except BaseException as error:
+        check()
+    except Exception as error:
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]
         error.add_note(described)

@@ -61,8 +61,9 @@ def test_nobody_in_line_is_overtaken_more_than_once_for_each_rival():
     ],
 )
 def test_a_flaw_in_commits_is_caught(flaw, name, guarantee):
+    mishaps = 2 if "compaction" in flaw else 1  # That is one, and the lost answer another.
     with pytest.raises(Broken, match=guarantee):
-        search(Commits(*SCRIPTS[name], mishaps=2, flaw=flaw), ANSWERED)
+        search(Commits(*SCRIPTS[name], mishaps=mishaps, flaw=flaw), ANSWERED)
 
 
 @pytest.mark.parametrize(
