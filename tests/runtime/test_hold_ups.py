@@ -66,8 +66,10 @@ def test_a_stopped_holder_of_a_shard_is_named_by_why_doctor_a_log_line_and_a_tim
             assert named not in why(lasting)
         holder.send_signal(signal.SIGSTOP)
         eventually(lambda: named in caplog.text)
-        count = "1 effect" if "://" in lasting else "2 effects"  # A server's claim is on one.
-        assert f"is suspended, and holds up {count}: resume it or end it" in caplog.text
+        said = "is suspended, and holds up 2 effects: resume it or end it"
+        if "://" in lasting:
+            said = "is suspended, cut off or dead, and holds up 1 effect until its lease runs out"
+        assert said in caplog.text
         assert named in why(lasting)
         findings = invoke("doctor", "--json", "--data-dir", lasting, status=1).json["findings"]
         (finding,) = [it for it in findings if it["topic"] == "effects"]

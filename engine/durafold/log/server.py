@@ -210,3 +210,6 @@ class Server(Store, Protocol):
         """Take back that it has declined these effects, or any of that machine's."""
 
     def listen(self, wanted: Callable[[], bool], on_news: Callable[[], None]) -> None: ...
+
+    def begin_closing(self) -> None:
+        """From any thread. After a lease of silence from now on, every call fails at once."""

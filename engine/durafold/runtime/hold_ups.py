@@ -47,4 +47,8 @@ def held_up(holders: Holders, pending: Iterable[PendingEffect], now: float) -> d
 
 def complaint(holder: str, count: int | None = None) -> str:
     what = "this instance" if count is None else f"{count:,} effect{'s' * (count != 1)}"
+    if holder.endswith(" s)"):  # A server knows only for how long it has been silent.
+        return (
+            f"{holder} is suspended, cut off or dead, and holds up {what} until its lease runs out"
+        )
     return f"{holder} is suspended, and holds up {what}: resume it or end it"

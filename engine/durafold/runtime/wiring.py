@@ -246,11 +246,13 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
                     if ledger.view.ended is None:
                         deadline = trio.current_time() + options.close_timeout
                         await runtime.effects.wind_down()
+                        _begin_closing(ledger)
                         if options.close_timeout:
                             await runtime.eraser.finish(deadline)
             except BaseException as error:  # Or the nursery would wait for the services for ever.
                 raised = error
             closing = EngineClosed("the engine is closed")
+            _begin_closing(ledger)
             for service in services:
                 # A handler's thread may be in `wait`, and only this can get it out.
                 await service.stop(lambda: ledger.view.fail_watches(closing, lambda name: True))
@@ -269,6 +271,12 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
             raise raised
         finally:
             raised = None
+
+
+def _begin_closing(ledger: Ledger) -> None:
+    """Once the handlers' results have had their chance."""
+    if isinstance(ledger, ServerLedger):
+        ledger.server.begin_closing()
 
 
 async def _await_recovery(runtime: Runtime) -> None:

@@ -10,6 +10,7 @@ import durafold
 from durafold.blocking import open_engine
 from durafold.core.errors import Unreachable
 from durafold.log.location import find
+from durafold.log.postgres.patience import Patience
 from durafold.log.reading import open_source, read_log
 from tests.support import postgres
 from tests.support.machines import Finish, Want, Work, is_done, journal, task, write
@@ -218,6 +219,28 @@ def test_a_holder_that_stalls_in_the_middle_of_a_renewal_loses_its_effects(place
         finally:
             relay.cut()
             relay.heal()
+
+
+@pytest.mark.parametrize("is_noticed", [False, True])
+def test_closing_gives_a_silent_server_up_once_and_for_all(place, relay, monkeypatch, is_noticed):
+    waits, wait = [], Patience.wait
+
+    def counted(self, answers):
+        is_new = self.is_closing and not self.has_run_out
+        answered = wait(self, answers)
+        waits.extend([self] if is_new and not answered else [])
+        return answered
+
+    def work(effect: Work, attempt):
+        return Finish()
+
+    monkeypatch.setattr(Patience, "wait", counted)
+    with open_engine(place.at(relay, lease=1), [task], handlers=[work]) as engine:
+        relay.stall()
+        eventually(lambda: engine._ledger.outage or not is_noticed)
+        patience = engine._ledger.server._line.patience
+    assert len(waits) <= 2  # Its two connections may wait side by side.
+    assert patience.has_run_out or is_noticed  # Just after a failed dial, no other is tried.
 
 
 def test_a_restart_of_the_server_is_ridden_out():

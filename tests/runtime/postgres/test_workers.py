@@ -161,6 +161,16 @@ def test_an_effect_that_one_worker_declines_goes_to_another_and_holds_up_no_othe
             eventually(lambda: not engine.pending_effects())
 
 
+def test_a_worker_gets_past_another_pools_backlog_in_a_few_trades(place):
+    with open_engine(place.url, [task]) as sender:
+        sender.send_all([Send(task, str(it), Want("theirs")) for it in range(1000)])
+        sender.send(task, "last", Want("ours"))
+    handlers = [Handler(finish, pool=lambda it: "a" if it.name == "ours" else None, concurrency=1)]
+    with open_engine(place.at(lease=3600), [task], handlers=handlers) as engine:
+        engine.wait(task, "last", is_done, timeout=100)
+        assert place.sql("SELECT trades FROM {}.sessions")[0][0] < 100
+
+
 def test_an_effect_that_was_declined_is_taken_once_its_pool_accepts_it(place):
     pool = [None]
     handlers = [Handler(finish, pool=lambda effect: pool[0])]

@@ -13,9 +13,11 @@ import hashlib
 import os
 import select
 import socket
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from durafold.core.errors import (
@@ -27,6 +29,7 @@ from durafold.core.errors import (
     UsageError,
 )
 from durafold.log.location import Address
+from durafold.log.postgres.patience import Patience
 from durafold.log.server import Busy
 
 try:
@@ -163,6 +166,29 @@ def dial(address: Address, writable: bool, kind: type[C], **more: str) -> C:
     raise Unreachable(f"can't connect to {address}: {problem}")
 
 
+def _dial_aside(address: Address, writable: bool, patience: Patience) -> "psycopg.Connection[Any]":
+    """In a thread, since nothing can cut a dial short, and closing must not wait for it."""
+    dialled: Future[psycopg.Connection[Any]] = Future()
+
+    def work() -> None:
+        try:
+            dialled.set_result(dial(address, writable, psycopg.Connection))
+        except BaseException as error:
+            dialled.set_exception(error)
+
+    if not patience.has_run_out:
+        threading.Thread(target=work, name="durafold dial", daemon=True).start()
+    try:
+        # Each of a URL's hosts has a timeout of its own.
+        while not patience.wait(lambda seconds: bool(wait([dialled], seconds).done)):
+            if patience.has_run_out:
+                raise Silent(f"{address} has not answered for {patience.seconds:g} s")
+    except BaseException:
+        dialled.add_done_callback(lambda it: None if it.exception() else it.result().close())
+        raise
+    return dialled.result()
+
+
 def first_line(text: str) -> str:
     return " ".join(text.strip().partition("\n")[0].split())
 
@@ -170,9 +196,9 @@ def first_line(text: str) -> str:
 class Connection:
     """For one thread at a time. Once it has raised Unreachable, it is closed."""
 
-    def __init__(self, address: Address, writable: bool) -> None:
-        self._address = address
-        self._owner = dial(address, writable, psycopg.Connection)
+    def __init__(self, address: Address, writable: bool, patience: Patience | None = None) -> None:
+        self._address, self._patience = address, patience or Patience(address.lease)
+        self._owner = _dial_aside(address, writable, self._patience)
         self._pq = self._owner.pgconn
         self._socket = self._pq.socket
         self._is_in_transaction = False
@@ -207,8 +233,8 @@ class Connection:
         self.pid = number(pid)
         self.is_pooled = self.pid != self._pq.backend_pid
         """A pooler makes up the number that a client is told."""
-        patience, mark = round(address.lease * 500), lock_key(address, "transaction")
-        self._settings = (_SETTLE_IN, address.schema, durability.decode(), patience, name, mark)
+        lock_wait, mark = round(address.lease * 500), lock_key(address, "transaction")
+        self._settings = (_SETTLE_IN, address.schema, durability.decode(), lock_wait, name, mark)
 
     def call(self, *statements: Statement, then: Statement | None = None) -> list[Row]:
         """One round trip and one transaction, which gives all their rows. `then` follows its
@@ -332,8 +358,8 @@ class Connection:
         return StorageError(f"{self._address} refused: {problem}")
 
     def _await(self, events: int) -> None:
-        patience = 2 * self._address.lease
-        if not self._ready(events, patience):
+        if not self._patience.wait(lambda seconds: self._ready(events, seconds)):
+            patience = self._patience.seconds
             why = ", and may be waiting for its synchronous standby" if self._standbys else ""
             raise Silent(f"{self._address} has not answered for {patience:g} s{why}")
         self._pq.consume_input()
@@ -368,6 +394,7 @@ class Line:
 
     def __init__(self, address: Address, writable: bool) -> None:
         self.last: Connection | None = None
+        self.patience = Patience(address.lease)
         self._address, self._writable = address, writable
         self._failure, self._redial_at = Unreachable(), 0.0
 
@@ -384,7 +411,7 @@ class Line:
         return self.last
 
     def _connect(self) -> Connection:
-        connection = Connection(self._address, self._writable)
+        connection = Connection(self._address, self._writable, self.patience)
         try:
             if (old := self.last) is not None and not (old.is_pooled or connection.is_pooled):
                 # The server may not know yet that it is over, and be keeping it and its locks.

@@ -95,6 +95,7 @@ class PostgresStore(PostgresSource):
         self._new_id = new_id
         self._patience = max(patience, address.lease)
         self._line = Line(address, True)
+        self._line.patience = self._side.patience
         self._sessions = Sessions(address, self._ask, self._line)
         self._lock = schema.lock_key(address, "append")
         self._notify: Statement = ("SELECT pg_notify($1, '')", address.schema)
@@ -251,7 +252,7 @@ class PostgresStore(PostgresSource):
             (_VOID, batch, before),
             (_FIND_BATCH, batch, before),
         )
-        while time.monotonic() < deadline:
+        while time.monotonic() < deadline and not self._line.patience.has_run_out:
             with contextlib.suppress(StorageError):
                 found = self._past_the_stalled(lambda: self._line.connection().call(*asking))
                 last, first_seq = found[0]
@@ -389,7 +390,11 @@ class PostgresStore(PostgresSource):
             return None
         return PostgresUpkeep(self.address, self._sessions, session, self._ask)
 
+    def begin_closing(self) -> None:
+        self._line.patience.is_closing = True
+
     def close(self) -> None:
+        self.begin_closing()
         self._sessions.close()
         if self._here:
             with contextlib.suppress(StorageError):

@@ -8,6 +8,7 @@ opens it, or at a poll, and gives it back as soon as it has no job for it.
 import itertools
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
@@ -82,6 +83,8 @@ class ServerClaims(Claims):
         """Those whose instances have not been looked at since they were taken."""
         self.crowded: set[Kind] = set()
         """Some of these are due and have no holder. A commit takes no new one ahead of them."""
+        self.passed_over = Counter[Kind]()
+        """How many of them were declined since more were last asked for."""
         self._server, self._host = server, host
         self._session: Session | None = None
         self._offers: dict[str, HeldEffect] = {}
@@ -184,6 +187,7 @@ class ServerClaims(Claims):
             if id not in jobs or not jobs[id].wants_claim:
                 held.declined_at = seq
                 if held.kind in self.crowded:
+                    self.passed_over[held.kind] += 1
                     self.on_left()
         if left:
             self.unseen[name] = left

@@ -17,6 +17,8 @@ from durafold.runtime.upkeep import Upkeep
 
 _MOST_AT_ONCE = 512
 """Of one class of effects, that one poll takes."""
+_SKIPPING = 16
+"""For each effect that was declined, so many more are taken, to get past another pool's backlog."""
 _QUEUED_SECONDS = 0.25
 """An effect that has waited so long for its handler is given back: another worker may be idle."""
 _CLOSEST_SECONDS = 0.002
@@ -175,8 +177,10 @@ class ServerPoller:
             }
             rooms[ANY_CLASS] = min(1, max(rooms.values()))
             for effect, room in rooms.items():
-                room = min(max(room - coming[machine.name, effect], 0), _MOST_AT_ONCE)
-                wanted.append((machine.name, effect, int(room)))
+                kind = (machine.name, effect)
+                if (room := max(room - coming[kind], 0)) and not coming[kind]:
+                    room += _SKIPPING * claims.passed_over.pop(kind, 0)
+                wanted.append((*kind, int(min(room, _MOST_AT_ONCE))))
         return wanted
 
     def _review(self) -> None:
