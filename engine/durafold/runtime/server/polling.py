@@ -56,16 +56,18 @@ class ServerPoller:
             self._now.ring()
 
     def _fill_room(self) -> None:
-        if self._ledger.claims.crowded or self._has_news:
+        if self._ledger.claims.crowded or self._has_news or self._is_swamped:
             self._hurry()
 
     def _hear(self) -> None:
         """From the listener's thread. A worker with no room leaves the news to its next poll."""
         self._has_news = True
-        every = (effect for machine in self._ledger.machines for effect in machine.effects)
-        lanes = (lane for effect in every for lane in self._effects.lanes_for(effect))
-        if self._ledger.view.wants_news or any(it.free for it in lanes):
+        if self._ledger.view.wants_news or self._has_a_free_lane():
             self._now.ring()
+
+    def _has_a_free_lane(self) -> bool:
+        every = (effect for machine in self._ledger.machines for effect in machine.effects)
+        return any(lane.free for effect in every for lane in self._effects.lanes_for(effect))
 
     def _shorten_the_nap(self) -> None:
         soon = trio.current_time() + 2 * self._ledger.host.poll_seconds
@@ -108,9 +110,14 @@ class ServerPoller:
         """Until the next poll. True if there was soon a reason for it."""
         ledger, polled, often = self._ledger, trio.current_time(), self._ledger.host.poll_seconds
         self._is_brisk = ledger.view.wants_news
-        has_work = self._effects.shards or ledger.claims.held or ledger.claims.has_returns
-        busy = self._is_brisk or has_work or ledger.outage or not ledger.sound
-        polls = (1 if busy else 2) if self._is_swamped else (2 if busy else 20)
+        claims, effects = ledger.claims, self._effects
+        has_work = claims.has_returns or any(effects.waiting())
+        if self._is_brisk or has_work or ledger.outage or not ledger.sound:
+            polls = 1 if self._is_swamped else 2
+        elif self._is_swamped and self._has_a_free_lane():
+            polls = 2
+        else:
+            polls = 5 if effects.shards or claims.held else 20  # To learn what is to be cancelled.
         is_prompted = False
         with trio.move_on_after(min(polls * often, ledger.server.lease / 5)) as self._nap:
             await self._now.wait()
