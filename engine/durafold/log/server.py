@@ -64,7 +64,7 @@ class Due(NamedTuple):
     id: str
     effect: str
     at: int
-    longest: int | None
+    longest: int
     """It is due after so many microseconds on the server's clock, if that is sooner."""
     is_new: bool
     taker: int | None
@@ -221,3 +221,6 @@ class Server(Store, Protocol):
         """Take back that it has declined these effects, or any of that machine's."""
 
     def listen(self, wanted: Callable[[], bool], on_news: Callable[[], None]) -> None: ...
+
+    def begin_closing(self) -> None:
+        """From any thread. After a lease of silence from now on, every call fails at once."""

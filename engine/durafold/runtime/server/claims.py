@@ -8,12 +8,13 @@ opens it, or at a poll, and gives it back as soon as it has no job for it.
 import itertools
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 from durafold.core.values import Effect, Timer
 from durafold.log.server import LOOK_AHEAD, Look, Returned, Server, Session, Taken, Trade
-from durafold.log.table.rows import due_at, unseal_names
+from durafold.log.table.rows import due_at, longest_wait, unseal_names
 from durafold.runtime.claims import Claims, Held, Shard
 from durafold.runtime.host import Host
 
@@ -84,6 +85,8 @@ class ServerClaims(Claims):
         """Some of these are due and have no holder. A commit takes no new one ahead of them."""
         self.awaited: list[tuple[str, str, str]] = []
         """Machines, classes and keys of effects that the next trade takes ahead of their turn."""
+        self.passed_over = Counter[Kind]()
+        """How many of them were declined since more were last asked for."""
         self._server, self._host = server, host
         self._session: Session | None = None
         self._offers: dict[str, HeldEffect] = {}
@@ -171,7 +174,7 @@ class ServerClaims(Claims):
     def longest_wait(self, job: "Job") -> float:
         """If its row is due before its own time, the server has measured the length of its wait."""
         if (held := self.held.get(job.shard)) and held.due and job.owed and not job.started:
-            is_measured = held.due[0] < due_at(job.owed)
+            is_measured = held.due[0] < due_at(job.owed) and longest_wait(job.owed) > 0
             return held.due[1] - time.monotonic() if is_measured else math.inf
         return math.inf
 
@@ -186,6 +189,7 @@ class ServerClaims(Claims):
             if id not in jobs or not jobs[id].wants_claim:
                 held.declined_at = seq
                 if held.kind in self.crowded:
+                    self.passed_over[held.kind] += 1
                     self.on_left()
         if left:
             self.unseen[name] = left
