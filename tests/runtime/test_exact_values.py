@@ -21,7 +21,6 @@ from hypothesis import HealthCheck, given, settings
 from durafold import Event, Machine, Send, State, UnstorableEvent
 from durafold import open_engine as durafold_engine
 from durafold.blocking import open_engine
-from durafold.log.compacting import next_base
 from durafold.log.reading import open_source, read_log
 from durafold.projections import InFile, Projection, project
 from durafold.testing.disk import Drive, SimulatedDisk
@@ -453,13 +452,11 @@ async def test_the_events_that_stood_in_for_a_state_go_once_it_can_be_stored():
 
 
 async def test_two_compactions_at_once_both_succeed(tmp_path):
-
-    async with durafold_engine(tmp_path, [mean]) as engine:
-        await engine.send(mean, "k", Put(False))
-        source = open_source(tmp_path)
-        stale, real = [None], source.base
-        source.base = lambda: stale.pop() if stale else real()
-        await engine.compact()
-        await engine.send(mean, "k", Put(False))
-        with next_base(source, [mean], 2, 0) as base:
-            assert base.seq == 2
+    async with durafold_engine(tmp_path, [mean]) as one, durafold_engine(tmp_path, [mean]) as other:
+        for version in range(1, 4):
+            expected = (await one.send(mean, "k", Put(False))).state
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(one.compact)
+                nursery.start_soon(other.compact)
+            assert open_source(tmp_path).base().seq == version
+    assert read_log(tmp_path, [mean], use_table=False).state(mean, "k") == expected
