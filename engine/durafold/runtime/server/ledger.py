@@ -1,13 +1,4 @@
-"""The commit path on a server: decide on what is in memory, propose, and repeat on a conflict.
-
-a batch meets        then
--------------------  ----------------------------------------------------------------------
-no conflict          it has taken one round trip
-a conflict           the instances are brought up to date, and the same requests tried again
-a second conflict    the requests that need those instances go into a batch of their own, and
-                     the others go on without them
-a conflict there     that batch gets a place in line, and is tried until it has its turn
-"""
+"""The commit path on a server: decide on what is in memory, and propose that as one batch."""
 
 import contextlib
 import logging
@@ -32,13 +23,12 @@ from durafold.runtime.ledger import Ledger
 from durafold.runtime.request import Request
 from durafold.runtime.server.batch import Id, Ids, ServerBatch
 from durafold.runtime.server.claims import ServerClaims
+from durafold.runtime.server.conflicts import Conflicts
 
 log = logging.getLogger("durafold")
 
 _DECIDING_SECONDS = 0.05
 """A batch takes no more requests after this, so that a conflict wastes little."""
-_HOT_SECONDS = 1.0
-"""For so long after an instance was contended, new requests for it go straight into line."""
 _FEWEST_KEYS = 64
 """Of the others' events, whose keys an engine asks for whatever it is waiting for."""
 _TRIES = 8
@@ -59,13 +49,8 @@ class ServerLedger(Ledger):
         """How often a poll has brought anything."""
         self._cache: LiveCache | None = None
         self._receipts: dict[str, Receipts] = {}
-        self._hot: dict[Name, float] = {}
-        self._is_wary = self._has_served_the_hot = False
-        """Whether memory has lately been wrong, so that it is worth asking before deciding."""
+        self._conflicts = Conflicts(self._round)
         self._in_use = 0
-        self._in_line: tuple[float, list[Id]] | None = None
-        """When the hot batch was last tried in vain, since its place must last until the next try.
-        And those of its command ids that the server has."""
 
     @property
     def sound(self) -> bool:
@@ -88,7 +73,7 @@ class ServerLedger(Ledger):
         try:
             self.check_open()
             with (cache := self._live()).turn:
-                self._commit_some(cache, waiting)
+                self._conflicts.commit_some(cache, waiting)
             cache.trim()
             self._note_outage(None)
         except (Unreachable, Busy, TableLost, BaseReplaced) as error:
@@ -110,60 +95,6 @@ class ServerLedger(Ledger):
                 if not request.settled:
                     request.fail(OutcomeUnknown("the commit was interrupted: repeat it by its id"))
             raise
-
-    def _commit_some(self, cache: LiveCache, requests: list[Request]) -> None:
-        now = time.monotonic()
-        if self._hot:
-            self._hot = {name: until for name, until in self._hot.items() if until > now}
-            for it in requests:
-                it.is_contended |= any((one.machine.name, one.key) in self._hot for one in it.sends)
-        hot = [it for it in requests if it.is_contended]
-        self._has_served_the_hot = bool(hot) and (
-            len(hot) == len(requests) or not self._has_served_the_hot
-        )
-        if self._has_served_the_hot:
-            self._commit_in_line(cache, hot, now)
-        else:
-            self._commit_freely(cache, [it for it in requests if not it.is_contended])
-
-    def _commit_in_line(self, cache: LiveCache, requests: list[Request], now: float) -> None:
-        ids, (tried_at, known_ids) = Ids(), self._in_line or (now, [])
-        self._in_line = None
-        names = [*_names(requests), *(name for it in requests for name in it.needs)]
-        cache.check([it for it in names if it not in cache.clean])
-        self._fetch_ids(cache, known_ids, ids)
-        left, _, stale_ids = self._round(cache, requests, ids, tried_at)
-        for request in left:
-            request.is_held_up = True
-        if left:
-            self._hot |= dict.fromkeys(_names(left), now + _HOT_SECONDS)
-            self._in_line = now, [*stale_ids, *ids]
-
-    def _commit_freely(self, cache: LiveCache, requests: list[Request]) -> None:
-        ids, names = Ids(), _names(requests)
-        if self._is_wary:
-            self._is_wary = cache.check(names)
-        elif outdated := cache.outdated(names):
-            cache.check(outdated)
-        for tries in range(_TRIES):
-            requests, stale, stale_ids = self._round(cache, requests, ids, None)
-            if tries and stale:
-                for it in requests:
-                    it.is_contended = not stale.isdisjoint(it.needs)
-                requests = [it for it in requests if not it.is_contended]
-            elif stale:
-                self._is_wary = True
-            if not requests:
-                return
-            self._fetch_ids(cache, [*stale_ids, *ids], ids)
-
-    def _fetch_ids(self, cache: LiveCache, wanted: Collection[Id], ids: Ids) -> None:
-        """After their instances: if those are unchanged at the commit, none was erased since."""
-        for machine in {it[0] for it in wanted}:
-            some = [it for it in wanted if it[0] == machine]
-            shelf, asked = cache.shelves[machine], [it[1:] for it in some]
-            found = cache.reading.receipts(cache.seat(machine), shelf.saved, asked)
-            ids.update({it: found.get(it[2]) for it in some})
 
     def _round(
         self, cache: LiveCache, requests: list[Request], ids: Ids, in_line_since: float | None
@@ -482,7 +413,3 @@ class ServerLedger(Ledger):
                     if it.machine and it.digest != opening.edition_of(it.machine, base, lineage):
                         self._cache = None
                 self._first_seq = first_seq
-
-
-def _names(requests: list[Request]) -> list[Name]:
-    return [(it.machine.name, it.key) for request in requests for it in request.sends]
