@@ -166,7 +166,8 @@ class FolderDatabase:
             connection.text_factory = bytes
             connection.executescript(
                 "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; PRAGMA cache_size = -4000;"
-                "PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 16000000;"
+                "PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 24000000;"
+                "PRAGMA wal_autocheckpoint = 4000;"  # Each checkpoint costs two fsyncs.
                 "PRAGMA cell_size_check = ON; SELECT 1 FROM sqlite_master LIMIT 1"
             )
         except BaseException:
