@@ -83,14 +83,10 @@ def scaling(fresh):
         def cpu(engines):
             return lambda: send(server, far, present, engines)[1]
 
-        yield Comparison(
-            "one engine",
-            rate(present, 1),
-            [
-                Row("8 engines, 10 ms away", rate(present, 8), 6),
-                Row("8 engines on one key, 10 ms away", rate(present, 8, "shared")),
-            ],
-        )
+        rows = [Row("8 engines, 10 ms away", rate(present, 8), 6)]
+        yield Comparison("one engine", rate(present, 1), rows)
+        rows = [Row("8 engines on one key, 10 ms away", rate(present, 8, "shared"))]
+        yield Comparison("the last release", rate(release.python, 8, "shared"), rows)
         yield Comparison(
             "the last release",
             rate(release.python, 1),

@@ -114,7 +114,9 @@ class Pipeline:
                     await self._bell.wait()
                 elif all(it.is_held_up for it in waiting):
                     assert waiting[0].since is not None
-                    await trio.sleep(lock_pause(trio.current_time() - waiting[0].since))
+                    pause = lock_pause(trio.current_time() - waiting[0].since)
+                    # A line on a server stands still while its first sleeps.
+                    await trio.sleep(pause / 4 if waiting[0].is_contended else pause)
                 else:
                     await trio.lowlevel.checkpoint()
                 if self._ledger.pause:

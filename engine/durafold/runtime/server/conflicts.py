@@ -11,15 +11,25 @@ a conflict there     that batch gets a place in line, and is tried until it has 
 
 import time
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from durafold.log.table.live import LiveCache
 from durafold.runtime.batch import Name
 from durafold.runtime.request import Request
 from durafold.runtime.server.batch import Id, Ids
 
-Round = Callable[
-    [LiveCache, list[Request], Ids, float | None], tuple[list[Request], set[Name], list[Id]]
-]
+
+class Setback(NamedTuple):
+    """The requests that were tried in vain, and the instances and the ids that were why."""
+
+    requests: list[Request]
+    stale: frozenset[Name] = frozenset()
+    stale_ids: tuple[Id, ...] = ()
+    is_first: bool = False
+    """No engine is ahead in line for those instances."""
+
+
+Round = Callable[[LiveCache, list[Request], Ids, float | None], Setback]
 
 _HOT_SECONDS = 1.0
 """For so long after an instance was contended, new requests for it go straight into line."""
@@ -57,7 +67,9 @@ class Conflicts:
         names = [*_names(requests), *(name for it in requests for name in it.needs)]
         cache.check([it for it in names if it not in cache.clean])
         _fetch_ids(cache, known_ids, ids)
-        left, _, stale_ids = self._round(cache, requests, ids, tried_at)
+        left, _, stale_ids, is_first = self._round(cache, requests, ids, tried_at)
+        if is_first and not stale_ids:  # All the others are waiting for this.
+            left, _, stale_ids, _ = self._round(cache, left, ids, tried_at)
         for request in left:
             request.is_held_up = True
         if left:
@@ -71,7 +83,7 @@ class Conflicts:
         elif outdated := cache.outdated(names):
             cache.check(outdated)
         for tries in range(_TRIES):
-            requests, stale, stale_ids = self._round(cache, requests, ids, None)
+            requests, stale, stale_ids, _ = self._round(cache, requests, ids, None)
             if tries and stale:
                 for it in requests:
                     it.is_contended = not stale.isdisjoint(it.needs)

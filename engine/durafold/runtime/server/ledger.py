@@ -21,9 +21,9 @@ from durafold.runtime.batch import FULL_BYTES, Name
 from durafold.runtime.followers import Filter
 from durafold.runtime.ledger import Ledger
 from durafold.runtime.request import Request
-from durafold.runtime.server.batch import Id, Ids, ServerBatch
+from durafold.runtime.server.batch import Ids, ServerBatch
 from durafold.runtime.server.claims import ServerClaims
-from durafold.runtime.server.conflicts import Conflicts
+from durafold.runtime.server.conflicts import Conflicts, Setback
 
 log = logging.getLogger("durafold")
 
@@ -98,8 +98,7 @@ class ServerLedger(Ledger):
 
     def _round(
         self, cache: LiveCache, requests: list[Request], ids: Ids, in_line_since: float | None
-    ) -> tuple[list[Request], set[Name], list[Id]]:
-        """The requests that were tried in vain, and the instances and the ids that were why."""
+    ) -> Setback:
         batch = ServerBatch(cache, self.claims, self.keys, self.host, self.ranks, ids)
         self.claims.begin_batch()
         taken: list[Request] = []
@@ -116,7 +115,7 @@ class ServerLedger(Ledger):
             else:
                 request.settled = True
         if not taken:
-            return [], set(), []
+            return Setback([])
         turn = 0.0
         if in_line_since is not None:
             turn = min(3 * (time.monotonic() - in_line_since) + 0.1, self.server.lease)
@@ -137,7 +136,7 @@ class ServerLedger(Ledger):
             self._adopt(cache, batch, verdict, proposal.over(), time.perf_counter() - began)
             for request in taken:
                 request.settled = True
-            return [], set(), []
+            return Setback([])
         for request in taken:
             request.result = request.error = None
             request.is_proposed = False
@@ -149,13 +148,15 @@ class ServerLedger(Ledger):
         if verdict.outcome == "fenced":
             self.claims.lose_all()
         names, asked = list(batch.reads), list(batch.ids)
-        unknown = stale = {names[n - 1] for n in verdict.stale}
+        unknown = stale = frozenset(names[n - 1] for n in verdict.stale)
         if verdict.news is not None:
             found = [it.name for it in proposal.reads if it.seq]
             left = cache.take({names[n]: it for n, it in verdict.news.items()}, found, cache.seq)
             unknown = stale.difference(found).union(left)
         cache.check(unknown)
-        return taken, stale, [asked[n - 1] for n in verdict.stale_ids]
+        # Another's turn is listed too, and has no news of its own.
+        is_first = 0 < len(verdict.stale) == len(verdict.news or ())
+        return Setback(taken, stale, tuple(asked[n - 1] for n in verdict.stale_ids), is_first)
 
     def _adopt(
         self,
