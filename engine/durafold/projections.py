@@ -1,7 +1,7 @@
 """Folds over a log's events, one-off or live, that resume without skipping or repeating."""
 
-from durafold.log.projections.in_postgres import InPostgres
 from durafold.log.projections.keepers import InFile, InSQLite, Keeper
+from durafold.log.projections.postgres.keeper import InPostgres
 from durafold.log.projections.projecting import follow, project
 from durafold.log.projections.projection import Projection, ProjectionFailed
 from durafold.log.projections.rows import Rows

@@ -18,7 +18,7 @@ from durafold.log.projections.projection import Projection, ProjectionFailed
 if TYPE_CHECKING:
     from psycopg import Connection
 
-    from durafold.log.projections.lent_connection import LentConnection
+    from durafold.log.projections.postgres.lent_connection import LentConnection
 
 _LOCK_NOT_AVAILABLE, _IN_FAILED_TRANSACTION = "55P03", "25P02"
 
@@ -133,7 +133,7 @@ class InPostgres:
             raise deeper
 
     def _connect(self) -> "LentConnection":
-        from durafold.log.projections.lent_connection import connect  # It imports psycopg.
+        from durafold.log.projections.postgres.lent_connection import connect
 
         return connect(self._address)
 

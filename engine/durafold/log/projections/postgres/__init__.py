@@ -1,0 +1,1 @@
+"""The keeper of a result in PostgreSQL. Only making one imports psycopg."""
