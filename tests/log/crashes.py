@@ -315,7 +315,7 @@ def _with_secrets(drive, promises, segments=1):
     with Writer(SimulatedDisk(drive)) as writer:
         for number in range(segments):
             if number:
-                writer._commit(lambda batch: writer.store.seal(batch.seq))
+                writer._commit(lambda batch: writer.store.seal(batch.store.to_scrub()[1]))
             writer.write(SECRET * 9, key=GONE)
             promises.write(writer, f"old {number}")
     drive.power_cut(everything)
