@@ -27,9 +27,9 @@ def _same_seeds_in_any_order(monkeypatch):
 THOROUGH = (
     "tests/end_to_end/",
     "tests/fuzz/test_properties.py",
-    "tests/machines/instance/test_comparing.py",
-    "tests/machines/instance/test_environment.py",
-    "tests/machines/instance/test_stores.py",
+    "tests/supervisor/instance/test_comparing.py",
+    "tests/supervisor/instance/test_environment.py",
+    "tests/supervisor/instance/test_stores.py",
     "tests/privacy/test_supervisor.py",
 )
 EXCEPT = ("tests/end_to_end/test_lifecycle.py",)

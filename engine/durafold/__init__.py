@@ -53,13 +53,13 @@ from durafold.core.values import (
 )
 
 if TYPE_CHECKING:
-    from durafold.runtime.engine import Engine, open_engine
+    from durafold.runtime.front_ends.engine import Engine, open_engine
 else:
 
     def __getattr__(name):
         # Importing trio takes longer than a whole read-only command does.
         if name in ("Engine", "open_engine"):
-            from durafold.runtime import engine
+            from durafold.runtime.front_ends import engine
 
             return getattr(engine, name)
         raise AttributeError(f"module 'durafold' has no attribute {name!r}")

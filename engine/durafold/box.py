@@ -3,14 +3,14 @@
 Open an engine with `MACHINES` and `handlers(provider)`, and use it through `Boxes`.
 """
 
-from durafold.machines.box.boxes import Boxes, ReadyBox
-from durafold.machines.box.calls import BoxError
-from durafold.machines.box.view import BoxRecord
-from durafold.machines.box.wiring import MACHINES, handlers
-from durafold.system.boat.client import Boat
-from durafold.system.boat.provider import ExecResult, Provider, ProviderError, Sighting
-from durafold.system.boat.service import Call, Sandbox
-from durafold.system.boat.simulator import Simulator
+from durafold.kits.box.boat.client import Boat
+from durafold.kits.box.boat.provider import ExecResult, Provider, ProviderError, Sighting
+from durafold.kits.box.boat.service import Call, Sandbox
+from durafold.kits.box.boat.simulator import Simulator
+from durafold.kits.box.boxes import Boxes, ReadyBox
+from durafold.kits.box.calls import BoxError
+from durafold.kits.box.view import BoxRecord
+from durafold.kits.box.wiring import MACHINES, handlers
 
 __all__ = [
     "MACHINES",

@@ -5,7 +5,7 @@ blocking one, and are awaited otherwise.
 """
 
 from durafold.core.machine import AnyMachine
-from durafold.machines.cleanup.acquiring import (
+from durafold.kits.cleanup.acquiring import (
     AcquireFailed,
     directory,
     hold,
@@ -13,8 +13,8 @@ from durafold.machines.cleanup.acquiring import (
     process_tree,
     spawn,
 )
-from durafold.machines.cleanup.effects import HANDLERS, releaser, remove_directory
-from durafold.machines.cleanup.model import (
+from durafold.kits.cleanup.handlers import HANDLERS, releaser, remove_directory
+from durafold.kits.cleanup.model import (
     CleanupFailed,
     Disown,
     Hold,
@@ -26,10 +26,10 @@ from durafold.machines.cleanup.model import (
     Scope,
     Withdraw,
 )
-from durafold.machines.cleanup.model import cleanup as machine
-from durafold.machines.cleanup.releasing import CleanupIncomplete, finish, release
-from durafold.runtime.neighbours import this_host
-from durafold.system.processes.holders import this_process
+from durafold.kits.cleanup.model import cleanup as machine
+from durafold.kits.cleanup.releasing import CleanupIncomplete, finish, release
+from durafold.os.processes.holders import this_process
+from durafold.runtime.front_ends.neighbours import this_host
 
 MACHINES: tuple[AnyMachine, ...] = (machine,)
 

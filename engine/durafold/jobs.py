@@ -7,12 +7,12 @@ one, and are awaited otherwise.
 
 import os
 
-from durafold.daemon.config.file import DEFAULT_DATA_DIR
-from durafold.daemon.control.client import Client
-from durafold.daemon.control.job_client import Connection
-from durafold.machines.workspace.effects import HANDLERS
-from durafold.machines.workspace.job import Entry, Exit, Job, Result, Scope
-from durafold.machines.workspace.library import MACHINES, Jobs
+from durafold.supervisor.config.file import DEFAULT_DATA_DIR
+from durafold.supervisor.control.client import Client
+from durafold.supervisor.job.client import Connection
+from durafold.supervisor.job.handlers import HANDLERS
+from durafold.supervisor.job.job import Entry, Exit, Job, Result, Scope
+from durafold.supervisor.job.library import MACHINES, Jobs
 
 __all__ = [
     "HANDLERS",

@@ -4,10 +4,9 @@ Open an engine with `MACHINES` and `HANDLERS`, which include those of `durafold.
 """
 
 from durafold.core.machine import AnyMachine
-from durafold.machines.cleanup.model import cleanup as _cleanup
-from durafold.machines.session.clients import CancelToken
-from durafold.machines.session.effects import HANDLERS
-from durafold.machines.session.errors import (
+from durafold.kits.cleanup.model import cleanup as _cleanup
+from durafold.kits.session.clients import CancelToken
+from durafold.kits.session.errors import (
     CloseFailed,
     OpenCancelled,
     OpenFailed,
@@ -15,13 +14,14 @@ from durafold.machines.session.errors import (
     SessionError,
     StartFailed,
 )
-from durafold.machines.session.model import Lineage
-from durafold.machines.session.model import session as _session
-from durafold.machines.session.provider import Provider, Run
-from durafold.machines.session.results import Saved
-from durafold.machines.session.session import Closed, Session
-from durafold.machines.session.status import Status
-from durafold.machines.session.subprocess_provider import ClientFailed, SubprocessProvider
+from durafold.kits.session.handlers import HANDLERS
+from durafold.kits.session.model import Lineage
+from durafold.kits.session.model import session as _session
+from durafold.kits.session.provider import Provider, Run
+from durafold.kits.session.results import Saved
+from durafold.kits.session.session import Closed, Session
+from durafold.kits.session.status import Status
+from durafold.kits.session.subprocess_provider import ClientFailed, SubprocessProvider
 
 MACHINES: tuple[AnyMachine, ...] = (_session, _cleanup)
 

@@ -15,8 +15,8 @@ import trio
 from durafold import open_engine
 from durafold.log.file.disk import Disk
 from durafold.log.file.store import FileStore
-from durafold.runtime.batch import Batch
-from durafold.runtime.front import Front
+from durafold.runtime.commit.batch import Batch
+from durafold.runtime.front_ends.front import Front
 from tests.benchmarks.ours import Add, counter
 
 STAGES = {

@@ -10,13 +10,13 @@ import pytest
 
 from durafold import StorageError
 from durafold.blocking import open_engine
+from durafold.kits.cleanup.model import Hold, Resource, cleanup
 from durafold.log.erasure import Erasing
 from durafold.log.reading import open_source, open_store
-from durafold.machines.cleanup.model import Hold, Resource, cleanup
 from durafold.runtime.erasing import Eraser
 from durafold.runtime.host import Host
-from durafold_projections.views import table_check
-from durafold_projections.views.timeline import Mark, Timeline
+from durafold_projections.timeline.lanes import Mark, Timeline
+from durafold_projections.verify import table_check
 from tests.cli.tickets import Put, Ticket, app, namesake, put, ticket
 from tests.end_to_end.project import SLEEP, Project, kill_all_in
 from tests.support.invoking import invoke

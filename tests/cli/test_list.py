@@ -8,11 +8,11 @@ from click.shell_completion import ShellComplete
 
 from durafold import AttemptFailed
 from durafold.blocking import open_engine
+from durafold.kits.cleanup.model import Hold, Resource, cleanup
 from durafold.log.reading import open_source
-from durafold.machines.cleanup.model import Hold, Resource, cleanup
 from durafold.runtime.host import Host
 from durafold_projections.cli.main import durafold
-from durafold_projections.views import stored
+from durafold_projections.history import stored
 from tests.cli import deploys
 from tests.cli.tickets import Rank, Ticket, app, namesake, put
 from tests.support.machines import Want, Work, task

@@ -6,13 +6,13 @@ import pytest
 
 from durafold import Handler, Retry
 from durafold.blocking import open_engine
-from tests.machines.box.site import KEY
+from tests.kits.box.boat.loopback import only_loopback, sim
+from tests.kits.box.site import KEY
 from tests.support import postgres
 from tests.support.invoking import invoke
 from tests.support.machines import Want, Work, everything, journal, task, write
 from tests.support.postgres import PASSWORD, place, relay
 from tests.support.programs import DURAFOLD, durafold, hear, started
-from tests.system.boat.loopback import only_loopback, sim
 
 __all__ = ["only_loopback", "place", "relay", "sim"]
 

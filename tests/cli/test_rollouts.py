@@ -12,7 +12,7 @@ from durafold.blocking import open_engine
 from durafold.log.entry import Entry
 from durafold.log.reading import open_source, open_store
 from durafold.runtime.host import Host
-from durafold_projections.views.stored import saved_states
+from durafold_projections.history.stored import saved_states
 from tests.cli.deploys import (
     app,
     corrected,

@@ -5,7 +5,7 @@ import pytest
 from durafold import Command, Event, Machine, State
 from durafold.blocking import open_engine
 from durafold.log.reading import open_source
-from durafold_projections.views.selecting import latest
+from durafold_projections.history.selecting import latest
 from tests.support.invoking import invoke
 from tests.support.machines import Finish, Work, is_done, journal, task, write
 from tests.support.programs import contents

@@ -12,9 +12,9 @@ from durafold.log.reading import open_source
 from durafold.log.table import rows
 from durafold.log.table.cache import Cache
 from durafold.runtime.host import Host
-from durafold_projections.render.metrics import collect, exposition
-from durafold_projections.render.top import Screen, frame
-from durafold_projections.views.vitals import Monitor
+from durafold_projections.top.metrics import collect, exposition
+from durafold_projections.top.screen import Screen, frame
+from durafold_projections.top.vitals import Monitor
 from tests.cli.tickets import Put, Ticket, app, put, ticket
 from tests.support.machines import Arm, Finish, Want, alarm, diary, journal, task, write
 from tests.support.viewing import APP, call, objects, seqs

@@ -19,13 +19,13 @@ from rich.cells import cell_len
 
 from durafold import AttemptFailed, Handler, Retry, Send
 from durafold.blocking import open_engine
-from durafold.machines.cleanup import model as leases
+from durafold.kits.cleanup import model as leases
 from durafold_projections.cli.main import durafold
 from durafold_projections.cli.metrics_server import MOST_CONNECTIONS
-from durafold_projections.render.metrics import collect, exposition
-from durafold_projections.render.top import Screen, frame
-from durafold_projections.views.diagnosis import of_supervisor
-from durafold_projections.views.vitals import Monitor
+from durafold_projections.doctor.diagnosis import of_supervisor
+from durafold_projections.top.metrics import collect, exposition
+from durafold_projections.top.screen import Screen, frame
+from durafold_projections.top.vitals import Monitor
 from tests.end_to_end.project import SLEEP, Project, kill_all_in, until
 from tests.support.invoking import invoke
 from tests.support.machines import Arm, Want, Work, alarm, journal, task, write
@@ -314,7 +314,7 @@ def test_doctor_examines_a_running_supervisor(site):
 
 
 def test_doctor_reports_an_owner_that_does_not_answer(site, monkeypatch):
-    monkeypatch.setattr("durafold_projections.views.diagnosis._PING_PATIENCE", 0.05)
+    monkeypatch.setattr("durafold_projections.doctor.diagnosis._PING_PATIENCE", 0.05)
     monkeypatch.setattr("durafold_projections.cli.doctor._PREFLIGHT_PATIENCE", 0.05)
     os.kill(owner := site.owner, signal.SIGSTOP)
     try:
@@ -359,14 +359,14 @@ def _disk(free, inodes=1):
     return lambda path: os.statvfs_result((1, 1, 1 << 40, free, free, 10, inodes, inodes, 0, 255))
 
 
-DIAGNOSIS = "durafold_projections.views.diagnosis"
+DIAGNOSIS = "durafold_projections.doctor.diagnosis"
 
 
 @pytest.mark.parametrize(
     ("name", "stand_in", "topic", "level", "words"),
     [
         (
-            "durafold.system.syscalls.pidfd_open",
+            "durafold.os.syscalls.pidfd_open",
             _failing(errno.ENOSYS),
             "system",
             "problem",

@@ -10,8 +10,8 @@ from unittest import mock
 from durafold import Context
 from durafold.testing import survey
 from durafold.testing.canonical import simulated_id
-from durafold_projections.views.examples import EXAMPLES
-from durafold_projections.views.stages import stage_of
+from durafold_projections.graph.examples import EXAMPLES
+from durafold_projections.history.stages import stage_of
 
 
 class _Paths(survey._Survey):

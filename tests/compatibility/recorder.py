@@ -19,9 +19,9 @@ from durafold import AttemptFailed, Handler, Retry, box, cleanup, session
 from durafold.blocking import open_engine
 from durafold.log.reading import read_log
 from durafold.projections import InFile, InSQLite, project
-from durafold.runtime.engine import open_with
+from durafold.runtime.front_ends.engine import open_with
+from durafold.runtime.front_ends.wiring import Options
 from durafold.runtime.host import Host
-from durafold.runtime.wiring import Options
 from tests.compatibility import kettle, tours
 from tests.compatibility.driving import bring_about
 from tests.compatibility.recordings import MACHINES, RECORDINGS, contents, events_in, steps_in

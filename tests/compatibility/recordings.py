@@ -16,7 +16,7 @@ import msgspec
 
 from durafold.core.notices import NOTICES
 from durafold.log.reading import open_source, read_log
-from durafold.machines.builtin import MACHINES as BUILT_IN
+from durafold.supervisor.builtin import MACHINES as BUILT_IN
 from tests.compatibility.kettle import kettle
 from tests.compatibility.stored import ENGINE
 

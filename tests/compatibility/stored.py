@@ -5,8 +5,8 @@ import re
 from durafold import Timer
 from durafold.core.notices import NOTICES
 from durafold.log.entry import Entry
-from durafold.machines.builtin import MACHINES
-from durafold.system.processes.specs import Spec
+from durafold.supervisor.builtin import MACHINES
+from durafold.supervisor.process.specs import Spec
 from tests.compatibility.structs import fields_of
 
 ENGINE = "engine"

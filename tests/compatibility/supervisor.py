@@ -10,8 +10,8 @@ from unittest import mock
 import click
 
 from durafold import UsageError
-from durafold.daemon.config import checker, loading
-from durafold.daemon.control import requests
+from durafold.supervisor.config import checker, loading
+from durafold.supervisor.control import requests
 from durafold_projections.cli.main import durafold
 from tests.compatibility.structs import fields_of
 

@@ -12,10 +12,10 @@ from durafold import replace
 from durafold.blocking import open_engine
 from durafold.log.reading import open_source, read_log
 from durafold.log.restore import from_base
-from durafold.machines.output.vocabulary import Output
 from durafold.projections import InFile, InSQLite, project
-from durafold.runtime import matching
-from durafold.system.processes import specs
+from durafold.runtime.commit import matching
+from durafold.supervisor.output.vocabulary import Output
+from durafold.supervisor.process import specs
 from tests.compatibility import kettle, tours
 from tests.compatibility.recordings import (
     BY_NAME,

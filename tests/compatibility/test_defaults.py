@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from durafold.daemon.config import loading
+from durafold.supervisor.config import loading
 
 SPELLED_OUT = Path(__file__).with_name("defaults.toml")
 LEFT_OUT = """

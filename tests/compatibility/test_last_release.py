@@ -7,7 +7,7 @@ import pytest
 
 from durafold.blocking import open_engine
 from durafold.log.reading import open_source, read_log
-from durafold.machines.builtin import MACHINES
+from durafold.supervisor.builtin import MACHINES
 from tests.end_to_end.project import SLEEP, Project, alive, kill_all_in, program, until
 from tests.support.invoking import invoke
 from tests.support.last_release import last_release  # noqa: F401

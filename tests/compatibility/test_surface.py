@@ -62,7 +62,7 @@ def test_a_removal_is_caught(part):
 
 
 def test_a_name_a_verb_a_flag_and_a_key_that_leave_the_code_are_caught(monkeypatch):
-    from durafold.daemon.config import process
+    from durafold.supervisor.process import config
     from durafold_projections.cli import main, verify
 
     monkeypatch.setattr(durafold, "__all__", [it for it in durafold.__all__ if it != "replace"])
@@ -70,7 +70,7 @@ def test_a_name_a_verb_a_flag_and_a_key_that_leave_the_code_are_caught(monkeypat
     monkeypatch.delitem(main.VERBS, "demo")
     kept = [it for it in verify.verify.params if "--json" not in it.opts]
     monkeypatch.setattr(verify.verify, "params", kept)
-    monkeypatch.delitem(process.PROCESS, "cwd")
+    monkeypatch.delitem(config.PROCESS, "cwd")
     parts = (surface.PYTHON, surface.COMMAND, surface.CONFIG)
     assert {how for it in parts for how in it.breaks(it.read(), it.derive())} >= {
         "durafold.replace is gone",

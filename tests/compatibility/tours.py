@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from durafold import box
-from durafold.daemon.control.client import Client
+from durafold.supervisor.control.client import Client
 from tests.compatibility.recordings import copy_of, recordings
 from tests.end_to_end.project import PROGRAMS, Project, kill_all_in
 from tests.support.invoking import invoke

@@ -98,6 +98,6 @@ def test_decide_and_the_layout_of_the_file_do_not_count(monkeypatch):
 
 
 def test_every_process_finds_the_same_version():
-    code = "from durafold.machines.builtin import *; say(*(m._fingerprint for m in MACHINES))"
+    code = "from durafold.supervisor.builtin import *; say(*(m._fingerprint for m in MACHINES))"
     with program(code) as one, program(code) as other:
         assert hear(one) == hear(other) != ""

@@ -21,7 +21,7 @@ import threading
 import time
 from pathlib import Path
 
-from durafold.daemon.config import loading
+from durafold.supervisor.config import loading
 from tests.end_to_end.project import PATIENCE, kill_all_in
 from tests.support.ports import free_port
 

@@ -13,7 +13,7 @@ import pytest
 from tests.docs.pages import blocks
 from tests.docs.reader import commands
 from tests.end_to_end.project import COMMAND, until
-from tests.machines.instance.site import require_litestream
+from tests.supervisor.instance.site import require_litestream
 from tests.support import postgres
 from tests.support.cgroups import scratch_group
 from tests.support.programs import REPOSITORY

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from durafold import Refused
-from durafold.daemon.config import loading
+from durafold.supervisor.config import loading
 from tests.end_to_end.project import PATIENCE, program, until
 
 PROXY = '[proxy]\nlisten = "127.0.0.1:0"\n'

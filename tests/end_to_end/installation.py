@@ -10,8 +10,8 @@ from pathlib import Path
 
 import durafold
 import durafold_projections
-from durafold.system.runtimes import copying
-from durafold.system.runtimes import files as runtime_files
+from durafold.supervisor.owner.runtimes import copying
+from durafold.supervisor.owner.runtimes import files as runtime_files
 from tests.end_to_end.project import COMMAND
 
 _SITE = Path(sysconfig.get_path("purelib"))
@@ -54,7 +54,7 @@ class Installation:
             else:
                 _link(_SITE / name, self.site / name)
 
-    def edit(self, code="# Another version.", file="daemon/__init__.py"):
+    def edit(self, code="# Another version.", file="supervisor/__init__.py"):
         """Appends to a module. The usual one is imported by every owner, and by the command."""
         path = self.site / "durafold" / file
         text = path.read_text()

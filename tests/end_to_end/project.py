@@ -13,17 +13,17 @@ import msgspec
 import pytest
 
 from durafold import Refused
-from durafold.daemon.config import loading
-from durafold.daemon.control.client import Client, NoAnswer
-from durafold.daemon.owner import incumbent, succession
-from durafold.daemon.owner.power import Switch
 from durafold.log.reading import open_source, read_log
-from durafold.machines.builtin import MACHINES
-from durafold.machines.owner.model import KEY, owner
-from durafold.machines.process.model import process
-from durafold.machines.process.vocabulary import Watcher
-from durafold.system import syscalls
-from durafold.system.processes.identity import open_pidfd, read_stat
+from durafold.os import syscalls
+from durafold.os.processes.identity import open_pidfd, read_stat
+from durafold.supervisor.builtin import MACHINES
+from durafold.supervisor.config import loading
+from durafold.supervisor.control.client import Client, NoAnswer
+from durafold.supervisor.owner import incumbent, succession
+from durafold.supervisor.owner.model import KEY, owner
+from durafold.supervisor.owner.up_down import Switch
+from durafold.supervisor.process.model import process
+from durafold.supervisor.process.vocabulary import Watcher
 
 PROGRAMS = Path(__file__).parents[2] / "fixtures" / "programs"
 COMMAND = [sys.executable, "-P", "-c", "from durafold_projections.cli.main import main; main()"]

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from durafold.log.reading import read_log
-from durafold.machines.output.model import output
+from durafold.supervisor.output.model import output
 from tests.end_to_end.project import SLEEP, alive, counter, kill, until
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from durafold import Refused
-from durafold.daemon.config import loading
-from durafold.daemon.status import containment as containment_report
+from durafold.kits.cleanup.model import cleanup
 from durafold.log.reading import read_log
-from durafold.machines.builtin import MACHINES
-from durafold.machines.cleanup.model import cleanup
+from durafold.supervisor.builtin import MACHINES
+from durafold.supervisor.config import loading
+from durafold.supervisor.containment import status as containment_report
 from tests.end_to_end.project import PATIENCE, SLEEP, alive, freeze, kill, program, until
 from tests.support.cgroups import group_of, groups_in, join, scratch_group, unkillable
 

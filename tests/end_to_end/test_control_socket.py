@@ -4,9 +4,9 @@ import stat
 
 import pytest
 
-from durafold.daemon.control import protocol
-from durafold.daemon.control.client import Client
-from durafold.system import sockets
+from durafold.os import sockets
+from durafold.supervisor.control import protocol
+from durafold.supervisor.control.client import Client
 from tests.end_to_end.project import SLEEP, Project, kill, kill_all_in
 
 

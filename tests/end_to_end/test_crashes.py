@@ -14,14 +14,15 @@ import pytest
 import trio
 
 from durafold import open_engine
-from durafold.daemon.config import loading
-from durafold.machines.builtin import MACHINES
-from durafold.machines.owner.model import KEY, Claim, NoteGuardian, owner
-from durafold.machines.process import vocabulary as v
-from durafold.machines.process.model import process
-from durafold.system import layout
-from durafold.system.files import plain
-from durafold.system.processes import identity, specs
+from durafold.os import files
+from durafold.os.processes import identity
+from durafold.supervisor import layout
+from durafold.supervisor.builtin import MACHINES
+from durafold.supervisor.config import loading
+from durafold.supervisor.owner.model import KEY, Claim, NoteGuardian, owner
+from durafold.supervisor.process import specs
+from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.model import process
 from tests.end_to_end.project import (
     SLEEP,
     Project,
@@ -253,7 +254,7 @@ def test_after_a_reboot_up_needs_no_manual_step(project, stranger, monkeypatch):
         patch.chdir(project.data)
         # As the machine shut down, the guardian saw the child end well. It is wanted all the same.
         folder = layout.child_folder(project.state("web").run.generation.id)
-        plain.write_json(f"{folder}/{layout.EXITED}", {"code": 0, "signal": None, "at": 1.0})
+        files.write_json(f"{folder}/{layout.EXITED}", {"code": 0, "signal": None, "at": 1.0})
         for path in ("control.sock", "run/guardian.sock"):
             with socket.socket(socket.AF_UNIX) as dead:
                 dead.bind(path)

@@ -2,7 +2,8 @@
 
 import pytest
 
-from durafold.system import diagnostics, layout
+from durafold.supervisor import layout
+from durafold.supervisor.guardian import diagnostics
 from tests.end_to_end.project import until
 
 FLOOD = "yes $(printf %0999d 0) | head -n 5000; echo the end; exec sleep 600"

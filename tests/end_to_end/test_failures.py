@@ -20,7 +20,7 @@ os.fdatasync = fdatasync
 def test_an_owner_whose_engine_fails_exits_and_is_brought_back(project, tmp_path):
     failing = FAILING_DISK.format(cue=str(project.folder / "cue"))
     project.command = (
-        Installation(tmp_path / "venv").edit(failing, "daemon/owner/serving.py").command
+        Installation(tmp_path / "venv").edit(failing, "supervisor/owner/serving.py").command
     )
     project.up(web={"command": SLEEP}, other={"command": SLEEP})
     first, other = project.owner, project.row("other")

@@ -1,7 +1,7 @@
 """What a newcomer is told after the usual mistakes, from a Procfile to a broken release."""
 
-from durafold.system.runtimes import files as runtime_files
-from durafold_projections.render.releases import progress
+from durafold.supervisor.owner.runtimes import files as runtime_files
+from durafold_projections.status.releases import progress
 from tests.end_to_end.deploying import Site
 from tests.end_to_end.project import SLEEP, until
 from tests.explaining.support import explained, invoke, texts

@@ -12,7 +12,7 @@ import urllib.request
 
 import pytest
 
-from durafold.system import layout
+from durafold.supervisor import layout
 from tests.end_to_end.project import SLEEP, Project, alive, kill, kill_all_in, until
 
 MIB = 1 << 20

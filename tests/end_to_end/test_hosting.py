@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from durafold.system.notify import Notifier
-from durafold.system.processes.identity import read_stat, signal_name
+from durafold.os.notify import Notifier
+from durafold.os.processes.identity import read_stat, signal_name
 from durafold_projections.cli.hosting import _exit_status
 from tests.end_to_end.project import COMMAND, PATIENCE, SLEEP, await_file, until
 from tests.support.terminals import Terminal
@@ -283,7 +283,7 @@ def test_as_pid_1_a_detached_up_is_refused(project, container):
 
 
 def first_process(code):
-    prelude = "import os, signal, sys, time; from durafold.system import init; init.split()\n"
+    prelude = "import os, signal, sys, time; from durafold.os import init; init.split()\n"
     return [*UNSHARE, sys.executable, "-c", prelude + code]
 
 

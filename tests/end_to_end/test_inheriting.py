@@ -6,9 +6,10 @@ import resource
 import msgspec
 import pytest
 
-from durafold.daemon.config import loading
-from durafold.daemon.owner import power
-from durafold.system import layout, surroundings
+from durafold.os import surroundings
+from durafold.supervisor import layout
+from durafold.supervisor.config import loading
+from durafold.supervisor.owner import up_down
 from tests.end_to_end.project import SLEEP, kill
 
 FIRST = {"who": "s3cret-first", "path": "/first", "umask": 0o027, "core": 4096, "files": 500}
@@ -140,7 +141,7 @@ def test_surroundings_that_no_process_can_have_are_refused_and_change_nothing(pr
     project.configure(web=WEB)
     up(project, FIRST)
     plan = msgspec.to_builtins(
-        power._with_digest(loading.load(str(project.config)).plan, str(project.data))
+        up_down._with_digest(loading.load(str(project.config)).plan, str(project.data))
     )
     usual = {"nofile": [64, 64]}
     for given in [{"A=B": ""}, 0, usual], [{}, 0o1000, usual], [{}, 0, {"nofile": [65, 64]}]:

@@ -7,7 +7,7 @@ import pytest
 from durafold.jobs import Exit, Scope
 from tests.end_to_end.project import alive, kill, until
 from tests.end_to_end.test_jobs import CONFIG, SERVE, Workspace, shared, space
-from tests.machines.workspace.site import refused
+from tests.supervisor.job.site import refused
 
 __all__ = ["shared", "space"]
 

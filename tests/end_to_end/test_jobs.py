@@ -10,11 +10,11 @@ import pytest
 
 from durafold import jobs
 from durafold.jobs import Exit, Job, Scope
-from durafold.machines.process import vocabulary as v
-from durafold.machines.process.model import process
+from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.model import process
 from durafold.testing import given
 from tests.end_to_end.project import SLEEP, Project, alive, kill, kill_all_in, until
-from tests.machines.workspace.site import checksum, refused
+from tests.supervisor.job.site import checksum, refused
 from tests.support.programs import contents
 
 CONFIG = (

@@ -6,10 +6,10 @@ import pytest
 
 from durafold import Refused, projections
 from durafold.log.reading import read_log
-from durafold.machines.builtin import MACHINES
-from durafold.machines.output.model import output
-from durafold.machines.process import family
-from durafold.machines.process.model import process
+from durafold.supervisor.builtin import MACHINES
+from durafold.supervisor.output.model import output
+from durafold.supervisor.process.model import process
+from durafold.supervisor.process.rules import family
 from tests.end_to_end.deploying import Site
 from tests.end_to_end.project import SLEEP, kill, until
 from tests.end_to_end.test_full_disk import await_reserve, disk  # noqa: F401

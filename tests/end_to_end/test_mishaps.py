@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from durafold.blocking import open_engine
-from durafold.machines.process import vocabulary as v
-from durafold.machines.process.model import process
+from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.model import process
 from tests.end_to_end.project import SLEEP, kill, until
 
 LIMIT = "its tier's limit is 40 MiB"
@@ -45,7 +45,7 @@ def test_a_worker_over_the_memory_limit_is_named_after_the_restart(shared):
 
 @pytest.mark.thorough
 def test_oom_kills_are_named_of_a_worker_and_of_the_child(project):
-    """The test reports the kills. tests/system/processes/test_oom.py has how they are noticed."""
+    """The test reports the kills. tests/os/test_oom.py has how they are noticed."""
     pids = project.apply(master={"command": SLEEP}, victim={"command": SLEEP})
     with open_engine(project.data, [process]) as engine:
         engine.send(process, "master", v.NoteOomKills(1, 2, LIMIT))

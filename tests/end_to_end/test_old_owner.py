@@ -7,10 +7,11 @@ import sys
 import msgspec
 import pytest
 
-from durafold.daemon.config import loading
-from durafold.daemon.control import protocol
-from durafold.daemon.owner import launching
-from durafold.system import daemons, sockets
+from durafold.os import sockets
+from durafold.supervisor.config import loading
+from durafold.supervisor.control import protocol
+from durafold.supervisor.guardian import daemons
+from durafold.supervisor.owner import launching
 from tests.end_to_end.installation import Installation
 from tests.end_to_end.project import PROGRAMS, SLEEP, Project, alive, kill_all_in, until
 
@@ -169,7 +170,9 @@ def test_up_with_a_changed_config_exits_1(old):
 def test_a_failed_preparation_exits_1_with_pids_and_connections_untouched(
     old, tmp_path, monkeypatch
 ):
-    broken = Installation(tmp_path / "venv").edit("import missing_dependency", "daemon/wiring.py")
+    broken = Installation(tmp_path / "venv").edit(
+        "import missing_dependency", "supervisor/owner/wiring.py"
+    )
     monkeypatch.setattr(old.project, "command", broken.command)
     old.project.configure(TOP, **PROCESSES)
     assert "missing_dependency" in old.project.run("up", "-d", status=1).stderr

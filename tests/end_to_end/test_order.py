@@ -3,7 +3,7 @@
 import json
 import socket
 
-from durafold_projections.render.status import status_lines
+from durafold_projections.status.text import status_lines
 from tests.end_to_end.project import SLEEP, alive, await_file, kill, program
 
 LISTENING = {"ready": {"tcp": True}}

@@ -3,10 +3,10 @@ import re
 import resource
 
 from durafold.log.reading import read_log
-from durafold.machines.builtin import MACHINES
-from durafold.machines.output.model import output
+from durafold.supervisor.builtin import MACHINES
+from durafold.supervisor.output.model import output
 from tests.end_to_end.project import alive, counter, kill, until
-from tests.machines.output.site import Receiver
+from tests.supervisor.output.site import Receiver
 
 SINK = """
 def keep(batch):

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from durafold.daemon.status import report as status
-from durafold.system import listeners, sockets
-from durafold.system.proxy import ROUTES_CACHE
+from durafold.os import sockets
+from durafold.supervisor import status
+from durafold.supervisor.proxy import listeners
+from durafold.supervisor.proxy.program import ROUTES_CACHE
 from tests.end_to_end.installation import Installation
 from tests.end_to_end.project import Project, alive, freeze, kill, kill_all_in, program, until
+from tests.supervisor.proxy.program.rig import UPGRADE, Wire, request
 from tests.support.programs import open_files
-from tests.system.proxy.rig import UPGRADE, Wire, request
 
 WEB = {"policy": "proxied", "command": program("echo")}
 

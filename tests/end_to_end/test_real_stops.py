@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from durafold.log.reading import read_log
-from durafold.machines.builtin import MACHINES
-from durafold.machines.owner.model import KEY, owner
-from durafold.machines.process.model import process
+from durafold.supervisor.builtin import MACHINES
+from durafold.supervisor.owner.model import KEY, owner
+from durafold.supervisor.process.model import process
 from tests.end_to_end.project import PATIENCE, kill, until
 from tests.support import postgres
 from tests.support.ports import free_port

@@ -15,14 +15,14 @@ import msgspec
 import pytest
 
 from durafold import Machine, Refused, UnreadableEvent
-from durafold.daemon.config import loading
-from durafold.daemon.control import protocol
-from durafold.daemon.control.client import advertised_socket
-from durafold.daemon.owner import launching, power, succession
-from durafold.daemon.owner.launcher import OwnerFailed
-from durafold.machines.owner import model as supervisor
-from durafold.system import sockets
-from durafold.system.processes import identity
+from durafold.os import sockets
+from durafold.os.processes import identity
+from durafold.supervisor.config import loading
+from durafold.supervisor.control import protocol
+from durafold.supervisor.control.client import advertised_socket
+from durafold.supervisor.owner import launching, succession, up_down
+from durafold.supervisor.owner import model as supervisor
+from durafold.supervisor.owner.launcher import OwnerFailed
 from tests.end_to_end.installation import Installation
 from tests.end_to_end.project import (
     PATIENCE,
@@ -46,7 +46,7 @@ HASTY = '[control]\nreplace_timeout = "1s"'
 MISHAPS = """
 import signal
 
-from durafold.daemon.owner.incumbent import Incumbent
+from durafold.supervisor.owner.incumbent import Incumbent
 
 
 def _cued(name):
@@ -94,7 +94,9 @@ def changed(control=""):
 
 @pytest.fixture(scope="module")
 def _unlucky(tmp_path_factory):
-    venv = Installation(tmp_path_factory.mktemp("venv")).edit(MISHAPS, "daemon/owner/serving.py")
+    venv = Installation(tmp_path_factory.mktemp("venv")).edit(
+        MISHAPS, "supervisor/owner/serving.py"
+    )
     project = Project(tmp_path_factory.mktemp("replacing"))
     project.command = venv.command
     try:
@@ -194,7 +196,7 @@ def test_any_change_of_meaning_replaces_the_owner_and_a_change_of_layout_does_no
 def test_the_configs_digest_cannot_be_used_to_test_guesses_at_a_secret(project, tmp_path):
     project.configure(web={"command": SLEEP, "env": {"PASSWORD": "hunter2"}})
     plan = loading.load(str(project.config)).plan
-    here, again, there = (power._with_digest(plan, str(tmp_path / it)) for it in "aab")
+    here, again, there = (up_down._with_digest(plan, str(tmp_path / it)) for it in "aab")
     assert here == again != there
 
 

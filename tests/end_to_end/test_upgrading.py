@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from durafold.daemon.owner.pruning import may_restart_a_proxy
 from durafold.log.reading import read_log
-from durafold.machines.builtin import MACHINES
-from durafold.system.runtimes import copies as runtimes
+from durafold.supervisor.builtin import MACHINES
+from durafold.supervisor.owner.pruning import may_restart_a_proxy
+from durafold.supervisor.owner.runtimes import copies as runtimes
 from tests.end_to_end.deploying import PROXY, WEB, Site
 from tests.end_to_end.installation import Installation
 from tests.end_to_end.project import (
@@ -230,8 +230,8 @@ def test_an_old_guardian_brings_back_a_newer_owner_whose_log_the_old_code_cannot
 ):
     before = project.apply(web={"command": SLEEP})["web"]["pid"]
     guardian, [old] = project.guardian, copies(project)
-    later = Installation(tmp_path / "later").edit(A_NEW_EVENT, "machines/owner/model.py")
-    project.command = later.edit(DIES_BEFORE_HELLO, "system/link.py").command
+    later = Installation(tmp_path / "later").edit(A_NEW_EVENT, "supervisor/owner/model.py")
+    project.command = later.edit(DIES_BEFORE_HELLO, "supervisor/guardian/link.py").command
     assert "SIGKILL" in project.run("up", "-d", status=1).stderr
 
     until(lambda: old not in cmdline(guardian), "a newer owner to greet the guardian")
@@ -246,7 +246,7 @@ def test_a_plain_up_outlasts_its_installation_and_a_log_that_it_cannot_read(proj
     follower = project.begin("up")
     assert "durafold is up" in follower.stdout.readline()
     first.remove()
-    later = Installation(tmp_path / "later").edit(A_NEW_EVENT, "machines/owner/model.py")
+    later = Installation(tmp_path / "later").edit(A_NEW_EVENT, "supervisor/owner/model.py")
     project.command = later.command
     before = json.loads(project.run("up", "-d", "--json").stdout)
 
@@ -260,7 +260,9 @@ def test_a_plain_up_outlasts_its_installation_and_a_log_that_it_cannot_read(proj
 
 
 def test_an_owner_that_has_a_bug_is_reported_with_its_exception(project, tmp_path):
-    faulty = Installation(tmp_path / "faulty").edit("GuardianLink.begin = None", "system/link.py")
+    faulty = Installation(tmp_path / "faulty").edit(
+        "GuardianLink.begin = None", "supervisor/guardian/link.py"
+    )
     project.command = faulty.command
     project.configure(web={"command": SLEEP})
     assert (

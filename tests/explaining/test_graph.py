@@ -9,8 +9,8 @@ import pytest
 from durafold import Command, Event, LimitExceeded, Machine, State, UsageError
 from durafold.log.reading import open_source
 from durafold.testing import survey
-from durafold_projections.views.history import History, built_in
-from durafold_projections.views.stages import stage_of
+from durafold_projections.history.replay import History, built_in
+from durafold_projections.history.stages import stage_of
 from tests.docs import diagrams
 from tests.explaining.support import APP, SHOP, invoke
 from tests.support.programs import DURAFOLD, ENVIRONMENT

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from durafold import AttemptFailed, Handler, MachineFault, Retry, Send, StorageError, UsageError
-from durafold_projections.views import timeline
+from durafold_projections.timeline import lanes as timeline
 from tests.cli import deploys
 from tests.explaining.support import (
     APP,

@@ -14,11 +14,11 @@ import pytest
 from durafold import AttemptFailed, Engine, Handler, Refused, Retry, Send, cleanup
 from durafold.log.fold import Fold
 from durafold.log.reading import open_source
-from durafold_projections.render.progress import Progress
-from durafold_projections.views.why.causes import Moment
-from durafold_projections.views.why.explaining import Inquiry
-from durafold_projections.views.why.explanation import Subject
-from durafold_projections.views.why.tellers.choice import TELLERS
+from durafold_projections.text.progress import Progress
+from durafold_projections.why.causes import Moment
+from durafold_projections.why.explaining import Inquiry
+from durafold_projections.why.explanation import Subject
+from durafold_projections.why.tellers.choice import TELLERS
 from tests.explaining import support
 from tests.explaining.support import (
     APP,
@@ -35,11 +35,11 @@ from tests.explaining.support import (
     ship,
     texts,
 )
-from tests.machines.box.site import Site, fails
-from tests.machines.cleanup import support as leases
+from tests.kits.box.boat.loopback import only_loopback, sim
+from tests.kits.box.site import Site, fails
+from tests.kits.cleanup import support as leases
 from tests.support.machines import Arm, Finish, Want, Work, alarm, journal, task, write
 from tests.support.programs import DURAFOLD, ENVIRONMENT, contents, eventually
-from tests.system.boat.loopback import only_loopback, sim
 
 __all__ = ["only_loopback", "sim"]
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import msgspec
 
 from durafold import UsageError
-from durafold.daemon.config import loading
-from durafold.daemon.config.file import find_data_dir
-from durafold.daemon.config.plan import Plan
-from durafold.system.processes import environment
+from durafold.supervisor.config import loading
+from durafold.supervisor.config.file import find_data_dir
+from durafold.supervisor.config.plan import Plan
+from durafold.supervisor.process import environment
 from tests.fuzz.target import require_cause, target
 
 EVERY_KEY = b"""\

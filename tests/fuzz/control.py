@@ -10,20 +10,20 @@ import trio
 import trio.testing
 
 from durafold import Refused
-from durafold.daemon.config.plan import Plan, Service, Settings
-from durafold.daemon.control import client, protocol
-from durafold.daemon.control.job_client import Connection
-from durafold.daemon.control.server import ControlServer
-from durafold.machines.process.state import Policy
-from durafold.system import layout, sockets
-from durafold.system.files import plain
-from durafold.system.guardian import loop as guardian
-from durafold.system.processes.specs import Spec
-from durafold.system.proxy import routes, socket_path
-from durafold.system.proxy.control import Control
-from durafold.system.proxy.entrance import Entrance
-from durafold.system.proxy.loop import Loop
-from durafold.system.proxy.site import Site
+from durafold.os import files, sockets
+from durafold.supervisor import layout
+from durafold.supervisor.config.plan import Plan, Service, Settings
+from durafold.supervisor.control import client, protocol
+from durafold.supervisor.control.server import ControlServer
+from durafold.supervisor.guardian import loop as guardian
+from durafold.supervisor.job.client import Connection
+from durafold.supervisor.process.specs import Spec
+from durafold.supervisor.process.state import Policy
+from durafold.supervisor.proxy.program import routes, socket_path
+from durafold.supervisor.proxy.program.control import Control
+from durafold.supervisor.proxy.program.entrance import Entrance
+from durafold.supervisor.proxy.program.loop import Loop
+from durafold.supervisor.proxy.program.site import Site
 from tests.fuzz.target import JSON_WORDS, pieces, target, waiting
 
 PLAN = msgspec.to_builtins(Plan(Settings(), {"web": Service(Spec(["x"], "/"), Policy())}))
@@ -82,7 +82,7 @@ def owner_requests():
             else:
                 assert answer["error"]["code"] in REFUSALS and answer["error"]["message"]
 
-    plain.make_folders(layout.RUN)
+    files.make_folders(layout.RUN)
     with contextlib.closing(ControlServer(Settings(), echo)) as server:
         yield lambda data: trio.run(check, data)
 

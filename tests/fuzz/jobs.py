@@ -9,9 +9,9 @@ import msgspec
 
 from durafold import Refused, jobs
 from durafold.blocking import open_engine
-from durafold.daemon.jobs import actions
-from durafold.machines.workspace import job as vocabulary
-from durafold.machines.workspace.scopes import Scopes
+from durafold.supervisor.job import actions
+from durafold.supervisor.job import job as vocabulary
+from durafold.supervisor.job.scopes import Scopes
 from tests.fuzz.target import JSON_WORDS, target
 
 SCOPE = {"server": "s", "workspace": "w"}

@@ -6,10 +6,10 @@ import socket
 
 import h11
 
-from durafold.system.proxy.client import Client
-from durafold.system.proxy.loop import Loop
-from durafold.system.proxy.routes import DEFAULT, Route, Settings
-from durafold.system.proxy.site import Site
+from durafold.supervisor.proxy.program.client import Client
+from durafold.supervisor.proxy.program.loop import Loop
+from durafold.supervisor.proxy.program.routes import DEFAULT, Route, Settings
+from durafold.supervisor.proxy.program.site import Site
 from tests.fuzz.target import pieces, target, waiting
 
 CHUNKED = b"Transfer-Encoding: chunked\r\n"

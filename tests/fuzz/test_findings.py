@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from durafold import UsageError
-from durafold.daemon.config import loading
+from durafold.supervisor.config import loading
 from tests.fuzz import logs, proxy
 from tests.fuzz.targets import TARGETS
 

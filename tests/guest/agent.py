@@ -7,7 +7,7 @@ import tty
 from pathlib import Path
 
 from durafold import Error
-from durafold.daemon.control.client import Client
+from durafold.supervisor.control.client import Client
 
 
 def shell(command):

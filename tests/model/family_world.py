@@ -1,12 +1,12 @@
 """The world of process_world, with probes, hooks, ports, signals, adoption and `after`."""
 
 from durafold import Send
-from durafold.daemon.processes import roster
-from durafold.machines.owner import model as o
-from durafold.machines.owner.model import KEY, owner
-from durafold.machines.process import family
-from durafold.machines.process import vocabulary as v
-from durafold.machines.process.model import phase, process
+from durafold.supervisor.owner import model as o
+from durafold.supervisor.owner.model import KEY, owner
+from durafold.supervisor.process import roster
+from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.model import phase, process
+from durafold.supervisor.process.rules import family
 from durafold.testing import Model, Outcome, World
 from tests.model import process_world as base
 from tests.model.process_world import Child, System, watcher

@@ -10,9 +10,9 @@ A spoiled replica has the right transaction id and none of the writes, and only 
 from typing import NamedTuple
 
 from durafold import Refused, Send, replace
-from durafold.machines.instance import moves
-from durafold.machines.instance import vocabulary as v
-from durafold.machines.instance.state import (
+from durafold.supervisor.instance import vocabulary as v
+from durafold.supervisor.instance.rules import moves
+from durafold.supervisor.instance.state import (
     Failure,
     Match,
     Setup,

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from durafold import Send
-from durafold.machines.owner import model as o
-from durafold.machines.owner.model import KEY, owner
+from durafold.supervisor.owner import model as o
+from durafold.supervisor.owner.model import KEY, owner
 from durafold.testing import Model, Outcome, World
 
 

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from durafold import Send, Timer
-from durafold.machines.owner import model as o
-from durafold.machines.owner.model import KEY, owner
-from durafold.machines.process import vocabulary as v
-from durafold.machines.process.model import phase, process
+from durafold.supervisor.owner import model as o
+from durafold.supervisor.owner.model import KEY, owner
+from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.model import phase, process
 from durafold.testing import Model, Outcome, World
 
 

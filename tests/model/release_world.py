@@ -8,14 +8,14 @@ import time
 from typing import NamedTuple
 
 from durafold import Send, replace
-from durafold.machines.owner import model as o
-from durafold.machines.owner.model import owner
-from durafold.machines.process import family
-from durafold.machines.process import vocabulary as p
-from durafold.machines.process.model import phase, process
-from durafold.machines.release import crew
-from durafold.machines.release import vocabulary as v
-from durafold.machines.release.model import KEY, is_deploying, is_steady, previous, release
+from durafold.supervisor.owner import model as o
+from durafold.supervisor.owner.model import owner
+from durafold.supervisor.process import vocabulary as p
+from durafold.supervisor.process.model import phase, process
+from durafold.supervisor.process.rules import family
+from durafold.supervisor.release import vocabulary as v
+from durafold.supervisor.release.model import KEY, is_deploying, is_steady, previous, release
+from durafold.supervisor.release.rules import steps
 from durafold.testing import Model, Outcome, World, explore, simulate
 from tests.model import family_world as probes
 from tests.model import process_world as base
@@ -59,7 +59,7 @@ def view(scene):
 
 
 def await_stage(effect: v.AwaitStage, attempt, scene):
-    verdict = crew.advance(*view(scene), scene.world.realm, math.inf)
+    verdict = steps.advance(*view(scene), scene.world.realm, math.inf)
     if isinstance(verdict, v.Failure):
         yield Outcome(v.NoteFailure(effect.release, v.Failure(verdict.what)))
     elif verdict:
@@ -71,20 +71,20 @@ def switch(effect: v.Switch, attempt, scene):
 
 
 def staff(effect: v.Staff, attempt, scene):
-    sends = crew.staff(*view(scene), scene.world.realm)
-    yield Outcome([crew.note(v.NoteStaffed(effect.release)), *sends])
+    sends = steps.staff(*view(scene), scene.world.realm)
+    yield Outcome([steps.note(v.NoteStaffed(effect.release)), *sends])
 
 
 def await_singletons(effect: v.AwaitSingletons, attempt, scene):
     state, states = view(scene)
-    if not crew.rivals(state[effect.release], states):
+    if not steps.rivals(state[effect.release], states):
         yield Outcome(v.NoteSingletonsGone(effect.release))
 
 
 def quieten(effect: v.Quieten, attempt, scene):
     assert scene.world.routed != effect.release, "it is quieted while it still gets requests"
-    sends = crew.quieten(scene.states(process), effect.release)
-    yield Outcome([crew.note(v.NoteQuieted(effect.release)), *sends])
+    sends = steps.quieten(scene.states(process), effect.release)
+    yield Outcome([steps.note(v.NoteQuieted(effect.release)), *sends])
 
 
 def await_drained(effect: v.AwaitDrained, attempt, scene):
@@ -95,14 +95,14 @@ def await_drained(effect: v.AwaitDrained, attempt, scene):
 def dismiss(effect: v.Dismiss, attempt, scene):
     state, states = view(scene)
     assert state.halted or scene.world.routed != effect.release, "it still gets requests"
-    sends = [crew.note(v.NoteDismissed(effect.release)), *crew.dismiss(states, effect.release)]
+    sends = [steps.note(v.NoteDismissed(effect.release)), *steps.dismiss(states, effect.release)]
     yield Outcome(sends, scene.world._replace(busy=scene.world.busy - {effect.release}))
 
 
 def await_clients(effect: v.AwaitClients, attempt, scene):
-    if not crew.clients(states := scene.states(process), effect.release):
-        sends = crew.close(states, effect.release)
-        yield Outcome([crew.note(v.NoteClientsGone(effect.release)), *sends])
+    if not steps.clients(states := scene.states(process), effect.release):
+        sends = steps.close(states, effect.release)
+        yield Outcome([steps.note(v.NoteClientsGone(effect.release)), *sends])
 
 
 def await_stopped(effect: v.AwaitStopped, attempt, scene):
@@ -237,7 +237,7 @@ def a_releases_services_stop_last(scene):
     state, states = view(scene)
     removed = (key for key, it in states.items() if it.run and not it.spec)
     return all(
-        state[id].phase != "closing" or not crew.clients(states, id)
+        state[id].phase != "closing" or not steps.clients(states, id)
         for id in (family.release_of(key) for key in removed)
     )
 

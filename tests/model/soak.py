@@ -9,7 +9,7 @@ import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from durafold.machines.process.vocabulary import Policy
+from durafold.supervisor.process.vocabulary import Policy
 from durafold.testing import Counterexample, simulate
 from tests.model import engine_workload, process_world, table_workload, upgrade_workload
 

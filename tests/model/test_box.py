@@ -3,10 +3,10 @@
 import pytest
 
 from durafold import replace
-from durafold.machines.box import model as rules
-from durafold.machines.box import vocabulary as v
+from durafold.kits.box import model as rules
+from durafold.kits.box import vocabulary as v
 from durafold.testing import Counterexample, check, explore, scripts, simulate
-from tests.machines.box.world import (
+from tests.kits.box.world import (
     DAY,
     EVERY_VERB,
     TROUBLES,

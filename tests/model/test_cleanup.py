@@ -5,8 +5,9 @@ from typing import NamedTuple
 import pytest
 
 from durafold import AttemptFailed, Context, Handler, Machine, Retry, Send
-from durafold.machines.cleanup import effects, model
-from durafold.machines.cleanup.model import (
+from durafold.kits.cleanup import handlers as effects
+from durafold.kits.cleanup import model
+from durafold.kits.cleanup.model import (
     CleanupCommand,
     CleanupEvent,
     CleanupFailed,

@@ -6,10 +6,11 @@ from durafold.core import notices
 from durafold.core.first_defaults import FirstDefaults
 from durafold.log import fold, instances
 from durafold.log.table import opening
-from durafold.runtime import matching, upkeep
-from durafold.runtime.batch import Batch
-from durafold.runtime.folder_ledger import FolderLedger
-from durafold.runtime.ranks import Ranks
+from durafold.runtime import upkeep
+from durafold.runtime.commit import matching
+from durafold.runtime.commit.batch import Batch
+from durafold.runtime.commit.folder_ledger import FolderLedger
+from durafold.runtime.commit.ranks import Ranks
 from durafold.testing import Counterexample, check, explore, simulate
 from durafold.testing.rules import rules_for
 from tests.model import upgrade_workload as u

@@ -3,9 +3,9 @@
 import pytest
 
 from durafold import replace
-from durafold.machines.process import family
-from durafold.machines.process import vocabulary as v
-from durafold.machines.process.model import process
+from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.model import process
+from durafold.supervisor.process.rules import family
 from durafold.testing import explore, simulate
 from tests.model.family_world import down_signals_nothing_before_its_dependents_are_gone, supervisor
 

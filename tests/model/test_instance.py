@@ -6,10 +6,11 @@
 import pytest
 
 from durafold import Context, Machine, Refused, replace
-from durafold.machines.instance import model, origin
-from durafold.machines.instance import vocabulary as v
-from durafold.machines.instance.model import instance
-from durafold.machines.instance.state import Instance, Match, Move, Stint
+from durafold.supervisor.instance import model
+from durafold.supervisor.instance import vocabulary as v
+from durafold.supervisor.instance.model import instance
+from durafold.supervisor.instance.rules import origin
+from durafold.supervisor.instance.state import Instance, Match, Move, Stint
 from durafold.testing import Counterexample, check, explore, simulate
 from tests.model.instance_world import EAST, WEST, build, setup_of
 

@@ -1,6 +1,6 @@
 import pytest
 
-from durafold.machines.owner import model as o
+from durafold.supervisor.owner import model as o
 from durafold.testing import explore, simulate
 from tests.model.owner_world import replacements
 

@@ -11,9 +11,11 @@ from durafold.log.file import reader
 from durafold.log.file.store import FileStore
 from durafold.log.file.tail import survey
 from durafold.log.table.writing import Writing
-from durafold.runtime import attempts, deaths, effects, matching
-from durafold.runtime.batch import Batch
-from durafold.runtime.delays import Delays
+from durafold.runtime.commit import matching
+from durafold.runtime.commit.batch import Batch
+from durafold.runtime.effects import attempts, deaths
+from durafold.runtime.effects import scheduler as effects
+from durafold.runtime.effects.delays import Delays
 from durafold.runtime.view import View
 from durafold.testing import Counterexample, Model, Outcome, World, check, explore, given, simulate
 from tests.model import engine_workload as w

@@ -2,10 +2,10 @@
 
 import pytest
 
-from durafold.machines.owner.model import owner
-from durafold.machines.process import vocabulary as v
-from durafold.machines.process.model import process
-from durafold.machines.process.vocabulary import Backoff, Policy
+from durafold.supervisor.owner.model import owner
+from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.model import process
+from durafold.supervisor.process.vocabulary import Backoff, Policy
 from durafold.testing import check, explore, simulate
 from tests.model.process_world import supervisor
 

@@ -2,10 +2,11 @@
 
 import pytest
 
-from durafold.machines.owner import model as o
-from durafold.machines.process import vocabulary as p
-from durafold.machines.release import crew, tasks
-from durafold.machines.release import vocabulary as v
+from durafold.supervisor.owner import model as o
+from durafold.supervisor.process import vocabulary as p
+from durafold.supervisor.release import vocabulary as v
+from durafold.supervisor.release.rules import steps as crew
+from durafold.supervisor.release.rules import tasks
 from durafold.testing import explore, simulate
 from tests.model import process_world, release_world
 from tests.model.release_world import BROKER, CLOCK, WEB, WORKER, supervisor

@@ -5,15 +5,11 @@ from typing import NamedTuple
 import pytest
 
 from durafold import AttemptFailed, Context, Handler, Machine, Retry, Send
-from durafold.machines.cleanup.model import (
-    NoteHolderGone,
-    OutliveHolder,
-    ReleaseResource,
-    cleanup,
-)
-from durafold.machines.cleanup.model import NoteReleased as NoteStepDone
-from durafold.machines.session import effects, model
-from durafold.machines.session.model import (
+from durafold.kits.cleanup.model import NoteHolderGone, OutliveHolder, ReleaseResource, cleanup
+from durafold.kits.cleanup.model import NoteReleased as NoteStepDone
+from durafold.kits.session import handlers as effects
+from durafold.kits.session import model
+from durafold.kits.session.model import (
     AwaitRelease,
     Cancel,
     Close,

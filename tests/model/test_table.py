@@ -13,8 +13,9 @@ from durafold.log.file.upkeep import FileUpkeep
 from durafold.log.table import finding, listing, loading, opening, rows, saving, sweep
 from durafold.log.table.cache import Cache
 from durafold.log.table.writing import Writing
-from durafold.runtime import backlog, erasing
-from durafold.runtime.effects import Effects
+from durafold.runtime import erasing
+from durafold.runtime.effects import backlog
+from durafold.runtime.effects.scheduler import Effects
 from durafold.testing import Counterexample, Model, check, explore, scripts, simulate
 from durafold.testing.database import SimulatedDatabase
 from durafold.testing.rules import RULES
@@ -281,7 +282,9 @@ def test_a_search_that_misses_what_is_unsaved_is_caught(monkeypatch):
 
 
 def test_a_get_that_is_not_fresh_is_caught(monkeypatch, caught):
-    monkeypatch.setattr("durafold.runtime.folder_ledger.FolderLedger.freshen", lambda self: None)
+    monkeypatch.setattr(
+        "durafold.runtime.commit.folder_ledger.FolderLedger.freshen", lambda self: None
+    )
     caught("^(get|find) gives", seed=4)
 
 

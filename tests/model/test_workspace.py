@@ -5,8 +5,8 @@ from typing import NamedTuple
 import pytest
 
 from durafold import Context, Machine, replace
-from durafold.machines.workspace import model
-from durafold.machines.workspace.model import (
+from durafold.supervisor.job import model
+from durafold.supervisor.job.model import (
     Draft,
     Failure,
     File,

@@ -3,10 +3,10 @@ import os
 import pytest
 
 from tests.end_to_end.conftest import project
-from tests.machines.instance.site import isolated
+from tests.kits.box.boat.loopback import only_loopback, sim
 from tests.privacy.canaries import Canaries
 from tests.privacy.gossip import Gossip
-from tests.system.boat.loopback import only_loopback, sim
+from tests.supervisor.instance.site import isolated
 
 __all__ = ["only_loopback", "project", "sim"]
 

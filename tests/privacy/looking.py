@@ -4,9 +4,9 @@ import json
 
 import trio
 
-from durafold.runtime.engine import open_with
+from durafold.runtime.front_ends.engine import open_with
+from durafold.runtime.front_ends.wiring import Options
 from durafold.runtime.host import Host
-from durafold.runtime.wiring import Options
 from tests.privacy.canaries import stored
 from tests.support.invoking import invoke
 

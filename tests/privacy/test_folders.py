@@ -13,7 +13,7 @@ from durafold import Refused, jobs
 from durafold.blocking import open_engine
 from durafold.jobs import Job, Scope
 from durafold.projections import InFile, Projection, project
-from durafold.system.replicas.stores import open_store
+from durafold.supervisor.instance.replicas.stores import open_store
 from tests.end_to_end.project import SLEEP
 from tests.privacy.looking import said, save_table
 from tests.privacy.modes import open_to_others

@@ -2,7 +2,7 @@
 
 import pytest
 
-from durafold.daemon.config import loading
+from durafold.supervisor.config import loading
 from tests.privacy.looking import said
 
 WEB = '[process.web]\ncommand = "true"\n'

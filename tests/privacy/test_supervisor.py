@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from durafold.machines.builtin import MACHINES
-from durafold.system import sockets
+from durafold.os import sockets
+from durafold.supervisor.builtin import MACHINES
 from tests.end_to_end.project import PATIENCE, SLEEP, kill, program, running_in, until
-from tests.machines.instance.site import require_litestream
 from tests.privacy import looking
 from tests.privacy.canaries import stored
 from tests.privacy.looking import said
 from tests.privacy.modes import open_to_others
+from tests.supervisor.instance.site import require_litestream
 from tests.support.invoking import invoke
 
 PROXY = '[proxy]\nlisten = "127.0.0.1:0"\n'

@@ -2,18 +2,18 @@ import pytest
 
 from durafold import AttemptFailed, projections
 from durafold.blocking import open_engine
-from durafold.machines.box import vocabulary as box_words
-from durafold.machines.box.model import box
-from durafold.machines.builtin import MACHINES
-from durafold.machines.cleanup.model import Hold, NoteFailure, Release, Resource, cleanup
-from durafold.machines.owner import model as owner_words
-from durafold.machines.process import vocabulary as v
-from durafold.machines.process.model import process
-from durafold.machines.projections import BUILT_IN
-from durafold.machines.release import vocabulary as releases
-from durafold.machines.release.model import KEY, release
+from durafold.kits.box import vocabulary as box_words
+from durafold.kits.box.model import box
+from durafold.kits.cleanup.model import Hold, NoteFailure, Release, Resource, cleanup
 from durafold.projections import InFile, project
-from durafold_projections.views.changes import as_data, compare
+from durafold.projections.built_in import BUILT_IN
+from durafold.supervisor.builtin import MACHINES
+from durafold.supervisor.owner import model as owner_words
+from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.model import process
+from durafold.supervisor.release import vocabulary as releases
+from durafold.supervisor.release.model import KEY, release
+from durafold_projections.history.changes import as_data, compare
 from tests.support.machines import Arm, Want, Work, alarm, task
 from tests.support.programs import eventually
 from tests.support.viewing import call, objects

@@ -1,7 +1,7 @@
 import pytest
 from msgspec import UNSET
 
-from durafold_projections.views.changes import as_data, changes
+from durafold_projections.history.changes import as_data, changes
 
 LOOP = []
 LOOP.append(LOOP)

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from durafold import Refused, Send
 from durafold.log.fold import Fold
-from durafold.runtime.batch import Batch
+from durafold.runtime.commit.batch import Batch
+from durafold.runtime.commit.ranks import Ranking
 from durafold.runtime.host import Host
-from durafold.runtime.ranks import Ranking
 from tests.support.machines import Drop, Finish, Want, task
 
 KEYS, NAMES = st.sampled_from("ab"), st.sampled_from("xy")

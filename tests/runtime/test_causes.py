@@ -8,8 +8,8 @@ import trio
 
 import durafold
 from durafold import Handler, aio
+from durafold.runtime.front_ends.portable import portable
 from durafold.runtime.host import Host
-from durafold.runtime.portable import portable
 from tests.support.machines import Finish, Want, Work, is_done, journal, task, write
 
 

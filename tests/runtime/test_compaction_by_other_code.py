@@ -4,7 +4,7 @@ import pytest
 
 from durafold import Machine, replace
 from durafold.blocking import open_engine
-from durafold.runtime.request import Request
+from durafold.runtime.commit.request import Request
 from durafold.runtime.view import View
 from tests.support import orders
 from tests.support.orders import Note, Order

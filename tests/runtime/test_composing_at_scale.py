@@ -11,8 +11,8 @@ import trio
 import durafold
 from durafold import Reaction, Send
 from durafold.blocking import open_engine
-from durafold.runtime.engine import open_with
-from durafold.runtime.wiring import Options
+from durafold.runtime.front_ends.engine import open_with
+from durafold.runtime.front_ends.wiring import Options
 from tests.support import postgres
 from tests.support.composed import (
     AwaitChildren,

@@ -18,8 +18,8 @@ from durafold.log.file.disk import Disk, opened
 from durafold.log.file.folder import BaseHeader, Folder
 from durafold.log.file.reader import FileSource
 from durafold.log.restore import restore
-from durafold.runtime.batch import Batch
-from durafold.runtime.request import Request
+from durafold.runtime.commit.batch import Batch
+from durafold.runtime.commit.request import Request
 from durafold.testing.disk import Drive, SimulatedDisk
 from durafold.testing.drive import os_error
 from tests.runtime.test_effects import Worker, history
@@ -416,7 +416,7 @@ def test_a_lock_that_nobody_holds_has_no_holder(tmp_path):
 
 
 def test_an_engine_never_waits_for_itself_when_its_mutex_is_busy(tmp_path, monkeypatch):
-    monkeypatch.setattr("durafold.runtime.folder_ledger._REFRESH_PATIENCE", 0.01)
+    monkeypatch.setattr("durafold.runtime.commit.folder_ledger._REFRESH_PATIENCE", 0.01)
     with blocking.open_engine(tmp_path, [journal]) as engine:
         engine.send(journal, "k", write("a"))
         with engine._ledger.mutex:

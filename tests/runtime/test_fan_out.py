@@ -21,9 +21,9 @@ from durafold import (
     State,
     open_engine,
 )
-from durafold.runtime import crowds
-from durafold.runtime.jobs import Job
-from durafold.runtime.pending import change_of
+from durafold.runtime.commit.pending import change_of
+from durafold.runtime.effects import crowds
+from durafold.runtime.effects.jobs import Job
 from durafold.testing.disk import Drive
 from tests.runtime.test_backlog import paging
 from tests.support.hosts import simulated
@@ -210,7 +210,7 @@ async def test_a_result_has_the_scheduler_look_at_no_other_effect(
             assert 10 <= len(engine.state(mailing, "k").done) <= 25
             return looks.total()
 
-    monkeypatch.setattr("durafold.runtime.effects.Job", CountedJob)
+    monkeypatch.setattr("durafold.runtime.effects.scheduler.Job", CountedJob)
     assert 0 < await cost(400) < 1.2 * await cost(100)
 
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from durafold import WaitTimeout, blocking
-from durafold.runtime import lookout
+from durafold.runtime.effects import lookout
 from tests.support import cgroups, postgres
 from tests.support.fronts import location
 from tests.support.invoking import invoke

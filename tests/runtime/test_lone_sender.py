@@ -13,12 +13,12 @@ import durafold.blocking
 from durafold.log.file.disk import Disk
 from durafold.log.file.folder import Folder
 from durafold.log.file.locks import WriteLock
-from durafold.runtime import folder_ledger
-from durafold.runtime.engine import open_with
-from durafold.runtime.folder_ledger import FolderLedger
+from durafold.runtime.commit import folder_ledger
+from durafold.runtime.commit.folder_ledger import FolderLedger
+from durafold.runtime.effects.polling import Poller
+from durafold.runtime.front_ends.engine import open_with
+from durafold.runtime.front_ends.wiring import Options
 from durafold.runtime.host import Host
-from durafold.runtime.polling import Poller
-from durafold.runtime.wiring import Options
 from tests.support.machines import journal, write
 from tests.support.programs import eventually
 

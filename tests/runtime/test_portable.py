@@ -5,7 +5,12 @@ import trio
 
 import durafold
 from durafold import aio, blocking
-from durafold.runtime.portable import last_state, portable, portable_method, require_handlers
+from durafold.runtime.front_ends.portable import (
+    last_state,
+    portable,
+    portable_method,
+    require_handlers,
+)
 from tests.support.machines import alarm, journal, write
 
 

@@ -204,9 +204,9 @@ def test_a_forked_child_holds_no_lock_and_cannot_use_its_parents_engine(tmp_path
 KILL_CYCLES = """
     import json, random, select, signal, trio
     from durafold import Send
-    from durafold.runtime.engine import open_with
+    from durafold.runtime.front_ends.engine import open_with
     from durafold.runtime.host import Host
-    from durafold.runtime.wiring import Options
+    from durafold.runtime.front_ends.wiring import Options
     Host.segment_bytes, Host.save_every = 20_000, 50
 
     async def work(effect: Work, attempt):

@@ -25,8 +25,8 @@ from durafold import (
     UsageError,
 )
 from durafold.blocking import open_engine
-from durafold.runtime import waits
-from durafold.runtime.batch import Batch
+from durafold.runtime.commit import waits
+from durafold.runtime.commit.batch import Batch
 from durafold.runtime.host import Host
 from tests.support.composed import (
     Account,

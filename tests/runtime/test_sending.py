@@ -16,9 +16,9 @@ from durafold import Command, Event, Machine, Refused, Send, State, open_engine
 from durafold.core import limits
 from durafold.log.file.disk import Disk
 from durafold.log.reading import read_log
-from durafold.runtime.engine import open_with
+from durafold.runtime.front_ends.engine import open_with
+from durafold.runtime.front_ends.wiring import Options
 from durafold.runtime.host import Host
-from durafold.runtime.wiring import Options
 from durafold.testing.disk import Drive, SimulatedDisk
 from durafold.testing.drive import nothing_unsynced, os_error
 from tests.support.hosts import VirtualHost, die_at, read_lines, simulated

@@ -12,8 +12,8 @@ import durafold
 from durafold import Effect, Event, Machine, Timer
 from durafold.blocking import open_engine
 from durafold.core import notices
-from durafold.runtime.batch import Batch
-from durafold.runtime.request import Request
+from durafold.runtime.commit.batch import Batch
+from durafold.runtime.commit.request import Request
 from tests.support import orders
 from tests.support.machines import journal, write
 from tests.support.orders import (

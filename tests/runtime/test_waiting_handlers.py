@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from durafold import Effect, Handler, Machine, Send, WaitTimeout, blocking, open_engine
-from durafold.runtime import jobs, lending
+from durafold.runtime.effects import jobs, lending
 from durafold.testing.disk import Drive
 from tests.runtime.test_backlog import paging
 from tests.support.hosts import simulated

@@ -2,7 +2,7 @@
 
 from durafold import Command, Event, Machine, Send, State, replace
 from durafold.log.table.saving import save
-from durafold.runtime.wiring import SMALLEST_CACHE
+from durafold.runtime.front_ends.wiring import SMALLEST_CACHE
 from durafold.testing.disk import SimulatedDisk
 from tests.support.hosts import VirtualHost
 

@@ -14,14 +14,14 @@ from durafold.log.file.reader import FileSource
 from durafold.log.file.store import FileStore
 from durafold.log.restore import restore
 from durafold.log.table.saving import save
-from durafold.runtime.batch import Batch
-from durafold.runtime.engine import open_with
+from durafold.runtime.commit.batch import Batch
+from durafold.runtime.commit.folder_ledger import FolderLedger
+from durafold.runtime.commit.ranks import Ranks
+from durafold.runtime.commit.request import Request
 from durafold.runtime.erasing import erase_one
-from durafold.runtime.folder_ledger import FolderLedger
+from durafold.runtime.front_ends.engine import open_with
+from durafold.runtime.front_ends.wiring import Options
 from durafold.runtime.host import Host
-from durafold.runtime.ranks import Ranks
-from durafold.runtime.request import Request
-from durafold.runtime.wiring import Options
 from durafold.testing.disk import Crash, SimulatedDisk
 from tests.support.machines import journal, write
 

@@ -3,9 +3,9 @@
 import pytest
 
 from durafold import Machine, Reaction, Refused, Send, Tell, UsageError
-from durafold.runtime import reading, serving
-from durafold.runtime.batch import Batch
-from durafold.runtime.waits import Waits
+from durafold.runtime.commit import reading, serving
+from durafold.runtime.commit.batch import Batch
+from durafold.runtime.commit.waits import Waits
 from durafold.testing import (
     Counterexample,
     Model,

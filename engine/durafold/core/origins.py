@@ -92,6 +92,10 @@ class Origins:
                     yield hashlib.blake2b(read_unchanged(os.path.join(folder, file))).digest()
 
 
+def _is_built_in(module: list[str]) -> bool:
+    return module[1:2] in (["kits"], ["supervisor"])
+
+
 @functools.cache
 def _imported_files(
     file: str, homes: frozenset[str], roots: tuple[str, ...], others: tuple[str, ...]
@@ -102,7 +106,7 @@ def _imported_files(
         if level := len(name) - len(name.lstrip(".")):
             folders: Iterable[str] = [os.path.normpath(file + "/.." * level)]
         elif parts[0] == "durafold":  # Only a built-in machine has rules there.
-            folders = roots if "durafold" in homes and parts[1:2] == ["machines"] else ()
+            folders = roots if "durafold" in homes and _is_built_in(parts) else ()
         else:
             folders = roots if parts[0] in homes else (*roots, *others)
         found.update(next(filter(None, (_files_of(it, *parts) for it in folders)), ()))

@@ -27,13 +27,13 @@ from durafold.log.table.opening import without_states
 from durafold.log.table.reading import PAGE
 from durafold.log.table.saving import save
 from durafold.log.table.writing import Writing
-from durafold.runtime.batch import Batch, Name, NextBatch
 from durafold.runtime.bell import Bell
-from durafold.runtime.claims import Held
-from durafold.runtime.ledger import Ledger
-from durafold.runtime.pipeline import Pipeline, lock_pause
+from durafold.runtime.commit.batch import Batch, Name, NextBatch
+from durafold.runtime.commit.ledger import Ledger
+from durafold.runtime.commit.pipeline import Pipeline, lock_pause
+from durafold.runtime.commit.request import Request
+from durafold.runtime.effects.claims import Held
 from durafold.runtime.reads import Reads, off_the_loop
-from durafold.runtime.request import Request
 
 T = TypeVar("T")
 log = logging.getLogger("durafold")

@@ -15,9 +15,9 @@ from durafold.core.errors import EngineClosed, Unreachable
 from durafold.core.messages import Record
 from durafold.log.entry import Entry
 from durafold.log.store import Selection
-from durafold.runtime.acting import waiting
+from durafold.runtime.commit.ledger import Ledger
+from durafold.runtime.effects.acting import waiting
 from durafold.runtime.followers import Follower
-from durafold.runtime.ledger import Ledger
 from durafold.runtime.view import Wake
 
 _Chunk = tuple[list[Entry], int] | None

@@ -17,7 +17,7 @@ from durafold.log.table.cache import Cache
 from durafold.log.table.database import TableLost
 from durafold.log.table.saving import save
 from durafold.log.table.sweep import Sweep
-from durafold.runtime.ledger import Ledger
+from durafold.runtime.commit.ledger import Ledger
 
 T = TypeVar("T")
 log = logging.getLogger("durafold")

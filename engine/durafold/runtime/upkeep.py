@@ -14,13 +14,13 @@ from durafold.log.store import Upkeep as Rewriting
 from durafold.log.table.cache import Cache
 from durafold.log.table.saving import save
 from durafold.log.table.writing import Writing
-from durafold.runtime.batch import Batch, NextBatch
 from durafold.runtime.bell import Bell
+from durafold.runtime.commit.batch import Batch, NextBatch
+from durafold.runtime.commit.ledger import Ledger
+from durafold.runtime.commit.pipeline import Pipeline
+from durafold.runtime.commit.request import Request
 from durafold.runtime.erasing import Eraser
-from durafold.runtime.ledger import Ledger
-from durafold.runtime.pipeline import Pipeline
 from durafold.runtime.reads import Reads, off_the_loop
-from durafold.runtime.request import Request
 
 T = TypeVar("T")
 log = logging.getLogger("durafold")

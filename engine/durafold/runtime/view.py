@@ -15,11 +15,11 @@ from durafold.core.values import State
 from durafold.log.entry import Entry
 from durafold.log.instances import Instance
 from durafold.log.table.cache import Cache
-from durafold.runtime.acting import waiting
-from durafold.runtime.batch import Name
-from durafold.runtime.crowds import Crowds
+from durafold.runtime.commit.batch import Name
+from durafold.runtime.commit.waits import Waits
+from durafold.runtime.effects.acting import waiting
+from durafold.runtime.effects.crowds import Crowds
 from durafold.runtime.followers import Followers
-from durafold.runtime.waits import Waits
 
 S = TypeVar("S", bound=State)
 Wake = Callable[[], None]

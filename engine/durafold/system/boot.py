@@ -1,4 +1,7 @@
-"""Run as a script, with `python -I -S`: like `python -m`, from the copy that this file is in."""
+"""Run as a script, with `python -I -S`: like `python -m`, from the copy that this file is in.
+
+A plain `up` of an older version starts this path, and asks for the owner as `durafold.daemon`.
+"""
 
 import os
 import runpy
@@ -7,7 +10,8 @@ import sys
 if __name__ == "__main__":
     sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
-    from durafold.system.runtimes import copies
+    from durafold.supervisor.owner.runtimes import copies
 
     copies.hold_current()
-    runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+    module = sys.argv.pop(1).replace("durafold.daemon", "durafold.supervisor.owner")
+    runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -15,8 +15,8 @@ from durafold.core.errors import Error
 from durafold.core.values import BUILT_IN, Attempt, Effect
 from durafold.log.entry import Entry
 from durafold.log.instances import Fault, Instance
-from durafold.runtime.batch import Name
-from durafold.runtime.pending import pending_of
+from durafold.runtime.commit.batch import Name
+from durafold.runtime.commit.pending import pending_of
 from durafold.testing import phrases
 from durafold.testing.decisions import is_notice
 from durafold.testing.likeness import fields_in_common, is_same_effect, namesake

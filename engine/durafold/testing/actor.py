@@ -12,9 +12,9 @@ import trio
 from durafold.core.errors import LockTimeout, OutcomeUnknown, StorageError
 from durafold.core.handlers import Handler
 from durafold.core.values import Attempt, Effect
-from durafold.runtime.engine import Engine, open_with
+from durafold.runtime.front_ends.engine import Engine, open_with
+from durafold.runtime.front_ends.wiring import Handlers, Options
 from durafold.runtime.host import Host
-from durafold.runtime.wiring import Handlers, Options
 from durafold.testing.audit import ROOT
 from durafold.testing.disk import Crash, SimulatedDisk
 from durafold.testing.drive import Drive, os_error

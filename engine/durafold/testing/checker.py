@@ -10,7 +10,7 @@ import trio
 
 from durafold.core.errors import UsageError
 from durafold.log.reading import Location
-from durafold.runtime.arguments import check_count
+from durafold.runtime.front_ends.arguments import check_count
 from durafold.testing.counterexample import Counterexample
 from durafold.testing.model import Model
 from durafold.testing.seeded import play_seed

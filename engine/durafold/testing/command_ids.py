@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from durafold.log.entry import Entry
-from durafold.runtime.batch import Name
+from durafold.runtime.commit.batch import Name
 from durafold.testing.model import Broken, Model
 
 

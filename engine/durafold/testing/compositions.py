@@ -14,8 +14,8 @@ from durafold.core.reactions import Answer, Reader
 from durafold.core.values import Command, Context, Effect, State, Tell
 from durafold.log.entry import Entry
 from durafold.log.instances import Owed
-from durafold.runtime.batch import Name
-from durafold.runtime.pending import pending_of
+from durafold.runtime.commit.batch import Name
+from durafold.runtime.commit.pending import pending_of
 from durafold.testing import phrases
 from durafold.testing.canonical import simulated_id
 from durafold.testing.decisions import by_decision, is_notice, transition

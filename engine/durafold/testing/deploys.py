@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 from durafold.core.errors import Error
-from durafold.runtime.batch import Batch
-from durafold.runtime.engine import Engine
-from durafold.runtime.request import Request
-from durafold.runtime.wiring import ROLLBACK_AFTER
+from durafold.runtime.commit.batch import Batch
+from durafold.runtime.commit.request import Request
+from durafold.runtime.front_ends.engine import Engine
+from durafold.runtime.front_ends.wiring import ROLLBACK_AFTER
 from durafold.testing import accounts, mishaps, phrases
 from durafold.testing.actor import POLL_SECONDS
 from durafold.testing.model import Model

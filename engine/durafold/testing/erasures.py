@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 
 from durafold.core.errors import Error, Refused
-from durafold.runtime.batch import Name
-from durafold.runtime.engine import Engine
+from durafold.runtime.commit.batch import Name
+from durafold.runtime.front_ends.engine import Engine
 from durafold.testing import phrases
 from durafold.testing.model import Broken
 from durafold.testing.simulation import Simulation, pick

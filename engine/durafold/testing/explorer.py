@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from durafold.core.errors import LimitExceeded, UsageError
 from durafold.log.reading import Location
-from durafold.runtime.arguments import check_count, check_seconds
+from durafold.runtime.front_ends.arguments import check_count, check_seconds
 from durafold.testing.canonical import Canon, field_names
 from durafold.testing.counterexample import Counterexample, Step
 from durafold.testing.decisions import judge

@@ -18,9 +18,9 @@ from durafold.core.reactions import Reaction
 from durafold.core.values import Attempt, Command, Effect, State, Tell
 from durafold.log.fold import Fold
 from durafold.log.revisions import FIRST, Lineage
-from durafold.runtime.arguments import check_name, check_seconds, check_sends
-from durafold.runtime.batch import Name
-from durafold.runtime.handlers import match_handlers, reactions_among
+from durafold.runtime.commit.batch import Name
+from durafold.runtime.effects.handlers import match_handlers, reactions_among
+from durafold.runtime.front_ends.arguments import check_name, check_seconds, check_sends
 from durafold.testing import versions
 from durafold.testing.requests import Asking, ReadAndSend
 from durafold.testing.samples import samples

@@ -11,10 +11,10 @@ from durafold.core.handlers import Retry
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Effect, Tell, Timer
 from durafold.log.instances import Owed
-from durafold.runtime import serving
-from durafold.runtime.batch import Batch, Name
-from durafold.runtime.handlers import describe_failure
-from durafold.runtime.reading import read_and_send
+from durafold.runtime.commit import serving
+from durafold.runtime.commit.batch import Batch, Name
+from durafold.runtime.commit.reading import read_and_send
+from durafold.runtime.effects.handlers import describe_failure
 from durafold.testing import compositions, phrases
 from durafold.testing.model import Broken, Commit, Model, raised
 from durafold.testing.requests import Asking

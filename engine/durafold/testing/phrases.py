@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from durafold.core.annotations import title
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Effect, Tell, Timer
-from durafold.runtime.batch import Name
+from durafold.runtime.commit.batch import Name
 from durafold.testing.requests import Asking
 from durafold.testing.world import Outcome
 

@@ -12,8 +12,8 @@ from durafold.core.machine import AnyMachine
 from durafold.core.queries import Page, Query, Range, query_of
 from durafold.log.instances import Fault, Instance
 from durafold.log.table.rows import fields_of
-from durafold.runtime.batch import Name
-from durafold.runtime.engine import Engine
+from durafold.runtime.commit.batch import Name
+from durafold.runtime.front_ends.engine import Engine
 from durafold.testing import phrases
 from durafold.testing.actor import Actor
 from durafold.testing.model import Broken

@@ -12,7 +12,7 @@ from durafold.core.values import Attempt, Effect
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold, decode_event
 from durafold.log.instances import Fault, Instance, note, settle, unreadable
-from durafold.runtime.batch import Name
+from durafold.runtime.commit.batch import Name
 from durafold.testing import accounts, phrases
 from durafold.testing.accounts import Account, Change
 from durafold.testing.decisions import by_decision, check_reading, is_notice, judge

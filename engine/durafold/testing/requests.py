@@ -8,7 +8,7 @@ from durafold.core.machine import AnyMachine
 from durafold.core.messages import Send
 from durafold.core.reactions import Answer, Reader
 from durafold.core.values import Command
-from durafold.runtime.arguments import check_name
+from durafold.runtime.front_ends.arguments import check_name
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from durafold.core.values import Effect
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold
 from durafold.log.instances import Instance
-from durafold.runtime.batch import Name
-from durafold.runtime.ledger import Ledger
-from durafold.runtime.matching import Standing
-from durafold.runtime.pending import Keys
-from durafold.runtime.upgrading import Upgrading
+from durafold.runtime.commit.batch import Name
+from durafold.runtime.commit.ledger import Ledger
+from durafold.runtime.commit.matching import Standing
+from durafold.runtime.commit.pending import Keys
+from durafold.runtime.effects.upgrading import Upgrading
 from durafold.testing import accounts, moves, phrases
 from durafold.testing.accounts import Account, Change
 from durafold.testing.decisions import by_decision, check_reading, judge

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from durafold.core.errors import AttemptFailed, Error, OutcomeUnknown, Stranded
 from durafold.core.messages import Receipt
 from durafold.core.values import Timer
-from durafold.runtime.engine import Engine
+from durafold.runtime.front_ends.engine import Engine
 from durafold.testing import crash_loops, deploys, erasures, mishaps, phrases, queries
 from durafold.testing.actor import POLL_SECONDS, Actor, Run
 from durafold.testing.model import Broken, Commit, Model

@@ -11,9 +11,9 @@ from durafold.core.reactions import Answer, Reaction, Reader
 from durafold.core.values import Command, Effect, Event, State
 from durafold.log.fold import wrong_result
 from durafold.log.instances import Instance
-from durafold.runtime.arguments import check_name, check_seconds, check_sends
-from durafold.runtime.handlers import reactions_among
-from durafold.runtime.pending import pending_of
+from durafold.runtime.commit.pending import pending_of
+from durafold.runtime.effects.handlers import reactions_among
+from durafold.runtime.front_ends.arguments import check_name, check_seconds, check_sends
 from durafold.testing import moves, phrases
 from durafold.testing.decisions import is_notice, judge
 from durafold.testing.model import Broken, Model

@@ -13,7 +13,7 @@ import trio.testing
 from trio._core import _run as scheduler
 
 from durafold.core.errors import Error, LimitExceeded, MachineFault, UnstorableEvent
-from durafold.runtime.wiring import ROLLBACK_AFTER
+from durafold.runtime.front_ends.wiring import ROLLBACK_AFTER
 from durafold.testing import phrases
 from durafold.testing.actor import Actor, Run
 from durafold.testing.audit import Audit, commits, read_all, source_on

@@ -13,11 +13,11 @@ from durafold.log.entry import Entry
 from durafold.log.fold import Fold
 from durafold.log.instances import Instance, Owed
 from durafold.log.store import Store
-from durafold.runtime.batch import Batch, Name
-from durafold.runtime.claims import Claims, Held
+from durafold.runtime.commit.batch import Batch, Name
+from durafold.runtime.commit.pending import Keys
+from durafold.runtime.commit.ranks import Ranking
+from durafold.runtime.effects.claims import Claims, Held
 from durafold.runtime.host import Host
-from durafold.runtime.pending import Keys
-from durafold.runtime.ranks import Ranking
 from durafold.testing.canonical import EPOCH, simulated_id
 from durafold.testing.decisions import by_decision, impure, is_notice, transition
 from durafold.testing.model import Broken, Model

@@ -16,9 +16,9 @@ from durafold.log.entry import Entry
 from durafold.log.fold import Fold
 from durafold.log.instances import Instance, Owed, note, settle, stranding
 from durafold.log.table.cache import Cache
-from durafold.runtime.batch import Name
-from durafold.runtime.deaths import PARKING_STRIKES
-from durafold.runtime.pending import Keys, pending_of
+from durafold.runtime.commit.batch import Name
+from durafold.runtime.commit.pending import Keys, pending_of
+from durafold.runtime.effects.deaths import PARKING_STRIKES
 from durafold.testing import compositions, phrases
 from durafold.testing.command_ids import CommandIds
 from durafold.testing.decisions import by_decision, impure, is_notice, judge, transition

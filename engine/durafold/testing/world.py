@@ -13,8 +13,8 @@ from durafold.core.messages import Send
 from durafold.core.reactions import Reaction
 from durafold.core.values import Command, Effect, State
 from durafold.log.instances import Fault, stranding
-from durafold.runtime.batch import Name
-from durafold.runtime.pending import pending_of
+from durafold.runtime.commit.batch import Name
+from durafold.runtime.commit.pending import pending_of
 
 S = TypeVar("S", bound=State)
 W = TypeVar("W")

@@ -5,11 +5,11 @@ import os
 import click
 
 from durafold import Refused, UsageError
-from durafold.daemon.control.client import Client
-from durafold.daemon.owner.power import Switch
-from durafold.machines.process import family, staffing
-from durafold.machines.process.state import Child, Foreigner
-from durafold.system.processes import foreign
+from durafold.supervisor.control.client import Client
+from durafold.supervisor.owner.up_down import Switch
+from durafold.supervisor.process import foreign
+from durafold.supervisor.process.rules import family, scaling
+from durafold.supervisor.process.state import Child, Foreigner
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import load_config, print_processes, service_named
 
@@ -56,7 +56,7 @@ def adopt(
     for file in filter(None, files):
         if not os.path.isfile(file) or not file.isprintable():
             raise UsageError(f"{file} can't be followed: give a regular file with a plain name")
-    if (ports := staffing.policy_of(service.policy, number).ports) and port is None:
+    if (ports := scaling.policy_of(service.policy, number).ports) and port is None:
         port = ports.low if ports.low == ports.high else foreign.port(pid)
         if port is None:
             raise UsageError(f"pid {pid} has no PORT in its environment: give --port")

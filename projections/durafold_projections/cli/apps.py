@@ -12,11 +12,11 @@ import click
 from durafold import Error, Machine, Reaction, UsageError
 from durafold.core.machine import AnyMachine
 from durafold_projections.cli.options import F
-from durafold_projections.render.text import plain
+from durafold_projections.text.terminal import plain
 
 if TYPE_CHECKING:
     from durafold.log.projections.projection import Projection
-    from durafold_projections.views.history import History
+    from durafold_projections.history.replay import History
 
 app_option = click.option(
     "--app",
@@ -54,7 +54,7 @@ def load_projection(name: str) -> "Projection[Any]":
     from durafold.log.projections.projection import Projection
 
     if ":" not in name:
-        from durafold.machines.projections import BUILT_IN
+        from durafold.projections.built_in import BUILT_IN
 
         if name not in BUILT_IN:
             raise UsageError(

@@ -13,10 +13,10 @@ import click
 import msgspec
 
 from durafold import Handler, Refused, Send, UsageError
+from durafold.kits.box import commits, model, view
+from durafold.kits.box.names import PREFIX, check_owner, check_prefix
+from durafold.kits.cleanup.model import cleanup
 from durafold.log.reading import open_source, read_log
-from durafold.machines.box import commits, model, view
-from durafold.machines.box.names import PREFIX, check_owner, check_prefix
-from durafold.machines.cleanup.model import cleanup
 from durafold_projections.cli.options import (
     F,
     json_option,
@@ -24,9 +24,9 @@ from durafold_projections.cli.options import (
     resolve_data_dir,
     seconds,
 )
-from durafold_projections.render.boxes import left_behind, record_lines, table, terminal_output
-from durafold_projections.render.events import to_json
-from durafold_projections.render.text import plain
+from durafold_projections.history.events_text import to_json
+from durafold_projections.status.boxes import left_behind, record_lines, table, terminal_output
+from durafold_projections.text.terminal import plain
 
 if TYPE_CHECKING:
     from durafold.blocking import Engine
@@ -50,7 +50,7 @@ def _ttl(text: str) -> float | None:
 
 
 def _boat(size: Any = None, shared: bool = False) -> "Boat":
-    from durafold.system.boat.client import Boat
+    from durafold.kits.box.boat.client import Boat
 
     return Boat.from_env(size=size, shared=shared)
 
@@ -66,8 +66,8 @@ def _open(
     prefix: str = PREFIX,
 ) -> Iterator["Boxes[Engine]"]:
     """Without `act` nothing that is pending is run, so an operator's verb can't race with it."""
-    from durafold.machines.box.boxes import Boxes
-    from durafold.machines.box.wiring import only_for_boxes
+    from durafold.kits.box.boxes import Boxes
+    from durafold.kits.box.wiring import only_for_boxes
 
     check_owner(owner)
     check_prefix(prefix)
@@ -89,9 +89,9 @@ def _drop(owner: str, where: dict[str, Where], sends: list[Send]) -> view.BoxRec
 def _engine(
     location: Path | str, handlers: Sequence[Handler] = (), create: bool = False
 ) -> Iterator["Engine"]:
-    from durafold.machines.box.wiring import MACHINES
-    from durafold.runtime.background import open_blocking_with
-    from durafold.runtime.wiring import Options
+    from durafold.kits.box.wiring import MACHINES
+    from durafold.runtime.front_ends.background import open_blocking_with
+    from durafold.runtime.front_ends.wiring import Options
 
     if not create:
         open_source(location).close()  # An engine would create a log that is missing.
@@ -301,8 +301,8 @@ def simulate(
     port: int, faults: tuple[str, ...], trial: bool, delay: float, as_json: bool, **_: Where
 ) -> None:
     """Serve Boat's API on loopback until interrupted. It runs no command and keeps no file."""
-    from durafold.system.boat.faults import Fault
-    from durafold.system.boat.simulator import Simulator
+    from durafold.kits.box.boat.faults import Fault
+    from durafold.kits.box.boat.simulator import Simulator
 
     simulator = Simulator(port=port, trial=trial, delay=delay)
     for fault in map(Fault.parse, faults):

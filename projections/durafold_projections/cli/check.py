@@ -2,13 +2,13 @@
 
 import click
 
-from durafold.daemon.config import foresight
-from durafold.daemon.config.file import ConfigError
+from durafold.supervisor.config import obstacles
+from durafold.supervisor.config.file import ConfigError
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import load_config
-from durafold_projections.render.events import to_json
-from durafold_projections.render.text import painter, plain, wants_colour
-from durafold_projections.views.counting import counted
+from durafold_projections.history.events_text import to_json
+from durafold_projections.text.counting import counted
+from durafold_projections.text.terminal import painter, plain, wants_colour
 
 
 @click.command()
@@ -27,7 +27,7 @@ def check(strict: bool, config_file: str | None, data_dir: str | None, as_json: 
             print(to_json({"ok": False, "mistakes": mistakes(error), "warnings": []}))
         raise
     services, hosts = checked.plan.services, list(checked.plan.instances.hosts)
-    warnings = [*checked.warnings, *foresight.obstacles(checked.plan)]
+    warnings = [*checked.warnings, *obstacles.obstacles(checked.plan)]
     ok = not (strict and warnings)
     if as_json:
         found = {"data_dir": checked.data_dir, "processes": list(services), "instances": hosts}

@@ -121,7 +121,7 @@ def _given(ctx: click.Context, name: str) -> str | None:
 
 
 def _status(ctx: click.Context) -> dict[str, Any]:
-    from durafold.daemon.control.client import Client
+    from durafold.supervisor.control.client import Client
 
     client = Client(resolve_data_dir(_given(ctx, "config_file"), _given(ctx, "data_dir")))
     return client.status() if os.path.isdir(client.data_dir) else {}
@@ -129,8 +129,8 @@ def _status(ctx: click.Context) -> dict[str, Any]:
 
 def _processes(ctx: click.Context) -> Iterable[str]:
     """The supervisor's, and those of the config that it has yet to hear of."""
-    from durafold.daemon.config import file as config_file
-    from durafold.daemon.config import procfile
+    from durafold.supervisor.config import file as config_file
+    from durafold.supervisor.config import procfile
 
     for row in _status(ctx).get("processes", ()):
         for name in (row["name"], row["key"]):
@@ -148,7 +148,7 @@ def _releases(ctx: click.Context) -> Iterable[str]:
 
 
 def _projections(ctx: click.Context) -> Iterable[str]:
-    from durafold.machines.projections import BUILT_IN
+    from durafold.projections.built_in import BUILT_IN
 
     return BUILT_IN
 
@@ -165,7 +165,7 @@ def _own_machines(ctx: click.Context) -> Iterable[str]:
 
 
 def _machines(ctx: click.Context) -> Iterable[str]:
-    from durafold.machines.builtin import MACHINES
+    from durafold.supervisor.builtin import MACHINES
 
     return (machine.name for machine in (*MACHINES, *_apps(ctx)))
 
@@ -186,7 +186,7 @@ def _recorded_machines(ctx: click.Context) -> Iterable[str]:
 
 
 def _fields(ctx: click.Context) -> Iterable[str]:
-    from durafold.machines.builtin import MACHINES
+    from durafold.supervisor.builtin import MACHINES
 
     named = (ctx.params.get("machine"), *ctx.args)
     chosen = next((it for it in (*_apps(ctx), *MACHINES) if it.name in named), None)

@@ -12,15 +12,15 @@ from durafold import UsageError
 from durafold_projections.cli import hold_ups
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import load_config, open_client
-from durafold_projections.render import releases as render
-from durafold_projections.render.text import plain
+from durafold_projections.status import releases as render
+from durafold_projections.text.terminal import plain
 
 if TYPE_CHECKING:
-    from durafold.daemon.control.client import Client
+    from durafold.supervisor.control.client import Client
 
 
 def _release_id(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
-    from durafold.daemon.config.plan import NAME_PATTERN
+    from durafold.supervisor.config.plan import NAME_PATTERN
 
     if text is not None and not re.match(NAME_PATTERN, text):
         raise click.BadParameter(
@@ -30,7 +30,7 @@ def _release_id(ctx: click.Context, parameter: click.Parameter, text: str | None
 
 
 def _revision(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
-    from durafold.daemon.control.release_requests import LONGEST_REVISION
+    from durafold.supervisor.release.requests import LONGEST_REVISION
 
     if text is None:
         return None
@@ -60,7 +60,7 @@ def deploy(
     as_json: bool,
 ) -> None:
     """Run the config's release processes in PATH, and switch to them once they are ready."""
-    from durafold.daemon.control.client import Client
+    from durafold.supervisor.control.client import Client
 
     if not (path := os.path.realpath(path)).isprintable():
         raise UsageError(f"{path!r} can't be a release: give its folder a plain name")

@@ -8,27 +8,27 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from durafold import CorruptLog, Error, LogMissing, Refused
-from durafold.daemon.config import file as files
-from durafold.daemon.config import loading, procfile
-from durafold.daemon.config.plan import Plan, Settings
-from durafold.daemon.control.client import Client
-from durafold.daemon.status import containment as containment_report
 from durafold.log.host_id import this_host
 from durafold.log.location import Address, find, is_url
 from durafold.log.reading import open_source
+from durafold.supervisor.config import file as files
+from durafold.supervisor.config import loading, procfile
+from durafold.supervisor.config.plan import Plan, Settings
+from durafold.supervisor.containment import status as containment_report
+from durafold.supervisor.control.client import Client
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.check import mistakes
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.cli.supervisor import open_client, require_linux
-from durafold_projections.render import hosts
-from durafold_projections.render.containment import doctor_lines
-from durafold_projections.render.events import to_json
-from durafold_projections.render.progress import Progress
-from durafold_projections.render.text import painter, plain, wants_colour
-from durafold_projections.views import diagnosis, replication
-from durafold_projections.views.diagnosis import Finding
-from durafold_projections.views.hosts import silent_hosts
-from durafold_projections.views.vitals import Monitor
+from durafold_projections.doctor import diagnosis, hosts_text
+from durafold_projections.doctor.containment_text import doctor_lines
+from durafold_projections.doctor.diagnosis import Finding
+from durafold_projections.doctor.hosts import silent_hosts
+from durafold_projections.history.events_text import to_json
+from durafold_projections.status import replication
+from durafold_projections.text.progress import Progress
+from durafold_projections.text.terminal import painter, plain, wants_colour
+from durafold_projections.top.vitals import Monitor
 
 if TYPE_CHECKING:
     from durafold.log.postgres.source import PostgresSource
@@ -166,8 +166,8 @@ class _Visit:
     def _examine_hosts(self) -> None:
         with contextlib.closing(cast("PostgresSource", open_source(self._location))) as source:
             silent, address = silent_hosts(source), source.address
-        self.findings += hosts.findings(silent, address, this_host())
-        self.hosts = {"hosts": [hosts.host_object(it, address) for it in silent or ()]}
+        self.findings += hosts_text.findings(silent, address, this_host())
+        self.hosts = {"hosts": [hosts_text.host_object(it, address) for it in silent or ()]}
 
     def _examine_containment(self, client: Client, name: str | None) -> None:
         if running := client.has_survivor():

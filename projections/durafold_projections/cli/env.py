@@ -5,10 +5,10 @@ import os
 
 import click
 
-from durafold.system.processes import environment, launch
+from durafold.supervisor.process import environment, launch
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import load_config, service_named
-from durafold_projections.render.text import plain
+from durafold_projections.text.terminal import plain
 
 
 @click.command()

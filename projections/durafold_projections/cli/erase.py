@@ -11,20 +11,20 @@ from durafold.core.machine import AnyMachine
 from durafold.log.location import is_url
 from durafold.log.reading import open_source
 from durafold.log.store import Source
-from durafold.runtime.arguments import check_name
-from durafold.runtime.batch import Batch, Name, NextBatch
+from durafold.runtime.commit.batch import Batch, Name, NextBatch
+from durafold.runtime.commit.request import Request
 from durafold.runtime.erasing import erase_one, saying_what_is_gone
-from durafold.runtime.request import Request
-from durafold.runtime.wiring import Options, running
+from durafold.runtime.front_ends.arguments import check_name
+from durafold.runtime.front_ends.wiring import Options, running
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.machines import unknown_machine
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.render.events import to_json
-from durafold_projections.render.text import plain
-from durafold_projections.views.built_in import built_in_of
-from durafold_projections.views.in_use import why_kept
-from durafold_projections.views.selecting import select
-from durafold_projections.views.stored import machine_names, microseconds
+from durafold_projections.history.built_in import built_in_of
+from durafold_projections.history.events_text import to_json
+from durafold_projections.history.in_use import why_kept
+from durafold_projections.history.selecting import select
+from durafold_projections.history.stored import machine_names, microseconds
+from durafold_projections.text.terminal import plain
 
 _REMAINS = (
     "the key, and the times and number of its events",

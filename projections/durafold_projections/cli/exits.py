@@ -11,8 +11,9 @@ from typing import Any
 from durafold import Error, HistoryCompacted
 from durafold.log.reading import open_source
 from durafold.log.store import Selection
-from durafold.machines.process import family, mishaps
-from durafold.system.output import streams
+from durafold.supervisor.output import streams
+from durafold.supervisor.process import problems
+from durafold.supervisor.process.rules import family
 
 
 class Exits:
@@ -59,7 +60,7 @@ class Exits:
                 why = f": it {_mishap(cause['reason'], cause['detail'])}" if cause else ""
                 return _ending(kind, code, signal) + why
             case "OutOfMemory", {"kills": kills, "detail": detail}:
-                return mishaps.describe_kills(kills, detail)
+                return problems.describe_kills(kills, detail)
             case "SpawnFailed", {"generation": generation, "error": error} if not shown:
                 why = streams.why_not_started(self._data_dir, key, generation)
                 return f"did not start: {why or error}"
@@ -81,7 +82,7 @@ class Exits:
 
 def _mishap(reason: str, detail: str) -> str:
     try:
-        return mishaps.describe(reason, detail)
+        return problems.describe(reason, detail)
     except KeyError:  # A later version has recorded it.
         return f"is in trouble ({detail})"
 

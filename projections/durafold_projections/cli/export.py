@@ -15,10 +15,10 @@ from durafold.log.transfer import Export, Header, Import
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.files import is_stream, writing
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.render.events import to_json
-from durafold_projections.render.progress import Progress
-from durafold_projections.render.text import plain
-from durafold_projections.views.counting import counted
+from durafold_projections.history.events_text import to_json
+from durafold_projections.text.counting import counted
+from durafold_projections.text.progress import Progress
+from durafold_projections.text.terminal import plain
 
 _TRIES = 5
 

@@ -21,16 +21,16 @@ from threading import Event, Thread
 from typing import Any
 
 from durafold import Error
-from durafold.daemon.config.plan import Plan
-from durafold.daemon.control.client import Client
-from durafold.daemon.owner.power import Switch
-from durafold.system.surroundings import Surroundings
+from durafold.os.surroundings import Surroundings
+from durafold.supervisor.config.plan import Plan
+from durafold.supervisor.control.client import Client
+from durafold.supervisor.owner.up_down import Switch
 from durafold_projections.cli import hold_ups, screen
 from durafold_projections.cli.exits import Exits
 from durafold_projections.cli.hosting import Host
 from durafold_projections.cli.output_printer import Printer
 
-_NEEDED_LATER = ("durafold.daemon.status.report",)
+_NEEDED_LATER = ("durafold.supervisor.status",)
 """What would be imported only when the installation may have been upgraded or deleted."""
 _PROXY_TROUBLE = ("cannot_listen", "proxy_failed")
 """The config has been applied all the same, and the owner goes on trying."""

@@ -4,15 +4,15 @@ import click
 
 from durafold import Command, UsageError
 from durafold.core.machine import AnyMachine
-from durafold.machines.builtin import MACHINES
+from durafold.supervisor.builtin import MACHINES
 from durafold.testing.survey import MOST_DECISIONS
 from durafold_projections.cli.apps import app_option, import_named, load_apps
 from durafold_projections.cli.options import json_option, location_options
-from durafold_projections.render.events import to_json
-from durafold_projections.render.mermaid import mermaid_lines
-from durafold_projections.render.progress import Progress
-from durafold_projections.render.text import plain
-from durafold_projections.views.diagram import diagram
+from durafold_projections.graph.diagram import diagram
+from durafold_projections.graph.mermaid import mermaid_lines
+from durafold_projections.history.events_text import to_json
+from durafold_projections.text.progress import Progress
+from durafold_projections.text.terminal import plain
 
 
 @click.command()

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from durafold import Error
-from durafold.system import pacing
-from durafold_projections.render import releases
-from durafold_projections.render.status import hold_up
-from durafold_projections.render.text import plain
+from durafold.os import pacing
+from durafold_projections.status import releases
+from durafold_projections.status.text import hold_up
+from durafold_projections.text.terminal import plain
 
 if TYPE_CHECKING:
-    from durafold.daemon.control.client import Client
+    from durafold.supervisor.control.client import Client
 
 INTERVAL = 5.0
 

@@ -7,13 +7,13 @@ from threading import Event, Thread
 from typing import Any
 
 from durafold import Error, UsageError
-from durafold.daemon.config.plan import Plan
-from durafold.daemon.control.client import Client
-from durafold.machines.process import family
-from durafold.system import init
-from durafold.system.notify import Notifier
+from durafold.os import init
+from durafold.os.notify import Notifier
+from durafold.supervisor.config.plan import Plan
+from durafold.supervisor.control.client import Client
+from durafold.supervisor.process.rules import family
 from durafold_projections.cli.screen import say
-from durafold_projections.render.status import process_line
+from durafold_projections.status.text import process_line
 
 _Row = dict[str, Any]
 

@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from durafold import UsageError
-from durafold.daemon.config import file as configs
+from durafold.supervisor.config import file as configs
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import open_client
-from durafold_projections.render.instances import instance_line
+from durafold_projections.status.instances import instance_line
 
 
 @click.group()
@@ -24,7 +24,7 @@ def instance() -> None:
 @json_option
 def list_(config_file: str | None, data_dir: str | None, as_json: bool) -> None:
     """Show each instance and its state. It needs no running supervisor."""
-    from durafold.daemon.status.instances import from_log
+    from durafold.supervisor.instance.status import from_log
 
     client = open_client(config_file, data_dir)
     readable = not os.path.isdir(client.data_dir) or os.access(client.data_dir, os.X_OK)

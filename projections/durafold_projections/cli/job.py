@@ -10,13 +10,13 @@ import click
 import msgspec
 
 from durafold import Error, Refused, UsageError
-from durafold.daemon.control import protocol
-from durafold.daemon.control.job_client import Connection
-from durafold.machines.workspace.job import MOST_FILE_BYTES, OPTIONS, Result
+from durafold.supervisor.control import protocol
+from durafold.supervisor.job.client import Connection
+from durafold.supervisor.job.job import MOST_FILE_BYTES, OPTIONS, Result
 from durafold_projections.cli.json_errors import print_as_json
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import open_client
-from durafold_projections.render.text import plain
+from durafold_projections.text.terminal import plain
 
 _SUMMARIES = {
     "process.start": "Start the process that the action file TARGET describes.",

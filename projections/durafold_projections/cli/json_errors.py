@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from durafold import Error
-from durafold_projections.render.passwords import without_passwords
+from durafold_projections.cli.passwords import without_passwords
 
 
 def wants_json(arguments: Iterable[str]) -> bool:
@@ -14,7 +14,7 @@ def wants_json(arguments: Iterable[str]) -> bool:
 
 
 def print_as_json(error: Error) -> None:
-    from durafold_projections.render.events import to_json
+    from durafold_projections.history.events_text import to_json
 
     message = without_passwords(str(error), sys.argv)
     with contextlib.suppress(BrokenPipeError):  # The error itself must not be lost.

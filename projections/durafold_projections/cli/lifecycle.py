@@ -4,7 +4,7 @@ import os
 
 import click
 
-from durafold.daemon.config.values import Mistake, stop_signal
+from durafold.supervisor.config.values import Mistake, stop_signal
 from durafold_projections.cli import hold_ups
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import open_client, print_processes

@@ -12,19 +12,19 @@ from durafold.core.machine import AnyMachine
 from durafold.core.queries import Query, query_of
 from durafold.log.reading import open_source
 from durafold.log.table import schema
-from durafold.runtime.arguments import check_name
+from durafold.runtime.front_ends.arguments import check_name
 from durafold_projections.cli.apps import app_option, load_apps
 from durafold_projections.cli.machines import unknown_machine
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.cli.points import name
 from durafold_projections.cli.where import conditions_of
-from durafold_projections.render.listing import listing_json, listing_lines
-from durafold_projections.render.progress import Progress
-from durafold_projections.render.text import wants_colour
-from durafold_projections.views.built_in import built_in_of
-from durafold_projections.views.history import built_in
-from durafold_projections.views.listing import listing
-from durafold_projections.views.stored import Present, machine_names
+from durafold_projections.history.built_in import built_in_of
+from durafold_projections.history.replay import built_in
+from durafold_projections.history.stored import Present, machine_names
+from durafold_projections.listing.page import listing
+from durafold_projections.listing.text import listing_json, listing_lines
+from durafold_projections.text.progress import Progress
+from durafold_projections.text.terminal import wants_colour
 
 _BY_KEY = (None, "key", "-key")
 

@@ -6,18 +6,18 @@ from collections.abc import Iterable
 import click
 
 from durafold import Refused, UsageError
-from durafold.daemon.spelling import nearest
-from durafold.machines.process import family
-from durafold.system import layout
-from durafold.system.output import streams as output
+from durafold.supervisor import layout
+from durafold.supervisor.output import streams as output
+from durafold.supervisor.process.rules import family
+from durafold.supervisor.spelling import nearest
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.output_printer import Printer, pause
 from durafold_projections.cli.points import microseconds
 from durafold_projections.cli.supervisor import open_client
-from durafold_projections.render import output as render
-from durafold_projections.render.releases import label
-from durafold_projections.render.text import plain, wants_colour
-from durafold_projections.views.output import Raw, RawReader, covers
+from durafold_projections.logs import text as render
+from durafold_projections.logs.sources import Raw, RawReader, covers
+from durafold_projections.status.releases import label
+from durafold_projections.text.terminal import plain, wants_colour
 
 _MOST_LINES = 10_000_000
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from durafold import Refused
-from durafold.daemon.spelling import nearest
+from durafold.supervisor.spelling import nearest
 
 _MOST_NAMED = 20
 

@@ -13,10 +13,10 @@ from typing import NoReturn
 import click
 
 from durafold import CorruptLog, DefinitionError, Error, UsageError
-from durafold.daemon.spelling import nearest
+from durafold.supervisor.spelling import nearest
 from durafold_projections.cli.json_errors import errors_as_json, wants_json
-from durafold_projections.render.passwords import without_passwords
-from durafold_projections.render.text import plain, spell_out_what_stdout_lacks
+from durafold_projections.cli.passwords import without_passwords
+from durafold_projections.text.terminal import plain, spell_out_what_stdout_lacks
 
 # Verb -> the module of this package that has a click command of that name, perhaps with a _ after.
 VERBS = {
@@ -126,7 +126,7 @@ def main() -> None:
     _replace_closed_streams()
     spell_out_what_stdout_lacks()
     if os.getpid() == 1:
-        from durafold.system import init
+        from durafold.os import init
 
         init.split()
     try:

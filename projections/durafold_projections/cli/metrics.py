@@ -10,10 +10,10 @@ import click
 from durafold import UsageError
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.render.events import to_json
-from durafold_projections.render.metrics import collect, exposition
-from durafold_projections.render.progress import Progress
-from durafold_projections.views.vitals import Monitor
+from durafold_projections.history.events_text import to_json
+from durafold_projections.text.progress import Progress
+from durafold_projections.top.metrics import collect, exposition
+from durafold_projections.top.vitals import Monitor
 
 _ADDRESS = re.compile(r"(?:(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9.-]{1,253})):)?([0-9]{1,5})")
 

@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from durafold import Error, Refused
-from durafold_projections.render.metrics import CONTENT_TYPE
-from durafold_projections.render.text import plain
+from durafold_projections.text.terminal import plain
+from durafold_projections.top.metrics import CONTENT_TYPE
 
 MOST_CONNECTIONS = 32
 _SILENCE_SECONDS = 10

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import click
 
 from durafold import UsageError
-from durafold.daemon.config import values
-from durafold.daemon.config.file import find_data_dir
+from durafold.supervisor.config import values
+from durafold.supervisor.config.file import find_data_dir
 
 F = TypeVar("F", bound=Callable[..., Any])
 

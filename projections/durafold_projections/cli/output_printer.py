@@ -7,11 +7,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
-from durafold.system import layout
-from durafold.system.output import streams as output
-from durafold_projections.render import output as render
-from durafold_projections.render.text import wants_colour
-from durafold_projections.views.output import covers
+from durafold.supervisor import layout
+from durafold.supervisor.output import streams as output
+from durafold_projections.logs import text as render
+from durafold_projections.logs.sources import covers
+from durafold_projections.text.terminal import wants_colour
 
 _POLL = 0.05
 _UNFINISHED_LINE_WAIT = 0.25

@@ -16,13 +16,13 @@ from durafold.log.fold import EvolveFailed, decode_event
 from durafold.log.projections.projection import ProjectionFailed
 from durafold.log.revisions import Lineage
 from durafold.log.store import Source
-from durafold_projections.render.changes import change_text
-from durafold_projections.render.events import EventLines, event_object, field_lines, to_json
-from durafold_projections.render.text import plain, wants_colour
-from durafold_projections.views.changes import as_data
-from durafold_projections.views.faults import Scene, first_to_break, scene_of
-from durafold_projections.views.history import InvariantBroken, built_in, event_data
-from durafold_projections.views.selecting import select
+from durafold_projections.history.changes import as_data
+from durafold_projections.history.changes_text import change_text
+from durafold_projections.history.events_text import EventLines, event_object, field_lines, to_json
+from durafold_projections.history.faults import Scene, first_to_break, scene_of
+from durafold_projections.history.replay import InvariantBroken, built_in, event_data
+from durafold_projections.history.selecting import select
+from durafold_projections.text.terminal import plain, wants_colour
 
 _ENGINE = ("durafold.log.", "durafold.core.")
 _MOST_FRAMES = 10

@@ -14,27 +14,27 @@ from msgspec import Struct
 
 from durafold import Command, Engine, Refused, Send, UsageError
 from durafold.core.machine import AnyMachine
-from durafold.log.host_id import HOST, HOST_RULE, this_host
-from durafold.log.location import is_url
-from durafold.log.reading import open_source
-from durafold.machines.cleanup.model import (
+from durafold.kits.cleanup.model import (
     NoteHolderGone,
     Resource,
     ResourceWrittenOff,
     WriteOff,
     cleanup,
 )
-from durafold.machines.session.effects import handing_over
-from durafold.machines.session.model import NoteCleared, Reclaim, session
-from durafold.machines.session.provider import scope_of
-from durafold.runtime.engine import open_with
-from durafold.runtime.wiring import Options
+from durafold.kits.session.handlers import handing_over
+from durafold.kits.session.model import NoteCleared, Reclaim, session
+from durafold.kits.session.provider import scope_of
+from durafold.log.host_id import HOST, HOST_RULE, this_host
+from durafold.log.location import is_url
+from durafold.log.reading import open_source
+from durafold.runtime.front_ends.engine import open_with
+from durafold.runtime.front_ends.wiring import Options
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.render import hosts as render
-from durafold_projections.render.events import to_json
-from durafold_projections.render.text import plain
-from durafold_projections.views.counting import counted
-from durafold_projections.views.hosts import HeldLease, HeldSession, Holdings, holdings
+from durafold_projections.doctor import hosts_text as render
+from durafold_projections.doctor.hosts import HeldLease, HeldSession, Holdings, holdings
+from durafold_projections.history.events_text import to_json
+from durafold_projections.text.counting import counted
+from durafold_projections.text.terminal import plain
 
 if TYPE_CHECKING:
     from durafold.log.postgres.source import PostgresSource

@@ -7,11 +7,11 @@ import trio
 
 from durafold import PendingEffect, Refused
 from durafold.log.reading import open_source
-from durafold.runtime.engine import open_with
-from durafold.runtime.wiring import Options
+from durafold.runtime.front_ends.engine import open_with
+from durafold.runtime.front_ends.wiring import Options
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.render.events import to_json
-from durafold_projections.render.text import plain
+from durafold_projections.history.events_text import to_json
+from durafold_projections.text.terminal import plain
 
 
 @click.command()

@@ -12,17 +12,17 @@ import trio
 from durafold import Command, LogMissing, PendingEffect, Receipt, UsageError
 from durafold.core import limits
 from durafold.core.machine import AnyMachine
-from durafold.daemon.spelling import nearest
 from durafold.log.reading import open_source
-from durafold.machines.builtin import MACHINES
-from durafold.runtime.arguments import check_name
-from durafold.runtime.engine import open_with
-from durafold.runtime.wiring import Options
+from durafold.runtime.front_ends.arguments import check_name
+from durafold.runtime.front_ends.engine import open_with
+from durafold.runtime.front_ends.wiring import Options
+from durafold.supervisor.builtin import MACHINES
+from durafold.supervisor.spelling import nearest
 from durafold_projections.cli.apps import app_option, load_apps
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.render.receipts import receipt_json, receipt_lines
-from durafold_projections.views.selecting import latest
-from durafold_projections.views.vitals import is_supervisors
+from durafold_projections.history.receipts_text import receipt_json, receipt_lines
+from durafold_projections.history.selecting import latest
+from durafold_projections.top.vitals import is_supervisors
 
 
 @click.command()

@@ -12,25 +12,25 @@ from durafold.log.reading import open_source
 from durafold.log.store import Source
 from durafold.log.table.cache import Cache
 from durafold.log.table.schema import STRANDED
-from durafold.runtime.arguments import check_name
+from durafold.runtime.front_ends.arguments import check_name
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.render import rollout as render
-from durafold_projections.render.events import to_json
-from durafold_projections.render.text import plain
-from durafold_projections.views.counting import counted
-from durafold_projections.views.doubts import (
+from durafold_projections.history.events_text import to_json
+from durafold_projections.history.stored import Present, instances
+from durafold_projections.rollout import text as render
+from durafold_projections.rollout.doubts import (
     Doubt,
     as_different,
     as_same,
     doubt_of,
     require_one_kind,
 )
-from durafold_projections.views.rollout import strand_of
-from durafold_projections.views.stored import Present, instances
+from durafold_projections.rollout.report import strand_of
+from durafold_projections.text.counting import counted
+from durafold_projections.text.terminal import plain
 
 if TYPE_CHECKING:
-    from durafold.runtime.batch import Batch
+    from durafold.runtime.commit.batch import Batch
 
 _MOST_SHOWN = 20
 
@@ -149,9 +149,9 @@ def _commit(location: str, rulings: list[_Ruling], only: tuple[str, ...]) -> lis
     """Returns those whose doubts, under the lock, were still as they had been read."""
     import trio  # Here, since showing the doubts does without it.
 
-    from durafold.runtime.batch import FULL_BYTES
-    from durafold.runtime.request import Request
-    from durafold.runtime.wiring import Options, running
+    from durafold.runtime.commit.batch import FULL_BYTES
+    from durafold.runtime.commit.request import Request
+    from durafold.runtime.front_ends.wiring import Options, running
 
     cause = f"settle by pid {os.getpid()}, uid {os.geteuid()}"
 

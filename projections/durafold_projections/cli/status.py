@@ -9,11 +9,11 @@ import msgspec
 
 from durafold import Error, LogMissing
 from durafold.log.location import is_url
-from durafold.system import layout
+from durafold.supervisor import layout
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import note_other_version, open_client
-from durafold_projections.render.status import status_lines
-from durafold_projections.render.text import plain, wants_colour
+from durafold_projections.status.text import status_lines
+from durafold_projections.text.terminal import plain, wants_colour
 
 
 @click.command()
@@ -22,7 +22,7 @@ from durafold_projections.render.text import plain, wants_colour
 def status(config_file: str | None, data_dir: str | None, as_json: bool) -> None:
     """Show the supervisor and its processes, and what a change of code holds up."""
     if data_dir and is_url(data_dir):
-        from durafold.daemon.status import database as database_status
+        from durafold.supervisor import database_status
 
         location, report = data_dir, database_status.describe(data_dir)
     else:
@@ -50,9 +50,9 @@ def _add_rollout(location: str, report: dict[str, Any], lines: list[str]) -> Non
     from durafold.log.reading import open_source
     from durafold.log.revisions import FIRST
     from durafold.log.table.schema import STRANDED
-    from durafold_projections.render.rollout import rollout_lines
-    from durafold_projections.views.rollout import survey, unsettled
-    from durafold_projections.views.stored import UNSETTLED, Present, flagged
+    from durafold_projections.history.stored import UNSETTLED, Present, flagged
+    from durafold_projections.rollout.report import survey, unsettled
+    from durafold_projections.rollout.text import rollout_lines
 
     source = open_source(location)
     revisions = source.read_revisions().revisions
@@ -60,7 +60,7 @@ def _add_rollout(location: str, report: dict[str, Any], lines: list[str]) -> Non
     if not report["owner"] and os.path.exists(os.path.join(location, layout.EPOCH)):
         # A supervisor's code is at hand, and tells also what no owner has recorded.
         from durafold.log.restore import restore
-        from durafold.machines.builtin import MACHINES
+        from durafold.supervisor.builtin import MACHINES
 
         rollout = survey(source, unsettled(restore(source, MACHINES, strands=True)[0]))
     elif machines:  # Only one that has a revision can be held up, and wait only if it has several.

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from durafold import LogMissing, Refused
-from durafold.daemon.config.file import find_control_path
+from durafold.supervisor.config.file import find_control_path
 from durafold_projections.cli.options import resolve_data_dir
-from durafold_projections.render.status import process_line, status_lines
-from durafold_projections.render.text import plain, wants_colour
+from durafold_projections.status.text import process_line, status_lines
+from durafold_projections.text.terminal import plain, wants_colour
 
 if TYPE_CHECKING:
-    from durafold.daemon.config.loading import Strictness
-    from durafold.daemon.config.plan import Config, Service
-    from durafold.daemon.control.client import Client
+    from durafold.supervisor.config.loading import Strictness
+    from durafold.supervisor.config.plan import Config, Service
+    from durafold.supervisor.control.client import Client
 
 
 def require_linux() -> None:
@@ -26,7 +26,7 @@ def require_linux() -> None:
 
 def open_client(config_file: str | None, data_dir: str | None) -> "Client":
     require_linux()
-    from durafold.daemon.control.client import Client
+    from durafold.supervisor.control.client import Client
 
     client = Client(resolve_data_dir(config_file, data_dir))
     if data_dir is not None and not os.path.isdir(client.data_dir):
@@ -44,8 +44,8 @@ def load_config(
     config_file: str | None, data_dir: str | None, strict: "Strictness" = "none"
 ) -> "Config":
     require_linux()
-    from durafold.daemon.config import loading as config
-    from durafold.daemon.control.client import Client
+    from durafold.supervisor.config import loading as config
+    from durafold.supervisor.control.client import Client
 
     given = None if data_dir is None else Client(resolve_data_dir(config_file, data_dir)).data_dir
     return config.load(config_file, given, strict)
@@ -53,10 +53,10 @@ def load_config(
 
 def service_named(config: "Config", name: str) -> "Service":
     """`name` may be that of a replica, or the host of an instance."""
-    from durafold.daemon.config.instance_plan import canonical
-    from durafold.daemon.config.plan import Service
-    from durafold.daemon.spelling import nearest
-    from durafold.machines.process import family
+    from durafold.supervisor.config.plan import Service
+    from durafold.supervisor.instance.plan import canonical
+    from durafold.supervisor.process.rules import family
+    from durafold.supervisor.spelling import nearest
 
     services = config.plan.services
     if service := services.get(family.split(family.plain(name))[0]):
@@ -76,7 +76,7 @@ def print_status(status: dict[str, Any], as_json: bool) -> None:
 
 def note_other_version(status: dict[str, Any]) -> None:
     """Installing a version does not yet make the supervisor run it."""
-    from durafold.system.runtimes.files import version
+    from durafold.supervisor.owner.runtimes.files import version
 
     running = status["owner"] and (status.get("runtime") or {}).get("version")
     if running and (own := version()) not in (None, running):

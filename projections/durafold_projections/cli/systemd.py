@@ -10,11 +10,11 @@ import sysconfig
 import click
 
 from durafold import Refused, UsageError
-from durafold.daemon.config import procfile
+from durafold.supervisor.config import procfile
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import load_config
-from durafold_projections.render.events import to_json
-from durafold_projections.render.systemd import Service, unit
+from durafold_projections.cli.systemd_unit import Service, unit
+from durafold_projections.history.events_text import to_json
 
 _ACCOUNT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,255}")
 

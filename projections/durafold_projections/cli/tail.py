@@ -19,17 +19,17 @@ from durafold.log.store import Source
 from durafold_projections.cli.apps import app_option, load_apps, load_projection, projection_option
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.cli.points import POINT, name
-from durafold_projections.render.changes import traced_line
-from durafold_projections.render.events import EventLines, event_json, event_object, to_json
-from durafold_projections.render.progress import Progress
-from durafold_projections.render.text import wants_colour
-from durafold_projections.views import selecting
-from durafold_projections.views.changes import Change
-from durafold_projections.views.filtering import Filter
-from durafold_projections.views.history import event_data
-from durafold_projections.views.points import Point, Time
-from durafold_projections.views.selecting import end_of, latest
-from durafold_projections.views.tracing import Trace
+from durafold_projections.history import selecting
+from durafold_projections.history.changes import Change
+from durafold_projections.history.changes_text import traced_line
+from durafold_projections.history.events_text import EventLines, event_json, event_object, to_json
+from durafold_projections.history.filtering import Filter
+from durafold_projections.history.points import Point, Time
+from durafold_projections.history.replay import event_data
+from durafold_projections.history.selecting import end_of, latest
+from durafold_projections.history.tracing import Trace
+from durafold_projections.text.progress import Progress
+from durafold_projections.text.terminal import wants_colour
 
 _MEASURED_AHEAD = 200
 """A follower takes its columns' widths from this many of the latest events."""

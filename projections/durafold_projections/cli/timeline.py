@@ -7,12 +7,12 @@ from durafold.core.machine import AnyMachine
 from durafold.log.store import Source
 from durafold_projections.cli.apps import note_unloaded
 from durafold_projections.cli.files import is_stream, writing
-from durafold_projections.render.events import to_json
-from durafold_projections.render.progress import Progress
-from durafold_projections.render.text import plain
-from durafold_projections.render.timeline import Page
-from durafold_projections.views import timeline as view
-from durafold_projections.views.counting import counted
+from durafold_projections.history.events_text import to_json
+from durafold_projections.text.counting import counted
+from durafold_projections.text.progress import Progress
+from durafold_projections.text.terminal import plain
+from durafold_projections.timeline import lanes as view
+from durafold_projections.timeline.page import Page
 
 
 def write_timeline(

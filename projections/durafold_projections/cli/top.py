@@ -19,10 +19,10 @@ from rich.text import Text
 from durafold import Error
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.render.progress import Progress
-from durafold_projections.render.text import wants_colour
-from durafold_projections.render.top import ORDERS, Screen, frame, frame_json, scrolled
-from durafold_projections.views.vitals import MOST_PENDING, Monitor, Vitals
+from durafold_projections.text.progress import Progress
+from durafold_projections.text.terminal import wants_colour
+from durafold_projections.top.screen import ORDERS, Screen, frame, frame_json, scrolled
+from durafold_projections.top.vitals import MOST_PENDING, Monitor, Vitals
 
 _LIVE_EVENTS, _PRINTED_EVENTS = 100, 10
 _PRINTED_WIDTH = 200

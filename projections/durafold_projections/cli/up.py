@@ -5,18 +5,17 @@ from typing import Any
 
 import click
 
-from durafold.daemon import inheriting
-from durafold.daemon.config.plan import Plan
-from durafold.daemon.control.client import Client
-from durafold.daemon.owner import data_folder
-from durafold.daemon.owner.power import Switch
-from durafold.system.output import streams
+from durafold.supervisor.config.plan import Plan
+from durafold.supervisor.control.client import Client
+from durafold.supervisor.output import streams
+from durafold.supervisor.owner import data_folder, inheriting
+from durafold.supervisor.owner.up_down import Switch
 from durafold_projections.cli import hold_ups
 from durafold_projections.cli.hosting import Host
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.screen import say
 from durafold_projections.cli.supervisor import load_config, open_client, print_status
-from durafold_projections.render.containment import unenforced_lines
+from durafold_projections.doctor.containment_text import unenforced_lines
 
 
 @click.command()

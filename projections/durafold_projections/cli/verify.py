@@ -8,13 +8,13 @@ from durafold import CorruptLog, MachineFault, Refused, Stranded, UnreadableEven
 from durafold.log.reading import open_source
 from durafold_projections.cli.apps import app_option, load_apps
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.render.dry_run import outlook_lines
-from durafold_projections.render.events import to_json
-from durafold_projections.render.progress import Progress
-from durafold_projections.render.text import plain
-from durafold_projections.views.counting import counted
-from durafold_projections.views.dry_run import DryRun, Lacking, Outlook, dry_run
-from durafold_projections.views.table_check import overdue_scrub
+from durafold_projections.history.events_text import to_json
+from durafold_projections.text.counting import counted
+from durafold_projections.text.progress import Progress
+from durafold_projections.text.terminal import plain
+from durafold_projections.verify.dry_run import DryRun, Lacking, Outlook, dry_run
+from durafold_projections.verify.table_check import overdue_scrub
+from durafold_projections.verify.text import outlook_lines
 
 _CODES = {"unreadable": UnreadableEvent.code, "failing": MachineFault.code}
 

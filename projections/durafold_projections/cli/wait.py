@@ -7,13 +7,13 @@ from typing import Any
 import click
 
 from durafold import Refused
-from durafold.daemon.spelling import nearest
-from durafold.machines.process import family
-from durafold.system.pacing import pauses
+from durafold.os.pacing import pauses
+from durafold.supervisor.process.rules import family
+from durafold.supervisor.spelling import nearest
 from durafold_projections.cli.options import json_option, location_options, seconds
 from durafold_projections.cli.supervisor import open_client, print_processes
-from durafold_projections.render.releases import label
-from durafold_projections.render.status import process_line
+from durafold_projections.status.releases import label
+from durafold_projections.status.text import process_line
 
 _Row = dict[str, Any]
 

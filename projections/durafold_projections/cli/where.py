@@ -13,7 +13,7 @@ from durafold import Range, UsageError
 from durafold.core.indexing import Field
 from durafold.core.machine import AnyMachine
 from durafold.core.queries import Between, position_of, query_of
-from durafold.daemon.config import values
+from durafold.supervisor.config import values
 from durafold_projections.cli.points import microseconds
 
 _CONDITION = re.compile(r"\s*([\w.]+)\s*(<=|>=|==?|<|>)(.*)", re.DOTALL)

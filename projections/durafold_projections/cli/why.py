@@ -9,26 +9,26 @@ from collections.abc import Iterator
 import click
 
 from durafold import Error, UsageError
-from durafold.daemon.control.client import Client
 from durafold.log.reading import open_source
-from durafold.machines.process.model import process
-from durafold.runtime.arguments import check_name
-from durafold.runtime.hold_ups import complaint, holder_of, suspended_holders
-from durafold.system import presence
+from durafold.runtime.effects.hold_ups import complaint, holder_of, suspended_holders
+from durafold.runtime.front_ends.arguments import check_name
+from durafold.supervisor import presence
+from durafold.supervisor.control.client import Client
+from durafold.supervisor.process.model import process
 from durafold_projections.cli.apps import app_option, load_apps, load_reactions, note_unloaded
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.cli.points import POINT
-from durafold_projections.render.events import to_json
-from durafold_projections.render.progress import Progress
-from durafold_projections.render.text import wants_colour
-from durafold_projections.render.why import Text
-from durafold_projections.views.points import Point, resolve
-from durafold_projections.views.rollout import open_revisions
-from durafold_projections.views.selecting import end_of_commit
-from durafold_projections.views.why.evidence import add_evidence
-from durafold_projections.views.why.explaining import MOMENTS, Inquiry
-from durafold_projections.views.why.explanation import Explanation
-from durafold_projections.views.why.naming import subjects
+from durafold_projections.history.events_text import to_json
+from durafold_projections.history.points import Point, resolve
+from durafold_projections.history.selecting import end_of_commit
+from durafold_projections.rollout.report import open_revisions
+from durafold_projections.text.progress import Progress
+from durafold_projections.text.terminal import wants_colour
+from durafold_projections.why.evidence import add_evidence
+from durafold_projections.why.explaining import MOMENTS, Inquiry
+from durafold_projections.why.explanation import Explanation
+from durafold_projections.why.naming import subjects
+from durafold_projections.why.text import Text
 
 _OVERDUE_SECONDS = 2.0
 

@@ -29,9 +29,9 @@ from durafold import (
     open_engine,
 )
 from durafold.log.reading import open_store
-from durafold.runtime.acting import ACTING
-from durafold.runtime.engine import open_with
-from durafold.runtime.wiring import CACHE_BYTES, Options
+from durafold.runtime.effects.acting import ACTING
+from durafold.runtime.front_ends.engine import open_with
+from durafold.runtime.front_ends.wiring import CACHE_BYTES, Options
 from tests.model.server import audit
 from tests.model.server.accounts import CODES, SMALL, Finish, Move, Work
 from tests.model.server.audit import Call, Run, Violation, require

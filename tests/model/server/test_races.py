@@ -9,8 +9,8 @@ import pytest
 import trio
 
 from durafold import Send, blocking, open_engine
-from durafold.runtime.engine import open_with
-from durafold.runtime.wiring import Options
+from durafold.runtime.front_ends.engine import open_with
+from durafold.runtime.front_ends.wiring import Options
 from tests.model.server.accounts import CODES, Finish, Move, Work, account
 from tests.model.server.network import Link
 from tests.support import postgres

@@ -27,7 +27,7 @@ KEY = box.Simulator.api_key
 # One warm parent forks the engines, since starting Python would take most of the time.
 _PARENT = """
     import json, logging, signal, ssl, trio, httpx
-    import durafold.log.postgres.store, durafold.runtime.engine
+    import durafold.log.postgres.store, durafold.runtime.front_ends.engine
     from tests.runtime.postgres.load import main
     logging.disable(logging.WARNING)
 

@@ -13,8 +13,8 @@ from durafold import Send, aio, blocking
 from durafold.log.postgres.connection import Connection
 from durafold.log.postgres.store import PostgresStore
 from durafold.log.reading import read_log
+from durafold.runtime.front_ends.portable import portable
 from durafold.runtime.host import Host
-from durafold.runtime.portable import portable
 from tests.support.machines import (
     Arm,
     Finish,

@@ -14,13 +14,13 @@ import pytest
 from durafold import Refused, box, cleanup, session
 from durafold.blocking import open_engine
 from durafold.session import Session, Status
-from tests.machines.box.site import KEY
-from tests.machines.session.support import Scripted, failing
+from tests.kits.box.boat.loopback import only_loopback, sim
+from tests.kits.box.site import KEY
+from tests.kits.session.support import Scripted, failing
 from tests.support.invoking import invoke
 from tests.support.last_release import last_release
 from tests.support.postgres import PASSWORD
 from tests.support.programs import ENVIRONMENT, PRELUDE, eventually, hear, program, started, tell
-from tests.system.boat.loopback import only_loopback, sim
 
 __all__ = ["last_release", "only_loopback", "sim"]
 
@@ -28,7 +28,7 @@ CONTAINER = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "-
 GUEST = """
     from pathlib import Path
     from durafold import Refused, cleanup, session
-    from tests.machines.session.support import Scripted, failing
+    from tests.kits.session.support import Scripted, failing
     location, folder = sys.argv[1], Path(sys.argv[2])
     with open_engine(location, session.MACHINES, handlers=session.HANDLERS) as engine:
         provider = Scripted(folder / "runs")
@@ -316,7 +316,7 @@ def test_what_a_host_takes_after_it_was_looked_at_is_left_alone(place, monkeypat
 
 KILLED = """
     import signal
-    from durafold.runtime.engine import Engine
+    from durafold.runtime.front_ends.engine import Engine
     from durafold_projections.cli.main import main
     send_all = Engine.send_all
     async def mortal(*arguments, **options):

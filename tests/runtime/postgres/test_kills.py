@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
+from tests.kits.box.boat.loopback import only_loopback, sim
 from tests.runtime.postgres import kills
 from tests.support import postgres
-from tests.system.boat.loopback import only_loopback, sim
 
 pytestmark = pytest.mark.thorough
 

@@ -10,9 +10,9 @@ import trio
 import durafold
 from durafold import AttemptFailed, Effect, Handler, Machine, Retry, Send
 from durafold.blocking import open_engine
-from durafold.runtime.engine import open_with
+from durafold.runtime.front_ends.engine import open_with
+from durafold.runtime.front_ends.wiring import Options
 from durafold.runtime.host import Host
-from durafold.runtime.wiring import Options
 from tests.support.machines import (
     Alarm,
     Arm,

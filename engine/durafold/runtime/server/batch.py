@@ -21,10 +21,10 @@ from durafold.log.table import owed_apart, rows, schema
 from durafold.log.table.live import LiveCache, advance
 from durafold.log.table.reading import Seat
 from durafold.log.table.rows import PROVISIONAL, Facts, Folded, StateRow, Trace
-from durafold.runtime.batch import Batch, Name
+from durafold.runtime.commit.batch import Batch, Name
+from durafold.runtime.commit.pending import Keys
+from durafold.runtime.commit.ranks import Ranking
 from durafold.runtime.host import Host
-from durafold.runtime.pending import Keys
-from durafold.runtime.ranks import Ranking
 from durafold.runtime.server.claims import ServerClaims
 
 _LARGE_BYTES = 8192

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING
 from durafold.core.values import Effect, Timer
 from durafold.log.server import LOOK_AHEAD, Look, Returned, Server, Session, Taken, Trade
 from durafold.log.table.rows import due_at, longest_wait, unseal_names
-from durafold.runtime.claims import Claims, Held, Shard
+from durafold.runtime.effects.claims import Claims, Held, Shard
 from durafold.runtime.host import Host
 
 if TYPE_CHECKING:
-    from durafold.runtime.jobs import Job
+    from durafold.runtime.effects.jobs import Job
 
 Name = tuple[str, str]
 Kind = tuple[str, str]

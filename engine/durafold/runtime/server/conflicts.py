@@ -14,8 +14,8 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from durafold.log.table.live import LiveCache
-from durafold.runtime.batch import Name
-from durafold.runtime.request import Request
+from durafold.runtime.commit.batch import Name
+from durafold.runtime.commit.request import Request
 from durafold.runtime.server.batch import Id, Ids
 
 

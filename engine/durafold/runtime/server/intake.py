@@ -5,9 +5,9 @@ from typing import cast
 
 import trio
 
-from durafold.runtime.backlog import Backlog, Review
-from durafold.runtime.batch import Name
-from durafold.runtime.jobs import Job
+from durafold.runtime.commit.batch import Name
+from durafold.runtime.effects.backlog import Backlog, Review
+from durafold.runtime.effects.jobs import Job
 from durafold.runtime.server.claims import ServerClaims
 
 _RESTING = 5

@@ -17,10 +17,10 @@ from durafold.log.table.database import TableDamaged, TableLost
 from durafold.log.table.filling import open_live
 from durafold.log.table.live import LiveCache
 from durafold.log.table.reading import Reading, Seat
-from durafold.runtime.batch import FULL_BYTES, Name
+from durafold.runtime.commit.batch import FULL_BYTES, Name
+from durafold.runtime.commit.ledger import Ledger
+from durafold.runtime.commit.request import Request
 from durafold.runtime.followers import Filter
-from durafold.runtime.ledger import Ledger
-from durafold.runtime.request import Request
 from durafold.runtime.server.batch import Ids, ServerBatch
 from durafold.runtime.server.claims import ServerClaims
 from durafold.runtime.server.conflicts import Conflicts, Setback

@@ -9,8 +9,8 @@ from durafold.core.values import Effect
 from durafold.log.server import LOOK_AHEAD
 from durafold.log.table.rows import ANY_CLASS
 from durafold.runtime.bell import Bell
-from durafold.runtime.effects import Effects
-from durafold.runtime.pipeline import Pipeline
+from durafold.runtime.commit.pipeline import Pipeline
+from durafold.runtime.effects.scheduler import Effects
 from durafold.runtime.server.intake import Intake
 from durafold.runtime.server.ledger import ServerLedger
 from durafold.runtime.upkeep import Upkeep

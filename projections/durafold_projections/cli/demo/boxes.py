@@ -10,7 +10,7 @@ def play(stage: Stage) -> None:
     # Not at the top, since `durafold --help` loads this module.
     from unittest import mock
 
-    from durafold.system.boat.simulator import Simulator
+    from durafold.kits.box.boat.simulator import Simulator
 
     (stage.folder / "durafold.toml").touch()
     with (

@@ -1,1 +1,0 @@
-"""The supervisor's owner: config, control socket and wiring."""

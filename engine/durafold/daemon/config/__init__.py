@@ -1,1 +1,0 @@
-"""Reads and checks a durafold.toml or a Procfile: a module for each table."""

@@ -1,1 +1,0 @@
-"""On-demand instances, as the owner carries them out."""

@@ -1,1 +1,0 @@
-"""Jobs, as the owner carries them out."""

@@ -1,1 +1,0 @@
-"""The owner's life: how it is started, takes charge, is replaced and goes down."""

@@ -1,1 +1,0 @@
-"""From a config's processes to instances of the process machine."""

@@ -1,1 +1,0 @@
-"""Deploys and rollbacks, as the owner carries them out."""

@@ -1,1 +1,0 @@
-"""What the reading verbs show of a supervisor."""

@@ -1,0 +1,1 @@
+"""Machines for any program: leases, sessions and boxes."""

@@ -1,0 +1,177 @@
+"""Records a resource in a lease, and only then acquires it."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+
+import trio
+
+from durafold import Engine, Error, Refused, Send, UsageError, replace
+from durafold.kits.cleanup.model import (
+    DIRECTORY,
+    PROCESS_TREE,
+    Hold,
+    Identify,
+    NoteHolderGone,
+    Resource,
+    Withdraw,
+    check_resources,
+    cleanup,
+)
+from durafold.kits.cleanup.releasing import finish
+from durafold.os import directories
+from durafold.os.arguments import Path, check_streams, encode_command, path_text, resolve
+from durafold.os.processes import holders
+from durafold.os.processes.leased import Gated, Stream
+from durafold.toolkit import check_count, check_name, portable, this_host
+
+
+class AcquireFailed(Error):
+    """The system refused a directory or a process. The message has no argument of a command."""
+
+    code = "acquire_failed"
+
+
+def directory(path: Path) -> Resource:
+    """The directory that is at `path` now, and no later one of that name."""
+    name = resolve(path)
+    with _explaining(f"{name} can't be leased as a directory"):
+        return Resource(DIRECTORY, name, directories.identify(name), this_host())
+
+
+def process_tree(pid: int) -> Resource:
+    """The process that has this pid now, and its descendants."""
+    if type(pid) is not int or pid <= 1 or pid == os.getpid():
+        raise UsageError(f"expected the pid of another process than this one or 1, not {pid!r}")
+    if (identity := holders.name_of(pid)) is None:
+        raise AcquireFailed(f"there is no process {pid}")
+    return Resource(PROCESS_TREE, str(pid), identity, this_host())
+
+
+@portable
+async def hold(
+    engine: Engine, scope: str, lease: str, *resources: Resource, outlive: bool = False
+) -> None:
+    """Record resources that are about to be acquired. Pending cleanup is retried first.
+
+    They are released in this order, before those already in the lease. If this process dies, the
+    lease is released, unless it is to `outlive` it.
+    """
+    check_resources(resources)
+    record = await _prepare(engine, scope, lease, outlive)
+    await record(*resources)
+
+
+@portable
+async def make_directory(
+    engine: Engine,
+    scope: str,
+    lease: str,
+    path: Path,
+    *,
+    kind: str = DIRECTORY,
+    outlive: bool = False,
+    position: int = 0,
+    along: Iterable[Send] | None = None,
+) -> Resource:
+    """Create a directory with mode 0700 under a lease. Its parent must exist, and it must not.
+
+    Another `kind` can be kept apart from the rest, and needs `releaser(kind, remove_directory)`.
+    `position` and `along` are as for `spawn`.
+    """
+    if check_name("a kind", kind) == PROCESS_TREE:
+        raise UsageError(f"a directory can't be of the kind {PROCESS_TREE!r}")
+    record = await _prepare(engine, scope, lease, outlive, position, along)
+    name = resolve(path)
+    if os.path.lexists(name):
+        raise Refused("already_exists", f"{name} exists: choose another path, or remove it first")
+    planned = Resource(kind, name, host=this_host())
+    lease = (await record(planned)).lease
+    with trio.CancelScope(shield=True), _explaining(f"{name} can't be created"):
+        try:
+            await trio.to_thread.run_sync(os.mkdir, name, 0o700)
+        except OSError:
+            await engine.send(cleanup, scope, Withdraw(lease, planned))
+            raise
+        resource = replace(planned, identity=directories.identify(name))
+        try:
+            await engine.send(cleanup, scope, Identify(lease, resource))
+        except Error:  # The release may have begun, and have passed this step already.
+            await trio.to_thread.run_sync(directories.remove, name, resource.identity)
+            raise
+    return resource
+
+
+@portable
+async def spawn(
+    engine: Engine,
+    scope: str,
+    lease: str,
+    argv: Sequence[Path],
+    *,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: Stream = subprocess.DEVNULL,
+    stdout: Stream = None,
+    stderr: Stream = None,
+    outlive: bool = False,
+    position: int = 0,
+    along: Iterable[Send] | None = None,
+) -> "subprocess.Popen[bytes]":
+    """Start a process under a lease, in a session of its own. Only its identity is stored.
+
+    `position` is that of `Hold`. `along` is committed with the `Hold`, so if any of it is refused,
+    nothing runs. With it, pending cleanup is not retried first, and refuses the call.
+    """
+    record = await _prepare(engine, scope, lease, outlive, position, along)
+    words, variables = encode_command(argv, os.environ if env is None else env)
+    folder = None if cwd is None else path_text("cwd", cwd)
+    check_streams((stdin, stdout, stderr))
+    with _explaining("no process can be started" + (f" in {folder}" if folder else "")):
+        gated = await trio.to_thread.run_sync(Gated, folder, stdin, stdout, stderr)
+    with contextlib.closing(gated), contextlib.ExitStack() as on_failure:
+        for pipe in (gated.process.stdin, gated.process.stdout, gated.process.stderr):
+            if pipe is not None:
+                on_failure.callback(pipe.close)
+        await record(Resource(PROCESS_TREE, str(gated.process.pid), gated.name, this_host()))
+        with _explaining("the command can't be executed"):
+            await trio.to_thread.run_sync(gated.run, words, variables)
+        on_failure.pop_all()
+    return gated.process
+
+
+async def _prepare(
+    engine: Engine,
+    scope: str,
+    lease: str,
+    outlive: bool,
+    position: int = 0,
+    along: Iterable[Send] | None = None,
+) -> Callable[..., Awaitable[Hold]]:
+    """Gives the function that commits resources to the lease."""
+    lease, holder = check_name("a lease", lease), "" if outlive else holders.this_process()
+    check_count("position", position)
+    if along is None:
+        # A restarted program finds its predecessor's lease, perhaps before the engine has looked.
+        for it in engine.state(cleanup, scope).leases:
+            if it.holder and not it.releasing and holders.is_gone(engine, it.holder):
+                await engine.send(cleanup, scope, NoteHolderGone(it.name, it.holder))
+        await finish(engine, scope)
+    elif not isinstance(along, Iterable):
+        raise UsageError(f"along must be a list of Send, not a {type(along).__name__}")
+
+    async def record(*resources: Resource) -> Hold:
+        command = Hold(lease, resources, holder, position)
+        await engine.send_all([*(along or ()), Send(cleanup, scope, command)])
+        return command
+
+    return record
+
+
+@contextlib.contextmanager
+def _explaining(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AcquireFailed(f"{what}: {error.strerror}") from error

@@ -1,0 +1,116 @@
+"""What can't be in the log, and so ends with this process: clients, and the calls that open them.
+
+They are the process's and not an engine's, so a client outlasts the reopening of its log.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from durafold import AttemptFailed, Refused, blocking
+from durafold.kits.session.provider import Provider, Run
+from durafold.kits.session.results import Results
+
+TIMEOUT = 120.0
+"""How long a call waits for a cleanup or for another open, unless its session says otherwise."""
+
+DRAIN_SECONDS = 5.0
+"""How long a close waits for a call that was told to give up."""
+
+
+class CancelToken:
+    """Cancels an `open`. Any thread may use it, and so may a signal handler."""
+
+    def __init__(self) -> None:
+        self._reasons: list[object] = []
+
+    def cancel(self, reason: object = "cancelled") -> None:
+        """The first reason is kept. It reaches the caller's error, and never the log."""
+        self._reasons.append(reason)
+        del self._reasons[1:]
+
+    @property
+    def cancelled(self) -> bool:
+        return bool(self._reasons)
+
+    @property
+    def reason(self) -> object:
+        return self._reasons[0] if self._reasons else None
+
+
+class Client:
+    def __init__(self, provider: Provider[Any], run: Run) -> None:
+        self.provider = provider
+        self.run = run
+        self.results = Results(run.id, run.target)
+        self.start_error: Exception | None = None
+        self.close_error: Exception | None = None
+        self._handle: Any = None
+        self._started = self._closing = self._closed = False
+        self._calling = threading.Lock()
+        self._closer = threading.Lock()
+
+    def start(self, unwanted: Callable[[], bool]) -> None:
+        """A repeat, as by a second engine of this process, has the outcome of the first."""
+        with self._calling:
+            if self._started:
+                return
+            clients[self.run.id] = self
+            self.run._unwanted = lambda: self._closing or unwanted()
+            try:
+                self._handle = self.provider.start(self.run)
+            except Exception as error:
+                self.start_error = error
+            finally:
+                self.run._unwanted = lambda: self._closing
+                self._started = True
+
+    def execute(self, engine: blocking.Engine, request: Any, unwanted: Callable[[], bool]) -> Any:
+        with self._calling:
+            if self._closing or unwanted():
+                raise Refused("no_active_target", f"run {self.run.id} has ended: open a target")
+            self.run._engine = engine
+            result = self.provider.execute(self.run, self._handle, request)
+            self.results.add(request, result)
+            return result
+
+    def close(self, engine: blocking.Engine, retain_documents: bool) -> None:
+        self._closing = True
+        if self._calling.acquire(timeout=DRAIN_SECONDS):
+            self._calling.release()
+        elif not self._started:
+            raise AttemptFailed("the provider's start has not returned")
+        with self._closer:  # Two engines of this process may have the log open.
+            if not self._closed:
+                self.run._engine, self.run.retain_documents = engine, retain_documents
+                try:
+                    self.provider.close(self.run, self._handle)
+                except Exception as error:
+                    self.close_error = error
+                    raise
+                self._closed, self._handle, self.close_error = True, None, None
+
+
+class OpenCall:
+    """A caller of `open`, for the handlers to ask and to tell."""
+
+    def __init__(self, provider: Provider[Any], token: CancelToken, timeout: float | None) -> None:
+        self.provider = provider
+        self.token = token
+        self.timeout = timeout
+        self.previous: Client | None = None
+        self.left = False
+        """Whether it has stopped waiting."""
+        self.tried: dict[bool, Client] = {}
+        """By whether it is the reopening of the previous target."""
+        self.cleanup_reason = ""
+
+    def start_error(self, reopening: bool) -> Exception | None:
+        return self.tried[reopening].start_error if reopening in self.tried else None
+
+
+clients: dict[str, Client] = {}
+"""By run id, from just before `start` until `close` has returned."""
+
+calls: dict[str, OpenCall] = {}
+"""By the id of the open, while its caller waits."""

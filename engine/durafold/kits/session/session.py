@@ -1,0 +1,341 @@
+"""The calls of a session: each sends a command, waits, and puts the outcome into words."""
+
+import contextlib
+import inspect
+import os
+import uuid
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import trio
+
+from durafold import Error, Receipt, Refused, Send, UsageError, VersionConflict, WaitTimeout
+from durafold.cleanup import CleanupIncomplete, finish, this_host
+from durafold.kits.cleanup.model import DIRECTORY, LeaseEnded, Scope, cleanup
+from durafold.kits.session.clients import TIMEOUT, CancelToken, Client, OpenCall, calls, clients
+from durafold.kits.session.errors import (
+    CloseFailed,
+    OpenCancelled,
+    OpenFailed,
+    SaveFailed,
+    SessionError,
+    StartFailed,
+)
+from durafold.kits.session.handlers import handing_over
+from durafold.kits.session.model import (
+    Close,
+    NoteCleared,
+    Open,
+    Reclaim,
+    SessionState,
+    require_turn,
+    session,
+)
+from durafold.kits.session.provider import DOCUMENTS, Provider, scope_of
+from durafold.kits.session.results import Saved
+from durafold.kits.session.saving import save
+from durafold.kits.session.status import Status, status_of
+from durafold.os.arguments import Path, resolve
+from durafold.os.processes import holders
+from durafold.toolkit import (
+    AnyEngine,
+    blocking_side,
+    check_name,
+    check_seconds,
+    portable_method,
+    require_handlers,
+    trio_side,
+)
+
+E = TypeVar("E", bound=AnyEngine, covariant=True)
+
+
+class Closed(msgspec.Struct, frozen=True):
+    saved: Saved | None = None
+    retained: tuple[str, ...] = ()
+    """The paths of the documents that were kept."""
+
+
+class Session(Generic[E]):
+    """A named session of a log. `open`, `execute` and `close` block or are awaited, as `engine`'s
+    methods are. `timeout` bounds each wait for a cleanup or for another call's open."""
+
+    def __init__(
+        self,
+        engine: E,
+        name: str,
+        provider: Provider[Any] | None = None,
+        *,
+        timeout: float | None = TIMEOUT,
+    ) -> None:
+        self._engine = trio_side(engine)
+        self._given = engine
+        self._name = check_name("a session's name", name)
+        self._scope = check_name("a session's scope", scope_of(self._name))
+        for method in ("start", "execute", "close") if provider is not None else ():
+            function = getattr(provider, method, None)
+            plain = callable(function) and not inspect.iscoroutinefunction(function)
+            if not plain or isinstance(provider, type):
+                raise UsageError(f"a provider must be an object with a plain method `{method}`")
+        self._provider = provider
+        self._timeout = None if timeout is None else check_seconds("timeout", timeout)
+        self._last: Client | None = None
+        """Whose results a repeated `close` saves again."""
+        self.status()
+
+    @property
+    def engine(self) -> E:
+        return self._given
+
+    def status(self) -> Status:
+        """Changes nothing, and is never awaited."""
+        _, state, scope = self._read()
+        return status_of(state, scope, holder_is_gone=bool(self._reclaiming(state)))
+
+    @portable_method
+    async def open(self, target: Path, *, cancel: CancelToken | None = None) -> Status:
+        """Open a target, in place of any other. A path object is made absolute."""
+        if self._provider is None:
+            raise UsageError(f"session {self._name!r} was given no provider, so it can't open")
+        require_handlers(self._engine, session, "session.MACHINES and session.HANDLERS")
+        text = os.path.abspath(target) if isinstance(target, os.PathLike) else target
+        command = Open(str(uuid.uuid4()), check_name("a target", text), holders.this_process())
+        if not isinstance(cancel, (CancelToken, type(None))):
+            raise UsageError(f"cancel must be a CancelToken, not {type(cancel).__name__}")
+        call = calls[command.opening] = OpenCall(
+            self._provider, cancel or CancelToken(), self._timeout
+        )
+        try:
+            state = await self._open(command, call)
+        finally:
+            call.left = True
+            del calls[command.opening]
+        outcome = state.outcome
+        if outcome and outcome.opening == command.opening and outcome.verdict != "opened":
+            error = self._open_error(command.target, call, state)
+            await self._note_if_cleared()
+            raise error
+        return status_of(state, self._engine.state(cleanup, self._scope), holder_is_gone=False)
+
+    @portable_method
+    async def execute(self, request: Any) -> Any:
+        """Pass a request to the open target's client. What the provider raises is raised here."""
+        state = await self._clear_up_after_the_dead()
+        if state.run is None or state.run.phase != "open":
+            pending = ", and its cleanup is pending" if self.status().cleanup_pending else ""
+            raise Refused(
+                "no_active_target", f"session {self._name!r} has no open target{pending}: open one"
+            )
+        require_turn(state, holders.this_process(), self._name)
+        if (client := clients.get(state.run.id)) is None:
+            raise Refused("no_active_target", f"run {state.run.id} has ended: open a target")
+        left = False
+        try:
+            return await trio.to_thread.run_sync(
+                client.execute,
+                blocking_side(self._engine),
+                request,
+                lambda: left,
+                abandon_on_cancel=True,
+                limiter=trio.CapacityLimiter(1),
+            )
+        finally:
+            left = True
+
+    @portable_method
+    async def close(
+        self,
+        *,
+        retain_documents: bool | None = None,
+        save_to: Path | None = None,
+        retry_operation: str | None = None,
+    ) -> Closed:
+        """Close the target, or retry the cleanup of the last one.
+
+        `retain_documents=None` leaves an earlier choice standing. `save_to` first writes the
+        results to that file. `retry_operation` is what a failure tells its reader to call again:
+        the documents then wait for that call.
+        """
+        if not isinstance(retain_documents, (bool, type(None))):
+            raise UsageError(f"retain_documents must be a bool or None, not {retain_documents!r}")
+        if retry_operation is not None:
+            check_name("retry_operation", retry_operation)
+        keep = None if retain_documents is None else (DOCUMENTS,) if retain_documents else ()
+        path = None if save_to is None else resolve(save_to)
+        return await self._close(keep, path, retry_operation)
+
+    def _read(self) -> tuple[int, SessionState, Scope]:
+        """The two states as they were together."""
+        engine = self._engine
+        while True:
+            version = engine.version(session, self._name)
+            state, scope = engine.state(session, self._name), engine.state(cleanup, self._scope)
+            if engine.version(session, self._name) == version:
+                return version, state, scope
+
+    def _reclaiming(self, state: SessionState) -> list[Send]:
+        gone = state.holder is not None and holders.is_gone(self._engine, state.holder)
+        return [Send(session, self._name, Reclaim(state.holder or ""))] if gone else []
+
+    async def _turn(self) -> tuple[int, SessionState, Scope]:
+        """Wait for this process's own open to end. Another process's is refused."""
+        me = holders.this_process()
+        await self._close_the_written_off()
+
+        def free(state: SessionState) -> bool:
+            return state.opening is None or state.opening.holder != me
+
+        while not free((read := self._read())[1]):
+            try:
+                await self._engine.wait(session, self._name, free, timeout=self._timeout)
+            except WaitTimeout:
+                require_turn(self._engine.state(session, self._name), me, self._name)
+        if read[1].run and (client := clients.get(read[1].run.id)):
+            self._last = client
+        return read
+
+    async def _close_the_written_off(self) -> None:
+        """This host was taken for gone, so no lease will close the clients that it had then."""
+        runtime, engine = self._engine._runtime, blocking_side(self._engine)
+        for client in list(clients.values()):
+            run = client.run
+            is_ours = run._session == self._name and run._engine._runtime is runtime
+            if is_ours and self._engine.state(cleanup, self._scope).lease(run.id) is None:
+                self._last = client
+                with contextlib.suppress(Exception):  # The next call tries again.
+                    # Nobody was asked about its documents, so they are retained.
+                    await trio.to_thread.run_sync(client.close, engine, True)
+                    clients.pop(run.id, None)
+
+    async def _commit(self, version: int, sends: list[Send]) -> list[Receipt[Any]] | None:
+        """None if the session has changed since it was read."""
+        first = msgspec.structs.replace(sends[0], expected_version=version)
+        try:
+            return await self._engine.send_all([first, *sends[1:]])
+        except VersionConflict:
+            return None
+
+    async def _clear_up_after_the_dead(self) -> SessionState:
+        version, state, _ = self._read()
+        if state.run is None or not (reclaiming := self._reclaiming(state)):
+            return state
+        sends = [*reclaiming, *handing_over(self._name, state.run.id)]
+        if receipts := await self._commit(version, sends):
+            with contextlib.suppress(CleanupIncomplete):  # The refusal that follows tells of it.
+                leases = receipts[-1].state.leases
+                await finish(self._engine, self._scope, leases=leases, timeout=self._timeout)
+            await self._note_if_cleared()
+        return self._engine.state(session, self._name)
+
+    async def _note_if_cleared(self) -> None:
+        """Lets the session end. If this fails it is only kept for longer, so the call need not."""
+        with contextlib.suppress(Error):
+            _, state, scope = self._read()
+            if (run := state.run) and run.phase == "retired" and not scope.lease(run.id):
+                await self._engine.send(session, self._name, NoteCleared(run.id))
+
+    async def _open(self, command: Open, call: OpenCall) -> SessionState:
+        """The state in which the open ended."""
+        watching, ended = trio.Event(), SessionState()
+
+        def has_ended(state: SessionState) -> bool:
+            watching.set()
+            return state.outcome is not None and state.outcome.opening == command.opening
+
+        async def begin() -> None:
+            nonlocal ended
+            await watching.wait()  # Or the next open could overwrite the outcome unseen.
+            if not (receipt := await self._begin(command, call)).events:
+                ended = receipt.state
+                nursery.cancel_scope.cancel()
+
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(begin)
+                ended = await self._engine.wait(session, self._name, has_ended)
+        except BaseExceptionGroup as group:
+            raise group.exceptions[0] from group.exceptions[0].__cause__
+        return ended
+
+    async def _begin(self, command: Open, call: OpenCall) -> Receipt[SessionState]:
+        receipts = None
+        while receipts is None:
+            version, state, _ = await self._turn()
+            if call.token.cancelled:
+                raise OpenCancelled._of(command.target, call.token.reason)
+            call.previous = clients.get(state.run.id) if state.run else None
+            sends = [*self._reclaiming(state), Send(session, self._name, command)]
+            receipts = await self._commit(version, sends)
+        return receipts[-1]
+
+    def _open_error(self, target: str, call: OpenCall, state: SessionState) -> SessionError:
+        assert state.outcome is not None and state.run is not None
+        run = state.run
+        error: SessionError
+        match state.outcome.verdict:
+            case "cancelled":
+                error = OpenCancelled._of(target, call.token.reason)
+            case "blocked":
+                error = CloseFailed(f"{target!r} was not opened, since run {run.id} did not close")
+            case _:
+                error = StartFailed._of(target, call.start_error(reopening=False))
+        if isinstance(error, OpenFailed):
+            error.reopened = run.id if run.live else None
+            error.reopen_error = call.start_error(reopening=True)
+        return error if run.live else self._with_cleanup(error, run.id, call.cleanup_reason)
+
+    async def _close(
+        self, keep: tuple[str, ...] | None, save_to: str | None, operation: str | None
+    ) -> Closed:
+        me, receipts, saved, saved_run = holders.this_process(), None, None, None
+        while receipts is None:
+            version, state, scope = await self._turn()
+            if not (reclaiming := self._reclaiming(state)):
+                require_turn(state, me, self._name)
+            if save_to is not None and (saved is None or saved_run is not self._last):
+                saved_run = self._last
+                saved = await self._save(save_to, state, scope)
+            if (run := state.run) is None:
+                return Closed()
+            # An offer that an earlier close made still stands.
+            offered = operation is not None or (
+                run.phase == "retired" and any(it.guarded for it in scope.leases)
+            )
+            closing = [
+                Send(session, self._name, Close(me)),
+                *handing_over(self._name, run.id, keep, offered=offered),
+            ]
+            receipts = await self._commit(version, [*reclaiming, *closing])
+        assert run is not None
+        kept = [it for e in receipts[-1].events if isinstance(e, LeaseEnded) for it in e.kept]
+        if (lease := receipts[-1].state.lease(run.id)) is not None:
+            kept = [it for it in lease.resources if it.kind in lease.keep]
+            try:
+                await finish(self._engine, self._scope, leases=[lease], timeout=self._timeout)
+            except CleanupIncomplete as failure:
+                done = (
+                    "" if saved is None else f" ({saved.size:,} bytes were saved to {saved.path})"
+                )
+                error = CloseFailed(f"run {run.id} did not close at this call{done}")
+                error.saved, error._operation = saved, operation
+                self._with_cleanup(error, run.id, failure.reason)
+                raise error from error.__cause__
+        await self._note_if_cleared()
+        # A removal that was called off may have got to its end all the same.
+        there = (it.name for it in kept if it.host != this_host() or os.path.lexists(it.name))
+        return Closed(saved, tuple(there))
+
+    async def _save(self, path: str, state: SessionState, scope: Scope) -> Saved:
+        client = self._last
+        if client is None or state.run is None or client.run.id != state.run.id:
+            raise SaveFailed._of(path, "this process has no results of the session's last run")
+        for it in (it for lease in scope.leases for it in lease.resources):
+            if it.kind in (DIRECTORY, DOCUMENTS) and f"{path}/".startswith(f"{it.name}/"):
+                raise SaveFailed._of(path, f"it is in the run's own {it}")
+        return await save(self._engine, client.results, path, self._timeout)
+
+    def _with_cleanup(self, error: SessionError, run: str, reason: str) -> SessionError:
+        error._follow(self._engine, self._scope, run, reason)
+        if error.__cause__ is None and (client := clients.get(run)):
+            error.__cause__ = client.close_error
+        return error

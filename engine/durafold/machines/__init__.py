@@ -1,1 +1,0 @@
-"""The built-in machines, a folder each: model.py is pure, effects.py holds the handlers."""

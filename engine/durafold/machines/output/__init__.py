@@ -1,1 +1,0 @@
-"""The output of one supervised process, on its way to a sink."""

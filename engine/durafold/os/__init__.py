@@ -1,0 +1,1 @@
+"""Files, sockets and processes. Nothing here knows a machine."""

@@ -1,0 +1,1 @@
+"""Recognising, measuring and ending processes."""

@@ -1,0 +1,1 @@
+"""The commit path: gather requests, decide, append and apply."""

@@ -1,0 +1,1 @@
+"""Runs what is pending: handlers, timers, sends and reactions."""

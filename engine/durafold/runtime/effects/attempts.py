@@ -1,0 +1,330 @@
+"""One attempt at an effect: call the handler, then commit its result or its failure."""
+
+import contextlib
+import contextvars
+import functools
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import trio
+
+from durafold.core.annotations import kind_of
+from durafold.core.errors import (
+    AttemptFailed,
+    ClaimLost,
+    Error,
+    LimitExceeded,
+    LockTimeout,
+    MachineFault,
+    OutcomeUnknown,
+    StorageError,
+    UnstorableEvent,
+    UsageError,
+)
+from durafold.core.handlers import Handler, Retry
+from durafold.core.machine import AnyMachine
+from durafold.core.messages import Send
+from durafold.core.values import Attempt, Command, Effect, Timer
+from durafold.runtime.commit.batch import Batch, Name
+from durafold.runtime.commit.ledger import Ledger
+from durafold.runtime.commit.pipeline import Pipeline
+from durafold.runtime.commit.request import Request
+from durafold.runtime.effects.acting import ACTING, Acting, OnWait
+from durafold.runtime.effects.claims import Held
+from durafold.runtime.effects.handlers import (
+    Interrupted,
+    Outside,
+    Spawn,
+    Style,
+    describe_failure,
+    style_of,
+)
+from durafold.runtime.front_ends.arguments import check_sends
+
+log = logging.getLogger("durafold")
+
+_STOP_SECONDS = 1.0
+"""The least that closing waits for a handler in a thread or an asyncio task that it has told to
+stop."""
+
+_UNBOUNDED = contextlib.nullcontext()
+_DEFAULT_RETRY = Retry()
+_PARK = Retry(attempts=1)
+_STORAGE_RETRY = Retry(delay=0.05, max_delay=2.0)
+_LONGEST_RETRY_AFTER = 30 * 86400.0
+
+
+class _Unstorable(AttemptFailed):
+    """A handler's result can never be committed. Its cause says why."""
+
+
+class _Unrecorded(Exception):
+    """The log would not take a commit before the engine had to close."""
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
+
+
+def _log_parking(name: Name, effect: Effect, reason: str) -> None:
+    log.error(
+        "%s for %s %r is parked, and runs again only after `durafold retry` or engine.retry(): %s",
+        effect.__stored_name__,
+        *name,
+        _printable(reason),
+    )
+
+
+class Attempts:
+    def __init__(
+        self,
+        ledger: Ledger,
+        pipeline: Pipeline,
+        handlers: Mapping[type[Effect], list[Handler]],
+        front_end: Style,
+        spawners: Mapping[Style, Spawn],
+        close_timeout: float,
+    ) -> None:
+        self.handlers = handlers
+        self.engines: dict[Style, object] = {}
+        """What a handler of each style gets as its third argument."""
+        self.recording: set[str] = set()
+        """The idempotency keys of the attempts whose handler has ended."""
+        self._close_timeout = close_timeout
+        self._closed_at = math.inf
+        self._ledger = ledger
+        self._pipeline = pipeline
+        self._styles = {
+            id(it): style_of(it, front_end) for some in handlers.values() for it in some
+        }
+        self._spawners = spawners
+
+    def is_threaded(self, handler: Handler) -> bool:
+        return self._styles[id(handler)] == "blocking"
+
+    def close(self) -> float:
+        """Returns until when the handlers that are running may go on."""
+        self._closed_at = min(self._closed_at, trio.current_time() + self._close_timeout)
+        return self._closed_at
+
+    async def run(
+        self,
+        machine: AnyMachine,
+        effect: Effect,
+        handler: Handler | None,
+        attempt: Attempt,
+        scope: trio.CancelScope,
+        claim: Held | None,
+        on_wait: OnWait,
+    ) -> None:
+        """Returns only when the handler has ended, even after a timeout or `scope`'s cancelling."""
+        outside: list[Outside] = []
+        acting = Acting(
+            self._ledger, attempt.idempotency_key, claim if self._ledger.remote else None
+        )
+        acting.on_wait = on_wait
+        try:
+            with scope:
+                await self._run(machine, effect, handler, attempt, acting, outside)
+        finally:
+            self.recording.discard(attempt.idempotency_key)
+            if outside and not outside[0].ended.is_set():
+                attempt.cancelled = True
+                outside[0].cancel()
+                try:
+                    await outside[0].ended.wait()
+                except trio.Cancelled:
+                    deadline = max(self.close(), trio.current_time() + _STOP_SECONDS)
+                    with trio.CancelScope(deadline=deadline, shield=True):
+                        await outside[0].ended.wait()
+                    raise
+            acting.ledger = None
+
+    async def reconcile(self, machine: AnyMachine, key: str) -> None:
+        with contextlib.suppress(_Unrecorded):
+            serves = machine.name in self._ledger.claims.served or not machine.effects
+            await self._commit(None, Batch.reconcile, machine, key, serves)
+
+    async def park(
+        self, name: Name, effect: Effect, idempotency_key: str, reason: str, claim: Held | None
+    ) -> bool:
+        """Without an attempt. False if the engine has ended, or the shard is another's."""
+        with contextlib.suppress(Error, _Unrecorded):
+            fence = claim if self._ledger.remote else None
+            if await self._commit(fence, Batch.park, name, idempotency_key, reason):
+                _log_parking(name, effect, reason)
+            return True
+        return False
+
+    async def _run(
+        self,
+        machine: AnyMachine,
+        effect: Effect,
+        handler: Handler | None,
+        attempt: Attempt,
+        acting: Acting,
+        outside: list[Outside],
+    ) -> None:
+        name, key = (machine.name, attempt.key), attempt.idempotency_key
+        try:
+            if handler is None:
+                assert isinstance(effect, Timer)
+                result, timer_at = effect.command, effect.at
+            else:
+                result, timer_at = await self._call(handler, effect, attempt, acting, outside), None
+            self.recording.add(key)
+            if await self._deliver(machine, handler, attempt, acting, result, timer_at):
+                return
+            what = type(result).__name__ if isinstance(result, Command) else "a list"
+            raise AttemptFailed(
+                f"its result ({'None' if result is None else what}) left the effect pending"
+            )
+        except _Unrecorded:
+            return
+        except Exception as error:
+            if self._ledger.view.ended is not None or (acting.claim and not acting.claim.valid()):
+                return
+            if isinstance(error, Interrupted) and self._closed_at < math.inf:
+                return  # The program is shutting down, and has cancelled all of its tasks.
+            self.recording.add(key)
+            deliberate = error if isinstance(error, AttemptFailed) else None
+            shown = error.__cause__ if isinstance(error, _Unstorable) else error
+            text = describe_failure(error, handler and handler.function)
+            log.warning(
+                "attempt %d at %s for %s %r failed: %s",
+                attempt.number,
+                effect.__stored_name__,
+                *name,
+                _printable(text),
+                exc_info=None if shown is deliberate else shown,
+            )
+        retry, at_least = handler.retry if handler else _DEFAULT_RETRY, 0.0
+        if deliberate is not None:
+            retry = _PARK if deliberate.park else retry
+            if isinstance(deliberate.retry_after, (int, float)) and deliberate.retry_after > 0:
+                at_least = min(deliberate.retry_after, _LONGEST_RETRY_AFTER)
+        # The engine has ended or is closing, or the shard is another's.
+        with contextlib.suppress(Error, _Unrecorded):
+            if await self._fail(machine, effect, handler, attempt, acting, (text, retry, at_least)):
+                _log_parking(name, effect, text)
+
+    async def _deliver(
+        self,
+        machine: AnyMachine,
+        handler: Handler | None,
+        attempt: Attempt,
+        acting: Acting,
+        result: object,
+        timer_at: float | None,
+    ) -> bool:
+        """True if the effect is pending no more."""
+        name, key = (machine.name, attempt.key), attempt.idempotency_key
+        try:
+            sends = self._as_sends(machine, attempt.key, result)
+            return bool(await self._commit(acting.claim, Batch.deliver, name, key, sends, timer_at))
+        except (UnstorableEvent, LimitExceeded, UsageError, MachineFault) as error:
+            # The work is done, and doing it again would end the same way. But a timer or a watcher
+            # costs nothing to repeat, and may find the machine in a state that it can handle.
+            if handler is None or (handler.interruptible and isinstance(error, MachineFault)):
+                raise
+            culprit = machine.decide if isinstance(error, MachineFault) else handler.function
+            reason = describe_failure(error, culprit)
+            raise _Unstorable(f"its result can't be stored: {reason}", park=True) from error
+
+    async def _fail(
+        self,
+        machine: AnyMachine,
+        effect: Effect,
+        handler: Handler | None,
+        attempt: Attempt,
+        acting: Acting,
+        how: tuple[str, Retry, float],
+    ) -> bool:
+        """True if that has parked the effect."""
+        failure = ((machine.name, attempt.key), attempt.idempotency_key, *how)
+        if handler is not None and handler.on_failure is not None:
+            try:
+                sends = self._as_sends(machine, attempt.key, handler.on_failure(effect, how[0]))
+                return bool(await self._commit(acting.claim, Batch.fail, *failure, sends))
+            except (ClaimLost, _Unrecorded):
+                raise
+            except Exception:
+                if self._ledger.view.ended is None:
+                    log.exception("on_failure of %s failed", effect.__stored_name__)
+        return bool(await self._commit(acting.claim, Batch.fail, *failure))
+
+    async def _call(
+        self,
+        handler: Handler,
+        effect: Effect,
+        attempt: Attempt,
+        acting: Acting,
+        outside: list[Outside],
+    ) -> Any:
+        style = self._styles[id(handler)]
+        extra = (self.engines[style],) if handler._takes_engine else ()
+
+        def act() -> Any:
+            ACTING.set(acting)
+            return handler.function(effect, attempt, *extra)
+
+        # A task has a context of its own, but a thread goes on to other work.
+        call: Callable[[], Any] = act
+        if style == "blocking":
+            call = functools.partial(contextvars.Context().run, act)
+
+        try:
+            with trio.move_on_after(handler.timeout) if handler.timeout else _UNBOUNDED:
+                if style == "trio":
+                    return await call()
+                if not self._ledger.host.threads:
+                    return call()
+                outside.append(Outside(self._spawners[style], call))
+                return await outside[0].result()
+        except trio.Cancelled:
+            attempt.cancelled = True
+            raise
+        except BaseExceptionGroup as group:
+            if (cancellations := group.subgroup(trio.Cancelled)) is None:
+                raise
+            attempt.cancelled = True
+            raise cancellations from None  # Its other tasks' errors no longer matter.
+        attempt.cancelled = True
+        for running in outside:
+            running.cancel()
+            running.cancel = lambda: None
+        raise AttemptFailed(f"timed out after {handler.timeout:g} s")
+
+    def _as_sends(self, machine: AnyMachine, key: str, result: object) -> list[Send]:
+        if isinstance(result, Command):
+            return check_sends(self._ledger.view.fold, [Send(machine, key, result)])
+        if not isinstance(result, (list, tuple, type(None))):
+            problem = f"the handler returned {kind_of(result)}, not a command"
+            raise AttemptFailed(problem, park=True)
+        for item in result or ():
+            if not isinstance(item, Send):
+                raise AttemptFailed(
+                    f"the handler returned a list with {kind_of(item)} in it: return one command, "
+                    "or a list of Send(machine, key, command)",
+                    park=True,
+                )
+        return check_sends(self._ledger.view.fold, result or ())
+
+    async def _commit(self, claim: Held | None, work: Callable[..., Any], *args: object) -> Any:
+        """A full disk or a stuck neighbour is no reason to do the effect's work again."""
+        failures = 0
+        while True:
+            try:
+                return await self._pipeline.call(Request(work, args, claim))
+            except (StorageError, LockTimeout, OutcomeUnknown) as error:
+                if self._ledger.view.ended is not None:
+                    raise
+                if trio.current_time() >= self._closed_at:
+                    log.warning("the engine closes, and an effect will be run again: %s", error)
+                    raise _Unrecorded from error
+                if not failures:
+                    log.warning("the result of an effect is waiting to be recorded: %s", error)
+            failures += 1
+            await trio.sleep(_STORAGE_RETRY.backoff(failures) or 0)

@@ -1,0 +1,114 @@
+"""A job is a pending effect that is not parked. It moves
+
+    unclaimed -> delayed -> (blocked) -> queued or suspected -> running
+
+and around again if it failed. Only a running job has a task.
+"""
+
+from collections import deque
+from typing import Literal
+
+import trio
+
+from durafold.core.handlers import Handler, UsualLimit
+from durafold.core.machine import AnyMachine
+from durafold.core.values import Effect
+from durafold.log.instances import Owed
+from durafold.log.revisions import FIRST
+from durafold.runtime.commit.batch import Name
+from durafold.runtime.effects.claims import ALONE_POOL, Held, generation, shard_of
+
+Phase = Literal["new", "unclaimed", "delayed", "blocked", "queued", "suspected", "running", "gone"]
+
+MOST_THREADS, MOST_TASKS = 4096, 65_536
+"""Of one handler's attempts beyond its `concurrency`, in the places of those that wait."""
+
+
+class Lane:
+    """The jobs of one handler, or the engine's own."""
+
+    def __init__(
+        self, limit: float, counted: bool, handler: Handler | None = None, threaded: bool = False
+    ) -> None:
+        self.limit, self.handler = limit, handler
+        self.counted = counted
+        """Whether closing waits for its attempts, and deaths are counted against them."""
+        self.queue: deque[Job] = deque()
+        self.running = self.waiting = 0
+        """Its attempts, and those of them that wait on the engine. lending.py has the rules."""
+        self.most_lent = 0 if limit == 1 else MOST_THREADS if threaded else MOST_TASKS
+        self.most_spare = self.most_lent // 4 if isinstance(limit, UsualLimit) else 0
+        """The rest is kept for loans, or the attempts in spare places could never end."""
+        self.spare = 0
+        """How many places of waiting attempts are open to any job just now."""
+        self.awaited: dict[Name, deque[Job]] = {}
+        """Those in `queue` that may be able to borrow a place."""
+        self.lent_at = self.moved_at = trio.current_time()
+        self.reported: float | None = None
+
+    @property
+    def free(self) -> float:
+        return max(self.limit - self.running + min(self.waiting, self.spare), 0)
+
+    @property
+    def can_lend(self) -> bool:
+        return self.running < self.limit + min(self.waiting, self.most_lent)
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.running == self.waiting and not self.free
+
+
+class Job:
+    __slots__ = (
+        "alone",
+        "claim",
+        "due",
+        "effect",
+        "handler",
+        "id",
+        "lane",
+        "latest",
+        "machine",
+        "name",
+        "owed",
+        "phase",
+        "scope",
+        "shard",
+        "started",
+        "ticket",
+        "wants_claim",
+    )
+
+    def __init__(
+        self,
+        machine: AnyMachine,
+        name: Name,
+        id: str,
+        effect: Effect | None,
+        handler: Handler | None,
+        pool: str,
+        lane: Lane,
+        revision: int = FIRST,
+    ) -> None:
+        self.machine = machine
+        self.name = name
+        self.id = id
+        self.effect = effect
+        """None for the job that records a difference between `pending` and the log."""
+        self.handler = handler
+        self.lane = lane
+        self.alone = pool == Handler.ALONE
+        self.wants_claim = not self.alone or lane.counted
+        """One that runs alone needs none, and asks only to keep its count of deaths there."""
+        self.shard = shard_of(*name, ALONE_POOL if self.alone else pool + generation(revision))
+        self.owed: Owed | None = None
+        self.phase: Phase = "new"
+        self.due = self.latest = 0.0
+        """It may start at `due` on the wall clock, or at `latest` on the monotonic one."""
+        self.ticket = 0
+        """Tells its entry in the heap from the ones it has left behind there."""
+        self.scope: trio.CancelScope | None = None
+        self.claim: Held | None = None
+        """Under which it runs."""
+        self.started = 0.0

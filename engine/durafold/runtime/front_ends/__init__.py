@@ -1,0 +1,1 @@
+"""What callers hold: the trio, asyncio and blocking engines."""

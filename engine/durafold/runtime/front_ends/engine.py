@@ -1,0 +1,229 @@
+"""The front end for trio programs."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, NoReturn, TypeVar
+
+import trio
+
+from durafold.core.errors import UsageError
+from durafold.core.machine import AnyMachine, Machine
+from durafold.core.messages import PendingEffect, Receipt, Record, Send
+from durafold.core.queries import Page
+from durafold.core.reactions import Answer, Reader
+from durafold.core.values import Command, State
+from durafold.log.reading import Location
+from durafold.runtime.bell import Bell
+from durafold.runtime.feed import Feed
+from durafold.runtime.front_ends.arguments import check_count
+from durafold.runtime.front_ends.blocking import Engine as BlockingEngine
+from durafold.runtime.front_ends.front import Front
+from durafold.runtime.front_ends.unopened import explains_misuse
+from durafold.runtime.front_ends.wiring import (
+    CACHE_BYTES,
+    CLOSE_TIMEOUT,
+    LOCK_TIMEOUT,
+    ROLLBACK_AFTER,
+    Handlers,
+    Options,
+    running,
+)
+from durafold.runtime.reads import off_the_loop
+
+S = TypeVar("S", bound=State)
+C = TypeVar("C", bound=Command)
+
+
+class Engine(Front):
+    """An open log, its machines' states and their running effects. Get one from `open_engine`."""
+
+    async def send(
+        self,
+        machine: Machine[S, C, Any],
+        key: str,
+        command: C,
+        *,
+        command_id: str | None = None,
+        expected_version: int | None = None,
+        cause: str = "",
+    ) -> Receipt[S]:
+        """Decide a command, and return once its events are on disk.
+
+        A repeat of `command_id` returns the first result. `expected_version` refuses the command
+        unless the instance has had exactly that many events. `cause` is stored with the events.
+        If this call is cancelled, nothing was appended.
+        """
+        request = self._send_request(machine, key, command, command_id, expected_version, cause)
+        receipt: Receipt[S] = await self._runtime.pipeline.call(request)
+        return receipt
+
+    async def send_all(
+        self, sends: Iterable[Send], *, command_id: str | None = None, cause: str = ""
+    ) -> list[Receipt[Any]]:
+        """Commit all of these commands, in order, or none."""
+        request = self._send_all_request(sends, command_id, cause)
+        receipts: list[Receipt[Any]] = await self._runtime.pipeline.call(request)
+        return receipts
+
+    async def read_and_send(
+        self,
+        machine: Machine[S, Any, Any],
+        key: str,
+        function: Callable[[Reader], Answer],
+        *,
+        command_id: str | None = None,
+        cause: str = "",
+    ) -> Receipt[S]:
+        """Commit the commands that a pure function chooses from the states that it reads.
+
+        It gives a command for this instance, a list of `Send`, or None, and may raise `Refused`.
+        It is called again if what it read changes before the commit. The receipt is this
+        instance's, which also remembers `command_id`.
+        """
+        request = self._read_and_send_request(machine, key, function, command_id, cause)
+        receipt: Receipt[S] = await self._runtime.pipeline.call(request)
+        return receipt
+
+    async def get(self, machine: Machine[S, Any, Any], key: str) -> S | None:
+        """The instance's state with all that has been committed anywhere; None if there is none."""
+        is_quick, get = self._getting(machine, key)
+        await trio.lowlevel.checkpoint()
+        return await off_the_loop(self._ledger.host.threads and not is_quick, get, abandon=True)
+
+    async def find(
+        self,
+        machine: Machine[S, Any, Any],
+        *,
+        where: Mapping[str, object] | None = None,
+        order_by: str | None = None,
+        limit: int = 100,
+        after: str | None = None,
+        count: bool = False,
+    ) -> Page[S]:
+        """A page of the instances whose indexed fields match, as fresh as `get`.
+
+        `where` has a value, a set of values or a `Range` for each field. `order_by` is a field,
+        or "key", with "-" in front for descending. `after` is the `next` of the page before.
+        """
+        find = self._finding(machine, where, order_by, limit, after, count)
+        await trio.lowlevel.checkpoint()
+        return await off_the_loop(self._ledger.host.threads, find, abandon=True)
+
+    async def erase(
+        self, machine: AnyMachine, key: str, *, force: bool = False, cause: str = ""
+    ) -> bool:
+        """Take an instance out of the log for good. False if there was none.
+
+        It returns once nothing but the key is left in any of the log's files. It is refused
+        while effects are pending, unless `force` drops them.
+        """
+        return await self._runtime.eraser.erase(*self._erasure(machine, key, force, cause))
+
+    async def wait(
+        self,
+        machine: Machine[S, Any, Any],
+        key: str,
+        predicate: Callable[[S], object],
+        *,
+        timeout: float | None = None,
+    ) -> S:
+        """The first durable state, from the present one on, for which `predicate` holds."""
+        await trio.lowlevel.checkpoint()
+        seconds, bell = self._prepare_wait(machine, key, timeout), Bell()
+        if not self._view.fold.has((machine.name, key)):
+            threads = self._ledger.host.threads and not self._is_at_hand(machine, key)
+            await off_the_loop(threads, lambda: self._reads.fetch(machine.name, key), abandon=True)
+        with self._view.watching(machine, key, bell.ring) as watch, trio.move_on_after(seconds):
+            while (found := watch.first(predicate)) is None:
+                await bell.wait()
+            return found
+        return self._time_out(watch, key, predicate, seconds)
+
+    def subscribe(
+        self, after: int = 0, *, machine: AnyMachine | None = None, key: str | None = None
+    ) -> AsyncIterator[Record]:
+        """The durable events whose `seq` is above `after`, then new ones, until closing."""
+        return _Subscription(self._feed(after, machine, key))
+
+    async def retry(
+        self, machine: AnyMachine | None = None, key: str | None = None, *, cause: str = ""
+    ) -> list[PendingEffect]:
+        """Run the parked and the backing-off effects now. Returns them as they were."""
+        finding, resuming = self._retry_requests(machine, key, cause)
+        resumed: list[PendingEffect] = []
+        for request in resuming(await self._runtime.pipeline.call(finding)):
+            resumed += await self._runtime.pipeline.call(request)
+        return resumed
+
+    async def compact(self, *, keep_bytes: int = 0) -> int:
+        """Fold all but the newest `keep_bytes` of history into a base, and delete it.
+
+        Returns the sequence number of the first event that is kept.
+        """
+        check_count("keep_bytes", keep_bytes)
+        return await self._runtime.upkeep.compact(keep_bytes)
+
+    async def failed(self) -> NoReturn:
+        """Wait until the engine can't go on, as after a failed fsync, and raise the reason."""
+        bell = Bell()
+        with self._view.ending(bell.ring):
+            await bell.wait()
+        raise self._reason()
+
+
+class _Subscription:
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._bell = Bell()
+
+    def __aiter__(self) -> "_Subscription":
+        return self
+
+    async def __anext__(self) -> Record:
+        await trio.lowlevel.checkpoint()
+        while not self._feed.finished:
+            if (record := self._feed.take(self._bell.ring)) is not None:
+                return record
+            with self._feed.waiting():
+                await self._bell.wait()
+        raise StopAsyncIteration
+
+
+@asynccontextmanager
+async def open_with(options: Options) -> AsyncIterator[Engine]:
+    """`open_engine`, with the options that are not for users, such as a simulated host."""
+    async with running(options) as runtime:
+        engine = runtime.attempts.engines["trio"] = Engine(runtime)
+        runtime.attempts.engines["blocking"] = BlockingEngine(runtime)
+        yield engine
+
+
+@explains_misuse("durafold")
+@asynccontextmanager
+async def open_engine(
+    location: Location,
+    machines: Iterable[AnyMachine],
+    *,
+    handlers: Handlers = (),
+    lock_timeout: float = LOCK_TIMEOUT,
+    history_limit: int | None = None,
+    close_timeout: float = CLOSE_TIMEOUT,
+    rollback_after: float = ROLLBACK_AFTER,
+    cache_bytes: int = CACHE_BYTES,
+) -> AsyncIterator[Engine]:
+    """Open the log in a folder or at a postgresql:// URL, or create it, and run what is pending.
+
+    A command gives up after waiting `lock_timeout` seconds for another process. With
+    `history_limit`, old events are compacted away to keep the log within that many bytes. Closing
+    gives the handlers that are running `close_timeout` seconds, and commits their results. This
+    code takes over the work of newer code once that has been gone for `rollback_after` seconds.
+    Instances that are not in use are kept in memory up to about `cache_bytes`.
+    """
+    if not trio.lowlevel.in_trio_task():
+        raise UsageError(
+            "durafold.open_engine is for trio programs: under asyncio, use durafold.aio.open_engine"
+        )
+    limits = (lock_timeout, history_limit, close_timeout, rollback_after, cache_bytes)
+    options = Options(location, machines, handlers, *limits)
+    async with open_with(options) as engine:
+        yield engine

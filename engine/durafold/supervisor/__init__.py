@@ -1,0 +1,1 @@
+"""The process supervisor, a folder for each subject."""

@@ -1,0 +1,1 @@
+"""Pure rules for an instance's replica, wakes and moves."""

@@ -1,0 +1,189 @@
+"""All that one attempt at a step of a stint works on."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import trio
+
+from durafold import Attempt, Engine, replace
+from durafold.os.pacing import pauses
+from durafold.supervisor.instance import vocabulary as v
+from durafold.supervisor.instance.model import instance
+from durafold.supervisor.instance.processes import SpecUse, Supervised, how_it_ended
+from durafold.supervisor.instance.replicas import database
+from durafold.supervisor.instance.replicas.address import ReplicaError
+from durafold.supervisor.instance.replicas.claims import Claim
+from durafold.supervisor.instance.replicas.litestream import (
+    CannotRead,
+    Litestream,
+    NotListening,
+    reads_another_file,
+)
+from durafold.supervisor.instance.replicas.local import Home
+from durafold.supervisor.instance.replicas.objects import Replica
+from durafold.supervisor.instance.state import (
+    APP_PREFIX,
+    DIFFERS,
+    LITESTREAM_PREFIX,
+    Instance,
+    Stint,
+    is_strict,
+)
+from durafold.supervisor.instance.storage import claim_of, in_thread, replica_of
+from durafold.supervisor.process import specs
+from durafold.supervisor.process.state import Policy, Process
+
+T = TypeVar("T")
+
+_ONCE = Policy(restart="never", stop_signal="SIGKILL", task=True)
+_SYNC_ATTEMPTS = _RUN_ATTEMPTS = 3
+_FIRST_POLL, _SLOWEST_POLL = 0.02, 0.5
+
+
+class Differs(ReplicaError):
+    """The replica is not the local copy, and Litestream will not make it so."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(DIFFERS, why)
+
+
+class RunFailed(ReplicaError):
+    """Litestream ran to its end, and reported an error."""
+
+
+class Site:
+    def __init__(self, stint: Stint, attempt: Attempt, engine: Engine, use: SpecUse) -> None:
+        self.stint, self.setup, self.host = stint, stint.setup, attempt.key
+        self.home = Home(self.host)
+        self.app = Supervised(engine, attempt, APP_PREFIX, use)
+        self.helper = Supervised(engine, attempt, LITESTREAM_PREFIX, use)
+        self._engine, self._attempt = engine, attempt
+
+    @functools.cached_property
+    def replica(self) -> Replica:
+        return replica_of(self.host, self.setup)
+
+    @functools.cached_property
+    def litestream(self) -> Litestream:
+        return Litestream(self.setup.tools, self.home)
+
+    @functools.cached_property
+    def claim(self) -> Claim:
+        return claim_of(self.host, self.setup, self._engine.log_id)
+
+    @property
+    def state(self) -> Instance:
+        return self._engine.state(instance, self.host)
+
+    async def release_claim(self) -> None:
+        with contextlib.suppress(ReplicaError):  # One that stays is only in others' way.
+            await in_thread(self.claim.release)
+
+    async def report(self, report: v.InstanceCommand) -> None:
+        """For news that does not end the step."""
+        cause = f"effect:{self._attempt.idempotency_key}"
+        await self._engine.send(instance, self.host, report, cause=cause)
+
+    async def look(self, at_the_store: Callable[[], T]) -> T:
+        with trio.move_on_after(self.setup.replica_timeout):
+            return await in_thread(at_the_store, abandon=True)
+        raise ReplicaError("replica_error", "the replica was not listed within its replica_timeout")
+
+    async def check_integrity(self, path: str) -> None:
+        attempt = self._attempt
+        await in_thread(lambda: database.check_integrity(path, lambda: attempt.cancelled))
+
+    async def start_helper(self, spec: specs.Spec, policy: Policy) -> None:
+        await self.helper.start(replace(spec, strict=is_strict(self.state)), policy)
+
+    async def run_helper(
+        self, what: str, code: str, spec: specs.Spec, prepare: Callable[[], None]
+    ) -> None:
+        """Runs Litestream to its end. If it is killed, it is prepared for and run again."""
+        for _ in range(_RUN_ATTEMPTS):
+            await self.helper.stop()
+            await in_thread(prepare)
+            await self.start_helper(spec, _ONCE)
+            with trio.move_on_after(self.setup.replica_timeout) as patience:
+                ended = await self.helper.ended()
+            if patience.cancelled_caught:
+                raise self._too_slow(code, what)
+            require_spawned(ended, "Litestream")
+            if ended.last_exit and ended.last_exit.kind == "error":
+                why = self.litestream.complaint(self.helper.last_output())
+                raise RunFailed(code, f"{what} failed. {why}")
+            if ended.last_exit and ended.last_exit.kind == "clean":
+                return await self.helper.stop()
+        raise ReplicaError(code, f"{what} {how_it_ended(ended)}")
+
+    async def restore(self, replica: Replica, prefix: str, txid: int) -> None:
+        """Leaves the database as of that transaction at `home.restored`."""
+        spec = self.litestream.restoring(replica.store.for_litestream(prefix), txid)
+        await self.run_helper("the restore", "restore_failed", spec, self.home.clear_restored)
+
+    def require_same_file(self) -> None:
+        child = (run := self.helper.state.run) and not run.over and run.child
+        if child and reads_another_file(child.pid, self.home.database):
+            raise Differs("the app has replaced its database file, and Litestream has the old one")
+
+    async def replicate(self, at_least: int) -> int:
+        """The database's newest transaction, once our own listing finds it in the replica."""
+        with trio.move_on_after(self.setup.replica_timeout):
+            try:
+                txid = await self._sync()
+            except ReplicaError as error:
+                await in_thread(functools.partial(self._require_continuable, error), abandon=True)
+                raise
+            if txid < at_least:
+                raise Differs(
+                    f"the replica had transaction {at_least}, and Litestream is back at {txid}"
+                )
+            await self.confirm(txid)
+            return txid
+        raise self._too_slow("replication_failed", "replication")
+
+    async def confirm(self, txid: int) -> None:
+        try:
+            await self.look(lambda: self.replica.confirm(txid))
+        except ReplicaError as error:
+            raise Differs(str(error)) if error.code == "replica_damaged" else error from None
+
+    def _require_continuable(self, error: ReplicaError) -> None:
+        """Litestream goes on from the replica's latest transaction, and keeps few of its own."""
+        try:
+            latest = self.replica.list().latest
+        except ReplicaError:
+            return
+        if isinstance(error, CannotRead):
+            raise Differs(str(error))
+        needed, notes = (latest.last if latest else 0) + 1, self.home.notes()
+        if needed not in notes and needed < max(notes, default=0):
+            raise Differs(f"the replica has lost transaction {needed}")
+
+    async def _sync(self) -> int:
+        pace, failures = pauses(_FIRST_POLL, _SLOWEST_POLL), 0
+        while True:
+            before = await self.helper.ready_or_ended()
+            require_spawned(before, "Litestream")
+            try:
+                return await self.litestream.sync()
+            except NotListening:
+                if before.run is None and before.short_runs > 2 * _SYNC_ATTEMPTS:
+                    why = self.litestream.complaint(self.helper.last_output())
+                    raise ReplicaError("replication_failed", f"it keeps exiting. {why}") from None
+            except ReplicaError:
+                if (failures := failures + 1) == _SYNC_ATTEMPTS:
+                    raise
+            await trio.sleep(next(pace))
+
+    def _too_slow(self, code: str, what: str) -> ReplicaError:
+        seconds = self.setup.replica_timeout
+        return ReplicaError(code, f"{what} took longer than its replica_timeout, {seconds:g} s")
+
+
+def require_spawned(state: Process, who: str) -> None:
+    if state.spawn_error and state.run is None:
+        code = state.spawn_code or "start_failed"
+        raise ReplicaError(code, f"{who} did not start: {state.spawn_error}")

@@ -1,0 +1,1 @@
+"""Jobs: processes and file operations that a control plane asks for."""

@@ -1,0 +1,90 @@
+"""How captured output lies on disk. The guardian writes it, and anyone may read it.
+
+    output/NAME/horizon                    how far retention has dropped each stream
+    output/NAME/GENERATION/stdout.N        a segment: the stream's bytes from offset N on
+    output/NAME/GENERATION/stdout.N.times  when they were captured
+    output/NAME/GENERATION/stdout.N.dropped  from where up to N a full disk cost the bytes
+    output/NAME/GENERATION/stdout.spool    the spool's index
+    output/NAME/GENERATION/unattended      there if its last bytes may have been lost
+
+Offsets never start again, so whatever is missing shows as a hole before the next segment.
+"""
+
+import os
+import re
+import struct
+from typing import NamedTuple
+
+from durafold.os import files
+from durafold.supervisor import layout
+
+DEFAULT_LIMIT = 256 << 20
+SMALLEST_LIMIT = 1 << 20
+SETTINGS = f"{layout.SPECS}/output.settings"
+"""The config's word on output. It may hold a token, so it lives with the launch specs."""
+
+STAMP = struct.Struct("<Qd")
+"""An offset in the stream, and the time at which the bytes from there on were captured."""
+TIMES = ".times"
+DROPPED = ".dropped"
+HORIZON = "horizon"
+UNATTENDED = "unattended"
+
+
+class Place(NamedTuple):
+    """A point in one stream of a process, across its generations."""
+
+    generation: int
+    offset: int
+
+
+def listing(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _numbers(names: list[str]) -> list[int]:
+    return sorted(int(name) for name in names if name.isascii() and name.isdecimal())
+
+
+def generations(process_folder: str) -> list[int]:
+    return _numbers(listing(process_folder))
+
+
+def starts(folder: str, stream: str) -> list[int]:
+    """The offsets at which the stream's segments begin, in order."""
+    prefix = f"{stream}."
+    return _numbers([it.removeprefix(prefix) for it in listing(folder) if it.startswith(prefix)])
+
+
+def path(folder: str, stream: str, start: int) -> str:
+    return f"{folder}/{stream}.{start}"
+
+
+def size(file: str) -> int:
+    try:
+        return os.stat(file).st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def dropped_from(file: str) -> int | None:
+    """Where the gap before that segment begins, if a full disk was its cause."""
+    start = files.read_json(file + DROPPED)
+    return start if isinstance(start, int) else None
+
+
+def horizon(process_folder: str) -> dict[str, Place]:
+    """For each stream that retention has cut, the place before which it has dropped everything."""
+    try:
+        stored = files.read_json(f"{process_folder}/{HORIZON}") or {}
+        return {stream: Place(*map(int, stored[stream])) for stream in stored}
+    except (TypeError, ValueError, NotADirectoryError):
+        return {}
+
+
+def configured_name(key: str) -> str:
+    """The name in the config of a process such as `worker:v2#0`. A job has none."""
+    return "" if "@" in key else re.split("[#:]", key)[0]

@@ -1,0 +1,160 @@
+"""Joins the output machine to the owner: its settings, and the process machine's generations."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import trio
+
+from durafold import Attempt, Command, Engine, Handler, Send
+from durafold.os import files
+from durafold.supervisor import layout
+from durafold.supervisor.output import handlers as effects
+from durafold.supervisor.output import segments
+from durafold.supervisor.output import vocabulary as v
+from durafold.supervisor.output.changes import Changes
+from durafold.supervisor.output.config import Destination, OutputPlan
+from durafold.supervisor.output.model import output
+from durafold.supervisor.output.python_sink import Function
+from durafold.supervisor.process.model import process
+from durafold.supervisor.process.vocabulary import (
+    NoteCleared,
+    NoteExited,
+    NoteSeen,
+    NoteStarted,
+    Watch,
+)
+
+if TYPE_CHECKING:
+    from durafold.supervisor.output.http_delivery import Receiver
+
+_FINISH_PATIENCE = 5.0
+_FINISH_POLL = 0.02
+
+
+class _Stored(msgspec.Struct, frozen=True):
+    route: v.Route
+    plan: OutputPlan
+
+
+class Outputs:
+    def __init__(self, nursery: trio.Nursery, pace: effects.Pace | None = None) -> None:
+        self._nursery = nursery
+        self._pace = pace or effects.Pace()
+        self._function: Function | None = None
+        self._receiver: Receiver | None = None
+        self._stored: _Stored | None
+        try:
+            self._stored = msgspec.convert(files.read_json(segments.SETTINGS), _Stored)
+        except msgspec.ValidationError:
+            self._stored = None
+
+    def handlers(self) -> list[Handler]:
+        return effects.handlers(self, Changes(self._nursery), self._pace)
+
+    def around(self, handlers: list[Handler]) -> list[Handler]:
+        """The process machine's handlers, opening and retiring log sessions in the same commit."""
+        return [dataclasses.replace(it, function=self._wrap(it.function)) for it in handlers]
+
+    def _wrap(self, function: Any) -> Any:
+        @functools.wraps(function)
+        async def wrapped(effect: object, attempt: Attempt, *engine: Engine) -> object:
+            result = await function(effect, attempt, *engine)
+            sends = [Send(process, attempt.key, result)] if isinstance(result, Command) else result
+            added = [it for send in sends or () for it in self._implied_by(effect, send)]
+            return [*sends, *added] if added else result
+
+        return wrapped
+
+    def _implied_by(self, effect: object, send: Send) -> list[Send]:
+        match send.command:
+            case NoteStarted(generation=generation, at=at):
+                return self.opening(send.key, generation, at)
+            case NoteSeen(generation=generation):
+                return self.opening(send.key, generation)
+            case NoteExited(generation=generation, unattended=True) if _had_pipes(effect):
+                folder = layout.output_folder(send.key, generation)
+                with contextlib.suppress(OSError):  # For `logs`, which does not read the log.
+                    files.write_file(f"{folder}/{segments.UNATTENDED}", b"")
+                gap = Send(output, send.key, v.NoteUnattended(generation))
+                return [*self.opening(send.key, generation), gap]
+            case NoteCleared(generation=generation, lost_bytes=lost):
+                # A generation that never started may have said why.
+                retire = Send(output, send.key, v.Retire(generation, lost))
+                return [*self.opening(send.key, generation), retire]
+        return []
+
+    def opening(self, key: str, generation: int, started_at: float | None = None) -> list[Send]:
+        """What gives a generation its log session, unless it has had one."""
+        plan = self._plan()
+        streams = plan.processes.get(segments.configured_name(key), plan.usual)
+        command = v.Open(generation, started_at, streams.stdout_key, streams.stderr_key)
+        route = [Send(output, key, v.Reroute(self._stored.route))] if self._stored else []
+        return [*route, Send(output, key, command)]
+
+    def configure(self, plan: OutputPlan, engine: Engine) -> list[Send]:
+        """Stores the settings. Returns what moves the open log sessions to a new destination."""
+        moved = plan.destination != self._plan().destination
+        route = _new_route(plan.destination) if moved or not self._stored else self._stored.route
+        if (stored := _Stored(route, plan)) != self._stored:
+            data = json.dumps(msgspec.to_builtins(stored)).encode()
+            files.write_file(segments.SETTINGS, data, durable=True)
+            self._stored = stored
+        if self._function:
+            self._function.forget_if_edited()
+        if moved:
+            if self._receiver:
+                self._nursery.start_soon(self._close_unused, self._receiver)
+            self._function = self._receiver = None
+        busy = (key for key, state in engine.states(output).items() if state.sessions)
+        return [Send(output, key, v.Reroute(route)) for key in busy]
+
+    async def _close_unused(self, receiver: "Receiver") -> None:
+        await trio.sleep(_FINISH_PATIENCE)  # By then the attempts that used it have been cancelled.
+        await receiver.aclose()
+
+    async def finish(self, engine: Engine) -> None:
+        """Gives the last lines a moment to reach a sink that works. The rest wait for `up`."""
+        with trio.move_on_after(_FINISH_PATIENCE):
+            while any(
+                it.machine == output.name and not it.failures for it in engine.pending_effects()
+            ):
+                await trio.sleep(_FINISH_POLL)
+
+    def _plan(self) -> OutputPlan:
+        return self._stored.plan if self._stored else OutputPlan()
+
+    def route(self) -> v.Route | None:
+        return self._stored.route if self._stored else None
+
+    def function(self) -> Function:
+        if self._function is None:
+            to = self._plan().destination
+            self._function = Function(to.sink or "", to.folder, to.timeout)
+        return self._function
+
+    def receiver(self) -> "Receiver":
+        if self._receiver is None:
+            from durafold.supervisor.output.http_delivery import Receiver  # It imports httpx.
+
+            to = self._plan().destination
+            self._receiver = Receiver(to.url or "", to.token, to.timeout)
+        return self._receiver
+
+
+def _had_pipes(effect: object) -> bool:
+    """An adopted process writes to files, which lose nothing."""
+    if not isinstance(effect, Watch):
+        return False
+    folder = layout.child_folder(effect.generation.id)
+    return not any(os.path.islink(f"{folder}/{stream}") for stream in layout.STREAMS)
+
+
+def _new_route(destination: Destination) -> v.Route:
+    if destination.sink is None and destination.url is None:
+        return v.Route()
+    return v.Route("python" if destination.sink else "http", os.urandom(6).hex())

@@ -1,0 +1,149 @@
+"""The process that a candidate has to wait for, talk to and, as the last resort, kill."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import time
+from typing import Any, Self
+
+from durafold import Error, Refused
+from durafold.os import sockets, syscalls
+from durafold.os.processes import identity
+from durafold.supervisor import presence
+from durafold.supervisor.control import protocol
+from durafold.supervisor.control.client import advertised_socket
+
+_MOST_REPLY_BYTES = 1 << 16
+
+
+class NotReplaced(Error):
+    code = "not_replaced"
+
+
+class Absent(Exception):
+    """The connection was refused or closed, or led to another process."""
+
+
+class Malformed(Exception):
+    pass
+
+
+class Silent(Exception):
+    pass
+
+
+class LacksCommand(Exception):
+    """It gave exactly the answer of an owner that does not know the command."""
+
+
+class Holder:
+    """Bound to one process by a pidfd, so that a pid which changes hands misleads nobody."""
+
+    def __init__(self, pid: int, pidfd: int) -> None:
+        self.pid = pid
+        self._pidfd = pidfd
+
+    @classmethod
+    def find(cls, role: presence.Role) -> Self | None:
+        pid = presence.holder(".", role)
+        stat = identity.read_stat(pid) if pid else None
+        if not stat or (pidfd := identity.open_pidfd(stat.pid, stat.start_ticks)) is None:
+            return None
+        if presence.holder(".", role) != pid:
+            os.close(pidfd)
+            return None
+        return cls(stat.pid, pidfd)
+
+    def close(self) -> None:
+        os.close(self._pidfd)
+
+    def is_suspended(self) -> bool:
+        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/stat", "rb") as file:
+            return file.read().rpartition(b") ")[2].startswith((b"T", b"t"))
+        return False
+
+    def ends_within(self, seconds: float) -> bool:
+        poll = select.poll()
+        poll.register(self._pidfd, select.POLLIN)
+        return bool(poll.poll(seconds * 1000))
+
+    def kill(self, patience: float) -> None:
+        """Returns once it is dead, and so has let go of every lock."""
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            # Seen from another pid namespace, the number in the lock is somebody else's.
+            if not os.path.samefile(f"/proc/{self.pid}/cwd", "."):
+                raise NotReplaced(f"pid {self.pid} is not this folder's: run `up` where it runs")
+            syscalls.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+        if not self.ends_within(patience):
+            raise NotReplaced(
+                f"pid {self.pid} has outlived SIGKILL, so nothing takes its place yet"
+            )
+
+
+class Incumbent(Holder):
+    def listens_at(self, path: str) -> bool:
+        with contextlib.suppress(OSError), sockets.connect(path) as connection:
+            return sockets.peer(connection)[0] == self.pid
+        return False
+
+    def connect(self) -> socket.socket:
+        try:
+            connection = sockets.connect(advertised_socket("."))
+        except OSError as error:
+            raise Absent(f"its control socket can't be reached: {error.strerror}") from None
+        if sockets.peer(connection)[0] != self.pid:
+            connection.close()
+            raise Absent("another process listens on its control socket")
+        return connection
+
+    def ask(self, request: dict[str, Any], timeout: float) -> None:
+        """Returns if the request was carried out."""
+        command = request["command"]
+        try:
+            with self.connect() as connection:
+                connection.settimeout(timeout)
+                connection.sendall(protocol.encode(**request))
+                line = _read_line(connection, time.monotonic() + timeout)
+        except TimeoutError:
+            raise Silent from None
+        except OSError as error:
+            raise Absent(f"it closed the connection: {error.strerror}") from None
+        unknown = {"code": "unknown_command", "message": f"unknown command: {command}"}
+        if line == protocol.encode(ok=False, error=unknown):
+            raise LacksCommand
+        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+            reply = json.loads(line)
+            if reply["ok"] is True and isinstance(reply["result"], dict):
+                return
+            code, message = reply["error"]["code"], reply["error"]["message"]
+            if isinstance(code, str) and isinstance(message, str):
+                raise Refused(code, message)
+        raise Malformed
+
+
+def require_same_pid_namespace() -> None:
+    """Or neither side could watch the other, and a successor would not find the children."""
+    with contextlib.suppress(OSError), sockets.connect(advertised_socket(".")) as connection:
+        pid = sockets.peer(connection)[0]
+        if pid == 0 or not os.path.samefile(f"/proc/{pid}/ns/pid", "/proc/self/ns/pid"):
+            raise NotReplaced("the owner is in another pid namespace: run `up` where it runs")
+
+
+def _read_line(connection: socket.socket, deadline: float) -> bytes:
+    """With whatever came along after it."""
+    received = b""
+    while b"\n" not in received:
+        try:
+            connection.settimeout(max(deadline - time.monotonic(), 0.001))
+            data = connection.recv(_MOST_REPLY_BYTES)
+        except TimeoutError:
+            if not received:
+                raise
+            data = b""
+        if not data or len(received) > _MOST_REPLY_BYTES:
+            raise Absent("its reply was cut short" if received else "it closed the connection")
+        received += data
+    return received

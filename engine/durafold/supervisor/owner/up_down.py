@@ -1,0 +1,231 @@
+"""`up` and `down`, as the command carries them out: they start an owner when there is none."""
+
+import contextlib
+import os
+import resource
+import select
+import time
+from typing import Any
+
+import msgspec
+
+from durafold import Refused, StorageError, Stranded, replace
+from durafold.os import syscalls
+from durafold.os.processes import identity
+from durafold.os.surroundings import Surroundings
+from durafold.supervisor.config.plan import Plan, Settings
+from durafold.supervisor.control.client import PATIENCE, POLL, Client, NoAnswer, given_up
+from durafold.supervisor.control.protocol import Status
+from durafold.supervisor.owner import data_folder, launching
+from durafold.supervisor.owner.launcher import OwnerLauncher
+from durafold.supervisor.process import specs
+from durafold.supervisor.process.state import Foreigner
+
+_DESCRIPTORS_PER_PROCESS = 3
+_SPARE_DESCRIPTORS = 100
+_MOMENT = 1.0
+"""After which an owner that has not answered is judged by the log."""
+_MOST_TIMEOUTS = 5
+"""That a candidate may have to wait out, one after the other."""
+_COURTESY = 5.0
+"""How long the candidate of another `up` is left to take a vacant place."""
+
+
+class _AlreadyDown(Exception):
+    pass
+
+
+class Switch:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        # Without a config to go by, the owner keeps all history.
+        self._launcher = OwnerLauncher(client, Settings())
+
+    def up(
+        self, plan: Plan, surroundings: Surroundings | None = None, id: str | None = None
+    ) -> Status:
+        """Starts, reuses or replaces the owner. If nothing ran, the status is `begun_by` `id`."""
+        require_descriptors(plan.process_count)
+        data_folder.require_same_user(self._client.data_dir)
+        given = {"surroundings": surroundings} if surroundings else {}
+        return self._ask("up", plan, id=id or os.urandom(16).hex(), **given)
+
+    def adopt(self, plan: Plan, name: str, foreigner: Foreigner) -> Status:
+        """It starts no other process: that one's predecessor may have yet to be adopted."""
+        return self._ask("adopt", plan, name=name, process=foreigner)
+
+    def _ask(self, command: str, plan: Plan, **given: Any) -> Status:
+        _require_pidfds()
+        data_folder.make(self._client.data_dir)
+        plan = _with_digest(plan, self._client.data_dir)
+        self._launcher.settings = plan.settings
+        arguments = msgspec.to_builtins({"id": os.urandom(16).hex(), "plan": plan, **given})
+        request = {"command": command, **arguments}
+        with self._launcher.in_use():
+            while True:
+                if command != "up":
+                    self._client.await_owner(lambda: self._launch(request))
+                elif not self._await_authority(request):
+                    overtaken: Status = self._client.ask("status")
+                    return overtaken
+                try:
+                    status: Status = self._client.ask_once(command, **arguments)
+                    self._await_loser()
+                    return status
+                except NoAnswer:
+                    pass
+                except Refused as refusal:
+                    if refusal.code not in ("going_down", "authority_changed"):
+                        raise
+                time.sleep(POLL)
+
+    def _await_authority(self, request: dict[str, Any]) -> bool:
+        """Returns once an owner with this config and this code answers.
+
+        False if it has come and gone: `up`s that each insisted would oust each other for ever.
+        """
+        client, launcher = self._client, self._launcher
+        wanted = msgspec.to_builtins(launcher.authority())
+        launcher.check(mind_signals=False)  # One that was killed after it had answered.
+        began = judged = time.monotonic()
+        silence = NoAnswer("the new owner did not get to take its place")
+        while True:
+            started, pid, unfit = launcher.pid, client.holder("owner"), False
+            if started is None:
+                launcher.check(mind_signals=True)
+            had_its_turn = launcher.last == "had_its_turn"
+            try:
+                if started in (None, pid):
+                    answer = client.ask_once("replace.authority", timeout=_MOMENT)
+                    if answer == {"pid": pid, "authority": wanted}:
+                        return True
+                    if isinstance(answer, dict) and answer.get("pid", pid) != pid:
+                        raise NoAnswer("another owner answers on its control socket")
+                    if had_its_turn:
+                        return False
+                    unfit = True
+            except Refused as refusal:
+                unfit = refusal.code != "going_down"
+                began = began if unfit else time.monotonic()
+            except NoAnswer as error:
+                silence = error
+            now = time.monotonic()
+            grace = _MOST_TIMEOUTS * launcher.settings.replace_timeout
+            if now > began + PATIENCE + (grace if started or had_its_turn else 0):
+                raise given_up(pid, silence)
+            if started is None:
+                if pid and not unfit and not had_its_turn and now > judged + _MOMENT:
+                    unfit, judged = self._is_outdated(pid), now
+                vacant = pid is None and (now > began + _COURTESY or not client.holder("candidate"))
+                if unfit or vacant:
+                    launcher.start(request, candidate=unfit)
+            time.sleep(POLL)
+
+    def _is_outdated(self, pid: int) -> bool:
+        state = launching.logged(self._client.data_dir)
+        if state.pid == pid:
+            return state.authority != self._launcher.authority()
+        return state.heir is not None
+
+    def down(self, keep: bool = False) -> bool:
+        """Returns when nothing is left: False if nothing had been there.
+
+        With `keep`, what `stop` and `scale` said still holds at the next `up`.
+        """
+        client = self._client
+        arguments: dict[str, Any] = {"keep": True} if keep else {}  # An older owner has no `keep`.
+        if self._is_down():
+            return False
+        with self._launcher.in_use(), contextlib.suppress(_AlreadyDown):
+            while True:
+                client.await_owner(lambda: self._launch({"command": "down", **arguments}))
+                pid = client.holder("owner")
+                leaving = identity.read_stat(pid) if pid else None
+                with contextlib.suppress(NoAnswer):
+                    client.ask_once("down", **arguments)
+                    if leaving:
+                        self._await_exit(leaving)
+                    break
+                time.sleep(POLL)
+        self._await_loser()
+        self._await_latecomers()
+        return True
+
+    def _await_latecomers(self) -> None:
+        """An owner or guardian that a survivor started too late finds out, and goes by itself."""
+        deadline = time.monotonic() + PATIENCE
+        while self._client.has_survivor() and time.monotonic() < deadline:
+            if self._is("up"):  # It is a later `up`'s.
+                return
+            time.sleep(POLL)
+
+    def _await_exit(self, owner: identity.Stat) -> None:
+        if (pidfd := identity.open_pidfd(owner.pid, owner.start_ticks)) is not None:
+            poll = select.poll()
+            poll.register(pidfd, select.POLLIN)
+            poll.poll(PATIENCE * 1000)
+            os.close(pidfd)
+
+    def _await_loser(self) -> None:
+        """An owner that we started in vain must not act on its request after we have returned."""
+        while (pid := self._launcher.pid) and self._client.holder("owner") != pid:
+            time.sleep(POLL)
+
+    def _is_down(self) -> bool:
+        if self._client.has_survivor():
+            return False
+        return self._launcher.last == "found_it_down" or self._is("down")
+
+    def _is(self, phase: str) -> bool:
+        """A plain `up` outlives upgrades. Of a log that it can't read, an owner has to tell."""
+        try:
+            return bool(self._client.status()["supervisor"] == phase)
+        except (*launching.LATER_LOG, Stranded):
+            return False
+
+    def keep_up(self) -> bool:
+        """Brings an owner back if nobody else is left to. False once the supervisor is down."""
+        if self._launcher.pid is None and not self._client.has_survivor():
+            try:
+                with self._launcher.in_use():
+                    self._launch(None)
+            except _AlreadyDown:
+                return False
+        return True
+
+    def _launch(self, request: dict[str, Any] | None) -> None:
+        """Starts an owner, unless the last one started here is still on its way."""
+        if self._launcher.pid is not None:
+            return
+        self._launcher.check(mind_signals=False)
+        if (request is None or request["command"] == "down") and self._is_down():
+            raise _AlreadyDown
+        self._launcher.start(request)
+
+
+def _with_digest(plan: Plan, data_dir: str) -> Plan:
+    try:
+        digest = specs.digest_of(plan, specs.read_key(data_dir))
+    except OSError as error:
+        raise StorageError(f"the data folder {data_dir} can't be used: {error.strerror}") from None
+    return replace(plan, settings=replace(plan.settings, config_digest=digest))
+
+
+def _require_pidfds() -> None:
+    try:
+        os.close(syscalls.pidfd_open(os.getpid()))
+    except OSError as error:
+        raise Refused(
+            "unsupported_platform",
+            f"the supervisor needs pidfds: Linux 5.3 or later ({error})",
+        ) from None
+
+
+def require_descriptors(processes: int) -> None:
+    needed = _DESCRIPTORS_PER_PROCESS * processes + _SPARE_DESCRIPTORS
+    if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < needed:
+        raise Refused(
+            "too_few_descriptors",
+            f"{processes} processes need {needed} open files, and the hard limit is {limit}: "
+            "raise it (`ulimit -Hn`, or LimitNOFILE in systemd)",
+        )

@@ -1,0 +1,61 @@
+"""Connects the built-in machines to the world, for as long as one owner lasts."""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+import trio
+
+from durafold import Engine
+from durafold.supervisor.containment import wiring as containment
+from durafold.supervisor.guardian.link import GuardianLink
+from durafold.supervisor.instance import wiring as instances
+from durafold.supervisor.job import operations as jobs
+from durafold.supervisor.output.wiring import Outputs
+from durafold.supervisor.owner import handlers as owner_effects
+from durafold.supervisor.owner.launching import Orders
+from durafold.supervisor.process import handlers as process_effects
+from durafold.supervisor.process.children import Children
+from durafold.supervisor.process.hooks import Errands
+from durafold.supervisor.process.launch import Launcher
+from durafold.supervisor.proxy import handlers as proxy_effects
+from durafold.supervisor.proxy import wiring
+from durafold.supervisor.release import traffic as release_traffic
+
+
+class Wiring:
+    def __init__(self, nursery: trio.Nursery, link: GuardianLink, orders: Orders) -> None:
+        self.settings = settings = orders.settings
+        launcher = Launcher(orders.open_files, os.path.abspath(settings.control_path))
+        self._groups, closers = containment.wire(settings.containment)
+        children = Children(link, launcher, self._groups)
+        errands = Errands(link, children, launcher)
+        self.outputs = Outputs(nursery)
+        self.traffic = wiring.wire(link)
+        self.instances = instances.Instances(self.traffic)
+        self.probe_errors: dict[str, str | None] = {}
+        answered = partial(release_traffic.answered, self.traffic)
+        lifecycle = process_effects.handlers(children, errands, self.probe_errors, answered)
+        handlers = [
+            *instances.parked_first(owner_effects.handlers(link)),
+            *self.instances.handlers,
+            *self.outputs.around(lifecycle),
+            *self.outputs.handlers(),
+            *release_traffic.wire(self.traffic, self.probe_errors),
+            *closers,
+            *proxy_effects.handlers(self.traffic),
+            *jobs.HANDLERS,
+        ]
+        # The owner may be killed any number of times, and most of these wait for a child's life.
+        self.handlers = [replace(it, interruptible=True) for it in handlers]
+
+    def begin(self, engine: Engine) -> None:
+        """The engine is open, and this owner is about to take charge."""
+        self._groups.begin(engine)
+        self.traffic.begin(engine)
+
+    async def finish(self, engine: Engine) -> None:
+        """The supervisor is down."""
+        await containment.finish(engine)
+        await wiring.finish(engine)
+        await self.outputs.finish(engine)

@@ -1,0 +1,65 @@
+"""From a config's processes to what the log may hold of them."""
+
+from collections.abc import Mapping
+
+from durafold import replace
+from durafold.os.processes import identity
+from durafold.supervisor.config.plan import Service
+from durafold.supervisor.process import environment, specs
+from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.vocabulary import Declare, Policy
+
+
+def store(services: Mapping[str, Service]) -> dict[str, Declare]:
+    """Puts all that may hold a secret into files, and their digests into the commands."""
+    realm, declared = identity.realm(), {}
+    for name, service in services.items():
+        spec, *others = specs.store([service.spec, *service.errands.values()])
+        digests = dict(zip(service.errands, others, strict=True))
+        declared[name] = Declare(spec, _with_errands(service.policy, digests), realm)
+    return declared
+
+
+def held_back(services: Mapping[str, Service], states: family.States) -> set[str]:
+    """Those that `up` leaves as they are: a broken env file would not let them start again."""
+    broken = {name for name, it in services.items() if it.spec.has_broken_env_file}
+    present, realms = family.replicas(states), ("", identity.realm())
+    return {
+        name
+        for name in broken & present.keys()
+        if any(states[it].wanted == "up" and states[it].realm in realms for it in present[name])
+    }
+
+
+def env_file_problem(digest: str | None) -> str | None:
+    """Why a start from that spec would fail on its env file, as the file is at present."""
+    if digest and (spec := specs.load(digest)) and spec.env_file:
+        try:
+            environment.read_file(spec.env_file)
+        except environment.EnvFileError as error:
+            return f"its env file can't be used: {error.problem}"
+    return None
+
+
+def is_stored(service: Service, spec: str, policy: Policy) -> bool:
+    """Whether `store` would give that spec and policy. It writes nothing."""
+    probes = {"ready": policy.ready, "live": policy.live}
+    digests = {name: probe.target for name, probe in probes.items() if probe}
+    digests |= {hook.name: hook.command for hook in policy.hooks}
+    stored = specs.load(spec)
+    if stored and service.spec.has_broken_env_file:  # There is no telling what it is to hold.
+        stored = replace(stored, env_file_digest=specs.UNREADABLE)
+    return (
+        stored == service.spec
+        and {name: specs.load(digest) for name, digest in digests.items()} == service.errands
+        and _with_errands(service.policy, digests) == policy
+    )
+
+
+def _with_errands(policy: Policy, digests: Mapping[str, str]) -> Policy:
+    ready, live = (
+        probe and replace(probe, target=digests[probe.target])
+        for probe in (policy.ready, policy.live)
+    )
+    hooks = tuple(replace(hook, command=digests[hook.command]) for hook in policy.hooks)
+    return replace(policy, ready=ready, live=live, hooks=hooks)

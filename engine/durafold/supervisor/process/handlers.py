@@ -1,0 +1,300 @@
+"""The process machine's handlers. They report what the world did, and decide nothing."""
+
+import itertools
+import math
+import random
+from collections.abc import Awaitable, Callable
+from typing import NoReturn, Protocol
+
+import trio
+
+from durafold import Attempt, Engine, Handler, Retry
+from durafold.os.processes import oom, ports
+from durafold.os.processes.identity import Identity
+from durafold.supervisor.owner.model import KEY, owner
+from durafold.supervisor.process import probes
+from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.children import Exited, NotStarted, Seen, Slot, Started
+from durafold.supervisor.process.hooks import Beside, Errands
+from durafold.supervisor.process.launch import Place, Unlaunchable
+from durafold.supervisor.process.model import process
+from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.state import ANY_PORT
+from durafold.supervisor.release import model as releases
+
+_RETRY = Retry(max_delay=2.0)
+
+
+class World(Protocol):
+    """What the handlers can do to a child. `Children` is the real one."""
+
+    async def begun(self) -> None: ...
+    async def spawn(self, slot: Slot, digest: str) -> Started | NotStarted: ...
+    async def take_over(
+        self, slot: Slot, child: Identity, stdout: str | None, stderr: str | None
+    ) -> Started: ...
+    async def find(self, slot: Slot) -> Started | NotStarted: ...
+    async def watch(self, slot: Slot, child: Identity, last: Seen) -> Seen | Exited: ...
+    async def watch_kills(
+        self, slot: Slot, tell: Callable[[oom.Kills], Awaitable[None]]
+    ) -> NoReturn: ...
+    def kills_at_exit(self, slot: Slot, exit: Exited) -> oom.Kills | None: ...
+    async def watch_memory(self, slot: Slot, child: Identity, limit: int) -> int: ...
+    async def pass_signal(self, child: Identity, name: str) -> None: ...
+    async def signal(self, slot: Slot, child: Identity, name: str) -> int: ...
+    async def signal_top(self, slot: Slot, child: Identity, name: str) -> int: ...
+    async def signal_orphans(
+        self,
+        slot: Slot,
+        child: Identity,
+        name: str,
+        deadline: float | None,
+        tell: Callable[[tuple[int, ...]], Awaitable[None]],
+    ) -> NoReturn: ...
+    async def clear(self, slot: Slot, child: Identity | None, kill: bool) -> int: ...
+
+
+def handlers(
+    world: World,
+    errands: Errands,
+    probe_errors: dict[str, str | None],
+    answered: Callable[[Engine, str], Awaitable[None]],
+) -> list[Handler]:
+    """`probe_errors` gets the latest result of each key's probe: a live fact, not for the log.
+
+    `answered` waits for the requests of a key that is being stopped.
+    """
+    offers: dict[str, int] = {}
+
+    async def await_dependencies(
+        effect: v.AwaitDependencies, attempt: Attempt, engine: Engine
+    ) -> v.NoteDependenciesMet:
+        await world.begun()
+        epoch = engine.state(owner, KEY).epoch
+        while keys := family.unmet(engine.states(process), effect.names, epoch):
+            await engine.wait(process, keys[0], lambda it: not it.spec or family.is_met(it, epoch))
+        return v.NoteDependenciesMet(effect.generation)
+
+    async def choose_port(
+        effect: v.ChoosePort, attempt: Attempt, engine: Engine
+    ) -> v.NotePort | v.NoteNotStarted:
+        holder = family.claimed_ports(engine.states(process), attempt.key)[0].get(effect.ports.low)
+        if holder and effect.ports.low == effect.ports.high:
+            await engine.wait(process, holder, lambda state: not family.is_leaving(state))
+        # No await from here on: an offer stands in for the port until the log has it.
+        states = engine.states(process)
+        for key in [key for key in offers if not family.needs_port(states.get(key, v.Process()))]:
+            del offers[key]
+        held, wished = family.claimed_ports(states, attempt.key)
+        held |= {port: key for key, port in offers.items() if key != attempt.key}
+        port = _free_port(effect.ports, effect.previous, held, wished)
+        if port is None:
+            low, high = effect.ports.low, effect.ports.high
+            why = f"{held[low]} has port {low}" if low == high else f"ports {low}-{high} are taken"
+            return v.NoteNotStarted(effect.generation.number, why, "no_free_port")
+        offers[attempt.key] = port
+        return v.NotePort(effect.generation.number, port)
+
+    async def spawn(
+        effect: v.Spawn, attempt: Attempt, engine: Engine
+    ) -> v.NoteStarted | v.NoteNotStarted:
+        place = _place(engine, attempt.key, effect.port)
+        slot = _slot(effect.generation, attempt)._replace(place=place, automatic=effect.automatic)
+        return _report_spawn(slot, await world.spawn(slot, effect.spec))
+
+    async def take_over(effect: v.TakeOver, attempt: Attempt) -> v.NoteStarted | v.NoteNotStarted:
+        slot, it = _slot(effect.generation, attempt), effect.foreigner
+        return _report_spawn(
+            slot, await world.take_over(slot, _identity(it.child), it.stdout, it.stderr)
+        )
+
+    async def find(effect: v.FindChild, attempt: Attempt) -> v.NoteStarted | v.NoteNotStarted:
+        slot = _slot(effect.generation, attempt)
+        return _report_spawn(slot, await world.find(slot))
+
+    async def watch(effect: v.Watch, attempt: Attempt, engine: Engine) -> v.NoteSeen | v.NoteExited:
+        slot = _slot(effect.generation, attempt)
+        last = Seen(effect.watcher.epoch, effect.watcher.guardian)
+
+        async def tell(kills: oom.Kills) -> None:
+            if kills.total:
+                await _tell(engine, attempt, v.NoteOomKills(slot.generation, *kills))
+
+        await world.begun()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(world.watch_kills, slot, tell)
+            news = await world.watch(slot, _identity(effect.child), last)
+            nursery.cancel_scope.cancel()
+        if isinstance(news, Seen):
+            return v.NoteSeen(slot.generation, v.Watcher(*news))
+        if kills := world.kills_at_exit(slot, news):
+            await tell(kills)
+        return v.NoteExited(slot.generation, *news)
+
+    async def check(
+        effect: v.Check, attempt: Attempt, engine: Engine
+    ) -> v.NoteReady | v.NoteUnhealthy:
+        await world.begun()
+        probe, number = effect.probe, effect.generation.number
+
+        async def passes() -> bool | None:
+            """None if the check could not be made."""
+            try:
+                if probe.kind == "command":
+                    beside = _beside(effect, attempt, engine)
+                    error = await errands.probe(beside, effect.purpose, probe.target, probe.timeout)
+                else:
+                    kind = _kind_of_check(effect, attempt.key, engine)
+                    error = await probes.check(
+                        kind, probe.target, effect.spec, effect.port, probe.timeout
+                    )
+            except Unlaunchable as problem:
+                probe_errors[attempt.key] = str(problem)
+                return None
+            probe_errors[attempt.key] = error
+            return error is None
+
+        probe_errors.pop(attempt.key, None)
+        if effect.purpose == "live":
+            failures = 0
+            while failures < probe.failures:
+                await trio.sleep(probe.interval)
+                if (passed := await passes()) is not None:
+                    failures = 0 if passed else failures + 1
+        else:
+            with trio.move_on_after(math.inf if probe.patience is None else probe.patience):
+                while not await passes():
+                    await trio.sleep(probe.interval)
+                return v.NoteReady(number)
+        detail = probe_errors.get(attempt.key) or "no check came to an end"
+        return v.NoteUnhealthy(
+            number, "not_live" if effect.purpose == "live" else "not_ready", detail
+        )
+
+    async def watch_memory(effect: v.WatchMemory, attempt: Attempt) -> v.NoteUnhealthy:
+        slot = _slot(effect.generation, attempt)
+        used = await world.watch_memory(slot, _identity(effect.child), effect.limit)
+        return v.NoteUnhealthy(slot.generation, "memory", f"{used / (1 << 20):.0f} MiB in use")
+
+    async def pass_signal(effect: v.PassSignal, attempt: Attempt) -> v.NoteSignalPassed:
+        await world.pass_signal(_identity(effect.child), effect.signal)
+        return v.NoteSignalPassed(effect.generation.number, effect.number)
+
+    async def await_dependents(
+        effect: v.AwaitDependents, attempt: Attempt, engine: Engine
+    ) -> v.NoteDependentsGone:
+        for key in family.leaving_dependents(engine.states(process), attempt.key):
+            await engine.wait(process, key, lambda state: not family.is_leaving(state))
+        await answered(engine, attempt.key)
+        return v.NoteDependentsGone(effect.generation.number)
+
+    async def run_hook(effect: v.RunHook, attempt: Attempt, engine: Engine) -> v.NoteHookEnded:
+        hook, beside = effect.hook, _beside(effect, attempt, engine)
+        failure = await errands.hook(beside, hook.name, hook.command, hook.timeout)
+        return v.NoteHookEnded(effect.generation.number, hook.name, failure)
+
+    async def send_signal(effect: v.SendSignal, attempt: Attempt) -> v.NoteSignalled:
+        slot = _slot(effect.generation, attempt)
+        count = await world.signal(slot, _identity(effect.child), effect.signal)
+        return v.NoteSignalled(slot.generation, effect.signal, count)
+
+    async def signal_top(effect: v.SignalTop, attempt: Attempt) -> v.NoteSignalled:
+        slot = _slot(effect.generation, attempt)
+        count = await world.signal_top(slot, _identity(effect.child), effect.signal)
+        return v.NoteSignalled(slot.generation, effect.signal, count)
+
+    async def signal_orphans(effect: v.SignalOrphans, attempt: Attempt, engine: Engine) -> None:
+        slot, child = _slot(effect.generation, attempt), _identity(effect.child)
+
+        async def tell(pids: tuple[int, ...]) -> None:
+            await _tell(engine, attempt, v.NoteDescendantsSignalled(slot.generation, pids))
+
+        await world.signal_orphans(slot, child, effect.signal, effect.deadline, tell)
+
+    async def clear(effect: v.Clear, attempt: Attempt) -> v.NoteCleared:
+        slot = _slot(effect.generation, attempt)
+        child = _identity(effect.child) if effect.child else None
+        await errands.dismiss(slot)
+        return v.NoteCleared(slot.generation, await world.clear(slot, child, effect.kill))
+
+    starting = (await_dependencies, choose_port, spawn, take_over, find)
+    running = (watch, check, watch_memory, pass_signal)
+    stopping = (await_dependents, run_hook, send_signal, signal_top, signal_orphans, clear)
+    # No limit on concurrency: a process that hangs must not hold up another.
+    return [
+        Handler(function, retry=_RETRY, concurrency=None)
+        for function in (*starting, *running, *stopping)
+    ]
+
+
+async def _tell(engine: Engine, attempt: Attempt, report: v.ProcessCommand) -> None:
+    """For news that does not end the effect."""
+    await engine.send(process, attempt.key, report, cause=f"effect:{attempt.idempotency_key}")
+
+
+def _kind_of_check(effect: v.Check, key: str, engine: Engine) -> probes.Kind:
+    """The kernel accepts connections for a server that has bound its port and has yet to load.
+
+    So the proxied process, which is known to speak HTTP, has to answer. An error page keeps a
+    release from going live, but does not keep down one that is live, whose other pages may work.
+    """
+    if effect.probe.kind == "http":
+        return "http"
+    if effect.purpose == "live" or engine.state(process, key).policy.role != "proxied":
+        return "tcp"
+    is_live = engine.state(releases.release, releases.KEY).active == family.release_of(key)
+    return "answer" if is_live else "sound_answer"
+
+
+def _free_port(
+    among: v.Ports, previous: int | None, held: dict[int, str], wished: set[int]
+) -> int | None:
+    """A port that another process would like to get back is the last resort."""
+    if among.low == among.high:  # The user's word. If a stranger has it, the program will say so.
+        return None if among.low in held else among.low
+    allowed = range(among.low, among.high + 1)
+    # Other supervisors on this machine choose too, and their programs may have yet to bind.
+    first = random.randrange(len(allowed)) if among == ANY_PORT else 0
+    fresh = (
+        port for port in itertools.chain(allowed[first:], allowed[:first]) if port not in wished
+    )
+    for port in itertools.chain([previous or 0], fresh, sorted(wished)):
+        if port in allowed and port not in held and ports.is_free(port):
+            return port
+    return None
+
+
+def _slot(generation: v.Generation, attempt: Attempt) -> Slot:
+    return Slot(attempt.key, generation.number, generation.id)
+
+
+def _beside(effect: v.Check | v.RunHook, attempt: Attempt, engine: Engine) -> Beside:
+    place = _place(engine, attempt.key, effect.port)
+    slot = _slot(effect.generation, attempt)._replace(place=place)
+    return Beside(slot, _identity(effect.child), effect.spec)
+
+
+def _place(engine: Engine, key: str, port: int | None) -> Place:
+    def declared(key: str) -> v.Process | None:
+        state = engine.state(process, key)
+        return state if state.spec else None
+
+    policy, (name, number) = engine.state(process, key).policy, family.split(key)
+    numbered = number or policy.replicas or (not family.is_managed(key) and declared(f"{name}#1"))
+    firsts = ((other, declared(other) or declared(f"{other}#0")) for other in policy.after)
+    neighbours = tuple(
+        (family.plain(other), it.port) for other, it in firsts if it and it.policy.ports and it.port
+    )
+    replica = number if numbered else None
+    return Place(replica, port, neighbours, verbatim=family.is_job(key), task=policy.task)
+
+
+def _identity(child: v.Child) -> Identity:
+    return Identity(child.realm, child.pid, child.start_ticks)
+
+
+def _report_spawn(slot: Slot, outcome: Started | NotStarted) -> v.NoteStarted | v.NoteNotStarted:
+    if isinstance(outcome, NotStarted):
+        return v.NoteNotStarted(slot.generation, outcome.error, outcome.code)
+    child, watcher = v.Child(*outcome.child), v.Watcher(*outcome.by)
+    return v.NoteStarted(slot.generation, child, outcome.at, watcher)

@@ -1,0 +1,102 @@
+"""Launch specs: private files that the event log names by digest."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+from collections.abc import Collection, Iterable
+
+import msgspec
+
+from durafold.os import files
+from durafold.supervisor import layout
+
+UNREADABLE = "unreadable"
+"""In place of the digest of an env file that has a mistake."""
+
+_KEY = f"{layout.SPECS}/key"
+_KEY_BYTES = 32
+_OUR_FILE = re.compile(r"[0-9a-f]{24}\.json(\.draft)?")  # The data folder may be the user's own.
+
+
+class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Defaults are left out, so that a field added later changes no digest."""
+
+    argv: list[str]
+    cwd: str
+    env: dict[str, str] = {}
+    env_file: str | None = None
+    env_file_digest: str | None = None
+    """Of the variables that `up` found in it. Each start reads the file anew."""
+    user: str | None = None
+    ports: tuple[int, int] | None = None
+    region: str | None = None
+    purge: bool = False
+    strict: bool = False
+    limits: dict[str, str] | None = None
+    """Its tier's: control files, and what to write to them. None for the default tier."""
+    release: str | None = None
+    host: str | None = None
+    """An instance's, as are the absolute paths `socket` and `db`."""
+    socket: str | None = None
+    db: str | None = None
+    root: str | None = None
+    """A job's: `cwd` and the executable are below it, and no symlink is followed to either."""
+
+    @property
+    def has_broken_env_file(self) -> bool:
+        return self.env_file_digest == UNREADABLE
+
+
+def store(specs: Iterable[Spec]) -> list[str]:
+    """Their digests. These are keyed, so the log can't be used to test guesses at a secret."""
+    key, digests = read_key("."), []
+    for spec in specs:
+        digests.append(digest_of(spec, key))
+        if load(digests[-1]) != spec:
+            files.write_file(_path(digests[-1]), _encode(spec), durable=True)
+    return digests
+
+
+def digest_of(value: msgspec.Struct, key: bytes) -> str:
+    return hashlib.blake2b(_encode(value), key=key, digest_size=12).hexdigest()
+
+
+def read_key(data_dir: str) -> bytes:
+    """It is made by whichever of the owner and any number of `up`s first needs it."""
+    files.make_folders(os.path.join(data_dir, layout.SPECS))
+    file = os.open(os.path.join(data_dir, _KEY), os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        if os.fstat(file).st_size < _KEY_BYTES:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if os.fstat(file).st_size < _KEY_BYTES:
+                os.write(file, os.urandom(_KEY_BYTES))
+                os.fsync(file)
+        return os.pread(file, _KEY_BYTES, 0)
+    finally:
+        os.close(file)
+
+
+def _encode(value: msgspec.Struct) -> bytes:
+    return json.dumps(msgspec.to_builtins(value), sort_keys=True).encode()
+
+
+def load(digest: str) -> Spec | None:
+    try:
+        return msgspec.convert(files.read_json(_path(digest)), Spec)
+    except msgspec.ValidationError:
+        return None
+
+
+def keep_only(digests: Collection[str | None]) -> None:
+    """A secret that has left the config should not stay on disk."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(layout.SPECS):
+            if _OUR_FILE.fullmatch(name) and name.removesuffix(".json") not in digests:
+                os.unlink(f"{layout.SPECS}/{name}")
+
+
+def _path(digest: str) -> str:
+    return f"{layout.SPECS}/{digest}.json"

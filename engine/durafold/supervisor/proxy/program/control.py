@@ -1,0 +1,136 @@
+"""The operations that the package's docstring lists."""
+
+import contextlib
+from collections import Counter, defaultdict
+from typing import Any
+
+import msgspec
+
+from durafold.os import files, sockets
+from durafold.supervisor import layout
+from durafold.supervisor.proxy.program import FOLDER, socket_path
+from durafold.supervisor.proxy.program.entrance import Entrance
+from durafold.supervisor.proxy.program.peers import Peer
+from durafold.supervisor.proxy.program.routes import Route
+from durafold.supervisor.proxy.program.site import Site
+
+
+class _Refusal(Exception):
+    pass
+
+
+class Control:
+    def __init__(self, key: str, site: Site, entrance: Entrance) -> None:
+        self._path = socket_path(key)
+        self._site = site
+        self._entrance = entrance
+        self._epoch = 0
+        self._owner: Peer | None = None
+        self._waker: Peer | None = None
+        self._predecessors: set[Peer] = set()
+        self._door = self._listen()
+
+    def _listen(self) -> sockets.Listener:
+        files.make_folders(FOLDER)
+        door = sockets.Listener(self._path)
+        self._site.loop.watch(door.socket.fileno(), self._accept)
+        return door
+
+    def tend(self) -> None:
+        if not self._door.is_reachable():
+            with contextlib.suppress(OSError):
+                door = self._listen()
+                self.close()
+                self._door = door
+
+    def close(self) -> None:
+        self._site.loop.forget(self._door.socket.fileno())
+        self._door.close()
+
+    def announce(self) -> None:
+        """Tells the owner, if it is listening, which routes have requests waiting for a wake."""
+        wanted = self._site.router.wanted
+        if self._waker and not self._waker.closed:
+            # With the failure that it knows of, so that news which crossed a newer one is ignored.
+            names = {it.name: it.route.failure for it in wanted}
+            self._waker.send({"result": names})
+            self._waker = None
+            wanted.clear()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            Peer(self._site.loop, self._door.socket.accept()[0], self._serve, self._entrance.admit)
+
+    def _serve(self, peer: Peer, request: dict[str, Any]) -> None:
+        try:
+            if request["op"] == "wanted":
+                self._waker = peer
+            elif request["op"] == "adopt":
+                self._predecessors = {it for it in self._predecessors if not it.closed} | {peer}
+            else:
+                peer.send({"result": self._answer(peer, request)})
+        except _Refusal as refusal:
+            peer.send({"error": str(refusal)})
+        except (KeyError, TypeError, msgspec.ValidationError) as error:
+            peer.send({"error": f"the request is malformed: {error!r}"})
+
+    def _answer(self, peer: Peer, request: dict[str, Any]) -> Any:
+        site = self._site
+        match request["op"]:
+            case "hello":
+                self._hello(peer, request["epoch"])
+            case "counts":
+                return self._counts()
+            case "open":
+                return sum(it.holds_up(request["group"]) for it in list(site.connections))
+            case "busy":
+                backend, last = request["backend"], bool(request.get("last"))
+                return sum(it.awaits(backend, last) for it in list(site.connections))
+            case "idle":
+                lane = site.router.lanes.get(request["name"])
+                if lane is None:
+                    return None
+                busy = any(it.lane is lane for it in site.connections)
+                return 0.0 if busy else site.loop.now - lane.used_at
+            case "routes" | "cut" | "leave" if peer is not self._owner:
+                raise _Refusal(f"only the owner of epoch {self._epoch} is obeyed")
+            case "routes":
+                routes = msgspec.convert(request["routes"], dict[str, Route | None])
+                site.router.update(routes, request["whole"])
+                self._entrance.note_routes()
+            case "cut":
+                for connection in [it for it in site.connections if it.group == request["group"]]:
+                    connection.cut()
+            case "leave":
+                self._entrance.leave(request["successor"])
+                return self._counts()
+            case op:
+                raise _Refusal(f"there is no operation {op!r}")
+        return None
+
+    def _hello(self, peer: Peer, epoch: int) -> None:
+        newest = max(self._epoch, layout.read_epoch())
+        if epoch < newest:
+            raise _Refusal(f"epoch {epoch} was succeeded by epoch {newest}")
+        if self._owner and self._owner is not peer:
+            self._owner.close()  # What it has yet to deliver is older than what will come now.
+        self._epoch, self._owner = epoch, peer
+
+    def _counts(self) -> dict[str, Any]:
+        total: Counter[str] = Counter()
+        groups: dict[str, Counter[str]] = defaultdict(Counter)
+        for connection in self._site.connections:
+            activity = connection.activity()
+            total[activity] += 1
+            if connection.group is not None:
+                groups[connection.group][activity] += 1
+        return {
+            "accepting": self._entrance.is_open(),
+            "predecessors": sum(not it.closed for it in self._predecessors),
+            "connections": len(self._site.connections),
+            **{it: total[it] for it in ("requests", "websockets", "waiting")},
+            "groups": {
+                name: {it: found[it] for it in ("requests", "websockets")}
+                for name, found in groups.items()
+            },
+        }

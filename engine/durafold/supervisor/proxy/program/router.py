@@ -1,0 +1,108 @@
+"""The routes in force, and the requests that wait for a backend."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from durafold.supervisor.proxy.program.backends import Backend
+from durafold.supervisor.proxy.program.loop import Loop
+from durafold.supervisor.proxy.program.routes import DEFAULT, Failure, Route
+
+
+class Held(Protocol):
+    def dispatch(self) -> None: ...
+    def refuse(self, status: int, message: str) -> None: ...
+
+
+class Lane:
+    """A route, and what is live about it."""
+
+    __slots__ = ("backends", "failure", "held", "name", "route", "turn", "used_at")
+
+    def __init__(self, name: str, now: float) -> None:
+        self.name = name
+        self.route = Route()
+        self.backends: list[Backend] = []
+        self.turn = 0
+        self.failure: Failure | None = None
+        self.held: dict[Held, None] = {}
+        """In the order of their coming."""
+        self.used_at = now
+
+    def choose(self, now: float) -> Backend | None:
+        backends = self.backends
+        if len(backends) == 1:
+            return backends[0] if backends[0].shunned_until <= now else None
+        for _ in backends:
+            self.turn = turn = (self.turn + 1) % len(backends)
+            if backends[turn].shunned_until <= now:
+                return backends[turn]
+        return None
+
+
+class Router:
+    def __init__(self, loop: Loop) -> None:
+        self.lanes = {DEFAULT: Lane(DEFAULT, loop.now)}
+        """Until routes come, requests are held: a predecessor may be passing connections on."""
+        self.wanted: set[Lane] = set()
+        """Those whose held requests the owner has yet to be told of."""
+        self._loop = loop
+        self._holding: set[Lane] = set()
+        self._served: set[Lane] = set()
+
+    def update(self, routes: Mapping[str, Route | None], whole: bool) -> None:
+        if whole:
+            routes = {**dict.fromkeys(self.lanes), **routes}
+        for name, route in routes.items():
+            lane = self.lanes[name] = self.lanes.get(name) or Lane(name, self._loop.now)
+            if route is None:
+                del self.lanes[name]
+            if route != lane.route:
+                self._change(lane, route or Route())
+        for lane in list(self._holding):
+            if lane.name in routes or lane.name == DEFAULT:  # A host may have got its own route.
+                self._release(lane)
+
+    def _change(self, lane: Lane, route: Route) -> None:
+        before, lane.route = lane.route, route
+        if (route.backends, route.group) != (before.backends, before.group):
+            known = {it.address: it for it in lane.backends}
+            lane.backends = [
+                known.pop(it) if it in known else Backend(self._loop, it) for it in route.backends
+            ]
+            for backend in known.values():
+                backend.retire()
+            lane.used_at = self._loop.now
+            (self._served.add if lane.backends else self._served.discard)(lane)
+        if route.failure and route.failure != lane.failure:
+            lane.failure = route.failure
+            for request in [] if lane.backends else list(lane.held):
+                request.refuse(503, route.failure.message)
+
+    def hold(self, lane: Lane, request: Held) -> None:
+        if lane.route.wake and not lane.held:
+            self.wanted.add(lane)
+        lane.held[request] = None
+        self._holding.add(lane)
+
+    def retry(self) -> bool:
+        """Gives held requests another go at backends that refused. Returns whether any are left."""
+        if not self._holding:
+            return False
+        for lane in list(self._holding):
+            if any(it.shunned_until <= self._loop.now for it in lane.backends):
+                self._release(lane)
+        self._holding = {lane for lane in self._holding if lane.held}
+        return any(lane.backends for lane in self._holding)
+
+    def remind(self) -> None:
+        self.wanted |= {lane for lane in self._holding if lane.route.wake and lane.held}
+
+    def expire(self, before: float) -> None:
+        for lane in self._served:
+            for backend in lane.backends:
+                backend.expire(before)
+
+    def _release(self, lane: Lane) -> None:
+        held, lane.held = lane.held, {}
+        for request in held:
+            request.dispatch()

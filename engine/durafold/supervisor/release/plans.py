@@ -1,0 +1,73 @@
+"""What a config comes to in one release's folder."""
+
+import os
+import re
+
+from durafold import replace
+from durafold.supervisor.config.plan import Plan, Service
+from durafold.supervisor.process import declaring
+from durafold.supervisor.process.rules import family
+from durafold.supervisor.release.vocabulary import INITIAL, Member, Release, Releases, Rules
+
+_LONGEST_STEM = 56
+
+
+def rules(plan: Plan) -> Rules:
+    return Rules(plan.proxy.drain_timeout, plan.releases.keep, plan.releases.keep_for)
+
+
+def services(plan: Plan) -> dict[str, Service]:
+    return {name: it for name, it in plan.services.items() if it.policy.role == "service"}
+
+
+def has_members(plan: Plan) -> bool:
+    return any(it.policy.role != "service" for it in plan.services.values())
+
+
+def _placed(plan: Plan, id: str, path: str) -> dict[str, Service]:
+    own = {name: it for name, it in plan.services.items() if it.policy.role != "service"}
+    placed = {}
+    for name, service in own.items():
+        cwd = os.path.join(path, plan.releases.subfolders.get(name, service.spec.cwd))
+        after = tuple(family.scoped(it, id) if it in own else it for it in service.policy.after)
+        placed[name] = replace(
+            service,
+            spec=replace(service.spec, cwd=os.path.normpath(cwd), release=id),
+            policy=replace(service.policy, after=after),
+        )
+    return placed
+
+
+def members(plan: Plan, id: str, path: str) -> tuple[Member, ...]:
+    """It stores their specs."""
+    declared = declaring.store(_placed(plan, id, path))
+    return tuple(Member(name, it.spec, it.policy) for name, it in sorted(declared.items()))
+
+
+def changes(plan: Plan, release: Release) -> list[str]:
+    """The processes that the config has added to the release, removed or changed since."""
+    wanted = _placed(plan, release.id, release.path)
+    same = {
+        it.name
+        for it in release.members
+        if it.name in wanted and declaring.is_stored(wanted[it.name], it.spec, it.policy)
+    }
+    return sorted({*wanted, *(it.name for it in release.members)} - same)
+
+
+def choose_id(state: Releases, plan: Plan, path: str, revision: str | None) -> str:
+    """That of the same release, if it is on record; else one made from its revision or folder."""
+
+    def is_same(it: Release) -> bool:
+        return it.path == path and revision in (None, it.revision) and not changes(plan, it)
+
+    latest_first = sorted(state.releases, key=lambda it: -it.turn)
+    if same := next(filter(is_same, latest_first), None):
+        return same.id
+    text = revision[:12] if revision and re.fullmatch("[0-9a-f]{13,}", revision) else revision
+    words = re.sub(r"[^A-Za-z0-9_.-]+", "-", text or os.path.basename(path))
+    stem = words.strip(".-")[:_LONGEST_STEM] or "release"
+    taken = {INITIAL, *(it.id for it in state.releases)}
+    numbers = (it.removeprefix(f"{stem}-") for it in taken if it.startswith(f"{stem}-"))
+    last = max((int(it) for it in numbers if it.isdecimal() and len(it) < 7), default=0)
+    return f"{stem}-{max(last, 1) + 1}" if last or stem in taken else stem

@@ -1,0 +1,28 @@
+"""The requests about releases."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from durafold.supervisor.config.plan import NAME_PATTERN, Plan
+
+LONGEST_REVISION = 200
+
+_Id = Annotated[str, Meta(min_length=1, max_length=200)]
+_Release = Annotated[str, Meta(pattern=NAME_PATTERN)]
+
+
+class DeployRequest(Struct, tag_field="command", tag="deploy", forbid_unknown_fields=True):
+    id: _Id
+    plan: Plan
+    path: Annotated[str, Meta(pattern=r"^/[^\x00]*\Z", max_length=4096)]
+    release: _Release | None = None
+    revision: Annotated[str, Meta(min_length=1, max_length=LONGEST_REVISION)] | None = None
+
+
+class RollbackRequest(Struct, tag_field="command", tag="rollback", forbid_unknown_fields=True):
+    id: _Id
+    release: _Release | None = None
+
+
+Request = DeployRequest | RollbackRequest

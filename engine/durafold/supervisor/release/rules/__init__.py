@@ -1,0 +1,1 @@
+"""Pure rules for what a release asks of its processes."""

@@ -1,0 +1,182 @@
+"""What `status` shows: the log's word, checked against the kernel's."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from durafold import LogMissing, Machine, PendingEffect
+from durafold.kits.cleanup.model import cleanup
+from durafold.os import files
+from durafold.os.processes import identity
+from durafold.reading import read
+from durafold.supervisor import layout, presence
+from durafold.supervisor.containment.model import scope_of
+from durafold.supervisor.control.protocol import Status
+from durafold.supervisor.instance import replication
+from durafold.supervisor.instance.model import instance
+from durafold.supervisor.output import drops
+from durafold.supervisor.output.model import output
+from durafold.supervisor.owner import status as owner_status
+from durafold.supervisor.owner.model import KEY, Owner, owner
+from durafold.supervisor.process import problems
+from durafold.supervisor.process.model import classify, phase, process
+from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.vocabulary import Process, Stopping
+from durafold.supervisor.proxy import status as proxy_status
+from durafold.supervisor.proxy.model import proxy
+from durafold.supervisor.release import status as release_status
+from durafold.supervisor.release.model import KEY as RELEASES
+from durafold.supervisor.release.model import release
+from durafold.supervisor.release.vocabulary import Releases
+
+_Machines = list[Machine[Any, Any, Any]]
+
+
+def from_log(data_dir: str, url: str | None = None) -> Status:
+    try:
+        machines: _Machines = [owner, process, release, output, cleanup, proxy, instance]
+        log = read(url or data_dir, machines)
+    except LogMissing:
+        return describe(data_dir, Owner(), {}, [])
+    report = describe(
+        data_dir,
+        log.state(owner, KEY),
+        log.states(process),
+        log.pending_effects(),
+        releases=log.state(release, RELEASES),
+    )
+    replicas = replication.describe(log.states(instance))
+    return {**report, "proxy": proxy_status.from_log(data_dir, log), "replication": replicas}
+
+
+def describe(
+    data_dir: str,
+    supervisor: Owner,
+    processes: Mapping[str, Process],
+    pending: Iterable[PendingEffect],
+    probe_errors: Mapping[str, str | None] | None = None,
+    releases: Releases | None = None,
+) -> Status:
+    releases = releases or Releases()
+    processes = release_status.with_upcoming(releases, processes)
+    failing = {(e.machine, e.key): f"{e.effect} failed: {e.error}" for e in pending if e.failures}
+    realm = identity.realm(data_dir) if processes else ""
+    present_owner = _holder(data_dir, "owner")
+    rows = []
+    names = family.shown_names(processes)
+    for key, row in zip(names, describe_processes(processes, names), strict=True):
+        row["error"] = failing.get(("process", key), row["error"])
+        if probe_errors and _is_probed(processes[key]):
+            row["probe_error"] = probe_errors.get(key)
+        row["output_error"] = failing.get(("output", key))
+        if run := processes[key].run:
+            row["output_dropped"] = drops.under_way(data_dir, run.generation.id)
+        row["cleanup_error"] = failing.get(("cleanup", scope_of(key)))
+        _check(row, processes[key], data_dir, realm, attended=present_owner is not None)
+        rows.append(row)
+    return {
+        "supervisor": "stopping" if supervisor.phase == "dismissing" else supervisor.phase,
+        "owner": present_owner,
+        "guardian": _holder(data_dir, "guardian"),
+        "error": next(
+            (why for (machine, _), why in failing.items() if machine in ("owner", "release")), None
+        ),
+        **release_status.describe(releases, processes),
+        **owner_status.describe(data_dir, supervisor),
+        "proxy": None,
+        "replication": None,
+        "processes": release_status.in_deploy_order(releases, rows),
+    }
+
+
+def _is_probed(state: Process) -> bool:
+    run = state.run
+    if run is None or run.child is None or run.over or run.stopping:
+        return False
+    return (state.policy.live if run.ready else state.policy.ready) is not None
+
+
+def _holder(data_dir: str, role: presence.Role) -> Status | None:
+    pid = presence.holder(data_dir, role)
+    return None if pid is None else {"pid": pid}
+
+
+def describe_processes(processes: Mapping[str, Process], keys: Iterable[str]) -> list[Status]:
+    names = family.shown_names(processes)
+    unmet = {
+        family.split(key)[0] for key, it in processes.items() if it.spec and not family.is_met(it)
+    }
+    states = ((key, processes.get(key, Process())) for key in keys)  # One may have been erased.
+    return [_describe_process(key, names.get(key, key), it, unmet) for key, it in states]
+
+
+def _describe_process(key: str, name: str, state: Process, unmet: set[str]) -> Status:
+    run, last, fault = state.run, state.last_exit, state.fault
+    child = run.child if run and not run.over else None
+    return {
+        "name": family.plain(name),
+        "key": key,
+        "policy": release_status.policy_name(state.policy),
+        "state": phase(state),
+        "pid": child.pid if child else None,
+        "generation": state.generation,
+        "release": family.release_of(key),
+        "exit_code": last.code if last and (run is None or run.over) else None,
+        "started_at": run.started_at if run and child else None,
+        "restart_at": state.restart_at,
+        "last_exit": msgspec.to_builtins(last),
+        "oom_kills": msgspec.to_builtins(problems.untold_kills(state)),
+        "error": state.spawn_error,
+        "probe_error": None,
+        "output_error": None,
+        "output_dropped": 0,
+        "cleanup_error": None,
+        "error_code": state.spawn_code if state.spawn_error else None,
+        "port": run.port if run else None,
+        "ready": family.is_met(state),
+        "task": state.policy.task,
+        "essential": state.policy.essential,
+        "waiting_for": [
+            family.plain(it)
+            for it in state.policy.after
+            if it in unmet and family.is_waiting(state)
+        ],
+        "unhealthy": fault and {"reason": fault.ailment, "detail": fault.detail},
+        "stop_step": _stop_step(state, run.stopping) if run and run.stopping else None,
+    }
+
+
+def _stop_step(state: Process, stopping: Stopping) -> str:
+    if stopping.behind_dependents:
+        return "dependents" if state.policy.has_dependents else "requests"
+    if stopping.hooks:
+        return stopping.hooks[0].name
+    return "kill" if stopping.signal == "SIGKILL" else "exit"
+
+
+def _exit(kind: str, code: int | None, signal: str | None, at: float | None) -> Status:
+    return {"kind": kind, "code": code, "signal": signal, "at": at, "cause": None}
+
+
+def _check(row: Status, state: Process, data_dir: str, realm: str, attended: bool) -> None:
+    """A child that has died is not shown as running just because no owner has recorded it yet."""
+    run = state.run
+    if run is None or run.child is None or run.over:
+        return
+    child = identity.Identity(run.child.realm, run.child.pid, run.child.start_ticks)
+    if identity.is_running(child, realm):
+        return
+    receipt = files.read_json(
+        f"{data_dir}/{layout.child_folder(run.generation.id)}/{layout.EXITED}"
+    )
+    code, signal, at = ((receipt or {}).get(field) for field in ("code", "signal", "at"))
+    row.update(
+        # With an owner at work, `exited` is kept for when the restart rule has had its say.
+        state="stopping" if attended else "exited",
+        pid=None,
+        ready=False,
+        started_at=None,
+        exit_code=code,
+        last_exit=_exit(classify(run, code, signal, at), code, signal, at),
+    )

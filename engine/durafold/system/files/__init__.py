@@ -1,1 +1,0 @@
-"""Folders and files. All but plain.py reach them by descriptor, so that no link leads out."""

@@ -1,1 +1,0 @@
-"""Starting, recognising, measuring, probing and ending processes."""

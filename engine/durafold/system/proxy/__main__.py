@@ -1,8 +1,0 @@
-"""Run in the data folder. The arguments are the address, the settings and the generation's key."""
-
-import sys
-
-from durafold.system.proxy.server import main
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,0 +1,49 @@
+"""For libraries around a machine, such as durafold's own kits. docs/composing.md describes it."""
+
+from typing import TYPE_CHECKING
+
+from durafold.log.host_id import this_host
+from durafold.runtime.front_ends.arguments import check_count, check_name, check_seconds
+
+if TYPE_CHECKING:
+    from durafold.runtime.front_ends.portable import (
+        AnyEngine,
+        AsyncEngine,
+        answers_for,
+        blocking_side,
+        describe_failure,
+        last_state,
+        portable,
+        portable_method,
+        require_handlers,
+        trio_side,
+        would_run,
+    )
+else:
+
+    def __getattr__(name):
+        # These need trio, which a read-only command must not import.
+        if name in __all__:
+            import importlib
+
+            return getattr(importlib.import_module("durafold.runtime.front_ends.portable"), name)
+        raise AttributeError(f"module 'durafold.toolkit' has no attribute {name!r}")
+
+
+__all__ = [
+    "AnyEngine",
+    "AsyncEngine",
+    "answers_for",
+    "blocking_side",
+    "check_count",
+    "check_name",
+    "check_seconds",
+    "describe_failure",
+    "last_state",
+    "portable",
+    "portable_method",
+    "require_handlers",
+    "this_host",
+    "trio_side",
+    "would_run",
+]

@@ -1,0 +1,1 @@
+"""`doctor` and `reclaim`: what is wrong, and what to do about it."""

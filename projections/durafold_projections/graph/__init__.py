@@ -1,0 +1,1 @@
+"""`graph`: a machine as a diagram."""

@@ -1,0 +1,130 @@
+"""A machine's stages and the ways between them, as a survey of its code finds them."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec import Struct
+
+from durafold.core.errors import LimitExceeded
+from durafold.core.machine import AnyMachine
+from durafold.core.values import Command, Effect, Timer
+from durafold.supervisor.release.model import release
+from durafold.testing.survey import survey
+from durafold.testing.transitions import Transition
+from durafold_projections.graph.examples import EXAMPLES, FOLLOWED_RELEASE
+from durafold_projections.history.stages import Stage, stage_of
+
+MOST_STAGES = 60
+
+
+class Node(Struct, frozen=True):
+    name: str
+    effects: list[str]
+    """Those that can be pending in it."""
+
+
+class Edge(Struct, frozen=True, rename={"source": "from", "target": "to"}):
+    source: str
+    target: str
+    events: list[str]
+    """Of each decision that goes this way, the event that made the last change of stage; or, if
+    the stage is the same afterwards, the first."""
+    commands: list[str]
+
+
+class Diagram(Struct, frozen=True):
+    machine: str
+    initial: str
+    stages: list[Node]
+    transitions: list[Edge]
+    unreached: list[str]
+    """The events that the survey could not bring about."""
+
+
+def diagram(
+    machine: AnyMachine,
+    by: Sequence[str] = (),
+    examples: Sequence[Command] = (),
+    tick: Callable[[int], object] = lambda decisions: None,
+) -> Diagram:
+    known = EXAMPLES.get(machine, lambda state: ())
+    part = FOLLOWED_RELEASE if machine is release and not by else None
+    stage = _bounded(stage_of(machine, by, part), machine)
+    found = survey(machine, stage, lambda state: [*known(state), *examples], tick)
+    return _drawn(machine, stage, found, part)
+
+
+def _drawn(
+    machine: AnyMachine, stage: Stage, found: Iterable[Transition], part: str | None
+) -> Diagram:
+    initial = stage(machine.state())
+    effects: dict[str, set[str]] = {initial: set()}
+    ways: dict[tuple[str, str], tuple[set[str], set[str]]] = {}
+    reached = set[type]()
+    for it in found:
+        source, target = stage(it.before), stage(it.after)
+        events, commands = ways.setdefault((source, target), (set(), set()))
+        events.add(_turning_point(it, stage) if source != target else it.events[0].__stored_name__)
+        commands.add(it.command)
+        reached.update(map(type, it.events))
+        pending = machine.pending(machine._copy(it.after)) if machine.pending else ()
+        effects.setdefault(target, set()).update(
+            _effect_name(effect) for effect in pending if part in (None, _release_of(effect))
+        )
+    order = _by_distance(initial, ways)
+    return Diagram(
+        machine.name,
+        initial,
+        [Node(name, sorted(effects[name])) for name in order],
+        [
+            Edge(source, target, *map(sorted, ways[source, target]))
+            for source in order
+            for target in order
+            if (source, target) in ways
+        ],
+        [it.__stored_name__ for it in machine.events if it not in reached],
+    )
+
+
+def _bounded(stage: Stage, machine: AnyMachine) -> Stage:
+    seen = set()
+
+    def bounded(state: object) -> str:
+        seen.add(name := stage(state))
+        if len(seen) > MOST_STAGES:
+            raise LimitExceeded(
+                f"{machine.name} has more than {MOST_STAGES} stages, which no diagram can show: "
+                "name a field with fewer values with --by"
+            )
+        return name
+
+    return bounded
+
+
+def _turning_point(transition: Transition, stage: Stage) -> str:
+    machine, events, target = transition.machine, transition.events, stage(transition.after)
+    state, last = machine._copy(transition.before), 0
+    for index, event in enumerate(events[:-1]):
+        try:
+            if stage(state := machine.evolve(state, event)) != target:
+                last = index + 1
+        except Exception:  # Within a decision, a state need not make sense to `pending`.
+            last = index + 1
+    return events[last].__stored_name__
+
+
+def _effect_name(effect: Effect) -> str:
+    if isinstance(effect, Timer):
+        return f"Timer({effect.command.__stored_name__})"
+    return effect.__stored_name__
+
+
+def _release_of(effect: Effect) -> str | None:
+    return getattr(effect.command if isinstance(effect, Timer) else effect, "release", None)
+
+
+def _by_distance(initial: str, ways: Iterable[tuple[str, str]]) -> list[str]:
+    """An order that does not depend on the one in which they were found."""
+    order, ways = [initial], sorted(ways)
+    for name in order:
+        order += [target for source, target in ways if source == name and target not in order]
+    return order

@@ -1,0 +1,1 @@
+"""A log's events and states, at any point, and as text."""

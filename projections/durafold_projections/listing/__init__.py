@@ -1,0 +1,1 @@
+"""`list`: a page of one machine's instances."""

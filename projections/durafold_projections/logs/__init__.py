@@ -1,0 +1,1 @@
+"""`logs`: captured output."""

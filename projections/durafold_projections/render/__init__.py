@@ -1,1 +1,0 @@
-"""Text and JSON for terminals and pipes."""

@@ -1,0 +1,1 @@
+"""What a change of code holds up, for `status` and `settle`."""

@@ -1,0 +1,1 @@
+"""`status` and the lists of releases, instances and boxes, as text."""

@@ -1,0 +1,76 @@
+"""Releases and deploys as text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from durafold_projections.text.terminal import plain
+
+_STEPS = {
+    "services": "starting the missing services",
+    "companions": "starting its companions",
+    "proxied": "waiting until it is ready",
+    "switch": "switching the traffic",
+    "singletons": "replacing the singletons",
+}
+
+
+def lines(status: dict[str, Any]) -> list[str]:
+    """Those in use, and the latest one if it failed."""
+    releases = status.get("releases", [])
+    shown = [
+        it for it in releases if it["stopped_at"] is None or (it is releases[-1] and it["error"])
+    ]
+    found = [
+        f"release {_title(it)} {'' if it['state'] == 'failed' else 'is '}{it['state']}"
+        + (f": {it['error']}" if it["error"] else "")
+        for it in shown
+    ]
+    found += filter(None, map(skipped, shown))
+    if names := status.get("awaiting_deploy"):
+        found.append(f"the config of {', '.join(names)} has changed: the next deploy applies that")
+    return [plain(line) for line in found]
+
+
+def skipped(release: dict[str, Any]) -> str | None:
+    names = ", ".join(release.get("skipped_tasks", ()))
+    return f"{release['id']} starts without {names}, since a later deploy began" if names else None
+
+
+def label(row: dict[str, Any]) -> str:
+    """A process's name with its release, in the form that the verbs take."""
+    name, mark, number = row["name"].partition("#")
+    return f"{name}:{row['release']}{mark}{number}" if row["release"] else str(row["name"])
+
+
+def outcome(result: dict[str, Any]) -> str:
+    release = result["release"]
+    if release["state"] != "active":
+        return plain(f"{_title(release)} became active, and a later deploy has replaced it")
+    return plain(f"{_title(release)} is active{'' if result['changed'] else ' already'}")
+
+
+def progress(status: dict[str, Any]) -> Iterator[str]:
+    """What the deploy under way is doing, and waiting for."""
+    if not (deploy := status["deploy"]):
+        return
+    id, step = deploy["release"], deploy["step"]
+    yield f"{id}: {_STEPS[step]}"
+    for row in status["processes"]:
+        if row["state"] == "starting" and row["release"] in (id, None) and "@" not in row["key"]:
+            if row["waiting_for"]:
+                yield f"{id}: {row['name']} is waiting for {', '.join(row['waiting_for'])}"
+            elif row["probe_error"]:
+                is_deaf = row["port"] and "refused" in row["probe_error"]
+                port = f" (its $PORT is {row['port']})" if is_deaf else ""
+                yield f"{id}: {row['name']} is not ready yet: {row['probe_error']}{port}"
+        elif row["state"] == "running" and row["task"] and row["release"] == id:
+            yield f"{id}: {row['name']} is running, and has to succeed"
+        elif row["stop_step"] and (
+            row["release"] == id or (step == "singletons" and row["policy"] == "singleton")
+        ):
+            yield f"{id}: waiting for {row['key']} to stop"
+
+
+def _title(release: dict[str, Any]) -> str:
+    revision = f", revision {release['revision']}" if release["revision"] else ""
+    return f"{release['id']} ({release['path']}{revision})"

@@ -1,0 +1,135 @@
+"""The supervisor's status as text."""
+
+import time
+from typing import Any
+
+from durafold_projections.status import problems, releases, replication
+from durafold_projections.status.proxy import proxy_lines
+from durafold_projections.text.durations import whole_span
+from durafold_projections.text.terminal import paint, plain
+
+_COLOURS = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}
+_AILMENTS = {
+    "not_ready": "never got ready",
+    "not_live": "failed its liveness probe",
+    "memory": "went over its memory limit",
+}
+_NOT_FOUND = 127
+_PATH_ADVICE = (
+    "a command was not found. The supervisor keeps the PATH that it was started with: "
+    "to change that, run `durafold up -d --update-env`"
+)
+_STOP_STEPS = {
+    "dependents": "waiting for those that come after it",
+    "requests": "finishing its requests",
+    **{hook: f"running its {hook} hook" for hook in ("quiet", "drain", "stop")},
+    "exit": "waiting for it to exit",
+    "kill": "waiting for SIGKILL to take effect",
+}
+
+
+def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
+    lines = [headline(status)]
+    if status["error"]:
+        lines.append(plain(status["error"]))
+    if (transition := status.get("owner_transition")) and transition["disruptive"]:
+        lines.append(plain(f"the last owner transition was disruptive: {transition['reason']}"))
+    lines += proxy_lines(status.get("proxy"))
+    lines += releases.lines(status)
+    if rows := status["processes"]:
+        table = [("NAME", "STATE", "PID", "GEN", "")] + [
+            (
+                plain(releases.label(r)),
+                r["state"],
+                str(r["pid"] or "-"),
+                str(r["generation"]),
+                note(r),
+            )
+            for r in rows
+        ]
+        widths = [max(len(cells[column]) for cells in table) for column in range(4)]
+        lines.append("")
+        for index, (name, state, pid, generation, said) in enumerate(table):
+            shown = state.ljust(widths[1])
+            if colour and index:
+                shown = paint(shown, _COLOURS.get(state, "yellow"))
+            cells = name.ljust(widths[0]), shown, pid.rjust(widths[2]), generation.rjust(widths[3])
+            lines.append("  ".join((*cells, said)).rstrip())
+    for row in rows:
+        if dropped := row.get("output_dropped"):
+            what = f"the output of {row['name']} is being dropped: {dropped:,} bytes so far"
+            lines.append(plain(f"warning: the disk is full or can't be written, so {what}"))
+        for what in ("output", "cleanup"):
+            if error := row.get(f"{what}_error"):
+                lines.append(plain(f"warning: the {what} of {row['name']} is held up: {error}"))
+    wanted = (row for row in rows if row["state"] != "stopped" and "@" not in row["name"])
+    if lost := [releases.label(row) for row in wanted if row["exit_code"] == _NOT_FOUND]:
+        lines.append(plain(f"warning: {', '.join(lost)} exited with {_NOT_FOUND}: {_PATH_ADVICE}"))
+    lines += map(plain, replication.warnings(status))
+    return lines
+
+
+def process_line(row: dict[str, Any]) -> str:
+    line = f"{plain(releases.label(row))}: {row['state']}"
+    if row["pid"]:
+        port = f", port {row['port']}" if row["port"] else ""
+        probe = f", probe: {plain(row['probe_error'])}" if row["probe_error"] else ""
+        return f"{line}, pid {row['pid']}, generation {row['generation']}{port}{probe}"
+    return f"{line}, {said}" if (said := note(row)) else line
+
+
+def hold_up(row: dict[str, Any]) -> str | None:
+    """What a stop of it is waiting for. It changes only when that does."""
+    why = row["cleanup_error"]
+    if not why and row["state"] == "stopping":
+        why = row["error"] or _STOP_STEPS.get(row["stop_step"], _STOP_STEPS["kill"])
+    pid = f" (pid {row['pid']})" if row["pid"] else ""
+    return plain(f"{releases.label(row)}{pid} is not gone yet: {why}") if why else None
+
+
+def headline(status: dict[str, Any]) -> str:
+    owner, guardian = status["owner"], status["guardian"]
+    if not owner and not guardian:
+        if status["supervisor"] == "down":
+            return "durafold is down"
+        return "durafold has no owner and no guardian: run `durafold up` or `durafold down`"
+    who = ", ".join(
+        f"{role} {holder['pid']}" if holder else f"no {role}"
+        for role, holder in (("owner", owner), ("guardian", guardian))
+    )
+    return f"durafold is {'up' if status['supervisor'] == 'up' else 'going down'}: {who}"
+
+
+def note(row: dict[str, Any]) -> str:
+    notes = []
+    if row["started_at"] is not None:
+        notes.append(f"up {whole_span(time.time() - row['started_at'])}")
+        if row["last_exit"] and problems.is_bare_failure(row["last_exit"]):
+            notes.append(f"last time: {_ending(row['last_exit'])}")
+    elif row["last_exit"] and row["state"] != "starting" and not row["error"]:
+        notes.append(_ending(row["last_exit"]))
+    notes += problems.notes(row)
+    if row["port"]:
+        notes.append(f"port {row['port']}")
+    if row.get("task") and row["state"] == "running":
+        notes.append("a task, ready once it exits with 0")
+    if row["waiting_for"]:
+        notes.append(f"waiting for {plain(', '.join(row['waiting_for']))}")
+    if row["probe_error"]:
+        notes.append(f"probe: {plain(row['probe_error'])}")
+    if fault := row["unhealthy"]:
+        notes.append(f"{_AILMENTS[fault['reason']]}: {plain(fault['detail'])}")
+    notes.append(_STOP_STEPS.get(row["stop_step"], ""))
+    if row["error"]:
+        notes.append(plain(row["error"]))
+    if row["restart_at"] is not None:
+        notes.append(f"next try in {whole_span(row['restart_at'] - time.time())}")
+    return "; ".join(filter(None, notes))
+
+
+def _ending(last: dict[str, Any]) -> str:
+    if last["kind"] == "requested" and last["signal"] != "SIGKILL":
+        return ""
+    if last["signal"]:
+        return f"killed by {last['signal']}"
+    return "exit status unknown" if last["code"] is None else f"exit code {last['code']}"

@@ -1,0 +1,1 @@
+"""Numbers, durations and untrusted text, for terminals and pipes."""

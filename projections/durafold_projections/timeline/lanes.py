@@ -1,0 +1,142 @@
+"""A history as the stream of lanes and marks from which the timeline page is drawn."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from durafold.core.machine import AnyMachine
+from durafold.log.instances import Owed
+from durafold.log.store import Source
+from durafold_projections.history.replay import History, Step
+from durafold_projections.history.selecting import Report, start_of_latest
+from durafold_projections.history.stages import lenient_stage
+from durafold_projections.history.trouble import is_crash, is_trouble
+from durafold_projections.timeline import patches
+
+MOST_EVENTS = 250_000
+"""A page has the latest so many. A browser holds them all in memory."""
+
+
+class Effect(Struct, omit_defaults=True):
+    id: str
+    name: str
+    data: str
+    failures: int = 0
+    error: str = ""
+    parked: bool = False
+
+
+class Lane(Struct, tag="lane", tag_field="is"):
+    """An instance, as it was before the first event of the page."""
+
+    machine: str
+    key: str
+    state: Any
+    """None if the machine's code was not given."""
+    stage: str | None
+    """None until it has had an event."""
+    effects: list[Effect]
+
+
+class Mark(Struct, tag="mark", tag_field="is", omit_defaults=True):
+    seq: int
+    at: int
+    lane: int
+    type: str
+    data: str
+    command: str
+    cause: str
+    stage: str | None = None
+    """If it has changed."""
+    edits: tuple[patches.Edit, ...] = ()
+    opened: tuple[Effect, ...] = ()
+    closed: tuple[str, ...] = ()
+    trouble: bool = False
+    crash: bool = False
+    withdrawn: tuple[str, ...] = ()
+
+
+class Timeline:
+    """Iterate over it once. It keeps a number and a word for each instance, and no events."""
+
+    def __init__(
+        self,
+        source: Source,
+        apps: list[AnyMachine],
+        machine: str | None = None,
+        key: str | None = None,
+        until: int | None = None,
+        progress: Report | None = None,
+    ) -> None:
+        self.history = History(source, apps, machine, key, every_effect=True, progress=progress)
+        self._end = source.last_seq() if until is None else until
+        self._start = self.history.first - 1
+        if self._end - self._start > MOST_EVENTS:
+            self._start = start_of_latest(
+                source, MOST_EVENTS, machine, key, after=self._start, until=self._end
+            )
+        self.is_cut = self._start >= self.history.first
+        """Whether events were left out to stay within MOST_EVENTS."""
+        self.events = 0
+        self.stages: list[str | None] = []
+        """By lane."""
+        self._lanes: dict[tuple[str, str], int] = {}
+        self._stateless: set[int] = set()
+        """A placeholder does not tell whether its machine is a built-in one."""
+
+    def __iter__(self) -> Iterator[Lane | Mark]:
+        self.history.advance(min(self._start, self._end))
+        for name, table in self.history.fold.tables.items():
+            for key, it in table.instances.items():
+                stage = lenient_stage(table.machine)(it.state) if table.machine else ""
+                yield self._lane(name, key, it.state, stage, it.owed or {})
+        for step in self.history.steps(self._end):
+            entry = step.entry
+            if (entry.machine, entry.key) not in self._lanes:
+                yield self._lane(entry.machine, entry.key, step.before, None, {})
+            self.events += 1
+            yield self._mark(step)
+
+    def _lane(
+        self, machine: str, key: str, state: Any, stage: str | None, owed: dict[str, Owed]
+    ) -> Lane:
+        self._lanes[machine, key] = len(self.stages)
+        if state is None:
+            self._stateless.add(len(self.stages))
+        self.stages.append(stage)
+        effects = [
+            Effect(id, it.effect, _text(it.data), it.failures, it.error, it.parked)
+            for id, it in owed.items()
+        ]
+        return Lane(machine, key, None if state is None else patches.tree(state), stage, effects)
+
+    def _mark(self, step: Step) -> Mark:
+        entry = step.entry
+        lane = self._lanes[entry.machine, entry.key]
+        stage = lenient_stage(step.machine)(step.after) if step.machine else ""
+        stage = "erased" if step.is_gone else stage
+        changed, self.stages[lane] = stage != self.stages[lane], stage
+        before = None if lane in self._stateless else step.before
+        if step.after is not None:
+            self._stateless.discard(lane)
+        return Mark(
+            entry.seq,
+            entry.at,
+            lane,
+            entry.type,
+            _text(entry.data),
+            entry.command,
+            entry.cause,
+            stage if changed else None,
+            tuple(patches.edits(before, step.after)),
+            tuple([Effect(it.id, it.effect, _text(it.data)) for it in entry.opened]),
+            tuple(step.closed) if step.is_gone else entry.closed,
+            is_trouble(entry),
+            is_crash(entry),
+            entry.upgrade.withdrawn if entry.upgrade else (),
+        )
+
+
+def _text(data: Raw) -> str:
+    return patches.clipped(str(data, "utf-8", "replace"))

@@ -1,0 +1,1 @@
+"""`top` and `metrics`: how a log and its supervisor are doing now."""

@@ -1,1 +1,0 @@
-"""Pure folds over events."""

@@ -1,0 +1,89 @@
+"""Which instances a send or a reaction waits for.
+
+A Tell names its target in the log. What a reaction waits for is known only from calling it, so
+that takes its code.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from durafold import Machine, Reaction, Reader, State, Tell
+from durafold.core.codec import encode_effect, identity_of
+from durafold.core.machine import AnyMachine
+from durafold.runtime.commit.pending import pending_of
+from durafold_projections.why.causes import Named
+from durafold_projections.why.explanation import Awaited, Subject, Wait
+
+S = TypeVar("S", bound=State)
+
+_MOST_NAMED = 4
+
+
+class States(Protocol):
+    def state(self, machine: AnyMachine, key: str) -> Any: ...
+
+    def states(self, machine: AnyMachine) -> Mapping[str, Any]: ...
+
+
+class _Reader(Reader):
+    def __init__(self, subject: Subject, log: States) -> None:
+        super().__init__(subject.machine, subject.key)
+        self.read: dict[Awaited, None] = {}
+        self._log = log
+
+    def get(self, machine: Machine[S, Any, Any], key: str) -> S | None:
+        self.read[Awaited(machine.name, key)] = None
+        state: S | None = self._log.state(machine, key)
+        return state
+
+    def states(self, machine: Machine[S, Any, Any]) -> dict[str, S]:
+        self.read[Awaited(machine.name, None)] = None
+        return dict(self._log.states(machine))
+
+
+def follow(
+    wait: Wait,
+    effect: Named,
+    subject: Subject,
+    machine: AnyMachine | None,
+    state: Any,
+    reactions: Sequence[Reaction],
+    log: States,
+) -> Wait:
+    """The wait, with the instances that it is for."""
+    if effect.name == Tell.__stored_name__:
+        return replace(wait, instances=(Awaited(effect.data["machine"], effect.data["key"]),))
+    reader = _Reader(subject, log)
+    try:
+        if machine is None or (call := _call(effect, subject, machine, state, reactions)) is None:
+            return wait
+        if call(reader) is not None:
+            return replace(wait, text=f"{wait.text}, whose reaction has an answer to commit")
+    except Exception as error:  # Without its message, which may hold a secret.
+        return replace(wait, text=f"{wait.text}, whose reaction raises {type(error).__name__}")
+    # A function stops reading at what it lacks, so the last is the likeliest cause.
+    read = list(reversed(reader.read))
+    names = [f"any {it.machine}" if it.key is None else f"{it.machine} {it.key}" for it in read]
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED:,} more"]
+    text = f"{wait.text}, whose reaction waits for a change of {' or '.join(names) or 'nothing'}"
+    return replace(wait, text=text, instances=tuple(read[:_MOST_NAMED]))
+
+
+def _call(
+    effect: Named, subject: Subject, machine: AnyMachine, state: Any, reactions: Sequence[Reaction]
+) -> Callable[[Reader], object] | None:
+    serving = {
+        cls: it.function
+        for it in reactions
+        for cls in it._effects
+        if cls.__stored_name__ == effect.name and cls in machine.effects
+    }
+    for wanted in pending_of(machine, subject.key, state) if serving else ():
+        cls, data = type(wanted), encode_effect(wanted)
+        if cls in serving and identity_of(cls, data) == identity_of(cls, effect.json):
+            return functools.partial(serving[cls], wanted)
+    return None

@@ -1,0 +1,131 @@
+"""Words for the release machine."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import msgspec
+
+from durafold.supervisor.process.model import process
+from durafold.supervisor.process.rules import family
+from durafold.supervisor.release import view
+from durafold.supervisor.release.vocabulary import Failure, Releases
+from durafold_projections.history.stages import stage_of
+from durafold_projections.why.causes import Named
+from durafold_projections.why.explanation import Run, Subject
+from durafold_projections.why.teller import Case, Data, Phrase, Teller, hold_up
+from durafold_projections.why.tellers.process import exit_of, has_failed
+
+_STAGES = {"services": "services", "companions": "companions", "proxied": "proxied process"}
+_PHASES = {
+    "starting": "is being deployed",
+    "active": "is active",
+    "retiring": "is on its way out",
+    "draining": "is draining",
+    "stopped": "has stopped",
+}
+
+
+def _failed(it: Data) -> str:
+    failure = msgspec.convert(it["failure"], Failure)
+    return f"the deploy of {it['release']} failed: {view.summary(failure)}"
+
+
+class OfRelease(Teller):
+    """Speaks of one release, which is the subject's part."""
+
+    needs_owner = True
+    events: ClassVar[Mapping[str, Phrase]] = {
+        "RulesChanged": "the rules for draining and keeping were set",
+        "ConfigFolderUsed": "the config's folder, {path}, became the release",
+        "DeployBegun": "the deploy of {release} from {path} began",
+        "RollbackBegun": "the rollback to {release} began",
+        "StageBegun": lambda it: f"it was the turn of its {_STAGES[it['stage']]}",
+        "DeployFailed": _failed,
+        "ReleaseActivated": "{release} was ready, and became the active release",
+        "TrafficSwitched": "all new requests went to {release}",
+        "ReleaseStaffed": "its processes were to be restarted from now on, if they ended",
+        "SingletonsVacated": "the singletons of other releases were gone",
+        "ReleaseQuieted": "{release} began to drain",
+        "ReleaseDrained": lambda it: (
+            "its drain timed out" if it["timed_out"] else "it had no connection left"
+        ),
+        "ReleaseDismissed": "its processes were told to stop",
+        "ReleaseServicesDismissed": "its per-release services, if any, were told to stop",
+        "ReleaseStopped": "nothing of {release} was left running",
+        "ReleasePruned": "the record of {release} was pruned",
+        "OutputDiscarded": "the output of {release} was deleted",
+        "ReleasesHalted": "the supervisor was going down",
+        "ReleasesResumed": "the active release was to start again",
+    }
+    effects: ClassVar[Mapping[str, Phrase]] = {
+        "AwaitStage": lambda it: f"the {_STAGES[it['stage']]} of {it['release']} to be ready",
+        "Switch": "the proxy to send requests to {release}",
+        "Staff": "the processes of {release} to be declared",
+        "AwaitSingletons": "the singletons of other releases to be gone",
+        "Quieten": "{release} to be quieted",
+        "AwaitDrained": "the last connection to {release} to close",
+        "Dismiss": "the processes of {release} to be told to stop",
+        "AwaitClients": "the processes of {release} to stop, before its services do",
+        "AwaitStopped": "the last process of {release} to be gone",
+        "Discard": "the output of {release} to be deleted",
+    }
+    timers: ClassVar[Mapping[str, str]] = {
+        "EndDrain": "the drain's deadline",
+        "Prune": "the oldest record to expire",
+    }
+
+    def stage(self, state: Any, part: str | None) -> str:
+        assert self.machine is not None
+        return stage_of(self.machine, part=part)(state)
+
+    def concerns(self, named: Named, part: str) -> bool:
+        return named.data.get("release") == part
+
+    def awaits(self, effect: Named, part: str, state: Any) -> bool:
+        if effect.name == "Timer":
+            return bool(effect.data["at"] == state[part].drain_until)
+        return self.concerns(effect, part)
+
+    def title(self, subject: Subject) -> str:
+        return f"release {subject.part}" if subject.part else "the release machine"
+
+    def actor(self, subject: Subject, effect: Named) -> str:
+        id = effect.data.get("release")
+        return f"release {id}" if id else super().actor(subject, effect)
+
+    def summary(self, case: Case) -> str:
+        state: Releases = case.state
+        if (it := state.get(case.subject.part)) is None:
+            return f"has {state.active or 'none'} as the active one{hold_up(case)}"
+        phase = _PHASES.get(it.phase, "is stopping")
+        if it.failure:
+            rest = f". The active release is {state.active}" if state.active else ""
+            return f"failed to deploy: {view.summary(it.failure)}{rest}"
+        if it.phase in ("starting", "active"):
+            return phase + hold_up(case)
+        return f"{phase}: it was replaced, and {state.active} is active{hold_up(case)}"
+
+    def run(self, case: Case) -> Run | None:
+        it = case.state.get(case.subject.part)
+        failure: Failure | None = it and it.failure
+        if failure is None or failure.process is None or not failure.generation:
+            return None
+        exit = exit_of(failure.exit) if failure.exit else None
+        return Run(failure.process, failure.generation, exit=exit, probe=failure.probe)
+
+    def related(self, case: Case) -> Iterator[Subject]:
+        awaited, states = {it.effect for it in case.awaiting}, case.log.states(process)
+        crew = family.of_release(states, case.subject.part) if case.subject.part else {}
+        if "AwaitStage" in awaited:
+            started = case.state.rollout.services
+            crew |= {key: it for key, it in states.items() if family.split(key)[0] in started}
+            keys = [key for key, it in crew.items() if not family.is_met(it)]
+        elif "AwaitSingletons" in awaited:
+            others = (it for it in states.items() if it[0] not in crew)
+            keys = [key for key, it in others if it.run and it.policy.role == "singleton"]
+        elif case.subject.part == case.state.active:
+            keys = [key for key, it in crew.items() if has_failed(it)]
+        else:
+            stopping = awaited & {"AwaitClients", "AwaitStopped"}
+            keys = [key for key, it in crew.items() if stopping and family.is_leaving(it)]
+        return (Subject(process.name, key) for key in keys)

@@ -1,0 +1,72 @@
+from durafold import Timer, replace
+from durafold.supervisor.release import vocabulary as v
+from durafold.supervisor.release.model import is_superseded, release
+from durafold.testing import given
+
+INITIAL = (v.ConfigFolderUsed("/app", (), 0.0), v.ReleaseStaffed("initial"))
+
+
+def deploy(id, request=None, path=None, revision=None):
+    return v.Deploy(request or id, id, path or f"/{id}", revision, ())
+
+
+def begun(id):
+    return v.DeployBegun(id, f"/{id}", None, (), (), id, 0.0)
+
+
+def deployed(id):
+    return begun(id), v.ReleaseActivated(id), v.TrafficSwitched(id), v.ReleaseStaffed(id)
+
+
+def test_a_second_deploy_is_refused_until_the_first_has_switched():
+    given(release, *INITIAL, begun("v1")).when(deploy("v2")).then_refused("busy")
+    switching = (*INITIAL, begun("v1"), v.ReleaseActivated("v1"))
+    given(release, *switching).when(v.RollBack("r")).then_refused("busy")
+    second = replace(begun("v2"), superseded=("initial", "v1"))
+    given(release, *switching, v.TrafficSwitched("v1")).when(deploy("v2"), now=0).then(second)
+
+
+def test_a_request_that_is_sent_again_does_nothing_even_if_it_failed():
+    failed = v.DeployFailed("v1", v.Failure("exited"))
+    given(release, *INITIAL, begun("v1"), failed).when(deploy("v1")).then()
+    back = (v.RollbackBegun("initial", "r", 0.0), v.ReleaseActivated("initial"))
+    given(release, *INITIAL, *deployed("v1"), *back).when(v.RollBack("r")).then()
+
+
+def test_an_id_that_has_served_stays_with_its_folder_and_revision():
+    for other in (deploy("v1", "r", path="/else"), deploy("v1", "r", revision="abc")):
+        given(release, *deployed("v1")).when(other).then_refused("release_id_taken")
+
+
+def test_the_old_release_is_left_alone_until_the_traffic_has_switched():
+    ready = given(release, *INITIAL, begun("v1"), v.StageBegun("v1", "proxied"))
+    switching = ready.when(v.NoteStageReady("v1", "proxied")).then(v.ReleaseActivated("v1"))
+    switching.then_pending(v.Switch("v1"), v.Staff("v1", True))
+    switching.when(v.NoteQuieted("initial")).then()
+
+
+def test_the_drain_deadline_counts_from_the_switch_and_a_rollback_lifts_it():
+    quieted = given(release, *INITIAL, *deployed("v1")).when(v.NoteQuieted("initial"), now=5)
+    draining = quieted.then(v.ReleaseQuieted("initial", 65))
+    draining.then_pending(v.AwaitDrained("initial"), Timer(65, v.EndDrain("initial")))
+    back = draining.when(v.RollBack("r"), now=6).then(
+        v.RollbackBegun("initial", "r", 6, ("initial",))
+    )
+    back.then_pending(v.AwaitStage("initial", "services")).when(v.EndDrain("initial")).then()
+
+
+def test_the_configs_folder_is_a_release_only_until_the_first_deploy():
+    given(release, *INITIAL, *deployed("v1")).when(v.UseConfigFolder("/moved", ())).then()
+
+
+def test_a_pruned_id_that_is_deployed_again_keeps_its_output():
+    gone = (v.ReleaseStopped("v1", 0.0), v.ReleasePruned("v1"))
+    pruned = given(release, *deployed("v1"), *deployed("v2"), *gone).then_pending(v.Discard("v1"))
+    again = replace(begun("v1"), superseded=("v2",))
+    pruned.when(deploy("v1"), now=0).then(again).then_pending(v.AwaitStage("v1", "services"))
+
+
+def test_a_release_is_superseded_also_by_a_deploy_whose_event_does_not_say_so():
+    history = given(release, *deployed("v1"), *deployed("v2"))
+    back = history.when(v.RollBack("r"), now=0).then(v.RollbackBegun("v1", "r", 0, ("v1",)))
+    assert [is_superseded(back.state, it) for it in back.state.releases] == [False, True]

@@ -1,3 +1,0 @@
-from tests.system.boat.loopback import only_loopback, sim
-
-__all__ = ["only_loopback", "sim"]
