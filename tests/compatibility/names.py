@@ -16,7 +16,7 @@ import typing
 import durafold
 
 HANDED_OUT = {
-    *("Engine", "Context", "PendingEffect", "Receipt", "Record"),
+    *("Engine", "Context", "PendingEffect", "Receipt", "Record", "Snapshot"),
     *("BoxRecord", "Call", "ReadyBox", "Sandbox", "Lease"),
     *("Connection", "Entry", "Exit", "Result"),
     *("CleanupRow", "OwnerRow", "ProcessRow", "ReleaseRow", "Rows", "TimerRow"),

@@ -166,7 +166,7 @@ def test_reading_imports_no_trio_and_neither_it_nor_idling_writes(project):
 
 def test_the_owner_does_without_click():
     code = "import sys, durafold.supervisor.owner.__main__, durafold.supervisor.owner.serving\n"
-        "print(*sys.modules)"
+    code += "print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "trio" in modules and "click" not in modules
 

@@ -38,7 +38,8 @@ pytestmark = pytest.mark.thorough
 WORKER = """
 import asyncio, signal
 from durafold import Handler, aio
-from durafold.runtime import serving, view
+from durafold.runtime import view
+from durafold.runtime.commit import serving
 from tests.support.composed import *
 
 moment, left = sys.argv[2], int(sys.argv[3])

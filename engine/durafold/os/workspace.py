@@ -13,7 +13,6 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from durafold import Refused
 from durafold.os import files
 
 RESERVED = ".durafold-"
@@ -46,15 +45,6 @@ def meaning(error: OSError) -> tuple[str, str]:
     """A code and a reason, which names no path."""
     number = error.errno or errno.EIO
     return _MEANINGS.get(number, ("file_error", os.strerror(number)))
-
-
-@contextlib.contextmanager
-def explaining(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        code, reason = meaning(error)
-        raise Refused(code, f"{subject}: {reason}") from None
 
 
 def enter(parent: int, name: str) -> int:

@@ -179,7 +179,7 @@ def test_a_subdirectory_that_is_moved_out_in_mid_removal_leads_nowhere_else(tmp_
 
 def test_an_ordinary_user_removes_folders_without_permissions_or_is_told_why_not(tmp_path):
     code = """
-        from durafold.system.files import directories
+        from durafold.os import directories
         os.chdir(sys.argv[1])
         if os.getuid() == 0:
             os.chown(".", 65534, 65534)

@@ -265,7 +265,7 @@ def test_a_rename_that_could_not_be_confirmed_at_once_counts_as_written(site, mo
 DYING_WRITER = """
 import signal
 from durafold import jobs
-from durafold.system.files import workspace as disk
+from durafold.os import workspace as disk
 top, step, when = sys.argv[1:]
 real = getattr(disk, step)
 def die(*arguments):

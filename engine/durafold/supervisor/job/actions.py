@@ -12,7 +12,7 @@ import msgspec
 from durafold import Refused
 from durafold.os import workspace as disk
 from durafold.supervisor.job.job import Scope
-from durafold.supervisor.job.scopes import Place, Scopes
+from durafold.supervisor.job.scopes import Place, Scopes, explaining
 from durafold.supervisor.process.rules.family import JOB_PREFIX
 from durafold.supervisor.process.specs import Spec
 
@@ -47,7 +47,7 @@ def process_name(place: Place) -> str:
 def read(place: Place) -> Action:
     if not place.target:
         raise Refused("not_a_file", f"{place.key} is the scope's folder, not an action file")
-    with disk.explaining(place.key):
+    with explaining(place.key):
         return _parse(place, disk.read(place.root, place.path, MOST_BYTES).data)
 
 
@@ -63,7 +63,7 @@ def load(scopes: Scopes, scope: Scope, place: Place) -> Spec:
     program = scopes.place(scope, require_start(place, action), "executable_key")
     if not program.target:
         raise _bad(place, "its executable_key is the scope's folder, not a file in it")
-    with disk.explaining(f"the executable {program.key}"):
+    with explaining(f"the executable {program.key}"):
         if disk.look(program.root, program.path) is None:
             raise OSError(errno.ENOENT, program.key)
     return Spec(

@@ -31,7 +31,7 @@ from durafold.supervisor.job.model import (
     has_ended,
     workspace,
 )
-from durafold.supervisor.job.scopes import Place, Scopes
+from durafold.supervisor.job.scopes import Place, Scopes, explaining
 
 CAPABILITIES = tuple(it for it in jobs.CAPABILITIES if not it.startswith("process."))
 PATIENCE = 60.0
@@ -69,7 +69,7 @@ class Files:
         place = self._scopes.place(job.scope, job.target)
         result = Result(job.id, job.capability, place.target or ".", "done")
         await require_folder(job, place)
-        with disk.explaining(place.key):
+        with explaining(place.key):
             if job.capability == "files.list":
                 return await in_thread(_list, job, place, result)
             if not place.target:

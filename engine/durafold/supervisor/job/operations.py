@@ -9,7 +9,6 @@ import trio
 from msgspec.structs import replace
 
 from durafold import Engine, Error, Receipt, Refused, Send, VersionConflict
-from durafold.os import workspace as disk
 from durafold.os.processes import identity
 from durafold.supervisor.config.plan import MOST_PROCESSES
 from durafold.supervisor.job import actions
@@ -17,7 +16,7 @@ from durafold.supervisor.job.config import JobsConfig
 from durafold.supervisor.job.files import Files, recall, require_folder
 from durafold.supervisor.job.handlers import HANDLERS as HANDLERS
 from durafold.supervisor.job.job import Exit, Job, Result, check
-from durafold.supervisor.job.scopes import Place, Scopes
+from durafold.supervisor.job.scopes import Place, Scopes, explaining
 from durafold.supervisor.job.targets import Targets
 from durafold.supervisor.owner import up_down
 from durafold.supervisor.owner.model import KEEP_UP
@@ -70,7 +69,7 @@ class JobRunner:
         check(job, self._config.capabilities)
         run = self._process if job.capability.startswith("process.") else self._files.run
         try:
-            with disk.explaining("the data folder"):
+            with explaining("the data folder"):
                 result: dict[str, Any] = msgspec.to_builtins(await run(job, f"{cause}: {job.id}"))
             return result
         except Refused:

@@ -1,10 +1,12 @@
 """Which folder a scope is, and so where a path in it leads."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from durafold import Refused
+from durafold.os import workspace
 from durafold.supervisor.job.job import Scope, inside
 
 
@@ -58,3 +60,13 @@ def contains(outer: str, inner: str) -> bool:
 def _prefix(folder: str) -> str:
     """What the real path of everything in the folder starts with."""
     return os.path.join(os.path.realpath(folder), "")
+
+
+@contextlib.contextmanager
+def explaining(subject: str) -> Iterator[None]:
+    """Turns what the file system says into a refusal."""
+    try:
+        yield
+    except OSError as error:
+        code, reason = workspace.meaning(error)
+        raise Refused(code, f"{subject}: {reason}") from None
