@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from durafold import Engine
+from durafold import Engine, Handler, Reaction
 from durafold.supervisor.containment import wiring as containment
 from durafold.supervisor.guardian.link import GuardianLink
 from durafold.supervisor.instance import wiring as instances
@@ -36,7 +36,7 @@ class Wiring:
         self.probe_errors: dict[str, str | None] = {}
         answered = partial(release_traffic.answered, self.traffic)
         lifecycle = process_effects.handlers(children, errands, self.probe_errors, answered)
-        handlers = [
+        handlers: list[Handler | Reaction] = [
             *instances.parked_first(owner_effects.handlers(link)),
             *self.instances.handlers,
             *self.outputs.around(lifecycle),
@@ -47,7 +47,10 @@ class Wiring:
             *jobs.HANDLERS,
         ]
         # The owner may be killed any number of times, and most of these wait for a child's life.
-        self.handlers = [replace(it, interruptible=True) for it in handlers]
+        self.handlers = [
+            replace(handler, interruptible=True) if isinstance(handler, Handler) else handler
+            for handler in handlers
+        ]
 
     def begin(self, engine: Engine) -> None:
         """The engine is open, and this owner is about to take charge."""
