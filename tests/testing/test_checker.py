@@ -16,8 +16,8 @@ from durafold.testing import (
     World,
     check,
     explore,
+    made_up,
     simulate,
-    stateful,
 )
 from durafold.testing.scripts import perform, shorten
 from durafold.testing.simulation import run_simulation
@@ -94,16 +94,17 @@ def test_a_made_up_value_that_does_not_matter_gives_way_to_a_sample():
 
 
 def test_hypothesis_shrinks_only_for_so_long(failure, monkeypatch):
-    stages, stage = [], stateful._Stage
-    monkeypatch.setattr(stateful, "_Stage", lambda *it: stages.append(stage(*it)) or stages[-1])
-    monkeypatch.setattr(stateful, "_MOST_SHRINKING_STEPS", 25)
-    model = Model([volume], careful().world, invariants=[lambda scene: not scene.states(volume)])
-    threads = set(threading.enumerate())
-    assert len(failure(check, model).steps) == 2
-    assert len(stages) <= 3 and set(threading.enumerate()) <= threads
+    def small(scene):
+        return abs(scene.state(volume, "a").size) < 1000
+
+    runs, run = [], made_up.failure_of
+    monkeypatch.setattr(made_up, "failure_of", lambda *it: runs.append(it) or run(*it))
+    monkeypatch.setattr(made_up, "_MOST_SIMPLIFYING_RUNS", 3)
+    found = failure(check, Model([volume], careful().world, invariants=[small]), steps=3)
+    assert len(runs) == 3 and len(found.steps) == 2
 
 
-def test_check_reaches_a_fault_that_lies_a_dozen_commits_deep(failure, monkeypatch):
+def test_check_reaches_a_fault_that_lies_a_dozen_commits_deep(failure):
     def step(state, word, ctx):
         if word == "go" and state.phase:
             return None
@@ -120,7 +121,6 @@ def test_check_reaches_a_fault_that_lies_a_dozen_commits_deep(failure, monkeypat
         invariants=[lambda scene: scene.state(machine, "a").phase != "over"],
         settled=lambda scene: True,  # Or the end of every history would lead there.
     )
-    monkeypatch.setattr(stateful, "_MOST_SHRINKING_STEPS", 0)
     found = failure(check, model, histories=20)
     assert "Cell(phase='over', number=12" in str(found)
 

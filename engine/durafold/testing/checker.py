@@ -1,7 +1,6 @@
 """Runs the real engine through random histories of crashes, on a simulated disk and clock."""
 
 import importlib.util
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,12 +11,14 @@ from durafold.core.errors import UsageError
 from durafold.log.reading import Location
 from durafold.runtime.front_ends.arguments import check_count
 from durafold.testing.counterexample import Counterexample
+from durafold.testing.histories import Histories
 from durafold.testing.model import Model
-from durafold.testing.seeded import play_seed
 from durafold.testing.wishes import Wishes
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
+
+_STEPS_FOR_A_VALUE = 10
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,9 @@ def check(
     commands: "SearchStrategy[Any] | None" = None,
     save_to: Location | None = None,
 ) -> Checked:
-    """Let Hypothesis make up histories. Raises a shrunk `Counterexample`, saved within `save_to`.
+    """Play random histories, with commands that Hypothesis makes up.
 
+    Raises a shrunk `Counterexample`, saved within `save_to`.
     After `steps` steps faults stop, and the model must settle within `patience` more. `commands`
     is a strategy to use in place of the model's commands: it gives commands, or `Send`s.
     """
@@ -50,15 +52,19 @@ def check(
             "check needs Hypothesis: pip install 'durafold[testing]'. "
             "given, explore and simulate work without it"
         )
-    from durafold.testing.stateful import run_hypothesis
+    from durafold.testing import made_up
 
-    played = Counter[str]()
     wishes = Wishes(model) if commands is None else Wishes(Model(model.machines, commands=()))
+    strategy = made_up.commits(model, wishes.classes, commands)
+    drawn = made_up.draw(strategy, histories * steps // _STEPS_FOR_A_VALUE + 20, seed)
+    driver = Histories(model, wishes, steps, patience, drawn, 0.5 if commands is None else 1.0)
     try:
-        done = run_hypothesis(model, wishes, commands, histories, steps, seed, patience, played)
+        for number in range(histories):
+            driver.play(seed * histories + number, calm=number < histories // 2)
     except Counterexample as found:
-        raise _saved(found, save_to) from found.__cause__
-    return Checked(done, dict(played))
+        simplest = made_up.simplify(driver, strategy, found)
+        raise _saved(simplest, save_to) from simplest.__cause__
+    return Checked(histories, dict(driver.played))
 
 
 def simulate(
@@ -72,19 +78,19 @@ def simulate(
 ) -> Checked:
     """The rules and checks of `check`, played from the seeds `seed`, `seed + 1` and so on.
 
-    It is quicker and needs no Hypothesis, but makes up commands only from the explorer's samples.
+    It needs no Hypothesis, and so makes up commands only from the explorer's samples.
     """
     __tracebackhide__ = True
     _check_arguments(model, histories, steps, seed, patience)
-    played, wishes = Counter[str](), Wishes(model)
+    driver = Histories(model, Wishes(model), steps, patience)
     for its_seed in range(seed, seed + histories):
         try:
-            play_seed(model, wishes, its_seed, steps, patience, played)
+            driver.play(its_seed)
         except Counterexample as found:
             again = f"simulate(model, seed={its_seed}, histories=1, steps={steps})"
             found.add_note(f"\n  To see it again: {again}")
             raise _saved(found, save_to) from found.__cause__
-    return Checked(histories, dict(played))
+    return Checked(histories, dict(driver.played))
 
 
 def _check_arguments(model: Model, histories: int, steps: int, seed: int, patience: int) -> None:

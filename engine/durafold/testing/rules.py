@@ -1,4 +1,4 @@
-"""The steps that a history is made of. Hypothesis and the seeded driver choose among the same.
+"""The steps that a history is made of.
 
 Each takes small numbers and reads them modulo what is on offer, so any list of steps can be played.
 """
@@ -382,13 +382,11 @@ _CALM = {
 """With every rule in play, one step in twenty runs an effect, and a machine never gets far."""
 
 
-def weights(sim: Simulation, calm: bool) -> dict[str, int]:
-    """Of the rules that are possible now. A calm history has a sound disk, and few crashes."""
+def calm_weights(sim: Simulation) -> dict[str, int]:
+    """A calm history has a sound disk, and few crashes."""
     rules = rules_for(sim.model)
-    wanted = {name: rule.weight for name, rule in rules.items()}
-    if calm:
-        deploying = (*_UPGRADE_RULES, "send", "compact") if sim.model._has_upgrade else ()
-        wanted = _CALM | {name: wanted[name] for name in deploying}
-    if calm and not sim.runs() and next_due(sim) is not None:
+    deploying = (*_UPGRADE_RULES, "send", "compact") if sim.model._has_upgrade else ()
+    wanted = _CALM | {name: rules[name].weight for name in deploying}
+    if not sim.runs() and next_due(sim) is not None:
         wanted["advance_time"] = wanted["run_effect"]  # Only time can move the machine on.
-    return {name: weight for name, weight in wanted.items() if rules[name].possible(sim)}
+    return wanted

@@ -38,25 +38,33 @@ async def perform(wishes: Wishes, script: list[Line], patience: int, sim: Simula
     await settle(sim, patience)
 
 
+def failure_of(
+    model: Model, wishes: Wishes, script: list[Line], patience: int
+) -> Counterexample | None:
+    try:
+        run_simulation(model, partial(perform, wishes, script, patience), TIGHT in script)
+    except Counterexample as found:
+        return found
+    return None
+
+
 def shorten(
     model: Model, wishes: Wishes, script: list[Line], patience: int, found: Counterexample
 ) -> Counterexample:
-    """Leaves out one line after another, for as long as something still goes wrong."""
+    """Takes one line after another out of `script`, for as long as something still goes wrong."""
     runs = 0
 
     def still_fails(simpler: list[Line]) -> bool:
-        nonlocal script, found, runs
-        if (runs := runs + 1) <= _MOST_SHRINKING_RUNS:
-            try:
-                run_simulation(model, partial(perform, wishes, simpler, patience), TIGHT in simpler)
-            except Counterexample as again:
-                script, found = simpler, again
-                return True
-        return False
+        nonlocal found, runs
+        if (runs := runs + 1) > _MOST_SHRINKING_RUNS:
+            return False
+        if (again := failure_of(model, wishes, simpler, patience)) is not None:
+            script[:], found = simpler, again
+        return again is not None
 
     before = None
     while script != before:
-        before = script
+        before = list(script)
         for place in reversed(range(len(script))):
             still_fails(script[:place] + script[place + 1 :])
         for place, line in enumerate(script):

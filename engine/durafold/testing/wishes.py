@@ -27,7 +27,7 @@ class Wishes:
             if not is_function(wish)
             for sends in model._expand(wish)
         ]
-        self.classes = [wish for wish in model._wishes if isinstance(wish, type)]
+        self.classes: list[type] = [wish for wish in model._wishes if isinstance(wish, type)]
         """Those whose fields are made up."""
 
     def at(self, scene: Scene[Any]) -> list[Commit]:
