@@ -6,11 +6,11 @@ from durafold import LogMissing, PendingEffect
 from durafold.kits.cleanup.model import Scope, cleanup
 from durafold.os.processes import identity
 from durafold.reading import read
-from durafold.supervisor.containment.model import scope_of, why_blocked
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.instance import replication
 from durafold.supervisor.instance.model import instance, phase
-from durafold.supervisor.instance.state import APP_PREFIX, LITESTREAM_PREFIX, Failure, Instance
+from durafold.supervisor.instance.reactions import stuck
+from durafold.supervisor.instance.state import APP_PREFIX, Failure, Instance
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.state import Process
 
@@ -49,15 +49,6 @@ def describe(
             if state.setup or state.stint or state.move or state.expected
         ]
     }
-
-
-def stuck(host: str, scopes: Mapping[str, Scope]) -> Failure | None:
-    """A cgroup that has failed to close holds up every step: something in it may be writing."""
-    for key in (APP_PREFIX + host, LITESTREAM_PREFIX + host):
-        scope = scopes.get(scope_of(key))
-        if scope and any(it.failures for it in scope.leases) and (why := why_blocked(scope)):
-            return Failure("cleanup_pending", f"{key}: {why}")
-    return None
 
 
 def _pid(app: Process | None, realm: str) -> int | None:

@@ -11,6 +11,7 @@ from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.instance import status as instance_status
 from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.model import instance
+from durafold.supervisor.instance.reactions import stuck as stuck_in
 from durafold.supervisor.instance.state import APP_PREFIX, LITESTREAM_PREFIX, Instance
 from durafold.supervisor.owner.model import KEY, KeepUp, owner
 from durafold.supervisor.process.model import process
@@ -48,10 +49,8 @@ class Subject:
         async def give_up_at(key: str) -> None:
             nonlocal stuck
             name = scope_of(key)
-            scope = await engine.wait(
-                cleanup, name, lambda it: instance_status.stuck(host, {name: it})
-            )
-            stuck = instance_status.stuck(host, {name: scope})
+            scope = await engine.wait(cleanup, name, lambda it: stuck_in(host, {name: it}))
+            stuck = stuck_in(host, {name: scope})
             nursery.cancel_scope.cancel()
 
         try:
