@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 
@@ -19,6 +19,9 @@ UNREADABLE = "unreadable"
 _KEY = f"{layout.SPECS}/key"
 _KEY_BYTES = 32
 _OUR_FILE = re.compile(r"[0-9a-f]{24}\.json(\.draft)?")  # The data folder may be the user's own.
+
+_uncommitted: dict[object, set[str]] = {}
+"""For each open `until_committed` block, the digests that have been stored since it began."""
 
 
 class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -57,7 +60,20 @@ def store(specs: Iterable[Spec]) -> list[str]:
         digests.append(digest_of(spec, key))
         if load(digests[-1]) != spec:
             files.write_file(_path(digests[-1]), _encode(spec), durable=True)
+    for stored in _uncommitted.values():
+        stored.update(digests)
     return digests
+
+
+@contextlib.contextmanager
+def until_committed() -> Iterator[None]:
+    """Wraps `store` and the commit that names its digests, so that no sweep comes between them."""
+    block = object()
+    _uncommitted[block] = set()
+    try:
+        yield
+    finally:
+        del _uncommitted[block]
 
 
 def digest_of(value: msgspec.Struct, key: bytes) -> str:
@@ -92,6 +108,7 @@ def load(digest: str) -> Spec | None:
 
 def keep_only(digests: Collection[str | None]) -> None:
     """A secret that has left the config should not stay on disk."""
+    digests = set(digests).union(*_uncommitted.values())
     with contextlib.suppress(OSError):
         for name in os.listdir(layout.SPECS):
             if _OUR_FILE.fullmatch(name) and name.removesuffix(".json") not in digests:
