@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from durafold.core.errors import DiskFull, StorageError
+from durafold.log.file.headroom import Headroom
 from durafold.log.table.database import Database
 
 
@@ -39,10 +40,12 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Disk:
+    headroom: Headroom | None = None
+
     def is_short_of_room(self) -> bool:
-        """While it is, the log goes on in its last segment. For a program that has allocated room
-        past that segment's end, which sealing it would give up."""
-        return False
+        """While it is, the log goes on in its last segment: sealing that would give up the
+        headroom."""
+        return self.headroom is not None and self.headroom.is_disk_full()
 
     def open(self, path: str, flags: int) -> int:
         # O_NONBLOCK, or a FIFO in place of one of our files would make this wait forever.
@@ -68,6 +71,8 @@ class Disk:
 
     def truncate(self, fd: int, size: int) -> None:
         os.ftruncate(fd, size)
+        if self.headroom is not None:  # Truncating gives it up.
+            self.headroom.allocate()
 
     def begin_sync(self, fd: int, offset: int, size: int) -> None:
         """A hint that sets the disk going. It promises nothing: `sync` does, and reports errors."""

@@ -11,6 +11,7 @@ from durafold.core.messages import PendingEffect, Receipt, Record, Send
 from durafold.core.queries import Page
 from durafold.core.reactions import Answer, Reader
 from durafold.core.values import Command, State
+from durafold.log.file.headroom import Headroom
 from durafold.log.reading import Location
 from durafold.runtime.commit.request import Request
 from durafold.runtime.effects.handlers import Deliver
@@ -283,6 +284,8 @@ async def open_engine(
     close_timeout: float = CLOSE_TIMEOUT,
     rollback_after: float = ROLLBACK_AFTER,
     cache_bytes: int = CACHE_BYTES,
+    strict: bool = False,
+    headroom: Headroom | None = None,
 ) -> AsyncIterator[Engine]:
     """`durafold.open_engine` for asyncio."""
     loop = asyncio.get_running_loop()
@@ -295,6 +298,8 @@ async def open_engine(
         close_timeout,
         rollback_after,
         cache_bytes,
+        strict,
+        headroom,
         front_end="asyncio",
     )
     options.spawners["asyncio"] = functools.partial(_spawn_task, loop)

@@ -12,6 +12,7 @@ from durafold.core.messages import PendingEffect, Receipt, Record, Send
 from durafold.core.queries import Page
 from durafold.core.reactions import Answer, Reader
 from durafold.core.values import Command, State
+from durafold.log.file.headroom import Headroom
 from durafold.log.reading import Location
 from durafold.runtime.bell import Bell
 from durafold.runtime.feed import Feed
@@ -210,6 +211,8 @@ async def open_engine(
     close_timeout: float = CLOSE_TIMEOUT,
     rollback_after: float = ROLLBACK_AFTER,
     cache_bytes: int = CACHE_BYTES,
+    strict: bool = False,
+    headroom: Headroom | None = None,
 ) -> AsyncIterator[Engine]:
     """Open the log in a folder or at a postgresql:// URL, or create it, and run what is pending.
 
@@ -217,13 +220,15 @@ async def open_engine(
     `history_limit`, old events are compacted away to keep the log within that many bytes. Closing
     gives the handlers that are running `close_timeout` seconds, and commits their results. This
     code takes over the work of newer code once that has been gone for `rollback_after` seconds.
-    Instances that are not in use are kept in memory up to about `cache_bytes`.
+    Instances that are not in use are kept in memory up to about `cache_bytes`. With `strict`, an
+    event that this code can't read raises, where it would otherwise strand its instance. `headroom`
+    keeps disk space for commits.
     """
     if not trio.lowlevel.in_trio_task():
         raise UsageError(
             "durafold.open_engine is for trio programs: under asyncio, use durafold.aio.open_engine"
         )
     limits = (lock_timeout, history_limit, close_timeout, rollback_after, cache_bytes)
-    options = Options(location, machines, handlers, *limits)
+    options = Options(location, machines, handlers, *limits, strict, headroom)
     async with open_with(options) as engine:
         yield engine

@@ -16,8 +16,10 @@ from durafold.core.values import Command, State
 from durafold.log.instances import Instance, describe
 from durafold.log.table.cache import Cache
 from durafold.runtime.commit.batch import Batch, Name
+from durafold.runtime.commit.meter import BOUNDS
 from durafold.runtime.commit.reading import read_and_send
 from durafold.runtime.commit.request import Request
+from durafold.runtime.commit.stats import CommitStats
 from durafold.runtime.effects.acting import ACTING
 from durafold.runtime.effects.claims import Held
 from durafold.runtime.effects.hold_ups import complaint, holder_of
@@ -131,6 +133,12 @@ class Front:
     def log_id(self) -> str:
         """A UUID that the log got when it was created. A copy of the log has the same one."""
         return self._ledger.store.identity()
+
+    def commit_stats(self) -> CommitStats:
+        """How many commits this engine has made, and how long the store took for them."""
+        meter = self._ledger.meter
+        with self._view.lock:
+            return CommitStats(meter.commits, meter.seconds, BOUNDS, tuple(meter.buckets))
 
     def _reason(self) -> Error:
         assert self._view.ended is not None

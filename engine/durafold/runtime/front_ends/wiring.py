@@ -12,6 +12,9 @@ from durafold.core.errors import DiskFull, EngineClosed, Error, StorageError, Us
 from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.reactions import Reaction
+from durafold.log.file.disk import Disk
+from durafold.log.file.folder import Folder
+from durafold.log.file.headroom import Headroom
 from durafold.log.fold import Fold
 from durafold.log.location import Location, find
 from durafold.log.reading import store_at
@@ -62,7 +65,7 @@ Handlers = Iterable[Handler | Reaction | Callable[..., Any]]
 class Options:
     """The arguments of `open_engine`, checked before anything is created.
 
-    A `guest` records no revision. Without `strands`, an event that can't be read stops the engine.
+    A `guest` records no revision.
     """
 
     def __init__(
@@ -75,13 +78,14 @@ class Options:
         close_timeout: float = CLOSE_TIMEOUT,
         rollback_after: float = ROLLBACK_AFTER,
         cache_bytes: int = CACHE_BYTES,
+        strict: bool = False,
+        headroom: Headroom | None = None,
         *,
         front_end: Style = "trio",
         host: Host | None = None,
         run_effects: bool = True,
         every_effect: bool = False,
         guest: bool = False,
-        strands: bool = True,
     ) -> None:
         if (
             isinstance(machines, Machine)
@@ -91,6 +95,9 @@ class Options:
             raise UsageError("open_engine takes a list of machines and a list of handlers")
         self.host = host or Host()
         self.place = find(location, self.host.disk)
+        self.headroom = headroom
+        if headroom is not None:
+            self.place = _with_headroom(location, headroom)
         self.neighbours = Neighbours(self.place)
         self.machines = list(dict.fromkeys(machines))
         Fold(self.machines)
@@ -105,7 +112,7 @@ class Options:
         self.rollback_after = check_seconds("rollback_after", rollback_after)
         if self.rollback_after > LONGEST_ABSENCE:
             raise UsageError(f"rollback_after may be at most {LONGEST_ABSENCE:g} seconds")
-        self.guest, self.strands = guest, strands
+        self.guest, self.strands = guest, not strict
         if history_limit is not None:
             check_count("history_limit", history_limit, SMALLEST_HISTORY)
         self.history_limit = history_limit
@@ -114,6 +121,18 @@ class Options:
         self.front_end = front_end
         self.every_effect = every_effect
         self.spawners: dict[Style, Spawn] = {"blocking": spawn_thread}
+
+
+def _with_headroom(location: Location, headroom: Headroom) -> Folder:
+    if not isinstance(headroom, Headroom):
+        raise UsageError("headroom must be a durafold.toolkit.Headroom")
+    check_count("a Headroom's size", headroom.size)
+    disk = Disk()
+    disk.headroom = headroom
+    if not isinstance(folder := find(location, disk), Folder):
+        raise UsageError("headroom is for a log in a folder, not for one in PostgreSQL")
+    headroom._last_file = lambda: folder.path(max(folder.numbers()))
+    return folder
 
 
 class Runtime:
@@ -248,6 +267,8 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
                     with trio.move_on_after(min(options.lock_timeout, _RECORDING_SECONDS)):
                         await runtime.record_revisions()
                     ledger.check_open()
+                if options.headroom is not None:
+                    options.headroom.allocate()
                 services.insert(0, _Service(nursery, runtime.work))
                 yield runtime
             except BaseException as error:

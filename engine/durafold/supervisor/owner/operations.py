@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NoReturn
 
+import msgspec
 import trio
 
 from durafold import Engine, Send
@@ -15,7 +16,6 @@ from durafold.supervisor.instance import replication, requests
 from durafold.supervisor.instance import wiring as instances
 from durafold.supervisor.instance.model import instance
 from durafold.supervisor.job import operations as jobs
-from durafold.supervisor.owner import metering
 from durafold.supervisor.owner.model import KEEP_UP, KEY, ShutDown, owner
 from durafold.supervisor.owner.wiring import Wiring
 from durafold.supervisor.process import operations as processes
@@ -74,7 +74,7 @@ class Operations:
             case DeployRequest() | RollbackRequest():
                 return await self._releases.perform(request, cause)
             case r.MeterRequest():
-                return metering.read(engine)
+                return msgspec.structs.asdict(engine.commit_stats())
             case r.PreflightRequest():
                 return containment.preflight(engine, settings, request.name)
             case _:

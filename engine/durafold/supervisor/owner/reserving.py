@@ -1,17 +1,13 @@
 """Keeps the room that `stop` and `down` need on a full disk."""
 
 import contextlib
-import ctypes
-import errno
 import os
 from collections.abc import Iterator
 
 import trio
 
 from durafold import DiskFull, Engine
-from durafold.log.file.disk import Disk
-from durafold.log.file.folder import Folder
-from durafold.runtime.host import Host
+from durafold.log.file.headroom import Headroom
 from durafold.supervisor import layout
 from durafold.supervisor.guardian import reserve
 from durafold.supervisor.owner.model import KEY, owner
@@ -23,47 +19,16 @@ _MIB = 1 << 20
 _BYTES_PER_PROCESS = 12 << 10
 """The events of a stop take 4 KiB, and 6 with hooks and descendants. The room is renewed only when
 a quarter of it is gone."""
-_FALLOC_FL_KEEP_SIZE = 1
 _PAUSE = 1.0
 
 
-class _Disk(Disk):
-    def __init__(self) -> None:
-        self.room = 0
-        """What is to be kept past the end of the log's last file."""
-        self._log = Folder(Disk(), ".")
-        self._can_allocate = True
+class LogHeadroom(Headroom):
+    def has_room(self, size: int) -> bool:
+        return reserve.has_room(layout.RUN, size)
 
-    def truncate(self, fd: int, size: int) -> None:
-        """That gives up the room, as when a file is sealed and the next begun."""
-        super().truncate(fd, size)
-        if self.room:
-            self.allocate_ahead(self.room)
-
-    def is_short_of_room(self) -> bool:
+    def is_disk_full(self) -> bool:
         """What the reserve has just let go of does not count: it may be gone in a moment."""
-        return reserve.is_spent() or (
-            os.path.isdir(layout.RUN) and not reserve.has_room(layout.RUN)
-        )
-
-    def allocate_ahead(self, size: int) -> None:
-        """The file's size and content stay as they are. Not every file system can do it."""
-        with contextlib.suppress(OSError, ValueError):
-            file = os.open(self._log.path(max(self._log.numbers())), os.O_WRONLY)
-            try:
-                found = os.fstat(file)
-                lacking = found.st_size + size - found.st_blocks * 512
-                worth_it = self._can_allocate and lacking > size // 4
-                if worth_it and reserve.has_room(layout.RUN, lacking):
-                    self._can_allocate = _fallocate(file, found.st_size, size) != errno.EOPNOTSUPP
-            finally:
-                os.close(file)
-
-
-class ReservingHost(Host):
-    """Its log stays in its last file while the disk is full, since that file has the room."""
-
-    disk: _Disk = _Disk()
+        return reserve.is_spent() or _is_full()
 
 
 class Reserve:
@@ -73,15 +38,17 @@ class Reserve:
     What is allocated to the log can't, but it serves no other file, and no later one of the log.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, headroom: Headroom) -> None:
         self._engine = engine
-        self._disk = ReservingHost.disk
+        self._headroom = headroom
+        self._counted = (-1, 0)
+        """A `seq`, and the number of processes at it."""
         self._stops = 0
 
     @contextlib.contextmanager
     def serving(self, command: object) -> Iterator[None]:
         """Wraps the handling of a request, whose tag is `command`."""
-        if command == "restart" and os.path.isdir(layout.RUN) and not reserve.has_room(layout.RUN):
+        if command == "restart" and _is_full():
             raise DiskFull(
                 "the disk is full, so it could be stopped but not started again. Nothing was done: "
                 "free some space and try again"
@@ -94,21 +61,21 @@ class Reserve:
         finally:
             self._stops -= is_stop
         if command in _STARTS:  # Before the answer, since the disk may be full a moment later.
-            self._disk.room = self._need()
-            self._disk.allocate_ahead(self._disk.room)
+            self._headroom.size = self._need()
+            self._headroom.allocate()
 
     async def keep(self) -> None:
         try:
             while True:
-                need = self._disk.room = self._need()
+                need = self._headroom.size = self._need()
                 if self._is_needed() and not reserve.has_room(layout.RUN, 4 * need):
                     self._make_room()
                 else:
-                    self._disk.allocate_ahead(need)
+                    self._headroom.allocate()
                     reserve.fill(4 * need)
                 await trio.sleep(_PAUSE)
         finally:
-            self._disk.room = 0
+            self._headroom.size = 0
             if self._engine.state(owner, KEY).phase == "down":
                 reserve.release()
 
@@ -118,16 +85,14 @@ class Reserve:
 
     def _need(self) -> int:
         """For stopping every process, in whole MiB."""
-        return _MIB * (1 + len(self._engine.states(process)) * _BYTES_PER_PROCESS // _MIB)
+        if (seq := self._engine.seq) != self._counted[0]:
+            self._counted = seq, len(self._engine.states(process))
+        return _MIB * (1 + self._counted[1] * _BYTES_PER_PROCESS // _MIB)
 
     def _make_room(self) -> None:
         reserve.make_room()
-        self._disk.allocate_ahead(self._need() // 2)
+        self._headroom.allocate(self._need() // 2)
 
 
-def _fallocate(file: int, offset: int, size: int) -> int:
-    """The error's number, or 0."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    function = getattr(libc, "fallocate64", None) or libc.fallocate  # musl has only the second.
-    failed = function(file, _FALLOC_FL_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))
-    return ctypes.get_errno() if failed else 0
+def _is_full() -> bool:
+    return os.path.isdir(layout.RUN) and not reserve.has_room(layout.RUN)

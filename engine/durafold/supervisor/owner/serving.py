@@ -6,10 +6,8 @@ from typing import Any
 import msgspec
 import trio
 
-from durafold import Engine, Refused
+from durafold import Engine, Refused, open_engine
 from durafold.os.processes import identity
-from durafold.runtime.front_ends.engine import open_with
-from durafold.runtime.front_ends.wiring import Options
 from durafold.supervisor import layout, presence
 from durafold.supervisor.builtin import MACHINES
 from durafold.supervisor.control import server as control
@@ -21,7 +19,7 @@ from durafold.supervisor.owner import inheriting, launching, model, pruning, rep
 from durafold.supervisor.owner.launching import Orders
 from durafold.supervisor.owner.model import KEY, owner
 from durafold.supervisor.owner.operations import Operations
-from durafold.supervisor.owner.reserving import Reserve, ReservingHost
+from durafold.supervisor.owner.reserving import LogHeadroom, Reserve
 from durafold.supervisor.owner.succession import Inheritance, succeed
 from durafold.supervisor.owner.wiring import Wiring
 from durafold.supervisor.process.model import process
@@ -45,18 +43,19 @@ async def run(orders: Orders, first: dict[str, Any] | None, inheritance: Inherit
     async with trio.open_nursery() as nursery:
         link = GuardianLink(nursery, launching.owner_argv(orders))
         wiring = Wiring(nursery, link, orders)
-        options = Options(
+        headroom = LogHeadroom()
+        async with open_engine(
             data_dir,
             MACHINES,
-            wiring.handlers,
-            host=ReservingHost(),
+            handlers=wiring.handlers,
             history_limit=settings.history_limit,
             rollback_after=0,  # Whoever had the owner's lock before is dead.
-            strands=False,  # A process that it could not read would be taken for one that is gone.
-        )
-        async with open_with(options) as engine:
+            strict=True,  # A process that it could not read would be taken for one that is gone.
+            headroom=headroom,
+        ) as engine:
             wiring.begin(engine)
-            await _Tenure(engine, link, wiring, orders, data_dir).run(first, inheritance)
+            reserve = Reserve(engine, headroom)
+            await _Tenure(engine, link, wiring, reserve, orders, data_dir).run(first, inheritance)
         nursery.cancel_scope.cancel()
 
 
@@ -66,6 +65,7 @@ class _Tenure:
         engine: Engine,
         link: GuardianLink,
         wiring: Wiring,
+        reserve: Reserve,
         orders: Orders,
         data_dir: str,
     ) -> None:
@@ -76,7 +76,7 @@ class _Tenure:
         self._authority = launching.authority_of(orders.settings)
         self._data_dir = data_dir
         self._operations = Operations(engine, wiring)
-        self._reserve = Reserve(engine)
+        self._reserve = reserve
         self._over = trio.Event()
 
     async def run(self, first: dict[str, Any] | None, inheritance: Inheritance) -> None:
