@@ -8,9 +8,9 @@ import itertools
 from unittest import mock
 
 from durafold import Context
+from durafold.supervisor.words import words_for
 from durafold.testing import survey
 from durafold.testing.canonical import simulated_id
-from durafold_projections.graph.examples import EXAMPLES
 from durafold_projections.history.stages import stage_of
 
 
@@ -18,9 +18,8 @@ class _Paths(survey._Survey):
     """Remembers the shortest way that it has seen to each type of event."""
 
     def __init__(self, machine):
-        part = "one" if machine.name == "release" else None
-        known = EXAMPLES.get(machine, lambda state: ())
-        super().__init__(machine, stage_of(machine, (), part), known)
+        words = words_for(machine)
+        super().__init__(machine, stage_of(machine, (), words.example_part), words.examples)
         self.to_event, self._to_state, self._last = {}, {}, ((), ())
 
     def _follow(self, place, command, events, ctx):

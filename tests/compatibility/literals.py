@@ -13,8 +13,8 @@ _NAMES_A_CODE = re.compile(r"(\w*_)?codes?|_MEANINGS", re.IGNORECASE)
 _VARIABLE = re.compile(
     r'"((?:DURAFOLD|BOAT|LITESTREAM|AWS)_[A-Z_]+|PORT|NO_COLOR|NOTIFY_SOCKET)(?:"|(?<=_)\{)'
 )
-_NOT_OURS = ("boat/service.py", "boat/faults.py", "graph/examples.py")
-"""The simulator's codes are those of Boat, and those of example commands are made up."""
+_NOT_OURS = ("boat/service.py", "boat/faults.py")
+"""The simulator's codes are those of Boat."""
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _WANTED = (ast.Assign, ast.AnnAssign, ast.Call, ast.ClassDef, *_FUNCTIONS)
 

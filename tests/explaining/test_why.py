@@ -14,11 +14,11 @@ import pytest
 from durafold import AttemptFailed, Engine, Handler, Refused, Retry, Send, cleanup
 from durafold.log.fold import Fold
 from durafold.log.reading import open_source
+from durafold.supervisor.words import WORDS
+from durafold.words.base import Subject
 from durafold_projections.text.progress import Progress
 from durafold_projections.why.causes import Moment
 from durafold_projections.why.explaining import Inquiry
-from durafold_projections.why.explanation import Subject
-from durafold_projections.why.tellers.choice import TELLERS
 from tests.explaining import support
 from tests.explaining.support import (
     APP,
@@ -116,6 +116,11 @@ def test_the_owner_is_explained_with_its_crash():
     it = explained(SHOP, "owner")
     [crash] = [line["text"] for line in it["chain"] if line["failure"]]
     assert crash.startswith("brought back by a survivor: the owner, pid ")
+
+
+def test_a_proxy_is_explained_before_its_process_is_declared():
+    it = explained(SHOP.parents[1] / "data/0.1.0/every-event/data", "proxy", "to-ProxyDrained")
+    assert it["state"] == "starting" and it["related"] == []
 
 
 def test_a_users_machine_is_explained_down_to_its_next_attempt(data):
@@ -275,11 +280,11 @@ def test_text_from_the_log_cannot_drive_a_terminal_and_colour_obeys_no_color(dat
     assert contents(data) == before
 
 
-@pytest.mark.parametrize("machine", TELLERS, ids=lambda it: it.name)
+@pytest.mark.parametrize("machine", WORDS, ids=lambda it: it.name)
 def test_the_words_for_a_built_in_machine_fit_its_events_and_effects(machine):
-    teller = TELLERS[machine]
-    assert set(teller.timers) <= {it.__stored_name__ for it in machine.commands}
-    for phrases, classes in ((teller.events, machine.events), (teller.effects, machine.effects)):
+    words = WORDS[machine]
+    assert set(words.timers) <= {it.__stored_name__ for it in machine.commands}
+    for phrases, classes in ((words.events, machine.events), (words.effects, machine.effects)):
         fields = {it.__stored_name__: it.__struct_fields__ for it in classes}
         assert set(phrases) <= set(fields)
         for name, phrase in phrases.items():

@@ -8,6 +8,7 @@ import trio
 from durafold import Error, Refused, UsageError
 from durafold.core import notices
 from durafold.core.machine import AnyMachine
+from durafold.log.instances import Instance
 from durafold.log.location import is_url
 from durafold.log.reading import open_source
 from durafold.log.store import Source
@@ -16,12 +17,12 @@ from durafold.runtime.commit.request import Request
 from durafold.runtime.erasing import erase_one, saying_what_is_gone
 from durafold.runtime.front_ends.arguments import check_name
 from durafold.runtime.front_ends.wiring import Options, running
+from durafold.supervisor.words import WORDS
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.machines import unknown_machine
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.history.built_in import built_in_of
 from durafold_projections.history.events_text import to_json
-from durafold_projections.history.in_use import why_kept
 from durafold_projections.history.selecting import select
 from durafold_projections.history.stored import machine_names, microseconds
 from durafold_projections.text.terminal import plain
@@ -104,7 +105,7 @@ async def _erase(
             raise NextBatch
         if (instance := batch.stored(name)) is None:
             return ""
-        if code is not None and (why := why_kept(code, instance)):
+        if code is not None and (why := _why_kept(code, instance)):
             raise Refused("in_use", f"{name[0]} {name[1]!r} can't be erased, even by force: {why}")
         owed = ", ".join(sorted({it.effect for it in (instance.owed or {}).values()}))
         if owed and not force:
@@ -136,6 +137,14 @@ async def _erase(
         if names and not erased and failure is None:  # Their only commits may have been torn.
             upkeep.drop_copies()
     return erased, failure
+
+
+def _why_kept(machine: AnyMachine, instance: Instance) -> str | None:
+    """Of a built-in machine. None if it may go."""
+    if instance.fault is not None:
+        return "this durafold can't read it, so it may be in use"
+    owing = "its effects have yet to end" if instance.owed else None
+    return WORDS[machine].in_use(instance.state) or owing
 
 
 def _was_erased(source: Source, machine: str, key: str) -> bool:

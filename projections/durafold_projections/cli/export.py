@@ -12,11 +12,11 @@ from durafold.log.location import shown
 from durafold.log.reading import open_source, open_store
 from durafold.log.store import Source
 from durafold.log.transfer import Export, Header, Import
+from durafold.words.amounts import counted
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.files import is_stream, writing
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.history.events_text import to_json
-from durafold_projections.text.counting import counted
 from durafold_projections.text.progress import Progress
 from durafold_projections.text.terminal import plain
 

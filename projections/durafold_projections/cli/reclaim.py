@@ -29,11 +29,11 @@ from durafold.log.location import is_url
 from durafold.log.reading import open_source
 from durafold.runtime.front_ends.engine import open_with
 from durafold.runtime.front_ends.wiring import Options
+from durafold.words.amounts import counted
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.doctor import hosts_text as render
 from durafold_projections.doctor.hosts import HeldLease, HeldSession, Holdings, holdings
 from durafold_projections.history.events_text import to_json
-from durafold_projections.text.counting import counted
 from durafold_projections.text.terminal import plain
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ from durafold.log.store import Source
 from durafold.log.table.cache import Cache
 from durafold.log.table.schema import STRANDED
 from durafold.runtime.front_ends.arguments import check_name
+from durafold.words.amounts import counted
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.history.events_text import to_json
@@ -26,7 +27,6 @@ from durafold_projections.rollout.doubts import (
     require_one_kind,
 )
 from durafold_projections.rollout.report import strand_of
-from durafold_projections.text.counting import counted
 from durafold_projections.text.terminal import plain
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ import click
 
 from durafold import CorruptLog, MachineFault, Refused, Stranded, UnreadableEvent, UsageError
 from durafold.log.reading import open_source
+from durafold.words.amounts import counted
 from durafold_projections.cli.apps import app_option, load_apps
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.history.events_text import to_json
-from durafold_projections.text.counting import counted
 from durafold_projections.text.progress import Progress
 from durafold_projections.text.terminal import plain
 from durafold_projections.verify.dry_run import DryRun, Lacking, Outlook, dry_run

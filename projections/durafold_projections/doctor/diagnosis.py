@@ -22,9 +22,9 @@ from durafold.supervisor.config.plan import Config, Plan
 from durafold.supervisor.control.client import Client
 from durafold.supervisor.owner import data_folder, up_down
 from durafold.supervisor.process.rules import family
+from durafold.words.amounts import counted
 from durafold_projections.history.selecting import Report
 from durafold_projections.rollout.report import Rollout
-from durafold_projections.text.counting import counted
 from durafold_projections.top.vitals import Vitals
 from durafold_projections.verify import table_check
 

@@ -7,10 +7,9 @@ from typing import Any
 
 from durafold.kits.cleanup.model import Resource
 from durafold.log.location import Address
+from durafold.words.amounts import counted, whole_span
 from durafold_projections.doctor.diagnosis import Finding
 from durafold_projections.doctor.hosts import Holdings, SilentHost
-from durafold_projections.text.counting import counted
-from durafold_projections.text.durations import whole_span
 
 _MOST_NAMED = 3
 

@@ -7,10 +7,9 @@ from msgspec import Struct
 from durafold.core.errors import LimitExceeded
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Command, Effect, Timer
-from durafold.supervisor.release.model import release
+from durafold.supervisor.words import words_for
 from durafold.testing.survey import survey
 from durafold.testing.transitions import Transition
-from durafold_projections.graph.examples import EXAMPLES, FOLLOWED_RELEASE
 from durafold_projections.history.stages import Stage, stage_of
 
 MOST_STAGES = 60
@@ -46,10 +45,10 @@ def diagram(
     examples: Sequence[Command] = (),
     tick: Callable[[int], object] = lambda decisions: None,
 ) -> Diagram:
-    known = EXAMPLES.get(machine, lambda state: ())
-    part = FOLLOWED_RELEASE if machine is release and not by else None
+    words = words_for(machine)
+    part = None if by else words.example_part
     stage = _bounded(stage_of(machine, by, part), machine)
-    found = survey(machine, stage, lambda state: [*known(state), *examples], tick)
+    found = survey(machine, stage, lambda state: [*words.examples(state), *examples], tick)
     return _drawn(machine, stage, found, part)
 
 

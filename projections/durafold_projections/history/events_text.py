@@ -10,8 +10,8 @@ from durafold.core.notices import PREFIX, InstanceStranded
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold
 from durafold.log.instances import Owed
+from durafold.words.amounts import counted
 from durafold_projections.history.changes import as_data
-from durafold_projections.text.counting import counted
 from durafold_projections.text.terminal import local_time, padded, painter, plain, width
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)

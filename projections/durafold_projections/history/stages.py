@@ -1,7 +1,8 @@
-"""The few words that say where an instance stands, for diagrams, the timeline and `why`."""
+"""Where an instance stands, and which events are bad news: for `why`, `list` and the drawings."""
 
 import enum
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,16 +10,10 @@ from msgspec import inspect as info
 
 from durafold.core.errors import UsageError
 from durafold.core.machine import AnyMachine
-from durafold.kits.box import registry
-from durafold.kits.cleanup import model as cleanup
-from durafold.kits.session import model as session
-from durafold.supervisor.instance import model as instance
-from durafold.supervisor.job import model as workspace
-from durafold.supervisor.output import model as output
-from durafold.supervisor.owner import model as owner
-from durafold.supervisor.process import model as process
-from durafold.supervisor.proxy import model as proxy
-from durafold.supervisor.release import model as release
+from durafold.core.notices import InstanceStranded
+from durafold.log.entry import Entry
+from durafold.supervisor.owner.words import CRASH
+from durafold.supervisor.words import WORDS
 from durafold.testing.canonical import field_names
 
 Stage = Callable[[Any], str]
@@ -27,72 +22,38 @@ PENDING = "pending"
 """In place of a field: the names of the pending effects."""
 
 _USUAL_NAMES = ("phase", "stage", "status", "state")
+_BAD_WORD = re.compile(
+    r"(Fail(ed|ure)|Lost|GaveUp|Unhealthy|TimedOut|Aborted|Refused|Rejected|Crashed|EffectParked)"
+    r"(?![a-z])"
+)
+_WORDS_BY_NAME = {machine.name: words for machine, words in WORDS.items()}
 
 
-def _of_scope(state: cleanup.Scope) -> str:
-    if any(lease.error for lease in state.leases):
-        return "failing"
-    return "releasing" if state.leftovers else "held" if state.leases else "clear"
+def is_crash(entry: Entry) -> bool:
+    return entry.type == CRASH and entry.machine == "owner"
 
 
-def _of_output(state: Any) -> str:
-    if not state.sessions:
-        return "idle"
-    return "draining" if state.sessions[-1].retired else "live"
+def is_trouble(entry: Entry) -> bool:
+    """By its name, which is all that is known of a user's event."""
+    if _sounds_bad(entry.type):
+        return True
+    words = _WORDS_BY_NAME.get(entry.machine)
+    return words is not None and words.is_bad_news(entry.type, entry.data)
 
 
-def _of_releases(state: Any) -> str:
-    return f"deploying {state.rollout.release}" if state.rollout else state.active or "idle"
-
-
-def _of_owner(state: owner.Owner) -> str:
-    return "fenced" if state.prepared else "handing over" if state.heir else state.phase
-
-
-def _of_proxy(state: proxy.Proxy) -> str:
-    if state.current is None:
-        return "closing" if state.listening else "closed"
-    if state.error or not state.serving:
-        return "failing" if state.error else "starting"
-    return "draining" if state.leaving else "serving"
-
-
-def _of_session(state: session.SessionState) -> str:
-    return state.run.phase if state.run else "idle"
-
-
-def _of_file(state: workspace.File) -> str:
-    return "writing" if state.draft else "written" if state.version else "unwritten"
-
-
-def _of_box_id(state: registry.Entry) -> str:
-    if state.gone_for or state.operation:
-        return "gone" if state.gone_for else "deleting"
-    return "registered" if state.owner else "unknown"
-
-
-_BUILT_IN: dict[AnyMachine, Stage] = {
-    process.process: process.phase,
-    release.release: _of_releases,
-    proxy.proxy: _of_proxy,
-    instance.instance: instance.phase,
-    owner.owner: _of_owner,
-    cleanup.cleanup: _of_scope,
-    output.output: _of_output,
-    session.session: _of_session,
-    workspace.workspace: _of_file,
-    registry.registry: _of_box_id,
-}
+@functools.lru_cache(maxsize=1024)
+def _sounds_bad(name: str) -> bool:
+    return name == InstanceStranded.__stored_name__ or _BAD_WORD.search(name) is not None
 
 
 def stage_of(machine: AnyMachine, by: Sequence[str] = (), part: str | None = None) -> Stage:
     """By the fields given; otherwise by those that look most like a phase. A part is a release."""
     if part is not None:
-        return lambda state: found.phase if (found := state.get(part)) else "absent"
+        return functools.partial(WORDS[machine].stage_of_part, part=part)
     if by:
         return _by_fields(machine, by)
-    if machine in _BUILT_IN:
-        return _BUILT_IN[machine]
+    if machine in WORDS:
+        return WORDS[machine].stage
     initial = machine.state()
     for name in _USUAL_NAMES:
         if isinstance(getattr(initial, name, None), (str, enum.Enum)):

@@ -5,12 +5,12 @@ from typing import Any
 
 from durafold.core.machine import AnyMachine
 from durafold.log.instances import Instance, describe
+from durafold.words.amounts import counted
 from durafold_projections.history.changes import as_data
 from durafold_projections.history.events_text import to_json
 from durafold_projections.history.stages import lenient_stage
 from durafold_projections.listing.page import Listing
 from durafold_projections.rollout.report import strand_of
-from durafold_projections.text.counting import counted
 from durafold_projections.text.terminal import padded, painter, plain, width
 
 _WIDEST_COLUMN = 48

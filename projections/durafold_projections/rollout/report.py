@@ -12,8 +12,8 @@ from durafold.log.fold import Fold
 from durafold.log.instances import Instance, Owed
 from durafold.log.revisions import FIRST, Lineage
 from durafold.log.store import Source
+from durafold.words.amounts import counted
 from durafold_projections.rollout.doubts import doubt_of
-from durafold_projections.text.counting import counted
 
 _Reason = Literal["in_charge", "left", "perhaps_left"]
 

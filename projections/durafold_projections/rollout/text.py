@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from durafold.core.notices import Described, EffectSettled
+from durafold.words.amounts import counted
 from durafold_projections.history.events_text import fields_text, to_json
 from durafold_projections.rollout.doubts import Doubt, fields_of
 from durafold_projections.rollout.report import Rollout
-from durafold_projections.text.counting import counted
 from durafold_projections.text.terminal import padded, plain, width
 
 _MOST_LISTED = 10

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from durafold.supervisor.process import problems
-from durafold_projections.text.durations import whole_span
+from durafold.words.amounts import whole_span
 from durafold_projections.text.terminal import plain
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from durafold_projections.text.counting import counted
+from durafold.words.amounts import counted
 from durafold_projections.text.terminal import plain
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from durafold.supervisor.config.plan import Plan
 from durafold.supervisor.instance.replicas import version
 from durafold.supervisor.instance.replicas.address import ReplicaError
-from durafold_projections.text.durations import whole_span
+from durafold.words.amounts import whole_span
 
 _MOST_LISTED = 10
 

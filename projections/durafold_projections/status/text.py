@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
+from durafold.words.amounts import whole_span
 from durafold_projections.status import problems, releases, replication
 from durafold_projections.status.proxy import proxy_lines
-from durafold_projections.text.durations import whole_span
 from durafold_projections.text.terminal import paint, plain
 
 _COLOURS = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}

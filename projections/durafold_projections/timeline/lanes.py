@@ -10,8 +10,7 @@ from durafold.log.instances import Owed
 from durafold.log.store import Source
 from durafold_projections.history.replay import History, Step
 from durafold_projections.history.selecting import Report, start_of_latest
-from durafold_projections.history.stages import lenient_stage
-from durafold_projections.history.trouble import is_crash, is_trouble
+from durafold_projections.history.stages import is_crash, is_trouble, lenient_stage
 from durafold_projections.timeline import patches
 
 MOST_EVENTS = 250_000

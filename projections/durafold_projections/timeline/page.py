@@ -55,7 +55,7 @@ class Page:
 
 
 def _asset(name: str) -> str:
-    return resources.files(__name__).joinpath(name).read_text("utf-8")
+    return resources.files("durafold_projections.timeline").joinpath(name).read_text("utf-8")
 
 
 def _hash(text: str) -> str:

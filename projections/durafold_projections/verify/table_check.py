@@ -17,9 +17,9 @@ from durafold.log.table.database import TableDamaged
 from durafold.log.table.opening import edition_of
 from durafold.log.table.reading import PAGE, Listing, Reading, Seat, Survey
 from durafold.log.table.saving import Unverified, verify
+from durafold.words.amounts import whole_span
 from durafold_projections.history.changes import changes
 from durafold_projections.history.stored import microseconds
-from durafold_projections.text.durations import whole_span
 
 _GRACE_SECONDS = 120
 """An open engine looks for a scrub that is due once a minute."""

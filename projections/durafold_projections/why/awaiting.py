@@ -14,8 +14,7 @@ from durafold import Machine, Reaction, Reader, State, Tell
 from durafold.core.codec import encode_effect, identity_of
 from durafold.core.machine import AnyMachine
 from durafold.runtime.commit.pending import pending_of
-from durafold_projections.why.causes import Named
-from durafold_projections.why.explanation import Awaited, Subject, Wait
+from durafold.words.base import Awaited, Named, Subject, Wait
 
 S = TypeVar("S", bound=State)
 

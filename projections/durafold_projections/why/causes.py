@@ -8,16 +8,16 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
 from durafold.core import notices
 from durafold.log.entry import Entry
 from durafold.log.instances import Instance
 from durafold.log.store import Source
+from durafold.words.base import Named
 from durafold_projections.history.replay import Step
 from durafold_projections.history.selecting import select
-from durafold_projections.history.trouble import is_trouble
+from durafold_projections.history.stages import is_trouble
 
 LOOK_BACK = 200_000
 """How many events, on either side, are searched for the effect of another instance."""
@@ -29,18 +29,6 @@ _ATTEMPT = notices.EffectFailed.__stored_name__
 def effect_key(cause: str) -> str | None:
     kind, _, key = cause.partition(":")
     return key if key and kind in ("effect", "during") else None
-
-
-class Named(NamedTuple):
-    """An event or an effect, by its stored name."""
-
-    name: str
-    json: bytes
-
-    @property
-    def data(self) -> dict[str, Any]:
-        data = msgspec.json.decode(self.json)
-        return data if isinstance(data, dict) else {"value": data}
 
 
 class Moment(Struct):

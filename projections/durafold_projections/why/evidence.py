@@ -14,8 +14,8 @@ from durafold.log.store import Source
 from durafold.os import files
 from durafold.supervisor import layout
 from durafold.supervisor.output.captured import Captured
+from durafold.words.base import OutputLine, Run
 from durafold_projections.history.selecting import select, start_of_latest
-from durafold_projections.why.explanation import OutputLine, Run
 
 LINES = 10
 _MOST_BYTES = 8192

@@ -14,18 +14,18 @@ from durafold.log.store import Source
 from durafold.log.table.opening import read_whole
 from durafold.runtime.commit.matching import Code, standing
 from durafold.supervisor.owner.model import KEY as OWNER
+from durafold.supervisor.words import words_for
+from durafold.words.amounts import counted
+from durafold.words.base import Case, Named, Subject, Trouble, Wait, Words
 from durafold_projections.history.replay import History, built_in
 from durafold_projections.history.selecting import Report, select, start_of_latest
+from durafold_projections.history.stages import is_crash, lenient_stage
 from durafold_projections.history.stored import machine_names
-from durafold_projections.history.trouble import is_crash
 from durafold_projections.rollout.report import OpenRevision, Strand, strand_of, waits_of
-from durafold_projections.text.counting import counted
 from durafold_projections.why import story
 from durafold_projections.why.awaiting import follow
-from durafold_projections.why.causes import Moment, Named, Opener, Trail, effect_key, find_openers
-from durafold_projections.why.explanation import Explanation, Line, Link, Request, Subject, Wait
-from durafold_projections.why.teller import Case, Teller
-from durafold_projections.why.tellers.choice import teller_of
+from durafold_projections.why.causes import Moment, Opener, Trail, effect_key, find_openers
+from durafold_projections.why.explanation import Explanation, Line, Link, Request
 
 MOMENTS = 6
 """Of the chain, besides the request and the last failure."""
@@ -115,30 +115,31 @@ class Inquiry:
 
     def explain(self, subject: Subject) -> Explanation:
         self._explained.add(subject)
-        history, teller, trail = self._follow(subject, self.seq)
+        history, machine, trail = self._follow(subject, self.seq)
+        words = words_for(machine)
         self.unloaded |= history.unloaded
-        self.needs_owner |= teller.needs_owner
+        self.needs_owner |= words.needs_owner
         found = history.instance(subject.machine, subject.key)
         if found is None and trail.erasure is not None:
             return self._erased(subject, trail.erasure)
         if found is not None and found.fault is not None:
-            teller = teller_of(None)
-        state = history.fold.state(teller.machine, subject.key) if teller.machine else None
+            machine, words = None, words_for(None)
+        state = history.fold.state(machine, subject.key) if machine else None
         waits = [
             (effect, wait)
-            for effect, wait in _waits((found and found.owed) or {}, trail, teller)
-            if subject.part is None or teller.awaits(effect, subject.part, state)
+            for effect, wait in _waits((found and found.owed) or {}, trail, words)
+            if subject.part is None or words.awaits(effect, subject.part, state)
         ]
         awaiting = [
-            follow(wait, effect, subject, teller.machine, state, self._reactions, self)
+            follow(wait, effect, subject, machine, state, self._reactions, self)
             for effect, wait in waits[:_MOST_WAITS]
         ] + [wait for _, wait in waits[_MOST_WAITS:]]
-        case = Case(subject, state, trail, awaiting, self)
-        chain = self._chain(trail, teller)
-        if teller.needs_owner and subject.machine != "owner":
+        case = Case(subject, state, trail.stage, trail.totals[0], _trouble(trail), awaiting, self)
+        chain = self._chain(trail, words)
+        if words.needs_owner and subject.machine != "owner":
             chain = self._with_crashes(chain)
         asked = self._request(trail.turn)
-        notes = list(teller.hints(case))
+        notes = list(words.hints(case))
         if trail.erasure is not None:
             notes.append(
                 f"An earlier instance with this key was erased at event {trail.erasure.seq}."
@@ -152,17 +153,17 @@ class Inquiry:
             subject.key,
             subject.part,
             self.seq,
-            trail.stage if teller.machine else None,
-            f"{teller.title(subject)} {teller.summary(case)}",
+            trail.stage if machine else None,
+            f"{words.title(subject)} {words.summary(case)}",
             asked,
             chain,
             awaiting[:_MOST_WAITS],
-            teller.run(case),
+            words.run(case),
             notes,
         )
         if found is not None:
-            self._add_upgrade(explanation, teller.title(subject), found, history.fold.lineage)
-        for other in teller.related(case):
+            self._add_upgrade(explanation, words.title(subject), found, history.fold.lineage)
+        for other in words.related(case):
             if other not in self._explained and len(explanation.related) < _MOST_RELATED:
                 explanation.related.append(self.explain(other))
         self._add_the_awaited(explanation)
@@ -223,27 +224,26 @@ class Inquiry:
                 f"Withdrawn by a change of code, with the key kept: {', '.join(aside)}."
             )
 
-    def _follow(self, subject: Subject, until: int) -> tuple[History, Teller, Trail]:
+    def _follow(self, subject: Subject, until: int) -> tuple[History, AnyMachine | None, Trail]:
         name, key, part = subject
         history = self.history(name, key)
         table = history.fold.tables.get(name)
         machine = table.machine if table else self._machine_of_first_event(subject)
-        teller = teller_of(machine)
-        trail = Trail(
-            functools.partial(teller.stage, part=part),
-            None if part is None else functools.partial(teller.concerns, part=part),
-            self._moments or MOMENTS,
-        )
+        stage, concerns = lenient_stage(machine) if machine else lambda state: "", None
+        if part is not None:
+            stage = functools.partial(words_for(machine).stage_of_part, part=part)
+            concerns = functools.partial(words_for(machine).concerns, part=part)
+        trail = Trail(stage, concerns, self._moments or MOMENTS)
         start = history.instance(name, key) or Instance(machine.state() if machine else None)
         trail.follow(start, history.steps(until))
-        return history, teller, trail
+        return history, machine, trail
 
     def _machine_of_first_event(self, subject: Subject) -> AnyMachine | None:
         history = self.history(subject.machine, subject.key)
         first = next((it for it in history.steps(self.seq) if not it.is_gone), None)
         return first.machine if first else self.machine_named(subject.machine)
 
-    def _chain(self, trail: Trail, teller: Teller) -> list[Line]:
+    def _chain(self, trail: Trail, words: Words) -> list[Line]:
         moments = story.told_moments(trail, everything=self._moments is not None)
         foreign = {key: it.seq for it in moments if not it.effect and (key := effect_key(it.cause))}
         openers: dict[str, Opener] = {}
@@ -257,11 +257,11 @@ class Inquiry:
                 return "by another instance's effect"
             return f"by {self._naming(opener)}"
 
-        return list(story.lines(moments, teller, sender))
+        return list(story.lines(moments, words, sender))
 
     def _naming(self, opener: Opener) -> str:
-        teller = teller_of(self.machine_named(opener.machine))
-        return teller.actor(Subject(opener.machine, opener.key), opener.effect)
+        words = words_for(self.machine_named(opener.machine))
+        return words.actor(Subject(opener.machine, opener.key), opener.effect)
 
     def _with_crashes(self, chain: list[Line]) -> list[Line]:
         """Adds the last few crashes of the owner since the chain began."""
@@ -296,10 +296,18 @@ class Inquiry:
         return Request(root.seq, root.at, root.command, root.cause, tuple(through))
 
 
-def _waits(owed: dict[str, Owed], trail: Trail, teller: Teller) -> Iterator[tuple[Named, Wait]]:
+def _trouble(trail: Trail) -> Trouble | None:
+    """The last failure, if it came after the request that is being explained."""
+    last, root = trail.last_trouble, trail.turn.root if trail.turn else None
+    if last is None or (root is not None and last.seq < root.seq):
+        return None
+    return Trouble(last.events[0], last.effect)
+
+
+def _waits(owed: dict[str, Owed], trail: Trail, words: Words) -> Iterator[tuple[Named, Wait]]:
     """Those that have failed come first."""
     for id, it in sorted(owed.items(), key=lambda item: not (item[1].failures or item[1].parked)):
         effect, since, _ = trail.pending[id]
         due = effect.data["at"] if it.effect == "Timer" and not it.failures else it.retry_at
-        text, error = teller.effect(effect), it.error or None
+        text, error = words.effect(effect), it.error or None
         yield effect, Wait(it.effect, id, text, since, it.failures, error, due, it.parked)

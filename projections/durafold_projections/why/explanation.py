@@ -1,17 +1,9 @@
 """What `why` finds out. `--json` prints these structs."""
 
-from typing import NamedTuple
-
 from msgspec import Struct
 
+from durafold.words.base import Run, Wait
 from durafold_projections.rollout.report import Strand, Waiting
-
-
-class Subject(NamedTuple):
-    machine: str
-    key: str
-    part: str | None = None
-    """Of an instance that holds several things: the id of a release."""
 
 
 class Link(Struct, frozen=True):
@@ -39,52 +31,6 @@ class Line(Struct, frozen=True):
     types: tuple[str, ...]
     text: str
     failure: bool = False
-
-
-class Awaited(Struct, frozen=True):
-    machine: str
-    key: str | None
-    """None for any of its instances."""
-
-
-class Wait(Struct, frozen=True):
-    effect: str
-    idempotency_key: str
-    text: str
-    since: int | None
-    """The event that made it pending."""
-    failures: int
-    error: str | None
-    next_at: float | None
-    """When the timer fires, or the next attempt is due."""
-    parked: bool
-    instances: tuple[Awaited, ...] = ()
-    """A Tell's target, or the last few that a reaction which waits has read."""
-
-
-class Exit(Struct, frozen=True):
-    kind: str
-    code: int | None
-    signal: str | None
-    at: float
-    text: str
-
-
-class OutputLine(Struct, frozen=True):
-    stream: str
-    text: str
-
-
-class Run(Struct):
-    """The generation of a process that tells most."""
-
-    process: str
-    generation: int
-    command: list[str] | None = None
-    cwd: str | None = None
-    exit: Exit | None = None
-    probe: str | None = None
-    output: list[OutputLine] = []
 
 
 class Explanation(Struct):

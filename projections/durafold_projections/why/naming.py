@@ -14,10 +14,10 @@ from durafold.supervisor.process.rules import family
 from durafold.supervisor.release.model import KEY as RELEASES
 from durafold.supervisor.release.model import release
 from durafold.supervisor.spelling import nearest
+from durafold.words.base import Subject
 from durafold_projections.history.replay import built_in
 from durafold_projections.history.stored import Present, instances
 from durafold_projections.why.explaining import Inquiry
-from durafold_projections.why.explanation import Subject
 
 _NEAR_KEYS = 1000
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from durafold.core import notices
-from durafold_projections.text.counting import counted
-from durafold_projections.why.causes import Moment, Named, Trail
+from durafold.words.amounts import counted, span
+from durafold.words.base import TELL, Named, Words
+from durafold_projections.why.causes import Moment, Trail
 from durafold_projections.why.explanation import Line
-from durafold_projections.why.teller import TELL, Teller, span
 
 
 def told_moments(trail: Trail, everything: bool) -> list[Moment]:
@@ -16,7 +16,7 @@ def told_moments(trail: Trail, everything: bool) -> list[Moment]:
     return [by_seq[seq] for seq in sorted(by_seq)]
 
 
-def lines(moments: list[Moment], teller: Teller, sender: Callable[[Moment], str]) -> Iterator[Line]:
+def lines(moments: list[Moment], words: Words, sender: Callable[[Moment], str]) -> Iterator[Line]:
     """`sender` says who sent a command that was not the result of one of the instance's effects."""
     told = None
     for moment in moments:
@@ -26,26 +26,26 @@ def lines(moments: list[Moment], teller: Teller, sender: Callable[[Moment], str]
             yield Line(None, None, (), f"{counted(events, 'more event')}{failures}")
         told = (moment.earlier[0] + moment.count, moment.earlier[1] + moment.troubles)
         types = tuple(event.name for event in moment.events)
-        text = _text(moment, teller, "" if moment.effect else sender(moment))
+        text = _text(moment, words, "" if moment.effect else sender(moment))
         yield Line(moment.seq, moment.at, types, text, bool(moment.troubles))
 
 
-def _text(moment: Moment, teller: Teller, sender: str) -> str:
+def _text(moment: Moment, words: Words, sender: str) -> str:
     phrases = [
-        _notice(it, moment) if it.name.startswith(notices.PREFIX) else teller.event(it)
+        _notice(it, moment) if it.name.startswith(notices.PREFIX) else words.event(it)
         for it in moment.events
     ]
     if not moment.repeats and moment.count > len(phrases):
         phrases.append(counted(moment.count - len(phrases), "more event"))
     if moment.revision:
         phrases.append(f"revision {moment.revision} has charge of it")
-    for names, words in ((moment.withdrawn, "withdrawn"), (moment.opened, "made pending")):
+    for names, fate in ((moment.withdrawn, "withdrawn"), (moment.opened, "made pending")):
         if names:
-            phrases.append(f"{words}: {', '.join(dict.fromkeys(names))}")
+            phrases.append(f"{fate}: {', '.join(dict.fromkeys(names))}")
     is_answer = not moment.events[-1].name.startswith(notices.PREFIX)
     if moment.effect and is_answer and moment.effect.name == TELL:
         sender = "after its Tell of {command} to {machine} {key}".format_map(moment.effect.data)
-    elif moment.effect and is_answer and not teller.events:
+    elif moment.effect and is_answer and not words.events:
         sender = (
             "its timer fired" if moment.effect.name == "Timer" else f"from {moment.effect.name}"
         )

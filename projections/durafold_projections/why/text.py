@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Iterator
 
 from durafold.supervisor.output.streams import Source
+from durafold.words.amounts import counted, span
+from durafold.words.base import Run, Wait
 from durafold_projections.logs import text as logs
-from durafold_projections.text.counting import counted
 from durafold_projections.text.terminal import local_time, painter, plain
 from durafold_projections.why.causes import effect_key
-from durafold_projections.why.explanation import Explanation, Request, Run, Wait
-from durafold_projections.why.teller import span
+from durafold_projections.why.explanation import Explanation, Request
 
 _LONGEST_LINE = 500
 

@@ -3,13 +3,17 @@
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
+import msgspec
+
 from durafold.supervisor.owner.model import Owner
 from durafold.supervisor.process.model import process
-from durafold_projections.why.explanation import Subject
-from durafold_projections.why.teller import Case, Phrase, Teller, hold_up
+from durafold.words.base import Case, Phrase, Subject, Words, hold_up
+
+CRASH = "OwnerLost"
+"""The event which says that an owner ended without a word."""
 
 
-class OfOwner(Teller):
+class OwnerWords(Words):
     needs_owner = True
     events: ClassVar[Mapping[str, Phrase]] = {
         "OwnerStarted": "pid {pid} became the owner, with epoch {epoch}",
@@ -34,17 +38,23 @@ class OfOwner(Teller):
     }
     timers: ClassVar[Mapping[str, str]] = {"Abort": "the replacement's deadline"}
 
+    def stage(self, state: Owner) -> str:
+        return "fenced" if state.prepared else "handing over" if state.heir else state.phase
+
+    def is_bad_news(self, event: str, json: bytes | msgspec.Raw) -> bool:
+        return event == "IncumbentKilled"
+
     def title(self, subject: Subject) -> str:
         return "the supervisor"
 
     def summary(self, case: Case) -> str:
-        it: Owner = case.state
-        if it.phase == "down":
+        state: Owner = case.state
+        if state.phase == "down":
             return "is down"
-        if it.prepared:
-            return f"is fenced: pid {it.prepared.pid} is preparing to replace its owner"
-        owner = f" under owner {it.pid}, epoch {it.epoch}" if it.pid else ""
-        return f"is {'up' if it.phase == 'up' else 'going down'}{owner}{hold_up(case)}"
+        if state.prepared:
+            return f"is fenced: pid {state.prepared.pid} is preparing to replace its owner"
+        owner = f" under owner {state.pid}, epoch {state.epoch}" if state.pid else ""
+        return f"is {'up' if state.phase == 'up' else 'going down'}{owner}{hold_up(case)}"
 
     def related(self, case: Case) -> Iterator[Subject]:
         if case.state.phase == "stopping":

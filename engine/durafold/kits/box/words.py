@@ -1,15 +1,15 @@
-"""Words for the box machine."""
+"""Words for the box machine and the registry of box ids."""
 
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from durafold.kits.box.commits import scope_of
+from durafold.kits.box.registry import Entry
 from durafold.kits.box.vocabulary import Box
-from durafold_projections.why.explanation import Subject
-from durafold_projections.why.teller import Case, Phrase, Teller, hold_up
+from durafold.words.base import Case, Phrase, Subject, Words, hold_up
 
 
-class OfBox(Teller):
+class BoxWords(Words):
     events: ClassVar[Mapping[str, Phrase]] = {
         "RequestOpened": "the box was wanted {goal}",
         "RequestJoined": "another caller wanted the same",
@@ -28,8 +28,9 @@ class OfBox(Teller):
         "BoxStopped": "{box_id} had stopped",
         "BoxGiven": "{box_id} was handed to a caller",
         "BoxLost": "{box_id} was lost: {detail}",
-        "DeletionBegun": lambda it: (
-            f"{it['box_id']} was to be {'deleted' if it['reason'] == 'asked' else 'rolled back'}"
+        "DeletionBegun": lambda data: (
+            f"{data['box_id']} was to be "
+            + ("deleted" if data["reason"] == "asked" else "rolled back")
         ),
         "BoxDeleted": "{box_id} was deleted",
         "RecordDropped": "the record was {reason}",
@@ -45,16 +46,20 @@ class OfBox(Teller):
     }
     timers: ClassVar[Mapping[str, str]] = {"Proceed": "the end of the provider's pause"}
 
+    def in_use(self, state: Box) -> str | None:
+        exists = state.phase != "absent" or state.create
+        return "its box would be leaked: delete that" if exists else None
+
     def summary(self, case: Case) -> str:
-        it: Box = case.state
+        state: Box = case.state
         said = {
             "absent": "does not exist",
             "creating": "is being created, and may exist already",
-            "naming": f"is {it.box_id}, which has yet to get its name",
-            "resolved": f"is {it.box_id}",
-            "deleting": f"is {it.box_id}, which is being deleted",
-        }[it.phase]
-        problem = it.request and it.request.problem
+            "naming": f"is {state.box_id}, which has yet to get its name",
+            "resolved": f"is {state.box_id}",
+            "deleting": f"is {state.box_id}, which is being deleted",
+        }[state.phase]
+        problem = state.request and state.request.problem
         if problem and problem.code != "superseded":
             return f"{said}: {problem.message}"
         return said + hold_up(case)
@@ -62,3 +67,14 @@ class OfBox(Teller):
     def related(self, case: Case) -> Iterator[Subject]:
         if case.state.phase == "deleting":
             yield Subject("cleanup", scope_of(case.subject.key))
+
+
+class RegistryWords(Words):
+    def stage(self, state: Entry) -> str:
+        if state.gone_for or state.operation:
+            return "gone" if state.gone_for else "deleting"
+        return "registered" if state.owner else "unknown"
+
+    def in_use(self, state: Entry) -> str | None:
+        may_exist = state.owner and not state.gone_for
+        return "its box may still exist: delete that" if may_exist else None

@@ -5,11 +5,10 @@ from typing import ClassVar
 
 from durafold.supervisor.process.model import process
 from durafold.supervisor.proxy.model import Proxy
-from durafold_projections.why.explanation import Subject
-from durafold_projections.why.teller import Case, Phrase, Teller, hold_up
+from durafold.words.base import Case, Phrase, Subject, Words, hold_up
 
 
-class OfProxy(Teller):
+class ProxyWords(Words):
     needs_owner = True
     events: ClassVar[Mapping[str, Phrase]] = {
         "ProxyGenerationBegun": "{generation[key]} was to serve {generation[address]}",
@@ -29,18 +28,25 @@ class OfProxy(Teller):
         "Drain": "the last connection of {generation[key]} to close",
     }
 
+    def stage(self, state: Proxy) -> str:
+        if state.current is None:
+            return "closing" if state.listening else "closed"
+        if state.error or not state.serving:
+            return "failing" if state.error else "starting"
+        return "draining" if state.leaving else "serving"
+
     def title(self, subject: Subject) -> str:
         return "the proxy"
 
     def summary(self, case: Case) -> str:
-        it: Proxy = case.state
-        if it.current and it.error:
-            return f"can't listen on {it.current.address}: {it.error}"
-        if it.current and it.serving:
-            port = f", port {it.port}" if it.current.address.endswith(":0") else ""
-            return f"is serving on {it.current.address}{port}{hold_up(case)}"
-        return f"is {case.trail.stage}{hold_up(case)}"
+        state: Proxy = case.state
+        if state.current and state.error:
+            return f"can't listen on {state.current.address}: {state.error}"
+        if state.current and state.serving:
+            port = f", port {state.port}" if state.current.address.endswith(":0") else ""
+            return f"is serving on {state.current.address}{port}{hold_up(case)}"
+        return f"is {case.stage}{hold_up(case)}"
 
     def related(self, case: Case) -> Iterator[Subject]:
-        if case.trail.stage == "starting":
+        if case.stage == "starting" and case.state.current.key in case.log.states(process):
             yield Subject(process.name, case.state.current.key)

@@ -3,11 +3,24 @@
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
-from durafold.supervisor.instance.state import APP_PREFIX, LITESTREAM_PREFIX, Instance
+import msgspec
+
+from durafold import Command
+from durafold.supervisor.instance import vocabulary as v
+from durafold.supervisor.instance.model import phase
+from durafold.supervisor.instance.state import (
+    ANOTHER_DATABASE,
+    APP_PREFIX,
+    LITESTREAM_PREFIX,
+    Failure,
+    Instance,
+    Match,
+    Setup,
+)
 from durafold.supervisor.process.model import process
-from durafold_projections.why.explanation import Run, Subject
-from durafold_projections.why.teller import Case, Phrase, Teller, hold_up, span
-from durafold_projections.why.tellers.process import exit_of
+from durafold.supervisor.process.words import exit_of
+from durafold.words.amounts import span
+from durafold.words.base import Case, Phrase, Run, Subject, Words, hold_up
 
 _PARKS = {
     "idle": "it was idle",
@@ -27,7 +40,7 @@ _PROCESSES = {
 }
 
 
-class OfInstance(Teller):
+class InstanceWords(Words):
     needs_owner = True
     events: ClassVar[Mapping[str, Phrase]] = {
         "InstanceDeclared": "it was configured",
@@ -51,8 +64,8 @@ class OfInstance(Teller):
         "InstanceAwake": "its app was ready",
         "WakeFailed": "the wake failed: {failure[message]}",
         "AppEnded": "its app ended unasked: {how}",
-        "ParkBegun": lambda it: (
-            "parking began" + (f", since {why}" if (why := _PARKS.get(it["reason"])) else "")
+        "ParkBegun": lambda data: (
+            "parking began" + (f", since {why}" if (why := _PARKS.get(data["reason"])) else "")
         ),
         "RequestsDrained": "no request was open any more",
         "AppStopped": "its app had stopped",
@@ -92,7 +105,7 @@ class OfInstance(Teller):
         "StartReplication": "Litestream to replicate",
         "LaunchApp": "its app to be ready",
         "WatchApp": "the end of its app, whenever that comes",
-        "AwaitIdle": lambda it: f"{span(it['seconds'])} without a request",
+        "AwaitIdle": lambda data: f"{span(data['seconds'])} without a request",
         "DrainRequests": "its open requests to end",
         "StopApp": "its app to stop",
         "ConfirmLastWrite": "its last write to reach the replica",
@@ -108,30 +121,77 @@ class OfInstance(Teller):
     }
     timers: ClassVar[Mapping[str, str]] = {"Resume": "the next try"}
 
+    def stage(self, state: Instance) -> str:
+        return phase(state)
+
+    def is_bad_news(self, event: str, json: bytes | msgspec.Raw) -> bool:
+        return event in ("AppEnded", "MoveAbandoned")
+
     def summary(self, case: Case) -> str:
-        it: Instance = case.state
-        said = f"is {case.trail.stage}"
-        if case.trail.stage == "moved":
-            said = f"has moved to {it.moved_to}"
-        elif it.move:
-            said += f" to {it.move.target}"
-        elif it.setup is None and it.stint is None:
+        state: Instance = case.state
+        said = f"is {case.stage}"
+        if case.stage == "moved":
+            said = f"has moved to {state.moved_to}"
+        elif state.move:
+            said += f" to {state.move.target}"
+        elif state.setup is None and state.stint is None:
             said = "is no longer in the config"
-        failure = f", after a failure: {it.failure.message}" if it.failure else ""
-        if it.trouble and not failure:
-            failure = f", but its replica may lack writes: {it.trouble.failure.message}"
+        failure = f", after a failure: {state.failure.message}" if state.failure else ""
+        if state.trouble and not failure:
+            failure = f", but its replica may lack writes: {state.trouble.failure.message}"
         return said + (hold_up(case) or failure)
 
     def run(self, case: Case) -> Run | None:
         effect = case.trouble and case.trouble.effect
         prefix = LITESTREAM_PREFIX if effect and effect.name in _OF_LITESTREAM else APP_PREFIX
-        it = case.log.states(process).get(key := prefix + case.subject.key)
-        if it is None or not it.generation:
+        state = case.log.states(process).get(key := prefix + case.subject.key)
+        if state is None or not state.generation:
             return None
-        last = it.last_exit if it.run is None or it.run.over else None
-        return Run(key, it.generation, exit=last and exit_of(last))
+        last = state.last_exit if state.run is None or state.run.over else None
+        return Run(key, state.generation, exit=exit_of(last) if last else None)
 
     def related(self, case: Case) -> Iterator[Subject]:
         prefixes = (_PROCESSES[it.effect] for it in case.awaiting if it.effect in _PROCESSES)
         keys = (prefix + case.subject.key for prefix in prefixes)
         return (Subject(process.name, key) for key in keys if key in case.log.states(process))
+
+    def examples(self, state: Instance) -> list[Command]:
+        """One move and one failure at a time, and no change of config during a move."""
+        stint, step = (state.stint.id, state.stint.step) if state.stint else ("", "")
+        failure, some = Failure("storage_error", "message"), v.Holdings(1, max(state.txid, 1))
+        foreign = Failure(ANOTHER_DATABASE, "message")
+        settled = not (state.move or state.expected or state.withdrawals or state.arrivals)
+        moving = [v.BeginMove("move", "target"), v.Expect("move")]
+        configuring = [
+            v.Declare(Setup("spec", idle_timeout=1, store="store")),
+            v.Suspend(),
+            v.Remove(),
+        ]
+        return [
+            *(configuring + moving if settled else ()),
+            *(v.NoteSurveyed(stint, local, some) for local in (False, True)),
+            v.NoteSurveyed(stint, False),
+            v.NoteSurveyed(stint, False, staged=some, staged_by="move" if state.newcomer else None),
+            v.NoteDone(stint, step),
+            v.NoteReplicated(stint, 1, step == "syncing", "mark"),
+            v.NoteMatched(stint, step, Match(1, "digest")),
+            v.NoteDiffered(stint if not (state.rebuilds or state.failures) else "", step, "why"),
+            v.NoteAwake(stint, "socket"),
+            v.NoteFaltering(stint if settled else "", failure, 0.0),
+            v.NoteKeepingUp(stint),
+            v.NoteIdle(stint),
+            v.NoteAppEnded(stint, "how"),
+            v.NoteFailed(
+                stint if not state.failures else "",
+                step,
+                foreign if step == "restoring" else failure,
+            ),
+            *([v.Reclaim()] if state.failure == foreign and state.mark else ()),
+            v.NoteOfferAccepted("move", "store"),
+            v.NoteStaged("move", 1),
+            v.NoteHandedOver("move"),
+            v.NoteMoveFailed("move", state.move.step if state.move else "", failure),
+            v.NoteWithdrawn("move"),
+            v.Arrive("move", 1),
+            *([v.Withdraw("move")] if state.expected or not state.setup else ()),
+        ]

@@ -5,15 +5,15 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from durafold import Command
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.vocabulary import Policy
+from durafold.supervisor.process.words import exit_of, has_failed
 from durafold.supervisor.release import view
+from durafold.supervisor.release import vocabulary as v
 from durafold.supervisor.release.vocabulary import Failure, Releases
-from durafold_projections.history.stages import stage_of
-from durafold_projections.why.causes import Named
-from durafold_projections.why.explanation import Run, Subject
-from durafold_projections.why.teller import Case, Data, Phrase, Teller, hold_up
-from durafold_projections.why.tellers.process import exit_of, has_failed
+from durafold.words.base import Case, Data, Named, Phrase, Run, Subject, Words, hold_up
 
 _STAGES = {"services": "services", "companions": "companions", "proxied": "proxied process"}
 _PHASES = {
@@ -25,29 +25,30 @@ _PHASES = {
 }
 
 
-def _failed(it: Data) -> str:
-    failure = msgspec.convert(it["failure"], Failure)
-    return f"the deploy of {it['release']} failed: {view.summary(failure)}"
+def _failed(data: Data) -> str:
+    failure = msgspec.convert(data["failure"], Failure)
+    return f"the deploy of {data['release']} failed: {view.summary(failure)}"
 
 
-class OfRelease(Teller):
+class ReleaseWords(Words):
     """Speaks of one release, which is the subject's part."""
 
     needs_owner = True
+    example_part: ClassVar[str] = "one"
     events: ClassVar[Mapping[str, Phrase]] = {
         "RulesChanged": "the rules for draining and keeping were set",
         "ConfigFolderUsed": "the config's folder, {path}, became the release",
         "DeployBegun": "the deploy of {release} from {path} began",
         "RollbackBegun": "the rollback to {release} began",
-        "StageBegun": lambda it: f"it was the turn of its {_STAGES[it['stage']]}",
+        "StageBegun": lambda data: f"it was the turn of its {_STAGES[data['stage']]}",
         "DeployFailed": _failed,
         "ReleaseActivated": "{release} was ready, and became the active release",
         "TrafficSwitched": "all new requests went to {release}",
         "ReleaseStaffed": "its processes were to be restarted from now on, if they ended",
         "SingletonsVacated": "the singletons of other releases were gone",
         "ReleaseQuieted": "{release} began to drain",
-        "ReleaseDrained": lambda it: (
-            "its drain timed out" if it["timed_out"] else "it had no connection left"
+        "ReleaseDrained": lambda data: (
+            "its drain timed out" if data["timed_out"] else "it had no connection left"
         ),
         "ReleaseDismissed": "its processes were told to stop",
         "ReleaseServicesDismissed": "its per-release services, if any, were told to stop",
@@ -58,7 +59,7 @@ class OfRelease(Teller):
         "ReleasesResumed": "the active release was to start again",
     }
     effects: ClassVar[Mapping[str, Phrase]] = {
-        "AwaitStage": lambda it: f"the {_STAGES[it['stage']]} of {it['release']} to be ready",
+        "AwaitStage": lambda data: f"the {_STAGES[data['stage']]} of {data['release']} to be ready",
         "Switch": "the proxy to send requests to {release}",
         "Staff": "the processes of {release} to be declared",
         "AwaitSingletons": "the singletons of other releases to be gone",
@@ -74,9 +75,11 @@ class OfRelease(Teller):
         "Prune": "the oldest record to expire",
     }
 
-    def stage(self, state: Any, part: str | None) -> str:
-        assert self.machine is not None
-        return stage_of(self.machine, part=part)(state)
+    def stage(self, state: Releases) -> str:
+        return f"deploying {state.rollout.release}" if state.rollout else state.active or "idle"
+
+    def stage_of_part(self, state: Releases, part: str) -> str:
+        return found.phase if (found := state.get(part)) else "absent"
 
     def concerns(self, named: Named, part: str) -> bool:
         return named.data.get("release") == part
@@ -115,17 +118,35 @@ class OfRelease(Teller):
 
     def related(self, case: Case) -> Iterator[Subject]:
         awaited, states = {it.effect for it in case.awaiting}, case.log.states(process)
-        crew = family.of_release(states, case.subject.part) if case.subject.part else {}
+        members = family.of_release(states, case.subject.part) if case.subject.part else {}
         if "AwaitStage" in awaited:
             started = case.state.rollout.services
-            crew |= {key: it for key, it in states.items() if family.split(key)[0] in started}
-            keys = [key for key, it in crew.items() if not family.is_met(it)]
+            members |= {key: it for key, it in states.items() if family.split(key)[0] in started}
+            keys = [key for key, it in members.items() if not family.is_met(it)]
         elif "AwaitSingletons" in awaited:
-            others = (it for it in states.items() if it[0] not in crew)
+            others = (it for it in states.items() if it[0] not in members)
             keys = [key for key, it in others if it.run and it.policy.role == "singleton"]
         elif case.subject.part == case.state.active:
-            keys = [key for key, it in crew.items() if has_failed(it)]
+            keys = [key for key, it in members.items() if has_failed(it)]
         else:
             stopping = awaited & {"AwaitClients", "AwaitStopped"}
-            keys = [key for key, it in crew.items() if stopping and family.is_leaving(it)]
+            keys = [key for key, it in members.items() if stopping and family.is_leaving(it)]
         return (Subject(process.name, key) for key in keys)
+
+    def examples(self, state: Releases) -> list[Command]:
+        """The config's folder is the other release. The two take turns, and it never stops."""
+        followed, members = self.example_part, (v.Member("a", "spec", Policy(role="singleton")),)
+        request = next(it for it in "abc" if it not in [known.request for known in state.releases])
+        rollout = state.rollout or v.Rollout(followed)
+        plain = [it for it in v.Report.__subclasses__() if it.__struct_fields__ == ("release",)]
+        first = [v.UseConfigFolder("folder", ()), v.SetRules(v.Rules(keep=1))]
+        return [
+            *(first if state == Releases() else ()),
+            v.Deploy(request, followed, "path", None, members),
+            v.RollBack(request),
+            v.RequireActive(followed),
+            v.NoteStageReady(rollout.release, rollout.stage),
+            v.NoteFailure(followed, Failure("exited")),
+            v.NoteSwitched(v.INITIAL),
+            *(report(followed) for report in plain),
+        ]

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from durafold_projections.why.explanation import Subject
-from durafold_projections.why.teller import Case, Phrase, Teller, hold_up
+from durafold import Command
+from durafold.supervisor.output import vocabulary as v
+from durafold.words.base import Case, Phrase, Subject, Words, hold_up
 
 _STAGES = {
     "live": "is being captured",
@@ -13,7 +14,7 @@ _STAGES = {
 }
 
 
-class OfOutput(Teller):
+class OutputWords(Words):
     needs_owner = True
     events: ClassVar[Mapping[str, Phrase]] = {
         "RouteChanged": "its destination was set: {route[kind]}",
@@ -28,8 +29,22 @@ class OfOutput(Teller):
         "Ship": "the delivery of {source[stream]} of generation {source[generation]}",
     }
 
+    def stage(self, state: v.Output) -> str:
+        if not state.sessions:
+            return "idle"
+        return "draining" if state.sessions[-1].retired else "live"
+
     def title(self, subject: Subject) -> str:
         return f"the output of {subject.key}"
 
     def summary(self, case: Case) -> str:
-        return _STAGES[case.trail.stage] + hold_up(case)
+        return _STAGES[case.stage] + hold_up(case)
+
+    def examples(self, state: v.Output) -> list[Command]:
+        streams = [(it.id, stream) for it in state.sessions[:1] for stream in it.streams]
+        return [
+            v.Reroute(v.Route("http")),
+            v.Open(min(state.generation + 1, 2)),
+            *(v.CommitOffset(id, it.name, 1, 1, drained=True) for id, it in streams),
+            *(v.NoteDelivered(id, it.name, 1) for id, it in streams),
+        ]

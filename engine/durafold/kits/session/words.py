@@ -1,0 +1,12 @@
+"""Words for the session machine."""
+
+from durafold.kits.session.model import SessionState
+from durafold.words.base import Words
+
+
+class SessionWords(Words):
+    def stage(self, state: SessionState) -> str:
+        return state.run.phase if state.run else "idle"
+
+    def in_use(self, state: SessionState) -> str | None:
+        return None if state.holder is None else "it is open: close it"

@@ -1,1 +1,0 @@
-"""Words for the built-in machines, a module each."""
