@@ -1,4 +1,4 @@
-"""Unix sockets at paths of any length."""
+"""Unix sockets at paths of any length, and why a connection failed."""
 
 import contextlib
 import errno
@@ -30,6 +30,18 @@ def peer(connection: socket.socket) -> tuple[int, int]:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(credentials)
     return pid, uid
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The system's error behind a library's, or else the innermost. Its text may name a host."""
+    for _ in range(16):  # A chain of causes can be a loop.
+        if isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        elif isinstance(error, OSError) and error.errno:
+            break
+        else:
+            error = error.__cause__ or error.__context__ or error
+    return error
 
 
 class Listener:

@@ -1,8 +1,6 @@
 """Posts batches as JSON lines. No error that leaves here has the address or the token in it."""
 
 import base64
-import ipaddress
-import ssl
 from typing import Any
 
 import httpx
@@ -10,6 +8,7 @@ import msgspec
 import trio
 
 from durafold import AttemptFailed
+from durafold.os import http, sockets
 from durafold.supervisor.output.lines import Batch
 
 _LONGEST_RETRY_AFTER = 3600
@@ -43,15 +42,15 @@ def _encode(batch: Batch, count: int) -> bytes:
 class Receiver:
     def __init__(self, url: str, token: str | None, timeout: float) -> None:
         self._url, self._timeout = url, timeout
-        headers = {"Content-Type": "application/x-ndjson", "User-Agent": "durafold"}
+        headers = {"Content-Type": "application/x-ndjson"}
         if token:
             headers["Authorization"] = f"Bearer {token}"
         try:
-            # A transport of our own is how httpx is told to ignore the proxy variables.
-            direct = httpx.AsyncHTTPTransport() if _is_loopback(httpx.URL(url).host) else None
-            self._client = httpx.AsyncClient(headers=headers, timeout=None, transport=direct)
-        except (httpx.InvalidURL, ValueError):
-            raise AttemptFailed("output.url, or a proxy variable, is not a valid URL") from None
+            self._client = http.client(url, headers)
+        except http.BAD_SETTINGS:
+            raise AttemptFailed(
+                "output.url, a proxy variable or SSL_CERT_FILE can't be used"
+            ) from None
 
     async def deliver(self, batch: Batch) -> int:
         """Returns how many of its lines the receiver has acknowledged."""
@@ -78,7 +77,8 @@ class Receiver:
         except trio.TooSlowError:
             raise AttemptFailed(f"the receiver did not answer in {self._timeout:g} s") from None
         except (httpx.HTTPError, OSError, UnicodeError) as error:
-            raise AttemptFailed(f"the receiver can't be reached: {_cause(error)}") from None
+            kind = type(sockets.root_cause(error)).__name__
+            raise AttemptFailed(f"the receiver can't be reached: {kind}") from None
         return reply
 
     async def aclose(self) -> None:
@@ -88,24 +88,3 @@ class Receiver:
 def _number(reply: httpx.Response, header: str, otherwise: int) -> int:
     text = reply.headers.get(header, "")
     return int(text) if text.isascii() and text.isdecimal() and len(text) < 10 else otherwise
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _cause(error: BaseException) -> str:
-    """The innermost one, by kind: its text could name the host."""
-    while not isinstance(error, ssl.SSLError):
-        if isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        elif inner := error.__cause__ or error.__context__:
-            if isinstance(error, OSError) and error.errno:
-                break
-            error = inner
-        else:
-            break
-    return type(error).__name__

@@ -125,30 +125,17 @@ def _client() -> "httpx.AsyncClient":
 
 
 def _new_client(socket_path: str | None) -> "httpx.AsyncClient":
-    from http.cookiejar import CookieJar, DefaultCookiePolicy
+    from durafold.os import http
 
-    import httpx
-
-    # A probe asks whether the server answers, not who it is, and each asks afresh and directly.
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    return httpx.AsyncClient(
-        transport=httpx.AsyncHTTPTransport(
-            verify=False, trust_env=False, limits=limits, uds=socket_path
-        ),
-        trust_env=False,
-        timeout=None,
-        headers={"User-Agent": "durafold-probe", "Connection": "close"},
-        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
-    )
+    headers = {"User-Agent": "durafold-probe", "Connection": "close"}
+    return http.client(None, headers, socket_path=socket_path)
 
 
-def _reason(error: BaseException | None) -> str:
+def _reason(error: BaseException) -> str:
     """Without the address, which the exception's own text may have."""
-    while error is not None:
-        if isinstance(error, socket.gaierror):
-            return "its host name is not known"
-        if isinstance(error, ConnectionError) and error.errno:
-            return os.strerror(error.errno).lower()
-        nested = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None
-        error = nested or error.__cause__ or error.__context__
+    cause = sockets.root_cause(error)
+    if isinstance(cause, socket.gaierror):
+        return "its host name is not known"
+    if isinstance(cause, ConnectionError) and cause.errno:
+        return os.strerror(cause.errno).lower()
     return "no connection"

@@ -3,9 +3,7 @@
 import contextlib
 import contextvars
 import email.utils
-import functools
 import hashlib
-import ipaddress
 import json
 import logging
 import math
@@ -22,6 +20,7 @@ import trio
 from durafold import UsageError
 from durafold.kits.box.boat.provider import ProviderError, Verdict
 from durafold.kits.box.boat.secrecy import quotes, scrub
+from durafold.os import http, sockets
 
 ANSWER_BYTES = 8 << 20
 LONGEST_RETRY_AFTER = 86400.0
@@ -131,9 +130,8 @@ class Wire:
         self.timeout = timeout
         url = _parse(base_url)
         self.base_url = str(url).rstrip("/")
-        self._local = _is_loopback(url.host)
         # A simulator that comes back on another port is the same service.
-        place = "loopback" if self._local else url.netloc.decode()
+        place = "loopback" if http.is_loopback(url.host) else url.netloc.decode()
         parts = ("durafold account", place, url.path.rstrip("/"), self._key)
         self.account = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
 
@@ -153,7 +151,7 @@ class Wire:
     ) -> Answer:
         """Sends once, follows no redirect, and returns any whole answer, whatever its status."""
         sent = {"Authorization": f"Bearer {self._key}", "Accept": "application/json"}
-        sent |= {"Accept-Encoding": "identity", "User-Agent": "durafold", **(headers or {})}
+        sent |= {"Accept-Encoding": "identity", **(headers or {})}
         if body is not None:
             sent["Content-Type"] = "application/json"
         seconds, content = self.timeout + extra_seconds, bytearray()
@@ -201,12 +199,9 @@ class Wire:
 
     def _client(self) -> httpx.AsyncClient:
         try:
-            return httpx.AsyncClient(
-                verify=_trust() if self.base_url.startswith("https:") else _trust_nobody(),
-                trust_env=not self._local,
-                timeout=httpx.Timeout(None, connect=min(_CONNECT_SECONDS, self.timeout / 2)),
-            )
-        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
+            patience = min(_CONNECT_SECONDS, self.timeout / 2)
+            return http.client(self.base_url, connect_timeout=patience)
+        except http.BAD_SETTINGS as error:
             raise ProviderError(
                 "provider_unavailable",
                 "the proxy or certificate settings in the environment can't be used "
@@ -225,35 +220,11 @@ def _verdict(answer: Answer) -> Verdict:
 
 def _cause(error: BaseException) -> str:
     """The text of a protocol error quotes bytes from the wire, so only the system's is used."""
-    seen: BaseException | None = error
-    for _ in range(16):
-        if isinstance(seen, BaseExceptionGroup):
-            seen = seen.exceptions[0]
-        elif isinstance(seen, OSError) and seen.errno:
-            plain = type(seen).__module__ == "builtins"
-            return os.strerror(seen.errno) if plain else str(seen.strerror)
-        elif seen is not None:
-            seen = seen.__cause__ or seen.__context__
+    if isinstance(cause := sockets.root_cause(error), OSError) and cause.errno:
+        plain = type(cause).__module__ == "builtins"
+        return os.strerror(cause.errno) if plain else str(cause.strerror)
     broken = isinstance(error, (httpx.RemoteProtocolError, httpx.ReadError))
     return "the connection broke off" if broken else type(error).__name__
-
-
-@functools.cache
-def _trust() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
-
-
-@functools.cache
-def _trust_nobody() -> ssl.SSLContext:
-    """For plain HTTP, where reading the certificates would cost more than the request."""
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _parse(base_url: str) -> httpx.URL:
@@ -267,6 +238,6 @@ def _parse(base_url: str) -> httpx.URL:
         raise UsageError(
             "Boat's base URL must look like https://HOST/api/v1, with no user, query or fragment"
         )
-    if url.scheme == "http" and not _is_loopback(url.host):
+    if url.scheme == "http" and not http.is_loopback(url.host):
         raise UsageError("Boat's base URL must be https, unless it is on loopback: it gets the key")
     return url
