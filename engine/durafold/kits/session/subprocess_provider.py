@@ -14,6 +14,7 @@ from typing import IO
 from durafold import Error, UsageError
 from durafold.kits.session.provider import Run
 from durafold.os.arguments import Path, encode_command
+from durafold.os.json_lines import LineReader
 from durafold.toolkit import check_seconds
 
 MOST_LINE_BYTES = 16 << 20
@@ -74,31 +75,28 @@ class Program:
         """Once it is set, a late reply could be taken for the next request's."""
         self._process, self._stderr = process, _Tail(process.stderr)
         self._input, self._output = process.stdin, process.stdout
-        self._received = bytearray()
+        self._reader = LineReader()
         os.set_blocking(self._input.fileno(), False)
 
     def exchange(self, request: bytes, seconds: float, cancelled: Callable[[], bool]) -> str:
         """Write and read together, or a program that answers early would deadlock us."""
         deadline, unsent = time.monotonic() + seconds, memoryview(request)
-        poll, end = select.poll(), self._received.find(b"\n")
+        poll, line = select.poll(), self._reader.next_line()
         poll.register(self._output, select.POLLIN)
         if unsent:
             poll.register(self._input, select.POLLOUT)
-        while unsent or end < 0:
+        while unsent or line is None:
             if cancelled():
                 raise _Broken("was interrupted")
             if time.monotonic() > deadline:
                 raise _Broken(f"did not answer within {seconds:g} s")
             for descriptor, _ in poll.poll(_POLL_MILLISECONDS):
                 if descriptor == self._output.fileno():
-                    seen = len(self._received)
                     self._receive()
-                    end = self._received.find(b"\n", seen) if end < 0 else end
+                    line = line or self._reader.next_line()
                 elif not (unsent := unsent[self._send(unsent) :]):
                     poll.unregister(self._input)
-        line = self._received[:end].decode(errors="replace")
-        del self._received[: end + 1]
-        return line
+        return line[:-1].decode(errors="replace")
 
     def require_silence(self) -> None:
         """A line that is there before a request would be taken for its reply."""
@@ -106,7 +104,7 @@ class Program:
         poll.register(self._output, select.POLLIN)
         if poll.poll(0):
             self._receive()
-        if b"\n" in self._received:
+        if b"\n" in self._reader.unread:
             raise _Broken("wrote a line that no request had asked for")
 
     def _send(self, data: memoryview) -> int:
@@ -120,8 +118,8 @@ class Program:
     def _receive(self) -> None:
         if not (chunk := os.read(self._output.fileno(), 1 << 16)):
             raise self._gone("closed its output")
-        self._received += chunk
-        if len(self._received) > MOST_LINE_BYTES:
+        self._reader.feed(chunk)
+        if len(self._reader.unread) > MOST_LINE_BYTES:
             raise _Broken(f"wrote a line of more than {MOST_LINE_BYTES:,} bytes")
 
     def _gone(self, otherwise: str) -> _Broken:

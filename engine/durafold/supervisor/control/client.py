@@ -1,14 +1,13 @@
 """The client's end of the control socket. It blocks, and does without trio."""
 
 import contextlib
-import json
 import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 from durafold import Error, Refused, UsageError
-from durafold.os import files, sockets
+from durafold.os import files, json_lines, sockets
 from durafold.supervisor import layout, presence
 from durafold.supervisor.control import protocol
 
@@ -48,10 +47,10 @@ class Client:
         if len(request) > protocol.MOST_REQUEST_BYTES:
             raise UsageError(f"the request exceeds {protocol.MOST_REQUEST_BYTES:,} bytes")
         try:
-            with sockets.connect(path) as connection, connection.makefile("rb") as replies:
+            with sockets.connect(path) as connection:
                 connection.settimeout(timeout)
                 connection.sendall(request)
-                line = replies.readline()
+                line = json_lines.LineReader().read(connection, timeout)
         except OSError as error:
             raise NoAnswer(f"{path}: {error.strerror or error}") from None
         return result_of(line, path)
@@ -119,11 +118,7 @@ class Client:
 
 def result_of(line: bytes, path: str) -> Any:
     """Any program may listen at `path`, if a user gave it as the target of a move."""
-    try:
-        reply = json.loads(line)
-    except (ValueError, RecursionError):
-        reply = None
-    match reply:
+    match json_lines.decode(line):
         case {"ok": True, "result": result}:
             return result
         case {"ok": False, "error": {"code": str(code), "message": str(message)}}:

@@ -1,7 +1,8 @@
 """What owner and clients agree on. docs/control-socket.md describes it."""
 
-import json
 from typing import Any
+
+from durafold.os import json_lines
 
 VERSION = 1
 MOST_REQUEST_BYTES = 4 << 20
@@ -14,5 +15,4 @@ Status = dict[str, Any]
 
 
 def encode(**fields: Any) -> bytes:
-    # Not msgspec: a path need not be UTF-8, and only the standard library can escape that.
-    return json.dumps({"v": VERSION, **fields}).encode() + b"\n"
+    return json_lines.encode({"v": VERSION, **fields})

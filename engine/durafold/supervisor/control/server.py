@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import json
 import os
 import socket
 import traceback
@@ -13,7 +12,7 @@ import msgspec
 import trio
 
 from durafold import Error, Refused
-from durafold.os import files, sockets
+from durafold.os import files, json_lines, sockets
 from durafold.os.sockets import Listener
 from durafold.supervisor import layout
 from durafold.supervisor.config.plan import Settings
@@ -98,8 +97,8 @@ class ControlServer:
                         raise Refused(
                             "busy", f"the owner has {protocol.MOST_CONNECTIONS} clients already"
                         )
-                    received = bytearray()
-                    while (line := await _read_line(stream, received)) is not None:
+                    reader = json_lines.LineReader(protocol.MOST_REQUEST_BYTES)
+                    while line := await _read_request(stream, reader):
                         await self._answer(stream, line, f"pid {pid}, uid {uid}")
                 except Refused as refusal:
                     await _write(stream, _failure(refusal.code, str(refusal)))
@@ -146,31 +145,18 @@ async def _write(stream: trio.SocketStream, reply: bytes) -> None:
         await stream.send_all(reply)
 
 
-async def _read_line(stream: trio.SocketStream, received: bytearray) -> bytes | None:
-    searched = 0
-    with trio.fail_after(protocol.IDLE_SECONDS):
-        while (end := received.find(b"\n", searched, protocol.MOST_REQUEST_BYTES + 1)) < 0:
-            searched = len(received)
-            if searched > protocol.MOST_REQUEST_BYTES:
-                raise Refused(
-                    "request_too_large",
-                    f"a request may have at most {protocol.MOST_REQUEST_BYTES:,} bytes",
-                )
-            data = await stream.receive_some()
-            if not data and not received:
-                return None
-            received += data or b"\n"
-    line = bytes(received[:end])
-    del received[: end + 1]
-    return line
+async def _read_request(stream: trio.SocketStream, reader: json_lines.LineReader) -> bytes:
+    try:
+        with trio.fail_after(protocol.IDLE_SECONDS):
+            return await reader.receive(stream.receive_some)
+    except json_lines.LineTooLong:
+        raise Refused(
+            "request_too_large", f"a request may have at most {protocol.MOST_REQUEST_BYTES:,} bytes"
+        ) from None
 
 
 def _parse(line: bytes) -> tuple[str, AnyRequest]:
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
+    if (fields := json_lines.decode(line)) is None:
         raise Refused("bad_request", "a request is one JSON object on one line")
     version = fields.pop("v", None)
     if type(version) is not int or version != protocol.VERSION:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 import subprocess
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import trio
 
 from durafold import AttemptFailed
-from durafold.os import sockets, surroundings
+from durafold.os import json_lines, sockets, surroundings
 from durafold.supervisor import layout, presence
 from durafold.supervisor.guardian import PROTOCOL, daemons
 from durafold.supervisor.owner.runtimes import copies
@@ -40,7 +39,7 @@ class Connection:
         self._calls[number], answers = trio.open_memory_channel[dict[str, Any]](1)
         try:
             async with self._sending:
-                line = json.dumps({"id": number, "op": op, **arguments}).encode() + b"\n"
+                line = json_lines.encode({"id": number, "op": op, **arguments})
                 with trio.CancelScope(shield=True):  # Half a line would spoil the next call.
                     await self._stream.send_all(line)
             answer = await answers.receive()
@@ -54,13 +53,11 @@ class Connection:
         return answer["result"]
 
     async def receive(self) -> None:
-        rest = b""
+        reader = json_lines.LineReader()
         try:
-            async for data in self._stream:
-                *lines, rest = (rest + data).split(b"\n")
-                for answer in map(json.loads, lines):
-                    if caller := self._calls.get(answer["id"]):
-                        caller.send_nowait(answer)
+            while answer := json_lines.decode(await reader.receive(self._stream.receive_some)):
+                if caller := self._calls.get(answer["id"]):
+                    caller.send_nowait(answer)
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             pass
         finally:

@@ -1,12 +1,12 @@
 """A readiness loop, and JSON lines over it."""
 
 import contextlib
-import json
 import selectors
 import socket
 from collections.abc import Callable
 from typing import Any
 
+from durafold.os import json_lines
 from durafold.supervisor.guardian import MOST_MESSAGE_BYTES
 
 
@@ -41,14 +41,14 @@ class Peer:
         self._loop = loop
         self._socket = connection
         self._serve = serve
-        self._received = bytearray()
+        self._reader = json_lines.LineReader(MOST_MESSAGE_BYTES)
         self._unsent = bytearray()
         connection.setblocking(False)
         loop.watch(connection.fileno(), self._on_ready)
 
     def send(self, message: dict[str, Any]) -> None:
         if not self.closed:
-            self._unsent += json.dumps(message).encode() + b"\n"
+            self._unsent += json_lines.encode(message)
             self._flush()
 
     def _flush(self) -> None:
@@ -70,20 +70,21 @@ class Peer:
             return
         except OSError:
             data = b""
-        self._received += data
-        if not data or len(self._received) > MOST_MESSAGE_BYTES:
+        if not data:
             self._close()
-        while not self.closed and (end := self._received.find(b"\n")) >= 0:
-            line = self._received[:end]
-            del self._received[: end + 1]
-            try:
-                request = json.loads(line)
-            except (ValueError, RecursionError):
-                request = None
-            if isinstance(request, dict):
-                self._serve(self, request)
-            else:
-                self._close()
+        self._reader.feed(data)
+        while not self.closed and (request := self._next_request()) is not None:
+            self._serve(self, request)
+
+    def _next_request(self) -> dict[str, Any] | None:
+        """None if there is none yet. A line that is no request closes the connection."""
+        with contextlib.suppress(json_lines.LineTooLong):
+            if (line := self._reader.next_line()) is None:
+                return None
+            if (request := json_lines.decode(line)) is not None:
+                return request
+        self._close()
+        return None
 
     def _close(self) -> None:
         if not self.closed:

@@ -1,16 +1,14 @@
 """The process that a candidate has to wait for, talk to and, as the last resort, kill."""
 
 import contextlib
-import json
 import os
 import select
 import signal
 import socket
-import time
 from typing import Any, Self
 
 from durafold import Error, Refused
-from durafold.os import sockets, syscalls
+from durafold.os import json_lines, sockets, syscalls
 from durafold.os.processes import identity
 from durafold.supervisor import presence
 from durafold.supervisor.control import protocol
@@ -106,7 +104,7 @@ class Incumbent(Holder):
             with self.connect() as connection:
                 connection.settimeout(timeout)
                 connection.sendall(protocol.encode(**request))
-                line = _read_line(connection, time.monotonic() + timeout)
+                line = _read_reply(connection, timeout)
         except TimeoutError:
             raise Silent from None
         except OSError as error:
@@ -114,12 +112,10 @@ class Incumbent(Holder):
         unknown = {"code": "unknown_command", "message": f"unknown command: {command}"}
         if line == protocol.encode(ok=False, error=unknown):
             raise LacksCommand
-        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-            reply = json.loads(line)
-            if reply["ok"] is True and isinstance(reply["result"], dict):
+        match json_lines.decode(line):
+            case {"ok": True, "result": dict()}:
                 return
-            code, message = reply["error"]["code"], reply["error"]["message"]
-            if isinstance(code, str) and isinstance(message, str):
+            case {"ok": _, "error": {"code": str(code), "message": str(message)}}:
                 raise Refused(code, message)
         raise Malformed
 
@@ -132,18 +128,15 @@ def require_same_pid_namespace() -> None:
             raise NotReplaced("the owner is in another pid namespace: run `up` where it runs")
 
 
-def _read_line(connection: socket.socket, deadline: float) -> bytes:
-    """With whatever came along after it."""
-    received = b""
-    while b"\n" not in received:
-        try:
-            connection.settimeout(max(deadline - time.monotonic(), 0.001))
-            data = connection.recv(_MOST_REPLY_BYTES)
-        except TimeoutError:
-            if not received:
-                raise
-            data = b""
-        if not data or len(received) > _MOST_REPLY_BYTES:
-            raise Absent("its reply was cut short" if received else "it closed the connection")
-        received += data
-    return received
+def _read_reply(connection: socket.socket, timeout: float) -> bytes:
+    """With whatever came along after it, so that only an exact answer compares equal."""
+    reader = json_lines.LineReader(_MOST_REPLY_BYTES)
+    try:
+        line = reader.read(connection, timeout)
+    except (TimeoutError, json_lines.LineTooLong):
+        if not reader.unread:
+            raise
+        raise Absent("its reply was cut short") from None
+    if not line.endswith(b"\n"):
+        raise Absent("its reply was cut short" if line else "it closed the connection")
+    return line + reader.unread

@@ -8,7 +8,7 @@ import msgspec
 import trio
 
 from durafold import AttemptFailed
-from durafold.os import sockets
+from durafold.os import json_lines, sockets
 from durafold.supervisor.proxy.program import socket_path
 from durafold.supervisor.proxy.program.routes import Failure, Route
 
@@ -90,11 +90,9 @@ class ProxyLink:
 
 async def _ask(stream: trio.SocketStream, op: str, **arguments: Any) -> Any:
     await stream.send_all(msgspec.json.encode({"op": op, **arguments}) + b"\n")
-    line = bytearray()
-    while not line.endswith(b"\n"):
-        if not (data := await stream.receive_some()):
-            raise EOFError
-        line += data
+    line = await json_lines.LineReader().receive(stream.receive_some)
+    if not line.endswith(b"\n"):
+        raise EOFError
     answer = msgspec.json.decode(line)
     if "error" in answer:
         raise AttemptFailed(f"the proxy refused {op!r}: {answer['error']}")

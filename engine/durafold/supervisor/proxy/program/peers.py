@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from durafold.os.json_lines import LineReader
 from durafold.supervisor.proxy.program import MOST_MESSAGE_BYTES
 from durafold.supervisor.proxy.program.handover import MOST_AT_ONCE
 from durafold.supervisor.proxy.program.loop import PIECE, Loop
@@ -26,7 +27,7 @@ class Peer:
         self._socket = connection
         self._serve = serve
         self._adopt = adopt
-        self._received = bytearray()
+        self._reader = LineReader(MOST_MESSAGE_BYTES)
         connection.setblocking(False)
         loop.watch(connection.fileno(), self._on_ready)
 
@@ -56,15 +57,15 @@ class Peer:
             data, descriptors = b"", []
         for descriptor in descriptors:
             self._adopt(socket.socket(fileno=descriptor))
-        self._received += data
-        if not data or len(self._received) > MOST_MESSAGE_BYTES:
+        if not data:
             self.close()
-        while not self.closed and (end := self._received.find(b"\n")) >= 0:
-            line = self._received[:end]
-            del self._received[: end + 1]
+        self._reader.feed(data)
+        while not self.closed:
             try:
+                if (line := self._reader.next_line()) is None:
+                    return
                 request = msgspec.json.decode(line, type=dict[str, Any])
-            except (ValueError, RecursionError):
+            except (ValueError, RecursionError):  # The line is too long, or is no request.
                 self.close()
             else:
                 self._serve(self, request)
