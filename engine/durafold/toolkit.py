@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from durafold.log.file.headroom import Headroom
+from durafold.log.file.ownership import require_own
 from durafold.log.host_id import this_host
 from durafold.runtime.front_ends.arguments import check_count, check_name, check_seconds
 
@@ -33,6 +35,7 @@ else:
 __all__ = [
     "AnyEngine",
     "AsyncEngine",
+    "Headroom",
     "answers_for",
     "blocking_side",
     "check_count",
@@ -43,6 +46,7 @@ __all__ = [
     "portable",
     "portable_method",
     "require_handlers",
+    "require_own",
     "this_host",
     "trio_side",
     "would_run",
