@@ -79,6 +79,7 @@ def test_all_mistakes_are_reported_at_once_each_with_file_key_and_fix(load):
     [
         ("[process", "not valid TOML"),
         (b"# \n# caf\xe9", "line 2 is not UTF-8"),
+        (b"\xef\xbb\xbf# \n#\xe9", "line 2 is not UTF-8"),
         pytest.param("#" * (MOST_BYTES + 1), "at most 1,048,576 bytes", id="huge"),
         pytest.param("a = " + "[" * 5000, "nested too deeply|not valid TOML", id="deep"),
         ('[program.web]\ncommand = "x"', 'program: unknown key: did you mean "process"'),

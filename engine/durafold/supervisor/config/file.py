@@ -1,6 +1,5 @@
 """Finds and reads durafold.toml. Commands that need only the data folder stop here."""
 
-import codecs
 import os
 import re
 import shlex
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from durafold import UsageError
+from durafold.os.text import decode
 from durafold.supervisor.config import links
 
 NAME = "durafold.toml"
@@ -41,11 +41,10 @@ def read_text(file: str) -> str:
         raise ConfigError(f"{file}: the config file can't be read: {error.strerror}") from None
     if len(data) > MOST_BYTES:
         raise ConfigError(f"{file}: a config file may have at most {MOST_BYTES:,} bytes")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
+        return decode(data)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{file}: line {line} is not UTF-8: save the file as UTF-8") from None
 
 

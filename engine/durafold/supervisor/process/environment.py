@@ -6,7 +6,6 @@ process's env file; and the variables that durafold owns, which no lower layer c
 No message quotes a line of an env file: it may hold a secret.
 """
 
-import codecs
 import io
 import os
 import re
@@ -15,6 +14,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from durafold import UsageError
+from durafold.os.text import decode
 
 SECRETS = frozenset(
     {
@@ -232,8 +232,7 @@ def _read_text(path: str) -> str:
         raise EnvFileError(path, f"the env file can't be read: {error.strerror}") from None
     if len(data) > MOST_FILE_BYTES:
         raise EnvFileError(path, "an env file may have at most 1 MiB")
-    wide = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    text = re.sub(r"\r+\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig", "replace"))
+    text = re.sub(r"\r+\n?", "\n", decode(data, "replace"))
     for pattern, problem in (
         ("[\0\ufffd]", "is not UTF-8 text: save the file as UTF-8"),
         (rf"(?<![^\S\n])[^\S\n]{{{MOST_SPACES + 1}}}", f"has over {MOST_SPACES} spaces in a row"),

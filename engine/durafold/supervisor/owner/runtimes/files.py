@@ -14,7 +14,16 @@ from typing import NamedTuple
 
 from durafold.supervisor.owner.runtimes import copies
 
-DISTRIBUTIONS = ("msgspec", "trio", "httpx", "httptools", "python_dotenv", "watchfiles", "obstore")
+DISTRIBUTIONS = (
+    "msgspec",
+    "trio",
+    "httpx",
+    "httptools",
+    "python_dotenv",
+    "watchfiles",
+    "webencodings",
+    "obstore",
+)
 """What owner and proxy import. Each is copied if it is installed, with all that it requires."""
 
 _MODULES = {"python_dotenv": ["dotenv"], "attrs": ["attr", "attrs"]}
