@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from durafold import Context, Refused, Timer
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import decide, evolve, pending, phase, process
+from durafold.supervisor.process.state import stage
 
 CHILD = v.Child("boot", 41, 1000)
 WATCHER = v.Watcher(1, 40)
@@ -122,6 +123,39 @@ def test_reports_about_an_earlier_generation_are_dropped():
     assert [story.send(report) for report in late] == [[]] * 4
 
 
+def test_a_life_goes_through_the_named_stages_and_a_repeated_report_changes_none():
+    hooks, probe = (v.Hook("drain", "", 1),), v.Probe("tcp", "", 1, 1)
+    story = Story(after=("db",), has_dependents=True, ready=probe, hooks=hooks)
+    life = [
+        (v.NoteDependenciesMet(0), "spawning", None),
+        (v.NoteStarted(1, CHILD, 0, WATCHER), "starting", None),
+        (v.NoteReady(1), "ready", None),
+        (v.Stop(), "stopping", "dependents"),
+        (v.NoteDependentsGone(1), "stopping", "hook"),
+        (v.NoteHookEnded(1, "drain", None), "stopping", "signal"),
+        (v.NoteSignalled(1, "SIGTERM", 1), "stopping", "descendants"),
+        (v.Escalate(1), "stopping", "signal"),
+        (v.NoteSignalled(1, "SIGKILL", 1), "stopping", "killed"),
+        (v.NoteExited(1, signal="SIGKILL", at=0), "clearing", "killed"),
+        (v.NoteCleared(1), "stopped", None),
+    ]
+    assert stage(story.state) == "waiting"
+    for command, *wanted in life:
+        assert story.send(command) and not story.send(command)
+        stopping = story.state.run and story.state.run.stopping
+        assert [stage(story.state), stopping and stopping.step] == wanted
+
+
+def test_an_impossible_case_raises_and_is_not_taken_for_a_late_report():
+    story = Story().start()
+    with pytest.raises(AssertionError, match="unreachable"):
+        story.send(v.Report(1))
+    with pytest.raises(AssertionError, match="not being stopped"):
+        evolve(story.state, v.StopTimedOut(1))
+    with pytest.raises(AssertionError, match="has no run"):
+        evolve(v.Process(), v.ProcessReady(1))
+
+
 def test_up_runs_a_finished_process_again_only_for_a_reason():
     def finished():
         story = Story(restart="never").start()
@@ -220,13 +254,13 @@ def answers(effect, number):
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(["always", "on-failure", "never"]), st.randoms(use_true_random=False))
-def test_in_any_order_of_wishes_and_answers_no_run_overlaps_and_down_converges(rule, chance):
+def test_in_any_order_of_commands_and_answers_no_run_overlaps_and_down_converges(rule, chance):
     story = Story(restart=rule, backoff=v.Backoff(attempts=3))
-    wishes = [v.Start(), v.Restart(), *map(v.Stop, ("stop", "down", "removed"))]
-    wishes += [v.Declare(spec, story.policy, "boot") for spec in ("spec", "other")]
+    commands = [v.Start(), v.Restart(), *map(v.Stop, ("stop", "down", "removed"))]
+    commands += [v.Declare(spec, story.policy, "boot") for spec in ("spec", "other")]
     late, running = [], True
     for _ in range(40):
-        owed = [it for it in pending(story.state) if not isinstance(it, v.SignalOrphans)]
+        owed = [each for each in pending(story.state) if not isinstance(each, v.SignalOrphans)]
         if owed and chance.random() < 0.6:
             effect = chance.choice(owed)
             late.append(chance.choice(answers(effect, story.state.generation)))
@@ -234,7 +268,7 @@ def test_in_any_order_of_wishes_and_answers_no_run_overlaps_and_down_converges(r
             assert effect not in pending(story.state), "the engine would count a failed attempt"
         else:
             try:
-                events = story.send(chance.choice(wishes + late[-3:]))
+                events = story.send(chance.choice(commands + late[-3:]))
             except Refused:
                 assert story.state.spec is None
                 continue

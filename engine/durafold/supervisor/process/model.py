@@ -1,4 +1,4 @@
-"""The rules for one supervised process. family.py says what its key is.
+"""The rules for one supervised process. state.py names its stages, and rules/family.py its keys.
 
 Invariants:
 
@@ -14,153 +14,227 @@ Invariants:
 - Only what has been removed and has no run is forgotten, and only what is forgotten is erased.
 
 Whether the process is wanted, whether it runs and whether it is ready are three separate facts.
+A user's command changes what is wanted, and a handler's report changes what is known. After either,
+`_next_step` starts or stops a run if the two differ.
 """
 
+from collections.abc import Iterator
 from functools import reduce
-from typing import Literal
+from typing import assert_never
 
-from durafold import Context, Machine, Refused, Timer, replace
+from durafold import Context, Machine, Refused, Retry, Timer, replace
 from durafold.kits.lifetimes import AT_ONCE
-from durafold.supervisor.process import problems
 from durafold.supervisor.process import vocabulary as v
-from durafold.supervisor.process.rules import family, restarts
+from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.state import known_kills, stage
 from durafold.supervisor.process.state import phase as phase
 from durafold.supervisor.process.vocabulary import Process, ProcessEvent, Run
 
 MOST_QUEUED_SIGNALS = 64
 
+OOM_SECONDS = 5.0
+"""An exit that is noticed this soon after an OOM kill is put down to it."""
+
+_CHILD_ALIVE = ("starting", "ready", "stopping")
+_STAYING = ("spawning", "starting", "ready")
+"""The stages of a run that has neither ended nor been told to."""
+
 
 def decide(state: Process, command: v.ProcessCommand, ctx: Context) -> list[ProcessEvent]:
-    if isinstance(command, v.Report):
-        current = command.generation == state.generation
-        events = _take_report(state, command, ctx) if current else []
+    if not isinstance(command, v.Report):
+        events = _obey(state, command, ctx)
+    elif _is_awaited(state, command):
+        events = _record(state, command, ctx)
     else:
-        events = _take_wish(state, command, ctx)
+        events = []  # The report is late, or a repeat. This is the only place that drops one.
     return events + _next_step(reduce(evolve, events, state), ctx)
 
 
-def _take_wish(state: Process, command: v.Wish, ctx: Context) -> list[ProcessEvent]:
-    run = state.run
+def _obey(state: Process, command: v.UserCommand, ctx: Context) -> list[ProcessEvent]:
+    run, current = state.run, stage(state)
     match command:
         case v.Declare(spec, policy):
-            why = restarts.why_up_starts(state, command)
+            why = why_up_starts(state, command)
             return _declare(state, spec, policy) + ([v.StartRequested(why)] if why else [])
-        case v.Adopt(spec, policy, foreigner) if run is None:
-            begun = v.AdoptionBegun(state.generation + 1, ctx.new_id(), spec, foreigner)
-            return [*_declare(state, spec, policy), v.StartRequested("adopt"), begun]
-        case v.Adopt(_, _, foreigner):
-            if run and run.foreigner and run.foreigner.child == foreigner.child:
+        case v.Adopt(spec, policy, foreigner):
+            if run is None:
+                begun = v.AdoptionBegun(state.generation + 1, ctx.new_id(), spec, foreigner)
+                return [*_declare(state, spec, policy), v.StartRequested("adopt"), begun]
+            if run.foreigner and run.foreigner.child == foreigner.child:
                 return []
             raise Refused("already_running", f"{ctx.key} has a process already: stop it first")
+        case v.Start() | v.Restart() if state.spec is None:
+            raise _unknown(ctx.key)
+        case v.Start():
+            return [] if state.start_owed or current in _STAYING else [v.StartRequested("start")]
+        case v.Restart():
+            return [] if state.start_owed else [v.StartRequested("restart")]
         case v.Stop(reason, keep_scale):
-            already = state.wanted == {"stop": "stopped", "down": "down"}.get(reason)
-            unchanged = already and (keep_scale or not state.keeps_scale)
-            return [] if state.spec is None or unchanged else [v.StopRequested(reason, keep_scale)]
-        case v.Quiet(True):
-            wanted = state.spec is not None and _quiet_hook(state) is not None
-            return [v.QuietRequested()] if wanted and not state.quiet else []
-        case v.Quiet() if state.quiet and run and not run.over and not run.stopping:
-            # It does not wait for dependents, whose drain may take any time.
-            stop = replace(_begin_stop(state, ctx), behind_dependents=False)
-            return [v.QuietLifted(), v.StartRequested("restart"), stop]
-        case v.Quiet():
-            return [v.QuietLifted()] if state.quiet else []
-        case v.Forget() if not is_removed(state):
-            raise Refused("still_in_use", f"{ctx.key} is declared or still runs")
-        case v.Forget():
-            return [] if is_blank(state) else [v.ProcessForgotten()]
-        case _ if state.spec is None and not (run and isinstance(command, v.Signal)):
-            raise Refused("unknown_process", f"there is no process named {ctx.key!r}")
+            unchanged = state.wanted == {"stop": "stopped", "down": "down"}.get(reason)
+            if state.spec is None or (unchanged and (keep_scale or not state.keeps_scale)):
+                return []
+            return [v.StopRequested(reason, keep_scale)]
         case v.Signal(signal):
-            if run is None or run.child is None or run.over:
+            if is_removed(state):
+                raise _unknown(ctx.key)
+            if run is None or current not in _CHILD_ALIVE:
                 raise Refused("not_running", f"{ctx.key} is {phase(state)}: nothing was signalled")
             if len(run.signals) >= MOST_QUEUED_SIGNALS:
                 raise Refused("too_many_signals", f"{ctx.key} has yet to get the earlier signals")
             return [v.SignalRequested(state.generation, signal)]
-        case v.Start():
-            running = run is not None and not run.over and not run.stopping
-            return [] if running or state.start_owed else [v.StartRequested("start")]
-        case v.Restart():
-            return [] if state.start_owed else [v.StartRequested("restart")]
+        case v.Quiet(on) if on == state.quiet:
+            return []
+        case v.Quiet(True):
+            return [v.QuietRequested()] if state.spec is not None and _quiet_hook(state) else []
+        case v.Quiet() if current in _STAYING:
+            # It does not wait for dependents, whose drain may take any time.
+            stop = replace(_begin_stop(state, ctx), behind_dependents=False)
+            return [v.QuietLifted(), v.StartRequested("restart"), stop]
+        case v.Quiet():
+            return [v.QuietLifted()]
+        case v.Forget():
+            if not is_removed(state):
+                raise Refused("still_in_use", f"{ctx.key} is declared or still runs")
+            return [] if is_blank(state) else [v.ProcessForgotten()]
+    assert_never(command)
 
 
-def is_removed(state: Process) -> bool:
-    return state.spec is None and state.run is None
-
-
-def is_blank(state: Process) -> bool:
-    """Nothing that reads such a state can tell whether it has been erased."""
-    return state == Process()
+def _unknown(key: str) -> Refused:
+    return Refused("unknown_process", f"there is no process named {key!r}")
 
 
 def _declare(state: Process, spec: str, policy: v.Policy) -> list[ProcessEvent]:
     return [] if (spec, policy) == (state.spec, state.policy) else [v.ProcessDeclared(spec, policy)]
 
 
-def _take_report(state: Process, command: v.Report, ctx: Context) -> list[ProcessEvent]:
-    run, number = state.run, state.generation
-    if run is None:
-        if isinstance(command, v.EndBackoff) and state.restart_at is not None:
-            return [v.RestartDeferred() if state.policy.after else _begin(state, ctx)]
-        met = isinstance(command, v.NoteDependenciesMet) and state.start_owed
-        return [_begin(state, ctx)] if met else []
-    unborn = run.child is None and not run.over
-    alive = run.child is not None and not run.over
-    stopping = run.stopping
-    match command:
-        case v.NotePort(_, port) if unborn and run.port is None and not stopping:
+def why_up_starts(state: Process, command: v.Declare) -> v.StartReason | None:
+    """None if `up` leaves the process as it is."""
+    if state.wanted == "stopped" or state.start_owed:
+        return None
+    if state.wanted == "down" or state.gave_up:
+        return "up"
+    if command.spec != state.spec:
+        return "changed"
+    # While a run has not ended, it is `Watch` that finds out about a reboot.
+    if (state.run is None or state.run.over) and state.realm not in ("", command.realm):
+        return "reboot"
+    if stage(state) == "exited" and (exit := state.last_exit):
+        if _restarts(command.policy, exit):
+            return "changed"
+        if command.policy.task and command.policy.has_dependents and exit.kind != "clean":
+            return "up"  # Others are waiting for it.
+    return None
+
+
+def _is_awaited(state: Process, report: v.AnyReport) -> bool:
+    """Each kind of report is news in some stages only, and only about the latest generation."""
+    if report.generation != state.generation:
+        return False
+    run, current = state.run, stage(state)
+    step = run.stopping.step if run and run.stopping else None
+    match report:
+        case v.EndBackoff():
+            return current == "backoff"
+        case v.NoteDependenciesMet():
+            return current == "waiting"
+        case _ if run is None:
+            return False
+        case v.NotePort():
+            return current == "spawning" and run.port is None
+        case v.NoteNotStarted(error=None):
+            return current == "cancelling"
+        case v.NoteStarted() | v.NoteNotStarted():
+            return current in ("spawning", "cancelling")
+        case v.NoteReady():
+            return current == "starting"
+        case v.NoteUnhealthy():
+            return current in ("starting", "ready")
+        case v.NoteSeen(_, watcher):
+            return current in _CHILD_ALIVE and watcher != run.watcher
+        case v.NoteOomKills(_, kills):
+            return current in _CHILD_ALIVE and kills > known_kills(state)
+        case v.NoteSignalPassed(_, number):
+            return bool(run.signals) and number == run.signals_passed
+        case v.NoteDependentsGone():
+            return step == "dependents"
+        case v.NoteHookEnded(_, name):
+            return (hook := _hook_owed(state, run)) is not None and hook.name == name
+        case v.NoteSignalled(_, signal):
+            return step == "signal" and run.child is not None and signal == _stop(run).signal
+        case v.NoteDescendantsSignalled():
+            return step == "descendants"
+        case v.Escalate():
+            return step in ("descendants", "grace")
+        case v.NoteExited():
+            return current in _CHILD_ALIVE
+        case v.NoteCleared():
+            return current == "clearing"
+    assert_never(report)
+
+
+def _record(state: Process, report: v.AnyReport, ctx: Context) -> list[ProcessEvent]:
+    number = state.generation
+    match report:
+        case v.EndBackoff() if state.policy.after:
+            return [v.RestartDeferred()]
+        case v.EndBackoff() | v.NoteDependenciesMet():
+            return [_begin_spawn(state, ctx)]
+        case v.NotePort(_, port):
             return [v.PortAssigned(number, port)]
-        case v.NoteStarted(_, child, at, by) if unborn:
+        case v.NoteNotStarted(_, str(error), code):
+            return [v.SpawnFailed(number, error, code)]
+        case v.NoteNotStarted():
+            return [v.SpawnAbandoned(number)]
+        case v.NoteStarted(_, child, at, by):
             pid, ticks = child.pid, child.start_ticks
             return [v.ProcessStarted(number, pid, by.epoch, by.guardian, at, ticks, child.realm)]
-        case v.NoteNotStarted(_, str(error), code) if unborn:
-            return [v.SpawnFailed(number, error, code)]
-        case v.NoteNotStarted() if unborn and stopping:
-            return [v.SpawnAbandoned(number)]
-        case v.NoteSeen(_, watcher) if run.child and alive and watcher != run.watcher:
-            return [v.ProcessSeenAgain(number, run.child.pid, watcher.epoch, watcher.guardian)]
-        case v.NoteReady() if alive and not run.ready and not stopping:
+        case v.NoteReady():
             return [v.ProcessReady(number)]
-        case v.NoteUnhealthy(_, ailment, detail) if alive and not stopping:
-            # It does not wait for dependents: their drain may be waiting for its successor.
-            begun = _begin_stop(state, ctx)
+        case v.NoteUnhealthy(_, ailment, detail):
+            # It does not wait for dependents, whose drain may be waiting for its successor. If it
+            # has none, and only uses too much memory, it first answers its open requests.
+            stop = _begin_stop(state, ctx)
             if state.policy.has_dependents or ailment != "memory":
-                begun = replace(begun, behind_dependents=False)
-            return [v.ProcessUnhealthy(number, ailment, detail), begun]
-        case v.NoteSignalPassed(_, passed) if run.signals and passed == run.signals_passed:
-            return [v.SignalPassed(number, run.signals[0])]
-        case v.NoteDependentsGone() if stopping and stopping.behind_dependents:
-            return [v.DependentsStopped(number)]
-        case v.NoteHookEnded(_, name, failure) if (hook := _hook_owed(run)) and hook.name == name:
-            return [v.HookEnded(number, name, failure, ctx.now)]
-        case v.NoteHookEnded(_, "quiet", failure) if _quiet_owed(state, run):
-            return [v.ProcessQuieted(number, failure)]
-        case v.NoteSignalled(_, signal, processes) if _signal_owed(run) == signal:
-            return [v.SignalSent(number, signal, processes, ctx.now)]
-        case v.NoteDescendantsSignalled(_, pids) if stopping and _is_descending(stopping):
-            return [v.DescendantsSignalled(number, stopping.signal, pids)]
-        case v.NoteOomKills(_, kills, detail) if alive and kills > problems.known_kills(state):
+                stop = replace(stop, behind_dependents=False)
+            return [v.ProcessUnhealthy(number, ailment, detail), stop]
+        case v.NoteSeen(_, watcher):
+            pid = _child(_run(state)).pid
+            return [v.ProcessSeenAgain(number, pid, watcher.epoch, watcher.guardian)]
+        case v.NoteOomKills(_, kills, detail):
             return [v.OutOfMemory(number, kills, ctx.now, detail)]
-        case v.Escalate() if stopping and stopping.sent_at is not None:
-            return [] if stopping.signal == "SIGKILL" else [v.StopTimedOut(number)]
-        case v.NoteExited() if alive:
-            return _exited(state, run, command, ctx)
-        case v.NoteCleared(_, lost_bytes) if run.over:
-            return [v.GenerationEnded(number, lost_bytes), *restarts.sequel(state, run, ctx.now)]
-    return []
+        case v.NoteSignalPassed():
+            return [v.SignalPassed(number, _run(state).signals[0])]
+        case v.NoteDependentsGone():
+            return [v.DependentsStopped(number)]
+        case v.NoteHookEnded(_, _, failure) if stage(state) == "ready":
+            return [v.ProcessQuieted(number, failure)]
+        case v.NoteHookEnded(_, name, failure):
+            return [v.HookEnded(number, name, failure, ctx.now)]
+        case v.NoteSignalled(_, signal, processes):
+            return [v.SignalSent(number, signal, processes, ctx.now)]
+        case v.NoteDescendantsSignalled(_, pids):
+            return [v.DescendantsSignalled(number, _stop(_run(state)).signal, pids)]
+        case v.Escalate():
+            return [v.StopTimedOut(number)]
+        case v.NoteExited():
+            return _record_exit(state, report, ctx)
+        case v.NoteCleared(_, lost_bytes):
+            return [v.GenerationEnded(number, lost_bytes), *_restart_or_give_up(state, ctx.now)]
+    assert_never(report)
 
 
-def _exited(state: Process, run: Run, note: v.NoteExited, ctx: Context) -> list[ProcessEvent]:
+def _record_exit(state: Process, note: v.NoteExited, ctx: Context) -> list[ProcessEvent]:
     at = ctx.now if note.at is None else note.at
-    kind = classify(run, note.code, note.signal, note.at)
-    cause = problems.cause_of_exit(state, kind, ctx.now)
+    kind = classify(_run(state), note.code, note.signal, note.at)
+    cause = _cause_of_exit(state, kind, ctx.now)
     events: list[ProcessEvent] = [
         v.ProcessExited(state.generation, kind, note.code, note.signal, at, note.unattended, cause)
     ]
-    if note.leftovers and not run.stopping:
-        events.append(_begin_stop(state, ctx, orderly=False))
+    if note.leftovers and stage(state) != "stopping":
+        # What a dead child left behind just gets the signal.
+        events.append(replace(_begin_stop(state, ctx), behind_dependents=False, hooks=()))
     rebooted = note.other_realm and family.returns_after_a_reboot(ctx.key)
-    if rebooted and state.wanted == "up" and not state.start_owed:
+    if rebooted and _wants_this_run(state):
         events.append(v.StartRequested("reboot"))
     return events
 
@@ -176,36 +250,67 @@ def classify(run: Run, code: int | None, signal: str | None, at: float | None) -
     return "clean" if code == 0 else "error"
 
 
-def _next_step(state: Process, ctx: Context) -> list[ProcessEvent]:
-    """What brings the run in line with what is wanted."""
-    run = state.run
-    if run is None:
-        return [_begin(state, ctx)] if state.start_owed and not state.policy.after else []
-    if run.stopping or run.over:
+def _cause_of_exit(state: Process, kind: v.ExitKind, now: float) -> v.Cause | None:
+    if kind == "requested":
+        return v.Cause(state.fault.ailment, state.fault.detail) if state.fault else None
+    # A shell or a master may outlive the victim, and then end with a code of its own.
+    kills = state.oom_kills if known_kills(state) and kind != "clean" else None
+    return v.Cause("oom", kills.detail) if kills and now - kills.at <= OOM_SECONDS else None
+
+
+def _restart_or_give_up(state: Process, now: float) -> list[ProcessEvent]:
+    """Applies the restart rule to a run that has ended. A failed spawn counts as a short run."""
+    run, policy, backoff = _run(state), state.policy, state.policy.backoff
+    exit = state.last_exit if run.child else None
+    if not _wants_this_run(state) or (exit and not state.fault and not _restarts(policy, exit)):
         return []
-    if state.wanted != "up" or state.start_owed:
+    never_ready = state.fault is not None and state.fault.ailment == "not_ready"
+    stable = exit and not never_ready and exit.at - run.started_at >= backoff.reset_after
+    short_runs = 0 if stable else state.short_runs + 1
+    too_many = backoff.attempts is not None and short_runs >= backoff.attempts
+    if policy.restart == "never" or too_many:
+        return [v.GaveUp(short_runs)]
+    schedule = Retry(delay=backoff.delay, factor=backoff.factor, max_delay=backoff.max_delay)
+    delay = schedule.backoff(max(short_runs, 1)) or 0.0
+    return [v.RestartScheduled(short_runs, delay, now + delay)]
+
+
+def _restarts(policy: v.Policy, exit: v.Exit) -> bool:
+    return policy.restart == "always" or (policy.restart == "on-failure" and exit.kind != "clean")
+
+
+def _wants_this_run(state: Process) -> bool:
+    """False once somebody has asked for the run to be stopped or replaced."""
+    return state.wanted == "up" and not state.start_owed
+
+
+def _next_step(state: Process, ctx: Context) -> list[ProcessEvent]:
+    current = stage(state)
+    if current == "due":
+        return [_begin_spawn(state, ctx)]
+    if current in _STAYING and not _wants_this_run(state):
         return [_begin_stop(state, ctx)]
-    if run.child and not run.ready and state.policy.ready is None:
+    if current == "starting" and state.policy.ready is None:
         return [v.ProcessReady(state.generation)]
     return []
 
 
-def _begin(state: Process, ctx: Context) -> v.SpawnBegun:
-    assert state.spec is not None
+def _begin_spawn(state: Process, ctx: Context) -> v.SpawnBegun:
+    assert state.spec is not None, "a removed process is never started"
     return v.SpawnBegun(state.generation + 1, ctx.new_id(), state.spec)
 
 
-def _begin_stop(state: Process, ctx: Context, orderly: bool = True) -> v.StopBegun:
-    """What a dead child left behind is not `orderly`: it just gets the signal."""
-    policy = state.policy
-    begun = v.StopBegun(state.generation, policy.stop_signal, policy.stop_timeout, ctx.now)
-    begun = replace(begun, order=policy.stop_order)
-    if orderly:
-        quieted = state.run is not None and state.run.quieted
-        hooks = tuple(it for it in policy.hooks if not (quieted and it.name == "quiet"))
-        awaited = policy.has_dependents or policy.role == "proxied"
-        return replace(begun, behind_dependents=awaited, hooks=hooks)
-    return begun
+def _begin_stop(state: Process, ctx: Context) -> v.StopBegun:
+    policy, quieted = state.policy, _run(state).quieted
+    return v.StopBegun(
+        state.generation,
+        policy.stop_signal,
+        policy.stop_timeout,
+        ctx.now,
+        behind_dependents=policy.has_dependents or policy.role == "proxied",
+        hooks=tuple(hook for hook in policy.hooks if not (quieted and hook.name == "quiet")),
+        order=policy.stop_order,
+    )
 
 
 def evolve(state: Process, event: ProcessEvent) -> Process:
@@ -213,70 +318,68 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
         case v.ProcessDeclared(spec, policy):
             return replace(state, spec=spec, policy=policy)
         case v.StartRequested():
-            wanted = replace(_afresh(state), wanted="up", start_owed=True)
-            return replace(wanted, automatic=False, keeps_scale=False)
+            state = _without_failures(state)
+            return replace(state, wanted="up", start_owed=True, automatic=False, keeps_scale=False)
         case v.StopRequested(reason, keep_scale):
             return replace(
-                _afresh(state),
+                _without_failures(state),
                 spec=None if reason == "removed" else state.spec,
                 wanted="stopped" if reason == "stop" else "down",
                 start_owed=False,
                 quiet=state.quiet and reason == "stop",
                 keeps_scale=keep_scale,
             )
-        case v.ProcessForgotten():
-            return Process()
         case v.QuietRequested() | v.QuietLifted():
             return replace(state, quiet=isinstance(event, v.QuietRequested))
+        case v.ProcessForgotten():
+            return Process()
+
         case v.SpawnBegun(number, id, spec):
-            return _begun(state, Run(v.Generation(number, id), spec, ports=state.policy.ports))
+            return _with_run(state, Run(v.Generation(number, id), spec, ports=state.policy.ports))
         case v.AdoptionBegun(number, id, spec, foreigner):
             run = Run(v.Generation(number, id), spec, port=foreigner.port, foreigner=foreigner)
-            return _begun(replace(state, port=run.port), run)
+            return _with_run(replace(state, port=run.port), run)
+        case v.PortAssigned(_, port):
+            return replace(state, run=replace(_run(state), port=port), port=port)
+        case v.SpawnFailed(_, error, code):
+            failed = replace(state, run=replace(_run(state), over=True), last_exit=None, fault=None)
+            return replace(failed, spawn_error=error, spawn_code=code)
+        case v.ProcessStarted(_, pid, epoch, guardian, at, start_ticks, realm):
+            child, watcher = v.Child(realm, pid, start_ticks), v.Watcher(epoch, guardian)
+            run = replace(_run(state), child=child, started_at=at, watcher=watcher)
+            return replace(state, run=run, realm=realm, spawn_error=None, fault=None)
+        case v.ProcessUnhealthy(_, ailment, detail):
+            return replace(state, fault=v.Fault(ailment, detail))
+        case v.OutOfMemory(number, kills, at, detail):
+            return replace(state, oom_kills=v.OomKills(number, kills, at, detail))
+        case v.ProcessExited(_, kind, code, signal, at, _, cause):
+            run = replace(_run(state), over=True, ready=False, signals=())
+            run = replace(run, stopping=run.stopping and _without_child(run.stopping))
+            # A probe may have failed only because the child had just ended.
+            fault = state.fault if kind == "requested" else None
+            exit = v.Exit(kind, code, signal, at, cause)
+            return replace(state, run=run, last_exit=exit, fault=fault)
         case v.GenerationEnded():
             return replace(state, run=None)
+
         case v.RestartScheduled(short_runs, _, at):
             return replace(state, short_runs=short_runs, restart_at=at, automatic=True)
         case v.RestartDeferred():
             return replace(state, restart_at=None, start_owed=True)
         case v.GaveUp(short_runs):
             return replace(state, short_runs=short_runs, gave_up=True)
-        case _ if state.run is None:
-            return state
-        case v.PortAssigned(_, port):
-            return replace(state, run=replace(state.run, port=port), port=port)
-        case v.ProcessUnhealthy(_, ailment, detail):
-            return replace(state, fault=v.Fault(ailment, detail))
-        case v.OutOfMemory(number, kills, at, detail):
-            return replace(state, oom_kills=v.OomKills(number, kills, at, detail))
-        case v.ProcessStarted(_, pid, epoch, guardian, at, start_ticks, realm):
-            child, watcher = v.Child(realm, pid, start_ticks), v.Watcher(epoch, guardian)
-            run = replace(state.run, child=child, started_at=at, watcher=watcher)
-            return replace(state, run=run, realm=realm, spawn_error=None, fault=None)
-        case v.SpawnFailed(_, error, code):
-            failed = replace(state, run=replace(state.run, over=True), last_exit=None, fault=None)
-            return replace(failed, spawn_error=error, spawn_code=code)
-        case v.ProcessExited(_, kind, code, signal, at, _, cause):
-            stopping = state.run.stopping and _without_child(state.run.stopping)
-            run = replace(state.run, over=True, ready=False, stopping=stopping, signals=())
-            # A probe may have failed only because the child had just ended.
-            fault = state.fault if kind == "requested" else None
-            exit = v.Exit(kind, code, signal, at, cause)
-            return replace(state, run=run, last_exit=exit, fault=fault)
-        case _:
-            return replace(state, run=_evolve_run(state.run, event))
+    return replace(state, run=_evolve_run(_run(state), event))
 
 
-def _afresh(state: Process) -> Process:
+def _without_failures(state: Process) -> Process:
     return replace(
         state, short_runs=0, restart_at=None, gave_up=False, spawn_error=None, fault=None
     )
 
 
-def _begun(state: Process, run: Run) -> Process:
-    number = run.generation.number
-    kills = state.oom_kills if state.automatic and problems.known_kills(state) else None
-    begun = replace(state, generation=number, run=run, oom_kills=kills)
+def _with_run(state: Process, run: Run) -> Process:
+    kills = state.oom_kills if state.automatic and known_kills(state) else None
+    begun = replace(state, generation=run.generation.number, run=run, oom_kills=kills)
     return replace(begun, start_owed=False, restart_at=None)
 
 
@@ -297,125 +400,144 @@ def _evolve_run(run: Run, event: v.RunEvent) -> Run:
         case v.StopBegun(_, signal, timeout, at, behind_dependents, hooks, order):
             stopping = v.Stopping(at, signal, timeout, None, behind_dependents, hooks, order=order)
             return replace(run, ready=False, stopping=stopping)
-        case _:
-            return replace(run, stopping=run.stopping and _evolve_stop(run, run.stopping, event))
+    return replace(run, stopping=_evolve_stop(_stop(run), event, run.over))
 
 
-def _evolve_stop(run: Run, stopping: v.Stopping, event: v.StopEvent) -> v.Stopping:
+def _evolve_stop(stopping: v.Stopping, event: v.StopEvent, exited: bool) -> v.Stopping:
     match event:
         case v.DependentsStopped():
             return replace(stopping, behind_dependents=False)
-        case v.HookEnded(_, "stop", None, at) if not run.over:
-            return replace(stopping, hooks=(), sent_at=at, by_hook=True)
+        case v.HookEnded(hook="stop", failure=None) if not exited:
+            return replace(stopping, hooks=(), sent_at=event.at, by_hook=True)
         case v.HookEnded():
             return replace(stopping, hooks=stopping.hooks[1:])
-        case v.SignalSent(_, _, _, at):
-            return replace(stopping, sent_at=at)
+        case v.SignalSent():
+            return replace(stopping, sent_at=event.at)
         case v.DescendantsSignalled():
             return stopping
         case v.StopTimedOut():
             return replace(stopping, signal="SIGKILL", sent_at=None, by_hook=False)
+    assert_never(event)
 
 
 def _without_child(stopping: v.Stopping) -> v.Stopping:
     """A hook that has begun is left to end. Then whatever remains is signalled."""
     if stopping.by_hook:
         return replace(stopping, sent_at=None, by_hook=False)
-    begun = () if stopping.behind_dependents else stopping.hooks[:1]
+    begun = stopping.hooks[:1] if stopping.step == "hook" else ()
     return replace(stopping, behind_dependents=False, hooks=begun)
 
 
 def pending(state: Process) -> list[v.ProcessEffect | Timer]:
-    run = state.run
-    if run is None:
-        if state.restart_at is not None:
+    current = stage(state)
+    match current:
+        case "stopped" | "exited" | "failed" | "due":
+            return []
+        case "backoff":
+            assert state.restart_at is not None
             return [Timer(state.restart_at, v.EndBackoff(state.generation))]
-        waiting = state.start_owed and state.policy.after
-        return [v.AwaitDependencies(state.generation, state.policy.after)] if waiting else []
-    if run.child is None or run.watcher is None:
-        return [_first_step(state, run)]
-    generation, child, stopping = run.generation, run.child, run.stopping
-    effects = _stop_step(run, child, stopping) if stopping else []
-    if not run.over:
-        effects.insert(0, v.Watch(generation, child, run.watcher))
-    elif not _hook_owed(run):
-        kill = stopping is None or stopping.signal == "SIGKILL"
-        effects.insert(0, v.Clear(generation, child, kill))
-    if run.signals:
-        effects.append(v.PassSignal(generation, child, run.signals[0], run.signals_passed))
-    if not stopping and not run.over:
-        live = None if state.quiet else state.policy.live
-        if hook := _quiet_owed(state, run):
-            effects.append(v.RunHook(generation, hook, child, run.spec, run.port))
-        if probe := live if run.ready else state.policy.ready:
-            purpose: Literal["ready", "live"] = "live" if run.ready else "ready"
-            effects.append(v.Check(generation, purpose, probe, child, run.spec, run.port))
-        if state.policy.memory is not None:
-            effects.append(v.WatchMemory(generation, child, state.policy.memory))
-    return effects
+        case "waiting":
+            return [v.AwaitDependencies(state.generation, state.policy.after)]
+    run = _run(state)
+    match current:
+        case "spawning" | "cancelling" if run.foreigner:
+            return [v.TakeOver(run.generation, run.foreigner)]
+        case "spawning" if run.ports and run.port is None:
+            return [v.ChoosePort(run.generation, run.ports, state.port)]
+        case "spawning":
+            return [v.Spawn(run.generation, run.spec, run.port, state.automatic)]
+        case "cancelling":
+            return [v.FindChild(run.generation)]
+        case "starting" | "ready":
+            return [_watch(run), *_next_signal(run), *_checks(state, run)]
+        case "stopping":
+            return [_watch(run), *_stop_effects(run), *_next_signal(run)]
+        case "clearing" if run.child is None or run.stopping is None:
+            return [v.Clear(run.generation, run.child, kill=True)]
+        case "clearing" if _stop(run).step == "hook":
+            return _stop_effects(run)
+        case "clearing":
+            kill = _stop(run).signal == "SIGKILL"
+            return [v.Clear(run.generation, run.child, kill), *_stop_effects(run)]
+    assert_never(current)
 
 
-def _first_step(state: Process, run: Run) -> v.ProcessEffect:
-    if run.over:
-        return v.Clear(run.generation, None, kill=True)
-    if run.foreigner:
-        return v.TakeOver(run.generation, run.foreigner)
+def _watch(run: Run) -> v.Watch:
+    assert run.watcher, "a child is recorded together with its watcher"
+    return v.Watch(run.generation, _child(run), run.watcher)
+
+
+def _next_signal(run: Run) -> list[v.PassSignal]:
+    first = run.signals[:1]
+    return [v.PassSignal(run.generation, _child(run), name, run.signals_passed) for name in first]
+
+
+def _checks(state: Process, run: Run) -> Iterator[v.ProcessEffect]:
+    generation, child, policy = run.generation, _child(run), state.policy
+    if hook := _hook_owed(state, run):
+        yield v.RunHook(generation, hook, child, run.spec, run.port)
+    if policy.ready and not run.ready:
+        yield v.Check(generation, "ready", policy.ready, child, run.spec, run.port)
+    if policy.live and run.ready and not state.quiet:
+        yield v.Check(generation, "live", policy.live, child, run.spec, run.port)
+    if policy.memory is not None:
+        yield v.WatchMemory(generation, child, policy.memory)
+
+
+def _stop_effects(run: Run) -> list[v.ProcessEffect | Timer]:
+    generation, child, stop = run.generation, _child(run), _stop(run)
+    timer = [] if stop.deadline is None else [Timer(stop.deadline, v.Escalate(generation.number))]
+    match stop.step:
+        case "dependents":
+            return [v.AwaitDependents(generation)]
+        case "hook":
+            return [v.RunHook(generation, stop.hooks[0], child, run.spec, run.port)]
+        case "signal" if stop.order == "at-once" or stop.signal == "SIGKILL":
+            return [v.SendSignal(generation, child, stop.signal)]
+        case "signal":
+            return [v.SignalTop(generation, child, stop.signal)]
+        case "descendants":
+            return [v.SignalOrphans(generation, child, stop.signal, stop.deadline), *timer]
+        case "grace":
+            return [*timer]
+        case "killed":
+            return []
+    assert_never(stop.step)
+
+
+def _hook_owed(state: Process, run: Run) -> v.Hook | None:
+    """The next hook of a stop, or the quiet hook of a process that is to go on running."""
     if run.stopping:
-        return v.FindChild(run.generation)
-    if run.ports and run.port is None:
-        return v.ChoosePort(run.generation, run.ports, state.port)
-    return v.Spawn(run.generation, run.spec, run.port, state.automatic)
-
-
-def _stop_step(run: Run, child: v.Child, stopping: v.Stopping) -> list[v.ProcessEffect | Timer]:
-    if stopping.behind_dependents:
-        return [v.AwaitDependents(run.generation)]
-    if hook := _hook_owed(run):
-        return [v.RunHook(run.generation, hook, child, run.spec, run.port)]
-    if stopping.sent_at is None:
-        effect = v.SignalTop if _is_top_down(stopping) else v.SendSignal
-        return [effect(run.generation, child, stopping.signal)]
-    steps: list[v.ProcessEffect | Timer] = []
-    # The timeout counts from the signal, so that time without an owner does not use it up.
-    deadline = None if stopping.timeout is None else stopping.sent_at + stopping.timeout
-    if _is_descending(stopping):
-        steps.append(v.SignalOrphans(run.generation, child, stopping.signal, deadline))
-    if deadline is not None and stopping.signal != "SIGKILL":
-        steps.append(Timer(deadline, v.Escalate(run.generation.number)))
-    return steps
-
-
-def _is_top_down(stopping: v.Stopping) -> bool:
-    return stopping.order == "top-down" and stopping.signal != "SIGKILL"
-
-
-def _is_descending(stopping: v.Stopping) -> bool:
-    """Whether the top of the tree has had the signal, and the rest is yet to get it."""
-    return _is_top_down(stopping) and stopping.sent_at is not None and not stopping.by_hook
-
-
-def _hook_owed(run: Run) -> v.Hook | None:
-    stopping = run.stopping
-    return (
-        stopping.hooks[0]
-        if stopping and stopping.hooks and not stopping.behind_dependents
-        else None
-    )
+        return run.stopping.hooks[0] if run.stopping.step == "hook" else None
+    return _quiet_hook(state) if state.quiet and run.ready and not run.quieted else None
 
 
 def _quiet_hook(state: Process) -> v.Hook | None:
     return next((hook for hook in state.policy.hooks if hook.name == "quiet"), None)
 
 
-def _quiet_owed(state: Process, run: Run) -> v.Hook | None:
-    return _quiet_hook(state) if state.quiet and run.ready and not run.quieted else None
+def _run(state: Process) -> Run:
+    assert state.run, f"a process that is {stage(state)} has no run"
+    return state.run
 
 
-def _signal_owed(run: Run) -> str | None:
-    stopping = run.stopping
-    if run.child is None or stopping is None or stopping.behind_dependents or stopping.hooks:
-        return None
-    return stopping.signal if stopping.sent_at is None else None
+def _child(run: Run) -> v.Child:
+    assert run.child, f"generation {run.generation.number} has no child"
+    return run.child
+
+
+def _stop(run: Run) -> v.Stopping:
+    assert run.stopping, f"generation {run.generation.number} is not being stopped"
+    return run.stopping
+
+
+def is_removed(state: Process) -> bool:
+    return state.spec is None and state.run is None
+
+
+def is_blank(state: Process) -> bool:
+    """Whether it is the initial state, so that erasing the instance changes nothing."""
+    return state == Process()
 
 
 def a_run_is_of_the_latest_generation(state: Process) -> bool:

@@ -1,4 +1,4 @@
-"""The state of the process machine, and the values that it is made of."""
+"""The state of the process machine: the values that it is made of, and its named stages."""
 
 from typing import Literal
 
@@ -144,8 +144,18 @@ class Fault(Struct, frozen=True):
     detail: str
 
 
+StopStep = Literal[
+    "dependents",  # Those that come after the process stop first.
+    "hook",  # The first of the remaining hooks runs.
+    "signal",  # The stop signal is being sent or, after the timeout, SIGKILL.
+    "descendants",  # The top of the tree has had the signal, and the rest gets it in turn.
+    "grace",  # All have been told to end, and have until the timeout.
+    "killed",  # SIGKILL has been sent.
+]
+
+
 class Stopping(Struct, frozen=True):
-    """A stop goes through its dependents, its hooks, its signal and SIGKILL, in that order."""
+    """A stop that has begun. It keeps the signal, timeout and hooks that it began with."""
 
     since: float
     signal: str
@@ -159,6 +169,23 @@ class Stopping(Struct, frozen=True):
     by_hook: bool = False
     """The stop hook took the place of the signal."""
     order: StopOrder = "at-once"
+
+    @property
+    def step(self) -> StopStep:
+        if self.behind_dependents:
+            return "dependents"
+        if self.hooks:
+            return "hook"
+        if self.sent_at is None:
+            return "signal"
+        if self.signal == "SIGKILL":
+            return "killed"
+        return "descendants" if self.order == "top-down" and not self.by_hook else "grace"
+
+    @property
+    def deadline(self) -> float | None:
+        """The timeout counts from the signal, so that time without an owner does not use it up."""
+        return None if self.sent_at is None or self.timeout is None else self.sent_at + self.timeout
 
 
 class Run(Struct, frozen=True):
@@ -219,16 +246,54 @@ class Process(State):
     """Of the latest generation, or of the one before if the restart rule replaced it."""
 
 
-def phase(state: Process) -> Phase:
-    """The one word that `status` shows."""
+Stage = Literal[
+    # Without a run:
+    "stopped",  # It is not wanted.
+    "exited",  # It has ended, and the restart rule leaves it so.
+    "failed",  # The restart rule has given up.
+    "backoff",  # A restart is scheduled.
+    "waiting",  # A start is owed, once what it comes after is ready.
+    "due",  # A start is owed now. The same decision begins it, so no commit ends here.
+    # With one:
+    "spawning",  # It is getting its port and its child, or adopting a child.
+    "cancelling",  # A stop came during the spawn, so it has to learn whether there is a child.
+    "starting",  # The child runs, and is not ready.
+    "ready",
+    "stopping",  # The child runs, and `Stopping.step` says how far its stop has come.
+    "clearing",  # The child has ended, or never was. Its descendants and output may remain.
+]
+
+
+def stage(state: Process) -> Stage:
+    """Where the process stands. The rules go by this, which is derived and never stored."""
     if run := state.run:
-        if run.stopping or run.over:
-            return "stopping"
-        return "running" if run.ready else "starting"
+        if run.over:
+            return "clearing"
+        if run.child is None:
+            return "cancelling" if run.stopping else "spawning"
+        return "stopping" if run.stopping else "ready" if run.ready else "starting"
     if state.wanted != "up":
         return "stopped"
     if state.start_owed:
-        return "starting"
+        return "waiting" if state.policy.after else "due"
     if state.restart_at is not None:
         return "backoff"
     return "failed" if state.gave_up else "exited"
+
+
+def phase(state: Process) -> Phase:
+    """The one word that `status` shows."""
+    match current := stage(state):
+        case "waiting" | "due" | "spawning":
+            return "starting"
+        case "ready":
+            return "running"
+        case "cancelling" | "clearing":
+            return "stopping"
+    return current
+
+
+def known_kills(state: Process) -> int:
+    """How many processes of the latest generation the kernel's OOM killer has ended."""
+    kills = state.oom_kills
+    return kills.count if kills and kills.generation == state.generation else 0

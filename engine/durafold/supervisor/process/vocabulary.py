@@ -28,7 +28,7 @@ StartReason = Literal["up", "start", "restart", "changed", "reboot", "adopt"]
 StopReason = Literal["stop", "down", "removed"]
 
 
-# Commands from the user.
+# Commands from the user, or from the machine that declares the process.
 
 
 class Declare(Command):
@@ -454,14 +454,15 @@ class Clear(Effect):
     kill: bool
 
 
-Wish = Declare | Adopt | Start | Restart | Stop | Signal | Quiet | Forget
-ProcessCommand = (
-    Wish
-    | (NoteDependenciesMet | NotePort | NoteStarted | NoteNotStarted | EndBackoff)
+UserCommand = Declare | Adopt | Start | Restart | Stop | Signal | Quiet | Forget
+Wish = UserCommand
+AnyReport = (
+    (NoteDependenciesMet | NotePort | NoteStarted | NoteNotStarted | EndBackoff)
     | (NoteSeen | NoteReady | NoteUnhealthy | NoteSignalPassed)
     | (NoteDependentsGone | NoteHookEnded | NoteSignalled | Escalate | NoteExited | NoteCleared)
     | (NoteDescendantsSignalled | NoteOomKills)
 )
+ProcessCommand = UserCommand | AnyReport
 StopEvent = DependentsStopped | HookEnded | SignalSent | DescendantsSignalled | StopTimedOut
 """The events that change nothing but a stop that has begun."""
 RunEvent = (SpawnAbandoned | ProcessReady | ProcessSeenAgain | SignalRequested | SignalPassed) | (

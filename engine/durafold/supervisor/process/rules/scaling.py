@@ -1,4 +1,4 @@
-"""The commands that give a process as many replicas as it is to have. All pure."""
+"""The commands that give a process as many replicas as it is to have. family.py has their keys."""
 
 from collections.abc import Iterator, Mapping
 
@@ -10,7 +10,7 @@ from durafold.supervisor.process.rules.family import States
 
 
 def declare(states: States, declared: Mapping[str, v.Declare]) -> list[Send]:
-    """`declared` is by name, and for replica 0."""
+    """What `up` sends. `declared` has, for each name, the command for its replica 0."""
     present, sends = family.replicas(states), []
     for name, declare in declared.items():
         first = states.get(key_of(states, name, 0, declare.policy), v.Process())
@@ -19,20 +19,21 @@ def declare(states: States, declared: Mapping[str, v.Declare]) -> list[Send]:
         if remembered and first.policy.replicas == declare.policy.replicas:
             declare = replace(declare, policy=replace(declare.policy, scaled=first.policy.scaled))
         keys = present.get(name, [])
-        staffed = list(_staff(states, name, keys, declare))
-        sends += staffed
+        resized = list(_resize(states, name, keys, declare))
+        sends += resized
         # What the user stopped stays stopped, also when the config gives it more replicas.
-        if keys and first.policy.scaled != 0 and all(states[it].wanted == "stopped" for it in keys):
-            sends += [Send(process, it.key, v.Stop()) for it in staffed if it.key not in keys]
+        stopped = keys and all(states[key].wanted == "stopped" for key in keys)
+        if stopped and first.policy.scaled != 0:
+            sends += [Send(process, send.key, v.Stop()) for send in resized if send.key not in keys]
     return sends
 
 
 def exactly(states: States, name: str, declare: v.Declare) -> list[Send]:
-    """Whatever `scale` or `stop` said before."""
-    return list(_staff(states, name, family.replicas(states).get(name, []), declare))
+    """As many replicas as `declare` says, whatever `scale` said before."""
+    return list(_resize(states, name, family.replicas(states).get(name, []), declare))
 
 
-def _staff(states: States, name: str, present: list[str], declare: v.Declare) -> Iterator[Send]:
+def _resize(states: States, name: str, present: list[str], declare: v.Declare) -> Iterator[Send]:
     """Scaled to 0, a process keeps a stopped replica, so that it stays known."""
     policy = declare.policy
     count = (policy.replicas or 1) if policy.scaled is None else policy.scaled
@@ -44,13 +45,14 @@ def _staff(states: States, name: str, present: list[str], declare: v.Declare) ->
         yield Send(process, keys[0], v.Stop())
     for number, key in enumerate(keys):
         yield Send(process, key, replace(declare, policy=policy_of(policy, number)))
-    if count == 0 and before.spec is None:  # The first stop had nothing to hold on to.
+    if count == 0 and before.spec is None:  # It was not declared yet, and ignored the first.
         yield Send(process, keys[0], v.Stop())
     if count and before.policy.scaled == 0:
         yield Send(process, keys[0], v.Start())
 
 
 def key_of(states: States, name: str, number: int, policy: v.Policy) -> str:
+    """Replica 0 keeps the key that it runs under, with or without its number."""
     if number:
         return f"{name}#{number}"
     usual, other = (f"{name}#0", name) if policy.replicas else (name, f"{name}#0")
@@ -60,7 +62,7 @@ def key_of(states: States, name: str, number: int, policy: v.Policy) -> str:
 
 
 def policy_of(policy: v.Policy, number: int) -> v.Policy:
-    """That of the replica so many further on."""
+    """The policy of replica `number`, from that of replica 0. A negative number goes back."""
     ports = policy.ports
     if ports and ports.low == ports.high:
         ports = v.Ports(ports.low + number, ports.high + number)
