@@ -198,8 +198,9 @@ def test_a_hook_that_has_begun_is_waited_for_and_the_later_ones_are_dropped_at_a
     assert story.owed == [v.Clear, v.SignalTop]
 
 
-def test_a_child_that_does_not_heed_its_stop_hook_gets_sigkill_and_no_other_signal():
-    story = Story(hooks=(v.Hook("stop", "", 5),), stop_timeout=5).start()
+@pytest.mark.parametrize("signal", ["SIGTERM", "SIGKILL"])
+def test_a_child_that_does_not_heed_its_stop_hook_gets_sigkill_and_no_other_signal(signal):
+    story = Story(hooks=(v.Hook("stop", "", 5),), stop_signal=signal, stop_timeout=5).start()
     story.send(v.Stop())
     story.send(v.NoteHookEnded(1, "stop", None))
     assert pending(story.state)[1:] == [Timer(5, v.Escalate(1))]

@@ -149,7 +149,7 @@ StopStep = Literal[
     "hook",  # The first of the remaining hooks runs.
     "signal",  # The stop signal is being sent or, after the timeout, SIGKILL.
     "descendants",  # The top of the tree has had the signal, and the rest gets it in turn.
-    "grace",  # All have been told to end, and have until the timeout.
+    "grace",  # The signal has gone to all, or the stop hook has run. They have until the timeout.
     "killed",  # SIGKILL has been sent.
 ]
 
@@ -178,9 +178,11 @@ class Stopping(Struct, frozen=True):
             return "hook"
         if self.sent_at is None:
             return "signal"
+        if self.by_hook:
+            return "grace"
         if self.signal == "SIGKILL":
             return "killed"
-        return "descendants" if self.order == "top-down" and not self.by_hook else "grace"
+        return "descendants" if self.order == "top-down" else "grace"
 
     @property
     def deadline(self) -> float | None:
