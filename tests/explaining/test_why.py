@@ -16,7 +16,7 @@ from durafold.log.fold import Fold
 from durafold.log.reading import open_source
 from durafold.supervisor.words import WORDS
 from durafold.words.base import Subject
-from durafold_projections.text.progress import Progress
+from durafold_projections.text.terminal import Progress
 from durafold_projections.why.causes import Moment
 from durafold_projections.why.explaining import Inquiry
 from tests.explaining import support

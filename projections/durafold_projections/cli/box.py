@@ -24,9 +24,8 @@ from durafold_projections.cli.options import (
     resolve_data_dir,
     seconds,
 )
-from durafold_projections.history.events_text import to_json
 from durafold_projections.status.boxes import left_behind, record_lines, table, terminal_output
-from durafold_projections.text.terminal import plain
+from durafold_projections.text.terminal import plain, to_json
 
 if TYPE_CHECKING:
     from durafold.blocking import Engine

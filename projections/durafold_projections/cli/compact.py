@@ -10,11 +10,10 @@ from durafold.runtime.front_ends.wiring import Options
 from durafold.supervisor.config import values as config_values
 from durafold.words.amounts import counted
 from durafold_projections.cli.apps import app_option, load_apps
+from durafold_projections.cli.machines import built_in_of
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.history.built_in import built_in_of
-from durafold_projections.history.events_text import to_json
 from durafold_projections.history.stored import machine_names
-from durafold_projections.text.terminal import plain
+from durafold_projections.text.terminal import plain, to_json
 
 
 @click.command()

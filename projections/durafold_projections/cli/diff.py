@@ -16,18 +16,11 @@ from durafold_projections.cli.apps import (
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.cli.points import POINT, instance_options
 from durafold_projections.cli.post_mortem import PostMortem, pdb_option
-from durafold_projections.history.changes import as_data, compare
-from durafold_projections.history.changes_text import (
-    change_text,
-    difference_lines,
-    difference_object,
-)
-from durafold_projections.history.comparing import differences
-from durafold_projections.history.events_text import to_json
-from durafold_projections.history.points import Point, resolve
+from durafold_projections.history.changes import as_data, change_text, compare
+from durafold_projections.history.diff import difference_lines, difference_object, differences
 from durafold_projections.history.replay import History
-from durafold_projections.text.progress import Progress
-from durafold_projections.text.terminal import painter, wants_colour
+from durafold_projections.history.selecting import Point, resolve
+from durafold_projections.text.terminal import Progress, painter, to_json, wants_colour
 
 
 @click.command()

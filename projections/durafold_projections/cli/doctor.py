@@ -20,14 +20,11 @@ from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.check import mistakes
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.cli.supervisor import open_client, require_linux
-from durafold_projections.doctor import diagnosis, hosts_text
-from durafold_projections.doctor.containment_text import doctor_lines
+from durafold_projections.doctor import diagnosis
+from durafold_projections.doctor.containment import doctor_lines
 from durafold_projections.doctor.diagnosis import Finding
-from durafold_projections.doctor.hosts import silent_hosts
-from durafold_projections.history.events_text import to_json
-from durafold_projections.status import replication
-from durafold_projections.text.progress import Progress
-from durafold_projections.text.terminal import painter, plain, wants_colour
+from durafold_projections.doctor.hosts import host_findings, host_object, silent_hosts
+from durafold_projections.text.terminal import Progress, painter, plain, to_json, wants_colour
 from durafold_projections.top.vitals import Monitor
 
 if TYPE_CHECKING:
@@ -101,7 +98,7 @@ class _Visit:
             self.findings += diagnosis.of_supervisor(client, self._status)
         if self._plan is not None:
             self.findings += diagnosis.of_ports(self._plan, self._status)
-        self.findings += (Finding(*it) for it in replication.findings(self._plan, self._status))
+        self.findings += diagnosis.of_replication(self._plan, self._status)
         if not self.gravest or client.has_survivor():
             with self._examining("containment"):
                 self._examine_containment(client, name)
@@ -166,8 +163,8 @@ class _Visit:
     def _examine_hosts(self) -> None:
         with contextlib.closing(cast("PostgresSource", open_source(self._location))) as source:
             silent, address = silent_hosts(source), source.address
-        self.findings += hosts_text.findings(silent, address, this_host())
-        self.hosts = {"hosts": [hosts_text.host_object(it, address) for it in silent or ()]}
+        self.findings += host_findings(silent, address, this_host())
+        self.hosts = {"hosts": [host_object(it, address) for it in silent or ()]}
 
     def _examine_containment(self, client: Client, name: str | None) -> None:
         if running := client.has_survivor():

@@ -19,13 +19,11 @@ from durafold.runtime.front_ends.arguments import check_name
 from durafold.runtime.front_ends.wiring import Options, running
 from durafold.supervisor.words import WORDS
 from durafold_projections.cli.apps import spare_app_option
-from durafold_projections.cli.machines import unknown_machine
+from durafold_projections.cli.machines import built_in_of, unknown_machine
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.history.built_in import built_in_of
-from durafold_projections.history.events_text import to_json
 from durafold_projections.history.selecting import select
 from durafold_projections.history.stored import machine_names, microseconds
-from durafold_projections.text.terminal import plain
+from durafold_projections.text.terminal import plain, to_json
 
 _REMAINS = (
     "the key, and the times and number of its events",

@@ -10,9 +10,7 @@ from durafold_projections.cli.apps import app_option, import_named, load_apps
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.graph.diagram import diagram
 from durafold_projections.graph.mermaid import mermaid_lines
-from durafold_projections.history.events_text import to_json
-from durafold_projections.text.progress import Progress
-from durafold_projections.text.terminal import plain
+from durafold_projections.text.terminal import Progress, plain, to_json
 
 
 @click.command()

@@ -13,7 +13,7 @@ from durafold import Error, Refused, UsageError
 from durafold.supervisor.control import protocol
 from durafold.supervisor.job.client import Connection
 from durafold.supervisor.job.job import MOST_FILE_BYTES, OPTIONS, Result
-from durafold_projections.cli.json_errors import print_as_json
+from durafold_projections.cli.errors import print_as_json
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import open_client
 from durafold_projections.text.terminal import plain

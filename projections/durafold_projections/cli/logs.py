@@ -11,11 +11,10 @@ from durafold.supervisor.output import streams as output
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.spelling import nearest
 from durafold_projections.cli.options import json_option, location_options
-from durafold_projections.cli.output_printer import Printer, pause
 from durafold_projections.cli.points import microseconds
 from durafold_projections.cli.supervisor import open_client
 from durafold_projections.logs import text as render
-from durafold_projections.logs.sources import Raw, RawReader, covers
+from durafold_projections.logs.printing import Printer, Raw, RawReader, covers, pause
 from durafold_projections.status.releases import label
 from durafold_projections.text.terminal import plain, wants_colour
 

@@ -9,7 +9,7 @@ import click
 
 from durafold.supervisor.config.values import SECONDS
 from durafold_projections.cli.options import F
-from durafold_projections.history.points import Point, Time
+from durafold_projections.history.selecting import Point, Time
 
 _PART = r"([0-9]{1,12}(?:\.[0-9]+)?) ?(ms|s|m|h|d) ?"
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)

@@ -1,4 +1,4 @@
-"""Shows where a replay failed, and opens the debugger there."""
+"""Goes back to the event at which a replay failed, shows it, and opens the debugger there."""
 
 import os
 import sys
@@ -8,21 +8,21 @@ from typing import Any, Self
 
 import click
 import msgspec
+from msgspec import Struct
 
 from durafold import Error, UnreadableEvent
+from durafold.core.invariants import broken_invariant
 from durafold.core.machine import AnyMachine
 from durafold.log.entry import Entry
 from durafold.log.fold import EvolveFailed, decode_event
 from durafold.log.projections.projection import ProjectionFailed
 from durafold.log.revisions import Lineage
 from durafold.log.store import Source
-from durafold_projections.history.changes import as_data
-from durafold_projections.history.changes_text import change_text
-from durafold_projections.history.events_text import EventLines, event_object, field_lines, to_json
-from durafold_projections.history.faults import Scene, first_to_break, scene_of
-from durafold_projections.history.replay import InvariantBroken, built_in, event_data
+from durafold_projections.history.changes import as_data, change_text
+from durafold_projections.history.replay import History, InvariantBroken, Step, built_in, event_data
 from durafold_projections.history.selecting import select
-from durafold_projections.text.terminal import plain, wants_colour
+from durafold_projections.history.text import EventLines, event_object, field_lines
+from durafold_projections.text.terminal import plain, to_json, wants_colour
 
 _ENGINE = ("durafold.log.", "durafold.core.")
 _MOST_FRAMES = 10
@@ -30,6 +30,17 @@ _MOST_FRAMES = 10
 pdb_option = click.option(
     "--pdb", "debug", is_flag=True, help="Open the debugger where the replay fails."
 )
+
+
+class Scene(Struct, frozen=True):
+    """An event, and its instance just before it."""
+
+    entry: Entry
+    machine: AnyMachine
+    before: Any
+    version: int
+    step: Step | None = None
+    """None if `evolve` gave no state."""
 
 
 class PostMortem:
@@ -148,3 +159,38 @@ def _open_debugger(raised: TracebackType | None, scene: Scene | None, lineage: L
         entry = scene.entry
         event = decode_event(scene.machine, entry.seq, entry.type, entry.v, entry.data, lineage)
         pdb.runcall(scene.machine.evolve, scene.before, event)
+
+
+def scene_of(source: Source, apps: list[AnyMachine], machine: AnyMachine, entry: Entry) -> Scene:
+    """The instance is replayed anew, since `evolve` may have changed a list before it raised."""
+    history = _up_to(source, apps, machine, entry, entry.seq - 1)
+    instance = history.instance(entry.machine, entry.key)
+    before = history.fold.state(machine, entry.key)
+    return Scene(entry, machine, before, instance.version if instance else 0)
+
+
+def first_to_break(
+    source: Source, apps: list[AnyMachine], machine: AnyMachine, entry: Entry
+) -> tuple[Scene, InvariantBroken]:
+    """Of the events that were committed with `entry`, the one after which it stayed broken."""
+    history = _up_to(source, apps, machine, entry, (entry.commit or entry.seq) - 1)
+    culprit, invariant = None, ""
+    for step in history.steps(entry.seq):
+        broken = broken_invariant(machine, step.after)
+        if broken is None:
+            culprit = None
+        elif culprit is None:
+            culprit, invariant = step, broken
+    if culprit is None:  # The invariant is not a function of the state alone.
+        raise InvariantBroken(entry.machine, entry.key, "an impure invariant", entry, entry.seq)
+    entry = culprit.entry
+    scene = Scene(entry, machine, culprit.before, culprit.version - 1, culprit)
+    return scene, InvariantBroken(entry.machine, entry.key, invariant, entry, entry.seq)
+
+
+def _up_to(
+    source: Source, apps: list[AnyMachine], machine: AnyMachine, entry: Entry, seq: int
+) -> History:
+    history = History(source, list(dict.fromkeys([*apps, machine])), entry.machine, entry.key)
+    history.advance(max(seq, history.first - 1))
+    return history

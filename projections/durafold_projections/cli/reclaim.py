@@ -31,10 +31,15 @@ from durafold.runtime.front_ends.engine import open_with
 from durafold.runtime.front_ends.wiring import Options
 from durafold.words.amounts import counted
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.doctor import hosts_text as render
-from durafold_projections.doctor.hosts import HeldLease, HeldSession, Holdings, holdings
-from durafold_projections.history.events_text import to_json
-from durafold_projections.text.terminal import plain
+from durafold_projections.doctor.hosts import (
+    NO_RECORD,
+    HeldLease,
+    HeldSession,
+    Holdings,
+    holdings,
+    lease_line,
+)
+from durafold_projections.text.terminal import plain, to_json
 
 if TYPE_CHECKING:
     from durafold.log.postgres.source import PostgresSource
@@ -101,7 +106,7 @@ def _require_silence(source: "PostgresSource", hosts: tuple[str, ...]) -> None:
     if (heard := last_heard(source)) is None:
         raise Refused(
             "host_present",
-            f"{render.NO_RECORD}. With --force it is migrated, which stops the engines of earlier "
+            f"{NO_RECORD}. With --force it is migrated, which stops the engines of earlier "
             "releases",
         )
     for host in hosts:
@@ -142,11 +147,7 @@ async def _reclaim(
             for lease in held.leases:
                 if now := await _release(engine, lease, cause):
                     it.leases.append(now)
-                    say(
-                        render.lease_line(
-                            now.scope, now.lease, now.written_off, now.left, now.state
-                        )
-                    )
+                    say(lease_line(now.scope, now.lease, now.written_off, now.left, now.state))
             for one in held.sessions:  # So that it is erased in time, as after a `close`.
                 if one.run and not engine.state(cleanup, scope_of(one.name)).lease(one.run):
                     await engine.send(session, one.name, NoteCleared(one.run), cause=cause)

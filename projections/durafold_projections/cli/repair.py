@@ -13,8 +13,8 @@ from durafold.log.location import is_url, shown
 from durafold.log.reading import locate
 from durafold.log.revisions import Revision
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.history.events_text import EventLines, event_json, to_json
-from durafold_projections.text.terminal import plain, wants_colour
+from durafold_projections.history.text import EventLines, event_json
+from durafold_projections.text.terminal import plain, to_json, wants_colour
 
 
 @click.command()

@@ -21,15 +21,18 @@ from durafold_projections.cli.options import json_option, location_options, reso
 from durafold_projections.cli.points import POINT, instance_options
 from durafold_projections.cli.post_mortem import PostMortem, pdb_option
 from durafold_projections.history.changes import as_data
-from durafold_projections.history.changes_text import step_lines, step_object
 from durafold_projections.history.conditions import Condition, fields_of
-from durafold_projections.history.events_text import EventLines, state_lines, states_json, to_json
-from durafold_projections.history.points import Point, resolve, resolve_start
 from durafold_projections.history.replay import History, Step
-from durafold_projections.history.results_text import result_lines
-from durafold_projections.history.selecting import end_of, select
-from durafold_projections.text.progress import Progress
-from durafold_projections.text.terminal import plain, wants_colour
+from durafold_projections.history.selecting import Point, end_of, resolve, resolve_start, select
+from durafold_projections.history.text import (
+    EventLines,
+    result_lines,
+    state_lines,
+    states_json,
+    step_lines,
+    step_object,
+)
+from durafold_projections.text.terminal import Progress, plain, to_json, wants_colour
 
 _COMPANIONS = {
     "--html": {"--at", "--machine", "--key", "--pdb"},

@@ -13,6 +13,7 @@ from durafold import Command, LogMissing, PendingEffect, Receipt, UsageError
 from durafold.core import limits
 from durafold.core.machine import AnyMachine
 from durafold.log.reading import open_source
+from durafold.os.text import decode
 from durafold.runtime.front_ends.arguments import check_name
 from durafold.runtime.front_ends.engine import open_with
 from durafold.runtime.front_ends.wiring import Options
@@ -20,8 +21,8 @@ from durafold.supervisor.builtin import MACHINES
 from durafold.supervisor.spelling import nearest
 from durafold_projections.cli.apps import app_option, load_apps
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.history.receipts_text import receipt_json, receipt_lines
 from durafold_projections.history.selecting import latest
+from durafold_projections.history.text import receipt_json, receipt_lines
 from durafold_projections.top.vitals import is_supervisors
 
 
@@ -125,7 +126,7 @@ def _decode(cls: type[Command], fields: str) -> Command:
     if len(data) > limits.EVENT_BYTES:
         raise UsageError(f"a command's JSON may have at most {limits.EVENT_BYTES:,} bytes")
     try:
-        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=cls)
+        return msgspec.json.decode(decode(data), type=cls)
     except msgspec.ValidationError as error:
         problem = f"that JSON is not a {cls.__name__}: {str(error)[:500]}"
     except ValueError as error:

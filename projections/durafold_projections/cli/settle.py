@@ -16,7 +16,6 @@ from durafold.runtime.front_ends.arguments import check_name
 from durafold.words.amounts import counted
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.history.events_text import to_json
 from durafold_projections.history.stored import Present, instances
 from durafold_projections.rollout import text as render
 from durafold_projections.rollout.doubts import (
@@ -27,7 +26,7 @@ from durafold_projections.rollout.doubts import (
     require_one_kind,
 )
 from durafold_projections.rollout.report import strand_of
-from durafold_projections.text.terminal import plain
+from durafold_projections.text.terminal import plain, to_json
 
 if TYPE_CHECKING:
     from durafold.runtime.commit.batch import Batch

@@ -21,15 +21,11 @@ from durafold_projections.cli.options import json_option, location_options, reso
 from durafold_projections.cli.points import POINT, name
 from durafold_projections.history import selecting
 from durafold_projections.history.changes import Change
-from durafold_projections.history.changes_text import traced_line
-from durafold_projections.history.events_text import EventLines, event_json, event_object, to_json
-from durafold_projections.history.filtering import Filter
-from durafold_projections.history.points import Point, Time
 from durafold_projections.history.replay import event_data
-from durafold_projections.history.selecting import end_of, latest
-from durafold_projections.history.tracing import Trace
-from durafold_projections.text.progress import Progress
-from durafold_projections.text.terminal import wants_colour
+from durafold_projections.history.selecting import Point, Time, end_of, latest
+from durafold_projections.history.tail import Filter, Trace
+from durafold_projections.history.text import EventLines, event_json, event_object, traced_line
+from durafold_projections.text.terminal import Progress, to_json, wants_colour
 
 _MEASURED_AHEAD = 200
 """A follower takes its columns' widths from this many of the latest events."""

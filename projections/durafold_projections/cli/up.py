@@ -15,7 +15,7 @@ from durafold_projections.cli.hosting import Host
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.screen import say
 from durafold_projections.cli.supervisor import load_config, open_client, print_status
-from durafold_projections.doctor.containment_text import unenforced_lines
+from durafold_projections.doctor.containment import unenforced_lines
 
 
 @click.command()

@@ -18,17 +18,13 @@ from durafold.supervisor.process.model import process
 from durafold_projections.cli.apps import app_option, load_apps, load_reactions, note_unloaded
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.cli.points import POINT
-from durafold_projections.history.events_text import to_json
-from durafold_projections.history.points import Point, resolve
-from durafold_projections.history.selecting import end_of_commit
+from durafold_projections.history.selecting import Point, end_of_commit, resolve
 from durafold_projections.rollout.report import open_revisions
-from durafold_projections.text.progress import Progress
-from durafold_projections.text.terminal import wants_colour
+from durafold_projections.text.terminal import Progress, to_json, wants_colour
 from durafold_projections.why.evidence import add_evidence
 from durafold_projections.why.explaining import MOMENTS, Inquiry
-from durafold_projections.why.explanation import Explanation
+from durafold_projections.why.explanation import Explanation, Text
 from durafold_projections.why.naming import subjects
-from durafold_projections.why.text import Text
 
 _OVERDUE_SECONDS = 2.0
 

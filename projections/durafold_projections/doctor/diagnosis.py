@@ -20,11 +20,14 @@ from durafold.supervisor import layout
 from durafold.supervisor.config import obstacles
 from durafold.supervisor.config.plan import Config, Plan
 from durafold.supervisor.control.client import Client
+from durafold.supervisor.instance.replicas import version
+from durafold.supervisor.instance.replicas.address import ReplicaError
 from durafold.supervisor.owner import data_folder, up_down
 from durafold.supervisor.process.rules import family
 from durafold.words.amounts import counted
 from durafold_projections.history.selecting import Report
 from durafold_projections.rollout.report import Rollout
+from durafold_projections.status.instances import replication_troubles
 from durafold_projections.top.vitals import Vitals
 from durafold_projections.verify import table_check
 
@@ -247,3 +250,27 @@ def of_work(vitals: Vitals, hold_ups: list[str]) -> Iterator[Finding]:
     yield from _listed("cleanups", "warning", stuck)
     if not (hold_ups or parked or failing or stuck):
         yield Finding("effects", "ok", "no effect or cleanup is parked or failing")
+
+
+def of_replication(plan: Plan | None, status: dict[str, Any] | None) -> Iterator[Finding]:
+    if plan and plan.instances.tools and plan.instances.tools.argv:
+        yield _of_litestream(plan.instances.tools.argv[0])
+    if troubles := list(replication_troubles(status)):
+        yield from (Finding("replication", *it) for it in troubles)
+    elif status and status.get("replication"):
+        yield Finding("replication", "ok", "no replica is failing or lagging")
+
+
+def _of_litestream(program: str) -> Finding:
+    try:
+        found = version.version_of(program)
+    except ReplicaError as error:
+        return Finding("litestream", "problem", str(error))
+    oldest, newest = (".".join(map(str, it)) for it in (version.OLDEST, version.NEWEST_KNOWN))
+    known = f"durafold is written for {oldest} to {newest}"
+    if found is None:
+        return Finding("litestream", "warning", f"{program} names no release, and {known}")
+    said = f"{program} is version {'.'.join(map(str, found))}"
+    if found[:2] > version.NEWEST_KNOWN[:2]:
+        return Finding("litestream", "warning", f"{said}, and {known}")
+    return Finding("litestream", "ok", said)

@@ -1,12 +1,18 @@
-"""What differs between two values, field by field."""
+"""What differs between two values, field by field, and its text."""
 
 import json
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, Struct
+
+from durafold_projections.text.terminal import painter, plain, to_json
+
+Paint = Callable[[str, str], str]
+
+_NO_PAINT = painter(False)
 
 
 class Change(Struct, frozen=True):
@@ -77,3 +83,13 @@ def _join(path: str, name: str) -> str:
     if not name or any(character in name for character in '.[]="'):
         return f"{path}[{json.dumps(name, ensure_ascii=False)}]"
     return f"{path}.{name}" if path else name
+
+
+def change_text(change: Change, paint: Paint = _NO_PAINT) -> str:
+    field = plain(change.field) or "result"
+    if change.before is UNSET:
+        return paint(f"+ {field} = {to_json(change.after)}", "green")
+    if change.after is UNSET:
+        return paint(f"- {field} = {to_json(change.before)}", "red")
+    before, after = paint(to_json(change.before), "red"), paint(to_json(change.after), "green")
+    return f"{field}: {before} -> {after}"

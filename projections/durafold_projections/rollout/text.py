@@ -5,10 +5,10 @@ from typing import Any
 
 from durafold.core.notices import Described, EffectSettled
 from durafold.words.amounts import counted
-from durafold_projections.history.events_text import fields_text, to_json
+from durafold_projections.history.text import fields_text
 from durafold_projections.rollout.doubts import Doubt, fields_of
 from durafold_projections.rollout.report import Rollout
-from durafold_projections.text.terminal import padded, plain, width
+from durafold_projections.text.terminal import padded, plain, to_json, width
 
 _MOST_LISTED = 10
 _MOST_COLUMNS = 4

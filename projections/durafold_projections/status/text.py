@@ -3,9 +3,10 @@
 import time
 from typing import Any
 
-from durafold.words.amounts import whole_span
-from durafold_projections.status import problems, releases, replication
-from durafold_projections.status.proxy import proxy_lines
+from durafold.supervisor.process import problems
+from durafold.words.amounts import counted, whole_span
+from durafold_projections.status import releases
+from durafold_projections.status.instances import replication_warnings
 from durafold_projections.text.terminal import paint, plain
 
 _COLOURS = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}
@@ -34,7 +35,7 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
         lines.append(plain(status["error"]))
     if (transition := status.get("owner_transition")) and transition["disruptive"]:
         lines.append(plain(f"the last owner transition was disruptive: {transition['reason']}"))
-    lines += proxy_lines(status.get("proxy"))
+    lines += _proxy_lines(status.get("proxy"))
     lines += releases.lines(status)
     if rows := status["processes"]:
         table = [("NAME", "STATE", "PID", "GEN", "")] + [
@@ -65,7 +66,7 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
     wanted = (row for row in rows if row["state"] != "stopped" and "@" not in row["name"])
     if lost := [releases.label(row) for row in wanted if row["exit_code"] == _NOT_FOUND]:
         lines.append(plain(f"warning: {', '.join(lost)} exited with {_NOT_FOUND}: {_PATH_ADVICE}"))
-    lines += map(plain, replication.warnings(status))
+    lines += map(plain, replication_warnings(status))
     return lines
 
 
@@ -104,11 +105,11 @@ def note(row: dict[str, Any]) -> str:
     notes = []
     if row["started_at"] is not None:
         notes.append(f"up {whole_span(time.time() - row['started_at'])}")
-        if row["last_exit"] and problems.is_bare_failure(row["last_exit"]):
+        if row["last_exit"] and _is_bare_failure(row["last_exit"]):
             notes.append(f"last time: {_ending(row['last_exit'])}")
     elif row["last_exit"] and row["state"] != "starting" and not row["error"]:
         notes.append(_ending(row["last_exit"]))
-    notes += problems.notes(row)
+    notes += _problems(row)
     if row["port"]:
         notes.append(f"port {row['port']}")
     if row.get("task") and row["state"] == "running":
@@ -133,3 +134,46 @@ def _ending(last: dict[str, Any]) -> str:
     if last["signal"]:
         return f"killed by {last['signal']}"
     return "exit status unknown" if last["code"] is None else f"exit code {last['code']}"
+
+
+def _is_bare_failure(last_exit: dict[str, Any]) -> bool:
+    """Whether its exit status is all that is known of it. Otherwise `_problems` tells."""
+    return last_exit["kind"] in ("error", "signal") and not last_exit.get("cause")
+
+
+def _problems(row: dict[str, Any]) -> list[str]:
+    """A failed probe, the memory limit and the OOM killer. An older owner's row lacks those."""
+    said = []
+    cause = (row["last_exit"] or {}).get("cause")
+    # Until the next generation has started, `unhealthy` tells the same.
+    if cause and not row["unhealthy"]:
+        is_past = row["started_at"] is not None or row["state"] == "starting" or row["error"]
+        when = "last time: " if is_past else ""
+        said.append(when + problems.describe(cause["reason"], cause["detail"]))
+    if kills := row.get("oom_kills"):
+        who = "" if kills["generation"] == row["generation"] else "the one before "
+        lost = problems.describe_kills(kills["count"], kills["detail"])
+        said.append(f"{who}{lost} {whole_span(time.time() - kills['at'])} ago")
+    return [plain(it) for it in said]
+
+
+def _proxy_lines(proxy: dict[str, Any] | None) -> list[str]:
+    if proxy is None:
+        return []
+    where = proxy["listen"]
+    if proxy["port"]:
+        where = f"http://{where.rpartition(':')[0]}:{proxy['port']}"
+    parts = [
+        plain(where or "not listening"),
+        f"pid {proxy['pid']}" if proxy["pid"] else "no process",
+    ]
+    parts.append(counted(proxy["connections"], "connection"))
+    if proxy["requests"]:
+        parts.append(f"{counted(proxy['requests'], 'request')} in flight")
+    if proxy["websockets"]:
+        parts.append(counted(proxy["websockets"], "WebSocket"))
+    if proxy["waiting"]:
+        parts.append(f"{proxy['waiting']} waiting for a backend")
+    if draining := sum(it["state"] == "draining" for it in proxy["generations"]):
+        parts.append(f"{counted(draining, 'older generation')} draining")
+    return [f"proxy: {', '.join(parts)}", *([plain(proxy["error"])] if proxy["error"] else [])]

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.state import Phase
-from durafold_projections.status import replication
+from durafold_projections.status.instances import replication_metrics
 from durafold_projections.text.terminal import plain
 from durafold_projections.top.vitals import Kind, ProcessVitals, Vitals
 
@@ -51,7 +51,7 @@ def collect(vitals: Vitals, meter: dict[str, Any] | None) -> list[Metric]:
             )
         if proxy := vitals.status["proxy"]:
             metrics += (_one(f"proxy_{name}", said, proxy[name]) for name, said in _PROXY.items())
-        metrics += (_many(*it) for it in replication.metrics(vitals.status))
+        metrics += (_many(*it) for it in replication_metrics(vitals.status))
         metrics += _of_processes([it for it in vitals.processes if not family.is_job(it.name)])
     return [metric for metric in metrics if metric.samples]
 

@@ -12,11 +12,10 @@ from durafold import PendingEffect
 from durafold.core.notices import PREFIX
 from durafold.log.entry import Entry
 from durafold.words.amounts import counted, whole_span
-from durafold_projections.history.events_text import event_json, to_json
-from durafold_projections.history.receipts_text import assignments
+from durafold_projections.history.text import assignments, event_json
 from durafold_projections.status import text as status
 from durafold_projections.status.releases import label
-from durafold_projections.text.terminal import plain
+from durafold_projections.text.terminal import plain, to_json
 from durafold_projections.top.vitals import ProcessVitals, Vitals, urgency
 
 ORDERS = ("name", "memory", "cpu", "restarts")

@@ -1,4 +1,4 @@
-"""What `doctor` prints."""
+"""What `doctor` and `up` say of cgroups and their limits."""
 
 from typing import Any
 

@@ -1,34 +1,40 @@
-"""Events and states, as lines for people and as JSON for programs."""
+"""Events, states, steps and results: as lines for people, and as JSON for programs."""
 
 import datetime
+import json
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec import UNSET
 
+from durafold import PendingEffect, Receipt
 from durafold.core.notices import PREFIX, InstanceStranded
 from durafold.log.entry import Entry
 from durafold.log.fold import Fold
 from durafold.log.instances import Owed
 from durafold.words.amounts import counted
-from durafold_projections.history.changes import as_data
-from durafold_projections.text.terminal import local_time, padded, painter, plain, width
+from durafold_projections.history.changes import Change, Paint, as_data, change_text
+from durafold_projections.text.terminal import (
+    local_time,
+    padded,
+    painter,
+    plain,
+    to_json,
+    wants_colour,
+    width,
+)
+
+if TYPE_CHECKING:
+    from durafold_projections.history.replay import Step
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _WIDEST_COLUMN = 32
-
-
-def to_json(value: Any) -> str:
-    """One line, in which no character can drive a terminal."""
-    text = msgspec.json.encode(value).decode()
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else _escape(c) for c in text)
-
-
-def _escape(character: str) -> str:
-    units = character.encode("utf-16-be").hex()
-    return "".join(f"\\u{units[i : i + 4]}" for i in range(0, len(units), 4))
+_TIMES = ("at", "retry_at", "deployed_at")
+_LONG = {"error": 1, "data": 2}
+"""These columns come last, in this order."""
+_LATEST = 2**37
+"""Seconds since the epoch. A timer may be set for later than a calendar can show."""
 
 
 def event_json(entry: Entry, data: Any) -> str:
@@ -73,6 +79,10 @@ def owed_text(owed: Owed) -> str:
     elif owed.parked:
         text += f"  ({plain(owed.error)})"
     return text
+
+
+def closed_text(owed: Owed, paint: Paint) -> str:
+    return paint(f"no longer pending: {effect_text(owed.effect, owed.data)}", "dim")
 
 
 def withdrawn_text(owed: Owed) -> str:
@@ -169,3 +179,105 @@ def state_lines(fold: Fold, colour: bool = False) -> Iterator[str]:
                 )
                 if extra.stranded is not None:
                     yield "  " + paint(stranded_text(extra.stranded), "red")
+
+
+def step_lines(step: "Step", lines: EventLines) -> Iterator[str]:
+    yield lines.line(step.entry, step.data, effects=False)
+    paint, indent = lines.paint, lines.indent
+    for change in step.changes:
+        yield indent + change_text(change, paint)
+    withdrawn = step.entry.upgrade.withdrawn if step.entry.upgrade else ()
+    for id, owed in step.closed.items():
+        text = paint(withdrawn_text(owed), "dim") if id in withdrawn else closed_text(owed, paint)
+        yield indent + text
+    for it in step.entry.opened:
+        yield indent + paint(f"pending: {effect_text(it.effect, it.data)}", "magenta")
+
+
+def step_object(step: "Step") -> dict[str, Any]:
+    """`changes` and `version` are null for a machine whose code was not given."""
+    known = step.machine is not None
+    return event_object(step.entry, step.data) | {
+        "version": step.version if known else None,
+        "changes": step.changes if known else None,
+    }
+
+
+def traced_line(entry: Entry, changes: list[Change], lines: EventLines) -> str:
+    texts = [_row_text(it, lines.paint) or change_text(it, lines.paint) for it in changes]
+    return f"{lines.head(entry)}  {'; '.join(texts)}"
+
+
+def _row_text(change: Change, paint: Paint) -> str | None:
+    """Of a row that came or went, less the fields that are empty or only repeat its name."""
+    added = change.before is UNSET
+    row = change.after if added else change.before if change.after is UNSET else None
+    if not isinstance(row, dict):
+        return None
+    fields = {name: it for name, it in row.items() if it not in (None, "", change.field)}
+    text = f"{'+' if added else '-'} {plain(change.field)} {fields_text(fields)}"
+    return paint(text.rstrip(), "green" if added else "red")
+
+
+def receipt_json(receipt: Receipt[Any], pending: list[PendingEffect]) -> str:
+    return to_json(
+        {
+            "events": [{"type": it.__stored_name__, "data": it} for it in receipt.events],
+            "state": as_data(receipt.state),
+            "version": receipt.version,
+            "duplicate": receipt.duplicate,
+            "pending": pending,
+        }
+    )
+
+
+def receipt_lines(
+    machine: str, key: str, receipt: Receipt[Any], pending: list[PendingEffect]
+) -> Iterator[str]:
+    paint = painter(wants_colour())
+    if receipt.duplicate:
+        yield "this id was sent before, and nothing was appended; its result was:"
+    for event in receipt.events:
+        yield f"{paint(event.__stored_name__, 'green')} {assignments(event)}".rstrip()
+    if not receipt.events:
+        yield "no event: the command changed nothing"
+    yield f"{paint(plain(f'{machine} {key}'), 'cyan')}  (version {receipt.version})"
+    for field in receipt.state.__struct_fields__:
+        yield f"  {field} = {to_json(as_data(getattr(receipt.state, field)))}"
+    for it in pending:
+        word = "parked" if it.parked else "pending"
+        yield f"  {word}: {plain(it.effect)} {assignments(it.data)}".rstrip()
+
+
+def assignments(value: object) -> str:
+    """The fields of an event or an effect, as `name=value`."""
+    return fields_text(msgspec.json.decode(msgspec.json.encode(value)))
+
+
+def result_lines(data: Any, colour: bool, built_in: bool) -> Iterator[str]:
+    if not isinstance(data, dict) or not data:
+        empty = data == {} or data == []
+        text = "(empty)" if empty else json.dumps(data, indent=2, ensure_ascii=False)
+        yield from map(plain, text.split("\n"))
+        return
+    rows = {name: row if isinstance(row, dict) else {"value": row} for name, row in data.items()}
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    if built_in:  # A column that only repeats the names is left out.
+        columns = [it for it in columns if any(row[it] != name for name, row in rows.items())]
+        columns.sort(key=lambda column: _LONG.get(column, 0))
+    table = [["NAME", *(plain(column).upper() for column in columns)]] + [
+        [plain(name), *(_cell(row.get(it), built_in and it in _TIMES) for it in columns)]
+        for name, row in rows.items()
+    ]
+    widths = [max(map(width, cells)) for cells in zip(*table, strict=True)]
+    for number, cells in enumerate(table):
+        line = "  ".join(map(padded, cells, widths)).rstrip()
+        yield line if number else painter(colour)(line, "dim")
+
+
+def _cell(value: Any, is_time: bool) -> str:
+    if value is None or value == "":
+        return "-"
+    if is_time and 0 <= value < _LATEST:
+        return local_time(value)
+    return plain(value) if isinstance(value, str) else to_json(value)

@@ -1,4 +1,7 @@
-"""What differs between two points of a history."""
+"""What differs between two points of a history, and how `diff` prints it."""
+
+from collections.abc import Iterator
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -6,8 +9,10 @@ from msgspec.structs import replace
 from durafold.core.notices import ERASED, PLACEHOLDER, InstanceStranded
 from durafold.log.entry import Entry
 from durafold.log.instances import Instance, Owed, Unsettled
-from durafold_projections.history.changes import Change, changes
+from durafold_projections.history.changes import Change, Paint, change_text, changes
 from durafold_projections.history.replay import History
+from durafold_projections.history.text import closed_text, owed_text, stranded_text, withdrawn_text
+from durafold_projections.text.terminal import plain
 
 
 class Difference(Struct, frozen=True):
@@ -88,4 +93,48 @@ def _attempts(instance: Instance) -> dict[str, Owed]:
     return {
         name: replace(it, ended=False, same_as=(), distinct=False, unlike=())
         for name, it in (instance.owed or {}).items()
+    }
+
+
+def difference_lines(difference: Difference, paint: Paint) -> Iterator[str]:
+    old, new = difference.versions
+    name = paint(plain(f"{difference.machine} {difference.key}"), "cyan")
+    said = f"version {old} -> {new}"
+    if difference.erased:
+        said = f"erased, and used again: {said}" if old or new else "erased"
+    yield f"{name}  {paint(f'({said})', 'dim')}"
+    for change in difference.changes:
+        yield "  " + change_text(change, paint)
+    for owed in difference.closed.values():
+        yield "  " + closed_text(owed, paint)
+    for owed in difference.withdrawn.values():
+        yield "  " + paint(withdrawn_text(owed), "dim")
+    for owed in difference.retried.values():
+        yield "  " + paint(f"still {owed_text(owed)}", "yellow")
+    for owed in difference.opened.values():
+        yield "  " + paint(owed_text(owed), "magenta")
+    was, now = difference.stranded
+    if was != now:
+        yield "  " + (paint(stranded_text(now), "red") if now else paint("freed", "green"))
+
+
+def difference_object(difference: Difference) -> dict[str, Any]:
+    def effects(owed: dict[str, Owed]) -> list[dict[str, Any]]:
+        fields = ("effect", "data", "failures", "error", "parked")
+        return [
+            {name: getattr(it, name) for name in fields} | {"idempotency_key": key}
+            for key, it in owed.items()
+        ]
+
+    return {
+        "machine": difference.machine,
+        "key": difference.key,
+        "versions": difference.versions,
+        "erased": difference.erased,
+        "changes": difference.changes,
+        "opened": effects(difference.opened),
+        "closed": effects(difference.closed),
+        "retried": effects(difference.retried),
+        "withdrawn": effects(difference.withdrawn),
+        "stranded": [it and it.reason for it in difference.stranded],
     }

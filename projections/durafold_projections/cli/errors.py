@@ -1,12 +1,15 @@
-"""With `--json`, a failure's code reaches a script through standard output."""
+"""How a failure is told: without passwords, and with `--json` also on standard output."""
 
 import contextlib
 import itertools
+import re
 import sys
 from collections.abc import Iterable, Iterator
 
 from durafold import Error
-from durafold_projections.cli.passwords import without_passwords
+from durafold_projections.text.terminal import to_json
+
+_PASSWORD = re.compile(r"://[^:@]*(:.+@)|(password=[^&]+)", re.DOTALL)
 
 
 def wants_json(arguments: Iterable[str]) -> bool:
@@ -14,8 +17,6 @@ def wants_json(arguments: Iterable[str]) -> bool:
 
 
 def print_as_json(error: Error) -> None:
-    from durafold_projections.history.events_text import to_json
-
     message = without_passwords(str(error), sys.argv)
     with contextlib.suppress(BrokenPipeError):  # The error itself must not be lost.
         print(to_json({"error": {"code": error.code, "message": message}}), flush=True)
@@ -40,3 +41,13 @@ def errors_as_json() -> Iterator[None]:
         raise
     finally:
         del vars(stream)["write"]
+
+
+def without_passwords(message: str, arguments: Iterable[str]) -> str:
+    """An error may quote an argument, such as a URL in the wrong place."""
+    for argument in arguments:
+        for in_userinfo, as_parameter in _PASSWORD.findall(argument):
+            secret, mask = (in_userinfo, ":***@") if in_userinfo else (as_parameter, "password=***")
+            for spelling in secret, repr(secret)[1:-1]:
+                message = message.replace(spelling, mask)
+    return message

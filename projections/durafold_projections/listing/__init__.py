@@ -1,1 +1,0 @@
-"""`list`: a page of one machine's instances."""
