@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import trio
 
-from durafold import Attempt, Command, Engine, Handler, Send
+from durafold import Attempt, Command, Engine, Handler, Reader, Send
 from durafold.os import files
 from durafold.supervisor import layout
 from durafold.supervisor.output import handlers as effects
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from durafold.supervisor.output.http_delivery import Receiver
 
 _FINISH_PATIENCE = 5.0
-_FINISH_POLL = 0.02
 
 
 class _Stored(msgspec.Struct, frozen=True):
@@ -97,7 +96,10 @@ class Outputs:
         return [*route, Send(output, key, command)]
 
     def configure(self, plan: OutputPlan, engine: Engine) -> list[Send]:
-        """Stores the settings. Returns what moves the open log sessions to a new destination."""
+        return reroute(engine, self.store(plan))
+
+    def store(self, plan: OutputPlan) -> v.Route:
+        """Puts the settings in force. Returns the route that `reroute` is to tell the log of."""
         moved = plan.destination != self._plan().destination
         route = _new_route(plan.destination) if moved or not self._stored else self._stored.route
         if (stored := _Stored(route, plan)) != self._stored:
@@ -110,8 +112,7 @@ class Outputs:
             if self._receiver:
                 self._nursery.start_soon(self._close_unused, self._receiver)
             self._function = self._receiver = None
-        busy = (key for key, state in engine.states(output).items() if state.sessions)
-        return [Send(output, key, v.Reroute(route)) for key in busy]
+        return route
 
     async def _close_unused(self, receiver: "Receiver") -> None:
         await trio.sleep(_FINISH_PATIENCE)  # By then the attempts that used it have been cancelled.
@@ -119,11 +120,13 @@ class Outputs:
 
     async def finish(self, engine: Engine) -> None:
         """Gives the last lines a moment to reach a sink that works. The rest wait for `up`."""
+
+        def is_done_or_failing(key: str, state: v.Output) -> bool:
+            return all(effect.failures for effect in engine.pending_effects(output, key))
+
         with trio.move_on_after(_FINISH_PATIENCE):
-            while any(
-                it.machine == output.name and not it.failures for it in engine.pending_effects()
-            ):
-                await trio.sleep(_FINISH_POLL)
+            for key in [key for key, state in engine.states(output).items() if state.sessions]:
+                await engine.wait(output, key, functools.partial(is_done_or_failing, key))
 
     def _plan(self) -> OutputPlan:
         return self._stored.plan if self._stored else OutputPlan()
@@ -144,6 +147,12 @@ class Outputs:
             to = self._plan().destination
             self._receiver = Receiver(to.url or "", to.token, to.timeout)
         return self._receiver
+
+
+def reroute(reader: Engine | Reader, route: v.Route) -> list[Send]:
+    """What moves the open log sessions to that route."""
+    busy = (key for key, state in reader.states(output).items() if state.sessions)
+    return [Send(output, key, v.Reroute(route)) for key in busy]
 
 
 def _had_pipes(effect: object) -> bool:

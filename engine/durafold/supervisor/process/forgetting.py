@@ -8,7 +8,7 @@ import os
 
 import trio
 
-from durafold import Engine, Send
+from durafold import Engine, Reader, Send
 from durafold.kits.cleanup.model import cleanup
 from durafold.os import files
 from durafold.supervisor import layout
@@ -19,12 +19,12 @@ from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import is_removed, process
 
 
-def is_at_rest(engine: Engine, key: str) -> bool:
+def is_at_rest(reader: Engine | Reader, key: str) -> bool:
     """Whether it has no run and awaits none, and has no cgroup and no line to pass on."""
-    state = engine.state(process, key)
+    state = reader.state(process, key)
     if state.run or state.start_owed or state.restart_at is not None:
         return False
-    return not (engine.state(output, key).sessions or engine.state(cleanup, scope_of(key)).leases)
+    return not (reader.state(output, key).sessions or reader.state(cleanup, scope_of(key)).leases)
 
 
 async def delete_output(key: str) -> None:

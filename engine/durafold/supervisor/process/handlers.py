@@ -8,15 +8,18 @@ from typing import NoReturn, Protocol
 
 import trio
 
-from durafold import Attempt, Engine, Handler, Retry
+from durafold import Attempt, Engine, Handler, Reaction, Retry
 from durafold.os.processes import oom, ports
 from durafold.os.processes.identity import Identity
+from durafold.supervisor.containment.groups import Groups
+from durafold.supervisor.guardian.link import GuardianLink
+from durafold.supervisor.output.wiring import Outputs
 from durafold.supervisor.owner.model import KEY, owner
 from durafold.supervisor.process import probes
 from durafold.supervisor.process import vocabulary as v
-from durafold.supervisor.process.children import Exited, NotStarted, Seen, Slot, Started
+from durafold.supervisor.process.children import Children, Exited, NotStarted, Seen, Slot, Started
 from durafold.supervisor.process.hooks import Beside, Errands
-from durafold.supervisor.process.launch import Place, Unlaunchable
+from durafold.supervisor.process.launch import Launcher, Place, Unlaunchable
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.state import ANY_PORT
@@ -52,6 +55,19 @@ class World(Protocol):
         tell: Callable[[tuple[int, ...]], Awaitable[None]],
     ) -> NoReturn: ...
     async def clear(self, slot: Slot, child: Identity | None, kill: bool) -> int: ...
+
+
+def wire(
+    link: GuardianLink,
+    launcher: Launcher,
+    groups: Groups,
+    outputs: Outputs,
+    probe_errors: dict[str, str | None],
+    answered: Callable[[Engine, str], Awaitable[None]],
+) -> list[Handler | Reaction]:
+    children = Children(link, launcher, groups)
+    errands = Errands(link, children, launcher)
+    return [*outputs.around(handlers(children, errands, probe_errors, answered))]
 
 
 def handlers(
