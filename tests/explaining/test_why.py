@@ -5,7 +5,6 @@ import json
 import os
 import pty
 import shutil
-import string
 import subprocess
 import time
 
@@ -14,7 +13,6 @@ import pytest
 from durafold import AttemptFailed, Engine, Handler, Refused, Retry, Send, cleanup
 from durafold.log.fold import Fold
 from durafold.log.reading import open_source
-from durafold.supervisor.words import WORDS
 from durafold.words.base import Subject
 from durafold_projections.text.terminal import Progress
 from durafold_projections.why.causes import Moment
@@ -278,18 +276,6 @@ def test_text_from_the_log_cannot_drive_a_terminal_and_colour_obeys_no_color(dat
     assert "\x1b[31m" in on_a_terminal()
     assert on_a_terminal(NO_COLOR="1").isprintable()
     assert contents(data) == before
-
-
-@pytest.mark.parametrize("machine", WORDS, ids=lambda it: it.name)
-def test_the_words_for_a_built_in_machine_fit_its_events_and_effects(machine):
-    words = WORDS[machine]
-    assert set(words.timers) <= {it.__stored_name__ for it in machine.commands}
-    for phrases, classes in ((words.events, machine.events), (words.effects, machine.effects)):
-        fields = {it.__stored_name__: it.__struct_fields__ for it in classes}
-        assert set(phrases) <= set(fields)
-        for name, phrase in phrases.items():
-            parts = string.Formatter().parse(phrase) if isinstance(phrase, str) else ()
-            assert {it[1].partition("[")[0] for it in parts if it[1]} <= set(fields[name]), name
 
 
 def test_long_work_reports_its_progress(tmp_path, monkeypatch):

@@ -207,7 +207,8 @@ class ProcessWords(Words):
             *(v.Declare("spec", policy, "realm") for policy in policies),
             v.Adopt("spec", policies[0], v.Foreigner(child, None, None, None)),
             v.Signal("SIGHUP"),
-            *(v.Stop(reason) for reason in ("stop", "down", "removed")),
+            # Removal first, or its state looks familiar and the survey never sends it a Forget.
+            *(v.Stop(reason) for reason in ("removed", "stop", "down")),
             v.NotePort(number, 1),
             v.NoteStarted(number, child, 0.0, v.Watcher(1, 1)),
             v.NoteSeen(number, v.Watcher(2, 1)),
