@@ -1,10 +1,13 @@
 """For libraries around a machine, such as durafold's own kits. docs/composing.md describes it."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from durafold.core import annotations
 from durafold.log.file.headroom import Headroom
 from durafold.log.file.ownership import require_own
 from durafold.log.host_id import this_host
+from durafold.runtime.commit.stats import CommitStats
 from durafold.runtime.front_ends.arguments import check_count, check_name, check_seconds
 
 if TYPE_CHECKING:
@@ -35,10 +38,12 @@ else:
 __all__ = [
     "AnyEngine",
     "AsyncEngine",
+    "CommitStats",
     "Headroom",
     "answers_for",
     "blocking_side",
     "check_count",
+    "check_function",
     "check_name",
     "check_seconds",
     "describe_failure",
@@ -51,3 +56,11 @@ __all__ = [
     "trio_side",
     "would_run",
 ]
+
+
+def check_function(role: str, function: Callable[..., Any], *shapes: str) -> int:
+    """How many arguments to give a function that has one of `shapes`, such as "state, event".
+
+    Raises `DefinitionError`, which names the `role`, if it has none of them.
+    """
+    return len(annotations.signature(function, role, *shapes)[0])

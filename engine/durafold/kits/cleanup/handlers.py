@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from durafold import Attempt, AttemptFailed, DefinitionError, Handler, Retry, Send, UsageError
-from durafold.core import annotations
 from durafold.kits.cleanup.model import (
     DIRECTORY,
     KIND,
@@ -23,6 +22,7 @@ from durafold.kits.cleanup.model import (
 )
 from durafold.os import directories
 from durafold.os.processes import holders, leased
+from durafold.toolkit import check_function
 
 
 def releaser(
@@ -47,8 +47,7 @@ def releaser(
     role = f"the releaser of {kind!r}"
     if isinstance(retry, Retry) and retry.attempts is None:
         raise DefinitionError(f"{role} needs a bounded schedule: give its Retry `attempts`")
-    shapes = ("resource, attempt", "resource, attempt, engine")
-    count = len(annotations.signature(function, role, *shapes)[0])
+    count = check_function(role, function, "resource, attempt", "resource, attempt, engine")
 
     def release(effect: ReleaseResource, attempt: Attempt, engine: Any) -> list[Send]:
         return _confirm(effect, attempt, function(*(effect.resource, attempt, engine)[:count]))
@@ -63,7 +62,8 @@ def releaser(
         return _on(effect.resource.host, kind if pool is None else pool(effect.resource))
 
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    release.__name__ = release_async.__name__ = annotations.title(function)
+    named = getattr(function, "func", function)  # A partial has no name of its own.
+    release.__name__ = release_async.__name__ = getattr(named, "__name__", type(named).__name__)
     return Handler(
         release_async if is_async else release,
         retry=retry,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from durafold import Engine, Error, Send, UsageError, WaitTimeout
+from durafold import Engine, Error, Reader, Send, UsageError, WaitTimeout
 from durafold.kits.cleanup.model import Lease, NoteWaitEnded, Release, Resource, Scope, cleanup
 from durafold.toolkit import check_name, check_seconds, portable, this_host
 
@@ -45,14 +45,15 @@ async def release(
     kinds = tuple(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else None
     if keep is not None and (kinds is None or not all(isinstance(it, str) for it in kinds)):
         raise UsageError(f"keep must be a list of kinds, such as ['directory'], not {keep!r}")
-    if lease is None:
-        names = [it.name for it in engine.state(cleanup, scope).leases]
-    else:
-        names = [check_name("a lease", lease)]
-    if names:
-        receipts = await engine.send_all(Send(cleanup, scope, Release(it, kinds)) for it in names)
-        leases = [it for it in receipts[-1].state.leases if it.name in names]
-        await _see_through(engine, scope, leases, timeout)
+    names = [] if lease is None else [check_name("a lease", lease)]
+
+    def releasing(reader: Reader) -> list[Send]:
+        held = names or [it.name for it in reader.state(cleanup, scope).leases]
+        return [Send(cleanup, scope, Release(name, kinds)) for name in held]
+
+    receipt = await engine.read_and_send(cleanup, scope, releasing)
+    leases = [it for it in receipt.state.leases if not names or it.name in names]
+    await _see_through(engine, scope, leases, timeout)
 
 
 @portable
