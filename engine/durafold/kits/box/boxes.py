@@ -5,11 +5,12 @@ import functools
 import math
 import re
 import uuid
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import msgspec
 
-from durafold import LimitExceeded, Refused, Send, UsageError
+from durafold import LimitExceeded, Reader, Refused, Send, UsageError
 from durafold.cleanup import CleanupIncomplete
 from durafold.kits.box import commits, view
 from durafold.kits.box import vocabulary as v
@@ -164,21 +165,23 @@ class Boxes(Generic[E]):
     @portable_method
     async def adopt(self, owner: str, box_id: str) -> BoxRecord:
         """Make an existing box the owner's. Returns the record as it was. Nothing is deleted."""
-        engine, owner = self._engine, check_owner(owner)
+        owner = check_owner(owner)
         if (await self._look(check_box_id(box_id))).phase == "gone":
             raise BoxError("box_gone", f"this account has no box {box_id}")
         adopt = v.Adopt(box_id, self._provider.account)
-        return await self._replace(owner, commits.taking(engine, owner, box_id, adopt))
+        return await self._replace(
+            owner, lambda states: commits.taking(states, owner, box_id, adopt)
+        )
 
     @portable_method
     async def abandon(self, owner: str) -> BoxRecord:
         """Give up an unresolved create or an unconfirmed deletion. Returns the record as it was."""
-        return await self._replace(check_owner(owner), commits.abandoning(owner))
+        return await self._replace(check_owner(owner), lambda _: commits.abandoning(owner))
 
     @portable_method
     async def forget(self, owner: str) -> BoxRecord:
         """Drop the record of a resolved box, and leave the box. Returns the record as it was."""
-        return await self._replace(check_owner(owner), commits.forgetting(owner))
+        return await self._replace(check_owner(owner), lambda _: commits.forgetting(owner))
 
     @portable_method
     async def unowned(self) -> list[Sighting]:
@@ -231,13 +234,21 @@ class Boxes(Generic[E]):
                 return ExecResult("unknown", detail=error.message)
             raise passed_on(error) from None
 
-    async def _replace(self, owner: str, sends: list[Send]) -> BoxRecord:
-        before = self._engine.state(box, owner)
-        await self._engine.send_all(sends)
+    async def _replace(self, owner: str, choose: Callable[[Reader], list[Send]]) -> BoxRecord:
+        """The record as it was just before the commit."""
+        before = v.Box()
+
+        def replacing(reader: Reader) -> list[Send]:
+            nonlocal before
+            before = reader.state(box, owner)  # The last call is the one that is committed.
+            return choose(reader)
+
+        await self._engine.read_and_send(box, owner, replacing)
         return view.record_of(owner, before)
 
     async def _delete(self, owner: str, command: v.Delete | v.RollBack) -> None:
-        await self._engine.send_all(commits.deleting(self._engine, owner, command))
+        deleting = functools.partial(commits.deleting, owner=owner, command=command)
+        await self._engine.read_and_send(box, owner, deleting)
 
     async def _begin_deletion(self, call: Call) -> str | None:
         """The box's id, which is empty if there is no box. None if one is just being supplied."""

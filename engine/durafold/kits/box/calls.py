@@ -69,7 +69,7 @@ class Call:
     async def outcome(self, goal: v.Goal, account: str) -> str:
         """The id of the box, once the request is met."""
 
-        def ours(state: v.Box) -> v.Request | None:
+        def ours(state: v.Box) -> v.BoxRequest | None:
             it = state.request
             return it if it and (it.goal, it.account) == (goal, account) else None
 
@@ -133,14 +133,14 @@ class Call:
         except WaitTimeout:
             return self.engine.state(box, self.owner)
 
-    def _failure(self, state: v.Box, request: v.Request) -> BoxError:
+    def _failure(self, state: v.Box, request: v.BoxRequest) -> BoxError:
         error = self._cause(state, request)
         if state.create is None or error.code == "key_expired":
             return error
         way = "Call again" if error.code != "provider_refused" else WAY_OUT
         return followed_by(error, f"The create may have gone through, so its key is kept. {way}")
 
-    def _cause(self, state: v.Box, request: v.Request) -> BoxError:
+    def _cause(self, state: v.Box, request: v.BoxRequest) -> BoxError:
         if (problem := request.problem) is not None:
             wait = (request.not_before or 0.0) - time.time()
             message = with_wait(problem.message, wait) if wait > 0 else problem.message

@@ -15,7 +15,7 @@ S = TypeVar("S", bound=State)
 
 
 class States(Protocol):
-    """An engine, or a model checker's scene."""
+    """An engine, a `Reader`, or a model checker's scene."""
 
     def state(self, machine: Machine[S, Any, Any], key: str) -> S: ...
 
@@ -43,7 +43,7 @@ def created(states: States, owner: str, box_id: str) -> list[Send]:
 
 
 def deleting(states: States, owner: str, command: v.Delete | v.RollBack) -> list[Send]:
-    """`command`, with the lease that carries it out. Refused if that has just been taken."""
+    """`command`, with the lease that carries it out."""
     sends, scope = [Send(box, owner, command)], scope_of(owner)
     resource = Resource(KIND, command.box_id, command.account)
     leftovers = states.state(cleanup, scope).leftovers

@@ -20,7 +20,7 @@ import math
 
 from durafold import Context, Machine, Refused, Timer, replace
 from durafold.kits.box import vocabulary as v
-from durafold.kits.box.vocabulary import Box, BoxCommand, BoxEffect, BoxEvent, Problem, Request
+from durafold.kits.box.vocabulary import Box, BoxCommand, BoxEffect, BoxEvent, BoxRequest, Problem
 from durafold.kits.lifetimes import RETAIN
 
 MOST_PAUSES = 3
@@ -56,14 +56,14 @@ def decide(state: Box, command: BoxCommand, ctx: Context) -> list[BoxEvent]:
             opened = v.RequestOpened("ready", request.account, "", None)
             until = request.not_before or 0.0
             return [opened, v.RequestPaused(problem, until)] if until > ctx.now else [opened]
-    if isinstance(command, v.Wish):
-        return _decide_wish(state, command, ctx)
+    if isinstance(command, v.CallerCommand):
+        return _decide_call(state, command, ctx)
     if isinstance(command, v.Note) and request and request.status == "open":
         return _decide_note(state, request, command, ctx)
-    return []
+    return []  # A repeat, or a late note: its request has been paused, met or superseded.
 
 
-def _decide_wish(state: Box, command: v.Wish, ctx: Context) -> list[BoxEvent]:
+def _decide_call(state: Box, command: v.CallerCommand, ctx: Context) -> list[BoxEvent]:
     request, owner = state.request, ctx.key
     match command:
         case v.Ensure(call, account, order):
@@ -173,7 +173,7 @@ def with_wait(message: str, seconds: float) -> str:
     return f"{message.rstrip('.')}. The provider asks for a wait of {math.ceil(seconds):,} s"
 
 
-def _decide_note(state: Box, request: Request, note: v.Note, ctx: Context) -> list[BoxEvent]:
+def _decide_note(state: Box, request: BoxRequest, note: v.Note, ctx: Context) -> list[BoxEvent]:
     match note:
         case v.NoteSearched(box_id) if state.phase == "absent" and request.order:
             if box_id:
@@ -199,17 +199,17 @@ def _decide_note(state: Box, request: Request, note: v.Note, ctx: Context) -> li
     return []
 
 
-def _begin(request: Request, order: v.Order, body: str, ctx: Context) -> v.CreateBegun:
+def _begin(request: BoxRequest, order: v.Order, body: str, ctx: Context) -> v.CreateBegun:
     expires_at = ctx.now + order.key_seconds
     return v.CreateBegun(ctx.new_id(), body, request.account, order.name, ctx.now, expires_at)
 
 
-def _unless_supplied(request: Request, problem: Problem) -> list[BoxEvent]:
+def _unless_supplied(request: BoxRequest, problem: Problem) -> list[BoxEvent]:
     """A request that stays open goes on to get another box."""
     return [v.RequestFailed(problem, None)] if request.supplied or not request.order else []
 
 
-def _seen(box_id: str, request: Request, note: v.NoteSeen) -> list[BoxEvent]:
+def _seen(box_id: str, request: BoxRequest, note: v.NoteSeen) -> list[BoxEvent]:
     match note.phase, request.goal:
         case "ready", "ready":
             return [v.BoxReady(box_id)]
@@ -223,7 +223,7 @@ def _seen(box_id: str, request: Request, note: v.NoteSeen) -> list[BoxEvent]:
     return []
 
 
-def _setback(state: Box, request: Request, note: v.NoteSetback, ctx: Context) -> list[BoxEvent]:
+def _setback(state: Box, request: BoxRequest, note: v.NoteSetback, ctx: Context) -> list[BoxEvent]:
     events: list[BoxEvent] = []
     # Limits and billing may be checked before the key is looked up, so a refusal speaks only for
     # the one attempt that it answers.
@@ -275,9 +275,9 @@ def evolve(state: Box, event: BoxEvent) -> Box:
     return state
 
 
-def _evolve_request(request: Request | None, event: BoxEvent) -> Request | None:
+def _evolve_request(request: BoxRequest | None, event: BoxEvent) -> BoxRequest | None:
     if isinstance(event, v.RequestOpened):
-        return Request(event.goal, event.account, event.order, event.call)
+        return BoxRequest(event.goal, event.account, event.order, event.call)
     if request is None:
         return None
     match event:
@@ -289,9 +289,11 @@ def _evolve_request(request: Request | None, event: BoxEvent) -> Request | None:
         case v.PauseEnded():
             return replace(request, status="open", problem=None, not_before=None)
         case v.RequestFailed(problem, not_before):
-            return Request(request.goal, request.account, None, "", "failed", problem, not_before)
+            return BoxRequest(
+                request.goal, request.account, None, "", "failed", problem, not_before
+            )
         case v.BoxReady() | v.BoxStopped():
-            return Request(request.goal, request.account, status="met")
+            return BoxRequest(request.goal, request.account, status="met")
         case v.CreateBegun() | v.BoxFound():
             return replace(request, supplied=True, resuming=False)
         case v.ResumeBegun():

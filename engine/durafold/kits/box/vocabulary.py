@@ -38,7 +38,7 @@ class Problem(Struct, frozen=True, forbid_unknown_fields=True):
     message: str
 
 
-class Request(Struct, frozen=True, forbid_unknown_fields=True):
+class BoxRequest(Struct, frozen=True, forbid_unknown_fields=True):
     """What callers want of the box. Those who want the same under one account share a request."""
 
     goal: Goal
@@ -71,7 +71,7 @@ class Box(State):
     """Whether the create has outlived an effect, so that the next can't know that it was sent."""
     creator: str = ""
     """The call that created the box, for as long as no other call has come near it."""
-    request: Request | None = None
+    request: BoxRequest | None = None
     """The latest one."""
 
 
@@ -331,9 +331,9 @@ class SendStop(Effect):
     box_id: str
 
 
-Wish = Ensure | Stop | HandOver | GiveUp | RollBack | Delete | Adopt | Abandon | Forget
+CallerCommand = Ensure | Stop | HandOver | GiveUp | RollBack | Delete | Adopt | Abandon | Forget
 Note = NoteSearched | NoteCreated | NoteRenamed | NoteSeen | NoteSetback
-BoxCommand = Wish | RequireWithout | Note | NoteDeleted | Proceed | Replay
+BoxCommand = CallerCommand | RequireWithout | Note | NoteDeleted | Proceed | Replay
 
 RequestEvent = RequestOpened | RequestJoined | RequestPaused | PauseEnded | RequestFailed
 BoxEvent = (
