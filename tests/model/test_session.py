@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import pytest
 
-from durafold import AttemptFailed, Context, Handler, Machine, Retry, Send
+from durafold import AttemptFailed, Handler, Reaction, Retry, Send
 from durafold.kits.cleanup.model import NoteHolderGone, OutliveHolder, ReleaseResource, cleanup
 from durafold.kits.cleanup.model import NoteReleased as NoteStepDone
 from durafold.kits.session import handlers as effects
-from durafold.kits.session import model
+from durafold.kits.session import model, reactions
 from durafold.kits.session.model import (
     AwaitRelease,
     Cancel,
     Close,
-    HandOver,
+    NoteLeased,
     NoteNotReleased,
     NoteReleased,
     NoteStarted,
@@ -22,11 +22,9 @@ from durafold.kits.session.model import (
     OpenEnded,
     Reclaim,
     RunEnded,
-    SessionCommand,
-    SessionEvent,
-    SessionState,
     StartClient,
     TakeLease,
+    session,
 )
 from durafold.testing import Counterexample, Model, Outcome, World, check, explore
 
@@ -46,29 +44,12 @@ def on_failure_of(effect):
     return next(it.on_failure for it in effects.HANDLERS if effect in it._effects)
 
 
-def build(session, fenced=True):
-    def to_this_machine(sends):
-        """The real handlers' commits, for a machine that may have a planted fault."""
-        return [
-            Send(session if it.machine is model.session else cleanup, it.key, it.command)
-            for it in sends
-        ]
-
-    def take_lease(effect: TakeLease, attempt, scene):
-        if effect.holder in scene.world.alive:
-            sends = effects.leasing(NAME, effect.run, effect.holder)
-            if not fenced and scene.state(cleanup, SCOPE).leases:
-                sends = [it for it in sends if it.machine is not cleanup]
-            yield Outcome(to_this_machine(sends))
-
+def build(leasing=reactions.take_lease):
     def start(effect: StartClient, attempt, scene):
         if effect.holder in scene.world.alive:
             world = scene.world._replace(clients=scene.world.clients | {effect.run})
             yield Outcome(NoteStarted(effect.run), world)
             yield Outcome(NoteStartFailed(effect.run, "no"), world, fault=True, note="half made")
-
-    def hand_over(effect: HandOver, attempt, scene):
-        yield Outcome(to_this_machine(effects.handing_over(NAME, effect.run)))
 
     def await_release(effect: AwaitRelease, attempt, scene):
         if effect.holder in scene.world.alive:
@@ -93,7 +74,7 @@ def build(session, fenced=True):
 
     def closing(scene, caller):
         run = scene.state(session, NAME).run
-        handing = to_this_machine(effects.handing_over(NAME, run.id))
+        handing = reactions.handing_over(NAME, run.id)
         return [*reclaiming(scene), Send(session, NAME, Close(caller)), *handing]
 
     def calls(scene):
@@ -137,10 +118,10 @@ def build(session, fenced=True):
         return not owed and scene.world.clients == leases == wanted
 
     handlers = [
-        Handler(take_lease, on_failure=on_failure_of(TakeLease)),
+        Reaction(leasing),
         Handler(start, on_failure=on_failure_of(StartClient)),
         Handler(close, retry=Retry(attempts=1), on_failure=on_failure_of(ReleaseResource)),
-        hand_over,
+        Reaction(reactions.hand_over),
         await_release,
         outlive,
     ]
@@ -157,21 +138,24 @@ def build(session, fenced=True):
     )
 
 
-def planted(change):
-    """The session machine, hearing `change(command)` in place of each command."""
+@pytest.fixture
+def ignoring_failed_cleanup(monkeypatch):
+    def decide(state, command, ctx):
+        if isinstance(command, NoteNotReleased):
+            command = NoteReleased(command.run)
+        return model.decide(state, command, ctx)
 
-    def decide(state: SessionState, command: SessionCommand, ctx: Context) -> list[SessionEvent]:
-        return model.decide(state, change(command), ctx)
-
-    return Machine("session", SessionState, decide, model.evolve, model.pending)
+    monkeypatch.setattr(session, "decide", decide)
 
 
-def ignoring_failed_cleanup(command):
-    return NoteReleased(command.run) if isinstance(command, NoteNotReleased) else command
+def unfenced(effect: TakeLease, reader):
+    if reader.state(cleanup, SCOPE).leases:
+        return NoteLeased(effect.run)
+    return reactions.take_lease(effect, reader)
 
 
 def test_there_is_never_a_second_client_and_none_is_leaked():
-    result = explore(build(model.session), commands=3, faults=2)
+    result = explore(build(), commands=3, faults=2)
     assert result.complete
     events = [event for it in result.transitions for event in it.events]
     assert {it.verdict for it in events if isinstance(it, OpenEnded)} == set(model.Verdict.__args__)
@@ -184,14 +168,14 @@ def test_there_is_never_a_second_client_and_none_is_leaked():
 
 
 def test_no_client_is_doubled_or_leaked_on_the_real_engine_through_crashes():
-    assert check(build(model.session), histories=15).histories == 15
+    assert check(build(), histories=15).histories == 15
 
 
-def test_a_new_client_started_over_pending_cleanup_is_caught(tmp_path):
-    faulty = build(planted(ignoring_failed_cleanup), fenced=False)
+def test_a_new_client_started_over_pending_cleanup_is_caught(ignoring_failed_cleanup, tmp_path):
+    faulty = build(unfenced)
     with pytest.raises(Counterexample, match="no_client_starts_over_the_leftovers_of_another"):
         explore(faulty, save_to=tmp_path)
 
 
-def test_the_lease_refuses_that_client_even_if_the_session_would_start_it():
-    assert explore(build(planted(ignoring_failed_cleanup)), commands=2).complete
+def test_the_lease_refuses_that_client_even_if_the_session_would_start_it(ignoring_failed_cleanup):
+    assert explore(build(), commands=2).complete

@@ -21,9 +21,8 @@ from durafold.kits.cleanup.model import (
     WriteOff,
     cleanup,
 )
-from durafold.kits.session.handlers import handing_over
-from durafold.kits.session.model import NoteCleared, Reclaim, session
-from durafold.kits.session.provider import scope_of
+from durafold.kits.session.model import NoteCleared, Reclaim, scope_of, session
+from durafold.kits.session.reactions import handing_over
 from durafold.log.host_id import HOST, HOST_RULE, this_host
 from durafold.log.location import is_url
 from durafold.log.reading import open_source

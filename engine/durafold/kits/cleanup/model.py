@@ -309,11 +309,11 @@ CleanupEvent = (
 
 def decide(state: Scope, command: CleanupCommand, ctx: Context) -> list[CleanupEvent]:
     if isinstance(command, RequireClear):
-        _require_clear(state, ctx.key, command.vacant)
+        require_clear(state, ctx.key, command.vacant)
         return []
     name, lease = command.lease, state.lease(command.lease)
     if isinstance(command, Hold):
-        _require_clear(state, ctx.key)
+        require_clear(state, ctx.key)
         return _hold(lease, command)
     if lease is None:
         if isinstance(command, Identify):
@@ -351,7 +351,7 @@ def decide(state: Scope, command: CleanupCommand, ctx: Context) -> list[CleanupE
     return []
 
 
-def _require_clear(state: Scope, scope: str, vacant: bool = False) -> None:
+def require_clear(state: Scope, scope: str, vacant: bool = False) -> None:
     if state.leftovers:
         raise Refused(
             "cleanup_pending",

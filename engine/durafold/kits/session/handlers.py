@@ -1,57 +1,27 @@
-"""The session's handlers. Those that need a client or a caller run only in the holder."""
+"""The session's handlers. They need a client or a caller, so they run only in the holder."""
 
 from durafold import Attempt, Command, Engine, Handler, Send, blocking, replace
 from durafold.cleanup import HANDLERS as CLEANUP_HANDLERS
 from durafold.cleanup import CleanupIncomplete, finish, releaser, remove_directory
-from durafold.kits.cleanup.model import Guard, Hold, Release, RequireClear, Resource, cleanup
+from durafold.kits.cleanup.model import Resource, cleanup
 from durafold.kits.session.clients import TIMEOUT, Client, calls, clients
 from durafold.kits.session.model import (
+    CLIENT,
+    DOCUMENTS,
     AwaitRelease,
     Cancel,
-    HandOver,
-    NoteHandedOver,
-    NoteLeased,
     NoteNotReleased,
     NoteReleased,
     NoteStarted,
     NoteStartFailed,
     StartClient,
-    TakeLease,
+    scope_of,
     session,
 )
-from durafold.kits.session.provider import CLIENT, DOCUMENTS, Run, scope_of
+from durafold.kits.session.provider import Run
+from durafold.kits.session.reactions import REACTIONS, handing_over
 from durafold.os.processes import holders
 from durafold.toolkit import describe_failure
-
-
-def leasing(name: str, run: str, holder: str) -> list[Send]:
-    client = Resource(CLIENT, run, holder, holders.host_of(holder))
-    return [
-        Send(cleanup, scope_of(name), RequireClear(vacant=True)),
-        Send(cleanup, scope_of(name), Hold(run, (client,), holder)),
-        # If the holder dies, all but the documents goes: the next caller may want to keep those.
-        Send(cleanup, scope_of(name), Guard(run, (DOCUMENTS,))),
-        Send(session, name, NoteLeased(run)),
-    ]
-
-
-def handing_over(
-    name: str, run: str, keep: tuple[str, ...] | None = None, *, offered: bool = False
-) -> list[Send]:
-    """`offered`: a caller is offered a retry if this fails, so the documents must wait for it."""
-    return [
-        Send(session, name, NoteHandedOver(run)),
-        Send(cleanup, scope_of(name), Guard(run, (DOCUMENTS,) if offered else ())),
-        Send(cleanup, scope_of(name), Release(run, keep)),
-    ]
-
-
-async def take_lease(effect: TakeLease, attempt: Attempt) -> list[Send]:
-    return leasing(attempt.key, effect.run, effect.holder)
-
-
-async def hand_over(effect: HandOver, attempt: Attempt) -> list[Send]:
-    return handing_over(attempt.key, effect.run)
 
 
 def start_client(effect: StartClient, attempt: Attempt, engine: blocking.Engine) -> list[Send]:
@@ -75,6 +45,7 @@ def start_client(effect: StartClient, attempt: Attempt, engine: blocking.Engine)
 
 
 async def await_release(effect: AwaitRelease, attempt: Attempt, engine: Engine) -> list[Send]:
+    """No reaction: it retries the release, and obeys its caller's timeout and cancel token."""
     scope, call = scope_of(attempt.key), calls.get(effect.opening)
     report: Command = NoteReleased(effect.run)
     lease = engine.state(cleanup, scope).lease(effect.run)
@@ -108,7 +79,7 @@ def close_client(resource: Resource, attempt: Attempt, engine: blocking.Engine) 
         clients.pop(resource.name, None)
 
 
-def _in_the_holder(effect: TakeLease | StartClient | AwaitRelease) -> str | None:
+def _in_the_holder(effect: StartClient | AwaitRelease) -> str | None:
     return Handler.ALONE if effect.holder == holders.this_process() else None
 
 
@@ -118,7 +89,7 @@ def _in_the_holder_while_it_lives(resource: Resource) -> str | None:
     return None if holders.is_alive(resource.identity) else CLIENT
 
 
-def _fail_start(effect: TakeLease | StartClient, error: str) -> NoteStartFailed:
+def _fail_start(effect: StartClient, error: str) -> NoteStartFailed:
     return NoteStartFailed(effect.run, error)
 
 
@@ -126,7 +97,7 @@ HANDLERS = (
     *CLEANUP_HANDLERS,
     releaser(CLIENT, close_client, concurrency=None, pool=_in_the_holder_while_it_lives),
     releaser(DOCUMENTS, remove_directory),
-    Handler(take_lease, trio=True, pool=_in_the_holder, on_failure=_fail_start, interruptible=True),
+    *REACTIONS,
     Handler(
         start_client,
         concurrency=None,
@@ -134,6 +105,5 @@ HANDLERS = (
         on_failure=_fail_start,
         interruptible=True,
     ),
-    Handler(hand_over, trio=True),
     Handler(await_release, trio=True, concurrency=None, pool=_in_the_holder, interruptible=True),
 )

@@ -22,9 +22,18 @@ from msgspec import Struct
 from durafold import Command, Context, Effect, Event, Machine, Refused, State, replace
 from durafold.kits.lifetimes import RETAIN
 
+CLIENT = "client"
+"""The kind of the first step of every run's lease: the provider's `close`."""
+DOCUMENTS = "documents"
+
 Health = Literal["starting", "healthy", "unhealthy"]
 Ending = Literal["closed", "switched", "cancelled", "start_failed", "holder_gone"]
 Verdict = Literal["opened", "cancelled", "start_failed", "blocked", "holder_gone"]
+
+
+def scope_of(name: str) -> str:
+    """The cleanup scope that has the leases of that session's runs."""
+    return f"session/{name}"
 
 
 class Lineage(Struct, frozen=True, forbid_unknown_fields=True):
@@ -266,7 +275,7 @@ def decide(state: SessionState, command: SessionCommand, ctx: Context) -> list[S
     match command:
         case Open(_, _, holder):
             require_turn(state, holder, ctx.key)
-            return _open(run, command, ctx)
+            return _decide_open(run, command, ctx)
         case Cancel(id) if opening is not None and opening.id == id and opening.cause is None:
             return [CancellationSeen()]
         case Close(caller):
@@ -280,8 +289,8 @@ def decide(state: SessionState, command: SessionCommand, ctx: Context) -> list[S
         case NoteCleared(id) if run is not None and run.id == id and run.phase == "retired":
             return [] if state.cleared == id else [RunCleared(id)]
         case Report(id) if run is not None and run.id == id:
-            return _hear(run, opening, command, ctx)
-    return []
+            return _decide_report(run, opening, command, ctx)
+    return []  # A repeat, or a late report about a run that is no longer the session's.
 
 
 def require_turn(state: SessionState, caller: str, name: str) -> None:
@@ -296,7 +305,7 @@ def require_turn(state: SessionState, caller: str, name: str) -> None:
         raise Refused("session_busy", f"session {name!r} is still opening another target")
 
 
-def _open(run: RunState | None, command: Open, ctx: Context) -> list[SessionEvent]:
+def _decide_open(run: RunState | None, command: Open, ctx: Context) -> list[SessionEvent]:
     id, target, holder = command.opening, command.target, command.holder
     if run is None:
         return [OpenBegun(id, target, holder, None, False), RunBegun(ctx.new_id(), target, holder)]
@@ -308,7 +317,7 @@ def _open(run: RunState | None, command: Open, ctx: Context) -> list[SessionEven
     return [OpenBegun(id, target, holder, fallback, False), RunEnded(run.id, "switched")]
 
 
-def _hear(
+def _decide_report(
     run: RunState, opening: Opening | None, report: Report, ctx: Context
 ) -> list[SessionEvent]:
     match report:
@@ -421,8 +430,9 @@ def nothing_is_open_during_an_open(state: SessionState) -> bool:
 
 
 def only_a_failed_open_reopens(state: SessionState) -> bool:
-    it = state.opening
-    return it is None or it.stage != "reopening" or None not in (it.cause, it.fallback)
+    if (opening := state.opening) is None or opening.stage != "reopening":
+        return True
+    return None not in (opening.cause, opening.fallback)
 
 
 session = Machine(

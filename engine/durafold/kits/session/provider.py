@@ -15,19 +15,19 @@ from durafold.kits.cleanup.model import (
     check_resources,
     cleanup,
 )
-from durafold.kits.session.model import Health, Lineage, Observe, RequireLive, session
+from durafold.kits.session.model import (
+    DOCUMENTS,
+    Health,
+    Lineage,
+    Observe,
+    RequireLive,
+    scope_of,
+    session,
+)
 from durafold.os.arguments import Path
 from durafold.os.processes.leased import Stream
 
 C = TypeVar("C")
-
-CLIENT = "client"
-"""The kind of the first step of every run's lease: the provider's `close`."""
-DOCUMENTS = "documents"
-
-
-def scope_of(name: str) -> str:
-    return f"session/{name}"
 
 
 class Run:

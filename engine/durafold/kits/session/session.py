@@ -21,17 +21,19 @@ from durafold.kits.session.errors import (
     SessionError,
     StartFailed,
 )
-from durafold.kits.session.handlers import handing_over
 from durafold.kits.session.model import (
+    DOCUMENTS,
     Close,
     NoteCleared,
     Open,
     Reclaim,
     SessionState,
     require_turn,
+    scope_of,
     session,
 )
-from durafold.kits.session.provider import DOCUMENTS, Provider, scope_of
+from durafold.kits.session.provider import Provider
+from durafold.kits.session.reactions import handing_over
 from durafold.kits.session.results import Saved
 from durafold.kits.session.saving import save
 from durafold.kits.session.status import Status, status_of
@@ -196,10 +198,10 @@ class Session(Generic[E]):
 
     async def _close_the_written_off(self) -> None:
         """This host was taken for gone, so no lease will close the clients that it had then."""
-        runtime, engine = self._engine._runtime, blocking_side(self._engine)
+        engine = blocking_side(self._engine)
         for client in list(clients.values()):
             run = client.run
-            is_ours = run._session == self._name and run._engine._runtime is runtime
+            is_ours = run._session == self._name and trio_side(run._engine) is self._engine
             if is_ours and self._engine.state(cleanup, self._scope).lease(run.id) is None:
                 self._last = client
                 with contextlib.suppress(Exception):  # The next call tries again.

@@ -5,8 +5,7 @@ from typing import Literal
 import msgspec
 
 from durafold.kits.cleanup.model import Resource, Scope
-from durafold.kits.session.model import Health, Lineage, SessionState
-from durafold.kits.session.provider import DOCUMENTS
+from durafold.kits.session.model import DOCUMENTS, Health, Lineage, SessionState
 
 
 class Status(msgspec.Struct, frozen=True):
