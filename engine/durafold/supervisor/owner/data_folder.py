@@ -5,10 +5,10 @@ import os
 import stat
 
 from durafold import Refused, StorageError
-from durafold.log.file.ownership import require_own
 from durafold.os import files, sockets
 from durafold.supervisor import presence
 from durafold.supervisor.control.client import advertised_socket
+from durafold.toolkit import require_own
 
 
 def make(path: str) -> None:

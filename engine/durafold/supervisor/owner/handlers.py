@@ -5,10 +5,9 @@ from typing import Protocol
 
 import trio
 
-from durafold import Attempt, Engine, Handler, Retry
+from durafold import Attempt, Handler, Retry
 from durafold.os.processes import identity
 from durafold.supervisor.owner import model
-from durafold.supervisor.process.model import process
 
 _RETRY = Retry(max_delay=2.0)
 
@@ -29,20 +28,13 @@ def handlers(world: World) -> list[Handler]:
         await world.wait_lost()
         return model.NoteGuardianLost(effect.epoch)
 
-    async def await_processes(
-        effect: model.AwaitProcesses, attempt: Attempt, engine: Engine
-    ) -> model.NoteProcessesStopped:
-        for name in engine.states(process):
-            await engine.wait(process, name, lambda state: state.run is None)
-        return model.NoteProcessesStopped(effect.epoch)
-
     async def dismiss(
         effect: model.DismissGuardian, attempt: Attempt
     ) -> model.NoteGuardianDismissed:
         await world.dismiss()
         return model.NoteGuardianDismissed(effect.epoch)
 
-    functions = link, watch, await_processes, dismiss, _watch_candidate
+    functions = link, watch, dismiss, _watch_candidate
     return [Handler(function, retry=_RETRY) for function in functions]
 
 

@@ -9,7 +9,6 @@ owner know the right value wherever it finds one, even in a child that has outli
 
 import contextlib
 import hashlib
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from typing import Any
 import msgspec
 
 from durafold import Refused
-from durafold.os import files, sockets, surroundings
+from durafold.os import files, json_lines, surroundings
 from durafold.os.processes import identity
 from durafold.os.surroundings import Surroundings
 from durafold.supervisor import layout, presence
@@ -126,12 +125,9 @@ def _recover(record: _Record, own: dict[str, str]) -> dict[str, str]:
 
 
 def _ask_guardian() -> dict[str, str] | None:
-    with contextlib.suppress(OSError, ValueError), sockets.connect(layout.GUARDIAN_SOCKET) as link:
-        link.settimeout(_GUARDIAN_PATIENCE)
-        link.sendall(b'{"id": 0, "op": "environment"}\n')
-        with link.makefile("rb") as replies:
-            variables: dict[str, str] | None = json.loads(replies.readline()).get("result")
-        return variables
+    with contextlib.suppress(OSError):
+        request = {"id": 0, "op": "environment"}
+        return json_lines.ask(layout.GUARDIAN_SOCKET, request, _GUARDIAN_PATIENCE).get("result")
     return None
 
 

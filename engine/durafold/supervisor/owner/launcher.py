@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from durafold import Error
-from durafold.log.file.ownership import require_own
 from durafold.os import syscalls
 from durafold.os.processes import identity
 from durafold.supervisor import layout
@@ -19,6 +18,7 @@ from durafold.supervisor.owner import launching
 from durafold.supervisor.owner.model import Authority
 from durafold.supervisor.owner.runtimes import copying
 from durafold.supervisor.owner.runtimes import files as runtime_files
+from durafold.toolkit import require_own
 
 Fate = Literal["candidate", "had_its_turn", "found_it_down"]
 """Of the last owner started: it is a candidate; it was one, and has made way or was not needed; or

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import trio
 
 from durafold import DiskFull, Engine
-from durafold.log.file.headroom import Headroom
 from durafold.supervisor import layout
 from durafold.supervisor.guardian import reserve
 from durafold.supervisor.owner.model import KEY, owner
 from durafold.supervisor.process.model import process
+from durafold.toolkit import Headroom
 
 _STOPS = ("stop", "down", "scale", "signal", "instance.park")
 _STARTS = ("up", "scale", "adopt", "deploy", "rollback")

@@ -14,9 +14,8 @@ from durafold.supervisor.job import operations as jobs
 from durafold.supervisor.output.wiring import Outputs
 from durafold.supervisor.owner import handlers as owner_effects
 from durafold.supervisor.owner.launching import Orders
+from durafold.supervisor.owner.reactions import reactions
 from durafold.supervisor.process import handlers as process_effects
-from durafold.supervisor.process.children import Children
-from durafold.supervisor.process.hooks import Errands
 from durafold.supervisor.process.launch import Launcher
 from durafold.supervisor.proxy import handlers as proxy_effects
 from durafold.supervisor.proxy import wiring
@@ -28,18 +27,19 @@ class Wiring:
         self.settings = settings = orders.settings
         launcher = Launcher(orders.open_files, os.path.abspath(settings.control_path))
         self._groups, closers = containment.wire(settings.containment)
-        children = Children(link, launcher, self._groups)
-        errands = Errands(link, children, launcher)
         self.outputs = Outputs(nursery)
         self.traffic = wiring.wire(link)
         self.instances = instances.Instances(self.traffic)
         self.probe_errors: dict[str, str | None] = {}
         answered = partial(release_traffic.answered, self.traffic)
-        lifecycle = process_effects.handlers(children, errands, self.probe_errors, answered)
+        lifecycle = process_effects.wire(
+            link, launcher, self._groups, self.outputs, self.probe_errors, answered
+        )
         handlers: list[Handler | Reaction] = [
-            *instances.parked_first(owner_effects.handlers(link)),
+            *owner_effects.handlers(link),
+            *reactions(),
             *self.instances.handlers,
-            *self.outputs.around(lifecycle),
+            *lifecycle,
             *self.outputs.handlers(),
             *release_traffic.wire(self.traffic, self.probe_errors),
             *closers,
