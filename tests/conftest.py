@@ -36,7 +36,9 @@ EXCEPT = ("tests/end_to_end/test_lifecycle.py",)
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if "soak" not in config.option.markexpr:  # Even if it is in a module that is all thorough.
+        items[:] = [item for item in items if not item.get_closest_marker("soak")]
     for item in items:
         if item.nodeid.startswith(THOROUGH) and not item.nodeid.startswith(EXCEPT):
             item.add_marker(pytest.mark.thorough)

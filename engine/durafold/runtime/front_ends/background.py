@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import trio
 
 from durafold.core.machine import AnyMachine
+from durafold.log.file.headroom import Headroom
 from durafold.log.reading import Location
 from durafold.runtime.bell import Bell
 from durafold.runtime.front_ends import blocking
@@ -81,10 +82,12 @@ def open_blocking(
     close_timeout: float = CLOSE_TIMEOUT,
     rollback_after: float = ROLLBACK_AFTER,
     cache_bytes: int = CACHE_BYTES,
+    strict: bool = False,
+    headroom: Headroom | None = None,
 ) -> Iterator[blocking.Engine]:
     """`durafold.open_engine` for a plain `with`. Handlers are plain functions, run in threads."""
     limits = (lock_timeout, history_limit, close_timeout, rollback_after, cache_bytes)
-    options = Options(location, machines, handlers, *limits, front_end="blocking")
+    options = Options(location, machines, handlers, *limits, strict, headroom, front_end="blocking")
     with open_blocking_with(options) as engine:
         yield engine
 
