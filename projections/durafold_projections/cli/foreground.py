@@ -13,6 +13,7 @@ import contextlib
 import importlib
 import json
 import os
+import pkgutil
 import signal
 import sys
 import time
@@ -35,8 +36,13 @@ from durafold_projections.cli import hold_ups, screen
 from durafold_projections.cli.hosting import Host
 from durafold_projections.logs.printing import Printer
 
-_NEEDED_LATER = ("durafold.supervisor.status",)
-"""What would be imported only when the installation may have been upgraded or deleted."""
+_MODULES_NEEDED_LATER = ("durafold.reading", "durafold.supervisor.status")
+_PACKAGES_NEEDED_LATER = (
+    "durafold.core",
+    "durafold.log",
+    "durafold.log.file",
+    "durafold.log.table",
+)
 _PROXY_TROUBLE = ("cannot_listen", "proxy_failed")
 """The config has been applied all the same, and the owner goes on trying."""
 _LEFT_RUNNING = "the supervisor runs on: `durafold down` stops it"
@@ -47,10 +53,20 @@ _ECHO = 0.5
 """During the start, a second signal within so many seconds is a wrapper's copy of the first."""
 
 
+def _import_ahead() -> None:
+    """Imports now what reading the log may import later, when the installation may have been
+    upgraded or deleted."""
+    for name in _MODULES_NEEDED_LATER:
+        importlib.import_module(name)
+    for package in _PACKAGES_NEEDED_LATER:
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+            if not module.ispkg:
+                importlib.import_module(f"{package}.{module.name}")
+
+
 class Foreground:
     def __init__(self, client: Client, plan: Plan, host: Host) -> None:
-        for module in _NEEDED_LATER:
-            importlib.import_module(module)
+        _import_ahead()
         self._client = client
         self._plan = plan
         self._host = host
