@@ -131,6 +131,7 @@ def test_a_life_goes_through_the_named_stages_and_a_repeated_report_changes_none
         (v.NoteStarted(1, CHILD, 0, WATCHER), "starting", None),
         (v.NoteReady(1), "ready", None),
         (v.Stop(), "stopping", "dependents"),
+        (v.NoteDependentsGone(1, requests_left=True), "stopping", "requests"),
         (v.NoteDependentsGone(1), "stopping", "hook"),
         (v.NoteHookEnded(1, "drain", None), "stopping", "signal"),
         (v.NoteSignalled(1, "SIGTERM", 1), "stopping", "descendants"),
@@ -206,6 +207,15 @@ def test_a_child_that_does_not_heed_its_stop_hook_gets_sigkill_and_no_other_sign
     assert pending(story.state)[1:] == [Timer(5, v.Escalate(1))]
     story.send(v.Escalate(1))
     assert pending(story.state)[1].signal == "SIGKILL"
+
+
+def test_a_child_that_exits_has_no_requests_left_to_wait_for():
+    story = Story(role="proxied").start()
+    story.send(v.Stop())
+    story.send(v.NoteDependentsGone(1, requests_left=True))
+    assert story.owed == [v.Watch, v.AwaitRequests]
+    story.send(v.NoteExited(1, 0, at=0))
+    assert story.owed == [v.Clear, v.SignalTop]
 
 
 def test_an_unlimited_stop_has_no_timer():

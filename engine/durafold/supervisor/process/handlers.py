@@ -204,6 +204,12 @@ def handlers(
         await answered(engine, attempt.key)
         return v.NoteDependentsGone(effect.generation.number)
 
+    async def await_requests(
+        effect: v.AwaitRequests, attempt: Attempt, engine: Engine
+    ) -> v.NoteDependentsGone:
+        await answered(engine, attempt.key)
+        return v.NoteDependentsGone(effect.generation.number)
+
     async def run_hook(effect: v.RunHook, attempt: Attempt, engine: Engine) -> v.NoteHookEnded:
         hook, beside = effect.hook, _beside(effect, attempt, engine)
         failure = await errands.hook(beside, hook.name, hook.command, hook.timeout)
@@ -239,7 +245,7 @@ def handlers(
     # No limit on concurrency: a process that hangs must not hold up another.
     return [
         Handler(function, retry=_RETRY, concurrency=None)
-        for function in (*starting, *running, *stopping)
+        for function in (*starting, *running, await_requests, *stopping)
     ]
 
 

@@ -155,8 +155,8 @@ def _is_awaited(state: Process, report: v.AnyReport) -> bool:
             return current in _CHILD_ALIVE and kills > known_kills(state)
         case v.NoteSignalPassed(_, number):
             return bool(run.signals) and number == run.signals_passed
-        case v.NoteDependentsGone():
-            return step == "dependents"
+        case v.NoteDependentsGone(_, requests_left):
+            return step == "dependents" or (step == "requests" and not requests_left)
         case v.NoteHookEnded(_, name):
             return (hook := _hook_owed(state, run)) is not None and hook.name == name
         case v.NoteSignalled(_, signal):
@@ -204,8 +204,8 @@ def _record(state: Process, report: v.AnyReport, ctx: Context) -> list[ProcessEv
             return [v.OutOfMemory(number, kills, ctx.now, detail)]
         case v.NoteSignalPassed():
             return [v.SignalPassed(number, _run(state).signals[0])]
-        case v.NoteDependentsGone():
-            return [v.DependentsStopped(number)]
+        case v.NoteDependentsGone(_, requests_left):
+            return [v.DependentsStopped(number, requests_left)]
         case v.NoteHookEnded(_, _, failure) if stage(state) == "ready":
             return [v.ProcessQuieted(number, failure)]
         case v.NoteHookEnded(_, name, failure):
@@ -405,8 +405,8 @@ def _evolve_run(run: Run, event: v.RunEvent) -> Run:
 
 def _evolve_stop(stopping: v.Stopping, event: v.StopEvent, exited: bool) -> v.Stopping:
     match event:
-        case v.DependentsStopped():
-            return replace(stopping, behind_dependents=False)
+        case v.DependentsStopped(_, left):
+            return replace(stopping, behind_dependents=left, requests_left=left)
         case v.HookEnded(hook="stop", failure=None) if not exited:
             return replace(stopping, hooks=(), sent_at=event.at, by_hook=True)
         case v.HookEnded():
@@ -425,7 +425,7 @@ def _without_child(stopping: v.Stopping) -> v.Stopping:
     if stopping.by_hook:
         return replace(stopping, sent_at=None, by_hook=False)
     begun = stopping.hooks[:1] if stopping.step == "hook" else ()
-    return replace(stopping, behind_dependents=False, hooks=begun)
+    return replace(stopping, behind_dependents=False, requests_left=False, hooks=begun)
 
 
 def pending(state: Process) -> list[v.ProcessEffect | Timer]:
@@ -490,6 +490,8 @@ def _stop_effects(run: Run) -> list[v.ProcessEffect | Timer]:
     match stop.step:
         case "dependents":
             return [v.AwaitDependents(generation)]
+        case "requests":
+            return [v.AwaitRequests(generation)]
         case "hook":
             return [v.RunHook(generation, stop.hooks[0], child, run.spec, run.port)]
         case "signal" if stop.order == "at-once" or stop.signal == "SIGKILL":

@@ -146,6 +146,7 @@ class Fault(Struct, frozen=True):
 
 StopStep = Literal[
     "dependents",  # Those that come after the process stop first.
+    "requests",  # A proxied process answers the requests that it has.
     "hook",  # The first of the remaining hooks runs.
     "signal",  # The stop signal is being sent or, after the timeout, SIGKILL.
     "descendants",  # The top of the tree has had the signal, and the rest gets it in turn.
@@ -169,11 +170,13 @@ class Stopping(Struct, frozen=True):
     by_hook: bool = False
     """The stop hook took the place of the signal."""
     order: StopOrder = "at-once"
+    requests_left: bool = False
+    """Its dependents are gone, and only its requests are awaited."""
 
     @property
     def step(self) -> StopStep:
         if self.behind_dependents:
-            return "dependents"
+            return "requests" if self.requests_left else "dependents"
         if self.hooks:
             return "hook"
         if self.sent_at is None:

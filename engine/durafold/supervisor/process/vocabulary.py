@@ -114,7 +114,7 @@ class NoteSignalPassed(Report):
 
 
 class NoteDependentsGone(Report):
-    pass
+    requests_left: bool = False
 
 
 class NoteHookEnded(Report):
@@ -274,8 +274,10 @@ class StopBegun(Event):
     order: StopOrder = "at-once"
 
 
-class DependentsStopped(Event):
+class DependentsStopped(Event, omit_defaults=True):  # type: ignore[call-arg]
     generation: int
+    requests_left: bool = False
+    """Its requests are still to be awaited. A second such event follows when they have ended."""
 
 
 class HookEnded(Event):
@@ -413,6 +415,12 @@ class AwaitDependents(Effect):
     generation: Generation
 
 
+class AwaitRequests(Effect):
+    """Those that a proxied process has yet to answer."""
+
+    generation: Generation
+
+
 class RunHook(Effect):
     generation: Generation
     hook: Hook
@@ -478,5 +486,5 @@ ProcessEvent = (
 ProcessEffect = (
     (AwaitDependencies | ChoosePort | Spawn | TakeOver | FindChild)
     | (Watch | Check | WatchMemory | PassSignal)
-    | (AwaitDependents | RunHook | SendSignal | SignalTop | SignalOrphans | Clear)
+    | (AwaitDependents | AwaitRequests | RunHook | SendSignal | SignalTop | SignalOrphans | Clear)
 )

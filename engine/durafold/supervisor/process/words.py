@@ -84,7 +84,11 @@ class ProcessWords(Words):
         "QuietLifted": "it was to take work again",
         "ProcessQuieted": lambda data: _hook_ended({**data, "hook": "quiet"}),
         "StopBegun": "generation {generation} began to stop",
-        "DependentsStopped": "it had no dependent or request left to wait for",
+        "DependentsStopped": lambda data: (
+            "it had no dependent left to wait for"
+            if data.get("requests_left")
+            else "it had no dependent or request left to wait for"
+        ),
         "HookEnded": _hook_ended,
         "SignalSent": "it was sent {signal}",
         "DescendantsSignalled": lambda data: (
@@ -113,6 +117,7 @@ class ProcessWords(Words):
         "WatchMemory": "its memory to pass {limit:,} bytes",
         "PassSignal": "{signal} to be passed on",
         "AwaitDependents": "its dependents to stop and its requests to end",
+        "AwaitRequests": "its requests to end",
         "RunHook": "its {hook[name]} hook to end",
         "SendSignal": "{signal} to be sent",
         "SignalTop": "{signal} to be sent",
@@ -214,6 +219,7 @@ class ProcessWords(Words):
             v.NoteSeen(number, v.Watcher(2, 1)),
             *(v.NoteNotStarted(number, error) for error in (None, "error")),
             v.NoteUnhealthy(number, "not_live", ""),
+            *(v.NoteDependentsGone(number, requests_left) for requests_left in (False, True)),
             v.NoteHookEnded(number, "quiet", None),
             *(v.NoteSignalled(number, signal, 1) for signal in ("SIGTERM", "SIGKILL")),
             *(v.NoteExited(number, code, at=1.0) for code in (0, 1)),
