@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from durafold.supervisor.containment import cgroups, subtree
-from durafold.supervisor.containment.subtree import Subtree
+from durafold.supervisor.containment.model import Subtree
 from tests.support.cgroups import group_of, join, scratch_group
 
 FILES = {

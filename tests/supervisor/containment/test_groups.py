@@ -13,9 +13,8 @@ from durafold.kits.cleanup.handlers import HANDLERS
 from durafold.kits.cleanup.model import Hold, Release, Resource, Scope, cleanup
 from durafold.supervisor.containment import cgroups, model, wiring
 from durafold.supervisor.containment import subtree as cgroups_subtree
-from durafold.supervisor.containment.groups import Groups
-from durafold.supervisor.containment.handlers import closer
-from durafold.supervisor.containment.preflight import Site
+from durafold.supervisor.containment.subtree import Site
+from durafold.supervisor.containment.wiring import Groups, closer
 from durafold.supervisor.process.specs import Spec
 from tests.support.cgroups import groups_in, join, scratch_group, unkillable
 
@@ -47,7 +46,7 @@ class Host:
         return self.engine.state(cleanup, model.scope_of(slot))
 
     def query(self, slot, spec, generation=None):
-        return self.site().preflight(slot, model.wish_of(spec, {}), self.scope(slot), generation)
+        return self.site().preflight(slot, model.needs_of(spec, {}), self.scope(slot), generation)
 
     @contextlib.asynccontextmanager
     async def owner(self, realm=REALM, deadline=30):

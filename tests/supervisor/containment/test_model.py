@@ -4,8 +4,7 @@ import itertools
 
 from durafold.kits.cleanup.model import Lease, Resource, Scope
 from durafold.supervisor.containment import model
-from durafold.supervisor.containment.model import Wish, judge
-from durafold.supervisor.containment.subtree import Obstacle, Subtree
+from durafold.supervisor.containment.model import Needs, Obstacle, Subtree, judge
 
 GROUP = (Resource(model.KIND, "/subtree/web", "7@realm"),)
 SCOPES = {
@@ -24,10 +23,10 @@ SUBTREES = {
 
 
 def verdicts(strict):
-    wish = Wish(strict, {"memory.max": "1"})
+    needs = Needs(strict, {"memory.max": "1"})
     return {
         (scope, subtree, populated): judge(
-            wish, SCOPES[scope], "this", SUBTREES[subtree], populated
+            needs, SCOPES[scope], "this", SUBTREES[subtree], populated
         )
         for scope, subtree, populated in itertools.product(SCOPES, SUBTREES, (False, True))
     }

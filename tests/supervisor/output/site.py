@@ -15,8 +15,7 @@ from durafold import Retry, Send, open_engine
 from durafold.os import files
 from durafold.supervisor import layout
 from durafold.supervisor.guardian.writer import Writer
-from durafold.supervisor.output import segments
-from durafold.supervisor.output import vocabulary as v
+from durafold.supervisor.output import model, segments
 from durafold.supervisor.output.config import Destination, OutputPlan, Streams
 from durafold.supervisor.output.handlers import Pace
 from durafold.supervisor.output.model import output
@@ -99,7 +98,7 @@ class Owner:
         return receipts[-1].state.sessions[-1]
 
     async def retire(self, generation=1, lost_bytes=0):
-        await self.engine.send_all([Send(output, "web", v.Retire(generation, lost_bytes))])
+        await self.engine.send_all([Send(output, "web", model.Retire(generation, lost_bytes))])
 
     @property
     def state(self):

@@ -7,77 +7,78 @@ import pytest
 
 from durafold import AttemptFailed, Context, Machine, Send, replace
 from durafold.supervisor.output import model
-from durafold.supervisor.output import vocabulary as v
 from durafold.supervisor.output.model import output
 from durafold.testing import Counterexample, Model, Outcome, World, check, explore, given
 
-HTTP = v.Route("http", "r1")
+HTTP = model.Route("http", "r1")
 
 
 def opened(generation):
-    return v.LogSessionOpened(generation, f"s{generation}", 5.0, "stdout", "stderr")
+    return model.LogSessionOpened(generation, f"s{generation}", 5.0, "stdout", "stderr")
 
 
 def drained(generation, offset=0):
-    return [v.OffsetCommitted(generation, name, offset, offset, True) for name in v.STREAMS]
+    return [model.OffsetCommitted(generation, name, offset, offset, True) for name in model.STREAMS]
 
 
 def test_a_generation_gets_one_log_session_with_its_start_time_and_keys():
-    command = v.Open(1, 5.0, "out", "err")
-    given(output).when(command).then(v.LogSessionOpened(1, ANY, 5.0, "out", "err"))
+    command = model.Open(1, 5.0, "out", "err")
+    given(output).when(command).then(model.LogSessionOpened(1, ANY, 5.0, "out", "err"))
     given(output, opened(1)).when(command).then()
-    past = [opened(1), v.LogSessionRetired(1), *drained(1), v.LogSessionForgotten(1)]
+    past = [opened(1), model.LogSessionRetired(1), *drained(1), model.LogSessionForgotten(1)]
     given(output, *past).when(command).then().then_pending()
 
 
 def test_a_late_offset_from_an_old_generation_never_touches_the_new_one():
-    past = [opened(1), v.LogSessionRetired(1), opened(2)]
-    late = v.CommitOffset("s1", "stdout", 9, 1)
-    after = given(output, *past).when(late).then(v.OffsetCommitted(1, "stdout", 9, 1, False))
+    past = [opened(1), model.LogSessionRetired(1), opened(2)]
+    late = model.CommitOffset("s1", "stdout", 9, 1)
+    after = given(output, *past).when(late).then(model.OffsetCommitted(1, "stdout", 9, 1, False))
     assert [it.streams[0].offset for it in after.state.sessions] == [9, 0]
-    given(output, *past, *drained(1), v.LogSessionForgotten(1)).when(late).then()
+    given(output, *past, *drained(1), model.LogSessionForgotten(1)).when(late).then()
 
 
 def test_an_offset_never_goes_back_and_a_live_stream_is_never_drained():
-    past = [opened(1), v.OffsetCommitted(1, "stdout", 9, 1, False)]
-    given(output, *past).when(v.CommitOffset("s1", "stdout", 4, 1)).then()
-    given(output, *past).when(v.CommitOffset("s1", "stdout", 9, 1, drained=True)).then()
+    past = [opened(1), model.OffsetCommitted(1, "stdout", 9, 1, False)]
+    given(output, *past).when(model.CommitOffset("s1", "stdout", 4, 1)).then()
+    given(output, *past).when(model.CommitOffset("s1", "stdout", 9, 1, drained=True)).then()
 
 
 def test_what_a_full_disk_cost_is_recorded_as_a_gap():
-    gap = v.GapRecorded(1, None, "disk_full", 0, 70)
-    given(output, opened(1)).when(v.Retire(1, 70)).then(gap, v.LogSessionRetired(1))
+    gap = model.GapRecorded(1, None, "disk_full", 0, 70)
+    given(output, opened(1)).when(model.Retire(1, 70)).then(gap, model.LogSessionRetired(1))
 
 
 def test_each_advance_of_retention_is_recorded_once():
-    past = [opened(1), v.GapRecorded(1, "stdout", "retention", 0, 40)]
+    past = [opened(1), model.GapRecorded(1, "stdout", "retention", 0, 40)]
     same, further = (
-        v.CommitOffset("s1", "stderr", 0, 0, horizons=(v.Horizon("stdout", 1, offset),))
+        model.CommitOffset("s1", "stderr", 0, 0, horizons=(model.Horizon("stdout", 1, offset),))
         for offset in (40, 90)
     )
     given(output, *past).when(same).then()
-    given(output, *past).when(further).then(v.GapRecorded(1, "stdout", "retention", 40, 90))
+    given(output, *past).when(further).then(model.GapRecorded(1, "stdout", "retention", 40, 90))
 
 
 def test_a_crash_loop_behind_a_dead_sink_is_bounded(monkeypatch):
     monkeypatch.setattr(model, "MOST_SESSIONS", 10)
-    past = [event for n in range(1, 11) for event in (opened(n), v.LogSessionRetired(n))]
-    gaps = [v.GapRecorded(1, name, "backlog", 0, None) for name in v.STREAMS]
-    after = given(output, *past).when(v.Open(11)).then(*gaps, v.LogSessionForgotten(1), ANY)
+    past = [event for n in range(1, 11) for event in (opened(n), model.LogSessionRetired(n))]
+    gaps = [model.GapRecorded(1, name, "backlog", 0, None) for name in model.STREAMS]
+    after = given(output, *past).when(model.Open(11)).then(*gaps, model.LogSessionForgotten(1), ANY)
     assert {it.source.generation for it in model.pending(after.state)} == {2, 3, 4, 5, 11}
 
 
 def test_sessions_that_waited_only_for_delivery_go_when_it_is_turned_off():
-    past = [v.RouteChanged(HTTP), opened(1), v.LogSessionRetired(1), *drained(1, 3)]
-    off = v.Route()
-    given(output, *past).when(v.Reroute(off)).then(v.RouteChanged(off), v.LogSessionForgotten(1))
+    past = [model.RouteChanged(HTTP), opened(1), model.LogSessionRetired(1), *drained(1, 3)]
+    off = model.Route()
+    given(output, *past).when(model.Reroute(off)).then(
+        model.RouteChanged(off), model.LogSessionForgotten(1)
+    )
 
 
 def test_a_function_gets_what_the_spool_holds_before_any_later_line():
-    past = [v.RouteChanged(HTTP), opened(1), v.OffsetCommitted(1, "stdout", 9, 1, False)]
-    switched = given(output, *past).when(v.Reroute(v.Route("python", "r2")))
-    emptied = switched.when(v.NoteDelivered("s1", "stdout", 9))
-    for step, kind in ((switched, v.Ship), (emptied, v.Tail)):
+    past = [model.RouteChanged(HTTP), opened(1), model.OffsetCommitted(1, "stdout", 9, 1, False)]
+    switched = given(output, *past).when(model.Reroute(model.Route("python", "r2")))
+    emptied = switched.when(model.NoteDelivered("s1", "stdout", 9))
+    for step, kind in ((switched, model.Ship), (emptied, model.Tail)):
         effects = model.pending(step.state)
         assert [type(it) for it in effects if it.source.stream == "stdout"] == [kind]
 
@@ -96,31 +97,36 @@ def put(counts, generation, count):
 
 
 def build(machine):
-    def tail(effect: v.Tail, attempt, scene):
+    def tail(effect: model.Tail, attempt, scene):
         source, world = effect.source, scene.world
         count = world.written[source.generation - 1] if source.stream == "stdout" else 0
         if count > effect.offset:
             yield Outcome(AttemptFailed("refused"), fault=True)
             world = world._replace(spooled=put(world.spooled, source.generation, count))
         if count > effect.offset or effect.final:
-            done = v.CommitOffset(source.session, source.stream, count, count, effect.final)
+            done = model.CommitOffset(source.session, source.stream, count, count, effect.final)
             yield Outcome(done, world)
 
-    def ship(effect: v.Ship, attempt, scene):
+    def ship(effect: model.Ship, attempt, scene):
         source, world = effect.source, scene.world
         count = world.spooled[source.generation - 1] if source.stream == "stdout" else 0
         if count > effect.delivered:
             world = world._replace(received=put(world.received, source.generation, count))
-            yield Outcome(v.NoteDelivered(source.session, source.stream, count), world)
+            yield Outcome(model.NoteDelivered(source.session, source.stream, count), world)
 
     def the_process_lives(scene):
         world, generation = scene.world, len(scene.world.written)
         if world.running:
-            yield Outcome([Send(machine, "a", v.Retire(generation))], world._replace(running=False))
+            yield Outcome(
+                [Send(machine, "a", model.Retire(generation))], world._replace(running=False)
+            )
             if not world.written[-1]:
                 yield Outcome(world=world._replace(written=put(world.written, generation, 1)))
         elif generation < 2:
-            sends = [Send(machine, "a", it) for it in (v.Reroute(HTTP), v.Open(generation + 1, 1))]
+            sends = [
+                Send(machine, "a", it)
+                for it in (model.Reroute(HTTP), model.Open(generation + 1, 1))
+            ]
             yield Outcome(sends, world._replace(written=(*world.written, 0), running=True))
 
     def no_offset_is_ahead_of_the_sink(scene):
@@ -137,7 +143,7 @@ def build(machine):
     return Model(
         [machine],
         World(Lines(), [tail, ship], [the_process_lives]),
-        commands=[v.Open(0)],
+        commands=[model.Open(0)],
         invariants=[no_offset_is_ahead_of_the_sink, only_what_was_received_is_forgotten],
         settled=lambda scene: not scene.pending() and scene.world.written == scene.world.received,
     )
@@ -150,11 +156,13 @@ def test_every_line_of_two_generations_is_delivered_whatever_fails():
 
 
 def test_a_machine_that_forgets_before_delivery_is_caught(tmp_path):
-    def decide(state: v.Output, command: v.OutputCommand, ctx: Context) -> list[v.OutputEvent]:
-        if isinstance(command, v.CommitOffset):
-            state = replace(state, route=v.Route())
+    def decide(
+        state: model.Output, command: model.OutputCommand, ctx: Context
+    ) -> list[model.OutputEvent]:
+        if isinstance(command, model.CommitOffset):
+            state = replace(state, route=model.Route())
         return model.decide(state, command, ctx)
 
-    hasty = Machine("output", v.Output, decide, model.evolve, model.pending)
+    hasty = Machine("output", model.Output, decide, model.evolve, model.pending)
     with pytest.raises(Counterexample, match="only_what_was_received_is_forgotten"):
         explore(build(hasty), commands=0, faults=0, save_to=tmp_path)

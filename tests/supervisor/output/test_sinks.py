@@ -10,8 +10,7 @@ import tracemalloc
 import pytest
 import trio
 
-from durafold.supervisor.output import segments
-from durafold.supervisor.output import vocabulary as v
+from durafold.supervisor.output import model, segments
 from durafold.supervisor.output.captured import Captured
 from durafold.supervisor.output.config import Streams
 from durafold.supervisor.output.lines import LONGEST_LINE, Origin, Position
@@ -104,7 +103,7 @@ async def test_a_chatty_stream_adds_at_most_one_event_an_interval(site):
             site.write(b"line\n")
             await until(lambda count=count: len(batches) == count)
         await until(lambda: owner.stdout().lines == 30)
-        assert len(await owner.events(v.OffsetCommitted)) <= (trio.current_time() - began) / 0.3
+        assert len(await owner.events(model.OffsetCommitted)) <= (trio.current_time() - began) / 0.3
 
 
 def raises(batch):
@@ -272,7 +271,7 @@ async def test_a_healthy_receiver_costs_no_events_and_recovery_resets_the_backof
         for count in (1, 2, 3):
             site.write(b"line\n")
             await until(lambda count=count: len(receiver.records) == count)
-        assert await owner.events(v.DeliveryAcknowledged) == []
+        assert await owner.events(model.DeliveryAcknowledged) == []
         receiver.status = 500
         site.write(b"line\n")
         await owner.failure()
@@ -394,7 +393,7 @@ async def test_what_retention_drops_before_delivery_is_a_gap_and_the_rest_keeps_
         receiver.status = 204
         await owner.retire()
         await owner.forgotten()
-        recorded = await owner.events(v.GapRecorded)
+        recorded = await owner.events(model.GapRecorded)
     gap, *lines = receiver.records
     assert (gap["type"], gap["offset"], gap["bytes"]) == ("gap", 0, lines[0]["offset"])
     assert all(it["text"].startswith(f"{it['line']} ") for it in lines)
@@ -415,7 +414,7 @@ async def test_a_sink_hears_of_what_was_deleted_and_of_what_a_full_disk_cost(sit
         await owner.open()
         await owner.retire(lost_bytes=70)
         await owner.forgotten()
-        gaps = sorted((it.reason, it.start, it.end) for it in await owner.events(v.GapRecorded))
+        gaps = sorted((it.reason, it.start, it.end) for it in await owner.events(model.GapRecorded))
     assert [(it.missing, it.start, it.end) for it in batches] == [(8, 8, 13), (70, 83, 83)]
     assert numbers_and_texts(batches) == [(1, "kept")]
     assert gaps == [("deleted", 0, 8), ("disk_full", 0, 70)]
@@ -425,7 +424,7 @@ async def test_a_sink_hears_of_what_was_deleted_and_of_what_a_full_disk_cost(sit
 def test_a_damaged_index_is_a_gap_and_numbering_goes_on_from_the_log(site, index):
     site.write(b"one\ntwo\n")
     (site.folder / "output/web/1/stdout.spool").write_bytes(index)
-    spool = spool_of(v.Session(1, "id", 5.0, ()), committed=Position(4, 1))
+    spool = spool_of(model.Session(1, "id", 5.0, ()), committed=Position(4, 1))
     spool.take(final=True)
     (batch,) = emptied(spool)
     assert (batch.missing, numbers_and_texts([batch])) == (4, [(2, "two")])

@@ -3,7 +3,7 @@
 import pytest
 
 from durafold import Send
-from durafold.supervisor.output import vocabulary as o
+from durafold.supervisor.output import model as o
 from durafold.supervisor.output.model import output
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import process

@@ -12,7 +12,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 from urllib.parse import quote
 
+from durafold.kits.cleanup.model import Resource, Scope
 from durafold.os.processes.identity import Stat, read_stat
+from durafold.supervisor.containment.model import KIND
 
 _LONGEST_STEM = 200
 # ENODEV comes from a file that was opened before its group was removed.
@@ -138,6 +140,22 @@ class Group(NamedTuple):
             yield f"/proc/self/fd/{descriptor}" if same else None
         finally:
             os.close(descriptor)
+
+
+def resource_of(group: Group, realm: str) -> Resource:
+    return Resource(KIND, group.path, f"{group.inode}@{realm}")
+
+
+def group_of(resource: Resource, realm: str) -> Group | None:
+    """None if it is unidentified, of an earlier boot, or of the original of this data folder."""
+    inode, _, its_realm = resource.identity.partition("@")
+    ours = resource.kind == KIND and its_realm == realm and inode.isdecimal()
+    return Group(resource.name, int(inode)) if ours else None
+
+
+def leased_group(scope: Scope, generation: str | None, realm: str) -> Group | None:
+    lease = None if generation is None else scope.lease(generation)
+    return group_of(lease.resources[0], realm) if lease else None
 
 
 def _nested(path: str) -> list[str]:

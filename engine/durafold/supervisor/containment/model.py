@@ -16,19 +16,45 @@ Invariants:
 
 from typing import Literal, NamedTuple
 
-from durafold.kits.cleanup.model import Resource, Scope
-from durafold.supervisor.containment import cgroups
-from durafold.supervisor.containment.subtree import Obstacle, Subtree, controller_of
+from durafold.kits.cleanup.model import Scope
 from durafold.supervisor.process.specs import Spec
 
 KIND = "cgroup"
 SCOPE_PREFIX = "slot/"
 
+Reason = Literal[
+    "no_delegation",
+    "outside_subtree",
+    "unsupported_kernel",
+    "cannot_prepare",
+    "group_populated",
+    "cleanup_pending",
+]
 
-class Wish(NamedTuple):
+
+class Obstacle(NamedTuple):
+    reason: Reason
+    detail: str
+    """Has no path in it, so that it may be stored, and shown to anybody."""
+
+
+class Subtree(NamedTuple):
+    path: str
+    source: Literal["config", "systemd"]
+    controllers: tuple[str, ...]
+    full: bool = False
+    """It may have no further group."""
+
+
+class Needs(NamedTuple):
+    """What a process asks of its group."""
+
     strict: bool
     limits: dict[str, str]
     """Control files, and what to write to them."""
+
+
+Wish = Needs
 
 
 class Verdict(NamedTuple):
@@ -54,12 +80,12 @@ def canonical(slot: str) -> str:
     return slot.removesuffix("#0")
 
 
-def wish_of(spec: Spec, default_limits: dict[str, str]) -> Wish:
-    return Wish(spec.strict, default_limits if spec.limits is None else spec.limits)
+def needs_of(spec: Spec, default_limits: dict[str, str]) -> Needs:
+    return Needs(spec.strict, default_limits if spec.limits is None else spec.limits)
 
 
 def judge(
-    wish: Wish, scope: Scope, generation: str | None, subtree: Subtree | Obstacle, populated: bool
+    needs: Needs, scope: Scope, generation: str | None, subtree: Subtree | Obstacle, populated: bool
 ) -> Verdict:
     """`populated` is about the slot's path.
 
@@ -70,12 +96,16 @@ def judge(
         return Verdict("refused", Obstacle("cleanup_pending", why), "cleanup_pending")
     if any(lease.name != generation for lease in scope.leases) or (populated and not scope.leases):
         # Falling back would run a second copy beside whatever is in there.
-        return Verdict("refused", _POPULATED, "strict_required" if wish.strict else "group_in_use")
+        return Verdict("refused", _POPULATED, "strict_required" if needs.strict else "group_in_use")
     if isinstance(subtree, Obstacle):
-        return without_group(wish, subtree)
+        return without_group(needs, subtree)
     if subtree.full and not scope.leases:
-        return without_group(wish, _FULL)
-    return with_group(wish, unavailable(subtree, wish.limits))
+        return without_group(needs, _FULL)
+    return with_group(needs, unavailable(subtree, needs.limits))
+
+
+def controller_of(file: str) -> str:
+    return file.partition(".")[0]
 
 
 def unavailable(subtree: Subtree, limits: dict[str, str]) -> dict[str, str]:
@@ -83,19 +113,19 @@ def unavailable(subtree: Subtree, limits: dict[str, str]) -> dict[str, str]:
     return dict.fromkeys(lacking, "the subtree lacks that controller")
 
 
-def without_group(wish: Wish, obstacle: Obstacle) -> Verdict:
-    if wish.strict:
+def without_group(needs: Needs, obstacle: Obstacle) -> Verdict:
+    if needs.strict:
         return Verdict("refused", obstacle, "strict_required")
     return Verdict("tracking", obstacle)
 
 
-def with_group(wish: Wish, unset: dict[str, str]) -> Verdict:
+def with_group(needs: Needs, unset: dict[str, str]) -> Verdict:
     """`unset` has the limits that can't be set, and why."""
     if not unset:
         return Verdict("cgroup")
     detail = f"{', '.join(sorted(unset))} can't be set: {unset[min(unset)]}"
     obstacle = Obstacle("cannot_prepare", detail)
-    return without_group(wish, obstacle) if wish.strict else Verdict("cgroup", obstacle)
+    return without_group(needs, obstacle) if needs.strict else Verdict("cgroup", obstacle)
 
 
 def why_blocked(scope: Scope) -> str | None:
@@ -111,19 +141,3 @@ def explain(verdict: Verdict) -> str:
     assert verdict.obstacle is not None
     prefix = "it requires strict containment, but " if verdict.code == "strict_required" else ""
     return f"{prefix}{verdict.obstacle.detail} [{verdict.code}]"
-
-
-def resource_of(group: cgroups.Group, realm: str) -> Resource:
-    return Resource(KIND, group.path, f"{group.inode}@{realm}")
-
-
-def group_of(resource: Resource, realm: str) -> cgroups.Group | None:
-    """None if it is unidentified, of an earlier boot, or of the original of this data folder."""
-    inode, _, its_realm = resource.identity.partition("@")
-    ours = resource.kind == KIND and its_realm == realm and inode.isdecimal()
-    return cgroups.Group(resource.name, int(inode)) if ours else None
-
-
-def leased_group(scope: Scope, generation: str | None, realm: str) -> cgroups.Group | None:
-    lease = None if generation is None else scope.lease(generation)
-    return group_of(lease.resources[0], realm) if lease else None

@@ -10,11 +10,11 @@ from durafold.os.processes import identity
 from durafold.reading import read
 from durafold.supervisor import presence
 from durafold.supervisor.config.plan import Plan
-from durafold.supervisor.containment import model
+from durafold.supervisor.containment import cgroups, model
 from durafold.supervisor.containment import subtree as cgroups_subtree
 from durafold.supervisor.containment.config import Containment
-from durafold.supervisor.containment.preflight import Site
-from durafold.supervisor.containment.subtree import Obstacle
+from durafold.supervisor.containment.model import Obstacle
+from durafold.supervisor.containment.subtree import Site
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.state import APP_PREFIX, Instance, is_strict
@@ -87,9 +87,9 @@ def describe(
     }
     rows = []
     for slot in _choose(slots, name):
-        wish = model.wish_of(specs.get(slot, Spec([], "")), settings.default_limits)
+        needs = model.needs_of(specs.get(slot, Spec([], "")), settings.default_limits)
         scope = scopes.get(model.scope_of(slot), Scope())
-        rows.append(_row(site, slot, wish, scope, states.get(slot, Process())))
+        rows.append(_row(site, slot, needs, scope, states.get(slot, Process())))
     subtree = site.subtree
     if isinstance(subtree, Obstacle):
         return {"containment": "tracking", "subtree": None, **subtree._asdict(), "processes": rows}
@@ -111,15 +111,15 @@ def _choose(slots: set[str], name: str | None) -> list[str]:
     raise Refused("unknown_process", f"there is no process named {name[:200]!r}{advice}")
 
 
-def _row(site: Site, slot: str, wish: model.Wish, scope: Scope, state: Process) -> Status:
+def _row(site: Site, slot: str, needs: model.Needs, scope: Scope, state: Process) -> Status:
     run = state.run
     generation = run.generation.id if run else None
-    verdict = site.preflight(slot, wish, scope, generation)
-    group = model.leased_group(scope, generation, site.realm)
+    verdict = site.preflight(slot, needs, scope, generation)
+    group = cgroups.leased_group(scope, generation, site.realm)
     return {
         "name": slot,
-        "wanted": "strict" if wish.strict else "best-effort",
-        "limits": wish.limits,
+        "wanted": "strict" if needs.strict else "best-effort",
+        "limits": needs.limits,
         "now": "cgroup" if group else "tracking" if run and run.child else None,
         "group": group.path if group else None,
         "next": verdict.outcome,

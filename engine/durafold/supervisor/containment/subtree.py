@@ -11,21 +11,14 @@ import re
 import subprocess
 from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from durafold.supervisor.containment import cgroups
+from durafold.kits.cleanup.model import Scope
+from durafold.supervisor.containment import cgroups, model
+from durafold.supervisor.containment.model import Obstacle, Subtree, controller_of
 
 LEAF = "supervisor"
 """Where the subtree's own processes go: a group that hands controllers down can't have any."""
-
-Reason = Literal[
-    "no_delegation",
-    "outside_subtree",
-    "unsupported_kernel",
-    "cannot_prepare",
-    "group_populated",
-    "cleanup_pending",
-]
 
 _MARKS = ("user.delegate", "trusted.delegate")  # systemd sets the first since version 251.
 _CONTROL_LEAF = ".control"  # Where systemd runs ExecReload= and the like.
@@ -34,18 +27,23 @@ _MOST_SWEEPS = 10
 _SYSTEMCTL_PATIENCE = 3.0
 
 
-class Obstacle(NamedTuple):
-    reason: Reason
-    detail: str
-    """Has no path in it, so that it may be stored, and shown to anybody."""
+class Site(NamedTuple):
+    """One supervisor's place among the cgroups, at one moment."""
 
+    subtree: Subtree | Obstacle
+    realm: str
 
-class Subtree(NamedTuple):
-    path: str
-    source: Literal["config", "systemd"]
-    controllers: tuple[str, ...]
-    full: bool = False
-    """It may have no further group."""
+    def path(self, slot: str) -> str | None:
+        if isinstance(self.subtree, Obstacle):
+            return None
+        return cgroups.path_of(self.subtree.path, model.canonical(slot), self.realm)
+
+    def preflight(
+        self, slot: str, needs: model.Needs, scope: Scope, generation: str | None
+    ) -> model.Verdict:
+        path = self.path(slot)
+        populated = path is not None and cgroups.is_populated(path)
+        return model.judge(needs, scope, generation, self.subtree, populated)
 
 
 class _Mount(NamedTuple):
@@ -178,10 +176,6 @@ def _translate(
 ) -> PurePosixPath | None:
     moved = (new / path.relative_to(old) for old, new in pairs if path.is_relative_to(old))
     return next(moved, None)
-
-
-def controller_of(file: str) -> str:
-    return file.partition(".")[0]
 
 
 def hand_down(subtree: Subtree, files: Iterable[str]) -> None:

@@ -3,23 +3,25 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple, Protocol
 
 import trio
 
 from durafold import Attempt, AttemptFailed, Engine, Error, Handler, Retry, replace
+from durafold.os import inotify
 from durafold.supervisor import layout
-from durafold.supervisor.output import segments
-from durafold.supervisor.output import vocabulary as v
+from durafold.supervisor.output import model, segments
 from durafold.supervisor.output.captured import Captured
-from durafold.supervisor.output.changes import Changes
 from durafold.supervisor.output.lines import Origin, Position
 from durafold.supervisor.output.model import find, output
-from durafold.supervisor.output.python_sink import Function
-from durafold.supervisor.output.sinks import Recipient, Sink, Sinks, SpoolSink
+from durafold.supervisor.output.sinks import Function, Recipient, Sink, Sinks, SpoolSink
 
 _MOST_DELETED_RANGES = 16
+_GONE = inotify.DELETE_SELF | inotify.MOVE_SELF | inotify.ONESHOT
+# Before Linux 6.5 a splice is no MODIFY, but the guardian closes the file after each.
+_WRITTEN = inotify.CLOSE_WRITE | _GONE
+_FALLBACK_POLL = 1.0
 
 
 class Pace(NamedTuple):
@@ -33,30 +35,89 @@ class Pace(NamedTuple):
 class Destination(Protocol):
     """Where lines go now. `durafold.supervisor.output.wiring.Outputs` is the real one."""
 
-    def route(self) -> v.Route | None: ...
+    def route(self) -> model.Route | None: ...
     def function(self) -> Function: ...
     def receiver(self) -> Recipient: ...
 
 
+class _Watch:
+    def __init__(self) -> None:
+        self.fired = trio.Event()
+        self.waiters = 0
+
+
+class Changes:
+    """Lets tasks sleep until something is written in a folder, at no cost while nothing is."""
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self._notifier: inotify.Inotify | None = None
+        self._watches: dict[int, _Watch] = {}
+
+    @contextlib.contextmanager
+    def watch(self, folder: str) -> Iterator[Callable[[], Awaitable[None]]]:
+        """Gives a wait that ends with the first change since now, or earlier."""
+        try:
+            notifier, number = self._add(folder)
+        except OSError:  # The user's quota of watches is used up.
+            notifier = None
+        if notifier is None:
+            yield lambda: trio.sleep(_FALLBACK_POLL)
+            return
+        watch = self._watches.setdefault(number, _Watch())
+        watch.waiters += 1
+        try:
+            yield watch.fired.wait
+        finally:
+            watch.waiters -= 1
+            if not watch.waiters and self._watches.get(number) is watch:
+                del self._watches[number]
+                notifier.remove(number)
+
+    def _add(self, folder: str) -> tuple[inotify.Inotify, int]:
+        """On the folder or, until that is made, on the nearest one above it."""
+        if self._notifier is None:
+            self._notifier = inotify.Inotify()
+            self._nursery.start_soon(self._listen, self._notifier)
+        path, below, events = folder, None, _WRITTEN
+        while path and not os.path.isdir(path):
+            path, below, events = os.path.dirname(path), path, inotify.CREATE | _GONE
+        number = self._notifier.add(path or ".", events)
+        if below and os.path.isdir(below):
+            raise FileExistsError(below)  # Made just now, unseen: look again shortly.
+        return self._notifier, number
+
+    async def _listen(self, notifier: inotify.Inotify) -> None:
+        with contextlib.closing(notifier):
+            while True:
+                await trio.lowlevel.wait_readable(notifier.descriptor)
+                fired = notifier.fired()
+                for number in list(self._watches) if inotify.OVERFLOW in fired else fired:
+                    if watch := self._watches.pop(number, None):
+                        watch.fired.set()
+
+
 def handlers(destination: Destination, changes: Changes, pace: Pace) -> list[Handler]:
     sinks = Sinks()
-    unreported: dict[v.Source, tuple[v.Ship, Exception]] = {}
+    unreported: dict[model.Source, tuple[model.Ship, Exception]] = {}
     """Failures that followed progress. An attempt reports only one, so the next effect fails."""
 
-    def reroute(effect: v.Tail | v.Ship) -> v.Reroute | None:
+    def reroute(effect: model.Tail | model.Ship) -> model.Reroute | None:
         """The settings are stored before the log hears of them, and a crash can come between."""
         route = destination.route()
         if route is None and effect.route.kind != "spool":
             raise AttemptFailed("the settings of [output] are gone: run `durafold up`")
-        return None if route is None or route == effect.route else v.Reroute(route)
+        return None if route is None or route == effect.route else model.Reroute(route)
 
-    def spool(source: v.Source, attempt: Attempt, engine: Engine) -> SpoolSink:
+    def spool(source: model.Source, attempt: Attempt, engine: Engine) -> SpoolSink:
         found = find(engine.state(output, attempt.key), source.session, source.stream)
-        stream = found[1] if found else v.Stream(source.stream, source.key)
+        stream = found[1] if found else model.Stream(source.stream, source.key)
         committed = Position(stream.offset, stream.lines)
         return sinks.spool(_origin(source, attempt), committed, stream.delivered)
 
-    async def tail(effect: v.Tail, attempt: Attempt, engine: Engine) -> v.CommitOffset | v.Reroute:
+    async def tail(
+        effect: model.Tail, attempt: Attempt, engine: Engine
+    ) -> model.CommitOffset | model.Reroute:
         if command := reroute(effect):
             return command
         origin = _origin(effect.source, attempt)
@@ -70,7 +131,9 @@ def handlers(destination: Destination, changes: Changes, pace: Pace) -> list[Han
             sinks.release(origin)
         return _report(effect, captured, sink.accepted, drained)
 
-    async def ship(effect: v.Ship, attempt: Attempt, engine: Engine) -> v.NoteDelivered | v.Reroute:
+    async def ship(
+        effect: model.Ship, attempt: Attempt, engine: Engine
+    ) -> model.NoteDelivered | model.Reroute:
         if command := reroute(effect):
             return command
         source, sink = effect.source, spool(effect.source, attempt, engine)
@@ -84,7 +147,7 @@ def handlers(destination: Destination, changes: Changes, pace: Pace) -> list[Han
                 return destination.receiver()
             return sinks.function(origin, Position(0, 0), destination.function())
 
-        def is_drained(state: v.Output) -> bool:
+        def is_drained(state: model.Output) -> bool:
             found = find(state, source.session, source.stream)
             return found is None or found[1].drained or effect.route.kind == "python"
 
@@ -105,7 +168,7 @@ def handlers(destination: Destination, changes: Changes, pace: Pace) -> list[Han
             unreported[source] = replace(effect, delivered=removed), failure
         elif sink.spool.is_empty():
             sinks.release(origin)
-        return v.NoteDelivered(source.session, source.stream, removed)
+        return model.NoteDelivered(source.session, source.stream, removed)
 
     # No limit on concurrency: most of them only wait. `Sinks` bounds the work.
     return [
@@ -114,14 +177,14 @@ def handlers(destination: Destination, changes: Changes, pace: Pace) -> list[Han
     ]
 
 
-def _origin(source: v.Source, attempt: Attempt) -> Origin:
+def _origin(source: model.Source, attempt: Attempt) -> Origin:
     return Origin(
         attempt.key, source.generation, source.session, source.started_at, source.stream, source.key
     )
 
 
 async def _feed(
-    effect: v.Tail, captured: Captured, sink: Sink, changes: Changes, pace: Pace
+    effect: model.Tail, captured: Captured, sink: Sink, changes: Changes, pace: Pace
 ) -> bool:
     """Returns when there is an offset to commit and it is time to: True if it is the last."""
     due = trio.current_time() + pace.commit
@@ -159,7 +222,9 @@ async def _await_growth(captured: Captured, seen: int, changes: Changes, gather:
             return
 
 
-def _report(effect: v.Tail, captured: Captured, to: Position, drained: bool) -> v.CommitOffset:
+def _report(
+    effect: model.Tail, captured: Captured, to: Position, drained: bool
+) -> model.CommitOffset:
     source, spans = effect.source, captured.spans()
     # Read after the spans: retention moves it before it deletes.
     horizon = segments.horizon(os.path.dirname(captured.folder))
@@ -178,15 +243,15 @@ def _report(effect: v.Tail, captured: Captured, to: Position, drained: bool) -> 
             elif start < end:
                 deleted.append((position, start))
         position = max(position, end)
-    horizons = tuple(v.Horizon(it, *horizon[it]) for it in v.STREAMS if it in horizon)
+    horizons = tuple(model.Horizon(it, *horizon[it]) for it in model.STREAMS if it in horizon)
     holes = tuple(deleted[:_MOST_DELETED_RANGES])
-    return v.CommitOffset(
+    return model.CommitOffset(
         source.session, source.stream, *to, drained, holes, horizons, tuple(dropped)
     )
 
 
 async def _empty(
-    effect: v.Ship,
+    effect: model.Ship,
     attempt: Attempt,
     sink: SpoolSink,
     recipient: Callable[[], Recipient],

@@ -10,6 +10,7 @@
 Offsets never start again, so whatever is missing shows as a hole before the next segment.
 """
 
+import contextlib
 import os
 import re
 import struct
@@ -29,6 +30,7 @@ TIMES = ".times"
 DROPPED = ".dropped"
 HORIZON = "horizon"
 UNATTENDED = "unattended"
+_DROP_NOTE = re.compile(r"(\w+)\.dropped\.([0-9]+)-([0-9]+)")
 
 
 class Place(NamedTuple):
@@ -88,3 +90,45 @@ def horizon(process_folder: str) -> dict[str, Place]:
 def configured_name(key: str) -> str:
     """The name in the config of a process such as `worker:v2#0`. A job has none."""
     return "" if "@" in key else re.split("[#:]", key)[0]
+
+
+def _drop_notes(folder: str) -> dict[str, tuple[int, int]]:
+    found = filter(None, map(_DROP_NOTE.fullmatch, listing(folder)))
+    return {it[1]: (int(it[2]), int(it[3])) for it in found}
+
+
+def dropping(data_dir: str, generation_id: str) -> int:
+    """How many bytes of a generation's output were dropped since the disk last took any."""
+    with contextlib.suppress(OSError):
+        notes = _drop_notes(os.path.join(data_dir, layout.child_folder(generation_id)))
+        return sum(end - start for start, end in notes.values())
+    return 0
+
+
+class DropNote:
+    """The range of one stream that is being dropped. It is empty while the disk takes output.
+
+    It needs no space: it is the name of an empty file beside the stream's FIFO,
+    `stdout.dropped.START-END`, which is renamed as the range grows. So a new guardian goes on
+    counting, and `status` can tell.
+    """
+
+    def __init__(self, folder: str, stream: str) -> None:
+        self._stem = f"{folder}/{stream}.dropped"
+        self.start, self.end = _drop_notes(folder).get(stream, (0, 0))
+        self._path = f"{self._stem}.{self.start}-{self.end}"
+        self.set(self.start, self.end)  # Now, while there is an inode to be had.
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    def set(self, start: int, end: int) -> None:
+        self.start, self.end = start, end
+        path = f"{self._stem}.{start}-{end}"
+        with contextlib.suppress(OSError):  # Then it is still known while this process lives.
+            try:
+                os.rename(self._path, path)
+            except FileNotFoundError:
+                os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+            self._path = path

@@ -14,12 +14,10 @@ from durafold import Attempt, Command, Engine, Handler, Reader, Send
 from durafold.os import files
 from durafold.supervisor import layout
 from durafold.supervisor.output import handlers as effects
-from durafold.supervisor.output import segments
-from durafold.supervisor.output import vocabulary as v
-from durafold.supervisor.output.changes import Changes
+from durafold.supervisor.output import model, segments
 from durafold.supervisor.output.config import Destination, OutputPlan
 from durafold.supervisor.output.model import output
-from durafold.supervisor.output.python_sink import Function
+from durafold.supervisor.output.sinks import Function
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.vocabulary import (
     NoteCleared,
@@ -36,7 +34,7 @@ _FINISH_PATIENCE = 5.0
 
 
 class _Stored(msgspec.Struct, frozen=True):
-    route: v.Route
+    route: model.Route
     plan: OutputPlan
 
 
@@ -53,7 +51,7 @@ class Outputs:
             self._stored = None
 
     def handlers(self) -> list[Handler]:
-        return effects.handlers(self, Changes(self._nursery), self._pace)
+        return effects.handlers(self, effects.Changes(self._nursery), self._pace)
 
     def around(self, handlers: list[Handler]) -> list[Handler]:
         """The process machine's handlers, opening and retiring log sessions in the same commit."""
@@ -79,11 +77,11 @@ class Outputs:
                 folder = layout.output_folder(send.key, generation)
                 with contextlib.suppress(OSError):  # For `logs`, which does not read the log.
                     files.write_file(f"{folder}/{segments.UNATTENDED}", b"")
-                gap = Send(output, send.key, v.NoteUnattended(generation))
+                gap = Send(output, send.key, model.NoteUnattended(generation))
                 return [*self.opening(send.key, generation), gap]
             case NoteCleared(generation=generation, lost_bytes=lost):
                 # A generation that never started may have said why.
-                retire = Send(output, send.key, v.Retire(generation, lost))
+                retire = Send(output, send.key, model.Retire(generation, lost))
                 return [*self.opening(send.key, generation), retire]
         return []
 
@@ -91,14 +89,14 @@ class Outputs:
         """What gives a generation its log session, unless it has had one."""
         plan = self._plan()
         streams = plan.processes.get(segments.configured_name(key), plan.usual)
-        command = v.Open(generation, started_at, streams.stdout_key, streams.stderr_key)
-        route = [Send(output, key, v.Reroute(self._stored.route))] if self._stored else []
+        command = model.Open(generation, started_at, streams.stdout_key, streams.stderr_key)
+        route = [Send(output, key, model.Reroute(self._stored.route))] if self._stored else []
         return [*route, Send(output, key, command)]
 
     def configure(self, plan: OutputPlan, engine: Engine) -> list[Send]:
         return reroute(engine, self.store(plan))
 
-    def store(self, plan: OutputPlan) -> v.Route:
+    def store(self, plan: OutputPlan) -> model.Route:
         """Puts the settings in force. Returns the route that `reroute` is to tell the log of."""
         moved = plan.destination != self._plan().destination
         route = _new_route(plan.destination) if moved or not self._stored else self._stored.route
@@ -121,7 +119,7 @@ class Outputs:
     async def finish(self, engine: Engine) -> None:
         """Gives the last lines a moment to reach a sink that works. The rest wait for `up`."""
 
-        def is_done_or_failing(key: str, state: v.Output) -> bool:
+        def is_done_or_failing(key: str, state: model.Output) -> bool:
             return all(effect.failures for effect in engine.pending_effects(output, key))
 
         with trio.move_on_after(_FINISH_PATIENCE):
@@ -131,7 +129,7 @@ class Outputs:
     def _plan(self) -> OutputPlan:
         return self._stored.plan if self._stored else OutputPlan()
 
-    def route(self) -> v.Route | None:
+    def route(self) -> model.Route | None:
         return self._stored.route if self._stored else None
 
     def function(self) -> Function:
@@ -149,10 +147,10 @@ class Outputs:
         return self._receiver
 
 
-def reroute(reader: Engine | Reader, route: v.Route) -> list[Send]:
+def reroute(reader: Engine | Reader, route: model.Route) -> list[Send]:
     """What moves the open log sessions to that route."""
     busy = (key for key, state in reader.states(output).items() if state.sessions)
-    return [Send(output, key, v.Reroute(route)) for key in busy]
+    return [Send(output, key, model.Reroute(route)) for key in busy]
 
 
 def _had_pipes(effect: object) -> bool:
@@ -163,7 +161,7 @@ def _had_pipes(effect: object) -> bool:
     return not any(os.path.islink(f"{folder}/{stream}") for stream in layout.STREAMS)
 
 
-def _new_route(destination: Destination) -> v.Route:
+def _new_route(destination: Destination) -> model.Route:
     if destination.sink is None and destination.url is None:
-        return v.Route()
-    return v.Route("python" if destination.sink else "http", os.urandom(6).hex())
+        return model.Route()
+    return model.Route("python" if destination.sink else "http", os.urandom(6).hex())

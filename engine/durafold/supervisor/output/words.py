@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from durafold import Command
-from durafold.supervisor.output import vocabulary as v
+from durafold.supervisor.output import model
 from durafold.words.base import Case, Phrase, Subject, Words, hold_up
 
 _STAGES = {
@@ -29,7 +29,7 @@ class OutputWords(Words):
         "Ship": "the delivery of {source[stream]} of generation {source[generation]}",
     }
 
-    def stage(self, state: v.Output) -> str:
+    def stage(self, state: model.Output) -> str:
         if not state.sessions:
             return "idle"
         return "draining" if state.sessions[-1].retired else "live"
@@ -40,11 +40,11 @@ class OutputWords(Words):
     def summary(self, case: Case) -> str:
         return _STAGES[case.stage] + hold_up(case)
 
-    def examples(self, state: v.Output) -> list[Command]:
+    def examples(self, state: model.Output) -> list[Command]:
         streams = [(it.id, stream) for it in state.sessions[:1] for stream in it.streams]
         return [
-            v.Reroute(v.Route("http")),
-            v.Open(min(state.generation + 1, 2)),
-            *(v.CommitOffset(id, it.name, 1, 1, drained=True) for id, it in streams),
-            *(v.NoteDelivered(id, it.name, 1) for id, it in streams),
+            model.Reroute(model.Route("http")),
+            model.Open(min(state.generation + 1, 2)),
+            *(model.CommitOffset(id, it.name, 1, 1, drained=True) for id, it in streams),
+            *(model.NoteDelivered(id, it.name, 1) for id, it in streams),
         ]

@@ -1,9 +1,11 @@
-"""A `[process.NAME]` table, and what must hold between such tables."""
+"""A `[process.NAME]` table, with its probes and policy, and what must hold between tables."""
 
+import contextlib
 import graphlib
 import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 from durafold import replace
 from durafold.supervisor.config import file as config_file
@@ -12,16 +14,47 @@ from durafold.supervisor.config.checker import Checker, Key, Readers, meant, tab
 from durafold.supervisor.config.plan import MOST_PROCESSES, NAME_PATTERN, Service
 from durafold.supervisor.config.values import Mistake
 from durafold.supervisor.containment import config as containment_config
-from durafold.supervisor.process import policy_config, probe_config
-from durafold.supervisor.process.probe_config import LAST_PORT
 from durafold.supervisor.process.specs import Spec
-from durafold.supervisor.process.state import ANY_PORT, Backoff, Hook, HookName, Policy, Ports
+from durafold.supervisor.process.state import (
+    ANY_PORT,
+    Backoff,
+    Hook,
+    HookName,
+    Policy,
+    Ports,
+    Probe,
+    Role,
+)
 from durafold.supervisor.spelling import nearest
 
 TOO_MANY = f"keep to at most {MOST_PROCESSES:,} processes and replicas"
 
+_LAST_PORT = 65535
 _MOST_DEPENDENCIES = 256
 _HOOK_KEYS: dict[HookName, str] = {"quiet": "quiet", "drain": "drain", "stop": "command"}
+_OWN_PORT = ":${PORT}"
+_MOST_HEADER_BYTES = 16 << 10
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HOST = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?", re.ASCII)
+_FRAMING = ("connection", "content-length", "transfer-encoding")
+
+_MAY_COME_AFTER: dict[Role, tuple[set[Role], str]] = {
+    "service": ({"service"}, "a service outlives releases, so it can come only after services"),
+    "per_release": (
+        {"service", "per_release"},
+        "it starts first, so it can come only after services",
+    ),
+    **dict.fromkeys(
+        ("companion", "proxied"),
+        (
+            {"service", "per_release", "companion", "proxied"},
+            "a singleton starts only after the switch",
+        ),
+    ),
+}
+
+
+# Single values.
 
 
 def _ports(value: object) -> Ports:
@@ -29,9 +62,9 @@ def _ports(value: object) -> Ports:
         return ANY_PORT
     if found := re.fullmatch(r"([0-9]{1,5})(?:\s*-\s*([0-9]{1,5}))?", str(value).strip()):
         low, high = int(found[1]), int(found[2] or found[1])
-        if 1 <= low <= high <= LAST_PORT:
+        if 1 <= low <= high <= _LAST_PORT:
             return Ports(low, high)
-    raise Mistake(f'use "auto", a port from 1 to {LAST_PORT}, or a range such as "6400-6499"')
+    raise Mistake(f'use "auto", a port from 1 to {_LAST_PORT}, or a range such as "6400-6499"')
 
 
 def _names(value: object) -> tuple[str, ...]:
@@ -56,9 +89,54 @@ def _user(value: object) -> str:
     return str(value)
 
 
+def _http(value: object) -> list[str]:
+    if isinstance(value, str) and value.isprintable():
+        if value.startswith("/"):
+            return [_OWN_PORT + value]
+        with contextlib.suppress(ValueError):
+            parts = urlsplit(value.replace(_OWN_PORT, ":1"))
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+                return [value]
+    raise Mistake('give a path on its port, such as "/health", or a whole http:// URL')
+
+
+def _tcp(value: object) -> list[str]:
+    if value is True:
+        return [_OWN_PORT]
+    address = f":{value}" if re.fullmatch("[0-9]+", str(value)) else str(value)
+    found = re.fullmatch(r"(?:[\w.-]*|\[[0-9a-fA-F:]+\]):([0-9]{1,5}|\$\{PORT\})", address, re.A)
+    if not found or (found[1].isdecimal() and not 1 <= int(found[1]) <= _LAST_PORT):
+        raise Mistake('use true for its own port, or give a port or a "host:port"')
+    return [address]
+
+
+def _headers(value: object) -> dict[str, str]:
+    """No message quotes a value, or a name that is not sound: it may be a whole line."""
+    if not isinstance(value, dict):
+        raise Mistake('make it a table, such as { Host = "shop.example" }')
+    for name, text in value.items():
+        if not _HEADER_NAME.fullmatch(name):
+            raise Mistake("use letters, digits and '-' in the name of a header")
+        if not (isinstance(text, str) and text.isascii() and text.isprintable()):
+            raise Mistake(f"give {name[:64]} one line of ASCII text, in quotes")
+        if name.lower() in _FRAMING:
+            raise Mistake(f"remove {name}: a probe has no body, and a connection of its own")
+        if name.lower() == "host" and not _HOST.fullmatch(text.strip()):
+            raise Mistake(f'give {name} a name such as "shop.example", with no scheme or path')
+    if len({name.lower() for name in value}) < len(value):
+        raise Mistake("name each header once, whatever its case")
+    if sum(len(name) + len(text) for name, text in value.items()) > _MOST_HEADER_BYTES:
+        raise Mistake(f"keep to at most {_MOST_HEADER_BYTES >> 10} KiB of headers")
+    return {name: text.strip() for name, text in value.items()}
+
+
+# The keys of each table.
+
 PROCESS: Readers = {
     "command": values.command,
-    **policy_config.PROCESS,
+    "policy": values.one_of("service", "proxied", "companion", "singleton"),
+    "per_release": values.flag,
+    "drain_at_switch": values.flag,
     "restart": values.one_of("always", "on-failure", "never"),
     "task": values.flag,
     "essential": values.flag,
@@ -71,6 +149,21 @@ PROCESS: Readers = {
     "memory": values.history_limit,
     **dict.fromkeys(("env", "ready", "live", "stop", "backoff", "output"), table),
     **containment_config.PROCESS,
+}
+_PROBE_KINDS: Readers = {"http": _http, "tcp": _tcp, "command": values.command}
+_READY: Readers = {
+    **_PROBE_KINDS,
+    "headers": _headers,
+    "timeout": values.bound,
+    "check_timeout": values.delay,
+    "interval": values.delay,
+}
+_LIVE: Readers = {
+    **_PROBE_KINDS,
+    "headers": _headers,
+    "timeout": values.delay,
+    "interval": values.delay,
+    "failures": values.count,
 }
 _STOP: Readers = {
     "signal": values.stop_signal,
@@ -87,6 +180,9 @@ _BACKOFF: Readers = {
 }
 
 
+# One process.
+
+
 def read(
     checker: Checker,
     key: Key,
@@ -101,12 +197,12 @@ def read(
     if not any(meant(name, PROCESS) == "command" for name in written):
         checker.note((*key, "command"), 'this key is missing: add command = "python3 app.py"')
     errands: dict[str, Spec] = {}
-    role = policy_config.role_of(checker, key, own)
+    role = _role(checker, key, own)
     if role == "proxied":
         own = {"port": ANY_PORT, "ready": {}, **own, "task": False}
     has_port = has_socket or "port" in written or written.get("policy") == "proxied"
     ready, live = (
-        probe_config.read(checker, (*key, name), own[name], errands, has_port, role == "proxied")
+        _probe(checker, (*key, name), own[name], errands, has_port, role == "proxied")
         if name in own
         else None
         for name in ("ready", "live")
@@ -156,9 +252,67 @@ def read(
     return Service(spec, policy, errands)
 
 
+def _role(checker: Checker, key: Key, own: Mapping[str, Any]) -> Role:
+    """`own` has the sound entries of a process's table."""
+    role: Role = own.get("policy", "service")
+    if own.get("per_release"):
+        if role == "service":
+            role = "per_release"
+        else:
+            checker.note((*key, "per_release"), "only a service needs this key: remove it")
+    if own.get("drain_at_switch") and role != "companion":
+        checker.note((*key, "drain_at_switch"), 'this is for policy = "companion"')
+    if role == "singleton" and own.get("replicas", 1) > 1:
+        checker.note((*key, "replicas"), 'a singleton has no replicas: use policy = "companion"')
+    if role == "proxied" and own.get("task"):
+        checker.note((*key, "task"), 'a proxied process is no task: use policy = "companion"')
+    ports: Ports | None = own.get("port")
+    if ports and ports.low == ports.high and role not in ("service", "singleton"):
+        public = ". The public port goes in [proxy] listen" if role == "proxied" else ""
+        fix = f'two releases run at once, so use "auto" or a range such as "6400-6499"{public}'
+        checker.note((*key, "port"), fix)
+    return role
+
+
+def _probe(
+    checker: Checker,
+    key: Key,
+    written: dict[str, Any],
+    errands: dict[str, Spec],
+    has_port: bool,
+    is_proxied: bool,
+) -> Probe | None:
+    """Adds what may hold a secret to `errands`."""
+    name = key[-1]
+    has_default = is_proxied and name == "ready"
+    if has_default and not any(meant(entry, _PROBE_KINDS) for entry in written):
+        written = {"tcp": True, **written}
+    own = checker.read(key, written, _READY if name == "ready" else _LIVE)
+    if sum(meant(entry, _PROBE_KINDS) is not None for entry in written) != 1:
+        checker.note(key, 'give exactly one of http = "/", tcp = true and command = "..."')
+        return None
+    kind: Any = next((kind for kind in _PROBE_KINDS if kind in own), None)
+    if kind is None:
+        return None
+    if kind != "command" and _OWN_PORT in own[kind][0] and not has_port:
+        checker.note((*key, kind), 'this needs the process\'s port: add port = "auto" or a number')
+    speaks_http = kind == "http" or (has_default and kind == "tcp" and own[kind] == [_OWN_PORT])
+    if "headers" in own and not speaks_http:
+        checker.note((*key, "headers"), 'only a probe with http = "/..." sends headers')
+    errands[name] = Spec(own[kind], "", own.get("headers", {}))
+    if name == "live":
+        interval, timeout = own.get("interval", 10.0), own.get("timeout", 5.0)
+        return Probe(kind, name, interval, timeout, own.get("failures", 3))
+    if own.get("timeout") == 0:
+        checker.note((*key, "timeout"), 'give it some time, such as "30s", or use "unlimited"')
+    interval = own.get("interval", 0.25 if kind == "command" else 0.1)
+    patience = own.get("timeout", 60.0)
+    return Probe(kind, name, interval, own.get("check_timeout", 5.0), patience=patience)
+
+
 def _room(ports: Ports) -> int:
     """Replicas count up from a fixed port."""
-    return (LAST_PORT if ports.low == ports.high else ports.high) - ports.low + 1
+    return (_LAST_PORT if ports.low == ports.high else ports.high) - ports.low + 1
 
 
 def _backoff(checker: Checker, key: Key, written: dict[str, Any]) -> Backoff:
@@ -180,9 +334,12 @@ def _environment(checker: Checker, key: Key, written: dict[str, Any]) -> dict[st
     return checker.read(key, named, dict.fromkeys(named, values.word))
 
 
+# Between processes.
+
+
 def relate(checker: Checker, services: Mapping[str, Service]) -> dict[str, Service]:
     """Checks `after` and the fixed ports, and tells each process whether others come after it."""
-    services = policy_config.relate(checker, services)
+    services = _relate_roles(checker, services)
     order = {name: service.policy.after for name, service in services.items()}
     for name, after in order.items():
         for other in after:
@@ -206,6 +363,30 @@ def relate(checker: Checker, services: Mapping[str, Service]) -> dict[str, Servi
         name: replace(service, policy=replace(service.policy, has_dependents=name in awaited))
         for name, service in services.items()
     }
+
+
+def _relate_roles(checker: Checker, services: Mapping[str, Service]) -> dict[str, Service]:
+    """Checks `after`, and puts the rest of a release after its own services."""
+    roles = {name: service.policy.role for name, service in services.items()}
+    first, *others = [name for name, role in roles.items() if role == "proxied"] or [""]
+    for name in others:
+        fix = f'{first} is proxied already, and only one can be: use "companion"'
+        checker.note(("process", name, "policy"), fix)
+    own_services = {name for name, role in roles.items() if role == "per_release"}
+    related = {}
+    for name, service in services.items():
+        after, sound = service.policy.after, True
+        allowed, why = _MAY_COME_AFTER.get(roles[name], ({*roles.values()}, ""))
+        for other in after:
+            if other in roles and roles[other] not in allowed:
+                checker.note(("process", name, "after"), f"remove {other!r}: {why}")
+                sound = False
+        if not sound:
+            after = ()  # Or the same mistake would also show as a cycle.
+        elif roles[name] not in ("service", "per_release"):
+            after = tuple(sorted({*after, *own_services}))
+        related[name] = replace(service, policy=replace(service.policy, after=after))
+    return related
 
 
 def _check_fixed_ports(checker: Checker, services: Mapping[str, Service]) -> None:

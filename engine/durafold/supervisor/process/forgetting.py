@@ -13,7 +13,7 @@ from durafold.kits.cleanup.model import cleanup
 from durafold.os import files
 from durafold.supervisor import layout
 from durafold.supervisor.containment.model import scope_of
-from durafold.supervisor.output import vocabulary as o
+from durafold.supervisor.output import model as o
 from durafold.supervisor.output.model import output
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import is_removed, process
