@@ -1,7 +1,7 @@
 """How a machine is put into words, and the facts about an instance that the words are given."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -127,8 +127,6 @@ class Words:
     """What is being waited for, as a noun."""
     timers: ClassVar[Mapping[str, str]] = {}
     """The same, by the name of the timer's command."""
-    reactions: ClassVar[Sequence[Reaction]] = ()
-    """Those that serve its effects. `why` calls them to learn what they wait for."""
     needs_owner: ClassVar[bool] = False
     """Whether only the supervisor's owner runs its effects."""
     example_part: ClassVar[str | None] = None
@@ -165,6 +163,13 @@ class Words:
         """Commands for `graph` to try, where its guesses would be too many or too poor."""
         return ()
 
+    def reactions(self) -> Iterable[Reaction]:
+        """Those that serve its effects. `why` calls them to learn what they wait for.
+
+        They are imported here, since they bring other subjects along, which `list` does without.
+        """
+        return ()
+
     def title(self, subject: Subject) -> str:
         return f"{subject.machine} {subject.key}"
 
@@ -182,7 +187,10 @@ class Words:
         return f"is {stage if is_one_word else f'at {stage!r}'}{hold_up(case)}"
 
     def related(self, case: Case) -> Iterable[Subject]:
-        """The instances that hold it up, which are explained below it."""
+        """The instances that hold it up, which are explained below it.
+
+        Where it gives none, `why` takes those that a waiting reaction has read last.
+        """
         return ()
 
     def run(self, case: Case) -> Run | None:

@@ -19,6 +19,7 @@ from durafold.words.base import Awaited, Named, Subject, Wait
 S = TypeVar("S", bound=State)
 
 _MOST_NAMED = 4
+_OVER = " (that wait is over, which has yet to be recorded)"
 
 
 class States(Protocol):
@@ -51,8 +52,9 @@ def follow(
     state: Any,
     reactions: Sequence[Reaction],
     log: States,
+    has_phrase: bool,
 ) -> Wait:
-    """The wait, with the instances that it is for."""
+    """The wait, with the instances that it is for. With `has_phrase` its text tells enough."""
     if effect.name == Tell.__stored_name__:
         return replace(wait, instances=(Awaited(effect.data["machine"], effect.data["key"]),))
     reader = _Reader(subject, log)
@@ -60,16 +62,20 @@ def follow(
         if machine is None or (call := _call(effect, subject, machine, state, reactions)) is None:
             return wait
         if call(reader) is not None:
-            return replace(wait, text=f"{wait.text}, whose reaction has an answer to commit")
+            over = _OVER if has_phrase else ", whose reaction has an answer to commit"
+            return replace(wait, text=wait.text + over)
     except Exception as error:  # Without its message, which may hold a secret.
         return replace(wait, text=f"{wait.text}, whose reaction raises {type(error).__name__}")
     # A function stops reading at what it lacks, so the last is the likeliest cause.
     read = list(reversed(reader.read))
+    wait = replace(wait, instances=tuple(read[:_MOST_NAMED]))
+    if has_phrase:
+        return wait
     names = [f"any {it.machine}" if it.key is None else f"{it.machine} {it.key}" for it in read]
     if len(names) > _MOST_NAMED:
         names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED:,} more"]
     text = f"{wait.text}, whose reaction waits for a change of {' or '.join(names) or 'nothing'}"
-    return replace(wait, text=text, instances=tuple(read[:_MOST_NAMED]))
+    return replace(wait, text=text)
 
 
 def _call(

@@ -130,8 +130,11 @@ class Inquiry:
             for effect, wait in _waits((found and found.owed) or {}, trail, words)
             if subject.part is None or words.awaits(effect, subject.part, state)
         ]
+        reactions = [*self._reactions, *words.reactions()] if waits else []
         awaiting = [
-            follow(wait, effect, subject, machine, state, self._reactions, self)
+            follow(
+                wait, effect, subject, machine, state, reactions, self, effect.name in words.effects
+            )
             for effect, wait in waits[:_MOST_WAITS]
         ] + [wait for _, wait in waits[_MOST_WAITS:]]
         case = Case(subject, state, trail.stage, trail.totals[0], _trouble(trail), awaiting, self)
@@ -163,14 +166,23 @@ class Inquiry:
         )
         if found is not None:
             self._add_upgrade(explanation, words.title(subject), found, history.fold.lineage)
-        for other in words.related(case):
+        phrased = [wait for wait in awaiting if wait.effect in words.effects]
+        for other in list(words.related(case)) or self._read_by(phrased):
             if other not in self._explained and len(explanation.related) < _MOST_RELATED:
                 explanation.related.append(self.explain(other))
-        self._add_the_awaited(explanation)
+        self._add_the_awaited(
+            explanation, [wait for wait in awaiting if wait.effect not in words.effects]
+        )
         return explanation
 
-    def _add_the_awaited(self, it: Explanation) -> None:
-        for one in dict.fromkeys(one for wait in it.awaiting for one in wait.instances):
+    def _read_by(self, waits: list[Wait]) -> Iterator[Subject]:
+        """What a built-in machine's reactions wait for. They also read what may never exist."""
+        for read in (read for wait in waits for read in wait.instances):
+            if read.key is not None and self._instance(other := Subject(read.machine, read.key)):
+                yield other
+
+    def _add_the_awaited(self, it: Explanation, waits: list[Wait]) -> None:
+        for one in dict.fromkeys(one for wait in waits for one in wait.instances):
             if one.key is None or len(it.related) >= _MOST_RELATED:
                 continue
             other, title = Subject(one.machine, one.key), f"{one.machine} {one.key}"

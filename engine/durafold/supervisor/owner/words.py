@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import msgspec
 
+from durafold import Reaction
 from durafold.supervisor.owner.model import Owner
 from durafold.supervisor.process.model import process
 from durafold.words.base import Case, Phrase, Subject, Words, hold_up
@@ -43,6 +44,11 @@ class OwnerWords(Words):
 
     def is_bad_news(self, event: str, json: bytes | msgspec.Raw) -> bool:
         return event == "IncumbentKilled"
+
+    def reactions(self) -> list[Reaction]:
+        from durafold.supervisor.owner.reactions import reactions
+
+        return reactions()
 
     def title(self, subject: Subject) -> str:
         return "the supervisor"

@@ -6,7 +6,6 @@ from typing import ClassVar
 import msgspec
 
 from durafold import Command
-from durafold.supervisor.containment.model import scope_of
 from durafold.supervisor.process import problems
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import process
@@ -179,6 +178,8 @@ class ProcessWords(Words):
         return family.unmet(case.log.states(process), case.state.policy.after)
 
     def related(self, case: Case) -> Iterator[Subject]:
+        from durafold.supervisor.containment.model import scope_of  # Slow to import.
+
         key, awaited = case.subject.key, {wait.effect for wait in case.awaiting}
         if "AwaitDependencies" in awaited:
             yield from (Subject(process.name, it) for it in self._unmet(case))
