@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from durafold import box
-from durafold.kits.box import watching
+from durafold.kits.box import handlers
 from tests.kits.box.site import KEY, OTHER_KEY, Site, fails
 
 HOURS = 3600
@@ -150,7 +150,7 @@ def test_a_stop_that_would_erase_the_disk_is_refused(boxes, sim):
 
 
 def test_a_refused_resume_keeps_its_reason(boxes, sim, monkeypatch):
-    monkeypatch.setattr(watching, "RACE_SECONDS", 0.05)
+    monkeypatch.setattr(handlers, "RACE_SECONDS", 0.05)
     boxes.ensure("ada")
     boxes.stop("ada")
     sim.fail("resume", "snapshot_data_expired", None, message="It is on another planet.")

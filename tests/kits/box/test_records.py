@@ -10,7 +10,7 @@ import trio
 
 from durafold import Refused, box, cleanup, jobs, session
 from durafold.blocking import open_engine
-from durafold.kits.box import commits, deletion, model
+from durafold.kits.box import commits, handlers, model
 from durafold.kits.box.calls import Call
 from durafold.kits.box.registry import registry
 from durafold.kits.box.vocabulary import Adopt
@@ -19,7 +19,7 @@ from tests.kits.box.site import ATTEMPTS, KEY, OTHER_KEY, Site, fails, move_cloc
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(deletion, "CONFIRM_SECONDS", 0)
+    monkeypatch.setattr(handlers, "CONFIRM_SECONDS", 0)
 
 
 def await_parking(boxes, owner="ada"):

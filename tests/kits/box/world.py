@@ -6,8 +6,7 @@ from durafold import AttemptFailed, Handler, Retry, Send
 from durafold.box import MACHINES, ProviderError, Sighting
 from durafold.kits.box import commits
 from durafold.kits.box import vocabulary as v
-from durafold.kits.box.deletion import Deleter
-from durafold.kits.box.handlers import Steps
+from durafold.kits.box.handlers import Deleter, Steps
 from durafold.kits.box.model import box
 from durafold.kits.cleanup.model import NoteReleased, OutliveHolder, ReleaseResource, cleanup
 from durafold.testing import Model, Outcome, World

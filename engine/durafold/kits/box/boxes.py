@@ -14,16 +14,15 @@ from durafold import LimitExceeded, Reader, Refused, Send, UsageError
 from durafold.cleanup import CleanupIncomplete
 from durafold.kits.box import commits, view
 from durafold.kits.box import vocabulary as v
-from durafold.kits.box.asking import ask
-from durafold.kits.box.boat.adapting import Adapted
 from durafold.kits.box.boat.provider import (
+    Adapted,
     ExecResult,
     Provider,
     ProviderError,
     Sighting,
     check_box_id,
 )
-from durafold.kits.box.calls import BoxError, Call, followed_by, passed_on
+from durafold.kits.box.calls import BoxError, Call, ask, followed_by, passed_on
 from durafold.kits.box.model import OTHER_ACCOUNT, box
 from durafold.kits.box.names import PREFIX, box_name, check_owner, check_prefix
 from durafold.kits.box.registry import registry

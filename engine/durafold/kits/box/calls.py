@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import trio
 
@@ -11,6 +12,7 @@ from durafold.cleanup import CleanupIncomplete, finish
 from durafold.kits.box import vocabulary as v
 from durafold.kits.box.boat.provider import ProviderError
 from durafold.kits.box.commits import LEASE, scope_of
+from durafold.kits.box.handlers import RETRY, Polling
 from durafold.kits.box.model import WAY_OUT, box, pending, with_wait
 from durafold.kits.cleanup.model import Scope, cleanup
 
@@ -22,6 +24,8 @@ _DOING: dict[type, str] = {
     v.Resume: "resuming the box",
     v.SendStop: "stopping the box",
 }
+
+T = TypeVar("T")
 
 
 class BoxError(Error):
@@ -151,3 +155,28 @@ class Call:
         errors = [it.error for it in self._effects() if it.error]
         why = errors[0] if errors else "the provider is slow"
         return BoxError("box_timeout", f"{self.lateness(doing[0])}: {why}")
+
+
+async def ask(what: str, question: Callable[[], Awaitable[T]], timeout: float) -> T:
+    """A question that is no effect: it changes nothing, and its answer is not stored.
+
+    It is asked on the handlers' default schedule until there is an answer.
+    """
+    polling, failures, why = Polling(), 0, ""
+    with trio.move_on_after(timeout) as scope:
+        while True:
+            try:
+                return await question()
+            except ProviderError as error:
+                why = f": {error.message}"
+                if error.code == "desktop_pending" and not error.retry_after:
+                    await polling.again()
+                    continue
+                failures += 1
+                backoff = RETRY.backoff(failures)
+                if backoff is None or (error.verdict == "refused" and not error.retry_after):
+                    raise passed_on(error) from None
+                if trio.current_time() + error.retry_after > scope.deadline:
+                    raise passed_on(error) from None
+                await trio.sleep(max(backoff, error.retry_after))
+    raise BoxError("box_timeout", f"ran out of time waiting for {what}{why}")

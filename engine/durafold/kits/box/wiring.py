@@ -7,11 +7,9 @@ from typing import Any
 from durafold import Attempt, Handler, Machine, Retry
 from durafold.cleanup import HANDLERS as CLEANUP_HANDLERS
 from durafold.cleanup import releaser
-from durafold.kits.box.boat.adapting import Adapted
-from durafold.kits.box.boat.provider import Provider
+from durafold.kits.box.boat.provider import Adapted, Provider
 from durafold.kits.box.commits import KIND
-from durafold.kits.box.deletion import Deleter
-from durafold.kits.box.handlers import RETRY, Steps
+from durafold.kits.box.handlers import RETRY, Deleter, Steps
 from durafold.kits.box.model import box
 from durafold.kits.box.registry import registry
 from durafold.kits.cleanup.model import RETRY as DELETE_RETRY

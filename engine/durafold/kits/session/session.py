@@ -1,17 +1,20 @@
 """The calls of a session: each sends a command, waits, and puts the outcome into words."""
 
 import contextlib
+import errno
+import hashlib
 import inspect
 import os
+import stat
 import uuid
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import trio
 
-from durafold import Error, Receipt, Refused, Send, UsageError, VersionConflict, WaitTimeout
-from durafold.cleanup import CleanupIncomplete, finish, this_host
-from durafold.kits.cleanup.model import DIRECTORY, LeaseEnded, Scope, cleanup
+from durafold import Engine, Error, Receipt, Refused, Send, UsageError, VersionConflict, WaitTimeout
+from durafold.cleanup import CleanupIncomplete, finish, make_directory, this_host
+from durafold.kits.cleanup.model import DIRECTORY, LeaseEnded, Release, Scope, cleanup
 from durafold.kits.session.clients import TIMEOUT, CancelToken, Client, OpenCall, calls, clients
 from durafold.kits.session.errors import (
     CloseFailed,
@@ -34,9 +37,9 @@ from durafold.kits.session.model import (
 )
 from durafold.kits.session.provider import Provider
 from durafold.kits.session.reactions import handing_over
-from durafold.kits.session.results import Saved
-from durafold.kits.session.saving import save
+from durafold.kits.session.results import Results, Saved
 from durafold.kits.session.status import Status, status_of
+from durafold.os import files
 from durafold.os.arguments import Path, resolve
 from durafold.os.processes import holders
 from durafold.toolkit import (
@@ -334,10 +337,49 @@ class Session(Generic[E]):
         for it in (it for lease in scope.leases for it in lease.resources):
             if it.kind in (DIRECTORY, DOCUMENTS) and f"{path}/".startswith(f"{it.name}/"):
                 raise SaveFailed._of(path, f"it is in the run's own {it}")
-        return await save(self._engine, client.results, path, self._timeout)
+        return await _save_results(self._engine, client.results, path, self._timeout)
 
     def _with_cleanup(self, error: SessionError, run: str, reason: str) -> SessionError:
         error._follow(self._engine, self._scope, run, reason)
         if error.__cause__ is None and (client := clients.get(run)):
             error.__cause__ = client.close_error
         return error
+
+
+async def _save_results(
+    engine: Engine, results: Results, path: str, timeout: float | None
+) -> Saved:
+    """Writes the file whole or not at all. The draft is leased, so a crash leaves none."""
+    folder, name = os.path.dirname(path), uuid.uuid4().hex
+    # A scope for each folder: leftovers on a broken disk must not prevent a save to a sound one.
+    scope = "session-save/" + hashlib.sha256(f"{this_host()}:{folder}".encode()).hexdigest()[:16]
+    drafts = os.path.join(folder, f".durafold-{name}")
+    size, failure, reason = 0, None, ""
+    try:
+        await make_directory(engine, scope, name, drafts)
+        size = await trio.to_thread.run_sync(_write_results, results, drafts, path)
+    except (OSError, Error) as error:
+        failure = error
+    finally:
+        with trio.CancelScope(shield=True):
+            lease = (await engine.send(cleanup, scope, Release(name))).state.lease(name)
+    try:
+        await finish(engine, scope, leases=[lease] if lease else [], timeout=timeout)
+    except CleanupIncomplete as incomplete:
+        reason = incomplete.reason  # The lease goes on retrying, and a saved file is sound.
+    if failure is None:
+        return Saved(path, size)
+    failed = SaveFailed._of(path, getattr(failure, "strerror", None) or str(failure))
+    failed._follow(engine, scope, name, reason)
+    raise failed from failure
+
+
+def _write_results(results: Results, drafts: str, path: str) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        # A rename would put a file in the place of /dev/null, a pipe or a link.
+        if not stat.S_ISREG(os.lstat(path).st_mode):
+            raise OSError(errno.EEXIST, "it exists, and is not a regular file")
+    data = results.encode()
+    files.replace(path, os.path.join(drafts, "results"), [data])
+    files.sync(os.path.dirname(path))
+    return len(data)

@@ -12,7 +12,7 @@ import pytest
 from durafold import UsageError
 from durafold.box import Boat, ProviderError
 from durafold.kits.box.boat import wire
-from durafold.kits.box.boat.secrecy import MESSAGE_CHARACTERS, scrub
+from durafold.kits.box.boat.wire import MESSAGE_CHARACTERS, scrub
 
 KEY = "boat_7Qx2LmN9pR4sT6vW8yZ1aB3c"
 ID = "bx_23456789"
