@@ -21,7 +21,7 @@ from durafold.supervisor.guardian.loop import Loop
 Reply = Callable[[Any], None]
 
 
-class Ward:
+class Generation:
     def __init__(self, loop: Loop, generation: str, output: str | None) -> None:
         """A hook or a probe has no `output` of its own."""
         self._loop = loop
@@ -78,8 +78,8 @@ class Ward:
         elif self.exited is None:
             self.note_exit(None, seen=False)
 
-    def bequeath(self, own: bool) -> dict[str, Any]:
-        """For `inherit`, in this process after an upgrade. The receipts may not have it all."""
+    def export(self, own: bool) -> dict[str, Any]:
+        """For `restore`, in this process after an upgrade. The receipts may not have it all."""
         return {
             "output": self._output,
             "child": self.child,
@@ -91,10 +91,10 @@ class Ward:
             "pipes": [it.pipe for it in self.captures if it.pipe is not None],
         }
 
-    def inherit(self, legacy: dict[str, Any]) -> None:
-        self.child = Identity(*legacy["child"])
-        self.started, self.exited = legacy["started"], legacy["exited"]
-        self._outcome, self._pidfd = legacy["outcome"], legacy["pidfd"]
+    def restore(self, fields: dict[str, Any]) -> None:
+        self.child = Identity(*fields["child"])
+        self.started, self.exited = fields["started"], fields["exited"]
+        self._outcome, self._pidfd = fields["outcome"], fields["pidfd"]
         for kept, call in (self._outcome, self._on_executed), (self._pidfd, self._on_stranger_exit):
             if kept is not None:
                 os.set_inheritable(kept, False)
