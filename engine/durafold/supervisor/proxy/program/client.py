@@ -11,12 +11,10 @@ import socket
 from collections.abc import Callable
 
 from durafold.supervisor.proxy.program import bodies, heads
-from durafold.supervisor.proxy.program.backends import Backend
-from durafold.supervisor.proxy.program.collecting import Collector
-from durafold.supervisor.proxy.program.forwarding import Origin
-from durafold.supervisor.proxy.program.heads import END, Malformed
+from durafold.supervisor.proxy.program.bodies import Collector
+from durafold.supervisor.proxy.program.heads import END, Malformed, Origin
 from durafold.supervisor.proxy.program.loop import PIECE, Stream
-from durafold.supervisor.proxy.program.router import Lane
+from durafold.supervisor.proxy.program.router import Backend, Lane
 from durafold.supervisor.proxy.program.routes import DEFAULT
 from durafold.supervisor.proxy.program.site import LINGER, Activity, Site
 from durafold.supervisor.proxy.program.tunnel import Tunnel

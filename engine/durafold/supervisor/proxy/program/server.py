@@ -12,10 +12,10 @@ import msgspec
 
 from durafold.os import files
 from durafold.supervisor.proxy.program import ROUTES_CACHE
-from durafold.supervisor.proxy.program.backends import SHUNNED_FOR
 from durafold.supervisor.proxy.program.control import Control
 from durafold.supervisor.proxy.program.entrance import Entrance
 from durafold.supervisor.proxy.program.loop import Loop
+from durafold.supervisor.proxy.program.router import SHUNNED_FOR
 from durafold.supervisor.proxy.program.routes import Route, Settings
 from durafold.supervisor.proxy.program.site import Site
 
