@@ -12,15 +12,19 @@ bend that rule:
 
 import contextlib
 import math
+import os
 import signal
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from durafold.os.processes import traits, tree
+from durafold.os.processes import tree
 from durafold.os.processes.identity import Stat
 from durafold.os.processes.signalled import Sent, Target
+
+_ALMQUIST = ("sh", "dash", "ash")
+_SHELLS = (*_ALMQUIST, "bash", "rbash", "zsh", "ksh", "ksh93", "mksh", "yash")
 
 GRACE_WITHOUT_DEADLINE = 60.0
 """Stands for half of an unlimited time, so that no process goes without the signal for ever."""
@@ -29,6 +33,122 @@ READER_GRACE = 1.0
 """For the reader of a pipeline to take in what its writer left."""
 
 _Key = tuple[int, int]
+
+
+class Traits(NamedTuple):
+    """The sets of signals are bit masks. What /proc does not show us is left empty."""
+
+    name: str = ""
+    caught: int = 0
+    blocked: int = 0
+    ignored: int = 0
+    suspended: bool = False
+    sleeps: int = 0
+    """How often it has gone to sleep."""
+    asleep_in: str = ""
+    """A function of the kernel."""
+    streams: tuple[str, ...] = ("", "", "")
+    """What its standard input, output and error are."""
+
+    @property
+    def is_shell(self) -> bool:
+        return self.name in _SHELLS
+
+    def handles(self, number: int) -> bool:
+        # One that takes signals with sigwait() blocks them, except while it is in that call.
+        waits = "sigtimedwait" in self.asleep_in
+        return waits or _has(self.caught | self.blocked, number)
+
+    def ignores(self, number: int) -> bool:
+        return _has(self.ignored, number)
+
+
+class Wait(NamedTuple):
+    """A shell that is asleep until one of these children ends."""
+
+    sleeps: int
+    children: tuple[int, ...]
+    """The oldest first."""
+
+
+def _read_traits(pid: int) -> Traits:
+    status = _status(pid)
+    caught, blocked, ignored = (
+        int(status.get(it, "0"), 16) for it in ("SigCgt", "SigBlk", "SigIgn")
+    )
+    return Traits(
+        os.path.basename(_text(pid, "cmdline").partition("\0")[0]).lstrip("-"),
+        caught,
+        blocked,
+        ignored,
+        status.get("State", "").startswith("T"),
+        int(status.get("voluntary_ctxt_switches", 0)),
+        _text(pid, "wchan"),
+        tuple(_open_file(pid, descriptor) for descriptor in range(3)),
+    )
+
+
+def wait_of(pid: int) -> Wait | None:
+    """None unless it slept all the while that we looked, so that the parts belong together."""
+    before = _read_traits(pid)
+    children = tuple(map(int, _text(pid, f"task/{pid}/children").split()))
+    after = _read_traits(pid)
+    slept = before.asleep_in == after.asleep_in == "do_wait" and before.sleeps == after.sleeps
+    return Wait(after.sleeps, children) if slept and children else None
+
+
+def is_in_foreground(pid: int, own: Traits, shell_pid: int, shell: Traits) -> bool:
+    """Whether the shell holds back its traps until this child of it has ended.
+
+    No file says so. But POSIX has a shell begin `command &` with SIGINT and SIGQUIT ignored and
+    with /dev/null as its input, and few programs undo all of that.
+    """
+    if shell.name in _ALMQUIST and not _has(shell.blocked, signal.SIGCHLD):  # Else `sh` is bash.
+        # These sleep in sigsuspend() for `wait`, and in wait4() only for a foreground command.
+        if "sigsuspend" in shell.asleep_in:
+            return False
+        if (wait := wait_of(shell_pid)) and wait.children[-1] == pid:
+            return True
+    if not shell.ignores(signal.SIGINT) and any(map(own.ignores, (signal.SIGINT, signal.SIGQUIT))):
+        return False
+    if own.handles(signal.SIGINT) and own.streams[0] == os.devnull:
+        inherited = shell.streams[0] == os.devnull and _input_mode(pid) == _input_mode(shell_pid)
+        if not inherited:
+            return False
+    # Job control leaves none of those signs. A script turns it on for the sake of background jobs.
+    with contextlib.suppress(OSError):
+        if os.getpgid(pid) == pid != os.getsid(pid):
+            return shell.handles(signal.SIGINT) or shell.ignores(signal.SIGINT)
+    return True
+
+
+def _has(mask: int, number: int) -> bool:
+    return bool(mask >> (number - 1) & 1)
+
+
+def _status(pid: int) -> dict[str, str]:
+    return _fields(_text(pid, "status"))
+
+
+def _input_mode(pid: int) -> int:
+    return int(_fields(_text(pid, "fdinfo/0")).get("flags", "0"), 8) & os.O_ACCMODE
+
+
+def _fields(text: str) -> dict[str, str]:
+    pairs = (line.partition(":") for line in text.split("\n"))
+    return {name: value.strip() for name, _, value in pairs}
+
+
+def _text(pid: int, file: str) -> str:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{file}", "rb") as source:
+        return os.fsdecode(source.read(1 << 16))
+    return ""
+
+
+def _open_file(pid: int, descriptor: int) -> str:
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    return ""
 
 
 def _key(stat: Stat) -> _Key:
@@ -49,7 +169,7 @@ class _Look:
         self.sent = {(it.pid, it.start_ticks): it for it in sent}
         refused = {key for key, it in self.sent.items() if it.refused}
         self.members = {it.pid: it for it in members if _key(it) not in refused}
-        self.traits = {pid: traits.read(pid) for pid in self.members}
+        self.traits = {pid: _read_traits(pid) for pid in self.members}
         self.children: defaultdict[int, list[Stat]] = defaultdict(list)
         self._writers: defaultdict[str, list[int]] = defaultdict(list)
         for pid, stat in self.members.items():
@@ -94,7 +214,7 @@ class Descent:
             it[:2]: (it.parent, starts[it.parent]) for it in survey if it.parent in starts
         }
         self._background: set[_Key] = set()
-        self._waits: dict[_Key, traits.Wait] = {}
+        self._waits: dict[_Key, Wait] = {}
         self._stuck: set[_Key] = set()
         """The foreground commands of shells that were passed the signal by their parents."""
         self._fed: set[_Key] = set()
@@ -144,7 +264,7 @@ class Descent:
 
     def _watch_shell(self, look: _Look, shell: Stat) -> None:
         """One that woke, and went back to waiting for the same children, has had a signal."""
-        if wait := traits.wait_of(shell.pid):
+        if wait := wait_of(shell.pid):
             last, self._waits[_key(shell)] = self._waits.get(_key(shell), wait), wait
             if look.sent and wait.children == last.children and wait.sleeps > last.sleeps:
                 self._stuck.update(map(_key, self._foreground(look, shell)))
@@ -175,7 +295,7 @@ class Descent:
             for it in look.children.get(parent.pid, ()):
                 if _key(it) in self._background:
                     continue
-                if traits.is_in_foreground(it.pid, look.traits[it.pid], parent.pid, shell):
+                if is_in_foreground(it.pid, look.traits[it.pid], parent.pid, shell):
                     yield it
                 else:
                     self._background.add(_key(it))
