@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from durafold.supervisor.builtin import MACHINES
-from durafold_projections.graph.diagram import diagram
-from durafold_projections.graph.mermaid import mermaid_lines
+from durafold_projections.graph import diagram, mermaid_lines
 
 COMMAND = "python -m tests.docs.diagrams"
 PAGE = Path(__file__).parents[2] / "docs" / "diagrams.md"

@@ -15,6 +15,7 @@ import msgspec
 from durafold import Handler, Refused, Send, UsageError
 from durafold.kits.box import commits, model, view
 from durafold.kits.box.names import PREFIX, check_owner, check_prefix
+from durafold.kits.box.view import BoxRecord
 from durafold.kits.cleanup.model import cleanup
 from durafold.log.reading import open_source, read_log
 from durafold_projections.cli.options import (
@@ -24,14 +25,15 @@ from durafold_projections.cli.options import (
     resolve_data_dir,
     seconds,
 )
-from durafold_projections.status.boxes import left_behind, record_lines, table, terminal_output
-from durafold_projections.text.terminal import plain, to_json
+from durafold_projections.text.terminal import plain, terminal_output, to_json
 
 if TYPE_CHECKING:
     from durafold.blocking import Engine
     from durafold.box import Boat, Boxes
 
 Where = str | None
+_WIDEST = 48
+"""One long name does not push every row out."""
 
 
 def _verb(function: F) -> F:
@@ -314,3 +316,28 @@ def simulate(
         _report(as_json, data, f"export BOAT_BASE_URL={url} BOAT_API_KEY={key}")
         sys.stdout.flush()
         signal.sigwait(endings)
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def record_lines(records: Sequence[BoxRecord]) -> list[str]:
+    if not records:
+        return ["no owner has a box"]
+    rows = [(it.owner, it.box_id or "-", it.state, it.problem or "") for it in records]
+    return table([("OWNER", "BOX", "STATE", ""), *rows])
+
+
+def left_behind(before: BoxRecord) -> str:
+    """What an operator should know of a record that was dropped."""
+    if before.state == "creating":
+        return (
+            "the unresolved create is given up. If it made a box, that is not deleted: "
+            "`durafold box resolve` lists the boxes that no owner has"
+        )
+    if before.state == "deleting":
+        return f"the deletion of {before.box_id} is given up, unconfirmed"
+    return f"{before.box_id} is no longer recorded, and is not deleted"

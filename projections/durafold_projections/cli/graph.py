@@ -8,8 +8,7 @@ from durafold.supervisor.builtin import MACHINES
 from durafold.testing.survey import MOST_DECISIONS
 from durafold_projections.cli.apps import app_option, import_named, load_apps
 from durafold_projections.cli.options import json_option, location_options
-from durafold_projections.graph.diagram import diagram
-from durafold_projections.graph.mermaid import mermaid_lines
+from durafold_projections.graph import diagram, mermaid_lines
 from durafold_projections.text.terminal import Progress, plain, to_json
 
 

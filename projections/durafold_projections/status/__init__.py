@@ -1,1 +1,1 @@
-"""`status` and the lists of releases, instances and boxes, as text."""
+"""`status` and the lists of releases and instances, as text."""

@@ -1,1 +1,1 @@
-"""Numbers, durations and untrusted text, for terminals and pipes."""
+"""Untrusted text, JSON and progress, for terminals and pipes."""

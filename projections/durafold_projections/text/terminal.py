@@ -25,6 +25,12 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def terminal_output(text: str) -> str:
+    """A command's output, with its lines and tabs, and nothing else that could drive a terminal."""
+    lines = text.replace("\r\n", "\n").split("\n")
+    return "\n".join("\t".join(map(plain, line.split("\t"))) for line in lines)
+
+
 def spell_out_what_stdout_lacks() -> None:
     """In a locale that is not UTF-8. The spelling is JSON's, so that `--json` stays valid."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":

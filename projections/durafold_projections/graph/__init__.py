@@ -1,1 +1,0 @@
-"""`graph`: a machine as a diagram."""
