@@ -7,7 +7,7 @@ from durafold.supervisor.process import roster
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import phase, process
 from durafold.supervisor.process.rules import family
-from durafold.testing import Model, Outcome, World
+from durafold.testing import Model, Outcome
 from tests.model import process_world as base
 from tests.model.process_world import Child, System, watcher
 
@@ -110,16 +110,11 @@ def supervisor(policies, *wishes, invariants=()):
             if not down or isinstance(wish, v.Adopt):
                 yield from ([*claim, keep_up, Send(process, name, wish)] for name in policies)
 
-    handlers = [await_dependencies, choose_port, take_over, check, watch_memory, pass_signal]
-    handlers += [await_dependents, run_hook, *base.HANDLERS]
+    handlers = [choose_port, take_over, check, watch_memory, pass_signal, run_hook]
     changes = [base.a_child_ends, base.the_owner_is_killed_and_revived]
     return Model(
-        [process, owner],
-        World(
-            System(),
-            base.with_the_rest_refused(handlers),
-            [*changes, base.the_host_reboots_and_up_is_run],
-        ),
+        base.MACHINES,
+        base.world(System(), handlers, [*changes, base.the_host_reboots_and_up_is_run]),
         commands=[operations],
         invariants=[
             base.no_process_is_doubled,

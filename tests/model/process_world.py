@@ -1,12 +1,15 @@
 """What the process and owner machines act on: a guardian, and children with descendants."""
 
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from durafold import Send, Timer
+from durafold import Reaction, Send, Tell, Timer
+from durafold.supervisor.instance.model import instance
 from durafold.supervisor.owner import model as o
 from durafold.supervisor.owner.model import KEY, owner
+from durafold.supervisor.owner.reactions import reactions as owner_reactions
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import phase, process
+from durafold.supervisor.process.reactions import reactions as process_reactions
 from durafold.testing import Model, Outcome, World
 
 
@@ -163,16 +166,40 @@ HANDLERS = [
 ]
 
 
+MACHINES = [process, owner, instance]
+"""No instance is ever made here, but the owner's reaction reads that machine."""
+
+
+def effects_of(handler):
+    function = handler.function if isinstance(handler, Reaction) else handler
+    annotation = function.__annotations__["effect"]
+    return get_args(annotation) or (annotation,)
+
+
 def with_the_rest_refused(handlers):
     """A model needs a handler for every effect, even for those that its policy never asks for."""
 
     def not_modelled(effect, attempt, scene):
         raise AssertionError(f"this world has no handler for {effect!r}")
 
-    served = {handler.__annotations__["effect"] for handler in handlers}
-    rest = [it for it in (*process.effects, *owner.effects) if it not in (*served, Timer)]
+    served = {Tell, Timer, *(effect for handler in handlers for effect in effects_of(handler))}
+    rest = [
+        effect for machine in MACHINES[:2] for effect in machine.effects if effect not in served
+    ]
     not_modelled.__annotations__["effect"] = tuple[tuple(rest)]
     return [*handlers, not_modelled] if rest else handlers
+
+
+def world(initial, own_handlers, changes):
+    """With the real reactions, and the handlers above for what `own_handlers` don't serve."""
+    served = {effect for handler in own_handlers for effect in effects_of(handler)}
+    usual = [
+        *(it for it in HANDLERS if it is not await_processes),
+        *process_reactions(),
+        *owner_reactions(),
+    ]
+    rest = [handler for handler in usual if served.isdisjoint(effects_of(handler))]
+    return World(initial, with_the_rest_refused([*own_handlers, *rest]), changes)
 
 
 def a_child_ends(scene):
@@ -281,8 +308,8 @@ def supervisor(policy, names=("web",)):
         the_host_reboots_and_up_is_run,
     ]
     return Model(
-        [process, owner],
-        World(System(), with_the_rest_refused(HANDLERS), changes),
+        MACHINES,
+        world(System(), [], changes),
         commands=[operations],
         invariants=[no_process_is_doubled, no_child_is_forgotten, down_leaves_nothing],
         settled=all_is_as_wanted,

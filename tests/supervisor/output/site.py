@@ -19,7 +19,7 @@ from durafold.supervisor.output import model, segments
 from durafold.supervisor.output.config import Destination, OutputPlan, Streams
 from durafold.supervisor.output.handlers import Pace
 from durafold.supervisor.output.model import output
-from durafold.supervisor.output.wiring import Outputs
+from durafold.supervisor.output.wiring import Outputs, reroute
 
 MIB = 1 << 20
 QUICK = Pace(commit=0.02, gather=0.005, retry=Retry(delay=0.02, max_delay=0.05))
@@ -90,7 +90,7 @@ class Owner:
         self.engine, self.outputs, self.plan = engine, outputs, plan
 
     async def up(self):
-        if sends := self.outputs.configure(self.plan, self.engine):
+        if sends := reroute(self.engine, self.outputs.store(self.plan)):
             await self.engine.send_all(sends)
 
     async def open(self, generation=1, name="web"):

@@ -54,15 +54,13 @@ class Groups:
         self._survey = survey
         self._realm = realm
         self._default_limits = default_limits
-        self._begun = trio.Event()
 
     def begin(self, engine: Engine) -> None:
+        """Called before the guardian is reached, which every user of a group waits for."""
         self._engine = engine
-        self._begun.set()
 
     async def prepare(self, slot: str, generation: str, spec: Spec) -> str | None:
         """The group for the child to join before exec, or None to go without. May refuse."""
-        await self._begun.wait()
         lease = self._scope(slot).lease(generation)
         if lease and not lease.releasing and (path := self.path(slot, generation)):
             return path
@@ -112,13 +110,11 @@ class Groups:
 
     async def close(self, slot: str, generation: str) -> None:
         """Returns when the group is gone, or after one failure. The lease then blocks the slot."""
-        await self._begun.wait()
         if self._scope(slot).lease(generation):
             with contextlib.suppress(leases.CleanupIncomplete):
                 await leases.release(self._engine, model.scope_of(slot), generation, timeout=None)
 
     async def wait_until_closed(self, slot: str) -> None:
-        await self._begun.wait()
         await self._engine.wait(cleanup, model.scope_of(slot), lambda scope: not scope.leftovers)
 
     def require_closed(self, slot: str) -> None:

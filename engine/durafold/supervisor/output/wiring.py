@@ -1,16 +1,15 @@
-"""Joins the output machine to the owner: its settings, and the process machine's generations."""
+"""The output machine in the owner: its settings, and the sends that open and retire sessions."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 import trio
 
-from durafold import Attempt, Command, Engine, Handler, Reader, Send
+from durafold import Engine, Handler, Reader, Send
 from durafold.os import files
 from durafold.supervisor import layout
 from durafold.supervisor.output import handlers as effects
@@ -18,14 +17,6 @@ from durafold.supervisor.output import model, segments
 from durafold.supervisor.output.config import Destination, OutputPlan
 from durafold.supervisor.output.model import output
 from durafold.supervisor.output.sinks import Function
-from durafold.supervisor.process.model import process
-from durafold.supervisor.process.vocabulary import (
-    NoteCleared,
-    NoteExited,
-    NoteSeen,
-    NoteStarted,
-    Watch,
-)
 
 if TYPE_CHECKING:
     from durafold.supervisor.output.http_delivery import Receiver
@@ -53,38 +44,6 @@ class Outputs:
     def handlers(self) -> list[Handler]:
         return effects.handlers(self, effects.Changes(self._nursery), self._pace)
 
-    def around(self, handlers: list[Handler]) -> list[Handler]:
-        """The process machine's handlers, opening and retiring log sessions in the same commit."""
-        return [dataclasses.replace(it, function=self._wrap(it.function)) for it in handlers]
-
-    def _wrap(self, function: Any) -> Any:
-        @functools.wraps(function)
-        async def wrapped(effect: object, attempt: Attempt, *engine: Engine) -> object:
-            result = await function(effect, attempt, *engine)
-            sends = [Send(process, attempt.key, result)] if isinstance(result, Command) else result
-            added = [it for send in sends or () for it in self._implied_by(effect, send)]
-            return [*sends, *added] if added else result
-
-        return wrapped
-
-    def _implied_by(self, effect: object, send: Send) -> list[Send]:
-        match send.command:
-            case NoteStarted(generation=generation, at=at):
-                return self.opening(send.key, generation, at)
-            case NoteSeen(generation=generation):
-                return self.opening(send.key, generation)
-            case NoteExited(generation=generation, unattended=True) if _had_pipes(effect):
-                folder = layout.output_folder(send.key, generation)
-                with contextlib.suppress(OSError):  # For `logs`, which does not read the log.
-                    files.write_file(f"{folder}/{segments.UNATTENDED}", b"")
-                gap = Send(output, send.key, model.NoteUnattended(generation))
-                return [*self.opening(send.key, generation), gap]
-            case NoteCleared(generation=generation, lost_bytes=lost):
-                # A generation that never started may have said why.
-                retire = Send(output, send.key, model.Retire(generation, lost))
-                return [*self.opening(send.key, generation), retire]
-        return []
-
     def opening(self, key: str, generation: int, started_at: float | None = None) -> list[Send]:
         """What gives a generation its log session, unless it has had one."""
         plan = self._plan()
@@ -92,6 +51,20 @@ class Outputs:
         command = model.Open(generation, started_at, streams.stdout_key, streams.stderr_key)
         route = [Send(output, key, model.Reroute(self._stored.route))] if self._stored else []
         return [*route, Send(output, key, command)]
+
+    def note_unattended(self, key: str, generation: int) -> list[Send]:
+        """For a generation that ended while nobody held its pipes."""
+        folder = layout.output_folder(key, generation)
+        with contextlib.suppress(OSError):  # For `logs`, which does not read the log.
+            files.write_file(f"{folder}/{segments.UNATTENDED}", b"")
+        return [*self.opening(key, generation), Send(output, key, model.NoteUnattended(generation))]
+
+    def retiring(self, key: str, generation: int, lost_bytes: int) -> list[Send]:
+        """Even a generation that never started gets a session: it may have said why."""
+        return [
+            *self.opening(key, generation),
+            Send(output, key, model.Retire(generation, lost_bytes)),
+        ]
 
     def configure(self, plan: OutputPlan, engine: Engine) -> list[Send]:
         return reroute(engine, self.store(plan))
@@ -151,14 +124,6 @@ def reroute(reader: Engine | Reader, route: model.Route) -> list[Send]:
     """What moves the open log sessions to that route."""
     busy = (key for key, state in reader.states(output).items() if state.sessions)
     return [Send(output, key, model.Reroute(route)) for key in busy]
-
-
-def _had_pipes(effect: object) -> bool:
-    """An adopted process writes to files, which lose nothing."""
-    if not isinstance(effect, Watch):
-        return False
-    folder = layout.child_folder(effect.generation.id)
-    return not any(os.path.islink(f"{folder}/{stream}") for stream in layout.STREAMS)
 
 
 def _new_route(destination: Destination) -> model.Route:

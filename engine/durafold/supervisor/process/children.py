@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 import trio
 
@@ -18,6 +18,7 @@ from durafold.os.processes.descent import Descent, Member
 from durafold.os.processes.identity import Identity, Stat
 from durafold.os.processes.signalled import Sent, Target
 from durafold.supervisor import layout, presence
+from durafold.supervisor.containment.wiring import Groups
 from durafold.supervisor.guardian.link import GuardianLink, LinkLost
 from durafold.supervisor.process import specs
 from durafold.supervisor.process.launch import Launcher, Place, Unlaunchable
@@ -68,17 +69,6 @@ class Exited(NamedTuple):
     unattended: bool
 
 
-class Groups(Protocol):
-    """The cgroups. `slot` is a process's key, and `generation` an id. Not every one has a group."""
-
-    async def wait_until_closed(self, slot: str) -> None: ...
-    async def prepare(self, slot: str, generation: str, spec: specs.Spec) -> str | None: ...
-    def path(self, slot: str, generation: str) -> str | None: ...
-    def members(self, slot: str, generation: str) -> list[Stat]: ...
-    def kill(self, slot: str, generation: str) -> None: ...
-    async def close(self, slot: str, generation: str) -> None: ...
-
-
 class Children:
     """Each method may be repeated, or cancelled, at any point."""
 
@@ -94,10 +84,6 @@ class Children:
         self._counting = trio.Lock()
         self._censuses = 0
         self._census: tree.Census | None = None
-
-    async def begun(self) -> None:
-        """Returns once this owner has taken charge and reached a guardian."""
-        await self._link.connection()
 
     async def spawn(self, slot: Slot, digest: str) -> Started | NotStarted:
         await self._link.connection()
@@ -328,6 +314,11 @@ class Children:
                 self._census = tree.Census(spare=[os.getpid(), presence.holder(".", "guardian")])
                 self._censuses += 1
             return self._census
+
+
+def had_pipes(slot: Slot) -> bool:
+    """An adopted process writes to files instead, which lose nothing."""
+    return not any(map(os.path.islink, _fifos(slot)))
 
 
 async def _require_no_listener(port: int | None) -> None:

@@ -1,60 +1,42 @@
-"""The process machine's handlers. They report what the world did, and decide nothing."""
+"""The process machine's handlers. They report what the world did, and decide nothing.
+
+A generation's log session is opened in the commit that reports its start, and retired in the one
+that reports its end.
+"""
 
 import itertools
 import math
+import os
 import random
 from collections.abc import Awaitable, Callable
-from typing import NoReturn, Protocol
 
 import trio
 
-from durafold import Attempt, Engine, Handler, Reaction, Retry
-from durafold.os.processes import oom, ports
+from durafold import Attempt, Engine, Handler, Reaction, Retry, Send
+from durafold.os.processes import identity, oom, ports
 from durafold.os.processes.identity import Identity
 from durafold.supervisor.containment.wiring import Groups
 from durafold.supervisor.guardian.link import GuardianLink
 from durafold.supervisor.output.wiring import Outputs
-from durafold.supervisor.owner.model import KEY, owner
 from durafold.supervisor.process import probes
 from durafold.supervisor.process import vocabulary as v
-from durafold.supervisor.process.children import Children, Exited, NotStarted, Seen, Slot, Started
+from durafold.supervisor.process.children import (
+    Children,
+    NotStarted,
+    Seen,
+    Slot,
+    Started,
+    had_pipes,
+)
 from durafold.supervisor.process.hooks import Beside, Errands
 from durafold.supervisor.process.launch import Launcher, Place, Unlaunchable
 from durafold.supervisor.process.model import process
+from durafold.supervisor.process.reactions import reactions
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.state import ANY_PORT
 from durafold.supervisor.release import model as releases
 
 _RETRY = Retry(max_delay=2.0)
-
-
-class World(Protocol):
-    """What the handlers can do to a child. `Children` is the real one."""
-
-    async def begun(self) -> None: ...
-    async def spawn(self, slot: Slot, digest: str) -> Started | NotStarted: ...
-    async def take_over(
-        self, slot: Slot, child: Identity, stdout: str | None, stderr: str | None
-    ) -> Started: ...
-    async def find(self, slot: Slot) -> Started | NotStarted: ...
-    async def watch(self, slot: Slot, child: Identity, last: Seen) -> Seen | Exited: ...
-    async def watch_kills(
-        self, slot: Slot, tell: Callable[[oom.Kills], Awaitable[None]]
-    ) -> NoReturn: ...
-    def kills_at_exit(self, slot: Slot, exit: Exited) -> oom.Kills | None: ...
-    async def watch_memory(self, slot: Slot, child: Identity, limit: int) -> int: ...
-    async def pass_signal(self, child: Identity, name: str) -> None: ...
-    async def signal(self, slot: Slot, child: Identity, name: str) -> int: ...
-    async def signal_top(self, slot: Slot, child: Identity, name: str) -> int: ...
-    async def signal_orphans(
-        self,
-        slot: Slot,
-        child: Identity,
-        name: str,
-        deadline: float | None,
-        tell: Callable[[tuple[int, ...]], Awaitable[None]],
-    ) -> NoReturn: ...
-    async def clear(self, slot: Slot, child: Identity | None, kill: bool) -> int: ...
 
 
 def wire(
@@ -65,31 +47,21 @@ def wire(
     probe_errors: dict[str, str | None],
     answered: Callable[[Engine, str], Awaitable[None]],
 ) -> list[Handler | Reaction]:
-    children = Children(link, launcher, groups)
-    errands = Errands(link, children, launcher)
-    return [*outputs.around(handlers(children, errands, probe_errors, answered))]
-
-
-def handlers(
-    world: World,
-    errands: Errands,
-    probe_errors: dict[str, str | None],
-    answered: Callable[[Engine, str], Awaitable[None]],
-) -> list[Handler]:
     """`probe_errors` gets the latest result of each key's probe: a live fact, not for the log.
 
     `answered` waits for the requests of a key that is being stopped.
     """
+    children = Children(link, launcher, groups)
+    errands = Errands(link, children, launcher)
+    this_owner = os.getpid(), identity.realm()
     offers: dict[str, int] = {}
 
-    async def await_dependencies(
-        effect: v.AwaitDependencies, attempt: Attempt, engine: Engine
-    ) -> v.NoteDependenciesMet:
-        await world.begun()
-        epoch = engine.state(owner, KEY).epoch
-        while keys := family.unmet(engine.states(process), effect.names, epoch):
-            await engine.wait(process, keys[0], lambda it: not it.spec or family.is_met(it, epoch))
-        return v.NoteDependenciesMet(effect.generation)
+    def report_spawn(slot: Slot, outcome: Started | NotStarted) -> list[Send]:
+        key, number = slot.name, slot.generation
+        if isinstance(outcome, NotStarted):
+            return [Send(process, key, v.NoteNotStarted(number, outcome.error, outcome.code))]
+        started = v.NoteStarted(number, v.Child(*outcome.child), outcome.at, v.Watcher(*outcome.by))
+        return [Send(process, key, started), *outputs.opening(key, number, outcome.at)]
 
     async def choose_port(
         effect: v.ChoosePort, attempt: Attempt, engine: Engine
@@ -111,46 +83,45 @@ def handlers(
         offers[attempt.key] = port
         return v.NotePort(effect.generation.number, port)
 
-    async def spawn(
-        effect: v.Spawn, attempt: Attempt, engine: Engine
-    ) -> v.NoteStarted | v.NoteNotStarted:
+    async def spawn(effect: v.Spawn, attempt: Attempt, engine: Engine) -> list[Send]:
         place = _place(engine, attempt.key, effect.port)
         slot = _slot(effect.generation, attempt)._replace(place=place, automatic=effect.automatic)
-        return _report_spawn(slot, await world.spawn(slot, effect.spec))
+        return report_spawn(slot, await children.spawn(slot, effect.spec))
 
-    async def take_over(effect: v.TakeOver, attempt: Attempt) -> v.NoteStarted | v.NoteNotStarted:
-        slot, it = _slot(effect.generation, attempt), effect.foreigner
-        return _report_spawn(
-            slot, await world.take_over(slot, _identity(it.child), it.stdout, it.stderr)
-        )
+    async def take_over(effect: v.TakeOver, attempt: Attempt) -> list[Send]:
+        slot, foreigner = _slot(effect.generation, attempt), effect.foreigner
+        child, stdout, stderr = _identity(foreigner.child), foreigner.stdout, foreigner.stderr
+        return report_spawn(slot, await children.take_over(slot, child, stdout, stderr))
 
-    async def find(effect: v.FindChild, attempt: Attempt) -> v.NoteStarted | v.NoteNotStarted:
+    async def find(effect: v.FindChild, attempt: Attempt) -> list[Send]:
         slot = _slot(effect.generation, attempt)
-        return _report_spawn(slot, await world.find(slot))
+        return report_spawn(slot, await children.find(slot))
 
-    async def watch(effect: v.Watch, attempt: Attempt, engine: Engine) -> v.NoteSeen | v.NoteExited:
-        slot = _slot(effect.generation, attempt)
+    async def watch(effect: v.Watch, attempt: Attempt, engine: Engine) -> list[Send]:
+        slot, key, number = _slot(effect.generation, attempt), attempt.key, effect.generation.number
         last = Seen(effect.watcher.epoch, effect.watcher.guardian)
 
         async def tell(kills: oom.Kills) -> None:
             if kills.total:
-                await _tell(engine, attempt, v.NoteOomKills(slot.generation, *kills))
+                await _tell(engine, attempt, v.NoteOomKills(number, *kills))
 
-        await world.begun()
+        await link.connection()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(world.watch_kills, slot, tell)
-            news = await world.watch(slot, _identity(effect.child), last)
+            nursery.start_soon(children.watch_kills, slot, tell)
+            news = await children.watch(slot, _identity(effect.child), last)
             nursery.cancel_scope.cancel()
         if isinstance(news, Seen):
-            return v.NoteSeen(slot.generation, v.Watcher(*news))
-        if kills := world.kills_at_exit(slot, news):
+            seen = v.NoteSeen(number, v.Watcher(*news))
+            return [Send(process, key, seen), *outputs.opening(key, number)]
+        if kills := children.kills_at_exit(slot, news):
             await tell(kills)
-        return v.NoteExited(slot.generation, *news)
+        gap = outputs.note_unattended(key, number) if news.unattended and had_pipes(slot) else []
+        return [Send(process, key, v.NoteExited(number, *news)), *gap]
 
     async def check(
         effect: v.Check, attempt: Attempt, engine: Engine
     ) -> v.NoteReady | v.NoteUnhealthy:
-        await world.begun()
+        await link.connection()
         probe, number = effect.probe, effect.generation.number
 
         async def passes() -> bool | None:
@@ -189,20 +160,12 @@ def handlers(
 
     async def watch_memory(effect: v.WatchMemory, attempt: Attempt) -> v.NoteUnhealthy:
         slot = _slot(effect.generation, attempt)
-        used = await world.watch_memory(slot, _identity(effect.child), effect.limit)
+        used = await children.watch_memory(slot, _identity(effect.child), effect.limit)
         return v.NoteUnhealthy(slot.generation, "memory", f"{used / (1 << 20):.0f} MiB in use")
 
     async def pass_signal(effect: v.PassSignal, attempt: Attempt) -> v.NoteSignalPassed:
-        await world.pass_signal(_identity(effect.child), effect.signal)
+        await children.pass_signal(_identity(effect.child), effect.signal)
         return v.NoteSignalPassed(effect.generation.number, effect.number)
-
-    async def await_dependents(
-        effect: v.AwaitDependents, attempt: Attempt, engine: Engine
-    ) -> v.NoteDependentsGone:
-        for key in family.leaving_dependents(engine.states(process), attempt.key):
-            await engine.wait(process, key, lambda state: not family.is_leaving(state))
-        await answered(engine, attempt.key)
-        return v.NoteDependentsGone(effect.generation.number)
 
     async def await_requests(
         effect: v.AwaitRequests, attempt: Attempt, engine: Engine
@@ -217,12 +180,12 @@ def handlers(
 
     async def send_signal(effect: v.SendSignal, attempt: Attempt) -> v.NoteSignalled:
         slot = _slot(effect.generation, attempt)
-        count = await world.signal(slot, _identity(effect.child), effect.signal)
+        count = await children.signal(slot, _identity(effect.child), effect.signal)
         return v.NoteSignalled(slot.generation, effect.signal, count)
 
     async def signal_top(effect: v.SignalTop, attempt: Attempt) -> v.NoteSignalled:
         slot = _slot(effect.generation, attempt)
-        count = await world.signal_top(slot, _identity(effect.child), effect.signal)
+        count = await children.signal_top(slot, _identity(effect.child), effect.signal)
         return v.NoteSignalled(slot.generation, effect.signal, count)
 
     async def signal_orphans(effect: v.SignalOrphans, attempt: Attempt, engine: Engine) -> None:
@@ -231,21 +194,23 @@ def handlers(
         async def tell(pids: tuple[int, ...]) -> None:
             await _tell(engine, attempt, v.NoteDescendantsSignalled(slot.generation, pids))
 
-        await world.signal_orphans(slot, child, effect.signal, effect.deadline, tell)
+        await children.signal_orphans(slot, child, effect.signal, effect.deadline, tell)
 
-    async def clear(effect: v.Clear, attempt: Attempt) -> v.NoteCleared:
-        slot = _slot(effect.generation, attempt)
+    async def clear(effect: v.Clear, attempt: Attempt) -> list[Send]:
+        slot, key, number = _slot(effect.generation, attempt), attempt.key, effect.generation.number
         child = _identity(effect.child) if effect.child else None
         await errands.dismiss(slot)
-        return v.NoteCleared(slot.generation, await world.clear(slot, child, effect.kill))
+        lost_bytes = await children.clear(slot, child, effect.kill)
+        cleared = v.NoteCleared(number, lost_bytes)
+        return [Send(process, key, cleared), *outputs.retiring(key, number, lost_bytes)]
 
-    starting = (await_dependencies, choose_port, spawn, take_over, find)
+    starting = (choose_port, spawn, take_over, find)
     running = (watch, check, watch_memory, pass_signal)
-    stopping = (await_dependents, run_hook, send_signal, signal_top, signal_orphans, clear)
+    stopping = (await_requests, run_hook, send_signal, signal_top, signal_orphans, clear)
     # No limit on concurrency: a process that hangs must not hold up another.
     return [
-        Handler(function, retry=_RETRY, concurrency=None)
-        for function in (*starting, *running, await_requests, *stopping)
+        *(Handler(run, retry=_RETRY, concurrency=None) for run in (*starting, *running, *stopping)),
+        *reactions(lambda logged: (logged.pid, logged.realm) == this_owner),
     ]
 
 
@@ -313,10 +278,3 @@ def _place(engine: Engine, key: str, port: int | None) -> Place:
 
 def _identity(child: v.Child) -> Identity:
     return Identity(child.realm, child.pid, child.start_ticks)
-
-
-def _report_spawn(slot: Slot, outcome: Started | NotStarted) -> v.NoteStarted | v.NoteNotStarted:
-    if isinstance(outcome, NotStarted):
-        return v.NoteNotStarted(slot.generation, outcome.error, outcome.code)
-    child, watcher = v.Child(*outcome.child), v.Watcher(*outcome.by)
-    return v.NoteStarted(slot.generation, child, outcome.at, watcher)

@@ -1,0 +1,71 @@
+"""What a process waits for in other processes: those that it comes after, and its dependents.
+
+A reaction that waits is called again whenever anything that it read changes. So each reads only
+the few states that hold it up, and hundreds of them can wait at once.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from durafold import Reaction, Reader
+from durafold.supervisor.owner.model import KEY, Owner, owner
+from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.model import process
+from durafold.supervisor.process.rules import family
+from durafold.supervisor.proxy.model import PREFIX as PROXY_PREFIX
+
+
+def reactions(is_present: Callable[[Owner], bool] = lambda state: True) -> list[Reaction]:
+    """`is_present` says whether the log's owner is the one that runs them.
+
+    Until it has taken charge, the log vouches for children that a reboot may have ended.
+    """
+    awaited: dict[str, tuple[v.Generation, list[str]]] = {}
+    """By key, the dependents that a stop last found leaving. Losing it costs only a search."""
+
+    def await_dependencies(
+        effect: v.AwaitDependencies, reader: Reader
+    ) -> v.NoteDependenciesMet | None:
+        supervisor = reader.state(owner, KEY)
+        if not (is_present(supervisor) and supervisor.linked):
+            return None
+        needed = (state for name in effect.names for state in _replicas(reader, name))
+        if all(family.is_met(state, supervisor.epoch) for state in needed):
+            return v.NoteDependenciesMet(effect.generation)
+        return None
+
+    def await_dependents(effect: v.AwaitDependents, reader: Reader) -> v.NoteDependentsGone | None:
+        generation, leaving = awaited.get(reader.key, (None, []))
+        while generation == effect.generation and leaving:
+            if family.is_leaving(reader.state(process, leaving[-1])):
+                return None
+            leaving.pop()
+        # No process lists its dependents, so finding them takes every state.
+        states = reader.states(process)
+        if leaving := family.leaving_dependents(states, reader.key):
+            awaited[reader.key] = effect.generation, leaving
+            return None
+        awaited.pop(reader.key, None)
+        return v.NoteDependentsGone(
+            effect.generation.number, _may_have_requests(states, reader.key)
+        )
+
+    return [Reaction(await_dependencies), Reaction(await_dependents)]
+
+
+def _replicas(reader: Reader, name: str) -> Iterator[v.Process]:
+    """Those that are declared. Their numbers have no gaps, and the first has one of two keys."""
+    firsts = (reader.state(process, key) for key in (name, f"{name}#0"))
+    others = (reader.state(process, f"{name}#{number}") for number in itertools.count(1))
+    yield from (state for state in firsts if state.spec is not None)
+    yield from itertools.takewhile(lambda state: state.spec is not None, others)
+
+
+def _may_have_requests(states: family.States, key: str) -> bool:
+    return states[key].policy.role == "proxied" and any(
+        state.run and other.startswith(PROXY_PREFIX) for other, state in states.items()
+    )
+
+
+REACTIONS = reactions()
+"""For those who only read a log."""

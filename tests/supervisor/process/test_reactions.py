@@ -1,0 +1,76 @@
+"""When a process may start, and when its stop may go on."""
+
+import pytest
+
+from durafold import Reader, replace
+from durafold.supervisor.owner.model import KEY, Owner, owner
+from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.reactions import reactions
+
+IN_CHARGE = Owner("up", epoch=2, pid=7, guardian=8, linked=True)
+FIRST = v.Generation(1, "id")
+AFTER_DB, DEPENDENTS = v.AwaitDependencies(0, ("db",)), v.AwaitDependents(FIRST)
+MET, GONE = v.NoteDependenciesMet(0), v.NoteDependentsGone(1)
+
+
+class Log(Reader):
+    def __init__(self, key, processes, supervisor=IN_CHARGE):
+        super().__init__("process", key)
+        self.processes, self.supervisor, self.searches = processes, supervisor, 0
+
+    def get(self, machine, key):
+        return self.supervisor if (machine, key) == (owner, KEY) else self.processes.get(key)
+
+    def states(self, machine):
+        self.searches += 1
+        return self.processes
+
+
+def running(ready=True, **policy):
+    run = v.Run(FIRST, "spec", v.Child("boot", 9, 0), watcher=v.Watcher(2, 8), ready=ready)
+    return v.Process("spec", v.Policy(**policy), "up", generation=1, run=run)
+
+
+def leaving(**policy):
+    state = running(ready=False, **policy)
+    return replace(state, run=replace(state.run, stopping=v.Stopping(0, "SIGTERM", 10)))
+
+
+@pytest.mark.parametrize("first", ["db", "db#0"])
+def test_a_start_waits_for_every_declared_replica_without_searching_all_processes(first):
+    await_dependencies = reactions()[0].function
+    replicas = {first: running(), "db#1": running(), "db#2": running()}
+    for slow in replicas:
+        log = Log("web", {**replicas, slow: running(ready=False)})
+        assert (await_dependencies(AFTER_DB, log), log.searches) == (None, 0)
+    scaled_away = replace(leaving(), spec=None)
+    assert await_dependencies(AFTER_DB, Log("web", {**replicas, "db#3": scaled_away})) == MET
+
+
+def test_nothing_starts_on_the_word_of_an_earlier_owner():
+    def answer(pid, supervisor):
+        await_dependencies = reactions(lambda logged: logged.pid == pid)[0].function
+        return await_dependencies(AFTER_DB, Log("web", {"db": running()}, supervisor))
+
+    assert answer(7, IN_CHARGE) == MET
+    assert answer(70, IN_CHARGE) is None, "the new owner has yet to take charge"
+    assert answer(70, replace(IN_CHARGE, pid=70, epoch=3)) is None, "it has yet to see db"
+    assert answer(7, replace(IN_CHARGE, linked=False)) is None
+
+
+def test_a_stop_searches_for_its_dependents_twice_however_many_end_meanwhile():
+    await_dependents = reactions()[1].function
+    dependents = {f"web#{number}": leaving(after=("db",)) for number in range(20)}
+    log = Log("db", {"db": leaving(), "stays": running(after=("db",)), **dependents})
+    for key in reversed(dependents):
+        assert await_dependents(DEPENDENTS, log) is None
+        log.processes[key] = replace(dependents[key], run=None)
+    assert (await_dependents(DEPENDENTS, log), log.searches) == (GONE, 2)
+
+
+@pytest.mark.parametrize("role", ["proxied", "companion"])
+@pytest.mark.parametrize("others", [{}, {"proxy@0": running()}])
+def test_requests_are_awaited_only_of_a_proxied_process_behind_a_running_proxy(role, others):
+    log = Log("web:v1", {"web:v1": leaving(role=role), **others})
+    answer = reactions()[1].function(DEPENDENTS, log)
+    assert answer == v.NoteDependentsGone(1, requests_left=role == "proxied" and bool(others))
