@@ -54,16 +54,13 @@ def test_a_commit_that_is_refused_halfway_leaves_no_trace_in_its_batch(before, b
 
 @settings(deadline=None, derandomize=True, database=None)
 @given(st.lists(st.lists(COMMITS, max_size=4), max_size=4))
-def test_adopting_the_drafts_of_a_batch_gives_what_replaying_its_entries_gives(batches):
-    adopted, replayed, host = Fold([task]), Fold([task]), Still()
+def test_the_drafts_of_a_batch_are_what_replaying_its_entries_gives(batches):
+    fold, host = Fold([task]), Still()
     for commits in batches:
-        batch = Batch(adopted, None, EveryClaim(), {}, host, Ranking({"task": 1}))
+        batch = Batch(fold, None, EveryClaim(), {}, host, Ranking({"task": 1}))
         for sends in commits:
             with contextlib.suppress(Refused):
                 batch.send(sends, "", "test")
-        assert batch.plain
         if batch.entries:
-            adopted.adopt(batch.entries, batch.drafts)
-            replayed.apply(batch.entries)
-        assert (adopted.seq, adopted.last) == (replayed.seq, replayed.last)
-        assert [*adopted.table(task).instances.items()] == [*replayed.table(task).instances.items()]
+            fold.apply(batch.entries)
+        assert batch.drafts == {name: fold.get(*name) for name in batch.drafts}

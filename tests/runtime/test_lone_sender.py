@@ -1,4 +1,4 @@
-"""A sender or a writer that has been alone takes a short cut, at no cost to the others."""
+"""A sender or a writer that has been alone is quick, at no cost to the others."""
 
 import asyncio
 import contextlib

@@ -270,13 +270,6 @@ class Fold:
     def decode(self, machine: AnyMachine, seq: int, name: str, version: int, data: Raw) -> Event:
         return decode_event(machine, seq, name, version, data, self.lineage)
 
-    def adopt(self, entries: list[Entry], after: dict[tuple[str, str], Instance]) -> None:
-        """In place of `apply`, for events with no `command_id`. `after` is what it would give."""
-        for (machine, key), instance in after.items():
-            self.tables[machine].instances[key] = instance
-        self.last = last = entries[-1]
-        self.seq = last.seq
-
     def record(self, entry: Entry) -> Record:
         table = self.tables.get(entry.machine)
         event = None

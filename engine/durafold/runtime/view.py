@@ -13,7 +13,6 @@ from durafold.core.errors import Error, Stranded, UsageError
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.values import State
 from durafold.log.entry import Entry
-from durafold.log.instances import Instance
 from durafold.log.table.cache import Cache
 from durafold.runtime.commit.batch import Name
 from durafold.runtime.commit.waits import Waits
@@ -100,21 +99,13 @@ class View:
         self._doubting: set[Wake] = set()
         self._listeners: dict[Wake, int] = {}
 
-    def apply(
-        self,
-        entries: list[Entry],
-        own: bool,
-        after: dict[Name, Instance] | None = None,
-        in_order: bool = True,
-    ) -> None:
+    def apply(self, entries: list[Entry], own: bool, in_order: bool = True) -> None:
         """Unless they are `in_order`, they are not the next of the whole log."""
         with self.lock:
             if self._watches:
                 self._apply_watched(entries, own)
-            elif after is None:
-                self.fold.apply(entries)
             else:
-                self.fold.adopt(entries, after)
+                self.fold.apply(entries)
             for entry in entries if self._served else ():
                 # Another process may have another `pending`, so all it writes is looked at.
                 if entry.machine in self._served and (
@@ -131,8 +122,7 @@ class View:
                     self.crowds.note_key(name, id)
             if self.crowds:
                 self.crowds.note_entries(entries, own)
-            if not own or after is None:
-                self._touch_the_stranded(entries)
+            self._touch_the_stranded(entries)
             if self.followers and in_order:
                 self.followers.hand_out(entries)
         if self._touched or self._listeners or self.waits.is_lost:

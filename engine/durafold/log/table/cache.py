@@ -212,23 +212,6 @@ class Cache(Fold):
         self.command_ids.forget()
         self.last, self.seq, self.sound = entries[-1], entries[-1].seq, sound
 
-    def adopt(self, entries: list[Entry], after: dict[Name, Instance]) -> None:
-        sound, self.sound, grown = self.sound, False, 0
-        for entry in entries:  # They are all new, and none is a notice.
-            trace = self.dirty.get((entry.machine, entry.key))
-            if trace and trace.born and trace.spans and entry.seq - trace.seq <= GAP:
-                trace.seq = trace.spans[-1] = entry.seq
-                trace.at, trace.lap = entry.at, entry.lap
-                size = len(entry.data) + _NEW * len(entry.opened)
-                trace.weight += size
-                grown += size
-            else:
-                self._follow([entry])
-        self.weight += grown
-        self.unsaved += grown
-        Fold.adopt(self, entries, after)
-        self.sound = sound
-
     def _follow(self, entries: list[Entry]) -> list[Entry]:
         """Notes where each is. Returns those that their instances don't have yet."""
         rest = entries if len(entries) < _FEW_ENTRIES else self._follow_the_busy(entries)

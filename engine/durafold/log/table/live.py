@@ -221,12 +221,6 @@ class LiveCache(Cache):
             Fold.apply(self, news)
         self.seq, self.sound = seq, sound
 
-    def adopt(self, entries: list[Entry], after: dict[Name, Instance]) -> None:
-        seq, sound, self.sound = self.seq, self.sound, False
-        self._follow(entries)
-        Fold.adopt(self, entries, after)
-        self.seq, self.sound = seq, sound
-
     def _follow(self, entries: list[Entry]) -> list[Entry]:
         news = []
         for entry in entries:

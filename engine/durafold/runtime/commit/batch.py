@@ -61,8 +61,6 @@ class Batch(Keying):
         self.size = self.commits = 0
         self.drafts: dict[Name, Instance] = {}
         """Each is replaced, never changed, so that a commit can be taken back."""
-        self.plain = True
-        """Whether its drafts are all that a replay would give: no notice, id or mutable state."""
         self.waits: list[tuple[Wait, int]] = []
         """Of the reactions that have said "not yet", each with how many entries it saw."""
         self.origins: dict[str, int] = {}
@@ -111,7 +109,6 @@ class Batch(Keying):
             return receipt
         if copy:
             state = copy(state)
-            self.plain = False  # Two fields may share a list in a replay, and don't in a copy.
         entries, seq = [], self._seq
         first, codec = self._first or seq + 1, self._fold.lineage.codecs[machine]
         for event in events:
@@ -182,7 +179,6 @@ class Batch(Keying):
         self, id: str, sends: Sequence[Send], receipts: list[Receipt[Any]], entries: list[Entry]
     ) -> None:
         self._command_ids.add(id)
-        self.plain = False
 
     def deliver(
         self, name: Name, idempotency_key: str, sends: Sequence[Send], timer_at: float | None
@@ -413,7 +409,6 @@ class Batch(Keying):
 
     def _notice(self, name: Name, notice: Event, cause: str) -> tuple[Instance, Entry]:
         """One of the engine's own events, and the instance after it. Neither is kept yet."""
-        self.plain = False
         seq, data = self._seq + 1, Raw(msgspec.json.encode(notice))
         entry = Entry(seq, self._at, *name, notice.__stored_name__, data, notice.__stored_version__)
         entry.cause, entry.commit = cause, 0 if seq == self._first else self._first

@@ -134,7 +134,7 @@ class FolderLedger(Ledger):
                 self.meter.note(batch.commits, took)
                 if batch.keys:
                     self._follow_effects(batch)
-                view.apply(entries, own=True, after=batch.drafts if batch.plain else None)
+                view.apply(entries, own=True)
         if batch.waits:
             with view.lock:
                 view.waits.add(batch.lasting_waits())

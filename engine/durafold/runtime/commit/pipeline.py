@@ -35,9 +35,6 @@ class Pipeline:
         self._queue: list[Request] = []
         self._busy = 0
         self._stopped = False
-        self._attempts = 0
-        self._lone = False
-        """The last batch had one request, so the next sender is likely to be alone too."""
 
     def submit(self, requests: list[Request]) -> None:
         """From any thread. Each request's `notify` is called once it is settled."""
@@ -63,15 +60,6 @@ class Pipeline:
     async def call(self, request: Request) -> Any:
         """Once the request is being written, cancellation waits for the next checkpoint."""
         self._ledger.check_open()
-        # Through `run`, a lone sender would take two turns of the scheduler, not one.
-        if self._lone and not self._stopped:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            self._lone, attempts = False, self._attempts
-            if self.commit_here([request]):
-                await trio.lowlevel.cancel_shielded_checkpoint()
-                if attempts == self._attempts and not self._queue:
-                    self._lone = self._ledger.quick
-                return request.unwrap()
         request.task = trio.lowlevel.current_task()
         if self._stopped:
             raise EngineClosed("the engine is closed")
@@ -138,16 +126,11 @@ class Pipeline:
         ledger = self._ledger
         for request in requests:
             request.writing = True
-        self._lone = False
-        self._attempts += 1
         began = trio.current_time()
         await self.exclusively(lambda: ledger.commit(requests), slow=not ledger.quick)
         if not all(it.settled or not (it.is_held_up or it.withdrawn) for it in requests):
             now = trio.current_time()
             await self.exclusively(lambda: self._expire(requests, began, now))
-        self._lone = (
-            len(requests) == 1 and requests[0].settled and ledger.quick and ledger.host.threads
-        )
         again = []
         for request in requests:
             if request.settled:

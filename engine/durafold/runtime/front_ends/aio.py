@@ -51,9 +51,6 @@ class Engine(Front):
         super().__init__(runtime)
         self._loop = loop
         self._gathered: dict[Request, asyncio.Future[None]] = {}
-        self._batches = 0
-        self._lone = False
-        """The last batch had one request, so the next sender is likely to be alone too."""
 
     async def send(
         self,
@@ -181,18 +178,8 @@ class Engine(Front):
     async def _call(self, request: Request) -> Any:
         self._ledger.check_open()
         loop = asyncio.get_running_loop()
-        gather = loop is self._loop
-        if self._lone and gather and not self._gathered:
-            self._lone = False
-            if self._runtime.pipeline.commit_here([request]):
-                batches = self._batches
-                await asyncio.sleep(0)  # One turn of the loop, where a gathered commit takes two.
-                if batches == self._batches and not self._gathered:
-                    self._lone = self._ledger.quick
-                return request.unwrap()
-            gather = False  # It may have a place in line, which only the pipeline gives up.
         done = loop.create_future()
-        if not gather:
+        if loop is not self._loop:
             request.notify = functools.partial(_soon, loop, _resolve, done)
             self._runtime.pipeline.submit([request])
         else:
@@ -210,10 +197,9 @@ class Engine(Front):
         gathered, self._gathered = self._gathered, {}
         requests = [request for request, done in gathered.items() if not done.cancelled()]
         pipeline = self._runtime.pipeline
-        self._batches += 1
         try:
-            quick = bool(requests) and self._ledger.quick and pipeline.commit_here(requests)
-            self._lone = quick and len(requests) == 1
+            if requests and self._ledger.quick:
+                pipeline.commit_here(requests)
         finally:
             left = []
             for request in requests:

@@ -178,7 +178,7 @@ class ServerLedger(Ledger):
                 if verdict.taken or over:
                     last = {(it.machine, it.key): it.seq for it in entries}
                     self.claims.committed(verdict.taken, over, last)
-                view.apply(entries, own=True, after=batch.drafts if batch.plain else None)
+                view.apply(entries, own=True)
                 for name, weight in batch.weights.items():
                     cache.reweigh(name, weight)
                 cache.tallies |= batch.tallies
