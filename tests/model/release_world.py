@@ -3,19 +3,19 @@
 `python -m tests.model.release_world` checks it further than the tests have time for.
 """
 
-import math
 import time
 from typing import NamedTuple
 
 from durafold import Send, replace
+from durafold.kits.cleanup import model as leases
 from durafold.supervisor.owner import model as o
 from durafold.supervisor.owner.model import owner
 from durafold.supervisor.process import vocabulary as p
 from durafold.supervisor.process.model import phase, process
 from durafold.supervisor.process.rules import family
+from durafold.supervisor.release import reactions, rules
 from durafold.supervisor.release import vocabulary as v
 from durafold.supervisor.release.model import KEY, is_deploying, is_steady, previous, release
-from durafold.supervisor.release.rules import steps
 from durafold.testing import Model, Outcome, World, explore, simulate
 from tests.model import family_world as probes
 from tests.model import process_world as base
@@ -55,36 +55,15 @@ def view(scene):
     return scene.state(release, KEY), scene.states(process)
 
 
-# The release machine's handlers. They come to their verdicts as the real ones do.
+# The release machine's handlers. Its reactions are the real ones.
 
 
-def await_stage(effect: v.AwaitStage, attempt, scene):
-    verdict = steps.advance(*view(scene), scene.world.realm, math.inf)
-    if isinstance(verdict, v.Failure):
-        yield Outcome(v.NoteFailure(effect.release, v.Failure(verdict.what)))
-    elif verdict:
-        yield Outcome(verdict)
+def read_last_probe(effect: v.ReadLastProbe, attempt, scene):
+    yield Outcome(v.NoteLastProbe(effect.release, None))
 
 
 def switch(effect: v.Switch, attempt, scene):
     yield Outcome(v.NoteSwitched(effect.release), scene.world._replace(routed=effect.release))
-
-
-def staff(effect: v.Staff, attempt, scene):
-    sends = steps.staff(*view(scene), scene.world.realm)
-    yield Outcome([steps.note(v.NoteStaffed(effect.release)), *sends])
-
-
-def await_singletons(effect: v.AwaitSingletons, attempt, scene):
-    state, states = view(scene)
-    if not steps.rivals(state[effect.release], states):
-        yield Outcome(v.NoteSingletonsGone(effect.release))
-
-
-def quieten(effect: v.Quieten, attempt, scene):
-    assert scene.world.routed != effect.release, "it is quieted while it still gets requests"
-    sends = steps.quieten(scene.states(process), effect.release)
-    yield Outcome([steps.note(v.NoteQuieted(effect.release)), *sends])
 
 
 def await_drained(effect: v.AwaitDrained, attempt, scene):
@@ -93,25 +72,18 @@ def await_drained(effect: v.AwaitDrained, attempt, scene):
 
 
 def dismiss(effect: v.Dismiss, attempt, scene):
-    state, states = view(scene)
-    assert state.halted or scene.world.routed != effect.release, "it still gets requests"
-    sends = [steps.note(v.NoteDismissed(effect.release)), *steps.dismiss(states, effect.release)]
-    yield Outcome(sends, scene.world._replace(busy=scene.world.busy - {effect.release}))
-
-
-def await_clients(effect: v.AwaitClients, attempt, scene):
-    if not steps.clients(states := scene.states(process), effect.release):
-        sends = steps.close(states, effect.release)
-        yield Outcome([steps.note(v.NoteClientsGone(effect.release)), *sends])
-
-
-def await_stopped(effect: v.AwaitStopped, attempt, scene):
-    if not family.of_release(scene.states(process), effect.release):
-        yield Outcome(v.NoteStopped(effect.release))
+    halted = scene.state(release, KEY).halted
+    assert halted or scene.world.routed != effect.release, "it still gets requests"
+    cut = scene.world._replace(busy=scene.world.busy - {effect.release})
+    yield Outcome(reactions.dismiss(effect, scene), cut)
 
 
 def discard(effect: v.Discard, attempt, scene):
     yield Outcome(v.NoteDiscarded(effect.release))
+
+
+def no_lease_is_taken(effect: leases.ReleaseResource | leases.OutliveHolder, attempt, scene):
+    raise AssertionError(f"this world has no cgroups, and so no handler for {effect!r}")
 
 
 def run_hook(effect: p.RunHook, attempt, scene):
@@ -206,6 +178,10 @@ def never_two_active_releases(scene):
     return sum(it.phase == "active" for it in scene.state(release, KEY).releases) <= 1
 
 
+def nothing_is_quieted_while_it_gets_requests(scene):
+    return v.Quieten(scene.world.routed) not in scene.pending(release)
+
+
 def never_two_singletons(scene):
     states = scene.states(process)
     present = (child.name for child in scene.world.children if child.present)
@@ -237,7 +213,7 @@ def a_releases_services_stop_last(scene):
     state, states = view(scene)
     removed = (key for key, it in states.items() if it.run and not it.spec)
     return all(
-        state[id].phase != "closing" or not steps.clients(states, id)
+        state[id].phase != "closing" or not rules.clients(states, id)
         for id in (family.release_of(key) for key in removed)
     )
 
@@ -287,7 +263,7 @@ def supervisor(policies, *verbs, changes=(), keep=10, invariants=()):
             return
         used = {it.request for it in state.releases}
         request = next(it for it in map(str, range(99)) if it not in used)
-        rules = Send(
+        set_rules = Send(
             release,
             KEY,
             v.SetRules(v.Rules(60.0 if a_long_request_arrives in changes else None, keep, None)),
@@ -297,7 +273,7 @@ def supervisor(policies, *verbs, changes=(), keep=10, invariants=()):
         if "deploy" in verbs:
             id = "v2" if state.active == "v1" else "v1"
             deploy = v.Deploy(request, id, f"/{id}", None, members(policies, id))
-            yield [KEEP_UP, rules, Send(release, KEY, deploy)]
+            yield [KEEP_UP, set_rules, Send(release, KEY, deploy)]
         if "rollback" in verbs and previous(state):
             yield [KEEP_UP, Send(release, KEY, v.RollBack(request))]
         if "replace" in verbs:
@@ -312,21 +288,23 @@ def supervisor(policies, *verbs, changes=(), keep=10, invariants=()):
             stops = [Send(process, key, p.Stop("down")) for key in keys]
             yield [Send(owner, o.KEY, o.ShutDown()), *stops, Send(release, KEY, v.Halt())]
 
-    handlers = [await_stage, switch, staff, await_singletons, quieten, await_drained, dismiss]
-    handlers += [await_clients, await_stopped, discard, run_hook, watch_candidate, dismiss_guardian]
+    handlers = [read_last_probe, switch, await_drained, dismiss, discard]
+    handlers += [run_hook, watch_candidate, dismiss_guardian]
     handlers += [probes.await_dependencies, probes.await_dependents, probes.check]
     served = {handler.__annotations__["effect"] for handler in handlers}
     handlers += [it for it in base.HANDLERS if it.__annotations__["effect"] not in served]
+    handlers = [*base.with_the_rest_refused(handlers), *reactions.REACTIONS, no_lease_is_taken]
     owners = [the_incumbent_commits, an_owner_exits_or_is_killed, the_heir_takes_charge]
     owners += [the_guardian_revives_an_owner, the_first_up_is_run(policies)]
     return Model(
-        [release, process, owner],
-        World(System(), base.with_the_rest_refused(handlers), [*owners, *changes]),
+        [release, process, owner, leases.cleanup],
+        World(System(), handlers, [*owners, *changes]),
         commands=[operations],
         invariants=[
             never_two_owners,
             never_two_active_releases,
             never_two_singletons,
+            nothing_is_quieted_while_it_gets_requests,
             nothing_serves_before_its_migration,
             *invariants,
             every_child_is_in_a_referenced_folder,

@@ -4,9 +4,8 @@ import pytest
 
 from durafold.supervisor.owner import model as o
 from durafold.supervisor.process import vocabulary as p
+from durafold.supervisor.release import rules
 from durafold.supervisor.release import vocabulary as v
-from durafold.supervisor.release.rules import steps as crew
-from durafold.supervisor.release.rules import tasks
 from durafold.testing import explore, simulate
 from tests.model import process_world, release_world
 from tests.model.release_world import BROKER, CLOCK, WEB, WORKER, supervisor
@@ -45,7 +44,7 @@ def test_a_releases_services_are_quieted_at_the_switch_and_stop_last():
 
 
 def test_a_singleton_that_does_not_wait_for_the_old_one_is_caught(monkeypatch):
-    monkeypatch.setattr(crew, "rivals", lambda active, states: [])
+    monkeypatch.setattr(rules, "rivals", lambda active, states: [])
     assert "never_two_singletons" in problem(supervisor(CLOCK, "deploy"), commands=1)
 
 
@@ -54,12 +53,12 @@ def test_a_rollback_at_any_step_gets_past_a_migration_that_the_old_release_does_
 
 
 def test_a_rollback_that_runs_the_old_migration_is_caught(monkeypatch):
-    monkeypatch.setattr(tasks, "skipped", lambda state, release, states: [])
+    monkeypatch.setattr(rules, "skipped", lambda state, release, states: [])
     assert "no_rollback_fails_by_itself" in problem(release_world.migrating(), commands=2)
 
 
 def test_a_proxied_process_that_does_not_wait_for_the_migration_is_caught(monkeypatch):
-    monkeypatch.setattr(tasks, "as_started", lambda state, release, states: release)
+    monkeypatch.setattr(rules, "as_started", lambda state, release, states: release)
     assert "nothing_serves_before_its_migration" in problem(release_world.migrating(), commands=0)
 
 

@@ -70,3 +70,32 @@ def test_a_release_is_superseded_also_by_a_deploy_whose_event_does_not_say_so():
     history = given(release, *deployed("v1"), *deployed("v2"))
     back = history.when(v.RollBack("r"), now=0).then(v.RollbackBegun("v1", "r", 0, ("v1",)))
     assert [is_superseded(back.state, it) for it in back.state.releases] == [False, True]
+
+
+def in_the_last_stage():
+    return given(release, *INITIAL, begun("v1"), v.StageBegun("v1", "proxied"))
+
+
+def test_a_process_without_a_probe_has_to_last_half_a_second_and_is_then_looked_at_again():
+    ready = v.NoteStageReady("v1", "proxied", started=(1.0, 10.0, 9.75))
+    young = in_the_last_stage().when(ready, now=10.125).then(v.ProbationBegun("v1", 10.5))
+    young.then_pending(v.AwaitStage("v1", "proxied", True), Timer(10.5, v.EndProbation("v1")))
+    young.when(ready, now=11).then()
+    over = young.when(v.EndProbation("v1"), now=10.5).then(v.ProbationEnded("v1"))
+    over.then_pending(v.AwaitStage("v1", "proxied")).when(v.EndProbation("v1")).then()
+    over.when(ready, now=10.5).then(v.ReleaseActivated("v1"))
+
+
+def test_a_clock_that_was_set_back_does_not_hold_up_a_deploy():
+    ready = v.NoteStageReady("v1", "proxied", started=(3600.0,))
+    in_the_last_stage().when(ready, now=10).then(v.ReleaseActivated("v1"))
+
+
+def test_a_failed_deploy_records_the_last_probe_and_down_does_not_hide_the_failure():
+    failure = v.Failure("exited", "web:v1", 1)
+    seen = in_the_last_stage().when(v.NoteFailure("v1", failure, probed=True))
+    seen = seen.then(v.FailureSeen("v1", failure)).then_pending(v.ReadLastProbe("v1", "web:v1"))
+    seen.when(v.NoteStageReady("v1", "proxied")).then()
+    probed = v.DeployFailed("v1", replace(failure, probe="HTTP 503"))
+    seen.when(v.NoteLastProbe("v1", "HTTP 503")).then(probed)
+    seen.when(v.Halt()).then(v.DeployFailed("v1", failure), v.ReleasesHalted())

@@ -1,11 +1,10 @@
 """The `proxy` of `status`. Counts are asked of the generations themselves: no log has them."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from durafold.os import sockets
+from durafold.os import json_lines
 from durafold.os.processes import identity
 from durafold.reading import Snapshot
 from durafold.supervisor.control.protocol import Status
@@ -75,9 +74,6 @@ def _pid(data_dir: str, state: Process) -> int | None:
 
 def _ask(path: str) -> dict[str, Any]:
     try:
-        with sockets.connect(path) as connection, connection.makefile("rb") as answers:
-            connection.settimeout(_PATIENCE)
-            connection.sendall(b'{"op": "counts"}\n')
-            return dict(json.loads(answers.readline())["result"])
-    except (OSError, ValueError, KeyError):
+        return dict(json_lines.ask(path, {"op": "counts"}, _PATIENCE)["result"])
+    except (OSError, KeyError):
         return {}

@@ -6,7 +6,7 @@ import itertools
 import msgspec
 import trio
 
-from durafold import Engine, Refused, Send, replace
+from durafold import Engine, Reader, Refused, Send, replace
 from durafold.os.processes import identity
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.guardian.link import GuardianLink
@@ -55,8 +55,8 @@ def configure(engine: Engine, config: ProxyConfig) -> list[Send]:
     ]
 
 
-def close(engine: Engine) -> list[Send]:
-    stops = [Send(process, key, v.Stop("removed")) for key in engine.state(proxy, KEY).keys]
+def close(reader: Engine | Reader) -> list[Send]:
+    stops = [Send(process, key, v.Stop("removed")) for key in reader.state(proxy, KEY).keys]
     return [*stops, Send(proxy, KEY, Close())] if stops else []
 
 

@@ -1,13 +1,19 @@
 """The rules for releases. There is one instance, with the key `KEY`.
 
+Each release has a phase:
+
     starting -> active -> retiring -> draining -> drained -> stopping -> closing -> stopped
         `-- it failed -------^         a rollback makes any of these `starting` again
+
+A deploy or rollback has a step. Its release is `starting` in the first three, and then `active`:
+
+    services -> companions -> proxied -> switch -> singletons
 
 Invariants:
 
 - At most one release is active, and at most one starting. Once one has been active, one always is.
 - Only a release that was seen to be ready becomes active, but for the config's own folder, which
-  replaces nothing.
+  replaces nothing. A process that has no readiness probe is ready once it has lasted `PROBATION`.
 - Nothing is done to a replaced release while requests may still be sent to it.
 - A release's singletons are declared only after those of all others were seen to be gone.
 - Until a release has stopped, it is active or some effect is pending that will move it on.
@@ -18,7 +24,7 @@ from functools import reduce
 from itertools import takewhile
 from typing import Any
 
-from durafold import Context, Machine, Refused, Timer, replace
+from durafold import Context, Effect, Machine, Refused, Timer, replace
 from durafold.supervisor.release import vocabulary as v
 from durafold.supervisor.release.vocabulary import INITIAL, Release, ReleaseEvent, Releases
 
@@ -26,53 +32,30 @@ KEY = "releases"
 
 NEXT_STAGE: dict[v.Stage, v.Stage] = {"services": "companions", "companions": "proxied"}
 
-
-def decide(state: Releases, command: v.ReleaseCommand, ctx: Context) -> list[ReleaseEvent]:
-    if isinstance(command, v.Report):
-        events = _take_report(state, command, ctx)
-    else:
-        events = _take_wish(state, command, ctx)
-    after = reduce(evolve, events, state)
-    return events + [v.ReleasePruned(it.id) for it in _surplus(after, ctx.now)]
+PROBATION = 0.5
+"""In seconds."""
 
 
-def _take_wish(state: Releases, command: v.Wish, ctx: Context) -> list[ReleaseEvent]:
-    match command:
-        case v.Deploy(request) | v.RollBack(request) if asked_by(state, request):
-            pass
-        case v.Deploy() | v.RollBack() if is_deploying(state):
-            raise Refused("busy", "another deploy is under way")
-        case v.Deploy(request, id, path, revision, members, services):
-            _require_same_release(state.get(id), path, revision)
-            if id != state.active:
-                others = tuple(it.id for it in state.releases if it.id != id)
-                begun = v.DeployBegun(id, path, revision, members, services, request, ctx.now)
-                return [replace(begun, superseded=others)]
-        case v.RollBack(request, id):
-            if (target := rollback_target(state, id)).id != state.active:
-                older = tuple(it.id for it in state.releases if is_superseded(state, it))
-                return [v.RollbackBegun(target.id, request, ctx.now, older)]
-        case v.UseConfigFolder(path, members) if state.active in (None, INITIAL):
-            known = state.get(INITIAL)
-            if not is_deploying(state) and (
-                not known or (known.path, known.members) != (path, members)
-            ):
-                return [v.ConfigFolderUsed(path, members, ctx.now)]
-        case v.SetRules(rules) if rules != state.rules:
-            return [v.RulesChanged(rules)]
-        case v.Resume() if state.active and (state.halted or state.staffed):
-            return [v.ReleasesResumed()]
-        case v.Halt() if state.releases and not state.halted:
-            why = v.Failure("the supervisor was told to go down")
-            failed = [v.DeployFailed(state.rollout.release, why)] if state.rollout else []
-            return [*failed, v.ReleasesHalted()]
-        case v.RequireActive(id) if id != state.active or not state.staffed:
-            raise Refused("busy", "the active release is changing")
-    return []
+# What a state means.
+
+
+def step(state: Releases) -> v.Step | None:
+    """Of the deploy or rollback that is under way."""
+    if state.rollout:
+        return state.rollout.stage
+    if state.switching:
+        return "switch"
+    return "singletons" if state.active and not state.vacated and not state.halted else None
 
 
 def is_deploying(state: Releases) -> bool:
-    return state.rollout is not None or state.switching
+    """Whether another deploy has to wait. It need not wait for singletons."""
+    return step(state) not in (None, "singletons")
+
+
+def is_steady(state: Releases) -> bool:
+    """Whether all processes of the active release that are to be declared have been."""
+    return not state.active or state.halted or (state.staffed and state.vacated)
 
 
 def is_superseded(state: Releases, release: Release) -> bool:
@@ -86,13 +69,6 @@ def is_superseded(state: Releases, release: Release) -> bool:
 
 def asked_by(state: Releases, request: str) -> Release | None:
     return next((it for it in state.releases if it.request == request), None)
-
-
-def _require_same_release(known: Release | None, path: str, revision: str | None) -> None:
-    """The id of one that never served may be used for another try."""
-    if known and known.turn and (known.path != path or revision not in (None, known.revision)):
-        which = f"in {known.path}" + (f", revision {known.revision}" if known.revision else "")
-        raise Refused("release_id_taken", f"{known.id} is the release {which}: give another --id")
 
 
 def previous(state: Releases) -> Release | None:
@@ -115,34 +91,127 @@ def rollback_target(state: Releases, id: str | None) -> Release:
     raise Refused("unknown_release", f"there is no release {id[:200]!r}. On record: {known}")
 
 
-def _take_report(state: Releases, command: v.Report, ctx: Context) -> list[ReleaseEvent]:
-    id, owed = command.release, pending(state)
+# Decide.
+
+
+def decide(state: Releases, command: v.ReleaseCommand, ctx: Context) -> list[ReleaseEvent]:
+    if isinstance(command, v.Report):
+        events = [] if _is_late(state, command) else [_take_report(state, command, ctx.now)]
+    else:
+        events = [] if isinstance(command, v.Prune) else _take_command(state, command, ctx.now)
+    after = reduce(evolve, events, state)
+    return events + [v.ReleasePruned(old.id) for old in _surplus(after, ctx.now)]
+
+
+def _take_command(state: Releases, command: v.UserCommand, now: float) -> list[ReleaseEvent]:
     match command:
-        case v.NoteStageReady(_, stage) if v.AwaitStage(id, stage) in owed:
-            last = stage not in NEXT_STAGE
-            return [v.ReleaseActivated(id) if last else v.StageBegun(id, NEXT_STAGE[stage])]
-        case v.NoteFailure(_, failure) if state.rollout and state.rollout.release == id:
-            return [v.DeployFailed(id, failure)]
-        case v.NoteSwitched() if v.Switch(id) in owed:
-            return [v.TrafficSwitched(id)]
-        case v.NoteStaffed() if v.Staff(id, state.vacated) in owed:
-            return [v.ReleaseStaffed(id)]
-        case v.NoteSingletonsGone() if v.AwaitSingletons(id) in owed:
-            return [v.SingletonsVacated(id)]
-        case v.NoteQuieted() if v.Quieten(id) in owed:
-            timeout = state.rules.drain_timeout
-            return [v.ReleaseQuieted(id, None if timeout is None else ctx.now + timeout)]
-        case v.NoteDrained() | v.EndDrain() if v.AwaitDrained(id) in owed:
-            return [v.ReleaseDrained(id, timed_out=isinstance(command, v.EndDrain))]
-        case v.NoteDismissed() if v.Dismiss(id) in owed:
-            return [v.ReleaseDismissed(id)]
-        case v.NoteClientsGone() if v.AwaitClients(id) in owed:
-            return [v.ReleaseServicesDismissed(id)]
-        case v.NoteStopped() if v.AwaitStopped(id) in owed:
-            return [v.ReleaseStopped(id, ctx.now)]
-        case v.NoteDiscarded() if v.Discard(id) in owed:
-            return [v.OutputDiscarded(id)]
+        case v.Deploy(request) | v.RollBack(request) if asked_by(state, request):
+            pass
+        case v.Deploy() | v.RollBack() if is_deploying(state):
+            raise Refused("busy", "another deploy is under way")
+        case v.Deploy(request, id, path, revision, members, services):
+            _require_same_release(state.get(id), path, revision)
+            if id != state.active:
+                others = tuple(it.id for it in state.releases if it.id != id)
+                begun = v.DeployBegun(id, path, revision, members, services, request, now)
+                return [replace(begun, superseded=others)]
+        case v.RollBack(request, id):
+            if (target := rollback_target(state, id)).id != state.active:
+                older = tuple(it.id for it in state.releases if is_superseded(state, it))
+                return [v.RollbackBegun(target.id, request, now, older)]
+        case v.UseConfigFolder(path, members) if state.active in (None, INITIAL):
+            known = state.get(INITIAL)
+            if not is_deploying(state) and (
+                not known or (known.path, known.members) != (path, members)
+            ):
+                return [v.ConfigFolderUsed(path, members, now)]
+        case v.SetRules(rules) if rules != state.rules:
+            return [v.RulesChanged(rules)]
+        case v.Resume() if state.active and (state.halted or state.staffed):
+            return [v.ReleasesResumed()]
+        case v.Halt() if state.releases and not state.halted:
+            rollout, why = state.rollout, v.Failure("the supervisor was told to go down")
+            failed = [v.DeployFailed(rollout.release, rollout.failure or why)] if rollout else []
+            return [*failed, v.ReleasesHalted()]
+        case v.RequireActive(id) if id != state.active or not state.staffed:
+            raise Refused("busy", "the active release is changing")
     return []
+
+
+def _require_same_release(known: Release | None, path: str, revision: str | None) -> None:
+    """The id of one that never served may be used for another try."""
+    if known and known.turn and (known.path != path or revision not in (None, known.revision)):
+        which = f"in {known.path}" + (f", revision {known.revision}" if known.revision else "")
+        raise Refused("release_id_taken", f"{known.id} is the release {which}: give another --id")
+
+
+_ANSWERS: dict[type[v.Report], type[Effect]] = {
+    v.NoteFailure: v.AwaitStage,
+    v.NoteLastProbe: v.ReadLastProbe,
+    v.NoteSwitched: v.Switch,
+    v.NoteStaffed: v.Staff,
+    v.NoteSingletonsGone: v.AwaitSingletons,
+    v.NoteQuieted: v.Quieten,
+    v.NoteDrained: v.AwaitDrained,
+    v.EndDrain: v.AwaitDrained,
+    v.NoteDismissed: v.Dismiss,
+    v.NoteClientsGone: v.AwaitClients,
+    v.NoteStopped: v.AwaitStopped,
+    v.NoteDiscarded: v.Discard,
+}
+
+
+def _is_late(state: Releases, report: v.Report) -> bool:
+    """Whether the effect that it answers is no longer pending. Such a report is dropped."""
+    id = report.release
+    owed = [it for it in pending(state) if not isinstance(it, Timer) and it.release == id]
+    match report:
+        case v.NoteStageReady(_, stage):
+            return v.AwaitStage(id, stage) not in owed
+        case v.EndProbation():
+            return v.AwaitStage(id, "proxied", on_probation=True) not in owed
+    return _ANSWERS[type(report)] not in map(type, owed)
+
+
+def _take_report(state: Releases, report: v.ReleaseReport, now: float) -> ReleaseEvent:
+    id = report.release
+    match report:
+        case v.NoteStageReady(_, stage) if stage in NEXT_STAGE:
+            return v.StageBegun(id, NEXT_STAGE[stage])
+        case v.NoteStageReady(_, _, started):
+            young = [at for at in started if is_on_probation(at, now)]
+            return v.ProbationBegun(id, max(young) + PROBATION) if young else v.ReleaseActivated(id)
+        case v.EndProbation():
+            return v.ProbationEnded(id)
+        case v.NoteFailure(_, failure, probed):
+            return v.FailureSeen(id, failure) if probed else v.DeployFailed(id, failure)
+        case v.NoteLastProbe(_, error):
+            assert state.rollout and state.rollout.failure
+            return v.DeployFailed(id, replace(state.rollout.failure, probe=error))
+        case v.NoteSwitched():
+            return v.TrafficSwitched(id)
+        case v.NoteStaffed():
+            return v.ReleaseStaffed(id)
+        case v.NoteSingletonsGone():
+            return v.SingletonsVacated(id)
+        case v.NoteQuieted():
+            timeout = state.rules.drain_timeout
+            return v.ReleaseQuieted(id, None if timeout is None else now + timeout)
+        case v.NoteDrained() | v.EndDrain():
+            return v.ReleaseDrained(id, timed_out=isinstance(report, v.EndDrain))
+        case v.NoteDismissed():
+            return v.ReleaseDismissed(id)
+        case v.NoteClientsGone():
+            return v.ReleaseServicesDismissed(id)
+        case v.NoteStopped():
+            return v.ReleaseStopped(id, now)
+        case v.NoteDiscarded():
+            return v.OutputDiscarded(id)
+
+
+def is_on_probation(started_at: float, now: float) -> bool:
+    """A start in the future means that the clock was set back, which must not hold up a deploy."""
+    return started_at <= now < started_at + PROBATION
 
 
 def _surplus(state: Releases, now: float) -> list[Release]:
@@ -159,6 +228,9 @@ def _surplus(state: Releases, now: float) -> list[Release]:
 def _expiry(state: Releases, release: Release) -> float | None:
     age = state.rules.keep_for
     return None if age is None or release.stopped_at is None else release.stopped_at + age
+
+
+# Evolve.
 
 
 def evolve(state: Releases, event: ReleaseEvent) -> Releases:
@@ -181,7 +253,13 @@ def evolve(state: Releases, event: ReleaseEvent) -> Releases:
             )
             return _superseded(_begun(state, begun, ()), superseded)
         case v.StageBegun(_, stage):
-            return replace(state, rollout=state.rollout and replace(state.rollout, stage=stage))
+            return _rolled_on(state, stage=stage)
+        case v.ProbationBegun(_, until):
+            return _rolled_on(state, probation_until=until)
+        case v.ProbationEnded():
+            return _rolled_on(state, probation_until=None)
+        case v.FailureSeen(_, failure):
+            return _rolled_on(state, failure=failure)
         case v.DeployFailed(id, failure):
             return _changed(replace(state, rollout=None), id, phase="retiring", failure=failure)
         case v.ReleaseActivated(id):
@@ -209,12 +287,16 @@ def evolve(state: Releases, event: ReleaseEvent) -> Releases:
         case v.OutputDiscarded(id):
             return replace(state, discarding=tuple(it for it in state.discarding if it != id))
         case v.ReleasesHalted():
-            for it in state.releases:
-                if it.phase in ("retiring", "draining"):
-                    state = _changed(state, it.id, phase="drained", drain_until=None)
+            for old in state.releases:
+                if old.phase in ("retiring", "draining"):
+                    state = _changed(state, old.id, phase="drained", drain_until=None)
             return replace(state, halted=True, switching=False, staffed=False)
         case v.ReleasesResumed():
             return replace(state, halted=False, staffed=False)
+
+
+def _rolled_on(state: Releases, **fields: Any) -> Releases:
+    return replace(state, rollout=state.rollout and replace(state.rollout, **fields))
 
 
 def _changed(state: Releases, id: str | None, **fields: Any) -> Releases:
@@ -242,14 +324,15 @@ def _superseded(state: Releases, ids: tuple[str, ...]) -> Releases:
 def _activated(state: Releases, id: str) -> Releases:
     state = _changed(state, id, phase="active", turn=1 + max(it.turn for it in state.releases))
     members = (member for it in state.releases if it.phase != "stopped" for member in it.members)
-    lone = any(it.policy.role == "singleton" for it in members)
-    return replace(state, active=id, staffed=False, vacated=not lone)
+    has_singletons = any(member.policy.role == "singleton" for member in members)
+    return replace(state, active=id, staffed=False, vacated=not has_singletons)
+
+
+# Pending.
 
 
 def pending(state: Releases) -> list[v.ReleaseEffect | Timer]:
-    effects: list[v.ReleaseEffect | Timer] = []
-    if rollout := state.rollout:
-        effects.append(v.AwaitStage(rollout.release, rollout.stage))
+    effects = _way_in(state.rollout) if state.rollout else []
     if state.active and not state.halted:
         if state.switching:
             effects.append(v.Switch(state.active))
@@ -257,11 +340,20 @@ def pending(state: Releases) -> list[v.ReleaseEffect | Timer]:
             effects.append(v.Staff(state.active, state.vacated))
         elif not state.vacated and not state.switching:
             effects.append(v.AwaitSingletons(state.active))
-    for it in state.releases:
-        effects += _way_out(state, it)
+    for known in state.releases:
+        effects += _way_out(state, known)
     if expiries := [at for it in state.releases if (at := _expiry(state, it)) is not None]:
         effects.append(Timer(min(expiries), v.Prune()))
     return [*effects, *map(v.Discard, state.discarding)]
+
+
+def _way_in(rollout: v.Rollout) -> list[v.ReleaseEffect | Timer]:
+    id, until = rollout.release, rollout.probation_until
+    if rollout.failure:
+        return [v.ReadLastProbe(id, rollout.failure.process or "")]
+    if until is None:
+        return [v.AwaitStage(id, rollout.stage)]
+    return [v.AwaitStage(id, rollout.stage, on_probation=True), Timer(until, v.EndProbation(id))]
 
 
 def _way_out(state: Releases, release: Release) -> list[v.ReleaseEffect | Timer]:
@@ -280,9 +372,7 @@ def _way_out(state: Releases, release: Release) -> list[v.ReleaseEffect | Timer]
     return []
 
 
-def is_steady(state: Releases) -> bool:
-    """Whether all processes of the active release that are to be declared have been."""
-    return not state.active or state.halted or (state.staffed and state.vacated)
+# Invariants.
 
 
 def one_release_is_active(state: Releases) -> bool:

@@ -4,8 +4,7 @@ from durafold import replace
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.process.rules.family import States
 from durafold.supervisor.process.state import Policy, Process
-from durafold.supervisor.release import view
-from durafold.supervisor.release.rules import steps, tasks
+from durafold.supervisor.release import model, rules, view
 from durafold.supervisor.release.vocabulary import Release, Releases
 
 
@@ -27,7 +26,7 @@ def with_upcoming(state: Releases, states: States) -> States:
             generation=(known := states.get(key, Process())).generation,
             run=known.run,
         )
-        for key, it in steps.upcoming(state, states).items()
+        for key, it in rules.upcoming(state, states).items()
     }
     return {**states, **upcoming} if upcoming else states
 
@@ -35,11 +34,11 @@ def with_upcoming(state: Releases, states: States) -> States:
 def in_deploy_order(state: Releases, rows: list[Status]) -> list[Status]:
     """Services come first. It also tells a new singleton's row what it is waiting for."""
     if not state.vacated:
-        lone = [it for it in rows if it["policy"] == "singleton"]
-        old = [it["key"] for it in lone if it["release"] != state.active]
-        for it in lone:
-            if it["release"] == state.active and it["state"] == "starting" and not it["pid"]:
-                it["waiting_for"] = old or it["waiting_for"]
+        singletons = [row for row in rows if row["policy"] == "singleton"]
+        old = [row["key"] for row in singletons if row["release"] != state.active]
+        for row in singletons:
+            if row["release"] == state.active and row["state"] == "starting" and not row["pid"]:
+                row["waiting_for"] = old or row["waiting_for"]
     places = {it.id: number for number, it in enumerate(state.releases)}
     return sorted(rows, key=lambda row: places.get(row["release"], -1))
 
@@ -60,15 +59,10 @@ def row(state: Releases, release: Release, states: States) -> Status:
         "drain_until": release.drain_until,
         "stopped_at": release.stopped_at,
         "error": release.failure and view.summary(release.failure),
-        "skipped_tasks": tasks.skipped(state, release, states) if is_live else [],
+        "skipped_tasks": rules.skipped(state, release, states) if is_live else [],
     }
 
 
 def _deploy(state: Releases) -> Status | None:
-    if state.rollout:
-        return {"release": state.rollout.release, "step": state.rollout.stage}
-    if state.switching:
-        return {"release": state.active, "step": "switch"}
-    if state.active and not state.vacated and not state.halted:
-        return {"release": state.active, "step": "singletons"}
-    return None
+    id = state.rollout.release if state.rollout else state.active
+    return {"release": id, "step": step} if (step := model.step(state)) else None

@@ -14,6 +14,8 @@ Phase = Literal[
     "starting", "active", "retiring", "draining", "drained", "stopping", "closing", "stopped"
 ]
 Stage = Literal["services", "companions", "proxied"]
+Step = Stage | Literal["switch", "singletons"]
+"""Of a deploy or rollback: its stages, and what follows once its release is active."""
 
 
 class Rules(Struct, frozen=True):
@@ -64,6 +66,10 @@ class Rollout(Struct, frozen=True):
     stage: Stage = "services"
     services: tuple[str, ...] = ()
     """Those that were missing, and were started for it."""
+    probation_until: float | None = None
+    """All of it is ready, but a process that has no probe must still be running at this time."""
+    failure: Failure | None = None
+    """It has failed, and ends once the last probe of this process has been added."""
 
 
 class Releases(State):
@@ -133,7 +139,7 @@ class RequireActive(Command):
     release: str
 
 
-# Commands from handlers and timers.
+# Commands from reactions, handlers and timers.
 
 
 class Report(Command):
@@ -142,10 +148,22 @@ class Report(Command):
 
 class NoteStageReady(Report):
     stage: Stage
+    started: tuple[float, ...] = ()
+    """When each of its running processes that has no readiness probe was started."""
+
+
+class EndProbation(Report):
+    pass
 
 
 class NoteFailure(Report):
     failure: Failure
+    probed: bool = False
+    """The process has a probe, whose last error is not in the log."""
+
+
+class NoteLastProbe(Report):
+    error: str | None
 
 
 class NoteSwitched(Report):
@@ -228,6 +246,20 @@ class StageBegun(Event):
     stage: Stage
 
 
+class ProbationBegun(Event):
+    release: str
+    until: float
+
+
+class ProbationEnded(Event):
+    release: str
+
+
+class FailureSeen(Event):
+    release: str
+    failure: Failure
+
+
 class DeployFailed(Event):
     release: str
     failure: Failure
@@ -298,23 +330,38 @@ class AwaitStage(Effect):
 
     release: str
     stage: Stage
+    on_probation: bool = False
+    """Wait only for one of them to fail."""
+
+
+class ReadLastProbe(Effect):
+    """Get the latest error of a process's probe, which only the owner's memory has."""
+
+    release: str
+    process: str
 
 
 class Switch(Effect):
+    """Wait until the proxy sends new requests only to this release."""
+
     release: str
 
 
 class Staff(Effect):
+    """Declare the active release's processes, with or without its singletons."""
+
     release: str
     singletons: bool
 
 
 class AwaitSingletons(Effect):
+    """Wait until the singletons of all other releases are gone."""
+
     release: str
 
 
 class Quieten(Effect):
-    """Do to a replaced release what is done at the switch."""
+    """Stop a replaced release's singletons and early drainers, and quiet its own services."""
 
     release: str
 
@@ -324,6 +371,8 @@ class AwaitDrained(Effect):
 
 
 class Dismiss(Effect):
+    """Close the release's connections, then stop all of it but its own services."""
+
     release: str
 
 
@@ -338,23 +387,28 @@ class AwaitStopped(Effect):
 
 
 class Discard(Effect):
+    """Delete a pruned release's output, and forget its processes."""
+
     release: str
 
 
-Wish = Deploy | RollBack | UseConfigFolder | SetRules | Resume | Halt | RequireActive | Prune
-ReleaseCommand = (
-    Wish
-    | (NoteStageReady | NoteFailure | NoteSwitched | NoteStaffed | NoteSingletonsGone)
+UserCommand = Deploy | RollBack | UseConfigFolder | SetRules | Resume | Halt | RequireActive
+Wish = UserCommand
+ReleaseReport = (
+    (NoteStageReady | EndProbation | NoteFailure | NoteLastProbe)
+    | (NoteSwitched | NoteStaffed | NoteSingletonsGone)
     | (NoteQuieted | NoteDrained | EndDrain | NoteDismissed | NoteClientsGone)
     | (NoteStopped | NoteDiscarded)
 )
+ReleaseCommand = UserCommand | ReleaseReport | Prune
 ReleaseEvent = (
     (RulesChanged | ConfigFolderUsed | ReleasesHalted | ReleasesResumed)
-    | (DeployBegun | RollbackBegun | StageBegun | DeployFailed)
+    | (DeployBegun | RollbackBegun | StageBegun | ProbationBegun | ProbationEnded)
+    | (FailureSeen | DeployFailed)
     | (ReleaseActivated | TrafficSwitched | ReleaseStaffed | SingletonsVacated)
     | (ReleaseQuieted | ReleaseDrained | ReleaseDismissed | ReleaseServicesDismissed)
     | (ReleaseStopped | ReleasePruned | OutputDiscarded)
 )
-ReleaseEffect = (AwaitStage | Switch | Staff | AwaitSingletons) | (
+ReleaseEffect = (AwaitStage | ReadLastProbe | Switch | Staff | AwaitSingletons) | (
     Quieten | AwaitDrained | Dismiss | AwaitClients | AwaitStopped | Discard
 )

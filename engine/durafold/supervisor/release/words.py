@@ -41,6 +41,9 @@ class ReleaseWords(Words):
         "DeployBegun": "the deploy of {release} from {path} began",
         "RollbackBegun": "the rollback to {release} began",
         "StageBegun": lambda data: f"it was the turn of its {_STAGES[data['stage']]}",
+        "ProbationBegun": "its processes without a probe had to stay up for half a second",
+        "ProbationEnded": "that half second was over",
+        "FailureSeen": "a process of {release} had failed",
         "DeployFailed": _failed,
         "ReleaseActivated": "{release} was ready, and became the active release",
         "TrafficSwitched": "all new requests went to {release}",
@@ -60,6 +63,7 @@ class ReleaseWords(Words):
     }
     effects: ClassVar[Mapping[str, Phrase]] = {
         "AwaitStage": lambda data: f"the {_STAGES[data['stage']]} of {data['release']} to be ready",
+        "ReadLastProbe": "the last probe of {process} to be recorded",
         "Switch": "the proxy to send requests to {release}",
         "Staff": "the processes of {release} to be declared",
         "AwaitSingletons": "the singletons of other releases to be gone",
@@ -71,6 +75,7 @@ class ReleaseWords(Words):
         "Discard": "the output of {release} to be deleted",
     }
     timers: ClassVar[Mapping[str, str]] = {
+        "EndProbation": "the end of its processes' first half second",
         "EndDrain": "the drain's deadline",
         "Prune": "the oldest record to expire",
     }
@@ -86,7 +91,9 @@ class ReleaseWords(Words):
 
     def awaits(self, effect: Named, part: str, state: Any) -> bool:
         if effect.name == "Timer":
-            return bool(effect.data["at"] == state[part].drain_until)
+            rollout = state.rollout
+            probation = rollout.probation_until if rollout and rollout.release == part else None
+            return effect.data["at"] in (state[part].drain_until, probation)
         return self.concerns(effect, part)
 
     def title(self, subject: Subject) -> str:

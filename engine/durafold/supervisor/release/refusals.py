@@ -1,0 +1,80 @@
+"""Tells the user why a deploy failed, or why a process of a release can't be reached."""
+
+from durafold.supervisor import layout
+from durafold.supervisor.control import requests as r
+from durafold.supervisor.output.captured import Captured
+from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.rules.family import States
+from durafold.supervisor.release import rules
+from durafold.supervisor.release.view import summary
+from durafold.supervisor.release.vocabulary import Failure, Releases
+
+ProcessRequest = (
+    r.StartRequest | r.StopRequest | r.RestartRequest | r.SignalRequest | r.ScaleRequest
+)
+
+_LAST_LINES = 10
+"""Of each stream."""
+_LAST_BYTES = 4000
+
+
+def explain(heading: str, failure: Failure) -> str:
+    """The output in it is read from disk, and never logged."""
+    lines = [f"{heading}: {summary(failure)}"]
+    if failure.probe:
+        lines.append(f"last probe: {failure.probe}")
+    if failure.process and failure.generation:
+        folder = layout.output_folder(failure.process, failure.generation)
+        is_cut = False
+        for stream in layout.STREAMS:
+            if last := _last_lines(Captured(folder, stream)):
+                lines += [f"last output ({stream}):", *(f"  {line}" for line in last)]
+                is_cut |= len(last) == _LAST_LINES
+        if is_cut:
+            lines.append(f"`durafold logs {failure.process}` has all of its output")
+    return "\n".join(lines)
+
+
+def _last_lines(captured: Captured) -> list[str]:
+    data, end = b"", captured.end()
+    offset = max(end - _LAST_BYTES, 0)
+    while offset < end and (run := captured.read(offset, _LAST_BYTES)).end > offset:
+        data, offset = data + run.data, run.end
+    return data.decode(errors="replace").expandtabs().splitlines()[-_LAST_LINES:]
+
+
+def must_wait(request: ProcessRequest, state: Releases, states: States) -> bool:
+    """For a new singleton's turn. A signal does not wait: it is meant for what runs now."""
+    return not isinstance(request, r.SignalRequest) and _is_upcoming(request.name, state, states)
+
+
+def why_out_of_reach(request: ProcessRequest, state: Releases, states: States) -> str | None:
+    """None if the name is that of a declared process, or of none that a release has."""
+    name, id = _parts(request.name)
+    if state.active and _is_upcoming(request.name, state, states):
+        rivals = ", ".join(rules.rivals(state[state.active], states))
+        when = f"{rivals} has stopped" if rivals else "the traffic has switched"
+        return f"is being replaced: the new one starts once {when}"
+    declared, meant = family.replicas(states), id or state.active
+    if family.scoped(name, meant) in declared or (id is None and name in declared):
+        return None
+    if meant and meant == state.active and name in rules.skipped(state, state[meant], states):
+        return f"is not run in {meant}, since a later deploy began"
+    if state.rollout and id in (None, (candidate := state[state.rollout.release]).id):
+        is_member = any(it.name == name for it in candidate.members)
+        if is_member and family.scoped(name, candidate.id) not in declared:
+            return f"has not been started: the deploy of {candidate.id} has yet to come to it"
+    leaving = id and any(_parts(key)[0] == name for key in family.of_release(states, id))
+    if leaving and not isinstance(request, (r.StopRequest, r.SignalRequest)):
+        return "is being stopped for good: it can only be signalled"
+    return None
+
+
+def _is_upcoming(given: str, state: Releases, states: States) -> bool:
+    name, id = _parts(given)
+    upcoming = rules.upcoming(state, states).values()
+    return id in (None, state.active) and any(it.name == name for it in upcoming)
+
+
+def _parts(key: str) -> tuple[str, str | None]:
+    return rules.name_of(key), family.release_of(key)
