@@ -5,27 +5,36 @@ learns of the other through requests that may be delayed, repeated or overtaken.
 
 A database is a number, the count of the writes in it, and that is its transaction id too, plus 1.
 A spoiled replica has the right transaction id and none of the writes, and only a restore shows it.
+
+The app is an instance of the real process machine, which the real reactions follow.
 """
 
 from typing import NamedTuple
 
 from durafold import Refused, Send, replace
+from durafold.kits.cleanup.model import cleanup
 from durafold.supervisor.instance import vocabulary as v
+from durafold.supervisor.instance.reactions import REACTIONS
 from durafold.supervisor.instance.rules import moves
 from durafold.supervisor.instance.state import (
+    APP_PREFIX,
     Failure,
     Match,
     Setup,
+    Wait,
     is_here,
     needs_claim,
     outcome_of,
     phase,
 )
+from durafold.supervisor.process import vocabulary as p
+from durafold.supervisor.process.model import process
 from durafold.testing import Model, Outcome, World
 
 EAST, WEST = "east", "west"
 OTHER = {EAST: WEST, WEST: EAST}
 TROUBLE = Failure("replica_error", "no")
+ONCE = p.Policy(restart="never")
 
 
 class Site(NamedTuple):
@@ -139,18 +148,10 @@ def _step(effect, earth, key, site, state):
                 yield Outcome(report, spoiled, fault=True, note="Litestream spoils the replica")
         case v.CompareReplica() | v.RebuildReplica() | v.SwitchReplica():
             yield from _repair(effect, earth, key, site)
-        case v.LaunchApp():
-            assert site.local >= earth.acknowledged, "the app starts on stale data"
-            yield Outcome(v.NoteAwake(stint.id, "socket"), earth.at(key, app=True))
-            yield Outcome(failed, earth.at(key, app=True), fault=True, note="it is not ready")
-        case v.WatchApp():
-            yield Outcome(v.NoteAppEnded(stint.id, "killed"), fault=True)
         case v.AwaitIdle():
             yield Outcome(v.NoteIdle(stint.id))
         case v.DrainRequests():
             yield Outcome(done)
-        case v.StopApp():
-            yield Outcome(done, earth.at(key, app=False))
         case v.StopReplication():
             claim = site.claim and needs_claim(state, stint)
             yield Outcome(done, earth.at(key, litestream=False, claim=claim, rebuilt=0))
@@ -159,10 +160,39 @@ def _step(effect, earth, key, site, state):
             yield Outcome(done, earth.at(key, local=0, claim=False))
 
 
+def _end(key, generation, removed):
+    """The exit and all that follows it. Forgetting keeps the number of states small."""
+    reports = [p.NoteExited(generation.number, 0), p.NoteCleared(generation.number)]
+    return [Send(process, key, it) for it in (*reports, *([p.Forget()] if removed else ()))]
+
+
+def run_app(effect: p.ProcessEffect, attempt, scene):
+    earth, key, generation = scene.world, attempt.key.removeprefix(APP_PREFIX), effect.generation
+    site, removed = getattr(earth, key), scene.state(process, attempt.key).spec is None
+    started = p.NoteStarted(generation.number, p.Child("realm", 1, 1), 0.0, p.Watcher(1, 1))
+    end = _end(attempt.key, generation, removed)
+    match effect:
+        case p.Spawn():
+            assert site.local >= earth.acknowledged, "the app starts on stale data"
+            yield Outcome(started, earth.at(key, app=True))
+            refused = Send(process, attempt.key, p.NoteNotStarted(generation.number, "no"))
+            if not site.app:
+                yield Outcome([refused, *end], fault=True, note="it does not start")
+        case p.FindChild() if site.app:
+            yield Outcome(started)
+        case p.FindChild():
+            never = Send(process, attempt.key, p.NoteNotStarted(generation.number, None))
+            yield Outcome([never, *end])
+        case p.Watch() if not removed:
+            yield Outcome(end, earth.at(key, app=False), fault=True, note="it is killed")
+        case p.SignalTop() | p.Clear():
+            yield Outcome(end, earth.at(key, app=False))
+
+
 Work = (
     (v.Survey | v.VetStaging | v.PromoteStaging | v.DropStaging | v.RestoreDatabase)
-    | (v.CheckDatabase | v.StartReplication | v.LaunchApp | v.WatchApp | v.AwaitIdle)
-    | (v.DrainRequests | v.StopApp | v.ConfirmLastWrite | v.StopReplication | v.RemoveLocalCopy)
+    | (v.CheckDatabase | v.StartReplication | v.WatchReplication | v.AwaitIdle)
+    | (v.DrainRequests | v.ConfirmLastWrite | v.StopReplication | v.RemoveLocalCopy)
     | (v.CompareReplica | v.RebuildReplica | v.SwitchReplica)
 )
 
@@ -171,6 +201,13 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
     def take_step(effect: Work, attempt, scene):
         earth, key = scene.world, attempt.key
         yield from _step(effect, earth, key, getattr(earth, key), scene.state(instance, key))
+
+    def launch(effect: v.LaunchApp, attempt, scene):
+        stint, key = effect.stint, attempt.key
+        waiting = v.NoteWaiting(stint.id, stint.step, Wait("ready", "socket"))
+        declare = p.Declare("spec", ONCE, "realm")
+        yield Outcome([Send(process, APP_PREFIX + key, declare), Send(instance, key, waiting)])
+        yield Outcome(v.NoteFailed(stint.id, stint.step, TROUBLE), fault=True)
 
     def converse(effect: v.OfferMove | v.HandOver | v.WithdrawMove, attempt, scene):
         """The request is put on its way by `a_request_is_sent`. This is its answer."""
@@ -278,12 +315,13 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
         assert not (site.app or site.litestream or site.local or site.claim)
         return disk_loss or site.restorable >= scene.world.acknowledged
 
+    handlers = [take_step, launch, run_app, converse, stage]
     changes = [the_network_delivers, the_app_takes_a_write, the_replica_is_lost]
     invariants = [never_two_writers, a_move_spawns_only_strictly]
     return Model(
-        [instance],
-        World(Earth(shared=shared), [take_step, converse, stage], changes),
-        keys=list(OTHER),
+        [instance, process, cleanup],
+        World(Earth(shared=shared), [*handlers, *REACTIONS], changes),
+        keys={instance: list(OTHER)},
         commands=[users],
         invariants=invariants + ([] if disk_loss else [no_acknowledged_write_is_lost]),
         settled=one_of_them_has_all_of_it_at_rest,

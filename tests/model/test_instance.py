@@ -6,7 +6,7 @@
 import pytest
 
 from durafold import Context, Machine, Refused, replace
-from durafold.supervisor.instance import model
+from durafold.supervisor.instance import model, reactions
 from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.rules import origin
@@ -37,7 +37,9 @@ def test_a_move_that_meets_a_fault_leaves_one_supervisor_with_all_the_data():
     assert explore(build(instance, writes=0, wishes=("move",)), commands=2, faults=1).states > 500
 
 
-def test_supervisors_that_share_a_store_and_are_both_asked_never_have_two_writers(tmp_path):
+def test_supervisors_that_share_a_store_and_are_both_asked_never_have_two_writers(
+    tmp_path, planted
+):
     def ignore_the_claim(state, command):
         surveyed = isinstance(command, v.NoteSurveyed)
         return state, replace(command, claimed_by=None) if surveyed else command
@@ -73,13 +75,19 @@ def test_the_real_engine_keeps_the_same_promises_through_crashes():
     simulate(build(instance, wishes=EVERYTHING), histories=6, steps=80)
 
 
-def planted(twist):
-    """The machine, with `twist(state, command)` giving what its `decide` sees."""
+@pytest.fixture
+def planted(monkeypatch):
+    def plant(twist):
+        """The machine, with `twist(state, command)` giving what its `decide` sees."""
 
-    def decide(state: Instance, command: v.InstanceCommand, ctx: Context) -> list[v.InstanceEvent]:
-        return model.decide(*twist(state, command), ctx)
+        def decide(state, command: v.InstanceCommand, ctx) -> list[v.InstanceEvent]:
+            return model.decide(*twist(state, command), ctx)
 
-    return Machine("instance", Instance, decide, model.evolve, model.pending)
+        machine = Machine("instance", Instance, decide, model.evolve, model.pending)
+        monkeypatch.setattr(reactions, "instance", machine)
+        return machine
+
+    return plant
 
 
 def forget_the_transaction(state, command):
@@ -111,7 +119,7 @@ def taking_for_a_match(kind, step):
         (taking_for_a_match(v.NoteDiffered, "rechecking"), (), (1, 2), LOST),
     ],
 )
-def test_a_planted_fault_is_caught(tmp_path, twist, wishes, bounds, caught):
+def test_a_planted_fault_is_caught(tmp_path, planted, twist, wishes, bounds, caught):
     lossy = twist is forget_the_transaction
     world = build(planted(twist), writes=int(not wishes or lossy), wishes=wishes, disk_loss=lossy)
     with pytest.raises(Counterexample, match=caught):

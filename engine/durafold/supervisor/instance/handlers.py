@@ -10,12 +10,11 @@ import trio
 from durafold import Attempt, AttemptFailed, Engine, Handler, Retry, replace
 from durafold.supervisor.instance import replica_handlers
 from durafold.supervisor.instance import vocabulary as v
-from durafold.supervisor.instance.processes import SpecUse, how_it_ended
 from durafold.supervisor.instance.replicas import database
 from durafold.supervisor.instance.replicas.address import ReplicaError
 from durafold.supervisor.instance.replicas.objects import Listing
-from durafold.supervisor.instance.site import Differs, Site, require_spawned
-from durafold.supervisor.instance.state import needs_claim
+from durafold.supervisor.instance.site import Differs, Site
+from durafold.supervisor.instance.state import Wait, needs_claim
 from durafold.supervisor.instance.storage import failure_of, in_thread
 from durafold.supervisor.process import specs
 from durafold.supervisor.process.state import Backoff, Policy
@@ -112,35 +111,17 @@ async def _attach(site: Site) -> v.NoteReplicated:
     return v.NoteReplicated(stint.id, await site.replicate(stint.txid), last=False, mark=mark)
 
 
-async def _launch(site: Site) -> v.NoteAwake:
+async def _launch(site: Site) -> v.NoteWaiting:
     if (spec := specs.load(site.setup.spec)) is None:
         raise ReplicaError("start_failed", "its launch spec is gone: run `durafold up`")
     if site.app.state.run is None:
         site.home.clear_socket(site.stint.id)
     socket = site.home.prepare_socket(site.stint.id)
     spec = replace(spec, host=site.host, socket=socket, db=site.home.database)
-    await site.app.start(replace(spec, strict=spec.strict or site.stint.strict), site.setup.policy)
-    state = await site.app.ready_or_ended()
-    require_spawned(state, "the app")
-    if state.run is None:
-        why = f"the app {how_it_ended(state)}: see `durafold logs {site.app.key}`"
-        raise ReplicaError("not_ready", why)
-    return v.NoteAwake(site.stint.id, socket)
-
-
-async def _watch(site: Site) -> v.NoteAppEnded:
-    async with trio.open_nursery() as nursery:
-        if site.setup.store:
-            nursery.start_soon(replica_handlers.watch, site)
-        state = await site.app.no_longer_ready()
-        nursery.cancel_scope.cancel()
-    return v.NoteAppEnded(site.stint.id, f"the app {how_it_ended(state)}")
-
-
-async def _halt(site: Site) -> None:
-    await site.app.stop()
-    with contextlib.suppress(OSError):  # The last write matters more.
-        site.home.clear_socket(site.stint.id)
+    spec = replace(spec, strict=spec.strict or site.stint.strict)
+    waiting = v.NoteWaiting(site.stint.id, site.stint.step, Wait("ready", socket))
+    await site.start_app(spec, waiting)
+    return waiting
 
 
 async def _sync(site: Site) -> v.NoteReplicated:
@@ -152,6 +133,8 @@ async def _sync(site: Site) -> v.NoteReplicated:
 
 async def _detach(site: Site) -> None:
     await site.helper.stop()
+    with contextlib.suppress(OSError):
+        site.home.clear_socket(site.stint.id)
     with contextlib.suppress(OSError):
         await in_thread(site.home.discard_restored)
         await in_thread(site.home.discard_rebuilt)
@@ -178,8 +161,7 @@ _STEPS: dict[type[v.Work], Callable[[Site], Awaitable[Any]]] = {
     v.CheckDatabase: _check,
     v.StartReplication: _attach,
     v.LaunchApp: _launch,
-    v.WatchApp: _watch,
-    v.StopApp: _halt,
+    v.WatchReplication: replica_handlers.watch,
     v.ConfirmLastWrite: _sync,
     v.StopReplication: _detach,
     v.CompareReplica: replica_handlers.compare,
@@ -192,13 +174,13 @@ _Fallible = (
     | (v.CheckDatabase | v.StartReplication | v.LaunchApp | v.ConfirmLastWrite)
     | (v.CompareReplica | v.RebuildReplica | v.SwitchReplica)
 )
-_Dogged = v.WatchApp | v.StopApp | v.StopReplication | v.RemoveLocalCopy
+_Dogged = v.WatchReplication | v.StopReplication | v.RemoveLocalCopy
 
 
-def handlers(traffic: Traffic, use: SpecUse) -> list[Handler]:
+def handlers(traffic: Traffic) -> list[Handler]:
     async def take_step(effect: v.Work, attempt: Attempt, engine: Engine) -> v.Report:
         stint = effect.stint
-        report: v.Report | None = await _STEPS[type(effect)](Site(stint, attempt, engine, use))
+        report: v.Report | None = await _STEPS[type(effect)](Site(stint, attempt, engine))
         return report or v.NoteDone(stint.id, stint.step)
 
     async def try_step(effect: _Fallible, attempt: Attempt, engine: Engine) -> v.Report:

@@ -33,6 +33,7 @@ from durafold.supervisor.instance.state import (
     RepairStep,
     Step,
     Stint,
+    differs,
     is_here,
     is_leaving,
     is_outdated,
@@ -81,6 +82,8 @@ def _take_report(
         case "attaching", v.NoteReplicated(_, txid, False, mark):
             marked = [v.DatabaseMarked(mark)] if mark and mark != state.mark else []
             return [v.TransactionReplicated(txid, last=False), *marked, *_launch(state, stint)]
+        case "launching" | "halting", v.NoteWaiting(_, step, wait) if step == stint.step:
+            return [] if wait == stint.wait else [v.WaitBegun(wait)]
         case "launching", v.NoteAwake(_, socket):
             return [v.InstanceAwake(socket)]
         case "serving", v.NoteIdle():
@@ -115,7 +118,7 @@ def _done(state: Instance, stint: Stint) -> list[InstanceEvent]:
         case "draining":
             return [v.RequestsDrained()]
         case "halting":
-            return [v.AppStopped()] if store else [v.AppStopped(), v.InstanceParked()]
+            return [v.AppStopped()]
         case "rebuilding":
             return [v.ReplicaRebuilt()]
         case "switching":
@@ -195,7 +198,7 @@ def _evolve_stint(state: Instance, stint: Stint, event: v.StintEvent) -> Instanc
     store = stint.setup.store
 
     def at(step: Step, stint: Stint = stint) -> Instance:
-        return replace(state, stint=replace(stint, step=step))
+        return replace(state, stint=replace(stint, step=step, wait=None))
 
     match event:
         case v.FreshBootChosen():
@@ -226,6 +229,8 @@ def _evolve_stint(state: Instance, stint: Stint, event: v.StintEvent) -> Instanc
             return replace(state, txid=txid, match=None)
         case v.LaunchBegun(strict):
             return at("launching", replace(stint, strict=strict))
+        case v.WaitBegun(wait):
+            return replace(state, stint=replace(stint, wait=wait))
         case v.InstanceAwake(socket):
             awake = at("serving", replace(stint, socket=socket))
             return replace(awake, failure=None, failures=0, failed_at=0.0, newcomer=False)
@@ -241,7 +246,7 @@ def _evolve_stint(state: Instance, stint: Stint, event: v.StintEvent) -> Instanc
         case v.LaunchSkipped():  # All that this stint was for has worked.
             return replace(at("syncing"), failure=None)
         case v.AppStopped():
-            return at("syncing") if store else state
+            return at("syncing" if store else "detaching")
         case v.ParkFailed(failure, when):
             failed = _failed(at("detaching"), when)
             return replace(failed, failure=failure, confirmed=None, match=None)
@@ -265,6 +270,10 @@ def pending(state: Instance) -> list[v.InstanceEffect | Timer]:
         return effects if at is None else [*effects, Timer(at, v.Resume())]
     if stint.step == "serving" and state.setup and state.setup.idle_timeout is not None:
         effects.append(v.AwaitIdle(stint, state.setup.idle_timeout))
+    if stint.step == "serving" and stint.setup.store and not differs(state):
+        effects.append(v.WatchReplication(stint))
+    if stint.step == "launching" and stint.wait:
+        return [*effects, v.AwaitApp(stint)]
     if stint.step == "syncing":
         return [*effects, v.ConfirmLastWrite(stint, state.txid)]
     return [*effects, _WORK[stint.step](stint)]

@@ -10,7 +10,7 @@ import trio
 from durafold import Attempt, AttemptFailed, Engine, Handler, Refused, Retry
 from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.model import instance
-from durafold.supervisor.instance.processes import SpecUse, Supervised
+from durafold.supervisor.instance.processes import Supervised
 from durafold.supervisor.instance.replicas.address import ReplicaError
 from durafold.supervisor.instance.rules.moves import CALLED_OFF
 from durafold.supervisor.instance.state import LITESTREAM_PREFIX, Failure, Move, is_replicating
@@ -27,7 +27,7 @@ Ask = Callable[..., Awaitable[Any]]
 """`ask(target, command, **arguments)`. It raises `Refused` or `TargetSilent`."""
 
 
-def handlers(ask: Ask, use: SpecUse) -> list[Handler]:
+def handlers(ask: Ask) -> list[Handler]:
     # A cancelled copy goes on to the end of its object, and must not meet its own cleaning up.
     staging: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
 
@@ -37,7 +37,7 @@ def handlers(ask: Ask, use: SpecUse) -> list[Handler]:
     async def offer(effect: v.OfferMove, attempt: Attempt, engine: Engine) -> v.MoveReport:
         move = effect.move
         if is_replicating(engine.state(instance, attempt.key)):
-            await Supervised(engine, attempt, LITESTREAM_PREFIX, use).make_strict()
+            await Supervised(engine, attempt, LITESTREAM_PREFIX).make_strict()
         arguments: dict[str, Any] = {"host": attempt.key, "move": move.id}
         arguments |= {"store": move.setup.store, "replace": move.replacing}
         try:

@@ -80,7 +80,7 @@ def _require_strict(one: Subject, settings: Containment, setup: Setup) -> None:
         slot = prefix + one.host
         run = one.engine.state(process, slot).run
         scope = one.engine.state(cleanup, containment.scope_of(slot))
-        wish = containment.Wish(True, defaults if limits is None else limits)
+        wish = containment.Needs(True, defaults if limits is None else limits)
         verdict = site.preflight(slot, wish, scope, run.generation.id if run else None)
         # The group of a process that is being stopped is in nobody's way, unless that fails.
         closing = verdict.code == "cleanup_pending" and not any(

@@ -14,7 +14,7 @@ from durafold.supervisor.instance.replicas.local import Home
 from durafold.supervisor.instance.replicas.objects import Replica
 from durafold.supervisor.instance.replicas.stores import Folder
 from durafold.supervisor.instance.site import Differs, RunFailed, Site
-from durafold.supervisor.instance.state import ANOTHER_DATABASE, LAGGING, Failure, Match, differs
+from durafold.supervisor.instance.state import ANOTHER_DATABASE, LAGGING, Failure, Match
 from durafold.supervisor.instance.storage import failure_of, in_thread
 
 _LOOK_EVERY, _LOOK_AGAIN_AFTER, _LIST_EVERY = 5.0, 1.0, 60.0
@@ -128,7 +128,7 @@ async def switch(site: Site) -> None:
     await in_thread(lambda: site.replica.switch_to(_rebuilt(site)))
 
 
-async def watch(site: Site) -> None:
+async def watch(site: Site) -> v.NoteDiffered:
     """Reports whenever replication falters or recovers. Without writes it only stats two files."""
     good_at = listed_at = trio.current_time()
     replicated, failures, txid, listed = None, 0, 0, 0
@@ -140,7 +140,7 @@ async def watch(site: Site) -> None:
         await trio.sleep(math.inf if site.state.trouble else _LAGGING_AFTER)
         await falter(Failure(LAGGING, "its latest writes have yet to reach the replica"))
 
-    while not differs(site.state):
+    while True:
         await trio.sleep(_LOOK_AGAIN_AFTER if 0 < failures < _FAILURES_TO_REPORT else _LOOK_EVERY)
         began, written = trio.current_time(), _last_written(site.home.database)
         async with trio.open_nursery() as nursery:
@@ -153,7 +153,8 @@ async def watch(site: Site) -> None:
                     await site.confirm(txid)
                     listed, listed_at = txid, began
             except Differs as error:
-                await site.report(v.NoteDiffered(site.stint.id, site.stint.step, str(error)))
+                nursery.cancel_scope.cancel()
+                return v.NoteDiffered(site.stint.id, site.stint.step, str(error))
             except (ReplicaError, OSError) as error:
                 if (failures := failures + 1) >= _FAILURES_TO_REPORT:
                     await falter(_explained(site, error))

@@ -7,11 +7,12 @@ from typing import TypeVar
 
 import trio
 
-from durafold import Attempt, Engine, replace
+from durafold import Attempt, Engine, Reader, Send, replace
 from durafold.os.pacing import pauses
 from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.model import instance
-from durafold.supervisor.instance.processes import SpecUse, Supervised, how_it_ended
+from durafold.supervisor.instance.processes import Supervised, declaration
+from durafold.supervisor.instance.reactions import how_it_ended, spawn_failure
 from durafold.supervisor.instance.replicas import database
 from durafold.supervisor.instance.replicas.address import ReplicaError
 from durafold.supervisor.instance.replicas.claims import Claim
@@ -33,6 +34,7 @@ from durafold.supervisor.instance.state import (
 )
 from durafold.supervisor.instance.storage import claim_of, in_thread, replica_of
 from durafold.supervisor.process import specs
+from durafold.supervisor.process.model import process
 from durafold.supervisor.process.state import Policy, Process
 
 T = TypeVar("T")
@@ -54,11 +56,11 @@ class RunFailed(ReplicaError):
 
 
 class Site:
-    def __init__(self, stint: Stint, attempt: Attempt, engine: Engine, use: SpecUse) -> None:
+    def __init__(self, stint: Stint, attempt: Attempt, engine: Engine) -> None:
         self.stint, self.setup, self.host = stint, stint.setup, attempt.key
         self.home = Home(self.host)
-        self.app = Supervised(engine, attempt, APP_PREFIX, use)
-        self.helper = Supervised(engine, attempt, LITESTREAM_PREFIX, use)
+        self.app = Supervised(engine, attempt, APP_PREFIX)
+        self.helper = Supervised(engine, attempt, LITESTREAM_PREFIX)
         self._engine, self._attempt = engine, attempt
 
     @functools.cached_property
@@ -94,6 +96,19 @@ class Site:
     async def check_integrity(self, path: str) -> None:
         attempt = self._attempt
         await in_thread(lambda: database.check_integrity(path, lambda: attempt.cancelled))
+
+    async def start_app(self, spec: specs.Spec, waiting: v.NoteWaiting) -> None:
+        """Unless a park has begun meanwhile. The commit ends the effect."""
+
+        def declare_if_launching(reader: Reader) -> list[Send] | None:
+            if reader.state(instance, self.host).stint != self.stint:
+                return None
+            return [Send(process, self.app.key, declare), Send(instance, self.host, waiting)]
+
+        cause = f"effect:{self._attempt.idempotency_key}"
+        with specs.until_committed():
+            declare = declaration(spec, self.setup.policy)
+            await self._engine.read_and_send(instance, self.host, declare_if_launching, cause=cause)
 
     async def start_helper(self, spec: specs.Spec, policy: Policy) -> None:
         await self.helper.start(replace(spec, strict=is_strict(self.state)), policy)
@@ -184,6 +199,5 @@ class Site:
 
 
 def require_spawned(state: Process, who: str) -> None:
-    if state.spawn_error and state.run is None:
-        code = state.spawn_code or "start_failed"
-        raise ReplicaError(code, f"{who} did not start: {state.spawn_error}")
+    if failure := spawn_failure(state, who):
+        raise ReplicaError(failure.code, failure.message)

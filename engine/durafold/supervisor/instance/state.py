@@ -36,6 +36,15 @@ class Setup(Struct, frozen=True, omit_defaults=True):
     replica_timeout: float = 120.0
 
 
+class Wait(Struct, frozen=True):
+    """A step has sent its command to the process machine, and only waits for the outcome."""
+
+    until: Literal["ready", "stopped", "closed"]
+    """The app is ready, or has stopped. "closed" is for a cgroup that `down` did not wait for."""
+    socket: str = ""
+    """Where the app is to listen."""
+
+
 class Stint(Struct, frozen=True):
     """From the first step of a wake to the last of its parking."""
 
@@ -52,6 +61,7 @@ class Stint(Struct, frozen=True):
     strict: bool = False
     """A move demanded it of the app's spawn."""
     socket: str | None = None
+    wait: Wait | None = None
 
 
 class Promotion(Struct, frozen=True):
@@ -214,6 +224,17 @@ def next_stint_at(state: Instance) -> float | None:
     pause = _RETRY.backoff(state.failures) or 0.0
     awaited = serve or unconfirmed
     return state.failed_at + (min(pause, _LONGEST_PAUSE_FOR_A_REQUEST) if awaited else pause)
+
+
+def digests_of(state: Instance) -> set[str | None]:
+    """The launch specs that it may still need."""
+    used: set[str | None] = set()
+    for holder in (state, state.stint, state.move, *state.withdrawals):
+        if holder and (setup := holder.setup):
+            policy = setup.policy
+            used |= {setup.spec, setup.tools, *(hook.command for hook in policy.hooks)}
+            used |= {probe.target for probe in (policy.ready, policy.live) if probe}
+    return used
 
 
 def outcome_of(state: Instance, move: str | None) -> bool | None:

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from durafold import Command, Effect, Event
-from durafold.supervisor.instance.state import Failure, Match, Move, Setup, Stint
+from durafold.supervisor.instance.state import Failure, Match, Move, Setup, Stint, Wait
 
 ParkReason = Literal["asked", "idle", "ended", "changed", "down", "move"]
 
@@ -102,6 +102,13 @@ class NoteDone(Report):
     """The step has succeeded, and has nothing to tell."""
 
     step: str
+
+
+class NoteWaiting(Report):
+    """It is committed with the step's command to the process machine."""
+
+    step: str
+    wait: Wait
 
 
 class NoteReplicated(Report):
@@ -263,6 +270,10 @@ class LaunchBegun(Event):
 
 class LaunchSkipped(Event):
     pass
+
+
+class WaitBegun(Event):
+    wait: Wait
 
 
 class InstanceAwake(Event):
@@ -428,8 +439,16 @@ class LaunchApp(Work):
     pass
 
 
+class AwaitApp(Work):
+    """Until it is ready, or has ended."""
+
+
 class WatchApp(Work):
-    """And its replication, which is reported on meanwhile."""
+    """Until it is no longer ready."""
+
+
+class WatchReplication(Work):
+    """Report whenever it falters or recovers, until the replica is known to differ."""
 
 
 class AwaitIdle(Work):
@@ -450,7 +469,7 @@ class ConfirmLastWrite(Work):
 
 
 class StopReplication(Work):
-    pass
+    """And remove what the stint has left on disk, other than the database."""
 
 
 class CompareReplica(Work):
@@ -493,7 +512,7 @@ MoveCommand = (BeginMove | CancelMove | Reclaim | Expect | Arrive | Withdraw) | 
 InstanceCommand = (
     (Declare | Remove | Suspend | Wake | Park | Resume)
     | (NoteSurveyed | NoteDone | NoteReplicated | NoteAwake | NoteIdle | NoteAppEnded | NoteFailed)
-    | (NoteMatched | NoteDiffered | NoteFaltering | NoteKeepingUp)
+    | (NoteWaiting | NoteMatched | NoteDiffered | NoteFaltering | NoteKeepingUp)
     | MoveCommand
 )
 MoveEvent = (
@@ -504,7 +523,7 @@ MoveEvent = (
 StintEvent = (
     (FreshBootChosen | LocalCopyChosen | RestoreBegun | DatabaseReady | TransactionReplicated)
     | (StagingFound | PromotionBegun | StagingPromoted | StagingDropped)
-    | (LaunchBegun | LaunchSkipped | InstanceAwake | WakeFailed | AppEnded)
+    | (LaunchBegun | LaunchSkipped | WaitBegun | InstanceAwake | WakeFailed | AppEnded)
     | (ParkBegun | RequestsDrained | AppStopped | ParkFailed)
     | (RemovalBegun | LocalCopyRemoved | InstanceParked)
 )
@@ -519,7 +538,7 @@ InstanceEvent = (
 MoveEffect = OfferMove | StageCopy | HandOver | WithdrawMove
 InstanceEffect = (
     (Survey | VetStaging | PromoteStaging | DropStaging | RestoreDatabase | CheckDatabase)
-    | (StartReplication | LaunchApp | WatchApp | AwaitIdle)
+    | (StartReplication | LaunchApp | AwaitApp | WatchApp | WatchReplication | AwaitIdle)
     | (DrainRequests | StopApp | ConfirmLastWrite | StopReplication | RemoveLocalCopy)
     | (CompareReplica | RebuildReplica | SwitchReplica)
     | MoveEffect

@@ -1,65 +1,74 @@
 """Joins the instance machine to the owner: its config, its routes, and going down."""
 
-import dataclasses
-import functools
-from typing import Any
+import types
 
-from durafold import Attempt, Engine, Handler, Refused, Send
+from durafold import Engine, Handler, Reaction, Reader, Refused, Send
 from durafold.supervisor.config.plan import Service
 from durafold.supervisor.instance import handlers as effects
-from durafold.supervisor.instance import move_handlers, peer
+from durafold.supervisor.instance import move_handlers, peer, reactions
 from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.plan import InstancesPlan
-from durafold.supervisor.instance.processes import SpecUse
-from durafold.supervisor.instance.state import APP_PREFIX, LITESTREAM_PREFIX, Instance, Setup
-from durafold.supervisor.instance.subject import Subject
-from durafold.supervisor.owner.model import AwaitProcesses
+from durafold.supervisor.instance.state import (
+    APP_PREFIX,
+    LITESTREAM_PREFIX,
+    Instance,
+    Setup,
+    digests_of,
+)
 from durafold.supervisor.process import declaring, specs
-from durafold.supervisor.process.model import process
-from durafold.supervisor.process.vocabulary import Stop
 from durafold.supervisor.proxy.program.routes import Answer, Failure, Route
 from durafold.supervisor.proxy.traffic import Source, Traffic
 
 
 class Instances:
     def __init__(self, traffic: Traffic) -> None:
-        self.specs = SpecUse()
-        self.handlers = [
-            *effects.handlers(traffic, self.specs),
-            *move_handlers.handlers(peer.ask, self.specs),
+        self.specs = types.SimpleNamespace()
+        self.handlers: list[Handler | Reaction] = [
+            *reactions.REACTIONS,
+            *effects.handlers(traffic),
+            *move_handlers.handlers(peer.ask),
         ]
         traffic.add(Source(_hosts, _route, _touches, _wake))
 
     def digests_in_use(self, engine: Engine) -> set[str | None]:
-        used: set[str | None] = {*self.specs.offered.values()}
-        for state in engine.states(instance).values():
-            holders = (state, state.stint, state.move, *state.withdrawals)
-            for setup in (it.setup for it in holders if it and it.setup):
-                policy = setup.policy
-                used |= {setup.spec, setup.tools, *(hook.command for hook in policy.hooks)}
-                used |= {probe.target for probe in (policy.ready, policy.live) if probe}
-        return used
+        return {it for state in engine.states(instance).values() for it in digests_of(state)}
 
 
-def declare(engine: Engine, plan: InstancesPlan) -> list[Send]:
-    """What makes the instances those of a config."""
+def store(plan: InstancesPlan) -> dict[str, Setup]:
+    """Puts all that may hold a secret into files, and their digests into each host's setup."""
     stored = declaring.store(
         {host: Service(it.spec, it.policy, it.errands) for host, it in plan.hosts.items()}
     )
     tools = specs.store([plan.tools])[0] if plan.tools else None
-    gone = (host for host, it in engine.states(instance).items() if it.setup)
-    sends = [Send(instance, host, v.Remove()) for host in gone if host not in plan.hosts]
-    for host, it in plan.hosts.items():
-        if it.spec.has_broken_env_file and engine.state(instance, host).setup:
-            continue  # It could not start again, so it stays as it is.
-        spec, policy = stored[host].spec, stored[host].policy
-        its_tools = tools if it.store else None
-        setup = Setup(
-            spec, policy, it.idle_timeout, it.store, its_tools, it.staging, it.replica_timeout
+    return {
+        host: Setup(
+            stored[host].spec,
+            stored[host].policy,
+            planned.idle_timeout,
+            planned.store,
+            tools if planned.store else None,
+            planned.staging,
+            planned.replica_timeout,
         )
-        sends.append(Send(instance, host, v.Declare(setup)))
+        for host, planned in plan.hosts.items()
+    }
+
+
+def declare(
+    reader: Reader | Engine, plan: InstancesPlan, setups: dict[str, Setup] | None = None
+) -> list[Send]:
+    """What makes the instances those of a config. `setups` is from `store`."""
+    present = [host for host, state in reader.states(instance).items() if state.setup]
+    sends = [Send(instance, host, v.Remove()) for host in present if host not in plan.hosts]
+    for host, setup in (store(plan) if setups is None else setups).items():
+        # With a broken env file it could not start again, so it stays as it is.
+        if not (plan.hosts[host].spec.has_broken_env_file and reader.state(instance, host).setup):
+            sends.append(Send(instance, host, v.Declare(setup)))
     return sends
+
+
+declare_stored = declare
 
 
 def are_changing(engine: Engine) -> bool:
@@ -72,9 +81,9 @@ def owns(key: str) -> bool:
     return key.startswith((APP_PREFIX, LITESTREAM_PREFIX))
 
 
-def suspend(engine: Engine) -> list[Send]:
+def suspend(reader: Reader | Engine) -> list[Send]:
     """For the commit that begins `down`."""
-    return [Send(instance, host, v.Suspend()) for host in engine.states(instance)]
+    return [Send(instance, host, v.Suspend()) for host in reader.states(instance)]
 
 
 def require_replicated(engine: Engine) -> None:
@@ -88,30 +97,6 @@ def require_replicated(engine: Engine) -> None:
                 f"which the next `up` replicates if the config gives it a `replica` that works: "
                 f"{why}",
             )
-
-
-def parked_first(handlers: list[Handler]) -> list[Handler]:
-    """The owner machine's handlers, keeping the guardian until every instance is parked."""
-
-    def wrap(function: Any) -> Any:
-        @functools.wraps(function)
-        async def wrapped(effect: object, attempt: Attempt, *engine: Engine) -> object:
-            for host in engine[0].states(instance) if isinstance(effect, AwaitProcesses) else ():
-                await _await_parked(engine[0], host)
-            return await function(effect, attempt, *engine)
-
-        return wrapped
-
-    return [dataclasses.replace(it, function=wrap(it.function)) for it in handlers]
-
-
-async def _await_parked(engine: Engine, host: str) -> None:
-    if engine.state(instance, host).stint is None:
-        return
-    try:
-        await Subject(engine, host, "down").until(lambda state: state.stint is None)
-    except Refused:  # A cgroup does not close, which `down` reports. The next `up` parks it.
-        await engine.send(process, LITESTREAM_PREFIX + host, Stop("removed"), cause="down")
 
 
 def _hosts(engine: Engine) -> list[str]:

@@ -16,6 +16,7 @@ from durafold.supervisor.instance.state import (
     Instance,
     Match,
     Setup,
+    Wait,
 )
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.words import exit_of
@@ -29,12 +30,18 @@ _PARKS = {
     "down": "the supervisor was going down",
     "move": "it was to move",
 }
+_WAITS = {
+    "ready": "its app was told to start",
+    "stopped": "its app was told to stop",
+    "closed": "Litestream was told to stop, since a cgroup did not close for `down`",
+}
 _OF_LITESTREAM = (
     *("RestoreDatabase", "StartReplication", "ConfirmLastWrite", "StopReplication"),
     *("CompareReplica", "RebuildReplica"),
 )
 _PROCESSES = {
     "LaunchApp": APP_PREFIX,
+    "AwaitApp": APP_PREFIX,
     "StopApp": APP_PREFIX,
     **dict.fromkeys(_OF_LITESTREAM, LITESTREAM_PREFIX),
 }
@@ -60,6 +67,7 @@ class InstanceWords(Words):
         "DatabaseReady": "its database was sound",
         "TransactionReplicated": "the replica had transaction {txid}",
         "LaunchBegun": "its app was to start",
+        "WaitBegun": lambda event: _WAITS[event["wait"]["until"]],
         "LaunchSkipped": "its app was not needed",
         "InstanceAwake": "its app was ready",
         "WakeFailed": "the wake failed: {failure[message]}",
@@ -103,8 +111,10 @@ class InstanceWords(Words):
         "RestoreDatabase": "the restore of its database",
         "CheckDatabase": "the check of its database",
         "StartReplication": "Litestream to replicate",
-        "LaunchApp": "its app to be ready",
+        "LaunchApp": "its app to be started",
+        "AwaitApp": "its app to be ready",
         "WatchApp": "the end of its app, whenever that comes",
+        "WatchReplication": "trouble with its replication, should there be any",
         "AwaitIdle": lambda data: f"{span(data['seconds'])} without a request",
         "DrainRequests": "its open requests to end",
         "StopApp": "its app to stop",
@@ -176,6 +186,7 @@ class InstanceWords(Words):
             v.NoteReplicated(stint, 1, step == "syncing", "mark"),
             v.NoteMatched(stint, step, Match(1, "digest")),
             v.NoteDiffered(stint if not (state.rebuilds or state.failures) else "", step, "why"),
+            v.NoteWaiting(stint, step, Wait("ready" if step == "launching" else "stopped")),
             v.NoteAwake(stint, "socket"),
             v.NoteFaltering(stint if settled else "", failure, 0.0),
             v.NoteKeepingUp(stint),

@@ -1,6 +1,5 @@
 """Action files: a start file says what a job's process is, and a control file stands for one."""
 
-import codecs
 import errno
 import hashlib
 import os
@@ -10,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from durafold import Refused
+from durafold.os import text
 from durafold.os import workspace as disk
 from durafold.supervisor.job.job import Scope
 from durafold.supervisor.job.scopes import Place, Scopes, explaining
@@ -96,7 +96,7 @@ def _parse(place: Place, data: bytes) -> Action:
 
 def _decode(place: Place, data: bytes, shape: type[_Versioned]) -> Any:
     try:
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=shape)
+        return msgspec.json.decode(text.decode(data), type=shape)
     except msgspec.DecodeError as error:  # Its text names fields and types, never a value.
         raise _bad(place, str(error)[:300]) from None
     except (UnicodeError, RecursionError):
