@@ -54,9 +54,6 @@ class Needs(NamedTuple):
     """Control files, and what to write to them."""
 
 
-Wish = Needs
-
-
 class Verdict(NamedTuple):
     """What a spawn comes to."""
 

@@ -61,10 +61,8 @@ class Outputs:
 
     def retiring(self, key: str, generation: int, lost_bytes: int) -> list[Send]:
         """Even a generation that never started gets a session: it may have said why."""
-        return [
-            *self.opening(key, generation),
-            Send(output, key, model.Retire(generation, lost_bytes)),
-        ]
+        retire = Send(output, key, model.Retire(generation, lost_bytes))
+        return [*self.opening(key, generation), retire]
 
     def configure(self, plan: OutputPlan, engine: Engine) -> list[Send]:
         return reroute(engine, self.store(plan))

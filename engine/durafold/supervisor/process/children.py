@@ -87,7 +87,7 @@ class Children:
 
     async def spawn(self, slot: Slot, digest: str) -> Started | NotStarted:
         await self._link.connection()
-        if slot.automatic:
+        if slot.automatic:  # A user's start is refused instead, since the user waits for an answer.
             await self.groups.wait_until_closed(slot.name)
         try:
             spec = specs.load(digest)

@@ -67,15 +67,15 @@ def wire(
         effect: v.ChoosePort, attempt: Attempt, engine: Engine
     ) -> v.NotePort | v.NoteNotStarted:
         holder = family.claimed_ports(engine.states(process), attempt.key)[0].get(effect.ports.low)
-        if holder and effect.ports.low == effect.ports.high:
+        if holder and effect.ports.low == effect.ports.high:  # It may be about to let go of it.
             await engine.wait(process, holder, lambda state: not family.is_leaving(state))
         # No await from here on: an offer stands in for the port until the log has it.
         states = engine.states(process)
         for key in [key for key in offers if not family.needs_port(states.get(key, v.Process()))]:
             del offers[key]
-        held, wished = family.claimed_ports(states, attempt.key)
+        held, preferred = family.claimed_ports(states, attempt.key)
         held |= {port: key for key, port in offers.items() if key != attempt.key}
-        port = _free_port(effect.ports, effect.previous, held, wished)
+        port = _free_port(effect.ports, effect.previous, held, preferred)
         if port is None:
             low, high = effect.ports.low, effect.ports.high
             why = f"{held[low]} has port {low}" if low == high else f"ports {low}-{high} are taken"
@@ -234,7 +234,7 @@ def _kind_of_check(effect: v.Check, key: str, engine: Engine) -> probes.Kind:
 
 
 def _free_port(
-    among: v.Ports, previous: int | None, held: dict[int, str], wished: set[int]
+    among: v.Ports, previous: int | None, held: dict[int, str], preferred: set[int]
 ) -> int | None:
     """A port that another process would like to get back is the last resort."""
     if among.low == among.high:  # The user's word. If a stranger has it, the program will say so.
@@ -243,9 +243,9 @@ def _free_port(
     # Other supervisors on this machine choose too, and their programs may have yet to bind.
     first = random.randrange(len(allowed)) if among == ANY_PORT else 0
     fresh = (
-        port for port in itertools.chain(allowed[first:], allowed[:first]) if port not in wished
+        port for port in itertools.chain(allowed[first:], allowed[:first]) if port not in preferred
     )
-    for port in itertools.chain([previous or 0], fresh, sorted(wished)):
+    for port in itertools.chain([previous or 0], fresh, sorted(preferred)):
         if port in allowed and port not in held and ports.is_free(port):
             return port
     return None
@@ -270,7 +270,9 @@ def _place(engine: Engine, key: str, port: int | None) -> Place:
     numbered = number or policy.replicas or (not family.is_managed(key) and declared(f"{name}#1"))
     firsts = ((other, declared(other) or declared(f"{other}#0")) for other in policy.after)
     neighbours = tuple(
-        (family.plain(other), it.port) for other, it in firsts if it and it.policy.ports and it.port
+        (family.plain(other), first.port)
+        for other, first in firsts
+        if first and first.policy.ports and first.port
     )
     replica = number if numbered else None
     return Place(replica, port, neighbours, verbatim=family.is_job(key), task=policy.task)

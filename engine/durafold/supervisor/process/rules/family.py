@@ -166,7 +166,7 @@ def needs_port(state: Process) -> bool:
 
 def claimed_ports(states: States, key: str) -> tuple[dict[int, str], set[int]]:
     """Of the other processes: the ports that they have, and those that they would like back."""
-    held, wished = {}, set()
+    held, preferred = {}, set()
     own = states[key].policy.ports
     for other, state in states.items():
         ports = state.policy.ports if state.spec and other != key else None
@@ -175,5 +175,5 @@ def claimed_ports(states: States, key: str) -> tuple[dict[int, str], set[int]]:
         if other != key and state.run and state.run.port:
             held[state.run.port] = other
         elif ports and state.port:
-            wished.add(state.port)
-    return held, wished
+            preferred.add(state.port)
+    return held, preferred
