@@ -22,7 +22,7 @@ from durafold.supervisor.control import protocol
 from durafold.supervisor.control.client import advertised_socket
 from durafold.supervisor.owner import launching, succession, up_down
 from durafold.supervisor.owner import model as supervisor
-from durafold.supervisor.owner.launcher import OwnerFailed
+from durafold.supervisor.owner.up_down import OwnerFailed
 from tests.end_to_end.installation import Installation
 from tests.end_to_end.project import (
     PATIENCE,

@@ -12,7 +12,7 @@ import pytest
 
 from durafold.log.reading import read_log
 from durafold.supervisor.builtin import MACHINES
-from durafold.supervisor.owner.pruning import may_restart_a_proxy
+from durafold.supervisor.owner.housekeeping import may_restart_a_proxy
 from durafold.supervisor.owner.runtimes import copies as runtimes
 from tests.end_to_end.deploying import PROXY, WEB, Site
 from tests.end_to_end.installation import Installation

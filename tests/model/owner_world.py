@@ -1,11 +1,17 @@
 """What owners and candidates do to the owner machine, and the lock that only one of them holds."""
 
+from functools import partial
 from typing import NamedTuple
 
 from durafold import Send
+from durafold.supervisor.builtin import MACHINES
 from durafold.supervisor.owner import model as o
 from durafold.supervisor.owner.model import KEY, owner
-from durafold.testing import Model, Outcome, World
+from durafold.supervisor.owner.operations import stop_all
+from durafold.supervisor.owner.reactions import reactions
+from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.model import process
+from durafold.testing import Model, Outcome, ReadAndSend, World
 
 
 class Runner(NamedTuple):
@@ -110,7 +116,7 @@ def watch_candidate(effect: o.WatchCandidate, attempt, scene):
         yield Outcome(o.Abort(effect.id, "the candidate died"))
 
 
-def waits(effect: o.WatchGuardian | o.AwaitProcesses | o.DismissGuardian, attempt, scene):
+def waits(effect: o.WatchGuardian | o.DismissGuardian, attempt, scene):
     yield from ()
 
 
@@ -142,9 +148,59 @@ def replacements():
     ]
     return Model(
         [owner],
-        World(Host(), [link, watch_candidate, waits], changes),
+        World(Host(), [link, watch_candidate, waits, *reactions()], changes),
         keys=[KEY],
         commands=[],
         invariants=[there_are_never_two_owners],
         settled=one_owner_serves_unfenced,
+    )
+
+
+def a_process_is_wound_up(scene):
+    """None ever gets a child, which leaves only what `down` has to see to."""
+    for key, state in scene.states(process).items():
+        if state.run and state.run.stopping and not state.run.over:
+            yield Outcome([Send(process, key, v.NoteNotStarted(state.generation, None))])
+        elif state.run and state.run.over:
+            yield Outcome([Send(process, key, v.NoteCleared(state.generation))])
+
+
+def the_guardian_obeys(effect: o.LinkGuardian | o.DismissGuardian, attempt, scene):
+    if isinstance(effect, o.LinkGuardian):
+        yield Outcome(o.NoteGuardian(effect.epoch, 99))
+    else:
+        yield Outcome(o.NoteGuardianDismissed(effect.epoch))
+
+
+def nothing_else_happens(effect: o.WatchGuardian | o.WatchCandidate, attempt, scene):
+    yield from ()
+
+
+def an_owner_takes_charge(scene):
+    state = scene.state(owner, KEY)
+    if state.epoch == 0 or state.phase != "down":
+        claim = o.Claim(state.epoch + 1, "boot", revived=state.epoch > 0)
+        yield Outcome(_send(claim), fault=claim.revived)
+
+
+def no_process_outlasts_the_guardian(scene):
+    running = any(state.run for state in scene.states(process).values())
+    return not running or scene.state(owner, KEY).phase in ("up", "stopping")
+
+
+def is_up_or_down(scene):
+    return scene.state(owner, KEY).phase in ("up", "down")
+
+
+def going_down(stop_all=stop_all):
+    """`down` at any moment among requests that start processes."""
+    declare = v.Declare("spec", v.Policy(restart="never"), "boot")
+    starts = [[o.KEEP_UP, Send(process, key, declare)] for key in "ab"]
+    handlers = [the_guardian_obeys, nothing_else_happens, *reactions()]
+    return Model(
+        MACHINES,
+        World(None, handlers, [an_owner_takes_charge, a_process_is_wound_up]),
+        commands=[*starts, ReadAndSend(owner, KEY, partial(stop_all, False))],
+        invariants=[no_process_outlasts_the_guardian],
+        settled=is_up_or_down,
     )

@@ -13,7 +13,7 @@ from durafold.kits.cleanup import model as c
 from durafold.kits.session import model as s
 from durafold.supervisor.builtin import MACHINES
 from durafold.supervisor.job import model as w
-from durafold.supervisor.output import vocabulary as o
+from durafold.supervisor.output import model as o
 from durafold.supervisor.output.model import output
 from durafold.supervisor.process import vocabulary as p
 from durafold.supervisor.process.model import process

@@ -1,5 +1,6 @@
 """What `status` shows: the log's word, checked against the kernel's."""
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,10 +16,10 @@ from durafold.supervisor.containment.model import scope_of
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.instance import replication
 from durafold.supervisor.instance.model import instance
-from durafold.supervisor.output import drops
+from durafold.supervisor.output import segments
 from durafold.supervisor.output.model import output
-from durafold.supervisor.owner import status as owner_status
 from durafold.supervisor.owner.model import KEY, Owner, owner
+from durafold.supervisor.owner.runtimes import copies
 from durafold.supervisor.process import problems
 from durafold.supervisor.process.model import classify, phase, process
 from durafold.supervisor.process.rules import family
@@ -50,6 +51,13 @@ def from_log(data_dir: str, url: str | None = None) -> Status:
     return {**report, "proxy": proxy_status.from_log(data_dir, log), "replication": replicas}
 
 
+def from_database(url: str) -> Status:
+    """No supervisor runs on a log in PostgreSQL, but one's log can be imported."""
+    read(url, [])  # Or a mistyped schema would look like a supervisor that is down.
+    # This folder stands in for the data folder: as in a copy of one, nothing is found running.
+    return {**from_log(os.path.dirname(__file__), url), "runtime": None}
+
+
 def describe(
     data_dir: str,
     supervisor: Owner,
@@ -71,7 +79,7 @@ def describe(
             row["probe_error"] = probe_errors.get(key)
         row["output_error"] = failing.get(("output", key))
         if run := processes[key].run:
-            row["output_dropped"] = drops.under_way(data_dir, run.generation.id)
+            row["output_dropped"] = segments.dropping(data_dir, run.generation.id)
         row["cleanup_error"] = failing.get(("cleanup", scope_of(key)))
         _check(row, processes[key], data_dir, realm, attended=present_owner is not None)
         rows.append(row)
@@ -83,11 +91,22 @@ def describe(
             (why for (machine, _), why in failing.items() if machine in ("owner", "release")), None
         ),
         **release_status.describe(releases, processes),
-        **owner_status.describe(data_dir, supervisor),
+        **_describe_owner(data_dir, supervisor),
         "proxy": None,
         "replication": None,
         "processes": release_status.in_deploy_order(releases, rows),
     }
+
+
+def _describe_owner(data_dir: str, state: Owner) -> Status:
+    runtime = transition = None
+    if state.authority and (digest := state.authority.runtime):
+        path = os.path.realpath(os.path.join(data_dir, copies.folder(digest)))
+        version = files.read_json(f"{path}/{copies.VERSION}")
+        runtime = {"digest": digest, "path": path, "version": version}
+    if last := state.transition:
+        transition = {"disruptive": last.mode != "atomic", "mode": last.mode, "reason": last.reason}
+    return {"runtime": runtime, "owner_transition": transition, "begun_by": state.begun_by}
 
 
 def _is_probed(state: Process) -> bool:

@@ -22,9 +22,9 @@ from durafold_projections.text.terminal import plain, wants_colour
 def status(config_file: str | None, data_dir: str | None, as_json: bool) -> None:
     """Show the supervisor and its processes, and what a change of code holds up."""
     if data_dir and is_url(data_dir):
-        from durafold.supervisor import database_status
+        from durafold.supervisor.status import from_database
 
-        location, report = data_dir, database_status.describe(data_dir)
+        location, report = data_dir, from_database(data_dir)
     else:
         client = open_client(config_file, data_dir)
         location, report = client.data_dir, client.status()

@@ -9,8 +9,10 @@ import trio
 from durafold import Send, open_engine
 from durafold.kits.cleanup.model import Disown, Hold, Resource, cleanup
 from durafold.supervisor.builtin import MACHINES
-from durafold.supervisor.output import vocabulary as o
+from durafold.supervisor.output import model as o
 from durafold.supervisor.output.model import output
+from durafold.supervisor.owner import model as owners
+from durafold.supervisor.process import leftovers
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.leftovers import Leftovers
 from durafold.supervisor.process.model import process
@@ -50,7 +52,7 @@ class Owner:
         return folder
 
     async def forgets(self, key, keep_for=7 * DAY):
-        await Leftovers(self.engine, keep_for, trio.Lock(), lambda: None).forget()
+        await Leftovers(self.engine, keep_for, lambda: None).forget()
         generations = {self.engine.state(it, key).generation for it in (process, output)}
         assert len(generations) == 1
         return generations == {0}
@@ -97,6 +99,37 @@ async def test_a_job_whose_owner_died_halfway_through_forgetting_it_goes(opened)
         await owner.run(JOB, days_ago=0, removed=True)
         folder = owner.capture(JOB)
         assert await owner.forgets(JOB) and not folder.exists()
+
+
+async def test_a_job_that_is_started_again_while_it_is_being_forgotten_keeps_its_output(opened):
+    async with opened() as owner:
+        await owner.run(JOB, days_ago=8)
+        engine, folder = owner.engine, owner.capture(JOB)
+        read_and_send = engine.read_and_send
+
+        async def and_then_start(*arguments, **options):
+            await read_and_send(*arguments, **options)
+            await engine.send(process, JOB, v.Declare("spec", v.Policy(restart="never"), "r"))
+
+        engine.read_and_send = and_then_start
+        await Leftovers(engine, DAY, lambda: None).forget()
+        assert folder.exists() and engine.state(process, JOB).generation == 2
+
+
+async def test_the_owner_looks_again_only_when_something_has_changed(opened, monkeypatch):
+    monkeypatch.setattr(leftovers, "_LONGEST_PAUSE", 0.001)
+    monkeypatch.setattr(leftovers, "_SHORTEST_PAUSE", 0.001)
+    async with opened() as owner, trio.open_nursery() as nursery:
+        await owner.engine.send(owners.owner, owners.KEY, owners.Claim(1, "r", revived=False))
+        forgetter, looks = Leftovers(owner.engine, DAY, lambda: None), []
+        forget = forgetter.forget
+        forgetter.forget = lambda: looks.append(1) or forget()
+        nursery.start_soon(forgetter.keep_forgetting)
+        await trio.sleep(0.05)
+        assert len(looks) <= 1
+        await owner.run(JOB, days_ago=2)
+        await owner.engine.wait(process, JOB, lambda state: not state.generation, timeout=10)
+        nursery.cancel_scope.cancel()
 
 
 async def test_a_removed_service_keeps_its_output_and_goes_once_that_is_deleted(opened):

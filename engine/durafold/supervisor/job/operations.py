@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
 import trio
 from msgspec.structs import replace
 
-from durafold import Engine, Error, Receipt, Refused, Send, VersionConflict
+from durafold import Engine, Error, Reader, Receipt, Refused, Send, VersionConflict
 from durafold.os.processes import identity
-from durafold.supervisor.config.plan import MOST_PROCESSES
 from durafold.supervisor.job import actions
 from durafold.supervisor.job.config import JobsConfig
 from durafold.supervisor.job.files import Files, recall, require_folder
@@ -47,14 +47,11 @@ Request = RunRequest | CancelRequest | CapabilitiesRequest
 
 
 class JobRunner:
-    def __init__(
-        self, engine: Engine, config: JobsConfig, listing: trio.Lock, sweep: Callable[[], None]
-    ) -> None:
-        """`listing` is held by whoever goes through all processes, or calls `sweep`."""
+    def __init__(self, engine: Engine, config: JobsConfig, sweep: Callable[[], None]) -> None:
+        """`sweep` removes the specs that are not in use."""
         self._sweep = sweep
         self._engine = engine
         self._config = config
-        self._listing = listing
         self._scopes = Scopes(os.path.abspath(config.root), config.server_roots)
         self._files = Files(engine, self._scopes)
         self._targets = Targets(engine, self._scopes)
@@ -133,8 +130,8 @@ class JobRunner:
     async def _start(
         self, job: Job, place: Place, name: str, command_id: str | None, cause: str
     ) -> Receipt[v.Process]:
-        engine, start = self._engine, Send(process, name, v.Start())
-        if first := await recall(engine, start, command_id):
+        engine, realm = self._engine, identity.realm()
+        if first := await recall(engine, Send(process, name, v.Start()), command_id):
             return first
         while True:
             seen, state = engine.version(process, name), engine.state(process, name)
@@ -144,30 +141,20 @@ class JobRunner:
                 await require_folder(job, place)
                 spec = await trio.to_thread.run_sync(actions.load, self._scopes, job.scope, place)
                 spec = replace(spec, region=self._config.region, purge=self._config.purge)
-            async with self._listing:
-                if state.run is None:
-                    self._require_room()
-                digest = specs.store([spec])[0] if spec else state.spec
-                assert digest is not None
-                declare = Send(process, name, v.Declare(digest, _POLICY, identity.realm()), seen)
-                try:
-                    receipts = await engine.send_all(
-                        [KEEP_UP, declare, start],
-                        command_id=command_id,
-                        cause=cause,
+            digest = state.spec
+            try:
+                with specs.until_committed():
+                    digest = specs.store([spec])[0] if spec else digest
+                    assert digest is not None
+                    start = partial(_start_if_room, v.Declare(digest, _POLICY, realm), seen)
+                    return await engine.read_and_send(
+                        process, name, start, command_id=command_id, cause=cause
                     )
-                except VersionConflict:
-                    continue
-                finally:
-                    if digest != state.spec:  # The spec that lost out may hold a secret.
-                        self._sweep()
-            return receipts[-1]
-
-    def _require_room(self) -> None:
-        running = sum(it.run is not None for it in self._engine.states(process).values())
-        if running >= MOST_PROCESSES:
-            raise Refused("too_many_processes", f"at most {MOST_PROCESSES:,} may run in all")
-        up_down.require_descriptors(running + 1)
+            except VersionConflict:
+                continue
+            finally:
+                if digest != state.spec:  # The spec that lost out may hold a secret.
+                    self._sweep()
 
     async def _started(self, name: str, asked: v.Process) -> v.Process:
         generation = asked.generation + asked.start_owed
@@ -184,6 +171,14 @@ class JobRunner:
             code = state.spawn_code or "start_failed"
             raise Refused(code, f"{name} did not start: {_why_not_started(state)}")
         return state
+
+
+def _start_if_room(declare: v.Declare, version: int, reader: Reader) -> list[Send]:
+    key = reader.key
+    if reader.state(process, key).run is None:
+        running = sum(state.run is not None for state in reader.states(process).values())
+        up_down.require_room(running + 1)
+    return [KEEP_UP, Send(process, key, declare, version), Send(process, key, v.Start())]
 
 
 def _why_not_started(state: v.Process) -> str | None:

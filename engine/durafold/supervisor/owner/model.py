@@ -56,6 +56,7 @@ class Transition(State):
 
 class Owner(State):
     phase: Literal["down", "up", "stopping", "dismissing"] = "down"
+    """Going down is "stopping" the processes, and then "dismissing" the guardian."""
     epoch: int = 0
     pid: int | None = None
     realm: str = ""
@@ -214,6 +215,8 @@ class WatchGuardian(Effect):
 
 
 class AwaitProcesses(Effect):
+    """Served by a reaction."""
+
     epoch: int
 
 
@@ -270,44 +273,73 @@ def going_down() -> Refused:
 
 
 def decide(state: Owner, command: OwnerCommand, ctx: Context) -> list[OwnerEvent]:
-    events: list[OwnerEvent] = []
     match command:
         case Claim():
-            events = _claim(state, command, ctx)
-        case Prepare(id) | Commit(id) if id == state.heir:
-            pass
-        case Prepare(id) if state.prepared and state.prepared.id == id:
-            pass
-        case KeepUp() | KeepAuthority() | ShutDown() | Prepare() if is_fenced(state):
-            raise fenced()
-        case KeepUp() | Prepare() if state.phase != "up":
-            raise going_down()
-        case Prepare(id, epoch, expected, authority, pid, start_ticks, timeout):
-            if (epoch, expected) != (state.epoch, state.authority):
-                raise Refused("authority_changed", "another owner has taken charge meanwhile")
-            replacement = Replacement(id, authority, pid, start_ticks, ctx.now + timeout)
-            events.append(ReplacementPrepared(replacement))
+            return _claim(state, command, ctx)
+        case Prepare():
+            return _prepare(state, command, ctx)
+        case Commit(id) if id == state.heir:
+            return []  # A repeat.
         case Commit(id) if state.prepared and state.prepared.id == id:
-            events.append(_committed(state, state.prepared))
+            return [_committed(state, state.prepared)]
         case Commit():
             raise Refused("not_prepared", "that replacement was aborted, or never prepared")
-        case Abort(id, reason) if state.prepared and state.prepared.id == id:
-            events.append(ReplacementAborted(id, reason))
-        case ShutDown() if state.phase == "up":
-            events.append(ShutdownBegun())
-        case Report(epoch) if epoch != state.epoch or state.phase == "down" or state.heir:
-            pass
-        case NoteGuardian(_, pid) if not state.linked:
-            if state.guardian not in (None, pid):
-                events.append(GuardianLost(state.guardian))
-            events.append(GuardianSeenAgain(pid) if pid == state.guardian else GuardianStarted(pid))
-        case NoteGuardianLost() if state.linked and state.guardian is not None:
-            events.append(GuardianLost(state.guardian))
-        case NoteProcessesStopped() if state.phase == "stopping":
-            events.append(ProcessesStopped())
-        case NoteGuardianDismissed() if state.phase == "dismissing":
-            events.append(ShutdownCompleted())
-    return events
+        case Abort(id, reason):
+            is_prepared = state.prepared is not None and state.prepared.id == id
+            return [ReplacementAborted(id, reason)] if is_prepared else []
+        case KeepUp() | KeepAuthority() | ShutDown() if is_fenced(state):
+            raise fenced()
+        case KeepUp() if state.phase != "up":
+            raise going_down()
+        case KeepUp() | KeepAuthority():
+            return []
+        case ShutDown():
+            return [ShutdownBegun()] if state.phase == "up" else []
+        case Report():
+            return [] if _is_late(state, command) else _take_report(state, command)
+
+
+def _is_late(state: Owner, report: Report) -> bool:
+    """Whether it is an earlier owner's, or about a step that is over."""
+    if report.epoch != state.epoch or state.phase == "down" or state.heir:
+        return True
+    match report:
+        case NoteGuardian():
+            return state.linked
+        case NoteGuardianLost():
+            return not state.linked
+        case NoteProcessesStopped():
+            return state.phase != "stopping"
+        case _:
+            return state.phase != "dismissing"
+
+
+def _take_report(state: Owner, report: Report) -> list[OwnerEvent]:
+    lost: list[OwnerEvent] = [] if state.guardian is None else [GuardianLost(state.guardian)]
+    match report:
+        case NoteGuardian(_, pid) if pid == state.guardian:
+            return [GuardianSeenAgain(pid)]
+        case NoteGuardian(_, pid):
+            return [*lost, GuardianStarted(pid)]
+        case NoteGuardianLost():
+            return lost
+        case NoteProcessesStopped():
+            return [ProcessesStopped()]
+        case _:
+            return [ShutdownCompleted()]
+
+
+def _prepare(state: Owner, prepare: Prepare, ctx: Context) -> list[OwnerEvent]:
+    if prepare.id in (state.heir, state.prepared and state.prepared.id):
+        return []  # A repeat.
+    if is_fenced(state):
+        raise fenced()
+    if state.phase != "up":
+        raise going_down()
+    if (prepare.epoch, prepare.expected) != (state.epoch, state.authority):
+        raise Refused("authority_changed", "another owner has taken charge meanwhile")
+    candidate = prepare.id, prepare.authority, prepare.pid, prepare.start_ticks
+    return [ReplacementPrepared(Replacement(*candidate, ctx.now + prepare.timeout))]
 
 
 def _claim(state: Owner, claim: Claim, ctx: Context) -> list[OwnerEvent]:
@@ -343,7 +375,7 @@ def _committed(state: Owner, replacement: Replacement) -> ReplacementCommitted:
         "config": old and old.config == new.config,
         "code": old and old.runtime == new.runtime,
     }
-    reason = f"the {' and the '.join(it for it in same if not same[it]) or 'owner'} changed"
+    reason = f"the {' and the '.join(part for part in same if not same[part]) or 'owner'} changed"
     return ReplacementCommitted(replacement.id, state.epoch + 1, replacement.pid, new, reason)
 
 
@@ -379,10 +411,11 @@ def evolve(state: Owner, event: OwnerEvent) -> Owner:
 
 
 def pending(state: Owner) -> list[OwnerEffect | Timer]:
-    if (it := state.prepared) is None:
+    if (prepared := state.prepared) is None:
         return [*_for_the_guardian(state)]
-    expiry = Timer(it.deadline, Abort(it.id, "the candidate did not commit in time"))
-    return [*_for_the_guardian(state), WatchCandidate(it.id, it.pid, it.start_ticks), expiry]
+    expiry = Timer(prepared.deadline, Abort(prepared.id, "the candidate did not commit in time"))
+    watch = WatchCandidate(prepared.id, prepared.pid, prepared.start_ticks)
+    return [*_for_the_guardian(state), watch, expiry]
 
 
 def _for_the_guardian(state: Owner) -> list[OwnerEffect]:
@@ -403,7 +436,7 @@ def down_means_nobody_is_left(state: Owner) -> bool:
 def the_guardian_is_attended_to_until_down(state: Owner) -> bool:
     attending = (LinkGuardian, WatchGuardian, DismissGuardian)
     in_charge = state.phase != "down" and state.heir is None
-    return sum(isinstance(e, attending) for e in pending(state)) == in_charge
+    return sum(isinstance(effect, attending) for effect in pending(state)) == in_charge
 
 
 def only_a_settled_owner_that_is_up_has_a_candidate(state: Owner) -> bool:

@@ -1,6 +1,7 @@
 """The owner: takes charge, and serves until it is done."""
 
 import os
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,13 +16,14 @@ from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.control.requests import DownRequest, Request, UpRequest
 from durafold.supervisor.guardian import daemons
 from durafold.supervisor.guardian.link import GuardianLink
-from durafold.supervisor.owner import inheriting, launching, model, pruning, replacing
+from durafold.supervisor.owner import housekeeping, inheriting, launching, model, replacing
+from durafold.supervisor.owner.housekeeping import LogHeadroom, Reserve
 from durafold.supervisor.owner.launching import Orders
 from durafold.supervisor.owner.model import KEY, owner
 from durafold.supervisor.owner.operations import Operations
-from durafold.supervisor.owner.reserving import LogHeadroom, Reserve
 from durafold.supervisor.owner.succession import Inheritance, succeed
 from durafold.supervisor.owner.wiring import Wiring
+from durafold.supervisor.process.leftovers import Leftovers
 from durafold.supervisor.process.model import process
 
 READ_ONLY = ("ping", "status", "preflight", "meter", "job.capabilities", "instance.list")
@@ -55,11 +57,11 @@ async def run(orders: Orders, first: dict[str, Any] | None, inheritance: Inherit
         ) as engine:
             wiring.begin(engine)
             reserve = Reserve(engine, headroom)
-            await _Tenure(engine, link, wiring, reserve, orders, data_dir).run(first, inheritance)
+            await _Owner(engine, link, wiring, reserve, orders, data_dir).run(first, inheritance)
         nursery.cancel_scope.cancel()
 
 
-class _Tenure:
+class _Owner:
     def __init__(
         self,
         engine: Engine,
@@ -88,12 +90,7 @@ class _Tenure:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(server.serve)
                 nursery.start_soon(self._engine.failed)
-                nursery.start_soon(self._operations.sweep_specs)
-                nursery.start_soon(self._operations.leftovers.keep_forgetting)
-                nursery.start_soon(
-                    pruning.prune_runtimes, self._engine, self._link, self._authority
-                )
-                nursery.start_soon(self._reserve.keep)
+                self._keep_house(nursery)
                 nursery.start_soon(self._end_when_down)
                 nursery.start_soon(self._end_when_replaced)
                 nursery.start_soon(self._end_when_displaced)
@@ -103,6 +100,14 @@ class _Tenure:
                 nursery.cancel_scope.cancel()
         finally:
             server.close()
+
+    def _keep_house(self, nursery: trio.Nursery) -> None:
+        engine, keep_for = self._engine, self._orders.settings.jobs.keep_for
+        leftovers = Leftovers(engine, keep_for, partial(housekeeping.drop_unused_specs, engine))
+        nursery.start_soon(leftovers.keep_forgetting)
+        nursery.start_soon(housekeeping.sweep_specs, engine)
+        nursery.start_soon(housekeeping.prune_runtimes, engine, self._link, self._authority)
+        nursery.start_soon(self._reserve.keep)
 
     @property
     def _state(self) -> model.Owner:

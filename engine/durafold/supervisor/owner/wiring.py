@@ -16,6 +16,7 @@ from durafold.supervisor.owner import handlers as owner_effects
 from durafold.supervisor.owner.launching import Orders
 from durafold.supervisor.owner.reactions import reactions
 from durafold.supervisor.process import handlers as process_effects
+from durafold.supervisor.process import specs
 from durafold.supervisor.process.launch import Launcher
 from durafold.supervisor.proxy import handlers as proxy_effects
 from durafold.supervisor.proxy import wiring
@@ -30,6 +31,7 @@ class Wiring:
         self.outputs = Outputs(nursery)
         self.traffic = wiring.wire(link)
         self.instances = instances.Instances(self.traffic)
+        self.instances.specs.offered = specs.offered
         self.probe_errors: dict[str, str | None] = {}
         answered = partial(release_traffic.answered, self.traffic)
         lifecycle = process_effects.wire(

@@ -20,10 +20,10 @@ def store(services: Mapping[str, Service]) -> dict[str, Declare]:
     return declared
 
 
-def held_back(services: Mapping[str, Service], states: family.States) -> set[str]:
+def held_back(services: Mapping[str, Service], states: family.States, realm: str) -> set[str]:
     """Those that `up` leaves as they are: a broken env file would not let them start again."""
     broken = {name for name, it in services.items() if it.spec.has_broken_env_file}
-    present, realms = family.replicas(states), ("", identity.realm())
+    present, realms = family.replicas(states), ("", realm)
     return {
         name
         for name in broken & present.keys()

@@ -1,47 +1,51 @@
 """Carries out the requests that name a process: start, stop, restart, signal, scale and adopt."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import trio
 
-from durafold import Engine, Refused, Send, replace
+from durafold import Engine, Reader, Refused, Send, replace
 from durafold.kits.cleanup.model import cleanup
 from durafold.os.processes import identity
 from durafold.supervisor import status
-from durafold.supervisor.config.plan import MOST_PROCESSES
 from durafold.supervisor.config.values import Mistake, stop_signal
 from durafold.supervisor.containment.model import scope_of, why_blocked
 from durafold.supervisor.control import requests as r
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.plan import canonical
-from durafold.supervisor.output.wiring import Outputs
+from durafold.supervisor.output import streams
+from durafold.supervisor.output.wiring import Outputs, reroute
 from durafold.supervisor.owner import up_down
 from durafold.supervisor.owner.model import KEEP_AUTHORITY, KEEP_UP, KEY, owner
-from durafold.supervisor.process import declaring, foreign, roster, settling
+from durafold.supervisor.process import declaring, foreign, roster, specs
 from durafold.supervisor.process import vocabulary as v
-from durafold.supervisor.process.model import process
+from durafold.supervisor.process.model import phase, process
 from durafold.supervisor.process.rules import family, scaling
-from durafold.supervisor.release.operations import Deployer
+from durafold.supervisor.release import operations as releases
+from durafold.supervisor.release.model import KEY as RELEASES
+from durafold.supervisor.release.model import release
+from durafold.supervisor.waiting import first_of, next_event
 
 Request = (r.StartRequest | r.StopRequest | r.RestartRequest) | (
     r.SignalRequest | r.ScaleRequest | r.AdoptRequest
 )
 
+PATIENCE = 10.0
+"""How long `up` and `scale` wait for processes to be executed."""
+_OBSTACLE_PAUSE = 0.1
+"""A search for an obstacle looks at every process, so the changes of this long share one."""
+
 
 class ProcessOperations:
-    def __init__(
-        self, engine: Engine, listing: trio.Lock, releases: Deployer, outputs: Outputs
-    ) -> None:
-        """`listing` is held while specs are stored and processes are declared."""
+    def __init__(self, engine: Engine, outputs: Outputs) -> None:
         self._engine = engine
-        self._listing = listing
-        self._releases = releases
         self._outputs = outputs
 
     async def perform(self, request: Request, cause: str) -> Status:
         if not isinstance(request, r.AdoptRequest):
-            await self._releases.reach(request)
+            await releases.reach(self._engine, request)
         match request:
             case r.StartRequest() | r.RestartRequest():
                 return await self._start(request, cause)
@@ -60,7 +64,7 @@ class ProcessOperations:
 
     def _resolve(self, name: str) -> list[str]:
         try:
-            return roster.resolve(self._states, name, self._releases.state.active)
+            return roster.resolve(self._states, name, self._engine.state(release, RELEASES).active)
         except Refused:
             host = canonical(name.rpartition("@")[2])
             if (found := self._engine.states(instance).get(host)) and found.setup:
@@ -70,7 +74,7 @@ class ProcessOperations:
 
     async def _start(self, request: r.StartRequest | r.RestartRequest, cause: str) -> Status:
         keys = self._resolve(request.name)
-        self.require_closed(keys)
+        require_closed(self._engine, keys)
         if isinstance(request, r.RestartRequest):
             self._require_env_files(keys)
         command = v.Start() if isinstance(request, r.StartRequest) else v.Restart()
@@ -79,7 +83,7 @@ class ProcessOperations:
 
         async def settle(key: str) -> None:
             try:
-                await settling.ready(self._engine, key, asked[key])
+                await _ready(self._engine, key, asked[key])
             except Refused as refusal:
                 refusals.append(refusal)
 
@@ -106,7 +110,7 @@ class ProcessOperations:
             asked = {key: self._engine.state(process, key) for key in keys}
         for key, before in asked.items():
             await self._until(key, before, lambda run: False)
-        self.require_closed(keys)
+        require_closed(self._engine, keys)
         return self._describe(request.name, keys)
 
     async def _signal(self, request: r.SignalRequest, cause: str) -> Status:
@@ -121,13 +125,6 @@ class ProcessOperations:
             await self._until(key, asked, lambda run: not run.signals)
         return self._describe(request.name, keys)
 
-    def require_closed(self, keys: Iterable[str]) -> None:
-        """Refuses if a cgroup has failed to close: something of that process may be alive."""
-        for key in keys:
-            scope = self._engine.state(cleanup, scope_of(key))
-            if any(lease.failures for lease in scope.leases) and (why := why_blocked(scope)):
-                raise Refused("cleanup_pending", f"{key}: {why}")
-
     async def _until(self, key: str, asked: v.Process, done: Callable[[v.Run], object]) -> None:
         """Waits until the run of `asked` has ended, or is `done`."""
         await self._engine.wait(
@@ -135,20 +132,25 @@ class ProcessOperations:
         )
 
     async def _scale(self, request: r.ScaleRequest, cause: str) -> Status:
-        async with self._listing:
-            name, sends = self._releases.scale(request.name, request.replicas)
-            others = family.replicas(self._states)
-            total = request.replicas + sum(len(keys) for it, keys in others.items() if it != name)
-            if total > MOST_PROCESSES:
-                raise Refused("too_many_processes", f"at most {MOST_PROCESSES:,} may run in all")
-            up_down.require_descriptors(total)
-            receipts = await self._engine.send_all([KEEP_UP, *sends], cause=cause)
-        for send, receipt in zip(sends, receipts[1:], strict=True):
-            if isinstance(send.command, v.Stop):
-                await self._until(send.key, receipt.state, lambda run: False)
+        name, realm = request.name, identity.realm()
+        stopped: dict[str, v.Process] = {}
+
+        def scale(reader: Reader) -> list[Send]:
+            nonlocal name, stopped
+            name, sends = releases.scale(reader, request.name, request.replicas, realm)
+            states = reader.states(process)
+            others = (keys for other, keys in family.replicas(states).items() if other != name)
+            up_down.require_room(request.replicas + sum(map(len, others)))
+            stops = (send.key for send in sends if isinstance(send.command, v.Stop))
+            stopped = {key: reader.state(process, key) for key in stops}
+            return [KEEP_UP, *sends]
+
+        await self._engine.read_and_send(owner, KEY, scale, cause=cause)
+        for key, before in stopped.items():
+            await self._until(key, before, lambda run: False)
         keys = family.replicas(self._states).get(name, [])
-        with trio.move_on_after(settling.PATIENCE):
-            await settling.executed(self._engine, keys, 0)
+        with trio.move_on_after(PATIENCE):
+            await executed(self._engine, keys, 0)
         return {"name": request.name, "processes": status.describe_processes(self._states, keys)}
 
     async def _adopt(self, request: r.AdoptRequest, cause: str) -> Status:
@@ -157,33 +159,55 @@ class ProcessOperations:
             raise Refused("unknown_process", f"the config has no process named {name[:200]!r}")
         if request.plan.services[name].policy.role != "service":
             raise Refused("bad_request", f"{name} is no service, so it can't be adopted")
-        realm, given = identity.realm(), request.process.child
-        child = identity.Identity(realm, given.pid, given.start_ticks)
-        async with self._listing:
-            states = self._states
+        with specs.until_committed():
             declare = declaring.store({name: request.plan.services[name]})[name]
-            key = scaling.key_of(states, name, number, declare.policy)
-            if not identity.is_running(child, realm):
-                raise Refused("no_such_process", f"pid {child.pid} has ended")
-            foreign.require_unsupervised(
-                child,
-                (
-                    (other, identity.Identity(it.realm, it.pid, it.start_ticks))
-                    for other, state in states.items()
-                    if state.run and other != key and (it := state.run.known_child)
-                ),
-            )
-            policy = scaling.policy_of(declare.policy, number)
-            foreigner = replace(request.process, child=v.Child(*child))
-            sends = [Send(process, key, v.Adopt(declare.spec, policy, foreigner))]
-            if all(state.wanted == "down" for state in states.values()):
-                sends += self._outputs.configure(request.plan.output, self._engine)
-            receipts = await self._engine.send_all([KEEP_UP, *sends], cause=cause)
-        await self._until(key, receipts[1].state, lambda run: run.child)
+            adopted = None
+            while adopted is None:
+                key = scaling.key_of(self._states, name, number, declare.policy)
+                adopted = await self._try_to_adopt(request, key, declare, cause)
+        await self._until(key, adopted, lambda run: run.child)
         return status.describe_processes(self._states, [key])[0]
 
+    async def _try_to_adopt(
+        self, request: r.AdoptRequest, key: str, declare: v.Declare, cause: str
+    ) -> v.Process | None:
+        """None if another request came between the look at the kernel and the commit."""
+        states, given = self._states, request.process.child
+        child = identity.Identity(declare.realm, given.pid, given.start_ticks)
+        if not identity.is_running(child, declare.realm):
+            raise Refused("no_such_process", f"pid {child.pid} has ended")
+        foreign.require_unsupervised(
+            child,
+            (
+                (other, identity.Identity(known.realm, known.pid, known.start_ticks))
+                for other, state in states.items()
+                if state.run and other != key and (known := state.run.known_child)
+            ),
+        )
+        is_first = all(state.wanted == "down" for state in states.values())
+        route = self._outputs.store(request.plan.output) if is_first else None
+        name, number = family.split(request.name)
+        foreigner = replace(request.process, child=v.Child(*child))
+        command = v.Adopt(declare.spec, scaling.policy_of(declare.policy, number), foreigner)
+        is_outdated = False
+
+        def adopt(reader: Reader) -> list[Send] | None:
+            nonlocal is_outdated
+            now = reader.states(process)
+            has_moved = scaling.key_of(now, name, number, declare.policy) != key
+            if is_outdated := has_moved or not _adopted_in(now) <= _adopted_in(states):
+                return None
+            return [
+                KEEP_UP,
+                Send(process, key, command),
+                *(reroute(reader, route) if route else ()),
+            ]
+
+        receipt = await self._engine.read_and_send(process, key, adopt, cause=cause)
+        return None if is_outdated else receipt.state
+
     async def _send(
-        self, request: r.ProcessRequest, keys: list[str], command: v.Wish, cause: str
+        self, request: r.ProcessRequest, keys: list[str], command: v.UserCommand, cause: str
     ) -> dict[str, v.Process]:
         command_id = request.id and f"{type(command).__name__}:{request.name}:{request.id}"
         guard = [KEEP_UP] if isinstance(command, (v.Start, v.Restart)) else [KEEP_AUTHORITY]
@@ -196,3 +220,109 @@ class ProcessOperations:
         return (
             rows[0] if rows[0]["name"] == family.plain(name) else {"name": name, "processes": rows}
         )
+
+
+def _adopted_in(states: family.States) -> set[v.Child]:
+    runs = (state.run for state in states.values())
+    return {run.foreigner.child for run in runs if run and run.foreigner}
+
+
+def require_closed(engine: Engine, keys: Iterable[str]) -> None:
+    """Refuses if a cgroup has failed to close: something of that process may be alive."""
+    for key in keys:
+        scope = engine.state(cleanup, scope_of(key))
+        if any(lease.failures for lease in scope.leases) and (why := why_blocked(scope)):
+            raise Refused("cleanup_pending", f"{key}: {why}")
+
+
+async def executed(engine: Engine, keys: Iterable[str], epoch: int) -> None:
+    """Until each is gone, has been executed, or waits for another's probe or task."""
+    ahead = list(keys)
+    while ahead:
+        for key in ahead:
+            await _executed(engine, key, epoch)
+        states = engine.states(process)
+        waiting = {
+            key: state.policy.after for key, state in states.items() if family.is_waiting(state)
+        }
+        met = {after for after in set(waiting.values()) if not family.unmet(states, after)}
+        ahead = [key for key, after in waiting.items() if after in met]
+
+
+async def _executed(engine: Engine, key: str, epoch: int) -> None:
+    def held(state: v.Process) -> object:
+        return family.is_waiting(state) and family.unmet(engine.states(process), state.policy.after)
+
+    if engine.state(process, key).spec is None:
+        await engine.wait(process, key, lambda state: state.run is None or state.spec)
+    else:
+        done = _started(await engine.wait(process, key, _seen_since(epoch)), lambda run: run.child)
+        await engine.wait(process, key, lambda state: done(state) or held(state))
+
+
+async def _ready(engine: Engine, key: str, asked: v.Process) -> None:
+    """Until the start that was owed or under way in `asked` has succeeded. Refuses if it won't."""
+    done = _started(asked, lambda run: run.ready)
+    state = asked
+    while not done(state):
+        state = await engine.wait(process, key, lambda now: done(now) or family.is_waiting(now))
+        if not done(state):
+            seq = engine.seq
+            _require_no_obstacle(engine, key)
+            await first_of(
+                partial(engine.wait, process, key, lambda now: not family.is_waiting(now)),
+                partial(_others_have_changed, engine, seq),
+            )
+    if state.spawn_error:
+        why = streams.why_not_started(".", key, state.generation) or state.spawn_error
+        raise Refused(state.spawn_code or "start_failed", f"{key} did not start: {why}")
+    if state.wanted != "up":
+        raise Refused("start_failed", f"{key} was told to stop while it was starting")
+    if state.policy.ready and state.run is None and not state.start_owed:
+        raise Refused("not_ready", f"{key} did not get ready: {_why_not_ready(state)}")
+
+
+async def _others_have_changed(engine: Engine, seq: int) -> None:
+    await next_event(engine, seq, [process])
+    await trio.sleep(_OBSTACLE_PAUSE)
+
+
+def _require_no_obstacle(engine: Engine, key: str) -> None:
+    states = engine.states(process)
+    if other := family.obstacle(states, key):
+        raise Refused(
+            "start_deferred",
+            f"{key} comes after {other}, which is {phase(states[other])}: "
+            "it will start once that is ready",
+        )
+
+
+def _why_not_ready(state: v.Process) -> str:
+    if state.fault:
+        return state.fault.detail
+    exit = state.last_exit
+    how = exit and (exit.signal or (exit.code is not None and f"exit code {exit.code}"))
+    return f"it ended{f' with {how}' if how else ''}: see `durafold logs`"
+
+
+def _seen_since(epoch: int) -> Callable[[v.Process], bool]:
+    """Whether no run is left that only an earlier owner has seen."""
+
+    def seen(state: v.Process) -> bool:
+        return state.run is None or state.run.watcher is None or state.run.watcher.epoch >= epoch
+
+    return seen
+
+
+def _started(
+    asked: v.Process, far_enough: Callable[[v.Run], object]
+) -> Callable[[v.Process], bool]:
+    """Whether the generation that was running or owed in `asked` has got there, or never will."""
+    generation = asked.generation + asked.start_owed
+
+    def started(state: v.Process) -> bool:
+        if state.wanted != "up" or state.generation > generation:
+            return True
+        return state.generation == generation and (state.run is None or bool(far_enough(state.run)))
+
+    return started

@@ -93,15 +93,13 @@ def resolve(states: States, name: str, active: str | None = None) -> list[str]:
     raise Refused("unknown_process", f"there is no process named {name[:200]!r}. {advice}")
 
 
-def digests_in_use(states: States) -> set[str | None]:
-    used: set[str | None] = set()
-    for state in states.values():
-        if state.spec or state.run:
-            run = state.run
-            hooks = run.stopping.hooks if run and run.stopping else ()
-            used |= {state.spec, run.spec if run else None, *(hook.command for hook in hooks)}
-            used |= {*errands_of(state.policy)}
-    return used
+def digests_of(state: v.Process) -> set[str | None]:
+    """The specs that a process needs."""
+    used: set[str | None] = {state.spec} if state.spec else set()
+    if run := state.run:
+        hooks = run.stopping.hooks if run.stopping else ()
+        used |= {run.spec, *(hook.command for hook in hooks)}
+    return used and used | {*errands_of(state.policy)}
 
 
 def errands_of(policy: v.Policy) -> list[str]:

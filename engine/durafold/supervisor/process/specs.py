@@ -20,6 +20,7 @@ _KEY = f"{layout.SPECS}/key"
 _KEY_BYTES = 32
 _OUR_FILE = re.compile(r"[0-9a-f]{24}\.json(\.draft)?")  # The data folder may be the user's own.
 
+offered: dict[str, str] = {}
 _uncommitted: dict[object, set[str]] = {}
 """For each open `until_committed` block, the digests that have been stored since it began."""
 
@@ -106,13 +107,18 @@ def load(digest: str) -> Spec | None:
         return None
 
 
-def keep_only(digests: Collection[str | None]) -> None:
-    """A secret that has left the config should not stay on disk."""
-    digests = set(digests).union(*_uncommitted.values())
+def keep_only(digests: Collection[str | None]) -> bool:
+    """A secret that has left the config should not stay on disk.
+
+    False if others had to be kept too, since their commit may be yet to come.
+    """
+    spared = set[str]().union(offered.values(), *_uncommitted.values()).difference(digests)
+    kept = {*digests, *spared}
     with contextlib.suppress(OSError):
         for name in os.listdir(layout.SPECS):
-            if _OUR_FILE.fullmatch(name) and name.removesuffix(".json") not in digests:
+            if _OUR_FILE.fullmatch(name) and name.removesuffix(".json") not in kept:
                 os.unlink(f"{layout.SPECS}/{name}")
+    return not spared
 
 
 def _path(digest: str) -> str:

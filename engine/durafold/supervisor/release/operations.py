@@ -1,37 +1,132 @@
 """Carries out `deploy` and `rollback`, and the releases' part of `up`, `down` and `scale`."""
 
+import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import trio
 
-from durafold import Engine, Refused, Send
+from durafold import Engine, Reader, Record, Refused, Send
 from durafold.os.processes import identity
 from durafold.supervisor.config.plan import Plan
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.owner.model import KEEP_UP
-from durafold.supervisor.process import declaring, roster
+from durafold.supervisor.process import declaring, roster, specs
 from durafold.supervisor.process.model import phase, process
 from durafold.supervisor.process.rules import family, scaling
-from durafold.supervisor.process.vocabulary import Declare, Process
+from durafold.supervisor.process.vocabulary import Process
 from durafold.supervisor.release import failures, model, names, plans
 from durafold.supervisor.release import status as release_status
 from durafold.supervisor.release import vocabulary as v
-from durafold.supervisor.release.handlers import any_change
 from durafold.supervisor.release.model import KEY, release
 from durafold.supervisor.release.requests import DeployRequest, Request
 from durafold.supervisor.release.rules import steps
+from durafold.supervisor.waiting import next_event
 
-_LOOK_AGAIN = 0.1
+T = TypeVar("T")
+
+HALT = Send(release, KEY, v.Halt())
+
 _LAST_WORDS_PATIENCE = 1.0
 
 
+def prepare_up(engine: Engine, plan: Plan) -> Callable[[Reader], list[Send]]:
+    """Stores the specs. The function gives what `up` makes of the config's processes."""
+    realm, now, folder = identity.realm(), time.time(), plan.releases.folder
+    services = plans.services(plan)
+    stored = declaring.store(services)
+    renewal = None
+    if _takes_config_folder(plan, engine.state(release, KEY), engine.states(process), now):
+        renewal = v.UseConfigFolder(folder, plans.members(plan, v.INITIAL, folder))
+
+    def declare(reader: Reader) -> list[Send]:
+        state, states = reader.state(release, KEY), reader.states(process)
+        commands: list[v.Wish] = []
+        if state.releases or plans.has_members(plan):
+            commands.append(v.SetRules(plans.rules(plan)))
+        if renewal and _takes_config_folder(plan, state, states, now):
+            commands.append(renewal)
+        if state.active and steps.needs_staff(state, states, realm):
+            commands.append(v.Resume())
+        renewed = renewal in commands
+        # A name that moves to or from a release stays where it is until the next deploy.
+        live = (known for known in state.releases if known.phase in ("starting", "active"))
+        taken = set() if renewed else {member.name for known in live for member in known.members}
+        held = declaring.held_back(services, states, realm)
+        declared = {name: stored[name] for name in stored if name not in taken and name not in held}
+        sends = roster.apply(
+            states, declared, spare=held | (plan.services.keys() - services.keys())
+        )
+        if v.Resume() in commands and not (renewed or state.halted or model.is_deploying(state)):
+            # After a reboot the processes come back by themselves, so a task that is to run again
+            # must be owed from the first commit on. No other release can become active meanwhile.
+            sends += steps.staff(state, states, realm)
+        return [*sends, *(Send(release, KEY, command) for command in commands)]
+
+    return declare
+
+
+def _takes_config_folder(plan: Plan, state: v.Releases, states: family.States, now: float) -> bool:
+    """Before the first deploy, `up` also applies changes if there is nothing to protect."""
+    if model.is_deploying(state) or state.active not in (None, v.INITIAL):
+        return False
+    if state.active is None:
+        return plans.has_members(plan)
+    members = (service for service in plan.services.values() if service.policy.role != "service")
+    if not state.halted and any(member.spec.has_broken_env_file for member in members):
+        return False  # A release that runs is not traded for one that can't start.
+    broken = any(_is_broken(own, now) for own in family.of_release(states, v.INITIAL).values())
+    return state.halted or broken or state[v.INITIAL].path != plan.releases.folder
+
+
+async def settled(engine: Engine) -> None:
+    """Returns once the active release's processes are declared."""
+    await engine.wait(release, KEY, model.is_steady)
+
+
+async def reach(engine: Engine, request: names.Request) -> None:
+    """Comes before a request that names a process, which a release may have yet to declare."""
+    while names.must_wait(request, state := engine.state(release, KEY), engine.states(process)):
+        await engine.wait(release, KEY, lambda now: now != state)
+    if why := names.why_out_of_reach(request, state, engine.states(process)):
+        raise Refused("not_running", f"{request.name[:200]} {why}")
+
+
+def keys_of_up(engine: Engine) -> list[str]:
+    """The services' and the active release's: `up` does not wait for a drain or a deploy."""
+    ours, keys = (None, engine.state(release, KEY).active), engine.states(process)
+    return [key for key in keys if family.release_of(key) in ours and not family.is_managed(key)]
+
+
+def awaiting_deploy(engine: Engine, plan: Plan) -> list[str]:
+    state = engine.state(release, KEY)
+    return plans.changes(plan, state[state.active]) if state.active else []
+
+
+def scale(reader: Reader, name: str, count: int, realm: str) -> tuple[str, list[Send]]:
+    """The name that is meant, and what scales it."""
+    states, active = reader.states(process), reader.state(release, KEY).active
+    name = roster.qualify(states, name, active)
+    sends = roster.scale(states, name, count, realm)
+    if (id := family.release_of(name)) is None:
+        return name, sends
+    if id != active:
+        raise Refused("bad_request", f"{name} can't be scaled: {id} is not the active release")
+    return name, [*sends, Send(release, KEY, v.RequireActive(id))]
+
+
+def digests_of(state: v.Releases) -> set[str | None]:
+    """A release on record keeps its specs, so that it can be rolled back to."""
+    members = [member for known in state.releases for member in known.members]
+    errands = (digest for member in members for digest in roster.errands_of(member.policy))
+    return {*(member.spec for member in members), *errands}
+
+
 class Deployer:
-    def __init__(self, engine: Engine, listing: trio.Lock) -> None:
-        """`listing` is held while specs are stored and processes are declared."""
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._listing = listing
         self._queue = trio.Lock()  # Only for fairness: the machine admits one deploy at a time.
 
     @property
@@ -42,116 +137,15 @@ class Deployer:
     def _states(self) -> Mapping[str, Process]:
         return self._engine.states(process)
 
-    def apply(self, plan: Plan) -> list[Send]:
-        """What `up` makes of the config's processes."""
-        state, states = self.state, self._states
-        commands = self._for_up(plan, state, states)
-        renewed = any(isinstance(it, v.UseConfigFolder) for it in commands)
-        # A name that moves to or from a release stays where it is until the next deploy.
-        live = (it for it in state.releases if it.phase in ("starting", "active"))
-        taken = set() if renewed else {member.name for it in live for member in it.members}
-        services = plans.services(plan)
-        held = declaring.held_back(services, states)
-        left = {*taken, *held}
-        declared = declaring.store({name: it for name, it in services.items() if name not in left})
-        sends = roster.apply(
-            states, declared, spare=held | (plan.services.keys() - services.keys())
-        )
-        if v.Resume() in commands and not (renewed or state.halted or model.is_deploying(state)):
-            # After a reboot the processes come back by themselves, so a task that is to run again
-            # must be owed from the first commit on. No other release can become active meanwhile.
-            sends += steps.staff(state, states, identity.realm())
-        return [*sends, *(Send(release, KEY, it) for it in commands)]
-
-    def _for_up(self, plan: Plan, state: v.Releases, states: Mapping[str, Process]) -> list[v.Wish]:
-        if not state.releases and not plans.has_members(plan):
-            return []
-        commands: list[v.Wish] = [v.SetRules(plans.rules(plan))]
-        if self._takes_config_folder(plan, state, states):
-            folder = plan.releases.folder
-            members = plans.members(plan, v.INITIAL, folder)
-            commands.append(v.UseConfigFolder(folder, members))
-        if state.active and steps.needs_staff(state, states, identity.realm()):
-            commands.append(v.Resume())
-        return commands
-
-    def _takes_config_folder(
-        self, plan: Plan, state: v.Releases, states: Mapping[str, Process]
-    ) -> bool:
-        """Before the first deploy, `up` also applies changes if there is nothing to protect."""
-        if model.is_deploying(state) or state.active not in (None, v.INITIAL):
-            return False
-        if state.active is None:
-            return plans.has_members(plan)
-        own = (it for it in plan.services.values() if it.policy.role != "service")
-        if not state.halted and any(it.spec.has_broken_env_file for it in own):
-            return False  # A release that runs is not traded for one that can't start.
-        broken = any(map(_is_broken, family.of_release(states, v.INITIAL).values()))
-        return state.halted or broken or state[v.INITIAL].path != plan.releases.folder
-
-    async def settled(self) -> None:
-        """Returns once the active release's processes are declared."""
-        await self._engine.wait(release, KEY, model.is_steady)
-
-    async def reach(self, request: names.Request) -> None:
-        """Comes before a request that names a process, which a release may have yet to declare."""
-        while names.must_wait(request, state := self.state, self._states):
-            await self._engine.wait(release, KEY, lambda it: it != state)
-        if why := names.why_out_of_reach(request, state, self._states):
-            raise Refused("not_running", f"{request.name[:200]} {why}")
-
-    def keys_of_up(self) -> list[str]:
-        """The services' and the active release's: `up` does not wait for a drain or a deploy."""
-        ours = (None, self.state.active)
-        return [
-            it for it in self._states if family.release_of(it) in ours and not family.is_managed(it)
-        ]
-
-    def awaiting_deploy(self, plan: Plan) -> list[str]:
-        state = self.state
-        return plans.changes(plan, state[state.active]) if state.active else []
-
-    def halt(self) -> list[Send]:
-        return [Send(release, KEY, v.Halt())]
-
-    def scale(self, name: str, count: int) -> tuple[str, list[Send]]:
-        """The name that is meant, and what scales it."""
-        states, active = self._states, self.state.active
-        name = roster.qualify(states, name, active)
-        sends = roster.scale(states, name, count, identity.realm())
-        if (id := family.release_of(name)) is None:
-            return name, sends
-        if id != active:
-            raise Refused("bad_request", f"{name} can't be scaled: {id} is not the active release")
-        return name, [*sends, Send(release, KEY, v.RequireActive(id))]
-
-    def digests(self) -> set[str]:
-        """A release on record keeps its specs, so that it can be rolled back to."""
-        members = (member for it in self.state.releases for member in it.members)
-        return {digest for it in members for digest in (it.spec, *roster.errands_of(it.policy))}
-
-    async def until_pruned_or(self, event: trio.Event) -> None:
-        """Returns when that is set, or when `digests` may have changed."""
-        known = {it.id: it.members for it in self.state.releases}
-
-        def has_changed(state: v.Releases) -> bool:
-            return {it.id: it.members for it in state.releases} != known
-
-        async def watch() -> None:
-            await self._engine.wait(release, KEY, has_changed)
-            event.set()
-
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(watch)
-            await event.wait()
-            nursery.cancel_scope.cancel()
-
     async def perform(self, request: Request, cause: str) -> Status:
         engine = self._engine
         if not model.asked_by(self.state, request.id):
             async with self._queue:
                 await engine.wait(release, KEY, lambda state: not model.is_deploying(state))
-                await self._begin(request, cause)
+                if isinstance(request, DeployRequest):
+                    await self._begin_deploy(request, cause)
+                else:
+                    await self._begin_rollback(request, cause)
 
         def is_over(state: v.Releases) -> bool:
             own = model.asked_by(state, request.id)
@@ -167,31 +161,25 @@ class Deployer:
         if own:
             await self._await_singletons(own)
         else:  # It may repeat one whose command was killed.
-            await self.settled()
+            await settled(engine)
         assert state.active is not None
         shown = own or state[state.active]
         done: Status = {"changed": own is not None}
         if isinstance(request, DeployRequest):
-            async with self._listing:  # Those that had a singleton's name were held back.
-                if sends := scaling.declare(self._states, self._missing(request.plan)):
-                    await engine.send_all([KEEP_UP, *sends], cause=cause)
-            done["awaiting_deploy"] = [] if own else self.awaiting_deploy(request.plan)
+            await self._start_held_back(request.plan, cause)
+            done["awaiting_deploy"] = [] if own else awaiting_deploy(engine, request.plan)
         shown = self.state.get(shown.id) or shown
         return done | {"release": release_status.row(self.state, shown, self._states)}
 
-    async def _begin(self, request: Request, cause: str) -> None:
-        async with self._listing:
-            if isinstance(request, DeployRequest):
-                sends = self._deploy(request)
-            else:
-                target = model.rollback_target(self.state, request.release)
-                _require_folder(target.path)
-                if target.id != self.state.active:
-                    _require_env_files(target)
-                sends = [Send(release, KEY, v.RollBack(request.id, target.id))]
-            await self._engine.send_all([KEEP_UP, *sends], cause=cause)
+    async def _begin_rollback(self, request: Request, cause: str) -> None:
+        target = model.rollback_target(self.state, request.release)
+        _require_folder(target.path)
+        if target.id != self.state.active:
+            _require_env_files(target)
+        roll_back = Send(release, KEY, v.RollBack(request.id, target.id))
+        await self._engine.send_all([KEEP_UP, roll_back], cause=cause)
 
-    def _deploy(self, request: DeployRequest) -> list[Send]:
+    async def _begin_deploy(self, request: DeployRequest, cause: str) -> None:
         plan, path, revision = request.plan, request.path, request.revision
         _require_folder(path)
         if self.state.active is None and not plans.has_members(plan):
@@ -201,26 +189,34 @@ class Deployer:
                 'give one a policy, such as "proxied"',
             )
         id = request.release or plans.choose_id(self.state, plan, path, revision)
-        members = () if id == self.state.active else plans.members(plan, id, path)
-        missing = self._missing(plan)
-        deploy = v.Deploy(request.id, id, path, revision, members, tuple(missing))
-        return [
-            Send(release, KEY, v.SetRules(plans.rules(plan))),
-            Send(release, KEY, deploy),
-            *scaling.declare(self._states, missing),
-        ]
+        with specs.until_committed():
+            members = () if id == self.state.active else plans.members(plan, id, path)
+            stored = declaring.store(_missing(self._states, plans.services(plan)))
 
-    def _missing(self, plan: Plan) -> dict[str, Declare]:
-        """The services that `up` has yet to start. A deploy changes and restarts none."""
-        known = {
-            family.split(family.plain(key))[0]
-            for key, it in self._states.items()
-            if not family.is_managed(key)
-            if (it.policy.role == "service" and it.wanted != "down")
-            or (it.policy.role == "singleton" and (it.spec or it.run))
-        }
-        services = plans.services(plan)
-        return declaring.store({name: it for name, it in services.items() if name not in known})
+            def deploy(reader: Reader) -> list[Send]:
+                states = reader.states(process)
+                missing = _missing(states, stored)
+                begin = v.Deploy(request.id, id, path, revision, members, tuple(missing))
+                return [
+                    KEEP_UP,
+                    Send(release, KEY, v.SetRules(plans.rules(plan))),
+                    Send(release, KEY, begin),
+                    *scaling.declare(states, missing),
+                ]
+
+            await self._engine.read_and_send(release, KEY, deploy, cause=cause)
+
+    async def _start_held_back(self, plan: Plan, cause: str) -> None:
+        """The services that had a singleton's name when the deploy began."""
+
+        def declare(reader: Reader) -> list[Send] | None:
+            states = reader.states(process)
+            sends = scaling.declare(states, _missing(states, stored))
+            return [KEEP_UP, *sends] if sends else None
+
+        with specs.until_committed():
+            if stored := declaring.store(_missing(self._states, plans.services(plan))):
+                await self._engine.read_and_send(release, KEY, declare, cause=cause)
 
     async def _await_singletons(self, own: v.Release) -> None:
         """Until the traffic has switched and they are ready, or another release has taken over."""
@@ -230,22 +226,26 @@ class Deployer:
             return state.active != own.id or (not state.switching and model.is_steady(state))
 
         await engine.wait(release, KEY, is_due)
-        while self.state.active == own.id:
-            states = self._states
-            crew_now = family.of_release(states, own.id).items()
-            lone = {
-                key: it
-                for key, it in crew_now
-                if it.policy.role == "singleton" and it.wanted == "up"
+        while True:
+            seq, states, now = engine.seq, self._states, time.time()
+            if self.state.active != own.id:
+                return
+            singletons = {
+                key: state
+                for key, state in family.of_release(states, own.id).items()
+                if state.policy.role == "singleton" and state.wanted == "up"
             }
-            for key, it in lone.items():
-                if failure := steps.failure_of(states, key, it.policy.restart):
+            for key, state in singletons.items():
+                if failure := steps.failure_of(states, key, state.policy.restart):
                     heading = f"{own.id} is active, but one of its singletons is not running"
                     raise await self._refusal("singleton_failed", heading, failure)
-            if all(steps.is_proven(it, time.time()) for it in lone.values()):
+            unproven = [state for state in singletons.values() if not steps.is_proven(state, now)]
+            if not unproven:
                 return
-            with trio.move_on_after(_LOOK_AGAIN):
-                await any_change(engine, lone)
+            on_probation = [state.run for state in unproven if family.is_met(state)]
+            ends = [run.started_at + steps.PROBATION for run in on_probation if run]
+            with trio.move_on_after(max(min(ends, default=math.inf) - now, 0)):
+                await next_event(engine, seq, [process, release], _concerns(singletons))
 
     async def _refusal(self, code: str, heading: str, failure: v.Failure) -> Refused:
         if key := failure.process:
@@ -256,11 +256,29 @@ class Deployer:
         return Refused(code, failures.explain(heading, failure))
 
 
-def _is_broken(state: Process) -> bool:
+def _concerns(watched: family.States) -> Callable[[Record], bool]:
+    """Any process may be what holds up one that waits for others."""
+    waits = any(state.start_owed for state in watched.values())
+    return lambda record: waits or record.machine == release.name or record.key in watched
+
+
+def _missing(states: family.States, services: Mapping[str, T]) -> dict[str, T]:
+    """The services that `up` has yet to start. A deploy changes and restarts none."""
+    known = {
+        family.split(family.plain(key))[0]
+        for key, state in states.items()
+        if not family.is_managed(key)
+        if (state.policy.role == "service" and state.wanted != "down")
+        or (state.policy.role == "singleton" and (state.spec or state.run))
+    }
+    return {name: service for name, service in services.items() if name not in known}
+
+
+def _is_broken(state: Process, now: float) -> bool:
     run = state.run
-    settled = run and run.ready and time.time() - run.started_at >= state.policy.backoff.reset_after
+    lasted = run and run.ready and now - run.started_at >= state.policy.backoff.reset_after
     ended = phase(state) in ("exited", "failed") and not family.is_met(state)
-    return state.wanted == "up" and (ended or (state.short_runs > 0 and not settled))
+    return state.wanted == "up" and (ended or (state.short_runs > 0 and not lasted))
 
 
 def _require_env_files(target: v.Release) -> None:
