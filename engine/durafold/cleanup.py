@@ -5,14 +5,6 @@ blocking one, and are awaited otherwise.
 """
 
 from durafold.core.machine import AnyMachine
-from durafold.kits.cleanup.acquiring import (
-    AcquireFailed,
-    directory,
-    hold,
-    make_directory,
-    process_tree,
-    spawn,
-)
 from durafold.kits.cleanup.handlers import HANDLERS, releaser, remove_directory
 from durafold.kits.cleanup.model import (
     CleanupFailed,
@@ -27,7 +19,17 @@ from durafold.kits.cleanup.model import (
     Withdraw,
 )
 from durafold.kits.cleanup.model import cleanup as machine
-from durafold.kits.cleanup.releasing import CleanupIncomplete, finish, release
+from durafold.kits.cleanup.operations import (
+    AcquireFailed,
+    CleanupIncomplete,
+    directory,
+    finish,
+    hold,
+    make_directory,
+    process_tree,
+    release,
+    spawn,
+)
 from durafold.os.processes.holders import this_process
 from durafold.runtime.front_ends.neighbours import this_host
 

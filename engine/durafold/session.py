@@ -5,7 +5,7 @@ Open an engine with `MACHINES` and `HANDLERS`, which include those of `durafold.
 
 from durafold.core.machine import AnyMachine
 from durafold.kits.cleanup.model import cleanup as _cleanup
-from durafold.kits.session.clients import CancelToken
+from durafold.kits.session.clients import CancelToken, Saved
 from durafold.kits.session.errors import (
     CloseFailed,
     OpenCancelled,
@@ -18,9 +18,7 @@ from durafold.kits.session.handlers import HANDLERS
 from durafold.kits.session.model import Lineage
 from durafold.kits.session.model import session as _session
 from durafold.kits.session.provider import Provider, Run
-from durafold.kits.session.results import Saved
-from durafold.kits.session.session import Closed, Session
-from durafold.kits.session.status import Status
+from durafold.kits.session.session import Closed, Session, Status
 from durafold.kits.session.subprocess_provider import ClientFailed, SubprocessProvider
 
 MACHINES: tuple[AnyMachine, ...] = (_session, _cleanup)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from durafold import Refused
-from durafold.kits.session import clients, results
+from durafold.kits.session import clients
 from durafold.os import directories
 from durafold.session import Closed, CloseFailed, Lineage, SaveFailed, Session, Status
 from tests.kits.session.support import failing, opened
@@ -183,7 +183,7 @@ def test_close_saves_the_results_first(main, provider, tmp_path):
 
 
 def test_results_that_are_too_many_or_not_json_are_counted(main, tmp_path, monkeypatch):
-    monkeypatch.setattr(results, "MOST_BYTES", 100)
+    monkeypatch.setattr(clients, "MOST_RESULT_BYTES", 100)
     main.open("a")
     for request in "one", "two", "three", "x" * 100, object:
         main.execute(request)

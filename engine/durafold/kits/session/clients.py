@@ -4,18 +4,59 @@ They are the process's and not an engine's, so a client outlasts the reopening o
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from durafold import AttemptFailed, Refused, blocking
 from durafold.kits.session.provider import Provider, Run
-from durafold.kits.session.results import Results
+
+MOST_RESULT_BYTES = 16 << 20
+"""Of a run's results, as JSON. Beyond it the oldest are dropped, and counted."""
 
 TIMEOUT = 120.0
 """How long a call waits for a cleanup or for another open, unless its session says otherwise."""
 
 DRAIN_SECONDS = 5.0
 """How long a close waits for a call that was told to give up."""
+
+
+class Saved(msgspec.Struct, frozen=True):
+    path: str
+    size: int
+    """In bytes."""
+
+
+class Results:
+    """A run's requests and results, kept in memory since they may hold secrets."""
+
+    def __init__(self, run: str, target: str) -> None:
+        self._head = {"run_id": run, "target": target}
+        self._kept: deque[bytes] = deque()
+        self._bytes = self._omitted = 0
+        self._lock = threading.Lock()
+
+    def add(self, request: object, result: object) -> None:
+        try:
+            entry = msgspec.json.encode({"request": request, "result": result})
+        except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
+            entry = b""
+        with self._lock:
+            if not 0 < len(entry) <= MOST_RESULT_BYTES:
+                self._omitted += 1
+                return
+            self._kept.append(entry)
+            self._bytes += len(entry)
+            while self._bytes > MOST_RESULT_BYTES:
+                self._bytes -= len(self._kept.popleft())
+                self._omitted += 1
+
+    def encode(self) -> bytes:
+        with self._lock:
+            body = {"omitted": self._omitted, "results": list(map(msgspec.Raw, self._kept))}
+        return msgspec.json.encode(self._head | body) + b"\n"
 
 
 class CancelToken:

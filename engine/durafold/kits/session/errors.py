@@ -8,7 +8,7 @@ import msgspec
 from durafold import Engine, Error
 from durafold.cleanup import CleanupIncomplete
 from durafold.kits.cleanup.model import Resource, cleanup
-from durafold.kits.session.results import Saved
+from durafold.kits.session.clients import Saved
 from durafold.toolkit import last_state
 
 

@@ -7,15 +7,24 @@ import inspect
 import os
 import stat
 import uuid
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 import trio
 
 from durafold import Engine, Error, Receipt, Refused, Send, UsageError, VersionConflict, WaitTimeout
 from durafold.cleanup import CleanupIncomplete, finish, make_directory, this_host
-from durafold.kits.cleanup.model import DIRECTORY, LeaseEnded, Release, Scope, cleanup
-from durafold.kits.session.clients import TIMEOUT, CancelToken, Client, OpenCall, calls, clients
+from durafold.kits.cleanup.model import DIRECTORY, LeaseEnded, Release, Resource, Scope, cleanup
+from durafold.kits.session.clients import (
+    TIMEOUT,
+    CancelToken,
+    Client,
+    OpenCall,
+    Results,
+    Saved,
+    calls,
+    clients,
+)
 from durafold.kits.session.errors import (
     CloseFailed,
     OpenCancelled,
@@ -27,6 +36,8 @@ from durafold.kits.session.errors import (
 from durafold.kits.session.model import (
     DOCUMENTS,
     Close,
+    Health,
+    Lineage,
     NoteCleared,
     Open,
     Reclaim,
@@ -37,8 +48,6 @@ from durafold.kits.session.model import (
 )
 from durafold.kits.session.provider import Provider
 from durafold.kits.session.reactions import handing_over
-from durafold.kits.session.results import Results, Saved
-from durafold.kits.session.status import Status, status_of
 from durafold.os import files
 from durafold.os.arguments import Path, resolve
 from durafold.os.processes import holders
@@ -53,6 +62,45 @@ from durafold.toolkit import (
 )
 
 E = TypeVar("E", bound=AnyEngine, covariant=True)
+
+
+class Status(msgspec.Struct, frozen=True):
+    """The fields after the first two are None or empty when there is no run."""
+
+    open: bool = False
+    cleanup_pending: bool = False
+    run_id: str | None = None
+    target: str | None = None
+    health: Health | None = None
+    """As last seen."""
+    lineage: Lineage | Literal["not_observed"] | None = None
+    documents: tuple[str, ...] = ()
+    """Their paths."""
+    leftovers: tuple[Resource, ...] = ()
+    cleanup_error: str | None = None
+
+
+def _status_of(state: SessionState, scope: Scope, holder_is_gone: bool) -> Status:
+    """From the session's own state and that of its lease."""
+    if (run := state.run) is None:
+        return Status()
+    lease, live = scope.lease(run.id), run.live and not holder_is_gone
+    owed = None if live else lease
+    if not (live or owed):
+        return Status()
+    return Status(
+        open=live and run.phase == "open",
+        cleanup_pending=owed is not None,
+        run_id=run.id,
+        target=run.target,
+        health=run.health,
+        lineage=run.lineage or "not_observed",
+        documents=tuple(
+            it.name for it in (lease.resources if lease else ()) if it.kind == DOCUMENTS
+        ),
+        leftovers=owed.leftovers if owed else (),
+        cleanup_error=(owed.error or None) if owed else None,
+    )
 
 
 class Closed(msgspec.Struct, frozen=True):
@@ -95,7 +143,7 @@ class Session(Generic[E]):
     def status(self) -> Status:
         """Changes nothing, and is never awaited."""
         _, state, scope = self._read()
-        return status_of(state, scope, holder_is_gone=bool(self._reclaiming(state)))
+        return _status_of(state, scope, holder_is_gone=bool(self._reclaiming(state)))
 
     @portable_method
     async def open(self, target: Path, *, cancel: CancelToken | None = None) -> Status:
@@ -120,7 +168,7 @@ class Session(Generic[E]):
             error = self._open_error(command.target, call, state)
             await self._note_if_cleared()
             raise error
-        return status_of(state, self._engine.state(cleanup, self._scope), holder_is_gone=False)
+        return _status_of(state, self._engine.state(cleanup, self._scope), holder_is_gone=False)
 
     @portable_method
     async def execute(self, request: Any) -> Any:
