@@ -2,6 +2,8 @@ from unittest.mock import ANY
 
 import pytest
 
+from durafold import Reaction
+from durafold.kits.cleanup.model import LeaseTaken, Resource, cleanup
 from durafold.kits.session.model import (
     AwaitRelease,
     Cancel,
@@ -22,6 +24,7 @@ from durafold.kits.session.model import (
     Reclaim,
     RunBegun,
     RunEnded,
+    RunFailedToStart,
     RunLeased,
     RunOpened,
     RunRetired,
@@ -29,6 +32,7 @@ from durafold.kits.session.model import (
     TakeLease,
     session,
 )
+from durafold.kits.session.reactions import take_lease
 from durafold.testing import given
 
 ME, YOU = "7@100@boot", "8@100@boot"
@@ -94,3 +98,12 @@ def test_a_holder_that_dies_in_mid_open_has_its_run_handed_to_the_lease():
     reclaimed = given(session, *STARTING).when(Reclaim(ME))
     reclaimed.then(RunEnded("r1", "holder_gone"), OpenEnded("o1", "holder_gone"))
     reclaimed.then_pending(HandOver("r1"))
+
+
+def test_a_run_fails_to_start_while_its_scope_has_another_lease():
+    other = LeaseTaken("other", (Resource("thing", "t"),), "")
+    begun = given(session, *BEGUN, key="main").and_given(cleanup, other, key="session/main")
+    error = "scope_in_use: 'session/main' is in use by lease 'other'"
+    begun.when_served(Reaction(take_lease)).then(
+        RunFailedToStart("r1", error), RunEnded("r1", "start_failed")
+    )
