@@ -9,7 +9,7 @@ import pytest
 from durafold.os import sockets, syscalls
 from durafold.supervisor import guardian, layout, presence
 from durafold.supervisor.guardian import daemons
-from durafold.supervisor.output import drops, segments
+from durafold.supervisor.output import segments
 from durafold.supervisor.proxy import listeners
 from tests.end_to_end.project import alive, kill, kill_all_in, program, running_in, until
 
@@ -187,7 +187,7 @@ def test_the_next_guardian_goes_on_counting_what_the_disk_refused_and_leaves_a_h
     pid = owner.hello(1)["pid"]
     script = "head -c 3000000 /dev/zero; until [ -e cue ]; do sleep 0.02; done; echo kept"
     owner.call("spawn", **owner.order(["sh", "-c", script]))
-    until(lambda: drops.under_way(tmp_path, "g") == 3_000_000)
+    until(lambda: segments.dropping(tmp_path, "g") == 3_000_000)
     owner.call("find", generation="g")  # The count comes first, and the read is done by now.
     kill(pid)
     (tmp_path / "out").unlink()

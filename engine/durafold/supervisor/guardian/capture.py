@@ -16,7 +16,7 @@ from durafold.os import files, inotify
 from durafold.supervisor.guardian import reserve
 from durafold.supervisor.guardian.loop import Loop
 from durafold.supervisor.guardian.writer import Writer
-from durafold.supervisor.output import drops
+from durafold.supervisor.output import segments
 
 _DEFAULT_PIPE_BYTES = 1 << 16
 _BUSY_PIPE_BYTES = 1 << 20
@@ -73,7 +73,7 @@ class _Pipe:
         # Open for writing too, so that there is no end of file to wake the loop for ever.
         self.fifo = os.open(fifo, os.O_RDWR | os.O_NONBLOCK)
         self._enlarged = False
-        self._dropped = dropped = drops.Note(*os.path.split(fifo))
+        self._dropped = dropped = segments.DropNote(*os.path.split(fifo))
         if dropped.size and writer.end != dropped.start:  # The last guardian died as it resumed.
             dropped.set(writer.end, max(writer.end, dropped.end))
         loop.watch(self.fifo, self._on_output)
