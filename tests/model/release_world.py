@@ -16,7 +16,7 @@ from durafold.supervisor.process.rules import family
 from durafold.supervisor.release import reactions, rules
 from durafold.supervisor.release import vocabulary as v
 from durafold.supervisor.release.model import KEY, is_deploying, is_steady, previous, release
-from durafold.testing import Model, Outcome, World, explore, simulate
+from durafold.testing import Model, Outcome, explore, simulate
 from tests.model import family_world as probes
 from tests.model import process_world as base
 
@@ -289,16 +289,13 @@ def supervisor(policies, *verbs, changes=(), keep=10, invariants=()):
             yield [Send(owner, o.KEY, o.ShutDown()), *stops, Send(release, KEY, v.Halt())]
 
     handlers = [read_last_probe, switch, await_drained, dismiss, discard]
-    handlers += [run_hook, watch_candidate, dismiss_guardian]
-    handlers += [probes.await_dependencies, probes.await_dependents, probes.check]
-    served = {handler.__annotations__["effect"] for handler in handlers}
-    handlers += [it for it in base.HANDLERS if it.__annotations__["effect"] not in served]
-    handlers = [*base.with_the_rest_refused(handlers), *reactions.REACTIONS, no_lease_is_taken]
+    handlers += [*reactions.REACTIONS, no_lease_is_taken]
+    handlers += [run_hook, probes.check, watch_candidate, dismiss_guardian]
     owners = [the_incumbent_commits, an_owner_exits_or_is_killed, the_heir_takes_charge]
     owners += [the_guardian_revives_an_owner, the_first_up_is_run(policies)]
     return Model(
-        [release, process, owner, leases.cleanup],
-        World(System(), handlers, [*owners, *changes]),
+        [release, *base.MACHINES, leases.cleanup],
+        base.world(System(), handlers, [*owners, *changes]),
         commands=[operations],
         invariants=[
             never_two_owners,

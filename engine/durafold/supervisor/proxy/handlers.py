@@ -18,20 +18,22 @@ def handlers(traffic: Traffic) -> list[Handler]:
     async def hold(
         effect: model.HoldListener, attempt: Attempt
     ) -> model.NoteListening | model.NoteCannotListen:
-        holding, it = await traffic.holding(), effect.generation
+        holding, generation = await traffic.holding(), effect.generation
         while True:
             try:
-                port = await holding.obtain(it.address, it.mode, effect.former, effect.port)
+                port = await holding.obtain(
+                    generation.address, generation.mode, effect.former, effect.port
+                )
                 break
             except CannotListen as error:
                 if str(error) != effect.error:
-                    return model.NoteCannotListen(it.address, str(error))
+                    return model.NoteCannotListen(generation.address, str(error))
             await trio.sleep(_LISTEN_RETRY)
         if effect.known and port == effect.port:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(holding.share, listeners.GUARDIAN)
-                nursery.start_soon(holding.share, it.key)
-        return model.NoteListening(it.address, port)
+                nursery.start_soon(holding.share, generation.key)
+        return model.NoteListening(generation.address, port)
 
     async def give_up(
         effect: model.GiveUpListener, attempt: Attempt, engine: Engine
@@ -68,4 +70,7 @@ def handlers(traffic: Traffic) -> list[Handler]:
         return [Send(process, key, Stop("removed")), Send(proxy, KEY, model.NoteEmptied(key))]
 
     functions = (hold, give_up, follow, attend, await_serving, drain)
-    return [Handler(function, retry=_RETRY, concurrency=None) for function in functions]
+    return [
+        Handler(function, retry=_RETRY, concurrency=None, interruptible=True)
+        for function in functions
+    ]

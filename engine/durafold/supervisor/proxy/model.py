@@ -3,6 +3,9 @@
 A generation is an instance of the process machine, which keeps it running. Routes and connections
 are not here: routes follow from the states of other machines, and connections are live facts.
 
+    closed -> starting -> serving -> closing -> closed
+                 ^-----------' a new generation; the old ones leave once it serves
+
 Invariants:
 
 - No generation is told to leave before the current one has been seen to accept connections.
@@ -10,12 +13,16 @@ Invariants:
 - A listening socket is either held on purpose or being given up.
 """
 
+from typing import Literal
+
 from msgspec import Struct
 
 from durafold import Command, Context, Effect, Event, Machine, Refused, State, replace
 
 KEY = "proxy"
 PREFIX = "proxy@"
+
+Phase = Literal["closed", "starting", "serving", "closing"]
 
 
 class Generation(Struct, frozen=True):
@@ -41,9 +48,18 @@ class Proxy(State):
     """Why the address of the current generation can't be listened on."""
 
     @property
+    def phase(self) -> Phase:
+        if self.current:
+            return "serving" if self.serving else "starting"
+        return "closing" if self.listening else "closed"
+
+    @property
     def keys(self) -> tuple[str, ...]:
         """Of all generations, oldest first."""
         return tuple(it.key for it in (*self.leaving, self.current) if it)
+
+
+# Commands.
 
 
 class Begin(Command):
@@ -78,6 +94,9 @@ class NoteGivenUp(Command):
     pass
 
 
+# Events.
+
+
 class ProxyGenerationBegun(Event):
     generation: Generation
 
@@ -107,6 +126,9 @@ class ListenerClosed(Event):
     pass
 
 
+# Effects.
+
+
 class HoldListener(Effect):
     """Get the socket from a survivor, or else bind it, and keep guardian and proxy supplied."""
 
@@ -119,11 +141,13 @@ class HoldListener(Effect):
 
 
 class GiveUpListener(Effect):
+    """Close the socket, once the last generation has ended."""
+
     address: str
 
 
 class FollowRoutes(Effect):
-    pass
+    """Pass on each change of a route to all generations."""
 
 
 class Attend(Effect):
@@ -137,13 +161,14 @@ class AwaitServing(Effect):
 
 
 class Drain(Effect):
+    """Have it hand its connections to its successor, and stop it once it has none."""
+
     generation: Generation
     successor: str
 
 
-ProxyCommand = (
-    Begin | Close | NoteListening | NoteCannotListen | NoteServing | NoteEmptied | NoteGivenUp
-)
+Report = NoteListening | NoteCannotListen | NoteServing | NoteEmptied | NoteGivenUp
+ProxyCommand = Begin | Close | Report
 ProxyEvent = (ProxyGenerationBegun | ProxyTookOver | ProxyDrained | ProxyClosed) | (
     ListenerBound | ListenFailed | ListenerClosed
 )
@@ -151,25 +176,40 @@ ProxyEffect = HoldListener | GiveUpListener | FollowRoutes | Attend | AwaitServi
 
 
 def decide(state: Proxy, command: ProxyCommand, ctx: Context) -> list[ProxyEvent]:
-    current = state.current
+    if isinstance(command, Report) and _is_late(state, command):
+        return []
     match command:
-        case Begin(generation) if generation != current:
-            if generation.key in state.keys:
-                raise Refused("key_in_use", f"{generation.key} is still a generation of the proxy")
+        case Begin(generation) if generation == state.current:
+            return []
+        case Begin(generation) if generation.key in state.keys:
+            raise Refused("key_in_use", f"{generation.key} is still a generation of the proxy")
+        case Begin(generation):
             return [ProxyGenerationBegun(generation)]
-        case Close() if current:
-            return [ProxyClosed()]
-        case NoteListening(address, port) if current and address == current.address:
+        case Close():
+            return [ProxyClosed()] if state.current else []
+        case NoteListening(address, port):
             return [] if _is_known(state) and port == state.port else [ListenerBound(address, port)]
-        case NoteCannotListen(address, error) if current and address == current.address:
+        case NoteCannotListen(_, error):
             return [] if error == state.error else [ListenFailed(error)]
-        case NoteServing(key) if current and key == current.key and not state.serving:
+        case NoteServing(key):
             return [ProxyTookOver(key)]
-        case NoteEmptied(key) if any(it.key == key for it in state.leaving):
+        case NoteEmptied(key):
             return [ProxyDrained(key)]
-        case NoteGivenUp() if state.listening and not current:
+        case NoteGivenUp():
             return [ListenerClosed()]
-    return []
+
+
+def _is_late(state: Proxy, report: Report) -> bool:
+    """Whether what it is about has been replaced or settled. Such a report is dropped."""
+    match report:
+        case NoteListening(address) | NoteCannotListen(address):
+            return state.current is None or address != state.current.address
+        case NoteServing(key):
+            return state.phase != "starting" or key != state.keys[-1]
+        case NoteEmptied(key):
+            return all(old.key != key for old in state.leaving)
+        case NoteGivenUp():
+            return state.phase != "closing"
 
 
 def evolve(state: Proxy, event: ProxyEvent) -> Proxy:
@@ -200,12 +240,13 @@ def pending(state: Proxy) -> list[ProxyEffect]:
         FollowRoutes(),
         *map(Attend, state.keys),
     ]
-    if not state.serving:
+    if state.phase == "starting":
         return [*effects, AwaitServing(current.key)]
-    return [*effects, *(Drain(it, current.key) for it in state.leaving)]
+    return [*effects, *(Drain(old, current.key) for old in state.leaving)]
 
 
 def _is_known(state: Proxy) -> bool:
+    """Whether the log says that the current generation's address is listened on."""
     wanted = state.current and state.current.address
     return state.listening and state.address == wanted and state.error is None
 

@@ -63,14 +63,15 @@ def close(reader: Engine | Reader) -> list[Send]:
 async def settle(engine: Engine, traffic: Traffic) -> None:
     """Waits for the current generation to take over. Refuses if it can't listen or start."""
     state = engine.state(proxy, KEY)
-    if (it := state.current) is None:
+    if (current := state.current) is None:
         return
     with trio.move_on_after(_UP_PATIENCE):
         try:
-            await (await traffic.holding()).obtain(it.address, it.mode, state.address, state.port)
+            holding = await traffic.holding()
+            await holding.obtain(current.address, current.mode, state.address, state.port)
         except CannotListen as error:
             raise Refused("cannot_listen", str(error)) from None
-        if trouble := await _takeover(engine, it):
+        if trouble := await _takeover(engine, current):
             raise Refused("proxy_failed", trouble)
         await traffic.all_in_force()
 

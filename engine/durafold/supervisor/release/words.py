@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from durafold import Command
+from durafold import Command, Reaction
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.vocabulary import Policy
@@ -96,6 +96,11 @@ class ReleaseWords(Words):
             return effect.data["at"] in (state[part].drain_until, probation)
         return self.concerns(effect, part)
 
+    def reactions(self) -> list[Reaction]:
+        from durafold.supervisor.release.reactions import REACTIONS
+
+        return REACTIONS
+
     def title(self, subject: Subject) -> str:
         return f"release {subject.part}" if subject.part else "the release machine"
 
@@ -143,17 +148,21 @@ class ReleaseWords(Words):
     def examples(self, state: Releases) -> list[Command]:
         """The config's folder is the other release. The two take turns, and it never stops."""
         followed, members = self.example_part, (v.Member("a", "spec", Policy(role="singleton")),)
-        request = next(it for it in "abc" if it not in [known.request for known in state.releases])
+        request = next(it for it in "abc" if it not in [one.request for one in state.releases])
         rollout = state.rollout or v.Rollout(followed)
         plain = [it for it in v.Report.__subclasses__() if it.__struct_fields__ == ("release",)]
         first = [v.UseConfigFolder("folder", ()), v.SetRules(v.Rules(keep=1))]
+        begun = (known.deployed_at,) if (known := state.get(followed)) else ()
         return [
             *(first if state == Releases() else ()),
             v.Deploy(request, followed, "path", None, members),
             v.RollBack(request),
             v.RequireActive(followed),
             v.NoteStageReady(rollout.release, rollout.stage),
+            v.NoteStageReady(followed, "proxied", started=begun),
             v.NoteFailure(followed, Failure("exited")),
+            v.NoteFailure(followed, Failure("exited", "a"), probed=True),
+            v.NoteLastProbe(followed, None),
             v.NoteSwitched(v.INITIAL),
             *(report(followed) for report in plain),
         ]
