@@ -20,7 +20,7 @@ from durafold.supervisor.process import specs
 from durafold.supervisor.process.launch import Launcher
 from durafold.supervisor.proxy import handlers as proxy_effects
 from durafold.supervisor.proxy import wiring
-from durafold.supervisor.release import traffic as release_traffic
+from durafold.supervisor.release import handlers as release_effects
 
 
 class Wiring:
@@ -33,7 +33,7 @@ class Wiring:
         self.instances = instances.Instances(self.traffic)
         self.instances.specs.offered = specs.offered
         self.probe_errors: dict[str, str | None] = {}
-        answered = partial(release_traffic.answered, self.traffic)
+        answered = partial(release_effects.answered, self.traffic)
         lifecycle = process_effects.wire(
             link, launcher, self._groups, self.outputs, self.probe_errors, answered
         )
@@ -43,7 +43,7 @@ class Wiring:
             *self.instances.handlers,
             *lifecycle,
             *self.outputs.handlers(),
-            *release_traffic.wire(self.traffic, self.probe_errors),
+            *release_effects.handlers(self.traffic, self.probe_errors),
             *closers,
             *proxy_effects.handlers(self.traffic),
             *jobs.HANDLERS,

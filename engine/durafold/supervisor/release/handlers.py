@@ -105,14 +105,3 @@ def _route(engine: Engine, name: str) -> Route | None:
 def _touches(machine: str, key: str) -> str | None:
     ours = machine == release.name or (machine == process.name and family.release_of(key))
     return DEFAULT if ours else None
-
-
-async def any_change(engine: Engine, seen: family.States) -> None:
-    async def watch(key: str) -> None:
-        await engine.wait(process, key, lambda state: state != seen[key])
-        nursery.cancel_scope.cancel()
-
-    async with trio.open_nursery() as nursery:
-        for key in seen:
-            nursery.start_soon(watch, key)
-        await trio.sleep_forever()

@@ -17,12 +17,11 @@ from durafold.supervisor.process import declaring, roster, specs
 from durafold.supervisor.process.model import phase, process
 from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.process.vocabulary import Process
-from durafold.supervisor.release import failures, model, names, plans
+from durafold.supervisor.release import model, plans, refusals, rules
 from durafold.supervisor.release import status as release_status
 from durafold.supervisor.release import vocabulary as v
 from durafold.supervisor.release.model import KEY, release
 from durafold.supervisor.release.requests import DeployRequest, Request
-from durafold.supervisor.release.rules import steps
 from durafold.supervisor.waiting import next_event
 
 T = TypeVar("T")
@@ -43,12 +42,12 @@ def prepare_up(engine: Engine, plan: Plan) -> Callable[[Reader], list[Send]]:
 
     def declare(reader: Reader) -> list[Send]:
         state, states = reader.state(release, KEY), reader.states(process)
-        commands: list[v.Wish] = []
+        commands: list[v.UserCommand] = []
         if state.releases or plans.has_members(plan):
             commands.append(v.SetRules(plans.rules(plan)))
         if renewal and _takes_config_folder(plan, state, states, now):
             commands.append(renewal)
-        if state.active and steps.needs_staff(state, states, realm):
+        if state.active and rules.needs_staff(state, states, realm):
             commands.append(v.Resume())
         renewed = renewal in commands
         # A name that moves to or from a release stays where it is until the next deploy.
@@ -62,7 +61,7 @@ def prepare_up(engine: Engine, plan: Plan) -> Callable[[Reader], list[Send]]:
         if v.Resume() in commands and not (renewed or state.halted or model.is_deploying(state)):
             # After a reboot the processes come back by themselves, so a task that is to run again
             # must be owed from the first commit on. No other release can become active meanwhile.
-            sends += steps.staff(state, states, realm)
+            sends += rules.staff(state, states, realm)
         return [*sends, *(Send(release, KEY, command) for command in commands)]
 
     return declare
@@ -86,11 +85,11 @@ async def settled(engine: Engine) -> None:
     await engine.wait(release, KEY, model.is_steady)
 
 
-async def reach(engine: Engine, request: names.Request) -> None:
+async def reach(engine: Engine, request: refusals.ProcessRequest) -> None:
     """Comes before a request that names a process, which a release may have yet to declare."""
-    while names.must_wait(request, state := engine.state(release, KEY), engine.states(process)):
+    while refusals.must_wait(request, state := engine.state(release, KEY), engine.states(process)):
         await engine.wait(release, KEY, lambda now: now != state)
-    if why := names.why_out_of_reach(request, state, engine.states(process)):
+    if why := refusals.why_out_of_reach(request, state, engine.states(process)):
         raise Refused("not_running", f"{request.name[:200]} {why}")
 
 
@@ -236,14 +235,14 @@ class Deployer:
                 if state.policy.role == "singleton" and state.wanted == "up"
             }
             for key, state in singletons.items():
-                if failure := steps.failure_of(states, key, state.policy.restart):
+                if failure := rules.failure_of(states, key, state.policy.restart):
                     heading = f"{own.id} is active, but one of its singletons is not running"
                     raise await self._refusal("singleton_failed", heading, failure)
-            unproven = [state for state in singletons.values() if not steps.is_proven(state, now)]
+            unproven = [state for state in singletons.values() if not rules.is_proven(state, now)]
             if not unproven:
                 return
             on_probation = [state.run for state in unproven if family.is_met(state)]
-            ends = [run.started_at + steps.PROBATION for run in on_probation if run]
+            ends = [run.started_at + model.PROBATION for run in on_probation if run]
             with trio.move_on_after(max(min(ends, default=math.inf) - now, 0)):
                 await next_event(engine, seq, [process, release], _concerns(singletons))
 
@@ -253,7 +252,7 @@ class Deployer:
                 await self._engine.wait(
                     process, key, lambda it: not it.run or it.generation != failure.generation
                 )
-        return Refused(code, failures.explain(heading, failure))
+        return Refused(code, refusals.explain(heading, failure))
 
 
 def _concerns(watched: family.States) -> Callable[[Record], bool]:

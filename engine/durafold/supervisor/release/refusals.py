@@ -6,7 +6,7 @@ from durafold.supervisor.output.captured import Captured
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.rules.family import States
 from durafold.supervisor.release import rules
-from durafold.supervisor.release.view import summary
+from durafold.supervisor.release.status import summary
 from durafold.supervisor.release.vocabulary import Failure, Releases
 
 ProcessRequest = (

@@ -1,11 +1,14 @@
-"""The releases' part of `status`."""
+"""The releases' part of `status`, and the short forms of a release's state and failure."""
 
 from durafold import replace
 from durafold.supervisor.control.protocol import Status
+from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.rules.family import States
 from durafold.supervisor.process.state import Policy, Process
-from durafold.supervisor.release import model, rules, view
-from durafold.supervisor.release.vocabulary import Release, Releases
+from durafold.supervisor.release import model, rules
+from durafold.supervisor.release.vocabulary import Failure, Phase, Release, Releases
+
+_STATES: dict[Phase, str] = {"retiring": "draining", "drained": "stopping", "closing": "stopping"}
 
 
 def describe(state: Releases, states: States | None = None) -> Status:
@@ -54,13 +57,30 @@ def row(state: Releases, release: Release, states: States) -> Status:
         "id": release.id,
         "path": release.path,
         "revision": release.revision,
-        "state": view.state_of(release),
+        "state": state_of(release),
         "deployed_at": release.deployed_at,
         "drain_until": release.drain_until,
         "stopped_at": release.stopped_at,
-        "error": release.failure and view.summary(release.failure),
+        "error": release.failure and summary(release.failure),
         "skipped_tasks": rules.skipped(state, release, states) if is_live else [],
     }
+
+
+def state_of(release: Release) -> str:
+    if release.failure and not release.turn and release.phase == "stopped":
+        return "failed"
+    return _STATES.get(release.phase, release.phase)
+
+
+def summary(failure: Failure) -> str:
+    who, exit = f"{family.plain(failure.process)} " if failure.process else "", failure.exit
+    if exit is None:
+        return who + failure.what
+    if exit.signal:
+        return f"{who}was killed by {exit.signal}"
+    if exit.code is None:
+        return f"{who}exited, with an unknown status"
+    return f"{who}exited with code {exit.code}"
 
 
 def _deploy(state: Releases) -> Status | None:

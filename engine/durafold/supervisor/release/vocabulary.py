@@ -393,7 +393,6 @@ class Discard(Effect):
 
 
 UserCommand = Deploy | RollBack | UseConfigFolder | SetRules | Resume | Halt | RequireActive
-Wish = UserCommand
 ReleaseReport = (
     (NoteStageReady | EndProbation | NoteFailure | NoteLastProbe)
     | (NoteSwitched | NoteStaffed | NoteSingletonsGone)

@@ -10,7 +10,7 @@ from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.vocabulary import Policy
 from durafold.supervisor.process.words import exit_of, has_failed
-from durafold.supervisor.release import view
+from durafold.supervisor.release import status
 from durafold.supervisor.release import vocabulary as v
 from durafold.supervisor.release.vocabulary import Failure, Releases
 from durafold.words.base import Case, Data, Named, Phrase, Run, Subject, Words, hold_up
@@ -27,7 +27,7 @@ _PHASES = {
 
 def _failed(data: Data) -> str:
     failure = msgspec.convert(data["failure"], Failure)
-    return f"the deploy of {data['release']} failed: {view.summary(failure)}"
+    return f"the deploy of {data['release']} failed: {status.summary(failure)}"
 
 
 class ReleaseWords(Words):
@@ -115,7 +115,7 @@ class ReleaseWords(Words):
         phase = _PHASES.get(it.phase, "is stopping")
         if it.failure:
             rest = f". The active release is {state.active}" if state.active else ""
-            return f"failed to deploy: {view.summary(it.failure)}{rest}"
+            return f"failed to deploy: {status.summary(it.failure)}{rest}"
         if it.phase in ("starting", "active"):
             return phase + hold_up(case)
         return f"{phase}: it was replaced, and {state.active} is active{hold_up(case)}"

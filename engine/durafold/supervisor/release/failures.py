@@ -1,5 +1,0 @@
-"""The former names of `refusals`."""
-
-from durafold.supervisor.release.refusals import explain
-
-__all__ = ["explain"]
