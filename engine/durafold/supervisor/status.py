@@ -124,10 +124,12 @@ def _holder(data_dir: str, role: presence.Role) -> Status | None:
 def describe_processes(processes: Mapping[str, Process], keys: Iterable[str]) -> list[Status]:
     names = family.shown_names(processes)
     unmet = {
-        family.split(key)[0] for key, it in processes.items() if it.spec and not family.is_met(it)
+        family.split(key)[0]
+        for key, state in processes.items()
+        if state.spec and not family.is_met(state)
     }
     states = ((key, processes.get(key, Process())) for key in keys)  # One may have been erased.
-    return [_describe_process(key, names.get(key, key), it, unmet) for key, it in states]
+    return [_describe_process(key, names.get(key, key), state, unmet) for key, state in states]
 
 
 def _describe_process(key: str, name: str, state: Process, unmet: set[str]) -> Status:
@@ -157,9 +159,9 @@ def _describe_process(key: str, name: str, state: Process, unmet: set[str]) -> S
         "task": state.policy.task,
         "essential": state.policy.essential,
         "waiting_for": [
-            family.plain(it)
-            for it in state.policy.after
-            if it in unmet and family.is_waiting(state)
+            family.plain(other)
+            for other in state.policy.after
+            if other in unmet and family.is_waiting(state)
         ],
         "unhealthy": fault and {"reason": fault.ailment, "detail": fault.detail},
         "stop_step": _stop_step(state, run.stopping) if run and run.stopping else None,

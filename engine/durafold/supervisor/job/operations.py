@@ -118,12 +118,16 @@ class JobRunner:
         # may stand for another process, which must not be stopped.
         own = Send(process, actions.process_name(place), v.Stop())
         if first := await recall(engine, own, command_id):
-            return name, first, await engine.wait(process, name, lambda it: phase(it) != "stopping")
+            return (
+                name,
+                first,
+                await engine.wait(process, name, lambda now: phase(now) != "stopping"),
+            )
         sends = [own] if own.key == name else [own, Send(process, name, v.Stop())]
         receipt = (await engine.send_all(sends, command_id=command_id, cause=cause))[-1]
         generation = receipt.state.generation
         state = await engine.wait(
-            process, name, lambda it: it.run is None or it.generation > generation
+            process, name, lambda now: now.run is None or now.generation > generation
         )
         return name, receipt, state
 

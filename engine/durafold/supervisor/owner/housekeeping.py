@@ -13,7 +13,7 @@ from durafold.supervisor import layout, presence
 from durafold.supervisor.guardian import reserve
 from durafold.supervisor.guardian.link import GuardianLink
 from durafold.supervisor.instance.model import instance
-from durafold.supervisor.instance.state import Instance
+from durafold.supervisor.instance.state import digests_of
 from durafold.supervisor.owner import launching
 from durafold.supervisor.owner.model import KEY, Authority, is_fenced, owner
 from durafold.supervisor.owner.runtimes import copies
@@ -24,13 +24,6 @@ from durafold.supervisor.release import operations as releases
 from durafold.supervisor.release.model import release
 from durafold.supervisor.waiting import next_event
 from durafold.toolkit import Headroom
-
-
-def digests_of(state: Instance) -> set[str | None]:
-    holders = (state, state.stint, state.move, *state.withdrawals)
-    setups = (holder.setup for holder in holders if holder and holder.setup)
-    return {it for s in setups for it in (s.spec, s.tools, *roster.errands_of(s.policy))}
-
 
 _SPEC_USERS: dict[Machine[Any, Any, Any], Callable[[Any], set[str | None]]] = {
     process: roster.digests_of,

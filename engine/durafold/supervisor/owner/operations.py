@@ -1,7 +1,6 @@
 """Carries out `up`, `down` and `status`, and passes other requests to their subject's folder."""
 
 from functools import partial
-from typing import cast
 
 import msgspec
 import trio
@@ -106,7 +105,7 @@ class Operations:
         with specs.until_committed():
             declare = releases.prepare_up(engine, plan)
             route = self._outputs.store(plan.output)
-            setups = instances.declare(engine, plan.instances)
+            setups = instances.store(plan.instances)
             new_proxy = proxy.configure(engine, plan.proxy) if plan.proxy.listen else None
 
             def up(reader: Reader) -> list[Send]:
@@ -114,7 +113,7 @@ class Operations:
                     KEEP_UP,
                     *declare(reader),
                     *reroute(reader, route),
-                    *setups,
+                    *instances.declare(reader, plan.instances, setups),
                     *(new_proxy or proxy.close(reader)),
                 ]
 
@@ -142,7 +141,7 @@ def stop_all(keep: bool, reader: Reader) -> list[Send]:
     return [
         Send(owner, KEY, ShutDown()),
         *roster.shut_down(states, keep),
-        *instances.suspend(cast(Engine, reader)),
+        *instances.suspend(reader),
         releases.HALT,
         *proxy.close(reader),
     ]

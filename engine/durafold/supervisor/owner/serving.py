@@ -151,11 +151,11 @@ class _Owner:
         if self._state.phase == "down":
             return True
         realm = identity.realm()
-        children = (it.run.child for it in self._engine.states(process).values() if it.run)
+        children = (state.run.child for state in self._engine.states(process).values() if state.run)
         return not presence.holder(".", "guardian") and not any(
-            identity.is_running(identity.Identity(it.realm, it.pid, it.start_ticks), realm)
-            for it in children
-            if it
+            identity.is_running(identity.Identity(child.realm, child.pid, child.start_ticks), realm)
+            for child in children
+            if child
         )
 
     async def _perform(self, request: control.AnyRequest, cause: str) -> Status:

@@ -16,10 +16,9 @@ from durafold.supervisor.owner import handlers as owner_effects
 from durafold.supervisor.owner.launching import Orders
 from durafold.supervisor.owner.reactions import reactions
 from durafold.supervisor.process import handlers as process_effects
-from durafold.supervisor.process import specs
 from durafold.supervisor.process.launch import Launcher
 from durafold.supervisor.proxy import handlers as proxy_effects
-from durafold.supervisor.proxy import wiring
+from durafold.supervisor.proxy import wiring as proxy
 from durafold.supervisor.release import handlers as release_effects
 
 
@@ -29,9 +28,8 @@ class Wiring:
         launcher = Launcher(orders.open_files, os.path.abspath(settings.control_path))
         self._groups, closers = containment.wire(settings.containment)
         self.outputs = Outputs(nursery)
-        self.traffic = wiring.wire(link)
-        self.instances = instances.Instances(self.traffic)
-        self.instances.specs.offered = specs.offered
+        self.traffic = proxy.wire(link)
+        hosted = instances.Instances(self.traffic)
         self.probe_errors: dict[str, str | None] = {}
         answered = partial(release_effects.answered, self.traffic)
         lifecycle = process_effects.wire(
@@ -40,7 +38,7 @@ class Wiring:
         handlers: list[Handler | Reaction] = [
             *owner_effects.handlers(link),
             *reactions(),
-            *self.instances.handlers,
+            *hosted.handlers,
             *lifecycle,
             *self.outputs.handlers(),
             *release_effects.handlers(self.traffic, self.probe_errors),
@@ -62,5 +60,5 @@ class Wiring:
     async def finish(self, engine: Engine) -> None:
         """The supervisor is down."""
         await containment.finish(engine)
-        await wiring.finish(engine)
+        await proxy.finish(engine)
         await self.outputs.finish(engine)

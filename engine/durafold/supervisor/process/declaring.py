@@ -22,12 +22,12 @@ def store(services: Mapping[str, Service]) -> dict[str, Declare]:
 
 def held_back(services: Mapping[str, Service], states: family.States, realm: str) -> set[str]:
     """Those that `up` leaves as they are: a broken env file would not let them start again."""
-    broken = {name for name, it in services.items() if it.spec.has_broken_env_file}
+    broken = {name for name, service in services.items() if service.spec.has_broken_env_file}
     present, realms = family.replicas(states), ("", realm)
     return {
         name
         for name in broken & present.keys()
-        if any(states[it].wanted == "up" and states[it].realm in realms for it in present[name])
+        if any(states[key].wanted == "up" and states[key].realm in realms for key in present[name])
     }
 
 

@@ -128,7 +128,9 @@ class ProcessOperations:
     async def _until(self, key: str, asked: v.Process, done: Callable[[v.Run], object]) -> None:
         """Waits until the run of `asked` has ended, or is `done`."""
         await self._engine.wait(
-            process, key, lambda it: not it.run or it.generation > asked.generation or done(it.run)
+            process,
+            key,
+            lambda now: not now.run or now.generation > asked.generation or done(now.run),
         )
 
     async def _scale(self, request: r.ScaleRequest, cause: str) -> Status:
@@ -213,7 +215,9 @@ class ProcessOperations:
         guard = [KEEP_UP] if isinstance(command, (v.Start, v.Restart)) else [KEEP_AUTHORITY]
         sends = [*guard, *(Send(process, key, command) for key in keys)]
         receipts = await self._engine.send_all(sends, command_id=command_id, cause=cause)
-        return {key: it.state for key, it in zip(keys, receipts[len(guard) :], strict=True)}
+        return {
+            key: receipt.state for key, receipt in zip(keys, receipts[len(guard) :], strict=True)
+        }
 
     def _describe(self, name: str, keys: list[str]) -> Status:
         rows = status.describe_processes(self._states, keys)

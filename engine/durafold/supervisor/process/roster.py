@@ -73,8 +73,8 @@ def qualify(states: States, name: str, active: str | None) -> str:
 def resolve(states: States, name: str, active: str | None = None) -> list[str]:
     """The keys that a user means: of all replicas of a process, or of one."""
     shown = {
-        it: key
-        for key, it in family.shown_names(states).items()
+        shown_as: key
+        for key, shown_as in family.shown_names(states).items()
         if states[key].spec and (family.is_job(key) or not family.is_managed(key))
     }
     groups = family.replicas(states)
@@ -86,7 +86,8 @@ def resolve(states: States, name: str, active: str | None = None) -> list[str]:
     if keys := [key for key in leaving if name in (key, family.split(key)[0])]:
         return keys
     known = {
-        family.plain(it) if family.release_of(it) == active else it for it in (*shown, *groups)
+        family.plain(other) if family.release_of(other) == active else other
+        for other in (*shown, *groups)
     }
     near = nearest(name, known)
     advice = f"Did you mean {near!r}?" if near else "`durafold up` applies a changed config"

@@ -20,7 +20,6 @@ _KEY = f"{layout.SPECS}/key"
 _KEY_BYTES = 32
 _OUR_FILE = re.compile(r"[0-9a-f]{24}\.json(\.draft)?")  # The data folder may be the user's own.
 
-offered: dict[str, str] = {}
 _uncommitted: dict[object, set[str]] = {}
 """For each open `until_committed` block, the digests that have been stored since it began."""
 
@@ -112,7 +111,7 @@ def keep_only(digests: Collection[str | None]) -> bool:
 
     False if others had to be kept too, since their commit may be yet to come.
     """
-    spared = set[str]().union(offered.values(), *_uncommitted.values()).difference(digests)
+    spared = set[str]().union(*_uncommitted.values()).difference(digests)
     kept = {*digests, *spared}
     with contextlib.suppress(OSError):
         for name in os.listdir(layout.SPECS):

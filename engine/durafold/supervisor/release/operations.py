@@ -250,7 +250,7 @@ class Deployer:
         if key := failure.process:
             with trio.move_on_after(_LAST_WORDS_PATIENCE):
                 await self._engine.wait(
-                    process, key, lambda it: not it.run or it.generation != failure.generation
+                    process, key, lambda now: not now.run or now.generation != failure.generation
                 )
         return Refused(code, refusals.explain(heading, failure))
 
