@@ -76,10 +76,10 @@ def setup_of(key):
     return Setup("spec", idle_timeout=1.0, store=key)
 
 
-def _survey(stint, earth, key, site):
+def _survey(cycle, earth, key, site):
     replica, staged = (v.Holdings(min(it, 1), it) for it in (site.replica, site.staged))
     found = v.NoteSurveyed(
-        stint.id, bool(site.local), replica, staged, site.label, noted=site.local
+        cycle.id, bool(site.local), replica, staged, site.label, noted=site.local
     )
     if earth.shared and getattr(earth, OTHER[key]).claim:
         yield Outcome(replace(found, claimed_by=OTHER[key]))
@@ -88,15 +88,15 @@ def _survey(stint, earth, key, site):
 
 
 def _repair(effect, earth, key, site):
-    stint = effect.stint
-    done, failed = v.NoteDone(stint.id, stint.step), v.NoteFailed(stint.id, stint.step, TROUBLE)
+    cycle = effect.stint
+    done, failed = v.NoteDone(cycle.id, cycle.step), v.NoteFailed(cycle.id, cycle.step, TROUBLE)
     assert not site.app, "the replica is compared or rebuilt while the app runs"
     earth = earth.at(key, litestream=False)
     match effect:
         case v.CompareReplica() if site.spoiled or site.replica != site.local:
-            yield Outcome(v.NoteDiffered(stint.id, stint.step, "it differs"), earth)
+            yield Outcome(v.NoteDiffered(cycle.id, cycle.step, "it differs"), earth)
         case v.CompareReplica():
-            yield Outcome(v.NoteMatched(stint.id, stint.step, Match(site.replica, "")), earth)
+            yield Outcome(v.NoteMatched(cycle.id, cycle.step, Match(site.replica, "")), earth)
         case v.RebuildReplica():
             yield Outcome(done, earth.at(key, rebuilt=site.local))
         case v.SwitchReplica():
@@ -108,15 +108,15 @@ def _repair(effect, earth, key, site):
 
 
 def _step(effect, earth, key, site, state):
-    stint = effect.stint
-    done = v.NoteDone(stint.id, stint.step)
-    failed = v.NoteFailed(stint.id, stint.step, TROUBLE)
+    cycle = effect.stint
+    done = v.NoteDone(cycle.id, cycle.step)
+    failed = v.NoteFailed(cycle.id, cycle.step, TROUBLE)
     match effect:
         case v.Survey():
-            yield from _survey(stint, earth, key, site)
+            yield from _survey(cycle, earth, key, site)
             yield Outcome(failed, fault=True)
         case v.VetStaging():
-            yield Outcome(done if site.staged == stint.txid else failed)
+            yield Outcome(done if site.staged == cycle.txid else failed)
         case v.PromoteStaging():
             assert not site.litestream and not site.app, "a promotion meets a writer"
             yield Outcome(
@@ -132,32 +132,36 @@ def _step(effect, earth, key, site, state):
             yield Outcome(done, earth.at(key, local=site.restorable))
             yield Outcome(failed, earth.at(key, local=0), fault=True)
         case v.CheckDatabase():
-            assert not (stint.fresh and earth.acknowledged), "a fresh boot over existing data"
+            assert not (cycle.fresh and earth.acknowledged), "a fresh boot over existing data"
             yield Outcome(done, earth.at(key, local=site.local or 1))
         case v.StartReplication() | v.ConfirmLastWrite():
             last = isinstance(effect, v.ConfirmLastWrite)
             assert not (last and site.app), "the last write is confirmed while the app runs"
             replicated = earth.at(key, litestream=True, replica=site.local)
-            yield Outcome(v.NoteReplicated(stint.id, site.local, last), replicated)
+            yield Outcome(v.NoteReplicated(cycle.id, site.local, last), replicated)
             yield Outcome(failed, earth.at(key, litestream=True), fault=True)
             spoiled = replicated.at(key, spoiled=True)
             for report in (
-                v.NoteReplicated(stint.id, site.local, last),
-                v.NoteDiffered(stint.id, stint.step, "it has a gap"),
+                v.NoteReplicated(cycle.id, site.local, last),
+                v.NoteDiffered(cycle.id, cycle.step, "it has a gap"),
             ):
                 yield Outcome(report, spoiled, fault=True, note="Litestream spoils the replica")
         case v.CompareReplica() | v.RebuildReplica() | v.SwitchReplica():
             yield from _repair(effect, earth, key, site)
         case v.AwaitIdle():
-            yield Outcome(v.NoteIdle(stint.id))
+            yield Outcome(v.NoteIdle(cycle.id))
         case v.DrainRequests():
             yield Outcome(done)
         case v.StopReplication():
-            claim = site.claim and needs_claim(state, stint)
+            claim = site.claim and needs_claim(state, cycle)
             yield Outcome(done, earth.at(key, litestream=False, claim=claim, rebuilt=0))
         case v.RemoveLocalCopy():
             assert not site.litestream, "the local copy is removed under Litestream"
             yield Outcome(done, earth.at(key, local=0, claim=False))
+
+
+def _started(generation):
+    return p.NoteStarted(generation, p.Child("realm", 1, 1), 0.0, p.Watcher(1, 1))
 
 
 def _end(key, generation, removed):
@@ -169,7 +173,7 @@ def _end(key, generation, removed):
 def run_app(effect: p.ProcessEffect, attempt, scene):
     earth, key, generation = scene.world, attempt.key.removeprefix(APP_PREFIX), effect.generation
     site, removed = getattr(earth, key), scene.state(process, attempt.key).spec is None
-    started = p.NoteStarted(generation.number, p.Child("realm", 1, 1), 0.0, p.Watcher(1, 1))
+    started = _started(generation.number)
     end = _end(attempt.key, generation, removed)
     match effect:
         case p.Spawn():
@@ -198,16 +202,23 @@ Work = (
 
 
 def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=False, shared=False):
+    # Where only moves are explored, the spawn is part of the launch, which saves many states.
+    spawns_at_once = wishes[:1] == ("move",)
+
     def take_step(effect: Work, attempt, scene):
         earth, key = scene.world, attempt.key
         yield from _step(effect, earth, key, getattr(earth, key), scene.state(instance, key))
 
     def launch(effect: v.LaunchApp, attempt, scene):
-        stint, key = effect.stint, attempt.key
-        waiting = v.NoteWaiting(stint.id, stint.step, Wait("ready", "socket"))
-        declare = p.Declare("spec", ONCE, "realm")
-        yield Outcome([Send(process, APP_PREFIX + key, declare), Send(instance, key, waiting)])
-        yield Outcome(v.NoteFailed(stint.id, stint.step, TROUBLE), fault=True)
+        cycle, key = effect.stint, attempt.key
+        waiting = v.NoteWaiting(cycle.id, cycle.step, Wait("ready", "socket"))
+        earth, app = scene.world, APP_PREFIX + key
+        assert getattr(earth, key).local >= earth.acknowledged, "the app starts on stale data"
+        sends = [Send(process, app, p.Declare("spec", ONCE, "realm")), Send(instance, key, waiting)]
+        if spawns_at_once:
+            sends.append(Send(process, app, _started(scene.state(process, app).generation + 1)))
+        yield Outcome(sends, earth.at(key, app=spawns_at_once))
+        yield Outcome(v.NoteFailed(cycle.id, cycle.step, TROUBLE), fault=True)
 
     def converse(effect: v.OfferMove | v.HandOver | v.WithdrawMove, attempt, scene):
         """The request is put on its way by `a_request_is_sent`. This is its answer."""

@@ -9,8 +9,8 @@ from durafold import Context, Machine, Refused, replace
 from durafold.supervisor.instance import model, reactions
 from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.model import instance
-from durafold.supervisor.instance.rules import origin
-from durafold.supervisor.instance.state import Instance, Match, Move, Stint
+from durafold.supervisor.instance.rules import replica
+from durafold.supervisor.instance.state import Instance, Match, Move, WakeCycle
 from durafold.testing import Counterexample, check, explore, simulate
 from tests.model.instance_world import EAST, WEST, build, setup_of
 
@@ -55,19 +55,21 @@ def test_no_move_begins_while_litestream_or_the_app_may_be_spawning_without_stri
     waking = ("vetting", "promoting", "restoring", "attaching", "launching")
     for step in (*waking, "comparing", "rebuilding", "rechecking"):
         with pytest.raises(Refused, match="is starting"):
-            model.decide(Instance(setup, stint=Stint("s", setup, step)), v.BeginMove("m", "t"), ctx)
+            model.decide(
+                Instance(setup, stint=WakeCycle("s", setup, step)), v.BeginMove("m", "t"), ctx
+            )
 
 
 def test_a_source_does_not_take_the_copy_of_its_own_abandoned_move_for_an_unknown_one():
     setup, some = setup_of(EAST), v.Holdings(1, 1)
     state = Instance(setup, withdrawals=(Move("m", WEST, setup),))
     found = v.NoteSurveyed("s", False, some, some, staged_by="m")
-    assert origin.choose(state, setup, found) == v.RestoreBegun(1)
+    assert replica.choose_origin(state, setup, found) == v.RestoreBegun(1)
 
 
 def test_a_log_that_confirmed_a_transaction_without_a_comparison_gets_one_before_the_removal():
     setup, ctx = setup_of(EAST), Context(key=EAST, now=0.0, new_id=lambda: "id")
-    state = Instance(setup, stint=Stint("s", setup, "detaching"), local=EAST, confirmed=EAST)
+    state = Instance(setup, stint=WakeCycle("s", setup, "detaching"), local=EAST, confirmed=EAST)
     assert model.decide(state, v.NoteDone("s", "detaching"), ctx) == [v.ComparisonBegun()]
 
 

@@ -14,8 +14,8 @@ from durafold.reading import read
 from durafold.supervisor import layout, presence
 from durafold.supervisor.containment.model import scope_of
 from durafold.supervisor.control.protocol import Status
-from durafold.supervisor.instance import replication
 from durafold.supervisor.instance.model import instance
+from durafold.supervisor.instance.status import describe_replication
 from durafold.supervisor.output import segments
 from durafold.supervisor.output.model import output
 from durafold.supervisor.owner.model import KEY, Owner, owner
@@ -47,7 +47,7 @@ def from_log(data_dir: str, url: str | None = None) -> Status:
         log.pending_effects(),
         releases=log.state(release, RELEASES),
     )
-    replicas = replication.describe(log.states(instance))
+    replicas = describe_replication(log.states(instance))
     return {**report, "proxy": proxy_status.from_log(data_dir, log), "replication": replicas}
 
 

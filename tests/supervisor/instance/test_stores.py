@@ -9,8 +9,7 @@ import pytest
 
 from durafold.supervisor.instance.replicas import address, objects
 from durafold.supervisor.instance.replicas.address import ReplicaError
-from durafold.supervisor.instance.replicas.claims import Claim
-from durafold.supervisor.instance.replicas.objects import Listing, Replica
+from durafold.supervisor.instance.replicas.objects import Claim, Listing, Replica
 from tests.supervisor.instance.site import contents, put, replica_in, wipe
 
 HOST, MOVE = "notes.test", "0123abcd"

@@ -2,7 +2,7 @@ import os
 
 from durafold.jobs import MACHINES, Entry
 from durafold.os import workspace
-from durafold.supervisor.job import listing
+from durafold.supervisor.job import files
 from tests.supervisor.job.site import refused
 
 TREE = ["a.txt", "a/b/c.log", "a/b.log", "a/z.txt", "a-b", "B.log", "é"]
@@ -95,7 +95,7 @@ def test_a_tree_too_deep_or_too_wide_is_refused_and_no_descriptor_leaks(site, mo
     with refused("file_list_too_large"):
         site.list(recursive=True)
     assert site.list(recursive=True, limit=20).truncated
-    monkeypatch.setattr(listing, "MOST_VISITED", 10)
+    monkeypatch.setattr(files, "MOST_VISITED", 10)
     with refused("file_list_too_large"):
         site.list(recursive=True, filter="nothing")
     assert open_in_the_root() == []

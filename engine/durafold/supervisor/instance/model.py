@@ -1,19 +1,23 @@
 """The rules for one instance. The key is its host name.
 
-A stint takes these steps, and leaves out those that it has no use for:
+A wake cycle, which the log calls a `stint`, lasts from the start of a wake to the end of its park.
+It takes these steps, and leaves out those that it has no use for:
 
     surveying -> restoring | checking | vetting, promoting, dropping and surveying again
     -> attaching -> launching -> serving -> draining -> halting -> syncing -> detaching
     -> comparing [-> rebuilding -> switching -> rechecking] -> detaching again -> removing
 
+state.py has the state, and vocabulary.py the commands, events and effects. rules/replica.py says
+which database a wake uses and when a replica is trusted, and rules/moves.py has the moves.
+
 Invariants:
 
-- There is at most one stint, and none while the instance is another supervisor's, or may be.
+- There is at most one wake cycle, and none while the instance is another supervisor's, or may be.
 - The database is made empty only if the log records no replicated transaction and the replica is
-  empty. origin.py has that rule.
+  empty.
 - The local copy is removed only after the app and Litestream have stopped, and a restore of the
-  replica has been found to be the same. replica.py has those rules.
-- A local copy that may be ahead of its replica is never left at that: a stint is owed for it.
+  replica has been found to be the same.
+- A local copy that may be ahead of its replica is never left at that: a cycle is owed for it.
 - An instance that sleeps has nothing pending.
 """
 
@@ -23,7 +27,7 @@ from typing import get_args
 
 from durafold import Context, Machine, Timer, replace
 from durafold.supervisor.instance import vocabulary as v
-from durafold.supervisor.instance.rules import moves, origin, replica
+from durafold.supervisor.instance.rules import moves, replica
 from durafold.supervisor.instance.state import (
     DIFFERS,
     MOST_COUNTED_FAILURES,
@@ -32,13 +36,13 @@ from durafold.supervisor.instance.state import (
     Promotion,
     RepairStep,
     Step,
-    Stint,
+    WakeCycle,
     differs,
     is_here,
     is_leaving,
     is_outdated,
     is_strict,
-    next_stint_at,
+    next_cycle_at,
     should_serve,
 )
 from durafold.supervisor.instance.state import phase as phase
@@ -46,12 +50,19 @@ from durafold.supervisor.instance.vocabulary import InstanceEvent
 
 
 def decide(state: Instance, command: v.InstanceCommand, ctx: Context) -> list[InstanceEvent]:
-    events = _take(state, command, ctx)
+    if isinstance(command, v.MoveCommand):
+        events = moves.decide(state, command, ctx.key)
+    elif not isinstance(command, v.Report):
+        events = _take_request(state, command, ctx.key)
+    elif state.stint and (command.stint, _step_of(command)) == (state.stint.id, state.stint.step):
+        events = _take_report(state, state.stint, command, ctx)
+    else:
+        events = []  # A late report: its step is over.
     events += moves.next_step(reduce(evolve, events, state))
     return events + _next_step(reduce(evolve, events, state), ctx)
 
 
-def _take(state: Instance, command: v.InstanceCommand, ctx: Context) -> list[InstanceEvent]:
+def _take_request(state: Instance, command: v.InstanceCommand, host: str) -> list[InstanceEvent]:
     match command:
         case v.Declare(setup) if setup != state.setup:
             return [v.InstanceDeclared(setup)]
@@ -62,59 +73,71 @@ def _take(state: Instance, command: v.InstanceCommand, ctx: Context) -> list[Ins
         case v.Suspend() if state.setup and not state.suspended:
             return [v.InstanceSuspended()]
         case v.Wake():
-            moves.require_setup(state, ctx.key)
-            moves.require_not_moved(state, ctx.key)
+            moves.require_setup(state, host)
+            moves.require_not_moved(state, host)
             return [] if state.wanted else [v.WakeRequested()]
         case v.Park() if state.wanted:
             return [v.ParkRequested("asked")]
-        case v.Report(id) if state.stint and state.stint.id == id:
-            return _take_report(state, state.stint, command, ctx)
-    return moves.decide(state, command, ctx.key) if isinstance(command, v.MoveCommand) else []
+    return []
+
+
+def _step_of(report: v.StepReport) -> str:
+    """The step that it is about."""
+    match report:
+        case v.NoteSurveyed():
+            return "surveying"
+        case v.NoteReplicated():
+            return "syncing" if report.last else "attaching"
+        case v.NoteAwake():
+            return "launching"
+        case v.NoteIdle() | v.NoteAppEnded() | v.NoteFaltering() | v.NoteKeepingUp():
+            return "serving"
+    return report.step
 
 
 def _take_report(
-    state: Instance, stint: Stint, report: v.Report, ctx: Context
+    state: Instance, cycle: WakeCycle, report: v.StepReport, ctx: Context
 ) -> list[InstanceEvent]:
-    match stint.step, report:
-        case "surveying", v.NoteSurveyed():
-            chosen = origin.choose(state, stint.setup, report)
-            return _fail(state, stint, chosen, ctx) if isinstance(chosen, Failure) else [chosen]
-        case "attaching", v.NoteReplicated(_, txid, False, mark):
+    match report:
+        case v.NoteSurveyed():
+            chosen = replica.choose_origin(state, cycle.setup, report)
+            return _fail(state, cycle, chosen, ctx) if isinstance(chosen, Failure) else [chosen]
+        case v.NoteReplicated(_, txid, False, mark):
             marked = [v.DatabaseMarked(mark)] if mark and mark != state.mark else []
-            return [v.TransactionReplicated(txid, last=False), *marked, *_launch(state, stint)]
-        case "launching" | "halting", v.NoteWaiting(_, step, wait) if step == stint.step:
-            return [] if wait == stint.wait else [v.WaitBegun(wait)]
-        case "launching", v.NoteAwake(_, socket):
+            return [v.TransactionReplicated(txid, last=False), *marked, *_launch(state, cycle)]
+        case v.NoteWaiting(_, "launching" | "halting", wait) if wait != cycle.wait:
+            return [v.WaitBegun(wait)]
+        case v.NoteAwake(_, socket):
             return [v.InstanceAwake(socket)]
-        case "serving", v.NoteIdle():
+        case v.NoteIdle():
             return [v.ParkRequested("idle"), v.ParkBegun("idle")]
-        case "serving", v.NoteAppEnded(_, how):
+        case v.NoteAppEnded(_, how):
             return [v.AppEnded(how), v.ParkBegun("ended")]
-        case "syncing", v.NoteReplicated(_, txid, True):
+        case v.NoteReplicated(_, txid, True):
             return [v.TransactionReplicated(txid, last=True)]
-        case _, v.NoteFailed(_, step, failure) if step == stint.step:
-            return _fail(state, stint, failure, ctx)
-        case _, v.NoteDone(_, step) if step == stint.step:
-            return _done(state, stint)
-        case "rechecking", v.NoteDiffered(_, "rechecking", why):
+        case v.NoteFailed(_, _, failure):
+            return _fail(state, cycle, failure, ctx)
+        case v.NoteDone():
+            return _done(state, cycle)
+        case v.NoteDiffered(_, "rechecking", why):
             failure = Failure(DIFFERS, f"the replica was rebuilt, and still differs: {why}")
-            return _fail(state, stint, failure, ctx)
-    return replica.decide(state, stint, report, ctx.now)
+            return _fail(state, cycle, failure, ctx)
+    return replica.decide(state, report, ctx.now)
 
 
-def _done(state: Instance, stint: Stint) -> list[InstanceEvent]:
-    store = stint.setup.store
-    match stint.step:
+def _done(state: Instance, cycle: WakeCycle) -> list[InstanceEvent]:
+    store = cycle.setup.store
+    match cycle.step:
         case "vetting":
-            return [v.PromotionBegun(stint.txid)]
+            return [v.PromotionBegun(cycle.txid)]
         case "promoting":
             return [v.StagingPromoted()]
         case "dropping":
             return [v.StagingDropped()]
         case "restoring":
-            return [v.DatabaseReady(stint.txid)]
+            return [v.DatabaseReady(cycle.txid)]
         case "checking":
-            return [v.DatabaseReady(), *([] if store else _launch(state, stint))]
+            return [v.DatabaseReady(), *([] if store else _launch(state, cycle))]
         case "draining":
             return [v.RequestsDrained()]
         case "halting":
@@ -127,25 +150,25 @@ def _done(state: Instance, stint: Stint) -> list[InstanceEvent]:
             return [v.ComparisonBegun()]
         case "detaching":
             # A replica that has left the config is no place to leave the only copy.
-            safe = store and state.confirmed == store == (state.setup or stint.setup).store
+            safe = store and state.confirmed == store == (state.setup or cycle.setup).store
             return [v.RemovalBegun() if safe and not should_serve(state) else v.InstanceParked()]
         case "removing":
             return [v.LocalCopyRemoved(), v.InstanceParked()]
     return []
 
 
-def _launch(state: Instance, stint: Stint) -> list[InstanceEvent]:
-    if should_serve(state) and not is_outdated(state, stint):
+def _launch(state: Instance, cycle: WakeCycle) -> list[InstanceEvent]:
+    if should_serve(state) and not is_outdated(state, cycle):
         return [*replica.recovery(state), v.LaunchBegun(is_strict(state))]
-    return [v.LaunchSkipped()] if stint.setup.store else [v.InstanceParked()]
+    return [v.LaunchSkipped()] if cycle.setup.store else [v.InstanceParked()]
 
 
-def _fail(state: Instance, stint: Stint, failure: Failure, ctx: Context) -> list[InstanceEvent]:
+def _fail(state: Instance, cycle: WakeCycle, failure: Failure, ctx: Context) -> list[InstanceEvent]:
     # Those who wait for a wake that needs a repair first would wait for as long as that fails.
-    repairing = stint.step in get_args(RepairStep) and (stint.socket or not state.wanted)
-    parking = repairing or stint.step in ("syncing", "comparing", "removing")
+    repairing = cycle.step in get_args(RepairStep) and (cycle.socket or not state.wanted)
+    parking = repairing or cycle.step in ("syncing", "comparing", "removing")
     events: list[InstanceEvent] = [(v.ParkFailed if parking else v.WakeFailed)(failure, ctx.now)]
-    if stint.setup.store and state.local is not None and stint.step != "launching":
+    if cycle.setup.store and state.local is not None and cycle.step != "launching":
         events += replica.faltering(state, failure, ctx.now)
     if state.move and is_leaving(state):
         events.append(v.MoveAbandoned(state.move.id, failure))
@@ -153,17 +176,17 @@ def _fail(state: Instance, stint: Stint, failure: Failure, ctx: Context) -> list
 
 
 def _next_step(state: Instance, ctx: Context) -> list[InstanceEvent]:
-    """What brings the stint in line with what is wanted."""
-    if (stint := state.stint) is None:
-        at = next_stint_at(state)
+    """What brings the cycle in line with what is wanted."""
+    if (cycle := state.stint) is None:
+        at = next_cycle_at(state)
         return [v.WakeBegun(ctx.new_id())] if at is not None and at <= ctx.now else []
-    if stint.step not in ("launching", "serving"):
+    if cycle.step not in ("launching", "serving"):
         return []
     if state.suspended:
         return [v.ParkBegun("down")]
     if is_leaving(state):
         return [v.ParkBegun("move")]
-    if is_outdated(state, stint):
+    if is_outdated(state, cycle):
         return [v.ParkBegun("changed")]
     return [] if state.wanted else [v.ParkBegun("asked")]
 
@@ -184,33 +207,33 @@ def evolve(state: Instance, event: InstanceEvent) -> Instance:
             return replace(state, wanted=False)
         case v.WakeBegun(id) if state.setup:
             step: Step = "dropping" if state.promotion and state.promotion.restored else "surveying"
-            return replace(state, stint=Stint(id, state.setup, step), confirmed=None)
+            return replace(state, stint=WakeCycle(id, state.setup, step), confirmed=None)
     if isinstance(event, v.MoveEvent):
         return moves.evolve(state, event)
     if isinstance(event, v.ReplicaEvent):
         return replica.evolve(state, event)
-    if state.stint and isinstance(event, v.StintEvent):
-        return _evolve_stint(state, state.stint, event)
+    if state.stint and isinstance(event, v.CycleEvent):
+        return _evolve_cycle(state, state.stint, event)
     return state
 
 
-def _evolve_stint(state: Instance, stint: Stint, event: v.StintEvent) -> Instance:
-    store = stint.setup.store
+def _evolve_cycle(state: Instance, cycle: WakeCycle, event: v.CycleEvent) -> Instance:
+    store = cycle.setup.store
 
-    def at(step: Step, stint: Stint = stint) -> Instance:
-        return replace(state, stint=replace(stint, step=step, wait=None))
+    def at(step: Step, cycle: WakeCycle = cycle) -> Instance:
+        return replace(state, stint=replace(cycle, step=step, wait=None))
 
     match event:
         case v.FreshBootChosen():
-            return at("checking", replace(stint, fresh=True, anew=True))
+            return at("checking", replace(cycle, fresh=True, anew=True))
         case v.LocalCopyChosen(txid, anew):
             # A new replica counts from 1, so only a new mark tells it from the one before it.
-            chosen = at("checking", replace(stint, txid=txid, anew=anew))
+            chosen = at("checking", replace(cycle, txid=txid, anew=anew))
             return replace(chosen, mark=None if anew else state.mark)
         case v.RestoreBegun(txid):
-            return replace(at("restoring", replace(stint, txid=txid)), local=None, trouble=None)
+            return replace(at("restoring", replace(cycle, txid=txid)), local=None, trouble=None)
         case v.StagingFound(txid, occupied):
-            return at("vetting", replace(stint, txid=txid, occupied=occupied))
+            return at("vetting", replace(cycle, txid=txid, occupied=occupied))
         case v.PromotionBegun(txid):
             promotion = state.promotion or Promotion(txid, None)
             another = replace(at("promoting"), mark=None, match=None, trouble=None)
@@ -228,14 +251,14 @@ def _evolve_stint(state: Instance, stint: Stint, event: v.StintEvent) -> Instanc
         case v.TransactionReplicated(txid):
             return replace(state, txid=txid, match=None)
         case v.LaunchBegun(strict):
-            return at("launching", replace(stint, strict=strict))
+            return at("launching", replace(cycle, strict=strict))
         case v.WaitBegun(wait):
-            return replace(state, stint=replace(stint, wait=wait))
+            return replace(state, stint=replace(cycle, wait=wait))
         case v.InstanceAwake(socket):
-            awake = at("serving", replace(stint, socket=socket))
+            awake = at("serving", replace(cycle, socket=socket))
             return replace(awake, failure=None, failures=0, failed_at=0.0, newcomer=False)
         case v.WakeFailed(failure, when):
-            failed = _failed(at("halting" if stint.step == "launching" else "detaching"), when)
+            failed = _failed(at("halting" if cycle.step == "launching" else "detaching"), when)
             return replace(failed, failure=failure, wanted=False, refusals=state.refusals + 1)
         case v.AppEnded(how):
             return replace(state, wanted=False, failure=Failure("app_ended", how))
@@ -243,7 +266,7 @@ def _evolve_stint(state: Instance, stint: Stint, event: v.StintEvent) -> Instanc
             return at("draining")
         case v.RequestsDrained():
             return at("halting")
-        case v.LaunchSkipped():  # All that this stint was for has worked.
+        case v.LaunchSkipped():  # All that this cycle was for has worked.
             return replace(at("syncing"), failure=None)
         case v.AppStopped():
             return at("syncing" if store else "detaching")
@@ -265,21 +288,21 @@ def _failed(state: Instance, at: float) -> Instance:
 
 def pending(state: Instance) -> list[v.InstanceEffect | Timer]:
     effects: list[v.InstanceEffect | Timer] = [*moves.pending(state)]
-    if (stint := state.stint) is None:
-        at = next_stint_at(state)
+    if (cycle := state.stint) is None:
+        at = next_cycle_at(state)
         return effects if at is None else [*effects, Timer(at, v.Resume())]
-    if stint.step == "serving" and state.setup and state.setup.idle_timeout is not None:
-        effects.append(v.AwaitIdle(stint, state.setup.idle_timeout))
-    if stint.step == "serving" and stint.setup.store and not differs(state):
-        effects.append(v.WatchReplication(stint))
-    if stint.step == "launching" and stint.wait:
-        return [*effects, v.AwaitApp(stint)]
-    if stint.step == "syncing":
-        return [*effects, v.ConfirmLastWrite(stint, state.txid)]
-    return [*effects, _WORK[stint.step](stint)]
+    if cycle.step == "serving" and state.setup and state.setup.idle_timeout is not None:
+        effects.append(v.AwaitIdle(cycle, state.setup.idle_timeout))
+    if cycle.step == "serving" and cycle.setup.store and not differs(state):
+        effects.append(v.WatchReplication(cycle))
+    if cycle.step == "launching" and cycle.wait:
+        return [*effects, v.AwaitApp(cycle)]
+    if cycle.step == "syncing":
+        return [*effects, v.ConfirmLastWrite(cycle, state.txid)]
+    return [*effects, _WORK[cycle.step](cycle)]
 
 
-_WORK: dict[Step, Callable[[Stint], v.InstanceEffect]] = {
+_WORK: dict[Step, Callable[[WakeCycle], v.InstanceEffect]] = {
     "surveying": v.Survey,
     "vetting": v.VetStaging,
     "promoting": v.PromoteStaging,
@@ -305,8 +328,8 @@ def nothing_is_done_to_an_instance_that_may_be_elsewhere(state: Instance) -> boo
 
 
 def only_a_confirmed_copy_is_removed(state: Instance) -> bool:
-    stint = state.stint
-    return not (stint and stint.step == "removing") or state.confirmed == stint.setup.store
+    cycle = state.stint
+    return not (cycle and cycle.step == "removing") or state.confirmed == cycle.setup.store
 
 
 def it_serves_only_while_it_should(state: Instance) -> bool:
@@ -314,8 +337,8 @@ def it_serves_only_while_it_should(state: Instance) -> bool:
 
 
 def a_fresh_boot_follows_no_replicated_transaction(state: Instance) -> bool:
-    stint = state.stint
-    return not (stint and stint.fresh and stint.step == "checking" and state.txid)
+    cycle = state.stint
+    return not (cycle and cycle.fresh and cycle.step == "checking" and state.txid)
 
 
 instance = Machine(

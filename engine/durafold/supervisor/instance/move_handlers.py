@@ -1,33 +1,56 @@
 """The handlers of a move, which run at its source."""
 
 import contextlib
+import os
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import trio
 
-from durafold import Attempt, AttemptFailed, Engine, Handler, Refused, Retry
+from durafold import Attempt, AttemptFailed, Engine, Error, Handler, Refused, Retry
+from durafold.supervisor.control.client import Client
 from durafold.supervisor.instance import vocabulary as v
+from durafold.supervisor.instance.context import (
+    InstanceProcess,
+    claim_of,
+    failure_of,
+    in_thread,
+    replica_of,
+)
 from durafold.supervisor.instance.model import instance
-from durafold.supervisor.instance.processes import Supervised
 from durafold.supervisor.instance.replicas.address import ReplicaError
 from durafold.supervisor.instance.rules.moves import CALLED_OFF
 from durafold.supervisor.instance.state import LITESTREAM_PREFIX, Failure, Move, is_replicating
-from durafold.supervisor.instance.storage import claim_of, failure_of, in_thread, replica_of
 
 _OFFER_ATTEMPTS = 12
+_PATIENCE = 150.0
+# The target's owner could not decide, or its successor will.
+_NO_VERDICT = ("fenced", "going_down", "internal", "storage_error")
 
 
 class TargetSilent(Exception):
     """The target gave no verdict, and may or may not have acted."""
 
 
-Ask = Callable[..., Awaitable[Any]]
-"""`ask(target, command, **arguments)`. It raises `Refused` or `TargetSilent`."""
+async def ask(target: str, command: str, **arguments: Any) -> Any:
+    """Asks the other supervisor. It raises `Refused` or `TargetSilent`.
+
+    `target` is a data folder, or a control socket, which ssh may have forwarded.
+    """
+
+    def converse() -> Any:
+        client = Client(target) if os.path.isdir(target) else Client(".", target)
+        return client.ask_once(command, timeout=_PATIENCE, **arguments)
+
+    try:
+        return await in_thread(converse, abandon=True)
+    except (Error, OSError) as error:
+        if isinstance(error, Refused) and error.code not in _NO_VERDICT:
+            raise
+        raise TargetSilent(f"{target} does not answer: {error}") from None
 
 
-def handlers(ask: Ask) -> list[Handler]:
+def handlers() -> list[Handler]:
     # A cancelled copy goes on to the end of its object, and must not meet its own cleaning up.
     staging: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
 
@@ -37,7 +60,7 @@ def handlers(ask: Ask) -> list[Handler]:
     async def offer(effect: v.OfferMove, attempt: Attempt, engine: Engine) -> v.MoveReport:
         move = effect.move
         if is_replicating(engine.state(instance, attempt.key)):
-            await Supervised(engine, attempt, LITESTREAM_PREFIX).make_strict()
+            await InstanceProcess(engine, attempt, LITESTREAM_PREFIX).make_strict()
         arguments: dict[str, Any] = {"host": attempt.key, "move": move.id}
         arguments |= {"store": move.setup.store, "replace": move.replacing}
         try:

@@ -14,15 +14,15 @@ from durafold.supervisor.process.vocabulary import Stop
 
 
 def await_app(effect: v.AwaitApp, reader: Reader) -> v.NoteAwake | v.NoteFailed | None:
-    stint, key = effect.stint, APP_PREFIX + reader.key
+    cycle, key = effect.stint, APP_PREFIX + reader.key
     app = reader.state(process, key)
-    assert stint.wait is not None
+    assert cycle.wait is not None
     if not is_ready_or_ended(app):
         return None
     if app.run:
-        return v.NoteAwake(stint.id, stint.wait.socket)
+        return v.NoteAwake(cycle.id, cycle.wait.socket)
     ended = Failure("not_ready", f"the app {how_it_ended(app)}: see `durafold logs {key}`")
-    return v.NoteFailed(stint.id, stint.step, spawn_failure(app, "the app") or ended)
+    return v.NoteFailed(cycle.id, cycle.step, spawn_failure(app, "the app") or ended)
 
 
 def watch_app(effect: v.WatchApp, reader: Reader) -> v.NoteAppEnded | None:
@@ -34,22 +34,22 @@ def watch_app(effect: v.WatchApp, reader: Reader) -> v.NoteAppEnded | None:
 
 def stop_app(effect: v.StopApp, reader: Reader) -> v.NoteDone | list[Send] | None:
     """Tells the app to stop, and waits for its cgroup too: a descendant may still be writing."""
-    stint, host = effect.stint, reader.key
+    cycle, host = effect.stint, reader.key
 
     def stop(prefix: str, wait: Wait) -> list[Send]:
         return [
             Send(process, prefix + host, Stop("removed")),
-            Send(instance, host, v.NoteWaiting(stint.id, stint.step, wait)),
+            Send(instance, host, v.NoteWaiting(cycle.id, cycle.step, wait)),
         ]
 
-    if stint.wait is None:
+    if cycle.wait is None:
         return stop(APP_PREFIX, Wait("stopped"))
     key = APP_PREFIX + host
     if has_ended(reader.state(process, key)) and not reader.state(cleanup, scope_of(key)).leftovers:
-        return v.NoteDone(stint.id, stint.step)
+        return v.NoteDone(cycle.id, cycle.step)
     # `down` does not wait for such a cgroup, and must not leave Litestream running.
     gives_up = _is_stuck(reader, host) and reader.state(instance, host).suspended
-    if gives_up and stint.wait.until == "stopped":
+    if gives_up and cycle.wait.until == "stopped":
         return stop(LITESTREAM_PREFIX, Wait("closed"))
     return None
 

@@ -7,24 +7,29 @@ import os
 import trio
 
 from durafold.supervisor.instance import vocabulary as v
-from durafold.supervisor.instance.replicas import database, ltx
+from durafold.supervisor.instance.context import (
+    Differs,
+    RunFailed,
+    StepContext,
+    failure_of,
+    in_thread,
+)
+from durafold.supervisor.instance.replicas import database
 from durafold.supervisor.instance.replicas.address import ReplicaError
-from durafold.supervisor.instance.replicas.litestream import NotListening
+from durafold.supervisor.instance.replicas.litestream import NotListening, empty_transaction
 from durafold.supervisor.instance.replicas.local import Home
 from durafold.supervisor.instance.replicas.objects import Replica
 from durafold.supervisor.instance.replicas.stores import Folder
-from durafold.supervisor.instance.site import Differs, RunFailed, Site
 from durafold.supervisor.instance.state import ANOTHER_DATABASE, LAGGING, Failure, Match
-from durafold.supervisor.instance.storage import failure_of, in_thread
 
 _LOOK_EVERY, _LOOK_AGAIN_AFTER, _LIST_EVERY = 5.0, 1.0, 60.0
 _LAGGING_AFTER = 10.0
 _FAILURES_TO_REPORT = 2  # One may be no more than a restart of Litestream.
 
 
-def require_own(site: Site, mark: str | None, match: Match | None) -> None:
+def require_own(context: StepContext, mark: str | None, match: Match | None) -> None:
     """Of a database that was just restored. It blocks."""
-    path, txid = site.home.restored, site.stint.txid
+    path, txid = context.home.restored, context.cycle.txid
     if match and match.txid == txid and database.digest(path) != match.digest:
         why = f"at transaction {txid} it differs from the one that was parked"
     elif mark and database.read_mark(path) != mark:
@@ -38,28 +43,28 @@ def require_own(site: Site, mark: str | None, match: Match | None) -> None:
     )
 
 
-async def compare(site: Site) -> v.NoteMatched:
-    path, state = site.home.database, site.state
-    await site.helper.stop()
+async def compare(context: StepContext) -> v.NoteMatched:
+    path, state = context.home.database, context.state
+    await context.replicator.stop()
     await in_thread(lambda: database.settle(path))
     with contextlib.suppress(ReplicaError):  # What is not deleted only takes up space.
-        await in_thread(site.replica.expire)  # First, so that what is compared is what stays.
+        await in_thread(context.replica.expire)  # First, so that what is compared is what stays.
     # Litestream may have added a transaction as it stopped, and a wake restores the newest.
-    txid = max((await site.look(site.replica.list)).newest, state.txid)
-    await site.confirm(txid)
-    match = await _match(site, site.replica, txid)
+    txid = max((await context.look(context.replica.list)).newest, state.txid)
+    await context.confirm(txid)
+    match = await _match(context, context.replica, txid)
     if state.mark and await in_thread(lambda: database.read_mark(path)) != state.mark:
         raise Differs("the app has put another database in its place, which is yet to be marked")
-    return v.NoteMatched(site.stint.id, site.stint.step, match)
+    return v.NoteMatched(context.cycle.id, context.cycle.step, match)
 
 
-async def _match(site: Site, replica: Replica, txid: int) -> Match:
+async def _match(context: StepContext, replica: Replica, txid: int) -> Match:
     try:
-        await site.restore(replica, replica.own, txid)
+        await context.restore(replica, replica.own, txid)
     except RunFailed as error:
         raise Differs(str(error)) from None
-    paths = site.home.database, site.home.restored
-    local, restored = await in_thread(lambda: [database.digest(it) for it in paths])
+    paths = context.home.database, context.home.restored
+    local, restored = await in_thread(lambda: [database.digest(path) for path in paths])
     if local != restored:
         raise Differs(f"a restore of transaction {txid} is not the same as the local copy")
     return Match(txid, local)
@@ -80,12 +85,12 @@ def remove_if_compared(home: Home, match: Match | None) -> None:
     home.remove()
 
 
-def _rebuilt(site: Site) -> Replica:
-    return Replica(Folder(site.home.rebuilt), site.host, trio.from_thread.check_cancelled)
+def _rebuilt(context: StepContext) -> Replica:
+    return Replica(Folder(context.home.rebuilt), context.host, trio.from_thread.check_cancelled)
 
 
-async def rebuild(site: Site) -> None:
-    home, new, mark = site.home, _rebuilt(site), site.state.mark
+async def rebuild(context: StepContext) -> None:
+    home, new, mark = context.home, _rebuilt(context), context.state.mark
 
     def prepare() -> None:
         home.discard_restored()
@@ -100,7 +105,7 @@ async def rebuild(site: Site) -> None:
                 "replica, to have it made anew from the local copy",
             )
         if noted:
-            name, data = ltx.empty_transaction(noted)
+            name, data = empty_transaction(noted)
             new.store.write(f"{new.own}/{new.store.level(0)}/{name}", [data], len(data))
 
     def finish() -> None:
@@ -110,64 +115,66 @@ async def rebuild(site: Site) -> None:
             if segment.level == 0 and segment.last > noted:
                 home.add_note(os.path.join(home.rebuilt, new.own, segment.name))
 
-    await site.helper.stop()
-    await site.check_integrity(home.database)
-    newest = (await site.look(site.replica.list)).newest
+    await context.replicator.stop()
+    await context.check_integrity(home.database)
+    newest = (await context.look(context.replica.list)).newest
     noted = max(await in_thread(home.notes), default=0)
-    spec = site.litestream.snapshotting(new.store.for_litestream(new.own))
-    await site.run_helper("the rebuild", "replication_failed", spec, prepare)
+    spec = context.litestream.snapshotting(new.store.for_litestream(new.own))
+    await context.run_litestream("the rebuild", "replication_failed", spec, prepare)
     await in_thread(lambda: database.settle(home.database))
     try:
-        await _match(site, new, (await in_thread(new.list)).newest)
+        await _match(context, new, (await in_thread(new.list)).newest)
     except Differs as error:
         raise ReplicaError(error.code, f"a new replica is no better: {error}") from None
     await in_thread(finish)
 
 
-async def switch(site: Site) -> None:
-    await in_thread(lambda: site.replica.switch_to(_rebuilt(site)))
+async def switch(context: StepContext) -> None:
+    await in_thread(lambda: context.replica.switch_to(_rebuilt(context)))
 
 
-async def watch(site: Site) -> v.NoteDiffered:
+async def watch(context: StepContext) -> v.NoteDiffered:
     """Reports whenever replication falters or recovers. Without writes it only stats two files."""
     good_at = listed_at = trio.current_time()
     replicated, failures, txid, listed = None, 0, 0, 0
 
     async def falter(failure: Failure) -> None:
-        await site.report(v.NoteFaltering(site.stint.id, failure, trio.current_time() - good_at))
+        await context.report(
+            v.NoteFaltering(context.cycle.id, failure, trio.current_time() - good_at)
+        )
 
     async def lag() -> None:
-        await trio.sleep(math.inf if site.state.trouble else _LAGGING_AFTER)
+        await trio.sleep(math.inf if context.state.trouble else _LAGGING_AFTER)
         await falter(Failure(LAGGING, "its latest writes have yet to reach the replica"))
 
     while True:
         await trio.sleep(_LOOK_AGAIN_AFTER if 0 < failures < _FAILURES_TO_REPORT else _LOOK_EVERY)
-        began, written = trio.current_time(), _last_written(site.home.database)
+        began, written = trio.current_time(), _last_written(context.home.database)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(lag)
             try:
-                site.require_same_file()
-                if written != replicated or site.state.trouble:
-                    txid = await site.litestream.sync()
+                context.require_same_file()
+                if written != replicated or context.state.trouble:
+                    txid = await context.litestream.sync()
                 if txid != listed and (failures or began - listed_at > _LIST_EVERY):
-                    await site.confirm(txid)
+                    await context.confirm(txid)
                     listed, listed_at = txid, began
             except Differs as error:
                 nursery.cancel_scope.cancel()
-                return v.NoteDiffered(site.stint.id, site.stint.step, str(error))
+                return v.NoteDiffered(context.cycle.id, context.cycle.step, str(error))
             except (ReplicaError, OSError) as error:
                 if (failures := failures + 1) >= _FAILURES_TO_REPORT:
-                    await falter(_explained(site, error))
+                    await falter(_explained(context, error))
             else:
                 good_at, replicated, failures = began, written, 0
-                if site.state.trouble:
-                    await site.report(v.NoteKeepingUp(site.stint.id))
+                if context.state.trouble:
+                    await context.report(v.NoteKeepingUp(context.cycle.id))
             nursery.cancel_scope.cancel()
 
 
-def _explained(site: Site, error: ReplicaError | OSError) -> Failure:
+def _explained(context: StepContext, error: ReplicaError | OSError) -> Failure:
     if isinstance(error, NotListening):
-        return Failure(error.code, f"{error}: see `durafold logs {site.helper.key}`")
+        return Failure(error.code, f"{error}: see `durafold logs {context.replicator.key}`")
     return failure_of(error)
 
 

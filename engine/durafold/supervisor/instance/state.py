@@ -45,8 +45,8 @@ class Wait(Struct, frozen=True):
     """Where the app is to listen."""
 
 
-class Stint(Struct, frozen=True):
-    """From the first step of a wake to the last of its parking."""
+class WakeCycle(Struct, frozen=True):
+    """From the first step of a wake to the last of its parking. Its stored name is `stint`."""
 
     id: str
     setup: Setup
@@ -121,7 +121,7 @@ class Instance(State):
     suspended: bool = False
     """The supervisor is down, or going down."""
     wanted: bool = False
-    stint: Stint | None = None
+    stint: WakeCycle | None = None
     txid: int = 0
     """The newest transaction that is known to be in the replica."""
     local: str | None = None
@@ -190,8 +190,8 @@ def should_serve(state: Instance) -> bool:
     return state.wanted and able and is_here(state) and not is_leaving(state)
 
 
-def is_outdated(state: Instance, stint: Stint) -> bool:
-    now, then = state.setup, stint.setup
+def is_outdated(state: Instance, cycle: WakeCycle) -> bool:
+    now, then = state.setup, cycle.setup
     return now is None or (now.spec, now.store) != (then.spec, then.store)
 
 
@@ -205,12 +205,12 @@ def differs(state: Instance) -> bool:
     return state.trouble is not None and state.trouble.failure.code == DIFFERS
 
 
-def needs_claim(state: Instance, stint: Stint) -> bool:
-    """Whether this supervisor has data that has yet to reach the stint's replica, or may have."""
-    return state.local == stint.setup.store or state.promotion is not None
+def needs_claim(state: Instance, cycle: WakeCycle) -> bool:
+    """Whether this supervisor has data that has yet to reach the cycle's replica, or may have."""
+    return state.local == cycle.setup.store or state.promotion is not None
 
 
-def next_stint_at(state: Instance) -> float | None:
+def next_cycle_at(state: Instance) -> float | None:
     """None if none is owed. One that nobody waits for only brings the replica up to date."""
     if state.stint or state.setup is None or state.suspended or not is_here(state):
         return None
@@ -239,7 +239,7 @@ def digests_of(state: Instance) -> set[str | None]:
 
 def outcome_of(state: Instance, move: str | None) -> bool | None:
     """Whether a move to this supervisor was accepted. None if it has not ended, or is unknown."""
-    return next((it.accepted for it in state.arrivals if it.move == move), None)
+    return next((arrival.accepted for arrival in state.arrivals if arrival.move == move), None)
 
 
 def phase(state: Instance) -> Phase:

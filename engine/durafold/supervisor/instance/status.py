@@ -1,4 +1,4 @@
-"""What `instance list` shows. It does without trio, and needs no owner."""
+"""What `instance list` and `status` show. It does without trio, and needs no owner."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,10 +7,9 @@ from durafold.kits.cleanup.model import Scope, cleanup
 from durafold.os.processes import identity
 from durafold.reading import read
 from durafold.supervisor.control.protocol import Status
-from durafold.supervisor.instance import replication
 from durafold.supervisor.instance.model import instance, phase
 from durafold.supervisor.instance.reactions import stuck
-from durafold.supervisor.instance.state import APP_PREFIX, Failure, Instance
+from durafold.supervisor.instance.state import APP_PREFIX, LAGGING, Failure, Instance
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.state import Process
 
@@ -32,9 +31,9 @@ def describe(
     pending: Iterable[PendingEffect],
 ) -> Status:
     failing = {
-        it.key: Failure("retrying", it.error)
-        for it in pending
-        if it.machine == instance.name and it.failures and it.error
+        effect.key: Failure("retrying", effect.error)
+        for effect in pending
+        if effect.machine == instance.name and effect.failures and effect.error
     }
     realm = identity.realm(data_dir)
     return {
@@ -61,11 +60,11 @@ def _pid(app: Process | None, realm: str) -> int | None:
 
 
 def _row(host: str, state: Instance, pid: int | None, hold_up: Failure | None) -> Status:
-    stint, move, failure = state.stint, state.move, hold_up or state.failure
+    cycle, move, failure = state.stint, state.move, hold_up or state.failure
     return {
         "host": host,
         "state": phase(state),
-        "step": stint.step if stint else move and move.step,
+        "step": cycle.step if cycle else move and move.step,
         "pid": pid,
         "replica": state.setup and state.setup.store,
         "txid": state.txid,
@@ -73,5 +72,36 @@ def _row(host: str, state: Instance, pid: int | None, hold_up: Failure | None) -
         "target": move.target if move else state.moved_to,
         "error": failure and failure.message,
         "error_code": failure and failure.code,
-        "replication": replication.of_instance(state),
+        "replication": _replication(state),
+    }
+
+
+def _replication(state: Instance) -> Status | None:
+    """None without a replica."""
+    setup = state.setup or (state.stint and state.stint.setup)
+    if not (setup and setup.store):
+        return None
+    failure = state.trouble and state.trouble.failure
+    return {
+        "state": "ok" if not failure else "lagging" if failure.code == LAGGING else "failing",
+        "since": state.trouble and state.trouble.since,
+        "error": failure and failure.message,
+        "error_code": failure and failure.code,
+        "rebuilds": state.rebuilds,
+    }
+
+
+def describe_replication(instances: Mapping[str, Instance]) -> Status | None:
+    """For `status`. There may be thousands, so only those in trouble are listed."""
+    rows = [
+        {"host": host, **row} for host, state in instances.items() if (row := _replication(state))
+    ]
+    if not rows:
+        return None
+    return {
+        "replicas": len(rows),
+        "rebuilds": sum(state.rebuilds for state in instances.values()),
+        "troubled": sorted(
+            (row for row in rows if row["state"] != "ok"), key=lambda row: row["host"]
+        ),
     }

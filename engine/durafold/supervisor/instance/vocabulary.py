@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from durafold import Command, Effect, Event
-from durafold.supervisor.instance.state import Failure, Match, Move, Setup, Stint, Wait
+from durafold.supervisor.instance.state import Failure, Match, Move, Setup, Wait, WakeCycle
 
 ParkReason = Literal["asked", "idle", "ended", "changed", "down", "move"]
 
@@ -82,6 +82,7 @@ class Resume(Command):
 
 class Report(Command):
     stint: str
+    """The id of the wake cycle."""
 
 
 class NoteSurveyed(Report):
@@ -400,11 +401,11 @@ class ArrivalCalledOff(Event):
     move: str
 
 
-# Effects. Those of a stint are one a step.
+# Effects. Those of a wake cycle are one a step.
 
 
 class Work(Effect):
-    stint: Stint
+    stint: WakeCycle
 
 
 class Survey(Work):
@@ -469,7 +470,7 @@ class ConfirmLastWrite(Work):
 
 
 class StopReplication(Work):
-    """And remove what the stint has left on disk, other than the database."""
+    """And remove what the wake cycle has left on disk, other than the database."""
 
 
 class CompareReplica(Work):
@@ -509,18 +510,16 @@ class WithdrawMove(Effect):
 MoveCommand = (BeginMove | CancelMove | Reclaim | Expect | Arrive | Withdraw) | (
     NoteOfferAccepted | NoteStaged | NoteHandedOver | NoteMoveFailed | NoteWithdrawn
 )
-InstanceCommand = (
-    (Declare | Remove | Suspend | Wake | Park | Resume)
-    | (NoteSurveyed | NoteDone | NoteReplicated | NoteAwake | NoteIdle | NoteAppEnded | NoteFailed)
-    | (NoteWaiting | NoteMatched | NoteDiffered | NoteFaltering | NoteKeepingUp)
-    | MoveCommand
-)
+StepReport = (
+    NoteSurveyed | NoteDone | NoteReplicated | NoteAwake | NoteIdle | NoteAppEnded | NoteFailed
+) | (NoteWaiting | NoteMatched | NoteDiffered | NoteFaltering | NoteKeepingUp)
+InstanceCommand = Declare | Remove | Suspend | Wake | Park | Resume | StepReport | MoveCommand
 MoveEvent = (
     (MoveBegun | MoveAccepted | ConfirmationLapsed | CopyBegun | CopyStaged | InstanceMoved)
     | (MoveAbandoned | MoveWithdrawn | InstanceReclaimed)
     | (ArrivalExpected | InstanceArrived | ArrivalCalledOff)
 )
-StintEvent = (
+CycleEvent = (
     (FreshBootChosen | LocalCopyChosen | RestoreBegun | DatabaseReady | TransactionReplicated)
     | (StagingFound | PromotionBegun | StagingPromoted | StagingDropped)
     | (LaunchBegun | LaunchSkipped | WaitBegun | InstanceAwake | WakeFailed | AppEnded)
@@ -533,7 +532,7 @@ ReplicaEvent = (
 InstanceEvent = (
     (InstanceDeclared | InstanceRemoved | InstanceSuspended | InstanceResumed)
     | (WakeRequested | ParkRequested | WakeBegun)
-    | (StintEvent | ReplicaEvent | MoveEvent)
+    | (CycleEvent | ReplicaEvent | MoveEvent)
 )
 MoveEffect = OfferMove | StageCopy | HandOver | WithdrawMove
 InstanceEffect = (

@@ -1,11 +1,9 @@
 """Joins the instance machine to the owner: its config, its routes, and going down."""
 
-import types
-
 from durafold import Engine, Handler, Reaction, Reader, Refused, Send
 from durafold.supervisor.config.plan import Service
 from durafold.supervisor.instance import handlers as effects
-from durafold.supervisor.instance import move_handlers, peer, reactions
+from durafold.supervisor.instance import move_handlers, reactions
 from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.plan import InstancesPlan
@@ -14,31 +12,25 @@ from durafold.supervisor.instance.state import (
     LITESTREAM_PREFIX,
     Instance,
     Setup,
-    digests_of,
 )
 from durafold.supervisor.process import declaring, specs
 from durafold.supervisor.proxy.program.routes import Answer, Failure, Route
 from durafold.supervisor.proxy.traffic import Source, Traffic
 
 
-class Instances:
-    def __init__(self, traffic: Traffic) -> None:
-        self.specs = types.SimpleNamespace()
-        self.handlers: list[Handler | Reaction] = [
-            *reactions.REACTIONS,
-            *effects.handlers(traffic),
-            *move_handlers.handlers(peer.ask),
-        ]
-        traffic.add(Source(_hosts, _route, _touches, _wake))
-
-    def digests_in_use(self, engine: Engine) -> set[str | None]:
-        return {it for state in engine.states(instance).values() for it in digests_of(state)}
+def wire(traffic: Traffic) -> list[Handler | Reaction]:
+    """Gives the proxy the instances' routes, and returns what serves their effects."""
+    traffic.add(Source(_hosts, _route, _touches, _wake))
+    return [*reactions.REACTIONS, *effects.handlers(traffic), *move_handlers.handlers()]
 
 
 def store(plan: InstancesPlan) -> dict[str, Setup]:
     """Puts all that may hold a secret into files, and their digests into each host's setup."""
     stored = declaring.store(
-        {host: Service(it.spec, it.policy, it.errands) for host, it in plan.hosts.items()}
+        {
+            host: Service(planned.spec, planned.policy, planned.errands)
+            for host, planned in plan.hosts.items()
+        }
     )
     tools = specs.store([plan.tools])[0] if plan.tools else None
     return {
@@ -55,25 +47,15 @@ def store(plan: InstancesPlan) -> dict[str, Setup]:
     }
 
 
-def declare(
-    reader: Reader | Engine, plan: InstancesPlan, setups: dict[str, Setup] | None = None
-) -> list[Send]:
+def declare(reader: Reader, plan: InstancesPlan, setups: dict[str, Setup]) -> list[Send]:
     """What makes the instances those of a config. `setups` is from `store`."""
     present = [host for host, state in reader.states(instance).items() if state.setup]
     sends = [Send(instance, host, v.Remove()) for host in present if host not in plan.hosts]
-    for host, setup in (store(plan) if setups is None else setups).items():
+    for host, setup in setups.items():
         # With a broken env file it could not start again, so it stays as it is.
         if not (plan.hosts[host].spec.has_broken_env_file and reader.state(instance, host).setup):
             sends.append(Send(instance, host, v.Declare(setup)))
     return sends
-
-
-declare_stored = declare
-
-
-def are_changing(engine: Engine) -> bool:
-    """Whether one is being woken or parked, and so may soon be done with a spec."""
-    return any(it.stint and it.stint.step != "serving" for it in engine.states(instance).values())
 
 
 def owns(key: str) -> bool:
@@ -81,7 +63,7 @@ def owns(key: str) -> bool:
     return key.startswith((APP_PREFIX, LITESTREAM_PREFIX))
 
 
-def suspend(reader: Reader | Engine) -> list[Send]:
+def suspend(reader: Reader) -> list[Send]:
     """For the commit that begins `down`."""
     return [Send(instance, host, v.Suspend()) for host in reader.states(instance)]
 
@@ -113,11 +95,11 @@ def _route(engine: Engine, host: str) -> Route | None:
 
 def route(state: Instance, host: str) -> Route | None:
     """Visitors are told nothing of why a wake failed, or where the instance went."""
-    stint, group = state.stint, effects.group_of(host)
+    cycle, group = state.stint, effects.group_of(host)
     if state.setup is None:
         return None
-    if stint and stint.step == "serving":
-        return Route((f"unix:{stint.socket}",), group)
+    if cycle and cycle.step == "serving":
+        return Route((f"unix:{cycle.socket}",), group)
     if state.moved_to and not state.expected:
         return Route(group=group, answer=Answer(421, f"{host} has moved to another server"))
     if state.suspended:

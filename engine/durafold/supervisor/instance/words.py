@@ -167,7 +167,7 @@ class InstanceWords(Words):
 
     def examples(self, state: Instance) -> list[Command]:
         """One move and one failure at a time, and no change of config during a move."""
-        stint, step = (state.stint.id, state.stint.step) if state.stint else ("", "")
+        cycle, step = (state.stint.id, state.stint.step) if state.stint else ("", "")
         failure, some = Failure("storage_error", "message"), v.Holdings(1, max(state.txid, 1))
         foreign = Failure(ANOTHER_DATABASE, "message")
         settled = not (state.move or state.expected or state.withdrawals or state.arrivals)
@@ -179,21 +179,21 @@ class InstanceWords(Words):
         ]
         return [
             *(configuring + moving if settled else ()),
-            *(v.NoteSurveyed(stint, local, some) for local in (False, True)),
-            v.NoteSurveyed(stint, False),
-            v.NoteSurveyed(stint, False, staged=some, staged_by="move" if state.newcomer else None),
-            v.NoteDone(stint, step),
-            v.NoteReplicated(stint, 1, step == "syncing", "mark"),
-            v.NoteMatched(stint, step, Match(1, "digest")),
-            v.NoteDiffered(stint if not (state.rebuilds or state.failures) else "", step, "why"),
-            v.NoteWaiting(stint, step, Wait("ready" if step == "launching" else "stopped")),
-            v.NoteAwake(stint, "socket"),
-            v.NoteFaltering(stint if settled else "", failure, 0.0),
-            v.NoteKeepingUp(stint),
-            v.NoteIdle(stint),
-            v.NoteAppEnded(stint, "how"),
+            *(v.NoteSurveyed(cycle, local, some) for local in (False, True)),
+            v.NoteSurveyed(cycle, False),
+            v.NoteSurveyed(cycle, False, staged=some, staged_by="move" if state.newcomer else None),
+            v.NoteDone(cycle, step),
+            v.NoteReplicated(cycle, 1, step == "syncing", "mark"),
+            v.NoteMatched(cycle, step, Match(1, "digest")),
+            v.NoteDiffered(cycle if not (state.rebuilds or state.failures) else "", step, "why"),
+            v.NoteWaiting(cycle, step, Wait("ready" if step == "launching" else "stopped")),
+            v.NoteAwake(cycle, "socket"),
+            v.NoteFaltering(cycle if settled else "", failure, 0.0),
+            v.NoteKeepingUp(cycle),
+            v.NoteIdle(cycle),
+            v.NoteAppEnded(cycle, "how"),
             v.NoteFailed(
-                stint if not state.failures else "",
+                cycle if not state.failures else "",
                 step,
                 foreign if step == "restoring" else failure,
             ),

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from durafold import Engine, Error, Reader, Receipt, Refused, Send, VersionConflict
 from durafold.os.processes import identity
 from durafold.supervisor.job import actions
+from durafold.supervisor.job.actions import Targets
 from durafold.supervisor.job.config import JobsConfig
 from durafold.supervisor.job.files import Files, recall, require_folder
 from durafold.supervisor.job.handlers import HANDLERS as HANDLERS
 from durafold.supervisor.job.job import Exit, Job, Result, check
 from durafold.supervisor.job.scopes import Place, Scopes, explaining
-from durafold.supervisor.job.targets import Targets
 from durafold.supervisor.owner import up_down
 from durafold.supervisor.owner.model import KEEP_UP
 from durafold.supervisor.process import specs

@@ -11,9 +11,10 @@ from durafold.supervisor.containment import wiring as containment
 from durafold.supervisor.control import requests as r
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.instance import operations as instance_operations
-from durafold.supervisor.instance import replication, requests
+from durafold.supervisor.instance import requests
 from durafold.supervisor.instance import wiring as instances
 from durafold.supervisor.instance.model import instance
+from durafold.supervisor.instance.status import describe_replication
 from durafold.supervisor.job import operations as jobs
 from durafold.supervisor.output.wiring import reroute
 from durafold.supervisor.owner import housekeeping
@@ -82,7 +83,7 @@ class Operations:
         present, pending = engine.state(owner, KEY), engine.pending_effects()
         states, deployed = engine.states(process), engine.state(release, RELEASES)
         report = status.describe(".", present, states, pending, self._probe_errors, deployed)
-        report["replication"] = replication.describe(engine.states(instance))
+        report["replication"] = describe_replication(engine.states(instance))
         report["instances_stranded"] = len(engine.stranded())
         return {**report, "proxy": await proxy.describe(engine)}
 

@@ -29,7 +29,6 @@ class Wiring:
         self._groups, closers = containment.wire(settings.containment)
         self.outputs = Outputs(nursery)
         self.traffic = proxy.wire(link)
-        hosted = instances.Instances(self.traffic)
         self.probe_errors: dict[str, str | None] = {}
         answered = partial(release_effects.answered, self.traffic)
         lifecycle = process_effects.wire(
@@ -38,7 +37,7 @@ class Wiring:
         handlers: list[Handler | Reaction] = [
             *owner_effects.handlers(link),
             *reactions(),
-            *hosted.handlers,
+            *instances.wire(self.traffic),
             *lifecycle,
             *self.outputs.handlers(),
             *release_effects.handlers(self.traffic, self.probe_errors),

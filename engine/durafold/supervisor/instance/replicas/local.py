@@ -109,15 +109,15 @@ class Home:
     def forget_replica(self) -> None:
         remove_tree(os.path.join(self.folder, _NOTES))
 
-    def socket(self, stint: str) -> str:
+    def socket(self, cycle: str) -> str:
         """Short enough for any program to bind, with `.control` added too."""
         near = os.path.join(self.folder, "app.sock")
         if len(os.fsencode(near)) <= _LONGEST_SOCKET:
             return near
-        return f"/tmp/durafold-{hashlib.sha256(stint.encode()).hexdigest()[:24]}/app.sock"
+        return f"/tmp/durafold-{hashlib.sha256(cycle.encode()).hexdigest()[:24]}/app.sock"
 
-    def prepare_socket(self, stint: str) -> str:
-        path = self.socket(stint)
+    def prepare_socket(self, cycle: str) -> str:
+        path = self.socket(cycle)
         folder = os.path.dirname(path)
         if folder != self.folder:
             with contextlib.suppress(FileExistsError):
@@ -126,8 +126,8 @@ class Home:
                 raise ReplicaError("storage_error", f"{folder} is not this user's alone")
         return path
 
-    def clear_socket(self, stint: str) -> None:
-        path = self.socket(stint)
+    def clear_socket(self, cycle: str) -> None:
+        path = self.socket(cycle)
         if (folder := os.path.dirname(path)) == self.folder:
             for left in (path, f"{path}.control"):
                 with contextlib.suppress(FileNotFoundError):

@@ -83,11 +83,11 @@ def decide(state: Instance, command: v.MoveCommand, host: str) -> list[v.Instanc
         # Also one that was never expected: its offer may still be on the way.
         case v.Withdraw(id) if outcome_of(state, id) is None and (state.setup or state.expected):
             return [v.ArrivalCalledOff(id)]
-        case v.NoteWithdrawn(id) if any(it.id == id for it in state.withdrawals):
+        case v.NoteWithdrawn(id) if any(old.id == id for old in state.withdrawals):
             return [v.MoveWithdrawn(id)]
         case v.MoveReport(id) if move and move.id == id:
             return _take_report(state, move, command)
-    return []
+    return []  # A repeat, or a late report.
 
 
 def _take_report(state: Instance, move: Move, report: v.MoveReport) -> list[v.InstanceEvent]:
@@ -169,7 +169,9 @@ def evolve(state: Instance, event: v.MoveEvent) -> Instance:
             owed = (*state.withdrawals, move)[-MOST_WITHDRAWALS:]
             return replace(state, move=None, withdrawals=owed, failure=failure)
         case v.MoveWithdrawn(id):
-            return replace(state, withdrawals=tuple(it for it in state.withdrawals if it.id != id))
+            return replace(
+                state, withdrawals=tuple(old for old in state.withdrawals if old.id != id)
+            )
         case v.InstanceReclaimed():
             return replace(state, moved_to=None, newcomer=False)
         case v.ArrivalExpected(id):
@@ -194,7 +196,7 @@ def _ended(state: Instance, move: str, accepted: bool) -> Instance:
 
 
 def pending(state: Instance) -> list[v.MoveEffect]:
-    effects: list[v.MoveEffect] = [v.WithdrawMove(it) for it in state.withdrawals]
+    effects: list[v.MoveEffect] = [v.WithdrawMove(abandoned) for abandoned in state.withdrawals]
     if move := state.move:
         if move.step == "offering":
             effects.append(v.OfferMove(move))

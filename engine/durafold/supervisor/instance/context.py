@@ -1,21 +1,31 @@
-"""All that one attempt at a step of a stint works on."""
+"""What the handlers of an instance work with: its store, its folder and its two processes.
+
+A step that runs Litestream looks at the world before and after the run, and so waits for the
+process within its handler. Each step may be repeated from its start.
+"""
 
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import trio
 
 from durafold import Attempt, Engine, Reader, Send, replace
+from durafold.kits.cleanup.model import cleanup
 from durafold.os.pacing import pauses
+from durafold.os.processes import identity
+from durafold.supervisor.containment.model import scope_of
 from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.model import instance
-from durafold.supervisor.instance.processes import Supervised, declaration
-from durafold.supervisor.instance.reactions import how_it_ended, spawn_failure
-from durafold.supervisor.instance.replicas import database
+from durafold.supervisor.instance.reactions import (
+    has_ended,
+    how_it_ended,
+    is_ready_or_ended,
+    spawn_failure,
+)
+from durafold.supervisor.instance.replicas import database, litestream
 from durafold.supervisor.instance.replicas.address import ReplicaError
-from durafold.supervisor.instance.replicas.claims import Claim
 from durafold.supervisor.instance.replicas.litestream import (
     CannotRead,
     Litestream,
@@ -23,25 +33,116 @@ from durafold.supervisor.instance.replicas.litestream import (
     reads_another_file,
 )
 from durafold.supervisor.instance.replicas.local import Home
-from durafold.supervisor.instance.replicas.objects import Replica
+from durafold.supervisor.instance.replicas.objects import Claim, Replica
+from durafold.supervisor.instance.replicas.stores import open_store
 from durafold.supervisor.instance.state import (
     APP_PREFIX,
     DIFFERS,
     LITESTREAM_PREFIX,
+    Failure,
     Instance,
-    Stint,
+    Setup,
+    WakeCycle,
     is_strict,
 )
-from durafold.supervisor.instance.storage import claim_of, in_thread, replica_of
+from durafold.supervisor.output import streams
 from durafold.supervisor.process import specs
 from durafold.supervisor.process.model import process
+from durafold.supervisor.process.specs import Spec
 from durafold.supervisor.process.state import Policy, Process
+from durafold.supervisor.process.vocabulary import Declare, Stop, UserCommand
 
 T = TypeVar("T")
 
 _ONCE = Policy(restart="never", stop_signal="SIGKILL", task=True)
 _SYNC_ATTEMPTS = _RUN_ATTEMPTS = 3
 _FIRST_POLL, _SLOWEST_POLL = 0.02, 0.5
+_LAST_LINES = 20
+_MOST_THREADS = 64
+_limiter = trio.lowlevel.RunVar[trio.CapacityLimiter]("instance threads")
+
+
+async def in_thread(work: Callable[[], T], *, abandon: bool = False) -> T:
+    """The threads are not the engine's, so a store that hangs delays no commit."""
+    try:
+        limiter = _limiter.get()
+    except LookupError:
+        _limiter.set(limiter := trio.CapacityLimiter(_MOST_THREADS))
+    return await trio.to_thread.run_sync(work, abandon_on_cancel=abandon, limiter=limiter)
+
+
+def replica_of(host: str, setup: Setup, store: str | None = None) -> Replica:
+    """For use `in_thread`. `store` is another supervisor's, to be reached with our keys."""
+    url = store or setup.store
+    assert url is not None
+    opened = open_store(url, litestream.keys_of(setup.tools))
+    return Replica(opened, host, trio.from_thread.check_cancelled)
+
+
+def claim_of(host: str, setup: Setup, log_id: str) -> Claim:
+    return Claim(replica_of(host, setup).store, host, log_id)
+
+
+def failure_of(error: ReplicaError | OSError) -> Failure:
+    if isinstance(error, ReplicaError):
+        return Failure(error.code, str(error))
+    return Failure("storage_error", f"the data folder can't be used: {error.strerror}")
+
+
+def declaration(spec: Spec, policy: Policy) -> Declare:
+    return Declare(specs.store([spec])[0], policy, identity.realm())
+
+
+class InstanceProcess(NamedTuple):
+    """The app or Litestream, as an instance of the process machine. Each method may be repeated."""
+
+    engine: Engine
+    attempt: Attempt
+    prefix: str
+
+    @property
+    def key(self) -> str:
+        return self.prefix + self.attempt.key
+
+    @property
+    def state(self) -> Process:
+        return self.engine.state(process, self.key)
+
+    async def start(self, spec: Spec, policy: Policy) -> None:
+        with specs.until_committed():
+            await self._send(declaration(spec, policy))
+
+    async def make_strict(self) -> None:
+        """Restarts it if it was not, since an automatic restart keeps the spec that it has."""
+        before = self.state
+        if before.spec and (spec := specs.load(before.spec)) and not spec.strict:
+            await self.start(replace(spec, strict=True), before.policy)
+        await self.engine.wait(
+            process, self.key, lambda now: not now.run or now.run.spec == now.spec
+        )
+
+    async def ready_or_ended(self) -> Process:
+        return await self.engine.wait(process, self.key, is_ready_or_ended)
+
+    async def ended(self) -> Process:
+        return await self.engine.wait(process, self.key, has_ended)
+
+    async def stop(self) -> None:
+        """Until its cgroup has closed, one of its descendants may still be writing."""
+        await self._send(Stop("removed"))
+        await self.ended()
+        await self.engine.wait(cleanup, scope_of(self.key), lambda scope: not scope.leftovers)
+
+    def last_output(self) -> str:
+        reader, generation = streams.Reader(".", self.key, timed=False), self.state.generation
+        reader.keep_last(_LAST_LINES)
+        chunks = (item for item in reader.read() if isinstance(item, streams.Chunk))
+        data = b"".join(chunk.data for chunk in chunks if chunk.source.generation == generation)
+        return data.decode(errors="replace")
+
+    async def _send(self, command: UserCommand) -> None:
+        cause = f"effect:{self.attempt.idempotency_key}"
+        await self.engine.send(process, self.key, command, cause=cause)
 
 
 class Differs(ReplicaError):
@@ -55,12 +156,14 @@ class RunFailed(ReplicaError):
     """Litestream ran to its end, and reported an error."""
 
 
-class Site:
-    def __init__(self, stint: Stint, attempt: Attempt, engine: Engine) -> None:
-        self.stint, self.setup, self.host = stint, stint.setup, attempt.key
+class StepContext:
+    """All that one attempt at a step works on."""
+
+    def __init__(self, cycle: WakeCycle, attempt: Attempt, engine: Engine) -> None:
+        self.cycle, self.setup, self.host = cycle, cycle.setup, attempt.key
         self.home = Home(self.host)
-        self.app = Supervised(engine, attempt, APP_PREFIX)
-        self.helper = Supervised(engine, attempt, LITESTREAM_PREFIX)
+        self.app = InstanceProcess(engine, attempt, APP_PREFIX)
+        self.replicator = InstanceProcess(engine, attempt, LITESTREAM_PREFIX)
         self._engine, self._attempt = engine, attempt
 
     @functools.cached_property
@@ -97,11 +200,11 @@ class Site:
         attempt = self._attempt
         await in_thread(lambda: database.check_integrity(path, lambda: attempt.cancelled))
 
-    async def start_app(self, spec: specs.Spec, waiting: v.NoteWaiting) -> None:
+    async def start_app(self, spec: Spec, waiting: v.NoteWaiting) -> None:
         """Unless a park has begun meanwhile. The commit ends the effect."""
 
         def declare_if_launching(reader: Reader) -> list[Send] | None:
-            if reader.state(instance, self.host).stint != self.stint:
+            if reader.state(instance, self.host).stint != self.cycle:
                 return None
             return [Send(process, self.app.key, declare), Send(instance, self.host, waiting)]
 
@@ -110,36 +213,36 @@ class Site:
             declare = declaration(spec, self.setup.policy)
             await self._engine.read_and_send(instance, self.host, declare_if_launching, cause=cause)
 
-    async def start_helper(self, spec: specs.Spec, policy: Policy) -> None:
-        await self.helper.start(replace(spec, strict=is_strict(self.state)), policy)
+    async def start_litestream(self, spec: Spec, policy: Policy) -> None:
+        await self.replicator.start(replace(spec, strict=is_strict(self.state)), policy)
 
-    async def run_helper(
-        self, what: str, code: str, spec: specs.Spec, prepare: Callable[[], None]
+    async def run_litestream(
+        self, what: str, code: str, spec: Spec, prepare: Callable[[], None]
     ) -> None:
         """Runs Litestream to its end. If it is killed, it is prepared for and run again."""
         for _ in range(_RUN_ATTEMPTS):
-            await self.helper.stop()
+            await self.replicator.stop()
             await in_thread(prepare)
-            await self.start_helper(spec, _ONCE)
+            await self.start_litestream(spec, _ONCE)
             with trio.move_on_after(self.setup.replica_timeout) as patience:
-                ended = await self.helper.ended()
+                ended = await self.replicator.ended()
             if patience.cancelled_caught:
                 raise self._too_slow(code, what)
             require_spawned(ended, "Litestream")
             if ended.last_exit and ended.last_exit.kind == "error":
-                why = self.litestream.complaint(self.helper.last_output())
+                why = self.litestream.complaint(self.replicator.last_output())
                 raise RunFailed(code, f"{what} failed. {why}")
             if ended.last_exit and ended.last_exit.kind == "clean":
-                return await self.helper.stop()
+                return await self.replicator.stop()
         raise ReplicaError(code, f"{what} {how_it_ended(ended)}")
 
     async def restore(self, replica: Replica, prefix: str, txid: int) -> None:
         """Leaves the database as of that transaction at `home.restored`."""
         spec = self.litestream.restoring(replica.store.for_litestream(prefix), txid)
-        await self.run_helper("the restore", "restore_failed", spec, self.home.clear_restored)
+        await self.run_litestream("the restore", "restore_failed", spec, self.home.clear_restored)
 
     def require_same_file(self) -> None:
-        child = (run := self.helper.state.run) and not run.over and run.child
+        child = (run := self.replicator.state.run) and not run.over and run.child
         if child and reads_another_file(child.pid, self.home.database):
             raise Differs("the app has replaced its database file, and Litestream has the old one")
 
@@ -180,13 +283,13 @@ class Site:
     async def _sync(self) -> int:
         pace, failures = pauses(_FIRST_POLL, _SLOWEST_POLL), 0
         while True:
-            before = await self.helper.ready_or_ended()
+            before = await self.replicator.ready_or_ended()
             require_spawned(before, "Litestream")
             try:
                 return await self.litestream.sync()
             except NotListening:
                 if before.run is None and before.short_runs > 2 * _SYNC_ATTEMPTS:
-                    why = self.litestream.complaint(self.helper.last_output())
+                    why = self.litestream.complaint(self.replicator.last_output())
                     raise ReplicaError("replication_failed", f"it keeps exiting. {why}") from None
             except ReplicaError:
                 if (failures := failures + 1) == _SYNC_ATTEMPTS:
