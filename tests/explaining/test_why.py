@@ -83,6 +83,20 @@ def test_what_holds_a_process_up_is_explained_too():
     assert [(other["key"], other["state"]) for other in it["related"]] == [("prices", "backoff")]
 
 
+def test_a_reaction_of_the_supervisor_keeps_its_words_and_names_what_it_read():
+    [wait] = explained(SHOP, "web")["awaiting"]
+    assert wait["text"] == "prices to be ready"
+    assert wait["instances"][0] == {"machine": "process", "key": "prices"}
+
+
+def test_a_wait_of_the_supervisor_is_over_before_its_result_is_committed():
+    ready = next(
+        it for it in explained(SHOP, "prices", "-n", 1000)["chain"] if "ProcessReady" in it["types"]
+    )
+    [wait] = explained(SHOP, "web", "--at", ready["seq"])["awaiting"]
+    assert wait["text"].startswith("prices to be ready (no longer held up: ")
+
+
 def test_the_past_is_explained_with_the_output_of_its_time():
     chain = explained(SHOP, "prices", "-n", 1000)["chain"]
     started, ready = (it["seq"] for it in chain[1:3])

@@ -1,5 +1,7 @@
 """The words.py of each built-in machine."""
 
+import importlib
+import importlib.util
 import string
 import subprocess
 import sys
@@ -24,6 +26,15 @@ def test_the_words_for_a_built_in_machine_fit_its_events_and_effects(machine):
         for name, phrase in phrases.items():
             parts = string.Formatter().parse(phrase) if isinstance(phrase, str) else ()
             assert {it[1].partition("[")[0] for it in parts if it[1]} <= set(fields[name]), name
+
+
+@pytest.mark.parametrize("machine", WORDS, ids=lambda it: it.name)
+def test_the_words_have_the_reactions_of_their_folder(machine):
+    name = type(WORDS[machine]).__module__.replace(".words", ".reactions")
+    module = importlib.util.find_spec(name) and importlib.import_module(name)
+    reactions = getattr(module, "REACTIONS", None) or getattr(module, "reactions", list)()
+    expected = {cls for it in reactions for cls in it._effects if cls in machine.effects}
+    assert {cls for it in WORDS[machine].reactions() for cls in it._effects} == expected
 
 
 def test_the_owner_imports_no_words():

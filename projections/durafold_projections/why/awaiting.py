@@ -19,7 +19,7 @@ from durafold.words.base import Awaited, Named, Subject, Wait
 S = TypeVar("S", bound=State)
 
 _MOST_NAMED = 4
-_OVER = " (that wait is over, which has yet to be recorded)"
+_OVER = " (no longer held up: the owner's next commit ends it)"
 
 
 class States(Protocol):
@@ -31,16 +31,17 @@ class States(Protocol):
 class _Reader(Reader):
     def __init__(self, subject: Subject, log: States) -> None:
         super().__init__(subject.machine, subject.key)
-        self.read: dict[Awaited, None] = {}
+        self.read: dict[Awaited, bool] = {}
+        """Whether each exists."""
         self._log = log
 
     def get(self, machine: Machine[S, Any, Any], key: str) -> S | None:
-        self.read[Awaited(machine.name, key)] = None
         state: S | None = self._log.state(machine, key)
+        self.read[Awaited(machine.name, key)] = state is not None
         return state
 
     def states(self, machine: Machine[S, Any, Any]) -> dict[str, S]:
-        self.read[Awaited(machine.name, None)] = None
+        self.read[Awaited(machine.name, None)] = True
         return dict(self._log.states(machine))
 
 
@@ -68,14 +69,13 @@ def follow(
         return replace(wait, text=f"{wait.text}, whose reaction raises {type(error).__name__}")
     # A function stops reading at what it lacks, so the last is the likeliest cause.
     read = list(reversed(reader.read))
-    wait = replace(wait, instances=tuple(read[:_MOST_NAMED]))
-    if has_phrase:
-        return wait
+    if has_phrase:  # The supervisor's reactions also try keys that are not in use.
+        return replace(wait, instances=tuple(filter(reader.read.get, read))[:_MOST_NAMED])
     names = [f"any {it.machine}" if it.key is None else f"{it.machine} {it.key}" for it in read]
     if len(names) > _MOST_NAMED:
         names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED:,} more"]
     text = f"{wait.text}, whose reaction waits for a change of {' or '.join(names) or 'nothing'}"
-    return replace(wait, text=text)
+    return replace(wait, text=text, instances=tuple(read[:_MOST_NAMED]))
 
 
 def _call(

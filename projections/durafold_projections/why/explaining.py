@@ -176,10 +176,12 @@ class Inquiry:
         return explanation
 
     def _read_by(self, waits: list[Wait]) -> Iterator[Subject]:
-        """What a built-in machine's reactions wait for. They also read what may never exist."""
+        """What a built-in machine's reactions have read, less what is at rest."""
         for read in (read for wait in waits for read in wait.instances):
-            if read.key is not None and self._instance(other := Subject(read.machine, read.key)):
-                yield other
+            if read.key is not None:
+                found = self._instance(other := Subject(read.machine, read.key))
+                if found is not None and found.owed:
+                    yield other
 
     def _add_the_awaited(self, it: Explanation, waits: list[Wait]) -> None:
         for one in dict.fromkeys(one for wait in waits for one in wait.instances):

@@ -1,11 +1,11 @@
 """Words for the instance machine."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar
 
 import msgspec
 
-from durafold import Command
+from durafold import Command, Reaction
 from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.model import phase
 from durafold.supervisor.instance.state import (
@@ -136,6 +136,11 @@ class InstanceWords(Words):
 
     def is_bad_news(self, event: str, json: bytes | msgspec.Raw) -> bool:
         return event in ("AppEnded", "MoveAbandoned")
+
+    def reactions(self) -> Iterable[Reaction]:
+        from durafold.supervisor.instance.reactions import REACTIONS
+
+        return REACTIONS
 
     def summary(self, case: Case) -> str:
         state: Instance = case.state

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import msgspec
 
-from durafold import Command
+from durafold import Command, Reaction
 from durafold.supervisor.process import problems
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import process
@@ -136,6 +136,11 @@ class ProcessWords(Words):
             return event == "OutOfMemory"
         data = msgspec.json.decode(json)
         return data.get("kind") in ("error", "signal", "unknown") or bool(data.get("failure"))
+
+    def reactions(self) -> list[Reaction]:
+        from durafold.supervisor.process.reactions import reactions
+
+        return reactions()
 
     def summary(self, case: Case) -> str:
         state: Process = case.state
