@@ -14,7 +14,7 @@ from durafold.log.reading import open_source, read_log
 from durafold.log.restore import from_base
 from durafold.projections import InFile, InSQLite, project
 from durafold.runtime.commit import matching
-from durafold.supervisor.output.vocabulary import Output
+from durafold.supervisor.output.model import Output
 from durafold.supervisor.process import specs
 from tests.compatibility import kettle, tours
 from tests.compatibility.recordings import (
