@@ -79,6 +79,13 @@ def test_a_launch_that_is_reported_after_a_park_began_is_dropped():
     launching(v.ParkRequested("asked"), v.ParkBegun("asked")).when(late).then()
 
 
+def test_an_instance_without_a_replica_is_parked_only_once_its_socket_is_removed():
+    parking = v.ParkRequested("asked"), v.ParkBegun("asked"), v.RequestsDrained()
+    stopped = v.AppStopped(), v.DetachBegun()
+    launching(*parking).when(v.NoteDone("id", "halting")).then(*stopped)
+    launching(*parking, *stopped).when(v.NoteDone("id", "detaching")).then(v.InstanceParked())
+
+
 def test_a_park_during_the_launch_still_tells_the_app_to_stop():
     parking = v.ParkRequested("asked"), v.ParkBegun("asked"), v.RequestsDrained()
     state = launching(v.WaitBegun(Wait("ready", "socket")), *parking).state

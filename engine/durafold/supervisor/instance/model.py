@@ -141,7 +141,7 @@ def _done(state: Instance, cycle: WakeCycle) -> list[InstanceEvent]:
         case "draining":
             return [v.RequestsDrained()]
         case "halting":
-            return [v.AppStopped()]
+            return [v.AppStopped()] if store else [v.AppStopped(), v.DetachBegun()]
         case "rebuilding":
             return [v.ReplicaRebuilt()]
         case "switching":
@@ -269,7 +269,9 @@ def _evolve_cycle(state: Instance, cycle: WakeCycle, event: v.CycleEvent) -> Ins
         case v.LaunchSkipped():  # All that this cycle was for has worked.
             return replace(at("syncing"), failure=None)
         case v.AppStopped():
-            return at("syncing" if store else "detaching")
+            return at("syncing") if store else state
+        case v.DetachBegun():
+            return at("detaching")
         case v.ParkFailed(failure, when):
             failed = _failed(at("detaching"), when)
             return replace(failed, failure=failure, confirmed=None, match=None)

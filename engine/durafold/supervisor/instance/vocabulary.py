@@ -302,6 +302,10 @@ class AppStopped(Event):
     pass
 
 
+class DetachBegun(Event):
+    """Without a replica there is nothing to sync, and only the app's socket to remove."""
+
+
 class ParkFailed(Event):
     failure: Failure
     at: float
@@ -523,7 +527,7 @@ CycleEvent = (
     (FreshBootChosen | LocalCopyChosen | RestoreBegun | DatabaseReady | TransactionReplicated)
     | (StagingFound | PromotionBegun | StagingPromoted | StagingDropped)
     | (LaunchBegun | LaunchSkipped | WaitBegun | InstanceAwake | WakeFailed | AppEnded)
-    | (ParkBegun | RequestsDrained | AppStopped | ParkFailed)
+    | (ParkBegun | RequestsDrained | AppStopped | DetachBegun | ParkFailed)
     | (RemovalBegun | LocalCopyRemoved | InstanceParked)
 )
 ReplicaEvent = (

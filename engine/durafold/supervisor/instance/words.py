@@ -77,6 +77,7 @@ class InstanceWords(Words):
         ),
         "RequestsDrained": "no request was open any more",
         "AppStopped": "its app had stopped",
+        "DetachBegun": "its app's socket was to be removed",
         "ParkFailed": "parking failed: {failure[message]}",
         "ComparisonBegun": "a restore of its replica was to be compared with its local database",
         "ReplicaMatched": "a restore of transaction {match[txid]} was the same as its database",
