@@ -37,10 +37,12 @@ def test_a_deploy_settles_whatever_dies_at_whichever_step():
     changes = [process_world.a_child_ends, release_world.a_long_request_arrives]
     events = reached(supervisor(WEB, "deploy", changes=changes), commands=1, faults=1)
     assert events >= {v.DeployFailed, v.ReleaseActivated, o.OwnerLost, p.RestartScheduled}
+    assert v.FailureSeen in events
 
 
 def test_a_releases_services_are_quieted_at_the_switch_and_stop_last():
-    assert p.ProcessQuieted in reached(supervisor(BROKER | WORKER, "deploy"), commands=1, faults=0)
+    events = reached(supervisor(BROKER | WORKER, "deploy"), commands=1, faults=0)
+    assert events >= {p.ProcessQuieted, v.ProbationEnded}
 
 
 def test_a_singleton_that_does_not_wait_for_the_old_one_is_caught(monkeypatch):
