@@ -12,9 +12,10 @@ from durafold.core.errors import UsageError
 from durafold.core.machine import AnyMachine
 from durafold.core.notices import InstanceStranded
 from durafold.log.entry import Entry
+from durafold.supervisor.builtin import MACHINES
 from durafold.supervisor.owner.words import CRASH
-from durafold.supervisor.words import WORDS
 from durafold.testing.canonical import field_names
+from durafold.words.base import Words
 
 Stage = Callable[[Any], str]
 
@@ -26,7 +27,14 @@ _BAD_WORD = re.compile(
     r"(Fail(ed|ure)|Lost|GaveUp|Unhealthy|TimedOut|Aborted|Refused|Rejected|Crashed|EffectParked)"
     r"(?![a-z])"
 )
-_WORDS_BY_NAME = {machine.name: words for machine, words in WORDS.items()}
+
+
+@functools.cache
+def _built_in_words() -> dict[str, Words]:
+    """By the machine's name."""
+    from durafold.supervisor.words import WORDS  # `list` of a user's machine does without them.
+
+    return {machine.name: words for machine, words in WORDS.items()}
 
 
 def is_crash(entry: Entry) -> bool:
@@ -37,7 +45,7 @@ def is_trouble(entry: Entry) -> bool:
     """By its name, which is all that is known of a user's event."""
     if _sounds_bad(entry.type):
         return True
-    words = _WORDS_BY_NAME.get(entry.machine)
+    words = _built_in_words().get(entry.machine)
     return words is not None and words.is_bad_news(entry.type, entry.data)
 
 
@@ -49,11 +57,11 @@ def _sounds_bad(name: str) -> bool:
 def stage_of(machine: AnyMachine, by: Sequence[str] = (), part: str | None = None) -> Stage:
     """By the fields given; otherwise by those that look most like a phase. A part is a release."""
     if part is not None:
-        return functools.partial(WORDS[machine].stage_of_part, part=part)
+        return functools.partial(_built_in_words()[machine.name].stage_of_part, part=part)
     if by:
         return _by_fields(machine, by)
-    if machine in WORDS:
-        return WORDS[machine].stage
+    if machine in MACHINES:
+        return _built_in_words()[machine.name].stage
     initial = machine.state()
     for name in _USUAL_NAMES:
         if isinstance(getattr(initial, name, None), (str, enum.Enum)):
