@@ -41,6 +41,8 @@ from tests.support.programs import DURAFOLD, ENVIRONMENT, contents, eventually
 
 __all__ = ["only_loopback", "sim"]
 
+RECORDED = SHOP.parents[1] / "data/0.1.0"
+
 
 @pytest.fixture
 def data(tmp_path):
@@ -97,6 +99,12 @@ def test_a_wait_of_the_supervisor_is_over_before_its_result_is_committed():
     assert wait["text"].startswith("prices to be ready (no longer held up: ")
 
 
+def test_an_awake_instance_leads_to_the_process_that_its_reaction_watches():
+    it = explained(RECORDED / "supervisor/data", "instance", "notes.example.com", "--at", 271)
+    assert it["state"] == "awake"
+    assert [other["key"] for other in it["related"]] == ["instance@notes.example.com"]
+
+
 def test_the_past_is_explained_with_the_output_of_its_time():
     chain = explained(SHOP, "prices", "-n", 1000)["chain"]
     started, ready = (it["seq"] for it in chain[1:3])
@@ -131,7 +139,7 @@ def test_the_owner_is_explained_with_its_crash():
 
 
 def test_a_proxy_is_explained_before_its_process_is_declared():
-    it = explained(SHOP.parents[1] / "data/0.1.0/every-event/data", "proxy", "to-ProxyDrained")
+    it = explained(RECORDED / "every-event/data", "proxy", "to-ProxyDrained")
     assert it["state"] == "starting" and it["related"] == []
 
 

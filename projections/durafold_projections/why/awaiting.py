@@ -10,13 +10,15 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from durafold import Machine, Reaction, Reader, State, Tell
-from durafold.core.codec import encode_effect, identity_of
+from durafold import Error, Machine, Reaction, Reader, State, Tell
 from durafold.core.machine import AnyMachine
-from durafold.runtime.commit.pending import pending_of
+from durafold.log.instances import Instance
+from durafold.log.revisions import Lineage
+from durafold.runtime.commit.matching import Code, assess
 from durafold.words.base import Awaited, Named, Subject, Wait
 
 S = TypeVar("S", bound=State)
+Call = Callable[[Reader], object]
 
 _MOST_NAMED = 4
 _OVER = " (no longer held up: the owner's next commit ends it)"
@@ -45,23 +47,43 @@ class _Reader(Reader):
         return dict(self._log.states(machine))
 
 
+def reaction_calls(
+    machine: AnyMachine, key: str, found: Instance, lineage: Lineage, reactions: Sequence[Reaction]
+) -> dict[str, Call]:
+    """By idempotency key, for the owed effects that a reaction serves. They are matched with
+    `pending` as an engine would, since an older version may have stored them."""
+    serving = {
+        cls: it.function for it in reactions for cls in it._effects if cls in machine.effects
+    }
+    names = {cls.__stored_name__ for cls in serving}
+    if not any(owed.effect in names for owed in (found.owed or {}).values()):
+        return {}
+    try:
+        keys = assess(Code(machine, lineage, found.revision, borrowed=True), key, found, {}).keys
+    except Error:  # Its `pending` fails, so that no engine calls them either.
+        return {}
+    return {
+        id: functools.partial(serving[type(effect)], effect)
+        for effect, id in keys.items()
+        if type(effect) in serving
+    }
+
+
 def follow(
     wait: Wait,
     effect: Named,
     subject: Subject,
-    machine: AnyMachine | None,
-    state: Any,
-    reactions: Sequence[Reaction],
+    call: Call | None,
     log: States,
     has_phrase: bool,
 ) -> Wait:
     """The wait, with the instances that it is for. With `has_phrase` its text tells enough."""
     if effect.name == Tell.__stored_name__:
         return replace(wait, instances=(Awaited(effect.data["machine"], effect.data["key"]),))
+    if call is None:
+        return wait
     reader = _Reader(subject, log)
     try:
-        if machine is None or (call := _call(effect, subject, machine, state, reactions)) is None:
-            return wait
         if call(reader) is not None:
             over = _OVER if has_phrase else ", whose reaction has an answer to commit"
             return replace(wait, text=wait.text + over)
@@ -76,19 +98,3 @@ def follow(
         names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED:,} more"]
     text = f"{wait.text}, whose reaction waits for a change of {' or '.join(names) or 'nothing'}"
     return replace(wait, text=text, instances=tuple(read[:_MOST_NAMED]))
-
-
-def _call(
-    effect: Named, subject: Subject, machine: AnyMachine, state: Any, reactions: Sequence[Reaction]
-) -> Callable[[Reader], object] | None:
-    serving = {
-        cls: it.function
-        for it in reactions
-        for cls in it._effects
-        if cls.__stored_name__ == effect.name and cls in machine.effects
-    }
-    for wanted in pending_of(machine, subject.key, state) if serving else ():
-        cls, data = type(wanted), encode_effect(wanted)
-        if cls in serving and identity_of(cls, data) == identity_of(cls, effect.json):
-            return functools.partial(serving[cls], wanted)
-    return None

@@ -23,7 +23,7 @@ from durafold_projections.history.stages import is_crash, lenient_stage
 from durafold_projections.history.stored import machine_names
 from durafold_projections.rollout.report import OpenRevision, Strand, strand_of, waits_of
 from durafold_projections.why import story
-from durafold_projections.why.awaiting import follow
+from durafold_projections.why.awaiting import Call, follow, reaction_calls
 from durafold_projections.why.causes import Moment, Opener, Trail, effect_key, find_openers
 from durafold_projections.why.explanation import Explanation, Line, Link, Request
 
@@ -130,10 +130,18 @@ class Inquiry:
             for effect, wait in _waits((found and found.owed) or {}, trail, words)
             if subject.part is None or words.awaits(effect, subject.part, state)
         ]
-        reactions = [*self._reactions, *words.reactions()] if waits else []
+        calls: dict[str, Call] = {}
+        if waits and machine and found:
+            reactions = [*self._reactions, *words.reactions()]
+            calls = reaction_calls(machine, subject.key, found, history.fold.lineage, reactions)
         awaiting = [
             follow(
-                wait, effect, subject, machine, state, reactions, self, effect.name in words.effects
+                wait,
+                effect,
+                subject,
+                calls.get(wait.idempotency_key),
+                self,
+                effect.name in words.effects,
             )
             for effect, wait in waits[:_MOST_WAITS]
         ] + [wait for _, wait in waits[_MOST_WAITS:]]
