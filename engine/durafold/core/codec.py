@@ -53,6 +53,7 @@ class Codec:
         self._events = {event.__stored_name__: event for event in events}
         self._effects = {it.__stored_name__: it for it in effects if it not in BUILT_IN}
         self._state, self._recorded = state, recorded or {}
+        self._last_given: tuple[bytes, Codec] | None = None
         classes: list[type[Value]] = [state, *self._events.values()]
         self._forms = {cls: self._form(cls) for cls in classes}
         self._upcast_forms: dict[tuple[type[Value], int], Form] = {}
@@ -78,8 +79,12 @@ class Codec:
     def given(self, recorded: Recorded) -> "Codec":
         if not recorded:
             return self
-        events, effects = self._events.values(), self._effects.values()
-        return Codec(self._state, events, effects, self._upcasters.values(), recorded)
+        key, last = _encode_canonically(recorded), self._last_given
+        if last is None or last[0] != key:  # A large machine's takes milliseconds to make.
+            events, effects = self._events.values(), self._effects.values()
+            codec = Codec(self._state, events, effects, self._upcasters.values(), recorded)
+            last = self._last_given = key, codec
+        return last[1]
 
     def unrecorded_defaults(self) -> dict[str, dict[str, bytes]]:
         forms = (*self._forms.values(), *self._effect_forms.values())

@@ -17,7 +17,7 @@ from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.state import Phase, phase
 from durafold.supervisor.release.model import release
-from durafold.supervisor.release.view import state_of, summary
+from durafold.supervisor.release.status import state_of, summary
 
 
 class ProcessRow(Struct, frozen=True):
