@@ -12,12 +12,6 @@ from tests.model import process_world as base
 from tests.model.process_world import Child, System, watcher
 
 
-def await_dependencies(effect: v.AwaitDependencies, attempt, scene):
-    epoch = scene.state(owner, KEY).epoch
-    if watcher(scene) and not family.unmet(scene.states(process), effect.names, epoch):
-        yield Outcome(v.NoteDependenciesMet(effect.generation))
-
-
 def choose_port(effect: v.ChoosePort, attempt, scene):
     yield Outcome(v.NotePort(effect.generation.number, effect.previous or effect.ports.low))
     yield Outcome(v.NoteNotStarted(effect.generation.number, "all are taken"), fault=True)
@@ -46,11 +40,6 @@ def watch_memory(effect: v.WatchMemory, attempt, scene):
 
 def pass_signal(effect: v.PassSignal, attempt, scene):
     yield Outcome(v.NoteSignalPassed(effect.generation.number, effect.number))
-
-
-def await_dependents(effect: v.AwaitDependents, attempt, scene):
-    if not family.leaving_dependents(scene.states(process), attempt.key):
-        yield Outcome(v.NoteDependentsGone(effect.generation.number))
 
 
 def run_hook(effect: v.RunHook, attempt, scene):

@@ -1,5 +1,6 @@
 """What the process and owner machines act on: a guardian, and children with descendants."""
 
+from types import SimpleNamespace
 from typing import NamedTuple, get_args
 
 from durafold import Reaction, Send, Tell, Timer
@@ -141,9 +142,17 @@ def watch_guardian(effect: o.WatchGuardian, attempt, scene):
         yield Outcome(o.NoteGuardianLost(effect.epoch))
 
 
-def await_processes(effect: o.AwaitProcesses, attempt, scene):
-    if all(state.run is None for state in scene.states(process).values()):
-        yield Outcome(o.NoteProcessesStopped(effect.epoch))
+def owner_reaction():
+    """The real one. No instance is ever made here, and loading that machine costs much time."""
+    (real,) = owner_reactions()
+
+    def await_processes(effect: o.AwaitProcesses, reader):
+        def states(machine):
+            return {} if machine is instance else reader.states(machine)
+
+        return real.function(effect, SimpleNamespace(state=reader.state, states=states))
+
+    return Reaction(await_processes, retry=real.retry)
 
 
 def dismiss(effect: o.DismissGuardian, attempt, scene):
@@ -161,13 +170,11 @@ HANDLERS = [
     clear,
     link,
     watch_guardian,
-    await_processes,
     dismiss,
 ]
 
 
-MACHINES = [process, owner, instance]
-"""No instance is ever made here, but the owner's reaction reads that machine."""
+MACHINES = [process, owner]
 
 
 def effects_of(handler):
@@ -183,9 +190,7 @@ def with_the_rest_refused(handlers):
         raise AssertionError(f"this world has no handler for {effect!r}")
 
     served = {Tell, Timer, *(effect for handler in handlers for effect in effects_of(handler))}
-    rest = [
-        effect for machine in MACHINES[:2] for effect in machine.effects if effect not in served
-    ]
+    rest = [effect for machine in MACHINES for effect in machine.effects if effect not in served]
     not_modelled.__annotations__["effect"] = tuple[tuple(rest)]
     return [*handlers, not_modelled] if rest else handlers
 
@@ -193,11 +198,7 @@ def with_the_rest_refused(handlers):
 def world(initial, own_handlers, changes):
     """With the real reactions, and the handlers above for what `own_handlers` don't serve."""
     served = {effect for handler in own_handlers for effect in effects_of(handler)}
-    usual = [
-        *(it for it in HANDLERS if it is not await_processes),
-        *process_reactions(),
-        *owner_reactions(),
-    ]
+    usual = [*HANDLERS, *process_reactions(), owner_reaction()]
     rest = [handler for handler in usual if served.isdisjoint(effects_of(handler))]
     return World(initial, with_the_rest_refused([*own_handlers, *rest]), changes)
 

@@ -64,9 +64,6 @@ class Outputs:
         retire = Send(output, key, model.Retire(generation, lost_bytes))
         return [*self.opening(key, generation), retire]
 
-    def configure(self, plan: OutputPlan, engine: Engine) -> list[Send]:
-        return reroute(engine, self.store(plan))
-
     def store(self, plan: OutputPlan) -> model.Route:
         """Puts the settings in force. Returns the route that `reroute` is to tell the log of."""
         moved = plan.destination != self._plan().destination
