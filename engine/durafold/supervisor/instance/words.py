@@ -185,6 +185,7 @@ class InstanceWords(Words):
         ]
         return [
             *(configuring + moving if settled else ()),
+            *([v.Declare(Setup("spec"))] if state == Instance() else ()),  # It has no replica.
             *(v.NoteSurveyed(cycle, local, some) for local in (False, True)),
             v.NoteSurveyed(cycle, False),
             v.NoteSurveyed(cycle, False, staged=some, staged_by="move" if state.newcomer else None),
