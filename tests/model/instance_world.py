@@ -43,7 +43,6 @@ class Site(NamedTuple):
     replica: int = 0
     staged: int = 0
     label: str | None = None
-    app: bool = False
     litestream: bool = False
     claim: bool = False
     spoiled: bool = False
@@ -87,10 +86,10 @@ def _survey(cycle, earth, key, site):
         yield Outcome(found, earth.at(key, claim=earth.shared))
 
 
-def _repair(effect, earth, key, site):
+def _repair(effect, earth, key, site, app):
     cycle = effect.stint
     done, failed = v.NoteDone(cycle.id, cycle.step), v.NoteFailed(cycle.id, cycle.step, TROUBLE)
-    assert not site.app, "the replica is compared or rebuilt while the app runs"
+    assert not app, "the replica is compared or rebuilt while the app runs"
     earth = earth.at(key, litestream=False)
     match effect:
         case v.CompareReplica() if site.spoiled or site.replica != site.local:
@@ -107,7 +106,7 @@ def _repair(effect, earth, key, site):
     yield Outcome(failed, earth, fault=True, note="cut short")
 
 
-def _step(effect, earth, key, site, state):
+def _step(effect, earth, key, site, state, app):
     cycle = effect.stint
     done = v.NoteDone(cycle.id, cycle.step)
     failed = v.NoteFailed(cycle.id, cycle.step, TROUBLE)
@@ -118,7 +117,7 @@ def _step(effect, earth, key, site, state):
         case v.VetStaging():
             yield Outcome(done if site.staged == cycle.txid else failed)
         case v.PromoteStaging():
-            assert not site.litestream and not site.app, "a promotion meets a writer"
+            assert not site.litestream and not app, "a promotion meets a writer"
             yield Outcome(
                 done, earth.at(key, replica=site.staged, local=site.staged, spoiled=False)
             )
@@ -136,7 +135,7 @@ def _step(effect, earth, key, site, state):
             yield Outcome(done, earth.at(key, local=site.local or 1))
         case v.StartReplication() | v.ConfirmLastWrite():
             last = isinstance(effect, v.ConfirmLastWrite)
-            assert not (last and site.app), "the last write is confirmed while the app runs"
+            assert not (last and app), "the last write is confirmed while the app runs"
             replicated = earth.at(key, litestream=True, replica=site.local)
             yield Outcome(v.NoteReplicated(cycle.id, site.local, last), replicated)
             yield Outcome(failed, earth.at(key, litestream=True), fault=True)
@@ -147,7 +146,7 @@ def _step(effect, earth, key, site, state):
             ):
                 yield Outcome(report, spoiled, fault=True, note="Litestream spoils the replica")
         case v.CompareReplica() | v.RebuildReplica() | v.SwitchReplica():
-            yield from _repair(effect, earth, key, site)
+            yield from _repair(effect, earth, key, site, app)
         case v.AwaitIdle():
             yield Outcome(v.NoteIdle(cycle.id))
         case v.DrainRequests():
@@ -164,33 +163,29 @@ def _started(generation):
     return p.NoteStarted(generation, p.Child("realm", 1, 1), 0.0, p.Watcher(1, 1))
 
 
-def _end(key, generation, removed):
-    """The exit and all that follows it. Forgetting keeps the number of states small."""
-    reports = [p.NoteExited(generation.number, 0), p.NoteCleared(generation.number)]
-    return [Send(process, key, it) for it in (*reports, *([p.Forget()] if removed else ()))]
-
-
 def run_app(effect: p.ProcessEffect, attempt, scene):
-    earth, key, generation = scene.world, attempt.key.removeprefix(APP_PREFIX), effect.generation
-    site, removed = getattr(earth, key), scene.state(process, attempt.key).spec is None
-    started = _started(generation.number)
-    end = _end(attempt.key, generation, removed)
+    """An app that has run is forgotten as it ends, or its history would multiply the states."""
+    number, removed = effect.generation.number, scene.state(process, attempt.key).spec is None
+    ended = p.NoteExited(number, 0), p.NoteCleared(number)
+
+    def commit(*commands, **options):
+        return Outcome([Send(process, attempt.key, command) for command in commands], **options)
+
     match effect:
         case p.Spawn():
-            assert site.local >= earth.acknowledged, "the app starts on stale data"
-            yield Outcome(started, earth.at(key, app=True))
-            refused = Send(process, attempt.key, p.NoteNotStarted(generation.number, "no"))
-            if not site.app:
-                yield Outcome([refused, *end], fault=True, note="it does not start")
-        case p.FindChild() if site.app:
-            yield Outcome(started)
+            yield Outcome(_started(number))
+            yield commit(p.NoteNotStarted(number, "no"), *ended, fault=True, note="no spawn")
         case p.FindChild():
-            never = Send(process, attempt.key, p.NoteNotStarted(generation.number, None))
-            yield Outcome([never, *end])
+            yield Outcome(_started(number))
         case p.Watch() if not removed:
-            yield Outcome(end, earth.at(key, app=False), fault=True, note="it is killed")
+            yield commit(*ended, p.Stop("removed"), p.Forget(), fault=True, note="it is killed")
         case p.SignalTop() | p.Clear():
-            yield Outcome(end, earth.at(key, app=False))
+            yield commit(*ended, *([p.Forget()] if removed else ()))
+
+
+def app_of(scene, key):
+    """Its run, from before the spawn until all of it is gone."""
+    return scene.state(process, APP_PREFIX + key).run
 
 
 Work = (
@@ -202,12 +197,13 @@ Work = (
 
 
 def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=False, shared=False):
-    # Where only moves are explored, the spawn is part of the launch, which saves many states.
-    spawns_at_once = wishes[:1] == ("move",)
+    # Only these wishes cut a launch short. Without them, a spawn within it saves many states.
+    spawns_at_once = {"park", "down"}.isdisjoint(wishes)
 
     def take_step(effect: Work, attempt, scene):
         earth, key = scene.world, attempt.key
-        yield from _step(effect, earth, key, getattr(earth, key), scene.state(instance, key))
+        state, app = scene.state(instance, key), app_of(scene, key)
+        yield from _step(effect, earth, key, getattr(earth, key), state, app)
 
     def launch(effect: v.LaunchApp, attempt, scene):
         cycle, key = effect.stint, attempt.key
@@ -217,7 +213,7 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
         sends = [Send(process, app, p.Declare("spec", ONCE, "realm")), Send(instance, key, waiting)]
         if spawns_at_once:
             sends.append(Send(process, app, _started(scene.state(process, app).generation + 1)))
-        yield Outcome(sends, earth.at(key, app=spawns_at_once))
+        yield Outcome(sends)
         yield Outcome(v.NoteFailed(cycle.id, cycle.step, TROUBLE), fault=True)
 
     def converse(effect: v.OfferMove | v.HandOver | v.WithdrawMove, attempt, scene):
@@ -268,7 +264,8 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
     def the_app_takes_a_write(scene):
         earth = scene.world
         for key in OTHER:
-            if (site := getattr(earth, key)).app and site.local <= writes:
+            site, app = getattr(earth, key), app_of(scene, key)
+            if app and app.child and site.local <= writes:
                 written = earth.at(key, local=site.local + 1)
                 yield Outcome(world=written._replace(acknowledged=site.local + 1))
 
@@ -300,7 +297,7 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
             yield from (Send(instance, key, options[it]) for it in wishes if involved)
 
     def never_two_writers(scene):
-        return not all(it.app or it.litestream for it in (scene.world.east, scene.world.west))
+        return not all(app_of(scene, key) or getattr(scene.world, key).litestream for key in OTHER)
 
     def no_acknowledged_write_is_lost(scene):
         sites = scene.world.east, scene.world.west
@@ -323,7 +320,7 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
         assert len(keys) == 1 or (shared and keys)
         site = getattr(scene.world, keys[0])
         assert {phase(it) for it in states.values()} <= {"asleep", "moved"}
-        assert not (site.app or site.litestream or site.local or site.claim)
+        assert not (app_of(scene, keys[0]) or site.litestream or site.local or site.claim)
         return disk_loss or site.restorable >= scene.world.acknowledged
 
     handlers = [take_step, launch, run_app, converse, stage]

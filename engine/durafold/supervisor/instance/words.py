@@ -177,6 +177,13 @@ class InstanceWords(Words):
         failure, some = Failure("storage_error", "message"), v.Holdings(1, max(state.txid, 1))
         foreign = Failure(ANOTHER_DATABASE, "message")
         settled = not (state.move or state.expected or state.withdrawals or state.arrivals)
+        if state.setup and not state.setup.store:  # Only for a park without a replica.
+            reports = (
+                v.NoteSurveyed(cycle, False),
+                v.NoteDone(cycle, step),
+                v.NoteAwake(cycle, "socket"),
+            )
+            return [*reports, v.NoteIdle(cycle)]
         moving = [v.BeginMove("move", "target"), v.Expect("move")]
         configuring = [
             v.Declare(Setup("spec", idle_timeout=1, store="store")),
@@ -184,6 +191,7 @@ class InstanceWords(Words):
             v.Remove(),
         ]
         return [
+            *([v.Declare(Setup("spec"))] if state == Instance() else ()),
             *(configuring + moving if settled else ()),
             *([v.Declare(Setup("spec"))] if state == Instance() else ()),  # It has no replica.
             *(v.NoteSurveyed(cycle, local, some) for local in (False, True)),
