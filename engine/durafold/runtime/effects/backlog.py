@@ -127,6 +127,10 @@ class Backlog:
     def compared(self, name: Name, seq: int, jobs: Mapping[str, Job]) -> None:
         """An instance has been looked at, as it was at that event."""
 
+    def about_to_fetch(self) -> set[tuple[str, int | str]]:
+        """The machines and shard numbers whose next effects are still to be read from the table."""
+        return {(queue.machine, queue.shard) for queue in self._hungry}
+
     def fetch_later(self, name: Name) -> None:
         self._absent[name] = None
         self.bell.ring()

@@ -2,13 +2,14 @@
 
 import functools
 import logging
+from collections.abc import Collection
 
 import trio
 
 from durafold.runtime.bell import Bell
 from durafold.runtime.commit.folder_ledger import FolderLedger
 from durafold.runtime.commit.pipeline import Pipeline
-from durafold.runtime.effects.claims import Load, covers
+from durafold.runtime.effects.claims import Load, Shard, covers
 from durafold.runtime.effects.scheduler import Effects
 from durafold.runtime.upkeep import Upkeep
 
@@ -50,7 +51,7 @@ class Poller:
         look = self._effects.upgrading.wants_a_look()
         if not ledger.current or look or self._has_more_to_do_than_read():
             load = self._effects.load()
-            poll = functools.partial(self._poll, load, look)
+            poll = functools.partial(self._poll, load, look, self._effects.backlog.about_to_fetch())
             await self._pipeline.exclusively(poll, slow=not ledger.sound)
         self._effects.follow_claims()
         for shard, error in ledger.claims.unusable.items():
@@ -64,7 +65,10 @@ class Poller:
         claims = self._effects.shards or ledger.claims.held or ledger.claims.unusable
         return bool(claims) or self._upkeep.needs_measuring or ledger.ranks.is_due
 
-    def _poll(self, load: Load, look: bool) -> None:
-        self._ledger.poll(list(self._effects.shards), load, look)
+    def _poll(self, load: Load, look: bool, coming: Collection[Shard]) -> None:
+        # A claim that was let go in between would make a first attempt `uncertain`.
+        held = self._ledger.claims.held if coming else ()
+        kept = [it for it in held if (it[0].partition("+")[0], it[1]) in coming]
+        self._ledger.poll(list(dict.fromkeys([*self._effects.shards, *kept])), load, look)
         if self._ledger.sound:
             self._upkeep.measure()
