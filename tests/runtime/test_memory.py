@@ -136,8 +136,12 @@ def test_opening_loads_no_instance_and_states_that_fit_are_read_once(location, m
         assert held(engine) == 0
         assert engine.states(ticket) == opened(1500)
         monkeypatch.setattr(Reading, "pages", None)
-        monkeypatch.setattr(Reading, "lookup", None)
-        assert engine.states(ticket) == opened(1500) and engine.get(ticket, "nobody") is None
+        with monkeypatch.context() as patch:
+            patch.setattr(Reading, "lookup", None)
+            assert engine.states(ticket) == opened(1500)
+            if location.startswith("postgresql"):
+                patch.undo()  # Only the server knows whether another engine has made it since.
+            assert engine.get(ticket, "nobody") is None
 
 
 def test_effects_that_are_listed_again_and_again_are_loaded_if_they_fit(tmp_path):
