@@ -7,7 +7,7 @@ from durafold.core import annotations
 from durafold.log.file.headroom import Headroom
 from durafold.log.file.ownership import require_own
 from durafold.log.host_id import this_host
-from durafold.runtime.commit.stats import CommitStats
+from durafold.runtime.commit.meter import CommitStats
 from durafold.runtime.front_ends.arguments import check_count, check_name, check_seconds
 
 if TYPE_CHECKING:

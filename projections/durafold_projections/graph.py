@@ -14,7 +14,7 @@ from durafold.supervisor.words import words_for
 from durafold.testing.survey import survey
 from durafold.testing.transitions import Transition
 from durafold_projections.history.stages import Stage, stage_of
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 
 MOST_STAGES = 60
 _FEW_LOOPS = 10

@@ -21,7 +21,7 @@ from durafold_projections.history.changes import as_data
 from durafold_projections.history.stages import lenient_stage
 from durafold_projections.history.stored import instances, microseconds
 from durafold_projections.rollout.report import strand_of
-from durafold_projections.text.terminal import padded, painter, plain, to_json, width
+from durafold_projections.terminal import padded, painter, plain, to_json, width
 
 _TURN_SECONDS = 0.05
 _WIDEST_COLUMN = 48

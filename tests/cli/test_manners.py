@@ -128,7 +128,7 @@ LONG_VIEWS = [
 def test_long_work_shows_progress_on_a_terminal_and_clears_it(logs, small_reads, view, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     for name in ("_PATIENCE_SECONDS", "_REDRAW_SECONDS"):
-        monkeypatch.setattr(f"durafold_projections.text.terminal.{name}", 0)
+        monkeypatch.setattr(f"durafold_projections.terminal.{name}", 0)
     said = on_a_terminal(logs[0], view, "stderr")
     assert " of 600 events)" in said or " of 599 events)" in said
     assert said.partition("durafold:")[0].endswith(" \r")

@@ -10,7 +10,7 @@ from unittest import mock
 import click
 
 from durafold import UsageError
-from durafold.supervisor.config import checker, loading
+from durafold.supervisor.config import loading, values
 from durafold.supervisor.control import requests
 from durafold_projections.cli.main import durafold
 from tests.compatibility.structs import fields_of
@@ -60,7 +60,7 @@ def config_facts():
     tables = set(_NAMED.items())
     while True:
         offered = _keys_offered(tables)
-        found = {key for key, reader in offered.items() if reader is checker.table}
+        found = {key for key, reader in offered.items() if reader is values.table}
         if found <= tables:
             # An instance is read as a process is, also for the tables that it may not have.
             return {".".join(key): "" for key in offered if key[:-1] in {(), *tables}}
@@ -68,14 +68,14 @@ def config_facts():
 
 
 def _keys_offered(tables):
-    offered, read = {}, checker.Checker.read
+    offered, read = {}, values.Checker.read
 
     @functools.wraps(read)
     def spy(self, key, table, readers):
         offered.update({(*key, name): reader for name, reader in readers.items()})
         return read(self, key, table, readers)
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(checker.Checker, "read", spy):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(values.Checker, "read", spy):
         config = Path(folder, "durafold.toml")
         config.write_text("".join(f"[{'.'.join(key)}]\n" for key in sorted(tables)))
         with contextlib.suppress(UsageError):  # A process has no command.

@@ -11,8 +11,8 @@ from pathlib import Path
 from unittest import mock
 
 from tests.docs import record_shop
-from tests.explaining.support import SHOP, explained, invoke
 from tests.support.programs import REPOSITORY
+from tests.views.support import SHOP, explained, invoke
 
 COMMAND = "python -m tests.docs.debugging"
 PAGE = REPOSITORY / "docs" / "debugging.md"

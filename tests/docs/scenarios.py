@@ -30,7 +30,7 @@ NOT_RUN = {
 CHECKED_ELSEWHERE = {
     ("README.md", "python3 -m venv"): (".ci/run", "README.md"),
     ("debugging.md", "$ durafold"): ("tests/docs/test_debugging.py", "debugging.page() == text"),
-    ("diagrams.md", "stateDiagram"): ("tests/explaining/test_graph.py", "diagrams.page(found)"),
+    ("diagrams.md", "stateDiagram"): ("tests/views/test_graph.py", "diagrams.page(found)"),
     ("reference.md", ""): ("tests/compatibility/test_surface.py", "reference.page("),
     ("upgrading.md", '"unknown_command"'): ("tests/end_to_end/test_old_owner.py", "upgrading.md"),
 }

@@ -14,7 +14,7 @@ def test_every_source_folder_is_on_the_map():
         for package in PACKAGES
         for it in package.glob("*/**/__init__.py")
     }
-    assert "machines/process/" in folders
+    assert "supervisor/process/" in folders
     assert folders - NAMED == set()
 
 

@@ -1,8 +1,8 @@
 import re
 
 from tests.docs import debugging
-from tests.explaining.support import SHOP
 from tests.support.programs import contents
+from tests.views.support import SHOP
 
 
 def test_the_guides_commands_print_what_it_says():

@@ -4,7 +4,7 @@ from durafold.supervisor.owner.runtimes import files as runtime_files
 from durafold_projections.status.releases import progress
 from tests.end_to_end.deploying import Site
 from tests.end_to_end.project import SLEEP, until
-from tests.explaining.support import explained, invoke, texts
+from tests.views.support import explained, invoke, texts
 
 WORKER = {"policy": "companion", "command": ["sh", "worker.sh"]}
 

@@ -12,7 +12,7 @@ import click
 from durafold import Error, Machine, Reaction, UsageError
 from durafold.core.machine import AnyMachine
 from durafold_projections.cli.options import F
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 
 if TYPE_CHECKING:
     from durafold.log.projections.projection import Projection

@@ -25,7 +25,7 @@ from durafold_projections.cli.options import (
     resolve_data_dir,
     seconds,
 )
-from durafold_projections.text.terminal import plain, terminal_output, to_json
+from durafold_projections.terminal import plain, terminal_output, to_json
 
 if TYPE_CHECKING:
     from durafold.blocking import Engine

@@ -7,7 +7,7 @@ from durafold.supervisor.config.file import ConfigError
 from durafold.words.amounts import counted
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import load_config
-from durafold_projections.text.terminal import painter, plain, to_json, wants_colour
+from durafold_projections.terminal import painter, plain, to_json, wants_colour
 
 
 @click.command()

@@ -13,7 +13,7 @@ from durafold_projections.cli.apps import app_option, load_apps
 from durafold_projections.cli.machines import built_in_of
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.history.stored import machine_names
-from durafold_projections.text.terminal import plain, to_json
+from durafold_projections.terminal import plain, to_json
 
 
 @click.command()

@@ -13,7 +13,7 @@ from durafold_projections.cli import hold_ups
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import load_config, open_client
 from durafold_projections.status import releases as render
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 
 if TYPE_CHECKING:
     from durafold.supervisor.control.client import Client

@@ -20,7 +20,7 @@ from durafold_projections.history.changes import as_data, change_text, compare
 from durafold_projections.history.diff import difference_lines, difference_object, differences
 from durafold_projections.history.replay import History
 from durafold_projections.history.selecting import Point, resolve
-from durafold_projections.text.terminal import Progress, painter, to_json, wants_colour
+from durafold_projections.terminal import Progress, painter, to_json, wants_colour
 
 
 @click.command()

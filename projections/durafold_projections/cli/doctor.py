@@ -24,7 +24,7 @@ from durafold_projections.doctor import diagnosis
 from durafold_projections.doctor.containment import doctor_lines
 from durafold_projections.doctor.diagnosis import Finding
 from durafold_projections.doctor.hosts import host_findings, host_object, silent_hosts
-from durafold_projections.text.terminal import Progress, painter, plain, to_json, wants_colour
+from durafold_projections.terminal import Progress, painter, plain, to_json, wants_colour
 from durafold_projections.top.vitals import Monitor
 
 if TYPE_CHECKING:

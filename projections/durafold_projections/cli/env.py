@@ -8,7 +8,7 @@ import click
 from durafold.supervisor.process import environment, launch
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import load_config, service_named
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 
 
 @click.command()

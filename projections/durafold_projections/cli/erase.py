@@ -23,7 +23,7 @@ from durafold_projections.cli.machines import built_in_of, unknown_machine
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.history.selecting import select
 from durafold_projections.history.stored import machine_names, microseconds
-from durafold_projections.text.terminal import plain, to_json
+from durafold_projections.terminal import plain, to_json
 
 _REMAINS = (
     "the key, and the times and number of its events",

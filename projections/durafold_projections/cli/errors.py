@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from durafold import Error
-from durafold_projections.text.terminal import to_json
+from durafold_projections.terminal import to_json
 
 _PASSWORD = re.compile(r"://[^:@]*(:.+@)|(password=[^&]+)", re.DOTALL)
 

@@ -16,7 +16,7 @@ from durafold.words.amounts import counted
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.files import is_stream, writing
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.text.terminal import Progress, plain, to_json
+from durafold_projections.terminal import Progress, plain, to_json
 
 _TRIES = 5
 

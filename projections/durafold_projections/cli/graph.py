@@ -9,7 +9,7 @@ from durafold.testing.survey import MOST_DECISIONS
 from durafold_projections.cli.apps import app_option, import_named, load_apps
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.graph import diagram, mermaid_lines
-from durafold_projections.text.terminal import Progress, plain, to_json
+from durafold_projections.terminal import Progress, plain, to_json
 
 
 @click.command()

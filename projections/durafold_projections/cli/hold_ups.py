@@ -12,7 +12,7 @@ from durafold import Error
 from durafold.os import pacing
 from durafold_projections.status import releases
 from durafold_projections.status.text import hold_up
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 
 if TYPE_CHECKING:
     from durafold.supervisor.control.client import Client

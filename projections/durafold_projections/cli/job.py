@@ -16,7 +16,7 @@ from durafold.supervisor.job.job import MOST_FILE_BYTES, OPTIONS, Result
 from durafold_projections.cli.errors import print_as_json
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import open_client
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 
 _SUMMARIES = {
     "process.start": "Start the process that the action file TARGET describes.",

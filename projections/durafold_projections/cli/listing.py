@@ -28,7 +28,7 @@ from durafold_projections.cli.points import microseconds, name
 from durafold_projections.history.replay import built_in
 from durafold_projections.history.stored import Present, machine_names
 from durafold_projections.listing import listing, listing_json, listing_lines
-from durafold_projections.text.terminal import Progress, wants_colour
+from durafold_projections.terminal import Progress, wants_colour
 
 _BY_KEY = (None, "key", "-key")
 _CONDITION = re.compile(r"\s*([\w.]+)\s*(<=|>=|==?|<|>)(.*)", re.DOTALL)

@@ -16,7 +16,7 @@ from durafold_projections.cli.supervisor import open_client
 from durafold_projections.logs import text as render
 from durafold_projections.logs.printing import Printer, Raw, RawReader, covers, pause
 from durafold_projections.status.releases import label
-from durafold_projections.text.terminal import plain, wants_colour
+from durafold_projections.terminal import plain, wants_colour
 
 _MOST_LINES = 10_000_000
 

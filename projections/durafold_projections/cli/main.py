@@ -15,7 +15,7 @@ import click
 from durafold import CorruptLog, DefinitionError, Error, UsageError
 from durafold.supervisor.spelling import nearest
 from durafold_projections.cli.errors import errors_as_json, wants_json, without_passwords
-from durafold_projections.text.terminal import plain, spell_out_what_stdout_lacks
+from durafold_projections.terminal import plain, spell_out_what_stdout_lacks
 
 # Verb -> the module of this package that has a click command of that name, perhaps with a _ after.
 VERBS = {

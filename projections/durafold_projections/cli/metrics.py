@@ -10,7 +10,7 @@ import click
 from durafold import UsageError
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.text.terminal import Progress, to_json
+from durafold_projections.terminal import Progress, to_json
 from durafold_projections.top.metrics import collect, exposition
 from durafold_projections.top.vitals import Monitor
 

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from durafold import Error, Refused
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 from durafold_projections.top.metrics import CONTENT_TYPE
 
 MOST_CONNECTIONS = 32

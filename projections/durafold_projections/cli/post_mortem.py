@@ -22,7 +22,7 @@ from durafold_projections.history.changes import as_data, change_text
 from durafold_projections.history.replay import History, InvariantBroken, Step, built_in, event_data
 from durafold_projections.history.selecting import select
 from durafold_projections.history.text import EventLines, event_object, field_lines
-from durafold_projections.text.terminal import plain, to_json, wants_colour
+from durafold_projections.terminal import plain, to_json, wants_colour
 
 _ENGINE = ("durafold.log.", "durafold.core.")
 _MOST_FRAMES = 10

@@ -38,7 +38,7 @@ from durafold_projections.doctor.hosts import (
     holdings,
     lease_line,
 )
-from durafold_projections.text.terminal import plain, to_json
+from durafold_projections.terminal import plain, to_json
 
 if TYPE_CHECKING:
     from durafold.log.postgres.source import PostgresSource

@@ -14,7 +14,7 @@ from durafold.log.reading import locate
 from durafold.log.revisions import Revision
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.history.text import EventLines, event_json
-from durafold_projections.text.terminal import plain, to_json, wants_colour
+from durafold_projections.terminal import plain, to_json, wants_colour
 
 
 @click.command()

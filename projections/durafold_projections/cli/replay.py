@@ -32,7 +32,7 @@ from durafold_projections.history.text import (
     step_lines,
     step_object,
 )
-from durafold_projections.text.terminal import Progress, plain, to_json, wants_colour
+from durafold_projections.terminal import Progress, plain, to_json, wants_colour
 
 _COMPANIONS = {
     "--html": {"--at", "--machine", "--key", "--pdb"},

@@ -10,7 +10,7 @@ from durafold.log.reading import open_source
 from durafold.runtime.front_ends.engine import open_with
 from durafold.runtime.front_ends.wiring import Options
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.text.terminal import plain, to_json
+from durafold_projections.terminal import plain, to_json
 
 
 @click.command()

@@ -8,7 +8,7 @@ from typing import TextIO
 
 import click
 
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 
 _READER_GONE = (errno.EPIPE, errno.ECONNRESET, errno.ENOTCONN, errno.EIO)
 """A terminal that has hung up gives EIO."""

@@ -26,7 +26,7 @@ from durafold_projections.rollout.doubts import (
     require_one_kind,
 )
 from durafold_projections.rollout.report import strand_of
-from durafold_projections.text.terminal import plain, to_json
+from durafold_projections.terminal import plain, to_json
 
 if TYPE_CHECKING:
     from durafold.runtime.commit.batch import Batch

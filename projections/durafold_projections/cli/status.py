@@ -13,7 +13,7 @@ from durafold.supervisor import layout
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import note_other_version, open_client
 from durafold_projections.status.text import status_lines
-from durafold_projections.text.terminal import plain, wants_colour
+from durafold_projections.terminal import plain, wants_colour
 
 
 @click.command()

@@ -11,7 +11,7 @@ from durafold import LogMissing, Refused
 from durafold.supervisor.config.file import find_control_path
 from durafold_projections.cli.options import resolve_data_dir
 from durafold_projections.status.text import process_line, status_lines
-from durafold_projections.text.terminal import plain, wants_colour
+from durafold_projections.terminal import plain, wants_colour
 
 if TYPE_CHECKING:
     from durafold.supervisor.config.loading import Strictness

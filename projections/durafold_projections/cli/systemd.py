@@ -14,7 +14,7 @@ from durafold import Refused, UsageError
 from durafold.supervisor.config import procfile
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import load_config
-from durafold_projections.text.terminal import to_json
+from durafold_projections.terminal import to_json
 
 _ACCOUNT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,255}")
 _BARE = re.compile(r"[\w@+=:,./-]+", re.ASCII)

@@ -25,7 +25,7 @@ from durafold_projections.history.replay import event_data
 from durafold_projections.history.selecting import Point, Time, end_of, latest
 from durafold_projections.history.tail import Filter, Trace
 from durafold_projections.history.text import EventLines, event_json, event_object, traced_line
-from durafold_projections.text.terminal import Progress, to_json, wants_colour
+from durafold_projections.terminal import Progress, to_json, wants_colour
 
 _MEASURED_AHEAD = 200
 """A follower takes its columns' widths from this many of the latest events."""

@@ -8,7 +8,7 @@ from durafold.log.store import Source
 from durafold.words.amounts import counted
 from durafold_projections.cli.apps import note_unloaded
 from durafold_projections.cli.files import is_stream, writing
-from durafold_projections.text.terminal import Progress, plain, to_json
+from durafold_projections.terminal import Progress, plain, to_json
 from durafold_projections.timeline import lanes as view
 from durafold_projections.timeline.page import Page
 

@@ -19,7 +19,7 @@ from rich.text import Text
 from durafold import Error
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.text.terminal import Progress, wants_colour
+from durafold_projections.terminal import Progress, wants_colour
 from durafold_projections.top.screen import ORDERS, Screen, frame, frame_json, scrolled
 from durafold_projections.top.vitals import MOST_PENDING, Monitor, Vitals
 

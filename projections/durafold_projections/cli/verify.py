@@ -9,7 +9,7 @@ from durafold.log.reading import open_source
 from durafold.words.amounts import counted
 from durafold_projections.cli.apps import app_option, load_apps
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
-from durafold_projections.text.terminal import Progress, plain, to_json
+from durafold_projections.terminal import Progress, plain, to_json
 from durafold_projections.verify.dry_run import DryRun, Lacking, Outlook, dry_run
 from durafold_projections.verify.table_check import overdue_scrub
 from durafold_projections.verify.text import outlook_lines

@@ -20,7 +20,7 @@ from durafold_projections.cli.options import json_option, location_options, reso
 from durafold_projections.cli.points import POINT
 from durafold_projections.history.selecting import Point, end_of_commit, resolve
 from durafold_projections.rollout.report import open_revisions
-from durafold_projections.text.terminal import Progress, to_json, wants_colour
+from durafold_projections.terminal import Progress, to_json, wants_colour
 from durafold_projections.why.evidence import add_evidence
 from durafold_projections.why.explaining import MOMENTS, Inquiry
 from durafold_projections.why.explanation import Explanation, Text

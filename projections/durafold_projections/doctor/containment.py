@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 
 _SOURCES = {"config": "cgroup_root", "systemd": "systemd"}
 

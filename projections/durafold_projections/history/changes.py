@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct
 
-from durafold_projections.text.terminal import painter, plain, to_json
+from durafold_projections.terminal import painter, plain, to_json
 
 Paint = Callable[[str, str], str]
 

@@ -12,7 +12,7 @@ from durafold.log.instances import Instance, Owed, Unsettled
 from durafold_projections.history.changes import Change, Paint, change_text, changes
 from durafold_projections.history.replay import History
 from durafold_projections.history.text import closed_text, owed_text, stranded_text, withdrawn_text
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 
 
 class Difference(Struct, frozen=True):

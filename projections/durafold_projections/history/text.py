@@ -15,7 +15,7 @@ from durafold.log.fold import Fold
 from durafold.log.instances import Owed
 from durafold.words.amounts import counted
 from durafold_projections.history.changes import Change, Paint, as_data, change_text
-from durafold_projections.text.terminal import (
+from durafold_projections.terminal import (
     local_time,
     padded,
     painter,

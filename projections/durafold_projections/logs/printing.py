@@ -15,7 +15,7 @@ from durafold.supervisor import layout
 from durafold.supervisor.output import streams as output
 from durafold.supervisor.process.rules import family
 from durafold_projections.logs import text as render
-from durafold_projections.text.terminal import wants_colour
+from durafold_projections.terminal import wants_colour
 
 _POLL = 0.05
 _UNFINISHED_LINE_WAIT = 0.25

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from durafold.supervisor.output import lines
 from durafold.supervisor.output.streams import Chunk, Gap, Source
 from durafold.supervisor.process.rules import family
-from durafold_projections.text.terminal import local_time, paint, plain
+from durafold_projections.terminal import local_time, paint, plain
 
 _PALETTE = ("cyan", "green", "yellow", "magenta", "blue")
 _STYLE = re.compile(r"\x1b\[[0-9;]*m")

@@ -8,7 +8,7 @@ from durafold.words.amounts import counted
 from durafold_projections.history.text import fields_text
 from durafold_projections.rollout.doubts import Doubt, fields_of
 from durafold_projections.rollout.report import Rollout
-from durafold_projections.text.terminal import padded, plain, to_json, width
+from durafold_projections.terminal import padded, plain, to_json, width
 
 _MOST_LISTED = 10
 _MOST_COLUMNS = 4

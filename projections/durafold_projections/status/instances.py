@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from durafold.words.amounts import whole_span
-from durafold_projections.text.terminal import painter, plain, wants_colour
+from durafold_projections.terminal import painter, plain, wants_colour
 
 _COLOURS = {"awake": "green", "asleep": "dim", "moved": "dim"}
 _MOST_LISTED = 10

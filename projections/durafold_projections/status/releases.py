@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 
 _STEPS = {
     "services": "starting the missing services",

@@ -4,17 +4,13 @@ import time
 from typing import Any
 
 from durafold.supervisor.process import problems
+from durafold.supervisor.process.problems import AILMENTS
 from durafold.words.amounts import counted, whole_span
 from durafold_projections.status import releases
 from durafold_projections.status.instances import replication_warnings
-from durafold_projections.text.terminal import paint, plain
+from durafold_projections.terminal import paint, plain
 
 _COLOURS = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}
-_AILMENTS = {
-    "not_ready": "never got ready",
-    "not_live": "failed its liveness probe",
-    "memory": "went over its memory limit",
-}
 _NOT_FOUND = 127
 _PATH_ADVICE = (
     "a command was not found. The supervisor keeps the PATH that it was started with: "
@@ -119,7 +115,7 @@ def note(row: dict[str, Any]) -> str:
     if row["probe_error"]:
         notes.append(f"probe: {plain(row['probe_error'])}")
     if fault := row["unhealthy"]:
-        notes.append(f"{_AILMENTS[fault['reason']]}: {plain(fault['detail'])}")
+        notes.append(f"{AILMENTS[fault['reason']]}: {plain(fault['detail'])}")
     notes.append(_STOP_STEPS.get(row["stop_step"], ""))
     if row["error"]:
         notes.append(plain(row["error"]))

@@ -10,7 +10,7 @@ from msgspec import Struct
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.state import Phase
 from durafold_projections.status.instances import replication_metrics
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 from durafold_projections.top.vitals import Kind, ProcessVitals, Vitals
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -15,7 +15,7 @@ from durafold.words.amounts import counted, whole_span
 from durafold_projections.history.text import assignments, event_json
 from durafold_projections.status import text as status
 from durafold_projections.status.releases import label
-from durafold_projections.text.terminal import plain, to_json
+from durafold_projections.terminal import plain, to_json
 from durafold_projections.top.vitals import ProcessVitals, Vitals, urgency
 
 ORDERS = ("name", "memory", "cpu", "restarts")

@@ -6,7 +6,7 @@ from typing import TypeVar
 from durafold.words.amounts import counted
 from durafold_projections.history.changes import change_text
 from durafold_projections.history.text import effect_text
-from durafold_projections.text.terminal import plain
+from durafold_projections.terminal import plain
 from durafold_projections.verify.dry_run import Changed, Outlook, Some, States, Unreadable
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from durafold.words.amounts import counted, span
 from durafold.words.base import Run, Wait
 from durafold_projections.logs import text as logs
 from durafold_projections.rollout.report import Strand, Waiting
-from durafold_projections.text.terminal import local_time, painter, plain
+from durafold_projections.terminal import local_time, painter, plain
 from durafold_projections.why.causes import effect_key
 
 _LONGEST_LINE = 500

@@ -11,7 +11,7 @@ import pytest
 from durafold.box import MACHINES, Boat
 from durafold_projections.cli.demo import boxes as scene
 from durafold_projections.cli.demo.stage import Stage
-from durafold_projections.text.terminal import terminal_output
+from durafold_projections.terminal import terminal_output
 from tests.kits.box.site import BODY, KEY, OTHER_KEY
 
 pytestmark = pytest.mark.thorough

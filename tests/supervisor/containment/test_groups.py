@@ -11,10 +11,11 @@ import trio
 from durafold import Refused, Retry, open_engine
 from durafold.kits.cleanup.handlers import HANDLERS
 from durafold.kits.cleanup.model import Hold, Release, Resource, Scope, cleanup
-from durafold.supervisor.containment import cgroups, model, wiring
+from durafold.supervisor.containment import cgroups, model
+from durafold.supervisor.containment import groups as wiring
 from durafold.supervisor.containment import subtree as cgroups_subtree
+from durafold.supervisor.containment.groups import Groups, closer
 from durafold.supervisor.containment.subtree import Site
-from durafold.supervisor.containment.wiring import Groups, closer
 from durafold.supervisor.process.specs import Spec
 from tests.support.cgroups import groups_in, join, scratch_group, unkillable
 

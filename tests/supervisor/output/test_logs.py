@@ -14,7 +14,7 @@ from durafold.supervisor.guardian import writer
 from durafold.supervisor.output.streams import Chunk, Lookout, Reader, Source
 from durafold_projections.cli import logs as command
 from durafold_projections.logs.text import Joiner
-from durafold_projections.text.terminal import local_time
+from durafold_projections.terminal import local_time
 from tests.supervisor.output.site import MIB, numbered
 
 NOON = 1_700_000_000.0

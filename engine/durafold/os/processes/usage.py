@@ -3,10 +3,9 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from durafold.os.processes import memory
 from durafold.os.processes.identity import Identity
 from durafold.os.processes.tree import Census
 
@@ -35,7 +34,7 @@ class Gauge:
                 ticks = self._ticks[child] = sum(map(_ticks, pids))
                 spent = max(0, ticks - before.get(child, ticks)) / _TICKS_A_SECOND
                 cpu = round(spent / (now - self._at), 3) if child in before else None
-                found[child.pid] = Usage(memory.resident(pids), cpu)
+                found[child.pid] = Usage(resident(pids), cpu)
         self._at = now
         return found
 
@@ -45,3 +44,30 @@ def _ticks(pid: int) -> int:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
         return sum(map(int, file.read().rpartition(b") ")[2].split()[11:15]))
     return 0
+
+
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+def resident(pids: Collection[int]) -> int:
+    """Quick, but a page that several of them share is counted for each."""
+    return sum(map(_resident, pids))
+
+
+def proportional(pids: Collection[int]) -> int:
+    """Each page is split among those who share it. It walks their page tables, so it is slow."""
+    return sum(map(_proportional, pids))
+
+
+def _resident(pid: int) -> int:
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/statm", "rb") as file:
+        return int(file.read().split()[1]) * _PAGE_BYTES
+    return 0
+
+
+def _proportional(pid: int) -> int:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
+        for line in file:
+            if line.startswith(b"Pss:"):
+                return int(line.split()[1]) << 10
+    return _resident(pid)

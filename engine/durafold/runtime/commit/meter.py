@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 
+from msgspec import Struct
+
 BOUNDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
 """The upper ends of the buckets, in seconds."""
 
@@ -22,3 +24,15 @@ class Meter:
         self.seconds += seconds
         self.buckets[bisect_left(BOUNDS, seconds)] += 1
         self.commits += commits
+
+
+class CommitStats(Struct, frozen=True):
+    """Since the engine opened. An append is a write and an fsync, which commits may share."""
+
+    commits: int
+    seconds: float
+    """That all appends took together."""
+    bounds: tuple[float, ...]
+    """The upper ends of the buckets, in seconds."""
+    buckets: tuple[int, ...]
+    """The appends that took up to each bound and longer than the one before; then the rest."""

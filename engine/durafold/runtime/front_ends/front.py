@@ -16,10 +16,9 @@ from durafold.core.values import Command, State
 from durafold.log.instances import Instance, describe
 from durafold.log.table.cache import Cache
 from durafold.runtime.commit.batch import Batch, Name
-from durafold.runtime.commit.meter import BOUNDS
+from durafold.runtime.commit.meter import BOUNDS, CommitStats
 from durafold.runtime.commit.reading import read_and_send
 from durafold.runtime.commit.request import Request
-from durafold.runtime.commit.stats import CommitStats
 from durafold.runtime.effects.acting import ACTING
 from durafold.runtime.effects.claims import Held
 from durafold.runtime.effects.hold_ups import complaint, holder_of

@@ -12,9 +12,8 @@ from durafold import replace
 from durafold.supervisor import layout
 from durafold.supervisor.config import file as config_file
 from durafold.supervisor.config import procfile, values
-from durafold.supervisor.config.checker import Checker, Key, Readers, table
 from durafold.supervisor.config.plan import MOST_PROCESSES, Config, Plan, Service, Settings
-from durafold.supervisor.config.values import Mistake
+from durafold.supervisor.config.values import Checker, Key, Mistake, Readers, table
 from durafold.supervisor.containment import config as containment_config
 from durafold.supervisor.control import config as control_config
 from durafold.supervisor.instance import config as instance_config

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from durafold.supervisor.config import values
-from durafold.supervisor.config.checker import Readers
-from durafold.supervisor.config.values import Mistake
+from durafold.supervisor.config.values import Mistake, Readers
 from durafold.supervisor.control.protocol import LONGEST_REPLACE_TIMEOUT
 
 _NO_ID = 2**32 - 1

@@ -10,8 +10,7 @@ from typing import Any
 from durafold import replace
 from durafold.supervisor.config import file as config_file
 from durafold.supervisor.config import values
-from durafold.supervisor.config.checker import Checker, Key, Readers
-from durafold.supervisor.config.values import Mistake
+from durafold.supervisor.config.values import Checker, Key, Mistake, Readers
 from durafold.supervisor.instance.plan import (
     HOST_PATTERN,
     LONGEST_HOST,

@@ -7,8 +7,7 @@ from msgspec import Meta, Struct
 
 from durafold.supervisor.config import file as config_file
 from durafold.supervisor.config import values
-from durafold.supervisor.config.checker import Checker, Key
-from durafold.supervisor.config.values import Mistake
+from durafold.supervisor.config.values import Checker, Key, Mistake
 from durafold.supervisor.job.job import CAPABILITIES, NAME, NAME_RULE
 from durafold.supervisor.job.scopes import Scopes, contains
 

@@ -7,7 +7,7 @@ import trio
 
 from durafold import Engine, Reader, Refused, Send
 from durafold.supervisor import status
-from durafold.supervisor.containment import wiring as containment
+from durafold.supervisor.containment import groups as containment
 from durafold.supervisor.control import requests as r
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.instance import operations as instance_operations
@@ -23,7 +23,7 @@ from durafold.supervisor.owner.wiring import Wiring
 from durafold.supervisor.process import operations as processes
 from durafold.supervisor.process import roster, specs
 from durafold.supervisor.process.model import process
-from durafold.supervisor.proxy import wiring as proxy
+from durafold.supervisor.proxy import operations as proxy
 from durafold.supervisor.release import operations as releases
 from durafold.supervisor.release.model import KEY as RELEASES
 from durafold.supervisor.release.model import release

@@ -7,19 +7,19 @@ from functools import partial
 import trio
 
 from durafold import Engine, Handler, Reaction
-from durafold.supervisor.containment import wiring as containment
+from durafold.supervisor.containment import groups as containment
 from durafold.supervisor.guardian.link import GuardianLink
 from durafold.supervisor.instance import wiring as instances
 from durafold.supervisor.job import operations as jobs
 from durafold.supervisor.output.wiring import Outputs
-from durafold.supervisor.owner import handlers as owner_effects
+from durafold.supervisor.owner import handlers as owner_handlers
 from durafold.supervisor.owner.launching import Orders
 from durafold.supervisor.owner.reactions import reactions
-from durafold.supervisor.process import handlers as process_effects
+from durafold.supervisor.process import handlers as process_handlers
 from durafold.supervisor.process.launch import Launcher
-from durafold.supervisor.proxy import handlers as proxy_effects
-from durafold.supervisor.proxy import wiring as proxy
-from durafold.supervisor.release import handlers as release_effects
+from durafold.supervisor.proxy import handlers as proxy_handlers
+from durafold.supervisor.proxy import operations as proxy
+from durafold.supervisor.release import handlers as release_handlers
 
 
 class Wiring:
@@ -30,19 +30,19 @@ class Wiring:
         self.outputs = Outputs(nursery)
         self.traffic = proxy.wire(link)
         self.probe_errors: dict[str, str | None] = {}
-        answered = partial(release_effects.answered, self.traffic)
-        lifecycle = process_effects.wire(
+        answered = partial(release_handlers.answered, self.traffic)
+        lifecycle = process_handlers.wire(
             link, launcher, self._groups, self.outputs, self.probe_errors, answered
         )
         handlers: list[Handler | Reaction] = [
-            *owner_effects.handlers(link),
+            *owner_handlers.handlers(link),
             *reactions(),
             *instances.wire(self.traffic),
             *lifecycle,
             *self.outputs.handlers(),
-            *release_effects.handlers(self.traffic, self.probe_errors),
+            *release_handlers.handlers(self.traffic, self.probe_errors),
             *closers,
-            *proxy_effects.handlers(self.traffic),
+            *proxy_handlers.handlers(self.traffic),
             *jobs.HANDLERS,
         ]
         # The owner may be killed any number of times, and most of these wait for a child's life.

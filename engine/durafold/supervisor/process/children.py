@@ -13,12 +13,12 @@ import trio
 from durafold import AttemptFailed, Refused
 from durafold.os import files, syscalls
 from durafold.os.pacing import pauses
-from durafold.os.processes import identity, memory, oom, ports, tree
+from durafold.os.processes import identity, oom, ports, tree, usage
 from durafold.os.processes.descent import Descent, Member
 from durafold.os.processes.identity import Identity, Stat
 from durafold.os.processes.signalled import Sent, Target
 from durafold.supervisor import layout, presence
-from durafold.supervisor.containment.wiring import Groups
+from durafold.supervisor.containment.groups import Groups
 from durafold.supervisor.guardian.link import GuardianLink, LinkLost
 from durafold.supervisor.process import specs
 from durafold.supervisor.process.launch import Launcher, Place, Unlaunchable
@@ -189,8 +189,8 @@ class Children:
             # On the same beat as the others, so that one census serves all.
             await trio.sleep(_MEMORY_POLL - time.monotonic() % _MEMORY_POLL)
             pids = [member.pid for member in await self._tree(slot, child)]
-            if (used := memory.resident(pids)) > limit and len(pids) > 1:
-                used = await trio.to_thread.run_sync(memory.proportional, pids)
+            if (used := usage.resident(pids)) > limit and len(pids) > 1:
+                used = await trio.to_thread.run_sync(usage.proportional, pids)
             if used > limit:
                 return used
 

@@ -10,9 +10,8 @@ from urllib.parse import urlsplit
 from durafold import replace
 from durafold.supervisor.config import file as config_file
 from durafold.supervisor.config import values
-from durafold.supervisor.config.checker import Checker, Key, Readers, meant, table
 from durafold.supervisor.config.plan import MOST_PROCESSES, NAME_PATTERN, Service
-from durafold.supervisor.config.values import Mistake
+from durafold.supervisor.config.values import Checker, Key, Mistake, Readers, meant, table
 from durafold.supervisor.containment import config as containment_config
 from durafold.supervisor.process.specs import Spec
 from durafold.supervisor.process.state import (

@@ -15,7 +15,7 @@ import trio
 from durafold import Attempt, Engine, Handler, Reaction, Retry, Send
 from durafold.os.processes import identity, oom, ports
 from durafold.os.processes.identity import Identity
-from durafold.supervisor.containment.wiring import Groups
+from durafold.supervisor.containment.groups import Groups
 from durafold.supervisor.guardian.link import GuardianLink
 from durafold.supervisor.output.wiring import Outputs
 from durafold.supervisor.process import probes

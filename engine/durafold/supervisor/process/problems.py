@@ -2,17 +2,18 @@
 
 from durafold.supervisor.process.state import OomKills, Process, known_kills
 
-_PHRASES = {
-    "not_ready": "never got ready ({})",
-    "not_live": "failed its liveness probe ({})",
-    "memory": "went over its memory limit ({})",
-    "oom": "ran out of memory (OOM kill; {})",
+AILMENTS = {
+    "not_ready": "never got ready",
+    "not_live": "failed its liveness probe",
+    "memory": "went over its memory limit",
 }
 
 
 def describe(reason: str, detail: str) -> str:
     """What follows "it"."""
-    return _PHRASES[reason].format(detail)
+    if reason == "oom":
+        return f"ran out of memory (OOM kill; {detail})"
+    return f"{AILMENTS[reason]} ({detail})"
 
 
 def describe_kills(count: int, detail: str) -> str:

@@ -463,7 +463,6 @@ class Clear(Effect):
 
 
 UserCommand = Declare | Adopt | Start | Restart | Stop | Signal | Quiet | Forget
-Wish = UserCommand
 AnyReport = (
     (NoteDependenciesMet | NotePort | NoteStarted | NoteNotStarted | EndBackoff)
     | (NoteSeen | NoteReady | NoteUnhealthy | NoteSignalPassed)

@@ -9,6 +9,7 @@ from durafold import Command, Reaction
 from durafold.supervisor.process import problems
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import process
+from durafold.supervisor.process.problems import AILMENTS
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.state import Exit as LastExit
 from durafold.supervisor.process.state import Process, phase
@@ -24,11 +25,6 @@ _STARTS = {
     "adopt": "it was to be adopted",
 }
 _STOPS = {"down": "the supervisor was going down", "removed": "it was no longer wanted"}
-_AILMENTS = {
-    "not_ready": "never got ready",
-    "not_live": "failed its liveness probe",
-    "memory": "went over its memory limit",
-}
 
 
 def ending(code: int | None, signal: str | None, kind: str) -> str:
@@ -75,7 +71,7 @@ class ProcessWords(Words):
         "SpawnAbandoned": "generation {generation} was never started",
         "ProcessStarted": "generation {generation} started as pid {pid}",
         "ProcessReady": "it was ready",
-        "ProcessUnhealthy": lambda data: f"it {_AILMENTS[data['ailment']]}: {data['detail']}",
+        "ProcessUnhealthy": lambda data: f"it {AILMENTS[data['ailment']]}: {data['detail']}",
         "SignalRequested": "{signal} was asked for",
         "SignalPassed": "it was sent {signal}",
         "ProcessSeenAgain": "pid {pid} was found still running",

@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from durafold.supervisor.config import file as config_file
 from durafold.supervisor.config import values
-from durafold.supervisor.config.checker import Checker, Readers
-from durafold.supervisor.config.values import Mistake
+from durafold.supervisor.config.values import Checker, Mistake, Readers
 from durafold.supervisor.proxy.program.routes import Settings
 
 _UNIX = "unix:"

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from durafold.supervisor.config import file as config_file
 from durafold.supervisor.config import values
-from durafold.supervisor.config.checker import Checker, Readers
+from durafold.supervisor.config.values import Checker, Readers
 from durafold.supervisor.release.vocabulary import Rules
 
 MOST_KEPT = 1000

@@ -17,7 +17,7 @@ from typing import Any, Self, TypeVar
 import click
 
 from durafold import Error
-from durafold_projections.text.terminal import painter, plain, wants_colour
+from durafold_projections.terminal import painter, plain, wants_colour
 
 T = TypeVar("T")
 

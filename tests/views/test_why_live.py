@@ -5,7 +5,7 @@ import shutil
 
 from tests.end_to_end.conftest import project
 from tests.end_to_end.project import SLEEP, until
-from tests.explaining.support import explained, invoke, texts
+from tests.views.support import explained, invoke, texts
 
 __all__ = ["project"]
 

@@ -10,7 +10,10 @@ import pytest
 from durafold import AttemptFailed, Handler, MachineFault, Retry, Send, StorageError, UsageError
 from durafold_projections.timeline import lanes as timeline
 from tests.cli import deploys
-from tests.explaining.support import (
+from tests.support.browser import CHROMIUM, browser_tab, settle, visit
+from tests.support.machines import journal, write
+from tests.support.programs import DURAFOLD, ENVIRONMENT, contents, eventually
+from tests.views.support import (
     APP,
     SHOP,
     Charge,
@@ -25,9 +28,6 @@ from tests.explaining.support import (
     shelf,
     ship,
 )
-from tests.support.browser import CHROMIUM, browser_tab, settle, visit
-from tests.support.machines import journal, write
-from tests.support.programs import DURAFOLD, ENVIRONMENT, contents, eventually
 
 pytestmark = pytest.mark.thorough
 
@@ -281,7 +281,7 @@ def test_a_reducer_that_raises_ends_the_page_there(show, tmp_path):
     with opened(tmp_path / "data") as engine:
         engine.send(journal, "k", write("one", "two", "three"))
     with pytest.raises(MachineFault):
-        show(tmp_path / "data", "--app", "tests.explaining.support:brittle")
+        show(tmp_path / "data", "--app", "tests.views.support:brittle")
     tab = show()
     assert "failed on event 2" in tab.inner_text("#notes") and tab.input_value("#seq") == "1"
 

@@ -12,10 +12,10 @@ from durafold.testing import survey
 from durafold_projections.history.replay import History, built_in
 from durafold_projections.history.stages import stage_of
 from tests.docs import diagrams
-from tests.explaining.support import APP, SHOP, invoke
 from tests.support.programs import DURAFOLD, ENVIRONMENT
+from tests.views.support import APP, SHOP, invoke
 
-HERE = "tests.explaining.test_graph"
+HERE = "tests.views.test_graph"
 ODD = 'a"; --> <b>%%\n\x1b direction LR'
 
 

@@ -13,7 +13,7 @@ from durafold_projections.cli.main import durafold
 from tests.support import machines
 
 SHOP = Path(__file__).parents[2] / "fixtures" / "logs" / "shop"
-APP = ("--app", "tests.explaining.support:everything")
+APP = ("--app", "tests.views.support:everything")
 
 
 def invoke(*arguments, data=None):

@@ -14,11 +14,16 @@ from durafold import AttemptFailed, Engine, Handler, Refused, Retry, Send, clean
 from durafold.log.fold import Fold
 from durafold.log.reading import open_source
 from durafold.words.base import Subject
-from durafold_projections.text.terminal import Progress
+from durafold_projections.terminal import Progress
 from durafold_projections.why.causes import Moment
 from durafold_projections.why.explaining import Inquiry
-from tests.explaining import support
-from tests.explaining.support import (
+from tests.kits.box.boat.loopback import only_loopback, sim
+from tests.kits.box.site import Site, fails
+from tests.kits.cleanup import support as leases
+from tests.support.machines import Arm, Finish, Want, Work, alarm, journal, task, write
+from tests.support.programs import DURAFOLD, ENVIRONMENT, contents, eventually
+from tests.views import support
+from tests.views.support import (
     APP,
     SHOP,
     Advance,
@@ -33,11 +38,6 @@ from tests.explaining.support import (
     ship,
     texts,
 )
-from tests.kits.box.boat.loopback import only_loopback, sim
-from tests.kits.box.site import Site, fails
-from tests.kits.cleanup import support as leases
-from tests.support.machines import Arm, Finish, Want, Work, alarm, journal, task, write
-from tests.support.programs import DURAFOLD, ENVIRONMENT, contents, eventually
 
 __all__ = ["only_loopback", "sim"]
 
@@ -307,5 +307,5 @@ def test_long_work_reports_its_progress(tmp_path, monkeypatch):
     )
     invoke("why", "web", data=SHOP)
     invoke("replay", "--html", tmp_path / "t.html", data=SHOP)
-    invoke("graph", "safe", "--app", "tests.explaining.test_graph:safe")
+    invoke("graph", "safe", "--app", "tests.views.test_graph:safe")
     assert reports >= {("reading", True), ("drawing", True), ("exploring", True)}

@@ -1,13 +1,13 @@
-"""Measures `why` and the timeline on long logs: `python -m tests.explaining.scale`."""
+"""Measures `why` and the timeline on long logs: `python -m tests.views.scale`."""
 
 import os
 import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.explaining.support import APP, Count, fill, meter, opened
 from tests.support.browser import browser_tab, settle, visit
 from tests.support.programs import DURAFOLD, ENVIRONMENT
+from tests.views.support import APP, Count, fill, meter, opened
 
 # The command's own peak: what the kernel reports for a child includes its parent's at the fork.
 _PEAK = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read())); "

@@ -4,7 +4,6 @@ import pytest
 
 from durafold import Reaction, Send, Tell
 from durafold.blocking import open_engine
-from tests.explaining.support import explained, texts
 from tests.support.composed import (
     AwaitNeeds,
     Begin,
@@ -19,6 +18,7 @@ from tests.support.composed import (
     task,
 )
 from tests.support.fronts import location
+from tests.views.support import explained, texts
 
 __all__ = ["location"]
 

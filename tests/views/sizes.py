@@ -1,4 +1,4 @@
-"""What the views cost at two sizes of a log. Usage: python -m tests.explaining.sizes [URL URL]."""
+"""What the views cost at two sizes of a log. Usage: python -m tests.views.sizes [URL URL]."""
 
 import os
 import subprocess

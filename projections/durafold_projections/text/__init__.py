@@ -1,1 +1,0 @@
-"""Untrusted text, JSON and progress, for terminals and pipes."""
