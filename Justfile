@@ -2,7 +2,7 @@ bin := ".venv/bin"
 
 # The tests that measure coverage, and those among them that are too slow to trace.
 covering := "tests/core tests/log tests/runtime tests/cli tests/projections"
-untraced := "any_one_fsync or 200_sigkills"
+untraced := "any_one_fsync or 200_sigkills or parents_that_await or retry_resumes_more"
 
 # List the recipes
 default:
