@@ -1,5 +1,6 @@
 import compileall
 import itertools
+import logging
 import os
 import sys
 
@@ -21,6 +22,13 @@ def _same_seeds_in_any_order(monkeypatch):
     """A simulated engine draws the same ids in a whole run as when its test runs alone."""
     if hosts := sys.modules.get("tests.support.hosts"):
         monkeypatch.setattr(hosts.SeededHost, "_seeds", itertools.count())
+
+
+@pytest.fixture(autouse=True)
+def _same_logging_in_any_order():
+    """Some verbs set the level, and some tests run them in this process."""
+    yield
+    logging.getLogger("durafold").setLevel(logging.NOTSET)
 
 
 # Most of these start a supervisor for each test, which takes seconds.

@@ -7,7 +7,7 @@ from durafold.supervisor import presence
 
 CONTEND = """
 import sys
-from durafold.os import presence
+from durafold.supervisor import presence
 print(flush=True)
 sys.stdin.readline()
 print(presence.take(sys.argv[1], "owner") is not None, flush=True)

@@ -1,8 +1,6 @@
 """The command, run in this process: a tenth of the cost of starting it."""
 
-import contextlib
 import json
-import logging
 import sys
 from typing import NamedTuple
 from unittest import mock
@@ -22,22 +20,12 @@ class Said(NamedTuple):
         return json.loads(self.out)
 
 
-@contextlib.contextmanager
-def _keeping_the_level(logger):
-    level = logger.level
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-
-
 def invoke(*arguments, status=0, given=None):
     with (
         CliRunner().isolation(given) as (out, err, _),
         mock.patch.object(sys, "argv", ["pytest", *map(str, arguments)]),
         mock.patch.object(sys, "path", list(sys.path)),
         mock.patch.object(sys, "dont_write_bytecode", sys.dont_write_bytecode),
-        _keeping_the_level(logging.getLogger("durafold")),
     ):
         with pytest.raises(SystemExit) as ended:
             main()

@@ -46,6 +46,7 @@ SQLITE = Dialect(
     for_each="{each} CROSS JOIN {table} r ON {where}",
     text="text",
     by_index=" INDEXED BY table_by_{}",
+    by_key=" INDEXED BY sqlite_autoindex_table_states_1",
 )
 
 

@@ -33,6 +33,8 @@ class Dialect(NamedTuple):
     """The type of a column that sorts by code point."""
     by_index: str = ""
     """Follows a table's name, where the planner has to be told to use the index `{}`."""
+    by_key: str = ""
+    """The same for the primary key of `table_states`."""
     end: str = ""
     """Gives the log's last `seq`, where the log is in the same database and its transactions."""
     facts: str = "data"

@@ -70,14 +70,17 @@ class Search:
         if merged is not None:
             values = sorted(query.conditions[merged])
             choices = {it: f"{FIELDS[merged]} = {self._given(it)}" for it in values}
-        select, counts, pages = f"FROM {source} WHERE {' AND '.join(where)}", ["0"], []
+        # Left to choose, a planner may read all of a broad range for one page, and sort it by key.
+        paged = source + self._dialect.by_key * (source == "table_states")
+        select, page = (f"FROM {it} WHERE {' AND '.join(where)}" for it in (source, paged))
+        counts, pages = ["0"], []
         for value, choice in choices.items():
             fixed = value if merged is not None and merged == query.order else None
             if query.counts:
                 counts.append(
                     f"(SELECT count(*) {select} AND {choice} AND {self._in_order(fixed, False)})"
                 )
-            pages.append(f"{select} AND {choice} AND {self._in_order(fixed, True)}")
+            pages.append(f"{page} AND {choice} AND {self._in_order(fixed, True)}")
         return " + ".join(counts), pages
 
     def _in_order(self, fixed: str | None, from_cursor: bool) -> str:
