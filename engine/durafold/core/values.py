@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
 
 import msgspec
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
             version: int = 1,
             identity: tuple[str, ...] | None = None,
             kw_only: bool = False,
+            repr_omit_defaults: bool = False,
         ) -> None: ...
 
 else:
@@ -87,11 +89,39 @@ class Effect(Value):
     """
 
 
-class Timer(Effect):
-    """An effect that sends `command` to its instance at `at`, in seconds since the epoch."""
+class Timer(Effect, repr_omit_defaults=True):
+    """An effect that sends `command` to its instance at `at`.
+
+    `at` is a datetime with a zone, or seconds since the epoch. If the clock is set back, a datetime
+    waits until the clock shows it. Seconds wait no longer than they were going to, as a timeout
+    should, unless `wall_clock` is set.
+    """
 
     at: float
     command: Command
+    wall_clock: bool = False
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self, at: float | datetime, command: Command, wall_clock: bool = False
+        ) -> None: ...
+
+
+def in_seconds(effect: Effect) -> Effect:
+    """The effect as the engine keeps it, where no timer has a datetime.
+
+    A timer does not convert itself, since a `__post_init__` would make each one 60% dearer.
+    """
+    at: object = effect.at if isinstance(effect, Timer) else None
+    if not (isinstance(effect, Timer) and isinstance(at, datetime)):
+        return effect
+    if at.utcoffset() is None:
+        raise TypeError(
+            f"a Timer's time, {at.isoformat()}, has no time zone, so hosts would disagree on it: "
+            "give it a tzinfo, such as datetime.UTC or ZoneInfo('Europe/Berlin')"
+        )
+    return Timer(at.timestamp(), effect.command, True)
 
 
 C = TypeVar("C", bound=Command)

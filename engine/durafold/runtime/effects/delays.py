@@ -2,7 +2,8 @@
 
 A wait ends when the wall clock shows its time, or when its length has passed on the monotonic
 clock, whichever comes first. The former covers a suspend and a step forward, the latter a step
-back. The log has each wait's length, so that holds across a restart too.
+back. The log has each wait's length, so that holds across a restart too. A timer that was given
+a datetime goes by the wall clock alone.
 """
 
 import heapq
@@ -23,6 +24,8 @@ _STEP_SECONDS = 0.25
 """The two clocks must have moved apart by this much for the waits to be worked out again."""
 
 _MOST_STEPS = 100
+
+_ROUNDING_SECONDS = 0.001
 
 
 def _timer_wait(timer: Timer, owed: Owed, wall: float) -> float:
@@ -63,6 +66,9 @@ class Delays:
             wall, now = self._wall(), trio.current_time()
         if owed.retry_at is not None:
             job.due, wait = owed.retry_at, min(owed.retry_at - wall, owed.backoff)
+        elif isinstance(timer, Timer) and timer.wall_clock and not owed.failures:
+            job.due, job.latest = timer.at, math.inf
+            return
         elif isinstance(timer, Timer) and not owed.failures:
             job.due, wait = timer.at, _timer_wait(timer, owed, wall)
         else:
@@ -117,5 +123,10 @@ class Delays:
         now = trio.current_time() if self._heap else 0.0
         while self._heap and self._heap[0][0] <= now:
             _, ticket, job = heapq.heappop(self._heap)
-            if ticket == job.ticket:
+            if ticket != job.ticket:
+                continue
+            # The clock may have been set back since `follow_the_clock` last looked.
+            if job.latest == math.inf and (left := self.left(job)) > _ROUNDING_SECONDS:
+                heapq.heappush(self._heap, (now + left, ticket, job))
+            else:
                 yield job
