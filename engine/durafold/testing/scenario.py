@@ -8,7 +8,7 @@ from durafold.core.errors import Refused, UsageError
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import Send
 from durafold.core.reactions import Answer, Reaction, Reader
-from durafold.core.values import Command, Effect, Event, State
+from durafold.core.values import Command, Effect, Event, State, in_seconds
 from durafold.log.fold import wrong_result
 from durafold.log.instances import Instance
 from durafold.runtime.commit.pending import pending_of
@@ -167,6 +167,7 @@ class Scenario(Generic[S, C, E]):
         __tracebackhide__ = True
         self._expect_no_refusal()
         _refuse_lists("then_pending", effects)
+        effects = tuple(map(in_seconds, effects))
         found = list(pending_of(self._machine, self._key, self.state))
         matched = all(it in found for it in effects) and all(it in effects for it in found)
         if not matched or len(found) != len(effects):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from durafold.core.invariants import broken_invariant
 from durafold.core.machine import AnyMachine
-from durafold.core.values import Command, Context, Effect, Event, Timer
+from durafold.core.values import Command, Context, Effect, Event, Timer, in_seconds
 from durafold.testing.canonical import EPOCH, ID, field_names, is_time, simulated_id
 from durafold.testing.guesses import Clues, guesses
 from durafold.testing.transitions import Transition
@@ -152,7 +152,8 @@ class _Survey:
             state = machine._copy(place.state)
             for event in events:
                 state = machine.evolve(state, event)
-            effects = list(machine.pending(machine._copy(state))) if machine.pending else []
+            given = machine.pending(machine._copy(state)) if machine.pending else []
+            effects = list(map(in_seconds, given))
         except Exception:  # The engine would not commit this either.
             return
         if type(state) is not machine.state or broken_invariant(machine, state) is not None:

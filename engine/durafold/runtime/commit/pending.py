@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable
+from datetime import datetime
 from itertools import compress, count
 from typing import NamedTuple, cast
 
@@ -10,7 +11,7 @@ from durafold.core.annotations import kind_of
 from durafold.core.codec import encode_effect, identity_of
 from durafold.core.errors import MachineFault
 from durafold.core.machine import AnyMachine
-from durafold.core.values import Effect, State, Timer
+from durafold.core.values import Effect, State, Timer, in_seconds
 
 Keys = dict[Effect, str]
 """The idempotency key of each effect."""
@@ -27,8 +28,11 @@ def pending_of(machine: AnyMachine, key: str, state: State) -> dict[Effect, None
     if machine.pending is None:
         return {}
     try:
-        effects = dict.fromkeys(machine.pending(machine._copy(state)))
-        _check_kinds(machine, effects)
+        given = machine.pending(machine._copy(state))
+        listed = given if type(given) is list else list(given)
+        effects = dict.fromkeys(listed)
+        if _check_kinds(machine, effects):
+            effects = dict.fromkeys(map(in_seconds, listed))
         if len(effects) > 1:
             _check_identities(effects)
     except Exception as error:
@@ -53,7 +57,9 @@ def change_of(machine: AnyMachine, key: str, state: State, known: Keys) -> Chang
         given = machine.pending(machine._copy(state))
         effects = given if type(given) is list else list(given)
         change = _in_the_same_order(known, effects) or _in_any_order(known, effects)
-        _check_kinds(machine, change.new)
+        if _check_kinds(machine, change.new):
+            effects = list(map(in_seconds, effects))
+            change = _in_the_same_order(known, effects) or _in_any_order(known, effects)
     except Exception as error:
         raise fault(machine, key, "pending", error) from error
     return None if any(it.__identity__ is not None for it in change.new) else change
@@ -81,19 +87,24 @@ def _in_any_order(known: Keys, effects: list[Effect]) -> Change:
     return Change(kept, closed, list(new))
 
 
-def _check_kinds(machine: AnyMachine, effects: Iterable[Effect]) -> None:
+def _check_kinds(machine: AnyMachine, effects: Iterable[Effect]) -> bool:
+    """True if a timer has a datetime, so that they have to go through `in_seconds`."""
+    has_datetime = False
     for effect in effects:
         if type(effect) not in machine.effects:
             raise TypeError(f"it gave {kind_of(effect)}, which its annotation lacks")
-        if isinstance(effect, Timer):
-            _check_timer(machine, effect)
-
-
-def _check_timer(machine: AnyMachine, timer: Timer) -> None:
-    if type(timer.at) not in (int, float) or not math.isfinite(timer.at):
-        raise TypeError(f"a Timer's time must be seconds since the epoch, not {timer.at!r}")
-    if type(timer.command) not in machine.commands:
-        raise TypeError(f"a Timer has {kind_of(timer.command)}, which decide does not take")
+        if not isinstance(effect, Timer):
+            continue
+        at: object = effect.at
+        if type(at) not in (int, float) or not math.isfinite(effect.at):
+            if not isinstance(at, datetime):
+                raise TypeError(
+                    f"a Timer's time must be seconds since the epoch or a datetime, not {at!r}"
+                )
+            has_datetime = True
+        if type(effect.command) not in machine.commands:
+            raise TypeError(f"a Timer has {kind_of(effect.command)}, which decide does not take")
+    return has_datetime
 
 
 def _check_identities(effects: Iterable[Effect]) -> None:
