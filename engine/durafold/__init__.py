@@ -34,7 +34,7 @@ from durafold.core.errors import (
     VersionConflict,
     WaitTimeout,
 )
-from durafold.core.handlers import Handler, Retry
+from durafold.core.handlers import Handler, Rate, Retry
 from durafold.core.machine import Machine
 from durafold.core.messages import PendingEffect, Receipt, Record, Send
 from durafold.core.notices import Erased, Placeholder
@@ -94,6 +94,7 @@ __all__ = [
     "PendingEffect",
     "Placeholder",
     "Range",
+    "Rate",
     "Reaction",
     "Reader",
     "Receipt",

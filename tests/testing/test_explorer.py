@@ -171,6 +171,27 @@ def test_on_failure_is_committed_with_each_failed_attempt():
     assert found(model).steps[-1].endswith("fails without reaching the world")
 
 
+def test_on_give_up_is_committed_with_the_last_failed_attempt():
+    machine = cell(table(new_go="busy", busy_done="over", busy_ouch="hurt"), doing("busy"))
+    handler = Handler(done, retry=Retry(attempts=2), on_give_up=lambda *_: Say("ouch"))
+    model = Model([machine], World(None, [handler]), invariants=[never("hurt", machine)])
+    assert sum("fails without reaching the world" in it for it in found(model).steps) == 2
+
+
+def test_giving_up_is_certain_only_if_no_fault_came_between_the_refusals():
+    def declined(effect: Do, attempt, scene):
+        yield Outcome(AttemptFailed("declined", uncertain=False))
+
+    def give_up(effect, message, uncertain):
+        return Say("ouch" if uncertain else "done")
+
+    machine = cell(table(new_go="busy", busy_done="over", busy_ouch="hurt"), doing("busy"))
+    handler = Handler(declined, retry=Retry(attempts=3), on_give_up=give_up)
+    model = Model([machine], World(None, [handler]), invariants=[never("hurt", machine)])
+    assert explore(model, faults=0).complete
+    assert found(model)
+
+
 def test_it_reports_the_states_that_can_never_settle():
     def once_only(effect: Do, attempt, scene):
         yield Outcome(AttemptFailed("409")) if scene.world else Outcome(Say("done"), True)

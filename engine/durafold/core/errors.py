@@ -23,15 +23,20 @@ class AttemptFailed(Error):
     """Raised by a handler to fail an attempt with a message that may be stored in the log.
 
     Of any other exception only the type and the place are stored, since its text may hold a secret.
-    `retry_after` lengthens the next backoff to that many seconds; `park` gives up at once.
+    `retry_after` lengthens the next backoff to that many seconds, and holds back every effect of a
+    handler that has a `Rate`. `park` gives up at once. `uncertain=False` says that this attempt
+    certainly changed nothing.
     """
 
     code = "attempt_failed"
 
-    def __init__(self, message: str, *, retry_after: float = 0.0, park: bool = False) -> None:
+    def __init__(
+        self, message: str, *, retry_after: float = 0.0, park: bool = False, uncertain: bool = True
+    ) -> None:
         super().__init__(message)
         self.retry_after = retry_after
         self.park = park
+        self.uncertain = uncertain
 
 
 class DefinitionError(Error):

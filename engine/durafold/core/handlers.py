@@ -1,8 +1,10 @@
 """A handler, and how hard the engine tries it."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
+from datetime import timedelta
 from typing import Any, ClassVar
 
 from durafold.core import annotations
@@ -29,6 +31,7 @@ class UsualLimit(int):
 
 
 _USUAL_CONCURRENCY = UsualLimit(256)
+_MOST_STARTS, _SHORTEST_WINDOW, _LONGEST_WINDOW, _LONGEST_NAME = 10**9, 0.001, 366 * 86400, 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,33 @@ class Retry:
 
 
 @dataclass(frozen=True)
+class Rate:
+    """At most `count` attempts start in any `per` seconds, among all the processes of a log.
+
+    Handlers whose rates have the same `name` share one limit.
+    """
+
+    count: int
+    per: float | timedelta = 1.0
+    _: KW_ONLY
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        is_count = type(self.count) is int and _within(self.count, 1, _MOST_STARTS)
+        _require(is_count, "Rate's count", self.count, f"a whole number from 1 to {_MOST_STARTS:,}")
+        is_window = _within(self.seconds, _SHORTEST_WINDOW, _LONGEST_WINDOW)
+        _require(is_window, "Rate's per", self.per, "from 0.001 seconds to 366 days")
+        name = self.name
+        is_name = isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME
+        wanted = f"1 to {_LONGEST_NAME} printable characters"
+        _require(name is None or is_name, "Rate's name", name, wanted)
+
+    @property
+    def seconds(self) -> float:
+        return self.per.total_seconds() if isinstance(self.per, timedelta) else self.per
+
+
+@dataclass(frozen=True)
 class Handler:
     """A function of `(effect, attempt)` or `(effect, attempt, engine)`, with its options.
 
@@ -70,7 +100,12 @@ class Handler:
     With `trio=True`, an async function runs under trio whichever front end was opened.
 
     `on_failure(effect, message)` gives a command that is committed along with each failed attempt,
-    for a machine that keeps failures in its state.
+    for a machine that keeps failures in its state. `on_give_up(effect, message, uncertain)` gives
+    one that is committed along with the last. `uncertain` is whether any attempt may have reached
+    the world. The effect is parked only if that command leaves it pending.
+
+    While many of a handler's effects fail, their retries take turns. `independent=True` turns that
+    off, for a handler whose effects share no service that could be down.
 
     `pool(effect)` is for effects that only some processes can run. It gives None to leave that one
     to another handler or process, and is then asked again every second. Otherwise it names the
@@ -90,8 +125,11 @@ class Handler:
     retry: Retry = field(default_factory=Retry)
     timeout: float | None = None
     concurrency: int | None = _USUAL_CONCURRENCY
+    rate: Rate | None = None
+    independent: bool = False
     trio: bool = False
     on_failure: Callable[[Any, str], Command] | None = None
+    on_give_up: Callable[[Any, str, bool], Command] | None = None
     pool: Callable[[Any], str | None] | None = None
     interruptible: bool = False
     _effects: tuple[type[Effect], ...] = field(init=False, repr=False)
@@ -111,7 +149,24 @@ class Handler:
         bounded = self.timeout is None or (_within(self.timeout, 0) and self.timeout > 0)
         _require(bounded, f"{role}'s timeout", self.timeout, "more than 0 seconds")
         _count_or_none(f"{role}'s concurrency", self.concurrency)
-        for name, hook in (("on_failure", self.on_failure), ("pool", self.pool)):
+        _require(isinstance(self.rate, Rate | None), f"{role}'s rate", self.rate, "a Rate")
+        for name in ("on_failure", "on_give_up", "pool"):
+            hook = getattr(self, name)
             _require(hook is None or callable(hook), f"{role}'s {name}", hook, "a function")
+        if self.on_give_up is not None:
+            _check_on_give_up(self.on_give_up, role)
         object.__setattr__(self, "_effects", effects)
         object.__setattr__(self, "_takes_engine", len(parameters) == 3)
+
+
+def _check_on_give_up(hook: Callable[..., Any], role: str) -> None:
+    """A mistake would otherwise show only once something has failed for good."""
+    wanted = f"{role}'s on_give_up must be a plain function of (effect, message, uncertain)"
+    if inspect.iscoroutinefunction(hook):
+        raise DefinitionError(wanted)
+    try:
+        inspect.signature(hook).bind(None, "", True)
+    except TypeError:
+        raise DefinitionError(wanted) from None
+    except ValueError:
+        pass  # A built-in may have no signature to check.

@@ -2,32 +2,29 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from durafold.core.errors import AttemptFailed
-from durafold.core.handlers import Retry
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Effect, Tell, Timer
 from durafold.log.instances import Owed
 from durafold.runtime.commit import serving
 from durafold.runtime.commit.batch import Batch, Name
 from durafold.runtime.commit.reading import read_and_send
+from durafold.runtime.effects.failures import failure_of, reports
 from durafold.runtime.effects.handlers import describe_failure
 from durafold.testing import compositions, phrases
 from durafold.testing.model import Broken, Commit, Model, raised
 from durafold.testing.requests import Asking
-from durafold.testing.situations import Committed, Situation, commit, refusals
+from durafold.testing.situations import UNTOUCHED, Committed, Situation, commit, refusals
 from durafold.testing.world import Outcome, Scene
 
 FAILURES_TOLD_APART = 2
 """Situations that differ only in failures beyond this many are one, unless a policy counts them."""
 
 _SHORTEST_PAUSE, _SHORT_PAUSE, _LONG_PAUSE = 0.001, 1.0, 400 * 86400.0
-
-_PARK = Retry(attempts=1)
-_ENDLESS = Retry()
 
 
 class Move(NamedTuple):
@@ -58,7 +55,7 @@ def moves(model: Model, at: Situation, scene: Scene[Any], wishes: Iterable[Commi
     owing = list(at.owing())
     timers = [it.at for _, it, _, owed in owing if isinstance(it, Timer) and not owed.failures]
     for name, effect, key, owed in owing:
-        run = _Run(model, name, effect, key, owed, uncertain=key not in at.certain)
+        run = _Run(model, name, effect, key, owed, at)
         if owed.parked:
             found.append(Move(partial(phrases.retried, name), partial(_resume, model, at, name)))
         elif isinstance(effect, Timer):
@@ -110,6 +107,7 @@ def identity(model: Model, at: Situation) -> Iterator[object]:
         counted = handler and handler.retry.attempts and owed.failures - owed.forgiven
         yield key
         yield min(owed.failures, FAILURES_TOLD_APART), counted, owed.parked, is_certain
+        yield key + UNTOUCHED in at.certain
         if reply := at.replies.get(key):
             yield (reply.result,)
     yield at.world
@@ -179,13 +177,15 @@ class _Run:
     """The next attempt at one pending effect."""
 
     def __init__(
-        self, model: Model, name: Name, effect: Effect, key: str, owed: Owed, uncertain: bool
+        self, model: Model, name: Name, effect: Effect, key: str, owed: Owed, at: Situation
     ) -> None:
         self._model = model
         self._name = name
         self._effect = effect
         self._key = key
-        self._attempt = Attempt(*name, key, owed.failures + 1, uncertain)
+        self._owed = owed
+        self._attempt = Attempt(*name, key, owed.failures + 1, key not in at.certain)
+        self._untouched = key in at.certain or key + UNTOUCHED in at.certain
         self.start = (effect, self._attempt)
 
     def firing(self, at: Situation, timer: Timer, overtakes: bool) -> Move:
@@ -201,7 +201,7 @@ class _Run:
 
     def attempts(self, at: Situation, scene: Scene[Any]) -> Iterator[Move]:
         outcomes = self._model._outcomes(self._effect, self._attempt, scene)
-        begun = at._replace(certain=at.certain - {self._key})
+        begun = at._replace(certain=at.certain - {self._key, self._key + UNTOUCHED})
         acted = [(it, begun._replace(world=it._after(at.world))) for it in outcomes]
         for outcome, after in acted:
             yield self._answer(phrases.answered, after, outcome, outcome.fault)
@@ -244,18 +244,23 @@ class _Run:
 
     def _fail(self, at: Situation, error: Exception) -> Committed:
         handler = self._model._handlers.get(type(self._effect))
-        retry = handler.retry if handler else _ENDLESS
-        if isinstance(error, AttemptFailed) and error.park:
-            retry = _PARK
-        text = describe_failure(error)
-        failure = (self._name, self._key, text, retry, 0.0)
-        if handler is not None and handler.on_failure is not None:
+        failure = failure_of(error, describe_failure(error), handler, self._owed, self._untouched)
+        about = (self._name, self._key, failure.text, failure.retry, 0.0)
+        if not failure.uncertain:
+            at = at._replace(certain=at.certain | {self._key + UNTOUCHED})
+        sends: dict[str, Sequence[Send]] = {}
+        for hook in failure.hooks(handler, self._effect):
             try:
-                report = Outcome(handler.on_failure(self._effect, text))
+                report = Outcome(hook.function(*hook.arguments))
             except Exception as fault:
-                raise raised(handler.on_failure, fault) from fault
-            sends = self._model._sends(handler.on_failure, report, self._name)
-            sends = self._model._adapt(sends) or ()
+                raise raised(hook.function, fault) from fault
+            given = self._model._sends(hook.function, report, self._name)
+            sends[hook.name] = self._model._adapt(given) or ()
+
+        def fail(each: Sequence[Send] = (), last: Sequence[Send] = ()) -> Committed:
+            return commit(self._model, at, lambda batch: batch.fail(*about, each, last))
+
+        for each, last in reports(sends):
             with contextlib.suppress(*refusals(self._model)):
-                return commit(self._model, at, lambda batch: batch.fail(*failure, sends))
-        return commit(self._model, at, lambda batch: batch.fail(*failure))
+                return fail(each, last)
+        return fail()

@@ -44,6 +44,10 @@ class _EveryClaim(Claims):
 _CLAIMS = _EveryClaim(_NO_STORE, ())
 
 
+UNTOUCHED = "/untouched"
+"""In `certain`, ends the key of an effect whose attempts have all said that they did nothing."""
+
+
 class Situation(NamedTuple):
     """Nothing in it is changed in place."""
 
@@ -146,7 +150,9 @@ def commit(model: Model, before: Situation, work: Callable[[Batch], object]) -> 
         instances,
         keys,
         {key: reply for key, reply in before.replies.items() if key in owed},
-        before.certain.union(batch.fresh) & owed,
+        frozenset(
+            it for it in (*before.certain, *batch.fresh) if it.removesuffix(UNTOUCHED) in owed
+        ),
         before.microseconds,
         host.ids,
         fold.seq,

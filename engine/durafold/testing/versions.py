@@ -138,11 +138,14 @@ def _narrowed(handler: Handler, cls: type[Effect], machine: AnyMachine) -> Handl
     def serve(effect: Effect, attempt: Any, scene: Any) -> Any:
         return handler.function(carry(effect, own) or effect, attempt, scene)
 
-    def report(on_failure: Callable[[Any, str], Command], effect: Effect, text: str) -> Command:
-        command = on_failure(carry(effect, own) or effect, text)
+    def report(hook: Callable[..., Command], effect: Effect, *failure: object) -> Command:
+        command = hook(carry(effect, own) or effect, *failure)
         return (isinstance(command, Command) and command_for(machine, command)) or command
 
     serve.__name__ = annotations.title(handler.function)
     serve.__annotations__["effect"] = cls
     on_failure = handler.on_failure and functools.partial(report, handler.on_failure)
-    return dataclasses.replace(handler, function=serve, on_failure=on_failure)
+    on_give_up = handler.on_give_up and functools.partial(report, handler.on_give_up)
+    return dataclasses.replace(
+        handler, function=serve, on_failure=on_failure, on_give_up=on_give_up
+    )

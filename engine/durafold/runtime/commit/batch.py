@@ -206,8 +206,9 @@ class Batch(Keying):
         retry: Retry,
         at_least: float,
         sends: Sequence[Send] = (),
+        last_sends: Sequence[Send] = (),
     ) -> bool:
-        """True if that parks the effect."""
+        """True if that parks the effect. `last_sends` are sent if no attempt is left."""
         if (owed := self._owed(name, idempotency_key)) is None or self._is_outranked(name):
             return False
         cause = f"effect:{idempotency_key}"
@@ -218,6 +219,10 @@ class Batch(Keying):
                 return False  # The machine has given the effect up.
             attempt = owed.failures + 1
             delay = retry.backoff(attempt - owed.forgiven, self._host.chance())
+            for part, send in enumerate(last_sends if delay is None else (), len(sends)):
+                self.decide(send, cause, "", part, owed.since)
+            if self._owed(name, idempotency_key) is None:
+                return False
             notice: Event = notices.EffectParked(owed.effect, idempotency_key, attempt, error)
             if delay is not None:
                 at = self._at / 1e6 + max(delay, at_least)

@@ -5,7 +5,7 @@ import contextvars
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import trio
@@ -33,6 +33,7 @@ from durafold.runtime.commit.pipeline import Pipeline
 from durafold.runtime.commit.request import Request
 from durafold.runtime.effects.acting import ACTING, Acting, OnWait
 from durafold.runtime.effects.claims import Held
+from durafold.runtime.effects.failures import Failure, reports
 from durafold.runtime.effects.handlers import (
     Interrupted,
     Outside,
@@ -45,15 +46,15 @@ from durafold.runtime.front_ends.arguments import check_sends
 
 log = logging.getLogger("durafold")
 
+Judge = Callable[[Exception, str], Failure]
+"""Takes an error, and what may be stored of it."""
+
 _STOP_SECONDS = 1.0
 """The least that closing waits for a handler in a thread or an asyncio task that it has told to
 stop."""
 
 _UNBOUNDED = contextlib.nullcontext()
-_DEFAULT_RETRY = Retry()
-_PARK = Retry(attempts=1)
 _STORAGE_RETRY = Retry(delay=0.05, max_delay=2.0)
-_LONGEST_RETRY_AFTER = 30 * 86400.0
 
 
 class _Unstorable(AttemptFailed):
@@ -115,11 +116,13 @@ class Attempts:
         effect: Effect,
         handler: Handler | None,
         attempt: Attempt,
+        judge: Judge,
         scope: trio.CancelScope,
         claim: Held | None,
         on_wait: OnWait,
-    ) -> None:
+    ) -> Failure | None:
         """Returns only when the handler has ended, even after a timeout or `scope`'s cancelling."""
+        failure = None
         outside: list[Outside] = []
         acting = Acting(
             self._ledger, attempt.idempotency_key, claim if self._ledger.remote else None
@@ -127,7 +130,7 @@ class Attempts:
         acting.on_wait = on_wait
         try:
             with scope:
-                await self._run(machine, effect, handler, attempt, acting, outside)
+                failure = await self._run(machine, effect, handler, attempt, judge, acting, outside)
         finally:
             self.recording.discard(attempt.idempotency_key)
             if outside and not outside[0].ended.is_set():
@@ -141,6 +144,7 @@ class Attempts:
                         await outside[0].ended.wait()
                     raise
             acting.ledger = None
+        return failure
 
     async def reconcile(self, machine: AnyMachine, key: str) -> None:
         with contextlib.suppress(_Unrecorded):
@@ -164,9 +168,10 @@ class Attempts:
         effect: Effect,
         handler: Handler | None,
         attempt: Attempt,
+        judge: Judge,
         acting: Acting,
         outside: list[Outside],
-    ) -> None:
+    ) -> Failure | None:
         name, key = (machine.name, attempt.key), attempt.idempotency_key
         try:
             if handler is None:
@@ -176,22 +181,23 @@ class Attempts:
                 result, timer_at = await self._call(handler, effect, attempt, acting, outside), None
             self.recording.add(key)
             if await self._deliver(machine, handler, attempt, acting, result, timer_at):
-                return
+                return None
             what = type(result).__name__ if isinstance(result, Command) else "a list"
             raise AttemptFailed(
                 f"its result ({'None' if result is None else what}) left the effect pending"
             )
         except _Unrecorded:
-            return
+            return None
         except Exception as error:
             if self._ledger.view.ended is not None or (acting.claim and not acting.claim.valid()):
-                return
+                return None
             if isinstance(error, Interrupted) and self._closed_at < math.inf:
-                return  # The program is shutting down, and has cancelled all of its tasks.
+                return None  # The program is shutting down, and has cancelled all of its tasks.
             self.recording.add(key)
             deliberate = error if isinstance(error, AttemptFailed) else None
             shown = error.__cause__ if isinstance(error, _Unstorable) else error
             text = describe_failure(error, handler and handler.function)
+            failure = judge(error, text)
             log.warning(
                 "attempt %d at %s for %s %r failed: %s",
                 attempt.number,
@@ -200,15 +206,11 @@ class Attempts:
                 _printable(text),
                 exc_info=None if shown is deliberate else shown,
             )
-        retry, at_least = handler.retry if handler else _DEFAULT_RETRY, 0.0
-        if deliberate is not None:
-            retry = _PARK if deliberate.park else retry
-            if isinstance(deliberate.retry_after, (int, float)) and deliberate.retry_after > 0:
-                at_least = min(deliberate.retry_after, _LONGEST_RETRY_AFTER)
         # The engine has ended or is closing, or the shard is another's.
         with contextlib.suppress(Error, _Unrecorded):
-            if await self._fail(machine, effect, handler, attempt, acting, (text, retry, at_least)):
+            if await self._fail(machine, effect, handler, attempt, acting, failure):
                 _log_parking(name, effect, text)
+        return failure
 
     async def _deliver(
         self,
@@ -240,20 +242,27 @@ class Attempts:
         handler: Handler | None,
         attempt: Attempt,
         acting: Acting,
-        how: tuple[str, Retry, float],
+        failure: Failure,
     ) -> bool:
         """True if that has parked the effect."""
-        failure = ((machine.name, attempt.key), attempt.idempotency_key, *how)
-        if handler is not None and handler.on_failure is not None:
+        name, key = (machine.name, attempt.key), attempt.idempotency_key
+        about = (name, key, failure.text, failure.retry, failure.retry_after)
+        sends: dict[str, Sequence[Send]] = {}
+        for hook in failure.hooks(handler, effect):
             try:
-                sends = self._as_sends(machine, attempt.key, handler.on_failure(effect, how[0]))
-                return bool(await self._commit(acting.claim, Batch.fail, *failure, sends))
+                command = hook.function(*hook.arguments)
+                sends[hook.name] = self._as_sends(machine, attempt.key, command)
+            except Exception:
+                log.exception("%s of %s failed", hook.name, effect.__stored_name__)
+        for report in reports(sends):
+            try:
+                return bool(await self._commit(acting.claim, Batch.fail, *about, *report))
             except (ClaimLost, _Unrecorded):
                 raise
             except Exception:
                 if self._ledger.view.ended is None:
-                    log.exception("on_failure of %s failed", effect.__stored_name__)
-        return bool(await self._commit(acting.claim, Batch.fail, *failure))
+                    log.exception("%s of %s failed", " or ".join(sends), effect.__stored_name__)
+        return bool(await self._commit(acting.claim, Batch.fail, *about))
 
     async def _call(
         self,

@@ -77,6 +77,7 @@ class Job:
         "shard",
         "started",
         "ticket",
+        "untouched_under",
         "wants_claim",
     )
 
@@ -112,3 +113,5 @@ class Job:
         self.claim: Held | None = None
         """Under which it runs."""
         self.started = 0.0
+        self.untouched_under: Held | None = None
+        """The claim under which all of its attempts ran, if each has said that it did nothing."""

@@ -1,5 +1,6 @@
 """Keeps what is running equal to what is pending: starts, delays, queues and cancels attempts."""
 
+import functools
 import logging
 import math
 from collections import deque
@@ -24,6 +25,7 @@ from durafold.runtime.effects.claims import Held, Load, Shard
 from durafold.runtime.effects.composing import Composing
 from durafold.runtime.effects.deaths import Deaths
 from durafold.runtime.effects.delays import Delays
+from durafold.runtime.effects.failures import failure_of
 from durafold.runtime.effects.handlers import choose
 from durafold.runtime.effects.jobs import Job, Lane
 from durafold.runtime.effects.lending import Lending, stuck_because
@@ -669,9 +671,14 @@ class Effects:
         else:
             attempt = Attempt(*job.name, job.id, owed.failures + 1, not certain)
             on_wait = self._lending.reporter(job)
-            await self._attempts.run(
-                job.machine, job.effect, job.handler, attempt, scope, job.claim, on_wait
+            untouched = certain or (job.claim is not None and job.untouched_under is job.claim)
+            judge = functools.partial(
+                failure_of, handler=job.handler, owed=owed, untouched=untouched
             )
+            failure = await self._attempts.run(
+                job.machine, job.effect, job.handler, attempt, judge, scope, job.claim, on_wait
+            )
+            job.untouched_under = job.claim if failure and not failure.uncertain else None
 
     async def _reconcile(self, job: Job) -> None:
         try:
