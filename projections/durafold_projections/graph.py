@@ -10,11 +10,11 @@ from msgspec import Struct
 from durafold.core.errors import LimitExceeded
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Command, Effect, Timer
-from durafold.supervisor.words import words_for
 from durafold.testing.survey import survey
 from durafold.testing.transitions import Transition
 from durafold_projections.history.stages import Stage, stage_of
 from durafold_projections.text.terminal import plain
+from durafold_projections.words import words_for
 
 MOST_STAGES = 60
 _FEW_LOOPS = 10

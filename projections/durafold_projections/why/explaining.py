@@ -14,7 +14,6 @@ from durafold.log.store import Source
 from durafold.log.table.opening import read_whole
 from durafold.runtime.commit.matching import Code, standing
 from durafold.supervisor.owner.model import KEY as OWNER
-from durafold.supervisor.words import words_for
 from durafold.words.amounts import counted
 from durafold.words.base import Case, Named, Subject, Trouble, Wait, Words
 from durafold_projections.history.replay import History, built_in
@@ -26,6 +25,7 @@ from durafold_projections.why import story
 from durafold_projections.why.awaiting import follow
 from durafold_projections.why.causes import Moment, Opener, Trail, effect_key, find_openers
 from durafold_projections.why.explanation import Explanation, Line, Link, Request
+from durafold_projections.words import words_for
 
 MOMENTS = 6
 """Of the chain, besides the request and the last failure."""
