@@ -48,6 +48,13 @@ def narrow(roots: Iterable[object], own: Iterable[object]) -> str:
     return _Narrow(Origins(own)).digest(roots)
 
 
+def reached(kind: type, roots: Iterable[object], own: Iterable[object]) -> list[Any]:
+    """The objects of that class that the application's code reaches from the roots."""
+    walk = _Narrow(Origins(own))
+    walk.digest(roots)
+    return [it for _, it in walk._seen.values() if issubclass(type(it), kind)]
+
+
 def of_files(roots: Iterable[object], own: Iterable[object]) -> str:
     """Empty if there are none, or they are not as they were imported."""
     try:

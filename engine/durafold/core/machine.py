@@ -88,8 +88,7 @@ class Machine(Generic[S, C, E]):
             self.commands: tuple[type[Command], ...]
             self.events: tuple[type[Event], ...]
             self.commands, self.events = self._read_commands_and_events()
-            self.effects: tuple[type[Effect], ...] = self._read_effects()
-            self._codec = Codec(state, self.events, self.effects, self.upcasters)
+            self._check_effects()
             for invariant in self.invariants:
                 self._signature(invariant, f"invariant {annotations.title(invariant)}", "state")
             if type(command_window) is not int or command_window < 1:
@@ -112,6 +111,17 @@ class Machine(Generic[S, C, E]):
         return f"<Machine {self.name}>"
 
     @cached_property
+    def effects(self) -> tuple[type[Effect], ...]:
+        return self._read_effects()
+
+    @cached_property
+    def _codec(self) -> Codec:
+        return Codec(self.state, self.events, self.effects, self.upcasters)
+
+    def _check_effects(self) -> None:
+        _ = self.effects, self._codec
+
+    @cached_property
     def _fingerprint(self) -> str:
         """Of all that builds a state."""
         stored = (self.state, *self.events)
@@ -120,7 +130,7 @@ class Machine(Generic[S, C, E]):
     @cached_property
     def _edition(self) -> str:
         """Of all that the table keeps with a state."""
-        roots = [self._fingerprint, self.index, self.final, self.pending]
+        roots = [self._fingerprint, self.index, self.final, *self._owing]
         return digests.wide(roots, self._own) if self.final or self.pending else repr(roots)
 
     @cached_property
@@ -134,9 +144,17 @@ class Machine(Generic[S, C, E]):
     @cached_property
     def _rules(self) -> list[object]:
         stored = [self.state, *self.events, *(it for it in self.effects if it not in BUILT_IN)]
-        # Only leading code deletes, so code that would keep more has to be able to lead.
-        keeping = [self.final, self._retains, self._remembers, self.command_window]
-        return [self.decide, self.pending, self.commands, *self._folding(stored), *keeping]
+        return [self.decide, *self._owing, self.commands, *self._folding(stored), *self._keeping]
+
+    @property
+    def _owing(self) -> list[object]:
+        """The code that says which effects a state is owed."""
+        return [self.pending]
+
+    @property
+    def _keeping(self) -> list[object]:
+        """Only leading code deletes, so code that would keep more has to be able to lead."""
+        return [self.final, self._retains, self._remembers, self.command_window]
 
     def _folding(self, stored: Sequence[type]) -> list[object]:
         upcasters = [(it.type, it.from_version, it.convert) for it in self.upcasters]
@@ -210,8 +228,8 @@ class Machine(Generic[S, C, E]):
                     raise DefinitionError(
                         f"decide may return {cls.__name__}, which evolve does not take"
                     )
-        _check_names(commands)
-        _check_names(events)
+        check_names(commands)
+        check_names(events)
         shapes.check_storable(events)
         return commands, events
 
@@ -220,7 +238,7 @@ class Machine(Generic[S, C, E]):
             return ()
         _, result = self._signature(self.pending, "pending", "state")
         effects = annotations.members(result, Effect, "pending's result")
-        _check_names(cls for cls in effects if cls is not Tell)
+        check_names(cls for cls in effects if cls is not Tell)
         own = [cls for cls in effects if cls not in BUILT_IN]
         for cls in own:
             if issubclass(cls, Timer) or cls.__stored_name__ == "Timer":
@@ -254,7 +272,7 @@ def _microseconds(option: str, length: object) -> int:
     return min(length // _MICROSECOND, 1 << 60)
 
 
-def _check_names(classes: Iterable[type[Value]]) -> None:
+def check_names(classes: Iterable[type[Value]]) -> None:
     taken: dict[str, type[Value]] = {}
     for cls in classes:
         name = cls.__stored_name__

@@ -81,6 +81,8 @@ class Walk:
             yield from self._class(thing)
         elif issubclass(kind, types.ModuleType):
             yield from self._module(thing)
+        elif hasattr(kind, "__digest_parts__"):  # It says which of its parts count.
+            yield from thing.__digest_parts__()
         elif issubclass(kind, enum.Enum):
             yield from (kind, thing._name_, thing._value_)
         elif issubclass(kind, (*_MAPPINGS, *_SEQUENCES, set, frozenset)):

@@ -67,6 +67,8 @@ def assess(code: Code, key: str, instance: Instance, known: Keys) -> Plan:
     try:
         effects = pending_of(code.machine, key, instance.state)
     except MachineFault as error:
+        if isinstance(cause := error.__cause__, Stranded):  # It has said why, fit to be stored.
+            raise Stranded(code.machine.name, key, "failing", cause.problem) from cause
         problem = f"pending fails on its state, with {type(error.__cause__).__name__}"
         raise Stranded(code.machine.name, key, "failing", problem) from error.__cause__
     wanted_before = []

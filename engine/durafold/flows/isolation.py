@@ -1,0 +1,63 @@
+"""Hides the event loop from a flow's function, which runs on the engine's own task.
+
+Otherwise `trio.move_on_after` or `asyncio.timeout` in a flow would cancel the engine, and what
+`asyncio.sleep` raises would depend on the front end, and so differ from one replay to the next.
+"""
+
+import sys
+from typing import Any
+
+from durafold.flows.errors import Misuse
+
+
+def foreign(what: str) -> Misuse:
+    return Misuse(
+        f"a flow can't use {what}, since that can't be replayed: await only steps, flows and "
+        "the methods of `run`, and move this into a step"
+    )
+
+
+class _Trap:
+    """Stands in for a loop or a task, and raises when it is used."""
+
+    __slots__ = ("_library", "_real")
+
+    def __init__(self, library: str, real: object = None) -> None:
+        self._library, self._real = library, real
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_ki_protected", "coro"):  # trio's handler of Ctrl-C reads these.
+            return getattr(self._real, name)
+        raise foreign(self._library)
+
+
+_ASYNCIO, _TRIO = _Trap("asyncio"), _Trap("trio")
+
+
+class Isolated:
+    """A context manager for one thread. It imports neither library."""
+
+    __slots__ = ("_asyncio", "_hooks", "_loop", "_saved", "_trio")
+
+    def __enter__(self) -> None:
+        self._hooks = sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(None, None)
+        events = sys.modules.get("asyncio.events")  # Another thread may be importing it.
+        self._asyncio: Any = events if hasattr(events, "_set_running_loop") else None
+        if self._asyncio is not None:
+            self._loop = self._asyncio._get_running_loop()
+            self._asyncio._set_running_loop(_ASYNCIO)
+        context = getattr(sys.modules.get("trio._core._run"), "GLOBAL_RUN_CONTEXT", None)
+        self._trio: dict[str, Any] = {} if context is None else vars(context)
+        self._saved = self._trio.copy()
+        self._trio["runner"] = _TRIO
+        if "task" in self._saved:
+            self._trio["task"] = _Trap("trio", self._saved["task"])
+
+    def __exit__(self, *_: object) -> None:
+        self._trio.update(self._saved)
+        if "runner" not in self._saved:
+            del self._trio["runner"]
+        if self._asyncio is not None:
+            self._asyncio._set_running_loop(self._loop)
+        sys.set_asyncgen_hooks(*self._hooks)

@@ -1,0 +1,170 @@
+"""`@step`: a function that a flow may call, and the handler that runs it."""
+
+import inspect
+import types
+from collections.abc import Callable, Coroutine, Iterator
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+from durafold.core.errors import AttemptFailed, DefinitionError, Error
+from durafold.core.handlers import Handler, Rate, Retry
+from durafold.core.values import Attempt, Command, Effect
+from durafold.flows.calls import Awaited, Single
+from durafold.flows.errors import StepFailed
+from durafold.flows.frames import calling_line
+from durafold.flows.payloads import Signature
+from durafold.flows.rules import step_failure
+from durafold.flows.state import EndWait, FailWait, NoteFailedAttempt
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+
+
+class StepEffect(Effect):
+    """One call of a step. Each step has a subclass, which is stored under the step's name."""
+
+    number: int
+    arguments: str
+
+
+class Options(TypedDict, total=False):
+    """Those of a `Handler`. `pool` is given the step's arguments."""
+
+    name: str
+    retry: Retry
+    timeout: float | None
+    concurrency: int | None
+    rate: Rate | None
+    independent: bool
+    trio: bool
+    pool: Callable[..., str | None] | None
+    interruptible: bool
+
+
+class Step(Handler, Generic[P, R]):
+    """Call it in a flow, and give it to `open_engine` among the handlers."""
+
+    name: str
+    effect: type[StepEffect]
+    body: Callable[..., Any]
+    """The function as it was written."""
+
+    def __init__(self, function: Callable[..., Any], **options: Unpack[Options]) -> None:
+        if not callable(function):
+            raise DefinitionError(f"@step takes a function, not {function!r}: name its options")
+        given: dict[str, Any] = dict(options)
+        name = given.pop("name", getattr(function, "__name__", None))
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 200):
+            raise DefinitionError("a step's name= must be 1 to 200 printable characters")
+        if unknown := sorted(given.keys() - Options.__annotations__.keys()):
+            raise DefinitionError(f"step {name} has no option {unknown[0]}=")
+        self.name, self.body = name, function
+        self._types = Signature(function, name, f"step {name}", Attempt)
+        self.effect = types.new_class(
+            name, (StepEffect,), exec_body=lambda it: it.update(__module__=__name__)
+        )
+        if callable(pool := given.get("pool")):
+            given["pool"] = lambda effect: self._apply(pool, effect)
+        super().__init__(
+            self._handler(function), on_failure=_note_failure, on_give_up=_give_up, **given
+        )
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<Step {self.name}>"
+
+    def __digest_parts__(self) -> Iterator[object]:
+        """What a step does is no part of the flow that calls it."""
+        yield from (self.name, self._types)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Awaited[R]:
+        return Single("step", self.name, calling_line(), self, self._types.write(args, kwargs))
+
+    def arguments_of(self, effect: StepEffect) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Those that the flow gave, by position and by name."""
+        return self._types.read(effect.arguments)
+
+    def reply(self, effect: StepEffect, result: object) -> Command:
+        """The command that gives the flow that result."""
+        try:
+            return EndWait(effect.number, self._types.result.write(result))
+        except Error as error:  # The work is done, and doing it again would end the same way.
+            raise AttemptFailed(str(error), park=True) from None
+
+    def _apply(self, function: Callable[..., T], effect: StepEffect, *first: object) -> T:
+        args, kwargs = self.arguments_of(effect)
+        return function(*first, *args, **kwargs)
+
+    def _handler(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def serve(effect: StepEffect, attempt: Attempt) -> Command:
+            try:
+                return self.reply(effect, self._apply(function, effect, attempt))
+            except StepFailed as error:
+                raise _last_attempt(error) from error
+
+        async def serve_async(effect: StepEffect, attempt: Attempt) -> Command:
+            try:
+                return self.reply(effect, await self._apply(function, effect, attempt))
+            except StepFailed as error:
+                raise _last_attempt(error) from error
+
+        is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
+        handler: Any = serve_async if is_async else serve
+        found = inspect.signature(handler)
+        effect, attempt = found.parameters.values()
+        handler.__signature__ = found.replace(
+            parameters=[effect.replace(annotation=self.effect), attempt]
+        )
+        handler.__name__, handler.__wrapped__ = self.name, function
+        return handler  # type: ignore[no-any-return]
+
+
+def _last_attempt(error: StepFailed) -> AttemptFailed:
+    return AttemptFailed(error.message, park=True, uncertain=error.uncertain)
+
+
+def _note_failure(effect: StepEffect, message: str) -> Command:
+    return NoteFailedAttempt(effect.number, message)
+
+
+def _give_up(effect: StepEffect, message: str, uncertain: bool) -> Command:
+    return FailWait(effect.number, step_failure(effect.__stored_name__, message, uncertain))
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[Attempt, P], Coroutine[Any, Any, T]], /
+    ) -> Step[P, T]: ...
+    @overload
+    def __call__(self, function: Callable[Concatenate[Attempt, P], T], /) -> Step[P, T]: ...
+
+
+@overload
+def step(
+    function: Callable[Concatenate[Attempt, P], Coroutine[Any, Any, T]],
+    /,
+    **options: Unpack[Options],
+) -> Step[P, T]: ...
+@overload
+def step(
+    function: Callable[Concatenate[Attempt, P], T], /, **options: Unpack[Options]
+) -> Step[P, T]: ...
+@overload
+def step(**options: Unpack[Options]) -> _Decorator: ...
+def step(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
+    """Makes a step of a plain or async function of `(attempt, ...)`. It runs at least once."""
+    if function is None:
+        return lambda function: Step(function, **options)
+    return Step(function, **options)
