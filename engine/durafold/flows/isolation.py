@@ -5,6 +5,7 @@ Otherwise `trio.move_on_after` or `asyncio.timeout` in a flow would cancel the e
 """
 
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 from durafold.flows.errors import Misuse
@@ -32,6 +33,7 @@ class _Trap:
 
 
 _ASYNCIO, _TRIO = _Trap("asyncio"), _Trap("trio")
+_NO_TASK = SimpleNamespace(_ki_protected=False, coro=SimpleNamespace(cr_frame=None))
 
 
 class Isolated:
@@ -50,14 +52,13 @@ class Isolated:
         context = getattr(sys.modules.get("trio._core._run"), "GLOBAL_RUN_CONTEXT", None)
         self._trio: dict[str, Any] = {} if context is None else vars(context)
         self._saved = self._trio.copy()
-        self._trio["runner"] = _TRIO
-        if "task" in self._saved:
-            self._trio["task"] = _Trap("trio", self._saved["task"])
+        self._trio.update(runner=_TRIO, task=_Trap("trio", self._saved.get("task", _NO_TASK)))
 
     def __exit__(self, *_: object) -> None:
         self._trio.update(self._saved)
-        if "runner" not in self._saved:
-            del self._trio["runner"]
+        for name in ("runner", "task"):
+            if name not in self._saved:  # The commit is decided in a thread.
+                del self._trio[name]
         if self._asyncio is not None:
             self._asyncio._set_running_loop(self._loop)
         sys.set_asyncgen_hooks(*self._hooks)
