@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import linecache
 import threading
 
@@ -184,6 +185,7 @@ def unstorable(attempt: Attempt) -> threading.Thread: ...
         (lambda: flow(fine, colour=1), "no option colour"),
         (lambda: flow(fine, steps=[do, step(do.body)]), "both stored as 'do'"),
         (lambda: step(unstorable), "result of step unstorable holds a Thread"),
+        (lambda: step(functools.partial(do.body, what="secret")), "not a partial"),
         (lambda: step(fine), "must take `attempt: Attempt` first"),
         (lambda: step(do.body, timeout=0), "more than 0 seconds"),
     ],

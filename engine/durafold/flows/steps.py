@@ -15,6 +15,7 @@ from typing import (
     overload,
 )
 
+from durafold.core.annotations import kind_of
 from durafold.core.errors import AttemptFailed, DefinitionError, Error
 from durafold.core.handlers import Handler, Rate, Retry
 from durafold.core.values import Attempt, Command, Effect
@@ -60,8 +61,11 @@ class Step(Handler, Generic[P, R]):
     """The function as it was written."""
 
     def __init__(self, function: Callable[..., Any], **options: Unpack[Options]) -> None:
-        if not callable(function):
-            raise DefinitionError(f"@step takes a function, not {function!r}: name its options")
+        if not inspect.isroutine(function):  # A partial's keywords would be stored as arguments.
+            raise DefinitionError(
+                f"@step takes a function or a method, not {kind_of(function)}, and options by "
+                "name. To give a step a client, use a closure"
+            )
         given: dict[str, Any] = dict(options)
         name = given.pop("name", getattr(function, "__name__", None))
         if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 200):
