@@ -57,7 +57,7 @@ class Flow(Machine[FlowState[R], Command, Event], Generic[P, R]):
             given.pop("receives", ()),
             lambda it: isinstance(it, type) and issubclass(it, Command) and it not in COMMANDS,
         )
-        self._named_steps: tuple[Step[..., Any], ...] = _listed(
+        self._named_steps: tuple[Step[Any], ...] = _listed(
             f"flow {name!r}: steps= takes a list of steps",
             given.pop("steps", ()),
             lambda it: isinstance(it, Step),
@@ -84,16 +84,16 @@ class Flow(Machine[FlowState[R], Command, Event], Generic[P, R]):
         """For code that starts it. How it runs is no part of that."""
         yield from (self.name, self._types)
 
-    def start(self, *args: P.args, **kwargs: P.kwargs) -> Start[R]:
+    def start(self, /, *args: P.args, **kwargs: P.kwargs) -> Start[R]:
         """The command that starts a run with these arguments."""
         return Start(self.name, self._types.write(args, kwargs))
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Awaited[R]:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Awaited[R]:
         """In another flow: runs this one as a child, under a new key."""
         return Single("child", self.name, calling_line(), self, self._types.write(args, kwargs))
 
     @cached_property
-    def steps(self) -> tuple[Step[..., Any], ...]:
+    def steps(self) -> tuple[Step[Any], ...]:
         """Those that its code reaches. They are looked for at first use, as some may be defined
         below the flow."""
         found = digests.reached(Step, [self.function, *self._named_steps], self._own)

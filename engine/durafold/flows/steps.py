@@ -27,7 +27,7 @@ from durafold.flows.rules import step_failure
 from durafold.flows.state import EndWait, FailWait, NoteFailedAttempt
 
 P = ParamSpec("P")
-R = TypeVar("R", covariant=True)
+F = TypeVar("F", covariant=True)
 T = TypeVar("T")
 
 
@@ -52,8 +52,11 @@ class Options(TypedDict, total=False):
     interruptible: bool
 
 
-class Step(Handler, Generic[P, R]):
-    """Call it in a flow, and give it to `open_engine` among the handlers."""
+class Step(Handler, Generic[F]):
+    """Call it in a flow, and give it to `open_engine` among the handlers.
+
+    `F` is how a flow calls it. With a ParamSpec here, mypy would take a list of steps for objects.
+    """
 
     name: str
     effect: type[StepEffect]
@@ -92,7 +95,9 @@ class Step(Handler, Generic[P, R]):
         """What a step does is no part of the flow that calls it."""
         yield from (self.name, self._types)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Awaited[R]:
+    def __call__(
+        self: "Step[Callable[P, Awaited[T]]]", /, *args: P.args, **kwargs: P.kwargs
+    ) -> Awaited[T]:
         return Single("step", self.name, calling_line(), self, self._types.write(args, kwargs))
 
     def arguments_of(self, effect: StepEffect) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -150,9 +155,11 @@ class _Decorator(Protocol):
     @overload
     def __call__(
         self, function: Callable[Concatenate[Attempt, P], Coroutine[Any, Any, T]], /
-    ) -> Step[P, T]: ...
+    ) -> Step[Callable[P, Awaited[T]]]: ...
     @overload
-    def __call__(self, function: Callable[Concatenate[Attempt, P], T], /) -> Step[P, T]: ...
+    def __call__(
+        self, function: Callable[Concatenate[Attempt, P], T], /
+    ) -> Step[Callable[P, Awaited[T]]]: ...
 
 
 @overload
@@ -160,11 +167,11 @@ def step(
     function: Callable[Concatenate[Attempt, P], Coroutine[Any, Any, T]],
     /,
     **options: Unpack[Options],
-) -> Step[P, T]: ...
+) -> Step[Callable[P, Awaited[T]]]: ...
 @overload
 def step(
     function: Callable[Concatenate[Attempt, P], T], /, **options: Unpack[Options]
-) -> Step[P, T]: ...
+) -> Step[Callable[P, Awaited[T]]]: ...
 @overload
 def step(**options: Unpack[Options]) -> _Decorator: ...
 def step(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
