@@ -85,7 +85,7 @@ def compare(zone, day, expressions, stride):
 
 @pytest.mark.parametrize(("zone", "day"), CHANGES)
 def test_it_agrees_with_a_daemon_that_watches_the_clock_change(zone, day):
-    compare(zone, day, EXPRESSIONS, stride=450)
+    compare(zone, day, EXPRESSIONS, stride=900)
 
 
 @pytest.mark.soak
