@@ -1,9 +1,12 @@
 """The command that is sent when an effect's attempts run out."""
 
+import time
+
 import pytest
 
-from durafold import AttemptFailed, DefinitionError, Handler, Retry
+from durafold import AttemptFailed, DefinitionError, Handler, Retry, blocking
 from tests.runtime.test_pools import Move, Work, chore
+from tests.support.programs import eventually
 
 
 def give_up(effect, message, uncertain):
@@ -71,3 +74,20 @@ def test_a_function_with_other_parameters_is_refused():
 
     with pytest.raises(DefinitionError, match=r"\(effect, message, uncertain\)"):
         Handler(work, on_give_up=lambda effect, message: Move(""))
+
+
+def test_it_waits_for_a_thread_that_has_timed_out(tmp_path):
+    def linger(effect: Work, attempt):
+        eventually(lambda: attempt.cancelled)
+        time.sleep(0.05)
+        order.append("returned")
+
+    def report(*failure):
+        order.append("given up")
+        return give_up(*failure)
+
+    order, handler = [], Handler(linger, retry=Retry(attempts=1), timeout=0.01, on_give_up=report)
+    with blocking.open_engine(tmp_path, [chore], handlers=[handler]) as engine:
+        engine.send(chore, "a", Move("garden"))
+        state = engine.wait(chore, "a", lambda it: it.notes, timeout=30)
+    assert order == ["returned", "given up"] and state.notes[0].endswith("perhaps done")

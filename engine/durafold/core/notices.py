@@ -11,7 +11,7 @@ DEATHS = "its process died"
 
 
 class EffectFailed(Event, name="durafold.EffectFailed"):
-    """An attempt failed; the next starts at `retry_at`."""
+    """An attempt failed; the next starts at `retry_at`, or later in an outage or under a rate."""
 
     effect: str
     idempotency_key: str

@@ -69,6 +69,7 @@ class Due(NamedTuple):
     is_new: bool
     taker: int | None
     """The session that is to hold it, if it can."""
+    is_retry: bool = False
 
 
 class Written(Struct, gc=False):
@@ -172,8 +173,8 @@ class Trade(Struct):
     horizon: int
     """The effects that are due by then may be taken."""
     returned: list[Returned]
-    wanted: list[tuple[int, str, int]]
-    """A machine, a class of effects, and how many."""
+    wanted: list[tuple[int, str, int, int | None]]
+    """A machine, a class of effects, how many, and how many retries if those are limited."""
     held: list[str] | None
     """If given, all that the session knows itself to hold. Any other is let go."""
     named: list[tuple[int, str, str]] = []

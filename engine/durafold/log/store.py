@@ -7,13 +7,14 @@ Any call on a log on a server may take a round trip, or raise Unreachable, after
 store goes on once the server is back.
 """
 
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from durafold.core.errors import Refused
 from durafold.log.base import Base, NewBase
 from durafold.log.entry import Entry
 from durafold.log.erasure import Erasing, Targets
+from durafold.log.rates import Asking, Grant
 from durafold.log.revisions import Attendance, Lineage, Presence, Revision
 from durafold.log.spans import Spans
 from durafold.log.table.database import Database
@@ -144,6 +145,13 @@ class Store(Source, Protocol):
 
     def attend(self, here: Collection[Presence], now: int) -> None:
         """Count as that, until `close`. Call it again well within a lease, and now and then."""
+
+    def take_starts(self, asking: Asking, now: int) -> Grant | None:
+        """From any thread, and without the lock. None if another process is in the way."""
+
+    def note_held_back(self, reasons: Mapping[tuple[str, str], str], now: int, span: int) -> None:
+        """From any thread, and without the lock: why effects wait, by machine and class. Other
+        processes can read that for `span` microseconds."""
 
     def outgrown(self, limit: int) -> bool:
         """Whether the history is about to pass `limit` bytes. Cheap when nothing has changed."""

@@ -10,7 +10,7 @@ import click
 
 from durafold import Error, UsageError
 from durafold.log.reading import open_source
-from durafold.runtime.effects.hold_ups import complaint, holder_of, suspended_holders
+from durafold.runtime.effects.hold_ups import complaint, held_back, holder_of, suspended_holders
 from durafold.runtime.front_ends.arguments import check_name
 from durafold.supervisor import presence
 from durafold.supervisor.control.client import Client
@@ -102,6 +102,8 @@ def _add_the_present(top: Explanation, inquiry: Inquiry, location: str, now: flo
         return
     if holders := _holding_up(top, inquiry, now):
         top.notes += (f"Right now {complaint(it)}." for it in holders)
+    elif reasons := _held_back(top, inquiry, now):
+        top.notes += (f"Right now {it}." for it in reasons)
     elif has_owner:
         return
     elif inquiry.needs_owner:
@@ -124,6 +126,18 @@ def _holding_up(top: Explanation, inquiry: Inquiry, now: float) -> list[str]:
     ]
     holders = suspended_holders(inquiry.source) if due else {}
     return sorted(set(filter(None, (holder_of(holders, it.machine, it.key) for it in due))))
+
+
+def _held_back(top: Explanation, inquiry: Inquiry, now: float) -> list[str]:
+    """The rates and the outages that the effects which are due wait for."""
+    due = [
+        (it.machine, wait.effect)
+        for it in _all(top)
+        for wait in it.awaiting
+        if not wait.parked and (wait.next_at or 0) <= now
+    ]
+    reasons = held_back(inquiry.source, now) if due else {}
+    return sorted({reasons[it] for it in due if it in reasons})
 
 
 def _probe_error(data_dir: str, key: str) -> str | None:

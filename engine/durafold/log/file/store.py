@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 
@@ -18,7 +18,7 @@ from durafold.core.errors import (
 from durafold.log.base import NewBase
 from durafold.log.entry import Entry
 from durafold.log.erasure import Erasing
-from durafold.log.file import frames
+from durafold.log.file import frames, rates
 from durafold.log.file.attendance import Attending
 from durafold.log.file.disk import install, make_folders, opened, storage_error, write_all
 from durafold.log.file.folder import (
@@ -34,6 +34,7 @@ from durafold.log.file.locks import WriteLock, take_claim
 from durafold.log.file.reader import FileReader, FileSource
 from durafold.log.file.snapshots import end_snapshots
 from durafold.log.file.tail import survey
+from durafold.log.rates import Asking, Grant
 from durafold.log.revisions import Presence, Revision
 from durafold.log.store import Claim, Upkeep, older_engine
 
@@ -195,6 +196,12 @@ class FileStore(FileSource):
             self._attending.note(here, now)
         except OSError as error:
             raise storage_error(error, f"write in {self.folder.locks}") from error
+
+    def take_starts(self, asking: Asking, now: int) -> Grant | None:
+        return rates.take_starts(self.folder, asking, now)
+
+    def note_held_back(self, reasons: Mapping[tuple[str, str], str], now: int, span: int) -> None:
+        rates.note_held_back(self.folder, reasons, now + span)
 
     def claim(self, machine: str, shard: int) -> Claim | None:
         return take_claim(self.folder, f"effects-{machine}-{shard}")

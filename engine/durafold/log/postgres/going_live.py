@@ -42,12 +42,13 @@ _END_UNKNOWN_CLAIMS = f"""
 
 # An effect that is listed already keeps its holder, who may be running it.
 _LIST_EFFECTS = f"""
-    INSERT INTO effects (id, machine, key, name, effect, due, tried, holder, note)
+    INSERT INTO effects (id, machine, key, name, effect, due, tried, holder, note, is_retry)
     SELECT given.id, $1, key, given.name, effect, due, true, s.id,
-        CASE WHEN s.id IS NULL THEN '' ELSE '{{}}' END
+        CASE WHEN s.id IS NULL THEN '' ELSE '{{}}' END, is_retry
     FROM (
         SELECT it->>0 AS id, it->>1 AS key, it->>2 AS name, it->>3 AS effect,
-            least((it->>4)::bigint, {_NOW} + (it->>5)::bigint) AS due
+            least((it->>4)::bigint, {_NOW} + (it->>5)::bigint) AS due,
+            (it->>6)::boolean AS is_retry
         FROM jsonb_array_elements($2::jsonb) it
     ) given LEFT JOIN sessions s ON s.id = {_UNKNOWN_HOLDER} AND due < {_NOW} + {_SOON}
     WHERE {_IS_FILLING}
@@ -105,7 +106,7 @@ def _listing(seat: Seat, page: list[Facts]) -> Statement:
     listed = [
         [
             *(id, spell_text(it.key), rows.seal((0, it.key)), spell_text(rows.class_of(owed))),
-            *(rows.due_at(owed), rows.longest_wait(owed)),
+            *(rows.due_at(owed), rows.longest_wait(owed), owed.retry_at is not None),
         ]
         for it in page
         for id, owed in (it.owed or {}).items()

@@ -12,7 +12,7 @@ import msgspec
 from durafold.core.errors import CorruptLog, LogMissing, UnsupportedFormat, UsageError
 from durafold.log.entry import Entry
 from durafold.log.location import Address
-from durafold.log.postgres import table
+from durafold.log.postgres import rates, table
 from durafold.log.postgres.connection import Connection, Statement, number
 from durafold.log.postgres.connection import lock_key as lock_key
 from durafold.log.postgres.functions import claims, commit, events, waits
@@ -23,7 +23,7 @@ VERSION = 2
 
 _encode = msgspec.json.Encoder().encode
 
-_FUNCTIONS = (*events.ALL, *commit.ALL, *claims.ALL, *waits.ALL)
+_FUNCTIONS = (*events.ALL, *commit.ALL, *claims.ALL, *waits.ALL, rates.TAKE_STARTS)
 
 _FIRST_TABLES = (
     """
@@ -105,9 +105,12 @@ CREATE TABLE effects (
     note text NOT NULL DEFAULT '',
     declined bigint[],
     sleeper bigint,
-    awaits text[]
+    awaits text[],
+    is_retry boolean NOT NULL DEFAULT false
 )""",
     "CREATE INDEX effects_to_take ON effects (machine, effect, due) WHERE holder IS NULL",
+    "CREATE INDEX effects_untried ON effects (machine, effect, due) "
+    "WHERE holder IS NULL AND NOT is_retry",
     "CREATE INDEX effects_held ON effects (holder) WHERE holder IS NOT NULL",
     "CREATE INDEX effects_ending ON effects (machine, key) WHERE due IS NULL",
     "CREATE INDEX effects_declined ON effects (machine, key) WHERE declined IS NOT NULL",
@@ -120,10 +123,12 @@ CREATE TABLE turns (
     until timestamptz NOT NULL,
     names text[] NOT NULL
 )""",
+    *rates.TABLES,
     *table.DEFINITIONS,
 )
 ADDED = (
     *("revisions", "engines", "hosts", "base_parts", "sessions", "effects", "voids", "turns"),
+    *("rates", "held_back"),
     *NAMES,
 )
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -14,7 +14,15 @@ from durafold.log.base import NewBase
 from durafold.log.entry import Entry
 from durafold.log.erasure import Erasing
 from durafold.log.location import Address
-from durafold.log.postgres import commits, going_live, loading, older_engines, revisions, schema
+from durafold.log.postgres import (
+    commits,
+    going_live,
+    loading,
+    older_engines,
+    rates,
+    revisions,
+    schema,
+)
 from durafold.log.postgres.connection import (
     AWAIT_STANDBYS,
     WITHOUT_WAITING,
@@ -29,6 +37,7 @@ from durafold.log.postgres.schema import Damage
 from durafold.log.postgres.sessions import Session, Sessions
 from durafold.log.postgres.source import END, PostgresSource, decode_rows
 from durafold.log.postgres.upkeep import PostgresUpkeep
+from durafold.log.rates import Asking, Grant
 from durafold.log.revisions import Presence, Revision
 from durafold.log.server import (
     Busy,
@@ -188,6 +197,12 @@ class PostgresStore(PostgresSource):
         self._here = here
         self._aside(lambda it: revisions.note(it, str(self._engine), here, self.lease))
 
+    def take_starts(self, asking: Asking, now: int) -> Grant | None:
+        return rates.take_starts(self._ask, self.address, asking)
+
+    def note_held_back(self, reasons: Mapping[tuple[str, str], str], now: int, span: int) -> None:
+        rates.note_held_back(self._ask, reasons, span / 1e6)
+
     # Commits.
 
     def key_checksum(self, key: str) -> int:
@@ -276,7 +291,7 @@ class PostgresStore(PostgresSource):
             ("SELECT outlook($1, $2, $3)", self._seq, self._append_id, most_keys),
         ]
         if trade is not None:
-            wanted = [(machine, spell_text(name), most) for machine, name, most in trade.wanted]
+            wanted = [(it[0], spell_text(it[1]), *it[2:]) for it in trade.wanted]
             named = [(machine, spell_text(name), id) for machine, name, id in trade.named]
             asked = {"returned": trade.returned, "wanted": wanted, "named": named}
             held = {} if trade.held is None else {"held": dict.fromkeys(trade.held)}

@@ -37,6 +37,8 @@ ANY_CLASS = "*"
 APART = "\x1e"
 """Comes before each piece of a row that is kept apart. No JSON has it."""
 
+_RETRIES = " (retries)"
+
 SLEW = 1.01
 """A chain of timers that is ahead of the wall clock runs this much slower until the clock has
 caught up. Otherwise a daily job would stay early for good, by as much as the step back."""
@@ -245,12 +247,22 @@ def class_of(owed: Owed) -> str:
     return ANY_CLASS if any(it.effect != owed.effect for it in owed.same_as) else owed.effect
 
 
+def queue_of(owed: Owed) -> str:
+    """In a folder. Retries have a queue of their own, so that first attempts can go past them."""
+    return owed.effect if owed.retry_at is None else owed.effect + _RETRIES
+
+
+def queues_of(machine: AnyMachine) -> list[str]:
+    return [it.__stored_name__ + ending for it in machine.effects for ending in ("", _RETRIES)]
+
+
 def first_due(owed: Iterable[Owed]) -> dict[str, int]:
-    """By class, when the first of the effects that are not parked is due."""
+    """By queue, when the first of the effects that are not parked is due."""
     due: dict[str, int] = {}
     for it in owed:
         if not it.parked:
-            due[it.effect] = min(due_at(it), due.get(it.effect, _LAST_MICROSECOND))
+            queue = queue_of(it)
+            due[queue] = min(due_at(it), due.get(queue, _LAST_MICROSECOND))
     return due
 
 

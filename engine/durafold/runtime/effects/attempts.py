@@ -5,7 +5,7 @@ import contextvars
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import trio
@@ -33,6 +33,7 @@ from durafold.runtime.commit.pipeline import Pipeline
 from durafold.runtime.commit.request import Request
 from durafold.runtime.effects.acting import ACTING, Acting, OnWait
 from durafold.runtime.effects.claims import Held
+from durafold.runtime.effects.complaints import Complaints
 from durafold.runtime.effects.failures import Failure, reports
 from durafold.runtime.effects.handlers import (
     Interrupted,
@@ -46,7 +47,7 @@ from durafold.runtime.front_ends.arguments import check_sends
 
 log = logging.getLogger("durafold")
 
-Judge = Callable[[Exception, str], Failure]
+Judge = Callable[[Exception, str], Awaitable[Failure]]
 """Takes an error, and what may be stored of it."""
 
 _STOP_SECONDS = 1.0
@@ -69,8 +70,8 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else ascii(text)
 
 
-def _log_parking(name: Name, effect: Effect, reason: str) -> None:
-    log.error(
+def parking_message(name: Name, effect: Effect, reason: str) -> tuple[str, *tuple[object, ...]]:
+    return (
         "%s for %s %r is parked, and runs again only after `durafold retry` or engine.retry(): %s",
         effect.__stored_name__,
         *name,
@@ -101,6 +102,8 @@ class Attempts:
             id(it): style_of(it, front_end) for some in handlers.values() for it in some
         }
         self._spawners = spawners
+        self._complaints = {id(it): Complaints(it) for some in handlers.values() for it in some}
+        self._complaints[id(None)] = Complaints(None)
 
     def is_threaded(self, handler: Handler) -> bool:
         return self._styles[id(handler)] == "blocking"
@@ -120,9 +123,10 @@ class Attempts:
         scope: trio.CancelScope,
         claim: Held | None,
         on_wait: OnWait,
-    ) -> Failure | None:
-        """Returns only when the handler has ended, even after a timeout or `scope`'s cancelling."""
-        failure = None
+    ) -> bool:
+        """True if it has succeeded. Returns only when the handler has ended, even after a timeout
+        or `scope`'s cancelling."""
+        has_succeeded = False
         outside: list[Outside] = []
         acting = Acting(
             self._ledger, attempt.idempotency_key, claim if self._ledger.remote else None
@@ -130,7 +134,9 @@ class Attempts:
         acting.on_wait = on_wait
         try:
             with scope:
-                failure = await self._run(machine, effect, handler, attempt, judge, acting, outside)
+                has_succeeded = await self._run(
+                    machine, effect, handler, attempt, judge, acting, outside
+                )
         finally:
             self.recording.discard(attempt.idempotency_key)
             if outside and not outside[0].ended.is_set():
@@ -144,7 +150,7 @@ class Attempts:
                         await outside[0].ended.wait()
                     raise
             acting.ledger = None
-        return failure
+        return has_succeeded
 
     async def reconcile(self, machine: AnyMachine, key: str) -> None:
         with contextlib.suppress(_Unrecorded):
@@ -158,7 +164,7 @@ class Attempts:
         with contextlib.suppress(Error, _Unrecorded):
             fence = claim if self._ledger.remote else None
             if await self._commit(fence, Batch.park, name, idempotency_key, reason):
-                _log_parking(name, effect, reason)
+                log.error(*parking_message(name, effect, reason))
             return True
         return False
 
@@ -171,7 +177,7 @@ class Attempts:
         judge: Judge,
         acting: Acting,
         outside: list[Outside],
-    ) -> Failure | None:
+    ) -> bool:
         name, key = (machine.name, attempt.key), attempt.idempotency_key
         try:
             if handler is None:
@@ -181,36 +187,38 @@ class Attempts:
                 result, timer_at = await self._call(handler, effect, attempt, acting, outside), None
             self.recording.add(key)
             if await self._deliver(machine, handler, attempt, acting, result, timer_at):
-                return None
+                return True
             what = type(result).__name__ if isinstance(result, Command) else "a list"
             raise AttemptFailed(
                 f"its result ({'None' if result is None else what}) left the effect pending"
             )
         except _Unrecorded:
-            return None
+            return False
         except Exception as error:
+            if outside and handler and handler.on_give_up:
+                await outside[0].ended.wait()  # Or what undoes the work could overtake it.
             if self._ledger.view.ended is not None or (acting.claim and not acting.claim.valid()):
-                return None
+                return False
             if isinstance(error, Interrupted) and self._closed_at < math.inf:
-                return None  # The program is shutting down, and has cancelled all of its tasks.
+                return False  # The program is shutting down, and has cancelled all of its tasks.
             self.recording.add(key)
             deliberate = error if isinstance(error, AttemptFailed) else None
             shown = error.__cause__ if isinstance(error, _Unstorable) else error
             text = describe_failure(error, handler and handler.function)
-            failure = judge(error, text)
-            log.warning(
+            failure = await judge(error, text)
+            self._complaints[id(handler)].failure(
                 "attempt %d at %s for %s %r failed: %s",
                 attempt.number,
                 effect.__stored_name__,
                 *name,
                 _printable(text),
-                exc_info=None if shown is deliberate else shown,
+                error=None if shown is deliberate else shown,
             )
         # The engine has ended or is closing, or the shard is another's.
         with contextlib.suppress(Error, _Unrecorded):
             if await self._fail(machine, effect, handler, attempt, acting, failure):
-                _log_parking(name, effect, text)
-        return failure
+                self._complaints[id(handler)].parking(*parking_message(name, effect, text))
+        return False
 
     async def _deliver(
         self,
@@ -248,20 +256,23 @@ class Attempts:
         name, key = (machine.name, attempt.key), attempt.idempotency_key
         about = (name, key, failure.text, failure.retry, failure.retry_after)
         sends: dict[str, Sequence[Send]] = {}
+        complain = self._complaints[id(handler)].hook
         for hook in failure.hooks(handler, effect):
             try:
                 command = hook.function(*hook.arguments)
                 sends[hook.name] = self._as_sends(machine, attempt.key, command)
-            except Exception:
-                log.exception("%s of %s failed", hook.name, effect.__stored_name__)
+            except Exception as error:
+                complain("%s of %s failed", hook.name, effect.__stored_name__, error=error)
         for report in reports(sends):
             try:
                 return bool(await self._commit(acting.claim, Batch.fail, *about, *report))
             except (ClaimLost, _Unrecorded):
                 raise
-            except Exception:
+            except Exception as error:
                 if self._ledger.view.ended is None:
-                    log.exception("%s of %s failed", " or ".join(sends), effect.__stored_name__)
+                    complain(
+                        "%s of %s failed", " or ".join(sends), effect.__stored_name__, error=error
+                    )
         return bool(await self._commit(acting.claim, Batch.fail, *about))
 
     async def _call(

@@ -4,6 +4,7 @@ The effects of one class in one shard form a queue, in the order in which they a
 its `frontier` have jobs. When it has too many, the frontier is pulled back and the later jobs are
 dropped; when it has few, the next instances are fetched. So timers that are far off, and a backlog
 of any length, cost no memory, and one class's backlog never stands in the way of another's.
+The retries of a class count as a class of their own.
 While all instances together would not fill one queue, no queues are kept.
 """
 
@@ -19,7 +20,7 @@ from durafold.log.instances import Owed
 from durafold.log.table import finding
 from durafold.log.table.cache import Cache
 from durafold.log.table.reading import PAGE, Due
-from durafold.log.table.rows import SHARDS, due_at, first_due, shard_number
+from durafold.log.table.rows import SHARDS, due_at, first_due, queue_of, queues_of, shard_number
 from durafold.runtime.bell import Bell
 from durafold.runtime.commit.batch import Name
 from durafold.runtime.commit.ledger import Ledger
@@ -104,7 +105,9 @@ class Backlog:
             self.is_paging = True
             for name, jobs in list(self._jobs.items()):
                 if name not in self._ledger.view.crowds:
-                    self.follow(name, sorted({it.owed.effect for it in jobs.values() if it.owed}))
+                    self.follow(
+                        name, sorted({queue_of(it.owed) for it in jobs.values() if it.owed})
+                    )
 
     def _end_paging(self) -> None:
         is_calm = len(self._jobs) <= self.most // 4 and not self._hungry
@@ -116,10 +119,10 @@ class Backlog:
         if (code := self._ledger.view.fold.tables[machine].machine) is None:
             return
         self._reviews[machine] = Review()
-        for effect in code.effects if machine in self._ledger.claims.served else ():
+        for effect in queues_of(code) if machine in self._ledger.claims.served else ():
             self.begin_paging()
             for shard in range(SHARDS):
-                queue = self._queue(machine, effect.__stored_name__, shard)
+                queue = self._queue(machine, effect, shard)
                 queue.pass_over(finding.FIRST_DUE)
                 self._hungry[queue] = None
         self.bell.ring()
@@ -139,8 +142,9 @@ class Backlog:
         is_urgent: bool,
     ) -> list[str]:
         """The classes of which an instance has jobs, or is to get them now."""
-        turn = {it.owed.effect for it in jobs.values() if it.owed}
-        new = (it for _, it in wanted.values() if it and it.effect not in turn)
+        turn = {queue_of(it.owed) for it in jobs.values() if it.owed}
+        turn |= {queue_of(it) for id, (_, it) in wanted.items() if it and id in jobs}
+        new = (it for _, it in wanted.values() if it and queue_of(it) not in turn)
         for effect, at in first_due(new).items():
             queue = self._queue(name[0], effect, shard_number(name[1]))
             if queue.is_ahead(due := (at, spell_text(name[1]))) or is_urgent:
@@ -155,7 +159,7 @@ class Backlog:
         jobs, key = self._jobs.get(name, {}).values(), name[1]
         for effect in effects:
             queue = self._queue(name[0], effect, shard_number(key))
-            its = [(it.owed, it.phase) for it in jobs if it.owed and it.owed.effect == effect]
+            its = [(it.owed, it.phase) for it in jobs if it.owed and queue_of(it.owed) == effect]
             if its and all(phase != "running" for _, phase in its):
                 queue.place(key, (min(due_at(owed) for owed, _ in its), spell_text(key)))
             else:
@@ -169,8 +173,8 @@ class Backlog:
     def exempt(self, name: Name) -> None:
         """The instance keeps all of its jobs, until it is followed again."""
         machine = self._ledger.view.fold.tables[name[0]].machine
-        for effect in machine.effects if machine else ():
-            queue = self._queue(name[0], effect.__stored_name__, shard_number(name[1]))
+        for effect in queues_of(machine) if machine else ():
+            queue = self._queue(name[0], effect, shard_number(name[1]))
             queue.place(name[1], None)
             self._feed(queue)
 

@@ -12,7 +12,7 @@ from durafold.log.instances import Owed
 from durafold.runtime.commit import serving
 from durafold.runtime.commit.ledger import Ledger
 from durafold.runtime.commit.serving import Failure, Work
-from durafold.runtime.effects.attempts import Attempts, _log_parking, _printable, _Unrecorded
+from durafold.runtime.effects.attempts import Attempts, _printable, _Unrecorded, parking_message
 from durafold.runtime.effects.jobs import Job
 
 log = logging.getLogger("durafold")
@@ -89,7 +89,7 @@ class Composing:
 
 def _report(work: Work, failure: Failure) -> None:
     if failure.is_parked:
-        _log_parking(work.name, work.effect, failure.text)
+        log.error(*parking_message(work.name, work.effect, failure.text))
     if not failure.is_parked or failure.error is not None:
         what, why = work.effect.__stored_name__, _printable(failure.text)
         log.warning("%s for %s %r failed: %s", what, *work.name, why, exc_info=failure.error)

@@ -89,6 +89,7 @@ def match_handlers(
             if others and not (handler.pool and others[0].pool):
                 raise _both_serve(others[0], handler, effect)
             others.append(handler)
+    _check_rates([it for some in by_effect.values() for it in some])
     served = []
     for machine in machines:
         needed = [effect for effect in machine.effects if effect not in BUILT_IN]
@@ -101,6 +102,38 @@ def match_handlers(
         if machine.effects and not missing:
             served.append(machine.name)
     return by_effect, served
+
+
+def rate_name(handler: Handler) -> str:
+    """Under which all processes count its attempts."""
+    assert handler.rate is not None
+    if handler.rate.name is not None:
+        return f"name {handler.rate.name}"
+    return f"effect {min(it.__stored_name__ for it in handler._effects)}"
+
+
+def _check_rates(handlers: Iterable[Handler]) -> None:
+    by_name: dict[str, Handler] = {}
+    for handler in [it for it in handlers if it.rate is not None]:
+        other = by_name.setdefault(rate_name(handler), handler)
+        assert handler.rate is not None and other.rate is not None
+        titles = " and ".join(annotations.title(it.function) for it in (other, handler))
+        if handler.rate.name is None and set(handler._effects).isdisjoint(other._effects):
+            raise DefinitionError(
+                f"handlers {titles} serve effects of the same name, and so would share a rate: "
+                "give each Rate a name"
+            )
+        if (handler.rate.count, handler.rate.seconds) != (other.rate.count, other.rate.seconds):
+            raise DefinitionError(
+                f"handlers {titles} share a rate, and differ on its limit: give them the same "
+                "count and per, or give each Rate a name of its own"
+            )
+
+
+def is_independent(handler: Handler) -> bool:
+    """Each effect of the supervisor and the kits has a process, a file or a box of its own."""
+    module = str(getattr(_underlying(handler.function), "__module__", ""))
+    return handler.independent or module.startswith(("durafold.supervisor.", "durafold.kits."))
 
 
 def choose(

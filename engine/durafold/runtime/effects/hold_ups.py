@@ -1,4 +1,4 @@
-"""Names the suspended process that pending effects are waiting for."""
+"""Names the suspended process, the rate or the outage that pending effects are waiting for."""
 
 import contextlib
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from durafold.core.errors import StorageError
 from durafold.core.messages import PendingEffect
 from durafold.core.values import Timer
 from durafold.log.file import locks
+from durafold.log.file import rates as file_rates
 from durafold.log.file.reader import FileSource
 from durafold.log.store import Source
 from durafold.runtime.effects.claims import ALONE_POOL, Shard, covers
@@ -25,6 +26,19 @@ def suspended_holders(source: Source) -> Holders:
         from durafold.log.postgres.source import PostgresSource
 
         return holders.suspended_holders(cast(PostgresSource, source))
+    return {}
+
+
+def held_back(source: Source, now: float) -> dict[tuple[str, str], str]:
+    """By machine and class, why running engines keep effects that are due waiting."""
+    with contextlib.suppress(OSError, StorageError):
+        if isinstance(source, FileSource):
+            return file_rates.held_back(source.folder, round(now * 1e6))
+        from durafold.log.postgres import rates
+        from durafold.log.postgres.source import PostgresSource
+
+        if source.database.exists():
+            return rates.held_back(cast(PostgresSource, source)._ask)
     return {}
 
 

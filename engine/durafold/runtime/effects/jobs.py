@@ -1,10 +1,11 @@
 """A job is a pending effect that is not parked. It moves
 
-    unclaimed -> delayed -> (blocked) -> queued or suspected -> running
+    unclaimed -> delayed -> (blocked) -> queued or suspected -> (held) -> running
 
 and around again if it failed. Only a running job has a task.
 """
 
+import itertools
 from collections import deque
 from typing import Literal
 
@@ -17,11 +18,18 @@ from durafold.log.instances import Owed
 from durafold.log.revisions import FIRST
 from durafold.runtime.commit.batch import Name
 from durafold.runtime.effects.claims import ALONE_POOL, Held, generation, shard_of
+from durafold.runtime.effects.outages import Outage
+from durafold.runtime.effects.permits import Permits
 
-Phase = Literal["new", "unclaimed", "delayed", "blocked", "queued", "suspected", "running", "gone"]
+Phase = Literal[
+    "new", "unclaimed", "delayed", "blocked", "queued", "suspected", "held", "running", "gone"
+]
 
 MOST_THREADS, MOST_TASKS = 4096, 65_536
 """Of one handler's attempts beyond its `concurrency`, in the places of those that wait."""
+
+_MOST_PERMITS = 512
+"""That are asked for at once."""
 
 
 class Lane:
@@ -45,6 +53,36 @@ class Lane:
         """Those in `queue` that may be able to borrow a place."""
         self.lent_at = self.moved_at = trio.current_time()
         self.reported: float | None = None
+        self.outage = Outage(handler)
+        self.permits: Permits | None = None
+        """For a handler with a rate."""
+        self.cleared_length = 0
+        """Of `queue`, when the jobs that had left it were last taken out."""
+
+    def has_permit(self) -> bool:
+        return self.permits is None or self.permits.has_one()
+
+    def must_take_turns(self, job: "Job") -> bool:
+        return self.outage.concerns(job) and not self.outage.lets_by(job)
+
+    def count_ready(self) -> int:
+        """How many jobs would start now, if they had permits."""
+        first = itertools.islice(self.queue, int(min(self.free, _MOST_PERMITS)))
+        return len({it for it in first if it.phase == "queued" and not self.must_take_turns(it)})
+
+    def room(self, places: float) -> float:
+        """How many more jobs are worth queueing for so many places."""
+        most = min(self.permits.count, _MOST_PERMITS) if self.permits else places
+        return min(places, most) - len(self.queue)
+
+    def clear_queue(self) -> None:
+        self.queue = deque(it for it in self.queue if it.phase == "queued")
+        self.cleared_length = len(self.queue)
+
+    def reasons(self) -> list[str]:
+        """From any thread: why effects that are due don't start."""
+        reasons = (self.permits.reason() if self.permits else None, self.outage.reason())
+        return [it for it in reasons if it]
 
     @property
     def free(self) -> float:
@@ -67,6 +105,7 @@ class Job:
         "effect",
         "handler",
         "id",
+        "is_recent",
         "lane",
         "latest",
         "machine",
@@ -113,5 +152,7 @@ class Job:
         self.claim: Held | None = None
         """Under which it runs."""
         self.started = 0.0
+        self.is_recent = False
+        """Its first attempt ran as this job, and it has not had to take turns since."""
         self.untouched_under: Held | None = None
         """The claim under which all of its attempts ran, if each has said that it did nothing."""

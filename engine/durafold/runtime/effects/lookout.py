@@ -1,11 +1,14 @@
-"""Tells the program's log of a suspended process that holds up this engine's effects."""
+"""Tells the program's log of a suspended process that holds up this engine's effects, and
+tells `durafold why` of the effects that this engine holds back itself."""
 
+import contextlib
 import functools
 import logging
 from collections import Counter
 
 import trio
 
+from durafold.core.errors import Error
 from durafold.runtime.commit.ledger import Ledger
 from durafold.runtime.effects.hold_ups import Holders, complaint, suspended_holders
 from durafold.runtime.effects.scheduler import Effects
@@ -21,10 +24,20 @@ class Lookout:
         """As of the last look."""
         self._ledger, self._effects = ledger, effects
 
+    async def _say_what_is_held_back(self) -> None:
+        ledger = self._ledger
+        if (reasons := self._effects.held_back()) and not ledger.outage:
+            now, span = ledger.host.microseconds(), round(2.5 * _LOOK_SECONDS * 1e6)
+            note = functools.partial(ledger.store.note_held_back, reasons, now, span)
+            with contextlib.suppress(Error):
+                limiter = trio.CapacityLimiter(1)
+                await trio.to_thread.run_sync(note, limiter=limiter, abandon_on_cancel=True)
+
     async def run(self) -> None:
         look = functools.partial(suspended_holders, self._ledger.store)
         while True:
             await trio.sleep(_LOOK_SECONDS)
+            await self._say_what_is_held_back()
             before, found = self.holders, {}
             waiting, remote = self._effects.held_up(), self._ledger.remote
             if (waiting or remote) and not self._ledger.outage:

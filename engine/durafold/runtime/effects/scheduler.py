@@ -1,9 +1,8 @@
 """Keeps what is running equal to what is pending: starts, delays, queues and cancels attempts."""
 
-import functools
+import itertools
 import logging
 import math
-from collections import deque
 from collections.abc import Callable, Collection, Iterator
 
 import trio
@@ -16,6 +15,7 @@ from durafold.core.values import Attempt, Effect, Timer
 from durafold.log.instances import MANY, Instance, Owed
 from durafold.log.revisions import FIRST
 from durafold.log.table.cache import Cache
+from durafold.log.table.rows import queue_of
 from durafold.runtime.bell import Bell
 from durafold.runtime.commit.batch import Name
 from durafold.runtime.commit.ledger import Ledger
@@ -25,10 +25,11 @@ from durafold.runtime.effects.claims import Held, Load, Shard
 from durafold.runtime.effects.composing import Composing
 from durafold.runtime.effects.deaths import Deaths
 from durafold.runtime.effects.delays import Delays
-from durafold.runtime.effects.failures import failure_of
+from durafold.runtime.effects.failures import Failure, failure_of
 from durafold.runtime.effects.handlers import choose
 from durafold.runtime.effects.jobs import Job, Lane
 from durafold.runtime.effects.lending import Lending, stuck_because
+from durafold.runtime.effects.permits import Permits
 from durafold.runtime.effects.upgrading import Upgrading
 from durafold.runtime.front_ends.neighbours import Neighbours
 from durafold.runtime.reads import Reads
@@ -38,6 +39,8 @@ log = logging.getLogger("durafold")
 
 _ENGINE_CONCURRENCY = 1024
 """Of timers that fire at once: enough to fill a batch."""
+
+_WAITING = ("delayed", "queued", "suspected", "held")
 
 _ASK_AGAIN_SECONDS = 1.0
 """Between looks at the effects that every handler's `pool` declined."""
@@ -99,6 +102,9 @@ class Effects:
             for some in attempts.handlers.values()
             for it in some
         }
+        for lane in self._lanes.values():
+            if lane.handler and lane.handler.rate:
+                lane.permits = Permits(lane.handler, ledger, self._bell.ring)
         self._lanes[id(None)] = Lane(_ENGINE_CONCURRENCY, counted=False)
         ledger.view.on_effects = self._bell.ring
         ledger.in_use = lambda name: name in self._jobs or name in self.backlog.fetched
@@ -187,9 +193,21 @@ class Effects:
             yield from found
 
     def stuck(self, machine: AnyMachine) -> list[str]:
-        """From any thread: why handlers of that machine start nothing, if waits are the reason."""
+        """From any thread: why handlers of that machine start nothing though effects are due."""
         handlers = (it for one in machine.effects for it in self._attempts.handlers.get(one, ()))
-        return [stuck_because(it) for it in dict.fromkeys(map(self._lane, handlers)) if it.is_stuck]
+        lanes = dict.fromkeys(map(self._lane, handlers))
+        stuck = [stuck_because(it) for it in lanes if it.is_stuck]
+        return stuck + [reason for it in lanes for reason in it.reasons()]
+
+    def held_back(self) -> dict[tuple[str, str], str]:
+        """By machine and class, why a rate or an outage keeps effects that are due waiting."""
+        return {
+            (machine.name, effect.__stored_name__): "; ".join(reasons)
+            for lane in self._lanes.values()
+            if lane.handler and (reasons := lane.reasons())
+            for machine in self._ledger.machines
+            for effect in set(lane.handler._effects).intersection(machine.effects)
+        }
 
     def _has_more(self, lane: Lane) -> bool:
         assert lane.handler is not None
@@ -213,20 +231,60 @@ class Effects:
             self._leave_phase(job)
             self._enqueue(job)
         while deaths.troubled and (
-            suspect := deaths.next_suspect(self._last_start, self._lending.has_room)
+            suspect := deaths.next_suspect(self._last_start, self._has_room)
         ):
             self._start(suspect, nursery)
+        deadline, now = math.inf, trio.current_time()
         for lane in self._lanes.values():
-            if deaths.exclusive and lane.counted:
-                continue
-            for job in self._lending.borrowers(lane) if lane.awaited else ():
-                self._start(job, nursery)
-            while lane.queue and lane.free:
-                if (job := lane.queue.popleft()).phase == "queued":
-                    self._start(job, nursery)
+            if not (deaths.exclusive and lane.counted):
+                if lane.outage.is_on and not lane.outage.had_the_last_start:
+                    self._give_turns(lane, nursery, most=1)
+                if lane.queue:
+                    self._start_queued(lane, nursery)
+                if lane.outage.is_on:
+                    self._give_turns(lane, nursery, most=math.inf)
+                    if lane.free and (lane.outage.next_turn > now or not lane.permits):
+                        deadline = min(deadline, lane.outage.next_turn)
+            if lane.permits:
+                deadline = min(deadline, lane.permits.end_round(nursery, lane.count_ready))
+                if len(lane.queue) > 2 * lane.cleared_length + 1000:
+                    lane.clear_queue()
         if deaths.troubled:
             deaths.end_round()
-        return min(self._delays.deadline, deaths.deadline)
+        return min(deadline, self._delays.deadline, deaths.deadline)
+
+    def _has_room(self, job: Job) -> bool:
+        return self._lending.has_room(job) and job.lane.has_permit()
+
+    def _give_turns(self, lane: Lane, nursery: trio.Nursery, most: float) -> None:
+        """If places or permits are short, turns and the queue get them alternately."""
+        outage = lane.outage
+        if outage.ends():
+            for job in list(outage.held):
+                self._leave_phase(job)
+                self._enqueue(job)
+            self._bell.ring()
+            self.on_room()
+        while most and outage.next_turn <= trio.current_time() and lane.free and lane.has_permit():
+            most -= 1
+            self._start(next(iter(outage.held)), nursery)
+
+    def _start_queued(self, lane: Lane, nursery: trio.Nursery) -> None:
+        for job in self._lending.borrowers(lane) if lane.awaited else ():
+            if not lane.has_permit():
+                self._lending.offer(job)
+                break
+            self._start(job, nursery)
+        while lane.queue and lane.free:
+            if (job := lane.queue.popleft()).phase != "queued":
+                continue
+            if lane.must_take_turns(job):
+                lane.outage.hold(job)
+            elif lane.has_permit():
+                self._start(job, nursery)
+            else:
+                lane.queue.appendleft(job)
+                break
 
     def _last_start(self) -> float:
         counted = (it.started for it in reversed(self._running.values()) if it.lane.counted)
@@ -384,7 +442,7 @@ class Effects:
             if not (id in finishing and jobs[id].phase == "running"):
                 self._drop(jobs.pop(id))
         for id, (effect, record) in wanted.items():
-            if turn is None or record is None or record.effect in turn:
+            if turn is None or record is None or queue_of(record) in turn:
                 self._want(machine, name, id, effect, record, last_seq)
         if not jobs:
             del self._jobs[name]
@@ -452,14 +510,18 @@ class Effects:
         if changed := job.owed != record:
             job.owed = record
             self._delays.reckon(job, last_seq, self._ledger.claims.longest_wait(job))
-        if job.phase == "new" or (changed and job.phase in ("delayed", "queued", "suspected")):
+        if job.phase == "new" or (changed and job.phase in _WAITING):
             self._schedule(job)
 
     def _release(self, name: Name, effect: str) -> None:
         if name in self._lending.awaited or name in self._ledger.view.crowds:
             return
         for job in [it for it in self._jobs.get(name, {}).values() if it.owed]:
-            if job.owed is not None and job.owed.effect == effect:
+            if (
+                job.owed
+                and queue_of(job.owed) == effect
+                and not job.lane.outage.is_soon_let_by(job)
+            ):
                 self.put_off(job)
 
     def put_off(self, job: Job) -> None:
@@ -477,7 +539,12 @@ class Effects:
         """Of the jobs that have left them, so that their lengths tell how much room there is."""
         for lane in self._lanes.values():
             if lane.queue:
-                lane.queue = deque(it for it in lane.queue if it.phase == "queued")
+                lane.clear_queue()
+
+    def held_beyond(self, count: int) -> list[Job]:
+        """The retries that have so many turns of their handler ahead of them."""
+        every = (lane.outage.held for lane in self._lanes.values())
+        return [job for held in every for job in itertools.islice(held, count, None)]
 
     def instances(self) -> Collection[Name]:
         """Those that have jobs."""
@@ -487,7 +554,7 @@ class Effects:
         """The jobs that have not started, each with the seconds until it is due."""
         for jobs in list(self._jobs.values()):
             for job in [
-                it for it in jobs.values() if it.phase in ("unclaimed", "delayed", "queued")
+                it for it in jobs.values() if it.phase in ("unclaimed", "delayed", "queued", "held")
             ]:
                 yield job, self._delays.left(job) if job.phase == "delayed" else 0.0
 
@@ -511,6 +578,8 @@ class Effects:
             self._delays.remove(job)
         elif job.phase == "suspected":
             del self._deaths.suspects[job]
+        elif job.phase == "held":
+            del job.lane.outage.held[job]
         elif job.phase == "unclaimed":
             del self._unclaimed[job.shard][job]
             if not self._unclaimed[job.shard]:
@@ -584,6 +653,9 @@ class Effects:
         else:
             if job.lane.waiting:
                 self._lending.begin(job)
+            job.lane.outage.begin(job)
+            if job.lane.permits:
+                job.lane.permits.left -= 1
             job.lane.running += 1
             job.phase, job.scope = "running", trio.CancelScope()
             job.claim, job.started = None if job.alone else claim, trio.current_time()
@@ -591,7 +663,7 @@ class Effects:
             if claim is not None:
                 claim.has_run = True
             if self.backlog.is_paging and job.owed and job.name not in self._ledger.view.crowds:
-                self.backlog.follow(job.name, [job.owed.effect])
+                self.backlog.follow(job.name, [queue_of(job.owed)])
             if self._deaths.troubled and claim is not None and job.lane.counted:
                 self._deaths.begin(job, claim)
             nursery.start_soon(self._run, job, job.scope)
@@ -630,7 +702,11 @@ class Effects:
             view.touch(job.name, job.id)
         if not job.lane.queue or job.lane.queue[-1].phase != "queued":
             self.on_room()
-        if job.lane.queue or (self._deaths.troubled and self._deaths.is_busy):
+        if (
+            job.lane.queue
+            or job.lane.outage.is_on
+            or (self._deaths.troubled and self._deaths.is_busy)
+        ):
             self._bell.ring()
 
     async def _attempt(self, job: Job, scope: trio.CancelScope) -> None:
@@ -669,16 +745,29 @@ class Effects:
                 if await self._attempts.park(job.name, job.effect, job.id, reason, job.claim):
                     deaths.forget(job)
         else:
-            attempt = Attempt(*job.name, job.id, owed.failures + 1, not certain)
-            on_wait = self._lending.reporter(job)
-            untouched = certain or (job.claim is not None and job.untouched_under is job.claim)
-            judge = functools.partial(
-                failure_of, handler=job.handler, owed=owed, untouched=untouched
-            )
-            failure = await self._attempts.run(
-                job.machine, job.effect, job.handler, attempt, judge, scope, job.claim, on_wait
-            )
-            job.untouched_under = job.claim if failure and not failure.uncertain else None
+            await self._call_handler(job, job.effect, owed, certain, scope)
+
+    async def _call_handler(
+        self, job: Job, effect: Effect, owed: Owed, certain: bool, scope: trio.CancelScope
+    ) -> None:
+        lane, attempt = job.lane, Attempt(*job.name, job.id, owed.failures + 1, not certain)
+        untouched = certain or (job.claim is not None and job.untouched_under is job.claim)
+        job.untouched_under = None
+
+        async def judge(error: Exception, text: str) -> Failure:
+            failure = failure_of(error, text, job.handler, owed, untouched)
+            job.untouched_under = None if failure.uncertain else job.claim
+            if not failure.is_last:
+                lane.outage.note_failure(job)
+            if failure.retry_after and lane.permits:
+                await lane.permits.pause(failure.retry_after)
+            return failure
+
+        on_wait = self._lending.reporter(job)
+        if await self._attempts.run(
+            job.machine, effect, job.handler, attempt, judge, scope, job.claim, on_wait
+        ):
+            lane.outage.note_success(job)
 
     async def _reconcile(self, job: Job) -> None:
         try:

@@ -28,7 +28,7 @@ from durafold.runtime.host import Host
 from durafold.runtime.server.claims import ServerClaims
 
 _LARGE_BYTES = 8192
-_BYTES_FOR_AN_EVENT, _LONGEST_TAIL = 4096, 200
+_BYTES_FOR_AN_EVENT, _LONGEST_TAIL = 4096, 4096
 """A large state is written again after an event for each so many bytes, or that many events."""
 
 Id = tuple[str, str, str]
@@ -231,6 +231,7 @@ class ServerBatch(Batch):
                 rows.longest_wait(it),
                 id in self.fresh,
                 self._offers.taker(id),
+                it.retry_at is not None,
             )
             for id, it in after.items()
             if it is not before.get(id) and not it.parked

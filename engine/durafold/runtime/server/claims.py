@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 Name = tuple[str, str]
 Kind = tuple[str, str]
 """A machine, and a class of its effects."""
+Room = tuple[str, str, int, int | None]
+"""A kind, how many of it are wanted, and how many retries if those are limited."""
 
 _MOST_DECLINED = 10_000
 
@@ -234,8 +236,8 @@ class ServerClaims(Claims):
             self._returned = self._returned | {self._session: {}}
         return self._session
 
-    def trade(self, wanted: list[tuple[str, str, int]], ids: Mapping[str, int]) -> Trade:
-        """`wanted` has a machine, a class and a number. `ids` are the machines' in the table."""
+    def trade(self, wanted: list[Room], ids: Mapping[str, int]) -> Trade:
+        """`ids` are the machines' in the table."""
         session = self.open_session()
         returned = self._returned[session]
         while self._reconsidering:
@@ -252,7 +254,7 @@ class ServerClaims(Claims):
             held = [*ours, *returned]
         self._trades, self._asked = self._trades + 1, [it[:2] for it in wanted]
         horizon = round((self._now() + LOOK_AHEAD) * 1e6)
-        rooms = [(ids[machine], effect, room) for machine, effect, room in wanted]
+        rooms = [(ids[it[0]], *it[1:]) for it in wanted]
         named = [(ids[machine], effect, id) for machine, effect, id in self.awaited]
         return Trade(session, self._trades, horizon, list(returned.values()), rooms, held, named)
 

@@ -22,7 +22,7 @@ from durafold.runtime.commit.ledger import Ledger
 from durafold.runtime.commit.request import Request
 from durafold.runtime.followers import Filter
 from durafold.runtime.server.batch import Ids, ServerBatch
-from durafold.runtime.server.claims import ServerClaims
+from durafold.runtime.server.claims import Room, ServerClaims
 from durafold.runtime.server.conflicts import Conflicts, Setback
 
 log = logging.getLogger("durafold")
@@ -359,9 +359,7 @@ class ServerLedger(Ledger):
             self.view.fold.trim()
         self.view.announce()
 
-    def look_around(
-        self, in_use: Collection[Name], wanted: list[tuple[str, str, int]], look: bool
-    ) -> None:
+    def look_around(self, in_use: Collection[Name], wanted: list[Room], look: bool) -> None:
         """Needs `mutex`. Trades claims, and brings what is in use up to date."""
         with self._outside_a_commit():
             self.check_open()
@@ -377,7 +375,7 @@ class ServerLedger(Ledger):
             self.view.assure(doubting)
         self.view.announce()
 
-    def _trade(self, names: list[Name], wanted: list[tuple[str, str, int]]) -> None:
+    def _trade(self, names: list[Name], wanted: list[Room]) -> None:
         claims = self.claims
 
         def trading(cache: LiveCache) -> Trade:

@@ -10,7 +10,9 @@ from durafold.log.server import LOOK_AHEAD
 from durafold.log.table.rows import ANY_CLASS
 from durafold.runtime.bell import Bell
 from durafold.runtime.commit.pipeline import Pipeline
+from durafold.runtime.effects.jobs import Lane
 from durafold.runtime.effects.scheduler import Effects
+from durafold.runtime.server.claims import Room
 from durafold.runtime.server.intake import Intake
 from durafold.runtime.server.ledger import ServerLedger
 from durafold.runtime.upkeep import Upkeep
@@ -21,12 +23,20 @@ _SKIPPING = 16
 """For each effect that was declined, so many more are taken, to get past another pool's backlog."""
 _QUEUED_SECONDS = 0.25
 """An effect that has waited so long for its handler is given back: another worker may be idle."""
+_MOST_HELD = 16
+"""Of one handler's retries that wait for their turn in an outage. The rest stay on the server."""
 _CLOSEST_SECONDS = 0.002
 """Between two polls for notifications. That doubles while they bring nothing, up to a poll's time,
 so that a busy log costs an engine no more than a quiet one."""
 _SWAMPED_AFTER = 8
 """So many polls in a row for news of nothing. The engine then stops listening and only polls, until
 one brings something or the log goes quiet: each notification costs it and the server time."""
+
+
+def _room_for_retries(lanes: list[Lane]) -> int | None:
+    if not lanes or not all(it.outage.is_on for it in lanes):
+        return None
+    return sum(max(_MOST_HELD - len(it.outage.held), 0) for it in lanes)
 
 
 class ServerPoller:
@@ -77,7 +87,7 @@ class ServerPoller:
     def _has_room(self, effect: Effect, taken: int) -> bool:
         """For a commit, from its thread. The attempt whose result it has may be about to end."""
         lanes = self._effects.lanes_for(type(effect))
-        return taken < min(sum(it.limit - len(it.queue) for it in lanes), _MOST_AT_ONCE)
+        return taken < min(sum(it.room(it.limit) for it in lanes), _MOST_AT_ONCE)
 
     def _wants_news(self) -> bool:
         is_concerned = bool(self._ledger.claims.served) or self._ledger.view.wants_news
@@ -111,7 +121,7 @@ class ServerPoller:
         ledger, polled, often = self._ledger, trio.current_time(), self._ledger.host.poll_seconds
         self._is_brisk = ledger.view.wants_news
         claims, effects = ledger.claims, self._effects
-        has_work = claims.has_returns or any(effects.waiting())
+        has_work = claims.has_returns or any(it.phase != "held" for it, _ in effects.waiting())
         if self._is_brisk or has_work or ledger.outage or not ledger.sound:
             polls = 1 if self._is_swamped else 2
         elif self._is_swamped and self._has_a_free_lane():
@@ -152,7 +162,7 @@ class ServerPoller:
             if not all(it.is_swept for it in ledger.view.fold.shelves.values()):
                 self._upkeep.follow_new_fold()
 
-    def _look(self, wanted: list[tuple[str, str, int]], look: bool) -> None:
+    def _look(self, wanted: list[Room], look: bool) -> None:
         self._ledger.look_around(self._effects.instances(), wanted, look)
         if self._ledger.sound:
             self._upkeep.measure()
@@ -163,24 +173,33 @@ class ServerPoller:
             if job.alone:
                 continue
             if (held := claims.held.get(job.shard)) and held.valid() and not effects.is_closing:
-                held.queued_at = (held.queued_at or now) if job.phase == "queued" else None
+                # No other worker could start one that waits for a rate.
+                lacks_a_place = job.phase == "queued" and not (job.lane.permits and job.lane.free)
+                held.queued_at = (held.queued_at or now) if lacks_a_place else None
                 # One that has not run here was due by the server's clock, and would come back.
                 is_far = job.started and seconds >= 2 * LOOK_AHEAD
                 if not is_far and now - (held.queued_at or now) < _QUEUED_SECONDS:
                     continue
             effects.put_off(job)
+        for job in effects.held_beyond(_MOST_HELD):
+            if not job.alone:
+                effects.put_off(job)
         effects.clear_queues()
         claims.give_back(effects.shards, effects.running_claims())
 
-    def _wanted(self) -> list[tuple[str, str, int]]:
+    def _wanted(self) -> list[Room]:
         claims, wanted = self._ledger.claims, []
         with self._ledger.view.lock:
             coming = Counter(held.kind for some in claims.unseen.values() for _, held in some)
         for machine in [it for it in self._ledger.machines if it.name in claims.served]:
             rooms = {
                 effect.__stored_name__: sum(
-                    max(it.free - len(it.queue), 0) for it in self._effects.lanes_for(effect)
+                    max(it.room(it.free), 0) for it in self._effects.lanes_for(effect)
                 )
+                for effect in machine.effects
+            }
+            retries = {
+                effect.__stored_name__: _room_for_retries(self._effects.lanes_for(effect))
                 for effect in machine.effects
             }
             rooms[ANY_CLASS] = min(1, max(rooms.values()))
@@ -188,7 +207,7 @@ class ServerPoller:
                 kind = (machine.name, effect)
                 if (room := max(room - coming[kind], 0)) and not coming[kind]:
                     room += _SKIPPING * claims.passed_over.pop(kind, 0)
-                wanted.append((*kind, int(min(room, _MOST_AT_ONCE))))
+                wanted.append((*kind, int(min(room, _MOST_AT_ONCE)), retries.get(effect)))
         return wanted
 
     def _review(self) -> None:

@@ -133,10 +133,19 @@ BEGIN
     END LOOP;
     FOR it IN SELECT jsonb_array_elements(asked->'wanted') LOOP
         room := it->>2;
+        IF it->>3 IS NOT NULL THEN  -- Retries are few, and first attempts go past them.
+            FOR one IN
+                SELECT * FROM effects {_MAY_TAKE} AND NOT is_retry
+                AND due <= greatest(horizon, present + {LOOK_AHEAD * 1e6:.0f})
+                ORDER BY due LIMIT room FOR UPDATE SKIP LOCKED
+            LOOP
+                {_TAKE}
+            END LOOP;
+        END IF;
         FOR one IN
             SELECT * FROM effects {_MAY_TAKE}
             AND due <= greatest(horizon, present + {LOOK_AHEAD * 1e6:.0f})
-            ORDER BY due LIMIT room FOR UPDATE SKIP LOCKED
+            ORDER BY due LIMIT least(room, (it->>3)::integer) FOR UPDATE SKIP LOCKED
         LOOP
             {_TAKE}
         END LOOP;

@@ -291,19 +291,21 @@ BEGIN
         WITH given AS (
             SELECT it->>0 AS id, read_m[(it->>1)::integer] AS m, read_key[(it->>1)::integer] AS k,
                 it->>2 AS name, it->>3 AS effect, (it->>4)::bigint AS due,
-                (it->>5)::bigint AS longest, (it->>6)::boolean AS is_new, (it->>7)::bigint AS taker
+                (it->>5)::bigint AS longest, (it->>6)::boolean AS is_new, (it->>7)::bigint AS taker,
+                (it->>8)::boolean AS is_retry
             FROM jsonb_array_elements(more->'effects') it
         ), put AS (
-            INSERT INTO effects (id, machine, key, name, effect, due, holder, tried)
+            INSERT INTO effects (id, machine, key, name, effect, due, holder, tried, is_retry)
             SELECT id, m, k, name, effect,
                 least(due, (1e6 * extract(epoch FROM now()))::bigint + longest),
                 (SELECT s.id FROM sessions s WHERE s.id = taker AND (
                     SELECT true FROM effects o WHERE o.due IS NULL AND o.machine = m AND o.key = k
                     AND o.effect = given.effect AND o.holder <> taker LIMIT 1
                 ) IS NULL),
-                taker IS NOT NULL OR NOT is_new
+                taker IS NOT NULL OR NOT is_new, is_retry
             FROM given
-            ON CONFLICT (id) DO UPDATE SET due = excluded.due, effect = excluded.effect
+            ON CONFLICT (id) DO UPDATE
+            SET due = excluded.due, effect = excluded.effect, is_retry = excluded.is_retry
             RETURNING id, holder
         )
         SELECT ARRAY(SELECT id FROM put WHERE holder IS NOT NULL) INTO taken;
