@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -14,7 +15,7 @@ from durafold import Attempt, AttemptFailed, Refused, Retry, Send
 from durafold.blocking import open_engine
 from durafold.flows import Cancel, Cancelled, ChildFailed, Run, StepFailed, flow, step
 from tests.flows.playing import Ping, do
-from tests.support.programs import REPOSITORY
+from tests.support.programs import REPOSITORY, eventually
 
 
 def finish(engine, flow, *arguments, key="k"):
@@ -80,6 +81,31 @@ def test_a_failed_step_says_whether_it_may_have_happened(tmp_path):
     assert (declined, busy) == (("declined", False), ("busy 2", False))
     assert "result of step failing can't be stored" in mistyped[0] and mistyped[1]
     assert faulty[0].startswith("ZeroDivisionError at test_engines.py:") and faulty[1]
+
+
+def test_a_step_that_has_timed_out_fails_only_once_its_thread_has_ended(tmp_path):
+    order = []
+
+    @step(retry=Retry(attempts=1), timeout=0.01)
+    def slow(attempt: Attempt) -> None:
+        eventually(lambda: attempt.cancelled)
+        time.sleep(0.1)  # Gives a wrong engine the time to undo it.
+        order.append("done")
+
+    @step
+    def undo(attempt: Attempt) -> None:
+        order.append("undone")
+
+    @flow
+    async def careful(run: Run) -> None:
+        try:
+            await slow()
+        except StepFailed:
+            await undo()
+
+    with open_engine(tmp_path, [careful], handlers=careful.steps) as engine:
+        finish(engine, careful)
+    assert order == ["done", "undone"]
 
 
 def test_a_cancel_gets_past_a_step_that_would_be_tried_for_ever(location):
