@@ -7,7 +7,8 @@ import pytest
 import trio
 
 from durafold.os.processes import oom
-from durafold.supervisor.process.children import Children, Exited, Slot
+from durafold.supervisor.process.children import Children, Slot
+from durafold.supervisor.process.vocabulary import NoteExited
 
 SLOT = Slot("web", 1, "id")
 
@@ -29,7 +30,7 @@ class Kernel:
             (self.folder / "memory.events").write_text(events)
 
     def at_exit(self, code=None, signal=None):
-        exit = Exited(code, signal, time.time(), 0, False, False)
+        exit = NoteExited(1, code, signal, time.time())
         return self.children.kills_at_exit(SLOT, exit)
 
 

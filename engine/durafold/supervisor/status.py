@@ -39,14 +39,9 @@ def from_log(data_dir: str, url: str | None = None) -> Status:
         machines: _Machines = [owner, process, release, output, cleanup, proxy, instance]
         log = read(url or data_dir, machines)
     except LogMissing:
-        return describe(data_dir, Owner(), {}, [])
-    report = describe(
-        data_dir,
-        log.state(owner, KEY),
-        log.states(process),
-        log.pending_effects(),
-        releases=log.state(release, RELEASES),
-    )
+        return describe(data_dir, Owner(), {}, Releases(), [])
+    supervisor, releases = log.state(owner, KEY), log.state(release, RELEASES)
+    report = describe(data_dir, supervisor, log.states(process), releases, log.pending_effects())
     replicas = describe_replication(log.states(instance))
     return {**report, "proxy": proxy_status.from_log(data_dir, log), "replication": replicas}
 
@@ -62,11 +57,10 @@ def describe(
     data_dir: str,
     supervisor: Owner,
     processes: Mapping[str, Process],
+    releases: Releases,
     pending: Iterable[PendingEffect],
     probe_errors: Mapping[str, str | None] | None = None,
-    releases: Releases | None = None,
 ) -> Status:
-    releases = releases or Releases()
     processes = release_status.with_upcoming(releases, processes)
     failing = {(e.machine, e.key): f"{e.effect} failed: {e.error}" for e in pending if e.failures}
     realm = identity.realm(data_dir) if processes else ""
@@ -176,10 +170,6 @@ def _stop_step(state: Process, stopping: Stopping) -> str:
     return "kill" if stopping.signal == "SIGKILL" else "exit"
 
 
-def _exit(kind: str, code: int | None, signal: str | None, at: float | None) -> Status:
-    return {"kind": kind, "code": code, "signal": signal, "at": at, "cause": None}
-
-
 def _check(row: Status, state: Process, data_dir: str, realm: str, attended: bool) -> None:
     """A child that has died is not shown as running just because no owner has recorded it yet."""
     run = state.run
@@ -192,6 +182,7 @@ def _check(row: Status, state: Process, data_dir: str, realm: str, attended: boo
         f"{data_dir}/{layout.child_folder(run.generation.id)}/{layout.EXITED}"
     )
     code, signal, at = ((receipt or {}).get(field) for field in ("code", "signal", "at"))
+    kind = classify(run, code, signal, at)
     row.update(
         # With an owner at work, `exited` is kept for when the restart rule has had its say.
         state="stopping" if attended else "exited",
@@ -199,5 +190,5 @@ def _check(row: Status, state: Process, data_dir: str, realm: str, attended: boo
         ready=False,
         started_at=None,
         exit_code=code,
-        last_exit=_exit(classify(run, code, signal, at), code, signal, at),
+        last_exit={"kind": kind, "code": code, "signal": signal, "at": at, "cause": None},
     )

@@ -85,7 +85,7 @@ class _Reader(Checker):
             data_dir = config_file.resolve_data_dir(self.file, data_dir)
         control = self.read(("control",), top.get("control", {}), control_config.READERS)
         proxy, purge = proxy_config.read(self, top.get("proxy", {}))
-        tiers = containment_config.Tiers(top, self.read, self.note)
+        tiers = containment_config.Tiers(self, top)
         region = top.get("region") or None
         jobs = jobs_config.read(self, top.get("jobs", {}), data_dir)
         settings = Settings(
@@ -94,7 +94,9 @@ class _Reader(Checker):
             top.get("history_limit", DEFAULT_HISTORY_LIMIT),
             replace(jobs, region=region, purge=purge),
             tiers.settings,
-            **control_config.settings_fields(control),
+            control.get("owner", Settings().control_uid),
+            control.get("group", Settings().control_gid),
+            control.get("replace_timeout", Settings().replace_timeout),
         )
 
         def complete(key: Key, own: dict[str, Any], spec: Spec) -> Spec:

@@ -2,21 +2,19 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
 
 from durafold.supervisor.config import values
-from durafold.supervisor.config.values import Mistake
+from durafold.supervisor.config.values import Checker, Key, Mistake, Readers
 from durafold.supervisor.spelling import nearest
 
 DEFAULT_TIER = "default"
 
 Limits = dict[str, str]
 """Control files, and what to write to them."""
-_Key = tuple[str, ...]
-_Readers = Mapping[str, Callable[[Any], Any]]
 
 _CPU_PERIOD = 100_000  # In microseconds. The kernel takes no quota below 1,000.
 _MOST_PIDS = 1 << 22
@@ -79,8 +77,8 @@ def _pids(value: object) -> str:
     return str(value)
 
 
-TOP: _Readers = {"cgroup_root": _root}
-PROCESS: _Readers = {"tier": _tier_name, "containment": values.one_of("best-effort", "strict")}
+TOP: Readers = {"cgroup_root": _root}
+PROCESS: Readers = {"tier": _tier_name, "containment": values.one_of("best-effort", "strict")}
 _TIER = {
     "memory": ("memory.max", _memory),
     "memory_high": ("memory.high", _memory),
@@ -94,28 +92,23 @@ _TIER = {
 class Tiers:
     """Made from the top of the config, once that has been read."""
 
-    def __init__(
-        self,
-        top: Mapping[str, Any],
-        read: Callable[[_Key, dict[str, Any], _Readers], dict[str, Any]],
-        note: Callable[[_Key, str], None],
-    ) -> None:
-        self._note = note
+    def __init__(self, checker: Checker, top: Mapping[str, Any]) -> None:
+        self._checker = checker
         self._tiers: dict[str, Limits] = {}
         readers = {key: reader for key, (_, reader) in _TIER.items()}
         for name, table in top.get("tier", {}).items():
             if isinstance(table, dict):
-                sound = read(("tier", name), table, readers)
+                sound = checker.read(("tier", name), table, readers)
                 self._tiers[name] = {_TIER[key][0]: value for key, value in sound.items()}
             else:
-                note(("tier", name), "give each tier its own [tier.NAME] table")
+                checker.note(("tier", name), "give each tier its own [tier.NAME] table")
         self.settings = Containment(top.get("cgroup_root"), self._tiers.get(DEFAULT_TIER, {}))
 
-    def spec_fields(self, key: _Key, process: Mapping[str, Any]) -> dict[str, Any]:
+    def spec_fields(self, key: Key, process: Mapping[str, Any]) -> dict[str, Any]:
         """From a table that `PROCESS` has read. Limits are in the spec, so a change restarts it."""
         name = process.get("tier", DEFAULT_TIER)
         if name not in self._tiers and name != DEFAULT_TIER:
             near = nearest(name, self._tiers)
             fix = f"did you mean {near!r}?" if near else "add a [tier.NAME] table for it"
-            self._note((*key, "tier"), f"there is no tier {name[:64]!r}: {fix}")
+            self._checker.note((*key, "tier"), f"there is no tier {name[:64]!r}: {fix}")
         return {"strict": process.get("containment") == "strict", "limits": self._tiers.get(name)}

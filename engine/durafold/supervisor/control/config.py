@@ -2,8 +2,7 @@
 
 import grp
 import pwd
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from durafold.supervisor.config import values
 from durafold.supervisor.config.values import Mistake, Readers
@@ -41,9 +40,3 @@ READERS: Readers = {
     "group": _id_reader("group", lambda name: grp.getgrnam(name).gr_gid),
     "replace_timeout": _timeout,
 }
-_FIELDS = {"owner": "control_uid", "group": "control_gid", "replace_timeout": "replace_timeout"}
-
-
-def settings_fields(table: Mapping[str, Any]) -> dict[str, Any]:
-    """From the table as `READERS` have read it, but for `path` and `mode`."""
-    return {field: table[key] for key, field in _FIELDS.items() if key in table}

@@ -163,9 +163,8 @@ def take_up(it: Surroundings) -> None:
     try:
         if (record := _record_of(it, ".")) != _recorded("."):
             files.write_json(layout.SURROUNDINGS, msgspec.to_builtins(record))
-    except (
-        OSError
-    ):  # A full disk must not keep an owner away. No record is better than a wrong one.
+    except OSError:
+        # A full disk must not keep an owner away. No record is better than a wrong one.
         with contextlib.suppress(OSError):
             os.unlink(layout.SURROUNDINGS)
 

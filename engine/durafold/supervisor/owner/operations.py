@@ -33,14 +33,10 @@ from durafold.supervisor.release.requests import DeployRequest, RollbackRequest
 class Operations:
     def __init__(self, engine: Engine, wiring: Wiring) -> None:
         self._engine = engine
-        self._settings = wiring.settings
-        self._outputs = wiring.outputs
-        self._traffic = wiring.traffic
-        self._probe_errors = wiring.probe_errors
+        self._wiring = wiring
         self._applied: str | None = None
         self._drop_specs = partial(housekeeping.drop_unused_specs, engine)
         self._releases = releases.Deployer(engine)
-        self._processes = processes.ProcessOperations(engine, wiring.outputs)
         self._jobs = jobs.JobRunner(engine, wiring.settings.jobs, self._drop_specs)
 
     async def perform(self, request: r.Request, cause: str) -> Status:
@@ -52,11 +48,11 @@ class Operations:
             raise
 
     async def _perform(self, request: r.Request, cause: str) -> Status:
-        engine, settings = self._engine, self._settings.containment
+        engine, settings = self._engine, self._wiring.settings.containment
         if isinstance(request, requests.Request):
             return await instance_operations.perform(engine, settings, request, cause)
         if isinstance(request, processes.Request):
-            return await self._processes.perform(request, cause)
+            return await processes.perform(engine, self._wiring.outputs, request, cause)
         match request:
             case r.PingRequest():
                 return {}
@@ -82,7 +78,7 @@ class Operations:
         engine = self._engine
         present, pending = engine.state(owner, KEY), engine.pending_effects()
         states, deployed = engine.states(process), engine.state(release, RELEASES)
-        report = status.describe(".", present, states, pending, self._probe_errors, deployed)
+        report = status.describe(".", present, states, deployed, pending, self._wiring.probe_errors)
         report["replication"] = describe_replication(engine.states(instance))
         report["instances_stranded"] = len(engine.stranded())
         return {**report, "proxy": await proxy.describe(engine)}
@@ -97,7 +93,7 @@ class Operations:
             )
             await releases.settled(engine)
             await processes.executed(engine, releases.keys_of_up(engine), linked.epoch)
-        await proxy.settle(engine, self._traffic)
+        await proxy.settle(engine, self._wiring.traffic)
         self._drop_specs()
 
     async def apply(self, request: r.UpRequest, cause: str) -> None:
@@ -105,7 +101,7 @@ class Operations:
         engine, plan = self._engine, request.plan
         with specs.until_committed():
             declare = releases.prepare_up(engine, plan)
-            route = self._outputs.store(plan.output)
+            route = self._wiring.outputs.store(plan.output)
             setups = instances.store(plan.instances)
             new_proxy = proxy.configure(engine, plan.proxy) if plan.proxy.listen else None
 

@@ -15,7 +15,6 @@ from durafold.supervisor.control import server as control
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.control.requests import DownRequest, Request, UpRequest
 from durafold.supervisor.guardian import daemons
-from durafold.supervisor.guardian.link import GuardianLink
 from durafold.supervisor.owner import housekeeping, inheriting, launching, model, replacing
 from durafold.supervisor.owner.housekeeping import LogHeadroom, Reserve
 from durafold.supervisor.owner.launching import Orders
@@ -23,8 +22,10 @@ from durafold.supervisor.owner.model import KEY, owner
 from durafold.supervisor.owner.operations import Operations
 from durafold.supervisor.owner.succession import Inheritance, succeed
 from durafold.supervisor.owner.wiring import Wiring
+from durafold.supervisor.process.children import identity_of
 from durafold.supervisor.process.leftovers import Leftovers
 from durafold.supervisor.process.model import process
+from durafold.supervisor.waiting import first_of
 
 READ_ONLY = ("ping", "status", "preflight", "meter", "job.capabilities", "instance.list")
 """The commands that are answered behind a fence."""
@@ -43,8 +44,7 @@ async def run(orders: Orders, first: dict[str, Any] | None, inheritance: Inherit
     """`first` is the request that this owner was started for, with its cause."""
     data_dir, settings = os.getcwd(), orders.settings
     async with trio.open_nursery() as nursery:
-        link = GuardianLink(nursery, launching.owner_argv(orders))
-        wiring = Wiring(nursery, link, orders)
+        wiring = Wiring(nursery, orders)
         headroom = LogHeadroom()
         async with open_engine(
             data_dir,
@@ -56,30 +56,22 @@ async def run(orders: Orders, first: dict[str, Any] | None, inheritance: Inherit
             headroom=headroom,
         ) as engine:
             wiring.begin(engine)
-            reserve = Reserve(engine, headroom)
-            await _Owner(engine, link, wiring, reserve, orders, data_dir).run(first, inheritance)
+            await _Owner(engine, wiring, headroom, orders, data_dir).run(first, inheritance)
         nursery.cancel_scope.cancel()
 
 
 class _Owner:
     def __init__(
-        self,
-        engine: Engine,
-        link: GuardianLink,
-        wiring: Wiring,
-        reserve: Reserve,
-        orders: Orders,
-        data_dir: str,
+        self, engine: Engine, wiring: Wiring, headroom: LogHeadroom, orders: Orders, data_dir: str
     ) -> None:
         self._engine = engine
-        self._link = link
+        self._link = wiring.link
         self._wiring = wiring
         self._orders = orders
         self._authority = launching.authority_of(orders.settings)
         self._data_dir = data_dir
         self._operations = Operations(engine, wiring)
-        self._reserve = reserve
-        self._over = trio.Event()
+        self._reserve = Reserve(engine, headroom)
 
     async def run(self, first: dict[str, Any] | None, inheritance: Inheritance) -> None:
         if first is None:
@@ -91,10 +83,7 @@ class _Owner:
                 nursery.start_soon(server.serve)
                 nursery.start_soon(self._engine.failed)
                 self._keep_house(nursery)
-                nursery.start_soon(self._end_when_down)
-                nursery.start_soon(self._end_when_replaced)
-                nursery.start_soon(self._end_when_displaced)
-                await self._over.wait()
+                await first_of(self._until_down, self._until_replaced, self._until_displaced)
                 # A successor waits for this process to end, and can answer what is asked again.
                 await server.finish_answers(0.05 if self._state.heir else 1.0)
                 nursery.cancel_scope.cancel()
@@ -153,9 +142,7 @@ class _Owner:
         realm = identity.realm()
         children = (state.run.child for state in self._engine.states(process).values() if state.run)
         return not presence.holder(".", "guardian") and not any(
-            identity.is_running(identity.Identity(child.realm, child.pid, child.start_ticks), realm)
-            for child in children
-            if child
+            identity.is_running(identity_of(child), realm) for child in children if child
         )
 
     async def _perform(self, request: control.AnyRequest, cause: str) -> Status:
@@ -171,17 +158,14 @@ class _Owner:
         with self._reserve.serving(request.__struct_config__.tag):
             return await self._operations.perform(request, cause)
 
-    async def _end_when_down(self) -> None:
+    async def _until_down(self) -> None:
         await self._engine.wait(owner, KEY, lambda state: state.phase == "down")
         await self._wiring.finish(self._engine)
-        self._over.set()
 
-    async def _end_when_replaced(self) -> None:
+    async def _until_replaced(self) -> None:
         await self._engine.wait(owner, KEY, lambda state: state.heir)
-        self._over.set()
 
-    async def _end_when_displaced(self) -> None:
+    async def _until_displaced(self) -> None:
         """If the data folder was moved, the guardian starts an owner at its new place."""
         while daemons.where_am_i() == self._data_dir:
             await trio.sleep(1.0)
-        self._over.set()

@@ -13,7 +13,7 @@ from durafold.supervisor.instance import wiring as instances
 from durafold.supervisor.job import operations as jobs
 from durafold.supervisor.output.wiring import Outputs
 from durafold.supervisor.owner import handlers as owner_handlers
-from durafold.supervisor.owner.launching import Orders
+from durafold.supervisor.owner.launching import Orders, owner_argv
 from durafold.supervisor.owner.reactions import reactions
 from durafold.supervisor.process import handlers as process_handlers
 from durafold.supervisor.process.launch import Launcher
@@ -23,7 +23,8 @@ from durafold.supervisor.release import handlers as release_handlers
 
 
 class Wiring:
-    def __init__(self, nursery: trio.Nursery, link: GuardianLink, orders: Orders) -> None:
+    def __init__(self, nursery: trio.Nursery, orders: Orders) -> None:
+        self.link = link = GuardianLink(nursery, owner_argv(orders))
         self.settings = settings = orders.settings
         launcher = Launcher(orders.open_files, os.path.abspath(settings.control_path))
         self._groups, closers = containment.wire(settings.containment)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import trio
 
-from durafold import AttemptFailed, Refused
+from durafold import Attempt, AttemptFailed, Engine, Refused
 from durafold.os import files, syscalls
 from durafold.os.pacing import pauses
 from durafold.os.processes import identity, oom, ports, tree, usage
@@ -21,7 +21,9 @@ from durafold.supervisor import layout, presence
 from durafold.supervisor.containment.groups import Groups
 from durafold.supervisor.guardian.link import GuardianLink, LinkLost
 from durafold.supervisor.process import specs
+from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.launch import Launcher, Place, Unlaunchable
+from durafold.supervisor.process.model import process
 
 _FIRST_POLL = 0.005
 _SLOWEST_POLL = 0.1
@@ -37,40 +39,17 @@ class Slot(NamedTuple):
     generation: int
     id: str
     place: Place = Place()
-    automatic: bool = False
-    """The restart rule began it, and nobody is waiting to hear how its spawn went."""
+
+    @classmethod
+    def of(cls, generation: v.Generation, attempt: Attempt) -> "Slot":
+        return cls(attempt.key, generation.number, generation.id)
 
 
-class Seen(NamedTuple):
-    """Who found a child running."""
-
-    epoch: int
-    guardian: int
-
-
-class Started(NamedTuple):
-    child: Identity
-    at: float
-    by: Seen
-
-
-class NotStarted(NamedTuple):
-    error: str | None
-    """Safe for the event log. None if no spawn was tried."""
-    code: str | None = None
-
-
-class Exited(NamedTuple):
-    code: int | None
-    signal: str | None
-    at: float | None
-    leftovers: int
-    other_realm: bool
-    unattended: bool
+Spawned = v.NoteStarted | v.NoteNotStarted
 
 
 class Children:
-    """Each method may be repeated, or cancelled, at any point."""
+    """Each method may be repeated, or cancelled, at any point. Some are whole handlers."""
 
     def __init__(self, link: GuardianLink, launcher: Launcher, groups: Groups) -> None:
         self.groups = groups
@@ -85,12 +64,13 @@ class Children:
         self._censuses = 0
         self._census: tree.Census | None = None
 
-    async def spawn(self, slot: Slot, digest: str) -> Started | NotStarted:
+    async def spawn(self, slot: Slot, effect: v.Spawn) -> Spawned:
         await self._link.connection()
-        if slot.automatic:  # A user's start is refused instead, since the user waits for an answer.
+        # A user's start is refused instead, since the user waits for an answer.
+        if effect.automatic:
             await self.groups.wait_until_closed(slot.name)
         try:
-            spec = specs.load(digest)
+            spec = specs.load(effect.spec)
             if spec is None:
                 return await self._fail(slot, "its launch spec is gone: run `durafold up`")
             orders = self._launcher.orders(spec, slot.place)
@@ -108,33 +88,35 @@ class Children:
         except Unlaunchable as problem:
             return await self._fail(slot, str(problem))
         receipt = await self._link.call("spawn", **_address(slot), **orders, cgroup=group)
-        return _outcome(receipt)
+        return _outcome(slot, receipt)
 
-    async def take_over(
-        self, slot: Slot, child: Identity, stdout: str | None, stderr: str | None
-    ) -> Started:
+    async def take_over(self, slot: Slot, foreigner: v.Foreigner) -> Spawned:
         """Leaves what a spawn would have left, with links to its files in place of the FIFOs."""
-        by = Seen(self._link.epoch, (await self._link.connection()).pid)
+        child = identity_of(foreigner.child)
+        by = {"epoch": self._link.epoch, "guardian": (await self._link.connection()).pid}
         files.make_folders(layout.child_folder(slot.id))
-        for link, file in zip(_fifos(slot), (stdout, stderr), strict=True):
+        for link, file in zip(_fifos(slot), (foreigner.stdout, foreigner.stderr), strict=True):
             if file is not None:
                 with contextlib.suppress(FileExistsError):
                     os.symlink(file, link)
         at = time.time() - identity.age(child.start_ticks)
-        receipt = {"child": child, "at": at, **by._asdict(), "output": _address(slot)["output"]}
+        receipt = {"child": child, "at": at, **by, "output": _address(slot)["output"]}
         files.write_json(f"{layout.child_folder(slot.id)}/{layout.STARTED}", receipt)
         await self._link.call("attach", **_address(slot), child=child)
-        return Started(child, at, by)
+        return _outcome(slot, receipt)
 
-    async def _fail(self, slot: Slot, error: str, code: str | None = None) -> Started | NotStarted:
+    async def _fail(self, slot: Slot, error: str, code: str | None = None) -> Spawned:
         """A failure, unless an earlier attempt succeeded."""
         found = await self.find(slot)
-        return NotStarted(error, code) if found == NotStarted(None) else found
+        untried = found == v.NoteNotStarted(slot.generation, None)
+        return v.NoteNotStarted(slot.generation, error, code) if untried else found
 
-    async def find(self, slot: Slot) -> Started | NotStarted:
-        return _outcome(await self._link.call("find", generation=slot.id))
+    async def find(self, slot: Slot) -> Spawned:
+        return _outcome(slot, await self._link.call("find", generation=slot.id))
 
-    async def watch(self, slot: Slot, child: Identity, last: Seen) -> Seen | Exited:
+    async def watch(
+        self, slot: Slot, child: Identity, last: v.Watcher
+    ) -> v.NoteSeen | v.NoteExited:
         """Returns when the child exits, or when others than `last` find it running."""
         with contextlib.suppress(OSError):
             self._hold_fifos(slot)
@@ -144,18 +126,18 @@ class Children:
             with contextlib.suppress(LinkLost):
                 receipt = await guardian.call("attach", **_address(slot), child=child)
                 if receipt is None:
-                    if (now := Seen(self._link.epoch, guardian.pid)) != last:
-                        return now
+                    if (now := v.Watcher(self._link.epoch, guardian.pid)) != last:
+                        return v.NoteSeen(slot.generation, now)
                     receipt = await guardian.call("wait", generation=slot.id)
         leftovers = len(await self._tree(slot, child))
         other_realm = child.realm != self._realm
         # No guardian saw it end, and this owner never saw it run: nobody may have held its pipes.
         unattended = receipt["at"] is None and last.epoch != self._link.epoch
         ending = receipt["code"], receipt["signal"], receipt["at"]
-        return Exited(*ending, leftovers, other_realm, unattended)
+        return v.NoteExited(slot.generation, *ending, leftovers, other_realm, unattended)
 
     async def watch_kills(
-        self, slot: Slot, tell: Callable[[oom.Kills], Awaitable[None]]
+        self, slot: Slot, on_kills: Callable[[oom.Kills], Awaitable[None]]
     ) -> NoReturn:
         """Tells each time that the kernel has killed more of the generation for lack of memory."""
         if (kills := self._kills(slot)) is None:
@@ -165,14 +147,14 @@ class Children:
             nursery.start_soon(self._alarm.keep_watch)
             while True:
                 if kills and kills.total > told:
-                    await tell(kills)
+                    await on_kills(kills)
                     told = kills.total
                 else:
                     await self._alarm.wait()
                 kills = self._kills(slot)
         raise AssertionError("unreachable")
 
-    def kills_at_exit(self, slot: Slot, exit: Exited) -> oom.Kills | None:
+    def kills_at_exit(self, slot: Slot, exit: v.NoteExited) -> oom.Kills | None:
         """Without a group that counts them, only the child's own death can be told, by its time."""
         if (kills := self._kills(slot)) is not None:
             return kills
@@ -183,71 +165,70 @@ class Children:
         path = self.groups.path(slot.name, slot.id)
         return oom.in_group(path) if path else None
 
-    async def watch_memory(self, slot: Slot, child: Identity, limit: int) -> int:
-        """Returns how many bytes the tree takes, once that is more than `limit`."""
+    async def watch_memory(self, effect: v.WatchMemory, attempt: Attempt) -> v.NoteUnhealthy:
+        slot, child = Slot.of(effect.generation, attempt), identity_of(effect.child)
         while True:
             # On the same beat as the others, so that one census serves all.
             await trio.sleep(_MEMORY_POLL - time.monotonic() % _MEMORY_POLL)
             pids = [member.pid for member in await self._tree(slot, child)]
-            if (used := usage.resident(pids)) > limit and len(pids) > 1:
+            if (used := usage.resident(pids)) > effect.limit and len(pids) > 1:
                 used = await trio.to_thread.run_sync(usage.proportional, pids)
-            if used > limit:
-                return used
+            if used > effect.limit:
+                detail = f"{used / (1 << 20):.0f} MiB in use"
+                return v.NoteUnhealthy(slot.generation, "memory", detail)
 
-    async def pass_signal(self, child: Identity, name: str) -> None:
+    async def pass_signal(self, effect: v.PassSignal, attempt: Attempt) -> v.NoteSignalPassed:
         await self._link.connection()
-        ours = child.realm == self._realm
+        child, ours = effect.child, effect.child.realm == self._realm
         if ours and (pidfd := identity.open_pidfd(child.pid, child.start_ticks)) is not None:
             try:
                 with contextlib.suppress(ProcessLookupError):
-                    syscalls.pidfd_send_signal(pidfd, signal.Signals[name])
+                    syscalls.pidfd_send_signal(pidfd, signal.Signals[effect.signal])
             finally:
                 os.close(pidfd)
+        return v.NoteSignalPassed(effect.generation.number, effect.number)
 
-    async def signal(self, slot: Slot, child: Identity, name: str) -> int:
-        """Returns how many processes got the signal."""
+    async def send_signal(self, effect: v.SendSignal, attempt: Attempt) -> v.NoteSignalled:
+        slot, child = Slot.of(effect.generation, attempt), identity_of(effect.child)
         await self._link.connection()  # Or the exit that follows might go unseen.
         members = await self._tree(slot, child)
-        number = signal.Signals[name]
+        number = signal.Signals[effect.signal]
         refused = tree.send(members, number)
         if number == signal.SIGKILL:
             self.groups.kill(slot.name, slot.id)
             _insist(sorted({*refused} - self._in_group(slot)))
-        return len(members) - len(refused)
+        return v.NoteSignalled(slot.generation, effect.signal, len(members) - len(refused))
 
-    async def signal_top(self, slot: Slot, child: Identity, name: str) -> int:
-        """Returns how many processes got the signal."""
+    async def signal_top(self, effect: v.SignalTop, attempt: Attempt) -> v.NoteSignalled:
+        slot, child = Slot.of(effect.generation, attempt), identity_of(effect.child)
         await self._link.connection()
         members = await self._tree(slot, child)  # First, so that one census serves a whole `down`.
-        if not (sent := await self._send_once(slot, name, [])):
-            descent = self._descent(slot, name)
+        if not (sent := await self._send_once(slot, effect.signal, [])):
+            descent = self._descent(slot, effect.signal)
             due = descent.due(members, [], math.inf)
             if len(descent.survey) > len(due):
                 with contextlib.suppress(OSError):  # The next owner can do without it.
                     files.write_json(_survey(slot), descent.survey)
-            sent = await self._send_once(slot, name, due)
-        return sum(not it.refused for it in sent)
+            sent = await self._send_once(slot, effect.signal, due)
+        return v.NoteSignalled(slot.generation, effect.signal, sum(not it.refused for it in sent))
 
     async def signal_orphans(
-        self,
-        slot: Slot,
-        child: Identity,
-        name: str,
-        deadline: float | None,
-        tell: Callable[[tuple[int, ...]], Awaitable[None]],
-    ) -> NoReturn:
-        """Tells the pids of each further step down the tree."""
-        descent, end = self._descent(slot, name), math.inf if deadline is None else deadline
+        self, effect: v.SignalOrphans, attempt: Attempt, engine: Engine
+    ) -> None:
+        """Tells the pids of each further step down the tree, until it is cancelled."""
+        slot, child = Slot.of(effect.generation, attempt), identity_of(effect.child)
+        descent = self._descent(slot, effect.signal)
+        end = math.inf if effect.deadline is None else effect.deadline
         # Each look reads all of /proc. A lone process has mostly gone before it needs one.
         if len(descent.survey) == 1:
             await trio.sleep(_pause(math.inf, end))
-        sent, stirred = await self._send_once(slot, name, []), time.monotonic()
+        sent, stirred = await self._send_once(slot, effect.signal, []), time.monotonic()
         while True:
             members = await self._tree(slot, child)
             if due := descent.due(members, sent, end - time.time()):
-                before, sent = len(sent), await self._send_once(slot, name, due)
+                before, sent = len(sent), await self._send_once(slot, effect.signal, due)
                 if pids := tuple(it.pid for it in sent[before:] if not it.refused):
-                    await tell(pids)
+                    await tell(engine, attempt, v.NoteDescendantsSignalled(slot.generation, pids))
                 stirred = time.monotonic()
             all_had_it = {it.pid for it in members} <= {it.pid for it in sent}
             await trio.sleep(_pause(math.inf if all_had_it else time.monotonic() - stirred, end))
@@ -316,6 +297,15 @@ class Children:
             return self._census
 
 
+async def tell(engine: Engine, attempt: Attempt, report: v.ProcessCommand) -> None:
+    """For news that does not end the effect."""
+    await engine.send(process, attempt.key, report, cause=f"effect:{attempt.idempotency_key}")
+
+
+def identity_of(child: v.Child) -> Identity:
+    return Identity(child.realm, child.pid, child.start_ticks)
+
+
 def had_pipes(slot: Slot) -> bool:
     """An adopted process writes to files instead, which lose nothing."""
     return not any(map(os.path.islink, _fifos(slot)))
@@ -347,11 +337,11 @@ def _address(slot: Slot) -> dict[str, str]:
     return {"generation": slot.id, "output": layout.output_folder(slot.name, slot.generation)}
 
 
-def _outcome(receipt: dict[str, Any] | None) -> Started | NotStarted:
+def _outcome(slot: Slot, receipt: dict[str, Any] | None) -> Spawned:
     if receipt is None or "failed" in receipt:
-        return NotStarted(receipt["failed"] if receipt else None)
-    by = Seen(receipt["epoch"], receipt["guardian"])
-    return Started(Identity(*receipt["child"]), receipt["at"], by)
+        return v.NoteNotStarted(slot.generation, receipt["failed"] if receipt else None)
+    by = v.Watcher(receipt["epoch"], receipt["guardian"])
+    return v.NoteStarted(slot.generation, v.Child(*receipt["child"]), receipt["at"], by)
 
 
 def _insist(refused: list[int]) -> None:

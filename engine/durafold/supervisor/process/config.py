@@ -16,6 +16,7 @@ from durafold.supervisor.containment import config as containment_config
 from durafold.supervisor.process.specs import Spec
 from durafold.supervisor.process.state import (
     ANY_PORT,
+    LAST_PORT,
     Backoff,
     Hook,
     HookName,
@@ -28,7 +29,6 @@ from durafold.supervisor.spelling import nearest
 
 TOO_MANY = f"keep to at most {MOST_PROCESSES:,} processes and replicas"
 
-_LAST_PORT = 65535
 _MOST_DEPENDENCIES = 256
 _HOOK_KEYS: dict[HookName, str] = {"quiet": "quiet", "drain": "drain", "stop": "command"}
 _OWN_PORT = ":${PORT}"
@@ -61,9 +61,9 @@ def _ports(value: object) -> Ports:
         return ANY_PORT
     if found := re.fullmatch(r"([0-9]{1,5})(?:\s*-\s*([0-9]{1,5}))?", str(value).strip()):
         low, high = int(found[1]), int(found[2] or found[1])
-        if 1 <= low <= high <= _LAST_PORT:
+        if 1 <= low <= high <= LAST_PORT:
             return Ports(low, high)
-    raise Mistake(f'use "auto", a port from 1 to {_LAST_PORT}, or a range such as "6400-6499"')
+    raise Mistake(f'use "auto", a port from 1 to {LAST_PORT}, or a range such as "6400-6499"')
 
 
 def _names(value: object) -> tuple[str, ...]:
@@ -104,7 +104,7 @@ def _tcp(value: object) -> list[str]:
         return [_OWN_PORT]
     address = f":{value}" if re.fullmatch("[0-9]+", str(value)) else str(value)
     found = re.fullmatch(r"(?:[\w.-]*|\[[0-9a-fA-F:]+\]):([0-9]{1,5}|\$\{PORT\})", address, re.A)
-    if not found or (found[1].isdecimal() and not 1 <= int(found[1]) <= _LAST_PORT):
+    if not found or (found[1].isdecimal() and not 1 <= int(found[1]) <= LAST_PORT):
         raise Mistake('use true for its own port, or give a port or a "host:port"')
     return [address]
 
@@ -220,8 +220,8 @@ def read(
     if task and ready:
         checker.note((*key, "ready"), "a task is ready once it has succeeded: remove this probe")
     ports: Ports | None = own.get("port")
-    if ports and (room := _room(ports)) < own.get("replicas", 1):
-        checker.note((*key, "port"), f"each replica needs a port, and this gives only {room}")
+    if ports and ports.room < own.get("replicas", 1):
+        checker.note((*key, "port"), f"each replica needs a port, and this gives only {ports.room}")
     spec = Spec(
         own.get("command", []),
         config_file.resolve_path(checker.file, own.get("cwd", ".")),
@@ -307,11 +307,6 @@ def _probe(
     interval = own.get("interval", 0.25 if kind == "command" else 0.1)
     patience = own.get("timeout", 60.0)
     return Probe(kind, name, interval, own.get("check_timeout", 5.0), patience=patience)
-
-
-def _room(ports: Ports) -> int:
-    """Replicas count up from a fixed port."""
-    return (_LAST_PORT if ports.low == ports.high else ports.high) - ports.low + 1
 
 
 def _backoff(checker: Checker, key: Key, written: dict[str, Any]) -> Backoff:

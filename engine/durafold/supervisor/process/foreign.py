@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 
 from durafold import Refused
-from durafold.os import syscalls
+from durafold.os import surroundings, syscalls
 from durafold.os.processes import identity, tree
 from durafold.os.processes.identity import Identity, Stat
 from durafold.supervisor import presence
@@ -70,9 +70,8 @@ def output_file(pid: int, descriptor: int) -> str | None:
 
 def port(pid: int) -> int | None:
     """The PORT that it was started with."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
-        for entry in file.read().split(b"\0"):
-            name, _, value = entry.partition(b"=")
-            if name == b"PORT" and value.isdigit() and len(value) <= 5 and 0 < int(value) < 65536:
-                return int(value)
+    with contextlib.suppress(OSError):
+        value = surroundings.variables_of(pid).get("PORT", "")
+        if value.isascii() and value.isdigit() and len(value) <= 5 and 0 < int(value) < 65536:
+            return int(value)
     return None

@@ -14,7 +14,6 @@ import trio
 
 from durafold import Attempt, Engine, Handler, Reaction, Retry, Send
 from durafold.os.processes import identity, oom, ports
-from durafold.os.processes.identity import Identity
 from durafold.supervisor.containment.groups import Groups
 from durafold.supervisor.guardian.link import GuardianLink
 from durafold.supervisor.output.wiring import Outputs
@@ -22,11 +21,11 @@ from durafold.supervisor.process import probes
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.children import (
     Children,
-    NotStarted,
-    Seen,
     Slot,
-    Started,
+    Spawned,
     had_pipes,
+    identity_of,
+    tell,
 )
 from durafold.supervisor.process.hooks import Beside, Errands
 from durafold.supervisor.process.launch import Launcher, Place, Unlaunchable
@@ -56,12 +55,10 @@ def wire(
     this_owner = os.getpid(), identity.realm()
     offers: dict[str, int] = {}
 
-    def report_spawn(slot: Slot, outcome: Started | NotStarted) -> list[Send]:
-        key, number = slot.name, slot.generation
-        if isinstance(outcome, NotStarted):
-            return [Send(process, key, v.NoteNotStarted(number, outcome.error, outcome.code))]
-        started = v.NoteStarted(number, v.Child(*outcome.child), outcome.at, v.Watcher(*outcome.by))
-        return [Send(process, key, started), *outputs.opening(key, number, outcome.at)]
+    def report_spawn(key: str, note: Spawned) -> list[Send]:
+        if isinstance(note, v.NoteNotStarted):
+            return [Send(process, key, note)]
+        return [Send(process, key, note), *outputs.opening(key, note.generation, note.at)]
 
     async def choose_port(
         effect: v.ChoosePort, attempt: Attempt, engine: Engine
@@ -85,38 +82,35 @@ def wire(
 
     async def spawn(effect: v.Spawn, attempt: Attempt, engine: Engine) -> list[Send]:
         place = _place(engine, attempt.key, effect.port)
-        slot = _slot(effect.generation, attempt)._replace(place=place, automatic=effect.automatic)
-        return report_spawn(slot, await children.spawn(slot, effect.spec))
+        slot = Slot.of(effect.generation, attempt)._replace(place=place)
+        return report_spawn(attempt.key, await children.spawn(slot, effect))
 
     async def take_over(effect: v.TakeOver, attempt: Attempt) -> list[Send]:
-        slot, foreigner = _slot(effect.generation, attempt), effect.foreigner
-        child, stdout, stderr = _identity(foreigner.child), foreigner.stdout, foreigner.stderr
-        return report_spawn(slot, await children.take_over(slot, child, stdout, stderr))
+        slot = Slot.of(effect.generation, attempt)
+        return report_spawn(attempt.key, await children.take_over(slot, effect.foreigner))
 
     async def find(effect: v.FindChild, attempt: Attempt) -> list[Send]:
-        slot = _slot(effect.generation, attempt)
-        return report_spawn(slot, await children.find(slot))
+        return report_spawn(attempt.key, await children.find(Slot.of(effect.generation, attempt)))
 
     async def watch(effect: v.Watch, attempt: Attempt, engine: Engine) -> list[Send]:
-        slot, key, number = _slot(effect.generation, attempt), attempt.key, effect.generation.number
-        last = Seen(effect.watcher.epoch, effect.watcher.guardian)
+        slot = Slot.of(effect.generation, attempt)
+        key, number = slot.name, slot.generation
 
-        async def tell(kills: oom.Kills) -> None:
+        async def tell_kills(kills: oom.Kills) -> None:
             if kills.total:
-                await _tell(engine, attempt, v.NoteOomKills(number, *kills))
+                await tell(engine, attempt, v.NoteOomKills(number, *kills))
 
         await link.connection()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(children.watch_kills, slot, tell)
-            news = await children.watch(slot, _identity(effect.child), last)
+            nursery.start_soon(children.watch_kills, slot, tell_kills)
+            news = await children.watch(slot, identity_of(effect.child), effect.watcher)
             nursery.cancel_scope.cancel()
-        if isinstance(news, Seen):
-            seen = v.NoteSeen(number, v.Watcher(*news))
-            return [Send(process, key, seen), *outputs.opening(key, number)]
+        if isinstance(news, v.NoteSeen):
+            return [Send(process, key, news), *outputs.opening(key, number)]
         if kills := children.kills_at_exit(slot, news):
-            await tell(kills)
+            await tell_kills(kills)
         gap = outputs.note_unattended(key, number) if news.unattended and had_pipes(slot) else []
-        return [Send(process, key, v.NoteExited(number, *news)), *gap]
+        return [Send(process, key, news), *gap]
 
     async def check(
         effect: v.Check, attempt: Attempt, engine: Engine
@@ -158,15 +152,6 @@ def wire(
             number, "not_live" if effect.purpose == "live" else "not_ready", detail
         )
 
-    async def watch_memory(effect: v.WatchMemory, attempt: Attempt) -> v.NoteUnhealthy:
-        slot = _slot(effect.generation, attempt)
-        used = await children.watch_memory(slot, _identity(effect.child), effect.limit)
-        return v.NoteUnhealthy(slot.generation, "memory", f"{used / (1 << 20):.0f} MiB in use")
-
-    async def pass_signal(effect: v.PassSignal, attempt: Attempt) -> v.NoteSignalPassed:
-        await children.pass_signal(_identity(effect.child), effect.signal)
-        return v.NoteSignalPassed(effect.generation.number, effect.number)
-
     async def await_requests(
         effect: v.AwaitRequests, attempt: Attempt, engine: Engine
     ) -> v.NoteDependentsGone:
@@ -178,45 +163,24 @@ def wire(
         failure = await errands.hook(beside, hook.name, hook.command, hook.timeout)
         return v.NoteHookEnded(effect.generation.number, hook.name, failure)
 
-    async def send_signal(effect: v.SendSignal, attempt: Attempt) -> v.NoteSignalled:
-        slot = _slot(effect.generation, attempt)
-        count = await children.signal(slot, _identity(effect.child), effect.signal)
-        return v.NoteSignalled(slot.generation, effect.signal, count)
-
-    async def signal_top(effect: v.SignalTop, attempt: Attempt) -> v.NoteSignalled:
-        slot = _slot(effect.generation, attempt)
-        count = await children.signal_top(slot, _identity(effect.child), effect.signal)
-        return v.NoteSignalled(slot.generation, effect.signal, count)
-
-    async def signal_orphans(effect: v.SignalOrphans, attempt: Attempt, engine: Engine) -> None:
-        slot, child = _slot(effect.generation, attempt), _identity(effect.child)
-
-        async def tell(pids: tuple[int, ...]) -> None:
-            await _tell(engine, attempt, v.NoteDescendantsSignalled(slot.generation, pids))
-
-        await children.signal_orphans(slot, child, effect.signal, effect.deadline, tell)
-
     async def clear(effect: v.Clear, attempt: Attempt) -> list[Send]:
-        slot, key, number = _slot(effect.generation, attempt), attempt.key, effect.generation.number
-        child = _identity(effect.child) if effect.child else None
+        slot = Slot.of(effect.generation, attempt)
+        key, number = slot.name, slot.generation
+        child = identity_of(effect.child) if effect.child else None
         await errands.dismiss(slot)
         lost_bytes = await children.clear(slot, child, effect.kill)
         cleared = v.NoteCleared(number, lost_bytes)
         return [Send(process, key, cleared), *outputs.retiring(key, number, lost_bytes)]
 
     starting = (choose_port, spawn, take_over, find)
-    running = (watch, check, watch_memory, pass_signal)
-    stopping = (await_requests, run_hook, send_signal, signal_top, signal_orphans, clear)
+    running = (watch, check, children.watch_memory, children.pass_signal)
+    signalling = (children.send_signal, children.signal_top, children.signal_orphans)
+    stopping = (await_requests, run_hook, *signalling, clear)
     # No limit on concurrency: a process that hangs must not hold up another.
     return [
         *(Handler(run, retry=_RETRY, concurrency=None) for run in (*starting, *running, *stopping)),
         *reactions(lambda logged: (logged.pid, logged.realm) == this_owner),
     ]
-
-
-async def _tell(engine: Engine, attempt: Attempt, report: v.ProcessCommand) -> None:
-    """For news that does not end the effect."""
-    await engine.send(process, attempt.key, report, cause=f"effect:{attempt.idempotency_key}")
 
 
 def _kind_of_check(effect: v.Check, key: str, engine: Engine) -> probes.Kind:
@@ -251,14 +215,10 @@ def _free_port(
     return None
 
 
-def _slot(generation: v.Generation, attempt: Attempt) -> Slot:
-    return Slot(attempt.key, generation.number, generation.id)
-
-
 def _beside(effect: v.Check | v.RunHook, attempt: Attempt, engine: Engine) -> Beside:
     place = _place(engine, attempt.key, effect.port)
-    slot = _slot(effect.generation, attempt)._replace(place=place)
-    return Beside(slot, _identity(effect.child), effect.spec)
+    slot = Slot.of(effect.generation, attempt)._replace(place=place)
+    return Beside(slot, identity_of(effect.child), effect.spec)
 
 
 def _place(engine: Engine, key: str, port: int | None) -> Place:
@@ -276,7 +236,3 @@ def _place(engine: Engine, key: str, port: int | None) -> Place:
     )
     replica = number if numbered else None
     return Place(replica, port, neighbours, verbatim=family.is_job(key), task=policy.task)
-
-
-def _identity(child: v.Child) -> Identity:
-    return Identity(child.realm, child.pid, child.start_ticks)

@@ -76,12 +76,7 @@ class Errands:
             await self._children.clear(errand, child, kill=True)
 
     async def _run(
-        self,
-        beside: Beside,
-        name: str,
-        command: str,
-        timeout: float | None,
-        streams: str | None,
+        self, beside: Beside, name: str, command: str, timeout: float | None, streams: str | None
     ) -> str | None:
         errand = _errand(beside.slot, name)
         receipt = await self._link.call("find", generation=errand.id)

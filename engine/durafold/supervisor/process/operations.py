@@ -1,6 +1,6 @@
 """Carries out the requests that name a process: start, stop, restart, signal, scale and adopt."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import trio
@@ -21,6 +21,7 @@ from durafold.supervisor.owner import up_down
 from durafold.supervisor.owner.model import KEEP_AUTHORITY, KEEP_UP, KEY, owner
 from durafold.supervisor.process import declaring, foreign, roster, specs
 from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.children import identity_of
 from durafold.supervisor.process.model import phase, process
 from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.release import operations as releases
@@ -38,192 +39,190 @@ _OBSTACLE_PAUSE = 0.1
 """A search for an obstacle looks at every process, so the changes of this long share one."""
 
 
-class ProcessOperations:
-    def __init__(self, engine: Engine, outputs: Outputs) -> None:
-        self._engine = engine
-        self._outputs = outputs
+async def perform(engine: Engine, outputs: Outputs, request: Request, cause: str) -> Status:
+    if not isinstance(request, r.AdoptRequest):
+        await releases.reach(engine, request)
+    match request:
+        case r.StartRequest() | r.RestartRequest():
+            return await _start(engine, request, cause)
+        case r.StopRequest():
+            return await _stop(engine, request, cause)
+        case r.SignalRequest():
+            return await _signal(engine, request, cause)
+        case r.ScaleRequest():
+            return await _scale(engine, request, cause)
+        case r.AdoptRequest():
+            return await _adopt(engine, outputs, request, cause)
 
-    async def perform(self, request: Request, cause: str) -> Status:
-        if not isinstance(request, r.AdoptRequest):
-            await releases.reach(self._engine, request)
-        match request:
-            case r.StartRequest() | r.RestartRequest():
-                return await self._start(request, cause)
-            case r.StopRequest():
-                return await self._stop(request, cause)
-            case r.SignalRequest():
-                return await self._signal(request, cause)
-            case r.ScaleRequest():
-                return await self._scale(request, cause)
-            case r.AdoptRequest():
-                return await self._adopt(request, cause)
 
-    @property
-    def _states(self) -> Mapping[str, v.Process]:
-        return self._engine.states(process)
+def _resolve(engine: Engine, name: str) -> list[str]:
+    try:
+        return roster.resolve(engine.states(process), name, engine.state(release, RELEASES).active)
+    except Refused:
+        host = canonical(name.rpartition("@")[2])
+        if (found := engine.states(instance).get(host)) and found.setup:
+            advice = f"use `durafold instance park {host}` or `durafold instance wake {host}`"
+            raise Refused("unknown_process", f"{host} is an instance: {advice}") from None
+        raise
 
-    def _resolve(self, name: str) -> list[str]:
+
+async def _start(engine: Engine, request: r.StartRequest | r.RestartRequest, cause: str) -> Status:
+    keys = _resolve(engine, request.name)
+    require_closed(engine, keys)
+    if isinstance(request, r.RestartRequest):
+        _require_env_files(engine, keys)
+    command = v.Start() if isinstance(request, r.StartRequest) else v.Restart()
+    asked = await _send(engine, request, keys, command, cause)
+    refusals = []
+
+    async def settle(key: str) -> None:
         try:
-            return roster.resolve(self._states, name, self._engine.state(release, RELEASES).active)
-        except Refused:
-            host = canonical(name.rpartition("@")[2])
-            if (found := self._engine.states(instance).get(host)) and found.setup:
-                advice = f"use `durafold instance park {host}` or `durafold instance wake {host}`"
-                raise Refused("unknown_process", f"{host} is an instance: {advice}") from None
-            raise
+            await _ready(engine, key, asked[key])
+        except Refused as refusal:
+            refusals.append(refusal)
 
-    async def _start(self, request: r.StartRequest | r.RestartRequest, cause: str) -> Status:
-        keys = self._resolve(request.name)
-        require_closed(self._engine, keys)
-        if isinstance(request, r.RestartRequest):
-            self._require_env_files(keys)
-        command = v.Start() if isinstance(request, r.StartRequest) else v.Restart()
-        asked = await self._send(request, keys, command, cause)
-        refusals = []
+    async with trio.open_nursery() as nursery:
+        for key in keys:
+            nursery.start_soon(settle, key)
+    if refusals:
+        raise refusals[0]
+    return _describe(engine, request.name, keys)
 
-        async def settle(key: str) -> None:
-            try:
-                await _ready(self._engine, key, asked[key])
-            except Refused as refusal:
-                refusals.append(refusal)
 
-        async with trio.open_nursery() as nursery:
-            for key in keys:
-                nursery.start_soon(settle, key)
-        if refusals:
-            raise refusals[0]
-        return self._describe(request.name, keys)
+def _require_env_files(engine: Engine, keys: list[str]) -> None:
+    """Refuses to stop a running process that could not be started again."""
+    states = engine.states(process)
+    running = {states[key].spec: key for key in keys if states[key].run}
+    for digest, key in running.items():
+        if why := declaring.env_file_problem(digest):
+            raise Refused("start_failed", f"{key} is left running, since {why}")
 
-    def _require_env_files(self, keys: list[str]) -> None:
-        """Refuses to stop a running process that could not be started again."""
-        states = self._states
-        running = {states[key].spec: key for key in keys if states[key].run}
-        for digest, key in running.items():
-            if why := declaring.env_file_problem(digest):
-                raise Refused("start_failed", f"{key} is left running, since {why}")
 
-    async def _stop(self, request: r.StopRequest, cause: str) -> Status:
-        keys = self._resolve(request.name)
-        if self._engine.state(owner, KEY).phase == "up":
-            asked = await self._send(request, keys, v.Stop(), cause)
-        else:  # `down` is stopping them already.
-            asked = {key: self._engine.state(process, key) for key in keys}
-        for key, before in asked.items():
-            await self._until(key, before, lambda run: False)
-        require_closed(self._engine, keys)
-        return self._describe(request.name, keys)
+async def _stop(engine: Engine, request: r.StopRequest, cause: str) -> Status:
+    keys = _resolve(engine, request.name)
+    if engine.state(owner, KEY).phase == "up":
+        asked = await _send(engine, request, keys, v.Stop(), cause)
+    else:  # `down` is stopping them already.
+        asked = {key: engine.state(process, key) for key in keys}
+    for key, before in asked.items():
+        await _until(engine, key, before, lambda run: False)
+    require_closed(engine, keys)
+    return _describe(engine, request.name, keys)
 
-    async def _signal(self, request: r.SignalRequest, cause: str) -> Status:
-        try:
-            command = v.Signal(stop_signal(request.signal))
-        except Mistake as mistake:
-            raise Refused("bad_request", f"signal: {mistake}") from None
-        states = self._states
-        keys = self._resolve(request.name)
-        alive = [key for key in keys if (run := states[key].run) and run.child and not run.over]
-        for key, asked in (await self._send(request, alive or keys, command, cause)).items():
-            await self._until(key, asked, lambda run: not run.signals)
-        return self._describe(request.name, keys)
 
-    async def _until(self, key: str, asked: v.Process, done: Callable[[v.Run], object]) -> None:
-        """Waits until the run of `asked` has ended, or is `done`."""
-        await self._engine.wait(
-            process,
-            key,
-            lambda now: not now.run or now.generation > asked.generation or done(now.run),
-        )
+async def _signal(engine: Engine, request: r.SignalRequest, cause: str) -> Status:
+    try:
+        command = v.Signal(stop_signal(request.signal))
+    except Mistake as mistake:
+        raise Refused("bad_request", f"signal: {mistake}") from None
+    states = engine.states(process)
+    keys = _resolve(engine, request.name)
+    alive = [key for key in keys if (run := states[key].run) and run.child and not run.over]
+    for key, asked in (await _send(engine, request, alive or keys, command, cause)).items():
+        await _until(engine, key, asked, lambda run: not run.signals)
+    return _describe(engine, request.name, keys)
 
-    async def _scale(self, request: r.ScaleRequest, cause: str) -> Status:
-        name, realm = request.name, identity.realm()
-        stopped: dict[str, v.Process] = {}
 
-        def scale(reader: Reader) -> list[Send]:
-            nonlocal name, stopped
-            name, sends = releases.scale(reader, request.name, request.replicas, realm)
-            states = reader.states(process)
-            others = (keys for other, keys in family.replicas(states).items() if other != name)
-            up_down.require_room(request.replicas + sum(map(len, others)))
-            stops = (send.key for send in sends if isinstance(send.command, v.Stop))
-            stopped = {key: reader.state(process, key) for key in stops}
-            return [KEEP_UP, *sends]
+async def _until(
+    engine: Engine, key: str, asked: v.Process, done: Callable[[v.Run], object]
+) -> None:
+    """Waits until the run of `asked` has ended, or is `done`."""
+    await engine.wait(
+        process, key, lambda now: not now.run or now.generation > asked.generation or done(now.run)
+    )
 
-        await self._engine.read_and_send(owner, KEY, scale, cause=cause)
-        for key, before in stopped.items():
-            await self._until(key, before, lambda run: False)
-        keys = family.replicas(self._states).get(name, [])
-        with trio.move_on_after(PATIENCE):
-            await executed(self._engine, keys, 0)
-        return {"name": request.name, "processes": status.describe_processes(self._states, keys)}
 
-    async def _adopt(self, request: r.AdoptRequest, cause: str) -> Status:
-        name, number = family.split(request.name)
-        if name not in request.plan.services:
-            raise Refused("unknown_process", f"the config has no process named {name[:200]!r}")
-        if request.plan.services[name].policy.role != "service":
-            raise Refused("bad_request", f"{name} is no service, so it can't be adopted")
-        with specs.until_committed():
-            declare = declaring.store({name: request.plan.services[name]})[name]
-            adopted = None
-            while adopted is None:
-                key = scaling.key_of(self._states, name, number, declare.policy)
-                adopted = await self._try_to_adopt(request, key, declare, cause)
-        await self._until(key, adopted, lambda run: run.child)
-        return status.describe_processes(self._states, [key])[0]
+async def _scale(engine: Engine, request: r.ScaleRequest, cause: str) -> Status:
+    name, realm = request.name, identity.realm()
+    stopped: dict[str, v.Process] = {}
 
-    async def _try_to_adopt(
-        self, request: r.AdoptRequest, key: str, declare: v.Declare, cause: str
-    ) -> v.Process | None:
-        """None if another request came between the look at the kernel and the commit."""
-        states, given = self._states, request.process.child
-        child = identity.Identity(declare.realm, given.pid, given.start_ticks)
-        if not identity.is_running(child, declare.realm):
-            raise Refused("no_such_process", f"pid {child.pid} has ended")
-        foreign.require_unsupervised(
-            child,
-            (
-                (other, identity.Identity(known.realm, known.pid, known.start_ticks))
-                for other, state in states.items()
-                if state.run and other != key and (known := state.run.known_child)
-            ),
-        )
-        is_first = all(state.wanted == "down" for state in states.values())
-        route = self._outputs.store(request.plan.output) if is_first else None
-        name, number = family.split(request.name)
-        foreigner = replace(request.process, child=v.Child(*child))
-        command = v.Adopt(declare.spec, scaling.policy_of(declare.policy, number), foreigner)
-        is_outdated = False
+    def scale(reader: Reader) -> list[Send]:
+        nonlocal name, stopped
+        name, sends = releases.scale(reader, request.name, request.replicas, realm)
+        states = reader.states(process)
+        others = (keys for other, keys in family.replicas(states).items() if other != name)
+        up_down.require_room(request.replicas + sum(map(len, others)))
+        stops = (send.key for send in sends if isinstance(send.command, v.Stop))
+        stopped = {key: reader.state(process, key) for key in stops}
+        return [KEEP_UP, *sends]
 
-        def adopt(reader: Reader) -> list[Send] | None:
-            nonlocal is_outdated
-            now = reader.states(process)
-            has_moved = scaling.key_of(now, name, number, declare.policy) != key
-            if is_outdated := has_moved or not _adopted_in(now) <= _adopted_in(states):
-                return None
-            return [
-                KEEP_UP,
-                Send(process, key, command),
-                *(reroute(reader, route) if route else ()),
-            ]
+    await engine.read_and_send(owner, KEY, scale, cause=cause)
+    for key, before in stopped.items():
+        await _until(engine, key, before, lambda run: False)
+    keys = family.replicas(engine.states(process)).get(name, [])
+    with trio.move_on_after(PATIENCE):
+        await executed(engine, keys, 0)
+    rows = status.describe_processes(engine.states(process), keys)
+    return {"name": request.name, "processes": rows}
 
-        receipt = await self._engine.read_and_send(process, key, adopt, cause=cause)
-        return None if is_outdated else receipt.state
 
-    async def _send(
-        self, request: r.ProcessRequest, keys: list[str], command: v.UserCommand, cause: str
-    ) -> dict[str, v.Process]:
-        command_id = request.id and f"{type(command).__name__}:{request.name}:{request.id}"
-        guard = [KEEP_UP] if isinstance(command, (v.Start, v.Restart)) else [KEEP_AUTHORITY]
-        sends = [*guard, *(Send(process, key, command) for key in keys)]
-        receipts = await self._engine.send_all(sends, command_id=command_id, cause=cause)
-        return {
-            key: receipt.state for key, receipt in zip(keys, receipts[len(guard) :], strict=True)
-        }
+async def _adopt(engine: Engine, outputs: Outputs, request: r.AdoptRequest, cause: str) -> Status:
+    name, number = family.split(request.name)
+    if name not in request.plan.services:
+        raise Refused("unknown_process", f"the config has no process named {name[:200]!r}")
+    if request.plan.services[name].policy.role != "service":
+        raise Refused("bad_request", f"{name} is no service, so it can't be adopted")
+    with specs.until_committed():
+        declare = declaring.store({name: request.plan.services[name]})[name]
+        adopted = None
+        while adopted is None:
+            key = scaling.key_of(engine.states(process), name, number, declare.policy)
+            adopted = await _try_to_adopt(engine, outputs, request, key, declare, cause)
+    await _until(engine, key, adopted, lambda run: run.child)
+    return status.describe_processes(engine.states(process), [key])[0]
 
-    def _describe(self, name: str, keys: list[str]) -> Status:
-        rows = status.describe_processes(self._states, keys)
-        return (
-            rows[0] if rows[0]["name"] == family.plain(name) else {"name": name, "processes": rows}
-        )
+
+async def _try_to_adopt(
+    engine: Engine,
+    outputs: Outputs,
+    request: r.AdoptRequest,
+    key: str,
+    declare: v.Declare,
+    cause: str,
+) -> v.Process | None:
+    """None if another request came between the look at the kernel and the commit."""
+    states, given = engine.states(process), request.process.child
+    child = identity.Identity(declare.realm, given.pid, given.start_ticks)
+    if not identity.is_running(child, declare.realm):
+        raise Refused("no_such_process", f"pid {child.pid} has ended")
+    others = (
+        (other, identity_of(known))
+        for other, state in states.items()
+        if state.run and other != key and (known := state.run.known_child)
+    )
+    foreign.require_unsupervised(child, others)
+    is_first = all(state.wanted == "down" for state in states.values())
+    route = outputs.store(request.plan.output) if is_first else None
+    name, number = family.split(request.name)
+    foreigner = replace(request.process, child=v.Child(*child))
+    command = v.Adopt(declare.spec, scaling.policy_of(declare.policy, number), foreigner)
+    is_outdated = False
+
+    def adopt(reader: Reader) -> list[Send] | None:
+        nonlocal is_outdated
+        now = reader.states(process)
+        has_moved = scaling.key_of(now, name, number, declare.policy) != key
+        if is_outdated := has_moved or not _adopted_in(now) <= _adopted_in(states):
+            return None
+        return [KEEP_UP, Send(process, key, command), *(reroute(reader, route) if route else ())]
+
+    receipt = await engine.read_and_send(process, key, adopt, cause=cause)
+    return None if is_outdated else receipt.state
+
+
+async def _send(
+    engine: Engine, request: r.ProcessRequest, keys: list[str], command: v.UserCommand, cause: str
+) -> dict[str, v.Process]:
+    command_id = request.id and f"{type(command).__name__}:{request.name}:{request.id}"
+    guard = KEEP_UP if isinstance(command, (v.Start, v.Restart)) else KEEP_AUTHORITY
+    sends = [guard, *(Send(process, key, command) for key in keys)]
+    _, *receipts = await engine.send_all(sends, command_id=command_id, cause=cause)
+    return {key: receipt.state for key, receipt in zip(keys, receipts, strict=True)}
+
+
+def _describe(engine: Engine, name: str, keys: list[str]) -> Status:
+    rows = status.describe_processes(engine.states(process), keys)
+    return rows[0] if rows[0]["name"] == family.plain(name) else {"name": name, "processes": rows}
 
 
 def _adopted_in(states: family.States) -> set[v.Child]:
@@ -257,10 +256,14 @@ async def _executed(engine: Engine, key: str, epoch: int) -> None:
     def held(state: v.Process) -> object:
         return family.is_waiting(state) and family.unmet(engine.states(process), state.policy.after)
 
+    def seen(state: v.Process) -> bool:
+        """Whether no run is left that only an earlier owner has seen."""
+        return state.run is None or state.run.watcher is None or state.run.watcher.epoch >= epoch
+
     if engine.state(process, key).spec is None:
         await engine.wait(process, key, lambda state: state.run is None or state.spec)
     else:
-        done = _started(await engine.wait(process, key, _seen_since(epoch)), lambda run: run.child)
+        done = _started(await engine.wait(process, key, seen), lambda run: run.child)
         await engine.wait(process, key, lambda state: done(state) or held(state))
 
 
@@ -307,15 +310,6 @@ def _why_not_ready(state: v.Process) -> str:
     exit = state.last_exit
     how = exit and (exit.signal or (exit.code is not None and f"exit code {exit.code}"))
     return f"it ended{f' with {how}' if how else ''}: see `durafold logs`"
-
-
-def _seen_since(epoch: int) -> Callable[[v.Process], bool]:
-    """Whether no run is left that only an earlier owner has seen."""
-
-    def seen(state: v.Process) -> bool:
-        return state.run is None or state.run.watcher is None or state.run.watcher.epoch >= epoch
-
-    return seen
 
 
 def _started(

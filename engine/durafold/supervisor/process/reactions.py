@@ -65,7 +65,3 @@ def _may_have_requests(states: family.States, key: str) -> bool:
     return states[key].policy.role == "proxied" and any(
         state.run and other.startswith(PROXY_PREFIX) for other, state in states.items()
     )
-
-
-REACTIONS = reactions()
-"""For those who only read a log."""

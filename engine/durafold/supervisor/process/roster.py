@@ -9,8 +9,6 @@ from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.process.rules.family import States
 from durafold.supervisor.spelling import nearest
 
-_LAST_PORT = 65535
-
 
 def apply(
     states: States, declared: Mapping[str, v.Declare], spare: Collection[str] = ()
@@ -45,9 +43,8 @@ def scale(states: States, name: str, count: int, realm: str) -> list[Send]:
         raise Refused("bad_request", f"{family.plain(name)} is a singleton: it can't have replicas")
     policy = replace(scaling.policy_of(state.policy, -family.split(keys[0])[1]), scaled=count)
     if ports := policy.ports:
-        room = (_LAST_PORT if ports.low == ports.high else ports.high) - ports.low + 1
-        if count > room:
-            raise Refused("no_free_port", f"the `port` of {name} allows only {room} replicas")
+        if count > ports.room:
+            raise Refused("no_free_port", f"the `port` of {name} allows only {ports.room} replicas")
         if ports.low == ports.high:
             _require_unclaimed(states, name, range(ports.low + len(keys), ports.low + count))
     return scaling.exactly(states, name, v.Declare(state.spec, policy, realm))

@@ -50,6 +50,13 @@ class Ports(Struct, frozen=True):
     low: int
     high: int
 
+    @property
+    def room(self) -> int:
+        """For how many replicas. They count up from a fixed port."""
+        return (LAST_PORT if self.low == self.high else self.high) - self.low + 1
+
+
+LAST_PORT = 65535
 
 # Below the range from which Linux takes the ports of outgoing connections.
 ANY_PORT = Ports(20000, 32767)

@@ -57,7 +57,7 @@ def handlers(traffic: Traffic, probe_errors: dict[str, str | None]) -> list[Hand
         return v.NoteDiscarded(effect.release)
 
     own = (
-        Handler(function, retry=reactions.RETRY, concurrency=None, interruptible=True)
+        Handler(function, retry=reactions.RETRY, concurrency=None)
         for function in (read_last_probe, switch, await_drained, dismiss, discard)
     )
     return [*own, *reactions.REACTIONS]

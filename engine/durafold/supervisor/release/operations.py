@@ -12,6 +12,7 @@ from durafold import Engine, Reader, Record, Refused, Send
 from durafold.os.processes import identity
 from durafold.supervisor.config.plan import Plan
 from durafold.supervisor.control.protocol import Status
+from durafold.supervisor.control.requests import ProcessRequest
 from durafold.supervisor.owner.model import KEEP_UP
 from durafold.supervisor.process import declaring, roster, specs
 from durafold.supervisor.process.model import phase, process
@@ -85,7 +86,7 @@ async def settled(engine: Engine) -> None:
     await engine.wait(release, KEY, model.is_steady)
 
 
-async def reach(engine: Engine, request: refusals.ProcessRequest) -> None:
+async def reach(engine: Engine, request: ProcessRequest) -> None:
     """Comes before a request that names a process, which a release may have yet to declare."""
     while refusals.must_wait(request, state := engine.state(release, KEY), engine.states(process)):
         await engine.wait(release, KEY, lambda now: now != state)
@@ -264,7 +265,7 @@ def _concerns(watched: family.States) -> Callable[[Record], bool]:
 def _missing(states: family.States, services: Mapping[str, T]) -> dict[str, T]:
     """The services that `up` has yet to start. A deploy changes and restarts none."""
     known = {
-        family.split(family.plain(key))[0]
+        rules.name_of(key)
         for key, state in states.items()
         if not family.is_managed(key)
         if (state.policy.role == "service" and state.wanted != "down")

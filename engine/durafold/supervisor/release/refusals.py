@@ -9,10 +9,6 @@ from durafold.supervisor.release import rules
 from durafold.supervisor.release.status import summary
 from durafold.supervisor.release.vocabulary import Failure, Releases
 
-ProcessRequest = (
-    r.StartRequest | r.StopRequest | r.RestartRequest | r.SignalRequest | r.ScaleRequest
-)
-
 _LAST_LINES = 10
 """Of each stream."""
 _LAST_BYTES = 4000
@@ -43,12 +39,12 @@ def _last_lines(captured: Captured) -> list[str]:
     return data.decode(errors="replace").expandtabs().splitlines()[-_LAST_LINES:]
 
 
-def must_wait(request: ProcessRequest, state: Releases, states: States) -> bool:
+def must_wait(request: r.ProcessRequest, state: Releases, states: States) -> bool:
     """For a new singleton's turn. A signal does not wait: it is meant for what runs now."""
     return not isinstance(request, r.SignalRequest) and _is_upcoming(request.name, state, states)
 
 
-def why_out_of_reach(request: ProcessRequest, state: Releases, states: States) -> str | None:
+def why_out_of_reach(request: r.ProcessRequest, state: Releases, states: States) -> str | None:
     """None if the name is that of a declared process, or of none that a release has."""
     name, id = _parts(request.name)
     if state.active and _is_upcoming(request.name, state, states):

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from durafold import Send, replace
 from durafold.supervisor.process import vocabulary as p
 from durafold.supervisor.process.model import process, why_up_starts
+from durafold.supervisor.process.problems import AILMENTS
 from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.process.rules.family import States
 from durafold.supervisor.process.state import Process, phase
@@ -144,8 +145,7 @@ def failure_of(states: States, key: str, restart: str) -> Failure | None:
     if fault and (run is None or run.stopping):
         if fault.ailment == "memory":
             return Failure(f"grew too large: {fault.detail}", key, state.generation)
-        what = "never got ready" if fault.ailment == "not_ready" else "failed its liveness probe"
-        return Failure(what, key, state.generation, probe=fault.detail)
+        return Failure(AILMENTS[fault.ailment], key, state.generation, probe=fault.detail)
     if run and not run.over:
         return None
     if state.spawn_error:

@@ -11,12 +11,12 @@ from durafold.supervisor.release.vocabulary import Failure, Phase, Release, Rele
 _STATES: dict[Phase, str] = {"retiring": "draining", "drained": "stopping", "closing": "stopping"}
 
 
-def describe(state: Releases, states: States | None = None) -> Status:
+def describe(state: Releases, states: States) -> Status:
     in_use = (it for it in state.releases if it.phase != "stopped")
     return {
         "active_release": state.active,
         "release_references": [{"id": it.id, "path": it.path} for it in in_use],
-        "releases": [row(state, it, states or {}) for it in state.releases],
+        "releases": [row(state, it, states) for it in state.releases],
         "deploy": _deploy(state),
     }
 
