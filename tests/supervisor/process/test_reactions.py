@@ -1,10 +1,15 @@
 """When a process may start, and when its stop may go on."""
 
+import os
+
 import pytest
 
 from durafold import Reader, replace
+from durafold.os.processes import identity
+from durafold.supervisor.guardian.link import GuardianLink
 from durafold.supervisor.owner.model import KEY, Owner, owner
 from durafold.supervisor.process import vocabulary as v
+from durafold.supervisor.process.handlers import wire
 from durafold.supervisor.process.reactions import reactions
 
 IN_CHARGE = Owner("up", epoch=2, pid=7, guardian=8, linked=True)
@@ -56,6 +61,18 @@ def test_nothing_starts_on_the_word_of_an_earlier_owner():
     assert answer(70, IN_CHARGE) is None, "the new owner has yet to take charge"
     assert answer(70, replace(IN_CHARGE, pid=70, epoch=3)) is None, "it has yet to see db"
     assert answer(7, replace(IN_CHARGE, linked=False)) is None
+
+
+def test_an_owner_with_its_predecessor_s_pid_waits_until_it_has_taken_charge():
+    """As in a container that is started again, on the same boot and volume."""
+    link = GuardianLink(None, [])
+    served = wire(link, None, None, None, {}, None)
+    (await_dependencies,) = (it.function for it in served if v.AwaitDependencies in it._effects)
+    logged = replace(IN_CHARGE, pid=os.getpid(), realm=identity.realm())
+    log = Log("web", {"db": running()}, logged)
+    assert await_dependencies(AFTER_DB, log) is None
+    link.begin(logged.epoch)
+    assert await_dependencies(AFTER_DB, log) == MET
 
 
 def test_a_stop_searches_for_its_dependents_twice_however_many_end_meanwhile():

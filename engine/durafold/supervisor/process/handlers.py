@@ -6,14 +6,13 @@ that reports its end.
 
 import itertools
 import math
-import os
 import random
 from collections.abc import Awaitable, Callable
 
 import trio
 
 from durafold import Attempt, Engine, Handler, Reaction, Retry, Send
-from durafold.os.processes import identity, oom, ports
+from durafold.os.processes import oom, ports
 from durafold.supervisor.containment.groups import Groups
 from durafold.supervisor.guardian.link import GuardianLink
 from durafold.supervisor.output.wiring import Outputs
@@ -52,7 +51,6 @@ def wire(
     """
     children = Children(link, launcher, groups)
     errands = Errands(link, children, launcher)
-    this_owner = os.getpid(), identity.realm()
     offers: dict[str, int] = {}
 
     def report_spawn(key: str, note: Spawned) -> list[Send]:
@@ -179,7 +177,8 @@ def wire(
     # No limit on concurrency: a process that hangs must not hold up another.
     return [
         *(Handler(run, retry=_RETRY, concurrency=None) for run in (*starting, *running, *stopping)),
-        *reactions(lambda logged: (logged.pid, logged.realm) == this_owner),
+        # Not by the pid: in a container that is started again, it may be the last owner's.
+        *reactions(lambda logged: logged.epoch == link.epoch),
     ]
 
 
