@@ -228,7 +228,7 @@ class StepContext:
                 ended = await self.replicator.ended()
             if patience.cancelled_caught:
                 raise self._too_slow(code, what)
-            require_spawned(ended, "Litestream")
+            _require_spawned(ended)
             if ended.last_exit and ended.last_exit.kind == "error":
                 why = self.litestream.complaint(self.replicator.last_output())
                 raise RunFailed(code, f"{what} failed. {why}")
@@ -284,7 +284,7 @@ class StepContext:
         pace, failures = pauses(_FIRST_POLL, _SLOWEST_POLL), 0
         while True:
             before = await self.replicator.ready_or_ended()
-            require_spawned(before, "Litestream")
+            _require_spawned(before)
             try:
                 return await self.litestream.sync()
             except NotListening:
@@ -301,6 +301,6 @@ class StepContext:
         return ReplicaError(code, f"{what} took longer than its replica_timeout, {seconds:g} s")
 
 
-def require_spawned(state: Process, who: str) -> None:
-    if failure := spawn_failure(state, who):
+def _require_spawned(state: Process) -> None:
+    if failure := spawn_failure(state, "Litestream"):
         raise ReplicaError(failure.code, failure.message)

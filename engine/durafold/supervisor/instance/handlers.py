@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any
 
 import trio
 
@@ -17,16 +17,10 @@ from durafold.supervisor.instance.replicas.objects import Listing
 from durafold.supervisor.instance.state import Wait, needs_claim
 from durafold.supervisor.process import specs
 from durafold.supervisor.process.state import Backoff, Policy
+from durafold.supervisor.proxy.traffic import Traffic
 
 _RETRY = Retry(max_delay=5.0)
 _REPLICATING = Policy(stop_timeout=5.0, backoff=Backoff(delay=0.05, max_delay=2.0))
-
-
-class Traffic(Protocol):
-    """The proxy. `durafold.supervisor.proxy.traffic.Traffic` is the real one."""
-
-    async def drained(self, group: str) -> None: ...
-    async def idle(self, name: str, seconds: float) -> None: ...
 
 
 def group_of(host: str) -> str:
@@ -41,13 +35,13 @@ def _holdings(listing: Listing) -> v.Holdings:
 async def _survey(context: StepContext) -> v.NoteSurveyed:
     def look() -> v.NoteSurveyed:
         found = v.NoteSurveyed(context.cycle.id, context.home.has_database())
-        if claim and (holder := claim.take()):
+        if claim is None:
+            return found
+        if holder := claim.take():
             return replace(found, claimed_by=holder)
-        if context.setup.store and context.setup.staging == "promote":
+        if context.setup.staging == "promote":
             staged, move = context.replica.list_staging()
             found = replace(found, staged=_holdings(staged), staged_by=move)
-        if not context.setup.store:
-            return found
         listing, notes = context.replica.list(), context.home.notes()
         if found.local and (latest := listing.latest) and latest.last in notes:
             found = replace(
@@ -127,13 +121,11 @@ async def _launch(context: StepContext) -> v.NoteWaiting:
 
 async def _sync(context: StepContext) -> v.NoteReplicated:
     context.require_same_file()
-    if (
-        context.replicator.state.spec is None
-    ):  # A `down` that could not wait for this step stopped it.
+    # A `down` that could not wait for this step has stopped it.
+    if context.replicator.state.spec is None:
         await _start_replicating(context)
-    return v.NoteReplicated(
-        context.cycle.id, await context.replicate(context.state.txid), last=True
-    )
+    txid = await context.replicate(context.state.txid)
+    return v.NoteReplicated(context.cycle.id, txid, last=True)
 
 
 async def _detach(context: StepContext) -> None:

@@ -45,7 +45,6 @@ from durafold.supervisor.instance.state import (
     next_cycle_at,
     should_serve,
 )
-from durafold.supervisor.instance.state import phase as phase
 from durafold.supervisor.instance.vocabulary import InstanceEvent
 
 

@@ -36,7 +36,7 @@ from durafold.supervisor.instance.state import (
     outcome_of,
     should_serve,
 )
-from durafold.supervisor.owner.model import KEY, KeepUp, owner
+from durafold.supervisor.owner.model import KEEP_UP
 from durafold.supervisor.process import specs
 from durafold.supervisor.process.model import process
 from durafold.supervisor.spelling import nearest
@@ -49,7 +49,7 @@ class HostedInstance:
     """The instance that a request is about."""
 
     def __init__(self, engine: Engine, host: str, cause: str) -> None:
-        self.engine, self.host, self._cause = engine, host, cause
+        self.engine, self.host, self.cause = engine, host, cause
         known = engine.states(instance)
         if host not in known:
             hosts = [name for name, state in known.items() if state.setup]
@@ -63,23 +63,10 @@ class HostedInstance:
         return self.engine.state(instance, self.host)
 
     async def send(self, *commands: v.InstanceCommand, command_id: str | None = None) -> Instance:
-        sends = [
-            Send(owner, KEY, KeepUp()),
-            *(Send(instance, self.host, command) for command in commands),
-        ]
-        receipts = await self.engine.send_all(sends, command_id=command_id, cause=self._cause)
+        sends = [KEEP_UP, *(Send(instance, self.host, command) for command in commands)]
+        receipts = await self.engine.send_all(sends, command_id=command_id, cause=self.cause)
         state: Instance = receipts[-1].state
         return state
-
-    async def read_and_send(self, choose: Callable[[Instance], v.InstanceCommand]) -> Instance:
-        def with_keep_up(reader: Reader) -> list[Send]:
-            command = choose(reader.state(instance, self.host))
-            return [Send(owner, KEY, KeepUp()), Send(instance, self.host, command)]
-
-        engine = self.engine
-        return (
-            await engine.read_and_send(instance, self.host, with_keep_up, cause=self._cause)
-        ).state
 
     async def until(self, done: Callable[[Instance], object]) -> Instance:
         """Refuses rather than wait for a cgroup that has failed to close, which may be for good."""
@@ -231,17 +218,14 @@ async def _ask_patiently(
 
 def _require_strict(hosted: HostedInstance, settings: Containment, setup: Setup) -> None:
     """By the preflight that a spawn goes through."""
-    survey, defaults = (
-        containment_report.survey(settings, "."),
-        settings.default_limits,
-    )
+    survey, defaults = containment_report.survey(settings, "."), settings.default_limits
     app_limits = spec.limits if (spec := specs.load(setup.spec)) else None
     for prefix, limits in ((APP_PREFIX, app_limits), (LITESTREAM_PREFIX, None)):
         slot = prefix + hosted.host
         run = hosted.engine.state(process, slot).run
         scope = hosted.engine.state(cleanup, scope_of(slot))
-        wish = containment.Needs(True, defaults if limits is None else limits)
-        verdict = survey.preflight(slot, wish, scope, run.generation.id if run else None)
+        needs = containment.Needs(True, defaults if limits is None else limits)
+        verdict = survey.preflight(slot, needs, scope, run.generation.id if run else None)
         # The group of a process that is being stopped is in nobody's way, unless that fails.
         closing = verdict.code == "cleanup_pending" and not any(
             lease.failures for lease in scope.leases
@@ -258,6 +242,9 @@ async def _expect(
         """In a store that both share, the data here is the very data that is coming."""
         return v.Expect(move, replacing or store == (state.setup and state.setup.store))
 
+    def expect(reader: Reader) -> list[Send]:
+        return [KEEP_UP, Send(instance, hosted.host, offer(reader.state(instance, hosted.host)))]
+
     state = await hosted.until(lambda now: now.stint is None or should_serve(now) or now.move)
     if state.expected != move:
         setup = moves.require_room(state, offer(state), hosted.host)
@@ -267,7 +254,8 @@ async def _expect(
             await in_thread(lambda: replica_of(hosted.host, setup).list_staging(), abandon=True)
         except ReplicaError as error:
             raise Refused(error.code, str(error)) from None
-    return moves.require_setup(await hosted.read_and_send(offer), hosted.host).store
+    receipt = await hosted.engine.read_and_send(instance, hosted.host, expect, cause=hosted.cause)
+    return moves.require_setup(receipt.state, hosted.host).store
 
 
 async def _arrive(hosted: HostedInstance, move: str, txid: int) -> None:

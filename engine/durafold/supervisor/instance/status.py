@@ -7,9 +7,9 @@ from durafold.kits.cleanup.model import Scope, cleanup
 from durafold.os.processes import identity
 from durafold.reading import read
 from durafold.supervisor.control.protocol import Status
-from durafold.supervisor.instance.model import instance, phase
+from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.reactions import stuck
-from durafold.supervisor.instance.state import APP_PREFIX, LAGGING, Failure, Instance
+from durafold.supervisor.instance.state import APP_PREFIX, LAGGING, Failure, Instance, phase
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.state import Process
 

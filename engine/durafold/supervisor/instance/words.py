@@ -7,7 +7,6 @@ import msgspec
 
 from durafold import Command, Reaction
 from durafold.supervisor.instance import vocabulary as v
-from durafold.supervisor.instance.model import phase
 from durafold.supervisor.instance.state import (
     ANOTHER_DATABASE,
     APP_PREFIX,
@@ -17,6 +16,7 @@ from durafold.supervisor.instance.state import (
     Match,
     Setup,
     Wait,
+    phase,
 )
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.words import exit_of
@@ -191,9 +191,8 @@ class InstanceWords(Words):
             v.Remove(),
         ]
         return [
-            *([v.Declare(Setup("spec"))] if state == Instance() else ()),
-            *(configuring + moving if settled else ()),
             *([v.Declare(Setup("spec"))] if state == Instance() else ()),  # It has no replica.
+            *(configuring + moving if settled else ()),
             *(v.NoteSurveyed(cycle, local, some) for local in (False, True)),
             v.NoteSurveyed(cycle, False),
             v.NoteSurveyed(cycle, False, staged=some, staged_by="move" if state.newcomer else None),

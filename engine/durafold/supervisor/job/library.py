@@ -6,20 +6,15 @@ from typing import Any, Generic, TypeVar
 
 from durafold import Machine, UsageError
 from durafold.kits.cleanup.model import cleanup
+from durafold.os.arguments import Path
 from durafold.supervisor.job import job as jobs
 from durafold.supervisor.job.files import CAPABILITIES, Files
 from durafold.supervisor.job.job import Job, Result
 from durafold.supervisor.job.model import workspace
 from durafold.supervisor.job.scopes import Scopes
-from durafold.toolkit import (
-    AnyEngine,
-    portable_method,
-    require_handlers,
-    trio_side,
-)
+from durafold.toolkit import AnyEngine, portable_method, require_handlers, trio_side
 
 E = TypeVar("E", bound=AnyEngine, covariant=True)
-Path = str | os.PathLike[str]
 
 MACHINES: tuple[Machine[Any, Any, Any], ...] = (workspace, cleanup)
 
