@@ -29,6 +29,14 @@ def sync(path: str) -> None:
         os.close(descriptor)
 
 
+def size(path: str) -> int:
+    """0 if it is missing."""
+    try:
+        return os.stat(path).st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
 def remove_tree(path: str) -> None:
     """It may be gone already."""
     import shutil  # Slow to import, and of no use to the guardian.

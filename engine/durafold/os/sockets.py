@@ -6,6 +6,9 @@ import os
 import socket
 import stat
 import struct
+from collections.abc import Callable
+
+from durafold.os import files
 
 _LONGEST_ADDRESS = 107
 _CREDENTIALS = struct.Struct("iII")
@@ -79,6 +82,44 @@ class Listener:
             with contextlib.suppress(OSError):
                 os.unlink(self.path)
         self.socket.close()
+
+
+class Door:
+    """A `Listener` that a readiness loop watches. `admit` gets each connection."""
+
+    def __init__(
+        self,
+        path: str,
+        watch: Callable[[int, Callable[[], None]], None],
+        forget: Callable[[int], None],
+        admit: Callable[[socket.socket], object],
+    ) -> None:
+        self._path, self._watch, self._forget, self._admit = path, watch, forget, admit
+        self._listener: Listener | None = None
+
+    def open(self) -> None:
+        files.make_folders(os.path.dirname(self._path))
+        listener = Listener(self._path)
+        self.close()
+        self._listener = listener
+        self._watch(listener.socket.fileno(), self._accept)
+
+    def tend(self) -> None:
+        """Opens it if it can't be reached, as after its file was deleted. It never raises."""
+        if self._listener is None or not self._listener.is_reachable():
+            with contextlib.suppress(OSError):
+                self.open()
+
+    def close(self) -> None:
+        if self._listener:
+            self._forget(self._listener.socket.fileno())
+            self._listener.close()
+            self._listener = None
+
+    def _accept(self) -> None:
+        assert self._listener
+        with contextlib.suppress(OSError):
+            self._admit(self._listener.socket.accept()[0])
 
 
 def remove_if_dead(path: str, uid: int = -1) -> None:

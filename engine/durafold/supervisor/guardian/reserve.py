@@ -56,20 +56,13 @@ def _pieces() -> list[str]:
     return [f"{layout.RESERVE}/{number}" for number in range(_PIECES)]
 
 
-def _size(path: str) -> int:
-    try:
-        return os.stat(path).st_size
-    except FileNotFoundError:
-        return 0
-
-
 def fill(size: int) -> None:
     """Sets that much aside. It takes back what a stop has left, and otherwise fills no disk."""
     piece, margin = size // _PIECES, 0 if is_spent() else 2 * ROOM
     with contextlib.suppress(OSError):
         files.make_folders(layout.RESERVE)
         for path in _pieces():
-            if _size(path) < piece:
+            if files.size(path) < piece:
                 if not has_room(layout.RESERVE, piece + margin):
                     break
                 _allocate(path, piece)
@@ -81,7 +74,7 @@ def make_room() -> None:
     """If the disk is full, lets go of a part. The rest is for when another program takes that."""
     if has_room(layout.RUN):
         return
-    for path in [it for it in _pieces() if _size(it)][:_PIECES_AT_ONCE]:
+    for path in [it for it in _pieces() if files.size(it)][:_PIECES_AT_ONCE]:
         with contextlib.suppress(OSError):
             os.rename(path, _SPENT)  # Unlike a new file, this needs no inode.
             os.truncate(_SPENT, 0)

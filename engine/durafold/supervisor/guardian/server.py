@@ -15,7 +15,7 @@ from durafold.os.processes import identity, tree
 from durafold.os.processes.descent import Descent
 from durafold.os.processes.identity import Identity
 from durafold.os.processes.signalled import Sent, Signalled, deliver
-from durafold.os.sockets import Listener
+from durafold.os.sockets import Door
 from durafold.supervisor import layout, presence
 from durafold.supervisor.guardian import PROTOCOL, daemons, diagnostics, spawn
 from durafold.supervisor.guardian.child import Generation, Reply
@@ -72,7 +72,10 @@ class Guardian:
             os.set_inheritable(descriptor, False)
             self._keeper.keep(address, listener := socket.socket(fileno=descriptor))
             listener.setblocking(False)
-        self._listener = self._listen()
+        self._door = Door(
+            layout.GUARDIAN_SOCKET, self._loop.watch, self._loop.forget, self._on_peer
+        )
+        self._door.open()
 
     def run(self) -> NoReturn:
         ticked = 0.0
@@ -94,26 +97,15 @@ class Guardian:
             if self._revival.refused and not self._generations:
                 self._exit()
             self._revival.attempt()
-        if not self._listener.is_reachable():
-            with contextlib.suppress(OSError):
-                stale, self._listener = self._listener, self._listen()
-                self._loop.forget(stale.socket.fileno())
-                stale.close()
-        self._keeper.tend()
+        self._door.tend()
+        self._keeper.door.tend()
         diagnostics.trim()
         for record in self._generations.values():
             for capture in record.captures:
                 capture.retry()
 
-    def _listen(self) -> Listener:
-        files.make_folders(layout.RUN)
-        listener = Listener(layout.GUARDIAN_SOCKET)
-        self._loop.watch(listener.socket.fileno(), self._accept)
-        return listener
-
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            Peer(self._loop, self._listener.socket.accept()[0], self._serve)
+    def _on_peer(self, connection: socket.socket) -> None:
+        Peer(self._loop, connection, self._serve)
 
     def _reap(self) -> None:
         os.read(self._wakeup, 1 << 16)
@@ -283,7 +275,7 @@ class Guardian:
             with contextlib.suppress(OSError):
                 self._release(generation)
         self._keeper.close()
-        self._listener.close()
+        self._door.close()
         os._exit(0)
 
 

@@ -41,7 +41,7 @@ class Writer:
         self._start = starts[-1] if starts and starts[-1] >= marked else ceiling
         self._ceiling = ceiling if self._start == marked else 0
         self._stamp_bytes = 0
-        self.end = self._start + segments.size(self._path())
+        self.end = self._start + files.size(self._path())
 
     def _path(self) -> str:
         return segments.path(self._folder, self._stream, self._start)
@@ -174,7 +174,7 @@ class Retention:
 
     def _weigh(self, generation: int) -> int:
         folder = f"{self._folder}/{generation}"
-        sizes = (segments.size(f"{folder}/{name}") for name in segments.listing(folder))
+        sizes = (files.size(f"{folder}/{name}") for name in segments.listing(folder))
         return BLOCK + sum(BLOCK + size for size in sizes)
 
     def _drop(self, excess: int, live: str, segment_bytes: int) -> int:
@@ -192,7 +192,7 @@ class Retention:
                 file = segments.path(folder, segment.stream, segment.start)
                 # In this order, a kill between them leaves no orphan.
                 doomed += file + segments.TIMES, file + segments.DROPPED, file
-                freed += segment.size + segments.size(file + segments.TIMES) + BLOCK
+                freed += segment.size + files.size(file + segments.TIMES) + BLOCK
                 horizon[segment.stream] = segments.Place(generation, segment.start + segment.size)
             else:
                 if not is_live:

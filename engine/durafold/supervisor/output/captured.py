@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from durafold.os import files
 from durafold.supervisor.output import segments
 from durafold.supervisor.output.segments import STAMP
 
@@ -38,11 +39,11 @@ class Captured:
         return starts[max(bisect.bisect_right(starts, offset) - 1, 0) :]
 
     def spans(self) -> list[tuple[int, int]]:
-        return [(start, start + segments.size(self._path(start))) for start in self._starts()]
+        return [(start, start + files.size(self._path(start))) for start in self._starts()]
 
     def end(self) -> int:
         starts = self._starts()
-        return starts[-1] + segments.size(self._path(starts[-1])) if starts else 0
+        return starts[-1] + files.size(self._path(starts[-1])) if starts else 0
 
     def read(self, offset: int, most: int) -> Run:
         """From `offset`, or from the end of the hole that it is in."""
@@ -51,9 +52,7 @@ class Captured:
         for start in starts:
             if start > offset + len(data):
                 # A listing can miss a segment that is made while it runs.
-                if offset + len(data) not in starts and segments.size(
-                    self._path(offset + len(data))
-                ):
+                if offset + len(data) not in starts and files.size(self._path(offset + len(data))):
                     return Run(offset, data)
                 if data:
                     return Run(offset, data, before_hole=True)

@@ -65,13 +65,6 @@ def path(folder: str, stream: str, start: int) -> str:
     return f"{folder}/{stream}.{start}"
 
 
-def size(file: str) -> int:
-    try:
-        return os.stat(file).st_size
-    except (FileNotFoundError, NotADirectoryError):
-        return 0
-
-
 def dropped_from(file: str) -> int | None:
     """Where the gap before that segment begins, if a full disk was its cause."""
     start = files.read_json(file + DROPPED)

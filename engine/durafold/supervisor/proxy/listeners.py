@@ -14,12 +14,11 @@ import errno
 import json
 import os
 import socket
-import stat
 import time
 from collections.abc import Callable
 from typing import Any
 
-from durafold.os import files, sockets
+from durafold.os import sockets
 from durafold.supervisor import layout
 
 UNIX = "unix:"
@@ -45,19 +44,9 @@ class Keeper:
         self.listener: socket.socket | None = None
         self._watch = watch
         self._forget = forget
-        self._path = _path(name)
-        self._door: sockets.Listener | None = None
         self._epoch = 0
-        self.tend()
-
-    def tend(self) -> None:
-        """Makes the keeper reachable, also after its socket was deleted."""
-        if self._door is None or not self._door.is_reachable():
-            self._close_door()
-            with contextlib.suppress(OSError):
-                files.make_folders(_KEEPERS)
-                self._door = sockets.Listener(self._path)
-                self._watch(self._door.socket.fileno(), self._accept)
+        self.door = sockets.Door(_path(name), watch, forget, self._on_peer)
+        self.door.tend()
 
     def keep(self, address: str | None, listener: socket.socket | None) -> None:
         if self.listener:
@@ -66,20 +55,11 @@ class Keeper:
 
     def close(self) -> None:
         self.keep(None, None)
-        self._close_door()
+        self.door.close()
 
-    def _close_door(self) -> None:
-        if self._door:
-            self._forget(self._door.socket.fileno())
-            self._door.close()
-            self._door = None
-
-    def _accept(self) -> None:
-        assert self._door
-        with contextlib.suppress(OSError):
-            peer = self._door.socket.accept()[0]
-            peer.setblocking(False)
-            self._watch(peer.fileno(), lambda: self._serve(peer))
+    def _on_peer(self, peer: socket.socket) -> None:
+        peer.setblocking(False)
+        self._watch(peer.fileno(), lambda: self._serve(peer))
 
     def _serve(self, peer: socket.socket) -> None:
         """The peer hangs up first, so that one which stays learns of the keeper's death."""
@@ -174,13 +154,9 @@ def _bind_tcp(host: str, port: int) -> socket.socket:
 
 def tidy(address: str) -> None:
     """Removes the file of a Unix socket that nobody holds any more."""
-    path = address.removeprefix(UNIX)
-    with contextlib.suppress(OSError):
-        if address.startswith(UNIX) and stat.S_ISSOCK(os.lstat(path).st_mode):
-            try:
-                sockets.connect(path).close()
-            except ConnectionRefusedError:
-                os.unlink(path)
+    if address.startswith(UNIX):
+        with contextlib.suppress(OSError):
+            sockets.remove_if_dead(address.removeprefix(UNIX))
 
 
 def split(address: str) -> tuple[str, int]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from functools import partial
 
 import msgspec
 import trio
@@ -19,6 +20,7 @@ from durafold.supervisor.proxy.config import ProxyConfig
 from durafold.supervisor.proxy.model import KEY, PREFIX, Begin, Close, Generation, Proxy, proxy
 from durafold.supervisor.proxy.program.holding import CannotListen
 from durafold.supervisor.proxy.traffic import Traffic
+from durafold.supervisor.waiting import first_of
 
 _POLICY = v.Policy(backoff=v.Backoff(delay=0.02, max_delay=2.0, reset_after=2.0))
 _UP_PATIENCE = 10.0
@@ -84,15 +86,11 @@ async def _takeover(engine: Engine, generation: Generation) -> str | None:
         nonlocal trouble
         state = await engine.wait(process, generation.key, lambda it: it.short_runs > before + 1)
         trouble = proxy_status.trouble(generation.key, state)
-        nursery.cancel_scope.cancel()
 
     def is_over(now: Proxy) -> bool:
         return now.current != generation or (now.serving and now.address == generation.address)
 
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(watch_it_fail)
-        await engine.wait(proxy, KEY, is_over)
-        nursery.cancel_scope.cancel()
+    await first_of(watch_it_fail, partial(engine.wait, proxy, KEY, is_over))
     return trouble
 
 

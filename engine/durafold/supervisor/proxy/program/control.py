@@ -1,6 +1,5 @@
 """The proxy's own socket, and the operations that the package's docstring lists."""
 
-import contextlib
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -8,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from durafold.os import files, sockets
+from durafold.os import sockets
 from durafold.os.json_lines import LineReader
 from durafold.supervisor import layout
-from durafold.supervisor.proxy.program import FOLDER, MOST_MESSAGE_BYTES, socket_path
+from durafold.supervisor.proxy.program import MOST_MESSAGE_BYTES, socket_path
 from durafold.supervisor.proxy.program.entrance import MOST_AT_ONCE, Entrance
 from durafold.supervisor.proxy.program.loop import PIECE, Loop
 from durafold.supervisor.proxy.program.routes import Route
@@ -85,31 +84,14 @@ class _Refusal(Exception):
 
 class Control:
     def __init__(self, key: str, site: Site, entrance: Entrance) -> None:
-        self._path = socket_path(key)
         self._site = site
         self._entrance = entrance
         self._epoch = 0
         self._owner: Peer | None = None
         self._waker: Peer | None = None
         self._predecessors: set[Peer] = set()
-        self._door = self._listen()
-
-    def _listen(self) -> sockets.Listener:
-        files.make_folders(FOLDER)
-        door = sockets.Listener(self._path)
-        self._site.loop.watch(door.socket.fileno(), self._accept)
-        return door
-
-    def tend(self) -> None:
-        if not self._door.is_reachable():
-            with contextlib.suppress(OSError):
-                door = self._listen()
-                self.close()
-                self._door = door
-
-    def close(self) -> None:
-        self._site.loop.forget(self._door.socket.fileno())
-        self._door.close()
+        self.door = sockets.Door(socket_path(key), site.loop.watch, site.loop.forget, self._on_peer)
+        self.door.open()
 
     def announce(self) -> None:
         """Tells the owner, if it is listening, which routes have requests waiting for a wake."""
@@ -121,9 +103,8 @@ class Control:
             self._waker = None
             wanted.clear()
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            Peer(self._site.loop, self._door.socket.accept()[0], self._serve, self._entrance.admit)
+    def _on_peer(self, connection: socket.socket) -> None:
+        Peer(self._site.loop, connection, self._serve, self._entrance.admit)
 
     def _serve(self, peer: Peer, request: dict[str, Any]) -> None:
         try:

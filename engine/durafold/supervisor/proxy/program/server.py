@@ -60,7 +60,7 @@ class Server:
                 break
             loop.turn(min(timeout, tick_at - loop.now))
         self._entrance.close()
-        self._control.close()
+        self._control.door.close()
 
     def _tick(self) -> None:
         site, entrance, now = self._site, self._entrance, self._loop.now
@@ -68,8 +68,8 @@ class Server:
             connection.time_out()
         site.router.expire(now - site.settings.backend_idle_timeout)
         site.router.remind()
-        self._control.tend()
-        entrance.tend()
+        self._control.door.tend()
+        entrance.door.tend()
         entrance.resume()
         if entrance.listener is None and not entrance.leaving:
             entrance.borrow()
