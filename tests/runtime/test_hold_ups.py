@@ -86,6 +86,19 @@ def test_a_stopped_holder_of_a_shard_is_named_by_why_doctor_a_log_line_and_a_tim
         engine.wait(task, "k", is_done, timeout=60)
 
 
+def test_a_dead_process_whose_lease_has_run_out_holds_up_nothing():
+    place = postgres.Place(postgres.shared())
+    with program(HOLDER, place.url) as holder:
+        assert hear(holder) == "working"
+        holder.kill()
+        holder.wait()
+    place.sql("UPDATE {}.sessions SET seen = seen - interval '3 seconds', lease = '1 hour'")
+    assert f"process {holder.pid} " in why(place.url)
+    place.sql("UPDATE {}.sessions SET lease = '0'")
+    assert f"process {holder.pid} " not in why(place.url)
+    invoke("doctor", "--data-dir", place.url)
+
+
 @pytest.mark.thorough
 def test_a_stopped_holder_of_the_logs_lock_is_named(tmp_path):
     """On a server, no lock is held while an engine decides."""
