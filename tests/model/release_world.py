@@ -58,6 +58,10 @@ def view(scene):
 # The release machine's handlers. Its reactions are the real ones.
 
 
+def await_probation(effect: v.AwaitProbation, attempt, scene):
+    yield Outcome(v.EndProbation(effect.release))
+
+
 def read_last_probe(effect: v.ReadLastProbe, attempt, scene):
     yield Outcome(v.NoteLastProbe(effect.release, None))
 
@@ -288,7 +292,7 @@ def supervisor(policies, *verbs, changes=(), keep=10, invariants=()):
             stops = [Send(process, key, p.Stop("down")) for key in keys]
             yield [Send(owner, o.KEY, o.ShutDown()), *stops, Send(release, KEY, v.Halt())]
 
-    handlers = [read_last_probe, switch, await_drained, dismiss, discard]
+    handlers = [await_probation, read_last_probe, switch, await_drained, dismiss, discard]
     handlers += [*reactions.REACTIONS, no_lease_is_taken]
     handlers += [run_hook, probes.check, watch_candidate, dismiss_guardian]
     owners = [the_incumbent_commits, an_owner_exits_or_is_killed, the_heir_takes_charge]

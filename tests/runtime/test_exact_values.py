@@ -85,7 +85,9 @@ def examples(usual, thorough):
 
 
 def for_all(count, strategy, check):
-    @settings(max_examples=count, deadline=None, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=count, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+    )
     @given(strategy)
     def run(typed):
         trio.run(check, *typed)

@@ -79,7 +79,7 @@ def in_the_last_stage():
 def test_a_process_without_a_probe_has_to_last_half_a_second_and_is_then_looked_at_again():
     ready = v.NoteStageReady("v1", "proxied", started=(1.0, 10.0, 9.75))
     young = in_the_last_stage().when(ready, now=10.125).then(v.ProbationBegun("v1", 10.5))
-    young.then_pending(v.AwaitStage("v1", "proxied", True), Timer(10.5, v.EndProbation("v1")))
+    young.then_pending(v.AwaitStage("v1", "proxied", True), v.AwaitProbation("v1", 10.5))
     young.when(ready, now=11).then()
     over = young.when(v.EndProbation("v1"), now=10.5).then(v.ProbationEnded("v1"))
     over.then_pending(v.AwaitStage("v1", "proxied")).when(v.EndProbation("v1")).then()
@@ -88,7 +88,15 @@ def test_a_process_without_a_probe_has_to_last_half_a_second_and_is_then_looked_
 
 def test_a_clock_that_was_set_back_does_not_hold_up_a_deploy():
     ready = v.NoteStageReady("v1", "proxied", started=(3600.0,))
-    in_the_last_stage().when(ready, now=10).then(v.ReleaseActivated("v1"))
+    looking = in_the_last_stage().when(ready, now=10).then(v.ProbationBegun("v1", 10))
+    seen = looking.when(v.EndProbation("v1"), now=10).then(v.ProbationEnded("v1"))
+    seen.when(ready, now=10).then(v.ReleaseActivated("v1"))
+
+
+def test_a_process_that_is_old_only_by_the_log_is_looked_at_before_its_release_goes_live():
+    ready = v.NoteStageReady("v1", "proxied", started=(1.0,))
+    looking = in_the_last_stage().when(ready, now=10).then(v.ProbationBegun("v1", 10))
+    looking.then_pending(v.AwaitStage("v1", "proxied", True), v.AwaitProbation("v1", 10))
 
 
 def test_a_failed_deploy_records_the_last_probe_and_down_does_not_hide_the_failure():

@@ -10,24 +10,35 @@ from functools import partial
 import trio
 
 from durafold import Attempt, Engine, Handler, Reaction
+from durafold.os.processes import identity
 from durafold.supervisor import layout
 from durafold.supervisor.output import segments
 from durafold.supervisor.output.model import output
 from durafold.supervisor.process import forgetting
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.state import Child, Process
 from durafold.supervisor.proxy.model import PREFIX
 from durafold.supervisor.proxy.program.fleet import pauses
 from durafold.supervisor.proxy.program.routes import DEFAULT, Route
 from durafold.supervisor.proxy.traffic import Source, Traffic
 from durafold.supervisor.release import reactions, rules
 from durafold.supervisor.release import vocabulary as v
-from durafold.supervisor.release.model import KEY, release
+from durafold.supervisor.release.model import KEY, PROBATION, release
 
 
 def handlers(traffic: Traffic, probe_errors: dict[str, str | None]) -> list[Handler | Reaction]:
     """All that serves the release machine. It also gives `traffic` the default route."""
     traffic.add(Source(lambda engine: [DEFAULT], _route, _touches))
+
+    async def await_probation(
+        effect: v.AwaitProbation, attempt: Attempt, engine: Engine
+    ) -> v.EndProbation:
+        await trio.sleep(min(max(effect.until - time.time(), 0), PROBATION))
+        states = engine.states(process)
+        started = family.of_release(states, effect.release), family.of_release(states, None)
+        await exits_recorded(engine, {**started[0], **started[1]})
+        return v.EndProbation(effect.release)
 
     async def read_last_probe(effect: v.ReadLastProbe, attempt: Attempt) -> v.NoteLastProbe:
         return v.NoteLastProbe(effect.release, probe_errors.get(effect.process))
@@ -58,9 +69,31 @@ def handlers(traffic: Traffic, probe_errors: dict[str, str | None]) -> list[Hand
 
     own = (
         Handler(function, retry=reactions.RETRY, concurrency=None)
-        for function in (read_last_probe, switch, await_drained, dismiss, discard)
+        for function in (await_probation, read_last_probe, switch, await_drained, dismiss, discard)
     )
     return [*own, *reactions.REACTIONS]
+
+
+async def exits_recorded(engine: Engine, states: family.States) -> bool:
+    """Waits for the log to have the end of each child that the kernel knows to be dead. True if
+    there was none, so that `states` were right about what runs."""
+
+    def is_recorded(child: Child, state: Process) -> bool:
+        return state.run is None or state.run.over or state.run.child != child
+
+    realm = identity.realm()
+    running = {key: it.run.child for key, it in states.items() if it.run and not it.run.over}
+    dead = {
+        key: child
+        for key, child in running.items()
+        if child
+        and not identity.is_running(
+            identity.Identity(child.realm, child.pid, child.start_ticks), realm
+        )
+    }
+    for key, child in dead.items():
+        await engine.wait(process, key, partial(is_recorded, child))
+    return not dead
 
 
 async def answered(traffic: Traffic, engine: Engine, key: str) -> None:

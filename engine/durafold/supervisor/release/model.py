@@ -146,6 +146,7 @@ def _require_same_release(known: Release | None, path: str, revision: str | None
 
 
 _ANSWERS: dict[type[v.Report], type[Effect]] = {
+    v.EndProbation: v.AwaitProbation,
     v.NoteFailure: v.AwaitStage,
     v.NoteLastProbe: v.ReadLastProbe,
     v.NoteSwitched: v.Switch,
@@ -168,8 +169,6 @@ def _is_late(state: Releases, report: v.Report) -> bool:
     match report:
         case v.NoteStageReady(_, stage):
             return v.AwaitStage(id, stage) not in owed
-        case v.EndProbation():
-            return v.AwaitStage(id, "proxied", on_probation=True) not in owed
     return _ANSWERS[type(report)] not in map(type, owed)
 
 
@@ -179,8 +178,12 @@ def _take_report(state: Releases, report: v.ReleaseReport, now: float) -> Releas
         case v.NoteStageReady(_, stage) if stage in NEXT_STAGE:
             return v.StageBegun(id, NEXT_STAGE[stage])
         case v.NoteStageReady(_, _, started):
-            young = [at for at in started if is_on_probation(at, now)]
-            return v.ProbationBegun(id, max(young) + PROBATION) if young else v.ReleaseActivated(id)
+            assert state.rollout is not None
+            ends = [at + PROBATION for at in started if is_on_probation(at, now)]
+            # However old it is by the log, it may have ended while no owner was there to see it.
+            if ends or (started and not state.rollout.is_proven):
+                return v.ProbationBegun(id, max(ends, default=now))
+            return v.ReleaseActivated(id)
         case v.EndProbation():
             return v.ProbationEnded(id)
         case v.NoteFailure(_, failure, probed):
@@ -257,7 +260,7 @@ def evolve(state: Releases, event: ReleaseEvent) -> Releases:
         case v.ProbationBegun(_, until):
             return _rolled_on(state, probation_until=until)
         case v.ProbationEnded():
-            return _rolled_on(state, probation_until=None)
+            return _rolled_on(state, probation_until=None, is_proven=True)
         case v.FailureSeen(_, failure):
             return _rolled_on(state, failure=failure)
         case v.DeployFailed(id, failure):
@@ -353,7 +356,7 @@ def _way_in(rollout: v.Rollout) -> list[v.ReleaseEffect | Timer]:
         return [v.ReadLastProbe(id, rollout.failure.process or "")]
     if until is None:
         return [v.AwaitStage(id, rollout.stage)]
-    return [v.AwaitStage(id, rollout.stage, on_probation=True), Timer(until, v.EndProbation(id))]
+    return [v.AwaitStage(id, rollout.stage, on_probation=True), v.AwaitProbation(id, until)]
 
 
 def _way_out(state: Releases, release: Release) -> list[v.ReleaseEffect | Timer]:

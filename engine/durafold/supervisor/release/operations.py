@@ -21,6 +21,7 @@ from durafold.supervisor.process.vocabulary import Process
 from durafold.supervisor.release import model, plans, refusals, rules
 from durafold.supervisor.release import status as release_status
 from durafold.supervisor.release import vocabulary as v
+from durafold.supervisor.release.handlers import exits_recorded
 from durafold.supervisor.release.model import KEY, release
 from durafold.supervisor.release.requests import DeployRequest, Request
 from durafold.supervisor.waiting import next_event
@@ -241,7 +242,9 @@ class Deployer:
                     raise await self._refusal("singleton_failed", heading, failure)
             unproven = [state for state in singletons.values() if not rules.is_proven(state, now)]
             if not unproven:
-                return
+                if await exits_recorded(engine, singletons):
+                    return
+                continue
             on_probation = [state.run for state in unproven if family.is_met(state)]
             ends = [run.started_at + model.PROBATION for run in on_probation if run]
             with trio.move_on_after(max(min(ends, default=math.inf) - now, 0)):

@@ -68,6 +68,8 @@ class Rollout(Struct, frozen=True):
     """Those that were missing, and were started for it."""
     probation_until: float | None = None
     """All of it is ready, but a process that has no probe must still be running at this time."""
+    is_proven: bool = False
+    """They were seen to be running once that time had come."""
     failure: Failure | None = None
     """It has failed, and ends once the last probe of this process has been added."""
 
@@ -334,6 +336,13 @@ class AwaitStage(Effect):
     """Wait only for one of them to fail."""
 
 
+class AwaitProbation(Effect):
+    """Wait until then, and for the log to have every exit that has happened by then."""
+
+    release: str
+    until: float
+
+
 class ReadLastProbe(Effect):
     """Get the latest error of a process's probe, which only the owner's memory has."""
 
@@ -408,6 +417,6 @@ ReleaseEvent = (
     | (ReleaseQuieted | ReleaseDrained | ReleaseDismissed | ReleaseServicesDismissed)
     | (ReleaseStopped | ReleasePruned | OutputDiscarded)
 )
-ReleaseEffect = (AwaitStage | ReadLastProbe | Switch | Staff | AwaitSingletons) | (
+ReleaseEffect = (AwaitStage | AwaitProbation | ReadLastProbe | Switch | Staff | AwaitSingletons) | (
     Quieten | AwaitDrained | Dismiss | AwaitClients | AwaitStopped | Discard
 )

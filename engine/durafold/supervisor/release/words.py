@@ -67,6 +67,7 @@ class ReleaseWords(Words):
         "Switch": "the proxy to send requests to {release}",
         "Staff": "the processes of {release} to be declared",
         "AwaitSingletons": "the singletons of other releases to be gone",
+        "AwaitProbation": "the processes of {release} to last their first half second",
         "Quieten": "{release} to be quieted",
         "AwaitDrained": "the last connection to {release} to close",
         "Dismiss": "the processes of {release} to be told to stop",
@@ -75,7 +76,6 @@ class ReleaseWords(Words):
         "Discard": "the output of {release} to be deleted",
     }
     timers: ClassVar[Mapping[str, str]] = {
-        "EndProbation": "the end of its processes' first half second",
         "EndDrain": "the drain's deadline",
         "Prune": "the oldest record to expire",
     }
@@ -91,9 +91,7 @@ class ReleaseWords(Words):
 
     def awaits(self, effect: Named, part: str, state: Any) -> bool:
         if effect.name == "Timer":
-            rollout = state.rollout
-            probation = rollout.probation_until if rollout and rollout.release == part else None
-            return effect.data["at"] in (state[part].drain_until, probation)
+            return bool(effect.data["at"] == state[part].drain_until)
         return self.concerns(effect, part)
 
     def reactions(self) -> list[Reaction]:
