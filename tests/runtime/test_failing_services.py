@@ -77,10 +77,9 @@ async def test_independent_effects_keep_their_own_pace(autojump_clock, small_all
 
 def test_the_handlers_of_the_supervisor_and_the_kits_are_independent():
     from durafold.kits.session.handlers import HANDLERS
-    from durafold.runtime.effects.handlers import is_independent
 
-    assert all(is_independent(it) for it in HANDLERS if isinstance(it, Handler))
-    assert not is_independent(Service().handler)
+    assert all(it.independent for it in HANDLERS if isinstance(it, Handler))
+    assert not Service().handler.independent
 
 
 async def test_a_few_attempts_run_out_on_time(autojump_clock, small_allowance):

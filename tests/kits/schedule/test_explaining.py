@@ -3,11 +3,11 @@
 import time
 
 import pytest
+from tests.explaining.support import explained, invoke, texts
 
 from durafold import Send
 from durafold.blocking import open_engine
 from durafold.schedules import Cron, Declare, Remove
-from tests.explaining.support import explained, invoke, texts
 from tests.kits.schedule.jobs import MACHINES, Shut, jobs, journal
 from tests.support.hosts import EPOCH
 

@@ -47,6 +47,7 @@ def _for_account(provider: Provider, retry: Retry, delete_retry: Retry) -> list[
     pool = f"{KIND}.{account}"
     step = functools.partial(
         Handler,
+        independent=True,
         retry=retry,
         concurrency=_CONCURRENCY,
         trio=True,

@@ -72,6 +72,7 @@ def releaser(
         trio=trio,
         on_failure=_note_failure,
         pool=pool_of,
+        independent=True,
         interruptible=interruptible,
     )
 
@@ -127,5 +128,5 @@ def _once_the_holder_is_gone(effect: OutliveHolder) -> str | None:
 HANDLERS = (
     releaser(DIRECTORY, remove_directory),
     releaser(PROCESS_TREE, end_process_tree),
-    Handler(outlive_holder, trio=True, pool=_once_the_holder_is_gone),
+    Handler(outlive_holder, trio=True, pool=_once_the_holder_is_gone, independent=True),
 )

@@ -104,6 +104,14 @@ HANDLERS = (
         pool=_in_the_holder,
         on_failure=_fail_start,
         interruptible=True,
+        independent=True,
     ),
-    Handler(await_release, trio=True, concurrency=None, pool=_in_the_holder, interruptible=True),
+    Handler(
+        await_release,
+        trio=True,
+        concurrency=None,
+        pool=_in_the_holder,
+        interruptible=True,
+        independent=True,
+    ),
 )

@@ -3,7 +3,6 @@
 import logging
 
 from durafold.core.handlers import Handler
-from durafold.runtime.effects.handlers import is_independent
 from durafold.runtime.effects.outages import Allowance
 
 log = logging.getLogger("durafold")
@@ -36,7 +35,7 @@ class _Reporter:
 
 class Complaints:
     def __init__(self, handler: Handler | None) -> None:
-        is_bounded = handler is None or not is_independent(handler)
+        is_bounded = handler is None or not handler.independent
         self.failure = _Reporter(logging.WARNING, is_bounded)
         self.parking = _Reporter(logging.ERROR, is_bounded)
         self.hook = _Reporter(logging.ERROR, is_bounded)

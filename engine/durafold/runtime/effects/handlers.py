@@ -130,12 +130,6 @@ def _check_rates(handlers: Iterable[Handler]) -> None:
             )
 
 
-def is_independent(handler: Handler) -> bool:
-    """Each effect of the supervisor and the kits has a process, a file or a box of its own."""
-    module = str(getattr(_underlying(handler.function), "__module__", ""))
-    return handler.independent or module.startswith(("durafold.supervisor.", "durafold.kits."))
-
-
 def choose(
     handlers: Iterable[Handler], effect: Effect, neighbours: Neighbours
 ) -> tuple[Handler, str] | None:

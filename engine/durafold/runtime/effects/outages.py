@@ -20,7 +20,6 @@ import trio
 
 from durafold.core.annotations import title
 from durafold.core.handlers import Handler
-from durafold.runtime.effects.handlers import is_independent
 
 if TYPE_CHECKING:
     from durafold.runtime.effects.jobs import Job
@@ -68,7 +67,7 @@ class Outage:
         self._title = title(handler.function) if handler else ""
         self._applies = (
             handler is not None
-            and not is_independent(handler)
+            and not handler.independent
             and (handler.retry.attempts or math.inf) > _FEW_ATTEMPTS
         )
         self._failing: set[str] = set()

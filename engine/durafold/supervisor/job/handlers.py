@@ -55,7 +55,7 @@ def remove_draft(resource: Resource, attempt: Attempt) -> None:
 
 
 HANDLERS = (
-    Handler(publish, retry=Retry(max_delay=5.0)),
+    Handler(publish, retry=Retry(max_delay=5.0), independent=True),
     releaser(_DRAFT, remove_draft),
     *CLEANUP_HANDLERS,
 )

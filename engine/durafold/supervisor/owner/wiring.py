@@ -47,8 +47,11 @@ class Wiring:
             *jobs.HANDLERS,
         ]
         # The owner may be killed any number of times, and most of these wait for a child's life.
+        # Each effect has a process of its own, so the failures of many are no outage.
         self.handlers = [
-            replace(handler, interruptible=True) if isinstance(handler, Handler) else handler
+            replace(handler, interruptible=True, independent=True)
+            if isinstance(handler, Handler)
+            else handler
             for handler in handlers
         ]
 
