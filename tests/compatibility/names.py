@@ -21,6 +21,8 @@ HANDED_OUT = {
     *("Connection", "Entry", "Exit", "Result"),
     *("CleanupRow", "OwnerRow", "ProcessRow", "ReleaseRow", "Rows", "TimerRow"),
     *("Closed", "Run", "Saved", "Status"),
+    *("Failure", "Flow", "FlowState", "Start", "Step", "StepEffect", "Wait", "Slot", "Timetable"),
+    *("FlowOptions", "StepOptions", "History", "Message", "Parent"),
     *("Checked", "Exploration", "Scenario", "Scene", "Transition"),
 }
 """Classes that only durafold makes. Their constructors are private."""
@@ -85,7 +87,7 @@ def _members(cls):
 
 
 def _is_constructed(cls):
-    if issubclass(cls, Exception):
+    if issubclass(cls, BaseException):
         return cls.__name__ in RAISED_BY_USERS
     return cls.__name__ not in HANDED_OUT | _BASES and not getattr(cls, "_is_protocol", False)
 

@@ -93,7 +93,7 @@ def _signature(indent, name, fact):
             argument.annotation = None
     listed = re.sub(r"Retry\([^)]*\)", "...", ast.unparse(parsed.args)).replace("=-3", "=DEVNULL")
     result = ast.unparse(parsed.returns) if parsed.returns else "None"
-    if kind.endswith("with"):
+    if kind.endswith("with") and "Engine" in result:
         result = "Engine"
     lead = {"def": "", "async": "await ", "portable": "(await) "}.get(kind, f"{kind} ")
     ending = ")" if result in ("None", "Any") else f") -> {result}"

@@ -2,9 +2,10 @@
 
 from durafold.flows.calls import Run
 from durafold.flows.errors import Cancelled, ChildFailed, FlowFailed, StepFailed
-from durafold.flows.flow import Flow, flow
-from durafold.flows.state import Cancel, Failure, FlowState, Start, Wait
-from durafold.flows.steps import Step, StepEffect, step
+from durafold.flows.flow import Flow, FlowOptions, flow
+from durafold.flows.history import History
+from durafold.flows.state import Cancel, Failure, FlowState, Message, Parent, Start, Wait
+from durafold.flows.steps import Step, StepEffect, StepOptions, step
 
 __all__ = [
     "Cancel",
@@ -13,12 +14,17 @@ __all__ = [
     "Failure",
     "Flow",
     "FlowFailed",
+    "FlowOptions",
     "FlowState",
+    "History",
+    "Message",
+    "Parent",
     "Run",
     "Start",
     "Step",
     "StepEffect",
     "StepFailed",
+    "StepOptions",
     "Wait",
     "flow",
     "step",

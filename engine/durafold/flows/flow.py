@@ -26,7 +26,7 @@ R = TypeVar("R")
 Function = Callable[Concatenate[Run, P], Coroutine[Any, Any, R]]
 
 
-class Options(TypedDict, total=False):
+class FlowOptions(TypedDict, total=False):
     """`receives` are the classes of its messages. `steps` are those that it reaches in a way that
     its code does not show. The rest are as for a `Machine`."""
 
@@ -44,12 +44,12 @@ class Options(TypedDict, total=False):
 class Flow(Machine[FlowState[R], Command, Event], Generic[P, R]):
     """Each instance is one run of `function`."""
 
-    def __init__(self, function: Function[P, R], **options: Unpack[Options]) -> None:
+    def __init__(self, function: Function[P, R], **options: Unpack[FlowOptions]) -> None:
         given: dict[str, Any] = dict(options)
         name = given.pop("name", getattr(function, "__name__", ""))
         if not inspect.iscoroutinefunction(function):
             raise DefinitionError(f"flow {name!r} must be an `async def`, with its options named")
-        if unknown := sorted(given.keys() - Options.__annotations__.keys()):
+        if unknown := sorted(given.keys() - FlowOptions.__annotations__.keys()):
             raise DefinitionError(f"flow {name!r} has no option {unknown[0]}=")
         self.function: Callable[..., Coroutine[Any, Any, R]] = function
         self.receives: tuple[type[Command], ...] = _listed(
@@ -150,10 +150,10 @@ def result_can_be_read(state: FlowState[Any]) -> None:
 
 
 @overload
-def flow(function: Function[P, R], /, **options: Unpack[Options]) -> Flow[P, R]: ...
+def flow(function: Function[P, R], /, **options: Unpack[FlowOptions]) -> Flow[P, R]: ...
 @overload
-def flow(**options: Unpack[Options]) -> Callable[[Function[P, R]], Flow[P, R]]: ...
-def flow(function: Function[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
+def flow(**options: Unpack[FlowOptions]) -> Callable[[Function[P, R]], Flow[P, R]]: ...
+def flow(function: Function[..., Any] | None = None, /, **options: Unpack[FlowOptions]) -> Any:
     """Makes a machine of an `async def` of `(run, ...)`, which must be deterministic."""
     if function is None:
         return lambda function: Flow(function, **options)

@@ -38,7 +38,7 @@ class StepEffect(Effect):
     arguments: str
 
 
-class Options(TypedDict, total=False):
+class StepOptions(TypedDict, total=False):
     """Those of a `Handler`. `pool` is given the step's arguments."""
 
     name: str
@@ -63,7 +63,7 @@ class Step(Handler, Generic[F]):
     body: Callable[..., Any]
     """The function as it was written."""
 
-    def __init__(self, function: Callable[..., Any], **options: Unpack[Options]) -> None:
+    def __init__(self, function: Callable[..., Any], **options: Unpack[StepOptions]) -> None:
         if not inspect.isroutine(function):  # A partial's keywords would be stored as arguments.
             raise DefinitionError(
                 f"@step takes a function or a method, not {kind_of(function)}, and options by "
@@ -73,7 +73,7 @@ class Step(Handler, Generic[F]):
         name = given.pop("name", getattr(function, "__name__", None))
         if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 200):
             raise DefinitionError("a step's name= must be 1 to 200 printable characters")
-        if unknown := sorted(given.keys() - Options.__annotations__.keys()):
+        if unknown := sorted(given.keys() - StepOptions.__annotations__.keys()):
             raise DefinitionError(f"step {name} has no option {unknown[0]}=")
         self.name, self.body = name, function
         self._types = Signature(function, name, f"step {name}", Attempt)
@@ -166,15 +166,15 @@ class _Decorator(Protocol):
 def step(
     function: Callable[Concatenate[Attempt, P], Coroutine[Any, Any, T]],
     /,
-    **options: Unpack[Options],
+    **options: Unpack[StepOptions],
 ) -> Step[Callable[P, Awaited[T]]]: ...
 @overload
 def step(
-    function: Callable[Concatenate[Attempt, P], T], /, **options: Unpack[Options]
+    function: Callable[Concatenate[Attempt, P], T], /, **options: Unpack[StepOptions]
 ) -> Step[Callable[P, Awaited[T]]]: ...
 @overload
-def step(**options: Unpack[Options]) -> _Decorator: ...
-def step(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
+def step(**options: Unpack[StepOptions]) -> _Decorator: ...
+def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOptions]) -> Any:
     """Makes a step of a plain or async function of `(attempt, ...)`. It runs at least once."""
     if function is None:
         return lambda function: Step(function, **options)
