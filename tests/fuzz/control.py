@@ -168,7 +168,7 @@ def proxy_control():
     def outcome(parts):
         site = Site(loop, routes.Settings())
         with (
-            contextlib.closing(Control("key", site, entrance)),
+            contextlib.closing(Control("key", site, entrance).door),
             sockets.connect(socket_path("key")) as ours,
         ):
             ours.setblocking(False)
