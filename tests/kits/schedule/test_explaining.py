@@ -3,13 +3,13 @@
 import time
 
 import pytest
-from tests.explaining.support import explained, invoke, texts
 
 from durafold import Send
 from durafold.blocking import open_engine
 from durafold.schedules import Cron, Declare, Remove
 from tests.kits.schedule.jobs import MACHINES, Shut, jobs, journal
 from tests.support.hosts import EPOCH
+from tests.views.support import explained, invoke, texts
 
 APP = ("--app", "tests.kits.schedule.jobs:MACHINES")
 NIGHTLY = Declare(Cron("0 3 * * *", "Europe/Berlin"))

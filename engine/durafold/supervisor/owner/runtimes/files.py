@@ -18,6 +18,7 @@ DISTRIBUTIONS = (
     "msgspec",
     "trio",
     "httpx",
+    "cronsim",
     "httptools",
     "python_dotenv",
     "watchfiles",
