@@ -2,7 +2,7 @@ bin := ".venv/bin"
 
 # The tests that measure coverage, and those among them that are too slow to trace.
 covering := "tests/core tests/log tests/runtime tests/cli tests/projections"
-untraced := "any_one_fsync or 200_sigkills or parents_that_await or retry_resumes_more"
+untraced := "200_sigkills or parents_that_await or retry_resumes_more or charged_twice_in_a_rollout or whenever_workers_are_killed or loses_nothing_acknowledged_and_is_never"
 
 # List the recipes
 default:

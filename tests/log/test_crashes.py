@@ -66,7 +66,7 @@ def _scripts_by_site():
     return found
 
 
-@pytest.mark.thorough
+@pytest.mark.soak
 def test_the_removal_of_any_one_fsync_is_caught():
     scripts = _scripts_by_site()
     asks_for_one = re.compile(r"(disk\.sync|\.sync_folder|self\._sync|(?<!def) install)\(")
