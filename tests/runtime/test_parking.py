@@ -114,7 +114,16 @@ def park_many(location, keys):
         next(engine.subscribe(2 * len(keys) - 1))
 
 
+_FRONTS_AND_STORES = [
+    ("trio", "folder"),
+    ("blocking", "postgresql"),
+    *(pytest.param(it, "folder", marks=pytest.mark.soak) for it in ("asyncio", "blocking")),
+    *(pytest.param(it, "postgresql", marks=pytest.mark.soak) for it in ("trio", "asyncio")),
+]
+
+
 @pytest.mark.thorough
+@pytest.mark.parametrize(("front", "location"), _FRONTS_AND_STORES, indirect=True)
 def test_retry_resumes_more_effects_than_fit_in_a_commit(front, location, caplog):
     caplog.set_level(logging.CRITICAL, "durafold")
     keys, cause = [f"{it:\N{SNOWMAN}>1024}" for it in range(8000)], "c" * 1024
