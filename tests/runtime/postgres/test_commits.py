@@ -173,7 +173,7 @@ def test_an_engine_folds_none_of_the_events_that_it_has_no_use_for(engines):
     evolved.clear()
     assert one.send(account, "mine", Move(1)).state.balance == 2
     assert one.seq == 202 and one.get(account, "k7") == Account(1)
-    assert len(evolved) == 1
+    assert len(evolved) == 2  # Its own event: on the draft, and once that is committed.
 
 
 def test_states_shows_one_moment_though_it_is_read_in_pages(engines, monkeypatch):
