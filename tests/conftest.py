@@ -17,6 +17,12 @@ def pytest_configure(config):
     os.environ["PATH"] = os.pathsep.join(searchable)
 
 
+def pytest_sessionfinish():
+    """xdist kills a worker that is slow to exit, which would lose all that it has measured."""
+    if (coverage := sys.modules.get("coverage")) and (measuring := coverage.Coverage.current()):
+        measuring.save()
+
+
 @pytest.fixture(autouse=True)
 def _same_seeds_in_any_order(monkeypatch):
     """A simulated engine draws the same ids in a whole run as when its test runs alone."""
