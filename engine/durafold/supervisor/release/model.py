@@ -179,9 +179,11 @@ def _take_report(state: Releases, report: v.ReleaseReport, now: float) -> Releas
             return v.StageBegun(id, NEXT_STAGE[stage])
         case v.NoteStageReady(_, _, started):
             assert state.rollout is not None
+            proven = state.rollout.proven_until
             ends = [at + PROBATION for at in started if is_on_probation(at, now)]
+            ends = [end for end in ends if proven is None or end > proven]
             # However old it is by the log, it may have ended while no owner was there to see it.
-            if ends or (started and not state.rollout.is_proven):
+            if ends or (started and proven is None):
                 return v.ProbationBegun(id, max(ends, default=now))
             return v.ReleaseActivated(id)
         case v.EndProbation():
@@ -260,7 +262,8 @@ def evolve(state: Releases, event: ReleaseEvent) -> Releases:
         case v.ProbationBegun(_, until):
             return _rolled_on(state, probation_until=until)
         case v.ProbationEnded():
-            return _rolled_on(state, probation_until=None, is_proven=True)
+            ended = state.rollout.probation_until if state.rollout else None
+            return _rolled_on(state, probation_until=None, proven_until=ended)
         case v.FailureSeen(_, failure):
             return _rolled_on(state, failure=failure)
         case v.DeployFailed(id, failure):

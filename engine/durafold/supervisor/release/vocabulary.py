@@ -68,8 +68,8 @@ class Rollout(Struct, frozen=True):
     """Those that were missing, and were started for it."""
     probation_until: float | None = None
     """All of it is ready, but a process that has no probe must still be running at this time."""
-    is_proven: bool = False
-    """They were seen to be running once that time had come."""
+    proven_until: float | None = None
+    """The end of the last probation, after which they were seen to be running."""
     failure: Failure | None = None
     """It has failed, and ends once the last probe of this process has been added."""
 
