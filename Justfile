@@ -2,7 +2,7 @@ bin := ".venv/bin"
 
 # The tests that measure coverage, and those among them that are too slow to trace.
 covering := "tests/core tests/log tests/runtime tests/cli tests/projections tests/flows tests/model/test_engine.py tests/model/test_engine_regressions.py tests/model/test_table.py"
-untraced := "200_sigkills or parents_that_await or retry_resumes_more or charged_twice_in_a_rollout or whenever_workers_are_killed"
+untraced := "200_sigkills or retry_resumes_more or enters_its_function_once"
 
 # List the recipes
 default:
