@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tests.benchmarks import (
     accumulating,
+    flowing,
     following,
     growth,
     library,
@@ -29,7 +30,7 @@ GROUPS = {
         *(supervising.memory, supervising.idle),
         *(growth.events, growth.instances, growth.timers, growth.pending, growth.fan_out),
         *(accumulating.accumulating, released.released, scaling.scaling),
-        *(supervising.processes, proxying.connections),
+        *(supervising.processes, proxying.connections, flowing.flows),
     )
 }
 

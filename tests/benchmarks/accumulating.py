@@ -1,6 +1,5 @@
 """Instances that pile up: the cost of each use at 200,000 of them and at 2,000,000."""
 
-import json
 import shutil
 import signal
 import subprocess
@@ -9,17 +8,10 @@ import time
 
 from tests.benchmarks import peers, tickets
 from tests.benchmarks.growth import SAME
-from tests.benchmarks.rows import Comparison, Row
+from tests.benchmarks.rows import Comparison, Row, apart, within
 from tests.support.programs import REPOSITORY
 
 FEW, MANY = 200_000, 2_000_000
-
-
-def apart(work, *arguments, status=0):
-    command = [sys.executable, "-m", tickets.__name__, work, json.dumps(arguments, default=str)]
-    done = subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.PIPE)
-    assert done.returncode == status
-    return json.loads(done.stdout or "null")
 
 
 def _verb(folder, *words):
@@ -30,15 +22,10 @@ def _verb(folder, *words):
     return (time.perf_counter() - began) * 1000
 
 
-def _within(limit, unit, rows, rounds=None):
-    each = [Row(work, run, at_most=1) for work, run in rows.items()]
-    return Comparison("the limit", lambda: limit, each, unit, rounds)
-
-
 def accumulating(fresh):
     folders, theirs = {FEW: fresh(), MANY: fresh()}, fresh()
     for count, folder in folders.items():
-        apart("fill", folder, 0, count)
+        apart(tickets, "fill", folder, 0, count)
 
     def at_both(work, cost):
         return {f"{work}, {count:,}": lambda it=it: cost(it) for count, it in folders.items()}
@@ -48,16 +35,16 @@ def accumulating(fresh):
         return Comparison(f"at {FEW:,}", lambda: cost(folders[FEW]), [row], "ms", rounds)
 
     def opened(folder):
-        return apart("open_and_send", folder)
+        return apart(tickets, "open_and_send", folder)
 
     def after_a_kill(folder):
-        apart("die_with_a_tail", folder, FEW, status=-signal.SIGKILL)
+        apart(tickets, "die_with_a_tail", folder, FEW, status=-signal.SIGKILL)
         return opened(folder)["seconds"] * 1000
 
-    yield _within(500, "ms", at_both("open and send", lambda it: opened(it)["seconds"] * 1000))
-    yield _within(100, "MiB", at_both("open and send", lambda it: opened(it)["mebibytes"]))
+    yield within(500, "ms", at_both("open and send", lambda it: opened(it)["seconds"] * 1000))
+    yield within(100, "MiB", at_both("open and send", lambda it: opened(it)["mebibytes"]))
     yield tenfold("open and send after a kill", after_a_kill, 3)
-    yield tenfold("a page of find", lambda it: apart("page", it))
+    yield tenfold("a page of find", lambda it: apart(tickets, "page", it))
     key = tickets.key_of(123_456)
     yield tenfold("one history", lambda it: _verb(it, "tail", "--machine", "ticket", "--key", key))
     yield tenfold("why", lambda it: _verb(it, "why", key))
@@ -66,13 +53,19 @@ def accumulating(fresh):
     yield Comparison(
         "eventsourcing",
         lambda: peers.eventsourcing_cold(theirs, identities),
-        [Row("a send to a cold instance", lambda: apart("cold_sends", folders[MANY], MANY), 1)],
+        [
+            Row(
+                "a send to a cold instance",
+                lambda: apart(tickets, "cold_sends", folders[MANY], MANY),
+                1,
+            )
+        ],
         most_rounds=3,
     )
     runs = []
 
     def create():
-        runs.append(apart("create", folders[MANY], 60_000))
+        runs.append(apart(tickets, "create", folders[MANY], 60_000))
         return runs[-1]["rate"]
 
     yield Comparison(
@@ -88,9 +81,9 @@ def accumulating(fresh):
     for work in ("save", "erase", "compact"):
         pauses |= at_both(
             f"longest pause, {work}",
-            lambda it, work=work: apart("pause_during", it, work)["pause"] * 1000,
+            lambda it, work=work: apart(tickets, "pause_during", it, work)["pause"] * 1000,
         )
-    yield _within(50, "ms", pauses, 1)
+    yield within(50, "ms", pauses, 1)
 
     def rebuilt():
         shutil.rmtree(folders[FEW] / "table")

@@ -40,7 +40,7 @@ def ringing(state) -> list[Timer]:
 alarm = Machine("alarm", Alarm, decide, evolve, ringing)
 
 
-def _tenfold(work, usual, cost, unit="µs", rounds=3):
+def tenfold(work, usual, cost, unit="µs", rounds=3):
     return Comparison(
         f"at {usual:,}",
         lambda: cost(usual),
@@ -89,9 +89,9 @@ def events(fresh):
     def reopen(count):
         return 1000 * count / ours.reopen(folders[count], count)
 
-    yield _tenfold("append, each event of", 1_000_000, appending.get, rounds=1)
-    yield _tenfold("replay, each event of", 1_000_000, replay, rounds=1)
-    yield _tenfold("reopen, all events of", 1_000_000, reopen, "ms")
+    yield tenfold("append, each event of", 1_000_000, appending.get, rounds=1)
+    yield tenfold("replay, each event of", 1_000_000, replay, rounds=1)
+    yield tenfold("reopen, all events of", 1_000_000, reopen, "ms")
     yield _command_costs("a command after 10,000,000 events", folders[10_000_000], fresh)
 
 
@@ -104,7 +104,7 @@ def instances(fresh):
         ours.fill_widely(folders[count], count, instances=count)
         return (time.perf_counter() - began) / count * 1e6
 
-    yield _tenfold("create, each instance of", 10_000, create)
+    yield tenfold("create, each instance of", 10_000, create)
     yield _command_costs("a command among 100,000 instances", folders[100_000], fresh)
 
 
@@ -126,7 +126,7 @@ def timers(fresh):
             await _until_none_is_pending(engine, count)
         return (time.process_time() - began) / count * 1e6
 
-    yield _tenfold("set and fire, each timer of", 10_000, lambda count: trio.run(cost, count))
+    yield tenfold("set and fire, each timer of", 10_000, lambda count: trio.run(cost, count))
 
 
 def pending(fresh):
@@ -145,7 +145,7 @@ def pending(fresh):
             await _until_none_is_pending(engine, count)
             return (time.perf_counter() - began) / count * 1e6
 
-    yield _tenfold("run, each pending effect of", 1000, lambda count: trio.run(cost, count))
+    yield tenfold("run, each pending effect of", 1000, lambda count: trio.run(cost, count))
 
 
 class Mailing(State):
@@ -211,5 +211,5 @@ def fan_out(fresh):
     def cost(window):
         return lambda count: trio.run(result_cost, fresh(), count, window, 1, 200)[0]
 
-    yield _tenfold("a result, all listed, among", 400, cost(None))
-    yield _tenfold("a result, 256 listed, among", 4000, cost(256))
+    yield tenfold("a result, all listed, among", 400, cost(None))
+    yield tenfold("a result, 256 listed, among", 4000, cost(256))

@@ -1,8 +1,10 @@
 """The same workloads on the peers, each with an fsync for every commit, as they ship."""
 
+import contextlib
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from eventsourcing.application import Application
 from eventsourcing.domain import Aggregate, event
@@ -87,30 +89,52 @@ def eventsourcing_replay(folder, count, identity):
     return rate
 
 
-def dbos_steps(folder, count):
+@contextlib.contextmanager
+def _dbos(place):
+    """In a new SQLite file if `place` is a folder, or else in a new schema of that server. Gives a
+    workflow of so many steps in a row."""
     from dbos import DBOS
 
-    folder.mkdir()
-    url = f"sqlite:///{folder}/db"
-    dbos = DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
+    if is_folder := isinstance(place, Path):
+        place.mkdir()
+        config = {"system_database_url": f"sqlite:///{place}/db"}
+    else:
+        config = {"system_database_url": place.url(), "dbos_system_schema": fresh_schema()}
+    dbos = DBOS(config={"name": "bench", "log_level": "ERROR", **config})
 
     @DBOS.step()
     def step(number):
         return number
 
     @DBOS.workflow()
-    def chain():
+    def chain(count):
         return sum(step(1) for _ in range(count))
 
     DBOS.launch()
     try:
+        ask, durable = (
+            ("PRAGMA synchronous", FULL) if is_folder else ("SHOW synchronous_commit", "on")
+        )
         with dbos._sys_db.engine.connect() as connection:
-            assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == FULL
-        began = time.perf_counter()
-        assert chain() == count
-        return count / (time.perf_counter() - began)
+            assert connection.exec_driver_sql(ask).scalar() == durable
+        yield chain
     finally:
         DBOS.destroy(destroy_registry=True)
+
+
+def dbos_steps(folder, count):
+    with _dbos(folder) as chain:
+        began = time.perf_counter()
+        assert chain(count) == count
+        return count / (time.perf_counter() - began)
+
+
+def dbos_at_once(place, count, threads):
+    """Workflows of three steps a second. Calling them from a few threads is its quickest use."""
+    with _dbos(place) as chain, ThreadPoolExecutor(threads) as pool:
+        began = time.perf_counter()
+        assert list(pool.map(chain, [3] * count)) == [3] * count
+        return count / (time.perf_counter() - began)
 
 
 def eventsourcing_many(folder, count):

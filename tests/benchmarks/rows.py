@@ -1,9 +1,14 @@
 """Runs rows against their peer, interleaved, and gives medians and ratios."""
 
 import gc
+import json
 import statistics
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from tests.support.programs import REPOSITORY
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,19 @@ class Comparison:
     unit: str = "/s"
     most_rounds: int | None = None
     """For runs that take many seconds, and so vary little."""
+
+
+def within(limit, unit, rows, rounds=None):
+    each = [Row(work, run, at_most=1) for work, run in rows.items()]
+    return Comparison("the limit", lambda: limit, each, unit, rounds)
+
+
+def apart(module, work, *arguments, status=0):
+    """What that function of the module gives in a fresh process."""
+    command = [sys.executable, "-m", module.__name__, work, json.dumps(arguments, default=str)]
+    done = subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.PIPE)
+    assert done.returncode == status
+    return json.loads(done.stdout or "null")
 
 
 def measure(comparison, rounds):
