@@ -15,6 +15,7 @@ from durafold.log.postgres.store import PostgresStore
 from durafold.log.reading import read_log
 from durafold.runtime.front_ends.portable import portable
 from durafold.runtime.host import Host
+from durafold.runtime.reads import Reads
 from tests.support.machines import (
     Arm,
     Finish,
@@ -212,3 +213,30 @@ def test_the_table_and_a_history_limit_work_as_in_a_folder(place, monkeypatch):
     assert read_log(place.url, [journal]).state(journal, "k") == state
     place.sql("UPDATE {}.table_states SET data = 'damaged'")
     assert read_log(place.url, [journal]).state(journal, "k") == state
+
+
+@pytest.mark.parametrize("listing", ["pending_effects", "states", "find"])
+async def test_a_state_on_an_event_loop_is_never_older_than_a_list_before_it(
+    place, no_news, monkeypatch, listing
+):
+    def finish_elsewhere():
+        with blocking.open_engine(place.url, everything) as other:
+            other.send(task, "k", Finish())
+
+    def late(*arguments):
+        finish_elsewhere()
+        return find(*arguments)
+
+    find = Reads.find
+    monkeypatch.setattr(Reads, "find", late)
+    async with durafold.open_engine(place.at(lease=3600), everything) as engine:
+        await engine.send(task, "k", Want())
+        if listing == "find":
+            assert [is_done(it) for it in (await engine.find(task)).states.values()] == [True]
+        else:
+            await trio.to_thread.run_sync(finish_elsewhere)
+            if listing == "states":
+                assert is_done(engine.states(task)["k"])
+            else:
+                assert engine.pending_effects() == []
+        assert is_done(engine.state(task, "k"))

@@ -70,7 +70,7 @@ class Front:
         """By key, the state of every instance that has events and that this code can read."""
         self._view.fold.table(machine)
         self._refresh()
-        return self._reads.states(machine)
+        return self._listed(self._reads.states(machine))
 
     def _look(
         self,
@@ -103,7 +103,7 @@ class Front:
                 self._reads.swept(cache, it)
             return list(cache.stranded(name))
 
-        return self._reads.call(read)
+        return self._listed(self._reads.call(read))
 
     def pending_effects(
         self, machine: AnyMachine | None = None, key: str | None = None
@@ -115,7 +115,7 @@ class Front:
         name, key = self._filter(machine, key)
         self._refresh()
         if key is None:
-            return self._reads.call(lambda cache: cache.pending_effects(name))
+            return self._listed(self._reads.call(lambda cache: cache.pending_effects(name)))
         return [
             describe(its, key, *item)
             for its in (list(self._view.fold.tables) if name is None else [name])
@@ -143,12 +143,21 @@ class Front:
         assert self._view.ended is not None
         return self._view.ended
 
-    def _refresh(self) -> None:
+    def _may_lag(self) -> bool:
         """An event loop can't wait for a server, so it gets what notifications have brought."""
-        if self._ledger.remote and _on_an_event_loop():
+        return self._ledger.remote and _on_an_event_loop()
+
+    def _refresh(self) -> None:
+        if self._may_lag():
             self._ledger.check_open()
         else:
             self._ledger.refresh()
+
+    def _listed(self, found: T) -> T:
+        """A list comes from the server, and the caller's next read must not be older than that."""
+        if self._may_lag():
+            self._ledger.refresh()
+        return found
 
     def _getting(
         self, machine: Machine[S, Any, Any], key: str
@@ -185,11 +194,14 @@ class Front:
         count: bool,
     ) -> Callable[[], Page[S]]:
         self._view.fold.table(machine)
-        query = query_of(machine, where, order_by, limit, after, count)
+        query, may_lag = query_of(machine, where, order_by, limit, after, count), self._may_lag()
 
         def find() -> Page[S]:
             self._ledger.freshen()
-            return self._reads.find(machine, query)
+            page = self._reads.find(machine, query)
+            if may_lag:  # As in `_listed`.
+                self._ledger.refresh()
+            return page
 
         return find
 
