@@ -7,7 +7,6 @@ import os
 import shlex
 import shutil
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -37,6 +36,12 @@ CELERY = """
 import os, celery, work
 app = celery.Celery("jobs", broker=os.environ["BROKER"])
 app.task(name="work")(work.work)
+"""
+# A race in RQ's listener for remote commands often holds up its exit for a minute.
+RQ = """
+import rq
+class Worker(rq.Worker):
+    def subscribe(self): ...
 """
 WSGI = """
 import work
@@ -146,17 +151,13 @@ def test_celery_finishes_the_task_in_hand(project, way, kills_owner):
 )
 def test_rq_finishes_the_job_in_hand_though_a_second_signal_would_end_it(project, way, kills_owner):
     redis, rq = pytest.importorskip("redis"), pytest.importorskip("rq")
-    url = with_redis(project, started_as(way, f"{PYTHON} -m rq.cli worker --url $BROKER"))
+    (project.folder / "jobs.py").write_text(RQ)
+    line = f"{PYTHON} -m rq.cli worker --url $BROKER --worker-class jobs.Worker"
+    url = with_redis(project, started_as(way, line))
     with redis.Redis.from_url(url) as connection:
         job = rq.Queue(connection=connection).enqueue("work.work")
         with stopping(project, "worker", "warm shut down", kills_owner):
             assert job.get_status() == "started"
-            project.cue()
-            # A race within RQ can leave it waiting a minute on a connection that it is done with.
-            until(lambda: "unsubscribing" in said(project, "worker"), "the worker to wind up")
-            while not project.state("worker").last_exit:
-                connection.client_kill_filter(_type="normal", skipme=True)
-                time.sleep(0.2)
         assert job.get_status() == "finished"
 
 
