@@ -7,11 +7,16 @@ from pathlib import Path
 
 import click
 
-from durafold_projections.cli.demo import boxes, crashes, deploys
+from durafold_projections.cli.demo import boxes, crashes, deploys, flows
 from durafold_projections.cli.demo.stage import Stage, command_name
 from durafold_projections.cli.supervisor import require_linux
 
-SCENES = {"crashes": crashes.play, "deploys": deploys.play, "boxes": boxes.play}
+SCENES = {
+    "crashes": crashes.play,
+    "deploys": deploys.play,
+    "boxes": boxes.play,
+    "flows": flows.play,
+}
 
 
 @click.command()

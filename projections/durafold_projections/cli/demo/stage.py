@@ -88,10 +88,13 @@ class Stage:
         self.show(self.read(*arguments, status=status))
 
     @contextlib.contextmanager
-    def start(self, *arguments: str) -> Iterator["subprocess.Popen[bytes]"]:
-        """Run the command in the background, for no longer than the block."""
-        click.echo(f"  $ durafold {shlex.join(arguments)} &")
-        with subprocess.Popen([*_COMMAND, *arguments], cwd=self.folder) as process:
+    def start(
+        self, *arguments: str, is_script: bool = False
+    ) -> Iterator["subprocess.Popen[bytes]"]:
+        """Run the command, or a Python script, in the background, for no longer than the block."""
+        name, program = ("python", [sys.executable]) if is_script else ("durafold", _COMMAND)
+        click.echo(f"  $ {name} {shlex.join(arguments)} &")
+        with subprocess.Popen([*program, *arguments], cwd=self.folder) as process:
             try:
                 yield process
             finally:
