@@ -4,14 +4,17 @@ diagram in Mermaid's language.
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from msgspec import Struct
 
-from durafold.core.errors import LimitExceeded
+from durafold.core.errors import LimitExceeded, UsageError
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Command, Effect, Timer
+from durafold.flows import Flow
 from durafold.testing.survey import survey
 from durafold.testing.transitions import Transition
+from durafold_projections import flow_graph
 from durafold_projections.history.stages import Stage, stage_of
 from durafold_projections.terminal import plain
 from durafold_projections.words import words_for
@@ -44,7 +47,7 @@ class Diagram(Struct, frozen=True):
     stages: list[Node]
     transitions: list[Edge]
     unreached: list[str]
-    """The events that the survey could not bring about."""
+    """The events, or a flow's steps, that the survey could not bring about."""
 
 
 def diagram(
@@ -53,11 +56,39 @@ def diagram(
     examples: Sequence[Command] = (),
     tick: Callable[[int], object] = lambda decisions: None,
 ) -> Diagram:
+    if isinstance(machine, Flow):
+        if by:
+            raise UsageError(f"--by is not for a flow: {machine.name} is drawn by where it waits")
+        return _of_flow(machine, examples, tick)
     words = words_for(machine)
     part = None if by else words.example_part
     stage = _bounded(stage_of(machine, by, part), machine)
     found = survey(machine, stage, lambda state: [*words.examples(state), *examples], tick)
     return _drawn(machine, stage, found, part)
+
+
+def _of_flow(
+    flow: Flow[..., Any], examples: Sequence[Command], tick: Callable[[int], object]
+) -> Diagram:
+    playing = flow_graph.Playing(flow, examples)
+    ways: dict[tuple[str, str], tuple[set[str], set[str]]] = {}
+    for it in playing.ways(tick):
+        outcomes, commands = ways.setdefault((it.source, it.target), (set(), set()))
+        outcomes.add(it.outcome)
+        commands.add(it.command)
+    order = _by_distance(flow_graph.START, ways)
+    unreached = [it.name for it in flow.steps if it.name not in playing.steps]
+    nodes = [Node(name, []) for name in order]
+    return Diagram(flow.name, flow_graph.START, nodes, _edges(order, ways), unreached)
+
+
+def _edges(order: list[str], ways: dict[tuple[str, str], tuple[set[str], set[str]]]) -> list[Edge]:
+    return [
+        Edge(source, target, *map(sorted, ways[source, target]))
+        for source in order
+        for target in order
+        if (source, target) in ways
+    ]
 
 
 def _drawn(
@@ -82,12 +113,7 @@ def _drawn(
         machine.name,
         initial,
         [Node(name, sorted(effects[name])) for name in order],
-        [
-            Edge(source, target, *map(sorted, ways[source, target]))
-            for source in order
-            for target in order
-            if (source, target) in ways
-        ],
+        _edges(order, ways),
         [it.__stored_name__ for it in machine.events if it not in reached],
     )
 

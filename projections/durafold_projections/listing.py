@@ -1,31 +1,38 @@
 """A page of one machine's instances for `list`, as a table and as JSON."""
 
+import contextlib
 import heapq
 import itertools
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
+from msgspec.structs import replace
 
+from durafold.core.errors import HistoryCompacted
 from durafold.core.indexing import NOTHING, spell_text
 from durafold.core.machine import AnyMachine
 from durafold.core.queries import Place, Query
 from durafold.log.instances import Instance, describe
+from durafold.log.store import Source
 from durafold.log.table import finding, rows, schema
 from durafold.log.table.cache import Cache
 from durafold.log.table.reading import PAGE
 from durafold.log.table.sweep import Sweep
 from durafold.words.amounts import counted
+from durafold.words.flows import BRIEF, is_run
 from durafold_projections.history.changes import as_data
+from durafold_projections.history.replay import History
 from durafold_projections.history.stages import lenient_stage
-from durafold_projections.history.stored import instances, microseconds
+from durafold_projections.history.stored import TRIES, instances, microseconds
 from durafold_projections.rollout.report import strand_of
 from durafold_projections.terminal import padded, painter, plain, to_json, width
 
 _TURN_SECONDS = 0.05
 _WIDEST_COLUMN = 48
 _LONGEST_CELL = 200
+_MOST_READ_SINGLY = 1000
 
 
 class Listing(Struct, frozen=True):
@@ -110,6 +117,32 @@ def _loaded(cache: Cache, name: str, keys: Iterable[str]) -> Iterator[tuple[str,
         cache.trim()
 
 
+def with_runs(source: Source, name: str, found: Listing) -> tuple[AnyMachine | None, Listing]:
+    """A flow's states can be folded without its code. Gives what stands in for that, if it is one.
+
+    Only the page is folded, and nothing is saved, since the table is for states of real code.
+    """
+    for _ in range(TRIES if found.instances else 0):
+        with contextlib.suppress(HistoryCompacted):
+            return _with_runs(source, name, found)
+    return None, found
+
+
+def _with_runs(source: Source, name: str, found: Listing) -> tuple[AnyMachine | None, Listing]:
+    first = History(source, [], name, next(iter(found.instances)), strands=True, flows=True)
+    next((it for it in first.steps() if not it.is_gone), None)
+    if (machine := next((it for it in first.machines if is_run(it.state())), None)) is None:
+        return None, found
+    is_by_key = source.database.exists() and len(found.instances) <= _MOST_READ_SINGLY
+    folded: dict[str, Instance] = {}
+    for key in found.instances if is_by_key else [None]:
+        history = History(source, [machine], name, key, strands=True)
+        history.advance()
+        folded |= history.fold.tables[name].instances
+    instances = {key: folded[key] for key in found.instances if key in folded}
+    return machine, replace(found, instances=instances)
+
+
 def listing_json(name: str, machine: AnyMachine | None, found: Listing) -> str:
     listed = [
         {
@@ -128,6 +161,8 @@ def listing_lines(
     name: str, machine: AnyMachine | None, found: Listing, colour: bool
 ) -> Iterator[str]:
     fields = [] if machine is None else machine.index or ["stage"]
+    if machine is not None and is_run(machine.state()):
+        fields = [*fields, "detail"]
     table = [["KEY", "VERSION", *(it.upper() for it in fields), ""]]
     for key, it in found.instances.items():
         cells = ["?"] * len(fields) if machine is None or it.fault else _cells(machine, it.state)
@@ -146,6 +181,11 @@ def listing_lines(
 
 
 def _cells(machine: AnyMachine, state: Any) -> list[str]:
+    if is_run(state):
+        detail = f"waits {BRIEF.waiting(state)}" if state.waits else "-"
+        if state.done:
+            detail = BRIEF.ending(state.phase, state.output, to_builtins(state.failure))
+        return [state.phase, state.stage or "-", detail]
     return [_field(state, it) for it in machine.index] or [lenient_stage(machine)(state)]
 
 

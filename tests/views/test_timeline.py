@@ -13,6 +13,7 @@ from tests.cli import deploys
 from tests.support.browser import CHROMIUM, browser_tab, settle, visit
 from tests.support.machines import journal, write
 from tests.support.programs import DURAFOLD, ENVIRONMENT, contents, eventually
+from tests.views import trips
 from tests.views.support import (
     APP,
     SHOP,
@@ -315,3 +316,22 @@ def test_a_page_that_goes_to_a_descriptor_is_all_that_is_written(tmp_path):
     with (tmp_path / "t.html").open("w+b") as file:
         said = invoke("replay", "--html", f"/dev/fd/{file.fileno()}", data=SHOP).stdout
         assert file.read().endswith(b"</script>\n") and said == ""
+
+
+def test_a_flows_lane_shows_its_steps_and_leads_to_its_children_without_its_code(show, tmp_path):
+    data = trips.record(tmp_path / "data")
+    tab, own = show(data), [it for it in events(data) if it["key"] == "lost"]
+    seen = []
+    for it in own:
+        slide(tab, it["seq"] - 1)
+        seen.append(tab.inner_text("#state .chip"))
+    assert list(dict.fromkeys(seen)) == ["running", "charge", "stay", "refund", "failed"]
+    slide(tab, own[3]["seq"] - 1)
+    assert lines(tab, "#event")[0].startswith('#2 awaits the child stay(city="Atlantis")')
+    assert 'waits.2.arguments.city "Atlantis"' in lines(tab, "#state")
+    tab.click("#event .link")
+    assert lines(tab, "#event")[0] == 'started as a child of trip lost with city="Atlantis"'
+    tab.click("#event .link")
+    assert tab.inner_text("#event h2").lower() == f"event {own[3]['seq']}"
+    slide(tab, next(it["seq"] for it in events(data) if it["key"] == "early") - 1)
+    assert "<img src=x" in lines(tab, "#event")[0] and not tab.locator("img").count()

@@ -58,7 +58,9 @@ class Wait(Struct, frozen=True):
     """When the timer fires, or the next attempt is due."""
     parked: bool
     instances: tuple[Awaited, ...] = ()
-    """A Tell's target, or the last few that a reaction which waits has read."""
+    """A Tell's target, a flow's child, or the last few that a reaction which waits has read."""
+    line: str | None = None
+    """Where a flow waits for it. If that takes no effect, `effect` and the key are empty."""
 
 
 class Exit(Struct, frozen=True):
@@ -131,6 +133,8 @@ class Words:
     """Whether only the supervisor's owner runs its effects."""
     example_part: ClassVar[str | None] = None
     """Of an instance that holds several things, the one whose life `graph` draws."""
+    requests: ClassVar[frozenset[str]] = frozenset()
+    """If there are any, all other events stem from the last of these, whoever sent them."""
 
     def stage(self, state: Any) -> str:
         """The few words that say where an instance stands. Only a built-in machine is asked."""
@@ -199,6 +203,14 @@ class Words:
 
     def hints(self, case: Case) -> Iterable[str]:
         return ()
+
+    def waits(self, state: Any, owed: list[tuple[Named, Wait]]) -> list[Wait] | None:
+        """All that it waits for, where its state tells more than its effects."""
+        return None
+
+    def answer(self, event: Named, effect: Named) -> str | None:
+        """Of an event that one of its effects led to, if that needs no word on the effect."""
+        return None
 
     def event(self, event: Named) -> str:
         said = _say(self.events.get(event.name), event)

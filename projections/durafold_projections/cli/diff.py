@@ -65,7 +65,7 @@ def diff(
             found: dict[str, object] = {"changes": changes}
             lines = [change_text(change, paint) for change in changes]
         else:
-            history = History(source, machines, machine, key, progress=progress)
+            history = History(source, machines, machine, key, flows=True, progress=progress)
             every = differences(history, start, end)
             found = {"instances": [difference_object(it) for it in every]}
             lines = [line for it in every for line in difference_lines(it, paint)]

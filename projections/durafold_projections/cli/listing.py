@@ -27,7 +27,7 @@ from durafold_projections.cli.options import json_option, location_options, reso
 from durafold_projections.cli.points import microseconds, name
 from durafold_projections.history.replay import built_in
 from durafold_projections.history.stored import Present, machine_names
-from durafold_projections.listing import listing, listing_json, listing_lines
+from durafold_projections.listing import listing, listing_json, listing_lines, with_runs
 from durafold_projections.terminal import Progress, wants_colour
 
 _BY_KEY = (None, "key", "-key")
@@ -99,6 +99,8 @@ def list_(
         found = Present(source, [code or machine], fills=True).read(
             lambda cache: listing(cache, machine, query, troubles), progress
         )
+    if code is None:
+        code, found = with_runs(source, machine, found)
     if as_json:
         print(listing_json(machine, code, found))
         return

@@ -109,7 +109,14 @@ def replay(
             return
         with Progress("replaying") as progress:
             history = History(
-                source, machines, machine, key, every_effect=step, check=check, progress=progress
+                source,
+                machines,
+                machine,
+                key,
+                every_effect=step,
+                check=check,
+                flows=not check,
+                progress=progress,
             )
             if step or conditions:
                 history.advance(min(max(start or 0, history.first - 1), end))

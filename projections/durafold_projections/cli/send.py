@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import msgspec
@@ -12,6 +12,7 @@ import trio
 from durafold import Command, LogMissing, PendingEffect, Receipt, UsageError
 from durafold.core import limits
 from durafold.core.machine import AnyMachine
+from durafold.flows import Cancel, Flow, Start
 from durafold.log.reading import open_source
 from durafold.os.text import decode
 from durafold.runtime.front_ends.arguments import check_name
@@ -24,6 +25,8 @@ from durafold_projections.cli.options import json_option, location_options, reso
 from durafold_projections.history.selecting import latest
 from durafold_projections.history.text import receipt_json, receipt_lines
 from durafold_projections.top.vitals import is_supervisors
+
+T = TypeVar("T")
 
 
 @click.command()
@@ -58,10 +61,14 @@ def send(
     """Send a command to an instance of your machine.
 
     JSON has the command's fields; - reads it from standard input. The effects that it makes
-    pending are run by whichever process has the handlers.
+    pending are run by whichever process has the handlers. A flow takes `start`, with its
+    arguments as JSON, `cancel`, and its messages.
     """
     chosen = _machine_named(machine, load_apps(apps))
-    value = _decode(_command_named(chosen, command), fields)
+    if isinstance(chosen, Flow):
+        value = _command_for_flow(chosen, command, fields)
+    else:
+        value = _decode(_command_named(chosen, command), fields)
     check_name("a key", key)
     location = resolve_data_dir(config_file, data_dir)
     try:
@@ -116,26 +123,41 @@ def _command_named(machine: AnyMachine, name: str) -> type[Command]:
     raise UsageError(f"{machine.name} has no command {name[:200]!r}. {_advice(name, stored)}")
 
 
+def _command_for_flow(flow: Flow[..., Any], name: str, fields: str) -> Command:
+    """Its other commands are the engine's, and would forge the result of a step."""
+    messages = {it.__stored_name__: it for it in flow.receives}
+    if cls := ({it.__name__: it for it in flow.receives} | messages).get(name):
+        return _decode(cls, fields)
+    if name in ("start", "Start", Start.__stored_name__):
+        arguments = _decode(flow._types._struct, fields, f"start of {flow.name}")
+        return Start(flow.name, flow._types.arguments.write(arguments))
+    if name in ("cancel", "Cancel", Cancel.__stored_name__):
+        return _decode(Cancel, fields)
+    known = ["start", "cancel", *messages]
+    raise UsageError(f"{flow.name} has no command {name[:200]!r}. {_advice(name, known)}")
+
+
 def _advice(name: str, known: Iterable[str]) -> str:
     near = nearest(name, known)
     return f"Did you mean {near!r}?" if near else f"It has: {', '.join(known)}"
 
 
-def _decode(cls: type[Command], fields: str) -> Command:
+def _decode(cls: type[T], fields: str, title: str = "") -> T:
+    title = title or cls.__name__
     data = sys.stdin.buffer.read(limits.EVENT_BYTES + 1) if fields == "-" else os.fsencode(fields)
     if len(data) > limits.EVENT_BYTES:
         raise UsageError(f"a command's JSON may have at most {limits.EVENT_BYTES:,} bytes")
     try:
         return msgspec.json.decode(decode(data), type=cls)
     except msgspec.ValidationError as error:
-        problem = f"that JSON is not a {cls.__name__}: {str(error)[:500]}"
+        problem = f"that JSON is not a {title}: {str(error)[:500]}"
     except ValueError as error:
         problem = f"the fields are not valid JSON: {error}. Put it in single quotes for the shell"
     except RecursionError:
         problem = "that JSON is nested too deeply"
     except (TypeError, NameError) as error:
-        raise UsageError(f"a {cls.__name__} can't be made from JSON: {error}") from None
-    raise UsageError(f"{problem}. {cls.__name__} takes {_signature(cls)}")
+        raise UsageError(f"a {title} can't be made from JSON: {error}") from None
+    raise UsageError(f"{problem}. {title} takes {_signature(cls)}")
 
 
 def _signature(cls: Any) -> str:

@@ -122,7 +122,9 @@ def _holding_up(top: Explanation, inquiry: Inquiry, now: float) -> list[str]:
     due = [
         it
         for it in _all(top)
-        if any(not wait.parked and (wait.next_at or 0) <= now for wait in it.awaiting)
+        if any(
+            wait.effect and not wait.parked and (wait.next_at or 0) <= now for wait in it.awaiting
+        )
     ]
     holders = suspended_holders(inquiry.source) if due else {}
     return sorted(set(filter(None, (holder_of(holders, it.machine, it.key) for it in due))))

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct
 
+from durafold.words.flows import is_run, shown_apart
 from durafold_projections.terminal import painter, plain, to_json
 
 Paint = Callable[[str, str], str]
@@ -52,6 +53,11 @@ def _spelled(value: Any) -> Any:
 
 def changes(before: Any, after: Any) -> list[Change]:
     return [] if before is after else list(compare(as_data(before), as_data(after)))
+
+
+def state_changes(before: Any, after: Any) -> list[Change]:
+    """As people are shown them, which for a flow is not all."""
+    return list(compare(*shown_apart(before, after))) if is_run(after) else changes(before, after)
 
 
 def compare(before: Any, after: Any, path: str = "") -> Iterator[Change]:

@@ -11,6 +11,7 @@ from durafold.core.errors import UsageError
 from durafold.core.machine import AnyMachine
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.state import phase
+from durafold.words.flows import is_run, shown
 from durafold_projections.history.changes import as_data
 from durafold_projections.history.replay import Step
 
@@ -18,6 +19,8 @@ _NAME = r'[^.\[\]="]+'
 _PART = rf'\.({_NAME})|\[(-?[0-9]{{1,9}})\]|\[("(?:[^"\\]|\\.)*")\]'
 _CONDITION = re.compile(rf"(?P<head>{_NAME})(?P<rest>(?:{_PART})*)=(?P<value>.*)", re.DOTALL)
 _EVENT = "event"
+_UNFOLDED = {"arguments": "arguments", "result": "output"}
+"""The fields in which a flow keeps these as text."""
 
 
 class Condition:
@@ -60,6 +63,8 @@ class Condition:
     def _subject(self, step: Step) -> Any:
         if step.machine is not None and not step.is_gone:
             state = step.machine.state
+            if is_run(step.after) and self._head in _UNFOLDED:
+                return shown(step.after, [_UNFOLDED[self._head]])[self._head]
             for field, stored in zip(state.__struct_fields__, _stored_names(state), strict=True):
                 if self._head in (field, stored):
                     return as_data(getattr(step.after, field))
@@ -78,5 +83,5 @@ def _stored_names(state: Any) -> tuple[str, ...]:
 
 
 def fields_of(machine: AnyMachine) -> set[str]:
-    derived = ["phase"] if machine is process else []
+    derived = ["phase"] if machine is process else ["result"] * is_run(machine.state())
     return {*machine.state.__struct_fields__, *_stored_names(machine.state), *derived}

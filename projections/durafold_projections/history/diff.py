@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from durafold.core.notices import ERASED, PLACEHOLDER, InstanceStranded
 from durafold.log.entry import Entry
 from durafold.log.instances import Instance, Owed, Unsettled
-from durafold_projections.history.changes import Change, Paint, change_text, changes
+from durafold_projections.history.changes import Change, Paint, change_text, state_changes
 from durafold_projections.history.replay import History
 from durafold_projections.history.text import closed_text, owed_text, stranded_text, withdrawn_text
 from durafold_projections.terminal import plain
@@ -68,7 +68,7 @@ def differences(history: History, start: int, end: int) -> list[Difference]:
             before, after = old.extra or Unsettled(), new.extra or Unsettled()
             gone = {name: it for name, it in was.items() if name not in now}
             stranded = (before.stranded, after.stranded)
-            changed = [] if old.version == new.version else changes(old.state, new.state)
+            changed = [] if old.version == new.version else state_changes(old.state, new.state)
             is_new = bool(old.version) != bool(new.version)
             if changed or is_erased or was != now or is_new or before.stranded != after.stranded:
                 found.append(

@@ -17,7 +17,8 @@ from durafold.log.instances import Instance, Owed
 from durafold.log.revisions import Lineage
 from durafold.log.store import Source
 from durafold.log.stored_states import decode_table
-from durafold_projections.history.changes import Change, as_data, changes
+from durafold_projections.history.changes import Change, as_data, state_changes
+from durafold_projections.history.flows import stand_in_by_base, stand_in_by_event
 from durafold_projections.history.selecting import Report, end_of, select
 
 
@@ -41,7 +42,7 @@ class Step(Struct, frozen=True):
 
     @property
     def changes(self) -> list[Change]:
-        return [] if self.is_gone else changes(self.before, self.after)
+        return [] if self.is_gone else state_changes(self.before, self.after)
 
     @property
     def data(self) -> Any:
@@ -72,7 +73,8 @@ class History:
     InvariantBroken after the first decision that breaks one: a state between two events of one
     decision is never seen by anyone, and owes nothing to the invariants. With `on_broken`, that is
     told in its place, and the replay goes on. With `strands`, an event that can't be read or
-    evolved stops only its instance. `on_entries` sees the events before they are folded.
+    evolved stops only its instance. `on_entries` sees the events before they are folded. With
+    `flows`, those whose code was not given are folded all the same.
     """
 
     def __init__(
@@ -85,12 +87,13 @@ class History:
         every_effect: bool = False,
         check: bool = False,
         strands: bool = False,
+        flows: bool = False,
         progress: Report | None = None,
         on_broken: Callable[[InvariantBroken], None] | None = None,
         on_entries: Callable[[list[Entry]], None] | None = None,
     ) -> None:
         self._source, self._machine, self._key = source, machine, key
-        self._check, self._progress = check, progress
+        self._check, self._progress, self._flows = check, progress, flows
         self._on_broken, self.on_entries = on_broken, on_entries
         self._mid_decision: int | None = None
         base = source.base()
@@ -195,11 +198,13 @@ class History:
     def _meet(self, first: Entry) -> None:
         """A user's machine may have a built-in one's name; its first event tells them apart."""
         self._met.add(first.machine)
-        machine = built_in(first.machine)
-        if machine and (first.type in machine._codec.current or first.type.startswith(PREFIX)):
-            self.fold.tables[machine.name] = Table(machine)
-        else:
+        machine, is_notice = built_in(first.machine), first.type.startswith(PREFIX)
+        if not machine or not (first.type in machine._codec.current or is_notice):
+            machine = stand_in_by_event(first) if self._flows else None
+        if machine is None:
             self.unloaded.add(first.machine)
+        else:
+            self.fold.tables[machine.name] = Table(machine)
 
     def _load(self, base: Base) -> None:
         fold = self.fold
@@ -210,6 +215,8 @@ class History:
             given = name in fold.tables
             machine = fold.tables[name].machine if given else built_in(name)
             parts = list(base.tables(name)) if self._key is None else [base.only(name, self._key)]
+            if self._flows and not given:
+                machine = stand_in_by_base(name, parts) or machine
             try:
                 table = decode_table(machine, parts, base.seq, fold.lineage, fold.strands and given)
             except UnreadableEvent:

@@ -45,6 +45,8 @@ def is_trouble(entry: Entry) -> bool:
     """By its name, which is all that is known of a user's event."""
     if _sounds_bad(entry.type):
         return True
+    if entry.type == "flow.Finished":
+        return bytes(entry.data).startswith(b'{"phase":"failed"')
     words = _built_in_words().get(entry.machine)
     return words is not None and words.is_bad_news(entry.type, entry.data)
 

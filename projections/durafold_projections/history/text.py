@@ -14,6 +14,8 @@ from durafold.log.entry import Entry
 from durafold.log.fold import Fold
 from durafold.log.instances import Owed
 from durafold.words.amounts import counted
+from durafold.words.flows import PREFIX as FLOW
+from durafold.words.flows import WHOLE, is_run
 from durafold_projections.history.changes import Change, Paint, as_data, change_text
 from durafold_projections.terminal import (
     local_time,
@@ -26,6 +28,7 @@ from durafold_projections.terminal import (
 )
 
 if TYPE_CHECKING:
+    from durafold.flows import FlowState
     from durafold_projections.history.replay import Step
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
@@ -69,7 +72,23 @@ def fields_text(data: Any) -> str:
 
 
 def effect_text(effect: str, data: msgspec.Raw) -> str:
-    return f"{plain(effect)} {fields_text(msgspec.json.decode(data))}".rstrip()
+    fields = msgspec.json.decode(data)
+    if _is_step(fields):
+        return plain(f"#{fields['number']} {WHOLE.call(effect, fields['arguments'])}")
+    return f"{plain(effect)} {fields_text(fields)}".rstrip()
+
+
+def _is_step(fields: Any) -> bool:
+    """Whether an effect has just the fields of a flow's step. Its text loses none of them."""
+    if not (isinstance(fields, dict) and fields.keys() == {"number", "arguments"}):
+        return False
+    return type(fields["number"]) is int and type(fields["arguments"]) is str
+
+
+def event_text(name: str, data: Any) -> str:
+    """Its fields, or what they mean if it is a flow's."""
+    said = WHOLE.event(name, data)
+    return fields_text(data) if said is None else plain(said)
 
 
 def owed_text(owed: Owed) -> str:
@@ -131,12 +150,12 @@ class EventLines:
         return "  ".join(parts)
 
     def line(self, entry: Entry, data: Any, effects: bool = True) -> str:
-        parts = [self.head(entry), fields_text(data)]
+        parts = [self.head(entry), event_text(entry.type, data)]
         if (upgrade := entry.upgrade) is not None and upgrade.revision:
             gone = f" withdraws {counted(len(upgrade.withdrawn), 'effect')}"
             did = gone if upgrade.withdrawn else " has charge"
             parts.append(self.paint(f"(revision {upgrade.revision}{did})", "yellow"))
-        if effects and entry.opened:
+        if effects and entry.opened and not entry.type.startswith(FLOW):
             owed = ", ".join(plain(effect.effect) for effect in entry.opened)
             parts.append(self.paint(f"-> {owed}", "magenta"))
         return "  ".join(filter(None, parts)).rstrip()
@@ -153,7 +172,25 @@ def states_json(fold: Fold) -> str:
     )
 
 
+def _run_lines(state: "FlowState[Any]") -> Iterator[str]:
+    """Less what is empty, and what only serves to replay it."""
+    yield f"phase = {to_json(state.phase)}"
+    if state.stage:
+        yield f"stage = {to_json(state.stage)}"
+    if state.arguments:
+        yield f"arguments = {state.arguments}"
+    if state.output:
+        yield f"result = {state.output}"
+    for name in ("failure", "cancel_requested", "parent"):
+        if value := getattr(state, name):
+            yield f"{name} = {to_json(value)}"
+    yield from (WHOLE.placed(msgspec.to_builtins(it)) for it in state.waits)
+    yield from (f"unread: {WHOLE.message(msgspec.to_builtins(it))}" for it in state.inbox)
+
+
 def field_lines(state: Any) -> Iterator[str]:
+    if is_run(state):
+        return (f"  {plain(line)}" for line in _run_lines(state))
     data = as_data(state)
     if isinstance(data, dict) and not state.__struct_config__.omit_defaults:
         fields = data
@@ -172,7 +209,8 @@ def state_lines(fold: Fold, colour: bool = False) -> Iterator[str]:
             yield f"{paint(plain(f'{name} {key}'), 'cyan')}  {version}"
             yield from field_lines(instance.state)
             for owed in (instance.owed or {}).values():
-                yield "  " + paint(owed_text(owed), "yellow" if owed.failures else "magenta")
+                if owed.failures or owed.parked or not is_run(instance.state):
+                    yield "  " + paint(owed_text(owed), "yellow" if owed.failures else "magenta")
             if (extra := instance.extra) is not None:
                 yield from (
                     "  " + paint(withdrawn_text(it), "dim") for it in extra.withdrawn.values()
@@ -184,6 +222,11 @@ def state_lines(fold: Fold, colour: bool = False) -> Iterator[str]:
 def step_lines(step: "Step", lines: EventLines) -> Iterator[str]:
     yield lines.line(step.entry, step.data, effects=False)
     paint, indent = lines.paint, lines.indent
+    if is_run(step.after) and step.entry.type.startswith(FLOW) and not step.entry.upgrade:
+        # The event's own line tells the rest.
+        some = (it for it in step.changes if it.field in ("phase", "stage"))
+        yield from (indent + change_text(it, paint) for it in some)
+        return
     for change in step.changes:
         yield indent + change_text(change, paint)
     withdrawn = step.entry.upgrade.withdrawn if step.entry.upgrade else ()
@@ -238,12 +281,17 @@ def receipt_lines(
     if receipt.duplicate:
         yield "this id was sent before, and nothing was appended; its result was:"
     for event in receipt.events:
-        yield f"{paint(event.__stored_name__, 'green')} {assignments(event)}".rstrip()
+        name, data = event.__stored_name__, msgspec.json.decode(msgspec.json.encode(event))
+        yield f"{paint(name, 'green')} {event_text(name, data)}".rstrip()
     if not receipt.events:
         yield "no event: the command changed nothing"
     yield f"{paint(plain(f'{machine} {key}'), 'cyan')}  (version {receipt.version})"
-    for field in receipt.state.__struct_fields__:
-        yield f"  {field} = {to_json(as_data(getattr(receipt.state, field)))}"
+    if is_run(receipt.state):
+        yield from field_lines(receipt.state)
+        pending = [it for it in pending if it.parked]
+    else:
+        for field in receipt.state.__struct_fields__:
+            yield f"  {field} = {to_json(as_data(getattr(receipt.state, field)))}"
     for it in pending:
         word = "parked" if it.parked else "pending"
         yield f"  {word}: {plain(it.effect)} {assignments(it.data)}".rstrip()

@@ -4,9 +4,9 @@
 const AXIS = 40, LANE = 42, BAND = 17, MARGIN = 16;
 const STAGE_COLOURS = [
   [/^(failed|failing|gone|lost|error|broken|aborted|\?)$/, "--bad-stage"],
-  [/^(running|ready|up|active|open|live|resolved|awake|written|done|serving)$/, "--good-stage"],
+  [/^(running|ready|up|active|open|live|resolved|awake|written|done|serving|succeeded)$/, "--good-stage"],
   [/^(backoff|stopping|draining|dismissing|releasing|deleting|parking|paused)$/, "--wait-stage"],
-  [/^(|stopped|exited|down|idle|absent|clear|ended|retired|asleep|moved|new)$/, "--idle-stage"],
+  [/^(|stopped|exited|down|idle|absent|clear|ended|retired|asleep|moved|new|cancelled)$/, "--idle-stage"],
   [/ing$/, "--busy-stage"],
 ];
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, json
 
 from durafold.core.machine import AnyMachine
 from durafold.log.instances import Owed
 from durafold.log.store import Source
+from durafold.words import flows
 from durafold_projections.history.replay import History, Step
 from durafold_projections.history.selecting import Report, start_of_latest
 from durafold_projections.history.stages import is_crash, is_trouble, lenient_stage
@@ -54,6 +55,10 @@ class Mark(Struct, tag="mark", tag_field="is", omit_defaults=True):
     trouble: bool = False
     crash: bool = False
     withdrawn: tuple[str, ...] = ()
+    text: str | None = None
+    """Of a flow's event, what it means."""
+    about: tuple[str, str] | None = None
+    """The machine and key of a flow's child or parent, or of what it sends to."""
 
 
 class Timeline:
@@ -68,7 +73,9 @@ class Timeline:
         until: int | None = None,
         progress: Report | None = None,
     ) -> None:
-        self.history = History(source, apps, machine, key, every_effect=True, progress=progress)
+        self.history = History(
+            source, apps, machine, key, every_effect=True, flows=True, progress=progress
+        )
         self._end = source.last_seq() if until is None else until
         self._start = self.history.first - 1
         if self._end - self._start > MOST_EVENTS:
@@ -88,7 +95,7 @@ class Timeline:
         self.history.advance(min(self._start, self._end))
         for name, table in self.history.fold.tables.items():
             for key, it in table.instances.items():
-                stage = lenient_stage(table.machine)(it.state) if table.machine else ""
+                stage = _stage(table.machine, it.state)
                 yield self._lane(name, key, it.state, stage, it.owed or {})
         for step in self.history.steps(self._end):
             entry = step.entry
@@ -105,21 +112,27 @@ class Timeline:
             self._stateless.add(len(self.stages))
         self.stages.append(stage)
         effects = [
-            Effect(id, it.effect, _text(it.data), it.failures, it.error, it.parked)
+            Effect(id, it.effect, _effect_text(it.data, state), it.failures, it.error, it.parked)
             for id, it in owed.items()
         ]
-        return Lane(machine, key, None if state is None else patches.tree(state), stage, effects)
+        shown = flows.shown(state) if flows.is_run(state) else state
+        return Lane(machine, key, None if state is None else patches.tree(shown), stage, effects)
 
     def _mark(self, step: Step) -> Mark:
         entry = step.entry
         lane = self._lanes[entry.machine, entry.key]
-        stage = lenient_stage(step.machine)(step.after) if step.machine else ""
-        stage = "erased" if step.is_gone else stage
+        stage = "erased" if step.is_gone else _stage(step.machine, step.after)
+        if flows.is_run(step.before) and step.before.phase == stage == "running":
+            stage = self.stages[lane] or stage  # It is between two waits, within a decision.
         changed, self.stages[lane] = stage != self.stages[lane], stage
-        before = None if lane in self._stateless else step.before
+        before, after = None if lane in self._stateless else step.before, step.after
+        if flows.is_run(after):
+            before, after = (
+                flows.shown_apart(before, after) if before else (None, flows.shown(after))
+            )
         if step.after is not None:
             self._stateless.discard(lane)
-        return Mark(
+        mark = Mark(
             entry.seq,
             entry.at,
             lane,
@@ -128,14 +141,38 @@ class Timeline:
             entry.command,
             entry.cause,
             stage if changed else None,
-            tuple(patches.edits(before, step.after)),
-            tuple([Effect(it.id, it.effect, _text(it.data)) for it in entry.opened]),
+            tuple(patches.edits(before, after)),
+            tuple(
+                [Effect(it.id, it.effect, _effect_text(it.data, step.after)) for it in entry.opened]
+            ),
             tuple(step.closed) if step.is_gone else entry.closed,
             is_trouble(entry),
             is_crash(entry),
             entry.upgrade.withdrawn if entry.upgrade else (),
         )
+        if flows.is_run(step.after) and entry.type.startswith(flows.PREFIX):
+            data = json.decode(entry.data)
+            mark.text = flows.BRIEF.event(entry.type, data)
+            mark.data = _text(json.encode(flows.unfolded(data.get("wait", data))))
+            if other := data.get("parent"):
+                mark.about = other["flow"], other["key"]
+            elif "key" in (other := data.get("wait", ())):
+                mark.about = other["name"], other["key"]
+        return mark
 
 
-def _text(data: Raw) -> str:
+def _stage(machine: AnyMachine | None, state: Any) -> str:
+    if flows.is_run(state):
+        return flows.label(state)
+    return lenient_stage(machine)(state) if machine else ""
+
+
+def _effect_text(data: Raw, state: Any) -> str:
+    """Of a flow's step, its arguments."""
+    if flows.is_run(state) and (arguments := json.decode(data).get("arguments")):
+        return patches.clipped(arguments)
+    return _text(data)
+
+
+def _text(data: Raw | bytes) -> str:
     return patches.clipped(str(data, "utf-8", "replace"))

@@ -5,7 +5,7 @@ const FEWEST_EDITS_BETWEEN_COPIES = 256;
 const MOST_COPIES_A_LANE = 32;
 const EFFECT_ROWS = 3;
 
-const log = { lanes: [], events: [], effects: new Map(), crashes: [], notes: [] };
+const log = { lanes: [], events: [], effects: new Map(), named: new Map(), crashes: [], notes: [] };
 
 /** How many of the first items pass `test`, which passes all up to some item and none after. */
 function countWhile(items, test) {
@@ -50,6 +50,7 @@ function addLane({ machine, key, state, stage, effects }) {
     attempts: [], parkings: [], successes: [],
   };
   log.lanes.push(lane);
+  log.named.set(`${machine} ${key}`, lane);
   for (const effect of effects) open(lane, effect, -1);
 }
 
@@ -168,7 +169,7 @@ function parseFilter(text) {
     key: (event) => event.lane.key,
     type: (event) => event.type,
     all: (event) => `${event.lane.machine} ${event.lane.key} ${event.type} ${event.command} `
-      + `${event.cause} ${event.effect?.name ?? ""} ${event.data}`,
+      + `${event.cause} ${event.effect?.name ?? ""} ${event.data} ${event.text ?? ""}`,
   };
   const words = text.matchAll(/(-?)(?:(machine|key|type):)?(?:"([^"]*)"?|(\S*))/g);
   const tests = [...words].filter((it) => it[3] || it[4]).map(([, not, part, quoted, bare]) => {

@@ -31,13 +31,13 @@ function showRows(rows, { shown, picked }) {
   const first = Math.max(0, Math.min(middle - (count >> 1), shown.length - count));
   rows.style.setProperty("--seq-width", `${String(log.events.at(-1)?.seq).length}ch`);
   rows.replaceChildren(...shown.slice(first, first + count).map((index) => {
-    const { seq, at, lane, type, data, trouble } = log.events[index];
+    const { seq, at, lane, type, data, text, trouble } = log.events[index];
     const row = element("div", index === picked ? "row picked" : "row",
       element("span", "faint", `${seq}`),
       element("span", "faint", clock(at).time),
       element("span", "", lane.name),
-      element("span", "", element("span", trouble ? "bad" : "", type),
-        element("span", "faint", ` ${inline(data).slice(0, 200)}`)));
+      element("span", "", element("span", trouble ? "bad" : "", text ?? type),
+        !text && element("span", "faint", ` ${inline(data).slice(0, 200)}`)));
     row.dataset.event = index;
     return row;
   }));
@@ -59,10 +59,21 @@ function showEvent(panel, index) {
     element("h2", "", `Event ${event.seq}`),
     element("div", event.trouble ? "title bad" : "title", event.type),
     element("div", "faint", `${event.lane.name} · ${day} ${time}`),
+    ...(event.text ? [element("div", "line", event.text)] : []),
     ...fieldsOf(event.data).map(([name, value]) =>
       element("div", "line", element("span", "faint", `${name} `), readable(value))),
+    ...titled("The other instance", other(event, index)),
     ...titled("Because", causes(index)),
     ...titled("Effects", effects));
+}
+
+/** Of a flow's child, parent or target: its next event, or for a parent its last one. */
+function other({ about, type }, index) {
+  const lane = about && log.named.get(about.join(" "));
+  if (!lane) return [];
+  const next = countWhile(lane.events, (it) => it < index);
+  const at = lane.events[type === "flow.Started" ? next - 1 : next];
+  return at === undefined ? [] : [element("div", "line", `${lane.name} `, link(at))];
 }
 
 /** From the event back to whoever asked. A long chain loses its middle. */

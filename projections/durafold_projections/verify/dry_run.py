@@ -356,7 +356,8 @@ def _judge(
         assert found.plan is not None
         return list(_fates(found.plan, key, instance)), None
     except Stranded as error:
-        detail = f": {str(error.__cause__)[:500]}" if error.__cause__ else ""
+        cause = error.__cause__  # A flow's is a Stranded too, with the same problem.
+        detail = f": {str(cause)[:500]}" if cause and not isinstance(cause, Stranded) else ""
         trouble = Trouble(key, error.reason, error.problem + detail)
     except Error as error:
         trouble = Trouble(key, "failing", f"an effect that it wants can't be stored: {error}")

@@ -55,10 +55,12 @@ class Moment(Struct):
     opened: tuple[str, ...] = ()
     withdrawn: tuple[str, ...] = ()
     """The names of the effects that came and went by a change of code."""
+    follows: bool = False
+    """Whether it stems from `origin`, though another sent it."""
 
     @property
     def root(self) -> "Moment | None":
-        return self.origin if self.effect else self
+        return self.origin if self.effect or self.follows else self
 
 
 class Opening(NamedTuple):
@@ -76,7 +78,9 @@ class Trail:
         stage: Callable[[Any], str],
         concerns: Callable[[Named], bool] | None,
         length: int,
+        requests: Collection[str] = (),
     ) -> None:
+        self.requests = requests
         self._stage, self._concerns, self._length = stage, concerns, length
         self.erasure: Entry | None = None
         """The key's last erasure or placeholder. All else is of the instance that came after it."""
@@ -86,6 +90,8 @@ class Trail:
         self.recent: deque[Moment] = deque(maxlen=self._length)
         self.pending: dict[str, Opening] = {}
         self.last_trouble: Moment | None = None
+        self.last_failed_child: Moment | None = None
+        """Of a flow."""
         self.totals = (0, 0)
         self.stage = ""
         self._turn: Moment | None = None
@@ -95,7 +101,9 @@ class Trail:
     def turn(self) -> Moment | None:
         """The moment to explain: the last that changed the stage, unless a failure came last."""
         last = self.recent[-1] if self.recent else None
-        return last if self._turn is None or last is self.last_trouble else self._turn
+        if self.requests or self._turn is None or last is self.last_trouble:
+            return last
+        return self._turn
 
     def follow(self, start: Instance, steps: Iterable[Step]) -> None:
         self.totals = (start.version, 0)
@@ -113,7 +121,7 @@ class Trail:
                 continue
             if entry.type == notices.CommandIgnored.__stored_name__:
                 continue
-            if moment is None or last is None or not _continues(entry, last.entry):
+            if moment is None or last is None or not self._continues(entry, last.entry):
                 if moment is not None and last is not None:
                     self._end(moment, last, relevant)
                 moment, relevant = self._begin(entry), self._concerns is None
@@ -122,9 +130,23 @@ class Trail:
         if moment is not None and last is not None:
             self._end(moment, last, relevant)
 
+    def _continues(self, entry: Entry, previous: Entry) -> bool:
+        """Whether one commit has both, even if several of its commands were to this instance.
+        With `requests`, each command is told apart, so that none of those is missed."""
+        if self.requests:
+            return entry.continues(previous)
+        return entry.commit != 0 and entry.commit == (previous.commit or previous.seq)
+
     def _begin(self, entry: Entry) -> Moment:
         opening = self.pending.get(effect_key(entry.cause) or "")
         effect, root = (opening.effect, opening.root) if opening else (None, None)
+        if self.requests:
+            moment = Moment(entry.seq, entry.at / 1e6, entry.command, entry.cause, effect, None)
+            if entry.type in self.requests:
+                moment.effect, self._request = None, moment
+            else:
+                moment.origin, moment.follows = self._request, True
+            return moment
         # What was pending before a request, such as the watch on a child, answers to it as well.
         if opening and self._request and self._request.seq > (opening.seq or 0):
             root = self._request
@@ -135,6 +157,8 @@ class Trail:
         event = Named(entry.type, bytes(entry.data))
         moment.count += 1
         moment.troubles |= is_trouble(entry)
+        if entry.type == "flow.WaitFailed" and entry.command == "flow.EndChild":
+            self.last_failed_child = moment
         if len(moment.events) < _MOST_EVENTS:
             moment.events.append(event)
         if entry.type == notices.EffectsChanged.__stored_name__:
@@ -154,7 +178,7 @@ class Trail:
     def _end(self, moment: Moment, last: Step, relevant: bool) -> None:
         if last.machine is not None and (stage := self._stage(last.after)) != self.stage:
             self.stage, self._turn, relevant = stage, moment, True
-            if moment.effect is None:
+            if moment.root is moment:
                 self._request = moment
         moment.earlier = self.totals
         if not relevant:
@@ -169,11 +193,6 @@ class Trail:
         self.recent.append(moment)
         if moment.troubles:
             self.last_trouble = moment
-
-
-def _continues(entry: Entry, previous: Entry) -> bool:
-    """Whether one commit has both, even if several of its commands were to this instance."""
-    return entry.commit != 0 and entry.commit == (previous.commit or previous.seq)
 
 
 def _is_same_failure(one: Moment, other: Moment) -> bool:

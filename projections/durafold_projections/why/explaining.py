@@ -16,6 +16,7 @@ from durafold.runtime.commit.matching import Code, standing
 from durafold.supervisor.owner.model import KEY as OWNER
 from durafold.words.amounts import counted
 from durafold.words.base import Case, Named, Subject, Trouble, Wait, Words
+from durafold.words.flows import is_run
 from durafold_projections.history.replay import History, built_in
 from durafold_projections.history.selecting import Report, select, start_of_latest
 from durafold_projections.history.stages import is_crash, lenient_stage
@@ -67,7 +68,14 @@ class Inquiry:
     def history(self, machine: str | None, key: str | None) -> History:
         source, apps, progress = self.source, self._apps, self._progress
         return History(
-            source, apps, machine, key, every_effect=True, strands=True, progress=progress
+            source,
+            apps,
+            machine,
+            key,
+            every_effect=True,
+            strands=True,
+            flows=True,
+            progress=progress,
         )
 
     def machine_named(self, name: str) -> AnyMachine | None:
@@ -145,6 +153,8 @@ class Inquiry:
             )
             for effect, wait in waits[:_MOST_WAITS]
         ] + [wait for _, wait in waits[_MOST_WAITS:]]
+        if (own := words.waits(state, waits)) is not None:
+            awaiting = own
         case = Case(subject, state, trail.stage, trail.totals[0], _trouble(trail), awaiting, self)
         chain = self._chain(trail, words)
         if words.needs_owner and subject.machine != "owner":
@@ -181,7 +191,22 @@ class Inquiry:
         self._add_the_awaited(
             explanation, [wait for wait in awaiting if wait.effect not in words.effects]
         )
+        if (child := self._failed_child(state, trail)) and child not in self._explained:
+            self._followed += 1
+            explanation.related.append(self.explain(child))
         return explanation
+
+    def _failed_child(self, state: Any, trail: Trail) -> Subject | None:
+        """Of a flow that a child's failure has ended: the last that failed."""
+        if not (is_run(state) and state.failure and state.failure.step):
+            return None
+        if (moment := trail.last_failed_child) is None or self._followed == _MOST_FOLLOWED:
+            return None
+        id = effect_key(moment.cause) or ""
+        opener = self._openers(id, moment.seq).get(id)
+        if opener is None or opener.machine != state.failure.step:
+            return None
+        return Subject(opener.machine, opener.key)
 
     def _read_by(self, waits: list[Wait]) -> Iterator[Subject]:
         """What a built-in machine's reactions have read, less what is at rest."""
@@ -255,7 +280,7 @@ class Inquiry:
         if part is not None:
             stage = functools.partial(words_for(machine).stage_of_part, part=part)
             concerns = functools.partial(words_for(machine).concerns, part=part)
-        trail = Trail(stage, concerns, self._moments or MOMENTS)
+        trail = Trail(stage, concerns, self._moments or MOMENTS, words_for(machine).requests)
         start = history.instance(name, key) or Instance(machine.state() if machine else None)
         trail.follow(start, history.steps(until))
         return history, machine, trail
@@ -282,8 +307,9 @@ class Inquiry:
         return list(story.lines(moments, words, sender))
 
     def _naming(self, opener: Opener) -> str:
-        words = words_for(self.machine_named(opener.machine))
-        return words.actor(Subject(opener.machine, opener.key), opener.effect)
+        subject = Subject(opener.machine, opener.key)
+        machine = self.machine_named(opener.machine) or self._machine_of_first_event(subject)
+        return words_for(machine).actor(subject, opener.effect)
 
     def _with_crashes(self, chain: list[Line]) -> list[Line]:
         """Adds the last few crashes of the owner since the chain began."""

@@ -12,7 +12,8 @@ from durafold_projections.why.explanation import Line
 def told_moments(trail: Trail, everything: bool) -> list[Moment]:
     root = trail.turn.root if trail.turn and not everything else None
     some = [root, trail.last_trouble, *trail.recent]
-    by_seq = {it.seq: it for it in some if it and (root is None or it.seq >= root.seq)}
+    first = 0 if root is None or trail.requests else root.seq  # A cancel comes with its past.
+    by_seq = {it.seq: it for it in some if it and it.seq >= first}
     return [by_seq[seq] for seq in sorted(by_seq)]
 
 
@@ -43,7 +44,9 @@ def _text(moment: Moment, words: Words, sender: str) -> str:
         if names:
             phrases.append(f"{fate}: {', '.join(dict.fromkeys(names))}")
     is_answer = not moment.events[-1].name.startswith(notices.PREFIX)
-    if moment.effect and is_answer and moment.effect.name == TELL:
+    if moment.effect and is_answer and (said := words.answer(moment.events[0], moment.effect)):
+        phrases[0] = said
+    elif moment.effect and is_answer and moment.effect.name == TELL:
         sender = "after its Tell of {command} to {machine} {key}".format_map(moment.effect.data)
     elif moment.effect and is_answer and not words.events:
         sender = (
