@@ -45,6 +45,27 @@ def test_a_long_run_enters_its_function_once(location, caplog):
     assert caplog.messages.count("entered") == 1
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_an_earlier_state_of_a_long_run_that_has_ended_needs_no_replay(restarts, caplog):
+    """The table is saved in a thread, which may ask for `pending` of a state after the end."""
+
+    @flow(receives=[Ping])
+    async def long(run: Run, count: int) -> None:
+        logging.getLogger("test").warning(f"entered with {count}")
+        for _ in range(count):
+            await run.receive(Ping)
+        if restarts:
+            run.restart(long.start(1))
+
+    earlier = apply(long, apply(long, long.state(), long.start(2)), Ping("a" * 3000))
+    later = apply(long, earlier, Ping())
+    assert later.done != restarts
+    long.pending(earlier)
+    long.pending(later)
+    assert caplog.messages == ["entered with 2", *["entered with 1"] * restarts]
+    assert apply(long, earlier, Ping()) == later
+
+
 @flow(receives=[Ping])
 async def collecting(run: Run, count: int) -> str:
     return "".join([(await run.receive(Ping)).text for _ in range(count)])

@@ -18,7 +18,7 @@ from durafold.flows.runner import Runner
 if TYPE_CHECKING:
     from durafold.flows.flow import Flow
 
-_BUSY_BYTES, _IDLE_BYTES = 32 << 20, 1 << 20
+_BUSY_BYTES, _IDLE_BYTES, _ENDED_BYTES = 32 << 20, 1 << 20, 4 << 20
 _RUNNER_BYTES, _WAIT_BYTES = 4096, 1024
 _SHORT_HISTORY = 2048
 
@@ -58,13 +58,19 @@ class Runners:
         self._busy = _Shelf(_BUSY_BYTES)
         self._idle = _Shelf(_IDLE_BYTES)
         """Those that are quick to replay and wait for no step. They don't push the others out."""
+        self._ended = _Shelf(_ENDED_BYTES)
+        """Those that have finished or restarted after a long history. They have no coroutine, and
+        only vouch for the earlier states that the table may still be saving."""
 
     def __digest_parts__(self) -> Iterator[object]:
         yield from ()
 
-    def peek(self, name: Name) -> Runner | None:
-        found = self._busy.runners.get(name) or self._idle.runners.get(name)
-        return found[0] if found else None
+    def peek(self, name: Name, history: History) -> Runner | None:
+        """One that has been through that history, and perhaps further. It must not be run."""
+        for shelf in (self._busy, self._idle, self._ended):
+            if (found := shelf.runners.get(name)) and found[0].history.begins_with(history):
+                return found[0]
+        return None
 
     def take(self, flow: "Flow[..., Any]", key: str, history: History) -> Runner:
         """One that is at the end of that history, to be put back or dropped. Raises Misfit."""
@@ -89,9 +95,15 @@ class Runners:
         )
         (self._idle if is_idle else self._busy).put(runner)
 
+    def end(self, runner: Runner) -> None:
+        runner.drop()
+        if runner.size >= _SHORT_HISTORY:
+            self._ended.take((runner.flow, runner.key))
+            self._ended.put(runner)
+
     def clear(self) -> None:
         with self.lock:
-            for shelf in (self._busy, self._idle):
+            for shelf in (self._busy, self._idle, self._ended):
                 while shelf.runners:
                     shelf.drop_oldest()
 

@@ -56,7 +56,7 @@ def _advance(
         runner.drop()
         raise
     if events and isinstance(events[-1], (flows.Finished, flows.Restarted)):
-        runner.drop()
+        RUNNERS.end(runner)
     else:
         RUNNERS.put(runner)
     if runner.stage not in (None, state.stage):
@@ -170,8 +170,7 @@ def _tell(wait: Wait, command: Command, then: Command) -> Tell:
 def _fitting(flow: "Flow[..., Any]", state: FlowState[Any]) -> Runner:
     """One that has been through the state's history, and perhaps further."""
     with RUNNERS.lock:
-        runner = RUNNERS.peek((flow, state.key))
-        if runner is None or not runner.history.begins_with(state.history):
+        if (runner := RUNNERS.peek((flow, state.key), state.history)) is None:
             try:
                 runner = RUNNERS.take(flow, state.key, state.history)
             except Misfit as error:
