@@ -91,8 +91,8 @@ class Signature:
         shapes.check_storable([self._struct])
         self.arguments = Payload(self._struct, f"the arguments of {role}")
         result = hints.get("return", Any)
-        never = result in (typing.NoReturn, typing.Never)
-        self.result = Payload(None if never else result, f"the result of {role}")
+        self.never_returns = result in (typing.NoReturn, typing.Never)
+        self.result = Payload(None if self.never_returns else result, f"the result of {role}")
 
     def __digest_parts__(self) -> Iterator[object]:
         yield from (self.arguments, self.result)
@@ -106,6 +106,9 @@ class Signature:
         else:
             named = dict(zip(self._names, args, strict=True))
         return self.arguments.write(self._struct(**named))
+
+    def by_name(self, text: str) -> dict[str, Any]:
+        return msgspec.structs.asdict(self.arguments.read(text))
 
     def read(self, text: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         values, count = msgspec.structs.astuple(self.arguments.read(text)), self._positional

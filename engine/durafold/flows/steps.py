@@ -120,13 +120,13 @@ class Step(Handler, Generic[F]):
             try:
                 return self.reply(effect, self._apply(function, effect, attempt))
             except StepFailed as error:
-                raise _last_attempt(error) from error
+                raise last_attempt(error) from error
 
         async def serve_async(effect: StepEffect, attempt: Attempt) -> Command:
             try:
                 return self.reply(effect, await self._apply(function, effect, attempt))
             except StepFailed as error:
-                raise _last_attempt(error) from error
+                raise last_attempt(error) from error
 
         is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
         handler: Any = serve_async if is_async else serve
@@ -139,7 +139,7 @@ class Step(Handler, Generic[F]):
         return handler  # type: ignore[no-any-return]
 
 
-def _last_attempt(error: StepFailed) -> AttemptFailed:
+def last_attempt(error: StepFailed) -> AttemptFailed:
     return AttemptFailed(error.message, park=True, uncertain=error.uncertain)
 
 

@@ -1,7 +1,8 @@
 """Check any machine under every crash.
 
 `given` tests one decision. A `Model` puts machines in a `World`; `explore` visits all its states
-within bounds, and `check` and `simulate` run it on the real engine with a disk that fails.
+within bounds, and `check` and `simulate` run it on the real engine with a disk that fails. A flow
+needs no world of its own, and `Services` is a ready-made one.
 """
 
 import importlib
@@ -11,9 +12,11 @@ if TYPE_CHECKING:
     from durafold.testing.checker import Checked, check, simulate
     from durafold.testing.counterexample import Counterexample
     from durafold.testing.explorer import Exploration, explore
+    from durafold.testing.ledger import Call, Ledger
     from durafold.testing.model import Model
     from durafold.testing.requests import ReadAndSend
     from durafold.testing.scenario import Scenario, given
+    from durafold.testing.services import Idempotent, Service, Services
     from durafold.testing.transitions import Transition
     from durafold.testing.world import Outcome, Scene, World
 else:
@@ -22,9 +25,11 @@ else:
         "checker": ("Checked", "check", "simulate"),
         "counterexample": ("Counterexample",),
         "explorer": ("Exploration", "explore"),
+        "ledger": ("Call", "Ledger"),
         "model": ("Model",),
         "requests": ("ReadAndSend",),
         "scenario": ("Scenario", "given"),
+        "services": ("Idempotent", "Service", "Services"),
         "transitions": ("Transition",),
         "world": ("Outcome", "Scene", "World"),
     }
@@ -40,14 +45,19 @@ else:
 
 
 __all__ = [
+    "Call",
     "Checked",
     "Counterexample",
     "Exploration",
+    "Idempotent",
+    "Ledger",
     "Model",
     "Outcome",
     "ReadAndSend",
     "Scenario",
     "Scene",
+    "Service",
+    "Services",
     "Transition",
     "World",
     "check",

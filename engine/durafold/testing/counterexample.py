@@ -7,6 +7,7 @@ import shlex
 import sys
 import tempfile
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +17,12 @@ import msgspec
 from durafold.core.errors import Error, UnreadableEvent, UsageError
 from durafold.core.machine import AnyMachine
 from durafold.core.values import BUILT_IN
+from durafold.flows.state import FlowEvent, FlowState
 from durafold.log.entry import Entry
 from durafold.log.file.store import FileStore
 from durafold.log.fold import decode_event
 from durafold.log.reading import Location, locate
-from durafold.testing import phrases
+from durafold.testing import flow_phrases, phrases
 from durafold.testing.canonical import EPOCH, ID
 from durafold.testing.decisions import is_notice
 from durafold.testing.model import Model
@@ -95,7 +97,9 @@ def _shorten(text: str) -> str:
 
 def _tell(model: Model, steps: list[Step]) -> Iterator[str]:
     world = model.world.initial
+    narrators: dict[tuple[str, str], flow_phrases.Narrator] = defaultdict(flow_phrases.Narrator)
     for number, step in enumerate(steps, 1):
+        told = [(it, _describe(model, it, narrators[it.machine, it.key])) for it in step.entries]
         if _FIRST_STEPS < number <= len(steps) - _LAST_STEPS:
             if number == _FIRST_STEPS + 1:
                 yield "     ..."
@@ -104,17 +108,18 @@ def _tell(model: Model, steps: list[Step]) -> Iterator[str]:
         if step.world != world:
             world = step.world
             yield f"       world: {world!r}"
-        for entry in step.entries:
-            if (text := _describe(model, entry)) is not None:
+        for entry, text in told:
+            if text is not None:
                 yield f"       {phrases.instance((entry.machine, entry.key))}: {text}"
 
 
-def _describe(model: Model, entry: Entry) -> str | None:
+def _describe(model: Model, entry: Entry, narrator: flow_phrases.Narrator) -> str | None:
     if not is_notice(entry):
         for version in reversed(model._versions):
             with contextlib.suppress(KeyError, UnreadableEvent):
                 machine = version._named[entry.machine]
-                return repr(decode_event(machine, entry.seq, entry.type, entry.v, entry.data))
+                event = decode_event(machine, entry.seq, entry.type, entry.v, entry.data)
+                return narrator.tell(event) if isinstance(event, FlowEvent) else repr(event)
         return f"{entry.type} {bytes(entry.data).decode()}"
     fields = msgspec.json.decode(entry.data)
     if entry.type.endswith("Changed"):
@@ -135,7 +140,7 @@ def _describe(model: Model, entry: Entry) -> str | None:
         return f"{fields['effect']} with key {fields['idempotency_key']} is {verdict}"
     if entry.type.endswith("Parked"):
         return f"{fields['effect']} is parked"
-    if entry.type.endswith("Failed") and fields["error"] not in (phrases.LOST, phrases.UNREACHED):
+    if entry.type.endswith("Failed") and fields["error"] not in phrases.FAILURES:
         return f"{fields['effect']} failed: {fields['error']}"
     return None
 
@@ -147,7 +152,11 @@ def _ending(model: Model, end: Scene[Any]) -> Iterator[str]:
     }
     for machine in end._machines.values():
         for key, state in end.states(machine).items():
-            yield f"       {phrases.instance((machine.name, key))} is {state!r}"
+            title = phrases.instance((machine.name, key))
+            if isinstance(state, FlowState):
+                yield f"       {title} {flow_phrases.state(state)}"
+                continue
+            yield f"       {title} is {state!r}"
             try:
                 effects = end.pending(machine, key)
             except Error:
@@ -161,7 +170,7 @@ def _ending(model: Model, end: Scene[Any]) -> Iterator[str]:
 
 def _app(machine: AnyMachine) -> str:
     """The name under which the command can import this machine."""
-    home = getattr(machine.decide, "__module__", "")
+    home = getattr(getattr(machine, "function", machine.decide), "__module__", "")
     for name in (home, *sys.modules):
         for attribute, value in list(getattr(sys.modules.get(name), "__dict__", {}).items()):
             if value is machine and attribute.isidentifier() and name != "__main__":

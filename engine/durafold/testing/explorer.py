@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from durafold.core.errors import LimitExceeded, UsageError
 from durafold.log.reading import Location
 from durafold.runtime.front_ends.arguments import check_count, check_seconds
+from durafold.testing import runs
 from durafold.testing.canonical import Canon, field_names
 from durafold.testing.counterexample import Counterexample, Step
 from durafold.testing.decisions import judge
@@ -72,6 +73,8 @@ def explore(
         result.counterexample.save(save_to)
     if strict and result.counterexample is not None:
         raise result.counterexample
+    if strict and search.endless is not None:
+        raise LimitExceeded(search.endless)
     if strict and not result.complete:
         raise LimitExceeded(
             f"there are more than {max_states:,} states, and none of those breaks a rule. "
@@ -141,12 +144,19 @@ class _Search:
         self._transitions: dict[Hashable, Transition] = {}
         self._queue: deque[tuple[_Path, Situation]] = deque()
         self._trying = _Path(0, None, 0)
+        self.endless: str | None = None
+        """Set if the search was ended for a run of a flow that goes on and on."""
 
     def run(self, depth: float, max_states: int) -> Exploration:
         try:
             self._arrive(self._trying, self._space.beginning())
             while self._queue and len(self._paths) <= max_states:
-                path, situation = self._queue.popleft()
+                path, situation = self._queue[0]
+                if depth == math.inf and self._model._has_flows:
+                    self.endless = runs.endless(situation.scene(self._model)._states)
+                    if self.endless is not None:
+                        break
+                self._queue.popleft()
                 if path.depth < depth:
                     self._expand(path, situation)
         except Broken as broken:

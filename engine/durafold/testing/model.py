@@ -16,14 +16,17 @@ from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import Send
 from durafold.core.reactions import Reaction
 from durafold.core.values import Attempt, Command, Effect, State, Tell
+from durafold.flows.flow import Flow
+from durafold.flows.state import Start
 from durafold.log.fold import Fold
 from durafold.log.revisions import FIRST, Lineage
 from durafold.runtime.commit.batch import Name
 from durafold.runtime.effects.handlers import match_handlers, reactions_among
 from durafold.runtime.front_ends.arguments import check_name, check_seconds, check_sends
-from durafold.testing import versions
+from durafold.testing import runs, stand_ins, versions
 from durafold.testing.requests import Asking, ReadAndSend
 from durafold.testing.samples import samples
+from durafold.testing.services import Service, Services
 from durafold.testing.world import Outcome, Scene, World, unhashable
 
 Wish = type[Command] | Command | Send | Sequence[Send] | ReadAndSend
@@ -46,6 +49,9 @@ class Model:
     is one atomic commit, a `ReadAndSend` is such a request, and a function of a scene yields any
     of these. The default is every command class that nothing else is seen to send.
 
+    A flow needs no handlers, and brings the flows and machines that its code names. By default
+    users start it, with `starts` or with made-up arguments, send its messages and cancel it.
+
     `invariants` are functions of a scene that return False or raise when it is wrong; the machines'
     own are checked too. `settled` says whether a scene is one to come to rest in. `waits` are
     spans, in seconds, that may pass with nothing done: name those that the machines compare with.
@@ -65,6 +71,7 @@ class Model:
         *,
         keys: Sequence[str] | Mapping[AnyMachine, Sequence[str]] = ("a",),
         commands: Iterable[Wish | Callable[[Scene[Any]], Iterable[Wish]]] | None = None,
+        starts: Iterable[Start[Any]] = (),
         invariants: Iterable[Callable[[Scene[Any]], bool | None]] = (),
         settled: Callable[[Scene[Any]], bool | None] = nothing_is_pending,
         waits: Iterable[float] = (),
@@ -79,15 +86,20 @@ class Model:
             if given is not None and not isinstance(given, Iterable):
                 raise DefinitionError(f"a Model's {name} must be a list, not {given!r}")
         if not isinstance(world, (World, type(None))):
-            raise DefinitionError(f"a Model's world must be a World, not {type(world).__name__}")
-        self.machines = tuple(dict.fromkeys(machines))
+            found = type(world).__name__
+            hint = f": give it as Services({found}(...))" if isinstance(world, Service) else ""
+            raise DefinitionError(f"a Model's world must be a World, not {found}{hint}")
+        listed = list(dict.fromkeys(machines))
+        self.machines = runs.with_reached(listed)
         if not self.machines:
             raise DefinitionError("a Model needs at least one machine")
         if same_work is not None and new is None:
             raise DefinitionError("same_work compares old effects with new ones: give new too")
         if same_work is not None:
             annotations.signature(same_work, "same_work", "old_effect, new_effect")
-        self.world: World[Any] = world or World(None)
+        self._has_flows = any(isinstance(it, Flow) for it in self.machines)
+        self.world: World[Any] = world or (Services() if self._has_flows else World(None))
+        self._starts = runs.read_starts(starts)
         self._same_work = same_work
         self._invariants = tuple(invariants)
         self._settled = settled
@@ -96,7 +108,7 @@ class Model:
         self._waits = tuple(check_seconds("a wait", seconds) for seconds in waits)
         if float("inf") in self._waits:
             raise DefinitionError("a wait must end: give a number of seconds")
-        self._wishes: list[Any] | None = None if commands is None else list(commands)
+        self._wishes: list[Any] | None = None if commands is None else [*self._starts, *commands]
         """None until the default has been worked out, which takes a trial run."""
         self._versions: tuple[Model, ...] = (self,)
         """This model, which is of the old code, and then its twin for the new."""
@@ -107,13 +119,17 @@ class Model:
         if new is None:
             self._load(self.world._handlers)
         else:
-            self._add_version(versions.upgraded(self.machines, new))
-        self._keys = self._read_keys(keys)
+            listed += (added := versions.read_new(new))
+            self._add_version(versions.upgraded(self.machines, runs.with_reached(added)))
+        stand_ins.check_services(self.world, self._every_machine)
+        self._keys = self._read_keys(keys, {it.name for it in listed})
         self._forced = self._read_machines("force_erase", force_erase)
         self._erasable = self._read_machines("erase", erase) | self._forced
         for version in self._versions:
             version._keys = self._keys
             version._forced, version._erasable = self._forced, self._erasable
+        for start in self._starts:
+            self._expand(start)
         for wish in self._wishes or ():
             if is_function(wish):
                 annotations.signature(wish, f"commands' {annotations.title(wish)}", "scene")
@@ -123,6 +139,9 @@ class Model:
     def _load(self, handlers: Sequence[Handler]) -> None:
         self._fold = Fold(self.machines)
         self._named = {machine.name: machine for machine in self.machines}
+        plain = stand_ins.plain_steps(self.world, handlers, self.machines)
+        self._plain_steps = set() if self._has_upgrade else plain
+        handlers = stand_ins.with_steps(self.world, handlers, self.machines, self._has_upgrade)
         self._serving = handlers
         reactions = self.world._reactions
         if self._has_upgrade:
@@ -177,8 +196,11 @@ class Model:
                 )
         return frozenset(it.name for it in given)
 
-    def _read_keys(self, keys: Any) -> dict[AnyMachine, tuple[str, ...]]:
-        given = keys if isinstance(keys, Mapping) else dict.fromkeys(self._every_machine, keys)
+    def _read_keys(self, keys: Any, listed: set[str]) -> dict[AnyMachine, tuple[str, ...]]:
+        """A machine that only a flow has brought gets no keys from a list."""
+        given = keys
+        if not isinstance(keys, Mapping):
+            given = {it: keys for it in self._every_machine if it.name in listed}
         for machine, some in given.items():
             self._version_with(machine)._fold.table(machine)
             if isinstance(some, str):
@@ -198,6 +220,13 @@ class Model:
             return [self._checked([wish] if isinstance(wish, Send) else wish)]
         cls = wish if isinstance(wish, type) else type(wish)
         takers = list({it.name: it for it in self._every_machine if cls in it.commands}.values())
+        if isinstance(wish, Start):
+            if not (takers := [it for it in takers if it.name == wish.flow]):
+                raise DefinitionError(f"the flow {wish.flow} is not among this model's machines")
+        elif wish is Start:
+            keyed = [it for it in takers if isinstance(it, Flow) and self._keys[it]]
+            starts = [start for it in keyed for start in runs.made_up_starts(it)]
+            return [commit for it in starts for commit in self._expand(it)]
         if not takers:
             raise DefinitionError(f"none of this model's machines takes a {cls.__name__}")
         if not any(self._keys[machine] for machine in takers):
@@ -291,6 +320,8 @@ class Model:
             raise DefinitionError(f"an outcome of {title} has a wrong result: {error}") from None
 
     def _judge(self, scene: Scene[Any]) -> None:
+        if self._has_flows and (fault := runs.fault_of(scene._states)):
+            raise Broken(fault)
         for invariant in self._invariants:
             title = annotations.title(invariant)
             try:

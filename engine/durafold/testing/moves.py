@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from durafold.core.errors import AttemptFailed
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Effect, Tell, Timer
+from durafold.flows.state import FlowState
 from durafold.log.instances import Owed
 from durafold.runtime.commit import serving
 from durafold.runtime.commit.batch import Batch, Name
 from durafold.runtime.commit.reading import read_and_send
 from durafold.runtime.effects.failures import failure_of, reports
 from durafold.runtime.effects.handlers import describe_failure
-from durafold.testing import compositions, phrases
+from durafold.testing import compositions, phrases, runs
 from durafold.testing.model import Broken, Commit, Model, raised
 from durafold.testing.requests import Asking
 from durafold.testing.situations import UNTOUCHED, Committed, Situation, commit, refusals
@@ -97,7 +98,8 @@ def identity(model: Model, at: Situation) -> Iterator[object]:
     """The parts of a situation that its future depends on."""
     for name in sorted(at.instances):
         yield name
-        yield at.instances[name].state
+        state = at.instances[name].state
+        yield from runs.identity(state) if isinstance(state, FlowState) else (state,)
     for _, effect, key, owed in at.owing():
         if isinstance(effect, Timer):
             yield bool(owed.failures)
@@ -105,8 +107,9 @@ def identity(model: Model, at: Situation) -> Iterator[object]:
         handler = model._handlers.get(type(effect)) or model._reactions.get(type(effect))
         is_certain = key in at.certain and not model._composes(effect)
         counted = handler and handler.retry.attempts and owed.failures - owed.forgiven
+        told_apart = 0 if type(effect) in model._plain_steps else FAILURES_TOLD_APART
         yield key
-        yield min(owed.failures, FAILURES_TOLD_APART), counted, owed.parked, is_certain
+        yield min(owed.failures, told_apart), counted, owed.parked, is_certain
         yield key + UNTOUCHED in at.certain
         if reply := at.replies.get(key):
             yield (reply.result,)
@@ -212,6 +215,8 @@ class _Run:
             if after.world != at.world:  # Otherwise it is the failure above.
                 loss = partial(self._fail, after, AttemptFailed(phrases.LOST))
                 yield Move(partial(phrases.lost, *about), loss, faults=1 + outcome.fault)
+            elif type(self._effect) in self._model._plain_steps:
+                continue  # Delaying this reply is the same as running the attempt later.
             held = after._replace(replies={**at.replies, self._key: outcome})
             yield Move(partial(phrases.held, *about), partial(_only, held), 0, 1 + outcome.fault)
 

@@ -22,6 +22,7 @@ from durafold.testing.world import Outcome
 ANY = 64
 """A choice among things that are few."""
 
+_UNLUCKY = ANY * 7 // 8
 _TICK = 0.001
 
 _NOT_FOR_OLD_CODE = ("newer_code", "machine_not_loaded")
@@ -178,7 +179,10 @@ def act(sim: Simulation, run: Run, outcome: Outcome, phrase: Callable[..., str])
 
 
 def _run_effect(phrase: Callable[..., str], sim: Simulation, which: int) -> None:
-    if found := options(sim):
+    found = options(sim)
+    if sim.model._has_flows:  # A run has one life, and would seldom get far among so many faults.
+        found = [it for it in found if it[1].fault == (which >= _UNLUCKY)] or found
+    if found:
         act(sim, *pick(found, which), phrase)
 
 

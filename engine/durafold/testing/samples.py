@@ -6,12 +6,15 @@ import functools
 import itertools
 import math
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from msgspec import inspect as info
 
 from durafold.core.errors import DefinitionError
+
+Leaf = Callable[[Any], list[Any]]
 
 _MOST_COMBINATIONS = 16
 """Beyond this many, the fields of a struct are varied one at a time."""
@@ -50,17 +53,20 @@ def samples(cls: type) -> list[Any]:
     )
 
 
-def of_type(node: Any, within: tuple[type, ...] = ()) -> list[Any]:
-    """`within` holds the records that are being built, to end a recursive type."""
+def of_type(node: Any, within: tuple[type, ...] = (), leaf: Leaf | None = None) -> list[Any]:
+    """`within` holds the records that are being built, to end a recursive type. Where `leaf` gives
+    values for a type, they take the place of the usual ones."""
+    if leaf is not None and (own := leaf(node)):
+        return own
     kind = type(node)
     if kind in _PLAIN:
         return _PLAIN[kind]
     if kind in COLLECTIONS:
-        items = of_type(node.item_type, within)
+        items = of_type(node.item_type, within, leaf)
         return _sized(node, [COLLECTIONS[kind](some) for some in _runs(node, items)])
     match node:
         case info.Metadata():
-            return of_type(node.type, within)
+            return of_type(node.type, within, leaf)
         case info.IntType() | info.FloatType():
             return _numbers(node)
         case info.StrType():
@@ -77,16 +83,16 @@ def of_type(node: Any, within: tuple[type, ...] = ()) -> list[Any]:
         case info.EnumType():
             return list(node.cls)
         case info.UnionType():
-            return [value for member in node.types for value in of_type(member, within)]
+            return [value for member in node.types for value in of_type(member, within, leaf)]
         case info.TupleType():
-            return combine([of_type(item, within) for item in node.item_types])
+            return combine([of_type(item, within, leaf) for item in node.item_types])
         case info.DictType():
-            keys, values = of_type(node.key_type, within), of_type(node.value_type, within)
+            keys, values = (of_type(it, within, leaf) for it in (node.key_type, node.value_type))
             pairs = list(zip(keys, itertools.cycle(values)))
             return _sized(node, [dict(some) for some in _runs(node, pairs)])
         case _ if kind in RECORDS and node.cls not in within:
             names = [field.name for field in node.fields]
-            columns = [of_field(field, (*within, node.cls)) for field in node.fields]
+            columns = [of_field(field, (*within, node.cls), leaf) for field in node.fields]
             built = (build(node.cls, dict(zip(names, r, strict=True))) for r in combine(columns))
             return [value for value in built if value is not None]
     return []
@@ -100,8 +106,8 @@ def build(cls: type, fields: dict[str, Any]) -> Any:
         return None
 
 
-def of_field(field: info.Field, within: tuple[type, ...]) -> list[Any]:
-    values = of_type(field.type, within)
+def of_field(field: info.Field, within: tuple[type, ...], leaf: Leaf | None = None) -> list[Any]:
+    values = of_type(field.type, within, leaf)
     if field.default is not msgspec.NODEFAULT:
         default = field.default
     elif field.default_factory is not msgspec.NODEFAULT:

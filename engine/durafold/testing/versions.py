@@ -20,13 +20,17 @@ S = TypeVar("S", bound=State)
 Named = Mapping[str, AnyMachine]
 
 
-def upgraded(old: Sequence[AnyMachine], new: Iterable[AnyMachine]) -> tuple[AnyMachine, ...]:
-    """All the machines of the new code: each takes the place of the one with its name."""
+def read_new(new: Iterable[AnyMachine]) -> list[AnyMachine]:
     given = list(dict.fromkeys(new)) if isinstance(new, Iterable) else None
     if not given or not all(isinstance(it, Machine) for it in given):
         raise DefinitionError("a Model's new must be a list of the machines that have changed")
-    names = {it.name for it in given}
-    return (*(it for it in old if it.name not in names), *given)
+    return given
+
+
+def upgraded(old: Sequence[AnyMachine], new: Sequence[AnyMachine]) -> tuple[AnyMachine, ...]:
+    """All the machines of the new code: each takes the place of the one with its name."""
+    names = {it.name for it in new}
+    return (*(it for it in old if it.name not in names), *new)
 
 
 def lineage_of(*versions: Sequence[AnyMachine]) -> Lineage:

@@ -5,7 +5,10 @@ import random
 from typing import Any
 
 from durafold.core.errors import DefinitionError
+from durafold.core.machine import AnyMachine
 from durafold.core.values import Command
+from durafold.flows.flow import Flow
+from durafold.testing import runs
 from durafold.testing.model import Broken, Commit, Model, is_function, raised
 from durafold.testing.moves import moves
 from durafold.testing.situations import beginning
@@ -18,7 +21,10 @@ _TRIAL_STEPS = 25
 class Wishes:
     def __init__(self, model: Model) -> None:
         if model._wishes is None:
-            model._wishes = list(_left_by_every_version(model))
+            keyed = [it for it in model._every_machine if isinstance(it, Flow) and model._keys[it]]
+            of_flows = [*model._starts, *runs.wishes(keyed, model._starts)]
+            left = _left_by_every_version(model, of_flows)
+            model._wishes = list(dict.fromkeys([*of_flows, *left]))
         self._model = model
         self._functions = [wish for wish in model._wishes if is_function(wish)]
         self._fixed = [
@@ -41,24 +47,32 @@ class Wishes:
         return found
 
 
-def _left_by_every_version(model: Model) -> list[type[Command]]:
+def _left_by_every_version(model: Model, of_flows: list[Any]) -> list[type[Command]]:
     """Of two classes with one name the newer, whose values old code gets as far as it can."""
-    left = [_left_to_users(version) for version in model._versions]
+    left = [_left_to_users(version, of_flows) for version in model._versions]
     sent = {
         cls.__stored_name__
         for version, some in zip(model._versions, left, strict=True)
         for machine in version.machines
         for cls in machine.commands
-        if model._has_upgrade and model._keys[machine] and cls not in some
+        if model._has_upgrade and cls not in some and _takes_any(model, machine)
     }
     newer = {cls.__stored_name__ for some in left[1:] for cls in some}
     classes = [cls for cls in left[0] if cls.__stored_name__ not in newer]
     return [cls for some in (classes, *left[1:]) for cls in some if cls.__stored_name__ not in sent]
 
 
-def _left_to_users(model: Model) -> list[type[Command]]:
+def _takes_any(model: Model, machine: AnyMachine) -> bool:
+    """Whether any of its commands may be a user's. Of a flow's, it is known which are."""
+    return bool(model._keys[machine]) and not isinstance(machine, Flow)
+
+
+def _left_to_users(model: Model, of_flows: list[Any]) -> list[type[Command]]:
     """No annotation tells what a timer or a world sends, so watch them in some random walks."""
-    left = {cls: None for it in model.machines if model._keys[it] for cls in it.commands}
+    left = {cls: None for it in model.machines if _takes_any(model, it) for cls in it.commands}
+    if of_flows and not left:
+        return []
+    known = [sends for it in of_flows for sends in map(model._adapt, model._expand(it)) if sends]
     offers: dict[type[Command], list[Commit]] = {}
     for cls in left:
         with contextlib.suppress(DefinitionError):  # It matters only if it is left to users.
@@ -69,7 +83,7 @@ def _left_to_users(model: Model) -> list[type[Command]]:
         with contextlib.suppress(Broken):  # Perhaps only by a command that no user would send.
             for _ in range(_TRIAL_STEPS):
                 wishes = [chance.choice(offers[cls]) for cls in left if cls in offers]
-                possible = moves(model, at, at.scene(model), wishes)
+                possible = moves(model, at, at.scene(model), [*wishes, *known])
                 for move in possible:
                     for send in move.sends:
                         left.pop(type(send.command), None)
@@ -81,7 +95,7 @@ def _left_to_users(model: Model) -> list[type[Command]]:
                         for cls in it.machine.commands:
                             if cls.__stored_name__ == it.command:
                                 left.pop(cls, None)
-    if not left and not model.world._changes:
+    if not (left or of_flows or model.world._changes):
         raise DefinitionError(
             "every command is also sent by a handler or a timer, or has no key to go to: "
             "list those that users send in the Model's commands"

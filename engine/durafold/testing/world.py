@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
 from durafold.core import annotations
-from durafold.core.errors import DefinitionError, UsageError
+from durafold.core.errors import DefinitionError, MachineFault, Stranded, UsageError
 from durafold.core.handlers import Handler
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import Send
@@ -90,8 +90,17 @@ class Scene(Generic[W]):
             effect
             for (name, its_key), state in scene._states.items()
             if wanted in (None, name) and key in (None, its_key) and not isinstance(state, Fault)
-            for effect in pending_of(scene._machines[name], its_key, state)
+            for effect in self._pending_of(scene._machines[name], its_key, state)
         ]
+
+    def _pending_of(self, machine: AnyMachine, key: str, state: State) -> Iterable[Effect]:
+        """A flow strands a run that the other version has taken another way."""
+        try:
+            return pending_of(machine, key, state)
+        except MachineFault as fault:
+            if self._other is None or not isinstance(fault.__cause__, Stranded):
+                raise
+            return ()
 
     def _of(self, machine: AnyMachine) -> "Scene[W]":
         if self._machines.get(getattr(machine, "name", "")) is machine:
