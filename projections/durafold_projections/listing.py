@@ -32,7 +32,8 @@ from durafold_projections.terminal import padded, painter, plain, to_json, width
 _TURN_SECONDS = 0.05
 _WIDEST_COLUMN = 48
 _LONGEST_CELL = 200
-_MOST_READ_SINGLY = 1000
+_EVENTS_A_KEY = 5000
+"""To find one key's events may cost as much as to pass over so many."""
 
 
 class Listing(Struct, frozen=True):
@@ -133,10 +134,10 @@ def _with_runs(source: Source, name: str, found: Listing) -> tuple[AnyMachine | 
     next((it for it in first.steps() if not it.is_gone), None)
     if (machine := next((it for it in first.machines if is_run(it.state())), None)) is None:
         return None, found
-    is_by_key = source.database.exists() and len(found.instances) <= _MOST_READ_SINGLY
+    is_long = source.last_seq() - source.first_seq() > _EVENTS_A_KEY * len(found.instances)
     folded: dict[str, Instance] = {}
-    for key in found.instances if is_by_key else [None]:
-        history = History(source, [machine], name, key, strands=True)
+    for key in found.instances if is_long and source.database.exists() else [None]:
+        history = History(source, [machine], name, key, strands=True, among=found.instances.keys())
         history.advance()
         folded |= history.fold.tables[name].instances
     instances = {key: folded[key] for key in found.instances if key in folded}

@@ -113,6 +113,13 @@ def test_list_shows_where_each_run_stands(log, app):
     assert "failing: reserve" in out(log, "list", "stay", "--failing", *app)
 
 
+def test_list_gives_the_same_page_where_a_long_log_is_read_by_key(log, monkeypatch):
+    with_code = out(log, "list", "trip", "-n", 3, *APP)
+    assert out(log, "list", "trip", "-n", 3) == with_code
+    monkeypatch.setattr("durafold_projections.listing._EVENTS_A_KEY", 1)
+    assert out(log, "list", "trip", "-n", 3) == with_code
+
+
 @either
 def test_replay_shows_a_run_without_the_history_that_it_keeps(folder, app):
     done = invoke("replay", "--key", "large", *app, data=folder)

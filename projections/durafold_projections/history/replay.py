@@ -1,6 +1,6 @@
 """A replay of the kept events, with no help from the table: at full speed, or step by step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import msgspec
@@ -74,7 +74,8 @@ class History:
     decision is never seen by anyone, and owes nothing to the invariants. With `on_broken`, that is
     told in its place, and the replay goes on. With `strands`, an event that can't be read or
     evolved stops only its instance. `on_entries` sees the events before they are folded. With
-    `flows`, those whose code was not given are folded all the same.
+    `flows`, those whose code was not given are folded all the same. `among` narrows a `machine`
+    to those keys, in one pass over its events.
     """
 
     def __init__(
@@ -88,12 +89,14 @@ class History:
         check: bool = False,
         strands: bool = False,
         flows: bool = False,
+        among: Set[str] | None = None,
         progress: Report | None = None,
         on_broken: Callable[[InvariantBroken], None] | None = None,
         on_entries: Callable[[list[Entry]], None] | None = None,
     ) -> None:
         self._source, self._machine, self._key = source, machine, key
         self._check, self._progress, self._flows = check, progress, flows
+        self._among = among
         self._on_broken, self.on_entries = on_broken, on_entries
         self._mid_decision: int | None = None
         base = source.base()
@@ -176,6 +179,10 @@ class History:
         for entries in select(
             source, self._machine, self._key, after=fold.seq, until=end, progress=self._progress
         ):
+            if self._among is not None:
+                entries = [it for it in entries if it.key in self._among]
+                if not entries:
+                    continue
             for name in {entry.machine for entry in entries} - self._met:
                 telling = (it for it in entries if it.machine == name and it.type not in GONE)
                 if (first := next(telling, None)) is not None:
@@ -214,7 +221,11 @@ class History:
                 continue
             given = name in fold.tables
             machine = fold.tables[name].machine if given else built_in(name)
-            parts = list(base.tables(name)) if self._key is None else [base.only(name, self._key)]
+            keys = self._among if self._key is None else {self._key}
+            some = (
+                base.tables(name) if keys is None else (base.only(name, it) for it in sorted(keys))
+            )
+            parts = list(some)
             if self._flows and not given:
                 machine = stand_in_by_base(name, parts) or machine
             try:
