@@ -15,6 +15,7 @@ from durafold.runtime.commit import matching
 from durafold.runtime.commit.batch import Batch
 from durafold.runtime.effects import attempts, deaths
 from durafold.runtime.effects import scheduler as effects
+from durafold.runtime.effects.board import Board
 from durafold.runtime.effects.delays import Delays
 from durafold.runtime.view import View
 from durafold.testing import Counterexample, Model, Outcome, World, check, explore, given, simulate
@@ -111,15 +112,15 @@ def test_an_effect_that_is_not_resumed_after_a_restart_is_caught(monkeypatch, ca
 
 
 def test_a_timer_that_fires_early_is_caught(monkeypatch, caught):
-    schedule = effects.Effects._schedule
+    schedule = Board.schedule
 
     def schedule_at_once(self, job):
         schedule(self, job)
         if job.phase == "delayed":
-            self._leave_phase(job)
-            self._enqueue(job)
+            self.leave_phase(job)
+            self.enqueue(job)
 
-    monkeypatch.setattr(effects.Effects, "_schedule", schedule_at_once)
+    monkeypatch.setattr(Board, "schedule", schedule_at_once)
     caught(w.jobs(), "fired early")
 
 

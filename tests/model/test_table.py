@@ -15,7 +15,7 @@ from durafold.log.table.cache import Cache
 from durafold.log.table.writing import Writing
 from durafold.runtime import erasing
 from durafold.runtime.effects import backlog
-from durafold.runtime.effects.scheduler import Effects
+from durafold.runtime.effects.comparing import Comparer
 from durafold.testing import Counterexample, Model, check, explore, scripts, simulate
 from durafold.testing.database import SimulatedDatabase
 from durafold.testing.rules import RULES
@@ -64,7 +64,7 @@ def calls(monkeypatch):
     count(loading, "_refold")
     count(loading, "_give_state")
     count(sweep.Sweep, "_from_events")
-    count(Effects, "_release")
+    count(Comparer, "_release")
     count(finding, "due")
     return counts
 

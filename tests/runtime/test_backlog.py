@@ -111,7 +111,7 @@ async def test_a_backlog_runs_oldest_first_in_each_shard_and_is_certain(autojump
         for key in keys:
             await engine.send(task, key, Want())
             await trio.sleep(0.1)
-        assert len(engine._runtime.effects._jobs) <= 6
+        assert len(engine._runtime.effects._board.jobs) <= 6
         gate.set()
         await trio.sleep(len(keys) + 5)
     assert [it.key for it in seen] == keys

@@ -203,7 +203,9 @@ def test_each_front_end_and_store_follows_a_step_either_way(front, location, mon
         async with front.open(location, [alarm], handlers=[]) as engine:
             await front.call(engine.send(alarm, "k", Arm(HOUR)))
             if "://" not in location:  # A server's engine takes it only when it is nearly due.
-                await front.until(lambda: engine._runtime.effects._delays.deadline < float("inf"))
+                await front.until(
+                    lambda: engine._runtime.effects._board.delays.deadline < float("inf")
+                )
             offset[0] = 8 * HOUR
             await front.call(engine.wait(alarm, "k", lambda it: it.rang_at, timeout=60))
         async with front.open(location, [beat], handlers=handlers) as engine:

@@ -21,7 +21,7 @@ settled = trio.testing.wait_all_tasks_blocked
 
 
 def is_closing(engine):
-    return engine._runtime.effects._closing is not None
+    return engine._runtime.effects.is_closing
 
 
 def left_in(location):

@@ -356,7 +356,7 @@ async def test_timers_that_were_moved_or_cancelled_do_not_fire_or_pile_up(autoju
         await engine.send(alarm, "cancelled", Arm(None))
         for seconds in range(60, 10, -1):
             await engine.send_all([Send(alarm, str(key), Arm(seconds)) for key in range(40)])
-        assert len(engine._runtime.effects._delays._heap) < 1200
+        assert len(engine._runtime.effects._board.delays._heap) < 1200
         await trio.sleep(70)
         assert {len(state.rang_at) for key, state in engine.states(alarm).items()} == {0, 1}
         assert engine.state(alarm, "cancelled").rang_at == ()

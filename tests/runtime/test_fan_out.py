@@ -210,7 +210,7 @@ async def test_a_result_has_the_scheduler_look_at_no_other_effect(
             assert 10 <= len(engine.state(mailing, "k").done) <= 25
             return looks.total()
 
-    monkeypatch.setattr("durafold.runtime.effects.scheduler.Job", CountedJob)
+    monkeypatch.setattr("durafold.runtime.effects.comparing.Job", CountedJob)
     assert 0 < await cost(400) < 1.2 * await cost(100)
 
 

@@ -17,7 +17,7 @@ from durafold import (
     State,
     open_engine,
 )
-from durafold.runtime.effects import claims, scheduler
+from durafold.runtime.effects import claims, comparing
 
 
 class Chore(State):
@@ -118,7 +118,7 @@ def same_shard(one, other):
 
 @pytest.mark.parametrize("at_first", [None, "not a name", ZeroDivisionError])
 async def test_a_pool_that_declines_or_fails_is_asked_again(tmp_path, monkeypatch, at_first):
-    monkeypatch.setattr(scheduler, "_ASK_AGAIN_SECONDS", 0.01)
+    monkeypatch.setattr(comparing, "_ASK_AGAIN_SECONDS", 0.01)
     asked = []
 
     def pool(effect):

@@ -125,7 +125,7 @@ def test_a_running_engine_releases_what_a_killed_process_held(engine, tmp_path):
 
 
 def test_a_successor_takes_the_same_lease_and_path_at_once(engine, tmp_path, monkeypatch):
-    monkeypatch.setattr("durafold.runtime.effects.scheduler._ASK_AGAIN_SECONDS", 300)
+    monkeypatch.setattr("durafold.runtime.effects.comparing._ASK_AGAIN_SECONDS", 300)
     with program(HOLDER, tmp_path, False) as holder, tracked(hear(holder)) as running:
         (tmp_path / "scratch" / "old").touch()
         with pytest.raises(Refused, match="another holder"):

@@ -65,7 +65,7 @@ class Pair:
         old, new = self.attempts["holder"], self.attempts["heir"]
         assert new.idempotency_key == old.idempotency_key and new.uncertain
         self.holder_may_end.set()
-        eventually(lambda: self.refusals and not self.holder._runtime.effects._running)
+        eventually(lambda: self.refusals and not self.holder._runtime.effects._starter.running)
         assert self.holder.send(journal, "k", write("as itself")).state.lines == ("as itself",)
         assert [(it.idempotency_key, it.failures) for it in self.holder.pending_effects()] == [
             (new.idempotency_key, 0)
@@ -97,7 +97,7 @@ def test_a_holder_that_has_not_noticed_its_loss_is_fenced_at_the_commit(place, m
         eventually(lambda: "heir" in pair.attempts)
         assert not pair.attempts["holder"].cancelled
         pair.holder_may_end.set()
-        eventually(lambda: pair.refusals and not pair.holder._runtime.effects._running)
+        eventually(lambda: pair.refusals and not pair.holder._runtime.effects._starter.running)
         monkeypatch.undo()
         pair.check_that_only_the_heir_commits()
 
@@ -114,7 +114,7 @@ def test_a_result_on_its_way_when_the_holder_is_cut_off_is_not_committed_later(p
         eventually(lambda: "heir" in pair.attempts)
         relay.heal()
         assert (b'"fenced"' in relay.late_answers) == (how == "hold_request")
-        eventually(lambda: not pair.holder._runtime.effects._running)
+        eventually(lambda: not pair.holder._runtime.effects._starter.running)
         assert pair.holder.send(task, "k", Want()).state.done == ()
         pair.heir_may_end.set()
         assert pair.holder.wait(task, "k", is_done).done == ("it",)
