@@ -96,6 +96,18 @@ async def test_retry_after_holds_back_the_whole_handler_and_then_lets_go(autojum
     assert len(starts) == 6 and 45 <= starts[1] - starts[0] < 46
 
 
+@pytest.mark.parametrize(("rate", "independent"), [(None, False), (Rate(100), True)])
+async def test_retry_after_delays_only_its_effect_without_a_rate_or_if_independent(
+    autojump_clock, rate, independent
+):
+    refusal = AttemptFailed("mailbox full", retry_after=45)
+    handler = limited(starts := [], rate, refusal, concurrency=1, independent=independent)
+    async with calm(Drive(), [handler]) as engine:
+        await engine.send_all(wanting(5))
+        await trio.sleep(50)
+    assert len(starts) == 6 and starts[4] - starts[0] < 1 and 45 <= starts[5] - starts[0] < 46
+
+
 async def test_a_clock_that_is_set_back_makes_no_wait_longer_than_a_window(autojump_clock):
     host = host_on(drive := Drive(), poll_seconds=1)
     async with simulated(drive, [task], [limited([], Rate(1, per=10))], host) as engine:

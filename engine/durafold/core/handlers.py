@@ -104,8 +104,9 @@ class Handler:
     one that is committed along with the last. `uncertain` is whether any attempt may have reached
     the world. The effect is parked only if that command leaves it pending.
 
-    While many of a handler's effects fail, their retries take turns. `independent=True` turns that
-    off, for a handler whose effects share no service that could be down.
+    While many of a handler's effects fail, their retries take turns, and with a `rate`, one's
+    `retry_after` holds back them all. `independent=True` turns both off, for a handler whose
+    effects each fail for reasons of their own.
 
     `pool(effect)` is for effects that only some processes can run. It gives None to leave that one
     to another handler or process, and is then asked again every second. Otherwise it names the

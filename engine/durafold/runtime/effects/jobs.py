@@ -39,6 +39,7 @@ class Lane:
         self, limit: float, counted: bool, handler: Handler | None = None, threaded: bool = False
     ) -> None:
         self.limit, self.handler = limit, handler
+        self.is_independent = handler is not None and handler.independent
         self.counted = counted
         """Whether closing waits for its attempts, and deaths are counted against them."""
         self.queue: deque[Job] = deque()

@@ -234,7 +234,7 @@ class Starter:
             job.untouched_under = None if failure.uncertain else job.claim
             if not failure.is_last:
                 lane.outage.note_failure(job)
-            if failure.retry_after and lane.permits:
+            if failure.retry_after and lane.permits and not lane.is_independent:
                 await lane.permits.pause(failure.retry_after)
             return failure
 
