@@ -81,9 +81,7 @@ class Keying:
     def _look_before(self, machine: AnyMachine, name: Name, found: Instance) -> Before:
         """Raises Stranded unless this code may take a command for the instance."""
         code, known, owed = self._code(machine, found), self._known(name), found.owed or {}
-        is_matched = known is self._matched.get(name) or (
-            len(owed) == len(known) and all(map(owed.__contains__, known.values()))
-        )
+        is_matched = known is self._matched.get(name) or _has_just(known, owed)
         if is_matched and not found.extra and code.has_charge_of(found):
             return Before(code, known, owed, True, (), True)
         plan = matching.assess(code, name[1], found, known)
@@ -145,3 +143,9 @@ class Keying:
             entry.upgrade = Upgrade(code.revision, tuple(plan.withdrawn))
         settle(draft, entry)
         return keys, fresh
+
+
+def _has_just(known: Keys, owed: Collection[str]) -> bool:
+    """They are usually in the same order, and then no key has to be looked up."""
+    ids = list(known.values())
+    return len(owed) == len(ids) and (list(owed) == ids or all(map(owed.__contains__, ids)))

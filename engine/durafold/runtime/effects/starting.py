@@ -157,7 +157,7 @@ class Starter:
         job.lane.running -= 1
         self._board.lending.end(job)
         del self.running[job.name, job.effect]
-        if job.phase == "gone":
+        if was_dropped := job.phase == "gone":
             self._board.let_go(job)
         elif self._composing.is_done_with(job):
             self._board.put_off(job)
@@ -173,7 +173,8 @@ class Starter:
             with view.lock:
                 if (displaced := view.crowds.follow(job.name)) is not None:
                     view.touch(displaced)
-        if job.name in self._board.jobs:
+        # A job is dropped by a comparison, so another would find nothing new.
+        if job.name in self._board.jobs and (not was_dropped or job.name in view.crowds):
             view.touch(job.name, job.id)
         if not job.lane.queue or job.lane.queue[-1].phase != "queued":
             self._on_room()
