@@ -50,10 +50,15 @@ def _fan_out(fresh):
 
 def _sleeping(fresh, count=100_000):
     """A process takes what it does with no instances, and the cache's default 32 MiB."""
-    row = Row(f"{count:,} sleeping flows", lambda: apart(runs, "sleeping", fresh(), count), None, 1)
-    yield Comparison(
-        "one, and the cache", lambda: apart(runs, "sleeping", fresh(), 1) + 32, [row], "MiB", 1
-    )
+
+    def peak(work, count):
+        return apart(runs, work, fresh(), count)
+
+    rows = [
+        Row(f"{count:,} sleeping flows", lambda: peak("sleeping", count), at_most=1),
+        Row(f"floor: {count:,} bare timers", lambda: peak("timers", count)),
+    ]
+    yield Comparison("one, and the cache", lambda: peak("sleeping", 1) + 32, rows, "MiB", 1)
 
 
 def _lines(fresh):

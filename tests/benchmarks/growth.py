@@ -171,7 +171,7 @@ class MailNoted(Event):
 async def result_cost(location, count, window=None, concurrency=256, results=400):
     """The microseconds of CPU for each of an instance's first results: the engine's, and those in
     the machine's own `pending`, which lists up to `window` of the `count` effects."""
-    own, marks, done = [0.0], [], trio.Event()
+    own, listed, marks, done = [0.0], [None], [], trio.Event()
 
     def note(state, command: NoteMail, ctx):
         return [MailNoted(command.n, command.count)]
@@ -186,9 +186,10 @@ async def result_cost(location, count, window=None, concurrency=256, results=400
 
     def unsent(state) -> list[Mail]:
         began, end = time.thread_time(), min(state.count, state.sent + (window or state.count))
-        effects = [Mail(n) for n in range(state.sent, end) if n not in state.ahead]
+        # This frees the last list too, which would otherwise count as the engine's time.
+        listed[0] = [Mail(n) for n in range(state.sent, end) if n not in state.ahead]
         own[0] += time.thread_time() - began
-        return effects
+        return listed[0]
 
     async def mail(effect: Mail, attempt):
         if effect.n in (first, last):

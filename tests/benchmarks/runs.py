@@ -10,6 +10,7 @@ import trio
 
 from durafold import Attempt, AttemptFailed, Send, open_engine
 from durafold.flows import Run, flow, step
+from tests.benchmarks.growth import Set, alarm
 from tests.benchmarks.ours import Begin, Finish, Step, chain
 
 
@@ -100,6 +101,13 @@ async def sleeping(location, count):
         await _send_to_many(engine, sleeper, count, sleeper.start)
         for key in ("k0", f"k{count - 1}"):
             assert [it.kind for it in (await engine.get(sleeper, key)).waits] == ["sleep"]
+    return _peak_mebibytes()
+
+
+async def timers(location, count):
+    """As `sleeping`, for a machine that has one timer and no more."""
+    async with open_engine(location, [alarm]) as engine:
+        await _send_to_many(engine, alarm, count, lambda _: Set(time.time() + 24 * 3600))
     return _peak_mebibytes()
 
 
