@@ -91,3 +91,12 @@ def test_requests_are_awaited_only_of_a_proxied_process_behind_a_running_proxy(r
     log = Log("web:v1", {"web:v1": leaving(role=role), **others})
     answer = reactions()[1].function(DEPENDENTS, log)
     assert answer == v.NoteDependentsGone(1, requests_left=role == "proxied" and bool(others))
+
+
+@pytest.mark.parametrize("others", [{}, {"db#0": running(replicas=3)}, {"db": running()}])
+def test_a_start_waits_for_a_replica_that_was_adopted_before_those_below_it(others):
+    await_dependencies = reactions()[0].function
+    log = Log("web", {**others, "db#2": running(ready=False), "dbx#2": running(ready=False)})
+    assert await_dependencies(AFTER_DB, log) is None
+    log.processes["db#2"] = running()
+    assert await_dependencies(AFTER_DB, log) == MET

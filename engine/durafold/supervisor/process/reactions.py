@@ -29,10 +29,13 @@ def reactions(is_present: Callable[[Owner], bool] = lambda state: True) -> list[
         supervisor = reader.state(owner, KEY)
         if not (is_present(supervisor) and supervisor.linked):
             return None
-        needed = (state for name in effect.names for state in _replicas(reader, name))
-        if all(family.is_met(state, supervisor.epoch) for state in needed):
-            return v.NoteDependenciesMet(effect.generation)
-        return None
+        usual = (state for name in effect.names for state in _replicas(reader, name))
+        if not all(family.is_met(state, supervisor.epoch) for state in usual):
+            return None
+        # `adopt` can declare a replica before those below it, and only a search finds that one.
+        if family.unmet(reader.states(process), effect.names, supervisor.epoch):
+            return None
+        return v.NoteDependenciesMet(effect.generation)
 
     def await_dependents(effect: v.AwaitDependents, reader: Reader) -> v.NoteDependentsGone | None:
         generation, leaving = awaited.get(reader.key, (None, []))
@@ -54,7 +57,7 @@ def reactions(is_present: Callable[[Owner], bool] = lambda state: True) -> list[
 
 
 def _replicas(reader: Reader, name: str) -> Iterator[v.Process]:
-    """Those that are declared. Their numbers have no gaps, and the first has one of two keys."""
+    """Those that are declared, up to the first gap. The first has one of two keys."""
     firsts = (reader.state(process, key) for key in (name, f"{name}#0"))
     others = (reader.state(process, f"{name}#{number}") for number in itertools.count(1))
     yield from (state for state in firsts if state.spec is not None)
