@@ -27,6 +27,7 @@ from durafold.supervisor.instance.state import (
     outcome_of,
     phase,
 )
+from durafold.supervisor.owner.model import owner
 from durafold.supervisor.process import vocabulary as p
 from durafold.supervisor.process.model import process
 from durafold.testing import Model, Outcome, World
@@ -196,7 +197,15 @@ Work = (
 )
 
 
-def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=False, shared=False):
+def build(
+    instance,
+    *,
+    writes=2,
+    wishes=("wake", "move", "cancel"),
+    disk_loss=False,
+    shared=False,
+    reboots=False,
+):
     # Only these wishes cut a launch short. Without them, a spawn within it saves many states.
     spawns_at_once = {"park", "down"}.isdisjoint(wishes)
 
@@ -214,6 +223,9 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
         if spawns_at_once:
             sends.append(Send(process, app, _started(scene.state(process, app).generation + 1)))
         yield Outcome(sends)
+        if reboots:
+            earlier = replace(waiting, wait=replace(waiting.wait, realm="an earlier boot"))
+            yield Outcome([sends[0], Send(instance, key, earlier), *sends[2:]], fault=True)
         yield Outcome(v.NoteFailed(cycle.id, cycle.step, TROUBLE), fault=True)
 
     def converse(effect: v.OfferMove | v.HandOver | v.WithdrawMove, attempt, scene):
@@ -327,7 +339,7 @@ def build(instance, *, writes=2, wishes=("wake", "move", "cancel"), disk_loss=Fa
     changes = [the_network_delivers, the_app_takes_a_write, the_replica_is_lost]
     invariants = [never_two_writers, a_move_spawns_only_strictly]
     return Model(
-        [instance, process, cleanup],
+        [instance, process, cleanup, *([owner] if reboots else ())],
         World(Earth(shared=shared), [*handlers, *REACTIONS], changes),
         keys={instance: list(OTHER)},
         commands=[users],

@@ -29,6 +29,11 @@ def test_a_spoiled_replica_is_rebuilt_whichever_step_of_that_fails():
     assert explore(build(instance, writes=1, wishes=()), commands=1, faults=3).states > 500
 
 
+def test_a_launch_that_a_reboot_cuts_short_loses_no_write_and_settles():
+    found = explore(build(instance, writes=1, wishes=(), reboots=True), commands=1, faults=1)
+    assert any(v.ParkBegun("reboot") in step.events for step in found.transitions)
+
+
 def test_moves_there_and_back_never_have_two_writers():
     assert explore(build(instance, writes=1, wishes=("move",)), commands=3, faults=0).states > 500
 

@@ -8,8 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from durafold import Refused
-from tests.end_to_end.project import alive, freeze, kill, running_in
-from tests.supervisor.instance.site import contents, in_order, replica_in, until
+from tests.end_to_end.project import alive, freeze, kill, kill_all_in, running_in
+from tests.end_to_end.test_release_tasks import reboot
+from tests.supervisor.instance.site import (
+    Site,
+    contents,
+    in_order,
+    replica_in,
+    require_litestream,
+    until,
+)
 
 
 def waiting(site):
@@ -235,3 +243,25 @@ def test_down_parks_every_instance_and_names_one_that_it_could_not_replicate(sit
     site.start()
     assert host.row()["state"] == "asleep" and unlucky.row(local_copy=False)
     assert (host.get(), unlucky.get()) == (["hello", "goodbye"], ["hello"])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("replicated", [pytest.param(False, marks=pytest.mark.soak), True])
+def test_a_wake_that_a_reboot_cuts_short_is_begun_again(tmp_path, replicated):
+    require_litestream()
+    try:
+        site = Site(tmp_path)
+        host = site.add(replica=str(site.store) if replicated else None)
+        host.parked_with("one")
+        steps = len(host.steps())
+        with ThreadPoolExecutor() as pool, host.held_at("start"):
+            pool.submit(host.request)
+            host.steps(steps + 1)
+            reboot(site)
+        site.start()
+        assert host.get() == ["one"]
+        assert "WakeFailed" not in (story := host.story())
+        assert story.count("DatabaseReady") == 3, "it is checked before the app runs again"
+        site.run("down")
+    finally:
+        kill_all_in(tmp_path)

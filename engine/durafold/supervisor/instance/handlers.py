@@ -8,6 +8,7 @@ from typing import Any
 import trio
 
 from durafold import Attempt, AttemptFailed, Engine, Handler, Retry, replace
+from durafold.os.processes import identity
 from durafold.supervisor.instance import replica_handlers
 from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.context import Differs, StepContext, failure_of, in_thread
@@ -114,7 +115,8 @@ async def _launch(context: StepContext) -> v.NoteWaiting:
     socket = context.home.prepare_socket(context.cycle.id)
     spec = replace(spec, host=context.host, socket=socket, db=context.home.database)
     spec = replace(spec, strict=spec.strict or context.cycle.strict)
-    waiting = v.NoteWaiting(context.cycle.id, context.cycle.step, Wait("ready", socket))
+    wait = Wait("ready", socket, identity.realm())
+    waiting = v.NoteWaiting(context.cycle.id, context.cycle.step, wait)
     await context.start_app(spec, waiting)
     return waiting
 

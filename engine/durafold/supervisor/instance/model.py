@@ -87,7 +87,7 @@ def _step_of(report: v.StepReport) -> str:
             return "surveying"
         case v.NoteReplicated():
             return "syncing" if report.last else "attaching"
-        case v.NoteAwake():
+        case v.NoteAwake() | v.NoteRebooted():
             return "launching"
         case v.NoteIdle() | v.NoteAppEnded() | v.NoteFaltering() | v.NoteKeepingUp():
             return "serving"
@@ -108,6 +108,8 @@ def _take_report(
             return [v.WaitBegun(wait)]
         case v.NoteAwake(_, socket):
             return [v.InstanceAwake(socket)]
+        case v.NoteRebooted():  # It is still wanted, so the next cycle follows this park.
+            return [v.ParkBegun("reboot")]
         case v.NoteIdle():
             return [v.ParkRequested("idle"), v.ParkBegun("idle")]
         case v.NoteAppEnded(_, how):

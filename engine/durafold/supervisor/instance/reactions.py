@@ -8,15 +8,18 @@ from durafold.supervisor.containment.model import scope_of, why_blocked
 from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.state import APP_PREFIX, LITESTREAM_PREFIX, Failure, Wait
+from durafold.supervisor.owner.model import KEY, owner
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.state import Process
 from durafold.supervisor.process.vocabulary import Stop
 
 
-def await_app(effect: v.AwaitApp, reader: Reader) -> v.NoteAwake | v.NoteFailed | None:
+def await_app(effect: v.AwaitApp, reader: Reader) -> v.StepReport | None:
     cycle, key = effect.stint, APP_PREFIX + reader.key
     app = reader.state(process, key)
     assert cycle.wait is not None
+    if cycle.wait.realm and cycle.wait.realm != reader.state(owner, KEY).realm:
+        return v.NoteRebooted(cycle.id)
     if not is_ready_or_ended(app):
         return None
     if app.run:

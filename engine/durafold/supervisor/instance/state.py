@@ -43,6 +43,8 @@ class Wait(Struct, frozen=True):
     """The app is ready, or has stopped. "closed" is for a cgroup that `down` did not wait for."""
     socket: str = ""
     """Where the app is to listen."""
+    realm: str = ""
+    """Of the boot in which the app was told to start."""
 
 
 class WakeCycle(Struct, frozen=True):

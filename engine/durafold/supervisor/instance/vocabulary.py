@@ -7,7 +7,7 @@ from msgspec import Struct
 from durafold import Command, Effect, Event
 from durafold.supervisor.instance.state import Failure, Match, Move, Setup, Wait, WakeCycle
 
-ParkReason = Literal["asked", "idle", "ended", "changed", "down", "move"]
+ParkReason = Literal["asked", "idle", "ended", "changed", "down", "move", "reboot"]
 
 
 class Holdings(Struct, frozen=True):
@@ -142,6 +142,10 @@ class NoteKeepingUp(Report):
 
 class NoteAwake(Report):
     socket: str
+
+
+class NoteRebooted(Report):
+    """The machine was rebooted while the app was starting."""
 
 
 class NoteIdle(Report):
@@ -516,7 +520,7 @@ MoveCommand = (BeginMove | CancelMove | Reclaim | Expect | Arrive | Withdraw) | 
 )
 StepReport = (
     NoteSurveyed | NoteDone | NoteReplicated | NoteAwake | NoteIdle | NoteAppEnded | NoteFailed
-) | (NoteWaiting | NoteMatched | NoteDiffered | NoteFaltering | NoteKeepingUp)
+) | (NoteWaiting | NoteRebooted | NoteMatched | NoteDiffered | NoteFaltering | NoteKeepingUp)
 InstanceCommand = Declare | Remove | Suspend | Wake | Park | Resume | StepReport | MoveCommand
 MoveEvent = (
     (MoveBegun | MoveAccepted | ConfirmationLapsed | CopyBegun | CopyStaged | InstanceMoved)

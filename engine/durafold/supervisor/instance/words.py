@@ -29,6 +29,7 @@ _PARKS = {
     "changed": "its config had changed",
     "down": "the supervisor was going down",
     "move": "it was to move",
+    "reboot": "a reboot had cut its start short",
 }
 _WAITS = {
     "ready": "its app was told to start",
