@@ -30,6 +30,15 @@ def test_probes_hooks_ports_and_signals_double_nothing_leak_nothing_and_settle()
     assert v.StopTimedOut in reached
 
 
+def test_two_processes_never_have_one_fixed_port_at_once():
+    def one_has_the_port(scene):
+        return sum(bool(it.run and it.run.port) for it in scene.states(process).values()) <= 1
+
+    fixed = v.Policy("never", ports=v.Ports(9, 9))
+    model = supervisor({"old": fixed, "new": fixed}, invariants=[one_has_the_port])
+    assert events_of(explore(model, commands=2, faults=0)) >= {v.PortAssigned, v.SpawnFailed}
+
+
 def test_an_adoption_is_never_dropped_or_doubled():
     assert v.AdoptionBegun in events_of(
         explore(supervisor({"web": v.Policy()}, ADOPT), commands=2, faults=1)

@@ -1,13 +1,18 @@
 """When a process may start, and when its stop may go on."""
 
+import functools
+import operator
 import os
 
 import pytest
+import trio
 
-from durafold import Reader, replace
+from durafold import Handler, Machine, Reader, Timer, replace
+from durafold.blocking import open_engine
 from durafold.os.processes import identity
 from durafold.supervisor.guardian.link import GuardianLink
 from durafold.supervisor.owner.model import KEY, Owner, owner
+from durafold.supervisor.process import model
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.handlers import wire
 from durafold.supervisor.process.reactions import reactions
@@ -100,3 +105,34 @@ def test_a_start_waits_for_a_replica_that_was_adopted_before_those_below_it(othe
     assert await_dependencies(AFTER_DB, log) is None
     log.processes["db#2"] = running()
     assert await_dependencies(AFTER_DB, log) == MET
+
+
+def with_port(state, port):
+    return replace(state, run=replace(state.run, port=port))
+
+
+def test_a_fixed_port_is_awaited_while_its_holder_stops_and_refused_if_that_stays():
+    claim_port, claim = reactions()[2].function, v.ClaimPort(FIRST, 80)
+    log = Log("new", {"old": with_port(leaving(), 80), "other": with_port(running(), 81)})
+    assert [claim_port(claim, log) for _ in range(3)] == [None] * 3 and log.searches == 1
+    log.processes["old"] = with_port(running(), 80)
+    assert claim_port(claim, log) == v.NoteNotStarted(1, "old has port 80", "no_free_port")
+    log.processes["old"] = with_port(leaving(), 82)
+    assert claim_port(claim, log) == v.NotePort(1, 80)
+
+
+def test_a_fixed_port_that_the_first_release_had_yet_to_choose_is_claimed(tmp_path):
+    def pending(state) -> list[v.ProcessEffect | Timer]:
+        return [v.ChoosePort(state.run.generation, state.run.ports, None)] if state.run else []
+
+    async def unanswered(effect, attempt):
+        await trio.sleep_forever()
+
+    rest = set(model.process.effects) - {v.ClaimPort, Timer}
+    unanswered.__annotations__["effect"] = functools.reduce(operator.or_, rest)
+    handlers = [reactions()[2], Handler(unanswered, trio=True)]
+    earlier = Machine("process", v.Process, model.decide, model.evolve, pending)
+    with open_engine(tmp_path, [earlier]) as engine:
+        engine.send(earlier, "web", v.Declare("spec", v.Policy(ports=v.Ports(80, 80)), "realm"))
+    with open_engine(tmp_path, [model.process], handlers=handlers, rollback_after=0) as engine:
+        assert engine.wait(model.process, "web", lambda state: state.port, timeout=30).port == 80

@@ -61,10 +61,7 @@ def wire(
     async def choose_port(
         effect: v.ChoosePort, attempt: Attempt, engine: Engine
     ) -> v.NotePort | v.NoteNotStarted:
-        holder = family.claimed_ports(engine.states(process), attempt.key)[0].get(effect.ports.low)
-        if holder and effect.ports.low == effect.ports.high:  # It may be about to let go of it.
-            await engine.wait(process, holder, lambda state: not family.is_leaving(state))
-        # No await from here on: an offer stands in for the port until the log has it.
+        # No await in here: an offer stands in for the port until the log has it.
         states = engine.states(process)
         for key in [key for key in offers if not family.needs_port(states.get(key, v.Process()))]:
             del offers[key]
@@ -72,8 +69,7 @@ def wire(
         held |= {port: key for key, port in offers.items() if key != attempt.key}
         port = _free_port(effect.ports, effect.previous, held, preferred)
         if port is None:
-            low, high = effect.ports.low, effect.ports.high
-            why = f"{held[low]} has port {low}" if low == high else f"ports {low}-{high} are taken"
+            why = f"ports {effect.ports.low}-{effect.ports.high} are taken"
             return v.NoteNotStarted(effect.generation.number, why, "no_free_port")
         offers[attempt.key] = port
         return v.NotePort(effect.generation.number, port)
@@ -200,8 +196,6 @@ def _free_port(
     among: v.Ports, previous: int | None, held: dict[int, str], preferred: set[int]
 ) -> int | None:
     """A port that another process would like to get back is the last resort."""
-    if among.low == among.high:  # The user's word. If a stranger has it, the program will say so.
-        return None if among.low in held else among.low
     allowed = range(among.low, among.high + 1)
     # Other supervisors on this machine choose too, and their programs may have yet to bind.
     first = random.randrange(len(allowed)) if among == ANY_PORT else 0

@@ -443,6 +443,8 @@ def pending(state: Process) -> list[v.ProcessEffect | Timer]:
         case "spawning" | "cancelling" if run.foreigner:
             return [v.TakeOver(run.generation, run.foreigner)]
         case "spawning" if run.ports and run.port is None:
+            if run.ports.low == run.ports.high:
+                return [v.ClaimPort(run.generation, run.ports.low)]
             return [v.ChoosePort(run.generation, run.ports, state.port)]
         case "spawning":
             return [v.Spawn(run.generation, run.spec, run.port, state.automatic)]
@@ -547,7 +549,8 @@ def a_run_is_of_the_latest_generation(state: Process) -> bool:
 
 
 def a_run_is_never_dropped(state: Process) -> bool:
-    tellers: tuple[type, ...] = (v.ChoosePort, v.Spawn, v.TakeOver, v.FindChild, v.Watch, v.Clear)
+    tellers: tuple[type, ...] = (v.ClaimPort, v.ChoosePort, v.Spawn, v.TakeOver, v.FindChild)
+    tellers += (v.Watch, v.Clear)
     if state.run and state.run.over:
         tellers += (v.RunHook,)
     return state.run is None or sum(isinstance(e, tellers) for e in pending(state)) == 1

@@ -1,4 +1,4 @@
-"""What a process waits for in other processes: those that it comes after, and its dependents.
+"""What a process waits for in others: those that it comes after, its port, and its dependents.
 
 A reaction that waits is called again whenever anything that it read changes. So each reads only
 the few states that hold it up, and hundreds of them can wait at once.
@@ -22,6 +22,8 @@ def reactions(is_present: Callable[[Owner], bool] = lambda state: True) -> list[
     """
     awaited: dict[str, tuple[v.Generation, list[str]]] = {}
     """By key, the dependents that a stop last found leaving. Losing it costs only a search."""
+    holders: dict[int, str] = {}
+    """Likewise by port, the process that was last found to be letting go of it."""
 
     def await_dependencies(
         effect: v.AwaitDependencies, reader: Reader
@@ -53,7 +55,26 @@ def reactions(is_present: Callable[[Owner], bool] = lambda state: True) -> list[
             effect.generation.number, _may_have_requests(states, reader.key)
         )
 
-    return [Reaction(await_dependencies), Reaction(await_dependents)]
+    def claim_port(effect: v.ClaimPort, reader: Reader) -> v.NotePort | v.NoteNotStarted | None:
+        """Only other processes count here. The spawn finds out whether a stranger has the port."""
+        number, port = effect.generation.number, effect.port
+        if port in holders and _is_letting_go(reader.state(process, holders[port]), port):
+            return None
+        holders.pop(port, None)
+        states = reader.states(process)
+        holder = next((key for key, it in states.items() if it.run and it.run.port == port), None)
+        if holder is None:
+            return v.NotePort(number, port)
+        if not family.is_leaving(states[holder]):
+            return v.NoteNotStarted(number, f"{holder} has port {port}", "no_free_port")
+        holders[port] = holder
+        return None
+
+    return [Reaction(await_dependencies), Reaction(await_dependents), Reaction(claim_port)]
+
+
+def _is_letting_go(state: v.Process, port: int) -> bool:
+    return state.run is not None and state.run.port == port and family.is_leaving(state)
 
 
 def _replicas(reader: Reader, name: str) -> Iterator[v.Process]:

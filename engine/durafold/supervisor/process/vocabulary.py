@@ -355,6 +355,13 @@ class AwaitDependencies(Effect):
     names: tuple[str, ...]
 
 
+class ClaimPort(Effect):
+    """Take a fixed port, once no process that is being stopped has it."""
+
+    generation: Generation
+    port: int
+
+
 class ChoosePort(Effect):
     generation: Generation
     ports: Ports
@@ -483,7 +490,7 @@ ProcessEvent = (
     | (RestartScheduled | RestartDeferred | GaveUp | ProcessForgotten)
 )
 ProcessEffect = (
-    (AwaitDependencies | ChoosePort | Spawn | TakeOver | FindChild)
+    (AwaitDependencies | ClaimPort | ChoosePort | Spawn | TakeOver | FindChild)
     | (Watch | Check | WatchMemory | PassSignal)
     | (AwaitDependents | AwaitRequests | RunHook | SendSignal | SignalTop | SignalOrphans | Clear)
 )

@@ -99,6 +99,7 @@ class ProcessWords(Words):
     }
     effects: ClassVar[Mapping[str, Phrase]] = {
         "AwaitDependencies": lambda data: f"{', '.join(data['names'])} to be ready",
+        "ClaimPort": "port {port}, which another process may have yet to let go of",
         "ChoosePort": "a free port",
         "Spawn": "the spawn of generation {generation[number]}",
         "TakeOver": "the adoption of pid {foreigner[child][pid]}",
@@ -267,7 +268,7 @@ def _example_policies() -> list[v.Policy]:
     probe, hooks = v.Probe("tcp", "", 1.0, 1.0), (v.Hook("quiet", "", None),)
     return [
         v.Policy("never", ports=v.Ports(1, 2)),
-        v.Policy("on-failure", backoff=v.Backoff(attempts=2)),
+        v.Policy("on-failure", backoff=v.Backoff(attempts=2), ports=v.Ports(1, 1)),
         v.Policy(
             hooks=hooks, ready=probe, live=probe, memory=1, after=("other",), has_dependents=True
         ),
