@@ -118,12 +118,8 @@ class Groups:
         await self._engine.wait(cleanup, model.scope_of(slot), lambda scope: not scope.leftovers)
 
     def require_closed(self, slot: str) -> None:
-        """Refuses once a close has failed. A first attempt is part of an ordinary stop."""
-        scope = self._scope(slot)
-        if any(lease.failures for lease in scope.leases):
-            raise Refused(
-                "cleanup_pending", f"{slot}: {model.why_blocked(scope)} [cleanup_pending]"
-            )
+        if why := model.why_stuck(self._scope(slot)):
+            raise Refused("cleanup_pending", f"{slot}: {why} [cleanup_pending]")
 
     def _scope(self, slot: str) -> Scope:
         return self._engine.state(cleanup, model.scope_of(slot))

@@ -133,6 +133,11 @@ def why_blocked(scope: Scope) -> str | None:
     return None
 
 
+def why_stuck(scope: Scope) -> str | None:
+    """Only once a close has failed. A first attempt is part of an ordinary stop."""
+    return why_blocked(scope) if any(lease.failures for lease in scope.leases) else None
+
+
 def explain(verdict: Verdict) -> str:
     """A refusal, in words that are fit for the event log."""
     assert verdict.obstacle is not None

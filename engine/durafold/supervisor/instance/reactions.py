@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from durafold import Reaction, Reader, Retry, Send
 from durafold.kits.cleanup.model import Scope, cleanup
-from durafold.supervisor.containment.model import scope_of, why_blocked
+from durafold.supervisor.containment.model import scope_of, why_stuck
 from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.state import APP_PREFIX, LITESTREAM_PREFIX, Failure, Wait
@@ -90,7 +90,7 @@ def stuck(host: str, scopes: Mapping[str, Scope]) -> Failure | None:
     """A cgroup that has failed to close holds up every step: something in it may be writing."""
     for key in (APP_PREFIX + host, LITESTREAM_PREFIX + host):
         scope = scopes.get(scope_of(key))
-        if scope and any(it.failures for it in scope.leases) and (why := why_blocked(scope)):
+        if scope and (why := why_stuck(scope)):
             return Failure("cleanup_pending", f"{key}: {why}")
     return None
 

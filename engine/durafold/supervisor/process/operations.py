@@ -10,7 +10,7 @@ from durafold.kits.cleanup.model import cleanup
 from durafold.os.processes import identity
 from durafold.supervisor import status
 from durafold.supervisor.config.values import Mistake, stop_signal
-from durafold.supervisor.containment.model import scope_of, why_blocked
+from durafold.supervisor.containment.model import scope_of, why_stuck
 from durafold.supervisor.control import requests as r
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.instance.model import instance
@@ -233,8 +233,7 @@ def _adopted_in(states: family.States) -> set[v.Child]:
 def require_closed(engine: Engine, keys: Iterable[str]) -> None:
     """Refuses if a cgroup has failed to close: something of that process may be alive."""
     for key in keys:
-        scope = engine.state(cleanup, scope_of(key))
-        if any(lease.failures for lease in scope.leases) and (why := why_blocked(scope)):
+        if why := why_stuck(engine.state(cleanup, scope_of(key))):
             raise Refused("cleanup_pending", f"{key}: {why}")
 
 

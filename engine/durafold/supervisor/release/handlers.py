@@ -15,6 +15,7 @@ from durafold.supervisor import layout
 from durafold.supervisor.output import segments
 from durafold.supervisor.output.model import output
 from durafold.supervisor.process import forgetting
+from durafold.supervisor.process.children import identity_of
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.state import Child, Process
@@ -86,10 +87,7 @@ async def exits_recorded(engine: Engine, states: family.States) -> bool:
     dead = {
         key: child
         for key, child in running.items()
-        if child
-        and not identity.is_running(
-            identity.Identity(child.realm, child.pid, child.start_ticks), realm
-        )
+        if child and not identity.is_running(identity_of(child), realm)
     }
     for key, child in dead.items():
         await engine.wait(process, key, partial(is_recorded, child))
