@@ -257,8 +257,10 @@ def test_a_wake_that_a_reboot_cuts_short_is_begun_again(tmp_path, replicated):
         with ThreadPoolExecutor() as pool, host.held_at("start"):
             pool.submit(host.request)
             host.steps(steps + 1)
+            freeze(site.owner, site.guardian)  # Or they might see the app die first.
             reboot(site)
         site.start()
+        host.row(state="awake")
         assert host.get() == ["one"]
         assert "WakeFailed" not in (story := host.story())
         assert story.count("DatabaseReady") == 3, "it is checked before the app runs again"

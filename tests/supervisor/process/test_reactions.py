@@ -134,5 +134,6 @@ def test_a_fixed_port_that_the_first_release_had_yet_to_choose_is_claimed(tmp_pa
     earlier = Machine("process", v.Process, model.decide, model.evolve, pending)
     with open_engine(tmp_path, [earlier]) as engine:
         engine.send(earlier, "web", v.Declare("spec", v.Policy(ports=v.Ports(80, 80)), "realm"))
-    with open_engine(tmp_path, [model.process], handlers=handlers, rollback_after=0) as engine:
+    options = {"handlers": handlers, "rollback_after": 0, "close_timeout": 0.01}
+    with open_engine(tmp_path, [model.process], **options) as engine:
         assert engine.wait(model.process, "web", lambda state: state.port, timeout=30).port == 80
