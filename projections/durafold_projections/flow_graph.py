@@ -26,7 +26,6 @@ from durafold.testing.survey import MOST_DECISIONS, PATIENCE
 START, CANCELLED = "new", "cancelled"
 
 _LONGEST_RUN = 1500
-_MADE_UP_CODE = "refused"
 _RISKS = (0.0, 0.05, 0.3)
 """How often a run is given a failure or a cancel that was tried before. They take turns."""
 
@@ -155,7 +154,7 @@ class Playing:
             yield _Move(place, outcome, flows.EndWait(number), True)
         elif wait.kind == "send":
             yield _Move(place, "delivered", flows.EndWait(number), True)
-            yield _Move(place, "refused", flows.FailWait(number, Failure(_MADE_UP_CODE, "")), False)
+            yield _Move(place, "refused", flows.FailWait(number, Failure("", "")), False)
         elif wait.kind != "receive":
             result = self._results.get((wait.kind, wait.name))
             if result is not None and (values := self._values(result)):
