@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import msgspec
 
+from durafold import Command, Machine, UsageError
 from durafold.core import limits
 from durafold.core.annotations import kind_of
-from durafold.core.errors import UsageError
-from durafold.core.machine import Machine
-from durafold.core.values import Command
 from durafold.flows.errors import Misuse
 from durafold.flows.frames import calling_line
 from durafold.flows.isolation import foreign

@@ -1,6 +1,6 @@
 """What is raised inside a flow, and by the result of one that has failed."""
 
-from durafold.core.errors import Error
+from durafold import Error
 
 
 class FlowFailed(Error):

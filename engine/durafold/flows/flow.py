@@ -8,11 +8,10 @@ from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
+from durafold import Command, DefinitionError, Effect, Event, Handler, Machine, Timer
 from durafold.core import digests
-from durafold.core.errors import DefinitionError
-from durafold.core.handlers import Handler
-from durafold.core.machine import Machine, check_names
-from durafold.core.values import BUILT_IN, Command, Effect, Event, Timer
+from durafold.core.machine import check_names
+from durafold.core.values import BUILT_IN
 from durafold.flows import rules
 from durafold.flows.calls import Awaited, Run, Single
 from durafold.flows.frames import calling_line

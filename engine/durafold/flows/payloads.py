@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
+from durafold import DefinitionError, LimitExceeded, UnstorableEvent, UsageError
 from durafold.core import limits, shapes
-from durafold.core.errors import DefinitionError, LimitExceeded, UnstorableEvent, UsageError
 from durafold.core.forms import Form, Inexact
 
 _MOST_BYTES = limits.EVENT_BYTES // 2 - (24 << 10)

@@ -7,8 +7,7 @@ strands a run that the code can't go on with.
 
 from typing import TYPE_CHECKING, Any
 
-from durafold.core.errors import Refused, Stranded
-from durafold.core.values import Command, Context, Effect, Tell, Timer, replace
+from durafold import Command, Context, Effect, Refused, Stranded, Tell, Timer, replace
 from durafold.flows import state as flows
 from durafold.flows.cache import RUNNERS
 from durafold.flows.errors import Misfit

@@ -13,9 +13,8 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
+from durafold import Command, Context, Error, LimitExceeded, Refused, UnstorableEvent, UsageError
 from durafold.core import limits
-from durafold.core.errors import Error, LimitExceeded, Refused, UnstorableEvent, UsageError
-from durafold.core.values import Command, Context
 from durafold.flows.calls import RUNNER, Restart, Run, Single
 from durafold.flows.errors import Cancelled, ChildFailed, FlowFailed, Misfit, Misuse, StepFailed
 from durafold.flows.frames import raising_line

@@ -10,8 +10,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from durafold.core.errors import UsageError
-from durafold.core.values import Command, Event, State, replace
+from durafold import Command, Event, State, UsageError, replace
 from durafold.flows.errors import FlowFailed
 from durafold.flows.history import History
 from durafold.flows.payloads import Payload

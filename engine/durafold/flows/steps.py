@@ -15,10 +15,18 @@ from typing import (
     overload,
 )
 
+from durafold import (
+    Attempt,
+    AttemptFailed,
+    Command,
+    DefinitionError,
+    Effect,
+    Error,
+    Handler,
+    Rate,
+    Retry,
+)
 from durafold.core.annotations import kind_of
-from durafold.core.errors import AttemptFailed, DefinitionError, Error
-from durafold.core.handlers import Handler, Rate, Retry
-from durafold.core.values import Attempt, Command, Effect
 from durafold.flows.calls import Awaited, Single
 from durafold.flows.errors import StepFailed
 from durafold.flows.frames import calling_line
