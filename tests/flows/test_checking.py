@@ -19,6 +19,7 @@ from durafold.testing import (
     World,
     check,
     explore,
+    given,
     simulate,
 )
 from fixtures.examples.volume import Request, volume
@@ -186,6 +187,21 @@ def test_the_checker_finds_what_the_explorer_finds(faulty, story):
     assert "invariant refunded_unless_shipped is broken" in told
     assert f"awaits charge(cents=5) at {line(faulty, 'charge(')}" in told
     assert "Wait" not in told
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("seed", range(3))
+def test_the_checker_comes_to_the_failure_of_a_tenth_step(seed, story):
+    @flow
+    async def long(run: Run) -> None:
+        for cents in range(10):
+            await charge(cents)
+
+    def the_last_never_fails(scene):
+        return not (scene.state(long, "a").phase == "failed" and scene.world.count(charge) == 9)
+
+    model = Model([long], Services(Idempotent(charge)), invariants=[the_last_never_fails])
+    assert "charge(cents=9)" in story(model, check, seed=seed, histories=200)
 
 
 def test_a_step_may_happen_and_yet_run_out_of_attempts(story):
@@ -507,13 +523,18 @@ async def picky(run: Run, name: Annotated[str, msgspec.Meta(pattern="^x+$")]) ->
         (lambda: Model([order], starts=order.start(1, "a")), "must be a list"),
         (lambda: Model([order], starts=[Cancel()]), "must be a list"),
         (lambda: Model([order], starts=[payment.start(1)]), "payment is not among"),
-        (lambda: Model([oddly]), r"Service\(odd, returns="),
+        (lambda: explore(Model([oddly])), r"Service\(odd, returns="),
+        (lambda: simulate(Model([oddly])), r"Service\(odd, returns="),
         (lambda: explore(Model([picky])), r"starts=\[picky.start"),
     ],
 )
 def test_a_wrong_model_is_refused_with_its_cause(define, words):
     with pytest.raises(DefinitionError, match=words):
         define()
+
+
+def test_a_scenario_needs_no_results():
+    assert given(oddly).when(oddly.start()).state.waits[0].name == "odd"
 
 
 def test_a_step_that_is_not_described_has_no_count(story):

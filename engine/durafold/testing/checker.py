@@ -10,6 +10,7 @@ import trio
 from durafold.core.errors import UsageError
 from durafold.log.reading import Location
 from durafold.runtime.front_ends.arguments import check_count
+from durafold.testing import stand_ins
 from durafold.testing.counterexample import Counterexample
 from durafold.testing.histories import Histories
 from durafold.testing.model import Model
@@ -96,6 +97,7 @@ def simulate(
 def _check_arguments(model: Model, histories: int, steps: int, seed: int, patience: int) -> None:
     if not isinstance(model, Model):
         raise UsageError(f"expected a Model, such as Model([machine]), not {model!r}")
+    stand_ins.check_results(model.world, model._every_machine)
     if trio.lowlevel.in_trio_run():
         raise UsageError("the checker runs trio itself: call it from a plain function")
     check_count("histories", histories, 1)

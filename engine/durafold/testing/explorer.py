@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from durafold.core.errors import LimitExceeded, UsageError
 from durafold.log.reading import Location
 from durafold.runtime.front_ends.arguments import check_count, check_seconds
-from durafold.testing import runs
+from durafold.testing import runs, stand_ins
 from durafold.testing.canonical import Canon, field_names
 from durafold.testing.counterexample import Counterexample, Step
 from durafold.testing.decisions import judge
@@ -59,6 +59,7 @@ def explore(
     __tracebackhide__ = True
     if not isinstance(model, Model):
         raise UsageError(f"explore takes a Model, such as Model([machine]), not {model!r}")
+    stand_ins.check_results(model.world, model._every_machine)
     for name, bound in (("commands", commands), ("faults", faults), ("depth", depth)):
         if bound is not None:
             check_count(name, bound)

@@ -49,6 +49,9 @@ class Histories:
         script = self.script = [TIGHT] if chance.random() < _TIGHT_SHARE else []
 
         async def improvise(sim: Simulation) -> None:
+            if calm and self.wishes.starts:  # Or half of the runs would be cancelled unstarted.
+                script.append(("send", (chance.choice(self.wishes.starts), 0, 0)))
+                await play(sim, self.wishes, script[-1])
             for _ in range(self.steps):
                 weights = calm_weights(sim) if calm else mix
                 names = [it for it, weight in weights.items() if weight and rules[it].possible(sim)]

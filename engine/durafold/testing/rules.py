@@ -393,4 +393,6 @@ def calm_weights(sim: Simulation) -> dict[str, int]:
     wanted = _CALM | {name: rules[name].weight for name in deploying}
     if not sim.runs() and next_due(sim) is not None:
         wanted["advance_time"] = wanted["run_effect"]  # Only time can move the machine on.
+    if sim.model._has_flows and sim.runs():
+        wanted["send"] //= 4  # A run would seldom come to its later steps uncancelled.
     return wanted

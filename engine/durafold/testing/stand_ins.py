@@ -48,6 +48,19 @@ def check_services(world: World[Any], machines: Sequence[AnyMachine]) -> None:
             raise DefinitionError(f"the world describes {it._step.name}, and has a handler for it")
 
 
+def check_results(world: World[Any], machines: Sequence[AnyMachine]) -> None:
+    """Not when a model is made, since a scenario has one and runs no step."""
+    services = world._services.values() if isinstance(world, Services) else ()
+    given = {it._step.name for it in services if it._returns is not None}
+    given |= {cls.__stored_name__ for it in world._handlers for cls in it._effects}
+    for it in steps_of(machines):
+        if not (it.name in given or it._types.never_returns or _made_up(it, simulated_id(0))):
+            raise DefinitionError(
+                f"no result of {it.name} can be made up from its annotation: list some, as in "
+                f"Services(Service({it.name}, returns=[...]))"
+            )
+
+
 def plain_steps(
     world: World[Any], handlers: Sequence[Handler], machines: Sequence[AnyMachine]
 ) -> set[type[Effect]]:
@@ -118,12 +131,6 @@ class _StandIn:
             if service is not None and (by_name or service._step is step):
                 self._service, self._undoes = service, world._undone_by(step)
                 self._refuses = not self._undoes if service._refuses is None else service._refuses
-        is_given = self._service is not None and self._service._returns is not None
-        if not (is_given or step._types.never_returns or _made_up(step, simulated_id(0))):
-            raise DefinitionError(
-                f"no result of {step.name} can be made up from its annotation: list some, as in "
-                f"Services(Service({step.name}, returns=[...]))"
-            )
 
     def outcomes(
         self, effect: StepEffect, attempt: Attempt, scene: Scene[Any]

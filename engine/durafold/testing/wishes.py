@@ -8,6 +8,7 @@ from durafold.core.errors import DefinitionError
 from durafold.core.machine import AnyMachine
 from durafold.core.values import Command
 from durafold.flows.flow import Flow
+from durafold.flows.state import Start
 from durafold.testing import runs
 from durafold.testing.model import Broken, Commit, Model, is_function, raised
 from durafold.testing.moves import moves
@@ -33,6 +34,12 @@ class Wishes:
             if not is_function(wish)
             for sends in model._expand(wish)
         ]
+        self.starts = [
+            place
+            for place, sends in enumerate(self._fixed)
+            if any(isinstance(it.command, Start) for it in sends)
+        ]
+        """Which of those that `at` gives start a flow."""
         self.classes: list[type] = [wish for wish in model._wishes if isinstance(wish, type)]
         """Those whose fields are made up."""
 
