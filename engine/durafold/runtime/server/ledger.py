@@ -212,14 +212,14 @@ class ServerLedger(Ledger):
     # Opening, and losing the table.
 
     def _live(self) -> LiveCache:
-        for tries in range(_TRIES, 0, -1):
+        tries = 0
+        while True:
             try:
                 return self._cache or self._open()
             except (TableLost, BaseReplaced) as error:
                 self._give_up_the_fold(error)
-                if tries == 1:
+                if (tries := tries + 1) == _TRIES:
                     raise
-        raise AssertionError("the last try raises")
 
     def _open(self) -> LiveCache:
         server, old, now = self.server, self.view.fold, self.host.microseconds()
@@ -310,7 +310,8 @@ class ServerLedger(Ledger):
                 raise
 
     def _look(self, trading: Callable[[LiveCache], Trade] | None) -> tuple[Look, Trade | None]:
-        for tries in range(_TRIES, 0, -1):
+        tries = 0
+        while True:
             cache = self._live()
             try:
                 with cache.turn:
@@ -324,9 +325,8 @@ class ServerLedger(Ledger):
             except TableLost as error:
                 self.claims.doubt()
                 self._give_up_the_fold(error)
-                if tries == 1:
+                if (tries := tries + 1) == _TRIES:
                     raise
-        raise AssertionError("the last try raises")
 
     def _stand(self, cache: LiveCache, look: Look) -> None:
         for shelf, standing in zip(cache.shelves.values(), look.standings, strict=True):
