@@ -126,3 +126,24 @@ async def test_a_wait_ends_when_its_instance_reaches_a_state_that_pending_fails_
         nursery.start_soon(note)
         with pytest.raises(Stranded, match="order 'o'"):
             await engine.wait(failing, "o", is_charged, timeout=5)
+
+
+async def test_a_result_that_comes_after_its_instance_was_stranded_is_no_failure(autojump_clock):
+    may_end = trio.Event()
+
+    async def work(effect: Charge, attempt):
+        await may_end.wait()
+        return orders.Finish("Charge")
+
+    failing = version_that_fails_on_notes()
+    async with (
+        simulated(drive := Drive(), [old]) as other,
+        simulated(drive, [failing], [work]) as engine,
+    ):
+        await engine.send(failing, "o", Place())
+        await trio.sleep(1)
+        await other.send(old, "o", orders.Note())
+        may_end.set()
+        await trio.sleep(1)
+        assert [it.failures for it in other.pending_effects()] == [0]
+        assert not is_charged(other.state(old, "o"))
