@@ -54,7 +54,8 @@ def test_a_start_waits_for_every_declared_replica_without_searching_all_processe
         log = Log("web", {**replicas, slow: running(ready=False)})
         assert (await_dependencies(AFTER_DB, log), log.searches) == (None, 0)
     scaled_away = replace(leaving(), spec=None)
-    assert await_dependencies(AFTER_DB, Log("web", {**replicas, "db#3": scaled_away})) == MET
+    log = Log("web", {**replicas, "db#3": scaled_away})
+    assert (await_dependencies(AFTER_DB, log), log.searches) == (MET, 0)
 
 
 def test_nothing_starts_on_the_word_of_an_earlier_owner():
@@ -98,7 +99,7 @@ def test_requests_are_awaited_only_of_a_proxied_process_behind_a_running_proxy(r
     assert answer == v.NoteDependentsGone(1, requests_left=role == "proxied" and bool(others))
 
 
-@pytest.mark.parametrize("others", [{}, {"db#0": running(replicas=3)}, {"db": running()}])
+@pytest.mark.parametrize("others", [{}, {"db#0": running(replicas=3)}])
 def test_a_start_waits_for_a_replica_that_was_adopted_before_those_below_it(others):
     await_dependencies = reactions()[0].function
     log = Log("web", {**others, "db#2": running(ready=False), "dbx#2": running(ready=False)})

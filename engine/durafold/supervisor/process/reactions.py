@@ -31,13 +31,10 @@ def reactions(is_present: Callable[[Owner], bool] = lambda state: True) -> list[
         supervisor = reader.state(owner, KEY)
         if not (is_present(supervisor) and supervisor.linked):
             return None
-        usual = (state for name in effect.names for state in _replicas(reader, name))
-        if not all(family.is_met(state, supervisor.epoch) for state in usual):
-            return None
-        # `adopt` can declare a replica before those below it, and only a search finds that one.
-        if family.unmet(reader.states(process), effect.names, supervisor.epoch):
-            return None
-        return v.NoteDependenciesMet(effect.generation)
+        needed = (state for name in effect.names for state in _replicas(reader, name))
+        if all(family.is_met(state, supervisor.epoch) for state in needed):
+            return v.NoteDependenciesMet(effect.generation)
+        return None
 
     def await_dependents(effect: v.AwaitDependents, reader: Reader) -> v.NoteDependentsGone | None:
         generation, leaving = awaited.get(reader.key, (None, []))
@@ -78,11 +75,22 @@ def _is_letting_go(state: v.Process, port: int) -> bool:
 
 
 def _replicas(reader: Reader, name: str) -> Iterator[v.Process]:
-    """Those that are declared, up to the first gap. The first has one of two keys."""
-    firsts = (reader.state(process, key) for key in (name, f"{name}#0"))
-    others = (reader.state(process, f"{name}#{number}") for number in itertools.count(1))
-    yield from (state for state in firsts if state.spec is not None)
-    yield from itertools.takewhile(lambda state: state.spec is not None, others)
+    """Those that are declared. The first has one of two keys, and says how many belong to it.
+
+    `adopt` can declare a replica before those below it, so their numbers may have gaps.
+    """
+    firsts = [it for key in (name, f"{name}#0") if (it := reader.state(process, key)).spec]
+    if not firsts:
+        every = reader.states(process).items()
+        yield from (it for key, it in every if it.spec and family.split(key)[0] == name)
+        return
+    yield from firsts
+    count = max(it.policy.replicas or 1 for it in firsts)
+    for number in itertools.count(1):
+        if (state := reader.state(process, f"{name}#{number}")).spec:
+            yield state
+        elif number >= count:
+            return
 
 
 def _may_have_requests(states: family.States, key: str) -> bool:

@@ -108,14 +108,13 @@ def is_met(state: Process, epoch: int = 0) -> bool:
     return state.policy.task or state.wanted == "up"
 
 
-def unmet(states: States, names: tuple[str, ...], epoch: int = 0) -> list[str]:
+def unmet(states: States, names: tuple[str, ...]) -> list[str]:
     """The keys that hold up a process which comes after `names`."""
     wanted = set(names)
     return sorted(
         key
         for key, state in states.items()
-        if key.startswith(names) and state.spec is not None and split(key)[0] in wanted
-        if not is_met(state, epoch)
+        if state.spec is not None and split(key)[0] in wanted and not is_met(state)
     )
 
 
