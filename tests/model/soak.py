@@ -11,7 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 from durafold.supervisor.process.vocabulary import Policy
 from durafold.testing import Counterexample, simulate
-from tests.model import engine_workload, process_world, table_workload, upgrade_workload
+from tests.model import engine_workload, table_workload, upgrade_workload
+from tests.supervisor.process import world
 
 SEEDS_PER_TASK = 250
 
@@ -21,7 +22,7 @@ MODELS = {
     "lamps": engine_workload.lamps,
     "tickets": table_workload.tickets,
     "tickets, redeployed": table_workload.redeployed,
-    "supervisor": lambda: process_world.supervisor(Policy()),
+    "supervisor": lambda: world.supervisor(Policy()),
 }
 UPGRADES = {it: functools.partial(upgrade_workload.model, it) for it in upgrade_workload.EDITS}
 

@@ -22,9 +22,9 @@ from durafold.runtime.commit.batch import Batch
 from durafold.runtime.commit.request import Request
 from durafold.testing.disk import Drive, SimulatedDisk
 from durafold.testing.drive import os_error
-from tests.runtime.test_effects import Worker, history
-from tests.runtime.test_processes import locked
-from tests.runtime.test_sending import together
+from tests.runtime.commit.test_processes import locked
+from tests.runtime.commit.test_sending import together
+from tests.runtime.effects.test_effects import Worker, history
 from tests.support.following import followed
 from tests.support.hosts import ROOT, VirtualHost, Writer, die_at, read_lines, simulated
 from tests.support.machines import (

@@ -9,7 +9,7 @@ import trio
 from durafold import AttemptFailed, Handler, Retry, WaitTimeout, blocking
 from durafold.runtime.effects import outages
 from durafold.testing.disk import Drive
-from tests.runtime.test_rates import calm, wanting
+from tests.runtime.effects.test_rates import calm, wanting
 from tests.support.machines import Drop, Finish, Shrug, Want, Work, is_done, task
 from tests.support.programs import eventually
 

@@ -16,6 +16,7 @@ from tests.kits.box.world import (
     model,
     unfit,
 )
+from tests.testing.conftest import draws_depend_only_on_the_seed  # noqa: F401
 
 pytestmark = pytest.mark.thorough
 

@@ -1,6 +1,6 @@
 """Never two writers of one database, and never a fresh boot over existing data.
 
-`python -m tests.model.test_instance` goes deeper, for some minutes.
+`python -m tests.supervisor.instance.test_histories` goes deeper, for some minutes.
 """
 
 import pytest
@@ -12,7 +12,8 @@ from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.rules import replica
 from durafold.supervisor.instance.state import Instance, Match, Move, WakeCycle
 from durafold.testing import Counterexample, check, explore, simulate
-from tests.model.instance_world import EAST, WEST, build, setup_of
+from tests.supervisor.instance.world import EAST, WEST, build, setup_of
+from tests.testing.conftest import draws_depend_only_on_the_seed  # noqa: F401
 
 pytestmark = pytest.mark.thorough
 

@@ -25,6 +25,7 @@ from durafold.kits.cleanup.model import (
     Scope,
 )
 from durafold.testing import Counterexample, Model, Outcome, World, check, explore
+from tests.testing.conftest import draws_depend_only_on_the_seed  # noqa: F401
 
 pytestmark = pytest.mark.thorough
 

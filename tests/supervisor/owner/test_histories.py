@@ -2,7 +2,8 @@ import pytest
 
 from durafold.supervisor.owner import model as o
 from durafold.testing import explore, simulate
-from tests.model.owner_world import going_down, replacements
+from tests.supervisor.owner.world import going_down, replacements
+from tests.testing.conftest import draws_depend_only_on_the_seed  # noqa: F401
 
 pytestmark = pytest.mark.thorough
 

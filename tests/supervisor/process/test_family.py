@@ -7,7 +7,11 @@ from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
 from durafold.testing import explore, simulate
-from tests.model.family_world import down_signals_nothing_before_its_dependents_are_gone, supervisor
+from tests.supervisor.process.family_world import (
+    down_signals_nothing_before_its_dependents_are_gone,
+    supervisor,
+)
+from tests.testing.conftest import draws_depend_only_on_the_seed  # noqa: F401
 
 pytestmark = pytest.mark.thorough
 

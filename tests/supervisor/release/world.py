@@ -1,6 +1,6 @@
 """Releases, processes and owners together, with a proxy and the owner's lock.
 
-`python -m tests.model.release_world` checks it further than the tests have time for.
+`python -m tests.supervisor.release.world` checks it further than the tests have time for.
 """
 
 import time
@@ -17,8 +17,8 @@ from durafold.supervisor.release import reactions, rules
 from durafold.supervisor.release import vocabulary as v
 from durafold.supervisor.release.model import KEY, is_deploying, is_steady, previous, release
 from durafold.testing import Model, Outcome, explore, simulate
-from tests.model import family_world as probes
-from tests.model import process_world as base
+from tests.supervisor.process import family_world as probes
+from tests.supervisor.process import world as base
 
 PROBE = p.Probe("tcp", "target", 1, 1)
 # test_process.py explores the steps of a stop. Here they would only multiply the states.

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from tests.kits.box.boat.loopback import only_loopback, sim
-from tests.runtime.postgres import kills
+from tests.runtime.server import kills
 from tests.support import postgres
 
 pytestmark = pytest.mark.thorough

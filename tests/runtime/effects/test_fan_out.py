@@ -25,7 +25,7 @@ from durafold.runtime.commit.pending import change_of
 from durafold.runtime.effects import crowds
 from durafold.runtime.effects.jobs import Job
 from durafold.testing.disk import Drive
-from tests.runtime.test_backlog import paging
+from tests.runtime.effects.test_backlog import paging
 from tests.support.hosts import simulated
 
 

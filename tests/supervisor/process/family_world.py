@@ -8,8 +8,8 @@ from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import phase, process
 from durafold.supervisor.process.rules import family
 from durafold.testing import Model, Outcome
-from tests.model import process_world as base
-from tests.model.process_world import Child, System, watcher
+from tests.supervisor.process import world as base
+from tests.supervisor.process.world import Child, System, watcher
 
 
 def choose_port(effect: v.ChoosePort, attempt, scene):

@@ -61,7 +61,7 @@ def worker(location, *arguments):
     lease = "&lease=2" if location.startswith("postgresql:") else ""  # Each death costs one.
     argv = [sys.executable, "-c", WORKER, location + lease, *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(argv, cwd=Path(__file__).parents[2], **pipes)
+    return subprocess.Popen(argv, cwd=Path(__file__).parents[3], **pipes)
 
 
 def want(location, *keys):

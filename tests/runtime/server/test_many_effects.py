@@ -1,7 +1,7 @@
 """The effects of an instance that has many are kept beside its row."""
 
 from durafold.blocking import open_engine
-from tests.runtime.test_fan_out import Done, ask, keys_of, mailing
+from tests.runtime.effects.test_fan_out import Done, ask, keys_of, mailing
 
 
 def stored(place):

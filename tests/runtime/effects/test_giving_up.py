@@ -5,7 +5,7 @@ import time
 import pytest
 
 from durafold import AttemptFailed, DefinitionError, Handler, Retry, blocking
-from tests.runtime.test_pools import Move, Work, chore
+from tests.runtime.effects.test_pools import Move, Work, chore
 from tests.support.programs import eventually
 
 

@@ -7,7 +7,8 @@ from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.vocabulary import Backoff, Policy
 from durafold.testing import check, explore, simulate
-from tests.model.process_world import supervisor
+from tests.supervisor.process.world import supervisor
+from tests.testing.conftest import draws_depend_only_on_the_seed  # noqa: F401
 
 pytestmark = pytest.mark.thorough
 

@@ -19,6 +19,7 @@ from durafold.supervisor.job.model import (
     WriteFailed,
 )
 from durafold.testing import Counterexample, Model, Outcome, World, check, explore, given
+from tests.testing.conftest import draws_depend_only_on_the_seed  # noqa: F401
 
 pytestmark = pytest.mark.thorough
 

@@ -9,7 +9,7 @@ import trio
 from durafold import Effect, Handler, Machine, Send, WaitTimeout, blocking, open_engine
 from durafold.runtime.effects import jobs, lending
 from durafold.testing.disk import Drive
-from tests.runtime.test_backlog import paging
+from tests.runtime.effects.test_backlog import paging
 from tests.support.hosts import simulated
 from tests.support.machines import (
     Finish,

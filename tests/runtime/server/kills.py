@@ -1,6 +1,6 @@
 """Three engine processes under load, while they, their server and its pooler are killed.
 
-A longer run than the suite's: python -m tests.runtime.postgres.kills ROUNDS [pooled]
+A longer run than the suite's: python -m tests.runtime.server.kills ROUNDS [pooled]
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from collections import Counter, defaultdict
 from durafold import box
 from durafold.blocking import open_engine
 from durafold.log.reading import read_log
-from tests.runtime.postgres.load import MACHINES, fingerprint, tally
+from tests.runtime.server.load import MACHINES, fingerprint, tally
 from tests.support.machines import Finish, Work, is_done, task
 from tests.support.postgres import Pooler, Server
 from tests.support.programs import eventually, hear, program, tell
@@ -28,7 +28,7 @@ KEY = box.Simulator.api_key
 _PARENT = """
     import json, logging, signal, ssl, trio, httpx
     import durafold.log.postgres.store, durafold.runtime.front_ends.engine
-    from tests.runtime.postgres.load import main
+    from tests.runtime.server.load import main
     logging.disable(logging.WARNING)
 
     pids = {}

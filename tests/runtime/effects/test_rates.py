@@ -12,8 +12,8 @@ from durafold import AttemptFailed, DefinitionError, Handler, Rate, Send, WaitTi
 from durafold.log.rates import Asking, grant
 from durafold.runtime.effects import lookout
 from durafold.testing.disk import Drive
-from tests.runtime.test_pools import Move, chore
-from tests.runtime.test_pools import Work as Chore
+from tests.runtime.effects.test_pools import Move, chore
+from tests.runtime.effects.test_pools import Work as Chore
 from tests.runtime.tickets import host_on
 from tests.support.hosts import simulated
 from tests.support.invoking import invoke

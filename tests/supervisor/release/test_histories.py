@@ -7,8 +7,10 @@ from durafold.supervisor.process import vocabulary as p
 from durafold.supervisor.release import rules
 from durafold.supervisor.release import vocabulary as v
 from durafold.testing import explore, simulate
-from tests.model import process_world, release_world
-from tests.model.release_world import BROKER, CLOCK, WEB, WORKER, supervisor
+from tests.supervisor.process import world
+from tests.supervisor.release import world as release_world
+from tests.supervisor.release.world import BROKER, CLOCK, WEB, WORKER, supervisor
+from tests.testing.conftest import draws_depend_only_on_the_seed  # noqa: F401
 
 pytestmark = pytest.mark.thorough
 
@@ -34,7 +36,7 @@ def test_a_rollback_at_any_step_of_the_drain_settles_on_one_release():
 
 
 def test_a_deploy_settles_whatever_dies_at_whichever_step():
-    changes = [process_world.a_child_ends, release_world.a_long_request_arrives]
+    changes = [world.a_child_ends, release_world.a_long_request_arrives]
     events = reached(supervisor(WEB, "deploy", changes=changes), commands=1, faults=1)
     assert events >= {v.DeployFailed, v.ReleaseActivated, o.OwnerLost, p.RestartScheduled}
     assert v.FailureSeen in events
