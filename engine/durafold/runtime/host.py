@@ -4,13 +4,23 @@ import os
 import random
 import sys
 import time
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, ClassVar
+
+import trio
 
 from durafold.log.file.disk import Disk
 from durafold.log.file.store import SEGMENT_BYTES
 from durafold.log.table.opening import SHORT_LOG
 
+if TYPE_CHECKING:
+    from durafold.runtime.front_ends.wiring import Runtime
+
 
 class Host:
+    stand_in: ClassVar["Host | None"] = None
+    """While there is one, it is the host of each engine that is opened without another."""
+
     disk = Disk()
     threads = True
     """Without threads, slow work and plain handlers run on the event loop."""
@@ -25,11 +35,30 @@ class Host:
     """Of the reads that waiting reactions have made, on a folder."""
     poll_seconds = 0.05
     """Between looks at what other processes have done, unless the log has gone quiet."""
+    longest_pause = 30.0
+    """Of a wait for a rate, in case the wall clock jumps forward."""
 
     _random = random.SystemRandom()
 
     def microseconds(self) -> int:
         return time.time_ns() // 1000
+
+    def monotonic(self) -> float:
+        """The clock of timers, backoffs, rates and handlers' timeouts. Waits for locks, for other
+        processes and for closing go by trio's."""
+        return trio.current_time()
+
+    def move_on_at(self, deadline: float, *, is_routine: bool = False) -> trio.CancelScope:
+        """By `monotonic`. A routine deadline is that of a look which may as well come later."""
+        return trio.CancelScope(deadline=deadline)
+
+    def hosting(self, runtime: "Runtime") -> AbstractContextManager[object]:
+        """Around the time for which an engine is open."""
+        return nullcontext()
+
+    def folder_for(self, declared: object) -> str | None:
+        """Where a declared engine is to keep its log, in place of its own location."""
+        return None
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
