@@ -295,8 +295,9 @@ class Attempts:
         if style == "blocking":
             call = functools.partial(contextvars.Context().run, act)
 
+        host, timeout = self._ledger.host, handler.timeout
         try:
-            with trio.move_on_after(handler.timeout) if handler.timeout else _UNBOUNDED:
+            with host.move_on_at(host.monotonic() + timeout) if timeout else _UNBOUNDED:
                 if style == "trio":
                     return await call()
                 if not self._ledger.host.threads:

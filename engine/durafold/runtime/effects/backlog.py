@@ -95,6 +95,10 @@ class Backlog:
         """These must stay in memory until they have been compared."""
         self.bell = Bell()
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._absent or self._hungry or self._reviews or self.fetched)
+
     def _queue(self, machine: str, effect: str, shard: int) -> Queue:
         if (queue := self._queues.get(name := (machine, effect, shard))) is None:
             queue = self._queues[name] = Queue(*name)

@@ -34,7 +34,11 @@ class Board:
         self.delays = Delays(ledger.host, ledger.view.fold.seq)
         self.lanes = {
             id(it): Lane(
-                it.concurrency or math.inf, not it.interruptible, it, attempts.is_threaded(it)
+                ledger.host,
+                it.concurrency or math.inf,
+                not it.interruptible,
+                it,
+                attempts.is_threaded(it),
             )
             for some in attempts.handlers.values()
             for it in some
@@ -42,7 +46,7 @@ class Board:
         for lane in self.lanes.values():
             if lane.handler and lane.handler.rate:
                 lane.permits = Permits(lane.handler, ledger, self.bell.ring)
-        self.lanes[id(None)] = Lane(_ENGINE_CONCURRENCY, counted=False)
+        self.lanes[id(None)] = Lane(ledger.host, _ENGINE_CONCURRENCY, counted=False)
         self._ledger, self._deaths, self._want_claims = ledger, deaths, want_claims
 
     def lane(self, handler: Handler | None) -> Lane:

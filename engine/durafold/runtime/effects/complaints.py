@@ -2,6 +2,8 @@
 
 import logging
 
+import trio
+
 from durafold.core.handlers import Handler
 from durafold.runtime.effects.outages import Allowance
 
@@ -15,7 +17,7 @@ class _Reporter:
 
     def __init__(self, level: int, is_bounded: bool) -> None:
         self._level, self._is_bounded = level, is_bounded
-        self._allowance = Allowance(_AT_ONCE, 1 / _EVERY_SECONDS)
+        self._allowance = Allowance(trio.current_time, _AT_ONCE, 1 / _EVERY_SECONDS)
         self._left_out, self._is_flooded = 0, False
 
     def __call__(self, message: str, *values: object, error: BaseException | None = None) -> None:

@@ -143,7 +143,7 @@ class Deaths:
     ) -> Job | None:
         """The one to start now. `last_start` tells when the youngest running handler started."""
         self.exclusive, self.deadline = False, math.inf
-        now = trio.current_time()
+        now = self._ledger.host.monotonic()
         if (turn := self._turn) is not None:
             self._accuse()
             if now < turn.answerable_until:
@@ -222,7 +222,7 @@ class Deaths:
     def _accuse(self) -> None:
         """Work out whose strike a death would be now."""
         accused = None
-        if self._turn is not None and trio.current_time() < self._turn.answerable_until:
+        if self._turn is not None and self._ledger.host.monotonic() < self._turn.answerable_until:
             accused = self._turn.job
         elif len(self._under_suspicion) == 1:
             (only,) = self._under_suspicion

@@ -12,8 +12,6 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-import trio
-
 from durafold.core.values import Timer
 from durafold.log.instances import Owed
 from durafold.log.table.rows import SLEW
@@ -43,8 +41,8 @@ class Delays:
         self._heap: list[tuple[float, int, Job]] = []
         self._tickets = itertools.count(1)
         self._count, self._seq = 0, seq
-        self._opening = (seq, self._wall(), trio.current_time())
-        self._offset = self._wall() - trio.current_time()
+        self._opening = (seq, self._wall(), self._host.monotonic())
+        self._offset = self._wall() - self._host.monotonic()
         self._steps = deque[tuple[int, float]](maxlen=_MOST_STEPS)
         """At each step of the wall clock, the log's `seq` and the offset until then."""
 
@@ -63,7 +61,7 @@ class Delays:
             job.due = 0.0
             return
         if seq > opened_seq:
-            wall, now = self._wall(), trio.current_time()
+            wall, now = self._wall(), self._host.monotonic()
         if owed.retry_at is not None:
             job.due, wait = owed.retry_at, min(owed.retry_at - wall, owed.backoff)
         elif isinstance(timer, Timer) and timer.wall_clock and not owed.failures:
@@ -74,17 +72,17 @@ class Delays:
         else:
             job.due = 0.0
             return
-        job.latest = min(now + wait, trio.current_time() + longest)
+        job.latest = min(now + wait, self._host.monotonic() + longest)
         # It may have been waiting in the table when the clock was set back.
         if (offset := next((it for at, it in self._steps if at >= seq), None)) is not None:
             job.latest = min(job.latest, job.due - offset)
 
     def left(self, job: Job) -> float:
         """Of a job that has a `due`."""
-        return min(job.due - self._wall(), job.latest - trio.current_time())
+        return min(job.due - self._wall(), job.latest - self._host.monotonic())
 
     def count_due(self, jobs: Iterable[Job]) -> int:
-        wall, now = self._wall(), trio.current_time()
+        wall, now = self._wall(), self._host.monotonic()
         return sum(job.due <= wall or job.latest <= now for job in jobs)
 
     def add(self, job: Job, seconds: float) -> None:
@@ -92,7 +90,7 @@ class Delays:
         self._count += 1
         if len(self._heap) > 2 * self._count + 1000:
             self._rebuild()
-        heapq.heappush(self._heap, (trio.current_time() + seconds, job.ticket, job))
+        heapq.heappush(self._heap, (self._host.monotonic() + seconds, job.ticket, job))
 
     def remove(self, job: Job) -> None:
         job.ticket = 0
@@ -100,7 +98,7 @@ class Delays:
 
     def follow_the_clock(self, seq: int) -> bool:
         """True if the wall clock has been stepped, so that `deadline` may have changed."""
-        offset = self._wall() - trio.current_time()
+        offset = self._wall() - self._host.monotonic()
         if abs(offset - self._offset) < _STEP_SECONDS:
             self._seq = seq
             return False
@@ -110,7 +108,7 @@ class Delays:
         return True
 
     def _rebuild(self) -> None:
-        offset = self._wall() - trio.current_time()
+        offset = self._wall() - self._host.monotonic()
         self._heap = [
             (min(job.due - offset, job.latest), ticket, job)
             for _, ticket, job in self._heap
@@ -120,7 +118,7 @@ class Delays:
 
     def ripe(self) -> Iterator[Job]:
         """Each is still to be removed."""
-        now = trio.current_time() if self._heap else 0.0
+        now = self._host.monotonic() if self._heap else 0.0
         while self._heap and self._heap[0][0] <= now:
             _, ticket, job = heapq.heappop(self._heap)
             if ticket != job.ticket:

@@ -20,6 +20,7 @@ from durafold.runtime.commit.batch import Name
 from durafold.runtime.effects.claims import ALONE_POOL, Held, generation, shard_of
 from durafold.runtime.effects.outages import Outage
 from durafold.runtime.effects.permits import Permits
+from durafold.runtime.host import Host
 
 Phase = Literal[
     "new", "unclaimed", "delayed", "blocked", "queued", "suspected", "held", "running", "gone"
@@ -36,7 +37,12 @@ class Lane:
     """The jobs of one handler, or the engine's own."""
 
     def __init__(
-        self, limit: float, counted: bool, handler: Handler | None = None, threaded: bool = False
+        self,
+        host: Host,
+        limit: float,
+        counted: bool,
+        handler: Handler | None = None,
+        threaded: bool = False,
     ) -> None:
         self.limit, self.handler = limit, handler
         self.is_independent = handler is not None and handler.independent
@@ -54,7 +60,7 @@ class Lane:
         """Those in `queue` that may be able to borrow a place."""
         self.lent_at = self.moved_at = trio.current_time()
         self.reported: float | None = None
-        self.outage = Outage(handler)
+        self.outage = Outage(handler, host.monotonic)
         self.permits: Permits | None = None
         """For a handler with a rate."""
         self.cleared_length = 0

@@ -14,9 +14,8 @@ turn is no attempt, and writes nothing. Each process judges by its own attempts.
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import TYPE_CHECKING
-
-import trio
 
 from durafold.core.annotations import title
 from durafold.core.handlers import Handler
@@ -36,23 +35,25 @@ _CALM_SECONDS = 120.0
 class Allowance:
     """Grows with time, up to a limit."""
 
-    def __init__(self, most: float, a_second: float, left: float | None = None) -> None:
-        self._most, self._a_second = most, a_second
-        self._left, self._at = most if left is None else left, trio.current_time()
+    def __init__(
+        self, now: Callable[[], float], most: float, a_second: float, left: float | None = None
+    ) -> None:
+        self._now, self._most, self._a_second = now, most, a_second
+        self._left, self._at = most if left is None else left, self._now()
 
     @property
     def left(self) -> float:
-        return min(self._left + (trio.current_time() - self._at) * self._a_second, self._most)
+        return min(self._left + (self._now() - self._at) * self._a_second, self._most)
 
     @property
     def ready_at(self) -> float:
         return self._at + (1 - self._left) / self._a_second
 
     def add(self, count: float) -> None:
-        self._left, self._at = min(self.left + count, self._most), trio.current_time()
+        self._left, self._at = min(self.left + count, self._most), self._now()
 
     def take(self) -> bool:
-        if has_one := trio.current_time() >= self.ready_at:
+        if has_one := self._now() >= self.ready_at:
             self.add(-1)
         return has_one
 
@@ -60,7 +61,8 @@ class Allowance:
 class Outage:
     """Of one handler."""
 
-    def __init__(self, handler: Handler | None) -> None:
+    def __init__(self, handler: Handler | None, now: Callable[[], float]) -> None:
+        self._now = now
         self.is_on = self.had_the_last_start = False
         self.held: OrderedDict[Job, None] = OrderedDict()
         """The retries that are due, in the order of their turns."""
@@ -72,19 +74,19 @@ class Outage:
         )
         self._failing: set[str] = set()
         self._failed_at = -math.inf
-        self._turns = Allowance(_TURNS_TO_END, 1.0)
-        self._early = Allowance(_EARLY_ALLOWANCE, 0.2)
+        self._turns = Allowance(self._now, _TURNS_TO_END, 1.0)
+        self._early = Allowance(self._now, _EARLY_ALLOWANCE, 0.2)
 
     def note_failure(self, job: "Job") -> None:
         if not self._applies or self.is_on:
             return
-        if trio.current_time() - self._failed_at > _CALM_SECONDS:
+        if self._now() - self._failed_at > _CALM_SECONDS:
             self._failing.clear()
-        self._failed_at = trio.current_time()
+        self._failed_at = self._now()
         self._failing.add(job.id)
         if len(self._failing) >= _MANY_FAILING:
             self.is_on, self._failing = True, set()
-            self._turns = Allowance(_TURNS_TO_END, 1.0, left=0)
+            self._turns = Allowance(self._now, _TURNS_TO_END, 1.0, left=0)
 
     def note_success(self, job: "Job") -> None:
         """A first attempt says nothing of the effects that have been failing."""

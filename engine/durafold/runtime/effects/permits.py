@@ -20,8 +20,8 @@ from durafold.runtime.effects.handlers import rate_name
 
 log = logging.getLogger("durafold")
 
-_BUSY_SECONDS, _FAILED_SECONDS, _LONGEST_SECONDS = 0.005, 1.0, 30.0
-"""Before asking again. The last is for a wall clock that jumps forward."""
+_BUSY_SECONDS, _FAILED_SECONDS = 0.005, 1.0
+"""Before asking again."""
 _LONGEST_JITTER = 0.02
 _BUSY_TRIES = 20
 
@@ -51,7 +51,7 @@ class Permits:
             self._reason = None
         if self._is_asking or (self._is_pause_shared and not is_wanted):
             return math.inf
-        if trio.current_time() < self._ask_at:
+        if self._ledger.host.monotonic() < self._ask_at:
             return self._ask_at
         self._is_asking = True
         nursery.start_soon(self._fetch, max(count_ready(), 1) if is_wanted else 0)
@@ -60,7 +60,7 @@ class Permits:
     async def pause(self, seconds: float) -> None:
         """Start nothing for so long, here or elsewhere."""
         self.left = 0
-        self._paused_until = max(self._paused_until, trio.current_time() + seconds)
+        self._paused_until = max(self._paused_until, self._ledger.host.monotonic() + seconds)
         self._is_pause_shared = False
         for _ in range(_BUSY_TRIES):
             if await self._ask(0) or self._has_failed:
@@ -69,21 +69,22 @@ class Permits:
         self._wake()  # If it is not shared yet, that is tried again.
 
     async def _fetch(self, wanted: int) -> None:
-        granted, now = await self._ask(wanted), trio.current_time()
+        granted, now = await self._ask(wanted), self._ledger.host.monotonic()
         if granted is None:
             self._ask_at = now + (_FAILED_SECONDS if self._has_failed else _BUSY_SECONDS)
         else:
             self.left = granted.starts if now >= self._paused_until else 0
             # Those who wait for the same moment take turns at being first.
             jitter = min(self._window / 100, _LONGEST_JITTER) * self._ledger.host.chance()
-            self._ask_at = now + min(granted.wait and granted.wait / 1e6 + jitter, _LONGEST_SECONDS)
+            wait = granted.wait and granted.wait / 1e6 + jitter
+            self._ask_at = now + min(wait, self._ledger.host.longest_pause)
             self._reason = self._explain(granted) if granted.wait else None
         self._is_asking = False
         self._wake()
 
     async def _ask(self, wanted: int) -> Grant | None:
         ledger, until = self._ledger, self._paused_until
-        pause = 0.0 if self._is_pause_shared else max(until - trio.current_time(), 0)
+        pause = 0.0 if self._is_pause_shared else max(until - self._ledger.host.monotonic(), 0)
         asking = self._asking._replace(wanted=wanted, pause=math.ceil(pause * 1e6))
         ask = functools.partial(ledger.store.take_starts, asking, ledger.host.microseconds())
         try:

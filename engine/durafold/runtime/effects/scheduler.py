@@ -50,7 +50,7 @@ class Effects:
         self._starter = Starter(
             ledger, board, comparer, attempts, deaths, composing, lambda: self.on_room()
         )
-        self.shards = board.shards
+        self.shards, self.lending, self.unclaimed = board.shards, board.lending, board.unclaimed
         self.backlog, self.upgrading = comparer.backlog, comparer.upgrading
         self.on_room: Callable[[], None] = lambda: None
         """Is called when an attempt has ended, and nothing here waits for its place."""
@@ -88,7 +88,7 @@ class Effects:
                     if self._deaths.troubled and self._deaths.unsaved:
                         nursery.start_soon(self._deaths.save)
                     if deadline < math.inf:
-                        with trio.move_on_at(deadline):
+                        with self._ledger.host.move_on_at(deadline):
                             await self._board.bell.wait()
                     else:
                         await self._board.bell.wait()
@@ -204,6 +204,10 @@ class Effects:
         for job in self._starter.running.values():
             if job.scope and job.claim and not job.claim.valid():
                 job.scope.cancel()
+
+    @property
+    def running(self) -> Collection[Job]:
+        return self._starter.running.values()
 
     def running_claims(self) -> set[Held | None]:
         return {job.claim for job in self._starter.running.values()}

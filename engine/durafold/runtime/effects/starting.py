@@ -57,7 +57,7 @@ class Starter:
             suspect := deaths.next_suspect(self._last_start, self._has_room)
         ):
             self._start(suspect, nursery)
-        deadline, now = math.inf, trio.current_time()
+        deadline, now = math.inf, self._ledger.host.monotonic()
         for lane in self._board.lanes.values():
             if not (deaths.exclusive and lane.counted):
                 if lane.outage.is_on and not lane.outage.had_the_last_start:
@@ -88,7 +88,8 @@ class Starter:
                 self._board.enqueue(job)
             self._board.bell.ring()
             self._on_room()
-        while most and outage.next_turn <= trio.current_time() and lane.free and lane.has_permit():
+        now = self._ledger.host.monotonic
+        while most and outage.next_turn <= now() and lane.free and lane.has_permit():
             most -= 1
             self._start(next(iter(outage.held)), nursery)
 
@@ -133,8 +134,8 @@ class Starter:
                 job.lane.permits.left -= 1
             job.lane.running += 1
             job.phase, job.scope = "running", trio.CancelScope()
-            job.claim, job.started = None if job.alone else claim, trio.current_time()
-            self.running[job.name, job.effect], job.lane.moved_at = job, job.started
+            job.claim, job.started = None if job.alone else claim, self._ledger.host.monotonic()
+            self.running[job.name, job.effect], job.lane.moved_at = job, trio.current_time()
             if claim is not None:
                 claim.has_run = True
             if self._backlog.is_paging and job.owed and job.name not in self._ledger.view.crowds:
