@@ -98,9 +98,9 @@ class _Looks:
         self._seq = -1
         """The log has been at this event `_since` then."""
 
-    def is_due(self, seq: int, pace: float) -> bool:
+    def is_due(self, seq: int, now: float, pace: float) -> bool:
         is_settled = seq == self._seq and self._last - self._since >= 10 * _tenth(self.machine)
-        return trio.current_time() - self._last >= (_LOOK_SECONDS[1] if is_settled else pace)
+        return now - self._last >= (_LOOK_SECONDS[1] if is_settled else pace)
 
     def note(self, seq: int, began: float) -> None:
         self._last = began
@@ -155,6 +155,10 @@ class Eraser:
         self._leave_at = math.inf
         """The engine is closing, and waits for nothing after this."""
         self.bell = Bell()
+
+    @property
+    def is_looking(self) -> bool:
+        return self._looking.locked()
 
     async def _aside(self, work: Callable[[], T]) -> T:
         return await off_the_loop(self._ledger.host.threads, work)
@@ -224,23 +228,24 @@ class Eraser:
     async def run(self) -> None:
         """Erases what `retain` has run out for, and scrubs what is due."""
         pace, has_failed = min([_LOOK_SECONDS[1], *(it.pace for it in self._looks)]), False
+        host = self._ledger.host
         while True:
             try:
                 await self._look(is_last=False)
-                has_failed, wait = False, min(pace, self._scrub_look - trio.current_time())
+                has_failed, wait = False, min(pace, self._scrub_look - host.monotonic())
             except Error as error:
                 is_known = has_failed or self._ledger.outage or isinstance(error, EngineClosed)
                 level = logging.DEBUG if is_known else logging.WARNING
                 log.log(level, "an erasure is put off: %s", error)
                 has_failed, wait = True, min(pace, _QUIET_SECONDS)
-            with trio.move_on_after(max(wait, 0)):
+            with host.move_on_at(host.monotonic() + max(wait, 0), is_routine=True):
                 await self.bell.wait()
 
     async def finish(self, deadline: float) -> None:
         """At closing, so that a program that never stays open erases too. A scrub that is due
         is not cut short, since each short run would only begin it again."""
         self._leave_at, ledger = deadline, self._ledger
-        is_idle = not self._looks and self._scrub_look > trio.current_time()
+        is_idle = not self._looks and self._scrub_look > ledger.host.monotonic()
         if is_idle or ledger.ranks.guest or ledger.outage or not ledger.sound:
             return
         try:
@@ -257,12 +262,12 @@ class Eraser:
     async def _look(self, is_last: bool) -> None:
         async with self._looking:
             for looks in self._looks:
-                seq, began = self._ledger.view.fold.seq, trio.current_time()
-                is_due = looks.is_due(seq, 0 if is_last else looks.pace * 0.99)
+                seq, began = self._ledger.view.fold.seq, self._ledger.host.monotonic()
+                is_due = looks.is_due(seq, began, 0 if is_last else looks.pace * 0.99)
                 if is_due and await self._is_swept(looks.machine.name, wait=is_last):
                     await self._retain(looks.machine)
                     looks.note(seq, began)
-            if trio.current_time() >= self._scrub_look:
+            if self._ledger.host.monotonic() >= self._scrub_look:
                 await self._scrub_if_due()
 
     async def _is_swept(self, machine: str, wait: bool) -> bool:
@@ -307,7 +312,7 @@ class Eraser:
             else:
                 async with self.alone() as upkeep:
                     await self.scrub(upkeep)
-        self._scrub_look = trio.current_time() + wait
+        self._scrub_look = ledger.host.monotonic() + wait
 
 
 class _Scrub:

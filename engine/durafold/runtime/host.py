@@ -14,6 +14,8 @@ from durafold.log.file.store import SEGMENT_BYTES
 from durafold.log.table.opening import SHORT_LOG
 
 if TYPE_CHECKING:
+    from durafold.log.file.folder import Folder
+    from durafold.log.location import Address
     from durafold.runtime.front_ends.wiring import Runtime
 
 
@@ -48,9 +50,14 @@ class Host:
         processes and for closing go by trio's."""
         return trio.current_time()
 
-    def move_on_at(self, deadline: float, *, is_routine: bool = False) -> trio.CancelScope:
+    def move_on_at(
+        self, deadline: float, *, is_routine: bool = False
+    ) -> AbstractContextManager[object]:
         """By `monotonic`. A routine deadline is that of a look which may as well come later."""
         return trio.CancelScope(deadline=deadline)
+
+    def admit(self, place: "Folder | Address") -> None:
+        """Raises if an engine of this host can't have its log there."""
 
     def hosting(self, runtime: "Runtime") -> AbstractContextManager[object]:
         """Around the time for which an engine is open."""

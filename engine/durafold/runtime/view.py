@@ -34,6 +34,7 @@ class Watch(Generic[S]):
         self.machine = machine
         self._wake = wake
         self._seen: deque[S | Error] = deque()
+        self._is_judging = False
         self.doubts = False
         """Whether another process may have replaced the states seen so far before it began."""
 
@@ -45,13 +46,18 @@ class Watch(Generic[S]):
         self._seen.append(item)
         self._wake()
 
+    @property
+    def is_idle(self) -> bool:
+        """From any thread: whether its predicate has turned down every state so far."""
+        return not self._seen and not self._is_judging
+
     def assure(self) -> None:
         self.doubts = False
         self._wake()
 
     def first(self, predicate: Callable[[S], object]) -> S | None:
         """A slow predicate gets a slice of time, so that its caller can keep a deadline."""
-        began = time.monotonic()
+        began, self._is_judging = time.monotonic(), True
         while self._seen and not self.doubts:
             item = self._seen.popleft()
             if isinstance(item, Error):
@@ -65,6 +71,7 @@ class Watch(Generic[S]):
             if self._seen and time.monotonic() - began > _SLICE_SECONDS:
                 self._wake()
                 break
+        self._is_judging = False
         return None
 
     def last_look(self, predicate: Callable[[S], object]) -> S | None:
@@ -267,6 +274,10 @@ class View:
                 self._watches[name].remove(watch)
                 if not self._watches[name]:
                     del self._watches[name]
+
+    def watches_of(self, name: tuple[str, str]) -> list[Watch[Any]]:
+        with self.lock:
+            return list(self._watches.get(name, ()))
 
     def doubt(self, wake: Wake) -> None:
         """Call `wake` after the first look at the log that begins from now on."""
