@@ -35,6 +35,7 @@ from durafold.core.errors import (
     WaitTimeout,
 )
 from durafold.core.handlers import Handler, Rate, Retry
+from durafold.core.health import Health
 from durafold.core.machine import Machine
 from durafold.core.messages import PendingEffect, Receipt, Record, Send
 from durafold.core.notices import Erased, Placeholder
@@ -82,6 +83,7 @@ __all__ = [
     "Error",
     "Event",
     "Handler",
+    "Health",
     "HistoryCompacted",
     "LimitExceeded",
     "LockTimeout",

@@ -2,5 +2,6 @@
 
 from durafold.runtime.front_ends.background import open_blocking as open_engine
 from durafold.runtime.front_ends.blocking import Engine
+from durafold.runtime.front_ends.declared_blocking import DeclaredEngine, declare_engine
 
-__all__ = ["Engine", "open_engine"]
+__all__ = ["DeclaredEngine", "Engine", "declare_engine", "open_engine"]

@@ -43,6 +43,7 @@ from durafold.runtime.effects.handlers import (
     describe_failure,
     style_of,
 )
+from durafold.runtime.effects.threads import Around
 from durafold.runtime.front_ends.arguments import check_sends
 
 log = logging.getLogger("durafold")
@@ -92,6 +93,9 @@ class Attempts:
         self.handlers = handlers
         self.engines: dict[Style, object] = {}
         """What a handler of each style gets as its third argument."""
+        self.threads: int | None = None
+        self.around: Around | None = None
+        """The engine's options for plain handlers."""
         self.recording: set[str] = set()
         """The idempotency keys of the attempts whose handler has ended."""
         self._close_timeout = close_timeout
@@ -288,7 +292,10 @@ class Attempts:
 
         def act() -> Any:
             ACTING.set(acting)
-            return handler.function(effect, attempt, *extra)
+            if self.around is None or style != "blocking":
+                return handler.function(effect, attempt, *extra)
+            with self.around(attempt):
+                return handler.function(effect, attempt, *extra)
 
         # A task has a context of its own, but a thread goes on to other work.
         call: Callable[[], Any] = act

@@ -10,7 +10,7 @@ from durafold.runtime.effects.attempts import Attempts
 from durafold.runtime.effects.claims import Held, Shard
 from durafold.runtime.effects.deaths import Deaths
 from durafold.runtime.effects.delays import Delays
-from durafold.runtime.effects.jobs import Job, Lane
+from durafold.runtime.effects.jobs import Job, Lane, ThreadPool
 from durafold.runtime.effects.lending import Lending
 from durafold.runtime.effects.permits import Permits
 
@@ -47,6 +47,8 @@ class Board:
             if lane.handler and lane.handler.rate:
                 lane.permits = Permits(lane.handler, ledger, self.bell.ring)
         self.lanes[id(None)] = Lane(ledger.host, _ENGINE_CONCURRENCY, counted=False)
+        if attempts.threads is not None:
+            ThreadPool(attempts.threads, [it for it in self.lanes.values() if it.is_pooled])
         self._ledger, self._deaths, self._want_claims = ledger, deaths, want_claims
 
     def lane(self, handler: Handler | None) -> Lane:

@@ -147,14 +147,6 @@ def choose(
     return None
 
 
-def spawn_thread(call: Callable[[], Any], deliver: Deliver) -> Callable[[], None]:
-    def report(outcome: Any) -> None:
-        deliver(getattr(outcome, "value", None), getattr(outcome, "error", None))
-
-    trio.lowlevel.start_thread_soon(call, report, name="durafold handler")
-    return lambda: None  # A thread can't be stopped; it may poll `attempt.cancelled`.
-
-
 class Interrupted(AttemptFailed):
     """A handler was ended by what is no Exception, such as the cancelling of its asyncio task."""
 

@@ -44,7 +44,10 @@ class Lane:
         handler: Handler | None = None,
         threaded: bool = False,
     ) -> None:
-        self.limit, self.handler = limit, handler
+        self._limit, self.handler = limit, handler
+        self.is_pooled = threaded and isinstance(limit, UsualLimit)
+        """Whether it is among those that share the engine's `threads`, if that is set."""
+        self.pool: ThreadPool | None = None
         self.is_independent = handler is not None and handler.independent
         self.counted = counted
         """Whether closing waits for its attempts, and deaths are counted against them."""
@@ -65,6 +68,10 @@ class Lane:
         """For a handler with a rate."""
         self.cleared_length = 0
         """Of `queue`, when the jobs that had left it were last taken out."""
+
+    @property
+    def limit(self) -> float:
+        return self._limit if self.pool is None else min(self._limit, self.pool.places_of(self))
 
     def has_permit(self) -> bool:
         return self.permits is None or self.permits.has_one()
@@ -102,6 +109,30 @@ class Lane:
     @property
     def is_stuck(self) -> bool:
         return self.running == self.waiting and not self.free
+
+
+class ThreadPool:
+    """Divides a number of threads among lanes.
+
+    Each lane may always run one attempt, so a handler that hangs, or polls for another's result,
+    can't stop the others. An attempt that waits on the engine takes no place from other lanes, and
+    in its own, lending.py has the rules.
+    """
+
+    def __init__(self, size: int, lanes: list[Lane]) -> None:
+        self._size, self._lanes = size, lanes
+        for lane in lanes:
+            lane.pool = self
+
+    def places_of(self, lane: Lane) -> int:
+        """What the others neither use nor have queued for, within an equal share."""
+        others = [it for it in self._lanes if (it.running or it.queue) and it is not lane]
+        left, share = self._size, self._size // (len(others) + 1)
+        for other in others:
+            busy = other.running - other.waiting
+            ready = 0 if other.waiting or other.permits else len(other.queue)
+            left -= max(busy, min(busy + ready, share))
+        return max(left, 1)
 
 
 class Job:

@@ -181,6 +181,7 @@ class Starter:
             self._on_room()
         if (
             job.lane.queue
+            or job.lane.pool
             or job.lane.outage.is_on
             or (self._deaths.troubled and self._deaths.is_busy)
         ):

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import functools
+import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from concurrent.futures import Future
 from typing import Any, NoReturn, TypeVar
 
+from durafold.core.health import Health
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Receipt, Record, Send
 from durafold.core.queries import Page
@@ -15,10 +18,13 @@ from durafold.log.file.headroom import Headroom
 from durafold.log.reading import Location
 from durafold.runtime.commit.request import Request
 from durafold.runtime.effects.handlers import Deliver
+from durafold.runtime.effects.threads import Around
 from durafold.runtime.feed import Feed
 from durafold.runtime.front_ends import blocking
+from durafold.runtime.front_ends.arguments import check_seconds
 from durafold.runtime.front_ends.background import Background
 from durafold.runtime.front_ends.front import Front
+from durafold.runtime.front_ends.probe import HEALTH_TIMEOUT, overdue
 from durafold.runtime.front_ends.unopened import explains_misuse
 from durafold.runtime.front_ends.wiring import (
     CACHE_BYTES,
@@ -42,6 +48,11 @@ def _soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arg
 def _resolve(future: "asyncio.Future[None]") -> None:
     if not future.done():
         future.set_result(None)
+
+
+async def await_answer(answer: Future[Health], seconds: float) -> Health:
+    await asyncio.wait([asyncio.wrap_future(answer)], timeout=min(seconds, threading.TIMEOUT_MAX))
+    return answer.result() if answer.done() else overdue(seconds)
 
 
 class Engine(Front):
@@ -168,6 +179,11 @@ class Engine(Front):
         compact = blocking.Engine(self._runtime).compact
         return await asyncio.to_thread(compact, keep_bytes=keep_bytes)
 
+    async def health(self, *, timeout: float = HEALTH_TIMEOUT) -> Health:
+        """Whether it could commit now, and otherwise why not. It answers within `timeout`."""
+        seconds = check_seconds("timeout", timeout)
+        return await await_answer(blocking.Engine(self._runtime)._ask_health(), seconds)
+
     async def failed(self) -> NoReturn:
         """Wait until the engine can't go on, as after a failed fsync, and raise the reason."""
         ended = asyncio.Event()
@@ -238,7 +254,7 @@ class _Subscription:
         raise StopAsyncIteration
 
 
-def _spawn_task(
+def spawn_task(
     loop: asyncio.AbstractEventLoop, call: Callable[[], Any], deliver: Deliver
 ) -> Callable[[], None]:
     tasks: list[asyncio.Task[Any]] = []
@@ -272,6 +288,8 @@ async def open_engine(
     cache_bytes: int = CACHE_BYTES,
     strict: bool = False,
     headroom: Headroom | None = None,
+    threads: int | None = None,
+    around_attempt: Around | None = None,
 ) -> AsyncIterator[Engine]:
     """`durafold.open_engine` for asyncio."""
     loop = asyncio.get_running_loop()
@@ -287,8 +305,10 @@ async def open_engine(
         strict,
         headroom,
         front_end="asyncio",
+        threads=threads,
+        around_attempt=around_attempt,
     )
-    options.spawners["asyncio"] = functools.partial(_spawn_task, loop)
+    options.spawners["asyncio"] = functools.partial(spawn_task, loop)
     engines: list[Engine] = []
 
     def attach(runtime: Runtime) -> None:

@@ -1,7 +1,9 @@
 """Checks what callers pass, before it can reach a batch that others share."""
 
+import inspect
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from durafold.core import limits
 from durafold.core.errors import LimitExceeded, UsageError
@@ -38,6 +40,22 @@ def check_seconds(what: str, seconds: object) -> float:
     if not isinstance(seconds, (int, float)) or math.isnan(seconds) or seconds < 0:
         raise UsageError(f"{what} must be 0 or more seconds, not {seconds!r}")
     return seconds
+
+
+def check_around(hook: Any) -> None:
+    """A mistake would otherwise fail every attempt."""
+    try:
+        inspect.signature(hook).bind(None)
+        function = inspect.unwrap(hook)
+        is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+        is_sound = not is_async and not inspect.isgeneratorfunction(hook)
+    except (TypeError, ValueError):
+        is_sound = False
+    if not is_sound:
+        raise UsageError(
+            "around_attempt must be a plain function of (attempt) that gives a context manager, "
+            "such as one under @contextlib.contextmanager"
+        )
 
 
 def check_sends(fold: Fold, sends: Iterable[object]) -> list[Send]:

@@ -12,6 +12,7 @@ from durafold.core.machine import AnyMachine
 from durafold.log.file.headroom import Headroom
 from durafold.log.reading import Location
 from durafold.runtime.bell import Bell
+from durafold.runtime.effects.threads import Around
 from durafold.runtime.front_ends import blocking
 from durafold.runtime.front_ends.engine import open_with
 from durafold.runtime.front_ends.unopened import explains_misuse
@@ -84,10 +85,22 @@ def open_blocking(
     cache_bytes: int = CACHE_BYTES,
     strict: bool = False,
     headroom: Headroom | None = None,
+    threads: int | None = None,
+    around_attempt: Around | None = None,
 ) -> Iterator[blocking.Engine]:
     """`durafold.open_engine` for a plain `with`. Handlers are plain functions, run in threads."""
     limits = (lock_timeout, history_limit, close_timeout, rollback_after, cache_bytes)
-    options = Options(location, machines, handlers, *limits, strict, headroom, front_end="blocking")
+    options = Options(
+        location,
+        machines,
+        handlers,
+        *limits,
+        strict,
+        headroom,
+        front_end="blocking",
+        threads=threads,
+        around_attempt=around_attempt,
+    )
     with open_blocking_with(options) as engine:
         yield engine
 

@@ -3,11 +3,13 @@
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any, NoReturn, TypeVar
 
 import trio
 
 from durafold.core.errors import EngineClosed
+from durafold.core.health import Health
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Receipt, Record, Send
 from durafold.core.queries import Page
@@ -15,8 +17,9 @@ from durafold.core.reactions import Answer, Reader
 from durafold.core.values import Command, State
 from durafold.runtime.commit.request import Request
 from durafold.runtime.feed import Feed
-from durafold.runtime.front_ends.arguments import check_count
+from durafold.runtime.front_ends.arguments import check_count, check_seconds
 from durafold.runtime.front_ends.front import Front
+from durafold.runtime.front_ends.probe import HEALTH_TIMEOUT, await_answer, check_room, verdict
 
 S = TypeVar("S", bound=State)
 C = TypeVar("C", bound=Command)
@@ -130,6 +133,26 @@ class Engine(Front):
             return trio.from_thread.run(work, *args, trio_token=self._runtime.token)
         except (trio.RunFinishedError, trio.Cancelled):
             raise EngineClosed("the engine is closed") from None
+
+    def health(self, *, timeout: float = HEALTH_TIMEOUT) -> Health:
+        """Whether it could commit now, and otherwise why not. It answers within `timeout`."""
+        seconds = check_seconds("timeout", timeout)
+        return await_answer(self._ask_health(), seconds)
+
+    def _ask_health(self) -> Future[Health]:
+        if self._ledger.host.threads:
+            return self._runtime.probe.start(self._check)
+        answer: Future[Health] = Future()  # In a simulation nothing else may touch the log.
+        answer.set_result(verdict(self._ledger.freshen))
+        return answer
+
+    def _check(self) -> None:
+        """Goes the way of a commit, and appends nothing."""
+        self._ledger.freshen()
+        if self._runtime.effects.is_closing:
+            raise EngineClosed("the engine is closing")
+        self._call(Request(lambda batch: True))
+        check_room(self._runtime.place, self._runtime.headroom)
 
     def failed(self) -> NoReturn:
         """Wait until the engine can't go on, as after a failed fsync, and raise the reason."""

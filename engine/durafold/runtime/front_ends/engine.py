@@ -1,5 +1,6 @@
 """The front end for trio programs."""
 
+import functools
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NoReturn, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import trio
 
 from durafold.core.errors import UsageError
+from durafold.core.health import Health
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect, Receipt, Record, Send
 from durafold.core.queries import Page
@@ -15,10 +17,12 @@ from durafold.core.values import Command, State
 from durafold.log.file.headroom import Headroom
 from durafold.log.reading import Location
 from durafold.runtime.bell import Bell
+from durafold.runtime.effects.threads import Around
 from durafold.runtime.feed import Feed
 from durafold.runtime.front_ends.arguments import check_count
 from durafold.runtime.front_ends.blocking import Engine as BlockingEngine
 from durafold.runtime.front_ends.front import Front
+from durafold.runtime.front_ends.probe import HEALTH_TIMEOUT
 from durafold.runtime.front_ends.unopened import explains_misuse
 from durafold.runtime.front_ends.wiring import (
     CACHE_BYTES,
@@ -164,6 +168,11 @@ class Engine(Front):
         check_count("keep_bytes", keep_bytes)
         return await self._runtime.upkeep.compact(keep_bytes)
 
+    async def health(self, *, timeout: float = HEALTH_TIMEOUT) -> Health:
+        """Whether it could commit now, and otherwise why not. It answers within `timeout`."""
+        ask = functools.partial(BlockingEngine(self._runtime).health, timeout=timeout)
+        return await off_the_loop(self._ledger.host.threads, ask, abandon=True)
+
     async def failed(self) -> NoReturn:
         """Wait until the engine can't go on, as after a failed fsync, and raise the reason."""
         bell = Bell()
@@ -213,6 +222,8 @@ async def open_engine(
     cache_bytes: int = CACHE_BYTES,
     strict: bool = False,
     headroom: Headroom | None = None,
+    threads: int | None = None,
+    around_attempt: Around | None = None,
 ) -> AsyncIterator[Engine]:
     """Open the log in a folder or at a postgresql:// URL, or create it, and run what is pending.
 
@@ -222,13 +233,23 @@ async def open_engine(
     code takes over the work of newer code once that has been gone for `rollback_after` seconds.
     Instances that are not in use are kept in memory up to about `cache_bytes`. With `strict`, an
     event that this code can't read raises, where it would otherwise strand its instance. `headroom`
-    keeps disk space for commits.
+    keeps disk space for commits. The plain handlers that set no `concurrency` share `threads`
+    threads. Each attempt of a plain handler runs within `with around_attempt(attempt):`.
     """
     if not trio.lowlevel.in_trio_task():
         raise UsageError(
             "durafold.open_engine is for trio programs: under asyncio, use durafold.aio.open_engine"
         )
     limits = (lock_timeout, history_limit, close_timeout, rollback_after, cache_bytes)
-    options = Options(location, machines, handlers, *limits, strict, headroom)
+    options = Options(
+        location,
+        machines,
+        handlers,
+        *limits,
+        strict,
+        headroom,
+        threads=threads,
+        around_attempt=around_attempt,
+    )
     async with open_with(options) as engine:
         yield engine

@@ -23,19 +23,19 @@ class Neighbours:
         self._place = place
         self._host = this_host()
         self._folder: int | None = None
-        self._pid = os.getpid()
 
     def arrive(self) -> None:
         """A shared lock on one byte of the folder itself shows that this host has an engine."""
         if isinstance(self._place, Folder) and hasattr(fcntl, "F_OFD_SETLK"):
             with contextlib.suppress(OSError):  # A simulated disk, or one without such locks.
                 self._folder = os.open(self._place.root, os.O_RDONLY | os.O_DIRECTORY)
+                _present.add(self)
                 fcntl.fcntl(self._folder, fcntl.F_OFD_SETLK, _byte(self._host, fcntl.F_RDLCK))
 
     def leave(self) -> None:
         folder, self._folder = self._folder, None
-        # In a forked child, that number may be another file's by now.
-        if folder is not None and os.getpid() == self._pid:
+        _present.discard(self)
+        if folder is not None:
             os.close(folder)
 
     def answers_for(self, host: str) -> bool:
@@ -58,6 +58,18 @@ class Neighbours:
         if not self.answers_for(host):
             return None
         return pool if isinstance(self._place, Address) else name
+
+
+_present: set[Neighbours] = set()
+
+
+def _leave_in_child() -> None:
+    """A forked child would hold its parent's lock past the parent's death."""
+    for neighbours in list(_present):
+        neighbours.leave()
+
+
+os.register_at_fork(after_in_child=_leave_in_child)
 
 
 def _byte(host: str, kind: int) -> bytes:

@@ -34,15 +34,16 @@ from durafold.runtime.effects.handlers import (
     Style,
     match_handlers,
     reactions_among,
-    spawn_thread,
     style_of,
 )
 from durafold.runtime.effects.lookout import Lookout
 from durafold.runtime.effects.polling import Poller
 from durafold.runtime.effects.scheduler import Effects
+from durafold.runtime.effects.threads import Around, spawn_thread
 from durafold.runtime.erasing import Eraser
-from durafold.runtime.front_ends.arguments import check_count, check_seconds
+from durafold.runtime.front_ends.arguments import check_around, check_count, check_seconds
 from durafold.runtime.front_ends.neighbours import Neighbours
+from durafold.runtime.front_ends.probe import Probe
 from durafold.runtime.host import Host
 from durafold.runtime.reads import Reads, off_the_loop
 from durafold.runtime.server.ledger import ServerLedger
@@ -86,6 +87,8 @@ class Options:
         run_effects: bool = True,
         every_effect: bool = False,
         guest: bool = False,
+        threads: int | None = None,
+        around_attempt: Around | None = None,
     ) -> None:
         if (
             isinstance(machines, Machine)
@@ -93,7 +96,7 @@ class Options:
             or isinstance(handlers, (Handler, Reaction, dict))
         ):
             raise UsageError("open_engine takes a list of machines and a list of handlers")
-        self.host = host or Host()
+        self.host = host or Host.stand_in or Host()
         self.place = find(location, self.host.disk)
         self.headroom = headroom
         if headroom is not None:
@@ -102,6 +105,7 @@ class Options:
         self.machines = list(dict.fromkeys(machines))
         Fold(self.machines)
         self.reactions = reactions_among(handlers := list(handlers))
+        self.given_handlers = tuple(handlers)
         self.handlers, served = match_handlers(self.machines, handlers)
         self.served = frozenset(served if run_effects else ())
         for some in self.handlers.values():
@@ -120,6 +124,11 @@ class Options:
         self.cache_bytes = cache_bytes
         self.front_end = front_end
         self.every_effect = every_effect
+        if threads is not None:
+            check_count("threads", threads, 1)
+        if around_attempt is not None:
+            check_around(around_attempt)
+        self.threads, self.around_attempt = threads, around_attempt
         self.spawners: dict[Style, Spawn] = {"blocking": spawn_thread}
 
 
@@ -152,6 +161,9 @@ class Runtime:
             options.spawners,
             options.close_timeout,
         )
+        self.attempts.threads, self.attempts.around = options.threads, options.around_attempt
+        self.probe = Probe()
+        self.place, self.headroom = options.place, options.headroom
         poll_now = Bell()
         self.deaths = Deaths(ledger, self.pipeline)
         composing = Composing(ledger, self.attempts, options.reactions)
@@ -270,7 +282,8 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
                 if options.headroom is not None:
                     options.headroom.allocate()
                 services.insert(0, _Service(nursery, runtime.work))
-                yield runtime
+                with options.host.hosting(runtime):
+                    yield runtime
             except BaseException as error:
                 raised = error  # Past the nursery, which would wrap it in a group.
             try:

@@ -1,0 +1,174 @@
+"""An engine that is declared once, and opened by each process that uses it.
+
+    unopened -> open -> closed
+       ^         |        |
+       +---------+--------+     after a fork; from open also if it failed, or its loop ended
+
+The first call opens one that is unopened. Only `open` opens one that is closed, or a handler that
+was left behind would undo the closing.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+from durafold.core.errors import EngineClosed
+from durafold.core.machine import AnyMachine
+from durafold.log.file.folder import Folder
+from durafold.log.location import Location
+from durafold.runtime.front_ends import process_hooks
+from durafold.runtime.front_ends.background import Background
+from durafold.runtime.front_ends.front import Front
+from durafold.runtime.front_ends.probe import Probe
+from durafold.runtime.front_ends.wiring import Handlers, Options, Runtime
+from durafold.runtime.host import Host
+
+E = TypeVar("E", bound=Front)
+
+Place = Location | Callable[[], Location]
+
+THREADS = 16
+"""Four processes that hold a connection in each stay within PostgreSQL's default of 100."""
+
+_inherited: list[object] = []
+"""A parent's engines. Collecting one could close a descriptor whose number has been used again."""
+
+
+class Opening(Generic[E]):
+    """One engine, from the moment that it begins to open."""
+
+    def __init__(self, options: Options, front: Callable[[Runtime], E], owner: object) -> None:
+        self._front, self._style = front, options.front_end
+        self._owner = owner
+        """Its thread keeps the declaration alive, to be closed at exit."""
+        self.is_stopped = False
+        self.background = Background(options, self._attach)
+
+    def _attach(self, runtime: Runtime) -> None:
+        self._engine = runtime.attempts.engines[self._style] = self._front(runtime)
+
+    def engine(self) -> E:
+        """Waits until it is open."""
+        self.background.opened.result()
+        return self._engine
+
+    @property
+    def is_over(self) -> bool:
+        opened = self.background.opened
+        return opened.done() and bool(opened.exception() or opened.result().ledger.view.ended)
+
+    def stop(self) -> Future[None]:
+        self.is_stopped = True
+        self.background.stop()
+        return self.background.closed
+
+
+class Declared(Generic[E]):
+    """What the declared engines of both front ends share."""
+
+    def __init__(
+        self, location: Place, machines: Iterable[AnyMachine], handlers: Handlers, **options: Any
+    ) -> None:
+        checked = Options("." if callable(location) else location, machines, handlers, **options)
+        if not callable(location) and isinstance(checked.place, Folder):
+            location = checked.place.root  # A server may change its folder before the first use.
+        self.machines = tuple(checked.machines)
+        self.handlers = checked.given_handlers
+        self._location, self._options = location, options
+        self._start_afresh()
+        process_hooks.follow(self)
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._probe = Probe()
+        self._opening: Opening[E] | None = None
+        self._closing: list[Future[None]] = []
+        self._is_closed = False
+
+    def _leave_to_the_parent(self) -> None:
+        if self._opening is not None:
+            _inherited.append(self._opening)
+        self._start_afresh()
+
+    def _begin(self, options: Options) -> Opening[E]:
+        raise NotImplementedError
+
+    def _open(self, again: bool = False) -> Opening[E]:
+        """Does not wait. One that is closing still serves, unless it is to be opened `again`."""
+        if not again and (opening := self._opening) is not None and not opening.is_over:
+            return opening
+        with self._lock:
+            opening = self._opening
+            if opening is not None and not opening.is_over and not (again and opening.is_stopped):
+                return opening
+            if self._is_closed and not again:
+                raise EngineClosed("the engine is closed: call its open() to use it again")
+            self._stop()
+            self._is_closed, self._opening = False, None
+            place = (Host.stand_in and Host.stand_in.folder_for(self)) or self._location
+            location = place() if callable(place) else place
+            self._opening = self._begin(
+                Options(location, self.machines, self.handlers, **self._options)
+            )
+            process_hooks.watch_for_the_end()
+            return self._opening
+
+    def _stop(self) -> None:
+        self._closing = [it for it in self._closing if not it.done()]
+        if self._opening is not None:
+            self._closing.append(self._opening.stop())
+
+    def _begin_closing(self) -> list[Future[None]]:
+        with self._lock:
+            self._is_closed = True
+            self._stop()
+            return self._closing[:]
+
+    def _current(self) -> E:
+        return self._open().engine()
+
+    def _serve(self, location: Location | None) -> None:
+        """For a worker, which runs effects whatever was declared."""
+        self._options["run_effects"] = True
+        self._location = location or self._location
+        if self._opening is not None:  # Its module has used it.
+            for closed in self._begin_closing():
+                closed.result()
+
+
+def forward(declared: type, front: type) -> None:
+    """Has each method and property that `declared` inherits from `front` go to the open engine."""
+
+    def plain(name: str) -> Callable[..., Any]:
+        def call(self: Declared[Any], *args: object, **kwargs: object) -> Any:
+            try:
+                return getattr(self._current(), name)(*args, **kwargs)
+            except EngineClosed:
+                if not hasattr(self, "__aenter__"):  # Handlers on an event loop must go on.
+                    process_hooks.stay_if_terminating()
+                raise
+
+        return call
+
+    def awaited(name: str) -> Callable[..., Any]:
+        async def call(self: Any, *args: object, **kwargs: object) -> Any:
+            return await getattr(await self._ready(), name)(*args, **kwargs)
+
+        return call
+
+    def attribute(name: str) -> property:
+        return property(lambda self: getattr(self._current(), name))
+
+    for name in ("_runtime", "_ledger", "_view", "_reads"):
+        setattr(declared, name, attribute(name))
+    for name, member in inspect.getmembers(front):
+        if name.startswith("_") or name in vars(declared):
+            continue
+        if isinstance(member, property):
+            setattr(declared, name, attribute(name))
+        else:
+            make = awaited if inspect.iscoroutinefunction(member) else plain
+            setattr(declared, name, functools.wraps(member)(make(name)))
