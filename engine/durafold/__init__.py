@@ -2,6 +2,8 @@
 
 `open_engine` is for trio programs; `durafold.aio` and `durafold.blocking` have the same engine for
 asyncio and for plain ones.
+
+PYTEST_DONT_REWRITE: or pytest, which sees our plugin, warns a program that imports this first.
 """
 
 from typing import TYPE_CHECKING

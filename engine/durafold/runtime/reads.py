@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import trio
-
 from durafold.core.errors import StorageError, Unreachable
 from durafold.core.machine import AnyMachine
 from durafold.core.queries import Page, Query
@@ -18,6 +16,7 @@ from durafold.log.table.database import TableLost
 from durafold.log.table.saving import save
 from durafold.log.table.sweep import Sweep
 from durafold.runtime.commit.ledger import Ledger
+from durafold.runtime.offloading import in_a_thread
 
 T = TypeVar("T")
 log = logging.getLogger("durafold")
@@ -31,8 +30,7 @@ _TURN_SECONDS = 0.05
 async def off_the_loop(threads: bool, work: Callable[[], T], abandon: bool = False) -> T:
     if not threads:
         return work()
-    limiter = trio.CapacityLimiter(1)
-    return await trio.to_thread.run_sync(work, limiter=limiter, abandon_on_cancel=abandon)
+    return await in_a_thread(work, abandon)
 
 
 @contextlib.contextmanager

@@ -55,6 +55,7 @@ VERBS = {
     "top": "top",
     "metrics": "metrics",
     "send": "send",
+    "worker": "worker",
     "export": "export",
     "import": "export",
     "systemd": "systemd",

@@ -224,7 +224,7 @@ from tests.support.programs import eventually
 began = threading.Event()
 def work(effect: Work, attempt):
     began.set()
-    eventually(lambda: engine.health().problem == "the engine is closing")
+    eventually(lambda: "closing" in (why := engine.health().problem) or "threads" in why)
     return Finish()
 engine = declare_engine(sys.argv[1], [task, journal], handlers=[work], close_timeout=60)
 def begin():
@@ -247,6 +247,26 @@ def test_the_end_of_the_process_lets_handlers_finish(tmp_path, ending, capfd):
     with program(DECLARED + code, tmp_path) as process:
         assert process.wait() == status
     with blocking.open_engine(tmp_path, [task]) as engine:
+        assert is_done(engine.state(task, "a"))
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.thorough
+def test_it_closes_gracefully_where_no_thread_can_start_at_exit(location, capfd):
+    """As on Python 3.12."""
+    code = """
+import atexit, trio
+def refuse(*arguments, **options):
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+async def refuse_later(*arguments, **options):
+    refuse()
+begin()
+atexit.register(setattr, threading.Thread, "start", refuse)
+atexit.register(setattr, trio.to_thread, "run_sync", refuse_later)
+"""
+    with program(DECLARED + code, location) as process:
+        assert process.wait() == 0
+    with blocking.open_engine(location, [task]) as engine:
         assert is_done(engine.state(task, "a"))
     assert capfd.readouterr().err == ""
 

@@ -10,6 +10,7 @@ from durafold.core.errors import EngineClosed, Error, LockTimeout, Unreachable
 from durafold.runtime.bell import Bell
 from durafold.runtime.commit.ledger import Ledger
 from durafold.runtime.commit.request import Request
+from durafold.runtime.offloading import in_a_thread
 
 T = TypeVar("T")
 
@@ -88,7 +89,7 @@ class Pipeline:
         self._busy += 1
         try:
             with trio.CancelScope(shield=True):
-                return await trio.to_thread.run_sync(in_turn, limiter=trio.CapacityLimiter(1))
+                return await in_a_thread(in_turn)
             raise AssertionError("nothing cancels that scope")
         finally:
             self._busy -= 1

@@ -12,6 +12,7 @@ from durafold.core.errors import Error
 from durafold.runtime.commit.ledger import Ledger
 from durafold.runtime.effects.hold_ups import Holders, complaint, suspended_holders
 from durafold.runtime.effects.scheduler import Effects
+from durafold.runtime.offloading import in_a_thread
 
 log = logging.getLogger("durafold")
 
@@ -30,8 +31,7 @@ class Lookout:
             now, span = ledger.host.microseconds(), round(2.5 * _LOOK_SECONDS * 1e6)
             note = functools.partial(ledger.store.note_held_back, reasons, now, span)
             with contextlib.suppress(Error):
-                limiter = trio.CapacityLimiter(1)
-                await trio.to_thread.run_sync(note, limiter=limiter, abandon_on_cancel=True)
+                await in_a_thread(note, abandon=True)
 
     async def run(self) -> None:
         look = functools.partial(suspended_holders, self._ledger.store)
@@ -41,8 +41,7 @@ class Lookout:
             before, found = self.holders, {}
             waiting, remote = self._effects.held_up(), self._ledger.remote
             if (waiting or remote) and not self._ledger.outage:
-                limiter = trio.CapacityLimiter(1)
-                found = await trio.to_thread.run_sync(look, limiter=limiter, abandon_on_cancel=True)
+                found = await in_a_thread(look, abandon=True)
             if remote:  # There, only their holder knows of the effects.
                 served = self._ledger.claims.served
                 waiting = {it: 1 for it in found if it and it[0] in served}

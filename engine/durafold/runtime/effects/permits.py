@@ -17,6 +17,7 @@ from durafold.core.handlers import Handler
 from durafold.log.rates import Asking, Grant
 from durafold.runtime.commit.ledger import Ledger
 from durafold.runtime.effects.handlers import rate_name
+from durafold.runtime.offloading import in_a_thread
 
 log = logging.getLogger("durafold")
 
@@ -89,10 +90,7 @@ class Permits:
         ask = functools.partial(ledger.store.take_starts, asking, ledger.host.microseconds())
         try:
             if ledger.remote:
-                limiter = trio.CapacityLimiter(1)
-                granted = await trio.to_thread.run_sync(
-                    ask, limiter=limiter, abandon_on_cancel=True
-                )
+                granted = await in_a_thread(ask, abandon=True)
             else:
                 granted = ask()
         except Error as error:

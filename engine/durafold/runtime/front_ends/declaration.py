@@ -72,7 +72,8 @@ class Declared(Generic[E]):
     def __init__(
         self, location: Place, machines: Iterable[AnyMachine], handlers: Handlers, **options: Any
     ) -> None:
-        checked = Options("." if callable(location) else location, machines, handlers, **options)
+        place = "/" if callable(location) else location
+        checked = Options(place, machines, handlers, host=Host(), **options)
         if not callable(location) and isinstance(checked.place, Folder):
             location = checked.place.root  # A server may change its folder before the first use.
         self.machines = tuple(checked.machines)
@@ -108,13 +109,14 @@ class Declared(Generic[E]):
                 raise EngineClosed("the engine is closed: call its open() to use it again")
             self._stop()
             self._is_closed, self._opening = False, None
-            place = (Host.stand_in and Host.stand_in.folder_for(self)) or self._location
-            location = place() if callable(place) else place
-            self._opening = self._begin(
-                Options(location, self.machines, self.handlers, **self._options)
-            )
+            self._opening = self._begin(self._options_now())
             process_hooks.watch_for_the_end()
             return self._opening
+
+    def _options_now(self) -> Options:
+        place = (Host.stand_in and Host.stand_in.folder_for(self)) or self._location
+        location = place() if callable(place) else place
+        return Options(location, self.machines, self.handlers, **self._options)
 
     def _stop(self) -> None:
         self._closing = [it for it in self._closing if not it.done()]
@@ -130,13 +132,13 @@ class Declared(Generic[E]):
     def _current(self) -> E:
         return self._open().engine()
 
-    def _serve(self, location: Location | None) -> None:
-        """For a worker, which runs effects whatever was declared."""
+    def _as_a_worker(self, location: Location | None) -> Options:
+        """From now on it runs effects, whatever was declared."""
+        for closed in self._begin_closing():  # Its module may have used it.
+            closed.result()
         self._options["run_effects"] = True
         self._location = location or self._location
-        if self._opening is not None:  # Its module has used it.
-            for closed in self._begin_closing():
-                closed.result()
+        return self._options_now()
 
 
 def forward(declared: type, front: type) -> None:

@@ -52,11 +52,14 @@ class Probe:
             if self._latest is None or self._latest.done():
                 answer: Future[Health] = Future()
                 answer.set_running_or_notify_cancel()  # An impatient waiter can't cancel it.
-                threading.Thread(
-                    target=lambda: answer.set_result(verdict(check)),
-                    name="durafold health",
-                    daemon=True,
-                ).start()
+                try:
+                    threading.Thread(
+                        target=lambda: answer.set_result(verdict(check)),
+                        name="durafold health",
+                        daemon=True,
+                    ).start()
+                except RuntimeError:
+                    answer.set_result(Health(False, "this process can start no more threads"))
                 self._latest = answer
             return self._latest
 

@@ -56,10 +56,12 @@ def _catch_sigterm() -> None:
 
 
 def _on_sigterm(*_: object) -> None:
-    # In a thread, since the code that was interrupted may be in the middle of a commit.
     _terminating.set()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_terminate, name="durafold closing", daemon=False).start()
+    try:  # In a thread, since the code that was interrupted may be in the middle of a commit.
+        threading.Thread(target=_terminate, name="durafold closing", daemon=False).start()
+    except RuntimeError:
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _terminate() -> None:

@@ -98,6 +98,7 @@ class Options:
             raise UsageError("open_engine takes a list of machines and a list of handlers")
         self.host = host or Host.stand_in or Host()
         self.place = find(location, self.host.disk)
+        self.host.admit(self.place)
         self.headroom = headroom
         if headroom is not None:
             self.place = _with_headroom(location, headroom)
