@@ -32,6 +32,7 @@ from durafold.runtime.front_ends.wiring import (
     LOCK_TIMEOUT,
     ROLLBACK_AFTER,
     Handlers,
+    Machines,
     Options,
     Runtime,
 )
@@ -278,7 +279,7 @@ def spawn_task(
 @contextlib.asynccontextmanager
 async def open_engine(
     location: Location,
-    machines: Iterable[AnyMachine],
+    machines: Machines,
     *,
     handlers: Handlers = (),
     lock_timeout: float = LOCK_TIMEOUT,

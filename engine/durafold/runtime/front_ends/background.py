@@ -2,13 +2,12 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
 import trio
 
-from durafold.core.machine import AnyMachine
 from durafold.log.file.headroom import Headroom
 from durafold.log.reading import Location
 from durafold.runtime.bell import Bell
@@ -22,6 +21,7 @@ from durafold.runtime.front_ends.wiring import (
     LOCK_TIMEOUT,
     ROLLBACK_AFTER,
     Handlers,
+    Machines,
     Options,
     Runtime,
 )
@@ -75,7 +75,7 @@ class Background:
 @contextmanager
 def open_blocking(
     location: Location,
-    machines: Iterable[AnyMachine],
+    machines: Machines,
     *,
     handlers: Handlers = (),
     lock_timeout: float = LOCK_TIMEOUT,

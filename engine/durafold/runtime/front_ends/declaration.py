@@ -11,19 +11,18 @@ was left behind would undo the closing.
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from durafold.core.errors import EngineClosed
-from durafold.core.machine import AnyMachine
 from durafold.log.file.folder import Folder
 from durafold.log.location import Location
 from durafold.runtime.front_ends import process_hooks
 from durafold.runtime.front_ends.background import Background
 from durafold.runtime.front_ends.front import Front
 from durafold.runtime.front_ends.probe import Probe
-from durafold.runtime.front_ends.wiring import Handlers, Options, Runtime
+from durafold.runtime.front_ends.wiring import Handlers, Machines, Options, Runtime
 from durafold.runtime.host import Host
 
 E = TypeVar("E", bound=Front)
@@ -70,7 +69,7 @@ class Declared(Generic[E]):
     """What the declared engines of both front ends share."""
 
     def __init__(
-        self, location: Place, machines: Iterable[AnyMachine], handlers: Handlers, **options: Any
+        self, location: Place, machines: Machines, handlers: Handlers, **options: Any
     ) -> None:
         place = "/" if callable(location) else location
         checked = Options(place, machines, handlers, host=Host(), **options)

@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from typing import Self
 
 import trio
 
 from durafold.core.errors import EngineClosed, UsageError
 from durafold.core.health import Health
-from durafold.core.machine import AnyMachine
 from durafold.log.file.headroom import Headroom
 from durafold.runtime.effects.threads import Around
 from durafold.runtime.front_ends import blocking
@@ -25,6 +24,7 @@ from durafold.runtime.front_ends.wiring import (
     LOCK_TIMEOUT,
     ROLLBACK_AFTER,
     Handlers,
+    Machines,
     Options,
 )
 
@@ -124,7 +124,7 @@ forward(DeclaredEngine, Engine)
 
 def declare_engine(
     location: Place,
-    machines: Iterable[AnyMachine],
+    machines: Machines,
     *,
     handlers: Handlers = (),
     run_effects: bool = True,

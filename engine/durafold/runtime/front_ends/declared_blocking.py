@@ -1,10 +1,8 @@
 """The declared engine for programs without an event loop."""
 
-from collections.abc import Iterable
 from typing import Self
 
 from durafold.core.health import Health
-from durafold.core.machine import AnyMachine
 from durafold.log.file.headroom import Headroom
 from durafold.runtime.effects.threads import Around
 from durafold.runtime.front_ends.arguments import check_seconds
@@ -17,6 +15,7 @@ from durafold.runtime.front_ends.wiring import (
     LOCK_TIMEOUT,
     ROLLBACK_AFTER,
     Handlers,
+    Machines,
     Options,
 )
 
@@ -58,7 +57,7 @@ forward(DeclaredEngine, Engine)
 
 def declare_engine(
     location: Place,
-    machines: Iterable[AnyMachine],
+    machines: Machines,
     *,
     handlers: Handlers = (),
     run_effects: bool = True,

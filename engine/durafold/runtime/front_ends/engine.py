@@ -30,6 +30,7 @@ from durafold.runtime.front_ends.wiring import (
     LOCK_TIMEOUT,
     ROLLBACK_AFTER,
     Handlers,
+    Machines,
     Options,
     running,
 )
@@ -212,7 +213,7 @@ async def open_with(options: Options) -> AsyncIterator[Engine]:
 @asynccontextmanager
 async def open_engine(
     location: Location,
-    machines: Iterable[AnyMachine],
+    machines: Machines,
     *,
     handlers: Handlers = (),
     lock_timeout: float = LOCK_TIMEOUT,

@@ -41,7 +41,11 @@ from durafold.runtime.effects.polling import Poller
 from durafold.runtime.effects.scheduler import Effects
 from durafold.runtime.effects.threads import Around, spawn_thread
 from durafold.runtime.erasing import Eraser
-from durafold.runtime.front_ends.arguments import check_around, check_count, check_seconds
+from durafold.runtime.front_ends.arguments import (
+    check_around,
+    check_count,
+    check_seconds,
+)
 from durafold.runtime.front_ends.neighbours import Neighbours
 from durafold.runtime.front_ends.probe import Probe
 from durafold.runtime.host import Host
@@ -60,7 +64,9 @@ _RECORDING_SECONDS = 2.0
 SMALLEST_HISTORY = 64 << 10
 SMALLEST_CACHE = 64 << 10
 
-Handlers = Iterable[Handler | Reaction | Callable[..., Any]]
+# mypy takes a list of different machines, or of different handlers, for a list[object].
+Machines = Iterable[AnyMachine | object]
+Handlers = Iterable[Handler | Reaction | Callable[..., Any] | object]
 
 
 class Options:
@@ -72,7 +78,7 @@ class Options:
     def __init__(
         self,
         location: Location,
-        machines: Iterable[AnyMachine],
+        machines: Machines,
         handlers: Handlers = (),
         lock_timeout: float = LOCK_TIMEOUT,
         history_limit: int | None = None,
@@ -103,11 +109,11 @@ class Options:
         if headroom is not None:
             self.place = _with_headroom(location, headroom)
         self.neighbours = Neighbours(self.place)
-        self.machines = list(dict.fromkeys(machines))
+        self.machines = cast(list[AnyMachine], list(dict.fromkeys(machines)))
         Fold(self.machines)
-        self.reactions = reactions_among(handlers := list(handlers))
-        self.given_handlers = tuple(handlers)
-        self.handlers, served = match_handlers(self.machines, handlers)
+        self.given_handlers: tuple[Any, ...] = tuple(handlers)
+        self.reactions = reactions_among(self.given_handlers)
+        self.handlers, served = match_handlers(self.machines, self.given_handlers)
         self.served = frozenset(served if run_effects else ())
         for some in self.handlers.values():
             for handler in some:
