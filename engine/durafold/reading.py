@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from durafold.core.machine import Machine
+from durafold.core.machine import Machine, machines_in
 from durafold.core.messages import PendingEffect
 from durafold.core.values import State
 from durafold.log.fold import Fold
@@ -31,9 +31,7 @@ class Snapshot:
         return self._fold.pending_effects()
 
 
-def read(
-    location: Location, machines: Iterable[Machine[Any, Any, Any]], *, strict: bool = False
-) -> Snapshot:
+def read(location: Location, machines: Iterable[object], *, strict: bool = False) -> Snapshot:
     """The machines after the last durable event. With `strict`, an event that this code can't read
     raises here, where it would otherwise strand its instance."""
-    return Snapshot(read_log(location, machines, strands=not strict))
+    return Snapshot(read_log(location, machines_in(machines), strands=not strict))

@@ -7,7 +7,6 @@ import pytest
 from durafold import (
     Command,
     DefinitionError,
-    Effect,
     Event,
     Handler,
     Machine,
@@ -67,10 +66,6 @@ class Ambiguous(Event):
     either: Want | Finish
 
 
-class Unhashable(Effect):
-    names: list[str]
-
-
 class MyTimer(Timer):
     pass
 
@@ -113,7 +108,6 @@ FAULTS = {
     "Wanted and Twin are both stored as 'Wanted'": annotated("evolve", event=Wanted | Twin),
     "are reserved": annotated("evolve", event=Wanted | Reserved),
     "pending's result has no annotation": annotated("pending"),
-    "Unhashable.names is not hashable": annotated("pending", return_=list[Unhashable]),
     "MyTimer stands in for durafold.Timer": annotated("pending", return_=list[MyTimer]),
     "for the initial state": {"pending": always_pending},
     "pending fails on the initial state: KeyError": {"pending": failing_pending},

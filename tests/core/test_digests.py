@@ -206,3 +206,25 @@ def test_a_setting_that_differs_between_processes_makes_no_other_revision(tmp_pa
     assert deploy(1) == deploy(1, edit=('"handled"', "None")) == [1, 1]
     assert deploy(2) == [2, 2]
     assert deploy(1) == [1, 1]
+
+
+MODEL_EDITS = {
+    "a default": "class Fee(BaseModel):\n    n: int = <1|2>",
+    "a factory": "class Fee(BaseModel):\n    n: int = Field(default_factory=lambda: <1|2>)",
+    "a validator": "class Fee(BaseModel):\n    n: int = 0\n    @field_validator('n')\n"
+    "    def check(cls, n): return n + <1|2>",
+    "a validator in an annotation": "class Fee(BaseModel):\n"
+    "    n: list[Annotated[int, AfterValidator(lambda n: n + <1|2>)]] = []",
+    "a setting": "class Fee(BaseModel, str_to_lower=<True|False>):\n    n: int = 0",
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("edit", MODEL_EDITS.values(), ids=MODEL_EDITS)
+def test_an_edit_of_a_model_changes_every_digest_and_nothing_else_does(tmp_path, edit):
+    pytest.importorskip("pydantic")
+    imports = "from typing import Annotated\n"
+    imports += "from pydantic import AfterValidator, BaseModel, Field, field_validator\n"
+    old, new = (digests(tmp_path, imports + it, "Fee().n") for it in both(edit))
+    assert [one != other for one, other in zip(old, new, strict=True)] == [True] * 3
+    assert run(tmp_path) == new

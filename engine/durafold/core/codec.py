@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from durafold.core import first_defaults, limits, marks
+from durafold.core import first_defaults, limits, marks, shapes
 from durafold.core.errors import DefinitionError, LimitExceeded, UnstorableEvent
 from durafold.core.first_defaults import Recorded
 from durafold.core.forms import Form, Inexact, Misfit, has_marks
@@ -129,7 +129,7 @@ class Codec:
         name, form = (cls := type(event)).__name__, self._forms[cls]
         try:
             again: Event = form.decode(data := _checked(name, event, _encode))
-            if again == event and form.is_plain(event) and not form.omits_changed_defaults:
+            if again == event and form.is_plain(event) and not form.needs_tree:
                 return data, again
         except LimitExceeded:
             raise
@@ -245,7 +245,16 @@ def encode_effect(effect: Effect) -> bytes:
         command = effect.command.__stored_name__
         fields = {"machine": effect.machine, "key": effect.key, "command": command}
         return _checked("Tell", fields, _encode)
-    return _checked(type(effect).__name__, effect, _encode_canonically)
+    return _checked(type(effect).__name__, effect, _encode_fields)
+
+
+def _encode_fields(effect: Effect) -> bytes:
+    try:
+        return _encode_canonically(effect)
+    except TypeError:  # It holds a model, keys that are not text, or what can't be stored.
+        writer = marks.Writer(as_event=True, sorts_sets=True)
+        tree = writer.write(effect, shapes.type_of(type(effect)))
+        return _encode_canonically(marks.detach(tree)[0])
 
 
 def identity_of(cls: type[Effect], data: bytes) -> tuple[object, ...]:
@@ -278,6 +287,8 @@ def _checked(name: str, value: object, encode: Callable[[Any], bytes]) -> bytes:
         data = encode(value)
     except RecursionError:
         raise _too_deep(name) from None
+    except marks.Unwritable as error:
+        raise UnstorableEvent(f"{spell_path(name, error.path)} {error.problem}") from None
     except Exception as error:
         raise UnstorableEvent(f"{name} can't be stored as JSON: {error}") from None
     if len(data) > 2 * limits.NESTING:

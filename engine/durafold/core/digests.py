@@ -78,7 +78,9 @@ class _Wide(Walk):
     def _looks_into(self, scope: Mapping[str, Any]) -> bool:
         origin = self._origins.of(scope)
         self._met_a_library = self._met_a_library or origin == "library"
-        return origin != "python"
+        # pydantic's caches and schemas differ between processes, so its version stands for it.
+        package = str(scope.get("__name__")).partition(".")[0]
+        return origin != "python" and package not in ("pydantic", "pydantic_core")
 
     def _newly_mentioned(self) -> Iterator[object]:
         yield from super()._newly_mentioned()

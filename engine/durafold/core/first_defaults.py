@@ -13,13 +13,14 @@ may be renamed freely.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from durafold.core import marks, shapes
+from durafold.core import marks, models, shapes
 from durafold.core.defaults import varies
+from durafold.core.models import ModelType, TextType
 from durafold.core.sameness import SCALARS
 
 Recorded = Mapping[str, Mapping[str, tuple[int, bytes]]]
@@ -89,15 +90,41 @@ def _records(name: str, root: Any) -> Iterator[tuple[Any, list[str]]]:
     queue: list[tuple[Any, str, tuple[int, ...]]] = [(root, name, ())]
     for node, place, above in queue:
         if not hasattr(node, "fields"):
-            queue += [(it, place, above) for it in shapes.inside(node)]
+            inside = list(shapes.inside(node))
+            others = getattr(node, "types", ())
+            queue += [(it, at, above) for it in inside for at in _places(it, place, others)]
         elif id(node) not in above:
             if above and (tag := getattr(node, "tag", None)) is not None:
                 place = f"{place}[{tag}]"
             if len(places := found.setdefault(id(node), (node, []))[1]) < _MOST_PLACES:
                 places.append(place)
                 within = (*above, id(node))
-                queue += [(it.type, f"{place}.{it.encode_name}", within) for it in node.fields]
+                for it in node.fields:
+                    queue += [
+                        (it.type, at, within)
+                        for at in _places(it.type, f"{place}.{it.encode_name}", ())
+                    ]
     return iter(found.values())
+
+
+def _places(node: Any, place: str, union: Sequence[Any]) -> list[str]:
+    """The models of a union need a place each. One that is alone has that place too, for the day
+    when it gets company."""
+    if type(node) is not ModelType:
+        return [place]
+    others = [it for it in union if type(it) is ModelType and it is not node]
+    own = [
+        f"{place}[{name}={value}]"
+        for name, values in node.literals.items()
+        for value in values[:1]
+        if (others or len(values) == 1)
+        and not any(value in it.literals.get(name, ()) for it in others)
+    ]
+    return (own or [f"{place}[{node.cls.__name__}]"]) if others else [place, *own]
+
+
+def _is_beyond_msgspec(node: Any) -> bool:
+    return models.in_use() and any(type(it) in (ModelType, TextType) for it in shapes.walk(node))
 
 
 def _default(field: Any) -> bytes | None:
@@ -107,8 +134,10 @@ def _default(field: Any) -> bytes | None:
             if field.default_factory is msgspec.NODEFAULT or varies(field):
                 return None
             value = field.default_factory()
+        if type(value) not in SCALARS and _is_beyond_msgspec(field.type):
+            return _spelled(marks.Writer(as_event=True, sorts_sets=True).write(value, field.type))
         data = _encode(value)
-    except (TypeError, ValueError, msgspec.EncodeError):
+    except (TypeError, ValueError, msgspec.EncodeError, marks.Unwritable):
         return None
     if type(value) not in SCALARS:
         with contextlib.suppress(marks.Unwritable):

@@ -1,8 +1,8 @@
 """The stored form of one type: JSON that gives the very value back, or an error with the field.
 
 Nearly every value takes msgspec's encoder and decoder alone. The rest go by way of a tree of Python
-values: those with marks (marks.py), those of an older version, and those whose fields in the JSON
-are not the fields of today's classes.
+values: those with marks (marks.py), those of an older version, those that hold a pydantic model,
+and those whose fields in the JSON are not the fields of today's classes.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Raw
 from msgspec import inspect as info
 
-from durafold.core import first_defaults, marks, shapes
+from durafold.core import assembling, first_defaults, marks, models, shapes
 from durafold.core.annotations import kind_of
 from durafold.core.defaults import varies
 from durafold.core.first_defaults import FirstDefaults, Recorded
@@ -56,7 +56,10 @@ class Form:
         self._cls = cls
         self._name = getattr(cls, "__name__", "it")
         self._as_event = as_event
-        self.decode: Callable[[Any], Any] = msgspec.json.Decoder(cls).decode
+        self._holds_model = models.in_use() and shapes.holds_model(self._root)
+        self.decode: Callable[[Any], Any] = (
+            self.read if self._holds_model else msgspec.json.Decoder(cls).decode
+        )
         """Only for JSON that has just been encoded from this type."""
 
     @cached_property
@@ -99,17 +102,18 @@ class Form:
         return any(map(first_defaults.has_marks, defaults))
 
     @cached_property
-    def omits_changed_defaults(self) -> bool:
-        """Then what msgspec leaves out would be read as another value, so `dump` spells it out.
+    def needs_tree(self) -> bool:
+        """Whether no value may take the quick ways: with a model, a clash of positions, or a field
+        that msgspec leaves out and that would be read as another default.
 
         It leaves out a dataclass's field that only the class has a value for, as after decoding
-        JSON without it. A clash of positions must not take the quick ways either.
+        JSON without it.
         """
         for node in shapes.walk(self._root) if self._changed else ():
             config = getattr(shapes.class_of(node), "__struct_config__", None)
             if config.omit_defaults if config else id(node) in self._changed:
                 return True
-        return bool(self._clash)
+        return self._holds_model or bool(self._clash)
 
     @cached_property
     def is_plain(self) -> Callable[[Any], bool]:
@@ -120,7 +124,8 @@ class Form:
 
     @cached_property
     def _holds_marks(self) -> bool:
-        return isinstance(self._root, info.StructType) and not self._root.array_like
+        is_object = isinstance(self._root, info.StructType) and not self._root.array_like
+        return is_object or type(self._root) is models.ModelType
 
     @cached_property
     def _varying(self) -> set[int]:
@@ -132,7 +137,9 @@ class Form:
     def _has_hooks(self) -> bool:
         classes = [getattr(node, "cls", None) for node in shapes.walk(self._root)]
         hooks = ("__post_init__", "__attrs_post_init__")
-        return any(hasattr(cls, hook) for cls in classes for hook in hooks)
+        return any(hasattr(cls, hook) for cls in classes for hook in hooks) or any(
+            getattr(cls, "__pydantic_post_init__", None) for cls in classes
+        )
 
     @cached_property
     def read_quickly(self) -> Callable[[Any], Any]:
@@ -142,7 +149,7 @@ class Form:
             or (isinstance(node, info.StructType) and not node.forbid_unknown_fields)
             for node in shapes.walk(self._root)
         )
-        if self.omits_changed_defaults:
+        if self.needs_tree:
             return self.read
         if self._holds_marks and not (lenient or self._varying or self._has_hooks or self._changed):
             return self.decode
@@ -162,21 +169,18 @@ class Form:
                 "higher version= and an Upcaster"
             )
         try:
-            again = self.decode(data := _encode(value))
-            same = (again == value and self.is_plain(value)) or not self._differ(value, again)
-            if (
-                same
-                and (self._holds_marks or _MARKED not in data)
-                and not self.omits_changed_defaults
-            ):
-                return data, again
+            if not self.needs_tree:
+                again = self.decode(data := _encode(value))
+                same = (again == value and self.is_plain(value)) or not self._differ(value, again)
+                if same and (self._holds_marks or _MARKED not in data):
+                    return data, again
         except Exception:
             pass  # Marks may mend it. If not, the way below knows the field.
         try:
             tree, found = marks.detach(marks.Writer(self._as_event).write(value, self._root))
             if self._holds_marks:
                 data = _encode({**tree, MARKS: found} if found else tree)
-            else:
+            elif found or _MARKED in (data := _encode(tree)):
                 data = _encode({MARKS: found, VALUE: tree})
             again = self.read(data)
             changed = self._differ(value, again)
@@ -200,7 +204,10 @@ class Form:
 
     def read(self, data: Any) -> Any:
         data = bytes(data) if type(data) is Raw else data
-        if self.omits_changed_defaults:
+        if self.needs_tree:
+            if self._holds_model and not (self._clash or self._has_hooks):
+                with contextlib.suppress(Exception):  # The tree has the last word.
+                    return self._read_models(data)
             return self.build(*self.parse(data))
         if _MARKED not in data:
             with contextlib.suppress(msgspec.ValidationError):  # The tree has the last word.
@@ -211,6 +218,12 @@ class Form:
         elif (value := self._read_zoned(data)) is not None:
             return value
         return self.build(*self.parse(data))
+
+    @cached_property
+    def _read_models(self) -> Callable[[Any], Any]:
+        from durafold.core.quick_models import compile_reader
+
+        return compile_reader(self._root, self._holds_marks)
 
     def _read_zoned(self, data: bytes) -> Any:
         """The usual marks, zones on the struct's own fields, in a fraction of the tree's time."""
@@ -244,6 +257,9 @@ class Form:
 
         def once() -> Any:
             fitted = self._fit(tree, self._root, ())
+            if self._holds_model:
+                value = assembling.assemble(fitted, self._root, self._name)
+                return marks.refit(tree, value, {}) if marked or self._changed else value
             if not (marked or self._has_marked_defaults):
                 return self.decode(_encode(fitted))
             return marks.refit(tree, msgspec.convert(fitted, self._cls, str_keys=True), {})
@@ -251,7 +267,8 @@ class Form:
         value = once()
         if self._has_hooks and (changed := self._differ(value, once())):
             place = spell_path(self._name, changed.path)
-            raise Misfit(f"{place} gets another value from __post_init__ each time it is read")
+            hook = "model_post_init or a default_factory" if self._holds_model else "__post_init__"
+            raise Misfit(f"{place} gets another value from {hook} each time it is read")
         return value
 
     def _fit(self, tree: Any, node: Any, path: Path) -> Any:
@@ -276,6 +293,12 @@ class Form:
         fields = {field.encode_name: field for field in node.fields}
         tags = [node.tag_field] if getattr(node, "tag", None) is not None else []
         given = tree
+        if type(node) is models.ModelType:
+            tags = [models.CLASS, models.EXTRA, assembling.UNSET]
+            kind, *unset = getattr(tree, "mark", None) or [None]
+            missing = [it for it in fields if it not in tree]
+            # Only the first time, since first defaults are added to the tree below.
+            tree.setdefault(assembling.UNSET, [*missing, *unset] if kind == "unset" else missing)
         if isinstance(tree, list):
             names = [*tags, *fields, *self.first.foreign.get(id(node), ())]
             if len(tree) > len(names):
@@ -289,7 +312,7 @@ class Form:
             if field := fields.pop(name, None):
                 fitted[name] = self._fit(it, field.type, (*path, field.name))
             elif name in tags:
-                fitted[name] = it
+                fitted[name] = self._fit(it, shapes.ANY, path)
             elif not (whole and self.first.is_spare(node, name, it)):
                 place = spell_path(self._name, path)
                 raise Misfit(f"{place} was stored with the unknown field `{name}`")
@@ -328,6 +351,11 @@ def _zones_in(tail: bytes) -> list[tuple[str, tzinfo, int]]:
 
 def _how(changed: Difference) -> str:
     given, again = changed.given, changed.again
+    if changed.is_private:
+        return (
+            "is private, so it is not stored, and would come back from the log changed: make it a "
+            "field or a property"
+        )
     if type(given) is not type(again):
         return (
             f"holds {kind_of(given)} that would come back from the log as {kind_of(again)}: "

@@ -13,7 +13,7 @@ from enum import Enum
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 from uuid import UUID
 
-from durafold.core import limits
+from durafold.core import limits, models
 from durafold.core.errors import DefinitionError
 
 NOTHING = "0"
@@ -56,6 +56,8 @@ def fields_of(state: type, names: Iterable[str]) -> tuple[Field, ...]:
 def _options(hint: Any) -> list[Any]:
     while hasattr(hint, "__supertype__") or hasattr(hint, "__value__"):
         hint = getattr(hint, "__supertype__", None) or hint.__value__
+    if get_origin(hint) is typing.Annotated:
+        return _options(get_args(hint)[0])
     if get_origin(hint) in (Union, types.UnionType):
         return [it for member in get_args(hint) for it in _options(member)]
     return [hint]
@@ -70,7 +72,7 @@ def _type_of(state: type, name: str) -> Any:
         owner = owners[0] if len(owners) == 1 and isinstance(owners[0], type) else object
         if isinstance(found := getattr(owner, step, None), property):
             hint = typing.get_type_hints(found.fget).get("return", Any)
-        elif (hint := typing.get_type_hints(owner).get(step)) is None:
+        elif (hint := _field_hint(owner, step)) is None:
             raise DefinitionError(f"index= names {name!r}, and {state.__name__} has no such field")
     for it in _options(hint):
         if get_origin(it) is not Literal and not _is_scalar(it):
@@ -79,6 +81,14 @@ def _type_of(state: type, name: str) -> Any:
                 "UUID, a date or a length of time: index a property that is"
             )
     return hint | None if optional else hint
+
+
+def _field_hint(owner: type, name: str) -> Any:
+    if not models.is_model(owner):
+        return typing.get_type_hints(owner).get(name)
+    from durafold.core.model_types import field_hint
+
+    return field_hint(owner, name)
 
 
 def _is_scalar(hint: Any) -> bool:

@@ -1,16 +1,17 @@
 """A machine: a state type and three pure functions, checked when it is defined."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from durafold.core import annotations, defaults, digests, indexing, shapes
+from durafold.core import annotations, defaults, digests, indexing, models, shapes
 from durafold.core.codec import Codec, Upcaster
-from durafold.core.errors import DefinitionError
+from durafold.core.errors import DefinitionError, UsageError
 from durafold.core.forms import Form, Inexact
-from durafold.core.identity import settle_equality
+from durafold.core.identity import hash_by_content, settle_equality
 from durafold.core.notices import PREFIX
 from durafold.core.sameness import difference, spell_path
 from durafold.core.values import (
@@ -184,6 +185,12 @@ class Machine(Generic[S, C, E]):
                 f"the default of {spell_path(state.__name__, varying[0])} may differ from one "
                 "replay to the next: make it a constant, and put an id or a time in an event"
             )
+        for field in shapes.type_of(state).fields if models.in_use() else ():
+            if shapes.holds_model(field.type) and not _is_hashable(field.default):
+                raise DefinitionError(
+                    f"the default of {state.__name__}.{field.name} can be changed in place, and "
+                    "all instances would share it: use msgspec.field(default_factory=...)"
+                )
         try:
             Form(state).check_type(initial)
         except Inexact as error:
@@ -245,9 +252,13 @@ class Machine(Generic[S, C, E]):
                 raise DefinitionError(f"{cls.__name__} stands in for durafold.Timer: use that")
             if issubclass(cls, Tell):
                 raise DefinitionError(f"{cls.__name__} stands in for durafold.Tell: use that")
-        shapes.check_storable(own, hashable=True)
+        shapes.check_storable(own)
         for cls in own:
             settle_equality(cls)
+        for command in self.commands if Timer in effects and models.in_use() else ():
+            with contextlib.suppress(Exception):  # A command's annotations need not be storable.
+                if shapes.holds_model(shapes.type_of(command)):
+                    hash_by_content(command)  # A timer's hash is that of its command.
         try:
             given = self.pending(self.state())
             owed = list(given) if isinstance(given, Iterable) else None
@@ -264,6 +275,14 @@ class Machine(Generic[S, C, E]):
                 "an effect needs an event first"
             )
         return effects
+
+
+def _is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _microseconds(option: str, length: object) -> int:
@@ -286,3 +305,13 @@ def check_names(classes: Iterable[type[Value]]) -> None:
 
 
 AnyMachine = Machine[Any, Any, Any]
+
+
+def machines_in(given: Iterable[object]) -> list[AnyMachine]:
+    """A public parameter is an `Iterable[object]`, which is what mypy makes of two machines in a
+    list. So its items are checked here."""
+    listed: list[Any] = list(given)
+    for it in listed:
+        if not isinstance(it, Machine):
+            raise UsageError(f"{annotations.kind_of(it)} is among the machines, and is no Machine")
+    return listed

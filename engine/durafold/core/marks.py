@@ -21,8 +21,9 @@ from uuid import UUID
 import msgspec
 from msgspec import inspect as info
 
-from durafold.core import shapes
+from durafold.core import models, shapes
 from durafold.core.annotations import kind_of
+from durafold.core.models import ModelType, TextType
 from durafold.core.sameness import Path, attributes, is_mutable
 
 Mark = list[Any]
@@ -39,6 +40,7 @@ _FACTORIES: dict[str | None, Any] = {None: None} | {
 }
 _FACTORIES.update(_SEQUENCES.items())
 _AS_TEXT = (bytes, bytearray, memoryview, date, timedelta, Decimal, UUID, enum.Enum)
+_OF_ONE_NODE = ("zone", "offset", "int", "unset", "value")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -94,10 +96,13 @@ class Writer:
 
     An event gets marks only for what its annotations allow and JSON can hold: anything else is a
     mistake that its sender can be told of. A state can't be turned down, and gets all there are.
+    With `sorts_sets`, equal sets give the same tree in every process.
     """
 
-    def __init__(self, as_event: bool) -> None:
-        self._as_event = as_event
+    def __init__(self, as_event: bool, sorts_sets: bool = False) -> None:
+        self._as_event, self._sorts_sets = as_event, sorts_sets
+        self._takes_enum_values = False
+        """Within a model that has `use_enum_values`."""
         self._written: dict[int, Any] = {}
 
     def write(self, value: Any, node: Any, path: Path = ()) -> Any:
@@ -116,6 +121,8 @@ class Writer:
         kind = type(value)
         if value is None or kind is bool:
             return value
+        if self._takes_enum_values and kind in (str, int) and _is_enum_value(value, node):
+            return _with(value, "value")
         if kind is str:
             if _SURROGATE.search(value):
                 raise Unwritable(path, "holds half a surrogate pair, which can't be stored as JSON")
@@ -143,6 +150,10 @@ class Writer:
                 return msgspec.to_builtins(value)
             except TypeError:
                 pass
+        if (text := shapes.member(node, TextType)) and isinstance(value, text.cls):
+            if getattr(value, "password", None):
+                raise Unwritable(path, "holds a URL with a password, and secrets are never stored")
+            return self._write(str(value), shapes.ANY, path)
         raise Unwritable(path, f"holds {kind_of(value)}, which can't be stored as JSON")
 
     def _mapping(self, value: Any, node: Any, path: Path) -> Any:
@@ -170,25 +181,52 @@ class Writer:
             for index, item in enumerate(value)
         ]
         kind = type(value)
+        if self._sorts_sets and isinstance(value, (set, frozenset)):
+            tree.sort(key=repr)
         expected = shapes.class_of(node) if node else list
         if kind is expected or self._as_event or _SEQUENCES.get(kind.__name__) is not kind:
             return tree
         return _with(tree, "deque", value.maxlen) if kind is deque else _with(tree, kind.__name__)
 
     def _record(self, value: Any, node: Any, path: Path) -> Any:
-        found = (it for it in shapes.members(node) if shapes.class_of(it) is type(value))
+        members = shapes.members(node)
+        found = (it for it in members if shapes.class_of(it) is type(value))
         if (node := next(found, None)) is None:
             raise Unwritable(
                 path,
                 f"holds {kind_of(value)}, which would not come back as one: "
                 "name that class in the annotation",
             )
+        if type(node) is ModelType:
+            return self._model(value, node, members, path)
         tag = getattr(node, "tag", None)
         tree = {} if tag is None else {node.tag_field: tag}
         for field in node.fields:
             if (item := getattr(value, field.name, msgspec.UNSET)) is not msgspec.UNSET:
                 tree[field.encode_name] = self.write(item, field.type, (*path, field.name))
         return list(tree.values()) if getattr(node, "array_like", False) else tree
+
+    def _model(self, model: Any, node: Any, members: list[Any], path: Path) -> Any:
+        outer, held = self._takes_enum_values, vars(model)
+        self._takes_enum_values = bool(model.model_config.get("use_enum_values"))
+        tree = {
+            it.name: self.write(held[it.name], it.type, (*path, it.name))
+            for it in node.fields
+            if it.name in held
+        }
+        self._takes_enum_values = outer
+        extras = model.__pydantic_extra__ or {}
+        unset = [it for it in (*tree, *extras) if it not in model.__pydantic_fields_set__]
+        if extras:
+            tree[models.EXTRA] = self.write(extras, shapes.ANY, (*path, "model_extra"))
+        if len(members) > 1 and len(models.matching(members, tree)) > 1:
+            tree = {models.CLASS: node.cls.__name__, **tree}
+        return _with(tree, "unset", *unset) if unset else tree
+
+
+def _is_enum_value(value: str | int, node: Any) -> bool:
+    found = shapes.member(node, info.EnumType)
+    return found is not None and any(it.value == value for it in found.cls)
 
 
 def _key(key: Any, path: Path) -> str:
@@ -298,7 +336,7 @@ def attach(tree: Any, marks: list[Mark]) -> Any:
             holder[step].update((_with(k, *keys[k]) if k in keys else k, it) for k, it in items)
         elif kind == "float":
             holder[step] = _with(float(details[0]), kind, *details)
-        elif kind in ("zone", "offset", "int") or kind in _MAPPINGS or kind in _SEQUENCES:
+        elif kind in _OF_ONE_NODE or kind in _MAPPINGS or kind in _SEQUENCES:
             holder[step] = _with(holder[step], kind, *details)
         else:
             raise Unusable(f"a later durafold marked it as {kind!r}: upgrade durafold")
@@ -336,6 +374,8 @@ def refit(tree: Any, value: Any, shared: dict[int, Any]) -> Any:
     kind, *details = getattr(tree, "mark", None) or [None]
     if kind == "int":
         return int(tree) if type(value) in (float, Decimal) else value
+    if kind == "value":
+        return value.value if isinstance(value, enum.Enum) else value
     if not isinstance(tree, (dict, list)):
         return value
     if attributes(value.__class__) is not None:
@@ -372,3 +412,5 @@ def _fields(tree: Any, record: Any) -> Iterator[tuple[str, Any]]:
     else:
         stored = getattr(record, "__struct_encode_fields__", names)
         yield from ((name, tree[it]) for name, it in zip(names, stored, strict=True) if it in tree)
+        if models.EXTRA in tree and models.is_model(type(record)):
+            yield "__pydantic_extra__", tree[models.EXTRA]

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from durafold.core import models
+
 Path = tuple[Any, ...]
 """Of attribute names, and of indexes and keys, each in a list of its own."""
 
@@ -29,6 +31,8 @@ class Difference(NamedTuple):
     path: Path
     given: Any
     again: Any
+    is_private: bool = False
+    """Whether it is within a private attribute of a model."""
 
 
 def spell_path(root: str, path: Path) -> str:
@@ -39,14 +43,14 @@ def spell_path(root: str, path: Path) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def attributes(cls: type) -> tuple[str, ...] | None:
-    """The fields of a struct, a dataclass or an attrs class. None for any other class."""
+    """The fields of a struct, a dataclass, an attrs class or a model. None for any other class."""
     if issubclass(cls, msgspec.Struct):
         return cls.__struct_fields__
     if dataclasses.is_dataclass(cls):
         return tuple(field.name for field in dataclasses.fields(cls))
     if hasattr(cls, "__attrs_attrs__"):
         return tuple(field.name for field in cls.__attrs_attrs__)
-    return None
+    return tuple(models.fields_of(cls)) if models.is_model(cls) else None
 
 
 def is_mutable(value: Any) -> bool:
@@ -57,16 +61,21 @@ def is_mutable(value: Any) -> bool:
         return not parameters.frozen
     if hasattr(type(value), "__attrs_attrs__"):
         return type(value).__setattr__.__name__ != "_frozen_setattrs"
+    if hasattr(type(value), "__pydantic_fields_set__"):
+        return not models.is_frozen(type(value))
     return isinstance(value, _MUTABLE)
 
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """All that a hashable value holds."""
-    if isinstance(value, (tuple, frozenset)):
+    """All that an effect holds."""
+    if isinstance(value, (tuple, frozenset, list, set)):
         for index, item in enumerate(value):
             yield from leaves(item, (*path, [index]))
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from leaves(item, (*path, [key]))
     elif (names := attributes(value.__class__)) is not None:
-        for name in names:
+        for name in models.contents(value) if models.is_model(type(value)) else names:
             yield from leaves(getattr(value, name, None), (*path, name))
     else:
         yield path, value
@@ -120,6 +129,11 @@ class _Comparison:
                 one, other = getattr(given, name, _MISSING), getattr(again, name, _MISSING)
                 if found := self.of(one, other):
                     return found._replace(path=(name, *found.path))
+            if hasattr(type(given), "__pydantic_fields_set__"):
+                ours, theirs = models.hidden(given), models.hidden(again)
+                for name in ours | theirs:
+                    if found := self.of(ours.get(name, _MISSING), theirs.get(name, _MISSING)):
+                        return found._replace(path=(name, *found.path), is_private=name[0] == "_")
         elif isinstance(given, (list, tuple, deque)):
             if len(given) != len(again) or _settings(given) != _settings(again):
                 return whole

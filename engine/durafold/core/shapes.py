@@ -1,5 +1,6 @@
 """What the fields of a type allow: storing, hashing and sharing."""
 
+import contextlib
 import copy
 import keyword
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,9 @@ from uuid import UUID
 import msgspec
 from msgspec import inspect as info
 
+from durafold.core import models
 from durafold.core.errors import DefinitionError
+from durafold.core.models import ModelType, Unfit
 
 _CONTAINERS = (info.ListType, info.DictType, info.SetType)
 _CLASSES: dict[type, type] = {
@@ -34,8 +37,8 @@ _CLASSES: dict[type, type] = {
     info.TupleType: tuple,
     info.DictType: dict,
 }
-_ARRAYS = (info.CollectionType, info.TupleType, info.NamedTupleType)
-_OBJECTS = (info.DictType, info.TypedDictType, info.DataclassType)
+ARRAYS = (info.CollectionType, info.TupleType, info.NamedTupleType)
+OBJECTS = (info.DictType, info.TypedDictType, info.DataclassType)
 
 _DESCRIPTION = "__stored_description__"
 """Where a checked class keeps its description. Making it again would slow every command's start."""
@@ -46,7 +49,29 @@ ANY = info.AnyType()
 
 def type_of(cls: Any) -> Any:
     """msgspec's description of a type: a graph of what this module calls nodes."""
-    return getattr(cls, "__dict__", {}).get(_DESCRIPTION) or info.type_info(cls)
+    return getattr(cls, "__dict__", {}).get(_DESCRIPTION) or types_of([cls])[0]
+
+
+def types_of(classes: Sequence[Any]) -> Sequence[Any]:
+    """Together, so that a type which many of them hold is looked into once."""
+    if not models.in_use():
+        return info.multi_type_info(classes)
+    with contextlib.suppress(TypeError):  # As for a union of models.
+        found = info.multi_type_info(classes)
+        if not any(models.is_model(it.cls) for it in walk(*found) if type(it) is info.CustomType):
+            return found
+    from durafold.core.model_types import describe
+
+    return list(map(describe, classes))
+
+
+def holds_model(node: Any) -> bool:
+    return models.in_use() and any(type(it) is ModelType for it in walk(node))
+
+
+def hint_of(node: Any) -> Any:
+    """The annotation of a part that holds no model, within a type that does."""
+    return node.extra["hint"]
 
 
 def class_of(node: Any) -> type | None:
@@ -76,11 +101,13 @@ def member(node: Any, *kinds: type) -> Any:
 def member_for(node: Any, tree: dict[str, Any] | list[Any]) -> Any:
     """The one that msgspec reads this JSON as. It allows no union in which that is open."""
     array = isinstance(tree, list)
-    for it in members(node):
+    for it in (options := members(node)):
+        if type(it) is ModelType and isinstance(tree, dict):
+            return found[0] if len(found := models.matching(options, tree)) == 1 else ANY
         if isinstance(it, info.StructType):
             if it.array_like == array and (it.tag is None or _tag_in(tree, it) == it.tag):
                 return it
-        elif isinstance(it, _ARRAYS if array else _OBJECTS):
+        elif isinstance(it, ARRAYS if array else OBJECTS):
             return it
     return ANY
 
@@ -123,6 +150,10 @@ def walk(*roots: Any, seen: set[int] | None = None) -> Iterator[Any]:
 def changeable(node: Any) -> bool:
     if isinstance(node, info.StructType):
         return not (get_origin(node.cls) or node.cls).__struct_config__.frozen
+    if type(node) is ModelType:
+        cls: Any = node.cls
+        has_more = models.takes_extras(cls) or bool(cls.__private_attributes__)
+        return has_more or not models.is_frozen(cls)
     if isinstance(node, info.DataclassType):
         parameters = getattr(class_of(node), "__dataclass_params__", None)
         return parameters is None or not parameters.frozen
@@ -130,9 +161,8 @@ def changeable(node: Any) -> bool:
 
 
 def _describe_all(classes: Sequence[type]) -> Sequence[Any]:
-    """Together, so that a type which many of them hold is looked into once."""
     try:
-        return info.multi_type_info(classes)
+        return types_of(classes)
     except Exception as error:
         if len(classes) == 1:
             name = classes[0].__name__
@@ -140,34 +170,41 @@ def _describe_all(classes: Sequence[type]) -> Sequence[Any]:
     return [_describe_all([cls])[0] for cls in classes]
 
 
-def check_storable(classes: Sequence[type], hashable: bool = False) -> None:
+def check_storable(classes: Sequence[type]) -> None:
     seen: set[int] = set()
     for cls, described in zip(classes, _describe_all(classes), strict=True):
         setattr(cls, _DESCRIPTION, described)
         for field in described.fields:
-            nodes = list(walk(field.type, seen=seen))
-            for node in nodes:
+            for node in walk(field.type, seen=seen):
+                if isinstance(node, Unfit):
+                    raise DefinitionError(f"in {cls.__name__}.{field.name}, {node.problem}")
                 if isinstance(node, (info.CustomType, info.RawType)):
-                    kind = node.cls.__name__ if isinstance(node, info.CustomType) else "Raw"
-                    if kind in ("Counter", "defaultdict", "OrderedDict"):
-                        raise DefinitionError(
-                            f"{cls.__name__}.{field.name} is annotated as {kind}: annotate it as "
-                            f"dict[..., ...], in which any {kind} is stored and comes back as one"
-                        )
-                    raise DefinitionError(
-                        f"{cls.__name__}.{field.name} holds a {kind}, which can't be stored as "
-                        "JSON: use str, numbers, bytes, datetime, UUID, enums, containers or "
-                        "structs"
-                    )
-            if hashable and any(changeable(n) and not isinstance(n, info.AnyType) for n in nodes):
-                raise DefinitionError(
-                    f"{cls.__name__}.{field.name} is not hashable, and an effect must be: "
-                    "use a tuple, a frozenset or a frozen struct"
-                )
+                    problem = unstorable(getattr(node, "cls", msgspec.Raw))
+                    raise DefinitionError(f"{cls.__name__}.{field.name} {problem}")
         try:
-            msgspec.json.Decoder(cls)
+            if not holds_model(described):
+                msgspec.json.Decoder(cls)
         except Exception as error:
             raise DefinitionError(f"{cls.__name__} can't be stored as JSON: {error}") from None
+
+
+def unstorable(cls: type) -> str:
+    """What is wrong with a field that holds this class."""
+    kind = cls.__name__
+    if kind in ("Counter", "defaultdict", "OrderedDict"):
+        return (
+            f"is annotated as {kind}: annotate it as dict[..., ...], in which any {kind} is "
+            "stored and comes back as one"
+        )
+    if isinstance(cls, type) and models.is_secret(cls):
+        return (
+            f"holds a {kind}, and secrets are never stored: keep it in the command, or give it to "
+            "the handler"
+        )
+    return (
+        f"holds a {kind}, which can't be stored as JSON: use str, numbers, bytes, datetime, UUID, "
+        "enums, containers or structs"
+    )
 
 
 def copier(cls: type) -> Callable[[Any], Any] | None:
@@ -202,7 +239,7 @@ def copier(cls: type) -> Callable[[Any], Any] | None:
 def describe(cls: type) -> str:
     """Text that changes when the fields of `cls`, or of a type within it, do."""
     parts = []
-    for node in walk(info.type_info(cls)):
+    for node in walk(*types_of([cls])):
         parts.append(type(node).__name__)
         parts.append(repr(sorted(map(repr, getattr(node, "values", ())))))
         parts.extend(field.encode_name for field in getattr(node, "fields", ()))
@@ -210,5 +247,5 @@ def describe(cls: type) -> str:
 
 
 def classes_within(classes: Sequence[type]) -> list[type]:
-    """Those, and the structs, dataclasses and enums that their fields hold."""
-    return [node.cls for node in walk(*info.multi_type_info(classes)) if hasattr(node, "cls")]
+    """Those, and the structs, dataclasses, models and enums that their fields hold."""
+    return [node.cls for node in walk(*types_of(classes)) if hasattr(node, "cls")]

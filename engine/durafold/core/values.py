@@ -10,9 +10,13 @@ import msgspec
 from durafold.core.errors import DefinitionError, Refused
 
 if TYPE_CHECKING:
-    from dataclasses import replace as replace
-
     from durafold.core.machine import Machine
+
+    MYPY = False  # mypy takes this name to be true.
+    if MYPY:
+        from dataclasses import replace as replace
+    else:
+        from durafold.core.replacing import replace as replace
 
     @dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
     class Value:

@@ -11,7 +11,7 @@ from collections import ChainMap, UserDict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from durafold.core import bytecode
+from durafold.core import bytecode, models
 from durafold.core.origins import Origins, scope_of
 
 _SCALARS = {type(None), type(...), bool, int, float, complex, str, bytes, range}
@@ -111,6 +111,10 @@ class Walk:
             yield thing.factory
         elif kind.__module__ == "functools" and hasattr(thing, "__wrapped__"):
             yield thing.__wrapped__
+        elif models.is_model(kind):
+            yield from (kind, models.contents(thing), models.hidden(thing))
+        elif (settings := models.settings_of(thing)) is not None:
+            yield from (kind, settings)
         else:
             yield from self._instance(thing)
 
@@ -171,6 +175,8 @@ class Walk:
             if name[:2] != "__" or type(value) in (types.FunctionType, classmethod, int, str)
         }
         yield from self._members(cls, members)
+        if models.is_model(cls):
+            yield from models.rules_of(cls)
 
     def _module(self, module: types.ModuleType) -> Iterator[object]:
         if self._origins.of(vars(module)) != "application":

@@ -12,6 +12,8 @@ import uuid
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from durafold.core import models
+
 EPOCH = 1_700_000_000
 """When every simulation begins, in seconds."""
 
@@ -108,6 +110,8 @@ class Canon:
 def field_names(value: Any) -> list[str] | None:
     if dataclasses.is_dataclass(value):
         return [field.name for field in dataclasses.fields(value)]
+    if models.is_model(type(value)):
+        return list(type(value).model_fields)
     names = getattr(value, "__struct_fields__", getattr(value, "_fields", None))
     return None if names is None else list(names)
 
@@ -119,5 +123,7 @@ def parts_of(value: Any) -> Iterable[Any] | None:
         return value.items()
     if isinstance(value, Exception):
         return (*value.args, vars(value))
+    if models.is_model(type(value)):
+        return (models.contents(value), models.hidden(value))
     names = field_names(value)
     return None if names is None else [getattr(value, name) for name in names]

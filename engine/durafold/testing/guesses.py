@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import inspect as info
 
+from durafold.core import shapes
 from durafold.core.values import Command
 from durafold.testing import samples
 from durafold.testing.canonical import field_names, is_time
@@ -64,9 +65,7 @@ class _Field:
         self.name = field.name
         self.samples = samples.of_field(field, within)
         self.required = field.required
-        node = field.type
-        members = node.types if isinstance(node, info.UnionType) else (node,)
-        self.members = [it.type if isinstance(it, info.Metadata) else it for it in members]
+        self.members = shapes.members(field.type)
         records = [it for it in self.members if isinstance(it, samples.RECORDS)]
         self.types = [
             *(_SCALARS[type(it)] for it in self.members if type(it) in _SCALARS),
@@ -84,7 +83,7 @@ class _Plan:
 @functools.cache
 def _plan(cls: type) -> _Plan | None:
     try:
-        return _Plan(info.type_info(cls))
+        return _Plan(shapes.type_of(cls))
     except Exception:  # A command is never stored, so its fields may be of any type.
         return None
 

@@ -4,13 +4,17 @@ It works on the objects, and shares nothing with the engine's matching, which wo
 and is what is being checked.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from msgspec import inspect as info
 
+from durafold.core import models, shapes
 from durafold.core.values import Effect, Value
+from durafold.testing.canonical import field_names
 
 V = TypeVar("V", bound=Value)
 
@@ -31,9 +35,49 @@ def carry(value: Value, cls: type[V]) -> V | None:
     if type(value) is cls:
         return value
     try:
+        if shapes.holds_model(node := shapes.type_of(cls)):
+            return _carried(value, node)  # type: ignore[no-any-return]
         return msgspec.convert(value, cls, from_attributes=True)
-    except (msgspec.ValidationError, TypeError):
+    except (msgspec.ValidationError, TypeError, ValueError):
         return None
+
+
+def _carried(value: Any, node: Any) -> Any:
+    """Down to the parts that hold no pydantic model, which msgspec can carry."""
+    if type(node) is info.Metadata:
+        return msgspec.convert(value, shapes.hint_of(node), from_attributes=True)
+    if type(node) is info.UnionType:
+        name = type(value).__name__
+        for it in sorted(
+            node.types, key=lambda it: getattr(shapes.class_of(it), "__name__", "") != name
+        ):
+            with contextlib.suppress(msgspec.ValidationError, TypeError, ValueError):
+                return _carried(value, it)
+        raise TypeError("it fits no member of the union")
+    cls: Any = shapes.class_of(node)
+    if type(node) is models.TextType and value is not None:
+        return cls(str(value))
+    if isinstance(node, info.DictType) and isinstance(value, Mapping):
+        return {key: _carried(it, node.value_type) for key, it in value.items()}
+    if cls in (list, tuple, set, frozenset) and isinstance(value, (list, tuple, set, frozenset)):
+        return cls(_carried(it, shapes.item_type(node, at)) for at, it in enumerate(value))
+    if not hasattr(node, "fields") or (names := field_names(value)) is None:
+        raise TypeError("it is of another kind")
+    fields = {
+        it.name: _carried(getattr(value, it.name), it.type)
+        for it in node.fields
+        if it.name in names
+    }
+    if type(node) is not models.ModelType:
+        return cls(**fields)
+    if any(it.required and it.name not in fields for it in node.fields):
+        raise TypeError("it lacks a field")
+    whole = {
+        name: fields[name] if name in fields else it.get_default(call_default_factory=True)
+        for name, it in models.fields_of(cls).items()
+    }
+    unset = whole.keys() - getattr(value, "model_fields_set", fields.keys())
+    return models.construct(cls, whole, dict(getattr(value, "model_extra", None) or {}), unset)
 
 
 def is_same_effect(wanted: Effect, stored: Effect) -> bool:
@@ -89,6 +133,19 @@ def _fields(value: Any) -> dict[str, _Field] | None:
         fields = msgspec.structs.fields(value)
     elif dataclasses.is_dataclass(value):
         fields = dataclasses.fields(value)
+    elif models.is_model(type(value)):
+        extras = {
+            name: _Field(name, it, msgspec.NODEFAULT)
+            for name, it in (value.model_extra or {}).items()
+        }
+        return extras | {
+            name: _Field(
+                name,
+                getattr(value, name),
+                it.get_default(call_default_factory=True, validated_data=vars(value)),
+            )
+            for name, it in type(value).model_fields.items()
+        }
     else:
         return None
     return {

@@ -12,7 +12,8 @@ from typing import Any
 from durafold.core import annotations
 from durafold.core.errors import DefinitionError, Error
 from durafold.core.handlers import Handler
-from durafold.core.machine import AnyMachine, Machine
+from durafold.core.identity import copy_of
+from durafold.core.machine import AnyMachine, Machine, machines_in
 from durafold.core.messages import Send
 from durafold.core.reactions import Reaction
 from durafold.core.values import Attempt, Command, Effect, State, Tell
@@ -66,7 +67,7 @@ class Model:
 
     def __init__(
         self,
-        machines: Iterable[AnyMachine],
+        machines: Iterable[object],
         world: World[Any] | None = None,
         *,
         keys: Sequence[str] | Mapping[AnyMachine, Sequence[str]] = ("a",),
@@ -75,7 +76,7 @@ class Model:
         invariants: Iterable[Callable[[Scene[Any]], bool | None]] = (),
         settled: Callable[[Scene[Any]], bool | None] = nothing_is_pending,
         waits: Iterable[float] = (),
-        new: Iterable[AnyMachine] | None = None,
+        new: Iterable[object] | None = None,
         same_work: Callable[[Any, Any], bool] | None = None,
         erase: Iterable[AnyMachine] = (),
         force_erase: Iterable[AnyMachine] = (),
@@ -89,7 +90,7 @@ class Model:
             found = type(world).__name__
             hint = f": give it as Services({found}(...))" if isinstance(world, Service) else ""
             raise DefinitionError(f"a Model's world must be a World, not {found}{hint}")
-        listed = list(dict.fromkeys(machines))
+        listed = list(dict.fromkeys(machines_in(machines)))
         self.machines = runs.with_reached(listed)
         if not self.machines:
             raise DefinitionError("a Model needs at least one machine")
@@ -279,7 +280,7 @@ class Model:
     def _outcomes(self, effect: Effect, attempt: Attempt, scene: Scene[Any]) -> list[Outcome]:
         if (handler := self._handlers.get(type(effect))) is None:
             return []
-        outcomes = _collect(handler.function, effect, attempt, scene)
+        outcomes = _collect(handler.function, copy_of(effect), attempt, scene)
         for place, outcome in enumerate(outcomes):
             if not isinstance(outcome.result, Exception):
                 sends = self._sends(handler.function, outcome, (attempt.machine, attempt.key))

@@ -5,9 +5,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from msgspec import inspect as info
-
-from durafold.core import digests
+from durafold.core import digests, shapes
 from durafold.core.errors import DefinitionError, Error
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.values import Command, replace
@@ -33,7 +31,7 @@ def with_reached(machines: Iterable[AnyMachine]) -> tuple[AnyMachine, ...]:
 
 def made_up_starts(flow: Flow[..., Any]) -> list[Start[Any]]:
     starts, arguments = [], flow._types.arguments
-    for value in samples.of_type(info.type_info(arguments._hint)):
+    for value in samples.of_type(shapes.type_of(arguments._hint)):
         with contextlib.suppress(Error):
             starts.append(Start[Any](flow.name, arguments.write(value)))
     if not starts:

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect as info
 
+from durafold.core import models, shapes
 from durafold.core.errors import DefinitionError
 
 Leaf = Callable[[Any], list[Any]]
@@ -34,13 +35,18 @@ COLLECTIONS: dict[type, type] = {
     info.SetType: set,
     info.FrozenSetType: frozenset,
 }
-RECORDS = (info.StructType, info.DataclassType, info.NamedTupleType, info.TypedDictType)
+RECORDS = (
+    *(info.StructType, info.DataclassType, info.NamedTupleType, info.TypedDictType),
+    models.ModelType,
+)
+_SPELLINGS = ("a", "b", "https://a.example/", "https://b.example/", "10.0.0.1", "10.0.0.2", "::1")
+"""For a path, a secret, a URL or an address in a pydantic model."""
 
 
 @functools.lru_cache(maxsize=1024)
 def samples(cls: type) -> list[Any]:
     try:
-        values = of_type(info.type_info(cls))
+        values = of_type(shapes.type_of(cls))
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
     else:
@@ -56,9 +62,17 @@ def samples(cls: type) -> list[Any]:
 def of_type(node: Any, within: tuple[type, ...] = (), leaf: Leaf | None = None) -> list[Any]:
     """`within` holds the records that are being built, to end a recursive type. Where `leaf` gives
     values for a type, they take the place of the usual ones."""
+    kind = type(node)
+    if kind is info.Metadata and (node.extra or {}).get("name") == "EmailStr":
+        return [
+            "a@example.com",
+            "b@example.com",
+            *[None] * bool(shapes.member(node, info.NoneType)),
+        ]
     if leaf is not None and (own := leaf(node)):
         return own
-    kind = type(node)
+    if kind is models.TextType or (kind is models.Unfit and models.is_secret(node.cls)):
+        return [it for text in _SPELLINGS if (it := _spelled(node.cls, text)) is not None][:2]
     if kind in _PLAIN:
         return _PLAIN[kind]
     if kind in COLLECTIONS:
@@ -101,8 +115,20 @@ def of_type(node: Any, within: tuple[type, ...] = (), leaf: Leaf | None = None) 
 def build(cls: type, fields: dict[str, Any]) -> Any:
     """None if the class's own validation turns these fields down."""
     try:
-        return cls(**fields)
+        return _validated(cls, fields) if models.is_model(cls) else cls(**fields)
     except (ValueError, TypeError):
+        return None
+
+
+def _validated(cls: Any, fields: dict[str, Any]) -> Any:
+    given = fields["root"] if cls.__pydantic_root_model__ else fields
+    return cls.model_validate(given, by_name=True, by_alias=False)
+
+
+def _spelled(cls: type, text: str) -> Any:
+    try:
+        return cls(text)
+    except ValueError:
         return None
 
 
@@ -115,7 +141,8 @@ def of_field(field: info.Field, within: tuple[type, ...], leaf: Leaf | None = No
     else:
         return values
     others = [value for value in values if value != default]
-    plain = isinstance(field.type, (info.IntType, info.FloatType, info.StrType))
+    first, *more = shapes.members(field.type)
+    plain = not more and isinstance(first, (info.IntType, info.FloatType, info.StrType))
     return [default, *(others[:1] if plain else others)]
 
 

@@ -6,8 +6,6 @@ from typing import Any, ClassVar
 
 from durafold.core.annotations import kind_of, signature
 from durafold.core.errors import DefinitionError, Error
-from durafold.core.handlers import Handler
-from durafold.core.reactions import Reaction
 from durafold.flows.steps import Step
 from durafold.testing.ledger import Call, Ledger
 from durafold.testing.world import Outcome, Scene, World
@@ -109,7 +107,7 @@ class Services(World[Ledger]):
     def __init__(
         self,
         *services: Service,
-        handlers: Iterable[Handler | Reaction | Callable[..., Iterable[Outcome]]] = (),
+        handlers: Iterable[object] = (),
         changes: Iterable[Callable[[Scene[Ledger]], Iterable[Outcome]]] = (),
     ) -> None:
         self._services: dict[str, Service] = {}

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import inspect as info
 
-from durafold.core import annotations
+from durafold.core import annotations, shapes
 from durafold.core.errors import AttemptFailed, DefinitionError, Error
 from durafold.core.handlers import Handler, Retry
 from durafold.core.machine import AnyMachine
@@ -234,7 +234,7 @@ def _made_up(step: Step[Any], key: str) -> list[str]:
     written: dict[str, None] = {}
     if not step._types.never_returns:
         payload = step._types.result
-        for value in samples.of_type(info.type_info(payload._hint), leaf=leaf):
+        for value in samples.of_type(shapes.type_of(payload._hint), leaf=leaf):
             with contextlib.suppress(Error):
                 written[payload.write(value)] = None
     return list(written)

@@ -7,6 +7,7 @@ from typing import Any
 from hypothesis import strategies as st
 from msgspec import inspect as info
 
+from durafold.core import shapes
 from durafold.testing import samples
 
 _LARGEST = 2**63 - 1
@@ -15,7 +16,7 @@ _LONGEST = 4
 
 @functools.lru_cache(maxsize=1024)
 def values_of(cls: type) -> st.SearchStrategy[Any]:
-    return _any_of_type(info.type_info(cls), ())
+    return _any_of_type(shapes.type_of(cls), ())
 
 
 def _of_type(node: Any, within: tuple[type, ...]) -> st.SearchStrategy[Any]:

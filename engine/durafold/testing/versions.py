@@ -20,7 +20,7 @@ S = TypeVar("S", bound=State)
 Named = Mapping[str, AnyMachine]
 
 
-def read_new(new: Iterable[AnyMachine]) -> list[AnyMachine]:
+def read_new(new: Iterable[Any]) -> list[AnyMachine]:
     given = list(dict.fromkeys(new)) if isinstance(new, Iterable) else None
     if not given or not all(isinstance(it, Machine) for it in given):
         raise DefinitionError("a Model's new must be a list of the machines that have changed")

@@ -125,7 +125,7 @@ class World(Generic[W]):
     def __init__(
         self,
         initial: W,
-        handlers: Iterable[Handler | Reaction | Callable[..., Iterable[Outcome]]] = (),
+        handlers: Iterable[object] = (),
         changes: Iterable[Callable[[Scene[W]], Iterable[Outcome]]] = (),
     ) -> None:
         if callable(handlers) or isinstance(handlers, (Handler, Reaction)) or callable(changes):
@@ -133,7 +133,7 @@ class World(Generic[W]):
         if problem := unhashable(initial):
             raise DefinitionError(problem)
         self.initial = initial
-        given = list(handlers)
+        given: list[Any] = list(handlers)
         self._reactions = tuple(it for it in given if isinstance(it, Reaction))
         self._handlers = tuple(_as_handler(it) for it in given if not isinstance(it, Reaction))
         self._changes = tuple(changes)

@@ -253,7 +253,19 @@ def _spaced(name: str) -> str:
 
 
 def _with_fields(text: str, data: Data) -> str:
+    data = tidied(data)
     fields = ", ".join(f"{name}={msgspec.json.encode(it).decode()}" for name, it in data.items())
     if len(fields) > _LONGEST_FIELDS:
         fields = fields[:_LONGEST_FIELDS] + "..."
     return f"{text} ({fields})" if fields else text
+
+
+def tidied(data: Any) -> Any:
+    """Stored JSON for people: without the marks that say which fields of a pydantic model were
+    left at their defaults, as nearly every model has some."""
+    if not (isinstance(data, dict) and isinstance(marks := data.get("$exact"), list)):
+        return data
+    rest = {name: it for name, it in data.items() if name != "$exact"}
+    if kept := [it for it in marks if not (isinstance(it, list) and it[1:2] == ["unset"])]:
+        return {**data, "$exact": kept}
+    return rest["$value"] if rest.keys() == {"$value"} else rest

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import msgspec
 
 from durafold import replace
-from durafold.words.base import Data
+from durafold.words.base import Data, tidied
 
 if TYPE_CHECKING:
     from durafold.flows import FlowState
@@ -48,6 +48,10 @@ def _value(text: str) -> Any:
         return text
 
 
+def tidied_text(text: str) -> str:
+    return msgspec.json.encode(tidied(_value(text))).decode() if '"unset"' in text else text
+
+
 class Phrases:
     """Values that take more than `longest` characters are cut short."""
 
@@ -74,7 +78,9 @@ class Phrases:
             case "WaitBegun":
                 return self.placed(it["wait"])
             case "WaitEnded" if it["result"]:
-                return f"#{it['number']} {it['name']} returned {self.cut(it['result'])}"
+                return (
+                    f"#{it['number']} {it['name']} returned {self.cut(tidied_text(it['result']))}"
+                )
             case "WaitEnded":  # A sleep has no name. A timeout and a send are stored alike.
                 what = f"the wait for {it['name']}" if it["name"] else "the sleep"
                 return f"#{it['number']} {what} is over"
@@ -132,7 +138,7 @@ class Phrases:
 
     def ending(self, phase: str, result: str, failure: Data | None) -> str:
         if failure is None:
-            return phase if result == "null" else f"{phase} with {self.cut(result)}"
+            return phase if result == "null" else f"{phase} with {self.cut(tidied_text(result))}"
         where = f" at {failure['line']}" if failure["line"] else ""
         if phase == "cancelled":
             return f"was cancelled{where}"
@@ -153,7 +159,7 @@ class Phrases:
 
     def _listed(self, arguments: str) -> str:
         try:
-            fields = msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+            fields = msgspec.json.decode(tidied_text(arguments), type=dict[str, msgspec.Raw])
         except (ValueError, RecursionError):
             return self.cut(arguments)
         return self.cut(", ".join(f"{name}={str(it, 'utf-8')}" for name, it in fields.items()))
@@ -183,7 +189,9 @@ def shown(state: "FlowState[Any]", names: Iterable[str] = _SHOWN) -> Data:
         elif name == "inbox":
             fields[name] = [unfolded(msgspec.to_builtins(it)) for it in value]
         elif name in ("arguments", "output"):
-            fields["result" if name == "output" else name] = _value(value) if value else None
+            fields["result" if name == "output" else name] = (
+                tidied(_value(value)) if value else None
+            )
         else:
             fields[name] = msgspec.to_builtins(value)
     return fields

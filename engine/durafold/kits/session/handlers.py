@@ -1,5 +1,7 @@
 """The session's handlers. They need a client or a caller, so they run only in the holder."""
 
+from typing import Any
+
 from durafold import Attempt, Command, Engine, Handler, Send, blocking, replace
 from durafold.cleanup import HANDLERS as CLEANUP_HANDLERS
 from durafold.cleanup import CleanupIncomplete, finish, releaser, remove_directory
@@ -68,7 +70,8 @@ def _with_cancellation(name: str, opening: str, report: Command) -> list[Send]:
     """The machine hears of a cancellation before it hears what happened in spite of it."""
     call = calls.get(opening)
     cancelled = call is None or call.token.cancelled
-    return [Send(session, name, it) for it in ([Cancel(opening)] if cancelled else []) + [report]]
+    commands: list[Any] = [Cancel(opening), report] if cancelled else [report]
+    return [Send(session, name, it) for it in commands]
 
 
 def close_client(resource: Resource, attempt: Attempt, engine: blocking.Engine) -> None:

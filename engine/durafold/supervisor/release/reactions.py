@@ -202,5 +202,5 @@ def _realm(reader: Reader) -> str:
     return reader.state(owners.owner, owners.KEY).realm
 
 
-def _report(report: v.Report) -> Send:
+def _report(report: v.ReleaseReport) -> Send:
     return Send(release, KEY, report)
