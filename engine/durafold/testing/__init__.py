@@ -2,7 +2,8 @@
 
 `given` tests one decision. A `Model` puts machines in a `World`; `explore` visits all its states
 within bounds, and `check` and `simulate` run it on the real engine with a disk that fails. A flow
-needs no world of its own, and `Services` is a ready-made one.
+needs no world of its own, and `Services` is a ready-made one. `VirtualTime` runs the real
+handlers on a clock that the test moves.
 """
 
 import importlib
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from durafold.testing.scenario import Scenario, given
     from durafold.testing.services import Idempotent, Service, Services
     from durafold.testing.transitions import Transition
+    from durafold.testing.virtual_time import VirtualTime
     from durafold.testing.world import Outcome, Scene, World
 else:
     # Loaded on first use, since they need trio and `durafold graph` does not.
@@ -31,6 +33,7 @@ else:
         "scenario": ("Scenario", "given"),
         "services": ("Idempotent", "Service", "Services"),
         "transitions": ("Transition",),
+        "virtual_time": ("VirtualTime",),
         "world": ("Outcome", "Scene", "World"),
     }
 
@@ -59,6 +62,7 @@ __all__ = [
     "Service",
     "Services",
     "Transition",
+    "VirtualTime",
     "World",
     "check",
     "explore",
