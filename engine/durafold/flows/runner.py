@@ -36,6 +36,7 @@ from durafold.flows.state import (
     line_of,
 )
 from durafold.flows.tasks import Task, Tasks
+from durafold.runtime.telemetry.fields import about
 
 if TYPE_CHECKING:
     from durafold.flows.flow import Flow
@@ -94,7 +95,8 @@ class Runner(Tasks):
             self._feed(line)
         if self._fault is not None:
             problem, error = self._fault
-            log.error("%s %r has failed: %s", self.flow.name, self.key, problem, exc_info=error)
+            name = self.flow.name, self.key
+            log.error("%s %r has failed: %s", *name, problem, exc_info=error, extra=about(*name))
         events, self._ctx, self._events = self._events, None, []
         return events
 

@@ -14,6 +14,7 @@ from durafold import Command, Event, State, UsageError, replace
 from durafold.flows.errors import FlowFailed
 from durafold.flows.history import History
 from durafold.flows.payloads import Payload
+from durafold.telemetry import begins_trace
 
 R = TypeVar("R", covariant=True)
 
@@ -163,6 +164,7 @@ class Started(Event, name="flow.Started"):
     parent: Parent | None = None
 
 
+@begins_trace
 class Restarted(Event, name="flow.Restarted"):
     arguments: str
 

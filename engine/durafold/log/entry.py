@@ -6,6 +6,15 @@ import msgspec
 from msgspec import Raw, Struct
 
 
+class Traced(Struct, frozen=True, array_like=True, gc=False):
+    """The span in which an effect was asked for."""
+
+    parent: str
+    """Its W3C `traceparent`."""
+    hops: int = 0
+    """How many effects in a row have led to it within that trace."""
+
+
 class Opened(Struct, frozen=True, omit_defaults=True, gc=False):
     """An effect that entered `pending`."""
 
@@ -15,6 +24,7 @@ class Opened(Struct, frozen=True, omit_defaults=True, gc=False):
     data: Raw
     since: float | None = None
     """The `ctx.now` of its commit, if that was ahead of the wall clock."""
+    traced: Traced | None = None
 
 
 class Upgrade(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -14,7 +14,7 @@ from durafold.core.errors import (
 )
 from durafold.core.messages import PendingEffect
 from durafold.core.values import Event
-from durafold.log.entry import Entry, Upgrade
+from durafold.log.entry import Entry, Traced, Upgrade
 from durafold.log.revisions import FIRST
 
 _UNKNOWN_BACKOFF = sys.float_info.max
@@ -46,6 +46,7 @@ class Owed(Struct, frozen=True, omit_defaults=True):
     distinct: bool = False
     """An operator has said which effects of other code it is, or that it is none of them."""
     unlike: tuple[str, ...] = ()
+    traced: Traced | None = None
 
     def forms(self) -> list[tuple[str, bytes]]:
         others = [(it.effect, it.data.encode()) for it in self.same_as]
@@ -151,12 +152,15 @@ def settle(instance: Instance, entry: Entry) -> None:
     aside = instance.extra.withdrawn if instance.extra else {}
     for effect in entry.opened:
         if effect.id in aside:
-            owed[effect.id] = aside[effect.id]
+            back = aside[effect.id]
+            owed[effect.id] = replace(back, traced=effect.traced or back.traced)
             continue
         since = effect.since or entry.at / 1e6
         # A copy, since a Raw keeps alive the whole chunk that it was read from.
         data = effect.data.copy()
-        owed[effect.id] = Owed(effect.effect, data, since=since, revision=instance.revision)
+        owed[effect.id] = Owed(
+            effect.effect, data, since=since, revision=instance.revision, traced=effect.traced
+        )
     if aside and (entry.opened or entry.closed):
         gone = {*owed, *entry.closed}
         instance.amend(withdrawn={key: it for key, it in aside.items() if key not in gone})

@@ -21,6 +21,7 @@ from durafold.runtime.commit.pipeline import Pipeline
 from durafold.runtime.commit.request import Request
 from durafold.runtime.erasing import Eraser
 from durafold.runtime.reads import Reads, off_the_loop
+from durafold.runtime.telemetry.fields import about
 
 T = TypeVar("T")
 log = logging.getLogger("durafold")
@@ -145,7 +146,13 @@ class Upkeep:
                 has_gone_on = await self._reads.aside(lambda it: self._reads.sweep_on(it, name))
             except Error as error:
                 level = logging.WARNING if pause == _SHORT_PAUSE else logging.DEBUG
-                log.log(level, "the states of %s can't be folded anew just now: %s", name, error)
+                log.log(
+                    level,
+                    "the states of %s can't be folded anew just now: %s",
+                    name,
+                    error,
+                    extra=about(name),
+                )
                 await trio.sleep(pause := min(2 * pause, _PAUSE_AFTER_FAILURE))
             else:
                 await trio.sleep(0 if has_gone_on else _SHORT_PAUSE)

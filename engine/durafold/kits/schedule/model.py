@@ -15,6 +15,7 @@ from typing import Literal
 from durafold import Command, Context, Event, Refused, State, replace
 from durafold.kits.schedule.cron import Cron
 from durafold.kits.schedule.declaration import Declare, Missed
+from durafold.telemetry import begins_trace
 
 _LONGEST_KEY = 900
 """A slot's key adds the machine's name and a time, and must fit the engine's limit for keys."""
@@ -86,6 +87,7 @@ class SlotsSkipped(Event):
     """The first that is not skipped."""
 
 
+@begins_trace
 class SlotReached(Event):
     slot: float
     due: float
@@ -93,10 +95,12 @@ class SlotReached(Event):
     """Whether there are slots between `highest` and this one."""
 
 
+@begins_trace
 class SlotSent(Event):
     slot: float
 
 
+@begins_trace
 class SlotRefused(Event):
     slot: float
     code: str

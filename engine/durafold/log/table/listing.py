@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from durafold.core.errors import Stranded
 from durafold.core.messages import PendingEffect
-from durafold.log.instances import Instance, describe
+from durafold.log.instances import Instance, Owed, describe
 from durafold.log.table import rows, schema
 from durafold.log.table.loading import Loaded, load
 from durafold.log.table.rows import Trace
@@ -72,6 +72,21 @@ def flagged(cache: "Cache", machine: str, flags: int) -> dict[str, Instance]:
         found |= {it.key: (it.trace, it.instance()) for it in page if it.key not in newest}
     found |= {key: it for key, it in newest.items() if rows.flags_of(it[1]) & flags}
     return _in_order(found)
+
+
+def each_owed(cache: "Cache", machine: str) -> Iterator[Owed]:
+    """In no order. The table is read a page at a time, as they are asked for."""
+    shelf = cache.shelves[machine]
+    with cache.lock:
+        seat, saved = None if shelf.is_whole else shelf.seat, shelf.saved
+        instances = cache.tables[machine].instances
+        keys = {key for name, key in cache.dirty if name == machine} if seat else set(instances)
+        owing = [instances[key].owed for key in keys if key in instances]
+        newest = [it for owed in owing if owed for it in owed.values()]
+    yield from newest
+    for page in cache.reading.facts(seat, saved, schema.OWES) if seat else ():
+        for row in page:
+            yield from (row.owed or {}).values() if row.key not in keys else ()
 
 
 def pending_effects(cache: "Cache", machine: str) -> list[PendingEffect]:

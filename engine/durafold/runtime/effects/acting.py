@@ -3,8 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 from durafold.runtime.effects.claims import Held
+
+if TYPE_CHECKING:
+    from durafold.runtime.telemetry.carrying import Carrier
 
 OnWait = Callable[[tuple[str, str] | None, int], None]
 """From any thread: 1 when a wait begins and -1 when it ends. None is for many instances."""
@@ -13,15 +17,24 @@ OnWait = Callable[[tuple[str, str] | None, int], None]
 class Acting:
     """One call of a handler."""
 
-    __slots__ = ("cause", "claim", "ledger", "on_wait")
+    __slots__ = ("carrier", "cause", "claim", "ledger", "on_wait")
 
-    def __init__(self, ledger: object, idempotency_key: str, claim: Held | None) -> None:
+    def __init__(
+        self,
+        ledger: object,
+        idempotency_key: str,
+        claim: Held | None,
+        on_wait: OnWait,
+        carrier: "Carrier | None",
+    ) -> None:
         self.ledger: object | None = ledger
         """None once the call has ended: a task that it left behind acts for itself."""
         self.cause = f"during:{idempotency_key}"
         self.claim = claim
         """What it commits is refused once this is lost. None where nothing is fenced."""
-        self.on_wait: OnWait | None = None
+        self.on_wait = on_wait
+        self.carrier = carrier
+        """Of its trace, if it has one."""
 
 
 ACTING: ContextVar[Acting | None] = ContextVar("durafold_acting", default=None)
@@ -34,7 +47,7 @@ CHOOSING: ContextVar[bool] = ContextVar("durafold.choosing", default=False)
 def waiting(view: object, name: tuple[str, str] | None) -> Iterator[None]:
     """Around a wait on the engine that has that view, in case one of its handlers is the caller."""
     acting = ACTING.get()
-    if acting is None or acting.on_wait is None or getattr(acting.ledger, "view", None) is not view:
+    if acting is None or getattr(acting.ledger, "view", None) is not view:
         yield
         return
     acting.on_wait(name, 1)

@@ -27,6 +27,7 @@ from durafold.core.handlers import Handler, Retry
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Command, Effect, Timer
+from durafold.log.instances import Owed
 from durafold.runtime.commit.batch import Batch, Name
 from durafold.runtime.commit.ledger import Ledger
 from durafold.runtime.commit.pipeline import Pipeline
@@ -45,6 +46,9 @@ from durafold.runtime.effects.handlers import (
 )
 from durafold.runtime.effects.threads import Around
 from durafold.runtime.front_ends.arguments import check_sends
+from durafold.runtime.telemetry.carrying import Carrier, handing_on
+from durafold.runtime.telemetry.fields import About, about
+from durafold.runtime.telemetry.finding import find_telemetry
 
 log = logging.getLogger("durafold")
 
@@ -71,6 +75,10 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else ascii(text)
 
 
+def _about(effect: Effect, attempt: Attempt) -> About:
+    return about(attempt.machine, attempt.key, effect.__stored_name__, attempt.number)
+
+
 def parking_message(name: Name, effect: Effect, reason: str) -> tuple[str, *tuple[object, ...]]:
     return (
         "%s for %s %r is parked, and runs again only after `durafold retry` or engine.retry(): %s",
@@ -91,6 +99,7 @@ class Attempts:
         close_timeout: float,
     ) -> None:
         self.handlers = handlers
+        self.telemetry = find_telemetry()
         self.engines: dict[Style, object] = {}
         """What a handler of each style gets as its third argument."""
         self.threads: int | None = None
@@ -117,6 +126,14 @@ class Attempts:
         self._closed_at = min(self._closed_at, trio.current_time() + self._close_timeout)
         return self._closed_at
 
+    def carrier(self, name: Name, idempotency_key: str, owed: Owed) -> Carrier | None:
+        """Begins an attempt's span, in the attempt's own task."""
+        if self.telemetry is None or not self.telemetry.is_on():
+            return Carrier(handing_on(owed.traced)) if owed.traced else None
+        carrier = self.telemetry.attempt(name, idempotency_key, owed)
+        carrier.enter()
+        return carrier
+
     async def run(
         self,
         machine: AnyMachine,
@@ -127,22 +144,25 @@ class Attempts:
         scope: trio.CancelScope,
         claim: Held | None,
         on_wait: OnWait,
+        owed: Owed,
     ) -> bool:
         """True if it has succeeded. Returns only when the handler has ended, even after a timeout
         or `scope`'s cancelling."""
         has_succeeded = False
         outside: list[Outside] = []
-        acting = Acting(
-            self._ledger, attempt.idempotency_key, claim if self._ledger.remote else None
-        )
-        acting.on_wait = on_wait
+        id, carrier = attempt.idempotency_key, None
+        if self.telemetry or owed.traced:
+            carrier = self.carrier((machine.name, attempt.key), id, owed)
+        acting = Acting(self._ledger, id, claim if self._ledger.remote else None, on_wait, carrier)
         try:
             with scope:
                 has_succeeded = await self._run(
                     machine, effect, handler, attempt, judge, acting, outside
                 )
         finally:
-            self.recording.discard(attempt.idempotency_key)
+            self.recording.discard(id)
+            if carrier:
+                carrier.end(has_succeeded)
             if outside and not outside[0].ended.is_set():
                 attempt.cancelled = True
                 outside[0].cancel()
@@ -168,7 +188,10 @@ class Attempts:
         with contextlib.suppress(Error, _Unrecorded):
             fence = claim if self._ledger.remote else None
             if await self._commit(fence, Batch.park, name, idempotency_key, reason):
-                log.error(*parking_message(name, effect, reason))
+                log.error(
+                    *parking_message(name, effect, reason),
+                    extra=about(*name, effect.__stored_name__),
+                )
             return True
         return False
 
@@ -209,6 +232,8 @@ class Attempts:
             deliberate = error if isinstance(error, AttemptFailed) else None
             shown = error.__cause__ if isinstance(error, _Unstorable) else error
             text = describe_failure(error, handler and handler.function)
+            if acting.carrier:
+                acting.carrier.fail(type(shown).__name__)
             failure = await judge(error, text)
             self._complaints[id(handler)].failure(
                 "attempt %d at %s for %s %r failed: %s",
@@ -216,12 +241,15 @@ class Attempts:
                 effect.__stored_name__,
                 *name,
                 _printable(text),
+                about=_about(effect, attempt),
                 error=None if shown is deliberate else shown,
             )
         # The engine has ended or is closing, or the shard is another's.
         with contextlib.suppress(Error, _Unrecorded):
             if await self._fail(machine, effect, handler, attempt, acting, failure):
-                self._complaints[id(handler)].parking(*parking_message(name, effect, text))
+                self._complaints[id(handler)].parking(
+                    *parking_message(name, effect, text), about=_about(effect, attempt)
+                )
         return False
 
     async def _deliver(
@@ -237,7 +265,11 @@ class Attempts:
         name, key = (machine.name, attempt.key), attempt.idempotency_key
         try:
             sends = self._as_sends(machine, attempt.key, result)
-            return bool(await self._commit(acting.claim, Batch.deliver, name, key, sends, timer_at))
+            return bool(
+                await self._commit(
+                    acting.claim, Batch.deliver, name, key, sends, timer_at, carrier=acting.carrier
+                )
+            )
         except (UnstorableEvent, LimitExceeded, UsageError, MachineFault) as error:
             # The work is done, and doing it again would end the same way. But a timer or a watcher
             # costs nothing to repeat, and may find the machine in a state that it can handle.
@@ -258,9 +290,11 @@ class Attempts:
     ) -> bool:
         """True if that has parked the effect."""
         name, key = (machine.name, attempt.key), attempt.idempotency_key
-        about = (name, key, failure.text, failure.retry, failure.retry_after)
+        failing = (Batch.fail, name, key, failure.text, failure.retry, failure.retry_after)
         sends: dict[str, Sequence[Send]] = {}
-        complain = self._complaints[id(handler)].hook
+        complain = functools.partial(
+            self._complaints[id(handler)].hook, about=_about(effect, attempt)
+        )
         for hook in failure.hooks(handler, effect):
             try:
                 command = hook.function(*hook.arguments)
@@ -269,7 +303,9 @@ class Attempts:
                 complain("%s of %s failed", hook.name, effect.__stored_name__, error=error)
         for report in reports(sends):
             try:
-                return bool(await self._commit(acting.claim, Batch.fail, *about, *report))
+                return bool(
+                    await self._commit(acting.claim, *failing, *report, carrier=acting.carrier)
+                )
             except (ClaimLost, _Unrecorded):
                 raise
             except Exception as error:
@@ -277,7 +313,7 @@ class Attempts:
                     complain(
                         "%s of %s failed", " or ".join(sends), effect.__stored_name__, error=error
                     )
-        return bool(await self._commit(acting.claim, Batch.fail, *about))
+        return bool(await self._commit(acting.claim, *failing))
 
     async def _call(
         self,
@@ -292,6 +328,8 @@ class Attempts:
 
         def act() -> Any:
             ACTING.set(acting)
+            if acting.carrier:
+                acting.carrier.enter()
             if self.around is None or style != "blocking":
                 return handler.function(effect, attempt, *extra)
             with self.around(attempt):
@@ -340,8 +378,16 @@ class Attempts:
                 )
         return check_sends(self._ledger.view.fold, result or ())
 
-    async def _commit(self, claim: Held | None, work: Callable[..., Any], *args: object) -> Any:
+    async def _commit(
+        self,
+        claim: Held | None,
+        work: Callable[..., Any],
+        *args: object,
+        carrier: Carrier | None = None,
+    ) -> Any:
         """A full disk or a stuck neighbour is no reason to do the effect's work again."""
+        if carrier:
+            work, args = carrier.commit, (work, *args)
         failures = 0
         while True:
             try:

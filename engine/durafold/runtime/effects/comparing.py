@@ -22,6 +22,7 @@ from durafold.runtime.effects.upgrading import Upgrading
 from durafold.runtime.front_ends.neighbours import Neighbours
 from durafold.runtime.reads import Reads
 from durafold.runtime.server.intake import Intake
+from durafold.runtime.telemetry.fields import about
 
 log = logging.getLogger("durafold")
 
@@ -193,7 +194,11 @@ class Comparer:
         try:
             return choose(self._attempts.handlers[type(effect)], effect, self._neighbours)
         except Exception:
-            log.exception("the pool of %s can't be told, so it is not run", effect.__stored_name__)
+            log.exception(
+                "the pool of %s can't be told, so it is not run",
+                effect.__stored_name__,
+                extra=about(effect=effect.__stored_name__),
+            )
             return None
 
     def pool_of(self, effect: Effect) -> str | None:

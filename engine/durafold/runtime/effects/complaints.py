@@ -6,6 +6,7 @@ import trio
 
 from durafold.core.handlers import Handler
 from durafold.runtime.effects.outages import Allowance
+from durafold.runtime.telemetry.fields import About
 
 log = logging.getLogger("durafold")
 
@@ -20,7 +21,9 @@ class _Reporter:
         self._allowance = Allowance(trio.current_time, _AT_ONCE, 1 / _EVERY_SECONDS)
         self._left_out, self._is_flooded = 0, False
 
-    def __call__(self, message: str, *values: object, error: BaseException | None = None) -> None:
+    def __call__(
+        self, message: str, *values: object, about: About, error: BaseException | None = None
+    ) -> None:
         if self._is_bounded and not self._allowance.take():
             if self._is_flooded:
                 self._left_out += 1
@@ -32,7 +35,7 @@ class _Reporter:
             self._left_out = 0
         else:
             self._is_flooded = False
-        log.log(self._level, message, *values, exc_info=error)
+        log.log(self._level, message, *values, exc_info=error, extra=about)
 
 
 class Complaints:

@@ -28,6 +28,7 @@ from durafold.runtime.commit.ledger import Ledger
 from durafold.runtime.commit.pipeline import Pipeline
 from durafold.runtime.effects.claims import Count, Held, Note, Shard, shard_of
 from durafold.runtime.effects.jobs import Job
+from durafold.runtime.telemetry.fields import about
 
 log = logging.getLogger("durafold")
 
@@ -217,6 +218,7 @@ class Deaths:
                 job.effect.__stored_name__,
                 *job.name,
                 count.deaths,
+                extra=about(*job.name, job.effect.__stored_name__),
             )
 
     def _accuse(self) -> None:

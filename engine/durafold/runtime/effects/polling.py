@@ -11,6 +11,7 @@ from durafold.runtime.commit.folder_ledger import FolderLedger
 from durafold.runtime.commit.pipeline import Pipeline
 from durafold.runtime.effects.claims import Load, Shard, covers
 from durafold.runtime.effects.scheduler import Effects
+from durafold.runtime.telemetry.fields import about
 from durafold.runtime.upkeep import Upkeep
 
 log = logging.getLogger("durafold")
@@ -58,7 +59,7 @@ class Poller:
             ledger.view.fail_watches(error, functools.partial(covers, shard))
             if str(error) not in self._warned:
                 self._warned.add(str(error))
-                log.error("effects of %s can't run: %s", shard[0], error)
+                log.error("effects of %s can't run: %s", shard[0], error, extra=about(shard[0]))
 
     def _has_more_to_do_than_read(self) -> bool:
         ledger = self._ledger

@@ -22,6 +22,7 @@ from durafold.runtime.effects.composing import Composing
 from durafold.runtime.effects.deaths import Deaths
 from durafold.runtime.effects.failures import Failure, failure_of
 from durafold.runtime.effects.jobs import Job, Lane
+from durafold.runtime.telemetry.fields import about
 
 log = logging.getLogger("durafold")
 
@@ -212,7 +213,7 @@ class Starter:
             pass  # A commit has come between the last comparison and now.
         elif type(job.effect) in self._composing.classes:
             with scope:
-                await self._composing.run(job)
+                await self._composing.run(job, owed)
         elif deaths.troubled and deaths.is_guilty(job):
             count = deaths.count(job)
             reason = (
@@ -243,7 +244,7 @@ class Starter:
 
         on_wait = self._board.lending.reporter(job)
         if await self._attempts.run(
-            job.machine, effect, job.handler, attempt, judge, scope, job.claim, on_wait
+            job.machine, effect, job.handler, attempt, judge, scope, job.claim, on_wait, owed
         ):
             lane.outage.note_success(job)
 
@@ -251,7 +252,12 @@ class Starter:
         try:
             await self._attempts.reconcile(job.machine, job.name[1])
         except Error as error:
-            log.error("the new effects of %s %r can't be recorded: %s", *job.name, error)
+            log.error(
+                "the new effects of %s %r can't be recorded: %s",
+                *job.name,
+                error,
+                extra=about(*job.name),
+            )
             await trio.sleep_forever()  # Until the state changes and this job is dropped.
 
     async def wind_down(self) -> None:

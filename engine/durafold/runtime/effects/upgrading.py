@@ -22,6 +22,7 @@ from durafold.runtime.commit.matching import Code, Standing
 from durafold.runtime.commit.pending import Keys
 from durafold.runtime.commit.ranks import UNKNOWN
 from durafold.runtime.effects.claims import Shard, generation, shard_of
+from durafold.runtime.telemetry.fields import about
 
 log = logging.getLogger("durafold")
 
@@ -110,7 +111,9 @@ class Upgrading:
         if error.key not in keys and len(keys) < _MOST_LOGGED:
             keys.add(error.key)
             last = ". `durafold doctor` lists any others" if len(keys) == _MOST_LOGGED else ""
-            log.error("%s%s", error, last, exc_info=error.__cause__)
+            log.error(
+                "%s%s", error, last, exc_info=error.__cause__, extra=about(error.machine, error.key)
+            )
 
     def pause_before_amending(self, name: Name, instance: Instance) -> float:
         """Two engines of one revision can disagree, through their libraries, and must not undo

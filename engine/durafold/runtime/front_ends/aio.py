@@ -63,6 +63,8 @@ class Engine(Front):
         super().__init__(runtime)
         self._loop = loop
         self._gathered: dict[Request, asyncio.Future[None]] = {}
+        telemetry = runtime.attempts.telemetry
+        self._send = telemetry.around_async(self._call) if telemetry else self._call
 
     async def send(
         self,
@@ -79,7 +81,7 @@ class Engine(Front):
         If this call is cancelled, the command may or may not have been committed.
         """
         request = self._send_request(machine, key, command, command_id, expected_version, cause)
-        receipt: Receipt[S] = await self._call(request)
+        receipt: Receipt[S] = await self._send(request)
         return receipt
 
     async def send_all(
@@ -87,7 +89,7 @@ class Engine(Front):
     ) -> list[Receipt[Any]]:
         """Commit all of these commands, in order, or none."""
         request = self._send_all_request(sends, command_id, cause)
-        receipts: list[Receipt[Any]] = await self._call(request)
+        receipts: list[Receipt[Any]] = await self._send(request)
         return receipts
 
     async def read_and_send(
@@ -101,7 +103,7 @@ class Engine(Front):
     ) -> Receipt[S]:
         """Commit the commands that a pure function chooses from the states that it reads."""
         request = self._read_and_send_request(machine, key, function, command_id, cause)
-        receipt: Receipt[S] = await self._call(request)
+        receipt: Receipt[S] = await self._send(request)
         return receipt
 
     async def get(self, machine: Machine[S, Any, Any], key: str) -> S | None:

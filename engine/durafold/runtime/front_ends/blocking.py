@@ -20,6 +20,7 @@ from durafold.runtime.feed import Feed
 from durafold.runtime.front_ends.arguments import check_count, check_seconds
 from durafold.runtime.front_ends.front import Front
 from durafold.runtime.front_ends.probe import HEALTH_TIMEOUT, await_answer, check_room, verdict
+from durafold.runtime.front_ends.wiring import Runtime
 
 S = TypeVar("S", bound=State)
 C = TypeVar("C", bound=Command)
@@ -28,6 +29,11 @@ T = TypeVar("T")
 
 class Engine(Front):
     """`durafold.Engine`, with methods that block."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        telemetry = runtime.attempts.telemetry
+        self._send = telemetry.around(self._call) if telemetry else self._call
 
     def send(
         self,
@@ -41,14 +47,14 @@ class Engine(Front):
     ) -> Receipt[S]:
         """Decide a command, and return once its events are on disk."""
         request = self._send_request(machine, key, command, command_id, expected_version, cause)
-        receipt: Receipt[S] = self._call(request)
+        receipt: Receipt[S] = self._send(request)
         return receipt
 
     def send_all(
         self, sends: Iterable[Send], *, command_id: str | None = None, cause: str = ""
     ) -> list[Receipt[Any]]:
         """Commit all of these commands, in order, or none."""
-        receipts: list[Receipt[Any]] = self._call(self._send_all_request(sends, command_id, cause))
+        receipts: list[Receipt[Any]] = self._send(self._send_all_request(sends, command_id, cause))
         return receipts
 
     def read_and_send(
@@ -62,7 +68,7 @@ class Engine(Front):
     ) -> Receipt[S]:
         """Commit the commands that a pure function chooses from the states that it reads."""
         request = self._read_and_send_request(machine, key, function, command_id, cause)
-        receipt: Receipt[S] = self._call(request)
+        receipt: Receipt[S] = self._send(request)
         return receipt
 
     def get(self, machine: Machine[S, Any, Any], key: str) -> S | None:

@@ -32,6 +32,7 @@ from durafold.runtime.front_ends.wiring import (
     Handlers,
     Machines,
     Options,
+    Runtime,
     running,
 )
 from durafold.runtime.reads import off_the_loop
@@ -42,6 +43,11 @@ C = TypeVar("C", bound=Command)
 
 class Engine(Front):
     """An open log, its machines' states and their running effects. Get one from `open_engine`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        call, telemetry = runtime.pipeline.call, runtime.attempts.telemetry
+        self._send = telemetry.around_async(call) if telemetry else call
 
     async def send(
         self,
@@ -60,7 +66,7 @@ class Engine(Front):
         If this call is cancelled, nothing was appended.
         """
         request = self._send_request(machine, key, command, command_id, expected_version, cause)
-        receipt: Receipt[S] = await self._runtime.pipeline.call(request)
+        receipt: Receipt[S] = await self._send(request)
         return receipt
 
     async def send_all(
@@ -68,7 +74,7 @@ class Engine(Front):
     ) -> list[Receipt[Any]]:
         """Commit all of these commands, in order, or none."""
         request = self._send_all_request(sends, command_id, cause)
-        receipts: list[Receipt[Any]] = await self._runtime.pipeline.call(request)
+        receipts: list[Receipt[Any]] = await self._send(request)
         return receipts
 
     async def read_and_send(
@@ -87,7 +93,7 @@ class Engine(Front):
         instance's, which also remembers `command_id`.
         """
         request = self._read_and_send_request(machine, key, function, command_id, cause)
-        receipt: Receipt[S] = await self._runtime.pipeline.call(request)
+        receipt: Receipt[S] = await self._send(request)
         return receipt
 
     async def get(self, machine: Machine[S, Any, Any], key: str) -> S | None:

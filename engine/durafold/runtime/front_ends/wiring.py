@@ -274,9 +274,12 @@ class _Service:
 async def running(options: Options) -> AsyncIterator[Runtime]:
     ledger = await _open_ledger(options)
     raised: BaseException | None = None
+    telemetry = None
     try:
         options.neighbours.arrive()
         runtime = Runtime(options, ledger)
+        if telemetry := runtime.attempts.telemetry:
+            telemetry.watch(ledger, runtime.reads)
         async with trio.open_nursery() as nursery:
             services = [_Service(nursery, runtime.pipeline.run)]
             try:
@@ -315,6 +318,8 @@ async def running(options: Options) -> AsyncIterator[Runtime]:
         if raised is None:
             raise
     finally:
+        if telemetry:
+            telemetry.unwatch(ledger)
         options.neighbours.leave()
         with trio.CancelScope(shield=True):
             await off_the_loop(options.host.threads, ledger.close)

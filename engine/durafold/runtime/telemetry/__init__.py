@@ -1,0 +1,1 @@
+"""Traces, metrics and the fields of log records. Only otel.py and gauges.py need OpenTelemetry."""
