@@ -177,7 +177,10 @@ def _dial_aside(address: Address, writable: bool, patience: Patience) -> "psycop
             dialled.set_exception(error)
 
     if not patience.has_run_out:
-        threading.Thread(target=work, name="durafold dial", daemon=True).start()
+        try:
+            threading.Thread(target=work, name="durafold dial", daemon=True).start()
+        except RuntimeError:  # Python 3.12 starts none at exit, when a declared engine closes.
+            work()
     try:
         # Each of a URL's hosts has a timeout of its own.
         while not patience.wait(lambda seconds: bool(wait([dialled], seconds).done)):
