@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from msgspec import inspect as info
 
 from durafold import Command, Context, Error
-from durafold.core import digests
+from durafold.core import digests, models, shapes
 from durafold.flows import Cancel, Failure, Flow, FlowState, Start, Wait
 from durafold.flows import state as flows
 from durafold.flows.payloads import Payload
@@ -167,9 +167,9 @@ class Playing:
     def _values(self, payload: Payload) -> list[str]:
         """Samples of its type, and what the flow's code compares things with."""
         if payload not in self._made_up:
-            node = info.type_info(payload._hint)
+            node = shapes.type_of(payload._hint)
             values = samples.of_type(node)
-            if isinstance(node, info.StructType):
+            if isinstance(node, (info.StructType, models.ModelType)):
                 names = [it.name for it in node.fields]
                 values += [
                     samples.build(node.cls, {it: getattr(one, it) for it in names} | {name: value})

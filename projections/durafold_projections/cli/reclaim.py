@@ -12,7 +12,7 @@ import click
 import trio
 from msgspec import Struct
 
-from durafold import Command, Engine, Refused, Send, UsageError
+from durafold import Engine, Refused, Send, UsageError
 from durafold.core.machine import AnyMachine
 from durafold.kits.cleanup.model import (
     NoteHolderGone,
@@ -160,8 +160,9 @@ async def _close(engine: Engine, it: HeldSession, cause: str) -> bool:
 
 
 async def _release(engine: Engine, it: HeldLease, cause: str) -> _Lease | None:
-    commands: list[Command] = [NoteHolderGone(it.lease, it.holder)] if it.holder else []
-    commands.append(WriteOff(it.lease, it.on_host))
+    commands: list[NoteHolderGone | WriteOff] = [WriteOff(it.lease, it.on_host)]
+    if it.holder:
+        commands.insert(0, NoteHolderGone(it.lease, it.holder))
     receipts = await engine.send_all((Send(cleanup, it.scope, c) for c in commands), cause=cause)
     if not (events := [event for receipt in receipts for event in receipt.events]):
         return None

@@ -10,7 +10,7 @@ import msgspec
 import trio
 
 from durafold import Command, LogMissing, PendingEffect, Receipt, UsageError
-from durafold.core import limits
+from durafold.core import limits, models
 from durafold.core.machine import AnyMachine
 from durafold.flows import Cancel, Flow, Start
 from durafold.log.reading import open_source
@@ -148,7 +148,7 @@ def _decode(cls: type[T], fields: str, title: str = "") -> T:
     if len(data) > limits.EVENT_BYTES:
         raise UsageError(f"a command's JSON may have at most {limits.EVENT_BYTES:,} bytes")
     try:
-        return msgspec.json.decode(decode(data), type=cls)
+        return msgspec.json.decode(decode(data), type=cls, dec_hook=models.parsed)
     except msgspec.ValidationError as error:
         problem = f"that JSON is not a {title}: {str(error)[:500]}"
     except ValueError as error:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct
 
+from durafold.core import models
 from durafold.words.flows import is_run, shown_apart
 from durafold_projections.terminal import painter, plain, to_json
 
@@ -28,7 +29,9 @@ class Change(Struct, frozen=True):
 def as_data(value: Any) -> Any:
     """`value` as JSON would give it back, with sets in order. It shares nothing with `value`."""
     try:
-        return msgspec.json.decode(msgspec.json.encode(value, order="deterministic"))
+        return msgspec.json.decode(
+            msgspec.json.encode(value, enc_hook=_stand_in, order="deterministic")
+        )
     except (TypeError, ValueError, RecursionError):
         pass  # The members of a set may have no order, and `replace` validates nothing.
     try:
@@ -40,6 +43,8 @@ def as_data(value: Any) -> Any:
 
 
 def _stand_in(value: Any) -> Any:
+    if (shown := models.shown(value)) is not None:
+        return shown
     return dict(value) if isinstance(value, Mapping) else repr(value)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import inspect as info
 
+from durafold.core import shapes
 from durafold.core.errors import UsageError
 from durafold.core.machine import AnyMachine
 from durafold.core.notices import InstanceStranded
@@ -68,7 +69,7 @@ def stage_of(machine: AnyMachine, by: Sequence[str] = (), part: str | None = Non
     for name in _USUAL_NAMES:
         if isinstance(getattr(initial, name, None), (str, enum.Enum)):
             return _by_fields(machine, [name])
-    fields = {it.name: _members(it.type) for it in info.type_info(machine.state).fields}  # type: ignore[attr-defined]
+    fields = {it.name: _members(it.type) for it in shapes.type_of(machine.state).fields}
     for kinds in ({info.LiteralType, info.EnumType}, {info.BoolType, info.NoneType}):
         if names := [name for name, members in fields.items() if members & kinds]:
             return _by_fields(machine, names, presence=info.NoneType in kinds)

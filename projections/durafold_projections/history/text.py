@@ -14,8 +14,9 @@ from durafold.log.entry import Entry
 from durafold.log.fold import Fold
 from durafold.log.instances import Owed
 from durafold.words.amounts import counted
+from durafold.words.base import tidied
 from durafold.words.flows import PREFIX as FLOW
-from durafold.words.flows import WHOLE, is_run
+from durafold.words.flows import WHOLE, is_run, tidied_text
 from durafold_projections.history.changes import Change, Paint, as_data, change_text
 from durafold_projections.terminal import (
     local_time,
@@ -68,7 +69,7 @@ def event_object(entry: Entry, data: Any) -> dict[str, Any]:
 def fields_text(data: Any) -> str:
     if not isinstance(data, dict):
         return to_json(data)
-    return " ".join(f"{plain(name)}={to_json(value)}" for name, value in data.items())
+    return " ".join(f"{plain(name)}={to_json(value)}" for name, value in tidied(data).items())
 
 
 def effect_text(effect: str, data: msgspec.Raw) -> str:
@@ -178,9 +179,9 @@ def _run_lines(state: "FlowState[Any]") -> Iterator[str]:
     if state.stage:
         yield f"stage = {to_json(state.stage)}"
     if state.arguments:
-        yield f"arguments = {state.arguments}"
+        yield f"arguments = {tidied_text(state.arguments)}"
     if state.output:
-        yield f"result = {state.output}"
+        yield f"result = {tidied_text(state.output)}"
     for name in ("failure", "cancel_requested", "parent"):
         if value := getattr(state, name):
             yield f"{name} = {to_json(value)}"
@@ -281,7 +282,7 @@ def receipt_lines(
     if receipt.duplicate:
         yield "this id was sent before, and nothing was appended; its result was:"
     for event in receipt.events:
-        name, data = event.__stored_name__, msgspec.json.decode(msgspec.json.encode(event))
+        name, data = event.__stored_name__, as_data(event)
         yield f"{paint(name, 'green')} {event_text(name, data)}".rstrip()
     if not receipt.events:
         yield "no event: the command changed nothing"
@@ -299,7 +300,7 @@ def receipt_lines(
 
 def assignments(value: object) -> str:
     """The fields of an event or an effect, as `name=value`."""
-    return fields_text(msgspec.json.decode(msgspec.json.encode(value)))
+    return fields_text(as_data(value))
 
 
 def result_lines(data: Any, colour: bool, built_in: bool) -> Iterator[str]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import msgspec
 
+from durafold.core import models
+
 Path = tuple[str | int, ...]
 Edit = tuple[Path] | tuple[Path, Any] | tuple[Path, int, int, list[Any]]
 """Remove what is at the path; put a tree there; or in the list there, from an index on, replace a
@@ -16,7 +18,7 @@ number of items."""
 
 LONGEST_TEXT = 4000
 
-_encode = msgspec.json.Encoder(enc_hook=repr).encode
+_encode = msgspec.json.Encoder(enc_hook=lambda it: models.shown(it) or repr(it)).encode
 
 
 def clipped(text: str) -> str:
@@ -83,6 +85,8 @@ def _shared(one: Any, other: Any) -> int:
 def _members(value: Any) -> dict[str, Any] | None:
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
+    if models.is_model(type(value)):
+        return models.contents(value)
     if isinstance(value, dict):
         return {_name(key): member for key, member in value.items()}
     return None
