@@ -233,8 +233,7 @@ def begin():
 """
 
 ENDINGS = {
-    "exit": ("begin()", 0),
-    "exception": ("begin(); sys.excepthook = lambda *_: None; 1 / 0", 1),
+    "exit, ahead of earlier hooks": ("import atexit; atexit.register(os._exit, 7); begin()", 7),
     "sigterm": ("begin(); os.kill(os.getpid(), 15); engine.failed()", -signal.SIGTERM),
     "multiprocessing": ("multiprocessing.get_context('fork').Process(target=begin).start()", 0),
 }

@@ -30,6 +30,10 @@ def watch_for_the_end() -> None:
     """At each opening, since a server may have set itself up, or forked, since the last."""
     _catch_sigterm()
     _follow_uvicorn()
+    if threading.main_thread().is_alive():  # Or the exit has begun, and this would come too late.
+        # Last in, first out: ahead of what handlers use, such as OpenTelemetry's providers.
+        atexit.unregister(close_all)
+        atexit.register(close_all)
     # The children of these two end with os._exit, which skips atexit.
     if util := sys.modules.get("multiprocessing.util"):
         util.Finalize(None, close_all, exitpriority=100)
