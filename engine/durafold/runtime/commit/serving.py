@@ -26,6 +26,7 @@ from durafold.core.errors import (
     VersionConflict,
 )
 from durafold.core.handlers import Retry
+from durafold.core.identity import copy_of
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import Send
 from durafold.core.reactions import Reaction
@@ -149,7 +150,7 @@ def _react(batch: Batch, work: Work, reaction: Reaction, owed: Owed) -> None:
     reader = BatchReader(batch, work.machine, work.key)
     if work.effect.__identity__ is not None:
         reader.names[work.name] = None  # Its other fields may change while it waits.
-    if (sends := reader.ask(reaction.function, work.effect)) is not None:
+    if (sends := reader.ask(reaction.function, copy_of(work.effect))) is not None:
         laps = [*map(batch.lap, reader.names), *(Lap(batch.origin(it)) for it in reader.wholes)]
         _commit(batch, work, owed, sends, laps)
         return

@@ -24,6 +24,7 @@ from durafold.core.errors import (
     UsageError,
 )
 from durafold.core.handlers import Handler, Retry
+from durafold.core.identity import copy_of
 from durafold.core.machine import AnyMachine
 from durafold.core.messages import Send
 from durafold.core.values import Attempt, Command, Effect, Timer
@@ -331,9 +332,9 @@ class Attempts:
             if acting.carrier:
                 acting.carrier.enter()
             if self.around is None or style != "blocking":
-                return handler.function(effect, attempt, *extra)
+                return handler.function(copy_of(effect), attempt, *extra)
             with self.around(attempt):
-                return handler.function(effect, attempt, *extra)
+                return handler.function(copy_of(effect), attempt, *extra)
 
         # A task has a context of its own, but a thread goes on to other work.
         call: Callable[[], Any] = act

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from durafold.core.errors import AttemptFailed
 from durafold.core.handlers import Handler, Retry
+from durafold.core.identity import copy_of
 from durafold.core.messages import Send
 from durafold.core.values import Command, Effect
 from durafold.log.instances import Owed
@@ -31,9 +32,11 @@ class Failure(NamedTuple):
 
     def hooks(self, handler: Handler | None, effect: Effect) -> Iterator[Hook]:
         if handler is not None and handler.on_failure is not None:
-            yield Hook("on_failure", handler.on_failure, (effect, self.text))
+            yield Hook("on_failure", handler.on_failure, (copy_of(effect), self.text))
         if handler is not None and handler.on_give_up is not None and self.is_last:
-            yield Hook("on_give_up", handler.on_give_up, (effect, self.text, self.uncertain))
+            yield Hook(
+                "on_give_up", handler.on_give_up, (copy_of(effect), self.text, self.uncertain)
+            )
 
 
 def failure_of(
