@@ -14,6 +14,8 @@ Origin = Literal["python", "library", "application"]
 
 _IMPORTED_AT = time.time_ns()
 _INSTALLED = ("site-packages", "dist-packages")
+_LIBRARIES = ("durafold", "pydantic", "pydantic_core")
+"""Wherever they are, as after `pip install --target`."""
 _IMPORT = re.compile(
     rb"(?m)(?:^|[;:])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?"
     rb"import\b[ \t]*(\([^)]*\)|(?:\\\s+|[^\n;#])*)"
@@ -42,7 +44,7 @@ class Origins:
                 found = "python"
             elif package in self._homes:
                 found = "application"
-            elif package == "durafold" or any(it in file for it in _INSTALLED):
+            elif package in _LIBRARIES or any(it in file for it in _INSTALLED):
                 found = "library"
             else:
                 found = "application"

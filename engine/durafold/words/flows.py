@@ -78,9 +78,8 @@ class Phrases:
             case "WaitBegun":
                 return self.placed(it["wait"])
             case "WaitEnded" if it["result"]:
-                return (
-                    f"#{it['number']} {it['name']} returned {self.cut(tidied_text(it['result']))}"
-                )
+                result = self.cut(tidied_text(it["result"]))
+                return f"#{it['number']} {it['name']} returned {result}"
             case "WaitEnded":  # A sleep has no name. A timeout and a send are stored alike.
                 what = f"the wait for {it['name']}" if it["name"] else "the sleep"
                 return f"#{it['number']} {what} is over"

@@ -36,6 +36,7 @@ from pydantic import (
 from durafold import (
     Command,
     DefinitionError,
+    Effect,
     Event,
     Machine,
     State,
@@ -410,6 +411,23 @@ def test_nobody_who_holds_a_model_can_change_the_state_through_it(tmp_path):
         for it in (dog, receipt.state.value, receipt.events[0].value, next(records).event.value):
             it.name = "changed"
         assert engine.state(machine, "k").value.name == "Rex"
+
+
+def test_an_effect_keeps_its_key_when_its_model_gains_a_field(tmp_path):
+    def owing(kind):
+        base, ship = keeping(kind), define(Effect, "Ship", [("value", kind)])
+
+        def pending(state) -> list[ship]:
+            return [ship(state.value)] if state.value else []
+
+        return Machine("holder", base.state, base.decide, base.evolve, pending)
+
+    keys = []
+    for kind in (pet(tags=(set[str], ...)), pet(tags=(set[str], ...), age=(int, 0))):
+        with open_engine(tmp_path, [machine := owing(kind)]) as engine:
+            engine.send(machine, "k", Put(kind(tags=set("abc"))))
+            keys += [it.idempotency_key for it in engine.pending_effects()]
+    assert keys == keys[:1] * 2
 
 
 def test_a_timer_takes_a_command_with_a_model(tmp_path):
