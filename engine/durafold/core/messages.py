@@ -1,13 +1,14 @@
 """What goes into an engine and what comes out of it."""
 
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
-from durafold.core.machine import AnyMachine
+from durafold.core.machine import AnyMachine, Machine
 from durafold.core.values import Command, Event
 
 S = TypeVar("S", covariant=True)
+C = TypeVar("C", bound=Command)
 
 
 class Send(msgspec.Struct, frozen=True, gc=False):
@@ -17,6 +18,16 @@ class Send(msgspec.Struct, frozen=True, gc=False):
     key: str
     command: Command
     expected_version: int | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            machine: Machine[Any, C, Any],
+            key: str,
+            command: C,
+            expected_version: int | None = None,
+        ) -> None: ...
 
 
 class Receipt(msgspec.Struct, Generic[S], frozen=True, gc=False):
