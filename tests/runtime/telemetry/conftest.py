@@ -7,8 +7,13 @@ class Sdk:
     def __init__(self, monkeypatch):
         pytest.importorskip("opentelemetry.sdk", reason="needs opentelemetry-sdk")
         self._monkeypatch = monkeypatch
+        monkeypatch.setattr("opentelemetry.trace._TRACER_PROVIDER", None)
+        monkeypatch.setattr("opentelemetry.metrics._internal._METER_PROVIDER", None)
+        monkeypatch.setattr("durafold.runtime.telemetry.gauges._open", {})
 
-    def start(self, traces=True, **options):
+    def start(
+        self,
+    ):
         from opentelemetry import metrics, trace
         from opentelemetry.sdk.metrics import MeterProvider
         from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -17,10 +22,10 @@ class Sdk:
         from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
         self.exporter, self.reader = InMemorySpanExporter(), InMemoryMetricReader()
-        self.provider = TracerProvider(shutdown_on_exit=False, **options)
+        self.provider = TracerProvider(shutdown_on_exit=False)
         self.provider.add_span_processor(SimpleSpanProcessor(self.exporter))
         meters = MeterProvider([self.reader], shutdown_on_exit=False)
-        self._monkeypatch.setattr(trace, "_TRACER_PROVIDER", self.provider if traces else None)
+        self._monkeypatch.setattr(trace, "_TRACER_PROVIDER", self.provider)
         self._monkeypatch.setattr(metrics._internal, "_METER_PROVIDER", meters)
         self.span = self.provider.get_tracer("app").start_as_current_span
         return self

@@ -21,6 +21,10 @@ from durafold.blocking import open_engine
 from durafold.runtime.telemetry import census
 from durafold.telemetry import count_by
 from tests.runtime.telemetry.jobs import Begin, Changed, Finish, Work, is_done, job, new_machine
+from tests.support.postgres import place, relay
+from tests.support.programs import eventually
+
+__all__ = ["place", "relay"]
 
 PENDING, OLDEST = "durafold.effects.pending", "durafold.effects.oldest_age"
 HOUR = 3600
@@ -83,13 +87,23 @@ def test_failing_and_parked_effects_go_on_ageing(sdk, tmp_path, pass_time):
     with open_engine(tmp_path, [job], handlers=[fail]) as engine:
         for key in ("parked", "retrying"):
             engine.send(job, key, Begin())
-        while not all(it.failures for it in engine.pending_effects()):
-            time.sleep(0.005)
+        eventually(lambda: all(it.failures for it in engine.pending_effects()))
         pass_time(HOUR)
         assert above_zero(sdk.gauge(OLDEST, "status", "effect")) == {
             ("parked", "Work"): HOUR,
             ("retrying", "Work"): HOUR,
         }
+
+
+@pytest.mark.thorough
+def test_the_gauges_are_left_out_while_the_server_is_away(sdk, place, relay):
+    with open_engine(place.at(relay), [job]) as engine:
+        engine.send(job, "a", Begin())
+        relay.refuse()
+        relay.cut()
+        assert sdk.gauge(PENDING) == sdk.gauge(PENDING) == {}
+        relay.heal()
+        eventually(lambda: sdk.gauge(PENDING, "effect", "status").get(("Work", "due")) == 1)
 
 
 def test_many_effects_are_read_over_several_collections(sdk, location, monkeypatch):

@@ -21,12 +21,13 @@ from durafold import (
     Send,
     UsageError,
 )
-from durafold.blocking import open_engine
+from durafold.blocking import declare_engine, open_engine
 from durafold.flows import Run, flow, step
 from durafold.schedules import Cron, Declare, Schedule
 from durafold.telemetry import begins_trace
 from tests.runtime.telemetry.jobs import Begin, Finish, Work, is_done, job, work
-from tests.support.programs import REPOSITORY
+from tests.support.invoking import invoke
+from tests.support.programs import REPOSITORY, eventually
 
 SEND, WORK = "send job Begin", "attempt job Work"
 SECRET = "hunter2"
@@ -167,8 +168,7 @@ def test_each_slot_of_a_schedule_has_its_own_trace(sdk, tmp_path, monkeypatch):
         engine.send(jobs, "daily", Declare(Cron("0 0 * * *", "UTC"), missed="all"))
     monkeypatch.setattr(time, "time_ns", lambda: real() + 3 * 86400 * 10**9)
     with open_engine(tmp_path, [jobs, job], handlers=[work]):
-        while len(sdk.spans(WORK)) < 3:
-            time.sleep(0.005)
+        eventually(lambda: len(sdk.spans(WORK)) >= 3)
     assert {tuple(sdk.lineage(it)) for it in sdk.spans(WORK)} == {
         ("attempt jobs durafold.Tell", WORK)
     }
@@ -187,8 +187,7 @@ def test_an_endless_chain_is_cut_into_linked_traces(sdk, tmp_path, by_sending):
 
     with open_engine(tmp_path, [job], handlers=[send if by_sending else work]) as engine:
         engine.send(job, "a", Begin(103))
-        while len(sdk.spans(WORK)) < 103:
-            time.sleep(0.005)
+        eventually(lambda: len(sdk.spans(WORK)) >= 103)
     spans = sdk.spans(WORK)
     assert [trace_of(it) for it in spans] == [trace_of(spans[0])] * 100 + [trace_of(spans[-1])] * 3
     assert spans[100].parent is None and spans[100].links[0].context.trace_id == trace_of(spans[0])
@@ -229,8 +228,7 @@ def test_a_reaction_has_a_span_only_when_it_acts(sdk, tmp_path):
         engine.send(job, "a", Begin(2))
         assert has_looked.wait(60)
         engine.send(job, "b", Begin(0, "go"))
-        while len(sdk.spans(WORK)) < 2:
-            time.sleep(0.005)
+        eventually(lambda: len(sdk.spans(WORK)) >= 2)
     assert [(sdk.lineage(it), it.status.is_ok) for it in sdk.spans(WORK)] == [
         ([SEND, WORK], True),
         ([SEND, WORK, WORK], False),
@@ -258,6 +256,27 @@ def test_a_trace_survives_compaction_and_the_loss_of_the_table(sdk, location):
         shutil.rmtree(pathlib.Path(location, "table"), ignore_errors=True)
     run_to_the_end(location)
     assert [trace_of(it) for it in sdk.spans(WORK)] == [request]
+
+
+def test_a_trace_survives_export_and_import(sdk, location, tmp_path):
+    request = begin_without_handlers(sdk, location, Begin())
+    invoke("verify", "--data-dir", location, "--app", "tests.runtime.telemetry.jobs:job")
+    invoke("export", "--data-dir", location, tmp_path / "export")
+    invoke("import", "--data-dir", tmp_path / "copy", tmp_path / "export")
+    run_to_the_end(tmp_path / "copy")
+    assert [trace_of(it) for it in sdk.spans(WORK)] == [request]
+
+
+def test_a_declared_engine_keeps_its_callers_traces_apart(sdk, tmp_path):
+    engine = declare_engine(tmp_path, [job], handlers=[work])
+    try:
+        for key in "ab":
+            with sdk.span(key):
+                engine.send(job, key, Begin())
+            engine.wait(job, key, is_done, timeout=60)
+    finally:
+        engine.close()
+    assert [sdk.lineage(it) for it in sdk.spans(WORK)] == [[it, SEND, WORK] for it in "ab"]
 
 
 @pytest.mark.thorough
@@ -299,7 +318,7 @@ def test_nothing_is_stored_until_there_is_a_provider(idle_sdk, tmp_path):
     with open_engine(tmp_path, [job], handlers=[work]) as engine:
         engine.send(job, "a", Begin())
         engine.wait(job, "a", is_done, timeout=60)
-        assert b"traced" not in stored(tmp_path)
+        assert b"traced" not in (tmp_path / "log/00000001.log").read_bytes()
         sdk = idle_sdk.start()
         engine.send(job, "b", Begin())
         engine.wait(job, "b", is_done, timeout=60)
@@ -309,10 +328,11 @@ def test_nothing_is_stored_until_there_is_a_provider(idle_sdk, tmp_path):
 @pytest.mark.parametrize("compacted", [False, True])
 def test_erasure_takes_the_trace_out_of_the_log(sdk, tmp_path, compacted):
     request = b"%032x" % begin_without_handlers(sdk, tmp_path, Begin())
-    with open_engine(tmp_path, [job]) as engine:
-        if compacted:
+    if compacted:
+        with open_engine(tmp_path, [job]) as engine:
             engine.compact()
-        assert request in stored(tmp_path)
+    assert request in stored(tmp_path)
+    with open_engine(tmp_path, [job]) as engine:
         engine.erase(job, "a", force=True)
     assert request not in stored(tmp_path)
 

@@ -100,7 +100,8 @@ class Attempts:
         close_timeout: float,
     ) -> None:
         self.handlers = handlers
-        self.telemetry = find_telemetry()
+        self.telemetry = find_telemetry() if ledger.host.threads else None
+        """A simulation has none: it must run alike each time, and in one thread."""
         self.engines: dict[Style, object] = {}
         """What a handler of each style gets as its third argument."""
         self.threads: int | None = None
