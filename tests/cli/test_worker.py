@@ -2,12 +2,14 @@
 
 import signal
 import subprocess
+import sys
 
 import pytest
 
 from durafold.blocking import open_engine
+from tests.support.invoking import invoke
 from tests.support.machines import Want, is_done, task
-from tests.support.programs import DURAFOLD, durafold, hear, started, tell
+from tests.support.programs import DURAFOLD, hear, started, tell
 
 pytestmark = pytest.mark.thorough
 
@@ -37,6 +39,16 @@ def folder(tmp_path):
     with open_engine(tmp_path / "data", [task]) as engine:
         engine.send(task, "a", Want())
     return tmp_path
+
+
+@pytest.fixture
+def in_this_process(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.delitem(sys.modules, "app", raising=False)
+    before = signal.getsignal(signal.SIGTERM)
+    yield
+    del sys.modules["app"]
+    signal.signal(signal.SIGTERM, before)
 
 
 def worker(folder, *arguments):
@@ -81,11 +93,10 @@ def test_a_second_signal_ends_it_at_once(folder):
         (["app:plain", "--data-dir", "app.py/data"], 1, "app.py"),
     ],
 )
-def test_it_says_why_it_cant_run(folder, arguments, status, words):
-    ended = durafold("worker", "--app", *arguments, cwd=folder)
-    assert ended.returncode == status and words in ended.stderr and "Traceback" not in ended.stderr
+def test_it_says_why_it_cant_run(in_this_process, arguments, status, words):
+    assert words in invoke("worker", "--app", *arguments, status=status).err
 
 
-def test_other_verbs_take_a_declared_engine_and_leave_it_unopened(folder):
-    ended = durafold("replay", "--app", "app:on_a_loop", "--data-dir", "data", cwd=folder)
-    assert "Work" in ended.stdout and not (folder / "elsewhere").exists()
+def test_other_verbs_take_a_declared_engine_and_leave_it_unopened(folder, in_this_process):
+    assert "Work" in invoke("replay", "--app", "app:on_a_loop", "--data-dir", "data").out
+    assert not (folder / "elsewhere").exists()

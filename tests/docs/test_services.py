@@ -174,12 +174,14 @@ def test_orders_under_django_leave_no_idle_connection(service, database, orders)
         service.serves_and_stops(process)
 
 
+@pytest.mark.soak
 def test_django_under_uvicorn_closes_without_a_lifespan(service, database):
     pytest.importorskip("uvicorn")
     with service.uvicorn("--factory", "django.core.asgi:get_asgi_application") as process:
         service.serves_and_stops(process)
 
 
+@pytest.mark.soak
 def test_a_worker_sets_django_up(service, database):
     with open(service.folder / "urls.py", "a") as file:
         file.write("from django.contrib.contenttypes.models import ContentType\n")

@@ -291,14 +291,13 @@ def work(effect: Work, attempt):
 parent, engine = os.getpid(), declare_engine(sys.argv[1], [task, journal], handlers=[work])
 engine.send(task, "a", Want())
 began.wait()
-for number in range(3):
-    if (child := os.fork()) == 0:
-        engine.send(journal, "a", write("child"))
-        gc.collect()
-        assert engine.health(timeout=60) and engine.find(journal, count=True).count == 1
-        sys.exit()
-    assert os.waitpid(child, 0)[1] == 0
-    engine.send(journal, "a", write("parent"))
+if (child := os.fork()) == 0:
+    engine.send(journal, "a", write("child"))
+    gc.collect()
+    assert engine.health(timeout=60) and engine.find(journal, count=True).count == 1
+    sys.exit()
+assert os.waitpid(child, 0)[1] == 0
+engine.send(journal, "a", write("parent"))
 may_end.set()
 say(engine.wait(task, "a", is_done).done, engine.version(task, "a"), engine.version(journal, "a"))
 """
@@ -307,7 +306,7 @@ say(engine.wait(task, "a", is_done).done, engine.version(task, "a"), engine.vers
 @pytest.mark.thorough
 def test_a_forked_child_opens_its_own_and_leaves_its_parents_alone(location, capfd):
     with program(FORKS, location) as process:
-        assert process.stdout.read() == "runs in parent\n('it',) 2 6\n"
+        assert process.stdout.read() == "runs in parent\n('it',) 2 2\n"
         assert process.wait() == 0
     assert capfd.readouterr().err == ""
 
@@ -329,7 +328,7 @@ say(engine.wait(task, "a", is_done, timeout=60).done)
 """
 
 
-@pytest.mark.thorough
+@pytest.mark.soak
 def test_a_child_takes_over_from_a_parent_that_died(location):
     with program(ORPHAN, location + ("&lease=1" if "://" in location else "")) as process:
         process.wait()

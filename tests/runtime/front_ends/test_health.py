@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import signal
 import threading
 
 import pytest
@@ -13,6 +14,13 @@ from tests.support.postgres import PASSWORD, place, relay
 from tests.support.programs import eventually
 
 __all__ = ["place", "relay"]
+
+
+@pytest.fixture(autouse=True)
+def _sigterm_is_as_it_was():
+    before = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, before)
 
 
 def test_an_open_engine_is_healthy_and_a_closed_one_is_not(front, location):
