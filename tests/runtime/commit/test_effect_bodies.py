@@ -4,7 +4,17 @@ from typing import Any
 
 import pytest
 
-from durafold import Command, Effect, Event, Machine, State, UnstorableEvent
+from durafold import (
+    AttemptFailed,
+    Command,
+    Effect,
+    Event,
+    Handler,
+    Machine,
+    Retry,
+    State,
+    UnstorableEvent,
+)
 from durafold.blocking import open_engine
 
 
@@ -58,3 +68,18 @@ def test_a_body_that_is_not_json_is_refused_with_its_path(tmp_path, item, proble
         pytest.raises(UnstorableEvent, match=rf"Call.body\[0\]\['a'\] holds {problem}"),
     ):
         engine.send(machine, "k", Next())
+
+
+def test_each_attempt_gets_a_body_of_its_own(tmp_path):
+    machine, seen = hook({"to": ["ada"]}), []
+
+    def call(effect: Call, attempt):
+        seen.append(effect.body.pop("to"))
+        if attempt.number == 1:
+            raise AttemptFailed("again")
+        return Next()
+
+    with open_engine(tmp_path, [machine], handlers=[Handler(call, retry=Retry(delay=0))]) as engine:
+        engine.send(machine, "k", Next())
+        engine.wait(machine, "k", lambda state: state.round == 2, timeout=60)
+    assert seen == [["ada"], ["ada"]]
