@@ -2,7 +2,7 @@ bin := ".venv/bin"
 
 # The tests that measure coverage, and those among them that are too slow to trace.
 covering := "tests/core tests/log tests/runtime tests/cli tests/projections tests/flows tests/model/test_engine.py tests/model/test_engine_regressions.py tests/model/test_table.py"
-untraced := "200_sigkills or retry_resumes_more or enters_its_function_once"
+untraced := "200_sigkills or retry_resumes_more or enters_its_function_once or with_a_few_calls_each or whenever_workers_are_killed or in_a_rollout_and_a_rollback or need_no_memory_for_each"
 
 # List the recipes
 default:
