@@ -98,6 +98,53 @@ def test_cleaning_up_after_success_is_not_skipped_either(function, during):
     assert play.state.phase == "cancelled"
 
 
+async def undoing():
+    try:
+        await do("a")
+        yield
+    except StepFailed:
+        await release()
+        raise
+
+
+async def relaying():
+    async for it in undoing():
+        yield it
+
+
+class Awaitable:
+    def __await__(self):
+        return self.enter().__await__()
+
+    async def enter(self):
+        await anext(undoing())
+
+
+async def entering():
+    async with contextlib.asynccontextmanager(undoing)():
+        pass
+
+
+@pytest.mark.parametrize(
+    "begin", [entering, Awaitable, lambda: anext(relaying()), lambda: anext(undoing(), None)]
+)
+def test_a_cancel_does_not_interrupt_compensation_in_an_async_generator(begin):
+    @flow(steps=[do])
+    async def job(run: Run) -> None:
+        await begin()
+
+    play = Play(job).give_up("a").send(Cancel()).fail_once("b").end("b", "c")
+    assert play.state.phase == "failed"
+
+
+def test_an_async_generator_that_is_not_cleaning_up_can_be_cancelled():
+    @flow
+    async def job(run: Run) -> None:
+        await entering()
+
+    assert Play(job).send(Cancel()).fail_once("a").end("b", "c").state.phase == "cancelled"
+
+
 def test_code_after_an_except_block_can_be_cancelled():
     @flow(receives=[Ping])
     async def retrying(run: Run) -> str:

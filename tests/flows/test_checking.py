@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, NoReturn
 
 import msgspec
@@ -273,6 +274,24 @@ def test_an_undo_is_for_the_call_that_its_arguments_refer_to(refunded, left):
     assert standing_in_the_end(twice, Idempotent(pay, undo=refund), pay, "cents") == left
 
 
+@pytest.mark.parametrize(
+    ("named", "left"), [("payment", []), ("key", []), ("item", [5]), ("other", [5])]
+)
+def test_an_equal_amount_does_not_make_up_for_the_wrong_payment(named, left):
+    @step
+    def pay(attempt: Attempt, cents: int, item: str) -> str: ...
+
+    @step
+    def repay(attempt: Attempt, payment: str, cents: int, reason: str) -> None: ...
+
+    @flow
+    async def paying(run: Run) -> None:
+        names = {"payment": await pay(5, "tea"), "key": run.key, "item": "tea", "other": "jam"}
+        await repay(names[named], 5, "sold out")
+
+    assert standing_in_the_end(paying, Idempotent(pay, undo=repay), pay, "cents") == left
+
+
 def standing_in_the_end(it, service, of, argument):
     seen = []
 
@@ -374,6 +393,28 @@ def test_messages_and_timeouts_are_explored():
     assert endings([waiting], faults=0, commands=2) == {True, False, None, "cancelled"}
 
 
+def test_a_pause_ages_the_time_that_a_run_has_read():
+    @flow
+    async def quoting(run: Run) -> bool:
+        began = run.now()
+        await charge(1)
+        return run.now() - began > timedelta(minutes=10)
+
+    assert endings([quoting], faults=1, commands=1) == {False, True, "step_failed"}
+
+
+@pytest.mark.parametrize("kind", [datetime, float])
+def test_a_pause_passes_a_deadline_that_a_run_was_given(kind):
+    @flow
+    async def due(run: Run, deadline: kind) -> bool:
+        await charge(1)
+        return (run.now() if kind is datetime else run.now().timestamp()) > deadline
+
+    deadline = datetime(2024, 1, 1, tzinfo=UTC)
+    starts = [due.start(deadline if kind is datetime else deadline.timestamp())]
+    assert endings([due], faults=1, commands=1, starts=starts) == {False, True, "step_failed"}
+
+
 @flow
 async def payment(run: Run, cents: int) -> str:
     return await charge(cents)
@@ -444,6 +485,17 @@ def test_a_mistake_in_the_code_is_a_counterexample(story):
 
     where = line(dividing, "1 /")
     assert f"mistake in its code: ZeroDivisionError at {where}" in story(Model([dividing]))
+
+
+def test_a_helper_that_is_never_awaited_is_a_counterexample(story):
+    async def pay():
+        await charge(1)
+
+    @flow
+    async def hasty(run: Run) -> None:
+        pay()
+
+    assert f"{line(hasty, 'pay()')}: pay was called, but never awaited" in story(Model([hasty]))
 
 
 def test_a_loop_that_polls_is_explored_to_its_end():

@@ -46,7 +46,7 @@ class Call(Coroutine[Any, Any, R]):
     def __init__(self, title: str, line: str) -> None:
         self.title, self.line, self.is_used = title, line, False
         if (runner := RUNNER.get()) is not None:
-            runner.unawaited[self] = None
+            runner.leftovers.calls[self] = None
 
     def __await__(self) -> Generator[Any, Any, R]:
         if (runner := RUNNER.get()) is None:
@@ -55,7 +55,7 @@ class Call(Coroutine[Any, Any, R]):
         if self.is_used:
             raise Misuse(f"{self.title} of {self.line} is awaited twice: call it again")
         self.is_used = True
-        runner.unawaited.pop(self, None)
+        runner.leftovers.calls.pop(self, None)
         result: R = yield self
         return result
 
@@ -67,7 +67,7 @@ class Call(Coroutine[Any, Any, R]):
     def close(self) -> None:
         """Says that it is not going to be awaited."""
         if (runner := RUNNER.get()) is not None:
-            runner.unawaited.pop(self, None)
+            runner.leftovers.calls.pop(self, None)
 
 
 class Single(Call[R]):
@@ -102,7 +102,7 @@ class Group(Call[R]):
         runner = RUNNER.get()
         for it in branches:
             if isinstance(it, Call) and runner is not None:
-                runner.unawaited.pop(it, None)
+                runner.leftovers.calls.pop(it, None)
             elif type(it) is not CoroutineType:
                 discard(branches)
                 raise foreign(f"{kind_of(it)} in {title}")
@@ -184,6 +184,7 @@ class Run:
         """The results in order, with at most `limit` branches under way at once.
 
         After a failure no more begin and the others are cancelled. It raises once all have ended.
+        While cleaning up or shielded, every branch runs to its end all the same.
         """
         branches = list(branches)
         if type(limit) is not int or not 1 <= limit <= MOST_AT_ONCE:

@@ -30,6 +30,8 @@ class StepFailed(FlowFailed):
         self.others: tuple[StepFailed, ...] = ()
         """The later failures of the same `run.all`."""
         self._was_stopped = False
+        self._may_be_dropped = False
+        """By a race that its branch has lost. Not so if the step may have been an undo."""
 
     def __str__(self) -> str:
         return f"{self.step} failed: {self.message}" if self.step else self.message

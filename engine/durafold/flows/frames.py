@@ -2,15 +2,24 @@
 
 import dis
 import functools
+import gc
 import itertools
 import os
 import sys
 import traceback
-from types import CodeType, FrameType
+from collections.abc import Iterator
+from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
 _LOOPS = ("asyncio", "trio", "anyio", "sniffio")
 _AWAITS = ("GET_AWAITABLE", "GET_ANEXT")
+_WRAPPERS = (
+    "async_generator_asend",
+    "async_generator_athrow",
+    "anext_awaitable",
+    "coroutine_wrapper",
+)
+"""Python's own awaitables, which have no attribute for what they drive."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -22,6 +31,14 @@ def calling_line() -> str:
     """Of whoever called the function that calls this."""
     frame = sys._getframe(2)
     return _spell(frame.f_code.co_filename, frame.f_lineno)
+
+
+def line_in(frame: FrameType) -> str:
+    return _spell(frame.f_code.co_filename, frame.f_lineno)
+
+
+def defining_line(code: CodeType) -> str:
+    return _spell(code.co_filename, code.co_firstlineno)
 
 
 def raising_line(error: BaseException, home: str) -> str:
@@ -41,12 +58,28 @@ def _is_own(frame: FrameType, home: str) -> bool:
 
 def is_cleaning_up(coroutine: Any) -> bool:
     """Whether it waits inside an `except` or a `finally` block, or is leaving an `async with`."""
-    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+    for frame in _waiting_frames(coroutine):
         awaits = _awaits_of(frame.f_code)
         if next((it for offset, it in reversed(awaits) if offset <= frame.f_lasti), False):
             return True
-        coroutine = coroutine.cr_await
     return False
+
+
+def _waiting_frames(awaited: Any) -> Iterator[FrameType]:
+    """From the outermost to the one that awaits a call."""
+    while True:
+        if isinstance(awaited, CoroutineType):
+            frame, awaited = awaited.cr_frame, awaited.cr_await
+        elif isinstance(awaited, AsyncGeneratorType):
+            frame, awaited = awaited.ag_frame, awaited.ag_await
+        elif isinstance(awaited, GeneratorType):
+            frame, awaited = None, awaited.gi_yieldfrom
+        elif type(awaited).__name__ in _WRAPPERS:
+            frame, awaited = None, gc.get_referents(awaited)[0]
+        else:
+            return
+        if frame is not None:
+            yield frame
 
 
 @functools.lru_cache(maxsize=1024)

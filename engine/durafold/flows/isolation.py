@@ -2,9 +2,13 @@
 
 Otherwise `trio.move_on_after` or `asyncio.timeout` in a flow would cancel the engine, and what
 `asyncio.sleep` raises would depend on the front end, and so differ from one replay to the next.
+
+It also takes Python's reports of async generators that begin and of coroutines that never do.
 """
 
 import sys
+import warnings
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,16 +38,39 @@ class _Trap:
 
 _ASYNCIO, _TRIO = _Trap("asyncio"), _Trap("trio")
 _NO_TASK = SimpleNamespace(_ki_protected=False, coro=SimpleNamespace(cr_frame=None))
+_WARNINGS, _WARN = vars(warnings), "_warn_unawaited_coroutine"
+"""Python calls this for a coroutine that is freed unawaited, whatever the warning filters are."""
 
 
 class Isolated:
-    """A context manager for one thread. It imports neither library."""
+    """A context manager for one thread. It imports neither library.
 
-    __slots__ = ("_asyncio", "_hooks", "_loop", "_saved", "_trio")
+    `on_generator` and `on_unawaited` are given the object and the frame that is running. The second
+    is called in any thread, and Python warns as usual unless it returns true.
+    """
+
+    __slots__ = (
+        *("_asyncio", "_hooks", "_loop", "_saved", "_trio"),
+        *("_on_generator", "_on_unawaited", "_warn"),
+    )
+
+    def __init__(
+        self, on_generator: Callable[..., None], on_unawaited: Callable[..., bool]
+    ) -> None:
+        self._on_generator, self._on_unawaited = on_generator, on_unawaited
+
+    def _note_generator(self, generator: object) -> None:
+        self._on_generator(generator, sys._getframe(1))
+
+    def _note_unawaited(self, coroutine: object) -> None:
+        if not self._on_unawaited(coroutine, sys._getframe().f_back):
+            self._warn(coroutine)
 
     def __enter__(self) -> None:
         self._hooks = sys.get_asyncgen_hooks()
-        sys.set_asyncgen_hooks(None, None)
+        sys.set_asyncgen_hooks(self._note_generator, None)
+        self._warn: Callable[[object], None] = _WARNINGS[_WARN]
+        _WARNINGS[_WARN] = self._note_unawaited
         events = sys.modules.get("asyncio.events")  # Another thread may be importing it.
         self._asyncio: Any = events if hasattr(events, "_set_running_loop") else None
         if self._asyncio is not None:
@@ -61,4 +88,5 @@ class Isolated:
                 del self._trio[name]
         if self._asyncio is not None:
             self._asyncio._set_running_loop(self._loop)
+        _WARNINGS[_WARN] = self._warn
         sys.set_asyncgen_hooks(*self._hooks)

@@ -8,6 +8,7 @@ it becomes new events.
 import contextvars
 import itertools
 import logging
+from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable
 from datetime import datetime
@@ -19,13 +20,14 @@ from durafold.flows.calls import RUNNER, Restart, Run, Single
 from durafold.flows.errors import Cancelled, ChildFailed, FlowFailed, Misfit, Misuse, StepFailed
 from durafold.flows.frames import raising_line
 from durafold.flows.history import History
-from durafold.flows.isolation import Isolated
 from durafold.flows.state import (
     FAILURE,
     Ending,
     Failure,
     Finished,
     FlowEvent,
+    Message,
+    MessageReturned,
     MessageTaken,
     Restarted,
     StopRequested,
@@ -35,7 +37,7 @@ from durafold.flows.state import (
     WaitDropped,
     line_of,
 )
-from durafold.flows.tasks import Task, Tasks
+from durafold.flows.tasks import Arrival, Task, Tasks, isolated
 from durafold.runtime.telemetry.fields import about
 
 if TYPE_CHECKING:
@@ -65,7 +67,10 @@ class Runner(Tasks):
         self.waits: dict[int, tuple[Task, Single[Any]]] = {}
         self._stopping: set[int] = set()
         self._count = 0
-        self._inbox: dict[str, deque[Command]] = {}
+        self._inbox: dict[str, deque[Arrival]] = {}
+        self._arrivals = 0
+        self._to_offer: deque[str] = deque()
+        """The name of each message that has come into the inbox since all tasks last waited."""
         self._receivers: dict[str, dict[int, None]] = {}
         self._changes: dict[str, bool] = {}
         self._was_cancelled = False
@@ -80,7 +85,7 @@ class Runner(Tasks):
         """Raises Misfit, after which it is of no use. `history` must begin with its own."""
         lines = self._recorded = deque(history.lines_after(self.history))
         self.size += sum(map(len, lines))
-        with Isolated():
+        with isolated():
             while (line := self._next_recorded()) is not None:
                 if line.partition("\t")[0] not in _INPUTS:
                     raise self._differs("waits", line)
@@ -91,7 +96,7 @@ class Runner(Tasks):
         """Feeds it a new input. Returns what it does next."""
         self._ctx, self._events = ctx, []
         self._add(line)
-        with Isolated():
+        with isolated():
             self._feed(line)
         if self._fault is not None:
             problem, error = self._fault
@@ -103,7 +108,7 @@ class Runner(Tasks):
     def drop(self) -> None:
         self._ctx = None
         if self._tasks:
-            with Isolated():
+            with isolated():
                 self._close_tasks()
         self.waits.clear()
 
@@ -119,7 +124,7 @@ class Runner(Tasks):
         elif kind == "failed":
             was_stopped = int(subject) in self._stopping
             task, call = self._take_wait(int(subject))
-            self._wake(task, error=_error_of(call, FAILURE.read(text), was_stopped))
+            self._wake(task, error=_error_of(task, call, FAILURE.read(text), was_stopped))
         elif kind == "message":
             self._deliver(subject, text)
         elif kind == "cancel":
@@ -129,6 +134,8 @@ class Runner(Tasks):
         else:
             self._start(int(subject), text)
         self._run_until_all_wait()
+        while self._to_offer:
+            self._offer(self._to_offer.popleft())
 
     def _start(self, count: int, arguments: str) -> None:
         args, kwargs = _read("its arguments", self.flow._types.read, arguments)
@@ -143,12 +150,30 @@ class Runner(Tasks):
         if (payload := self.flow._messages.get(name)) is None:
             raise Misfit(f"it has been sent {name}, which the flow no longer receives")
         message = _read(f"the message {name}", payload.read, fields)
-        if receivers := self._receivers.get(name):
+        self._arrivals += 1
+        arrival = Arrival(self._arrivals, Message(name, fields), message)
+        self._inbox.setdefault(name, deque()).append(arrival)
+        self._to_offer.append(name)
+
+    def _offer(self, name: str) -> None:
+        """Gives the oldest such message to the task that has waited longest for one."""
+        if self._inbox[name] and (receivers := self._receivers.get(name)):
             task, call = self._take_wait(number := next(iter(receivers)))
-            self._record(MessageTaken(name, number), call)
-            self._wake(task, message)
-        else:
-            self._inbox.setdefault(name, deque()).append(message)
+            self._take_message(task, call, number)
+            self._run_until_all_wait()
+
+    def _take_message(self, task: Task, call: Single[Any], number: int = 0) -> None:
+        self._record(MessageTaken(call.name, number), call)
+        arrival = self._inbox[call.name].popleft()
+        if task.unseen is not None:
+            task.unseen.append(arrival)
+        self._wake(task, arrival.command)
+
+    def _put_back(self, arrival: Arrival) -> None:
+        place = sum(bisect_left(unread, arrival) for unread in self._inbox.values())
+        self._record(MessageReturned(arrival.stored, place))
+        insort(self._inbox[arrival.stored.name], arrival)
+        self._to_offer.append(arrival.stored.name)
 
     def _take_wait(self, number: int) -> tuple[Task, Single[Any]]:
         task, call = self.waits.pop(number)
@@ -160,9 +185,8 @@ class Runner(Tasks):
     # What the function does.
 
     def _begin(self, task: Task, call: Single[Any]) -> None:
-        if call.kind == "receive" and (unread := self._inbox.get(call.name)):
-            self._record(MessageTaken(call.name), call)
-            self._wake(task, unread.popleft())
+        if call.kind == "receive" and self._inbox.get(call.name):
+            self._take_message(task, call)
             return
         if call.kind == "step" and self.flow._effect_of.get(call.name) is not call.target.effect:
             problem = f"the flow's code does not name {call.name}: add it to @flow(steps=[...])"
@@ -201,6 +225,7 @@ class Runner(Tasks):
 
     def note(self, name: Literal["now", "new_id"]) -> str:
         if self.is_dropped:
+            self.check_alive()
             raise GeneratorExit
         if (ctx := self._ctx) is not None:
             if len(self._events) >= _MOST_EVENTS:
@@ -229,14 +254,12 @@ class Runner(Tasks):
     def _finish(self, result: Any, error: BaseException | None) -> None:
         home = self.flow.function.__module__.partition(".")[0]
         line = "" if error is None else raising_line(error, home)
+        mistake = self._close_leftovers()
         if self._ctx is None:
             does = "returns" if error is None else f"raises {type(error).__name__} at {line}"
             raise self._differs(does, self._next_recorded())
-        if self.unawaited and (
-            error is None or isinstance(error, (Restart, FlowFailed, Cancelled))
-        ):
-            call = next(iter(self.unawaited))
-            error, line = Misuse(f"{call.title} was called, but never awaited"), call.line
+        if mistake and (error is None or isinstance(error, (Restart, FlowFailed, Cancelled))):
+            error, line = Misuse(mistake[0]), mistake[1]
         if error is None:
             try:
                 self._events.append(Finished("succeeded", self.flow._types.result.write(result)))
@@ -279,9 +302,10 @@ class Runner(Tasks):
             self._events.append(event)
             self._add(line)
             return
-        assert call is not None
         recorded = self._next_recorded()
         if recorded != line:
+            if call is None:
+                raise self._differs(f"comes to {_describe(line)}", recorded)
             does = f"comes to {_describe(line)} at {call.line}"
             if recorded is None or recorded.split("\t")[:2] != line.split("\t")[:2]:
                 raise self._differs(does, recorded)
@@ -315,6 +339,7 @@ def _describe(line: str) -> str:
         "sleep": "a sleep",
         "receive": f"a wait for {name}",
         "taken": f"the message {name}",
+        "returned": f"the return of {name} to the inbox",
         "dropped": f"the end of wait {name}",
         "stopped": f"the end of wait {name}",
     }
@@ -328,12 +353,15 @@ def _read(what: str, read: Callable[[str], Any], text: str) -> Any:
         raise Misfit(f"the code's types can't read {what} ({type(error).__name__})") from error
 
 
-def _error_of(call: Single[Any], failure: Failure, was_stopped: bool) -> Exception:
+def _error_of(task: Task, call: Single[Any], failure: Failure, was_stopped: bool) -> Exception:
     if call.kind == "send":
         return Refused(failure.code, failure.message)
     cls = ChildFailed if call.kind == "child" else StepFailed
     error = cls(failure.message, uncertain=failure.uncertain, step=call.name)
-    error.code, error._was_stopped = failure.code, was_stopped
+    error.code = failure.code
+    # A child that is told to stop and ends in another way may have failed to clean up.
+    error._was_stopped = was_stopped and (call.kind == "step" or failure.code == "cancelled")
+    error._may_be_dropped = error._was_stopped if was_stopped else not task.may_be_undoing
     return error
 
 

@@ -212,6 +212,13 @@ class MessageTaken(Event, name="flow.MessageTaken"):
     number: int = 0
 
 
+class MessageReturned(Event, name="flow.MessageReturned"):
+    """A group took it and gave no result, so it goes back to that `place` in the inbox."""
+
+    message: Message
+    place: int
+
+
 class ValueNoted(Event, name="flow.ValueNoted"):
     """What `run.now`, `run.new_id` or `run.changed` gave."""
 
@@ -246,6 +253,7 @@ FlowEvent = (
     | ChildTold
     | MessageArrived
     | MessageTaken
+    | MessageReturned
     | ValueNoted
     | StageSet
     | CancelRequested
@@ -273,6 +281,8 @@ def line_of(event: FlowEvent) -> str:
             return f"message\t{message.name}\t{message.fields}"
         case MessageTaken(name):
             return f"taken\t{name}\t"
+        case MessageReturned(message):
+            return f"returned\t{message.name}\t"
         case ValueNoted(name, value):
             return f"{name}\t\t{value}"
         case CancelRequested():
@@ -307,6 +317,9 @@ def evolve(state: FlowState[Any], event: FlowEvent) -> FlowState[Any]:
             at = next(n for n, it in enumerate(state.inbox) if it.name == name)
             inbox = state.inbox[:at] + state.inbox[at + 1 :]
             return replace(state, history=history, inbox=inbox, waits=_without(state.waits, number))
+        case MessageReturned(message, at):
+            inbox = (*state.inbox[:at], message, *state.inbox[at:])
+            return replace(state, history=history, inbox=inbox)
         case ValueNoted():
             return replace(state, history=history)
         case StageSet(stage):

@@ -90,6 +90,8 @@ class Narrator:
                 return f"{does} {wait(it)}"
             case flows.MessageTaken(name):
                 return f"receives {name}"
+            case flows.MessageReturned(message):
+                return f"puts {message.name} back in its inbox"
             case flows.StageSet(stage):
                 return f"is at the stage {stage!r}"
             case flows.Restarted(arguments):

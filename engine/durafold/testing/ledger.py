@@ -89,10 +89,16 @@ def undone_by(
 
 
 def _refers_to(undo: Call, call: Call, calls: list[Call]) -> bool:
-    """Some argument must be that call's, and none may be only another's."""
+    """Some argument must be that call's, and none may be only another's. If any could be its
+    result, one of those must be that or its run's key: an equal amount does not name a payment."""
     given, theirs, is_linked = undo.arguments, call.arguments, False
     if not given:
         return (undo.flow, undo.key) == (call.flow, call.key)
+    results = [it for it in _within([call.result]) if it is not None and type(it) is not bool]
+    kinds = set(map(type, results))
+    alike = [it for name, it in given.items() if name not in theirs and type(it) in kinds]
+    if alike and not any(it in results or it == call.key for it in alike):
+        return False
     for name, value in given.items():
         if name in theirs:
             if value != theirs[name]:

@@ -2,7 +2,9 @@
 what no run may come to."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from durafold.core import digests, shapes
@@ -14,9 +16,14 @@ from durafold.flows.history import History
 from durafold.flows.state import Cancel, FlowState, Start
 from durafold.runtime.commit.batch import Name
 from durafold.testing import phrases, samples
+from durafold.testing.canonical import is_time
 
 MOST_WAITS = 100
 """That the explorer follows one run through, unless it is given a depth."""
+
+_TIME = re.compile(
+    r"(?<![\d.])(\d{10}(?:\.\d+)?)(?!\d)|(\d{4}-\d\d-\d\d(?:T[\d:.]+(?:[+-]\d\d:\d\d)?)?)"
+)
 
 
 def with_reached(machines: Iterable[AnyMachine]) -> tuple[AnyMachine, ...]:
@@ -83,7 +90,20 @@ def identity(state: FlowState[Any]) -> Iterator[object]:
     lines.sort(key=lambda it: it.startswith("message\t"))
     failure = state.failure and replace(state.failure, message=_plain(state.failure.message))
     yield replace(state, history=History(), failure=failure)
-    yield _plain("\n".join(lines))
+    yield _plain(text := "\n".join(lines))
+    yield tuple(filter(is_time, _times_in(text)))
+
+
+def _times_in(text: str) -> Iterator[float]:
+    """What `run.now` gave, and the times in arguments, results and messages. As text they have no
+    age, and a run would be the same after a pause as before it."""
+    for seconds, written in _TIME.findall(text):
+        with contextlib.suppress(ValueError):
+            if seconds:
+                yield float(seconds)
+            else:
+                moment = datetime.fromisoformat(written)
+                yield moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _plain(text: str) -> str:

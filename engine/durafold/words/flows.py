@@ -96,6 +96,8 @@ class Phrases:
                 return f"{self.message(it['message'])} arrived"
             case "MessageTaken":
                 return f"{f'#{n} ' if (n := it['number']) else ''}received {it['name']}"
+            case "MessageReturned":
+                return f"{self.message(it['message'])} went back to the inbox"
             case "ValueNoted" if it["name"] == "changed":
                 return f"took the new way of {it['value']!r}"
             case "ValueNoted":
