@@ -19,7 +19,7 @@ def _in_a_row(fresh):
 
     rows = [Row("1,000 steps in a row", lambda: rate(1000), 0.7)]
     yield Comparison("bare effects", lambda: ours.effects(fresh(), 1000), rows)
-    yield tenfold("each step in a row of", 1000, lambda count: 1e6 / rate(count), rounds=1)
+    yield tenfold("each step in a row of", 1000, lambda count: 1e6 / rate(count))
 
 
 def _at_once(fresh, count=1000):
