@@ -7,6 +7,7 @@ from durafold.blocking import open_engine
 from durafold.flows import Run, flow, step
 from tests.flows.playing import Ping, Play, do
 from tests.support.invoking import invoke
+from tests.support.programs import eventually
 
 
 @flow(name="order", receives=[Ping])
@@ -63,6 +64,16 @@ def test_code_that_does_not_fit_strands_only_that_run_until_code_that_fits_comes
         assert finish(engine, careful, "waiting") == "B"
         begin(engine, careful, "newer")
         assert finish(engine, careful, "newer") == "C"
+
+
+def test_an_old_worker_reports_no_error_for_a_run_that_new_code_has_moved_on(tmp_path, caplog):
+    with (
+        open_engine(tmp_path, [old], handlers=[do]),
+        open_engine(tmp_path, [careful], handlers=[do]) as new,
+    ):
+        begin(new, careful, "ahead")
+        eventually(lambda: "order 'ahead' is left to the newer code" in caplog.text)
+    assert not [it for it in caplog.records if it.exc_info or it.levelname == "ERROR"]
 
 
 def test_verify_names_the_run_that_new_code_would_strand(begun):

@@ -104,16 +104,19 @@ class Upgrading:
             view.stuck[name] = error
             view.fail_watch(name, error)
         if error is not None and not (found.outranked and found.plan):
-            self._log(error)
+            self._log(error, found.outranked)
 
-    def _log(self, error: Stranded) -> None:
+    def _log(self, error: Stranded, is_outranked: bool) -> None:
         keys = self._logged.setdefault(error.machine, set())
         if error.key not in keys and len(keys) < _MOST_LOGGED:
             keys.add(error.key)
             last = ". `durafold doctor` lists any others" if len(keys) == _MOST_LOGGED else ""
-            log.error(
-                "%s%s", error, last, exc_info=error.__cause__, extra=about(error.machine, error.key)
-            )
+            name = error.machine, error.key
+            if is_outranked:  # As in any rolling deploy, where there is nothing to correct.
+                text = "%s %r is left to the newer code that has moved it on%s"
+                log.warning(text, *name, last, extra=about(*name))
+            else:
+                log.error("%s%s", error, last, exc_info=error.__cause__, extra=about(*name))
 
     def pause_before_amending(self, name: Name, instance: Instance) -> float:
         """Two engines of one revision can disagree, through their libraries, and must not undo
