@@ -253,6 +253,11 @@ def _parameters(arguments):
     }
 
 
+def _is_taken(kind, kinds):
+    widest = {"Any", "object", *(["Iterable[object]"] if kind.startswith("Iterable[") else [])}
+    return kind in kinds or bool(kinds & widest)
+
+
 def _parameters_change(was, now):
     if (was.vararg and not now.vararg) or (was.kwarg and not now.kwarg):
         return "no longer takes any number of arguments"
@@ -266,7 +271,7 @@ def _parameters_change(was, now):
             return f"takes {name} in another place"
         if old.default not in (None, new.default):
             return f"has lost the default {name}={old.default}"
-        if not (old.types <= new.types or new.types & {"Any", "object"}):
+        if not all(_is_taken(it, new.types) for it in old.types):
             return f"takes fewer types for {name}"
     for name, new in present.items():
         if new.default is None or (was.vararg and new.position is not None):

@@ -234,3 +234,10 @@ def test_an_effect_may_gain_only_a_field_that_has_a_default():
     assert surface.STORED.breaks(schema(), schema(effect=FIELDS | {"note": (str, "")})) == []
     verdicts = surface.STORED.breaks(schema(), schema(effect={"note": (str,)} | FIELDS))
     assert verdicts == ["m effect Make.note is new and required"]
+
+
+def test_an_iterable_of_anything_takes_every_iterable_and_nothing_else():
+    anything = "def (a: Iterable[object])"
+    assert names.change("def (a: Iterable[int])", anything) is None
+    assert names.change("def (a: int)", anything) == "takes fewer types for a"
+    assert names.change(anything, "def (a: Iterable[int])") == "takes fewer types for a"

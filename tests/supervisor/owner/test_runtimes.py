@@ -26,7 +26,8 @@ def test_everything_that_the_engine_imports_is_copied_unless_the_supervisor_neve
                 elif isinstance(node, ast.ImportFrom):
                     imported.add(node.module.partition(".")[0])
     copied = {it.name.partition("/")[0].removesuffix(".py") for it in runtime_files.survey().files}
-    assert imported - sys.stdlib_module_names <= copied
+    only_after_the_program = {"pydantic", "opentelemetry"}  # The supervisor imports neither.
+    assert imported - sys.stdlib_module_names - only_after_the_program <= copied
 
 
 @pytest.fixture
