@@ -51,6 +51,8 @@ def _value(tree: Any, node: Any) -> Any:
     elif isinstance(tree, str) and (text := shapes.member(node, TextType)):
         try:
             return text.cls(tree)
+        except KeyError:
+            raise _Wrong(f"this host lacks the zone {tree!r}: install tzdata") from None
         except ValueError:
             raise _Wrong(f"it is no valid {text.cls.__name__}") from None
     if type(options[-1]) is info.Metadata:
@@ -88,6 +90,8 @@ def _record(tree: Any, node: Any) -> Any:
             fields[field.name] = _part(given[field.encode_name], field.type, field.name)
         elif field.required:
             raise _Wrong(f"Object missing required field `{field.encode_name}`")
+        elif type(node) is ModelType and _is_widened(field):
+            fields[field.name] = _part(field.default, field.type, field.name)
         elif field.default is not msgspec.NODEFAULT:
             fields[field.name] = copy.deepcopy(field.default)
         elif field.default_factory is not msgspec.NODEFAULT:
@@ -97,6 +101,15 @@ def _record(tree: Any, node: Any) -> Any:
     if isinstance(node, info.StructType):
         return shapes.class_of(node)(**fields)  # type: ignore[misc]
     return _convert(list(fields.values()) if isinstance(tree, list) else fields, node.cls)
+
+
+def _is_widened(field: Any) -> bool:
+    """As in `price: Decimal = 0`, whose default would be read as a Decimal had it been stored."""
+    return (
+        type(field.default) is int
+        and shapes.member(field.type, info.DecimalType, info.FloatType) is not None
+        and shapes.member(field.type, info.IntType, info.LiteralType, info.EnumType) is None
+    )
 
 
 def _model(tree: dict[str, Any], cls: type, fields: dict[str, Any]) -> Any:

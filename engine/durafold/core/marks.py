@@ -150,7 +150,7 @@ class Writer:
                 return msgspec.to_builtins(value)
             except TypeError:
                 pass
-        if (text := shapes.member(node, TextType)) and isinstance(value, text.cls):
+        if (text := shapes.member(node, TextType)) and models.is_text_of(text.cls, value):
             if getattr(value, "password", None):
                 raise Unwritable(path, "holds a URL with a password, and secrets are never stored")
             return self._write(str(value), shapes.ANY, path)

@@ -17,9 +17,14 @@ CLASS = "$class"
 """Names the member of a union, where its `Literal` fields don't."""
 EXTRA = "$extra"
 """Holds the extra fields. Among the others, a renamed field would be taken for one."""
-_TEXTS = {("pydantic.networks", "AnyUrl"), ("pathlib", "PurePath")} | {
+_TEXTS = {("pydantic.networks", "AnyUrl"), ("pathlib", "PurePath"), ("zoneinfo", "ZoneInfo")} | {
     ("ipaddress", f"IPv{version}{kind}") for version in "46" for kind in ("Address", "Network")
 }
+_OF_EITHER_VERSION = {
+    ("pydantic.networks", f"IPvAny{it}") for it in ("Address", "Interface", "Network")
+}
+"""Calling one gives a value of a class of `ipaddress`."""
+_TEXTS |= _OF_EITHER_VERSION
 
 
 class ModelType(info.DataclassType):
@@ -30,7 +35,7 @@ class ModelType(info.DataclassType):
 
 
 class TextType(info.Type):
-    """A URL, a path or an address in a model. `cls(str(value))` gives it back."""
+    """A URL, a path, a zone or an address in a model. `cls(str(value))` gives it back."""
 
     cls: type
 
@@ -65,6 +70,13 @@ def is_text(cls: object) -> bool:
     return isinstance(cls, type) and any(
         (it.__module__.removesuffix("._local"), it.__name__) in _TEXTS for it in cls.__mro__
     )
+
+
+def is_text_of(cls: type, value: object) -> bool:
+    """Whether the `TextType` of that class takes this value."""
+    if (cls.__module__, cls.__name__) in _OF_EITHER_VERSION:
+        return type(value).__module__ == "ipaddress"
+    return isinstance(value, cls)
 
 
 def fields_of(cls: Any) -> dict[str, Any]:

@@ -39,8 +39,11 @@ RECORDS = (
     *(info.StructType, info.DataclassType, info.NamedTupleType, info.TypedDictType),
     models.ModelType,
 )
-_SPELLINGS = ("a", "b", "https://a.example/", "https://b.example/", "10.0.0.1", "10.0.0.2", "::1")
-"""For a path, a secret, a URL or an address in a pydantic model."""
+_SPELLINGS = (
+    *("a", "b", "https://a.example/", "https://b.example/", "10.0.0.1", "10.0.0.2", "::1"),
+    *("UTC", "Europe/Lisbon"),
+)
+"""For a path, a secret, a URL, an address or a zone in a pydantic model."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -128,7 +131,7 @@ def _validated(cls: Any, fields: dict[str, Any]) -> Any:
 def _spelled(cls: type, text: str) -> Any:
     try:
         return cls(text)
-    except ValueError:
+    except (ValueError, KeyError):
         return None
 
 

@@ -8,20 +8,26 @@ from decimal import Decimal
 from functools import cached_property
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Annotated, Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, NotRequired, TypedDict, TypeVar
 from uuid import UUID, uuid4
+from zoneinfo import ZoneInfo
 
 import msgspec
 import pytest
 
 pytest.importorskip("pydantic")
 
+import pydantic.dataclasses
+import typing_extensions
 from pydantic import (
     AwareDatetime,
     BaseModel,
     ConfigDict,
     Field,
     HttpUrl,
+    IPvAnyAddress,
+    IPvAnyInterface,
+    IPvAnyNetwork,
     JsonValue,
     PositiveInt,
     PrivateAttr,
@@ -46,6 +52,7 @@ from durafold import (
     Upcaster,
 )
 from durafold.blocking import open_engine
+from durafold.flows import Run, flow
 from durafold.reading import read
 from durafold.testing import Model, Outcome, World, check, explore
 from tests.support.programs import program
@@ -157,6 +164,13 @@ class Rich(BaseModel):
     id: UUID = Field(default_factory=uuid4)
 
 
+class Host(BaseModel):
+    addresses: list[IPvAnyAddress]
+    interface: IPvAnyInterface
+    network: IPvAnyNetwork | None
+    zone: ZoneInfo
+
+
 @dataclasses.dataclass
 class Basket:
     cat: Cat
@@ -236,6 +250,10 @@ KEPT = {
     "a set": (frozenset[Cat], frozenset([Cat(name="Tom")])),
     "a dataclass": (Basket, Basket(Cat(), LATE)),
     "other records": (tuple[Both, Named], (Both(Cat(), b"\xff"), {"cat": Cat()})),
+    "zones and addresses of either version": (
+        Host,
+        Host(addresses=["::1", "10.0.0.1"], interface="10.0.0.1/8", network="::/64", zone=LISBON),
+    ),
     "a struct": (Tagged, Tagged(Dog())),
     "pydantic's own types": (
         Rich,
@@ -301,6 +319,43 @@ UNFIT = {
 def test_what_can_never_be_stored_is_refused_at_definition(message):
     with pytest.raises(DefinitionError, match=message):
         keeping(UNFIT[message])
+
+
+@pydantic.dataclasses.dataclass
+class Validated:
+    cvc: str = Field(exclude=True)
+
+
+@dataclasses.dataclass
+class ByDefault(Generic[T]):
+    cvc: T = Field(exclude=True)  # noqa: RUF009
+
+
+@dataclasses.dataclass
+class ByMetadata:
+    cvc: str = dataclasses.field(metadata={"exclude": True})
+
+
+class ByAnnotation(typing_extensions.TypedDict):
+    cvc: NotRequired[Annotated[str, Field(exclude=True)]]
+
+
+@dataclasses.dataclass
+class Around:
+    cat: Cat
+    inner: dict[str, ByAnnotation]
+
+
+@pytest.mark.parametrize("kind", [Validated, ByDefault[str], ByMetadata, ByAnnotation, Around])
+def test_an_excluded_field_is_refused_in_any_record_within_a_model(kind):
+    with pytest.raises(DefinitionError, match=r"\.cvc has exclude=True"):
+        keeping(pet(held=(list[kind] | None, None)))
+
+
+@pytest.mark.parametrize("kind", [Decimal, float])
+def test_the_whole_default_of_an_added_field_takes_the_annotated_type(tmp_path, kind):
+    put(tmp_path, keeping(old := pet()), old())
+    assert repr(stored(tmp_path, keeping(pet(added=(kind, 0)))).added) == repr(kind(0))
 
 
 def test_a_state_has_no_default_that_its_instances_would_share():
@@ -469,6 +524,17 @@ def test_the_checkers_make_up_models_that_are_valid():
     assert payments == {"card", "invoice"}
     check(Model([shop], World(0, [post])), histories=2, steps=10)
     explore(Model([purchase]))
+
+
+def test_the_explorer_makes_up_zones_and_addresses():
+    zones = set()
+
+    @flow
+    async def visit(run: Run, host: Host) -> None:
+        zones.add(host.zone.key)
+
+    explore(Model([visit]))
+    assert "UTC" in zones
 
 
 @pytest.mark.thorough
