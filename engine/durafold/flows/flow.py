@@ -18,6 +18,7 @@ from durafold.flows.frames import calling_line
 from durafold.flows.payloads import Payload, Signature
 from durafold.flows.state import COMMANDS, FlowEvent, FlowState, Start, evolve
 from durafold.flows.steps import Step, StepEffect
+from durafold.flows.upcasting import Upcast, checked_upcast
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,11 +28,13 @@ Function = Callable[Concatenate[Run, P], Coroutine[Any, Any, R]]
 
 class FlowOptions(TypedDict, total=False):
     """`receives` are the classes of its messages. `steps` are those that it reaches in a way that
-    its code does not show. The rest are as for a `Machine`."""
+    its code does not show. `upcast` converts the stored fields of classes that have changed. The
+    rest are as for a `Machine`."""
 
     name: str
     receives: Iterable[type[Command]]
     steps: Iterable[Handler]
+    upcast: Upcast
     invariants: Iterable[Callable[[FlowState[Any]], bool | None]]
     retain: timedelta | None
     remember_ids: timedelta
@@ -49,7 +52,8 @@ class Flow(Machine[FlowState[R], Command, Event], Generic[P, R]):
         if not inspect.iscoroutinefunction(function):
             raise DefinitionError(f"flow {name!r} must be an `async def`, with its options named")
         if unknown := sorted(given.keys() - FlowOptions.__annotations__.keys()):
-            raise DefinitionError(f"flow {name!r} has no option {unknown[0]}=")
+            advice = ": use upcast={Class: convert}" if unknown[0] == "upcasters" else ""
+            raise DefinitionError(f"flow {name!r} has no option {unknown[0]}={advice}")
         self.function: Callable[..., Coroutine[Any, Any, R]] = function
         self.receives: tuple[type[Command], ...] = _listed(
             f"flow {name!r}: receives= takes a list of Command classes",
@@ -61,9 +65,12 @@ class Flow(Machine[FlowState[R], Command, Event], Generic[P, R]):
             given.pop("steps", ()),
             lambda it: isinstance(it, Step),
         )
-        self._types = Signature(function, str(name), f"flow {name}", Run)
-        self._messages = {it.__stored_name__: Payload(it, it.__name__) for it in self.receives}
-        members = {"__module__": FlowState.__module__, "_result": self._types.result}
+        upcast = checked_upcast(given.pop("upcast", {}), f"flow {name!r}")
+        self._types = Signature(function, str(name), f"flow {name}", Run, upcast)
+        self._messages = {
+            it.__stored_name__: Payload(it, it.__name__, upcast) for it in self.receives
+        }
+        members = {"__module__": FlowState.__module__, "_flow": name, "_result": self._types.result}
         super().__init__(
             name,
             types.new_class("FlowState", (FlowState,), exec_body=lambda it: it.update(members)),

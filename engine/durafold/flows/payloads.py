@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from durafold import DefinitionError, LimitExceeded, UnstorableEvent, UsageError
-from durafold.core import limits, shapes
+from durafold.core import limits, marks, shapes
 from durafold.core.forms import Form, Inexact
+from durafold.flows.upcasting import Upcast, convert_records
 
 _MOST_BYTES = limits.EVENT_BYTES // 2 - (24 << 10)
 """Escaping may double the text, and its event needs room as well."""
@@ -20,8 +21,8 @@ _MOST_BYTES = limits.EVENT_BYTES // 2 - (24 << 10)
 class Payload:
     """The values of one type. `role` names them in errors."""
 
-    def __init__(self, hint: Any, role: str) -> None:
-        self._hint, self._role = hint, role
+    def __init__(self, hint: Any, role: str, upcast: Upcast | None = None) -> None:
+        self._hint, self._role, self._upcast = hint, role, upcast
         try:
             shapes.check_storable([msgspec.defstruct(role, [("value", hint)])])
         except DefinitionError as error:
@@ -31,6 +32,7 @@ class Payload:
     def __digest_parts__(self) -> Iterator[object]:
         yield shapes.describe(self._hint)
         yield shapes.classes_within([self._hint])
+        yield from (self._upcast or {}).items()
 
     def write(self, value: object) -> str:
         try:
@@ -45,7 +47,14 @@ class Payload:
         return data.decode()
 
     def read(self, text: str) -> Any:
-        return self._form.read(text.encode())
+        try:
+            return self._form.read(text.encode())
+        except msgspec.ValidationError:
+            if not self._upcast:
+                raise
+        tree, _ = self._form.parse(text.encode())
+        convert_records(tree, self._form._root, self._upcast)
+        return self._form.build(marks.mark_moments(tree), marked=True)
 
     def are_equal(self, stored: str, text: str) -> bool:
         """Equal values differ as text if a default was added since, or a set has another order."""
@@ -66,7 +75,9 @@ def _default_of(parameter: inspect.Parameter) -> Any:
 class Signature:
     """Of a step or a flow, without its first parameter."""
 
-    def __init__(self, function: Callable[..., Any], name: str, role: str, first: type) -> None:
+    def __init__(
+        self, function: Callable[..., Any], name: str, role: str, first: type, upcast: Upcast
+    ) -> None:
         try:
             hints = typing.get_type_hints(function, include_extras=True)
             parameters = list(inspect.signature(function).parameters.values())
@@ -89,10 +100,12 @@ class Signature:
         self._names = tuple(it.name for it in parameters)
         self._struct = msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True)
         shapes.check_storable([self._struct])
-        self.arguments = Payload(self._struct, f"the arguments of {role}")
+        self.arguments = Payload(self._struct, f"the arguments of {role}", upcast)
         result = hints.get("return", Any)
         self.never_returns = result in (typing.NoReturn, typing.Never)
-        self.result = Payload(None if self.never_returns else result, f"the result of {role}")
+        self.result = Payload(
+            None if self.never_returns else result, f"the result of {role}", upcast
+        )
 
     def __digest_parts__(self) -> Iterator[object]:
         yield from (self.arguments, self.result)

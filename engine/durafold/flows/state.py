@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from durafold import Command, Event, State, UsageError, replace
+from durafold import Command, Event, State, Stranded, UsageError, replace
 from durafold.flows.errors import FlowFailed
 from durafold.flows.history import History
 from durafold.flows.payloads import Payload
@@ -70,6 +70,7 @@ class Message(Struct, frozen=True, forbid_unknown_fields=True):
 class FlowState(State, Generic[R]):
     """The state of one run."""
 
+    _flow: ClassVar[str]
     _result: ClassVar[Payload]
 
     phase: Phase = "new"
@@ -102,7 +103,14 @@ class FlowState(State, Generic[R]):
             raise FlowFailed(self.failure.code, self.failure.message)
         if not self.done:
             raise UsageError("the run has no result yet: wait until its state is `done`")
-        result: R = self._result.read(self.output)
+        try:
+            result: R = self._result.read(self.output)
+        except Exception as error:
+            problem = (
+                f"the flow's return type can't read its result ({type(error).__name__}: {error}). "
+                "Undo that change, or convert the result with @flow(upcast=...)"
+            )
+            raise Stranded(self._flow, self.key, "unreadable", problem) from error
         return result
 
 

@@ -33,6 +33,7 @@ from durafold.flows.frames import calling_line
 from durafold.flows.payloads import Signature
 from durafold.flows.rules import step_failure
 from durafold.flows.state import EndWait, FailWait, NoteFailedAttempt
+from durafold.flows.upcasting import Upcast, checked_upcast
 
 P = ParamSpec("P")
 F = TypeVar("F", covariant=True)
@@ -47,7 +48,7 @@ class StepEffect(Effect):
 
 
 class StepOptions(TypedDict, total=False):
-    """Those of a `Handler`. `pool` is given the step's arguments."""
+    """Those of a `Handler`. `pool` is given the step's arguments. `upcast` is as for a flow."""
 
     name: str
     retry: Retry
@@ -58,6 +59,7 @@ class StepOptions(TypedDict, total=False):
     trio: bool
     pool: Callable[..., str | None] | None
     interruptible: bool
+    upcast: Upcast
 
 
 class Step(Handler, Generic[F]):
@@ -84,7 +86,8 @@ class Step(Handler, Generic[F]):
         if unknown := sorted(given.keys() - StepOptions.__annotations__.keys()):
             raise DefinitionError(f"step {name} has no option {unknown[0]}=")
         self.name, self.body = name, function
-        self._types = Signature(function, name, f"step {name}", Attempt)
+        upcast = checked_upcast(given.pop("upcast", {}), f"step {name}")
+        self._types = Signature(function, name, f"step {name}", Attempt, upcast)
         self.effect = types.new_class(
             name, (StepEffect,), exec_body=lambda it: it.update(__module__=__name__)
         )
