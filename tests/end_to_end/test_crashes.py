@@ -157,7 +157,10 @@ def test_down_finishes_whatever_is_killed_during_it(project, victims):
     project.row("slow", state="stopping")
     kill(*(getattr(project, role) for role in victims.split()))
     project.cue()
-    assert down.communicate() == ("durafold is down\n", "")
+    out, notes = down.communicate()
+    assert out == "durafold is down\n"
+    # It tells of a stop that takes some seconds, as one with two deaths in it may.
+    assert [it for it in notes.splitlines() if " is not gone yet: waiting for " not in it] == []
     assert (project.owner, project.guardian) == (None, None)
     until(lambda: not running_in(project.folder), "the candidates that came too late to go")
     assert project.client.status()["supervisor"] == "down"

@@ -63,10 +63,11 @@ def test_a_failure_is_shrunk_to_the_steps_that_matter(failure, how):
 @pytest.mark.parametrize("how", [check, simulate])
 def test_a_seed_gives_the_same_histories_and_leaves_nothing_behind(how, caplog):
     threads, model = set(threading.enumerate()), w.jobs()
+    filters = list(logging.getLogger("durafold").filters)
     first, again, other = (how(model, histories=5, seed=seed) for seed in (1, 1, 20))
     assert first == again != other
     assert set(threading.enumerate()) <= threads  # Idle ones of earlier tests may have ended.
-    assert not caplog.records and not logging.getLogger("durafold").filters
+    assert not caplog.records and logging.getLogger("durafold").filters == filters
 
 
 def test_a_seeded_failure_says_how_to_see_it_again(failure):
