@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -309,3 +310,31 @@ def test_a_project_that_does_not_ask_for_the_fixture_imports_no_durafold(tmp_pat
     )
     ran = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True)
     assert ran.returncode == 0, ran.stdout
+
+
+@pytest.mark.thorough
+def test_a_handler_that_outlives_its_test_can_not_reach_the_real_log(tmp_path):
+    may_go_on, health = threading.Event(), Future()
+
+    def work(attempt: Attempt) -> None:
+        may_go_on.wait()
+        try:
+            engine.send(job, "late", job.start())
+        finally:
+            health.set_result(engine.health())
+
+    job = flow_of(work)
+    engine = blocking.declare_engine(tmp_path / "real", [job], handlers=job.steps, close_timeout=0)
+    with VirtualTime() as virtual_time:
+        virtual_time.let_run(*job.steps)
+        engine.send(job, "a", job.start())
+        virtual_time.advance(DAY)
+    may_go_on.set()
+    assert "outlived" in health.result(60).problem and not (tmp_path / "real").exists()
+
+
+def test_an_engine_declared_without_run_effects_runs_them(virtual_time, tmp_path):
+    engine = blocking.declare_engine(tmp_path, [approval], run_effects=False)
+    engine.send(approval, "a", approval.start(60))
+    virtual_time.advance(60)
+    assert engine.state(approval, "a").done

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 class Host:
+    is_virtual = False
     stand_in: ClassVar["Host | None"] = None
     """While there is one, it is the host of each engine that is opened without another."""
 

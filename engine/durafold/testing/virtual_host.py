@@ -47,6 +47,7 @@ class _Alarm(NamedTuple):
 class VirtualHost(Host):
     disk = _UnsyncedDisk()
     longest_pause = math.inf
+    is_virtual = True
 
     def __init__(self, origin: int, folder: str) -> None:
         self.origin = origin

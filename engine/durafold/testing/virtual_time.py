@@ -14,7 +14,7 @@ import trio
 from durafold.core.errors import UsageError, WaitTimeout
 from durafold.core.handlers import Handler
 from durafold.runtime.effects.acting import ACTING
-from durafold.runtime.front_ends.process_hooks import reset_all
+from durafold.runtime.front_ends.process_hooks import close_all, reset_all
 from durafold.runtime.host import Host
 from durafold.testing.virtual_host import VirtualHost
 
@@ -52,9 +52,10 @@ class VirtualTime:
     def __exit__(self, *raised: object) -> None:
         with self._exits:
             try:
-                reset_all()
+                close_all()
             finally:
                 Host.stand_in = self._host = None
+                reset_all()  # Only now that this test's handlers are refused.
 
     @property
     def now(self) -> datetime:

@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import os
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,6 +23,7 @@ from durafold import (
 )
 from durafold.log.file.disk import Disk
 from durafold.runtime.front_ends import process_hooks
+from durafold.runtime.telemetry import flushing
 from durafold.toolkit import portable
 from tests.support.machines import Finish, Want, Work, is_done, journal, task, write
 from tests.support.programs import eventually, hear, program, tell
@@ -334,3 +337,113 @@ def test_a_child_takes_over_from_a_parent_that_died(location):
         process.wait()
         tell(process)
         assert hear(process) == "('it',)"
+
+
+def test_a_log_that_has_vanished_is_not_started_afresh(tmp_path):
+    places = [tmp_path / "data"]
+    engine = blocking.declare_engine(lambda: places[-1], [journal])
+
+    def lose_it():
+        engine.send(journal, "a", write("one"))
+        places[-1].rename(tmp_path / "away")
+        eventually(lambda: "is gone, or another" in engine.health().problem)
+        for call in (engine.open, lambda: engine.send(journal, "a", write("two"))):
+            with pytest.raises(durafold.LogMissing, match="put it back"):
+                call()
+        assert not places[-1].exists()
+
+    lose_it()
+    with blocking.open_engine(places[0], [journal]):
+        assert "is gone, or another" in engine.health(timeout=60).problem
+    shutil.rmtree(places[0])
+    (tmp_path / "away").rename(places[0])
+    assert engine.version(journal, "a") == 1
+    lose_it()
+    shutil.rmtree(tmp_path / "away")
+    places.append(tmp_path / "other")
+    lose_it()
+    engine.close()
+    with engine:
+        assert engine.seq == 0
+
+
+@pytest.mark.thorough
+def test_a_forked_child_does_not_start_a_vanished_log_afresh(tmp_path):
+    code = """
+engine.open()
+os.rename(sys.argv[1], sys.argv[1] + ".away")
+if os.fork() == 0:
+    say(engine.health(timeout=60).problem)
+    os._exit(0)
+os.wait()
+"""
+    with program(DECLARED + code, tmp_path / "data") as process:
+        assert "is gone, or another" in hear(process)
+        process.wait()
+    assert not (tmp_path / "data").exists()
+
+
+@pytest.mark.thorough
+def test_a_handler_can_use_an_executor_as_python_exits(tmp_path):
+    code = "from concurrent.futures import ThreadPoolExecutor\nbegin()"
+    pooled = DECLARED.replace("Finish()", "ThreadPoolExecutor().submit(Finish).result()")
+    with program(pooled + code, tmp_path) as process:
+        assert process.wait() == 0
+    with blocking.open_engine(tmp_path, [task]) as engine:
+        assert is_done(engine.state(task, "a"))
+
+
+@pytest.mark.thorough
+def test_a_thread_that_outlives_the_main_one_can_use_it(tmp_path):
+    code = """
+def late():
+    threading.main_thread().join()
+    say(engine.send(journal, "a", write("late")).version)
+engine.open()
+threading.Thread(target=late).start()
+"""
+    with program(DECLARED + code, tmp_path) as process:
+        assert hear(process) == "1"
+
+
+def test_a_failure_that_pythons_exit_causes_is_no_attempt(tmp_path, monkeypatch, caplog):
+    def work(effect: Work, attempt):
+        calls.append(attempt.number)
+        refusal = RuntimeError("cannot schedule new futures after interpreter shutdown")
+        raise ValueError from refusal
+
+    calls = []
+    with blocking.declare_engine(tmp_path, [task], handlers=[work]) as engine:
+        monkeypatch.setattr(threading, "_SHUTTING_DOWN", True)
+        engine.send(task, "a", Want())
+        eventually(lambda: "Python is exiting" in caplog.text)
+        monkeypatch.undo()
+    with blocking.open_engine(tmp_path, [task]) as other:
+        assert [it.failures for it in other.pending_effects()] == [0] and calls == [1]
+
+
+@pytest.mark.thorough
+def test_sigterm_exports_the_spans_that_are_held(tmp_path):
+    pytest.importorskip("opentelemetry.sdk", reason="OpenTelemetry's SDK is not installed")
+    code = """
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider, export
+trace.set_tracer_provider(provider := TracerProvider())
+exporter = export.ConsoleSpanExporter()
+provider.add_span_processor(export.BatchSpanProcessor(exporter, schedule_delay_millis=600_000))
+begin(); os.kill(os.getpid(), 15); engine.failed()
+"""
+    with program(DECLARED + code, tmp_path) as process:
+        assert '"attempt task' in process.stdout.read()
+        assert process.wait() == -signal.SIGTERM
+
+
+def test_an_exporter_that_hangs_does_not_hold_up_the_end(monkeypatch):
+    trace = pytest.importorskip("opentelemetry.trace", reason="OpenTelemetry is not installed")
+    began, may_end = threading.Event(), threading.Event()
+    provider = SimpleNamespace(force_flush=lambda: began.set() or may_end.wait())
+    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
+    monkeypatch.setattr(flushing, "_FLUSH_SECONDS", 0.01)
+    process_hooks._close_and_flush()
+    assert began.wait(60)
+    may_end.set()

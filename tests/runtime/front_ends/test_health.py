@@ -10,7 +10,7 @@ import pytest
 
 from durafold import Health, UsageError, blocking
 from tests.support.machines import journal
-from tests.support.postgres import PASSWORD, place, relay
+from tests.support.postgres import PASSWORD, USER, Server, place, relay, require
 from tests.support.programs import eventually
 
 __all__ = ["place", "relay"]
@@ -79,3 +79,20 @@ def test_it_follows_a_server_that_goes_away_and_returns(place, relay):
         assert not health and "127.0.0.1" in health.problem and PASSWORD not in health.problem
         relay.heal()
         eventually(engine.health)
+
+
+@pytest.mark.thorough
+def test_a_server_that_refuses_writes_is_unhealthy():
+    require()
+    with Server() as server:
+        server.sql(f"CREATE ROLE app LOGIN PASSWORD '{PASSWORD}'")
+        server.sql("GRANT CREATE ON DATABASE postgres TO app")
+        url = server.url(schema="shop").replace(f"//{USER}:", "//app:")
+        with blocking.open_engine(url, [journal], lock_timeout=1) as engine:
+            for table in ("events", "effects"):
+                assert engine.health(timeout=60)
+                server.sql(f"REVOKE INSERT ON shop.{table} FROM app")
+                assert f"table {table}" in engine.health(timeout=60).problem
+                server.sql(f"GRANT INSERT ON shop.{table} TO app")
+            server.reload("default_transaction_read_only", "on")
+            eventually(lambda: "read-only" in engine.health(timeout=60).problem)

@@ -56,6 +56,7 @@ from durafold.log.server import (
 from durafold.log.store import Upkeep, older_engine
 from durafold.log.table.reading import Seat, as_json
 from durafold.log.table.rows import Facts
+from durafold.log.table.schema import NAMES
 
 T = TypeVar("T")
 
@@ -72,6 +73,13 @@ _COMPACTION_POINT = """
 _VOID = "SELECT WHERE void_batch($1, $2) IS NULL"
 _FIND_BATCH = """
     SELECT (SELECT max(last_seq) FROM appends WHERE last_seq > $2 AND id = $1), first_seq FROM log
+"""
+
+_APPENDED = ("events", "appends")
+_BARRED = """
+    SELECT relname::text FROM pg_class WHERE relname = ANY (string_to_array($2, ' ')::name[])
+    AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = $1)
+    AND NOT (has_table_privilege(oid, 'INSERT') AND has_table_privilege(oid, 'UPDATE'))
 """
 
 _Told = list[tuple[int, int, bool, str, str]]
@@ -170,6 +178,13 @@ class PostgresStore(PostgresSource):
                 who = name.decode(errors="replace") or "a process"
                 return f"{who} (server process {number(pid)})"
         return "another process"
+
+    def check_writable(self) -> None:
+        """Raises if the server is read-only, or a commit lacks a right. It writes no row."""
+        trials = [(f"INSERT INTO {it} SELECT * FROM {it} WHERE false",) for it in _APPENDED]
+        barred = (_BARRED, self.address.schema, " ".join(("effects", *NAMES)))
+        if rows := self._ask(*trials, barred):
+            raise StorageError(f"{self.address} refuses writes to the table {rows[0][0].decode()}")
 
     def migrate(self) -> None:
         if not self.database.exists():

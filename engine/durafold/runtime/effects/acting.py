@@ -17,7 +17,7 @@ OnWait = Callable[[tuple[str, str] | None, int], None]
 class Acting:
     """One call of a handler."""
 
-    __slots__ = ("carrier", "cause", "claim", "ledger", "on_wait")
+    __slots__ = ("carrier", "cause", "claim", "host", "ledger", "on_wait")
 
     def __init__(
         self,
@@ -29,6 +29,7 @@ class Acting:
     ) -> None:
         self.ledger: object | None = ledger
         """None once the call has ended: a task that it left behind acts for itself."""
+        self.host = getattr(ledger, "host", None)
         self.cause = f"during:{idempotency_key}"
         self.claim = claim
         """What it commits is refused once this is lost. None where nothing is fenced."""

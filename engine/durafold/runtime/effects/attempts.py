@@ -43,6 +43,7 @@ from durafold.runtime.effects.handlers import (
     Spawn,
     Style,
     describe_failure,
+    is_due_to_exit,
     style_of,
 )
 from durafold.runtime.effects.threads import Around
@@ -111,6 +112,7 @@ class Attempts:
         """The idempotency keys of the attempts whose handler has ended."""
         self._close_timeout = close_timeout
         self._closed_at = math.inf
+        self._closing = trio.Event()
         self._ledger = ledger
         self._pipeline = pipeline
         self._styles = {
@@ -126,6 +128,7 @@ class Attempts:
     def close(self) -> float:
         """Returns until when the handlers that are running may go on."""
         self._closed_at = min(self._closed_at, trio.current_time() + self._close_timeout)
+        self._closing.set()
         return self._closed_at
 
     def carrier(self, name: Name, idempotency_key: str, owed: Owed) -> Carrier | None:
@@ -230,6 +233,15 @@ class Attempts:
                 return False
             if isinstance(error, Interrupted) and self._closed_at < math.inf:
                 return False  # The program is shutting down, and has cancelled all of its tasks.
+            if is_due_to_exit(error):
+                log.warning(
+                    "Python is exiting, so %s for %s %r is left for another process",
+                    effect.__stored_name__,
+                    *name,
+                    extra=_about(effect, attempt),
+                )
+                await self._closing.wait()  # Here it would only fail again.
+                return False
             self.recording.add(key)
             deliberate = error if isinstance(error, AttemptFailed) else None
             shown = error.__cause__ if isinstance(error, _Unstorable) else error

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import re
+import threading
 import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -26,6 +27,7 @@ Spawn = Callable[[Callable[[], Any], Deliver], Callable[[], None]]
 """Starts a call outside trio, passes on its result or its error, and returns how to cancel it."""
 
 _STANDARD_LIBRARY = os.path.dirname(inspect.__file__) + os.sep
+_SHUTDOWN = re.compile("interpreter shutdown|register atexit after shutdown")
 _POOL = re.compile(rf"[A-Za-z0-9_.-]{{1,64}}(@{HOST.pattern})?")
 
 
@@ -149,6 +151,20 @@ def choose(
 
 class Interrupted(AttemptFailed):
     """A handler was ended by what is no Exception, such as the cancelling of its asyncio task."""
+
+
+def is_due_to_exit(error: BaseException | None) -> bool:
+    """Whether it comes of Python's refusing new threads and futures as it shuts down."""
+    seen: set[int] = set()
+    left = [error] if getattr(threading, "_SHUTTING_DOWN", False) else []
+    while left:
+        if (it := left.pop()) is not None and id(it) not in seen:
+            if isinstance(it, RuntimeError) and _SHUTDOWN.search(str(it)):
+                return True
+            seen.add(id(it))
+            left += [it.__cause__, it.__context__]
+            left += it.exceptions if isinstance(it, BaseExceptionGroup) else ()
+    return False
 
 
 class Outside:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import trio
 
@@ -21,6 +21,9 @@ from durafold.runtime.front_ends.arguments import check_count, check_seconds
 from durafold.runtime.front_ends.front import Front
 from durafold.runtime.front_ends.probe import HEALTH_TIMEOUT, await_answer, check_room, verdict
 from durafold.runtime.front_ends.wiring import Runtime
+
+if TYPE_CHECKING:
+    from durafold.log.postgres.store import PostgresStore
 
 S = TypeVar("S", bound=State)
 C = TypeVar("C", bound=Command)
@@ -158,6 +161,8 @@ class Engine(Front):
         if self._runtime.effects.is_closing:
             raise EngineClosed("the engine is closing")
         self._call(Request(lambda batch: True))
+        if self._ledger.remote:
+            cast("PostgresStore", self._ledger.store).check_writable()
         check_room(self._runtime.place, self._runtime.headroom)
 
     def failed(self) -> NoReturn:

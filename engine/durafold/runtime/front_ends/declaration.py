@@ -8,6 +8,7 @@ The first call opens one that is unopened. Only `open` opens one that is closed,
 was left behind would undo the closing.
 """
 
+import contextlib
 import functools
 import inspect
 import threading
@@ -15,9 +16,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from durafold.core.errors import EngineClosed
+from durafold.core.errors import EngineClosed, LogMissing
 from durafold.log.file.folder import Folder
 from durafold.log.location import Location
+from durafold.log.reading import open_source
+from durafold.runtime.effects.acting import ACTING
 from durafold.runtime.front_ends import process_hooks
 from durafold.runtime.front_ends.background import Background
 from durafold.runtime.front_ends.front import Front
@@ -36,6 +39,28 @@ _inherited: list[object] = []
 """A parent's engines. Collecting one could close a descriptor whose number has been used again."""
 
 
+def _name_of(place: object) -> str:
+    return place.root if isinstance(place, Folder) else repr(place)
+
+
+def _require_log(location: Location, place: str, log_id: str) -> None:
+    """Only reads. An empty log has forgotten each command_id, and would have work done again."""
+    with contextlib.suppress(LogMissing), contextlib.closing(open_source(location)) as source:
+        if source.identity() == log_id:
+            return
+    raise LogMissing(
+        f"the log that this engine had open in {place} is gone, or another has taken its place: "
+        "put it back, or to do without it, close() and open() the engine or restart the program"
+    )
+
+
+def _refuse_past_tests() -> None:
+    """A thread can't be stopped, and would go on with the real log, or with the next test's."""
+    host = (acting := ACTING.get()) and acting.host
+    if host and host.is_virtual and host is not Host.stand_in:
+        raise EngineClosed("the engine is closed: this handler has outlived its virtual time")
+
+
 class Opening(Generic[E]):
     """One engine, from the moment that it begins to open."""
 
@@ -44,9 +69,12 @@ class Opening(Generic[E]):
         self._owner = owner
         """Its thread keeps the declaration alive, to be closed at exit."""
         self.is_stopped = False
+        self.log: tuple[str, str] | None = None
+        """Where its log is, and its id, once it is open."""
         self.background = Background(options, self._attach)
 
     def _attach(self, runtime: Runtime) -> None:
+        self.log = (_name_of(runtime.place), runtime.ledger.store.identity())
         self._engine = runtime.attempts.engines[self._style] = self._front(runtime)
 
     def engine(self) -> E:
@@ -87,26 +115,36 @@ class Declared(Generic[E]):
         self._opening: Opening[E] | None = None
         self._closing: list[Future[None]] = []
         self._is_closed = False
+        self._log: tuple[str, str] | None = None
+        """That of the last opening that succeeded, before the present one."""
 
     def _leave_to_the_parent(self) -> None:
         if self._opening is not None:
             _inherited.append(self._opening)
+        log = self._last_log()
         self._start_afresh()
+        self._log = log
+
+    def _last_log(self) -> tuple[str, str] | None:
+        return (self._opening and self._opening.log) or self._log
 
     def _begin(self, options: Options) -> Opening[E]:
         raise NotImplementedError
 
     def _open(self, again: bool = False) -> Opening[E]:
         """Does not wait. One that is closing still serves, unless it is to be opened `again`."""
+        _refuse_past_tests()
         if not again and (opening := self._opening) is not None and not opening.is_over:
             return opening
         with self._lock:
+            _refuse_past_tests()
             opening = self._opening
             if opening is not None and not opening.is_over and not (again and opening.is_stopped):
                 return opening
             if self._is_closed and not again:
                 raise EngineClosed("the engine is closed: call its open() to use it again")
             self._stop()
+            self._log = None if self._is_closed else self._last_log()
             self._is_closed, self._opening = False, None
             self._opening = self._begin(self._options_now())
             process_hooks.watch_for_the_end()
@@ -115,7 +153,11 @@ class Declared(Generic[E]):
     def _options_now(self) -> Options:
         place = (Host.stand_in and Host.stand_in.folder_for(self)) or self._location
         location = place() if callable(place) else place
-        return Options(location, self.machines, self.handlers, **self._options)
+        given: dict[str, Any] = self._options | ({"run_effects": True} if Host.stand_in else {})
+        options = Options(location, self.machines, self.handlers, **given)
+        if self._log is not None and self._log[0] == _name_of(options.place):
+            options.precondition = functools.partial(_require_log, location, *self._log)
+        return options
 
     def _stop(self) -> None:
         self._closing = [it for it in self._closing if not it.done()]

@@ -1,6 +1,8 @@
 """Has declared engines follow their process: through a fork, and to each way that it may end."""
 
 import atexit
+import contextlib
+import importlib
 import os
 import signal
 import sys
@@ -9,6 +11,8 @@ import weakref
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from typing import Any, Protocol
+
+from durafold.runtime.telemetry.flushing import flush_providers
 
 
 class Follower(Protocol):
@@ -34,15 +38,32 @@ def watch_for_the_end() -> None:
         # Last in, first out: ahead of what handlers use, such as OpenTelemetry's providers.
         atexit.unregister(close_all)
         atexit.register(close_all)
+        with contextlib.suppress(RuntimeError, AttributeError):
+            # These hooks come before atexit's. One of them ends every ThreadPoolExecutor.
+            importlib.import_module("concurrent.futures.thread")
+            threading._register_atexit(_close_unless_in_use)  # type: ignore[attr-defined]
     # The children of these two end with os._exit, which skips atexit.
     if util := sys.modules.get("multiprocessing.util"):
-        util.Finalize(None, close_all, exitpriority=100)
+        util.Finalize(None, _close_and_flush, exitpriority=100)
     if signals := sys.modules.get("celery.signals"):
-        signals.worker_process_shutdown.connect(close_all, weak=False)
+        signals.worker_process_shutdown.connect(_close_and_flush, weak=False)
 
 
-def close_all(**_: object) -> None:
+def close_all() -> None:
     wait([closed for it in list(_followers) for closed in it._begin_closing()])
+
+
+def _close_and_flush(**_: object) -> None:
+    """For the endings that skip atexit, where OpenTelemetry would export what it holds."""
+    close_all()
+    flush_providers()
+
+
+def _close_unless_in_use() -> None:
+    """Python has yet to wait for the program's other threads, and they may need their engine."""
+    main = threading.main_thread()
+    if _terminating.is_set() or all(it.daemon or it is main for it in threading.enumerate()):
+        close_all()
 
 
 def reset_all() -> None:
@@ -70,7 +91,7 @@ def _on_sigterm(*_: object) -> None:
 
 def _terminate() -> None:
     try:
-        close_all()
+        _close_and_flush()
     finally:
         os.kill(os.getpid(), signal.SIGTERM)
         os._exit(128 + signal.SIGTERM)  # A container's first process is immune to that signal.
@@ -94,7 +115,7 @@ def _follow_uvicorn() -> None:
 
     async def shutdown_and_close(*args: object, **kwargs: object) -> None:
         await shutdown(*args, **kwargs)
-        await asyncio.to_thread(close_all)
+        await asyncio.to_thread(_close_and_flush)
 
     server.shutdown = shutdown_and_close
 

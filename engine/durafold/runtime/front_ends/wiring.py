@@ -137,6 +137,8 @@ class Options:
             check_around(around_attempt)
         self.threads, self.around_attempt = threads, around_attempt
         self.spawners: dict[Style, Spawn] = {"blocking": spawn_thread}
+        self.precondition: Callable[[], None] | None = None
+        """May refuse the opening, before anything is created."""
 
 
 def _with_headroom(location: Location, headroom: Headroom) -> Folder:
@@ -220,6 +222,8 @@ class Runtime:
 
 async def _open_ledger(options: Options) -> Ledger:
     host = options.host
+    if options.precondition is not None:
+        await off_the_loop(host.threads, options.precondition)
     segment_bytes = min(host.segment_bytes, (options.history_limit or 1 << 62) // 8)
     store = store_at(options.place, host.new_id, segment_bytes, options.lock_timeout)
     remote = store.lease is not None
