@@ -7,7 +7,6 @@ import contextlib
 import http.server
 import json
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -149,7 +148,7 @@ def test_no_order_is_charged_twice_in_a_rollout_and_a_rollback(store, provider, 
 
     def start(name):
         argv = [sys.executable, tmp_path / name / "shop.py", location, provider.url]
-        worker = stack.enter_context(started(argv, stderr=subprocess.DEVNULL))
+        worker = stack.enter_context(started(argv, stderr=errors))
         assert hear(worker) == "ready"
         return worker
 
@@ -170,6 +169,7 @@ def test_no_order_is_charged_twice_in_a_rollout_and_a_rollback(store, provider, 
         return provider.orders("placed") <= provider.orders("Ship")
 
     with contextlib.ExitStack() as stack:
+        errors = stack.enter_context(open(tmp_path / "errors", "ab"))
         workers = [start("old") for _ in range(3)]
         let_work_be_done()
         provider.phase = "rollout"
@@ -184,7 +184,7 @@ def test_no_order_is_charged_twice_in_a_rollout_and_a_rollback(store, provider, 
         for worker in workers:
             worker.send_signal(signal.SIGUSR1)
         eventually(all_are_shipped, 100)
-        assert [it.poll() for it in workers] == [None] * 3
+        assert [it.poll() for it in workers] == [None] * 3, (tmp_path / "errors").read_text()
 
     keys, meanings, tried = defaultdict(set), defaultdict(set), set()
     for it in provider.calls:
