@@ -36,6 +36,8 @@ class Sweep:
         self._source, self._writing = cache.source, Writing(cache.source.database)
         self._id = cache.source.database.new_id()
         self._parts: Iterator[None] | None = None
+        self._origin = 0
+        """Of the base that `_parts` goes through. A compaction may come between two steps."""
         self._pace = Pace()
 
     def step(self, now: int) -> bool:
@@ -60,7 +62,8 @@ class Sweep:
         try:
             base = self._source.base()
             if upto < (origin := base.seq if base else 0):
-                self._parts = self._parts or self._from_base(base)
+                if self._parts is None or self._origin != origin:
+                    self._parts, self._origin = self._from_base(base), origin
                 if next(self._parts, True) is None:
                     return True
                 self._parts, reached = None, origin
