@@ -2,6 +2,7 @@
 
 from durafold import Command, Event, Machine, State
 from durafold.blocking import open_engine
+from durafold.log.table.database import TableLost
 from durafold.log.table.sweep import Sweep
 from tests.support.postgres import postgres_url  # noqa: F401
 
@@ -57,3 +58,14 @@ def test_a_compaction_between_two_steps_of_a_sweep_skips_no_event(
             reader.find(old)
             assert compacted and reader.find(old, where={"count": 3}).states == {"k": Tally(3)}
     assert "damaged" not in caplog.text
+
+
+def test_a_read_that_outlasts_its_fold_leaves_the_next_one_alone(postgres_url):  # noqa: F811
+    with open_engine(postgres_url, [old]) as engine, open_engine(postgres_url, [old]) as other:
+        engine.send(old, "k", Add())
+        first = engine._view.fold
+        engine._ledger.start_over(first, TableLost("it was deleted"))
+        other.send(old, "k", Add())
+        with first.turn:
+            first.check([("tally", "k")])
+        assert first.state(old, "k") == engine.state(old, "k") == Tally(2)

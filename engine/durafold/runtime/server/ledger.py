@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import cast
 
 from durafold.core.errors import ClaimLost, Error, OutcomeUnknown, StorageError, Unreachable
@@ -242,7 +243,7 @@ class ServerLedger(Ledger):
         cache.check(self.view.watched())
         self._stand(cache, look)
         cache.outage, cache.wants_every_state = lambda: self.outage, self.view.is_watched
-        cache.on_news, cache.on_reloaded = self._take_news, self.view.reloaded
+        cache.on_news, cache.on_reloaded = partial(self._take_news, cache), self.view.reloaded
         if self.claims.served:
             self.claims.open_session()
         self.keys = {}
@@ -297,9 +298,14 @@ class ServerLedger(Ledger):
 
     # Keeping up.
 
-    def _take_news(self, entries: list[Entry]) -> None:
-        self.gains += 1
-        self.view.apply(entries, own=False, in_order=False)
+    def _take_news(self, cache: LiveCache, entries: list[Entry]) -> None:
+        """A read in another thread may still be at a fold that has been replaced."""
+        with self.view.lock:
+            if cache is self.view.fold:
+                self.gains += 1
+                self.view.apply(entries, own=False, in_order=False)
+            else:
+                cache.apply(entries)
 
     def catch_up(self) -> None:
         """Needs `mutex`. Learns where the log ends, and so which copies are outdated."""
