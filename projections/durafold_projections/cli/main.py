@@ -17,50 +17,67 @@ from durafold.supervisor.spelling import nearest
 from durafold_projections.cli.errors import errors_as_json, wants_json, without_passwords
 from durafold_projections.terminal import plain, spell_out_what_stdout_lacks
 
-# Verb -> the module of this package that has a click command of that name, perhaps with a _ after.
-VERBS = {
-    "up": "up",
-    "down": "up",
-    "start": "lifecycle",
-    "stop": "lifecycle",
-    "restart": "lifecycle",
-    "scale": "lifecycle",
-    "signal": "lifecycle",
-    "wait": "wait",
-    "deploy": "deploy",
-    "rollback": "deploy",
-    "adopt": "adopt",
-    "env": "env",
-    "status": "status",
-    "logs": "logs",
-    "demo": "demo",
-    "list": "listing",
-    "tail": "tail",
-    "replay": "replay",
-    "diff": "diff",
-    "why": "why",
-    "graph": "graph",
-    "retry": "retry",
-    "settle": "settle",
-    "reclaim": "reclaim",
-    "erase": "erase",
-    "verify": "verify",
-    "repair": "repair",
-    "compact": "compact",
-    "box": "box",
-    "instance": "instance",
-    "job": "job",
-    "doctor": "doctor",
-    "check": "check",
-    "top": "top",
-    "metrics": "metrics",
-    "send": "send",
-    "worker": "worker",
-    "export": "export",
-    "import": "export",
-    "systemd": "systemd",
-    "completion": "completion",
+# Heading -> verb -> its module and its summary. The module is one of this package, and has a click
+# command of the verb's name, perhaps with a _ after. The summaries are here so that `--help` loads
+# no verb. One of at most 64 characters fits an 80-column terminal.
+_GROUPS = {
+    "Run processes": {
+        "up": ("up", "Start the config's processes, or some, or apply its changes."),
+        "down": ("up", "Stop every process, then the supervisor."),
+        "start": ("lifecycle", "Start processes that are not running."),
+        "stop": ("lifecycle", "Stop processes and all their descendants."),
+        "restart": ("lifecycle", "Stop processes, then start them again."),
+        "scale": ("lifecycle", "Run N replicas of a process."),
+        "signal": ("lifecycle", "Send a signal, such as HUP, to a process."),
+        "wait": ("wait", "Wait until processes are ready, or have exited."),
+        "adopt": ("adopt", "Supervise a live process without restarting it."),
+    },
+    "See what is going on": {
+        "status": ("status", "Show the supervisor and its processes."),
+        "logs": ("logs", "Print or follow the processes' output."),
+        "top": ("top", "Watch processes, trouble and pending work."),
+        "why": ("why", "Say how something came to be as it is."),
+        "doctor": ("doctor", "Examine the system, the config, the log and the supervisor."),
+        "metrics": ("metrics", "Print metrics in Prometheus's format, or serve them."),
+    },
+    "Deploy and host": {
+        "deploy": ("deploy", "Start a release, and switch to it once it is ready."),
+        "rollback": ("deploy", "Go back to an earlier release."),
+        "instance": ("instance", "Manage instances, which sleep while they are idle."),
+        "job": ("job", "Run a typed job: files and processes in a workspace."),
+        "box": ("box", "Keep one Boat sandbox for each owner."),
+    },
+    "Set up": {
+        "check": ("check", "Check the config, and start nothing."),
+        "env": ("env", "List the variables that a process's env file overrides."),
+        "systemd": ("systemd", "Print a systemd unit that runs this config."),
+        "completion": ("completion", "Print a shell's completion script."),
+        "demo": ("demo", "Kill durafold in a scratch folder, and see what survives."),
+    },
+    "Look into any log": {
+        "tail": ("tail", "Print or follow the log's events."),
+        "list": ("listing", "List a page of a machine's instances."),
+        "replay": ("replay", "Rebuild states from the events, and print them."),
+        "diff": ("diff", "Compare the states at two points of the log."),
+        "graph": ("graph", "Print a Mermaid diagram of a machine or a flow."),
+    },
+    "Run your own machines": {
+        "worker": ("worker", "Run your handlers, timers and reactions."),
+        "send": ("send", "Send a command to an instance of your machine."),
+        "retry": ("retry", "Run parked and backing-off effects now."),
+        "settle": ("settle", "Decide on effects that a change of code left in doubt."),
+    },
+    "Look after a log": {
+        "verify": ("verify", "Check every checksum, and try new code on the log."),
+        "repair": ("repair", "Drop everything from the first damage on, keeping a copy."),
+        "compact": ("compact", "Fold old events into a snapshot, and delete them for good."),
+        "erase": ("erase", "Take instances out of the log for good."),
+        "reclaim": ("reclaim", "Release what a vanished host holds in PostgreSQL."),
+        "export": ("export", "Write the whole log as JSON lines."),
+        "import": ("export", "Fill an empty log from what `export` wrote."),
+    },
 }
+VERBS = {verb: module for verbs in _GROUPS.values() for verb, (module, _) in verbs.items()}
 
 
 class _Verbs(click.Group):
@@ -76,6 +93,12 @@ class _Verbs(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(VERBS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, VERBS))
+        for heading, verbs in _GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(verb.ljust(width), it[1]) for verb, it in verbs.items()])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in VERBS:
@@ -95,7 +118,10 @@ class _Verbs(click.Group):
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="durafold")
 def durafold() -> None:
-    """Supervise processes from an fsynced event log, and look into any durafold log."""
+    """Supervise processes from an fsynced event log, and look into any durafold log.
+
+    `durafold COMMAND --help` has a command's arguments and options.
+    """
 
 
 def _exit_status(error: Error) -> int:
