@@ -110,34 +110,6 @@ def _is_ours(hint: Any, in_model: bool, seen: set[int]) -> bool:
     return any(_is_ours(it, False, seen) for it in _field_hints(hint).values())
 
 
-def _excluded_within(hint: Any, seen: dict[int, Any]) -> str:
-    """A field with `exclude=True` of a dataclass, a TypedDict or the like, as `Card.cvc`.
-
-    A model answers for its own fields.
-    """
-    if id(hint) in seen or models.is_model(hint):
-        return ""
-    seen[id(hint)] = hint
-    parts = [_unwrapped(hint), get_origin(hint), *get_args(hint)]
-    if isinstance(hint, type) and _field_hints(hint):
-        hints = typing.get_type_hints(hint, include_extras=True)
-        for name, annotation in hints.items():
-            declared = getattr(hint, "__dataclass_fields__", {}).get(name)
-            settings = [annotation, getattr(declared, "default", None)]
-            settings.append(getattr(hint, "__pydantic_fields__", {}).get(name))
-            if any(map(_excludes, settings)) or (declared and declared.metadata.get("exclude")):
-                return f"{hint.__name__}.{name}"
-        parts += [it for it in hints.values() if get_origin(it) is not typing.ClassVar]
-    return next(filter(None, (_excluded_within(it, seen) for it in parts)), "")
-
-
-def _excludes(setting: Any) -> bool:
-    """Whether it is a `Field(exclude=True)`, or an annotation with one in it."""
-    if any(it.__name__ == "FieldInfo" for it in type(setting).__mro__):
-        return bool(getattr(setting, "exclude", False))
-    return any(map(_excludes, get_args(setting)))
-
-
 class _Describer:
     """`place` is the field of a model that a type is within, such as `Order.lines`, if it is."""
 
@@ -218,9 +190,8 @@ class _Describer:
         fields = []
         for name, given in models.fields_of(cls).items():
             place = f"{cls.__name__}.{name}"
-            if excluded := place if given.exclude else _excluded_within(given.annotation, {}):
-                problem = "has exclude=True, so it can be neither stored nor left out"
-                inner = Unfit(cls, f"{excluded} {problem}: store a model without it")
+            if given.exclude:
+                inner = Unfit(cls, f"{place} {models.EXCLUDED}")
             else:
                 inner = _bounded(self.node(given.annotation, place), given.metadata)
             if get_origin(given.annotation) is Literal:

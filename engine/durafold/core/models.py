@@ -7,6 +7,7 @@ them need give the same value twice, so none takes part.
 
 import dataclasses
 import sys
+import typing
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -63,6 +64,27 @@ def is_secret(cls: type) -> bool:
     return any(
         it.__module__ == "pydantic.types" and it.__name__.startswith("Secret") for it in cls.__mro__
     )
+
+
+EXCLUDED = "has exclude=True, so it can be neither stored nor left out: store a class without it"
+
+
+def excluded_field(cls: Any) -> str | None:
+    """A field with `exclude=True` of a record that is not a model, such as a dataclass."""
+    for name, annotation in typing.get_type_hints(cls, include_extras=True).items():
+        declared = getattr(cls, "__dataclass_fields__", {}).get(name)
+        settings = [annotation, getattr(declared, "default", None)]
+        settings.append(getattr(cls, "__pydantic_fields__", {}).get(name))
+        if any(map(_excludes, settings)) or (declared and declared.metadata.get("exclude")):
+            return name
+    return None
+
+
+def _excludes(setting: Any) -> bool:
+    """Whether it is a `Field(exclude=True)`, or an annotation with one in it."""
+    if any(it.__name__ == "FieldInfo" for it in type(setting).__mro__):
+        return bool(getattr(setting, "exclude", False))
+    return any(map(_excludes, typing.get_args(setting)))
 
 
 def is_text(cls: object) -> bool:

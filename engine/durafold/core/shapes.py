@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import keyword
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -176,6 +177,8 @@ def check_storable(classes: Sequence[type]) -> None:
         setattr(cls, _DESCRIPTION, described)
         for field in described.fields:
             for node in walk(field.type, seen=seen):
+                if problem := _exclusion(node):
+                    raise DefinitionError(f"in {cls.__name__}.{field.name}, {problem}")
                 if isinstance(node, Unfit):
                     raise DefinitionError(f"in {cls.__name__}.{field.name}, {node.problem}")
                 if isinstance(node, (info.CustomType, info.RawType)):
@@ -186,6 +189,15 @@ def check_storable(classes: Sequence[type]) -> None:
                 msgspec.json.Decoder(cls)
         except Exception as error:
             raise DefinitionError(f"{cls.__name__} can't be stored as JSON: {error}") from None
+
+
+def _exclusion(node: Any) -> str | None:
+    records = (info.DataclassType, info.TypedDictType, info.NamedTupleType)
+    if "pydantic" in sys.modules and isinstance(node, records):
+        cls = get_origin(node.cls) or node.cls
+        if name := models.excluded_field(cls):
+            return f"{cls.__name__}.{name} {models.EXCLUDED}"
+    return None
 
 
 def unstorable(cls: type) -> str:

@@ -347,9 +347,11 @@ class Around:
 
 
 @pytest.mark.parametrize("kind", [Validated, ByDefault[str], ByMetadata, ByAnnotation, Around])
-def test_an_excluded_field_is_refused_in_any_record_within_a_model(kind):
+def test_an_excluded_field_is_refused_in_any_record_within_a_model_or_not(kind):
     with pytest.raises(DefinitionError, match=r"\.cvc has exclude=True"):
         keeping(pet(held=(list[kind] | None, None)))
+    with pytest.raises(DefinitionError, match=r"\.cvc has exclude=True"):
+        keeping(kind)
 
 
 @pytest.mark.parametrize("kind", [Decimal, float])
