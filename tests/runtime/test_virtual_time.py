@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -331,6 +331,32 @@ def test_a_handler_that_outlives_its_test_can_not_reach_the_real_log(tmp_path):
         virtual_time.advance(DAY)
     may_go_on.set()
     assert "outlived" in health.result(60).problem and not (tmp_path / "real").exists()
+
+
+def test_a_thread_that_outlives_its_test_can_not_open_the_real_log(tmp_path):
+    may_go_on, sent = threading.Event(), []
+
+    def work(attempt: Attempt) -> None:
+        sent.append(pool.submit(send_later))
+
+    def send_later():
+        may_go_on.wait()
+        engine.send(job, "late", job.start())
+
+    job = flow_of(work)
+    engine = blocking.declare_engine(tmp_path / "real", [job], handlers=job.steps)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            with VirtualTime() as virtual_time:
+                engine.send(job, "a", job.start())
+                virtual_time.advance(DAY)
+        finally:
+            may_go_on.set()
+        with pytest.raises(durafold.EngineClosed, match="thread has outlived"):
+            sent[0].result(60)
+        with VirtualTime():  # The pool still serves the next test.
+            pool.submit(send_later).result(60)
+    assert not (tmp_path / "real").exists()
 
 
 def test_an_engine_declared_without_run_effects_runs_them(virtual_time, tmp_path):

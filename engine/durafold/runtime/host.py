@@ -5,7 +5,9 @@ import random
 import sys
 import time
 from contextlib import AbstractContextManager, nullcontext
+from threading import Thread
 from typing import TYPE_CHECKING, ClassVar
+from weakref import WeakSet
 
 import trio
 
@@ -23,6 +25,8 @@ class Host:
     is_virtual = False
     stand_in: ClassVar["Host | None"] = None
     """While there is one, it is the host of each engine that is opened without another."""
+    left_behind: ClassVar["WeakSet[Thread]"] = WeakSet()
+    """The threads that started while there was a stand-in, and ran on after it."""
 
     disk = Disk()
     threads = True

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -40,11 +41,13 @@ class VirtualTime:
         self._host: VirtualHost | None = None
         self._let_run: list[object] = []
         self._exits = contextlib.ExitStack()
+        self._threads: set[threading.Thread] = set()
 
     def __enter__(self) -> Self:
         if Host.stand_in is not None:
             raise UsageError("engines are on virtual time already")
         reset_all()
+        self._threads = set(threading.enumerate())
         folder = self._exits.enter_context(tempfile.TemporaryDirectory(prefix="durafold-"))
         Host.stand_in = self._host = VirtualHost((_START - _EPOCH) // _MICROSECOND, folder)
         return self
@@ -54,6 +57,7 @@ class VirtualTime:
             try:
                 close_all()
             finally:
+                Host.left_behind |= set(threading.enumerate()) - self._threads
                 Host.stand_in = self._host = None
                 reset_all()  # Only now that this test's handlers are refused.
 

@@ -61,6 +61,15 @@ def _refuse_past_tests() -> None:
         raise EngineClosed("the engine is closed: this handler has outlived its virtual time")
 
 
+def _refuse_threads_of_past_tests() -> None:
+    """It may be a pool's, and so serve a later test. But it never opens the real log."""
+    if threading.current_thread() in Host.left_behind and not (Host.stand_in or ACTING.get()):
+        raise EngineClosed(
+            "the engine is closed: this thread has outlived the virtual time in which it started. "
+            "To use the real log from it, first call the engine's open() from another thread"
+        )
+
+
 class Opening(Generic[E]):
     """One engine, from the moment that it begins to open."""
 
@@ -143,6 +152,7 @@ class Declared(Generic[E]):
                 return opening
             if self._is_closed and not again:
                 raise EngineClosed("the engine is closed: call its open() to use it again")
+            _refuse_threads_of_past_tests()
             self._stop()
             self._log = None if self._is_closed else self._last_log()
             self._is_closed, self._opening = False, None
