@@ -63,7 +63,7 @@ def place_of(wait: Wait) -> str:
 class Playing:
     """`examples` are starts and messages to use in place of made-up ones."""
 
-    def __init__(self, flow: Flow[..., Any], examples: Sequence[Command]) -> None:
+    def __init__(self, flow: Flow[..., Any, Any], examples: Sequence[Command]) -> None:
         self._flow, self._examples = flow, examples
         self._chance = random.Random(0)
         self._compared = _compared(flow.function.__code__)

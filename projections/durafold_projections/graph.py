@@ -68,7 +68,7 @@ def diagram(
 
 
 def _of_flow(
-    flow: Flow[..., Any], examples: Sequence[Command], tick: Callable[[int], object]
+    flow: Flow[..., Any, Any], examples: Sequence[Command], tick: Callable[[int], object]
 ) -> Diagram:
     playing = flow_graph.Playing(flow, examples)
     ways: dict[tuple[str, str], tuple[set[str], set[str]]] = {}

@@ -14,6 +14,7 @@ from durafold import (
     replace,
 )
 from durafold.blocking import open_engine
+from durafold.flows import Cancel, Run, flow
 from durafold.reading import read
 from durafold.testing import Model, World
 
@@ -43,6 +44,13 @@ def ring(effect: Ring, attempt: Attempt) -> Add: return Add()
 async def ring_later(effect: Ring, attempt: Attempt) -> Reset: return Reset()
 def react(effect: Ring, reader: Reader) -> Add | None: return None
 
+@flow
+async def plain(run: Run) -> int: return 1
+@flow(receives=[Add])
+async def adding(run: Run) -> None: pass
+@flow(name="both", receives=[Add, Reset])
+async def both(run: Run) -> None: pass
+
 counter = Machine("counter", Count, count, counted)
 notes = Machine("notes", Note, note, noted)
 machines = [counter, notes]
@@ -59,6 +67,13 @@ with open_engine("data", machines, handlers=handlers) as engine:
     engine.send(notes, "k", Add())  # Wrong.
     Send(counter, "k", Write())  # Wrong.
     Tell(counter, "k", Write(), then=Add())  # Wrong.
+    engine.send(plain, "k", plain.start()).state.result + 1
+    engine.send(plain, "k", Cancel())
+    engine.send(adding, "k", Add())
+    engine.send_all([Send(both, "k", Reset()), Send(both, "k", both.start())])
+    engine.send(plain, "k", Add())  # Wrong.
+    engine.send(adding, "k", Reset())  # Wrong.
+    engine.send(both, "k", Write())  # Wrong for pyright.
 """
 OPTIONS = {"mypy": ["--strict"], "pyright": ["--pythonpath", sys.executable]}
 

@@ -22,7 +22,7 @@ _BUSY_BYTES, _IDLE_BYTES, _ENDED_BYTES = 32 << 20, 1 << 20, 4 << 20
 _RUNNER_BYTES, _WAIT_BYTES = 4096, 1024
 _SHORT_HISTORY = 2048
 
-Name = tuple["Flow[..., Any]", str]
+Name = tuple["Flow[..., Any, Any]", str]
 
 
 class _Shelf:
@@ -72,7 +72,7 @@ class Runners:
                 return found[0]
         return None
 
-    def take(self, flow: "Flow[..., Any]", key: str, history: History) -> Runner:
+    def take(self, flow: "Flow[..., Any, Any]", key: str, history: History) -> Runner:
         """One that is at the end of that history, to be put back or dropped. Raises Misfit."""
         runner = self._busy.take((flow, key)) or self._idle.take((flow, key))
         if runner is not None and not history.begins_with(runner.history):

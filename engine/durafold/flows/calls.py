@@ -174,7 +174,7 @@ class Run:
         identity = msgspec.json.encode([_key(key), command.__stored_name__]).decode()
         return Single("send", machine.name, calling_line(), command, identity, key)
 
-    def child(self, flow: "Flow[..., T]", key: str, start: Start[T]) -> Awaited[T]:
+    def child(self, flow: "Flow[..., T, Any]", key: str, start: Start[T]) -> Awaited[T]:
         """As `await flow(...)`, but under a key of your choice, which must be new."""
         if not isinstance(start, Start) or start.flow != getattr(flow, "name", None):
             raise Misuse("run.child takes a flow, a key and that flow's `start(...)`")

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from datetime import timedelta
 from functools import cached_property, partial
-from typing import Any, Concatenate, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Generic, Never, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from durafold import Command, DefinitionError, Effect, Event, Handler, Machine, Timer
 from durafold.core import digests
@@ -16,23 +16,22 @@ from durafold.flows import rules
 from durafold.flows.calls import Awaited, Run, Single
 from durafold.flows.frames import calling_line
 from durafold.flows.payloads import Payload, Signature
-from durafold.flows.state import COMMANDS, FlowEvent, FlowState, Start, evolve
+from durafold.flows.state import COMMANDS, Cancel, FlowEvent, FlowState, Start, evolve
 from durafold.flows.steps import Step, StepEffect
 from durafold.flows.upcasting import Upcast, checked_upcast
 
 P = ParamSpec("P")
 R = TypeVar("R")
+M = TypeVar("M", bound=Command)
 
 Function = Callable[Concatenate[Run, P], Coroutine[Any, Any, R]]
 
 
 class FlowOptions(TypedDict, total=False):
-    """`receives` are the classes of its messages. `steps` are those that it reaches in a way that
-    its code does not show. `upcast` converts the stored fields of classes that have changed. The
-    rest are as for a `Machine`."""
+    """`steps` are those that it reaches in a way that its code does not show. `upcast` converts
+    the stored fields of classes that have changed. The rest are as for a `Machine`."""
 
     name: str
-    receives: Iterable[type[Command]]
     steps: Iterable[Handler]
     upcast: Upcast
     invariants: Iterable[Callable[[FlowState[Any]], bool | None]]
@@ -43,10 +42,15 @@ class FlowOptions(TypedDict, total=False):
     max_rounds: int
 
 
-class Flow(Machine[FlowState[R], Command, Event], Generic[P, R]):
-    """Each instance is one run of `function`."""
+class Flow(Machine[FlowState[R], Start[R] | Cancel | M, Event], Generic[P, R, M]):
+    """Each instance is one run of `function`. `receives` are the classes of its messages."""
 
-    def __init__(self, function: Function[P, R], **options: Unpack[FlowOptions]) -> None:
+    def __init__(
+        self,
+        function: Function[P, R],
+        receives: Iterable[type[M]] = (),
+        **options: Unpack[FlowOptions],
+    ) -> None:
         given: dict[str, Any] = dict(options)
         name = given.pop("name", getattr(function, "__name__", ""))
         if not inspect.iscoroutinefunction(function):
@@ -57,7 +61,7 @@ class Flow(Machine[FlowState[R], Command, Event], Generic[P, R]):
         self.function: Callable[..., Coroutine[Any, Any, R]] = function
         self.receives: tuple[type[Command], ...] = _listed(
             f"flow {name!r}: receives= takes a list of Command classes",
-            given.pop("receives", ()),
+            receives,
             lambda it: isinstance(it, type) and issubclass(it, Command) and it not in COMMANDS,
         )
         self._named_steps: tuple[Step[Any], ...] = _listed(
@@ -156,10 +160,18 @@ def result_can_be_read(state: FlowState[Any]) -> None:
 
 
 @overload
-def flow(function: Function[P, R], /, **options: Unpack[FlowOptions]) -> Flow[P, R]: ...
+def flow(function: Function[P, R], /, **options: Unpack[FlowOptions]) -> Flow[P, R, Never]: ...
 @overload
-def flow(**options: Unpack[FlowOptions]) -> Callable[[Function[P, R]], Flow[P, R]]: ...
-def flow(function: Function[..., Any] | None = None, /, **options: Unpack[FlowOptions]) -> Any:
+def flow(
+    function: Function[P, R], /, *, receives: Iterable[type[M]], **options: Unpack[FlowOptions]
+) -> Flow[P, R, M]: ...
+@overload
+def flow(**options: Unpack[FlowOptions]) -> Callable[[Function[P, R]], Flow[P, R, Never]]: ...
+@overload
+def flow(
+    *, receives: Iterable[type[M]], **options: Unpack[FlowOptions]
+) -> Callable[[Function[P, R]], Flow[P, R, M]]: ...
+def flow(function: Function[..., Any] | None = None, /, **options: Any) -> Any:
     """Makes a machine of an `async def` of `(run, ...)`, which must be deterministic."""
     if function is None:
         return lambda function: Flow(function, **options)

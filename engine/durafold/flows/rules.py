@@ -23,7 +23,7 @@ _MOST_RESTARTS = 2 * MOST_UNREAD
 
 
 def decide(
-    flow: "Flow[..., Any]", state: FlowState[Any], command: Command, ctx: Context
+    flow: "Flow[..., Any, Any]", state: FlowState[Any], command: Command, ctx: Context
 ) -> list[FlowEvent]:
     if (event := _event_for(flow, state, command, ctx)) is None:
         return []
@@ -46,7 +46,7 @@ def decide(
 
 
 def _advance(
-    flow: "Flow[..., Any]", state: FlowState[Any], line: str, ctx: Context
+    flow: "Flow[..., Any, Any]", state: FlowState[Any], line: str, ctx: Context
 ) -> list[FlowEvent]:
     runner = RUNNERS.take(flow, ctx.key, state.history)
     try:
@@ -64,7 +64,7 @@ def _advance(
 
 
 def _event_for(
-    flow: "Flow[..., Any]", state: FlowState[Any], command: Command, ctx: Context
+    flow: "Flow[..., Any, Any]", state: FlowState[Any], command: Command, ctx: Context
 ) -> FlowEvent | None:
     """None for a repeat, and for what comes too late."""
     match command:
@@ -116,7 +116,7 @@ def step_failure(name: str, message: str, uncertain: bool) -> Failure:
 
 
 def _start(
-    flow: "Flow[..., Any]", state: FlowState[Any], command: flows.Start[Any], ctx: Context
+    flow: "Flow[..., Any, Any]", state: FlowState[Any], command: flows.Start[Any], ctx: Context
 ) -> FlowEvent | None:
     if command.flow != flow.name:
         raise Refused("wrong_flow", f"this start was made by {command.flow}, not by {flow.name}")
@@ -131,7 +131,7 @@ def _start(
     return None
 
 
-def pending(flow: "Flow[..., Any]", state: FlowState[Any]) -> list[Effect]:
+def pending(flow: "Flow[..., Any, Any]", state: FlowState[Any]) -> list[Effect]:
     if state.phase != "running":
         if (parent := state.parent) is None:
             return []
@@ -166,7 +166,7 @@ def _tell(wait: Wait, command: Command, then: Command) -> Tell:
     return Tell(wait.name, wait.key, command, then, refused)
 
 
-def _fitting(flow: "Flow[..., Any]", state: FlowState[Any]) -> Runner:
+def _fitting(flow: "Flow[..., Any, Any]", state: FlowState[Any]) -> Runner:
     """One that has been through the state's history, and perhaps further."""
     with RUNNERS.lock:
         if (runner := RUNNERS.peek((flow, state.key), state.history)) is None:

@@ -54,7 +54,7 @@ _PARENT_KEY_CHARACTERS = 200
 
 
 class Runner(Tasks):
-    def __init__(self, flow: "Flow[..., Any]", key: str) -> None:
+    def __init__(self, flow: "Flow[..., Any, Any]", key: str) -> None:
         super().__init__()
         self.flow, self.key = flow, key
         self.history = History()

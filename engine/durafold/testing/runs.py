@@ -36,7 +36,7 @@ def with_reached(machines: Iterable[AnyMachine]) -> tuple[AnyMachine, ...]:
     return tuple(found)
 
 
-def made_up_starts(flow: Flow[..., Any]) -> list[Start[Any]]:
+def made_up_starts(flow: Flow[..., Any, Any]) -> list[Start[Any]]:
     starts, arguments = [], flow._types.arguments
     for value in samples.of_type(shapes.type_of(arguments._hint)):
         with contextlib.suppress(Error):
@@ -57,7 +57,7 @@ def read_starts(starts: object) -> list[Start[Any]]:
 
 
 def wishes(
-    flows: Sequence[Flow[..., Any]], starts: Sequence[Start[Any]]
+    flows: Sequence[Flow[..., Any, Any]], starts: Sequence[Start[Any]]
 ) -> list[Command | type[Command]]:
     """What users may send to these flows, beside `starts`. Of two versions, the older comes first:
     its arguments are made up, since both must read them, and the newer's messages."""

@@ -123,7 +123,7 @@ def _command_named(machine: AnyMachine, name: str) -> type[Command]:
     raise UsageError(f"{machine.name} has no command {name[:200]!r}. {_advice(name, stored)}")
 
 
-def _command_for_flow(flow: Flow[..., Any], name: str, fields: str) -> Command:
+def _command_for_flow(flow: Flow[..., Any, Any], name: str, fields: str) -> Command:
     """Its other commands are the engine's, and would forge the result of a step."""
     messages = {it.__stored_name__: it for it in flow.receives}
     if cls := ({it.__name__: it for it in flow.receives} | messages).get(name):
