@@ -10,8 +10,9 @@ operations and fields are only ever added.
     leave    successor        Stops accepting, and passes connections on as they fall idle.
     counts                    What is open, and whether this generation accepts.
     open     group            How many requests and WebSockets the group has.
-    busy     backend, last    How many requests that address has yet to answer in full. If none
-                              is to follow it, that includes those that are being collected.
+    busy     backend, last,   How many requests that address has yet to answer in full. If none
+             routes           is to follow it on those routes, that includes the requests for them
+                              that are being collected.
     idle     name             For how many seconds the route has had nothing to do.
     wanted                    Answered once requests are held for routes that ask for a wake.
     adopt                     Comes with the descriptors of a predecessor's idle connections.

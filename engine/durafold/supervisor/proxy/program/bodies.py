@@ -3,12 +3,14 @@
 Each `feed` returns what to pass on, and the bytes after the body, or None until it has ended.
 """
 
+from collections.abc import Collection
+
 import httptools
 
 from durafold.supervisor.proxy.program import heads
 from durafold.supervisor.proxy.program.heads import CHUNKED, END, UNTIL_CLOSE, Malformed
 from durafold.supervisor.proxy.program.router import Backend, Lane
-from durafold.supervisor.proxy.program.routes import DEFAULT, Route
+from durafold.supervisor.proxy.program.routes import Route, is_shared
 from durafold.supervisor.proxy.program.site import Site
 from durafold.supervisor.proxy.program.spool import DiskFailed, OverBudget, Spool
 
@@ -148,10 +150,10 @@ class Collector:
         if lane.route.backends and self._site.loop.now > self._kept_until:
             self._route = lane.route
 
-    def keep_for_backend(self, address: str) -> bool:
-        """Asked of the default route's last backends. The first to ask gets the request."""
+    def keep_for_backend(self, address: str, last_of: Collection[str]) -> bool:
+        """Asked of the last backends of those routes. The first to ask gets the request."""
         lane, now = self._lane, self._site.loop.now
-        if lane is None or lane.name != DEFAULT or self._route is None:
+        if lane is None or lane.name not in last_of or self._route is None:
             return False
         if now > self._kept_until:
             self._route = Route((address,), lane.route.group)
@@ -159,7 +161,7 @@ class Collector:
 
     def keep_for_group(self, group: str) -> bool:
         """A release that drains has been followed by another. An instance that drains has not."""
-        is_instance = self._lane is not None and self._lane.name != DEFAULT
+        is_instance = self._lane is not None and not is_shared(self._lane.name)
         return self._keep(is_instance and self._route is not None and self._route.group == group)
 
     def _keep(self, is_meant: bool) -> bool:

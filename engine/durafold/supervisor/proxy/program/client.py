@@ -8,14 +8,14 @@ the usual path is kept free of calls and objects that it can do without.
 """
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from durafold.supervisor.proxy.program import bodies, heads
 from durafold.supervisor.proxy.program.bodies import Collector
 from durafold.supervisor.proxy.program.heads import END, Malformed, Origin
 from durafold.supervisor.proxy.program.loop import PIECE, Stream
 from durafold.supervisor.proxy.program.router import Backend, Lane
-from durafold.supervisor.proxy.program.routes import DEFAULT
+from durafold.supervisor.proxy.program.routes import DEFAULT, NOT_SERVED
 from durafold.supervisor.proxy.program.site import LINGER, Activity, Site
 from durafold.supervisor.proxy.program.tunnel import Tunnel
 
@@ -189,8 +189,13 @@ class Client:
         """Sends the request by that lane or the one that is in force now, or holds it."""
         request, copy, now = self._request, self._copy, self._loop.now
         assert request and copy
-        lanes = self._site.router.lanes
-        self.lane = lane = lane or lanes.get(self._name) or lanes.get(DEFAULT)
+        if lane is None:
+            router = self._site.router
+            if router.paths:
+                lane = router.find(self._name, request.line)
+            else:
+                lane = router.lanes.get(self._name) or router.lanes.get(DEFAULT)
+        self.lane = lane
         if lane is None or (route := lane.route).answer:
             self._find_lane()
             return
@@ -225,10 +230,10 @@ class Client:
 
     def _find_lane(self) -> Lane | None:
         """None if the request has been answered for want of one."""
-        lanes = self._site.router.lanes
-        self.lane = lane = lanes.get(self._name) or lanes.get(DEFAULT)
+        assert self._request
+        self.lane = lane = self._site.router.find(self._name, self._request.line)
         if lane is None:
-            self.refuse(404, "nothing is served here under that host name")
+            self.refuse(404, NOT_SERVED)
         elif answer := lane.route.answer:
             self.refuse(answer.status, answer.message)
         return self.lane
@@ -466,10 +471,10 @@ class Client:
             return "requests"
         return "waiting" if self._request else "closing" if self._closing else "idle"
 
-    def awaits(self, backend: str, last: bool) -> bool:
+    def awaits(self, backend: str, last_of: Collection[str]) -> bool:
         if self._upstream:
             return self._backend is not None and self._backend.address == backend
-        return last and self._keep(lambda it: it.keep_for_backend(backend))
+        return self._keep(lambda it: it.keep_for_backend(backend, last_of))
 
     def holds_up(self, group: str) -> bool:
         return self.group == group or self._keep(lambda it: it.keep_for_group(group))

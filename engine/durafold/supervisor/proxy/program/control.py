@@ -13,7 +13,7 @@ from durafold.supervisor import layout
 from durafold.supervisor.proxy.program import MOST_MESSAGE_BYTES, socket_path
 from durafold.supervisor.proxy.program.entrance import MOST_AT_ONCE, Entrance
 from durafold.supervisor.proxy.program.loop import PIECE, Loop
-from durafold.supervisor.proxy.program.routes import Route
+from durafold.supervisor.proxy.program.routes import DEFAULT, EVERYTHING, Route
 from durafold.supervisor.proxy.program.site import Site
 
 _SEND_PATIENCE = 1.0
@@ -129,8 +129,9 @@ class Control:
             case "open":
                 return sum(it.holds_up(request["group"]) for it in list(site.connections))
             case "busy":
-                backend, last = request["backend"], bool(request.get("last"))
-                return sum(it.awaits(backend, last) for it in list(site.connections))
+                routes = request.get("routes", [EVERYTHING]) if request.get("last") else []
+                last_of = {DEFAULT if it == EVERYTHING else it for it in routes}
+                return sum(it.awaits(request["backend"], last_of) for it in list(site.connections))
             case "idle":
                 lane = site.router.lanes.get(request["name"])
                 if lane is None:

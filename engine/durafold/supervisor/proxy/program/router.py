@@ -9,7 +9,8 @@ from typing import Protocol
 from durafold.os import sockets
 from durafold.supervisor.proxy import listeners
 from durafold.supervisor.proxy.program.loop import Loop, Stream, ignore
-from durafold.supervisor.proxy.program.routes import DEFAULT, Failure, Route
+from durafold.supervisor.proxy.program.paths import Paths
+from durafold.supervisor.proxy.program.routes import DEFAULT, Failure, Route, is_shared
 
 SHUNNED_FOR = 0.05
 """How long a backend that has refused a connection is passed over."""
@@ -138,23 +139,34 @@ class Router:
     def __init__(self, loop: Loop) -> None:
         self.lanes = {DEFAULT: Lane(DEFAULT, loop.now)}
         """Until routes come, requests are held: a predecessor may be passing connections on."""
+        self.paths: Paths[Lane] | None = None
+        """The parts of the default route, if it has any."""
         self.wanted: set[Lane] = set()
         """Those whose held requests the owner has yet to be told of."""
         self._loop = loop
         self._holding: set[Lane] = set()
         self._served: set[Lane] = set()
 
+    def find(self, host: str, line: bytes) -> Lane | None:
+        lanes, paths = self.lanes, self.paths
+        return lanes.get(host) or (paths and paths.find(host, line)) or lanes.get(DEFAULT)
+
     def update(self, routes: Mapping[str, Route | None], whole: bool) -> None:
         if whole:
             routes = {**dict.fromkeys(self.lanes), **routes}
+        parts = default.parts if (default := routes.get(DEFAULT)) else {}
+        if DEFAULT in routes:
+            routes = {**dict.fromkeys(filter(is_shared, self.lanes)), **routes, **parts}
         for name, route in routes.items():
             lane = self.lanes[name] = self.lanes.get(name) or Lane(name, self._loop.now)
             if route is None:
                 del self.lanes[name]
             if route != lane.route:
                 self._change(lane, route or Route())
+        if DEFAULT in routes:
+            self.paths = Paths({name: self.lanes[name] for name in parts}) if parts else None
         for lane in list(self._holding):
-            if lane.name in routes or lane.name == DEFAULT:  # A host may have got its own route.
+            if lane.name in routes or is_shared(lane.name):  # A host may have got its own route.
                 self._release(lane)
 
     def _change(self, lane: Lane, route: Route) -> None:

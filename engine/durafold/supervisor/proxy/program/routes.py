@@ -1,9 +1,14 @@
 """What the owner tells a proxy: its settings at the start, and its routes at any time."""
 
-from msgspec import Struct
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct, structs
 
 DEFAULT = "*"
 """The name of the route for every host that has none. Other names are lower-case host names."""
+EVERYTHING = "/"
+"""The route of a proxied process that names none."""
+NOT_SERVED = "nothing is served here under that host name"
 
 
 class Failure(Struct, frozen=True):
@@ -29,6 +34,28 @@ class Route(Struct, frozen=True, omit_defaults=True):
     """What every request gets instead."""
     patience: float | None = None
     """Stands in for `wait_timeout`."""
+    process: str = ""
+    """Its name in the config, if the route leads to a proxied process."""
+    parts: dict[str, "Route"] = {}
+    """Of the default route: those that come before it, by host and path. They change at once."""
+
+
+def of_release(
+    id: str, routes: Mapping[str, Iterable[str]], backends: Mapping[str, tuple[str, ...]]
+) -> Route:
+    """The default route, from the routes and the backends of each proxied process."""
+    parts = {
+        route: Route(backends.get(name, ()), id, process=name)
+        for name, own in routes.items()
+        for route in own or (EVERYTHING,)
+    }
+    nothing = Route(group=id, answer=Answer(404, f"{NOT_SERVED} and path"))
+    return structs.replace(parts.pop(EVERYTHING, nothing), parts=parts)
+
+
+def is_shared(name: str) -> bool:
+    """Whether it is the default route or one of its parts, and not an instance's."""
+    return name == DEFAULT or "/" in name
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):

@@ -1,7 +1,7 @@
 """What the connections of one generation share."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Literal, Protocol
 
 from durafold.supervisor.proxy.program.loop import Loop
@@ -22,8 +22,8 @@ class Connection(Protocol):
     """That of the route by which it has reached a backend, for as long as it has one."""
 
     def activity(self) -> Activity: ...
-    def awaits(self, backend: str, last: bool) -> bool:
-        """If that backend is the `last` of the default route, a body under way is kept for it."""
+    def awaits(self, backend: str, last_of: Collection[str]) -> bool:
+        """A body under way is kept for that backend, if it is the last of the body's route."""
 
     def holds_up(self, group: str) -> bool:
         """Whether that group's drain has to wait for it."""

@@ -1,6 +1,7 @@
 """An established WebSocket: bytes are copied both ways until either side has had enough."""
 
 import math
+from collections.abc import Collection
 
 from durafold.supervisor.proxy.program.loop import Stream
 from durafold.supervisor.proxy.program.router import Lane
@@ -46,7 +47,7 @@ class Tunnel:
     def activity(self) -> Activity:
         return "websockets"
 
-    def awaits(self, backend: str, last: bool) -> bool:
+    def awaits(self, backend: str, last_of: Collection[str]) -> bool:
         return False
 
     def holds_up(self, group: str) -> bool:

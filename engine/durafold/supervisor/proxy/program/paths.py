@@ -1,0 +1,63 @@
+"""Finds the route that fits a request best, among those that have a host, a path or both.
+
+A route's name is its host and then its path: "example.com/api", "*.example.com/" or "/api".
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Generic, TypeVar
+from urllib.parse import unquote_to_bytes
+
+T = TypeVar("T")
+
+_NOT_PLAIN = re.compile(rb"%|/[/.]")
+
+
+def segments(path: bytes) -> list[bytes]:
+    """What a path means, however it is spelled. As in RFC 3986, "%2F" separates nothing."""
+    found: list[bytes] = []
+    for written in path.split(b"/"):
+        segment = unquote_to_bytes(written) if b"%" in written else written
+        if segment == b"..":
+            del found[-1:]
+        elif segment not in (b"", b"."):
+            found.append(segment)
+    return found
+
+
+class _Node(Generic[T]):
+    __slots__ = ("below", "value")
+
+    def __init__(self) -> None:
+        self.value: T | None = None
+        self.below: dict[bytes, _Node[T]] = {}
+
+
+class Paths(Generic[T]):
+    """A tree of segments for each host, so that more routes don't make a search slower."""
+
+    def __init__(self, values: Mapping[str, T]) -> None:
+        self._hosts: dict[str, _Node[T]] = {}
+        for name, value in values.items():
+            host, _, path = name.partition("/")
+            node = self._hosts.setdefault(host, _Node())
+            for segment in segments(path.encode()):
+                node = node.below.setdefault(segment, _Node())
+            node.value = value
+
+    def find(self, host: str, line: bytes) -> T | None:
+        """`line` is a method and a target. The closest host wins, and then the longest path."""
+        path = line.partition(b"?")[0].partition(b"/")[2]
+        is_plain = not _NOT_PLAIN.search(b"/" + path)
+        parts = path.split(b"/") if is_plain else segments(path)
+        for name in (host, "*." + host.partition(".")[2], ""):
+            if (node := self._hosts.get(name)) is None:
+                continue
+            best = node.value
+            for segment in parts:
+                if (node := node.below.get(segment)) is None:
+                    break
+                best = node.value or best
+            if best:
+                return best
+        return None
