@@ -89,6 +89,8 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     essential: bool = True
     """A container ends once it has failed for good."""
     stop_order: StopOrder = "top-down"
+    routes: tuple[str, ...] = ()
+    """Of a proxied process, such as "example.com/api". With none, it gets what no other does."""
 
 
 class Generation(Struct, frozen=True):
