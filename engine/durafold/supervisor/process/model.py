@@ -11,6 +11,7 @@ Invariants:
 - A stop does one thing at a time: it waits for its dependents and its requests, runs each hook,
   and only then signals. What is being stopped is neither ready nor probed.
 - The stop signal goes down the tree from its top. SIGKILL goes to all at once.
+- Neither a changed config nor a deploy cuts a scheduled run short. Its removal waits for its end.
 - Only what has been removed and has no run is forgotten, and only what is forgotten is erased.
 
 Whether the process is wanted, whether it runs and whether it is ready are three separate facts.
@@ -53,9 +54,8 @@ def decide(state: Process, command: v.ProcessCommand, ctx: Context) -> list[Proc
 def _obey(state: Process, command: v.UserCommand, ctx: Context) -> list[ProcessEvent]:
     run, current = state.run, stage(state)
     match command:
-        case v.Declare(spec, policy):
-            why = why_up_starts(state, command)
-            return _declare(state, spec, policy) + ([v.StartRequested(why)] if why else [])
+        case v.Declare():
+            return _take_declaration(state, command)
         case v.Adopt(spec, policy, foreigner):
             if run is None:
                 begun = v.AdoptionBegun(state.generation + 1, ctx.new_id(), spec, foreigner)
@@ -69,6 +69,8 @@ def _obey(state: Process, command: v.UserCommand, ctx: Context) -> list[ProcessE
             return [] if state.start_owed or current in _STAYING else [v.StartRequested("start")]
         case v.Restart():
             return [] if state.start_owed else [v.StartRequested("restart")]
+        case v.Stop("removed") if _is_left_to_end(state):
+            return [] if state.removal_owed else [v.RemovalDeferred()]
         case v.Stop(reason, keep_scale):
             unchanged = state.wanted == {"stop": "stopped", "down": "down"}.get(reason)
             if state.spec is None or (unchanged and (keep_scale or not state.keeps_scale)):
@@ -104,11 +106,55 @@ def _unknown(key: str) -> Refused:
 
 
 def _declare(state: Process, spec: str, policy: v.Policy) -> list[ProcessEvent]:
-    return [] if (spec, policy) == (state.spec, state.policy) else [v.ProcessDeclared(spec, policy)]
+    is_same = (spec, policy) == (state.spec, state.policy) and not state.removal_owed
+    return [] if is_same else [v.ProcessDeclared(spec, policy)]
+
+
+def _take_declaration(state: Process, command: v.Declare) -> list[ProcessEvent]:
+    spec, policy = command.spec, command.policy
+    events = _declare(state, spec, policy)
+    if why := why_up_starts(state, command):
+        return [*events, v.StartRequested(why)]
+    if state.wanted == "up" and policy.schedule and not state.policy.task:
+        events.append(v.StopRequested("scheduled"))  # As a service, it would never have ended.
+    elif command.chosen is False and state.wanted == "up" and _has_rebooted(state, command):
+        events.append(v.StopRequested("reboot"))
+    if command.chosen is not False:
+        return events or ([v.ProcessDeclared(spec, policy)] if state.left_out else [])
+    after = reduce(evolve, events, state)
+    is_passed_over = after.wanted == "down" and (policy.autostart or policy.schedule)
+    return [*events, v.LeftOut()] if is_passed_over and not after.left_out else events
+
+
+def _has_rebooted(state: Process, command: v.Declare) -> bool:
+    return state.realm not in ("", command.realm)
+
+
+def _is_left_to_end(state: Process) -> bool:
+    is_running = stage(state) in _STAYING or (stage(state) == "clearing" and state.wanted == "up")
+    return is_running and state.policy.schedule is not None and not state.policy.drain_at_switch
+
+
+def concerns_up(state: Process, command: v.Declare) -> bool:
+    """Whether `up` has the process to start, or its schedule."""
+    return bool(why_up_starts(state, command)) or (state.left_out and command.chosen is not False)
 
 
 def why_up_starts(state: Process, command: v.Declare) -> v.StartReason | None:
     """None if `up` leaves the process as it is."""
+    policy = command.policy
+    if policy.schedule:
+        return None
+    if command.chosen and state.wanted == "stopped" and policy.scaled != 0:
+        return "up"
+    if command.chosen or (command.chosen is None and policy.autostart):
+        return _why_it_is_due(state, command)
+    # One that was started goes on running as the config says. A task is not begun anew.
+    is_running = stage(state) in (*_STAYING, "backoff") and not _has_rebooted(state, command)
+    return "changed" if is_running and command.spec != state.spec and not policy.task else None
+
+
+def _why_it_is_due(state: Process, command: v.Declare) -> v.StartReason | None:
     if state.wanted == "stopped" or state.start_owed:
         return None
     if state.wanted == "down" or state.gave_up:
@@ -116,7 +162,7 @@ def why_up_starts(state: Process, command: v.Declare) -> v.StartReason | None:
     if command.spec != state.spec:
         return "changed"
     # While a run has not ended, it is `Watch` that finds out about a reboot.
-    if (state.run is None or state.run.over) and state.realm not in ("", command.realm):
+    if (state.run is None or state.run.over) and _has_rebooted(state, command):
         return "reboot"
     if stage(state) == "exited" and (exit := state.last_exit):
         if _restarts(command.policy, exit):
@@ -235,7 +281,8 @@ def _record_exit(state: Process, note: v.NoteExited, ctx: Context) -> list[Proce
         events.append(replace(_begin_stop(state, ctx), behind_dependents=False, hooks=()))
     rebooted = note.other_realm and family.returns_after_a_reboot(ctx.key)
     if rebooted and _wants_this_run(state):
-        events.append(v.StartRequested("reboot"))
+        returns = state.policy.autostart
+        events.append(v.StartRequested("reboot") if returns else v.StopRequested("reboot"))
     return events
 
 
@@ -286,6 +333,8 @@ def _wants_this_run(state: Process) -> bool:
 
 def _next_step(state: Process, ctx: Context) -> list[ProcessEvent]:
     current = stage(state)
+    if state.removal_owed and state.run is None:
+        return [v.StopRequested("removed")]
     if current == "due":
         return [_begin_spawn(state, ctx)]
     if current in _STAYING and not _wants_this_run(state):
@@ -316,9 +365,9 @@ def _begin_stop(state: Process, ctx: Context) -> v.StopBegun:
 def evolve(state: Process, event: ProcessEvent) -> Process:
     match event:
         case v.ProcessDeclared(spec, policy):
-            return replace(state, spec=spec, policy=policy)
+            return replace(state, spec=spec, policy=policy, left_out=False, removal_owed=False)
         case v.StartRequested():
-            state = _without_failures(state)
+            state = replace(_without_failures(state), left_out=False)
             return replace(state, wanted="up", start_owed=True, automatic=False, keeps_scale=False)
         case v.StopRequested(reason, keep_scale):
             return replace(
@@ -328,7 +377,13 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
                 start_owed=False,
                 quiet=state.quiet and reason == "stop",
                 keeps_scale=keep_scale,
+                left_out=False,
+                removal_owed=state.removal_owed and reason != "removed",
             )
+        case v.RemovalDeferred():
+            return replace(state, removal_owed=True)
+        case v.LeftOut():
+            return replace(state, left_out=True)
         case v.QuietRequested() | v.QuietLifted():
             return replace(state, quiet=isinstance(event, v.QuietRequested))
         case v.ProcessForgotten():

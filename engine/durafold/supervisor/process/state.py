@@ -62,6 +62,15 @@ LAST_PORT = 65535
 ANY_PORT = Ports(20000, 32767)
 
 
+class Timing(Struct, frozen=True):
+    """When a scheduled task runs."""
+
+    cron: str
+    zone: str
+    """Empty in a config that names none. The owner then puts in its own."""
+    overlap: bool = False
+
+
 class Policy(Struct, frozen=True, omit_defaults=True):
     """How a process is watched, restarted and stopped. Changing it restarts nothing."""
 
@@ -89,6 +98,9 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     essential: bool = True
     """A container ends once it has failed for good."""
     stop_order: StopOrder = "top-down"
+    autostart: bool = True
+    """Whether `up`, a deploy and a reboot start it. They never start a scheduled task."""
+    schedule: Timing | None = None
     routes: tuple[str, ...] = ()
     """Of a proxied process, such as "example.com/api". With none, it gets what no other does."""
 
@@ -258,6 +270,10 @@ class Process(State):
     """It is down only because the host ended the supervisor."""
     oom_kills: OomKills | None = None
     """Of the latest generation, or of the one before if the restart rule replaced it."""
+    left_out: bool = False
+    """It would have been started, had `up` not named other processes."""
+    removal_owed: bool = False
+    """It has left the config or its release, and is removed once its scheduled run has ended."""
 
 
 Stage = Literal[
@@ -305,6 +321,11 @@ def phase(state: Process) -> Phase:
         case "cancelling" | "clearing":
             return "stopping"
     return current
+
+
+def is_at_rest(state: Process) -> bool:
+    """Whether it has no run, and none is to come unless somebody asks."""
+    return stage(state) in ("stopped", "exited", "failed")
 
 
 def known_kills(state: Process) -> int:

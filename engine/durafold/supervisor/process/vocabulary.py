@@ -25,7 +25,7 @@ from durafold.supervisor.process.state import Stopping as Stopping
 from durafold.supervisor.process.state import Watcher as Watcher
 
 StartReason = Literal["up", "start", "restart", "changed", "reboot", "adopt"]
-StopReason = Literal["stop", "down", "removed"]
+StopReason = Literal["stop", "down", "removed", "reboot", "scheduled"]
 
 
 # Commands from the user, or from the machine that declares the process.
@@ -37,6 +37,8 @@ class Declare(Command):
     spec: str
     policy: Policy
     realm: str
+    chosen: bool | None = None
+    """Whether `up` named it, or one that comes after it. None if `up` named no process."""
 
 
 class Adopt(Command):
@@ -178,6 +180,14 @@ class StartRequested(Event):
 class StopRequested(Event):
     reason: StopReason
     keep_scale: bool = False
+
+
+class RemovalDeferred(Event):
+    """A scheduled run is left to end by itself."""
+
+
+class LeftOut(Event):
+    """`up` named other processes."""
 
 
 class ProcessForgotten(Event):
@@ -487,7 +497,7 @@ ProcessEvent = (
     (ProcessDeclared | StartRequested | StopRequested | QuietRequested | QuietLifted)
     | (SpawnBegun | AdoptionBegun | PortAssigned | SpawnFailed | ProcessStarted)
     | (ProcessUnhealthy | OutOfMemory | ProcessExited | GenerationEnded | RunEvent)
-    | (RestartScheduled | RestartDeferred | GaveUp | ProcessForgotten)
+    | (RestartScheduled | RestartDeferred | GaveUp | ProcessForgotten | RemovalDeferred | LeftOut)
 )
 ProcessEffect = (
     (AwaitDependencies | ClaimPort | ChoosePort | Spawn | TakeOver | FindChild)

@@ -24,7 +24,12 @@ _STARTS = {
     "reboot": "the machine had been rebooted, so it was to start again",
     "adopt": "it was to be adopted",
 }
-_STOPS = {"down": "the supervisor was going down", "removed": "it was no longer wanted"}
+_STOPS = {
+    "down": "the supervisor was going down",
+    "removed": "it was no longer wanted",
+    "reboot": "the machine had been rebooted, and it was not among those to start again",
+    "scheduled": "it was to run only by its schedule from now on",
+}
 
 
 def ending(code: int | None, signal: str | None, kind: str) -> str:
@@ -64,6 +69,8 @@ class ProcessWords(Words):
         "ProcessDeclared": "it was configured",
         "StartRequested": lambda data: _STARTS.get(data["reason"], "a start was asked for"),
         "StopRequested": lambda data: _STOPS.get(data["reason"], "a stop was asked for"),
+        "RemovalDeferred": "it was to be removed once its run had ended",
+        "LeftOut": "`up` named other processes",
         "SpawnBegun": "generation {generation} was to be spawned",
         "AdoptionBegun": "pid {foreigner[child][pid]} was to become generation {generation}",
         "PortAssigned": "it got port {port}",
@@ -163,6 +170,10 @@ class ProcessWords(Words):
         if stage == "stopping":
             fault = f": it {_misfortune(state)}" if state.fault else ""
             return f"is stopping{fault}{hold_up(case)}"
+        if stage == "stopped" and state.left_out:
+            return "is stopped: `up` named other processes"
+        if stage == "stopped" and _is_on_demand(state):
+            return "is stopped: it has autostart = false"
         if stage == "stopped":
             reasons = {"stopped": "a stop was asked for", "down": "the supervisor went down"}
             return (
@@ -201,6 +212,10 @@ class ProcessWords(Words):
         return Run(case.subject.key, generation, exit=last) if generation else None
 
     def hints(self, case: Case) -> Iterator[str]:
+        if case.state.left_out:
+            yield f"`durafold start {case.subject.key}` or a plain `durafold up` starts it."
+        elif case.stage == "stopped" and _is_on_demand(case.state):
+            yield f"`durafold start {case.subject.key}` starts it."
         if case.stage == "failed" and not family.is_managed(case.subject.key):
             yield f"`durafold start {case.subject.key}` tries again."
         if family.release_of(case.subject.key) and (id := _failed_successor(case)):
@@ -237,6 +252,10 @@ def has_failed(state: Process) -> bool:
     last = state.last_exit
     ended_badly = last and (last.cause or last.kind not in ("clean", "requested"))
     return bool(ended_badly or state.fault or state.spawn_error)
+
+
+def _is_on_demand(state: Process) -> bool:
+    return state.spec is not None and state.wanted == "down" and not state.policy.autostart
 
 
 def _had_a_cause(state: Process) -> bool:

@@ -23,7 +23,7 @@ def declare(states: States, declared: Mapping[str, v.Declare]) -> list[Send]:
         sends += resized
         # What the user stopped stays stopped, also when the config gives it more replicas.
         stopped = keys and all(states[key].wanted == "stopped" for key in keys)
-        if stopped and first.policy.scaled != 0:
+        if stopped and first.policy.scaled != 0 and not declare.chosen:
             sends += [Send(process, send.key, v.Stop()) for send in resized if send.key not in keys]
     return sends
 
@@ -49,6 +49,9 @@ def _resize(states: States, name: str, present: list[str], declare: v.Declare) -
         yield Send(process, keys[0], v.Stop())
     if count and before.policy.scaled == 0:
         yield Send(process, keys[0], v.Start())
+    is_started = before.wanted == "up" or before.policy.scaled == 0
+    if count and is_started and not policy.autostart and not policy.task:  # New ones join it.
+        yield from (Send(process, key, v.Start()) for key in keys if key not in present)
 
 
 def key_of(states: States, name: str, number: int, policy: v.Policy) -> str:
