@@ -1,6 +1,7 @@
 """The steps of a release that touch the world: the proxy, the probes' results and the disk.
 
-The proxy's default route leads to the active release.
+The proxy's default route leads to the active release. It has the routes of all proxied processes
+as its parts, so that they are switched together.
 """
 
 import math
@@ -21,7 +22,7 @@ from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.state import Child, Process
 from durafold.supervisor.proxy.model import PREFIX
 from durafold.supervisor.proxy.program.fleet import pauses
-from durafold.supervisor.proxy.program.routes import DEFAULT, Route
+from durafold.supervisor.proxy.program.routes import DEFAULT, EVERYTHING, Route, of_release
 from durafold.supervisor.proxy.traffic import Source, Traffic
 from durafold.supervisor.release import reactions, rules
 from durafold.supervisor.release import vocabulary as v
@@ -107,17 +108,24 @@ async def answered(traffic: Traffic, engine: Engine, key: str) -> None:
     with trio.move_on_after(max(min(run.stopping.since - time.time(), 0) + bound, 0)):
         await traffic.in_force(DEFAULT)
         fleet, waits = await traffic.fleet(), pauses(0.05)
-        backend = _address(run.port)
-        while any(await fleet.ask(proxies, "busy", backend=backend, last=_is_last(engine, key))):
+        busy = partial(fleet.ask, proxies, "busy", backend=_address(run.port))
+        while True:
+            lost = _lost_routes(engine, key)
+            if not any(await busy(last=bool(lost), routes=lost)):
+                return
             await trio.sleep(next(waits))
 
 
-def _is_last(engine: Engine, key: str) -> bool:
-    """Whether no process is to take the requests whose bodies are still being collected."""
+def _lost_routes(engine: Engine, key: str) -> list[str]:
+    """Those of its routes on which no process is to take the bodies that are being collected."""
     id = family.release_of(key)
-    own = family.of_release(engine.states(process), id).values()
-    wanted = any(it.policy.role == "proxied" and it.wanted == "up" for it in own)
-    return id == engine.state(release, KEY).active and not wanted
+    if id != engine.state(release, KEY).active:
+        return []
+    lost = {*(engine.state(process, key).policy.routes or [EVERYTHING])}
+    for it in family.of_release(engine.states(process), id).values():
+        if it.policy.role == "proxied" and it.wanted == "up":
+            lost.difference_update(it.policy.routes or [EVERYTHING])
+    return sorted(lost)
 
 
 def _address(port: int) -> str:
@@ -130,7 +138,8 @@ def _route(engine: Engine, name: str) -> Route | None:
     if active is None or all(it.policy.role != "proxied" for it in active.members):
         return None
     ports = rules.backends(engine.states(process), active.id)
-    return Route(tuple(map(_address, ports)), active.id)
+    routes = {it.name: it.policy.routes for it in active.members if it.policy.role == "proxied"}
+    return of_release(active.id, routes, {it: tuple(map(_address, ports[it])) for it in ports})
 
 
 def _touches(machine: str, key: str) -> str | None:

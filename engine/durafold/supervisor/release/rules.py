@@ -215,10 +215,13 @@ def rivals(active: Release, states: States) -> list[str]:
     ]
 
 
-def backends(states: States, id: str) -> list[int]:
-    """The ports at which the release is ready for requests."""
-    runs = (it.run for it in family.of_release(states, id).values() if it.policy.role == "proxied")
-    return sorted(run.port for run in runs if run and run.ready and run.port)
+def backends(states: States, id: str) -> dict[str, list[int]]:
+    """The ports at which each proxied process of the release is ready for requests."""
+    ports: dict[str, list[int]] = {}
+    for key, it in family.of_release(states, id).items():
+        if it.policy.role == "proxied" and it.run and it.run.ready and it.run.port:
+            ports.setdefault(name_of(key), []).append(it.run.port)
+    return {name: sorted(own) for name, own in ports.items()}
 
 
 # A release on its way out.
