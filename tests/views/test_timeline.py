@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 
 import pytest
@@ -165,6 +166,7 @@ def test_a_withdrawn_effect_is_shown_as_that_and_is_pending_no_more(show, tmp_pa
 def test_the_causes_of_an_event_lead_to_the_latest_request(show):
     tab = show(SHOP)
     tab.fill("#filter", "key:prices type:ProcessExited")
+    tab.keyboard.press("Enter")
     [origin] = [line for line in lines(tab, "#event") if " by pid " in line]
     assert origin.startswith("restart by pid")
 
@@ -188,6 +190,154 @@ def test_the_filter_narrows_the_events_and_the_lanes(show):
     tab.check("#only-trouble")
     slide(tab, 0)
     assert tab.inner_text("#event .title") in ("durafold.EffectFailed", "ProcessExited")
+
+
+def shelves(data, *puts):
+    with opened(data) as engine:
+        for key, things in puts:
+            engine.send(shelf, key, Put(things))
+    return data
+
+
+def rows(tab):
+    settle(tab)
+    return [int(it) for it in tab.locator(".row > :first-child").all_text_contents()]
+
+
+def test_a_reload_shows_the_same_event_filter_zoom_and_pin(show):
+    def view():
+        settle(tab)
+        fields = [tab.input_value(it) for it in ("#seq", "#filter")]
+        picture = tab.evaluate("document.getElementById('chart').toDataURL()")
+        return fields, tab.inner_text("main"), tab.is_checked("#only-trouble"), picture
+
+    tab = show(SHOP)
+    tab.check("#only-trouble")
+    tab.check("#by-time")
+    tab.fill("#filter", 'machine:process -"a&b #100% +"')
+    for key in ("Enter", "ArrowLeft", "f", "ArrowLeft", "+"):
+        tab.keyboard.press(key)
+    before = view()
+    tab.wait_for_url(re.compile(rf"#{before[0][0]}&filter=.*&failures&time&zoom=.*&pin="))
+    tab.reload()
+    tab.wait_for_selector("body[data-ready]", state="attached")
+    assert view() == before
+
+
+def test_a_key_or_a_field_matches_whole_and_as_it_is_shown(show, tmp_path):
+    things = [{"code": 1}, {"code": 137}, {"exit_code": 1}, {"code": "no way"}]
+    keys = ["printer-18", "printer-180", "printer-18", "a printer-18"]
+    tab = show(shelves(tmp_path / "data", *zip(keys, things, strict=True)), *APP)
+    for text, wanted in {
+        "key:printer-18": [1, 3],
+        "key:printer-18*": [1, 2, 3],
+        "machine:shel": [],
+        "code=1": [1],
+        "code=1*": [1, 2],
+        "-code=1 tags=[]": [2, 3, 4],
+        'code="no way"': [4],
+    }.items():
+        tab.fill("#filter", text)
+        assert rows(tab) == wanted, text
+
+
+def test_typing_a_filter_leaves_the_pick_and_the_counts_and_panels_follow_it(show, tmp_path):
+    tab = show(shelves(tmp_path / "data", *[(it, {"of": it}) for it in "abab"]), *APP)
+    tab.type("#filter", "key:a")
+    assert tab.input_value("#seq") == "4" and "does not pass" in tab.inner_text("#event")
+    assert tab.inner_text("#summary") == "2 of 4 events · 1 of 2 instances · 0 of 0 failures"
+    assert tab.inner_text("#state .title").startswith("shelf a")
+
+
+def test_the_marks_follow_the_filter(show):
+    tab = show(SHOP)
+    assert red_columns(tab, 0, AXIS + 4 * LANE)
+    tab.fill("#filter", "type:ProcessStarted")
+    assert not red_columns(tab, 0, AXIS + 4 * LANE)
+
+
+def test_the_keys_step_after_enter_and_pin_without_a_pointer(show, tmp_path):
+    tab = show(shelves(tmp_path / "data", *[(it, {}) for it in "abab"]), *APP)
+    tab.keyboard.press("/")
+    tab.keyboard.type("key:a\n")
+    tab.keyboard.press("ArrowLeft")
+    assert tab.input_value("#seq") == "1"
+    tab.fill("#filter", "")
+    tab.fill("#seq", "2")
+    for key in ("Enter", "f", "ArrowRight"):
+        tab.keyboard.press(key)
+    assert tab.input_value("#seq") == "3" and tab.inner_text("#state .title").startswith("shelf b")
+    tab.keyboard.press("k")
+    assert tab.inner_text("#state .title").startswith("shelf a") and tab.is_checked("#pin")
+
+
+def test_what_is_still_failing_or_parked_is_listed_and_rows_lead_with_the_error(show, tmp_path):
+    def charge(effect: Charge, attempt):
+        wait = 1000 if attempt.key == "failing" else 0
+        raise AttemptFailed(f"declined {attempt.number}", retry_after=wait)
+
+    retry = Retry(attempts=2, delay=0.001)
+    with opened(tmp_path / "data", ship, Handler(charge, retry=retry)) as engine:
+        engine.send(order, "failing", Place())
+        eventually(lambda: engine.pending_effects()[0].failures)
+        engine.send(order, "parked", Place())
+        eventually(lambda: any(it.parked for it in engine.pending_effects()))
+    tab = show(tmp_path / "data", *APP)
+    assert lines(tab, "#ailments") == [
+        "failing order failing Charge: declined 1 2 durafold.EffectFailed",
+        "parked order parked Charge: declined 2 5 durafold.EffectParked",
+    ]
+    assert 'EffectParked error="declined 2"' in tab.locator(".row").last.text_content()
+    tab.fill("#filter", "key:failing")
+    tab.click("#ailments .link")
+    assert tab.input_value("#seq") == "2"
+
+
+@pytest.mark.parametrize("most", [1, 100])
+def test_a_stranded_instance_is_listed(show, tmp_path, monkeypatch, most):
+    monkeypatch.setattr(timeline, "MOST_EVENTS", most)
+    deploys.place(data := tmp_path / "data", deploys.plain, "a")
+    deploys.strand(data, deploys.failing)
+    shelves(data, ("later", {}))
+    [line] = lines(show(data), "#ailments")
+    assert line.startswith("stranded order a ")
+
+
+@pytest.mark.parametrize("place", [5000, 9999])
+def test_a_long_value_that_changed_is_listed_as_changed(show, tmp_path, place):
+    texts = ["x" * 10_000, "x" * place + "y" + "x" * (9999 - place)]
+    tab = show(shelves(tmp_path / "data", *[("s", {"text": it}) for it in texts]), *APP)
+    assert tab.inner_text("#state .changed").startswith("things.text")
+    assert lines(tab, "#event")[1] == "tags []"
+
+
+def test_spaces_joined_emoji_and_persian_are_shown_as_they_are(show, tmp_path):
+    flag = "\U0001f3f4\U000e0067\U000e0062\U000e0073\U000e0063\U000e0074\U000e007f"
+    text = f"a   b \U0001f469\u200d\U0001f4bb {flag} \u0645\u06cc\u200c\u0631\u0648\u0645"
+    tab = show(shelves(tmp_path / "data", (text, {"text": f"{text} a\u200db"})), *APP)
+    assert text in tab.inner_text("#state .title")
+    for place in ("#state .changed", "#event .line", "#rows .row"):
+        assert f"{text} a\\u200db" in tab.inner_text(place), place
+
+
+def test_on_a_phone_each_row_shows_its_event_and_the_end_of_its_key(show, tmp_path):
+    keys = [f"the-printer-on-the-second-floor-{it}" for it in (1, 2)]
+    tab = show(shelves(tmp_path / "data", *[(it, {}) for it in keys]), *APP)
+    tab.set_viewport_size({"width": 360, "height": 740})
+    settle(tab)
+    boxes = [
+        tab.locator(it).first.bounding_box() for it in (".name bdi", ".row > :last-child span")
+    ]
+    width = tab.evaluate("document.documentElement.scrollWidth")
+    tab.set_viewport_size({"width": 1400, "height": 860})
+    assert width == 360 and all(0 < it["x"] + it["width"] <= 360 for it in boxes)
+
+
+def test_a_mistyped_machine_is_an_error_and_leaves_the_last_page(tmp_path):
+    (file := tmp_path / "t.html").write_text("the last")
+    with pytest.raises(UsageError, match="no instance matches --machine proces by"):
+        invoke("replay", "--html", file, "--machine", "proces", data=SHOP)
+    assert file.read_text() == "the last"
 
 
 def some_value(chance, depth=0):
@@ -255,6 +405,7 @@ def test_a_long_page_can_be_searched_and_stepped_through(show, tmp_path):
     slide(tab, total - 50)
     assert lines(tab, "#state") == [f"reading {total - 50} → {total - 49}", 'phase "counting"']
     tab.fill("#filter", ":9901}")
+    tab.keyboard.press("Enter")
     assert (tab.input_value("#seq"), tab.inner_text("#position")) == ("9901", "1 of 1")
 
 

@@ -162,8 +162,11 @@ def note_unloaded(names: set[str]) -> None:
 def note_unmatched(history: "History", machine: str | None, key: str | None) -> None:
     found = history.unloaded or any(it.instances for it in history.fold.tables.values())
     if not found and (machine, key) != (None, None):
-        named = {"--machine": machine, "--key": key}
-        given = " ".join(f"{option} {it}" for option, it in named.items() if it is not None)
-        note = f"no instance matches {plain(given)} by event {history.fold.seq}"
-        erased = ": it was erased" if history.erasure else ""
-        click.echo(f"durafold: {note}{erased}", err=True)
+        click.echo(f"durafold: {unmatched(history, machine, key)}", err=True)
+
+
+def unmatched(history: "History", machine: str | None, key: str | None) -> str:
+    named = {"--machine": machine, "--key": key}
+    given = " ".join(f"{option} {it}" for option, it in named.items() if it is not None)
+    erased = ": it was erased" if history.erasure else ""
+    return f"no instance matches {plain(given)} by event {history.fold.seq}{erased}"

@@ -6,7 +6,7 @@ from durafold import MachineFault, UnreadableEvent, UsageError
 from durafold.core.machine import AnyMachine
 from durafold.log.store import Source
 from durafold.words.amounts import counted
-from durafold_projections.cli.apps import note_unloaded
+from durafold_projections.cli.apps import note_unloaded, unmatched
 from durafold_projections.cli.files import is_stream, writing
 from durafold_projections.terminal import Progress, plain, to_json
 from durafold_projections.timeline import lanes as view
@@ -35,6 +35,8 @@ def write_timeline(
                 page.add(record)
         except (MachineFault, UnreadableEvent) as error:
             failure = error
+        if failure is None and not timeline.stages and (machine, key) != (None, None):
+            raise UsageError(f"{unmatched(timeline.history, machine, key)}, so no page is written")
         notes = _notes(timeline, failure)
         for note in notes:
             page.note(note)

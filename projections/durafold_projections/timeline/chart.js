@@ -1,9 +1,10 @@
 // The lanes. Only what is in sight is drawn, and at most one mark of a kind for each pixel, so
 // the cost of a frame does not depend on the number of events.
 
-const AXIS = 40, LANE = 42, BAND = 17, MARGIN = 16;
+const AXIS = 40, LANE = 42, BAND = 17, MARGIN = 16, LETTERS = new Intl.Segmenter();
 const STAGE_COLOURS = [
-  [/^(failed|failing|gone|lost|error|broken|aborted|\?)$/, "--bad-stage"],
+  [BAD_STAGE, "--bad-stage"],
+  [/^(gone|\?)$/, "--bad-stage"],
   [/^(running|ready|up|active|open|live|resolved|awake|written|done|serving|succeeded)$/, "--good-stage"],
   [/^(backoff|stopping|draining|dismissing|releasing|deleting|parking|paused)$/, "--wait-stage"],
   [/^(|stopped|exited|down|idle|absent|clear|ended|retired|asleep|moved|new|cancelled)$/, "--idle-stage"],
@@ -98,7 +99,7 @@ class Chart {
     const scrolled = this.scroller.scrollTop, first = Math.floor(scrolled / LANE);
     const inSight = view.lanes.slice(first, first + Math.ceil(this.height / LANE));
     for (const [row, lane] of inSight.entries()) this.drawLane(lane, AXIS + (first + row) * LANE - scrolled);
-    if (!view.lanes.length) this.write("No events.", 14, AXIS + LANE / 2, "--faint");
+    if (!view.lanes.length) this.write(view.isNarrowed ? "Nothing passes the filter." : "No events.", 14, AXIS + LANE / 2, "--faint");
     this.box(0, 0, this.width, AXIS, "--paper");
     this.box(0, AXIS - 1, this.width, 1, "--rule");
     this.box(this.left - 1, 0, 1, this.height, "--rule");
@@ -142,24 +143,24 @@ class Chart {
 
   drawEffects(lane, top) {
     const { pen } = this, y = (effect) => top + effect.row * 5;
-    for (const row of lane.rows) {
+    for (const row of lane.marks.rows) {
       this.each(row, (it) => it.from, 1, (effect) => {
         const start = this.x(effect.from), end = this.x(effect.reach);
         this.box(start, y(effect) - 1, Math.max(end - start - 1, 1), 2, "--effect");
       });
     }
-    this.each(lane.successes, (it) => it.index, 3, ({ index, effect }) => {
+    this.each(lane.marks.successes, (it) => it.index, 3, ({ index, effect }) => {
       pen.fillStyle = this.variable("--done");
       pen.beginPath();
       pen.arc(this.x(index), y(effect), 2.5, 0, 2 * Math.PI);
       pen.fill();
     });
-    this.each(lane.attempts, (it) => it.index, 3, ({ index, effect }) => {
+    this.each(lane.marks.attempts, (it) => it.index, 3, ({ index, effect }) => {
       const x = this.x(index), middle = y(effect);
       this.stroke("--bad", 1.8, [x - 3.5, middle - 3.5, x + 3.5, middle + 3.5]);
       this.stroke("--bad", 1.8, [x - 3.5, middle + 3.5, x + 3.5, middle - 3.5]);
     });
-    this.each(lane.parkings, (it) => it.index, 1, ({ index, effect }) =>
+    this.each(lane.marks.parkings, (it) => it.index, 1, ({ index, effect }) =>
       this.box(this.x(index) - 4, y(effect) - 4, 8, 8, "--bad"));
   }
 
@@ -184,7 +185,7 @@ class Chart {
 
   drawCrashes() {
     let free = -Infinity;
-    this.each(log.crashes, (it) => it, 3, (index) => {
+    this.each(this.view.crashes, (it) => it, 3, (index) => {
       const x = Math.round(this.x(index));
       this.pen.setLineDash([4, 3]);
       this.stroke("--bad", 1.5, [x, 23, x, this.height]);
@@ -240,12 +241,18 @@ class Chart {
     pen.stroke();
   }
 
-  /** Cuts the text to fit, and returns its width. */
+  /** Cuts the text to fit, in the middle, since keys often differ at their ends. Returns its width. */
   write(whole, x, y, colour, room = Infinity, font = "11px") {
     const { pen } = this;
     Object.assign(pen, { font: `${font} ${this.variable("--sans")}`, fillStyle: this.variable(colour) });
-    let text = whole, length = Math.min(whole.length, 120);
-    while (length > 0 && pen.measureText(text).width > room) text = `${whole.slice(0, --length)}…`;
+    let text = whole;
+    if (pen.measureText(whole).width > room) {
+      const letters = Array.from(LETTERS.segment(whole), (it) => it.segment);
+      for (let kept = Math.min(letters.length - 1, 120); kept >= 0 && pen.measureText(text).width > room; kept--) {
+        const start = kept >> 1;
+        text = `${letters.slice(0, start).join("")}…${letters.slice(letters.length - kept + start).join("")}`;
+      }
+    }
     pen.fillText(text, x, y);
     return pen.measureText(text).width;
   }

@@ -37,6 +37,8 @@ class Lane(Struct, tag="lane", tag_field="is"):
     stage: str | None
     """None until it has had an event."""
     effects: list[Effect]
+    stranded: str = ""
+    """Why, if it is."""
 
 
 class Mark(Struct, tag="mark", tag_field="is", omit_defaults=True):
@@ -96,7 +98,10 @@ class Timeline:
         for name, table in self.history.fold.tables.items():
             for key, it in table.instances.items():
                 stage = _stage(table.machine, it.state)
-                yield self._lane(name, key, it.state, stage, it.owed or {})
+                lane = self._lane(name, key, it.state, stage, it.owed or {})
+                if it.extra and it.extra.stranded:
+                    lane.stranded = it.extra.stranded.problem
+                yield lane
         for step in self.history.steps(self._end):
             entry = step.entry
             if (entry.machine, entry.key) not in self._lanes:
@@ -170,9 +175,9 @@ def _stage(machine: AnyMachine | None, state: Any) -> str:
 def _effect_text(data: Raw, state: Any) -> str:
     """Of a flow's step, its arguments."""
     if flows.is_run(state) and (arguments := json.decode(data).get("arguments")):
-        return patches.clipped(arguments)
+        return patches.clipped_fields(arguments)
     return _text(data)
 
 
 def _text(data: Raw | bytes) -> str:
-    return patches.clipped(str(data, "utf-8", "replace"))
+    return patches.clipped_fields(str(data, "utf-8", "replace"))

@@ -4,6 +4,7 @@
 const FEWEST_EDITS_BETWEEN_COPIES = 256;
 const MOST_COPIES_A_LANE = 32;
 const EFFECT_ROWS = 3;
+const BAD_STAGE = /^(failed|failing|lost|error|broken|aborted)$/i;
 
 const log = { lanes: [], events: [], effects: new Map(), named: new Map(), crashes: [], notes: [] };
 
@@ -17,10 +18,15 @@ function countWhile(items, test) {
   return low;
 }
 
+/** What scripts and emoji need: a joiner or a mark of direction beside them, the tags of a flag,
+ * and Arabic's signs for numbers. Any other character that is not seen is in the group. */
+const UNSEEN = new RegExp("(?<=[\\p{L}\\p{M}\\p{So}\\p{Sk}])(?<![\\0-~])[\\u200c-\\u200f]"
+  + "|\\u{1f3f4}[\\u{e0061}-\\u{e007a}]{3,6}\\u{e007f}|[\\u0600-\\u0605\\u06dd]"
+  + "|([\\p{Cc}\\p{Cf}\\p{Zl}\\p{Zp}])", "gu");
+
 /** Text with its control characters spelled out, so that none hides or reorders the rest. */
 function plain(text) {
-  return text.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu,
-    (it) => `\\u${it.codePointAt(0).toString(16).padStart(4, "0")}`);
+  return text.replace(UNSEEN, (needed, it) => (it ? `\\u${it.codePointAt(0).toString(16).padStart(4, "0")}` : needed));
 }
 
 async function load(tell) {
@@ -37,17 +43,14 @@ async function load(tell) {
     }
     block.remove();
   }
-  // In a lane's last row effects may overlap, and there a bar stands for all that began before it.
-  for (const row of log.lanes.flatMap((lane) => lane.rows)) {
-    row.forEach((effect, at) => (effect.reach = Math.max(effect.to, row[at - 1]?.reach ?? 0)));
-  }
+  for (const lane of log.lanes) lane.ailments = ailmentsOf(lane);
 }
 
-function addLane({ machine, key, state, stage, effects }) {
+function addLane({ machine, key, state, stage, effects, stranded }) {
   const lane = {
     machine, key, name: plain(`${machine} ${key}`), copies: [state], events: [], effects: [], requests: [],
     stages: stage === null ? [] : [{ from: -1, stage }], rows: [],
-    attempts: [], parkings: [], successes: [],
+    attempts: [], parkings: [], successes: [], stranded: stranded ? { problem: stranded } : undefined,
   };
   log.lanes.push(lane);
   log.named.set(`${machine} ${key}`, lane);
@@ -66,6 +69,8 @@ function addEvent(event) {
   event.effect = cause;
   if (event.stage !== undefined && cause?.lane !== lane) lane.requests.push(index);
   if (/^durafold\.Effect(Failed|Parked|Resumed)$/.test(event.type)) notice(event, index);
+  if (event.type === "durafold.InstanceStranded") lane.stranded = { index, problem: JSON.parse(event.data).problem };
+  if (event.type === "durafold.InstanceFreed" || event.stage === "erased") lane.stranded = undefined;
   for (const id of event.withdrawn ?? []) Object.assign(log.effects.get(id) ?? {}, { to: index });
   for (const id of event.closed ?? []) {
     const effect = log.effects.get(id);
@@ -86,13 +91,37 @@ function open(lane, record, from) {
 }
 
 function notice(event, index) {
-  // The text of a long error is cut short, so this may not be whole JSON.
-  const effect = log.effects.get(/"idempotency_key":"([^"]*)"/.exec(event.data)?.[1]);
+  const effect = log.effects.get(JSON.parse(event.data).idempotency_key);
   if (!effect) return;
   effect.notices.push(index);
   const { attempts, parkings } = effect.lane;
   if (event.type === "durafold.EffectFailed") attempts.push({ index, effect });
   if (event.type === "durafold.EffectParked") parkings.push({ index, effect });
+}
+
+/** How a pending effect's attempts have gone by that event, if one has failed. */
+function failureOf(effect, picked) {
+  const told = effect.notices.slice(0, countWhile(effect.notices, (it) => it <= picked));
+  const index = told.findLast((it) => log.events[it].type !== "durafold.EffectResumed");
+  const { attempt, error } = index === undefined
+    ? { attempt: effect.failures, error: effect.error } : JSON.parse(log.events[index].data);
+  const parked = told.length ? log.events[told.at(-1)].type === "durafold.EffectParked" : effect.parked;
+  return attempt || parked ? { index, attempt: attempt ?? 0, error: error ?? "", parked } : undefined;
+}
+
+/** What is wrong with an instance at the end of the page. */
+function ailmentsOf(lane) {
+  const found = [], end = log.events.length, { stage, from } = lane.stages.at(-1) ?? {};
+  if (lane.stranded) found.push({ lane, kind: "stranded", text: lane.stranded.problem, index: lane.stranded.index });
+  for (const effect of pendingAt(lane, end)) {
+    const { index, error, parked } = failureOf(effect, end) ?? {};
+    if (error !== undefined) found.push({ lane, kind: parked ? "parked" : "failing", text: `${effect.name}: ${error}`, index });
+  }
+  if (BAD_STAGE.test(stage) || stage === "backoff") {
+    const index = lane.events.findLast((it) => log.events[it].trouble) ?? (from < 0 ? undefined : from);
+    found.push({ lane, kind: stage, text: index === undefined ? "" : summary(log.events[index]).join(""), index });
+  }
+  return found;
 }
 
 /** The event that this one follows from: the one that made its effect pending or, if that is later,
@@ -105,7 +134,7 @@ function precursor(index) {
   return effect.from < 0 ? undefined : { index: effect.from, effect };
 }
 
-/** An event's or an effect's fields, each with its JSON as it was stored. */
+/** An event's or an effect's fields, each with its JSON as it was stored, or cut short. */
 function fieldsOf(json) {
   const fields = [];
   let depth = 0, start = 1;
@@ -119,7 +148,6 @@ function fieldsOf(json) {
     else if (token === "}" || token === "]") depth--;
     if (depth === 0 || (depth === 1 && token === ",")) cut(index);
   }
-  if (depth > 0) cut(json.length);
   return fields;
 }
 
@@ -160,23 +188,6 @@ function apply(state, [path, ...rest]) {
     for (const item of items) list.push(own(item));
     for (const item of after) list.push(item);
   }
-}
-
-/** A test of an event. Every word must be found in it, and no word that has a "-" in front. */
-function parseFilter(text) {
-  const parts = {
-    machine: (event) => event.lane.machine,
-    key: (event) => event.lane.key,
-    type: (event) => event.type,
-    all: (event) => `${event.lane.machine} ${event.lane.key} ${event.type} ${event.command} `
-      + `${event.cause} ${event.effect?.name ?? ""} ${event.data} ${event.text ?? ""}`,
-  };
-  const words = text.matchAll(/(-?)(?:(machine|key|type):)?(?:"([^"]*)"?|(\S*))/g);
-  const tests = [...words].filter((it) => it[3] || it[4]).map(([, not, part, quoted, bare]) => {
-    const pattern = new RegExp((quoted || bare).replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "i");
-    return (event) => pattern.test(parts[part ?? "all"](event)) !== Boolean(not);
-  });
-  return (event) => tests.every((test) => test(event));
 }
 
 /** Local time, as the command shows it. */

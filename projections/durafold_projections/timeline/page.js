@@ -3,8 +3,9 @@
 const $ = (id) => document.getElementById(id);
 const count = (number, thing) => `${number.toLocaleString("en")} ${thing}${number === 1 ? "" : "s"}`;
 
-/** `shown` and `troubles` are the events that pass the filter; `lane` is whose state is shown. */
-const view = { lanes: [], shown: [], troubles: [], picked: -1, lane: undefined, pinned: undefined };
+/** Has what `narrow` returns, too. `lane` is whose state is shown, and `nearest` the event that passes
+ * the filter and is next to the picked one. */
+const view = { picked: -1, nearest: undefined, lane: undefined, pinned: undefined };
 const chart = new Chart($("lanes"), $("chart"), $("lanes-extent"), view);
 let frame = 0;
 
@@ -13,20 +14,27 @@ function refresh() {
     frame = 0;
     chart.draw();
     showRows($("rows"), view);
+    const [first, last] = chart.whole();
+    writeAddress({
+      seq: log.events[view.picked]?.seq, filter: $("filter").value.trim(), failures: $("only-trouble").checked,
+      time: chart.byTime, zoom: chart.to - chart.from < (last - first) * 0.9999 && [chart.from, chart.to], pin: view.pinned,
+    });
   });
 }
 
-function pick(index) {
+function pick(index, reveals = true) {
   if (index === undefined) return;
   const event = log.events[index], position = countWhile(view.shown, (it) => it <= index);
-  Object.assign(view, { picked: index, lane: view.pinned ?? event?.lane ?? view.lanes[0] });
+  const nearest = view.shown[Math.max(position - 1, 0)];
+  Object.assign(view, { picked: index, nearest, lane: view.pinned ?? log.events[nearest]?.lane ?? view.lanes[0] });
+  $("pin").checked = Boolean(view.pinned);
   $("slider").value = position - 1;
   $("slider").ariaValueText = event ? `event ${event.seq}` : "";
   $("seq").value = event?.seq ?? "";
-  $("position").textContent = `${position.toLocaleString("en")} of ${view.shown.length.toLocaleString("en")}`;
-  showEvent($("event"), index);
+  $("position").textContent = `${view.passes[index] ? position.toLocaleString("en") : "none"} of ${view.shown.length.toLocaleString("en")}`;
+  showEvent($("event"), view);
   showState($("state"), view);
-  if (event) chart.reveal(index, view.lane);
+  if (event && reveals) chart.reveal(index, view.lane);
   refresh();
 }
 
@@ -41,23 +49,34 @@ function pickSeq(seq) {
   if (seq) pick(Math.max(countWhile(log.events, (it) => it.seq <= seq) - 1, log.events.length ? 0 : -1));
 }
 
+function pin(lane) {
+  view.pinned = lane;
+  pick(view.picked);
+}
+
 function filter() {
-  const text = $("filter").value.trim(), onlyTrouble = $("only-trouble").checked;
-  const passes = parseFilter(text);
-  Object.assign(view, { shown: [], troubles: [] });
-  for (const lane of log.lanes) Object.assign(lane, { shown: [], failures: [] });
-  log.events.forEach((event, index) => {
-    if ((onlyTrouble && !event.trouble) || !passes(event)) return;
-    view.shown.push(index);
-    event.lane.shown.push(index);
-    if (event.trouble) view.troubles.push(index);
-    // A failed attempt has a mark of its own.
-    if (event.trouble && !event.type.startsWith("durafold.")) event.lane.failures.push(index);
-  });
-  view.lanes = log.lanes.filter((lane) => lane.shown.length || !(text || onlyTrouble));
+  Object.assign(view, narrow($("filter").value.trim(), $("only-trouble").checked));
+  const share = (some, all, thing) => (view.isNarrowed ? `${some.length.toLocaleString("en")} of ` : "") + count(all, thing);
+  $("summary").textContent = [
+    share(view.shown, log.events.length, "event"),
+    share(view.lanes, log.lanes.length, "instance"),
+    share(view.troubles, failures, "failure"),
+  ].join(" · ");
   $("slider").max = Math.max(view.shown.length - 1, 0);
-  const before = countWhile(view.shown, (it) => it <= view.picked);
-  pick(view.shown[Math.max(before - 1, 0)] ?? view.picked);
+  showAilments($("ailments"), view);
+  pick(view.picked, false);
+}
+
+function followAddress() {
+  const given = readAddress();
+  $("filter").value = given.filter;
+  $("only-trouble").checked = given.failures;
+  $("by-time").checked = given.time;
+  Object.assign(view, { pinned: given.pin, picked: log.events.length - 1 });
+  showAll();
+  filter();
+  pickSeq(given.seq ?? log.events.at(-1)?.seq);
+  if (given.zoom) chart.show(...given.zoom);
 }
 
 function zoom(factor) {
@@ -84,15 +103,23 @@ function listen() {
     "+": actions["zoom-in"], "=": actions["zoom-in"], "-": actions["zoom-out"], "0": showAll,
     "Home": () => pick(view.shown[0]), "End": () => pick(view.shown.at(-1)),
     "/": () => $("filter").focus(),
+    "f": () => pin(view.pinned ? undefined : view.lane),
+    "j": () => pin(view.lanes[view.lanes.indexOf(view.lane) + 1] ?? view.lane),
+    "k": () => pin(view.lanes[view.lanes.indexOf(view.lane) - 1] ?? view.lane),
   };
   for (const [id, action] of Object.entries(actions)) $(id).onclick = action;
   document.onkeydown = (press) => {
     const isTyping = press.target.matches("#filter, #seq");
+    if (isTyping && !press.isComposing && ["Enter", "Escape"].includes(press.key)) {
+      press.preventDefault();
+      press.target.blur();
+      if (press.key === "Enter" && press.target.id === "filter") pick(view.nearest);
+    }
     if (isTyping || press.ctrlKey || press.metaKey || press.altKey || !keys[press.key]) return;
     press.preventDefault();
     keys[press.key]();
   };
-  document.querySelector("main").onclick = ({ target }) => {
+  document.querySelector("main").onclick = $("ailments").onclick = ({ target }) => {
     const index = target.closest("[data-event]")?.dataset.event;
     if (index) pick(Number(index));
   };
@@ -104,7 +131,8 @@ function listen() {
   $("by-time").onchange = showAll;
   $("slider").oninput = () => pick(view.shown[$("slider").value]);
   $("seq").onchange = () => pickSeq($("seq").valueAsNumber);
-  window.onhashchange = () => pickSeq(Number(location.hash.slice(1)));
+  $("pin").onchange = keys.f;
+  window.onhashchange = followAddress;
   $("lanes").onscroll = window.onresize = refresh;
   matchMedia("(prefers-color-scheme: dark)").onchange = refresh;
   listenToChart($("chart"), $("tip"));
@@ -131,7 +159,7 @@ function listenToChart(canvas, tip) {
     const index = grip ? undefined : under(move), event = log.events[index];
     const label = move.offsetX < chart.left ? chart.laneAt(move.offsetY)?.name
       : event && Math.abs(chart.x(index) - move.offsetX) < 12
-        && `${event.seq} ${event.type} ${inline(event.data).slice(0, 160)}`;
+        && `${event.seq} ${summary(event).join("").slice(0, 200)}`;
     tip.hidden = !label;
     tip.textContent = plain(label || "");
     tip.style.left = `${Math.max(0, Math.min(move.clientX + 12, innerWidth - 430))}px`;
@@ -141,8 +169,7 @@ function listenToChart(canvas, tip) {
     if (dragged) return;
     if (click.offsetX >= chart.left) return pick(under(click));
     const lane = chart.laneAt(click.offsetY);
-    view.pinned = lane === view.pinned ? undefined : lane;
-    pick(view.picked);
+    pin(lane === view.pinned ? undefined : lane);
   };
   canvas.onwheel = (turn) => {
     const isZoom = turn.ctrlKey || turn.metaKey;
@@ -164,14 +191,7 @@ try {
 const order = [...new Set(["owner", "release", "instance", "process", ...log.lanes.map((it) => it.machine)])];
 log.lanes.sort((one, other) => order.indexOf(one.machine) - order.indexOf(other.machine));
 $("notes").replaceChildren(...log.notes.map((text) => element("p", "", text)));
-$("summary").textContent = [
-  count(log.events.length, "event"),
-  count(log.lanes.length, "instance"),
-  count(log.events.filter((it) => it.trouble).length, "failure"),
-].join(" · ");
-view.picked = log.events.length - 1;
+const failures = log.events.filter((it) => it.trouble).length;
 listen();
-showAll();
-filter();
-window.onhashchange();
+followAddress();
 document.body.dataset.ready = "";

@@ -14,7 +14,7 @@ import msgspec
 
 from durafold_projections.timeline.lanes import Lane, Mark
 
-_SCRIPTS = ("log.js", "chart.js", "panels.js", "page.js")
+_SCRIPTS = ("log.js", "filter.js", "address.js", "chart.js", "panels.js", "page.js")
 _BLOCK_BYTES = 1 << 20
 
 
@@ -31,7 +31,7 @@ class Page:
             f"default-src 'none'; img-src data:; script-src {_hash(self._script)}; "
             f"style-src {_hash(style)}"
         )
-        file.write(_asset("page.html").format(policy=policy, style=style).encode())
+        self._head = _asset("page.html").format(policy=policy, style=style).encode()
 
     def add(self, record: Lane | Mark | dict[str, str]) -> None:
         self._block += b"," if self._block else b"["
@@ -48,6 +48,8 @@ class Page:
         self._file.write(f'<script type="module">{self._script}</script>\n'.encode())
 
     def _flush(self) -> None:
+        self._file.write(self._head)
+        self._head = b""
         if self._block:
             packed = base64.b64encode(zlib.compress(self._block + b"]", 3))
             self._file.write(b'<script type="text/plain" class="block">%s</script>\n' % packed)

@@ -1,7 +1,7 @@
 // The list of events, the picked event and the state. Text from the log reaches the page only
 // through `element`, which makes text nodes of it.
 
-const ROW = 21, MOST_LINES = 200, MOST_ITEMS = 20, MOST_LINKS = 4;
+const MOST_LINES = 200, MOST_ITEMS = 20, MOST_LINKS = 4;
 
 function element(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className });
@@ -19,6 +19,25 @@ function inline(json) {
   return fieldsOf(json).map(([name, value]) => `${name}=${value}`).join(" ");
 }
 
+/** An event in a line: its name, then its fields with the one that says what went wrong first. */
+function summary({ type, data, text }) {
+  const rank = ([name]) => (/error|problem/.test(name) ? 0 : /reason|message|detail/.test(name) ? 1
+    : name === "idempotency_key" ? 3 : 2);
+  const fields = fieldsOf(data).sort((one, other) => rank(one) - rank(other));
+  return text ? [text, ""] : [type.replace(/^durafold\./, ""), fields.map(([name, value]) => ` ${name}=${value}`).join("")];
+}
+
+function showAilments(panel, { lanes }) {
+  const found = lanes.flatMap((lane) => lane.ailments);
+  const lines = found.slice(0, MOST_LINES).map(({ lane, kind, text, index }) =>
+    element("div", "line", element("b", "bad", kind), " ", element("span", "", lane.name), " ",
+      element("span", "faint", text.slice(0, 300)), " ", index !== undefined && link(index)));
+  if (found.length > lines.length) lines.push(element("div", "faint", `and ${(found.length - lines.length).toLocaleString("en")} more`));
+  panel.hidden = !found.length;
+  panel.querySelector("summary").textContent = `Still failing, parked or stranded at the end: ${found.length.toLocaleString("en")}`;
+  panel.querySelector("div").replaceChildren(...lines);
+}
+
 function titled(title, lines) {
   const more = lines.length - MOST_LINES;
   const rest = more > 0 ? [element("div", "faint", `and ${more.toLocaleString("en")} more`)] : [];
@@ -26,26 +45,31 @@ function titled(title, lines) {
 }
 
 function showRows(rows, { shown, picked }) {
-  const count = Math.max(1, Math.floor(rows.clientHeight / ROW));
+  const height = parseFloat(getComputedStyle(rows).getPropertyValue("--row"));
+  const count = Math.max(1, Math.floor(rows.clientHeight / height));
   const middle = countWhile(shown, (it) => it < picked);
   const first = Math.max(0, Math.min(middle - (count >> 1), shown.length - count));
   rows.style.setProperty("--seq-width", `${String(log.events.at(-1)?.seq).length}ch`);
   rows.replaceChildren(...shown.slice(first, first + count).map((index) => {
-    const { seq, at, lane, type, data, text, trouble } = log.events[index];
+    const { seq, at, lane, trouble } = log.events[index], [title, fields] = summary(log.events[index]);
     const row = element("div", index === picked ? "row picked" : "row",
       element("span", "faint", `${seq}`),
       element("span", "faint", clock(at).time),
-      element("span", "", lane.name),
-      element("span", "", element("span", trouble ? "bad" : "", text ?? type),
-        !text && element("span", "faint", ` ${inline(data).slice(0, 200)}`)));
+      element("span", "name", element("bdi", "", lane.name)),
+      element("span", "", element("span", trouble ? "bad" : "", title), element("span", "faint", fields.slice(0, 300))));
     row.dataset.event = index;
     return row;
   }));
 }
 
-function showEvent(panel, index) {
+function showEvent(panel, { picked: index, passes, nearest }) {
   const event = log.events[index];
   if (!event) return panel.replaceChildren();
+  if (!passes[index]) {
+    return panel.replaceChildren(element("h2", "", `Event ${event.seq}`),
+      element("p", "faint", "It does not pass the filter."),
+      ...titled("The nearest that does", nearest === undefined ? [] : [element("div", "line", link(nearest))]));
+  }
   const { day, time } = clock(event.at);
   const effects = [
     ...(event.closed ?? []).map((id) => log.effects.get(id)).filter(Boolean).map((effect) =>
@@ -149,17 +173,13 @@ function showState(panel, { lane, picked, pinned }) {
 }
 
 function pendingLine(effect, picked) {
-  const last = effect.notices[countWhile(effect.notices, (it) => it <= picked) - 1];
-  const { attempt, error } = last === undefined
-    ? { attempt: effect.failures, error: effect.error }
-    : Object.fromEntries(fieldsOf(log.events[last].data));
-  const parked = last === undefined ? effect.parked : log.events[last].type === "durafold.EffectParked";
+  const { attempt, error, parked } = failureOf(effect, picked) ?? {};
   const { at, command } = effect.name === "Timer" ? JSON.parse(effect.data) : {};
   const fields = command ? `${command} at ${when(at)}` : inline(effect.data);
   const line = element("div", "brief", `${effect.name} `, element("span", "faint", fields));
   line.title = plain(fields);
   const failure = parked ? `parked after attempt ${attempt}` : `attempt ${attempt} failed`;
-  return element("div", "line", line, attempt && element("div", "bad", `${failure}: ${error}`));
+  return element("div", "line", line, error !== undefined && element("div", "bad", `${failure}: ${JSON.stringify(error)}`));
 }
 
 /** A fraction that is, as a time, within a month of the log's own is shown as one. */

@@ -4,6 +4,7 @@ Unlike `changes`, whose cost is that of the whole state, this skips whatever two
 leaf is its value's JSON text, since a browser would round a large integer.
 """
 
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,15 +17,34 @@ Edit = tuple[Path] | tuple[Path, Any] | tuple[Path, int, int, list[Any]]
 """Remove what is at the path; put a tree there; or in the list there, from an index on, replace a
 number of items."""
 
-LONGEST_TEXT = 4000
+LONGEST_TEXT, _END = 4000, 1000
 
 _encode = msgspec.json.Encoder(enc_hook=lambda it: models.shown(it) or repr(it)).encode
 
 
 def clipped(text: str) -> str:
+    """Its start and its end. The checksum tells apart two texts that differ only between them."""
     if len(text) <= LONGEST_TEXT:
         return text
-    return f"{text[:LONGEST_TEXT]}… ({len(text) - LONGEST_TEXT:,} more characters)"
+    start, end = LONGEST_TEXT - _END, len(text) - _END
+    checksum = zlib.crc32(text[start:end].encode(errors="replace"))
+    return f"{text[:start]}… ({end - start:,} more characters, #{checksum:08x}) …{text[end:]}"
+
+
+def clipped_fields(data: str) -> str:
+    """Still JSON, and with every field: a long one becomes a clipped text."""
+    if len(data) <= LONGEST_TEXT:
+        return data
+    if not data.startswith("{"):
+        return _encode(clipped(data)).decode()
+    fields: dict[str, object] = {}
+    for name, raw in msgspec.json.decode(data, type=dict[str, msgspec.Raw]).items():
+        text = str(raw, "utf-8")
+        is_long = len(text) > LONGEST_TEXT
+        fields[name] = (
+            clipped(msgspec.json.decode(raw) if text[0] == '"' else text) if is_long else raw
+        )
+    return _encode(fields).decode()
 
 
 def tree(value: Any) -> Any:
