@@ -16,21 +16,24 @@ from durafold_projections.terminal import plain
 @location_options
 @json_option
 def env(name: str, config_file: str | None, data_dir: str | None, as_json: bool) -> None:
-    """List the variables of a process's config that its env file overrides. No value is shown."""
+    """List the variables of a process's config that an env file overrides. No value is shown."""
     spec = service_named(load_config(config_file, data_dir), name).spec
-    file = environment.read_file(spec.env_file, {**os.environ, **spec.env}) if spec.env_file else {}
-    found = environment.layer({}, spec.env, file, environment.Owned())
-    ignored = launch.ignored(spec.env, file)
+    found = environment.build(os.environ, *launch.tables(spec), environment.Owned())
+    written = {**spec.shared_env, **spec.env}
+    for path in spec.env_files:
+        written |= environment.read_file(path, {**os.environ, **written})
+    ignored = launch.ignored(written, {})
     # A PORT that is the process's port, as a Procfile takes it from .env, is not set in vain.
-    if spec.ports and {str(port) for port in spec.ports} == {{**spec.env, **file}.get("PORT")}:
+    if spec.ports and {str(port) for port in spec.ports} == {written.get("PORT")}:
         ignored.remove("PORT")
     if as_json:
-        report = {"env_file": spec.env_file, "shadowed": found.shadowed, "ignored": ignored}
-        click.echo(json.dumps({"name": name, **report}))
+        files = {"env_file": spec.env_file, "env_files": spec.env_files}
+        report = {"name": name, **files, "shadowed": found.shadowed, "ignored": ignored}
+        click.echo(json.dumps(report))
         return
     for variable in found.shadowed:
         click.echo(plain(variable))
     if not found.shadowed:
-        click.echo("no variable is set in both the config and the env file", err=True)
+        click.echo("no variable is set in both the config and an env file", err=True)
     if ignored:
         click.echo(f"ignored, since durafold sets them: {', '.join(ignored)}", err=True)

@@ -7,8 +7,8 @@ from durafold.supervisor.process.environment import (
     SECRETS,
     EnvFileError,
     Owned,
+    Table,
     build,
-    layer,
     read_file,
 )
 
@@ -26,7 +26,16 @@ def saved(tmp_path):
     return save
 
 
-def test_each_layer_wins_over_those_below_it():
+@pytest.fixture
+def layer(saved):
+    def stack(inherited, config, file, owned):
+        path = saved("".join(f"{name}={value}\n" for name, value in file.items()))
+        return build(inherited, Table(), Table(config, [path]), owned)
+
+    return stack
+
+
+def test_each_layer_wins_over_those_below_it(layer):
     result = layer(
         {"A": "owner", "B": "owner", "C": "owner", "DURAFOLD_REGION": "owner"},
         {"B": "config", "C": "config", "DURAFOLD_REGION": "config"},
@@ -41,7 +50,7 @@ def test_each_layer_wins_over_those_below_it():
     }
 
 
-def test_secrets_are_stripped_from_the_inherited_layer_only():
+def test_secrets_are_stripped_from_the_inherited_layer_only(layer):
     inherited = dict.fromkeys([*SECRETS, "HOME"], "owner")
     assert layer(inherited, {}, {}, NOTHING).variables == {"HOME": "owner"}
     token = "DURAFOLD_OUTPUT_TOKEN"
@@ -49,14 +58,18 @@ def test_secrets_are_stripped_from_the_inherited_layer_only():
     assert given.variables == {"HOME": "owner", "BOAT_API_KEY": "config", token: "file"}
 
 
-def test_owned_variables_are_set_when_durafold_has_a_value():
+def test_owned_variables_are_set_when_durafold_has_a_value(layer):
     owned = Owned("a.example", "eu", "/s/app.sock", "/d/app.db", "r7", 0, 8000, "/ctl", True)
+    owned = owned._replace(process="web", release_path="/r/7", revision="abc")
     assert layer(FORGED, FORGED, FORGED, owned).variables == {
         "DURAFOLD_HOST": "a.example",
         "DURAFOLD_REGION": "eu",
         "DURAFOLD_SOCKET": "/s/app.sock",
         "DURAFOLD_DB": "/d/app.db",
+        "DURAFOLD_PROCESS": "web",
         "DURAFOLD_RELEASE": "r7",
+        "DURAFOLD_RELEASE_PATH": "/r/7",
+        "DURAFOLD_REVISION": "abc",
         "DURAFOLD_REPLICA": "0",
         "DURAFOLD_PORT": "8000",
         "PORT": "8000",
@@ -66,19 +79,19 @@ def test_owned_variables_are_set_when_durafold_has_a_value():
 
 
 @pytest.mark.parametrize("place", range(3))
-def test_owned_variables_are_removed_from_any_layer_when_durafold_has_no_value(place):
+def test_owned_variables_are_removed_from_any_layer_when_durafold_has_no_value(place, layer):
     layers = [FORGED if index == place else {} for index in range(3)]
     result = layer(*layers, Owned(region=""))
     assert result.variables == {}
     assert result.ignored == (sorted(FORGED) if place else [])
 
 
-def test_a_process_that_is_no_instance_gets_the_supervisors_control_socket():
+def test_a_process_that_is_no_instance_gets_the_supervisors_control_socket(layer):
     result = layer({}, {}, {}, Owned(control_socket="/data/control.sock"))
     assert result.variables == {"DURAFOLD_CONTROL_SOCKET": "/data/control.sock"}
 
 
-def test_shadowed_names_are_those_in_both_the_config_and_the_env_file_sorted():
+def test_shadowed_names_are_those_in_both_the_config_and_the_env_file_sorted(layer):
     config = {"Z": "1", "A": "same", "EMPTIED": "1", "CONFIG": "1"}
     file = {"Z": "2", "A": "same", "EMPTIED": "", "INHERITED": "2"}
     result = layer({"INHERITED": "0"}, config, file, NOTHING)
@@ -86,27 +99,27 @@ def test_shadowed_names_are_those_in_both_the_config_and_the_env_file_sorted():
     assert result.variables["EMPTIED"] == ""
 
 
-def test_an_instance_key_in_the_env_file_wins_and_is_reported():
+def test_an_instance_key_in_the_env_file_wins_and_is_reported(layer):
     result = layer({}, {INSTANCE_KEY: "config"}, {INSTANCE_KEY: "file"}, NOTHING)
     assert result == ({INSTANCE_KEY: "file"}, [INSTANCE_KEY], [])
     assert layer({}, {}, {INSTANCE_KEY: "file"}, NOTHING) == result
 
 
-def test_an_empty_instance_key_in_the_env_file_neither_wins_nor_is_reported(saved):
-    result = build({}, {INSTANCE_KEY: "config"}, saved(f"{INSTANCE_KEY}=\n"), NOTHING)
+def test_an_empty_instance_key_in_the_env_file_neither_wins_nor_is_reported(layer):
+    result = layer({}, {INSTANCE_KEY: "config"}, {INSTANCE_KEY: ""}, NOTHING)
     assert result == ({INSTANCE_KEY: "config"}, [], [])
 
 
 def test_a_missing_env_file_is_an_empty_one(tmp_path):
-    for path in (None, str(tmp_path / "none"), str(tmp_path / "no" / "folder"), os.devnull):
-        assert build({}, {"A": "1"}, path, NOTHING) == ({"A": "1"}, [], [])
+    for path in (str(tmp_path / "none"), str(tmp_path / "no" / "folder"), os.devnull):
+        assert build({}, Table(), Table({"A": "1"}, [path]), NOTHING) == ({"A": "1"}, [], [])
 
 
-def test_a_variable_removed_from_the_config_or_the_file_is_gone_from_the_next_build(saved):
+def test_a_variable_removed_from_the_config_or_the_file_is_gone_from_the_next_build(layer):
     inherited = {"HOME": "/home/a"}
-    first = build(inherited, {"OLD": "1"}, saved("OLDER=1"), NOTHING)
+    first = layer(inherited, {"OLD": "1"}, {"OLDER": "1"}, NOTHING)
     assert first.variables.keys() == {"HOME", "OLD", "OLDER"}
-    assert build(inherited, {}, saved(""), NOTHING).variables == {"HOME": "/home/a"}
+    assert layer(inherited, {}, {}, NOTHING).variables == {"HOME": "/home/a"}
     assert "OLDER" not in os.environ
 
 
@@ -129,7 +142,7 @@ def test_references_see_the_other_layers_but_no_secret_and_no_forgery(saved):
         "PATH=/bin:${PATH}\nRAW='${HOST}'\nPRICE=$5"
     )
     inherited = {"BOAT_API_KEY": "secret", "PATH": "/usr/bin"}
-    got = build(inherited, {"NAME": "db"}, path, Owned(port=80)).variables
+    got = build(inherited, Table(), Table({"NAME": "db"}, [path]), Owned(port=80)).variables
     names = ("URL", "LEAK", "PATH", "RAW", "PRICE")
     assert [got[name] for name in names] == ["h:80/db", "none", "/bin:/usr/bin", "${HOST}", "$5"]
 

@@ -22,7 +22,12 @@ A spawn has `argv`, `cwd`, `env` and `open_files`. It may have a `user`, a `cgro
 `streams`: the folder of another generation whose FIFOs it is to write to, or null for none. With
 `umask` and `limits` it gets those in place of the guardian's, and with `endless_stdin` a standard
 input that stays silent and open in place of /dev/null.
+
+`own_umask` and `own_limits` are the config's. A guardian ignores a field that it does not know, so
+its answer to a hello lists the `options` that it does, and it is sent no spawn with any other.
 """
 
 PROTOCOL = 1
+OPTIONS = {"own_umask": "umask", "own_limits": "limits"}
+"""The fields of a spawn that no child may go without, and their keys in the config."""
 MOST_MESSAGE_BYTES = 16 << 20

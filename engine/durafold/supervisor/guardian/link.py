@@ -11,7 +11,7 @@ import trio
 from durafold import AttemptFailed
 from durafold.os import json_lines, sockets, surroundings
 from durafold.supervisor import layout, presence
-from durafold.supervisor.guardian import PROTOCOL, daemons
+from durafold.supervisor.guardian import OPTIONS, PROTOCOL, daemons
 from durafold.supervisor.owner.runtimes import copies
 
 _POLL = 0.01
@@ -26,6 +26,7 @@ class Connection:
 
     def __init__(self, stream: trio.SocketStream) -> None:
         self.pid = 0
+        self.options: list[str] = []
         self.lost = trio.Event()
         self._stream = stream
         self._numbers = itertools.count()
@@ -95,8 +96,13 @@ class GuardianLink:
     async def call(self, op: str, **arguments: Any) -> Any:
         """Repeats the call until some guardian answers it."""
         while True:
+            connection = await self.connection()
+            unknown = [it for it in OPTIONS if it in arguments and it not in connection.options]
             try:
-                return await (await self.connection()).call(op, **arguments)
+                if op == "spawn" and unknown:
+                    spawned = await connection.call("find", generation=arguments["generation"])
+                    return spawned or {"failed": _too_old(unknown), "untried": True}
+                return await connection.call(op, **arguments)
             except LinkLost:
                 continue
 
@@ -133,7 +139,8 @@ class GuardianLink:
     async def _greet(self, connection: Connection) -> None:
         self._nursery.start_soon(connection.receive)
         try:
-            connection.pid = (await self._hello(connection))["pid"]
+            answer = await self._hello(connection)
+            connection.pid, connection.options = answer["pid"], answer.get("options", [])
         except BaseException:
             connection.close()
             raise
@@ -176,6 +183,14 @@ class GuardianLink:
                     while self._launched is not None and self._launched.poll() is None:
                         await trio.sleep(_POLL / 10)
                     return
+
+
+def _too_old(options: list[str]) -> str:
+    keys = " and ".join(OPTIONS[it] for it in options)
+    return (
+        f"the guardian runs an older version, which can't set its {keys}: "
+        "run `durafold down`, then `durafold up`"
+    )
 
 
 def _guardian_argv() -> list[str]:

@@ -17,7 +17,7 @@ from durafold.os.processes.identity import Identity
 from durafold.os.processes.signalled import Sent, Signalled, deliver
 from durafold.os.sockets import Door
 from durafold.supervisor import layout, presence
-from durafold.supervisor.guardian import PROTOCOL, daemons, diagnostics, spawn
+from durafold.supervisor.guardian import OPTIONS, PROTOCOL, daemons, diagnostics, spawn
 from durafold.supervisor.guardian.child import Generation, Reply
 from durafold.supervisor.guardian.loop import Loop, Peer
 from durafold.supervisor.owner.runtimes import copies
@@ -160,7 +160,12 @@ class Guardian:
         self._epoch = peer.epoch = epoch
         self._owner = peer
         self._revival.note_owner(request["revive"])
-        return {"protocol": PROTOCOL, "pid": os.getpid(), "runtime": copies.current()}
+        return {
+            "protocol": PROTOCOL,
+            "pid": os.getpid(),
+            "runtime": copies.current(),
+            "options": list(OPTIONS),
+        }
 
     def _obey(self, request: dict[str, Any], reply: Reply) -> None:
         match request["op"]:

@@ -15,6 +15,7 @@ from durafold.os import files, surroundings, workspace
 from durafold.os.processes import programs, tree
 from durafold.os.processes.identity import Identity, read_stat
 from durafold.supervisor import layout
+from durafold.supervisor.guardian import limits
 
 _CANNOT_RUN = 127
 
@@ -86,13 +87,10 @@ def _execute(request: dict[str, Any], folder: str) -> None:
             problem, subject = "its cgroup can't be joined", group
             os.write(os.open(f"{group}/cgroup.procs", os.O_WRONLY), b"0")
         problem, subject = "its limits can't be set", "setrlimit"
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        surroundings.impose({"nofile": (request["open_files"], hard), **request.get("limits", {})})
-        if (umask := request.get("umask")) is not None:
-            os.umask(umask)
+        set_limits_and_umask(request)
         if user:
             problem, subject = "its user can't be taken on", user["uid"]
-            _become_user(user, pipes)
+            become_user(user, pipes)
         problem, subject = "its working folder can't be entered", request["cwd"]
         if root := request.get("root"):
             with workspace.folder(root, os.path.relpath(request["cwd"], root)) as entered:
@@ -119,6 +117,15 @@ def _execute(request: dict[str, Any], folder: str) -> None:
         files.write_json(f"{folder}/{layout.FAILED}", f"{problem}: {reason}")
 
 
+def set_limits_and_umask(request: dict[str, Any]) -> None:
+    """Before the user is taken on, since only root can raise a hard limit."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    surroundings.impose({"nofile": (request["open_files"], hard), **request.get("limits", {})})
+    limits.require(request.get("own_limits", {}))
+    if (umask := request.get("own_umask", request.get("umask"))) is not None:
+        os.umask(umask)
+
+
 def _open_endless_stdin() -> None:
     """A pipe whose only writer is its reader. Watchers such as esbuild's exit when input ends."""
     reader, _ = os.pipe()  # Both ends are closed by the exec.
@@ -133,7 +140,7 @@ def _execute_below(root: str, argv: list[str], env: dict[str, str]) -> NoReturn:
     os.execve(argv[0], argv, env)
 
 
-def _become_user(user: dict[str, Any], pipes: list[int]) -> None:
+def become_user(user: dict[str, Any], pipes: list[int]) -> None:
     for descriptor in pipes:  # Or it could not open /dev/stdout.
         os.fchown(descriptor, user["uid"], user["gid"])
     os.setgroups(user["groups"])

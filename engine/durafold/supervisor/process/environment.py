@@ -1,16 +1,18 @@
 """The environment of a child.
 
-Four layers, lowest first: what the owner inherited, less durafold's own secrets; the config; the
-process's env file; and the variables that durafold owns, which no lower layer can supply.
+Lowest first: what the owner inherited, less durafold's own secrets and what is withheld; the top of
+the config; the process's table; and the variables that durafold owns, which nothing else can
+supply. In each of the config's two tables, the env files come after `env`.
 
 No message quotes a line of an env file: it may hold a secret.
 """
 
+import fnmatch
 import io
 import os
 import re
 import stat
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from durafold import UsageError
@@ -70,14 +72,20 @@ class Owned(NamedTuple):
     control_socket: str | None = None
     """The supervisor's. An instance, which has a `socket`, gets one of its own instead."""
     purge: bool = False
+    process: str | None = None
+    release_path: str | None = None
+    revision: str | None = None
 
     def variables(self) -> dict[str, str | None]:
         known = {
+            "DURAFOLD_PROCESS": self.process,
             "DURAFOLD_HOST": self.host,
             "DURAFOLD_REGION": self.region,
             "DURAFOLD_SOCKET": self.socket,
             "DURAFOLD_DB": self.db,
             "DURAFOLD_RELEASE": self.release,
+            "DURAFOLD_RELEASE_PATH": self.release_path,
+            "DURAFOLD_REVISION": self.revision and self.revision.replace("\0", ""),
             "DURAFOLD_REPLICA": self.replica,
             "DURAFOLD_PORT": self.port,
             "PORT": self.port,
@@ -89,44 +97,77 @@ class Owned(NamedTuple):
         return {name: None if value in (None, "") else str(value) for name, value in known.items()}
 
 
+class Table(NamedTuple):
+    """What the top of the config says, or the table of one process."""
+
+    env: Mapping[str, str] = {}
+    files: Sequence[str] = ()
+    withhold: Sequence[str] = ()
+
+
 class Environment(NamedTuple):
     variables: dict[str, str]
     shadowed: list[str]
-    """Set in both the config and the env file, or the instance key in the env file. Sorted."""
+    """Set in an `env` and then in an env file, or the instance key in an env file. Sorted."""
     ignored: list[str]
-    """Owned by durafold, and so set in vain in the config or the env file. Sorted."""
-
-
-def layer(
-    inherited: Mapping[str, str],
-    config: Mapping[str, str],
-    file: Mapping[str, str],
-    owned: Owned,
-) -> Environment:
-    # Templates ship the key as an empty line to fill in, which must not blank a real one.
-    file = {name: value for name, value in file.items() if value or name != INSTANCE_KEY}
-    ours = owned.variables()
-    passed_on = {k: v for k, v in inherited.items() if k not in SECRETS}
-    merged = {**passed_on, **config, **file, **ours}
-    return Environment(
-        {name: value for name, value in merged.items() if value is not None},
-        sorted({*config, INSTANCE_KEY} & file.keys()),
-        sorted(ours.keys() & {*config, *file}),
-    )
+    """Owned by durafold, and so set in vain in an `env` or an env file. Sorted."""
 
 
 def build(
     inherited: Mapping[str, str],
-    config: Mapping[str, str],
-    env_file: str | None,
+    shared: Table,
+    own: Table,
     owned: Owned,
+    given: Mapping[str, str] = {},
 ) -> Environment:
-    """`layer`, with the env file as it is on disk now."""
-    file: dict[str, str] = {}
-    if env_file is not None:
-        below = layer(inherited, config, {}, owned).variables
-        file = read_file(env_file, below, fixed=owned.variables())
-    return layer(inherited, config, file, owned)
+    """With the env files as they are now. `given` joins `inherited`, and is never withheld."""
+    ours = owned.variables()
+    known = {name: value for name, value in ours.items() if value is not None}
+    passed_on = {name: value for name, value in inherited.items() if name not in SECRETS}
+    base = {**without(passed_on, [*shared.withhold, *own.withhold]), **given}
+    configured: dict[str, str] = {}
+    in_env, shadowed, ignored = {INSTANCE_KEY}, set[str](), set[str]()
+
+    def merged() -> dict[str, str]:
+        return {k: v for k, v in {**base, **configured}.items() if k not in ours} | known
+
+    for table in shared, own:
+        configured = {**without(configured, table.withhold), **table.env}
+        in_env.update(table.env)
+        ignored |= ours.keys() & table.env.keys()
+        for path in table.files:
+            file = read_file(path, merged(), fixed=ours)
+            # Templates ship the key as an empty line to fill in, which must not blank a real one.
+            file = {name: value for name, value in file.items() if value or name != INSTANCE_KEY}
+            shadowed |= in_env & file.keys()
+            ignored |= ours.keys() & file.keys()
+            configured |= file
+    return Environment(merged(), sorted(shadowed), sorted(ignored))
+
+
+def without(variables: Mapping[str, str], patterns: Sequence[str]) -> dict[str, str]:
+    """The last pattern that matches a name decides. One that starts with `!` keeps it."""
+    withheld: set[str] = set()
+    for pattern in patterns:
+        names = fnmatch.filter(variables, pattern.removeprefix("!"))
+        withheld = withheld.difference(names) if pattern[0] == "!" else withheld.union(names)
+    return {name: value for name, value in variables.items() if name not in withheld}
+
+
+def why_unusable(error: EnvFileError, paths: Sequence[str]) -> str:
+    """For the event log. `paths` are all the env files of the process."""
+    which = f" {os.path.basename(error.path)}" if len(paths) > 1 else ""
+    return f"its env file{which} can't be used: {error.problem}"
+
+
+def problem_with(paths: Sequence[str]) -> str | None:
+    """Why a start would fail on one of its env files, as they are at present."""
+    try:
+        for path in paths:
+            read_file(path)
+    except EnvFileError as error:
+        return why_unusable(error, paths)
+    return None
 
 
 def read_file(

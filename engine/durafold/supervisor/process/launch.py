@@ -58,6 +58,10 @@ class Place(NamedTuple):
     """Nothing in its arguments and variables is to be filled in."""
     task: bool = False
     """It is meant to end, so it must not wait for an answer to a prompt."""
+    name: str | None = None
+    """As in the config: without its release or its replica's number."""
+    release_path: str | None = None
+    revision: str | None = None
 
     @property
     def is_service(self) -> bool:
@@ -73,14 +77,14 @@ class Launcher(NamedTuple):
         """`argv` stands in for the spec's."""
         user, profile = _account(spec.user) if spec.user else (None, {})
         handed_down = surroundings.of_children()
-        given = {**handed_down.variables, **profile}
         try:
-            variables = self._variables(spec, place, given)
+            variables = self._variables(spec, place, handed_down.variables, profile)
         except environment.EnvFileError as error:
             # A stop hook that did not run would cost the child the work that it has in hand.
             if place.pid is None or not (started := _started_with(place.pid)):
-                raise Unlaunchable(f"its env file can't be used: {error.problem}") from None
-            below = self._variables(replace(spec, env_file=None), place, given)
+                raise Unlaunchable(environment.why_unusable(error, spec.env_files)) from None
+            bare = replace(spec, env_file=None, shared_env_files=())
+            below = self._variables(bare, place, handed_down.variables, profile)
             variables = {**below, **started, "DURAFOLD_PID": str(place.pid)}
         argv = argv or spec.argv
         if place.verbatim:
@@ -99,9 +103,13 @@ class Launcher(NamedTuple):
             "limits": handed_down.limits,
             "endless_stdin": place.is_service,
             "root": spec.root,
+            **({} if spec.umask is None else {"own_umask": spec.umask}),
+            **({"own_limits": spec.rlimits} if spec.rlimits else {}),
         }
 
-    def _variables(self, spec: Spec, place: Place, given: Mapping[str, str]) -> dict[str, str]:
+    def _variables(
+        self, spec: Spec, place: Place, inherited: Mapping[str, str], profile: Mapping[str, str]
+    ) -> dict[str, str]:
         owned = environment.Owned(
             host=spec.host,
             region=spec.region,
@@ -112,15 +120,25 @@ class Launcher(NamedTuple):
             port=place.port,
             control_socket=self.control_socket,
             purge=spec.purge,
+            process=place.name,
+            release_path=place.release_path,
+            revision=place.revision,
         )
         ours = {port_variable(name): str(port) for name, port in place.neighbours}
         if place.pid is not None:
             ours["DURAFOLD_PID"] = str(place.pid)
         known = {name: value for name, value in owned.variables().items() if value} | ours
-        inherited = {**_DEFAULTS, **given, "PWD": spec.cwd, **ours}
-        config = {k: v if place.verbatim else expand(v, known) for k, v in spec.env.items()}
-        built = environment.build(inherited, config, spec.env_file, owned)
-        return {k: v for k, v in built.variables.items() if not _OURS.fullmatch(k)} | ours
+        shared, own = (
+            it if place.verbatim else it._replace(env=_expanded(it.env, known))
+            for it in tables(spec)
+        )
+        given = {**profile, "PWD": spec.cwd, **ours}
+        built = environment.build(inherited, shared, own, owned, given).variables
+        return _DEFAULTS | {k: v for k, v in built.items() if not _OURS.fullmatch(k)} | ours
+
+
+def _expanded(env: Mapping[str, str], known: Mapping[str, str]) -> dict[str, str]:
+    return {name: expand(value, known) for name, value in env.items()}
 
 
 def _started_with(pid: int) -> dict[str, str] | None:
@@ -141,8 +159,14 @@ def without_shell_in_between(line: str) -> str:
 
 def ignored(config: Mapping[str, str], file: Mapping[str, str]) -> list[str]:
     """The names that these layers set in vain."""
-    owned = environment.layer({}, config, file, environment.Owned()).ignored
-    return sorted({*owned, *filter(_OURS.fullmatch, {*config, *file})})
+    owned = environment.Owned().variables()
+    return sorted(name for name in {*config, *file} if name in owned or _OURS.fullmatch(name))
+
+
+def tables(spec: Spec) -> tuple[environment.Table, environment.Table]:
+    """The shared one, and its own."""
+    shared = environment.Table(spec.shared_env, spec.shared_env_files, spec.shared_withhold)
+    return shared, environment.Table(spec.env, spec.own_env_files, spec.withhold)
 
 
 def port_variable(name: str) -> str:

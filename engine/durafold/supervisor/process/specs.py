@@ -31,8 +31,9 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     cwd: str
     env: dict[str, str] = {}
     env_file: str | None = None
+    """The first of its own."""
     env_file_digest: str | None = None
-    """Of the variables that `up` found in it. Each start reads the file anew."""
+    """Of the variables that `up` found in all its env files. Each start reads them anew."""
     user: str | None = None
     ports: tuple[int, int] | None = None
     region: str | None = None
@@ -47,6 +48,23 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     db: str | None = None
     root: str | None = None
     """A job's: `cwd` and the executable are below it, and no symlink is followed to either."""
+    later_env_files: tuple[str, ...] = ()
+    withhold: tuple[str, ...] = ()
+    shared_env: dict[str, str] = {}
+    """From the top of the config, as are the next two."""
+    shared_env_files: tuple[str, ...] = ()
+    shared_withhold: tuple[str, ...] = ()
+    umask: int | None = None
+    rlimits: dict[str, tuple[int | None, int | None]] = {}
+    """The config's `limits`, as `guardian.limits` takes them."""
+
+    @property
+    def own_env_files(self) -> tuple[str, ...]:
+        return (self.env_file, *self.later_env_files) if self.env_file else ()
+
+    @property
+    def env_files(self) -> tuple[str, ...]:
+        return (*self.shared_env_files, *self.own_env_files)
 
     @property
     def has_broken_env_file(self) -> bool:
