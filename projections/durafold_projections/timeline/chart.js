@@ -116,7 +116,7 @@ class Chart {
     const { view } = this, stage = stageAt(lane, view.picked);
     if (lane === view.lane) this.box(0, top, this.width, LANE, "--picked");
     this.box(0, top + LANE - 1, this.width, 1, "--rule");
-    this.write(plain(lane.key), 14, top + 13, "--ink", this.left - 24, "600 13px");
+    this.write(plain(lane.key), 14, top + 13, "--ink", this.left - 24, "600 13px", 0.5);
     const used = this.write(plain(lane.machine), 14, top + 30, "--faint", this.left / 2);
     if (stage) {
       this.box(22 + used, top + 26, 8, 8, stageColour(stage));
@@ -241,15 +241,15 @@ class Chart {
     pen.stroke();
   }
 
-  /** Cuts the text to fit, in the middle, since keys often differ at their ends. Returns its width. */
-  write(whole, x, y, colour, room = Infinity, font = "11px") {
+  /** Cuts the text to fit, and returns its width. `end` is the share to keep of its end, where keys differ. */
+  write(whole, x, y, colour, room = Infinity, font = "11px", end = 0) {
     const { pen } = this;
     Object.assign(pen, { font: `${font} ${this.variable("--sans")}`, fillStyle: this.variable(colour) });
     let text = whole;
     if (pen.measureText(whole).width > room) {
       const letters = Array.from(LETTERS.segment(whole), (it) => it.segment);
       for (let kept = Math.min(letters.length - 1, 120); kept >= 0 && pen.measureText(text).width > room; kept--) {
-        const start = kept >> 1;
+        const start = Math.floor(kept * (1 - end));
         text = `${letters.slice(0, start).join("")}…${letters.slice(letters.length - kept + start).join("")}`;
       }
     }

@@ -1,7 +1,7 @@
 // The list of events, the picked event and the state. Text from the log reaches the page only
 // through `element`, which makes text nodes of it.
 
-const MOST_LINES = 200, MOST_ITEMS = 20, MOST_LINKS = 4;
+const MOST_LINES = 200, MOST_ITEMS = 40, MOST_LINKS = 4;
 
 function element(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className });
@@ -21,7 +21,7 @@ function inline(json) {
 
 /** An event in a line: its name, then its fields with the one that says what went wrong first. */
 function summary({ type, data, text }) {
-  const rank = ([name]) => (/error|problem/.test(name) ? 0 : /reason|message|detail/.test(name) ? 1
+  const rank = ([name]) => (/error|problem/.test(name) ? 0 : /reason|message|detail|^code$/.test(name) ? 1
     : name === "idempotency_key" ? 3 : 2);
   const fields = fieldsOf(data).sort((one, other) => rank(one) - rank(other));
   return text ? [text, ""] : [type.replace(/^durafold\./, ""), fields.map(([name, value]) => ` ${name}=${value}`).join("")];
