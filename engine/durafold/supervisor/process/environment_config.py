@@ -131,11 +131,12 @@ class Environments:
         self._checker = checker
         self._files: dict[str, _EnvFile] = {}
         self._blamed: set[Key] = set()
-        self.shared = self._table((), top)
+        self._shared = shared = self._table((), top)
+        self.bounds = specs.Bounds(shared.withhold, shared.umask, shared.limits)
 
     def complete(self, key: Key, own: Mapping[str, Any], spec: Spec) -> Spec:
         """With an empty `own` it is for any command that is to have what all processes have."""
-        shared, its = self.shared, self._table(key, own)
+        shared, its = self._shared, self._table(key, own)
         digests = [self._files[path].digest for path in (*shared.files, *its.files)]
         digest = specs.UNREADABLE if specs.UNREADABLE in digests else "+".join(digests)
         return replace(
@@ -155,7 +156,7 @@ class Environments:
     def require_env_files(self, key: Key, spec: Spec) -> None:
         """Makes a broken one a mistake in the config, and a shared one only once."""
         for path in spec.env_files:
-            place = ("env_file",) if path in self.shared.files else (*key, "env_file")
+            place = ("env_file",) if path in self._shared.files else (*key, "env_file")
             if (mistake := self._files[path].mistake) and (*place, path) not in self._blamed:
                 self._blamed.add((*place, path))
                 self._checker.note(place, mistake)
@@ -194,7 +195,7 @@ class Environments:
         yield from self._about_files(named, files_are_optional)
         # Many an env file has PORT for the one process of several that does get a port.
         with_port = {path for it in named.values() if it.ports for path in it.env_files}
-        yield from self._in_vain("every process", self.shared.env, self.shared.files, with_port)
+        yield from self._in_vain("every process", self._shared.env, self._shared.files, with_port)
         for name, spec in named.items():
             yield from self._in_vain(name, spec.env, spec.own_env_files, with_port)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from durafold import replace
 from durafold.os import surroundings
 from durafold.supervisor.process import environment
-from durafold.supervisor.process.specs import Spec
+from durafold.supervisor.process.specs import Bounds, Spec
 
 SHELL = ["/bin/sh", "-c"]
 
@@ -72,9 +72,12 @@ class Place(NamedTuple):
 class Launcher(NamedTuple):
     open_files: int
     control_socket: str
+    for_jobs: Bounds = Bounds()
 
     def orders(self, spec: Spec, place: Place, argv: list[str] | None = None) -> dict[str, Any]:
         """`argv` stands in for the spec's."""
+        if spec.root:
+            spec = self.for_jobs.around(spec)
         user, profile = _account(spec.user) if spec.user else (None, {})
         handed_down = surroundings.of_children()
         try:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from durafold.os import files
 from durafold.supervisor import layout
@@ -69,6 +70,18 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def has_broken_env_file(self) -> bool:
         return self.env_file_digest == UNREADABLE
+
+
+class Bounds(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the top of the config says for jobs too. It has no secret, and is in no job's digest."""
+
+    withhold: tuple[str, ...] = ()
+    umask: int | None = None
+    rlimits: dict[str, tuple[int | None, int | None]] = {}
+
+    def around(self, spec: Spec) -> Spec:
+        umask, rlimits = self.umask, self.rlimits
+        return replace(spec, shared_withhold=self.withhold, umask=umask, rlimits=rlimits)
 
 
 def store(specs: Iterable[Spec]) -> list[str]:
