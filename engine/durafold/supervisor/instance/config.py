@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,12 +10,14 @@ from durafold import replace
 from durafold.supervisor.config import file as config_file
 from durafold.supervisor.config import values
 from durafold.supervisor.config.values import Checker, Key, Mistake, Readers
+from durafold.supervisor.instance import shared as sharing
 from durafold.supervisor.instance.plan import (
     HOST_PATTERN,
     LONGEST_HOST,
     MOST_INSTANCES,
     InstancePlan,
     InstancesPlan,
+    Shared,
     canonical,
 )
 from durafold.supervisor.instance.replicas import address
@@ -24,6 +25,8 @@ from durafold.supervisor.process import config as config_process
 from durafold.supervisor.process.specs import Spec
 
 _SHARED = ("command", "cwd", "env", "env_file", "ready", "live", "stop", "memory")
+_OF_THE_TOP = ("region", "tier", "env", "env_file", "umask", "limits", "withhold")
+_OF_THE_PROXY = ("listen", "purge")
 _READY_INTERVAL = "20ms"  # A request is waiting.
 
 
@@ -80,9 +83,14 @@ def read(
             hosts[host] = _instance(checker, key, written, complete)
     if not any(it.store for it in hosts.values()):
         return InstancesPlan(hosts)
-    program = shutil.which("litestream")
-    argv = [os.path.abspath(program)] if program else []
-    return InstancesPlan(hosts, Spec(argv, "", address.keys_in(os.environ)))
+    return InstancesPlan(hosts, sharing.find_tools())
+
+
+def shared(file: str, document: Mapping[str, Any]) -> Shared:
+    part = {key: document[key] for key in _OF_THE_TOP if document.get(key)}
+    if isinstance(proxy := document.get("proxy"), dict):
+        part["proxy"] = {key: proxy[key] for key in _OF_THE_PROXY if proxy.get(key)}
+    return Shared(config_file.resolve_path(file, "."), part)
 
 
 def _why_not_a_host(name: str, written: object, hosts: Mapping[str, object]) -> str | None:

@@ -8,7 +8,8 @@ It takes these steps, and leaves out those that it has no use for:
     -> comparing [-> rebuilding -> switching -> rechecking] -> detaching again -> removing
 
 state.py has the state, and vocabulary.py the commands, events and effects. rules/replica.py says
-which database a wake uses and when a replica is trusted, and rules/moves.py has the moves.
+which database a wake uses and when a replica is trusted, rules/moves.py has the moves, and
+rules/membership.py the adding and removing at run time.
 
 Invariants:
 
@@ -18,6 +19,7 @@ Invariants:
 - The local copy is removed only after the app and Litestream have stopped, and a restore of the
   replica has been found to be the same.
 - A local copy that may be ahead of its replica is never left at that: a cycle is owed for it.
+- An instance that is being removed serves nobody, and keeps its setup while a cycle is owed.
 - An instance that sleeps has nothing pending.
 """
 
@@ -27,7 +29,7 @@ from typing import get_args
 
 from durafold import Context, Machine, Timer, replace
 from durafold.supervisor.instance import vocabulary as v
-from durafold.supervisor.instance.rules import moves, replica
+from durafold.supervisor.instance.rules import membership, moves, replica
 from durafold.supervisor.instance.state import (
     DIFFERS,
     MOST_COUNTED_FAILURES,
@@ -58,12 +60,18 @@ def decide(state: Instance, command: v.InstanceCommand, ctx: Context) -> list[In
     else:
         events = []  # A late report: its step is over.
     events += moves.next_step(reduce(evolve, events, state))
+    events += membership.next_step(reduce(evolve, events, state))
     return events + _next_step(reduce(evolve, events, state), ctx)
 
 
 def _take_request(state: Instance, command: v.InstanceCommand, host: str) -> list[InstanceEvent]:
     match command:
+        case v.Add():
+            return membership.add(state, command, host)
+        case v.BeginRemoval(force):
+            return membership.remove(state, force, host)
         case v.Declare(setup) if setup != state.setup:
+            membership.require_same_origin(state, setup, host)
             return [v.InstanceDeclared(setup)]
         case v.Declare() if state.suspended:
             return [v.InstanceResumed()]
@@ -196,8 +204,12 @@ def evolve(state: Instance, event: InstanceEvent) -> Instance:
     match event:
         case v.InstanceDeclared(setup):
             return replace(state, setup=setup, suspended=False, failures=0, failed_at=0.0)
+        case v.InstanceAdded(setup):
+            return replace(evolve(state, v.InstanceDeclared(setup)), removing=False)
+        case v.InstanceRetired():
+            return replace(state, removing=True, wanted=False, failures=0)
         case v.InstanceRemoved():
-            return replace(state, setup=None, wanted=False)
+            return replace(state, setup=None, wanted=False, removing=False)
         case v.InstanceSuspended():
             return replace(state, suspended=True, wanted=False)
         case v.InstanceResumed():
@@ -339,6 +351,10 @@ def it_serves_only_while_it_should(state: Instance) -> bool:
     return not (state.stint and state.stint.step in ("launching", "serving")) or should_serve(state)
 
 
+def one_that_is_being_removed_serves_nobody_and_stays_here(state: Instance) -> bool:
+    return not (state.removing and (state.wanted or state.move or state.expected))
+
+
 def a_fresh_boot_follows_no_replicated_transaction(state: Instance) -> bool:
     cycle = state.stint
     return not (cycle and cycle.fresh and cycle.step == "checking" and state.txid)
@@ -354,6 +370,7 @@ instance = Machine(
         nothing_is_done_to_an_instance_that_may_be_elsewhere,
         only_a_confirmed_copy_is_removed,
         it_serves_only_while_it_should,
+        one_that_is_being_removed_serves_nobody_and_stays_here,
         a_fresh_boot_follows_no_replicated_transaction,
     ],
 )

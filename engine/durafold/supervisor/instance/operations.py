@@ -19,7 +19,7 @@ from durafold.supervisor.instance import vocabulary as v
 from durafold.supervisor.instance.context import claim_of, in_thread, replica_of
 from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.move_handlers import TargetSilent, ask
-from durafold.supervisor.instance.plan import canonical
+from durafold.supervisor.instance.plan import LONGEST_HOST, canonical
 from durafold.supervisor.instance.reactions import stuck
 from durafold.supervisor.instance.replicas.address import ReplicaError
 from durafold.supervisor.instance.replicas.litestream import Litestream
@@ -50,13 +50,15 @@ class HostedInstance:
 
     def __init__(self, engine: Engine, host: str, cause: str) -> None:
         self.engine, self.host, self.cause = engine, host, cause
-        known = engine.states(instance)
-        if host not in known:
-            hosts = [name for name, state in known.items() if state.setup]
+        if not (host and host.isprintable() and len(host) <= LONGEST_HOST and self._is_known()):
+            hosts = [name for name, state in engine.states(instance).items() if state.setup]
             longer = (name for name in hosts if name.startswith(f"{host}."))
             near = next(longer, None) or nearest(host, hosts)
             advice = f"Did you mean {near!r}?" if near else "`durafold up` applies a changed config"
             raise Refused("unknown_instance", f"there is no instance {host!r}. {advice}")
+
+    def _is_known(self) -> bool:
+        return self.engine.version(instance, self.host) > 0
 
     @property
     def state(self) -> Instance:
@@ -92,8 +94,10 @@ class HostedInstance:
     def describe(self) -> Status:
         engine, host = self.engine, self.host
         pending = engine.pending_effects(instance, host)
-        others = engine.states(process), engine.states(cleanup)
-        found = instance_status.describe(".", {host: self.state}, *others, pending)
+        keys = APP_PREFIX + host, LITESTREAM_PREFIX + host
+        processes = {key: engine.state(process, key) for key in keys}
+        scopes = {name: engine.state(cleanup, name) for name in map(scope_of, keys)}
+        found = instance_status.describe(".", {host: self.state}, processes, scopes, pending)
         row: Status = next(iter(found["instances"]), {"host": host, "state": "removed"})
         return row
 

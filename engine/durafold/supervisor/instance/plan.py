@@ -1,6 +1,6 @@
 """The instances of a checked config."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -32,7 +32,17 @@ class InstancePlan(Struct, frozen=True, omit_defaults=True):
     replica_timeout: float = 120.0
 
 
+class Shared(Struct, frozen=True):
+    """What the config says of any instance, and so of those that are added at run time."""
+
+    folder: str
+    """The config's."""
+    document: dict[str, Any]
+    """Those of its keys that concern an instance, as they are written."""
+
+
 class InstancesPlan(Struct, frozen=True):
     hosts: Annotated[dict[Host, InstancePlan], Meta(max_length=MOST_INSTANCES)] = {}
     tools: Spec | None = None
     """The path of Litestream and the keys for S3, as `up` found them."""
+    shared: Shared | None = None

@@ -11,7 +11,7 @@ APP_PREFIX, LITESTREAM_PREFIX = "instance@", "litestream@"
 """With the host, the keys of its two processes."""
 
 Staging = Literal["promote", "keep"]
-Phase = Literal["asleep", "waking", "awake", "parking", "moving", "arriving", "moved"]
+Phase = Literal["asleep", "waking", "awake", "parking", "moving", "arriving", "moved", "removing"]
 StagingStep = Literal["vetting", "promoting", "dropping"]
 WakeStep = Literal["surveying", StagingStep, "restoring", "checking", "attaching", "launching"]
 RepairStep = Literal["rebuilding", "switching", "rechecking"]
@@ -22,7 +22,7 @@ Step = Literal[WakeStep, "serving", ParkStep]
 
 
 class Setup(Struct, frozen=True, omit_defaults=True):
-    """What the config says."""
+    """What the config says, or what `instance add` said."""
 
     spec: str
     """The digest of a launch spec that lacks the host and its paths."""
@@ -34,6 +34,8 @@ class Setup(Struct, frozen=True, omit_defaults=True):
     """The digest of a spec with the path of Litestream and the keys for S3."""
     staging: Staging = "promote"
     replica_timeout: float = 120.0
+    added: str | None = None
+    """The digest of a spec with the table that `instance add` gave. None for one of the config."""
 
 
 class Wait(Struct, frozen=True):
@@ -153,6 +155,8 @@ class Instance(State):
     trouble: Trouble | None = None
     rebuilds: int = 0
     """How often a new replica has taken the place of one that differed."""
+    removing: bool = False
+    """It has no route any more, and keeps its setup until its replica has all of its data."""
 
 
 MOST_COUNTED_FAILURES = 10
@@ -203,6 +207,12 @@ def is_put_away(state: Instance) -> bool:
     return confirmed and state.stint is None and state.local is None
 
 
+def owes_its_replica(state: Instance) -> bool:
+    """Whether it has data here that its replica is to take over."""
+    unfinished = state.local is not None or state.promotion is not None
+    return unfinished and state.setup is not None and state.setup.store is not None
+
+
 def differs(state: Instance) -> bool:
     return state.trouble is not None and state.trouble.failure.code == DIFFERS
 
@@ -217,9 +227,8 @@ def next_cycle_at(state: Instance) -> float | None:
     if state.stint or state.setup is None or state.suspended or not is_here(state):
         return None
     serve = should_serve(state)
-    unfinished = state.local is not None or state.promotion is not None
     unconfirmed = is_leaving(state) and not is_put_away(state)
-    if not (serve or unconfirmed or (unfinished and state.setup.store)):
+    if not (serve or unconfirmed or owes_its_replica(state)):
         return None
     if not state.failures:
         return 0.0
@@ -234,7 +243,7 @@ def digests_of(state: Instance) -> set[str | None]:
     for holder in (state, state.stint, state.move, *state.withdrawals):
         if holder and (setup := holder.setup):
             policy = setup.policy
-            used |= {setup.spec, setup.tools, *(hook.command for hook in policy.hooks)}
+            used |= {setup.spec, setup.tools, setup.added, *(hook.command for hook in policy.hooks)}
             used |= {probe.target for probe in (policy.ready, policy.live) if probe}
     return used
 
@@ -246,6 +255,8 @@ def outcome_of(state: Instance, move: str | None) -> bool | None:
 
 def phase(state: Instance) -> Phase:
     """The one word that `instance list` shows."""
+    if state.removing:
+        return "removing"
     if state.expected:
         return "arriving"
     if state.moved_to:

@@ -64,6 +64,7 @@ def _row(host: str, state: Instance, pid: int | None, hold_up: Failure | None) -
     return {
         "host": host,
         "state": phase(state),
+        "added": bool(state.setup and state.setup.added),
         "step": cycle.step if cycle else move and move.step,
         "pid": pid,
         "replica": state.setup and state.setup.store,

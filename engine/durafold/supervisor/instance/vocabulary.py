@@ -29,6 +29,19 @@ class Remove(Command):
     pass
 
 
+class Add(Command):
+    setup: Setup
+    replacing: bool = False
+    """Settings that an earlier `Add` gave may go."""
+
+
+class BeginRemoval(Command):
+    """Of one that was added."""
+
+    force: bool = False
+    """Do not wait until its replica has all of its data. The local copy then stays."""
+
+
 class Suspend(Command):
     """The supervisor is going down."""
 
@@ -197,6 +210,14 @@ class InstanceDeclared(Event):
 
 class InstanceRemoved(Event):
     pass
+
+
+class InstanceAdded(Event):
+    setup: Setup
+
+
+class InstanceRetired(Event):
+    """`InstanceRemoved` follows once it is parked."""
 
 
 class InstanceSuspended(Event):
@@ -521,7 +542,9 @@ MoveCommand = (BeginMove | CancelMove | Reclaim | Expect | Arrive | Withdraw) | 
 StepReport = (
     NoteSurveyed | NoteDone | NoteReplicated | NoteAwake | NoteIdle | NoteAppEnded | NoteFailed
 ) | (NoteWaiting | NoteRebooted | NoteMatched | NoteDiffered | NoteFaltering | NoteKeepingUp)
-InstanceCommand = Declare | Remove | Suspend | Wake | Park | Resume | StepReport | MoveCommand
+InstanceCommand = (Declare | Remove | Add | BeginRemoval | Suspend | Wake | Park | Resume) | (
+    StepReport | MoveCommand
+)
 MoveEvent = (
     (MoveBegun | MoveAccepted | ConfirmationLapsed | CopyBegun | CopyStaged | InstanceMoved)
     | (MoveAbandoned | MoveWithdrawn | InstanceReclaimed)
@@ -539,7 +562,7 @@ ReplicaEvent = (
 ) | (ReplicationFaltered | ReplicationRecovered | DatabaseMarked | DatabaseForgotten)
 InstanceEvent = (
     (InstanceDeclared | InstanceRemoved | InstanceSuspended | InstanceResumed)
-    | (WakeRequested | ParkRequested | WakeBegun)
+    | (InstanceAdded | InstanceRetired | WakeRequested | ParkRequested | WakeBegun)
     | (CycleEvent | ReplicaEvent | MoveEvent)
 )
 MoveEffect = OfferMove | StageCopy | HandOver | WithdrawMove

@@ -49,7 +49,8 @@ def store(plan: InstancesPlan) -> dict[str, Setup]:
 
 def declare(reader: Reader, plan: InstancesPlan, setups: dict[str, Setup]) -> list[Send]:
     """What makes the instances those of a config. `setups` is from `store`."""
-    present = [host for host, state in reader.states(instance).items() if state.setup]
+    states = reader.states(instance).items()
+    present = [host for host, state in states if state.setup and not state.setup.added]
     sends = [Send(instance, host, v.Remove()) for host in present if host not in plan.hosts]
     for host, setup in setups.items():
         # With a broken env file it could not start again, so it stays as it is.
@@ -96,7 +97,7 @@ def _route(engine: Engine, host: str) -> Route | None:
 def route(state: Instance, host: str) -> Route | None:
     """Visitors are told nothing of why a wake failed, or where the instance went."""
     cycle, group = state.stint, effects.group_of(host)
-    if state.setup is None:
+    if state.setup is None or state.removing:
         return None
     if cycle and cycle.step == "serving":
         return Route((f"unix:{cycle.socket}",), group)

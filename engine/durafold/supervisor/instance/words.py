@@ -52,7 +52,9 @@ class InstanceWords(Words):
     needs_owner = True
     events: ClassVar[Mapping[str, Phrase]] = {
         "InstanceDeclared": "it was configured",
-        "InstanceRemoved": "it left the config",
+        "InstanceAdded": "it was added",
+        "InstanceRetired": "it was to be removed, once its data was safe",
+        "InstanceRemoved": "it was removed",
         "InstanceSuspended": "it was not to wake any more",
         "InstanceResumed": "it could wake again",
         "WakeRequested": "it was wanted awake",
@@ -149,10 +151,12 @@ class InstanceWords(Words):
         said = f"is {case.stage}"
         if case.stage == "moved":
             said = f"has moved to {state.moved_to}"
+        elif state.removing:
+            said = "is being removed, which takes a park that succeeds"
         elif state.move:
             said += f" to {state.move.target}"
         elif state.setup is None and state.stint is None:
-            said = "is no longer in the config"
+            said = "has left the config, or was removed"
         failure = f", after a failure: {state.failure.message}" if state.failure else ""
         if state.trouble and not failure:
             failure = f", but its replica may lack writes: {state.trouble.failure.message}"
@@ -184,7 +188,7 @@ class InstanceWords(Words):
                 v.NoteDone(cycle, step),
                 v.NoteAwake(cycle, "socket"),
             )
-            return [*reports, v.NoteIdle(cycle)]
+            return [*reports, v.NoteIdle(cycle), *([v.BeginRemoval()] if state.setup.added else ())]
         moving = [v.BeginMove("move", "target"), v.Expect("move")]
         configuring = [
             v.Declare(Setup("spec", idle_timeout=1, store="store")),
@@ -193,6 +197,7 @@ class InstanceWords(Words):
         ]
         return [
             *([v.Declare(Setup("spec"))] if state == Instance() else ()),  # It has no replica.
+            *([v.Add(Setup("spec", added="table"))] if state == Instance() else ()),
             *(configuring + moving if settled else ()),
             *(v.NoteSurveyed(cycle, local, some) for local in (False, True)),
             v.NoteSurveyed(cycle, False),

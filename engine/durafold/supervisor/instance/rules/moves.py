@@ -37,6 +37,8 @@ CANCELLED = Failure("move_cancelled", "the move was cancelled")
 def require_setup(state: Instance, host: str) -> Setup:
     if state.setup is None:
         raise Refused("unknown_instance", f"there is no instance {host}")
+    if state.removing:
+        raise Refused("unknown_instance", f"{host} is being removed: `instance add` calls that off")
     if state.suspended:
         raise Refused("going_down", "the supervisor is going down: `durafold up` starts it anew")
     return state.setup
