@@ -104,11 +104,15 @@ class Tiers:
                 checker.note(("tier", name), "give each tier its own [tier.NAME] table")
         self.settings = Containment(top.get("cgroup_root"), self._tiers.get(DEFAULT_TIER, {}))
 
-    def spec_fields(self, key: Key, process: Mapping[str, Any]) -> dict[str, Any]:
-        """From a table that `PROCESS` has read. Limits are in the spec, so a change restarts it."""
-        name = process.get("tier", DEFAULT_TIER)
+    def limits(self, key: Key, name: str) -> Limits | None:
+        """None for the default tier, if the config does not have it."""
         if name not in self._tiers and name != DEFAULT_TIER:
             near = nearest(name, self._tiers)
             fix = f"did you mean {near!r}?" if near else "add a [tier.NAME] table for it"
-            self._checker.note((*key, "tier"), f"there is no tier {name[:64]!r}: {fix}")
-        return {"strict": process.get("containment") == "strict", "limits": self._tiers.get(name)}
+            self._checker.note(key, f"there is no tier {name[:64]!r}: {fix}")
+        return self._tiers.get(name)
+
+    def spec_fields(self, key: Key, process: Mapping[str, Any]) -> dict[str, Any]:
+        """From a table that `PROCESS` has read. Limits are in the spec, so a change restarts it."""
+        limits = self.limits((*key, "tier"), process.get("tier", DEFAULT_TIER))
+        return {"strict": process.get("containment") == "strict", "limits": limits}

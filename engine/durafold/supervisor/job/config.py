@@ -1,6 +1,7 @@
 """The [jobs] table."""
 
 import os
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -8,10 +9,13 @@ from msgspec import Meta, Struct
 from durafold.supervisor.config import file as config_file
 from durafold.supervisor.config import values
 from durafold.supervisor.config.values import Checker, Key, Mistake
+from durafold.supervisor.containment.config import Limits, Tiers
 from durafold.supervisor.job.job import CAPABILITIES, NAME, NAME_RULE
 from durafold.supervisor.job.scopes import Scopes, contains
 
 _MOST_SERVER_ROOTS = 1000
+_MOST_ALLOWED = 1000
+_MAX_STOP_TIMEOUT = 300.0
 _KEEP_FOR = 7 * 86_400.0
 
 
@@ -25,6 +29,12 @@ class JobsConfig(Struct, frozen=True, omit_defaults=True):
     """Both are from elsewhere in the config, for the variables that every process gets."""
     keep_for: Annotated[float, Meta(ge=0)] | None = _KEEP_FOR
     """Seconds from the end of a job's process until it is forgotten. None is for ever."""
+    max_stop_timeout: float | None = _MAX_STOP_TIMEOUT
+    """From here on, what a start file may ask for."""
+    tiers: dict[str, Limits] = {}
+    users: tuple[str, ...] = ()
+    stream_keys: tuple[str, ...] = ("*",)
+    """Globs."""
 
 
 def _server_roots(value: object) -> dict[str, Any]:
@@ -42,15 +52,42 @@ def _capabilities(value: object) -> tuple[str, ...]:
     return tuple(it for it in CAPABILITIES if it in chosen)
 
 
+def _list_of(read: Callable[[object], str], example: str) -> Callable[[object], tuple[str, ...]]:
+    def read_all(value: object) -> tuple[str, ...]:
+        if not isinstance(value, list) or len(value) > _MOST_ALLOWED:
+            raise Mistake(f"give a list of at most {_MOST_ALLOWED:,}, such as {example}")
+        return tuple(sorted(set(map(read, value))))
+
+    return read_all
+
+
+def _name(value: object) -> str:
+    if not isinstance(value, str) or not value.isprintable() or not 0 < len(value) <= 128:
+        raise Mistake("give each 1 to 128 characters, in quotes")
+    return value
+
+
+def _user(value: object) -> str:
+    from durafold.supervisor.process.config import PROCESS  # It imports this module.
+
+    return str(PROCESS["user"](value))
+
+
 _READERS = {
     "root": values.path,
     "server_roots": _server_roots,
     "capabilities": _capabilities,
     "keep_for": values.bound,
+    "max_stop_timeout": values.bound,
+    "tiers": _list_of(_name, '["small", "large"]'),
+    "users": _list_of(_user, '["games", "app:staff"]'),
+    "stream_keys": _list_of(_name, '["jobs.*"]'),
 }
 
 
-def read(checker: Checker, table: dict[str, Any], data_dir: str) -> JobsConfig:
+def read(
+    checker: Checker, table: dict[str, Any], data_dir: str, tiers: Tiers | None = None
+) -> JobsConfig:
     own = checker.read(("jobs",), table, _READERS)
 
     def folder(key: Key, path: str) -> str:
@@ -69,5 +106,6 @@ def read(checker: Checker, table: dict[str, Any], data_dir: str) -> JobsConfig:
     if shared := Scopes(os.path.join(data_dir, root), outside).overlap():
         fix = "give a folder that overlaps neither jobs.root nor another of these"
         checker.note((*key, shared), fix)
-    capabilities = own.get("capabilities", CAPABILITIES)
-    return JobsConfig(root, roots, capabilities, keep_for=own.get("keep_for", _KEEP_FOR))
+    tiers = tiers or Tiers(checker, {})
+    limits = {name: tiers.limits(("jobs", "tiers"), name) or {} for name in own.get("tiers", ())}
+    return JobsConfig(**{**own, "root": root, "server_roots": roots, "tiers": limits})
