@@ -281,6 +281,8 @@ def _is_broken(state: Process, now: float) -> bool:
     run = state.run
     lasted = run and run.ready and now - run.started_at >= state.policy.backoff.reset_after
     ended = phase(state) in ("exited", "failed") and not family.is_met(state)
+    if state.policy.schedule:
+        return False  # Its next slot tries again.
     return state.wanted == "up" and (ended or (state.short_runs > 0 and not lasted))
 
 

@@ -81,6 +81,8 @@ def _started_so_far(
 
 def _is_excused(candidate: Release, state: Process) -> bool:
     """A rollback does not wait for a companion's drain, which may take any time."""
+    if not state.policy.autostart:
+        return True
     run = state.run
     draining = run is not None and run.spec == state.spec and state.start_owed
     return state.policy.scaled == 0 or bool(

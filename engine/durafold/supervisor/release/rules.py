@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from durafold import Send, replace
 from durafold.supervisor.process import vocabulary as p
-from durafold.supervisor.process.model import process, why_up_starts
+from durafold.supervisor.process.model import concerns_up, process
 from durafold.supervisor.process.problems import AILMENTS
 from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.process.rules.family import States
@@ -91,7 +91,8 @@ def as_started(state: Releases, release: Release, states: States) -> Release:
 def _early_tasks(release: Release) -> list[Member]:
     """Not the release's own services: what those prepare is made anew with each start."""
     early = of_stage(release, "companions")
-    return [it for it in early if it.policy.task and it.policy.role == "companion"]
+    tasks = (it for it in early if it.policy.task and it.policy.autostart)
+    return [it for it in tasks if it.policy.role == "companion"]
 
 
 def _first_replica(states: States, name: str) -> Process:
@@ -117,7 +118,7 @@ def try_out(states: States, id: str, member: Member, active: str | None, realm: 
     for key in [it.key for it in sends if isinstance(it.command, p.Declare)]:
         if (known := states.get(key)) and known.spec and policy.scaled != 0:  # It was draining.
             sends.append(Send(process, key, p.Quiet(False)))
-            if not (known.policy.task and family.is_met(known)):
+            if policy.autostart and not (known.policy.task and family.is_met(known)):
                 sends.append(Send(process, key, p.Start()))
     return sends
 
@@ -183,7 +184,7 @@ def needs_staff(state: Releases, states: States, realm: str) -> bool:
     if state.halted or any(name_of(key) in left_out for key in own):
         return True
     return any(
-        why_up_starts(states.get(send.key, Process()), send.command)
+        concerns_up(states.get(send.key, Process()), send.command)
         for send in staff(state, states, realm)
         if isinstance(send.command, p.Declare)
     )
