@@ -69,7 +69,7 @@ def test_an_id_is_made_from_the_revision_or_the_folder(load, path, revision, tak
 @pytest.mark.parametrize(
     ("top", "processes", "said"),
     [
-        ("", {"a": PROXIED, "b": PROXIED}, "process.b.policy: a is proxied already"),
+        ("", {"a": PROXIED, "b": PROXIED}, "process.b.route: a takes all other"),
         ("", {"a": PROXIED + "port = 80"}, "The public port goes in [proxy] listen"),
         ("", {"a": "per_release = true\nport = 80"}, "two releases run at once"),
         ("", {"a": PROXIED + "task = true"}, "a proxied process is no task"),

@@ -23,6 +23,7 @@ from durafold.supervisor.process import config as config_process
 from durafold.supervisor.process import environment, launch, specs
 from durafold.supervisor.process.specs import Spec
 from durafold.supervisor.proxy import config as proxy_config
+from durafold.supervisor.proxy import route_config
 from durafold.supervisor.release import config as release_config
 
 DEFAULT_HISTORY_LIMIT = 256 << 20
@@ -128,6 +129,7 @@ class _Reader(Checker):
         plan = Plan(settings, config_process.relate(self, services), output, proxy=proxy)
         plan = replace(plan, releases=release_config.read(self, top))
         instances = instance_config.read(self, top.get("instance", {}), complete)
+        route_config.check(self, services, instances.hosts, top.get("process", {}))
         apps = {host: Service(it.spec, it.policy) for host, it in instances.hosts.items()}
         warnings = (
             *self._env_file_warnings({**apps, **services}),

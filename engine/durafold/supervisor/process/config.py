@@ -25,6 +25,7 @@ from durafold.supervisor.process.state import (
     Probe,
     Role,
 )
+from durafold.supervisor.proxy import route_config
 from durafold.supervisor.spelling import nearest
 
 TOO_MANY = f"keep to at most {MOST_PROCESSES:,} processes and replicas"
@@ -142,6 +143,7 @@ PROCESS: Readers = {
     "after": _names,
     "replicas": _replicas,
     "port": _ports,
+    "route": route_config.routes,
     "cwd": values.path,
     "user": _user,
     "env_file": values.path,
@@ -247,6 +249,7 @@ def read(
         drain_at_switch=own.get("drain_at_switch", False),
         essential=own.get("essential", not (own.get("task") and role == "service")),
         stop_order=stop.get("order", Policy().stop_order),
+        routes=own.get("route", ()),
     )
     return Service(spec, policy, errands)
 
@@ -362,10 +365,6 @@ def relate(checker: Checker, services: Mapping[str, Service]) -> dict[str, Servi
 def _relate_roles(checker: Checker, services: Mapping[str, Service]) -> dict[str, Service]:
     """Checks `after`, and puts the rest of a release after its own services."""
     roles = {name: service.policy.role for name, service in services.items()}
-    first, *others = [name for name, role in roles.items() if role == "proxied"] or [""]
-    for name in others:
-        fix = f'{first} is proxied already, and only one can be: use "companion"'
-        checker.note(("process", name, "policy"), fix)
     own_services = {name for name, role in roles.items() if role == "per_release"}
     related = {}
     for name, service in services.items():
