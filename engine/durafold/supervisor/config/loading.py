@@ -1,12 +1,10 @@
 """Checks a durafold.toml, or a Procfile, and reports all its mistakes at once."""
 
-import hashlib
 import itertools
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from durafold import replace
 from durafold.supervisor import layout
@@ -20,7 +18,7 @@ from durafold.supervisor.instance import config as instance_config
 from durafold.supervisor.job import config as jobs_config
 from durafold.supervisor.output import config as output_config
 from durafold.supervisor.process import config as config_process
-from durafold.supervisor.process import environment, launch, specs
+from durafold.supervisor.process import environment_config
 from durafold.supervisor.process.specs import Spec
 from durafold.supervisor.proxy import config as proxy_config
 from durafold.supervisor.proxy import route_config
@@ -42,37 +40,18 @@ _TOP: Readers = {
     "data_dir": values.path,
     "history_limit": values.history_limit,
     "region": _region,
+    **environment_config.KEYS,
     **containment_config.TOP,
     **dict.fromkeys(("control", "process", "proxy", "output", "tier", "jobs", "releases"), table),
     "instance": table,
 }
-_MOST_NAMED = 5
 _TOP_VALUES = [name for name, reader in _TOP.items() if reader is not table]
-
-
-class _EnvFile(NamedTuple):
-    variables: dict[str, str]
-    digest: str
-    mistake: environment.EnvFileError | None = None
-    doubts: tuple[str, ...] = ()
-
-
-def _read_env_file(path: str) -> _EnvFile:
-    doubts: list[str] = []
-    try:
-        environment.read_file(path, doubts=doubts)  # Some mistakes show only once it is expanded.
-        found = environment.read_file(path, as_written=True)
-    except environment.EnvFileError as error:
-        return _EnvFile({}, specs.UNREADABLE, error)
-    digest = hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest()
-    return _EnvFile(found, digest, doubts=tuple(doubts[:_MOST_NAMED]))
 
 
 class _Reader(Checker):
     def __init__(self, file: str, strict: Strictness) -> None:
         super().__init__(file, _TOP_VALUES)
         self._strict = strict
-        self._env_files: dict[str, _EnvFile] = {}
 
     def config(self, document: dict[str, Any], data_dir: str | None) -> Config:
         top = self.read((), document, _TOP)
@@ -87,6 +66,7 @@ class _Reader(Checker):
         control = self.read(("control",), top.get("control", {}), control_config.READERS)
         proxy, purge = proxy_config.read(self, top.get("proxy", {}))
         tiers = containment_config.Tiers(self, top)
+        environments = environment_config.Environments(self, top)
         region = top.get("region") or None
         jobs = jobs_config.read(self, top.get("jobs", {}), data_dir)
         settings = Settings(
@@ -98,13 +78,14 @@ class _Reader(Checker):
             control.get("owner", Settings().control_uid),
             control.get("group", Settings().control_gid),
             control.get("replace_timeout", Settings().replace_timeout),
+            bounds=environments.bounds,
         )
 
         def complete(key: Key, own: dict[str, Any], spec: Spec) -> Spec:
-            digest, tier = self._env_file_digest(spec.env_file), tiers.spec_fields(key, own)
+            spec, tier = environments.complete(key, own, spec), tiers.spec_fields(key, own)
             if self._strict == "all":
-                self._require_env_file(key, spec)
-            return replace(spec, env_file_digest=digest, region=region, purge=purge, **tier)
+                environments.require_env_files(key, spec)
+            return replace(spec, region=region, purge=purge, **tier)
 
         services, outputs = {}, {}
         for name, written in top.get("process", {}).items():
@@ -116,7 +97,7 @@ class _Reader(Checker):
             service = config_process.read(self, key, written, own)
             services[name] = replace(service, spec=complete(key, own, service.spec))
             if self._strict == "release" and service.policy.role != "service":
-                self._require_env_file(key, service.spec)
+                environments.require_env_files(key, services[name].spec)
             outputs[name] = self.read(
                 (*key, "output"), own.get("output", {}), output_config.PROCESS
             )
@@ -132,8 +113,7 @@ class _Reader(Checker):
         route_config.check(self, services, instances.hosts, top.get("process", {}))
         apps = {host: Service(it.spec, it.policy) for host, it in instances.hosts.items()}
         warnings = (
-            *self._env_file_warnings({**apps, **services}),
-            *self._warnings({**apps, **services}),
+            *self._warnings({**apps, **services}, environments),
             *instance_config.warnings(instances, has_proxy=proxy.listen is not None),
         )
         return Config(data_dir, replace(plan, instances=instances), warnings)
@@ -144,53 +124,17 @@ class _Reader(Checker):
         path = config_file.resolve_path(self.file, path)
         return path.removeprefix(data_dir + os.sep)
 
-    def _warnings(self, services: Mapping[str, Service]) -> Iterator[str]:
-        # Many an env file has PORT for the one process of several that does get a port.
-        with_port = {it.spec.env_file for it in services.values() if it.spec.ports}
-        for name, service in services.items():
-            spec = service.spec
-            file = self._env_files[spec.env_file].variables if spec.env_file else {}
-            for variable in launch.ignored(spec.env, file):
-                if variable != "PORT" or variable in spec.env or spec.env_file not in with_port:
-                    fix = ": give the process a `port` instead" if variable == "PORT" else ""
-                    yield f"{name}: {variable} is ignored, since durafold sets it{fix}"
-            for variable, value in spec.env.items():
-                own = variable in re.findall(r"\$\{?(\w+)", value)
-                if own and not launch.ignored({variable: value}, {}):
-                    yield (
-                        f"{name}: `env` does not expand ${variable}: "
-                        f"write ${{{variable}}} in an env_file, or set it in the command"
-                    )
+    def _warnings(
+        self, services: Mapping[str, Service], environments: environment_config.Environments
+    ) -> Iterator[str]:
+        named = {name: service.spec for name, service in services.items()}
+        yield from environments.warnings(named, procfile.is_procfile(self.file))
+        for name, spec in named.items():
             for variable in _unexpanded(spec.argv):
                 yield (
                     f"{name}: a command that is a list does not expand ${variable}: "
                     f"write ${{{variable}}}"
                 )
-
-    def _env_file_digest(self, path: str | None) -> str | None:
-        if path is None:
-            return None
-        if path not in self._env_files:
-            self._env_files[path] = _read_env_file(path)
-        return self._env_files[path].digest
-
-    def _require_env_file(self, key: Key, spec: Spec) -> None:
-        if spec.env_file and (mistake := self._env_files[spec.env_file].mistake):
-            self.note((*key, "env_file"), mistake)
-
-    def _env_file_warnings(self, services: Mapping[str, Service]) -> Iterator[str]:
-        users: dict[str, list[str]] = {}
-        for name, service in services.items():
-            if service.spec.env_file:
-                users.setdefault(service.spec.env_file, []).append(name)
-        for path, names in users.items():
-            more = len(names) - _MOST_NAMED
-            who = ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
-            if mistake := self._env_files[path].mistake:
-                yield f"{who}: no start or change is possible until this is mended: {mistake}"
-            elif not os.path.exists(path) and not procfile.is_procfile(self.file):
-                yield f"{who}: the env file {path} does not exist, and counts as empty"
-            yield from (f"{path}: {doubt}" for doubt in self._env_files[path].doubts)
 
 
 def _unexpanded(argv: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ from durafold.supervisor.containment.config import Containment
 from durafold.supervisor.instance.plan import InstancesPlan
 from durafold.supervisor.job.config import JobsConfig
 from durafold.supervisor.output.config import OutputPlan
-from durafold.supervisor.process.specs import Spec
+from durafold.supervisor.process.specs import Bounds, Spec
 from durafold.supervisor.process.vocabulary import Policy
 from durafold.supervisor.proxy.config import ProxyConfig
 from durafold.supervisor.release.config import ReleasePlan
@@ -34,6 +34,7 @@ class Settings(Struct, frozen=True):
     replace_timeout: float = 10.0
     config_digest: str = ""
     """Of the whole plan. `up` adds it, since it takes the data folder's key."""
+    bounds: Bounds = Bounds()
 
 
 class Service(Struct, frozen=True):

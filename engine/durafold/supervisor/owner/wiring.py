@@ -26,7 +26,8 @@ class Wiring:
     def __init__(self, nursery: trio.Nursery, orders: Orders) -> None:
         self.link = link = GuardianLink(nursery, owner_argv(orders))
         self.settings = settings = orders.settings
-        launcher = Launcher(orders.open_files, os.path.abspath(settings.control_path))
+        control_socket = os.path.abspath(settings.control_path)
+        launcher = Launcher(orders.open_files, control_socket, settings.bounds)
         self._groups, closers = containment.wire(settings.containment)
         self.outputs = Outputs(nursery)
         self.traffic = proxy.wire(link)

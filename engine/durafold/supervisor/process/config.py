@@ -13,6 +13,7 @@ from durafold.supervisor.config import values
 from durafold.supervisor.config.plan import MOST_PROCESSES, NAME_PATTERN, Service
 from durafold.supervisor.config.values import Checker, Key, Mistake, Readers, meant, table
 from durafold.supervisor.containment import config as containment_config
+from durafold.supervisor.process import environment_config
 from durafold.supervisor.process.specs import Spec
 from durafold.supervisor.process.state import (
     ANY_PORT,
@@ -146,9 +147,9 @@ PROCESS: Readers = {
     "route": route_config.routes,
     "cwd": values.path,
     "user": _user,
-    "env_file": values.path,
     "memory": values.history_limit,
-    **dict.fromkeys(("env", "ready", "live", "stop", "backoff", "output"), table),
+    **dict.fromkeys(("ready", "live", "stop", "backoff", "output"), table),
+    **environment_config.KEYS,
     **containment_config.PROCESS,
 }
 _PROBE_KINDS: Readers = {"http": _http, "tcp": _tcp, "command": values.command}
@@ -227,8 +228,6 @@ def read(
     spec = Spec(
         own.get("command", []),
         config_file.resolve_path(checker.file, own.get("cwd", ".")),
-        _environment(checker, (*key, "env"), own.get("env", {})),
-        own.get("env_file") and config_file.resolve_path(checker.file, own["env_file"]),
         user=own.get("user"),
         ports=(ports.low, ports.high) if ports else None,
     )
@@ -320,15 +319,6 @@ def _backoff(checker: Checker, key: Key, written: dict[str, Any]) -> Backoff:
     elif max_delay < delay:
         checker.note((*key, "max_delay"), "make it at least as long as delay")
     return Backoff(**backoff)
-
-
-def _environment(checker: Checker, key: Key, written: dict[str, Any]) -> dict[str, str]:
-    for name in written:
-        if not name or "=" in name or "\0" in name:
-            shown = name.partition("=")[0]
-            checker.note((*key, shown), "give the variable a name without '=' or NUL")
-    named = {name: value for name, value in written.items() if "=" not in name}
-    return checker.read(key, named, dict.fromkeys(named, values.word))
 
 
 # Between processes.
