@@ -1,0 +1,1 @@
+"""`watch`: restarts a process when its files change. The rule is in the process machine."""
