@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import io
 import os
+import re
 import stat
 import sys
 import time
@@ -14,6 +15,8 @@ from typing import Any, Self, TextIO
 import msgspec
 
 _COLOURS = {"dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
+_JOINING = "((?<=[^\x00-\x7f])[\u200c\u200d]|(?<=\U0001f3f4)[\U000e0030-\U000e007a]{3,7}\U000e007f)"
+"""Invisible, and yet part of the text: the joiners in emoji and in Persian, and a region's flag."""
 _PATIENCE_SECONDS = 0.5
 _REDRAW_SECONDS = 0.1
 
@@ -22,7 +25,13 @@ def plain(text: str) -> str:
     """`text` with its control characters spelled out, so that it can't drive a terminal."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    pieces = re.split(_JOINING, text)
+    return "".join(
+        piece
+        if index % 2 and (pieces[index - 1][-1:] or "\0").isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in piece)
+        for index, piece in enumerate(pieces)
+    )
 
 
 def terminal_output(text: str) -> str:
@@ -52,7 +61,7 @@ def width(text: str) -> int:
     return sum(
         2 if unicodedata.east_asian_width(c) in "WF" else 1
         for c in text
-        if not unicodedata.combining(c)
+        if unicodedata.category(c) not in ("Mn", "Me", "Cf")
     )
 
 

@@ -3,17 +3,16 @@
 import base64
 import codecs
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from durafold.supervisor.output import lines
 from durafold.supervisor.output.streams import Chunk, Gap, Source
 from durafold.supervisor.process.rules import family
+from durafold_projections.logs.colours import readable
 from durafold_projections.terminal import local_time, paint, plain
 
 _PALETTE = ("cyan", "green", "yellow", "magenta", "blue")
-_STYLE = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Line(NamedTuple):
@@ -90,7 +89,7 @@ class Text:
         if isinstance(item, Gap):
             return f"{self._last[2]}{self._paint(f'[durafold: {describe(item)}]', 'red')}\n"
         text = item.data.removesuffix(b"\n").decode(errors="backslashreplace")
-        return f"{self._last[2]}{_readable(text)}\n"
+        return f"{self._last[2]}{readable(text, self._colour)}\n"
 
     def _paint(self, text: str, colour: str) -> str:
         return paint(text, colour) if self._colour else text
@@ -137,10 +136,3 @@ def as_json(item: Line | Gap) -> str:
         if "\ufffd" in text:
             record["base64"] = base64.b64encode(data).decode()
     return json.dumps(record) + "\n"
-
-
-def _readable(line: str) -> str:
-    """Tabs stay, colours go, and other control characters are spelled out."""
-    if line.isprintable():
-        return line
-    return "\t".join(map(plain, _STYLE.sub("", line.removesuffix("\r")).split("\t")))
