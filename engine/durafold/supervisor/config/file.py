@@ -42,6 +42,46 @@ class ConfigError(UsageError):
     code = "bad_config"
 
 
+def locate() -> str:
+    """The config to read if none is named: the nearest, from the current folder upwards.
+
+    The path is relative, and is `NAME` if there is none.
+    """
+    from durafold.supervisor.config import procfile  # It imports this module.
+
+    folder = ""
+    while True:
+        file, data_dir = os.path.join(folder, NAME), os.path.join(folder, DEFAULT_DATA_DIR)
+        found = file if os.path.lexists(file) else procfile.find(folder)
+        # A supervisor whose config has been removed must not be taken for one further up.
+        if found or os.path.isdir(data_dir):
+            if folder:
+                _require_trust(folder, found or data_dir)
+            return found or file
+        above = os.path.join(folder, os.pardir)
+        try:
+            if os.path.samefile(above, folder or os.curdir):
+                return NAME
+        except OSError:
+            return NAME
+        folder = above
+
+
+def _require_trust(folder: str, path: str) -> None:
+    """Anybody can put a config in /tmp, and its commands would run as whoever works below it."""
+    trusted = {0, os.geteuid()}
+    if os.geteuid() == 0 and os.environ.get("SUDO_UID", "").isdecimal():
+        trusted.add(int(os.environ["SUDO_UID"]))
+    entries = [os.stat(folder), os.lstat(path), *([os.stat(path)] if os.path.exists(path) else [])]
+    if others := {it.st_uid for it in entries} - trusted:
+        path = os.path.abspath(path)
+        option = "--data-dir" if os.path.isdir(path) else "-c"
+        raise ConfigError(
+            f"there is no config here, and {path} is not used, since it or its folder belongs to "
+            f"another user (uid {min(others)}). If you trust it, give {option} {shlex.quote(path)}"
+        )
+
+
 def read_text(file: str) -> str:
     try:
         with open(file, "rb") as source:
@@ -145,23 +185,28 @@ def _may_be_one_app(file: str, other: str) -> bool:
     return not all(names) or bool(names[0] & names[1])
 
 
+def _toml(file: str | None) -> str:
+    """The one that is named or found. Beside a Procfile that is found, one that is missing."""
+    return file or os.path.join(os.path.dirname(locate()), NAME)
+
+
 def peek(file: str | None) -> dict[str, Any]:
     """As much of the config as says where the supervisor is.
 
     A running supervisor must stay within reach when its config has been broken or removed.
     """
-    file = file or NAME
+    named, file = file, _toml(file)
     if os.path.basename(file) == NAME and not os.path.lexists(file):
         if os.path.isdir(resolve_data_dir(file, DEFAULT_DATA_DIR)):
             return {}
-        if file == NAME:
+        if named in (None, NAME):
             from durafold.supervisor.config import procfile  # It imports this module.
 
-            if procfile.find():
+            if procfile.find(os.path.dirname(file)):
                 return {}
             raise ConfigError(
-                f"there is no {NAME} here, and no Procfile: name a config with -c FILE, "
-                "or a data folder with --data-dir DIR"
+                f"there is no {NAME} here{'' if named else ' or above'}, and no Procfile: "
+                "name a config with -c FILE, or a data folder with --data-dir DIR"
             )
     text = read_text(file)
     try:
@@ -179,17 +224,18 @@ def peek(file: str | None) -> dict[str, Any]:
 
 def find_data_dir(file: str | None) -> str:
     value = peek(file).get("data_dir", DEFAULT_DATA_DIR)
+    file = _toml(file)
     if not isinstance(value, str) or not value or "\0" in value:
-        raise ConfigError(f'{file or NAME}: data_dir: give a path, such as "{DEFAULT_DATA_DIR}"')
+        raise ConfigError(f'{file}: data_dir: give a path, such as "{DEFAULT_DATA_DIR}"')
     if is_mistyped_url(value):
-        raise ConfigError(f"{file or NAME}: data_dir: {MISTYPED_URL}")
-    return value if "://" in value else resolve_data_dir(file or NAME, value)
+        raise ConfigError(f"{file}: data_dir: {MISTYPED_URL}")
+    return value if "://" in value else resolve_data_dir(file, value)
 
 
 def find_control_path(file: str | None) -> str | None:
     control = peek(file).get("control")
     path = control.get("path") if isinstance(control, dict) else None
-    return resolve_path(file or NAME, path) if isinstance(path, str) and "\0" not in path else None
+    return resolve_path(_toml(file), path) if isinstance(path, str) and "\0" not in path else None
 
 
 class _Link(NamedTuple):
