@@ -37,8 +37,8 @@ def find(folder: str = "") -> str | None:
 
 
 def chosen(file: str | None) -> str:
-    """The config to read: the one that was named, durafold.toml, or failing that a Procfile."""
-    return file or (None if os.path.lexists(config_file.NAME) else find()) or config_file.NAME
+    """The config to read: the one that was named, or the nearest durafold.toml or Procfile."""
+    return file or config_file.locate()
 
 
 def load(file: str) -> dict[str, Any]:
