@@ -68,7 +68,7 @@ class _Reader(Checker):
         tiers = containment_config.Tiers(self, top)
         environments = environment_config.Environments(self, top)
         region = top.get("region") or None
-        jobs = jobs_config.read(self, top.get("jobs", {}), data_dir)
+        jobs = jobs_config.read(self, top.get("jobs", {}), data_dir, tiers)
         settings = Settings(
             self._control_path(control.get("path"), data_dir),
             control.get("mode", Settings().control_mode),
@@ -111,6 +111,7 @@ class _Reader(Checker):
         plan = replace(plan, releases=release_config.read(self, top))
         instances = instance_config.read(self, top.get("instance", {}), complete)
         route_config.check(self, services, instances.hosts, top.get("process", {}))
+        instances = replace(instances, shared=instance_config.shared(self.file, document))
         apps = {host: Service(it.spec, it.policy) for host, it in instances.hosts.items()}
         warnings = (
             *self._warnings({**apps, **services}, environments),
@@ -150,6 +151,11 @@ def load(file: str | None, data_dir: str | None = None, strict: Strictness = "al
         document = procfile.load(file)
     else:
         document = config_file.parse(file, config_file.read_text(file))
+    return check(file, document, data_dir, strict)
+
+
+def check(file: str, document: dict[str, Any], data_dir: str | None, strict: Strictness) -> Config:
+    """The document's paths start at the folder of `file`."""
     reader = _Reader(file, strict)
     config = reader.config(document, data_dir)
     reader.conclude()
