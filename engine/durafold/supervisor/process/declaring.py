@@ -32,13 +32,9 @@ def held_back(services: Mapping[str, Service], states: family.States, realm: str
 
 
 def env_file_problem(digest: str | None) -> str | None:
-    """Why a start from that spec would fail on its env file, as the file is at present."""
-    if digest and (spec := specs.load(digest)) and spec.env_file:
-        try:
-            environment.read_file(spec.env_file)
-        except environment.EnvFileError as error:
-            return f"its env file can't be used: {error.problem}"
-    return None
+    """Why a start from that spec would fail on an env file, as the files are at present."""
+    spec = specs.load(digest) if digest else None
+    return environment.problem_with(spec.env_files) if spec else None
 
 
 def is_stored(service: Service, spec: str, policy: Policy) -> bool:

@@ -8,6 +8,7 @@ import itertools
 import math
 import random
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import trio
 
@@ -29,6 +30,7 @@ from durafold.supervisor.process.children import (
 from durafold.supervisor.process.hooks import Beside, Errands
 from durafold.supervisor.process.launch import Launcher, Place, Unlaunchable
 from durafold.supervisor.process.model import process
+from durafold.supervisor.process.places import place_of
 from durafold.supervisor.process.reactions import reactions
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.state import ANY_PORT
@@ -215,17 +217,5 @@ def _beside(effect: v.Check | v.RunHook, attempt: Attempt, engine: Engine) -> Be
 
 
 def _place(engine: Engine, key: str, port: int | None) -> Place:
-    def declared(key: str) -> v.Process | None:
-        state = engine.state(process, key)
-        return state if state.spec else None
-
-    policy, (name, number) = engine.state(process, key).policy, family.split(key)
-    numbered = number or policy.replicas or (not family.is_managed(key) and declared(f"{name}#1"))
-    firsts = ((other, declared(other) or declared(f"{other}#0")) for other in policy.after)
-    neighbours = tuple(
-        (family.plain(other), first.port)
-        for other, first in firsts
-        if first and first.policy.ports and first.port
-    )
-    replica = number if numbered else None
-    return Place(replica, port, neighbours, verbatim=family.is_job(key), task=policy.task)
+    deployed = engine.state(releases.release, releases.KEY)
+    return place_of(partial(engine.state, process), deployed, key, port)
