@@ -26,7 +26,7 @@ from typing import assert_never
 from durafold import Context, Machine, Refused, Retry, Timer, replace
 from durafold.kits.lifetimes import AT_ONCE
 from durafold.supervisor.process import vocabulary as v
-from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.rules import activation, family
 from durafold.supervisor.process.state import known_kills, stage
 from durafold.supervisor.process.state import phase as phase
 from durafold.supervisor.process.vocabulary import Process, ProcessEvent, Run
@@ -48,7 +48,13 @@ def decide(state: Process, command: v.ProcessCommand, ctx: Context) -> list[Proc
         events = _record(state, command, ctx)
     else:
         events = []  # The report is late, or a repeat. This is the only place that drops one.
-    return events + _next_step(reduce(evolve, events, state), ctx)
+    events += _next_step(reduce(evolve, events, state), ctx)
+    if not activation.has_hook(state.policy):
+        return events
+    state = reduce(evolve, events, state)
+    if fault := activation.fault(state):
+        return events + _stop_unhealthy(state, fault.ailment, fault.detail, ctx)
+    return events + activation.next_step(state)
 
 
 def _obey(state: Process, command: v.UserCommand, ctx: Context) -> list[ProcessEvent]:
@@ -94,6 +100,8 @@ def _obey(state: Process, command: v.UserCommand, ctx: Context) -> list[ProcessE
             return [v.QuietLifted(), v.StartRequested("restart"), stop]
         case v.Quiet():
             return [v.QuietLifted()]
+        case v.SetActive():
+            return activation.obey(state, command)
         case v.Forget():
             if not is_removed(state):
                 raise Refused("still_in_use", f"{ctx.key} is declared or still runs")
@@ -237,12 +245,7 @@ def _record(state: Process, report: v.AnyReport, ctx: Context) -> list[ProcessEv
         case v.NoteReady():
             return [v.ProcessReady(number)]
         case v.NoteUnhealthy(_, ailment, detail):
-            # It does not wait for dependents, whose drain may be waiting for its successor. If it
-            # has none, and only uses too much memory, it first answers its open requests.
-            stop = _begin_stop(state, ctx)
-            if state.policy.has_dependents or ailment != "memory":
-                stop = replace(stop, behind_dependents=False)
-            return [v.ProcessUnhealthy(number, ailment, detail), stop]
+            return _stop_unhealthy(state, ailment, detail, ctx)
         case v.NoteSeen(_, watcher):
             pid = _child(_run(state)).pid
             return [v.ProcessSeenAgain(number, pid, watcher.epoch, watcher.guardian)]
@@ -252,7 +255,13 @@ def _record(state: Process, report: v.AnyReport, ctx: Context) -> list[ProcessEv
             return [v.SignalPassed(number, _run(state).signals[0])]
         case v.NoteDependentsGone(_, requests_left):
             return [v.DependentsStopped(number, requests_left)]
+        case v.NoteHookEnded(_, "activate", str(failure)):
+            return _stop_unhealthy(state, "not_activated", failure, ctx)
+        case v.NoteHookEnded(_, "activate"):
+            return [v.ProcessActivated(number)]
         case v.NoteHookEnded(_, _, failure) if stage(state) == "ready":
+            if activation.has_hook(state.policy):
+                return [v.DeactivationEnded(number, failure)]
             return [v.ProcessQuieted(number, failure)]
         case v.NoteHookEnded(_, name, failure):
             return [v.HookEnded(number, name, failure, ctx.now)]
@@ -267,6 +276,17 @@ def _record(state: Process, report: v.AnyReport, ctx: Context) -> list[ProcessEv
         case v.NoteCleared(_, lost_bytes):
             return [v.GenerationEnded(number, lost_bytes), *_restart_or_give_up(state, ctx.now)]
     assert_never(report)
+
+
+def _stop_unhealthy(
+    state: Process, ailment: v.Ailment, detail: str, ctx: Context
+) -> list[ProcessEvent]:
+    # It does not wait for dependents, whose drain may be waiting for its successor. If it has
+    # none, and only uses too much memory, it first answers its open requests.
+    stop = _begin_stop(state, ctx)
+    if state.policy.has_dependents or ailment != "memory":
+        stop = replace(stop, behind_dependents=False)
+    return [v.ProcessUnhealthy(state.generation, ailment, detail), stop]
 
 
 def _record_exit(state: Process, note: v.NoteExited, ctx: Context) -> list[ProcessEvent]:
@@ -311,7 +331,7 @@ def _restart_or_give_up(state: Process, now: float) -> list[ProcessEvent]:
     exit = state.last_exit if run.child else None
     if not _wants_this_run(state) or (exit and not state.fault and not _restarts(policy, exit)):
         return []
-    never_ready = state.fault is not None and state.fault.ailment == "not_ready"
+    never_ready = state.fault is not None and state.fault.ailment in ("not_ready", "not_activated")
     stable = exit and not never_ready and exit.at - run.started_at >= backoff.reset_after
     short_runs = 0 if stable else state.short_runs + 1
     too_many = backoff.attempts is not None and short_runs >= backoff.attempts
@@ -350,14 +370,14 @@ def _begin_spawn(state: Process, ctx: Context) -> v.SpawnBegun:
 
 
 def _begin_stop(state: Process, ctx: Context) -> v.StopBegun:
-    policy, quieted = state.policy, _run(state).quieted
+    policy = state.policy
     return v.StopBegun(
         state.generation,
         policy.stop_signal,
         policy.stop_timeout,
         ctx.now,
         behind_dependents=policy.has_dependents or policy.role == "proxied",
-        hooks=tuple(hook for hook in policy.hooks if not (quieted and hook.name == "quiet")),
+        hooks=activation.stop_hooks(state, _run(state)),
         order=policy.stop_order,
     )
 
@@ -376,6 +396,7 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
                 wanted="stopped" if reason == "stop" else "down",
                 start_owed=False,
                 quiet=state.quiet and reason == "stop",
+                to_be_active=state.to_be_active and reason == "stop",
                 keeps_scale=keep_scale,
                 left_out=False,
                 removal_owed=state.removal_owed and reason != "removed",
@@ -386,6 +407,10 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
             return replace(state, left_out=True)
         case v.QuietRequested() | v.QuietLifted():
             return replace(state, quiet=isinstance(event, v.QuietRequested))
+        case v.ActivationRequested():
+            return replace(state, to_be_active=True, insisted=False)
+        case v.DeactivationRequested(insist):
+            return replace(state, to_be_active=False, insisted=insist)
         case v.ProcessForgotten():
             return Process()
 
@@ -446,6 +471,16 @@ def _evolve_run(run: Run, event: v.RunEvent) -> Run:
             return replace(run, ready=True)
         case v.ProcessQuieted():
             return replace(run, quieted=True)
+        case v.ActivationBegun():
+            return replace(run, activation="activating", quiet_failure=None)
+        case v.ProcessActivated():
+            return replace(run, activation="active")
+        case v.DeactivationBegun():
+            return replace(run, activation="quieting")
+        case v.DeactivationEnded(_, failure):
+            return activation.after_quiet_hook(run, failure)
+        case v.HookEnded(_, "quiet", failure):
+            run = activation.after_quiet_hook(run, failure)
         case v.ProcessSeenAgain(_, _, epoch, guardian):
             return replace(run, watcher=v.Watcher(epoch, guardian))
         case v.SignalRequested(_, signal):
@@ -535,7 +570,7 @@ def _checks(state: Process, run: Run) -> Iterator[v.ProcessEffect]:
         yield v.RunHook(generation, hook, child, run.spec, run.port)
     if policy.ready and not run.ready:
         yield v.Check(generation, "ready", policy.ready, child, run.spec, run.port)
-    if policy.live and run.ready and not state.quiet:
+    if policy.live and run.ready and not state.quiet and activation.of(state) in (None, "active"):
         yield v.Check(generation, "live", policy.live, child, run.spec, run.port)
     if policy.memory is not None:
         yield v.WatchMemory(generation, child, policy.memory)
@@ -565,9 +600,11 @@ def _stop_effects(run: Run) -> list[v.ProcessEffect | Timer]:
 
 
 def _hook_owed(state: Process, run: Run) -> v.Hook | None:
-    """The next hook of a stop, or the quiet hook of a process that is to go on running."""
+    """The next hook of a stop, or the hook of a process that is to go on running."""
     if run.stopping:
         return run.stopping.hooks[0] if run.stopping.step == "hook" else None
+    if activation.has_hook(state.policy):
+        return activation.hook_owed(state) if run.ready else None
     return _quiet_hook(state) if state.quiet and run.ready and not run.quieted else None
 
 

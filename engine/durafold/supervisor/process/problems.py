@@ -6,6 +6,8 @@ AILMENTS = {
     "not_ready": "never got ready",
     "not_live": "failed its liveness probe",
     "memory": "went over its memory limit",
+    "not_activated": "failed its activate hook",
+    "not_quieted": "failed its quiet hook",
 }
 
 

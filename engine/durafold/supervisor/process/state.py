@@ -8,10 +8,11 @@ from durafold import State
 
 RestartRule = Literal["always", "on-failure", "never"]
 ExitKind = Literal["clean", "error", "signal", "requested", "unknown"]
-HookName = Literal["quiet", "drain", "stop"]
+HookName = Literal["quiet", "drain", "stop", "activate"]
 Phase = Literal["starting", "running", "stopping", "stopped", "exited", "backoff", "failed"]
 Role = Literal["service", "per_release", "companion", "proxied", "singleton"]
-Ailment = Literal["not_ready", "not_live", "memory"]
+Ailment = Literal["not_ready", "not_live", "memory", "not_activated", "not_quieted"]
+Activation = Literal["inactive", "activating", "active", "quieting", "doubtful"]
 StopOrder = Literal["top-down", "at-once"]
 
 
@@ -234,6 +235,10 @@ class Run(Struct, frozen=True):
     signals_passed: int = 0
     quieted: bool = False
     """Its quiet hook has run ahead of any stop."""
+    activation: Activation = "inactive"
+    """For a process with an `activate` hook. See rules/activation.py."""
+    quiet_failure: str | None = None
+    """Why it is `doubtful`."""
 
     @property
     def known_child(self) -> Child | None:
@@ -274,6 +279,10 @@ class Process(State):
     """It would have been started, had `up` not named other processes."""
     removal_owed: bool = False
     """It has left the config or its release, and is removed once its scheduled run has ended."""
+    to_be_active: bool = False
+    """Each generation gets its `activate` hook once it is ready."""
+    insisted: bool = False
+    """It is to be inactive, even if that takes a new generation."""
 
 
 Stage = Literal[

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from durafold import Command, Effect, Event
+from durafold.supervisor.process.state import Activation as Activation
 from durafold.supervisor.process.state import Ailment as Ailment
 from durafold.supervisor.process.state import Backoff as Backoff
 from durafold.supervisor.process.state import Cause as Cause
@@ -55,6 +56,14 @@ class Quiet(Command):
     """No hook undoes the quiet one, so taking this back restarts the process."""
 
     on: bool
+
+
+class SetActive(Command):
+    """Ignored by a process that has no `activate` hook."""
+
+    on: bool
+    insist: bool = True
+    """If the quiet hook fails, the generation is stopped."""
 
 
 class Start(Command):
@@ -203,6 +212,31 @@ class QuietLifted(Event):
 
 
 class ProcessQuieted(Event):
+    generation: int
+    failure: str | None
+
+
+class ActivationRequested(Event):
+    pass
+
+
+class DeactivationRequested(Event):
+    insist: bool
+
+
+class ActivationBegun(Event):
+    generation: int
+
+
+class ProcessActivated(Event):
+    generation: int
+
+
+class DeactivationBegun(Event):
+    generation: int
+
+
+class DeactivationEnded(Event):
     generation: int
     failure: str | None
 
@@ -479,7 +513,7 @@ class Clear(Effect):
     kill: bool
 
 
-UserCommand = Declare | Adopt | Start | Restart | Stop | Signal | Quiet | Forget
+UserCommand = Declare | Adopt | Start | Restart | Stop | Signal | Quiet | SetActive | Forget
 AnyReport = (
     (NoteDependenciesMet | NotePort | NoteStarted | NoteNotStarted | EndBackoff)
     | (NoteSeen | NoteReady | NoteUnhealthy | NoteSignalPassed)
@@ -489,12 +523,14 @@ AnyReport = (
 ProcessCommand = UserCommand | AnyReport
 StopEvent = DependentsStopped | HookEnded | SignalSent | DescendantsSignalled | StopTimedOut
 """The events that change nothing but a stop that has begun."""
+ActivationEvent = ActivationBegun | ProcessActivated | DeactivationBegun | DeactivationEnded
 RunEvent = (SpawnAbandoned | ProcessReady | ProcessSeenAgain | SignalRequested | SignalPassed) | (
-    ProcessQuieted | StopBegun | StopEvent
+    ProcessQuieted | ActivationEvent | StopBegun | StopEvent
 )
 """The events that change nothing but the run."""
 ProcessEvent = (
     (ProcessDeclared | StartRequested | StopRequested | QuietRequested | QuietLifted)
+    | (ActivationRequested | DeactivationRequested)
     | (SpawnBegun | AdoptionBegun | PortAssigned | SpawnFailed | ProcessStarted)
     | (ProcessUnhealthy | OutOfMemory | ProcessExited | GenerationEnded | RunEvent)
     | (RestartScheduled | RestartDeferred | GaveUp | ProcessForgotten | RemovalDeferred | LeftOut)

@@ -10,7 +10,7 @@ from durafold.supervisor.process import problems
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.problems import AILMENTS
-from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.rules import activation, family
 from durafold.supervisor.process.state import Exit as LastExit
 from durafold.supervisor.process.state import Process, phase
 from durafold.supervisor.release.model import release
@@ -85,6 +85,12 @@ class ProcessWords(Words):
         "QuietRequested": "it was to take no new work",
         "QuietLifted": "it was to take work again",
         "ProcessQuieted": lambda data: _hook_ended({**data, "hook": "quiet"}),
+        "ActivationRequested": "it was to be active",
+        "DeactivationRequested": "it was to be inactive",
+        "ActivationBegun": "generation {generation} was to get its activate hook",
+        "ProcessActivated": "it was activated",
+        "DeactivationBegun": "generation {generation} was to get its quiet hook",
+        "DeactivationEnded": lambda data: _hook_ended({**data, "hook": "quiet"}),
         "StopBegun": "generation {generation} began to stop",
         "DependentsStopped": lambda data: (
             "it had no dependent left to wait for"
@@ -136,7 +142,7 @@ class ProcessWords(Words):
         return phase(state)
 
     def is_bad_news(self, event: str, json: bytes | msgspec.Raw) -> bool:
-        if event not in ("ProcessExited", "HookEnded"):
+        if event not in ("ProcessExited", "HookEnded", "DeactivationEnded"):
             return event == "OutOfMemory"
         data = msgspec.json.decode(json)
         return data.get("kind") in ("error", "signal", "unknown") or bool(data.get("failure"))
@@ -158,6 +164,7 @@ class ProcessWords(Words):
         run, stage = state.run, case.stage
         if stage == "running" and run and run.child:
             now = f"is running as pid {run.child.pid}, generation {state.generation}"
+            now += f", and is {how}" if (how := activation.of(state)) else ""
             before = f"; the one before {_misfortune(state)}" if has_failed(state) else ""
             return f"{now}{hold_up(case)}{before}"
         if stage == "starting" and family.is_waiting(state):
@@ -238,7 +245,8 @@ class ProcessWords(Words):
             *(v.NoteNotStarted(number, error) for error in (None, "error")),
             v.NoteUnhealthy(number, "not_live", ""),
             *(v.NoteDependentsGone(number, requests_left) for requests_left in (False, True)),
-            v.NoteHookEnded(number, "quiet", None),
+            *(v.NoteHookEnded(number, hook, None) for hook in ("quiet", "activate")),
+            *(v.SetActive(on) for on in (True, False) if activation.has_hook(state.policy)),
             *(v.NoteSignalled(number, signal, 1) for signal in ("SIGTERM", "SIGKILL")),
             *(v.NoteExited(number, code, at=1.0) for code in (0, 1)),
             v.NoteCleared(number),
@@ -286,6 +294,7 @@ def _misfortune(state: Process) -> str:
 def _example_policies() -> list[v.Policy]:
     probe, hooks = v.Probe("tcp", "", 1.0, 1.0), (v.Hook("quiet", "", None),)
     return [
+        v.Policy("never", hooks=(*hooks, v.Hook("activate", "", None))),
         v.Policy("never", ports=v.Ports(1, 2)),
         v.Policy("on-failure", backoff=v.Backoff(attempts=2), ports=v.Ports(1, 1)),
         v.Policy(
