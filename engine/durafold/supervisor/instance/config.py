@@ -1,5 +1,6 @@
 """The `[instance."host"]` tables."""
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -22,10 +23,12 @@ from durafold.supervisor.instance.plan import (
 )
 from durafold.supervisor.instance.replicas import address
 from durafold.supervisor.process import config as config_process
+from durafold.supervisor.process import environment_config
 from durafold.supervisor.process.specs import Spec
+from durafold.supervisor.proxy import route_config
 
-_SHARED = ("command", "cwd", "env", "env_file", "ready", "live", "stop", "memory")
-_OF_THE_TOP = ("region", "tier", "env", "env_file", "umask", "limits", "withhold")
+_SHARED = ("command", "cwd", *environment_config.KEYS, "ready", "live", "stop", "memory")
+_OF_THE_TOP = ("region", "tier", *environment_config.KEYS)
 _OF_THE_PROXY = ("listen", "purge")
 _READY_INTERVAL = "20ms"  # A request is waiting.
 
@@ -90,7 +93,17 @@ def shared(file: str, document: Mapping[str, Any]) -> Shared:
     part = {key: document[key] for key in _OF_THE_TOP if document.get(key)}
     if isinstance(proxy := document.get("proxy"), dict):
         part["proxy"] = {key: proxy[key] for key in _OF_THE_PROXY if proxy.get(key)}
-    return Shared(config_file.resolve_path(file, "."), part)
+    return Shared(config_file.resolve_path(file, "."), part, tuple(sorted(_routed(document))))
+
+
+def _routed(document: Mapping[str, Any]) -> set[str]:
+    routes: list[str] = []
+    tables = document.get("process")
+    for table in tables.values() if isinstance(tables, dict) else ():
+        if isinstance(table, dict) and "route" in table:
+            with contextlib.suppress(Mistake):  # The process's own reader reports it.
+                routes += route_config.routes(table["route"])
+    return {route.partition("/")[0] for route in routes} - {""}
 
 
 def _why_not_a_host(name: str, written: object, hosts: Mapping[str, object]) -> str | None:

@@ -39,6 +39,8 @@ class Shared(Struct, frozen=True):
     """The config's."""
     document: dict[str, Any]
     """Those of its keys that concern an instance, as they are written."""
+    routed: tuple[str, ...] = ()
+    """The hosts that its processes' routes name. An instance would take all their requests."""
 
 
 class InstancesPlan(Struct, frozen=True):
