@@ -157,6 +157,16 @@ def resolve_path(file: str, path: str) -> str:
     return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
 
 
+def lasting_path(file: str) -> str:
+    """An absolute path that follows a link to the config's release, such as `current`."""
+    folder = Path(os.path.realpath(os.path.dirname(file)))
+    usual = (it for it in _links_above(folder) if it.path.name == _USUAL_LINK)
+    for link in (*_links_in(os.path.dirname(file)), *usual):
+        if link.picks_a_release() and folder.is_relative_to(link.target):
+            return str(link.path / folder.relative_to(link.target) / os.path.basename(file))
+    return str(folder / os.path.basename(file))
+
+
 def resolve_data_dir(file: str, path: str) -> str:
     """Like `resolve_path`, but the result stays the same when a link to the config moves."""
     data_dir = resolve_path(file, path)
