@@ -35,6 +35,7 @@ from durafold.supervisor.process.reactions import reactions
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.state import ANY_PORT
 from durafold.supervisor.release import model as releases
+from durafold.supervisor.watch import handlers as watching
 
 _RETRY = Retry(max_delay=2.0)
 
@@ -175,6 +176,7 @@ def wire(
     # No limit on concurrency: a process that hangs must not hold up another.
     return [
         *(Handler(run, retry=_RETRY, concurrency=None) for run in (*starting, *running, *stopping)),
+        watching.HANDLER,
         # Not by the pid: in a container that is started again, it may be the last owner's.
         *reactions(lambda logged: logged.epoch == link.epoch),
     ]

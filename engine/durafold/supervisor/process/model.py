@@ -191,6 +191,8 @@ def _is_awaited(state: Process, report: v.AnyReport) -> bool:
             return current == "backoff"
         case v.NoteDependenciesMet():
             return current == "waiting"
+        case v.NoteFilesChanged():
+            return _minds_files(state)
         case _ if run is None:
             return False
         case v.NotePort():
@@ -233,6 +235,8 @@ def _record(state: Process, report: v.AnyReport, ctx: Context) -> list[ProcessEv
             return [v.RestartDeferred()]
         case v.EndBackoff() | v.NoteDependenciesMet():
             return [_begin_spawn(state, ctx)]
+        case v.NoteFilesChanged(_, file, others):
+            return [v.FilesChanged(file, others), v.StartRequested("files")]
         case v.NotePort(_, port):
             return [v.PortAssigned(number, port)]
         case v.NoteNotStarted(_, str(error), code):
@@ -351,6 +355,11 @@ def _wants_this_run(state: Process) -> bool:
     return state.wanted == "up" and not state.start_owed
 
 
+def _minds_files(state: Process) -> bool:
+    """A start that is owed will read them anyway."""
+    return bool(state.policy.watch) and _wants_this_run(state) and not state.policy.schedule
+
+
 def _next_step(state: Process, ctx: Context) -> list[ProcessEvent]:
     current = stage(state)
     if state.removal_owed and state.run is None:
@@ -366,7 +375,8 @@ def _next_step(state: Process, ctx: Context) -> list[ProcessEvent]:
 
 def _begin_spawn(state: Process, ctx: Context) -> v.SpawnBegun:
     assert state.spec is not None, "a removed process is never started"
-    return v.SpawnBegun(state.generation + 1, ctx.new_id(), state.spec)
+    since = ctx.now if state.policy.watch else None
+    return v.SpawnBegun(state.generation + 1, ctx.new_id(), state.spec, since)
 
 
 def _begin_stop(state: Process, ctx: Context) -> v.StopBegun:
@@ -386,7 +396,10 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
     match event:
         case v.ProcessDeclared(spec, policy):
             return replace(state, spec=spec, policy=policy, left_out=False, removal_owed=False)
+        case v.FilesChanged(file):
+            return replace(state, changed_file=file)
         case v.StartRequested():
+            state = state if event.reason == "files" else replace(state, changed_file=None)
             state = replace(_without_failures(state), left_out=False)
             return replace(state, wanted="up", start_owed=True, automatic=False, keeps_scale=False)
         case v.StopRequested(reason, keep_scale):
@@ -414,11 +427,12 @@ def evolve(state: Process, event: ProcessEvent) -> Process:
         case v.ProcessForgotten():
             return Process()
 
-        case v.SpawnBegun(number, id, spec):
+        case v.SpawnBegun(number, id, spec, since):
+            state = replace(state, watched_since=since)
             return _with_run(state, Run(v.Generation(number, id), spec, ports=state.policy.ports))
         case v.AdoptionBegun(number, id, spec, foreigner):
             run = Run(v.Generation(number, id), spec, port=foreigner.port, foreigner=foreigner)
-            return _with_run(replace(state, port=run.port), run)
+            return _with_run(replace(state, port=run.port, watched_since=None), run)
         case v.PortAssigned(_, port):
             return replace(state, run=replace(_run(state), port=port), port=port)
         case v.SpawnFailed(_, error, code):
@@ -519,6 +533,14 @@ def _without_child(stopping: v.Stopping) -> v.Stopping:
 
 
 def pending(state: Process) -> list[v.ProcessEffect | Timer]:
+    effects = _for_the_stage(state)
+    if _minds_files(state) and state.spec:
+        patterns, since = state.policy.watch, state.watched_since
+        effects.append(v.WatchFiles(state.generation, state.spec, patterns, since))
+    return effects
+
+
+def _for_the_stage(state: Process) -> list[v.ProcessEffect | Timer]:
     current = stage(state)
     match current:
         case "stopped" | "exited" | "failed" | "due":

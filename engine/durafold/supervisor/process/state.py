@@ -104,6 +104,8 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     schedule: Timing | None = None
     routes: tuple[str, ...] = ()
     """Of a proxied process, such as "example.com/api". With none, it gets what no other does."""
+    watch: tuple[str, ...] = ()
+    """Patterns of files, from the process's folder. A change to one restarts it."""
 
 
 class Generation(Struct, frozen=True):
@@ -283,6 +285,10 @@ class Process(State):
     """Each generation gets its `activate` hook once it is ready."""
     insisted: bool = False
     """It is to be inactive, even if that takes a new generation."""
+    watched_since: float | None = None
+    """When the latest generation was begun, if files were watched then."""
+    changed_file: str | None = None
+    """What the latest start is owed to, if it was `watch`."""
 
 
 Stage = Literal[

@@ -25,7 +25,7 @@ from durafold.supervisor.process.state import StopOrder as StopOrder
 from durafold.supervisor.process.state import Stopping as Stopping
 from durafold.supervisor.process.state import Watcher as Watcher
 
-StartReason = Literal["up", "start", "restart", "changed", "reboot", "adopt"]
+StartReason = Literal["up", "start", "restart", "changed", "reboot", "adopt", "files"]
 StopReason = Literal["stop", "down", "removed", "reboot", "scheduled"]
 
 
@@ -118,6 +118,11 @@ class NoteReady(Report):
 class NoteUnhealthy(Report):
     ailment: Ailment
     detail: str
+
+
+class NoteFilesChanged(Report):
+    file: str
+    others: int
 
 
 class NoteSignalPassed(Report):
@@ -241,10 +246,16 @@ class DeactivationEnded(Event):
     failure: str | None
 
 
-class SpawnBegun(Event):
+class FilesChanged(Event):
+    file: str
+    others: int
+
+
+class SpawnBegun(Event, omit_defaults=True):  # type: ignore[call-arg]
     generation: int
     id: str
     spec: str
+    watched_since: float | None = None
 
 
 class AdoptionBegun(Event):
@@ -453,6 +464,15 @@ class WatchMemory(Effect):
     limit: int
 
 
+class WatchFiles(Effect):
+    """It also finds what changed while no owner was watching."""
+
+    generation: int
+    spec: str
+    patterns: tuple[str, ...]
+    since: float | None
+
+
 class PassSignal(Effect):
     """To the child alone."""
 
@@ -518,7 +538,7 @@ AnyReport = (
     (NoteDependenciesMet | NotePort | NoteStarted | NoteNotStarted | EndBackoff)
     | (NoteSeen | NoteReady | NoteUnhealthy | NoteSignalPassed)
     | (NoteDependentsGone | NoteHookEnded | NoteSignalled | Escalate | NoteExited | NoteCleared)
-    | (NoteDescendantsSignalled | NoteOomKills)
+    | (NoteDescendantsSignalled | NoteOomKills | NoteFilesChanged)
 )
 ProcessCommand = UserCommand | AnyReport
 StopEvent = DependentsStopped | HookEnded | SignalSent | DescendantsSignalled | StopTimedOut
@@ -532,11 +552,11 @@ ProcessEvent = (
     (ProcessDeclared | StartRequested | StopRequested | QuietRequested | QuietLifted)
     | (ActivationRequested | DeactivationRequested)
     | (SpawnBegun | AdoptionBegun | PortAssigned | SpawnFailed | ProcessStarted)
-    | (ProcessUnhealthy | OutOfMemory | ProcessExited | GenerationEnded | RunEvent)
+    | (FilesChanged | ProcessUnhealthy | OutOfMemory | ProcessExited | GenerationEnded | RunEvent)
     | (RestartScheduled | RestartDeferred | GaveUp | ProcessForgotten | RemovalDeferred | LeftOut)
 )
 ProcessEffect = (
     (AwaitDependencies | ClaimPort | ChoosePort | Spawn | TakeOver | FindChild)
-    | (Watch | Check | WatchMemory | PassSignal)
+    | (Watch | Check | WatchMemory | WatchFiles | PassSignal)
     | (AwaitDependents | AwaitRequests | RunHook | SendSignal | SignalTop | SignalOrphans | Clear)
 )

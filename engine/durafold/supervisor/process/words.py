@@ -22,6 +22,7 @@ _STARTS = {
     "restart": "a restart was asked for",
     "changed": "its config had changed, so it was to restart",
     "reboot": "the machine had been rebooted, so it was to start again",
+    "files": "it was to start anew",
     "adopt": "it was to be adopted",
 }
 _STOPS = {
@@ -71,6 +72,11 @@ class ProcessWords(Words):
         "StopRequested": lambda data: _STOPS.get(data["reason"], "a stop was asked for"),
         "RemovalDeferred": "it was to be removed once its run had ended",
         "LeftOut": "`up` named other processes",
+        "FilesChanged": lambda data: (
+            f"{data['file']} and {counted(data['others'], 'other file')} had changed"
+            if data["others"]
+            else f"{data['file']} had changed"
+        ),
         "SpawnBegun": "generation {generation} was to be spawned",
         "AdoptionBegun": "pid {foreigner[child][pid]} was to become generation {generation}",
         "PortAssigned": "it got port {port}",
@@ -124,6 +130,7 @@ class ProcessWords(Words):
             f"tried every {span(data['probe']['interval'])}"
         ),
         "WatchMemory": "its memory to pass {limit:,} bytes",
+        "WatchFiles": "a change to its files, whenever that comes",
         "PassSignal": "{signal} to be passed on",
         "AwaitDependents": "its dependents to stop and its requests to end",
         "AwaitRequests": "its requests to end",
@@ -166,6 +173,8 @@ class ProcessWords(Words):
             now = f"is running as pid {run.child.pid}, generation {state.generation}"
             now += f", and is {how}" if (how := activation.of(state)) else ""
             before = f"; the one before {_misfortune(state)}" if has_failed(state) else ""
+            if state.changed_file and not state.automatic:
+                now += f", started since {state.changed_file} changed"
             return f"{now}{hold_up(case)}{before}"
         if stage == "starting" and family.is_waiting(state):
             awaited = self._unmet(case) or state.policy.after
@@ -250,6 +259,7 @@ class ProcessWords(Words):
             *(v.NoteSignalled(number, signal, 1) for signal in ("SIGTERM", "SIGKILL")),
             *(v.NoteExited(number, code, at=1.0) for code in (0, 1)),
             v.NoteCleared(number),
+            v.NoteFilesChanged(number, "app.py", 0),
         ]
 
 
@@ -295,7 +305,7 @@ def _example_policies() -> list[v.Policy]:
     probe, hooks = v.Probe("tcp", "", 1.0, 1.0), (v.Hook("quiet", "", None),)
     return [
         v.Policy("never", hooks=(*hooks, v.Hook("activate", "", None))),
-        v.Policy("never", ports=v.Ports(1, 2)),
+        v.Policy("never", watch=("./src",), ports=v.Ports(1, 2)),
         v.Policy("on-failure", backoff=v.Backoff(attempts=2), ports=v.Ports(1, 1)),
         v.Policy(
             hooks=hooks, ready=probe, live=probe, memory=1, after=("other",), has_dependents=True
