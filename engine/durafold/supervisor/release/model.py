@@ -127,6 +127,8 @@ def _take_command(state: Releases, command: v.UserCommand, now: float) -> list[R
                 return [v.ConfigFolderUsed(path, members, now)]
         case v.SetRules(rules) if rules != state.rules:
             return [v.RulesChanged(rules)]
+        case v.Choose(only) if only != state.only:
+            return [v.ProcessesChosen(only)]
         case v.Resume() if state.active and (state.halted or state.staffed):
             return [v.ReleasesResumed()]
         case v.Halt() if state.releases and not state.halted:
@@ -270,7 +272,7 @@ def evolve(state: Releases, event: ReleaseEvent) -> Releases:
             return _changed(replace(state, rollout=None), id, phase="retiring", failure=failure)
         case v.ReleaseActivated(id):
             state = _changed(state, state.active, phase="retiring")
-            return replace(_activated(state, id), rollout=None, switching=True)
+            return replace(_activated(state, id), rollout=None, switching=True, only=())
         case v.TrafficSwitched():
             return replace(state, switching=False)
         case v.ReleaseStaffed():
@@ -296,7 +298,9 @@ def evolve(state: Releases, event: ReleaseEvent) -> Releases:
             for old in state.releases:
                 if old.phase in ("retiring", "draining"):
                     state = _changed(state, old.id, phase="drained", drain_until=None)
-            return replace(state, halted=True, switching=False, staffed=False)
+            return replace(state, halted=True, switching=False, staffed=False, only=())
+        case v.ProcessesChosen(only):
+            return replace(state, only=only)
         case v.ReleasesResumed():
             return replace(state, halted=False, staffed=False)
 

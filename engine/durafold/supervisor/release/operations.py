@@ -3,12 +3,12 @@
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import trio
 
-from durafold import Engine, Reader, Record, Refused, Send
+from durafold import Engine, Reader, Record, Refused, Send, replace
 from durafold.os.processes import identity
 from durafold.supervisor.config.plan import Plan
 from durafold.supervisor.control.protocol import Status
@@ -18,7 +18,7 @@ from durafold.supervisor.process import declaring, roster, specs
 from durafold.supervisor.process.model import phase, process
 from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.process.vocabulary import Process
-from durafold.supervisor.release import model, plans, refusals, rules
+from durafold.supervisor.release import choosing, model, plans, refusals, rules
 from durafold.supervisor.release import status as release_status
 from durafold.supervisor.release import vocabulary as v
 from durafold.supervisor.release.handlers import exits_recorded
@@ -33,8 +33,14 @@ HALT = Send(release, KEY, v.Halt())
 _LAST_WORDS_PATIENCE = 1.0
 
 
-def prepare_up(engine: Engine, plan: Plan) -> Callable[[Reader], list[Send]]:
-    """Stores the specs. The function gives what `up` makes of the config's processes."""
+def prepare_up(
+    engine: Engine, plan: Plan, names: Sequence[str] = ()
+) -> Callable[[Reader], list[Send]]:
+    """Stores the specs. The function gives what `up` makes of the config's processes.
+
+    With `names`, it starts only those and what they come after.
+    """
+    choosing.require_known(plan, names)
     realm, now, folder = identity.realm(), time.time(), plan.releases.folder
     services = plans.services(plan)
     stored = declaring.store(services)
@@ -49,14 +55,25 @@ def prepare_up(engine: Engine, plan: Plan) -> Callable[[Reader], list[Send]]:
             commands.append(v.SetRules(plans.rules(plan)))
         if renewal and _takes_config_folder(plan, state, states, now):
             commands.append(renewal)
+        renewed = renewal in commands
+        serving = state.get(state.active)
+        if renewal and renewed:
+            serving = v.Release(v.INITIAL, folder, None, renewal.members, "active", "", now)
+        only = choosing.needed(plan, names, state, serving, states)
+        if serving and only != state.only:
+            commands.append(v.Choose(only))
+            state = replace(state, only=only)
         if state.active and rules.needs_staff(state, states, realm):
             commands.append(v.Resume())
-        renewed = renewal in commands
         # A name that moves to or from a release stays where it is until the next deploy.
         live = (known for known in state.releases if known.phase in ("starting", "active"))
         taken = set() if renewed else {member.name for known in live for member in known.members}
         held = declaring.held_back(services, states, realm)
-        declared = {name: stored[name] for name in stored if name not in taken and name not in held}
+        declared = {
+            name: replace(stored[name], chosen=rules.chosen(only, name))
+            for name in stored
+            if name not in taken and name not in held
+        }
         sends = roster.apply(
             states, declared, spare=held | (plan.services.keys() - services.keys())
         )

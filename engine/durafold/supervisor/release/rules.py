@@ -165,7 +165,9 @@ def staff(state: Releases, states: States, realm: str) -> list[Send]:
     assert state.active is not None
     id, members = state.active, as_started(state, state[state.active], states).members
     declared = {
-        family.scoped(it.name, id): p.Declare(it.spec, it.policy, realm)
+        family.scoped(it.name, id): p.Declare(
+            it.spec, it.policy, realm, chosen(state.only, it.name)
+        )
         for it in members
         if state.vacated or it.policy.role != "singleton"
     }
@@ -175,13 +177,17 @@ def staff(state: Releases, states: States, realm: str) -> list[Send]:
     return [*removals([*strays, *namesakes]), *scaling.declare(states, declared)]
 
 
+def chosen(only: tuple[str, ...], name: str) -> bool | None:
+    return name in only if only else None
+
+
 def needs_staff(state: Releases, states: States, realm: str) -> bool:
     """Whether `up` has anything of the active release to start."""
     assert state.active is not None
     # A task that is to be left out may have failed, and be holding others back.
     left_out = skipped(state, state[state.active], states)
     own = family.of_release(states, state.active)
-    if state.halted or any(name_of(key) in left_out for key in own):
+    if state.halted or state.only or any(name_of(key) in left_out for key in own):
         return True
     return any(
         concerns_up(states.get(send.key, Process()), send.command)

@@ -89,6 +89,8 @@ class Releases(State):
     rules: Rules = Rules()
     discarding: tuple[str, ...] = ()
     """Pruned releases whose output has yet to be deleted."""
+    only: tuple[str, ...] = ()
+    """The processes that the latest `up` was to start, if it named some."""
 
     def get(self, id: str | None) -> Release | None:
         return next((it for it in self.releases if it.id == id), None)
@@ -125,6 +127,10 @@ class UseConfigFolder(Command):
 
 class SetRules(Command):
     rules: Rules
+
+
+class Choose(Command):
+    only: tuple[str, ...]
 
 
 class Resume(Command):
@@ -320,6 +326,10 @@ class ReleasesHalted(Event):
     pass
 
 
+class ProcessesChosen(Event):
+    only: tuple[str, ...]
+
+
 class ReleasesResumed(Event):
     pass
 
@@ -401,7 +411,9 @@ class Discard(Effect):
     release: str
 
 
-UserCommand = Deploy | RollBack | UseConfigFolder | SetRules | Resume | Halt | RequireActive
+UserCommand = (
+    Deploy | RollBack | UseConfigFolder | SetRules | Choose | Resume | Halt | RequireActive
+)
 ReleaseReport = (
     (NoteStageReady | EndProbation | NoteFailure | NoteLastProbe)
     | (NoteSwitched | NoteStaffed | NoteSingletonsGone)
@@ -410,7 +422,7 @@ ReleaseReport = (
 )
 ReleaseCommand = UserCommand | ReleaseReport | Prune
 ReleaseEvent = (
-    (RulesChanged | ConfigFolderUsed | ReleasesHalted | ReleasesResumed)
+    (RulesChanged | ConfigFolderUsed | ReleasesHalted | ReleasesResumed | ProcessesChosen)
     | (DeployBegun | RollbackBegun | StageBegun | ProbationBegun | ProbationEnded)
     | (FailureSeen | DeployFailed)
     | (ReleaseActivated | TrafficSwitched | ReleaseStaffed | SingletonsVacated)

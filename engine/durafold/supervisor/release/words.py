@@ -59,6 +59,7 @@ class ReleaseWords(Words):
         "ReleasePruned": "the record of {release} was pruned",
         "OutputDiscarded": "the output of {release} was deleted",
         "ReleasesHalted": "the supervisor was going down",
+        "ProcessesChosen": lambda data: f"`up` was to start {', '.join(data['only']) or 'all'}",
         "ReleasesResumed": "the active release was to start again",
     }
     effects: ClassVar[Mapping[str, Phrase]] = {
