@@ -10,7 +10,6 @@ from durafold.kits.cleanup.model import NoteReleased as NoteStepDone
 from durafold.kits.session import handlers as effects
 from durafold.kits.session import model, reactions
 from durafold.kits.session.model import (
-    AwaitRelease,
     Cancel,
     Close,
     NoteLeased,
@@ -52,13 +51,6 @@ def build(leasing=reactions.take_lease):
             yield Outcome(NoteStarted(effect.run), world)
             yield Outcome(NoteStartFailed(effect.run, "no"), world, fault=True, note="half made")
 
-    def await_release(effect: AwaitRelease, attempt, scene):
-        if effect.holder in scene.world.alive:
-            if (lease := scene.state(cleanup, SCOPE).lease(effect.run)) is None:
-                yield Outcome(NoteReleased(effect.run))
-            else:
-                yield Outcome(NoteNotReleased(effect.run), fault=not lease.failures)
-
     def close(effect: ReleaseResource, attempt, scene):
         world = scene.world._replace(clients=scene.world.clients - {effect.resource.name})
         yield Outcome(NoteStepDone(effect.lease, effect.resource), world)
@@ -87,6 +79,7 @@ def build(leasing=reactions.take_lease):
                 yield closing(scene, caller)
         if state.opening is not None:
             yield Send(session, NAME, Cancel("open"))
+            yield Send(session, NAME, NoteNotReleased(state.run.id))  # Its caller's timeout.
 
     def a_process_dies(scene):
         if MORTAL in scene.world.alive:
@@ -123,7 +116,7 @@ def build(leasing=reactions.take_lease):
         Handler(start, on_failure=on_failure_of(StartClient)),
         Handler(close, retry=Retry(attempts=1), on_failure=on_failure_of(ReleaseResource)),
         Reaction(reactions.hand_over),
-        await_release,
+        Reaction(reactions.await_release),
         outlive,
     ]
     return Model(

@@ -54,7 +54,7 @@ def test_a_switch_waits_for_the_release_that_it_began_and_does_not_retry_it():
     handed.then(RunRetired("r1")).then_pending(AwaitRelease("r1", ME, "o2", retry=False))
 
 
-def test_an_open_after_a_close_retries_that_release_and_has_nothing_to_fall_back_on():
+def test_an_open_after_a_close_awaits_that_release_and_has_nothing_to_fall_back_on():
     begun = given(session, *CLOSED).when(Open("o2", "b", YOU))
     begun.then(OpenBegun("o2", "b", YOU, None, True)).then_pending(
         AwaitRelease("r1", YOU, "o2", retry=True)

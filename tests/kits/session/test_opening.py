@@ -4,10 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from durafold import Handler, Refused, UsageError, cleanup, session
+from durafold import Refused, UsageError, cleanup, session
 from durafold.blocking import open_engine
-from durafold.kits.session import handlers
-from durafold.kits.session.model import AwaitRelease
 from durafold.session import (
     CancelToken,
     CloseFailed,
@@ -80,16 +78,38 @@ def test_if_the_old_target_will_not_close_a_switch_fails_and_nothing_starts(main
     assert (status.open, status.cleanup_pending, status.run_id) == (False, True, old.run_id)
 
 
-def test_a_switch_does_not_retry_a_close_that_failed_before_it_looked(tmp_path, provider):
-    async def look_late(effect: AwaitRelease, attempt, engine):
-        await engine.wait(cleanup.machine, "session/main", lambda it: it.leases[0].failures)
-        return await handlers.await_release(effect, attempt, engine)
+def test_a_switch_does_not_retry_a_close_that_failed_before_it_looked(main, provider, monkeypatch):
+    async def look_late(self, opening, call):
+        await self._engine.wait(cleanup.machine, "session/main", lambda it: it.leases[0].failures)
+        await time_releases(self, opening, call)
 
+    main.open("a")
+    time_releases = Session._time_releases
+    monkeypatch.setattr(Session, "_time_releases", look_late)
     provider.wont_close.add("a")
-    with opened(tmp_path, Handler(look_late, trio=True, pool=lambda _: Handler.ALONE)) as engine:
-        main = Session(engine, "main", provider)
-        main.open("a")
-        failing(CloseFailed, main.open, "b")
+    assert failing(CloseFailed, main.open, "b").cleanup_error.reason == "a is stuck"
+    assert provider.calls == ["start a", "close a"]
+
+
+def test_a_switch_gives_up_on_a_close_that_outlasts_its_timeout(engine, main, provider):
+    gate = threading.Event()
+    main.open("a")
+    provider.during["close a"] = lambda run: gate.wait(60)
+    error = failing(CloseFailed, Session(engine, "main", provider, timeout=0.01).open, "b")
+    assert "not released within 0.01 s" in error.cleanup_error.reason
+    gate.set()
+    eventually(lambda: main.status() == Status())
+    assert provider.calls == ["start a", "close a"]
+
+
+@pytest.mark.parametrize("heard", ["at once", "too late"])
+def test_a_switch_cancelled_while_the_old_target_closes_starts_nothing(main, provider, heard):
+    main.open("a")
+    token = cancelling_in(provider, "close a")
+    if heard == "too late":  # The release ends before the caller can tell the machine.
+        token.cancel = token._reasons.append
+    assert failing(OpenCancelled, main.open, "b", cancel=token).reopened is None
+    assert (main.status(), provider.on_disk()) == (Status(), [])
     assert provider.calls == ["start a", "close a"]
 
 

@@ -3,21 +3,20 @@
 They are the process's and not an engine's, so a client outlasts the reopening of its log.
 """
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import trio
 
 from durafold import AttemptFailed, Refused, blocking
 from durafold.kits.session.provider import Provider, Run
 
 MOST_RESULT_BYTES = 16 << 20
 """Of a run's results, as JSON. Beyond it the oldest are dropped, and counted."""
-
-TIMEOUT = 120.0
-"""How long a call waits for a cleanup or for another open, unless its session says otherwise."""
 
 DRAIN_SECONDS = 5.0
 """How long a close waits for a call that was told to give up."""
@@ -69,6 +68,10 @@ class CancelToken:
         """The first reason is kept. It reaches the caller's error, and never the log."""
         self._reasons.append(reason)
         del self._reasons[1:]
+        for call in list(calls.values()):
+            if call.token is self:
+                with contextlib.suppress(trio.RunFinishedError):
+                    call.loop.run_sync_soon(call.cancelled.set)
 
     @property
     def cancelled(self) -> bool:
@@ -133,12 +136,12 @@ class Client:
 
 
 class OpenCall:
-    """A caller of `open`, for the handlers to ask and to tell."""
+    """A caller of `open`, for its token and the handler to reach."""
 
-    def __init__(self, provider: Provider[Any], token: CancelToken, timeout: float | None) -> None:
+    def __init__(self, provider: Provider[Any], token: CancelToken) -> None:
         self.provider = provider
         self.token = token
-        self.timeout = timeout
+        self.loop, self.cancelled = trio.lowlevel.current_trio_token(), trio.Event()
         self.previous: Client | None = None
         self.left = False
         """Whether it has stopped waiting."""

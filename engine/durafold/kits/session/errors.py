@@ -26,10 +26,13 @@ class SessionError(Error):
         self._look: Callable[[], CleanupIncomplete | None] | None = None
 
     def _follow(self, engine: Engine, scope: str, name: str, reason: str) -> None:
+        """`reason` is for when the lease has no error to tell."""
+
         def look() -> CleanupIncomplete | None:
             if (lease := last_state(engine, cleanup, scope).lease(name)) is None:
                 return None
-            return CleanupIncomplete(scope, lease.error or reason, lease.leftovers)
+            why = lease.error or reason or "a step had failed"
+            return CleanupIncomplete(scope, why, lease.leftovers)
 
         self._look = look
 

@@ -231,6 +231,8 @@ class HandOver(Effect):
 
 
 class AwaitRelease(Effect):
+    """Served by a reaction. A caller whose time runs out ends it with `NoteNotReleased`."""
+
     run: str
     holder: str
     opening: str

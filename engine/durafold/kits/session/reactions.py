@@ -1,13 +1,16 @@
-"""How a session gives each run a cleanup lease, and tells that lease when the run has ended."""
+"""How a session gives each run a cleanup lease, tells it when the run has ended, and awaits it."""
 
 from durafold import Command, Reaction, Reader, Refused, Send
 from durafold.kits.cleanup.model import Guard, Hold, Release, Resource, cleanup, require_clear
 from durafold.kits.session.model import (
     CLIENT,
     DOCUMENTS,
+    AwaitRelease,
     HandOver,
     NoteHandedOver,
     NoteLeased,
+    NoteNotReleased,
+    NoteReleased,
     NoteStartFailed,
     TakeLease,
     scope_of,
@@ -47,4 +50,11 @@ def handing_over(
     ]
 
 
-REACTIONS = (Reaction(take_lease), Reaction(hand_over))
+def await_release(effect: AwaitRelease, reader: Reader) -> Command | None:
+    """An open does not outwait a failed step. What failed before it began, its caller retried."""
+    if (lease := reader.state(cleanup, scope_of(reader.key)).lease(effect.run)) is None:
+        return NoteReleased(effect.run)
+    return NoteNotReleased(effect.run) if lease.failures or lease.waiting else None
+
+
+REACTIONS = (Reaction(take_lease), Reaction(hand_over), Reaction(await_release))

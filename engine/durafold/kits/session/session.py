@@ -12,11 +12,21 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 import trio
 
-from durafold import Engine, Error, Receipt, Refused, Send, UsageError, VersionConflict, WaitTimeout
+from durafold import (
+    Engine,
+    Error,
+    Reader,
+    Receipt,
+    Refused,
+    Send,
+    UsageError,
+    VersionConflict,
+    WaitTimeout,
+    replace,
+)
 from durafold.cleanup import CleanupIncomplete, finish, make_directory, this_host
 from durafold.kits.cleanup.model import DIRECTORY, LeaseEnded, Release, Resource, Scope, cleanup
 from durafold.kits.session.clients import (
-    TIMEOUT,
     CancelToken,
     Client,
     OpenCall,
@@ -35,10 +45,12 @@ from durafold.kits.session.errors import (
 )
 from durafold.kits.session.model import (
     DOCUMENTS,
+    Cancel,
     Close,
     Health,
     Lineage,
     NoteCleared,
+    NoteNotReleased,
     Open,
     Reclaim,
     SessionState,
@@ -62,6 +74,8 @@ from durafold.toolkit import (
 )
 
 E = TypeVar("E", bound=AnyEngine, covariant=True)
+_Read = tuple[int, SessionState, Scope]
+"""The version and the state of a session, and its scope, as they were together."""
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -119,7 +133,7 @@ class Session(Generic[E]):
         name: str,
         provider: Provider[Any] | None = None,
         *,
-        timeout: float | None = TIMEOUT,
+        timeout: float | None = 120.0,
     ) -> None:
         self._engine = trio_side(engine)
         self._given = engine
@@ -155,9 +169,7 @@ class Session(Generic[E]):
         command = Open(str(uuid.uuid4()), check_name("a target", text), holders.this_process())
         if not isinstance(cancel, (CancelToken, type(None))):
             raise UsageError(f"cancel must be a CancelToken, not {type(cancel).__name__}")
-        call = calls[command.opening] = OpenCall(
-            self._provider, cancel or CancelToken(), self._timeout
-        )
+        call = calls[command.opening] = OpenCall(self._provider, cancel or CancelToken())
         try:
             state = await self._open(command, call)
         finally:
@@ -173,7 +185,11 @@ class Session(Generic[E]):
     @portable_method
     async def execute(self, request: Any) -> Any:
         """Pass a request to the open target's client. What the provider raises is raised here."""
-        state = await self._clear_up_after_the_dead()
+        _, state, _ = read = self._read()
+        if self._reclaiming(state):
+            with contextlib.suppress(CleanupIncomplete):  # The refusal that follows tells of it.
+                await self._end_run(read)
+            state = self._engine.state(session, self._name)
         if state.run is None or state.run.phase != "open":
             pending = ", and its cleanup is pending" if self.status().cleanup_pending else ""
             raise Refused(
@@ -217,8 +233,7 @@ class Session(Generic[E]):
         path = None if save_to is None else resolve(save_to)
         return await self._close(keep, path, retry_operation)
 
-    def _read(self) -> tuple[int, SessionState, Scope]:
-        """The two states as they were together."""
+    def _read(self) -> _Read:
         engine = self._engine
         while True:
             version = engine.version(session, self._name)
@@ -230,7 +245,7 @@ class Session(Generic[E]):
         gone = state.holder is not None and holders.is_gone(self._engine, state.holder)
         return [Send(session, self._name, Reclaim(state.holder or ""))] if gone else []
 
-    async def _turn(self) -> tuple[int, SessionState, Scope]:
+    async def _turn(self) -> _Read:
         """Wait for this process's own open to end. Another process's is refused."""
         me = holders.this_process()
         await self._close_the_written_off()
@@ -268,17 +283,31 @@ class Session(Generic[E]):
         except VersionConflict:
             return None
 
-    async def _clear_up_after_the_dead(self) -> SessionState:
-        version, state, _ = self._read()
-        if state.run is None or not (reclaiming := self._reclaiming(state)):
-            return state
-        sends = [*reclaiming, *handing_over(self._name, state.run.id)]
-        if receipts := await self._commit(version, sends):
-            with contextlib.suppress(CleanupIncomplete):  # The refusal that follows tells of it.
-                leases = receipts[-1].state.leases
-                await finish(self._engine, self._scope, leases=leases, timeout=self._timeout)
-            await self._note_if_cleared()
-        return self._engine.state(session, self._name)
+    async def _end_run(
+        self, read: _Read, keep: tuple[str, ...] | None = None, offered: bool = False
+    ) -> list[Resource] | None:
+        """Ends the run if it is live, and sees its release through. Returns what was kept.
+
+        None if the session has changed since it was read, and nothing was done.
+        """
+        version, state, scope = read
+        run = state.run
+        assert run is not None
+        # An offer that an earlier close made still stands.
+        offered = offered or (run.phase == "retired" and any(it.guarded for it in scope.leases))
+        sends = [
+            *self._reclaiming(state),
+            Send(session, self._name, Close(holders.this_process())),
+            *handing_over(self._name, run.id, keep, offered=offered),
+        ]
+        if (receipts := await self._commit(version, sends)) is None:
+            return None
+        kept = [it for e in receipts[-1].events if isinstance(e, LeaseEnded) for it in e.kept]
+        if (lease := receipts[-1].state.lease(run.id)) is not None:
+            kept = [it for it in lease.resources if it.kind in lease.keep]
+            await finish(self._engine, self._scope, leases=[lease], timeout=self._timeout)
+        await self._note_if_cleared()
+        return kept
 
     async def _note_if_cleared(self) -> None:
         """Lets the session end. If this fails it is only kept for longer, so the call need not."""
@@ -301,25 +330,63 @@ class Session(Generic[E]):
             if not (receipt := await self._begin(command, call)).events:
                 ended = receipt.state
                 nursery.cancel_scope.cancel()
+                return
+            nursery.start_soon(self._time_releases, command.opening, call)
+            await call.cancelled.wait()
+            await self._engine.send(session, self._name, Cancel(command.opening))
 
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(begin)
                 ended = await self._engine.wait(session, self._name, has_ended)
+                nursery.cancel_scope.cancel()
         except BaseExceptionGroup as group:
             raise group.exceptions[0] from group.exceptions[0].__cause__
         return ended
 
     async def _begin(self, command: Open, call: OpenCall) -> Receipt[SessionState]:
-        receipts = None
-        while receipts is None:
-            version, state, _ = await self._turn()
+        """What an earlier call or a dead holder has left is released first."""
+        while True:
+            version, state, scope = read = await self._turn()
             if call.token.cancelled:
                 raise OpenCancelled._of(command.target, call.token.reason)
-            call.previous = clients.get(state.run.id) if state.run else None
-            sends = [*self._reclaiming(state), Send(session, self._name, command)]
-            receipts = await self._commit(version, sends)
-        return receipts[-1]
+            run = state.run
+            if run and (self._reclaiming(state) or (not run.live and scope.lease(run.id))):
+                try:
+                    await self._end_run(read)
+                except CleanupIncomplete as failure:
+                    error = _blocked(command.target, call.token, run.id)
+                    raise self._with_cleanup(error, run.id, failure.reason) from error.__cause__
+                continue
+            call.previous = clients.get(run.id) if run else None
+            if receipts := await self._commit(version, [Send(session, self._name, command)]):
+                return receipts[0]
+
+    async def _time_releases(self, opening: str, call: OpenCall) -> None:
+        """Ends the open if a release that it waits for outlasts the timeout."""
+        engine, timed = self._engine, set[str]()
+
+        def awaited(state: SessionState) -> str | None:
+            ours, run = state.opening and state.opening.id == opening, state.run
+            return run.id if ours and run and run.phase == "retired" else None
+
+        def giving_up(reader: Reader) -> NoteNotReleased | None:
+            run = awaited(reader.state(session, self._name))
+            return NoteNotReleased(run) if run and run in timed else None
+
+        while True:
+            state = await engine.wait(
+                session, self._name, lambda it: awaited(it) not in (None, *timed)
+            )
+            timed.add(run := awaited(state) or "")
+            # This open began the release, so a step that has failed already is not tried again.
+            leases = engine.state(cleanup, self._scope).leases
+            fresh = [replace(it, failures=0, error="") for it in leases if it.name == run]
+            try:
+                await finish(engine, self._scope, leases=fresh, timeout=self._timeout)
+            except CleanupIncomplete as failure:
+                call.cleanup_reason = failure.reason
+                await engine.read_and_send(session, self._name, giving_up)
 
     def _open_error(self, target: str, call: OpenCall, state: SessionState) -> SessionError:
         assert state.outcome is not None and state.run is not None
@@ -329,7 +396,7 @@ class Session(Generic[E]):
             case "cancelled":
                 error = OpenCancelled._of(target, call.token.reason)
             case "blocked":
-                error = CloseFailed(f"{target!r} was not opened, since run {run.id} did not close")
+                error = _blocked(target, call.token, run.id)
             case _:
                 error = StartFailed._of(target, call.start_error(reopening=False))
         if isinstance(error, OpenFailed):
@@ -340,40 +407,23 @@ class Session(Generic[E]):
     async def _close(
         self, keep: tuple[str, ...] | None, save_to: str | None, operation: str | None
     ) -> Closed:
-        me, receipts, saved, saved_run = holders.this_process(), None, None, None
-        while receipts is None:
-            version, state, scope = await self._turn()
-            if not (reclaiming := self._reclaiming(state)):
-                require_turn(state, me, self._name)
+        kept, saved, saved_run = None, None, None
+        while kept is None:
+            _, state, scope = read = await self._turn()
+            if not self._reclaiming(state):
+                require_turn(state, holders.this_process(), self._name)
             if save_to is not None and (saved is None or saved_run is not self._last):
                 saved_run = self._last
                 saved = await self._save(save_to, state, scope)
             if (run := state.run) is None:
                 return Closed()
-            # An offer that an earlier close made still stands.
-            offered = operation is not None or (
-                run.phase == "retired" and any(it.guarded for it in scope.leases)
-            )
-            closing = [
-                Send(session, self._name, Close(me)),
-                *handing_over(self._name, run.id, keep, offered=offered),
-            ]
-            receipts = await self._commit(version, [*reclaiming, *closing])
-        assert run is not None
-        kept = [it for e in receipts[-1].events if isinstance(e, LeaseEnded) for it in e.kept]
-        if (lease := receipts[-1].state.lease(run.id)) is not None:
-            kept = [it for it in lease.resources if it.kind in lease.keep]
             try:
-                await finish(self._engine, self._scope, leases=[lease], timeout=self._timeout)
+                kept = await self._end_run(read, keep, offered=operation is not None)
             except CleanupIncomplete as failure:
-                done = (
-                    "" if saved is None else f" ({saved.size:,} bytes were saved to {saved.path})"
-                )
+                done = f" ({saved.size:,} bytes were saved to {saved.path})" if saved else ""
                 error = CloseFailed(f"run {run.id} did not close at this call{done}")
                 error.saved, error._operation = saved, operation
-                self._with_cleanup(error, run.id, failure.reason)
-                raise error from error.__cause__
-        await self._note_if_cleared()
+                raise self._with_cleanup(error, run.id, failure.reason) from error.__cause__
         # A removal that was called off may have got to its end all the same.
         there = (it.name for it in kept if it.host != this_host() or os.path.lexists(it.name))
         return Closed(saved, tuple(there))
@@ -392,6 +442,12 @@ class Session(Generic[E]):
         if error.__cause__ is None and (client := clients.get(run)):
             error.__cause__ = client.close_error
         return error
+
+
+def _blocked(target: str, token: CancelToken, run: str) -> SessionError:
+    if token.cancelled:
+        return OpenCancelled._of(target, token.reason)
+    return CloseFailed(f"{target!r} was not opened, since run {run} did not close")
 
 
 async def _save_results(
