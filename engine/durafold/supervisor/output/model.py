@@ -87,6 +87,9 @@ class Output(State):
     horizons: tuple[Horizon, ...] = ()
     opened_at: float = 0.0
     """When the latest generation was started, or failed to be."""
+    stdout_key: str | None = None
+    stderr_key: str | None = None
+    """A job's own, which later sessions get in place of the config's."""
 
 
 # Commands.
@@ -94,6 +97,11 @@ class Output(State):
 
 class Reroute(Command):
     route: Route
+
+
+class ChooseKeys(Command):
+    stdout_key: str | None
+    stderr_key: str | None
 
 
 class Open(Command):
@@ -142,6 +150,11 @@ class Forget(Command):
 
 class RouteChanged(Event):
     route: Route
+
+
+class StreamKeysChosen(Event):
+    stdout_key: str | None
+    stderr_key: str | None
 
 
 class LogSessionOpened(Event):
@@ -223,9 +236,12 @@ class Ship(Effect):
     delivered: int
 
 
-OutputCommand = Reroute | Open | Retire | NoteUnattended | CommitOffset | NoteDelivered | Forget
+OutputCommand = (
+    Reroute | ChooseKeys | Open | Retire | NoteUnattended | CommitOffset | NoteDelivered | Forget
+)
 OutputEvent = (
     RouteChanged
+    | StreamKeysChosen
     | LogSessionOpened
     | OffsetCommitted
     | DeliveryAcknowledged
@@ -261,12 +277,15 @@ def _events_of(state: Output, command: OutputCommand, ctx: Context) -> Iterator[
     match command:
         case Reroute(route) if route != state.route:
             yield RouteChanged(route)
+        case ChooseKeys(out, err) if (out, err) != (state.stdout_key, state.stderr_key):
+            yield StreamKeysChosen(out, err)
         case Open(generation, at, stdout_key, stderr_key):
             yield from (LogSessionRetired(session.generation) for session in _live(state))
             if len(state.sessions) >= MOST_SESSIONS:
                 yield from _give_up(state.sessions[0], state.route)
             at = ctx.now if at is None else at
-            yield LogSessionOpened(generation, ctx.new_id(), at, stdout_key, stderr_key)
+            keys = state.stdout_key or stdout_key, state.stderr_key or stderr_key
+            yield LogSessionOpened(generation, ctx.new_id(), at, *keys)
         case Retire(generation, lost):
             if lost:
                 yield GapRecorded(generation, None, "disk_full", 0, lost)
@@ -336,6 +355,8 @@ def evolve(state: Output, event: OutputEvent) -> Output:
     match event:
         case RouteChanged(route):
             return replace(state, route=route)
+        case StreamKeysChosen(stdout_key, stderr_key):
+            return replace(state, stdout_key=stdout_key, stderr_key=stderr_key)
         case LogSessionOpened(generation, id, started_at, stdout_key, stderr_key):
             streams = (Stream("stdout", stdout_key), Stream("stderr", stderr_key))
             session = Session(generation, id, started_at, streams)

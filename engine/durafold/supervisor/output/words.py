@@ -18,6 +18,7 @@ class OutputWords(Words):
     needs_owner = True
     events: ClassVar[Mapping[str, Phrase]] = {
         "RouteChanged": "its destination was set: {route[kind]}",
+        "StreamKeysChosen": "its start file chose the keys of its streams",
         "LogSessionOpened": "generation {generation} began",
         "OffsetCommitted": "the sink had {offset:,} bytes of {stream} of generation {generation}",
         "DeliveryAcknowledged": "{offset:,} bytes of {stream} of generation {generation} arrived",
