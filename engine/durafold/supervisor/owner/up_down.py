@@ -141,12 +141,17 @@ class Switch:
         self._launcher = OwnerLauncher(client, Settings())
 
     def up(
-        self, plan: Plan, surroundings: Surroundings | None = None, id: str | None = None
+        self,
+        plan: Plan,
+        surroundings: Surroundings | None = None,
+        id: str | None = None,
+        only: tuple[str, ...] = (),
     ) -> Status:
         """Starts, reuses or replaces the owner. If nothing ran, the status is `begun_by` `id`."""
         require_descriptors(plan.process_count)
         data_folder.require_same_user(self._client.data_dir)
-        given = {"surroundings": surroundings} if surroundings else {}
+        given: dict[str, Any] = {"surroundings": surroundings} if surroundings else {}
+        given |= {"only": only} if only else {}
         return self._ask("up", plan, id=id or os.urandom(16).hex(), **given)
 
     def adopt(self, plan: Plan, name: str, foreigner: Foreigner) -> Status:
