@@ -23,6 +23,7 @@ from durafold.supervisor.process.specs import Spec
 from durafold.supervisor.proxy import config as proxy_config
 from durafold.supervisor.proxy import route_config
 from durafold.supervisor.release import config as release_config
+from durafold.supervisor.watch import config as watch_config
 
 DEFAULT_HISTORY_LIMIT = 256 << 20
 
@@ -131,6 +132,8 @@ class _Reader(Checker):
         named = {name: service.spec for name, service in services.items()}
         yield from environments.warnings(named, procfile.is_procfile(self.file))
         for name, spec in named.items():
+            for path in watch_config.missing(spec.cwd, services[name].policy.watch):
+                yield f"{name}: {path} does not exist, and is watched for when it does"
             for variable in _unexpanded(spec.argv):
                 yield (
                     f"{name}: a command that is a list does not expand ${variable}: "

@@ -28,6 +28,7 @@ from durafold.supervisor.process.state import (
 )
 from durafold.supervisor.proxy import route_config
 from durafold.supervisor.spelling import nearest
+from durafold.supervisor.watch import config as watch_config
 
 TOO_MANY = f"keep to at most {MOST_PROCESSES:,} processes and replicas"
 
@@ -146,6 +147,7 @@ PROCESS: Readers = {
     "port": _ports,
     "route": route_config.routes,
     "cwd": values.path,
+    "watch": watch_config.read,
     "user": _user,
     "memory": values.history_limit,
     **dict.fromkeys(("ready", "live", "stop", "backoff", "output"), table),
@@ -222,6 +224,8 @@ def read(
         checker.note((*key, "restart"), 'a task must be able to end: use "on-failure" or "never"')
     if task and ready:
         checker.note((*key, "ready"), "a task is ready once it has succeeded: remove this probe")
+    if own.get("watch") and "schedule" in written:
+        checker.note((*key, "watch"), "each scheduled run reads its files anew: remove this key")
     ports: Ports | None = own.get("port")
     if ports and ports.room < own.get("replicas", 1):
         checker.note((*key, "port"), f"each replica needs a port, and this gives only {ports.room}")
@@ -248,6 +252,7 @@ def read(
         drain_at_switch=own.get("drain_at_switch", False),
         essential=own.get("essential", not (own.get("task") and role == "service")),
         stop_order=stop.get("order", Policy().stop_order),
+        watch=watch_config.placed(checker.file, spec.cwd, own.get("watch", ())),
         routes=own.get("route", ()),
     )
     return Service(spec, policy, errands)
