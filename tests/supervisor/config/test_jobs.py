@@ -50,3 +50,11 @@ def test_a_finished_job_is_kept_for_a_week_unless_the_config_says_otherwise(tmp_
     assert load(tmp_path, '[jobs]\nkeep_for = "unlimited"').keep_for is None
     with pytest.raises(ConfigError, match=r"jobs\.keep_for"):
         load(tmp_path, '[jobs]\nkeep_for = "soon"')
+
+
+def test_jobs_get_no_other_user_or_tier_unless_the_config_lists_them(tmp_path):
+    assert (load(tmp_path, "[tier.big]").users, load(tmp_path, "[tier.big]").tiers) == ((), {})
+    allowed = load(tmp_path, '[jobs]\nusers = ["app", 7]\ntiers = ["big"]\n[tier.big]\npids = 9')
+    assert (allowed.users, allowed.tiers) == (("7", "app"), {"big": {"pids.max": "9"}})
+    with pytest.raises(ConfigError, match=r"jobs\.tiers: there is no tier 'bog'.*\n?"):
+        load(tmp_path, '[jobs]\ntiers = ["bog"]\n[tier.big]')

@@ -16,6 +16,10 @@ import trio
 from durafold import Engine, Refused
 from durafold.os import text
 from durafold.os import workspace as disk
+from durafold.supervisor.config.values import Mistake
+from durafold.supervisor.job import choices
+from durafold.supervisor.job.choices import Launch
+from durafold.supervisor.job.config import JobsConfig
 from durafold.supervisor.job.files import require_folder
 from durafold.supervisor.job.job import Job, Scope
 from durafold.supervisor.job.scopes import Place, Scopes, explaining
@@ -42,6 +46,11 @@ class Action(_Versioned, forbid_unknown_fields=True):
     executable_key: str | None = None
     arguments: list[str] = []
     environment: dict[str, str] = {}
+    stop_timeout: float | str | None = None
+    tier: str | None = None
+    user: str | int | None = None
+    stdout_key: str | None = None
+    stderr_key: str | None = None
     start_key: str | None = None
 
     @property
@@ -69,7 +78,7 @@ def require_start(place: Place, action: Action) -> str:
     return action.executable_key
 
 
-def load(scopes: Scopes, scope: Scope, place: Place) -> Spec:
+def load(config: JobsConfig, scopes: Scopes, scope: Scope, place: Place) -> Launch:
     action = read(place)
     program = scopes.place(scope, require_start(place, action), "executable_key")
     if not program.target:
@@ -77,12 +86,22 @@ def load(scopes: Scopes, scope: Scope, place: Place) -> Spec:
     with explaining(f"the executable {program.key}"):
         if disk.look(program.root, program.path) is None:
             raise OSError(errno.ENOENT, program.key)
-    return Spec(
+    spec = Spec(
         argv=[os.path.join(program.root, program.path), *action.arguments],
         cwd=os.path.normpath(os.path.join(place.root, place.scope)),
         env=action.environment,
+        region=config.region,
+        purge=config.purge,
         root=place.root,
     )
+    try:
+        return choices.apply(config, spec, _chosen(action), place.key)
+    except Mistake as mistake:
+        raise _bad(place, str(mistake)) from None
+
+
+def _chosen(action: Action) -> dict[str, Any]:
+    return {key: it for key in choices.KEYS if (it := getattr(action, key)) is not None}
 
 
 def _parse(place: Place, data: bytes) -> Action:
@@ -92,7 +111,7 @@ def _parse(place: Place, data: bytes) -> Action:
         raise _bad(place, f'it has version {version}, and only "version": {VERSION} is known')
     action: Action = _decode(place, data, Action)
     program = action.executable_key is not None or action.arguments or action.environment
-    if action.controls and program:
+    if action.controls and (program or _chosen(action)):
         raise _bad(place, f"a {action.action} file runs no program, so it may not describe one")
     if not action.controls and action.executable_key is None:
         raise _bad(place, 'it needs an executable_key, or an "action" of "stop" or "status"')

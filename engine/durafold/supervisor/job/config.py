@@ -85,9 +85,7 @@ _READERS = {
 }
 
 
-def read(
-    checker: Checker, table: dict[str, Any], data_dir: str, tiers: Tiers | None = None
-) -> JobsConfig:
+def read(checker: Checker, table: dict[str, Any], data_dir: str, tiers: Tiers) -> JobsConfig:
     own = checker.read(("jobs",), table, _READERS)
 
     def folder(key: Key, path: str) -> str:
@@ -106,6 +104,5 @@ def read(
     if shared := Scopes(os.path.join(data_dir, root), outside).overlap():
         fix = "give a folder that overlaps neither jobs.root nor another of these"
         checker.note((*key, shared), fix)
-    tiers = tiers or Tiers(checker, {})
     limits = {name: tiers.limits(("jobs", "tiers"), name) or {} for name in own.get("tiers", ())}
     return JobsConfig(**{**own, "root": root, "server_roots": roots, "tiers": limits})

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 import trio
-from msgspec.structs import replace
 
 from durafold import Engine, Error, Reader, Receipt, Refused, Send, VersionConflict
 from durafold.os.processes import identity
@@ -18,13 +17,12 @@ from durafold.supervisor.job.files import Files, recall, require_folder
 from durafold.supervisor.job.handlers import HANDLERS as HANDLERS
 from durafold.supervisor.job.job import Exit, Job, Result, check
 from durafold.supervisor.job.scopes import Place, Scopes, explaining
+from durafold.supervisor.output.model import ChooseKeys, output
 from durafold.supervisor.owner import up_down
 from durafold.supervisor.owner.model import KEEP_UP
 from durafold.supervisor.process import specs
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import phase, process
-
-_POLICY = v.Policy(restart="never")
 
 
 class _Request(msgspec.Struct, tag_field="command", forbid_unknown_fields=True):
@@ -140,17 +138,20 @@ class JobRunner:
         while True:
             seen, state = engine.version(process, name), engine.state(process, name)
             # One that runs is left alone, whatever has become of its action file.
-            spec = None
+            launch = None
             if phase(state) not in ("starting", "running"):
                 await require_folder(job, place)
-                spec = await trio.to_thread.run_sync(actions.load, self._scopes, job.scope, place)
-                spec = replace(spec, region=self._config.region, purge=self._config.purge)
+                launch = await trio.to_thread.run_sync(
+                    actions.load, self._config, self._scopes, job.scope, place
+                )
             digest = state.spec
             try:
                 with specs.until_committed():
-                    digest = specs.store([spec])[0] if spec else digest
+                    digest = specs.store([launch.spec])[0] if launch else digest
                     assert digest is not None
-                    start = partial(_start_if_room, v.Declare(digest, _POLICY, realm), seen)
+                    declare = v.Declare(digest, launch.policy if launch else state.policy, realm)
+                    keys = [Send(output, name, ChooseKeys(*launch.keys))] if launch else []
+                    start = partial(_start_if_room, declare, seen, keys)
                     return await engine.read_and_send(
                         process, name, start, command_id=command_id, cause=cause
                     )
@@ -177,12 +178,14 @@ class JobRunner:
         return state
 
 
-def _start_if_room(declare: v.Declare, version: int, reader: Reader) -> list[Send]:
+def _start_if_room(
+    declare: v.Declare, version: int, keys: list[Send], reader: Reader
+) -> list[Send]:
     key = reader.key
     if reader.state(process, key).run is None:
         running = sum(state.run is not None for state in reader.states(process).values())
         up_down.require_room(running + 1)
-    return [KEEP_UP, Send(process, key, declare, version), Send(process, key, v.Start())]
+    return [KEEP_UP, *keys, Send(process, key, declare, version), Send(process, key, v.Start())]
 
 
 def _why_not_started(state: v.Process) -> str | None:
