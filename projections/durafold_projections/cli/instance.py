@@ -1,22 +1,25 @@
-"""`durafold instance list`, `wake`, `park` and `move`."""
+"""`durafold instance list`, `add`, `remove`, `wake`, `park` and `move`."""
 
 import json
 import os
 import stat
+import sys
 from typing import Any
 
 import click
 
 from durafold import UsageError
+from durafold.os.text import decode
 from durafold.supervisor.config import file as configs
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import open_client
 from durafold_projections.status.instances import instance_line
+from durafold_projections.terminal import plain
 
 
 @click.group()
 def instance() -> None:
-    """Wake, park and move the instances of the config."""
+    """Add, remove, wake, park and move instances."""
 
 
 @instance.command("list")
@@ -35,7 +38,106 @@ def list_(config_file: str | None, data_dir: str | None, as_json: bool) -> None:
         width = max(len(row["host"]) for row in rows)
         click.echo("\n".join(instance_line(row, width) for row in rows))
     else:
-        click.echo("no instances: `durafold up` applies those of the config", err=True)
+        click.echo(
+            "no instances: `durafold up` applies the config's, and `instance add` adds one",
+            err=True,
+        )
+
+
+@instance.command()
+@click.argument("host")
+@click.argument("command", nargs=-1)
+@click.option(
+    "--settings",
+    "file",
+    metavar="FILE",
+    help="The keys of an [instance] table, in TOML or JSON. With -, from standard input.",
+)
+@click.option("--cwd", metavar="DIR", help="Its working folder.  [default: the config's]")
+@click.option("--env-file", metavar="FILE", help="A file of variables.")
+@click.option("--replica", metavar="STORE", help="A folder, or s3://bucket/prefix.")
+@click.option("--idle-timeout", metavar="DURATION", help="Park it after this long.  [default: 5m]")
+@click.option("--tier", metavar="NAME", help="A tier of the config.")
+@click.option("--replace", is_flag=True, help="Change the settings of one that was added.")
+@location_options
+@json_option
+def add(
+    host: str,
+    command: tuple[str, ...],
+    file: str | None,
+    replace: bool,
+    config_file: str | None,
+    data_dir: str | None,
+    as_json: bool,
+    **options: str | None,
+) -> None:
+    """Add an instance to the running supervisor, until `instance remove`.
+
+    A COMMAND of one word is a line for /bin/sh. It and the options override the settings.
+
+    \b
+      durafold instance add notes.example.com --replica replicas -- python3 notes.py
+    """
+    settings = {} if file is None else _read_settings(file)
+    if command:
+        settings["command"] = list(command) if command[1:] else command[0]
+    elif file is None:
+        raise click.UsageError("give a COMMAND after --, or --settings FILE")
+    for key, value in options.items():
+        if value is not None:
+            settings[key] = _as_in_a_config(key, value)
+    arguments = {"host": host, "settings": settings, "id": os.urandom(16).hex()}
+    row = open_client(config_file, data_dir).ask("instance.add", **arguments, replace=replace)
+    for warning in [] if as_json else row["warnings"]:
+        click.echo(plain(f"durafold: warning: {warning}"), err=True)
+    _print(row, as_json)
+
+
+def _as_in_a_config(key: str, value: str) -> object:
+    """A path on the command line starts at the shell's folder."""
+    is_url = key == "replica" and (":/" in value or value.lower().startswith("s3:"))
+    if key in ("cwd", "env_file", "replica") and value and not is_url:
+        return value if configs.is_mistyped_url(value) else os.path.abspath(value)
+    return int(value) if key == "idle_timeout" and value.isdecimal() and len(value) < 10 else value
+
+
+def _read_settings(file: str) -> dict[str, Any]:
+    try:
+        if file == "-":
+            file, text = "standard input", decode(sys.stdin.buffer.read(configs.MOST_BYTES))
+        elif os.path.exists(file):
+            text = configs.read_text(file)
+        else:
+            raise UsageError(f"--settings {file}: there is no such file")
+        is_json = text.lstrip().startswith("{")
+        settings: dict[str, Any] = json.loads(text) if is_json else configs.parse(file, text)
+        json.dumps(settings, allow_nan=False)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{file}: this is not valid JSON: {error}") from None
+    except UsageError:
+        raise
+    except (ValueError, TypeError, RecursionError):
+        raise UsageError(f"{file}: give UTF-8 text, with each value in quotes") from None
+    if "instance" in settings:
+        raise UsageError(f"{file}: give only the table's keys, without its [instance] line")
+    return settings
+
+
+@instance.command()
+@click.argument("host")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Do not wait for its replica to have its last writes. The local copy then stays.",
+)
+@location_options
+@json_option
+def remove(
+    host: str, force: bool, config_file: str | None, data_dir: str | None, as_json: bool
+) -> None:
+    """Park an instance that was added, and take its route away. Its data stays."""
+    client = open_client(config_file, data_dir)
+    _print(client.ask("instance.remove", host=host, force=force, id=os.urandom(16).hex()), as_json)
 
 
 @instance.command()

@@ -29,6 +29,7 @@ def instance_line(row: dict[str, Any], width: int = 0) -> str:
         get("pid") and f"pid {row['pid']}",
         get("txid") and f"transaction {row['txid']}",
         state == "asleep" and get("local_copy") and get("replica") and "local copy kept",
+        get("database") and f"its database stays at {row['database']}",
         get("error"),
         _trouble(get("replication"), get("error")),
     ]

@@ -1,11 +1,12 @@
 """What a user, or the other end of a move, may ask about an instance."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 _Host = Annotated[str, Meta(max_length=300)]
 _MoveId = Annotated[str, Meta(pattern=r"^[0-9a-f-]{8,64}\Z")]
+_Id = Annotated[str, Meta(min_length=1, max_length=200)]
 
 
 class _Request(Struct, tag_field="command", forbid_unknown_fields=True):
@@ -14,6 +15,19 @@ class _Request(Struct, tag_field="command", forbid_unknown_fields=True):
 
 class ListRequest(_Request, tag="instance.list"):
     pass
+
+
+class AddRequest(_Request, tag="instance.add"):
+    host: _Host
+    settings: dict[str, Any]
+    replace: bool = False
+    id: _Id | None = None
+
+
+class RemoveRequest(_Request, tag="instance.remove"):
+    host: _Host
+    force: bool = False
+    id: _Id | None = None
 
 
 class WakeRequest(_Request, tag="instance.wake"):
@@ -55,5 +69,5 @@ class WithdrawRequest(_Request, tag="instance.withdraw"):
 
 
 Request = (ListRequest | WakeRequest | ParkRequest | MoveRequest | CancelRequest) | (
-    ExpectRequest | ArriveRequest | WithdrawRequest
+    AddRequest | RemoveRequest | ExpectRequest | ArriveRequest | WithdrawRequest
 )

@@ -42,6 +42,17 @@ def drop() -> None:
         os.unlink(_FILE)
 
 
+def with_added(plan: InstancesPlan, data_dir: str) -> InstancesPlan:
+    """For `up`, before it changes anything. Refuses a config that clashes with what was added."""
+    if not is_marked(data_dir):
+        return plan
+    from durafold.supervisor.instance import added  # It imports the config's readers.
+
+    if any(it.store for it in added.from_log(plan, data_dir).values()):
+        return replace(plan, tools=find_tools())
+    return plan
+
+
 def mark() -> None:
     """Before the first instance is added. Without the mark, `up` need not read the log for any."""
     if not is_marked("."):
