@@ -24,7 +24,7 @@ def has_members(plan: Plan) -> bool:
     return any(it.policy.role != "service" for it in plan.services.values())
 
 
-def _placed(plan: Plan, id: str, path: str) -> dict[str, Service]:
+def place(plan: Plan, id: str, path: str) -> dict[str, Service]:
     own = {name: it for name, it in plan.services.items() if it.policy.role != "service"}
     placed = {}
     for name, service in own.items():
@@ -40,13 +40,13 @@ def _placed(plan: Plan, id: str, path: str) -> dict[str, Service]:
 
 def members(plan: Plan, id: str, path: str) -> tuple[Member, ...]:
     """It stores their specs."""
-    declared = declaring.store(_placed(plan, id, path))
+    declared = declaring.store(place(plan, id, path))
     return tuple(Member(name, it.spec, it.policy) for name, it in sorted(declared.items()))
 
 
 def changes(plan: Plan, release: Release) -> list[str]:
     """The processes that the config has added to the release, removed or changed since."""
-    wanted = _placed(plan, release.id, release.path)
+    wanted = place(plan, release.id, release.path)
     same = {
         it.name
         for it in release.members
