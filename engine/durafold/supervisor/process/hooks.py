@@ -22,7 +22,9 @@ from durafold.supervisor.process import specs
 from durafold.supervisor.process.children import Children, Slot
 from durafold.supervisor.process.launch import Launcher, Unlaunchable
 
-_NAMES = ("ready", "live", "quiet", "drain", "stop")
+_NAMES = ("ready", "live", "quiet", "drain", "stop", "activate")
+_UNDOES = {"activate": "quiet", "quiet": "activate"}
+"""These take turns. Each first ends and forgets the other, which can then be run again."""
 _UNKNOWN = "exit status unknown"
 
 
@@ -47,6 +49,8 @@ class Errands:
         self, beside: Beside, name: str, command: str, timeout: float | None
     ) -> str | None:
         """Runs it once, however often this is called. Its output joins the child's."""
+        if name in _UNDOES:
+            await self._dismiss(beside.slot, _UNDOES[name])
         streams = layout.child_folder(beside.slot.id)
         piped = all(_is_fifo(f"{streams}/{stream}") for stream in layout.STREAMS)
         try:
