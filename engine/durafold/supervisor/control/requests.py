@@ -31,6 +31,8 @@ class UpRequest(_Request, tag="up"):
     plan: Plan
     surroundings: Surroundings | None = None
     """With `--update-env`: what children are to get from now on."""
+    only: tuple[str, ...] = ()
+    """If there are any, it starts just these and what they come after."""
 
 
 class DownRequest(_Request, tag="down"):
