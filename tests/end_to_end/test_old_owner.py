@@ -132,12 +132,15 @@ def test_the_manual_gives_the_exact_answer():
     assert EXACT in (PROGRAMS.parents[1] / "docs/upgrading.md").read_bytes()
 
 
-def test_a_refused_connection_does_not_count(old):
+def test_a_refused_connection_does_not_count_and_the_log_is_not_read_at_each_try(old, monkeypatch):
+    reads, logged = [], launching.logged
+    monkeypatch.setattr(launching, "logged", lambda it: reads.append(it) or logged(it))
     # The owner would mend a missing socket, but it leaves a file that is not one alone.
     path, stand_in = old.project.data / "control.sock", old.project.data / "stand-in"
     stand_in.touch()
     stand_in.rename(path)
     assert "Connection refused" in old.project.fail_to_replace(TOP, **PROCESSES)
+    assert len(reads) <= 3
     path.unlink()
     old.project.client.ask("ping")
     old.assert_untouched()

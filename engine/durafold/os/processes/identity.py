@@ -29,6 +29,9 @@ class Stat(NamedTuple):
     start_ticks: int
     dead: bool
     wait_status: int
+    suspended: bool = False
+    cpu_ticks: int = 0
+    """With those of the children it has reaped, so that a tree's sum does not fall as they end."""
 
 
 def realm(data_dir: str = ".") -> str:
@@ -54,7 +57,8 @@ def read_stat(pid: int) -> Stat | None:
     # A process whose first thread has ended looks like a zombie while its other threads run on.
     dead = fields[0] in b"ZX" and int(fields[17]) <= 1
     parent, group, session = map(int, fields[1:4])
-    return Stat(pid, parent, group, session, int(fields[19]), dead, int(fields[49]))
+    began, status, spent = int(fields[19]), int(fields[49]), sum(map(int, fields[11:15]))
+    return Stat(pid, parent, group, session, began, dead, status, fields[0] in b"Tt", spent)
 
 
 def age(start_ticks: int) -> float:

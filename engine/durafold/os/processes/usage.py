@@ -10,6 +10,7 @@ from durafold.os.processes.identity import Identity
 from durafold.os.processes.tree import Census
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 class Usage(NamedTuple):
@@ -30,23 +31,13 @@ class Gauge:
         census, now = Census() if children else None, time.monotonic()
         before, self._ticks, found = self._ticks, {}, {}
         for child in children:
-            if census and (pids := [stat.pid for stat in census.tree(child)]):
-                ticks = self._ticks[child] = sum(map(_ticks, pids))
+            if census and (members := census.tree(child)):
+                ticks = self._ticks[child] = sum(it.cpu_ticks for it in members)
                 spent = max(0, ticks - before.get(child, ticks)) / _TICKS_A_SECOND
                 cpu = round(spent / (now - self._at), 3) if child in before else None
-                found[child.pid] = Usage(resident(pids), cpu)
+                found[child.pid] = Usage(resident([it.pid for it in members]), cpu)
         self._at = now
         return found
-
-
-def _ticks(pid: int) -> int:
-    """With those of the children it has reaped, so that a tree's sum does not fall as they end."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        return sum(map(int, file.read().rpartition(b") ")[2].split()[11:15]))
-    return 0
-
-
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 def resident(pids: Collection[int]) -> int:

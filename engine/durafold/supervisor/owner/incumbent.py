@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import socket
+from collections.abc import Iterator
 from typing import Any, Self
 
 from durafold import Error, Refused
@@ -45,23 +46,17 @@ class Holder:
         self._pidfd = pidfd
 
     @classmethod
-    def find(cls, role: presence.Role) -> Self | None:
-        pid = presence.holder(".", role)
+    @contextlib.contextmanager
+    def find(cls, role: presence.Role, data_dir: str = ".") -> Iterator[Self | None]:
+        pid = presence.holder(data_dir, role)
         stat = identity.read_stat(pid) if pid else None
         if not stat or (pidfd := identity.open_pidfd(stat.pid, stat.start_ticks)) is None:
-            return None
-        if presence.holder(".", role) != pid:
+            yield None
+            return
+        try:
+            yield cls(stat.pid, pidfd) if presence.holder(data_dir, role) == pid else None
+        finally:
             os.close(pidfd)
-            return None
-        return cls(stat.pid, pidfd)
-
-    def close(self) -> None:
-        os.close(self._pidfd)
-
-    def is_suspended(self) -> bool:
-        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/stat", "rb") as file:
-            return file.read().rpartition(b") ")[2].startswith((b"T", b"t"))
-        return False
 
     def ends_within(self, seconds: float) -> bool:
         poll = select.poll()

@@ -73,13 +73,14 @@ def succeed(plan: Plan) -> Inheritance | None:
 def _await_turn(timeout: float) -> int:
     """One candidate at a time. One that is suspended must not hold up the rest for ever."""
     while (turn := presence.take(".", "candidate")) is None:
-        if (rival := Holder.find("candidate")) is None:
-            time.sleep(POLL)
-            continue
-        with contextlib.closing(rival):
+        with Holder.find("candidate") as rival:
+            if rival is None:
+                time.sleep(POLL)
+                continue
             began = time.monotonic()
             while presence.holder(".", "candidate") == rival.pid and not rival.ends_within(POLL):
-                patience = timeout if rival.is_suspended() else _STEPS * timeout + PATIENCE
+                stat = identity.read_stat(rival.pid)
+                patience = timeout if stat and stat.suspended else _STEPS * timeout + PATIENCE
                 if time.monotonic() - began > patience:
                     rival.kill(PATIENCE)
     return turn
@@ -100,14 +101,14 @@ class _Candidacy:
         try:
             patience = time.monotonic() + PATIENCE
             while presence.take(".", "owner") is None:
-                if (incumbent := Incumbent.find("owner")) is not None:
-                    with contextlib.closing(incumbent):
+                with Incumbent.find("owner") as incumbent:
+                    if incumbent is not None:
                         subtree.follow(self._plan.settings.containment.root, incumbent.pid)
                         self._replace(incumbent)
-                elif time.monotonic() > patience:
-                    raise NotReplaced("the owner is not a process here: run `up` where it runs")
-                else:
-                    time.sleep(POLL)
+                    elif time.monotonic() > patience:
+                        raise NotReplaced("the owner is not a process here: run `up` where it runs")
+                    else:
+                        time.sleep(POLL)
         except BaseException:
             if self._listener:
                 self._listener.close()
@@ -115,22 +116,29 @@ class _Candidacy:
         return Inheritance(self._id, self._ousted, self._listener)
 
     def _replace(self, incumbent: Incumbent) -> None:
-        """Returns once that process is dead."""
+        """Returns once that process is dead.
+
+        The log is read again when an answer is news, and at the deadline. An incumbent that is
+        hindered as before has committed nothing that concerns us.
+        """
         self._id, self._ousted = os.urandom(8).hex(), None
         deadline = time.monotonic() + self._timeout
+        state, is_overdue = launching.logged("."), False
+        hindrance: str | None = ""
         while not incumbent.ends_within(0):
-            state = launching.logged(".")
             if state.heir == self._id:
                 if not incumbent.ends_within(self._timeout):
                     self._oust(incumbent, "deadline")
                 return
             if state.pid == incumbent.pid and state.authority == self._authority:
                 raise _Needless
-            hindrance = self._negotiate(incumbent, state)
+            if is_overdue:
+                raise self._failure(incumbent, hindrance or "the log does not show its commit")
+            before, hindrance = hindrance, self._negotiate(incumbent, state)
             if incumbent.ends_within(10 * POLL):
                 return
-            if time.monotonic() > deadline and launching.logged(".").heir != self._id:
-                raise self._failure(incumbent, hindrance or "the log does not show its commit")
+            if (is_overdue := time.monotonic() > deadline) or hindrance != before:
+                state = launching.logged(".")
 
     def _secure_socket(self, incumbent: Incumbent) -> None:
         settings = self._plan.settings

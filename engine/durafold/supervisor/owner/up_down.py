@@ -1,9 +1,9 @@
 """`up` and `down`, as the command carries them out: they start an owner when there is none."""
 
 import contextlib
+import math
 import os
 import resource
-import select
 import subprocess
 import time
 from collections.abc import Iterator
@@ -21,6 +21,7 @@ from durafold.supervisor.control.client import PATIENCE, POLL, Client, NoAnswer,
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.guardian import daemons
 from durafold.supervisor.owner import data_folder, launching
+from durafold.supervisor.owner.incumbent import Holder
 from durafold.supervisor.owner.model import Authority
 from durafold.supervisor.owner.runtimes import copying
 from durafold.supervisor.owner.runtimes import files as runtime_files
@@ -31,7 +32,8 @@ from durafold.toolkit import require_own
 _DESCRIPTORS_PER_PROCESS = 3
 _SPARE_DESCRIPTORS = 100
 _MOMENT = 1.0
-"""After which an owner that has not answered is judged by the log."""
+"""After which an owner that has not answered is judged by the log. That is read once more before
+it is given up on, and never in between."""
 _MOST_TIMEOUTS = 5
 """That a candidate may have to wait out, one after the other."""
 _COURTESY = 5.0
@@ -191,10 +193,12 @@ class Switch:
         client, launcher = self._client, self._launcher
         wanted = msgspec.to_builtins(launcher.authority())
         launcher.check(mind_signals=False)  # One that was killed after it had answered.
-        began = judged = time.monotonic()
+        began, watched, judge_at = time.monotonic(), None, math.inf
         silence = NoAnswer("the new owner did not get to take its place")
         while True:
             started, pid, unfit = launcher.pid, client.holder("owner"), False
+            if pid != watched:
+                watched, judge_at = pid, time.monotonic() + _MOMENT
             if started is None:
                 launcher.check(mind_signals=True)
             had_its_turn = launcher.last == "had_its_turn"
@@ -215,11 +219,12 @@ class Switch:
                 silence = error
             now = time.monotonic()
             grace = _MOST_TIMEOUTS * launcher.settings.replace_timeout
-            if now > began + PATIENCE + (grace if started or had_its_turn else 0):
+            is_overdue = now > began + PATIENCE
+            if pid and not (started or unfit or had_its_turn) and (is_overdue or now > judge_at):
+                unfit, judge_at = self._is_outdated(pid), math.inf
+            if now > began + PATIENCE + (grace if started or unfit or had_its_turn else 0):
                 raise given_up(pid, silence)
             if started is None:
-                if pid and not unfit and not had_its_turn and now > judged + _MOMENT:
-                    unfit, judged = self._is_outdated(pid), now
                 vacant = pid is None and (now > began + _COURTESY or not client.holder("candidate"))
                 if unfit or vacant:
                     launcher.start(request, candidate=unfit)
@@ -243,12 +248,13 @@ class Switch:
         with self._launcher.in_use(), contextlib.suppress(_AlreadyDown):
             while True:
                 client.await_owner(lambda: self._launch({"command": "down", **arguments}))
-                pid = client.holder("owner")
-                leaving = identity.read_stat(pid) if pid else None
-                with contextlib.suppress(NoAnswer):
+                with (
+                    Holder.find("owner", client.data_dir) as leaving,
+                    contextlib.suppress(NoAnswer),
+                ):
                     client.ask_once("down", **arguments)
                     if leaving:
-                        self._await_exit(leaving)
+                        leaving.ends_within(PATIENCE)
                     break
                 time.sleep(POLL)
         self._await_loser()
@@ -259,16 +265,10 @@ class Switch:
         """An owner or guardian that a survivor started too late finds out, and goes by itself."""
         deadline = time.monotonic() + PATIENCE
         while self._client.has_survivor() and time.monotonic() < deadline:
-            if self._is("up"):  # It is a later `up`'s.
-                return
+            with contextlib.suppress(NoAnswer):
+                if self._client.ask_once("status", timeout=_MOMENT)["supervisor"] == "up":
+                    return  # It is a later `up`'s.
             time.sleep(POLL)
-
-    def _await_exit(self, owner: identity.Stat) -> None:
-        if (pidfd := identity.open_pidfd(owner.pid, owner.start_ticks)) is not None:
-            poll = select.poll()
-            poll.register(pidfd, select.POLLIN)
-            poll.poll(PATIENCE * 1000)
-            os.close(pidfd)
 
     def _await_loser(self) -> None:
         """An owner that we started in vain must not act on its request after we have returned."""
@@ -276,14 +276,13 @@ class Switch:
             time.sleep(POLL)
 
     def _is_down(self) -> bool:
+        """A plain `up` outlives upgrades. Of a log that it can't read, an owner has to tell."""
         if self._client.has_survivor():
             return False
-        return self._launcher.last == "found_it_down" or self._is("down")
-
-    def _is(self, phase: str) -> bool:
-        """A plain `up` outlives upgrades. Of a log that it can't read, an owner has to tell."""
+        if self._launcher.last == "found_it_down":
+            return True
         try:
-            return bool(self._client.status()["supervisor"] == phase)
+            return bool(self._client.status()["supervisor"] == "down")
         except (*launching.LATER_LOG, Stranded):
             return False
 
