@@ -10,10 +10,10 @@ from durafold.supervisor import status
 from durafold.supervisor.containment import groups as containment
 from durafold.supervisor.control import requests as r
 from durafold.supervisor.control.protocol import Status
-from durafold.supervisor.instance import operations as instance_operations
 from durafold.supervisor.instance import requests
 from durafold.supervisor.instance import wiring as instances
 from durafold.supervisor.instance.model import instance
+from durafold.supervisor.instance.roster import Roster
 from durafold.supervisor.instance.status import describe_replication
 from durafold.supervisor.job import operations as jobs
 from durafold.supervisor.output.wiring import reroute
@@ -38,6 +38,9 @@ class Operations:
         self._drop_specs = partial(housekeeping.drop_unused_specs, engine)
         self._releases = releases.Deployer(engine)
         self._jobs = jobs.JobRunner(engine, wiring.settings.jobs, self._drop_specs)
+        self._instances = Roster(
+            engine, wiring.traffic, wiring.settings.containment, self._drop_specs
+        )
 
     async def perform(self, request: r.Request, cause: str) -> Status:
         try:
@@ -50,7 +53,7 @@ class Operations:
     async def _perform(self, request: r.Request, cause: str) -> Status:
         engine, settings = self._engine, self._wiring.settings.containment
         if isinstance(request, requests.Request):
-            return await instance_operations.perform(engine, settings, request, cause)
+            return await self._instances.perform(request, cause)
         if isinstance(request, processes.Request):
             return await processes.perform(engine, self._wiring.outputs, request, cause)
         match request:
@@ -102,7 +105,7 @@ class Operations:
         with specs.until_committed():
             declare = releases.prepare_up(engine, plan)
             route = self._wiring.outputs.store(plan.output)
-            setups = instances.store(plan.instances)
+            declare_instances = self._instances.prepare_up(plan.instances)
             new_proxy = proxy.configure(engine, plan.proxy) if plan.proxy.listen else None
 
             def up(reader: Reader) -> list[Send]:
@@ -110,7 +113,7 @@ class Operations:
                     KEEP_UP,
                     *declare(reader),
                     *reroute(reader, route),
-                    *instances.declare(reader, plan.instances, setups),
+                    *declare_instances(reader),
                     *(new_proxy or proxy.close(reader)),
                 ]
 
@@ -122,6 +125,7 @@ class Operations:
         await self.shut_down(request, cause)
         await engine.wait(owner, KEY, lambda state: state.phase == "down")
         await containment.finish(engine)
+        self._instances.finish()
         self._drop_specs()
         processes.require_closed(engine, engine.states(process))
         instances.require_replicated(engine)

@@ -20,6 +20,7 @@ from durafold.supervisor.config.plan import MOST_PROCESSES, Plan, Settings
 from durafold.supervisor.control.client import PATIENCE, POLL, Client, NoAnswer, given_up
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.guardian import daemons
+from durafold.supervisor.instance import shared
 from durafold.supervisor.owner import data_folder, launching
 from durafold.supervisor.owner.incumbent import Holder
 from durafold.supervisor.owner.model import Authority
@@ -164,6 +165,8 @@ class Switch:
         _require_pidfds()
         data_folder.make(self._client.data_dir)
         plan = _with_digest(plan, self._client.data_dir)
+        # After the digest, so that adding an instance takes no new owner at the next `up` either.
+        plan = replace(plan, instances=shared.with_added(plan.instances, self._client.data_dir))
         self._launcher.settings = plan.settings
         arguments = msgspec.to_builtins({"id": os.urandom(16).hex(), "plan": plan, **given})
         request = {"command": command, **arguments}
