@@ -13,6 +13,8 @@ DIAGNOSTICS = "run/diagnostics.txt"
 SURROUNDINGS = "run/surroundings.json"
 RESERVE = "run/reserve"
 SPECS = "specs"
+ALERTS = "specs/alerts.json"
+"""The receivers. It is there for as long as the log has an alert."""
 CHILDREN = "children"
 OUTPUT = "output"
 

@@ -35,6 +35,7 @@ class Settings(Struct, frozen=True):
     config_digest: str = ""
     """Of the whole plan. `up` adds it, since it takes the data folder's key."""
     bounds: Bounds = Bounds()
+    has_alerts: bool = False
 
 
 class Service(Struct, frozen=True):
@@ -44,6 +45,19 @@ class Service(Struct, frozen=True):
     """What its probes and hooks run or reach. `policy` has these keys where digests belong."""
 
 
+class Receiver(Struct, frozen=True):
+    """An `[alert.NAME]`. It is here so that an owner without one imports nothing of alerts."""
+
+    on: tuple[str, ...]
+    spec: Spec
+    """Its command, if it has one, and its variables."""
+    webhook: str | None = None
+    headers: dict[str, str] = {}
+    """As written, like the address: `${NAME}` is filled in at each delivery."""
+    timeout: float = 10.0
+    output: bool = True
+
+
 class Plan(Struct, frozen=True):
     settings: Settings
     services: dict[Annotated[str, Meta(pattern=NAME_PATTERN)], Service]
@@ -51,6 +65,7 @@ class Plan(Struct, frozen=True):
     releases: ReleasePlan = ReleasePlan()
     proxy: ProxyConfig = ProxyConfig()
     instances: InstancesPlan = InstancesPlan()
+    alerts: dict[str, Receiver] = {}
 
     @property
     def process_count(self) -> int:
