@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from durafold import replace
 from durafold.os import surroundings
-from durafold.supervisor.process import environment
+from durafold.supervisor.process import colours, environment
 from durafold.supervisor.process.specs import Bounds, Spec
 
 SHELL = ["/bin/sh", "-c"]
@@ -137,6 +137,7 @@ class Launcher(NamedTuple):
         )
         given = {**profile, "PWD": spec.cwd, **ours}
         built = environment.build(inherited, shared, own, owned, given).variables
+        built = colours.with_colours(built, is_shown=not place.verbatim and place.pid is None)
         return _DEFAULTS | {k: v for k, v in built.items() if not _OURS.fullmatch(k)} | ours
 
 
