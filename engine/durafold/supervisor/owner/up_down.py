@@ -149,12 +149,14 @@ class Switch:
         surroundings: Surroundings | None = None,
         id: str | None = None,
         only: tuple[str, ...] = (),
+        for_deploy: bool = False,
     ) -> Status:
         """Starts, reuses or replaces the owner. If nothing ran, the status is `begun_by` `id`."""
         require_descriptors(plan.process_count)
         data_folder.require_same_user(self._client.data_dir)
         given: dict[str, Any] = {"surroundings": surroundings} if surroundings else {}
         given |= {"only": only} if only else {}
+        given |= {"for_deploy": True} if for_deploy else {}
         return self._ask("up", plan, id=id or os.urandom(16).hex(), **given)
 
     def adopt(self, plan: Plan, name: str, foreigner: Foreigner) -> Status:
