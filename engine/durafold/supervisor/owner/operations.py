@@ -103,7 +103,7 @@ class Operations:
         """Makes the processes those of the plan, in one commit."""
         engine, plan = self._engine, request.plan
         with specs.until_committed():
-            declare = releases.prepare_up(engine, plan)
+            declare = releases.prepare_up(engine, plan, request.only)
             route = self._wiring.outputs.store(plan.output)
             declare_instances = self._instances.prepare_up(plan.instances)
             new_proxy = proxy.configure(engine, plan.proxy) if plan.proxy.listen else None
