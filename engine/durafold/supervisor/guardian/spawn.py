@@ -88,22 +88,23 @@ def _execute(request: dict[str, Any], folder: str) -> None:
             os.write(os.open(f"{group}/cgroup.procs", os.O_WRONLY), b"0")
         problem, subject = "its limits can't be set", "setrlimit"
         set_limits_and_umask(request)
-        if user:
-            problem, subject = "its user can't be taken on", user["uid"]
-            become_user(user, pipes)
-        problem, subject = "its working folder can't be entered", request["cwd"]
-        if root := request.get("root"):
-            with workspace.folder(root, os.path.relpath(request["cwd"], root)) as entered:
-                os.fchdir(entered)
-        else:
-            os.chdir(request["cwd"])
+        with contextlib.ExitStack() as held:
+            entering = problem, subject = "its working folder can't be entered", request["cwd"]
+            if root := request.get("root"):  # As ourselves: the folders above may be ours alone.
+                below = os.path.relpath(request["cwd"], root)
+                scope = held.enter_context(workspace.folder(root, below))
+            if user:
+                problem, subject = "its user can't be taken on", user["uid"]
+                become_user(user, pipes)
+            problem, subject = entering
+            os.chdir(scope if root else request["cwd"])
         problem, subject = "its command can't be executed", programs.shown(request["argv"][0])
         signal.set_wakeup_fd(-1)
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if root:
-            _execute_below(root, request["argv"], request["env"])
+            _execute_below(request["cwd"], request["argv"], request["env"])
         os.execvpe(request["argv"][0], request["argv"], request["env"])
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it has an illegal character"
@@ -132,12 +133,12 @@ def _open_endless_stdin() -> None:
     os.dup2(os.open(f"/proc/self/fd/{reader}", os.O_RDWR), 0)
 
 
-def _execute_below(root: str, argv: list[str], env: dict[str, str]) -> NoReturn:
-    program = workspace.pin(root, os.path.relpath(argv[0], root))
+def _execute_below(cwd: str, argv: list[str], env: dict[str, str]) -> NoReturn:
+    program = workspace.pin(".", inside := os.path.relpath(argv[0], cwd))
     with contextlib.suppress(FileNotFoundError):
         os.execve(program, argv, env)
     # It is a script. Scripts find their neighbours through $0, so it needs its own path.
-    os.execve(argv[0], argv, env)
+    os.execve(argv[0] if os.access(cwd, os.X_OK) else f"./{inside}", argv, env)
 
 
 def become_user(user: dict[str, Any], pipes: list[int]) -> None:
