@@ -3,14 +3,12 @@
 import bisect
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from durafold.os import files
 from durafold.supervisor.output import segments
 from durafold.supervisor.output.segments import STAMP
-
-_STAMPS_AT_ONCE = 256
 
 
 class Run(NamedTuple):
@@ -74,7 +72,7 @@ class Captured:
         """Cuts a range where its time changes: the end of each piece, and when it was captured."""
         position, at = start, 0.0
         for segment in self._starts(start):
-            for offset, then in self._stamps(segment, start):
+            for offset, then in self._stamps(segment, lambda offset, _: offset > start):
                 if at and position < min(offset, end):
                     position = min(offset, end)
                     yield position, at
@@ -84,23 +82,31 @@ class Captured:
         if position < end:
             yield end, at
 
-    def _stamps(self, segment: int, offset: int) -> Iterator[tuple[int, float]]:
-        """From the one that covers `offset` on."""
-        with contextlib.suppress(FileNotFoundError), _Stamps(self._path(segment)) as stamps:
-            first = max(bisect.bisect_right(stamps, offset, key=lambda it: it[0]) - 1, 0)
-            if not len(stamps):  # The disk was full, or the power cut.
-                yield segment, os.stat(self._path(segment)).st_mtime
-            yield from stamps.onwards(first)
-
     def offset_at(self, time: float) -> int | None:
         """Of the first byte captured at that time or later, if there is one."""
         for segment in self._starts():
-            with contextlib.suppress(FileNotFoundError), _Stamps(self._path(segment)) as stamps:
-                if (found := bisect.bisect_left(stamps, time, key=lambda it: it[1])) < len(stamps):
-                    return stamps[found][0]
-                if not len(stamps) and os.stat(self._path(segment)).st_mtime >= time:
-                    return segment
+            for offset, at in self._stamps(segment, lambda _, at: at >= time):
+                if at >= time:
+                    return offset
         return None
+
+    def _stamps(
+        self, segment: int, is_late: Callable[[int, float], bool]
+    ) -> Iterator[tuple[int, float]]:
+        """A segment's offsets and times, from the last that is not late on. They stay on disk."""
+        path = self._path(segment)
+        with contextlib.suppress(FileNotFoundError):
+            if not (count := files.size(path + segments.TIMES) // STAMP.size):
+                yield segment, os.stat(path).st_mtime  # The disk was full, or the power cut.
+                return
+            with open(path + segments.TIMES, "rb") as file:
+
+                def stamp(index: int) -> tuple[int, float]:
+                    file.seek(index * STAMP.size)
+                    return STAMP.unpack(file.read(STAMP.size).ljust(STAMP.size, b"\0"))
+
+                late = bisect.bisect_left(range(count), True, key=lambda it: is_late(*stamp(it)))
+                yield from map(stamp, range(max(late - 1, 0), count))
 
     def back(self, end: int, lines: int, floor: int = 0) -> tuple[int, int]:
         """Where the last `lines` lines before `end` begin, and how many of them there are."""
@@ -118,36 +124,3 @@ class Captured:
                     return offset + position + 1, lines
                 found, stop = found + count, offset
         return floor, found + (offset < end)
-
-
-class _Stamps:
-    """A segment's times, as a sequence that stays on disk."""
-
-    def __init__(self, segment: str) -> None:
-        self._file, self._count = -1, 0
-        with contextlib.suppress(FileNotFoundError):
-            self._file = os.open(segment + segments.TIMES, os.O_RDONLY)
-            self._count = os.fstat(self._file).st_size // STAMP.size
-
-    def __enter__(self) -> "_Stamps":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._file >= 0:
-            os.close(self._file)
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, index: int) -> tuple[int, float]:
-        return STAMP.unpack(self._read(index, 1))
-
-    def onwards(self, first: int) -> Iterator[tuple[int, float]]:
-        for index in range(first, self._count, _STAMPS_AT_ONCE):
-            yield from STAMP.iter_unpack(
-                self._read(index, min(_STAMPS_AT_ONCE, self._count - index))
-            )
-
-    def _read(self, index: int, count: int) -> bytes:
-        size = count * STAMP.size
-        return os.pread(self._file, size, index * STAMP.size).ljust(size, b"\0")

@@ -9,7 +9,7 @@ import trio
 
 from durafold import AttemptFailed
 from durafold.os import http, sockets
-from durafold.supervisor.output.lines import Batch
+from durafold.supervisor.output.lines import Batch, Origin
 
 _LONGEST_RETRY_AFTER = 3600
 _MOST_REPLY_BYTES = 1 << 16
@@ -17,14 +17,7 @@ _TOO_LARGE = 413
 
 
 def _encode(batch: Batch, count: int) -> bytes:
-    origin = {
-        "process": batch.process,
-        "generation": batch.generation,
-        "session": batch.session,
-        "started_at": batch.started_at,
-        "stream": batch.stream,
-        "key": batch.key,
-    }
+    origin = {name: getattr(batch, name) for name in Origin._fields}
     records: list[dict[str, Any]] = []
     if missing := batch.missing:
         records.append({"type": "gap", **origin, "offset": batch.start - missing, "bytes": missing})

@@ -3,7 +3,6 @@
 Their blocking work goes to threads, a bounded number at a time.
 """
 
-import contextlib
 import importlib
 import inspect
 import math
@@ -11,7 +10,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
 import trio
@@ -28,16 +27,6 @@ T = TypeVar("T")
 
 _SPOOL_THREADS = 4
 _CALLS_AT_ONCE = 16
-
-
-class Sink(Protocol):
-    """One stream's."""
-
-    @property
-    def accepted(self) -> Position: ...
-
-    async def take(self, final: bool) -> bool:
-        """Accepts some of the lines after `accepted`, or raises. True if more are waiting."""
 
 
 class Recipient(Protocol):
@@ -102,46 +91,60 @@ def _version(file: str) -> tuple[str, int]:
         return file, 0
 
 
-class Feed:
+class FunctionSink:
     """One stream's way to the function. It outlives attempts, so only a crash repeats a line."""
 
-    def __init__(self, origin: Origin, committed: Position) -> None:
-        self.accepted = committed
-        self._origin = origin
-        folder = layout.output_folder(origin.process, origin.generation)
-        self._captured = Captured(folder, origin.stream)
+    def __init__(self, origin: Origin, function: Function, calls: trio.CapacityLimiter) -> None:
+        self.accepted, self.function = Position(0, 0), function
+        self._origin, self._calls = origin, calls
         self._calling = threading.Lock()
         self._unspooled: tuple[int, int] | None = None
 
-    @contextlib.contextmanager
-    def _turn(self, function: Function) -> Iterator[None]:
-        if not self._calling.acquire(timeout=function.timeout):
-            raise AttemptFailed("the sink has not returned from its last call")
-        try:
-            yield
-        finally:
-            self._calling.release()
+    async def take(self, final: bool) -> bool:
+        """Passes one batch on, or raises. Returns whether more are waiting."""
+        origin = self._origin
+        captured = Captured(layout.output_folder(origin.process, origin.generation), origin.stream)
 
-    def pass_spooled(self, function: Function, batch: Batch) -> None:
-        """Unless a call that outlasted its attempt has accepted that batch."""
-        with self._turn(function):
-            if self._unspooled != (batch.start, batch.end):
-                function(batch)
-                self._unspooled = batch.start, batch.end
-
-    def take(self, function: Function, final: bool) -> bool:
-        """Passes one batch on. Returns whether more are waiting."""
-        with self._turn(function):
-            run = self._captured.read(self.accepted.offset, lines.BATCH_BYTES)
+        def pass_on(function: Function) -> bool:
+            run = captured.read(self.accepted.offset, lines.BATCH_BYTES)
             more = len(run.data) == lines.BATCH_BYTES or run.before_hole
             closed = run.before_hole or (final and not more)
-            batch, after = lines.make_batch(
-                self._origin, self._captured, self.accepted, run, closed
-            )
+            batch, after = lines.make_batch(origin, captured, self.accepted, run, closed)
             if after != self.accepted:
                 function(batch)
                 self.accepted = after
             return more or len(batch.lines) == lines.BATCH_LINES
+
+        async with self._calls:
+            return await self._in_turn(pass_on)
+
+    async def deliver(self, batch: Batch) -> int:
+        """Passes on a spooled batch, unless a call that outlasted its attempt has accepted it."""
+
+        def pass_on(function: Function) -> int:
+            if self._unspooled != (batch.start, batch.end):
+                function(batch)
+                self._unspooled = batch.start, batch.end
+            return len(batch.lines)
+
+        return await self._in_turn(pass_on)
+
+    async def _in_turn(self, work: Callable[[Function], T]) -> T:
+        function = self.function
+
+        def call() -> T:
+            if not self._calling.acquire(timeout=function.timeout):
+                raise AttemptFailed("the sink has not returned from its last call")
+            try:
+                return work(function)
+            finally:
+                self._calling.release()
+
+        with trio.move_on_after(function.timeout):
+            # A call that hangs is left behind, and counts against no limit that others need.
+            unlimited = trio.CapacityLimiter(math.inf)
+            return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=unlimited)
+        raise AttemptFailed(f"the sink did not return in {function.timeout:g} s")
 
 
 class Sinks:
@@ -149,7 +152,7 @@ class Sinks:
 
     def __init__(self) -> None:
         self._spools: weakref.WeakValueDictionary[Origin, SpoolSink] = weakref.WeakValueDictionary()
-        self._feeds: dict[Origin, Feed] = {}
+        self._functions: dict[Origin, FunctionSink] = {}
         self._threads = trio.CapacityLimiter(_SPOOL_THREADS)
         self._calls = trio.CapacityLimiter(_CALLS_AT_ONCE)
 
@@ -160,14 +163,14 @@ class Sinks:
         sink.spool.catch_up(committed, delivered)
         return sink
 
-    def function(self, origin: Origin, committed: Position, function: Function) -> "FunctionSink":
-        feed = self._feeds.setdefault(origin, Feed(origin, committed))
-        feed.accepted = max(feed.accepted, committed)
-        return FunctionSink(feed, function, self._calls)
+    def function(self, origin: Origin, committed: Position, function: Function) -> FunctionSink:
+        sink = self._functions.setdefault(origin, FunctionSink(origin, function, self._calls))
+        sink.accepted, sink.function = max(sink.accepted, committed), function
+        return sink
 
     def release(self, origin: Origin) -> None:
         """The function has had all that there is for it."""
-        self._feeds.pop(origin, None)
+        self._functions.pop(origin, None)
 
 
 class SpoolSink:
@@ -206,30 +209,4 @@ class SpoolSink:
             await self._in_thread(self.spool.remove, after)
 
 
-class FunctionSink:
-    def __init__(self, feed: Feed, function: Function, calls: trio.CapacityLimiter) -> None:
-        self._feed, self._function, self._calls = feed, function, calls
-
-    @property
-    def accepted(self) -> Position:
-        return self._feed.accepted
-
-    async def take(self, final: bool) -> bool:
-        async with self._calls:
-            return await self._call(self._feed.take, final)
-
-    async def deliver(self, batch: Batch) -> int:
-        await self._call(self._feed.pass_spooled, batch)
-        return len(batch.lines)
-
-    async def _call(self, method: Callable[..., T], argument: object) -> T:
-        with trio.move_on_after(self._function.timeout):
-            # A call that hangs is left behind, and counts against no limit that others need.
-            return await trio.to_thread.run_sync(
-                method,
-                self._function,
-                argument,
-                abandon_on_cancel=True,
-                limiter=trio.CapacityLimiter(math.inf),
-            )
-        raise AttemptFailed(f"the sink did not return in {self._function.timeout:g} s")
+Sink = SpoolSink | FunctionSink
