@@ -12,7 +12,7 @@ from durafold.cleanup import CleanupIncomplete, finish
 from durafold.kits.box import vocabulary as v
 from durafold.kits.box.boat.provider import ProviderError
 from durafold.kits.box.commits import LEASE, scope_of
-from durafold.kits.box.handlers import RETRY, Polling
+from durafold.kits.box.handlers import RETRY, pace
 from durafold.kits.box.model import WAY_OUT, box, pending, with_wait
 from durafold.kits.cleanup.model import Scope, cleanup
 
@@ -162,7 +162,7 @@ async def ask(what: str, question: Callable[[], Awaitable[T]], timeout: float) -
 
     It is asked on the handlers' default schedule until there is an answer.
     """
-    polling, failures, why = Polling(), 0, ""
+    waits, failures, why = pace(), 0, ""
     with trio.move_on_after(timeout) as scope:
         while True:
             try:
@@ -170,13 +170,13 @@ async def ask(what: str, question: Callable[[], Awaitable[T]], timeout: float) -
             except ProviderError as error:
                 why = f": {error.message}"
                 if error.code == "desktop_pending" and not error.retry_after:
-                    await polling.again()
+                    await trio.sleep(next(waits))
                     continue
                 failures += 1
                 backoff = RETRY.backoff(failures)
-                if backoff is None or (error.verdict == "refused" and not error.retry_after):
-                    raise passed_on(error) from None
-                if trio.current_time() + error.retry_after > scope.deadline:
+                is_final = error.verdict == "refused" and not error.retry_after
+                is_too_long = trio.current_time() + error.retry_after > scope.deadline
+                if backoff is None or is_final or is_too_long:
                     raise passed_on(error) from None
                 await trio.sleep(max(backoff, error.retry_after))
     raise BoxError("box_timeout", f"ran out of time waiting for {what}{why}")

@@ -1,7 +1,7 @@
 """The handlers: each asks the provider, and reports what it said."""
 
-import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
 
 import trio
 
@@ -24,12 +24,13 @@ SETTLE_SECONDS = 60.0
 RACE_SECONDS = 2.0
 """After a refusal, how long a box gets to show that somebody else had set it in motion."""
 
-Test = Callable[[Sighting], bool]
-
 CONFIRM_SECONDS = 15.0
 """For how long one attempt waits for the provider to finish."""
 
 _NEEDS_AN_OPERATOR = ("unauthorized", "payment_required", "forbidden")
+
+T = TypeVar("T")
+Test = Callable[[Sighting], bool]
 
 
 class Steps:
@@ -191,10 +192,7 @@ class Watch:
         return seen
 
     async def _watch(self, done: Test, seconds: float) -> Sighting:
-        polling = Polling(seconds)
-        while not done(seen := await self._provider.look(self._box_id)) and await polling.again():
-            pass
-        return seen
+        return await _poll(lambda: self._provider.look(self._box_id), done, seconds)
 
 
 def _note(seen: Sighting) -> NoteSeen:
@@ -248,31 +246,27 @@ class Deleter:
         return operation
 
     async def _confirm(self, box_id: str, operation: str) -> None:
-        polling = Polling(CONFIRM_SECONDS)
-        while True:
-            waiting = operation and await self._provider.deleting(box_id, operation)
-            if not waiting and await self._gone(box_id):
-                return
-            if not await polling.again():
-                how = f"it is {waiting}" if waiting else "the box is still there"
-                raise AttemptFailed(f"the deletion of {box_id} is not confirmed: {how}")
+        async def obstacle() -> str:
+            if waiting := operation and await self._provider.deleting(box_id, operation):
+                return f"it is {waiting}"
+            return "" if await self._gone(box_id) else "the box is still there"
+
+        if how := await _poll(obstacle, lambda it: not it, CONFIRM_SECONDS):
+            raise AttemptFailed(f"the deletion of {box_id} is not confirmed: {how}")
 
     async def _gone(self, box_id: str) -> bool:
         return (await self._provider.look(box_id)).phase == "gone"
 
 
-class Polling:
-    """Paces the looks at something slow, for `seconds` from the first that was in vain."""
+def pace() -> Iterator[float]:
+    return pauses(0.02, 2.0)
 
-    def __init__(self, seconds: float = math.inf) -> None:
-        self._seconds = seconds
-        self._deadline = math.inf
-        self._pace = pauses(0.02, 2.0)
 
-    async def again(self) -> bool:
-        """Waits until the next look is due. False if the time is up."""
-        self._deadline = min(self._deadline, trio.current_time() + self._seconds)
-        if trio.current_time() >= self._deadline:
-            return False
-        await trio.sleep(next(self._pace))
-        return True
+async def _poll(look: Callable[[], Awaitable[T]], done: Callable[[T], bool], seconds: float) -> T:
+    """The last look at something slow, within `seconds` from the first that was in vain."""
+    if not done(seen := await look()):
+        deadline, waits = trio.current_time() + seconds, pace()
+        while not done(seen) and trio.current_time() < deadline:
+            await trio.sleep(next(waits))
+            seen = await look()
+    return seen

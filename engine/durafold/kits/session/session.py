@@ -231,7 +231,26 @@ class Session(Generic[E]):
             check_name("retry_operation", retry_operation)
         keep = None if retain_documents is None else (DOCUMENTS,) if retain_documents else ()
         path = None if save_to is None else resolve(save_to)
-        return await self._close(keep, path, retry_operation)
+        kept, saved, saved_run = None, None, None
+        while kept is None:
+            _, state, scope = read = await self._turn()
+            if not self._reclaiming(state):
+                require_turn(state, holders.this_process(), self._name)
+            if path is not None and (saved is None or saved_run is not self._last):
+                saved_run = self._last
+                saved = await self._save(path, state, scope)
+            if (run := state.run) is None:
+                return Closed()
+            try:
+                kept = await self._end_run(read, keep, offered=retry_operation is not None)
+            except CleanupIncomplete as failure:
+                done = f" ({saved.size:,} bytes were saved to {saved.path})" if saved else ""
+                error = CloseFailed(f"run {run.id} did not close at this call{done}")
+                error.saved, error._operation = saved, retry_operation
+                raise self._with_cleanup(error, run.id, failure.reason) from error.__cause__
+        # A removal that was called off may have got to its end all the same.
+        there = (it.name for it in kept if it.host != this_host() or os.path.lexists(it.name))
+        return Closed(saved, tuple(there))
 
     def _read(self) -> _Read:
         engine = self._engine
@@ -403,30 +422,6 @@ class Session(Generic[E]):
             error.reopened = run.id if run.live else None
             error.reopen_error = call.start_error(reopening=True)
         return error if run.live else self._with_cleanup(error, run.id, call.cleanup_reason)
-
-    async def _close(
-        self, keep: tuple[str, ...] | None, save_to: str | None, operation: str | None
-    ) -> Closed:
-        kept, saved, saved_run = None, None, None
-        while kept is None:
-            _, state, scope = read = await self._turn()
-            if not self._reclaiming(state):
-                require_turn(state, holders.this_process(), self._name)
-            if save_to is not None and (saved is None or saved_run is not self._last):
-                saved_run = self._last
-                saved = await self._save(save_to, state, scope)
-            if (run := state.run) is None:
-                return Closed()
-            try:
-                kept = await self._end_run(read, keep, offered=operation is not None)
-            except CleanupIncomplete as failure:
-                done = f" ({saved.size:,} bytes were saved to {saved.path})" if saved else ""
-                error = CloseFailed(f"run {run.id} did not close at this call{done}")
-                error.saved, error._operation = saved, operation
-                raise self._with_cleanup(error, run.id, failure.reason) from error.__cause__
-        # A removal that was called off may have got to its end all the same.
-        there = (it.name for it in kept if it.host != this_host() or os.path.lexists(it.name))
-        return Closed(saved, tuple(there))
 
     async def _save(self, path: str, state: SessionState, scope: Scope) -> Saved:
         client = self._last

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO
 
 from durafold import Error, UsageError
@@ -78,18 +78,17 @@ class Program:
         self._reader = LineReader()
         os.set_blocking(self._input.fileno(), False)
 
-    def exchange(self, request: bytes, seconds: float, cancelled: Callable[[], bool]) -> str:
+    def exchange(self, run: Run, request: bytes, deadline: float, lateness: str) -> str:
         """Write and read together, or a program that answers early would deadlock us."""
-        deadline, unsent = time.monotonic() + seconds, memoryview(request)
-        poll, line = select.poll(), self._reader.next_line()
+        poll, unsent, line = select.poll(), memoryview(request), self._reader.next_line()
         poll.register(self._output, select.POLLIN)
         if unsent:
             poll.register(self._input, select.POLLOUT)
         while unsent or line is None:
-            if cancelled():
+            if run.cancelled:
                 raise _Broken("was interrupted")
             if time.monotonic() > deadline:
-                raise _Broken(f"did not answer within {seconds:g} s")
+                raise _Broken(lateness)
             for descriptor, _ in poll.poll(_POLL_MILLISECONDS):
                 if descriptor == self._output.fileno():
                     self._receive()
@@ -207,24 +206,17 @@ class SubprocessProvider:
         program = Program(
             run.spawn(argv, cwd=runtime, env=env, stdin=pipe, stdout=pipe, stderr=pipe)
         )
-        try:
-            self._await_readiness(run, program)
-        except _Broken as broken:
-            with contextlib.ExitStack() as then:
-                then.callback(program.close, 0)
-                raise program.explain(f"was not ready: it {broken}") from None
-        return program
-
-    def _await_readiness(self, run: Run, program: Program) -> None:
         deadline = time.monotonic() + self._start_timeout
-
-        def give_up() -> bool:
-            if time.monotonic() > deadline:
-                raise _Broken(f"did not print {self._ready!r} within {self._start_timeout:g} s")
-            return run.cancelled
-
-        while self._ready is not None and program.exchange(b"", math.inf, give_up) != self._ready:
-            pass
+        lateness = f"did not print {self._ready!r} within {self._start_timeout:g} s"
+        try:
+            while self._ready is not None:
+                if program.exchange(run, b"", deadline, lateness) == self._ready:
+                    break
+        except _Broken as broken:
+            error = program.explain(f"was not ready: it {broken}")
+            program.close(0)
+            raise error from None
+        return program
 
     def execute(self, run: Run, client: Program, request: str) -> str:
         if not isinstance(request, str) or "\n" in request:
@@ -237,7 +229,8 @@ class SubprocessProvider:
             raise ClientFailed(f"the program {client.problem} earlier: open its target again")
         try:
             client.require_silence()
-            return client.exchange(line, self._execute_timeout, lambda: run.cancelled)
+            lateness = f"did not answer within {self._execute_timeout:g} s"
+            return client.exchange(run, line, time.monotonic() + self._execute_timeout, lateness)
         except _Broken as broken:
             client.problem = str(broken)
         error = client.explain(client.problem)

@@ -72,7 +72,7 @@ class Wait(NamedTuple):
 
 
 def _read_traits(pid: int) -> Traits:
-    status = _status(pid)
+    status = _fields(_text(pid, "status"))
     caught, blocked, ignored = (
         int(status.get(it, "0"), 16) for it in ("SigCgt", "SigBlk", "SigIgn")
     )
@@ -124,10 +124,6 @@ def is_in_foreground(pid: int, own: Traits, shell_pid: int, shell: Traits) -> bo
 
 def _has(mask: int, number: int) -> bool:
     return bool(mask >> (number - 1) & 1)
-
-
-def _status(pid: int) -> dict[str, str]:
-    return _fields(_text(pid, "status"))
 
 
 def _input_mode(pid: int) -> int:
