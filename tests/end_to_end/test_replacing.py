@@ -19,7 +19,7 @@ from durafold.os import sockets
 from durafold.os.processes import identity
 from durafold.supervisor.config import loading
 from durafold.supervisor.control import protocol
-from durafold.supervisor.control.client import advertised_socket
+from durafold.supervisor.control.client import NoAnswer, advertised_socket
 from durafold.supervisor.owner import launching, succession, up_down
 from durafold.supervisor.owner import model as supervisor
 from durafold.supervisor.owner.up_down import OwnerFailed
@@ -253,6 +253,21 @@ def test_a_stopped_incumbent_that_holds_the_logs_lock_is_killed_at_the_deadline(
     transition = running.client.status()["owner_transition"]
     assert (transition["disruptive"], transition["mode"]) == (True, "deadline")
     assert story(running) == [*ATOMIC[:2], "IncumbentKilled", "OwnerStarted"]
+
+
+def test_up_does_not_read_the_log_at_each_look_at_a_silent_owner(running, monkeypatch):
+    running.apply(changed(), **WEB)
+    reads, read = [], launching.logged
+    monkeypatch.setattr(launching, "logged", lambda it: reads.append(it) or read(it))
+    monkeypatch.setattr(up_down, "_MOMENT", 0.01)
+    monkeypatch.setattr(up_down, "PATIENCE", 0.5)
+    freeze(silent := running.owner)
+    try:
+        with pytest.raises(NoAnswer, match="did not answer"):
+            running.apply()
+    finally:
+        os.kill(silent, signal.SIGCONT)
+    assert len(reads) in (1, 2)
 
 
 def test_the_candidate_acts_only_once_an_incumbent_that_committed_has_died(running):
