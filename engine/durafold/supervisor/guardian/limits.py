@@ -43,6 +43,16 @@ def require(limits: Mapping[str, Sequence[int | None]]) -> None:
             raise OSError(errno.EPERM, _too_high(name, hard, ceiling)) from None
 
 
+def out_of_reach(limits: Mapping[str, Limit]) -> str | None:
+    """Why a supervisor that this process started could not set them. Only trying tells root."""
+    for name, wanted in limits.items() if os.geteuid() != 0 else ():
+        ceiling = resource.getrlimit(LIMITS[NAMES[name]])[1]
+        for amount in wanted:
+            if amount is not None and is_above(amount, ceiling):
+                return _too_high(name, amount, ceiling)
+    return None
+
+
 def _too_high(name: str, wanted: int, ceiling: int) -> str:
     who = "not even root may raise here" if os.geteuid() == 0 else "only root can raise"
     shown = "unlimited" if wanted == UNLIMITED else wanted

@@ -62,6 +62,8 @@ class Place(NamedTuple):
     """As in the config: without its release or its replica's number."""
     release_path: str | None = None
     revision: str | None = None
+    one_off: bool = False
+    """It has its caller's terminal or pipes, so it can tell for itself whether to use colours."""
 
     @property
     def is_service(self) -> bool:
@@ -137,7 +139,8 @@ class Launcher(NamedTuple):
         )
         given = {**profile, "PWD": spec.cwd, **ours}
         built = environment.build(inherited, shared, own, owned, given).variables
-        built = colours.with_colours(built, is_shown=not place.verbatim and place.pid is None)
+        is_shown = not (place.verbatim or place.one_off) and place.pid is None
+        built = colours.with_colours(built, is_shown)
         return _DEFAULTS | {k: v for k, v in built.items() if not _OURS.fullmatch(k)} | ours
 
 
