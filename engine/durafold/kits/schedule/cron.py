@@ -15,12 +15,16 @@ import functools
 import math
 from collections.abc import Iterator
 from datetime import datetime, timedelta
-from zoneinfo import ZoneInfo
+from typing import TYPE_CHECKING
 
 import msgspec
-from cronsim import CronSim, CronSimError
 
 from durafold import UsageError
+
+# zoneinfo and cronsim are imported where they are used, so that a supervisor without schedules
+# does not pay for them.
+if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
 
 _ALIASES = {
     "@hourly": "0 * * * *",
@@ -66,12 +70,18 @@ class Cron(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
         `after` is a datetime with a zone, or seconds since the epoch such as `ctx.now`.
         """
+        from zoneinfo import ZoneInfo
+
         zone = ZoneInfo(self.zone)
         return datetime.fromtimestamp(_next(self.expression, zone, _whole_seconds(after)), zone)
 
 
 @functools.lru_cache(maxsize=1024)
 def _check(expression: str, zone: str) -> None:
+    from zoneinfo import ZoneInfo
+
+    from cronsim import CronSimError
+
     if len(expression) > _LONGEST_EXPRESSION:
         raise BadCron(
             f"a cron expression has {len(expression):,} characters, and the limit is "
@@ -106,7 +116,7 @@ def _whole_seconds(time: object) -> int:
     return math.floor(time)
 
 
-def _next(expression: str, zone: ZoneInfo, after: int) -> int:
+def _next(expression: str, zone: "ZoneInfo", after: int) -> int:
     expression = _ALIASES.get(expression.strip().lower(), expression)
     is_fixed = not any(it.startswith("*") for it in expression.split()[-5:-3])
 
@@ -126,20 +136,22 @@ def _next(expression: str, zone: ZoneInfo, after: int) -> int:
 
 
 def _matches(expression: str, after: datetime) -> Iterator[datetime]:
+    from cronsim import CronSim
+
     for match in CronSim(expression, after):
         if match.year > after.year + _YEARS_SEARCHED:
             return
         yield match
 
 
-def _instants(reading: datetime, zone: ZoneInfo, is_fixed: bool) -> tuple[int, ...]:
+def _instants(reading: datetime, zone: "ZoneInfo", is_fixed: bool) -> tuple[int, ...]:
     first, second = _seconds(reading, zone, fold=0), _seconds(reading, zone, fold=1)
     if first > second:  # The clocks skip it.
         return (_change(second, first, zone),) if is_fixed else ()
     return (first,) if is_fixed else (first, second)
 
 
-def _change(before: int, after: int, zone: ZoneInfo) -> int:
+def _change(before: int, after: int, zone: "ZoneInfo") -> int:
     """The first second of the new offset from UTC, which lies between these two."""
     old = datetime.fromtimestamp(before, zone).utcoffset()
 
@@ -149,9 +161,9 @@ def _change(before: int, after: int, zone: ZoneInfo) -> int:
     return before + bisect.bisect_left(range(before, after + 1), True, key=has_changed)
 
 
-def _reading(second: int, zone: ZoneInfo) -> datetime:
+def _reading(second: int, zone: "ZoneInfo") -> datetime:
     return datetime.fromtimestamp(second, zone).replace(tzinfo=None, fold=0)
 
 
-def _seconds(reading: datetime, zone: ZoneInfo, fold: int) -> int:
+def _seconds(reading: datetime, zone: "ZoneInfo", fold: int) -> int:
     return round(reading.replace(tzinfo=zone, fold=fold).timestamp())

@@ -11,6 +11,13 @@ AILMENTS = {
 }
 
 
+def ending(code: int | None, signal: str | None, kind: str) -> str:
+    if signal is None and code is None:
+        return "ended, and its exit status is unknown"
+    how = f"was {'ended' if kind == 'requested' else 'killed'} by {signal}"
+    return (how if signal else f"exited with code {code}") + (", as asked" * (kind == "requested"))
+
+
 def describe(reason: str, detail: str) -> str:
     """What follows "it"."""
     if reason == "oom":

@@ -31,7 +31,7 @@ def reactions(is_present: Callable[[Owner], bool] = lambda state: True) -> list[
         supervisor = reader.state(owner, KEY)
         if not (is_present(supervisor) and supervisor.linked):
             return None
-        needed = (state for name in effect.names for state in _replicas(reader, name))
+        needed = (state for name in effect.names for state in replicas(reader, name))
         if all(family.is_met(state, supervisor.epoch) for state in needed):
             return v.NoteDependenciesMet(effect.generation)
         return None
@@ -74,7 +74,7 @@ def _is_letting_go(state: v.Process, port: int) -> bool:
     return state.run is not None and state.run.port == port and family.is_leaving(state)
 
 
-def _replicas(reader: Reader, name: str) -> Iterator[v.Process]:
+def replicas(reader: Reader, name: str) -> Iterator[v.Process]:
     """Those that are declared. The first has one of two keys, and says how many belong to it.
 
     `adopt` can declare a replica before those below it, so their numbers may have gaps.

@@ -9,7 +9,7 @@ from durafold import Command, Reaction
 from durafold.supervisor.process import problems
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import process
-from durafold.supervisor.process.problems import AILMENTS
+from durafold.supervisor.process.problems import AILMENTS, ending
 from durafold.supervisor.process.rules import activation, family
 from durafold.supervisor.process.state import Exit as LastExit
 from durafold.supervisor.process.state import Process, phase
@@ -31,13 +31,6 @@ _STOPS = {
     "reboot": "the machine had been rebooted, and it was not among those to start again",
     "scheduled": "it was to run only by its schedule from now on",
 }
-
-
-def ending(code: int | None, signal: str | None, kind: str) -> str:
-    if signal is None and code is None:
-        return "ended, and its exit status is unknown"
-    how = f"was {'ended' if kind == 'requested' else 'killed'} by {signal}"
-    return (how if signal else f"exited with code {code}") + (", as asked" * (kind == "requested"))
 
 
 def exit_of(last: LastExit) -> Exit:
@@ -175,7 +168,8 @@ class ProcessWords(Words):
             before = f"; the one before {_misfortune(state)}" if has_failed(state) else ""
             if state.changed_file and not state.automatic:
                 now += f", started since {state.changed_file} changed"
-            return f"{now}{hold_up(case)}{before}"
+            then = "; it is removed once this run has ended" * state.removal_owed
+            return f"{now}{hold_up(case)}{before}{then}"
         if stage == "starting" and family.is_waiting(state):
             awaited = self._unmet(case) or state.policy.after
             return f"waits for {', '.join(awaited)}, and then starts"
@@ -186,6 +180,9 @@ class ProcessWords(Words):
         if stage == "stopping":
             fault = f": it {_misfortune(state)}" if state.fault else ""
             return f"is stopping{fault}{hold_up(case)}"
+        if state.policy.schedule and state.spec and stage in ("stopped", "exited", "failed"):
+            before = f"; the last one {_misfortune(state)}" if state.generation else ""
+            return f"is a scheduled task, and has no run under way{before}"
         if stage == "stopped" and state.left_out:
             return "is stopped: `up` named other processes"
         if stage == "stopped" and _is_on_demand(state):
@@ -273,7 +270,8 @@ def has_failed(state: Process) -> bool:
 
 
 def _is_on_demand(state: Process) -> bool:
-    return state.spec is not None and state.wanted == "down" and not state.policy.autostart
+    is_by_hand = not (state.policy.autostart or state.policy.schedule)
+    return state.spec is not None and state.wanted == "down" and is_by_hand
 
 
 def _had_a_cause(state: Process) -> bool:

@@ -1,0 +1,122 @@
+"""Begins a scheduled task's runs, sees them end, and follows the config that is in force."""
+
+from collections.abc import Callable
+
+from durafold import Reaction, Reader, Retry, Send
+from durafold.kits.cleanup.model import cleanup
+from durafold.supervisor.containment.model import scope_of
+from durafold.supervisor.owner import model as owners
+from durafold.supervisor.process import problems
+from durafold.supervisor.process import vocabulary as p
+from durafold.supervisor.process.model import process
+from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.state import Process, Timing, is_at_rest
+from durafold.supervisor.release import model as releases
+from durafold.supervisor.schedule import model as m
+from durafold.supervisor.schedule.model import schedule
+
+
+def reactions(is_present: Callable[[owners.Owner], bool] = lambda state: True) -> list[Reaction]:
+    """`is_present` says whether the log's owner is the one that runs them.
+
+    Until it has taken charge, it may have yet to apply a new config, or to hear of an exit.
+    """
+
+    def begin_run(effect: m.BeginRun, reader: Reader) -> list[Send] | None:
+        supervisor = reader.state(owners.owner, owners.KEY)
+        if not (is_present(supervisor) and supervisor.linked and supervisor.phase == "up"):
+            return None
+        return _begin(effect.slot, reader, supervisor)
+
+    own = (begin_run, await_run, follow_config)
+    return [Reaction(function, retry=Retry(max_delay=2.0)) for function in own]
+
+
+def follow_config(effect: m.FollowConfig, reader: Reader) -> m.NoteConfig | None:
+    _, timing = in_force(reader, reader.key)
+    return None if timing == effect.timing else m.NoteConfig(timing)
+
+
+def in_force(reader: Reader, name: str) -> tuple[str, Timing | None]:
+    """The key of the process that a run would be of now, and its timing."""
+    history = reader.state(releases.release, releases.KEY)
+    members = history[history.active].members if history.active else ()
+    for member in members:
+        if member.name == name and member.policy.schedule:
+            return _first_key(reader, family.scoped(name, history.active)), member.policy.schedule
+    service = reader.state(process, key := _first_key(reader, name))
+    return key, service.policy.schedule if service.spec and not service.removal_owed else None
+
+
+def _first_key(reader: Reader, name: str) -> str:
+    """A process that once had replicas may have kept its number."""
+    return f"{name}#0" if reader.state(process, f"{name}#0").spec else name
+
+
+def _begin(slot: float | None, reader: Reader, supervisor: owners.Owner) -> list[Send] | None:
+    name, history = reader.key, reader.state(releases.release, releases.KEY)
+    first, timing = in_force(reader, name)
+    declared = reader.state(process, first)
+    if timing is None or declared.spec is None or declared.policy.schedule is None:
+        return None
+    if family.release_of(first) and not history.staffed:
+        return None  # It still has the rules of a release on trial.
+    own = {
+        key: state
+        for key, state in reader.states(process).items()
+        if family.split(family.plain(key))[0] == name
+    }
+    busy = [
+        key
+        for key, state in own.items()
+        if not is_at_rest(state) or reader.state(cleanup, scope_of(key)).leftovers
+    ]
+    tracked = {run.process for run in reader.state(schedule, name).running}
+    if tracked - {*busy} or any(_may_be_over(own[key], supervisor.epoch, slot) for key in busy):
+        return None
+    if len(busy) >= (m.MOST_AT_ONCE if timing.overlap else 1):
+        return [Send(schedule, name, m.NoteBusy(slot, ", ".join(busy)))]
+    spare = (f"{family.split(first)[0]}#{number}" for number in range(1, m.MOST_AT_ONCE))
+    key = next(key for key in (first, *spare) if key not in busy)
+    return [
+        Send(schedule, name, m.NoteBegun(slot, key, own.get(key, Process()).generation + 1)),
+        Send(process, key, p.Declare(declared.spec, declared.policy, supervisor.realm)),
+        Send(process, key, p.Start()),
+    ]
+
+
+def _may_be_over(state: Process, epoch: int, slot: float | None) -> bool:
+    """Whether it is too soon to say that it is in the way.
+
+    It may have ended while there was no owner. `restart` waits for the run that it has stopped.
+    """
+    if (run := state.run) is None:
+        return False
+    if run.over or run.watcher is None or run.watcher.epoch < epoch:
+        return True
+    return run.stopping is not None and slot is None
+
+
+def await_run(effect: m.AwaitRun, reader: Reader) -> list[Send] | None:
+    state = reader.state(process, effect.process)
+    if not is_at_rest(state):
+        return None
+    sends = [Send(schedule, reader.key, _ending(effect, state))]
+    if family.split(effect.process)[1]:  # It was declared for this run alone.
+        sends.append(Send(process, effect.process, p.Stop("removed")))
+    return sends
+
+
+def _ending(effect: m.AwaitRun, state: Process) -> m.NoteEnded:
+    number, generation = effect.number, max(state.generation, effect.generation)
+    exit = state.last_exit
+    if state.spawn_error:
+        return m.NoteEnded(number, generation, "failed", f"did not start: {state.spawn_error}")
+    if exit is None or (state.wanted != "up" and exit.at < effect.began_at):
+        return m.NoteEnded(number, generation, "stopped", "was stopped before it had started")
+    if exit.cause:
+        detail = problems.describe(exit.cause.reason, exit.cause.detail)
+        return m.NoteEnded(number, generation, "failed", detail, exit)
+    outcomes: dict[p.ExitKind, m.Outcome] = {"clean": "succeeded", "requested": "stopped"}
+    detail = problems.ending(exit.code, exit.signal, exit.kind)
+    return m.NoteEnded(number, generation, outcomes.get(exit.kind, "failed"), detail, exit)
