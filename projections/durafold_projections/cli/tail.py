@@ -24,8 +24,14 @@ from durafold_projections.history.changes import Change
 from durafold_projections.history.replay import event_data
 from durafold_projections.history.selecting import Point, Time, end_of, latest
 from durafold_projections.history.tail import Filter, Trace
-from durafold_projections.history.text import EventLines, event_json, event_object, traced_line
-from durafold_projections.terminal import Progress, to_json, wants_colour
+from durafold_projections.history.text import (
+    EventLines,
+    event_json,
+    event_lines,
+    event_object,
+    traced_line,
+)
+from durafold_projections.terminal import Progress, to_json
 
 _MEASURED_AHEAD = 200
 """A follower takes its columns' widths from this many of the latest events."""
@@ -122,7 +128,7 @@ def tail(
     with Progress("reading") as progress:
         while True:
             first, last = source.first_seq(), end_of(source)
-            lines = EventLines(wants_colour(), last)
+            lines = event_lines(last)
             try:
                 if follow and not as_json and not (machine or key or type):
                     lines.measure(latest(source, _MEASURED_AHEAD))

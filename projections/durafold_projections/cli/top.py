@@ -21,7 +21,7 @@ from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.terminal import Progress, wants_colour
 from durafold_projections.top.screen import ORDERS, Screen, frame, frame_json, scrolled
-from durafold_projections.top.vitals import MOST_PENDING, Monitor, Vitals
+from durafold_projections.top.vitals import MOST_PENDING, Monitor, Vitals, is_supervisors
 
 _LIVE_EVENTS, _PRINTED_EVENTS = 100, 10
 _PRINTED_WIDTH = 200
@@ -56,14 +56,14 @@ def top(
     config_file: str | None,
     data_dir: str | None,
 ) -> None:
-    """Watch processes, restarts, memory, pending work and recent events.
+    """Watch processes, trouble, pending work and what has happened lately.
 
     q quits, s changes the order, and the arrows scroll the processes.
     """
     terminal = sys.stdout.isatty()
     live = terminal and os.getenv("TERM") != "dumb" and not (once or as_json)
     location = resolve_data_dir(config_file, data_dir)
-    recent = _LIVE_EVENTS if live else _PRINTED_EVENTS
+    recent = _LIVE_EVENTS if live or (is_supervisors(location) and not as_json) else _PRINTED_EVENTS
     monitor = Monitor(location, recent, None if as_json else MOST_PENDING)
     with Progress("reading the log") as progress:
         vitals = monitor.sample(progress)

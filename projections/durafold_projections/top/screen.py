@@ -1,6 +1,7 @@
 """One screen of `top`."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from durafold_projections.history.text import assignments, event_json
 from durafold_projections.status import text as status
 from durafold_projections.status.releases import label
 from durafold_projections.terminal import plain, to_json
+from durafold_projections.top import news
 from durafold_projections.top.vitals import ProcessVitals, Vitals, urgency
 
 ORDERS = ("name", "memory", "cpu", "restarts")
@@ -40,17 +42,23 @@ class Screen(NamedTuple):
     """Why the vitals are not fresh."""
 
 
+class _Table(NamedTuple):
+    titles: Sequence[str]
+    rows: list[list[_Cell]]
+    right: Sequence[int] = ()
+    """The columns that are aligned to the right."""
+    unlisted: int = 0
+
+
 def frame(vitals: Vitals, screen: Screen) -> list[Text]:
     """No more lines than the screen has, and none wider."""
-    head = _head(vitals, screen)
-    processes, pending = _process_rows(vitals, screen.order), _pending_rows(vitals)
-    for_processes, for_pending, for_events = _share(vitals, screen)
-    start = scrolled(vitals, screen)
-    titles = ("PROCESS", "STATE", "PID", "RESTARTS", "MEMORY", "CPU", "")
-    lines = head + _table(titles, processes, start, for_processes, right=(2, 3, 4, 5))
-    lines += _table(("PENDING", "EFFECT", ""), pending, 0, for_pending, unlisted=_unlisted(vitals))
-    events = [_event_row(it) for it in vitals.recent[len(vitals.recent) - for_events :]]
-    lines += _table(("SEQ", "TIME", "INSTANCE", "EVENT", ""), events, 0, for_events, right=(0,))
+    lines, tables = _head(vitals, screen), _tables(vitals, screen)
+    counts = _share(tables, screen.height - len(lines))
+    start = min(screen.scroll, len(vitals.processes) - counts[0])
+    *others, events = tables
+    others.append(events._replace(rows=events.rows[len(events.rows) - counts[-1] :]))
+    for table, count, first in zip(others, counts, (start, 0, 0, 0), strict=True):
+        lines += _drawn(table, first, count, screen.width)
     for line in lines:
         line.rstrip()
         line.truncate(screen.width, overflow="ellipsis")
@@ -59,19 +67,46 @@ def frame(vitals: Vitals, screen: Screen) -> list[Text]:
 
 def scrolled(vitals: Vitals, screen: Screen) -> int:
     """The screen's `scroll`, but no further than the last process."""
-    return min(screen.scroll, len(vitals.processes) - _share(vitals, screen)[0])
+    if not screen.scroll:
+        return 0
+    shown = _share(_tables(vitals, screen), screen.height - len(_head(vitals, screen)))[0]
+    return min(screen.scroll, len(vitals.processes) - shown)
 
 
-def _share(vitals: Vitals, screen: Screen) -> list[int]:
-    """The rows of each table. Processes get three for each that the others get."""
-    wanted = [len(vitals.processes), len(_work(vitals)) + len(_held_up(vitals)), len(vitals.recent)]
-    height = screen.height - len(_head(vitals, screen))
-    given, room = [0] * len(wanted), height - 2 * sum(map(bool, wanted))
-    while room > 0 and given != wanted:
-        for table in (0, 1, 2, 0, 0):
-            if room > 0 and given[table] < wanted[table]:
-                given[table] += 1
-                room -= 1
+def _tables(vitals: Vitals, screen: Screen) -> list[_Table]:
+    titles = ("PROCESS", "STATE", "PID", "RESTARTS", "MEMORY", "CPU", "")
+    processes = _Table(titles, _process_rows(vitals, screen.order), right=(2, 3, 4, 5))
+    pending = _Table(("PENDING", "EFFECT", ""), _pending_rows(vitals), unlisted=_unlisted(vitals))
+    if vitals.status is None:
+        rows = [*map(_event_row, vitals.recent)]
+        events = _Table(("SEQ", "TIME", "INSTANCE", "EVENT", ""), rows, right=(0,))
+        return [processes, _Table((), []), pending, events]
+    troubles: list[list[_Cell]] = [
+        [(it.who, "red" if it.is_grave else "yellow"), it.text] for it in news.troubles(vitals)
+    ]
+    lately: list[list[_Cell]] = [
+        [(_clock(at), "dim"), (who, "cyan"), text] for at, who, text in news.lately(vitals)
+    ]
+    return [
+        processes,
+        _Table(("TROUBLE", ""), troubles),
+        pending,
+        _Table(("LATELY", "", ""), lately),
+    ]
+
+
+def _share(tables: list[_Table], height: int) -> list[int]:
+    """How many rows each gets. Pending work and events get what processes and trouble leave."""
+    given = [0] * len(tables)
+    for turns in ((0, 1, 0), (2, 3)):
+        before = None
+        while given != before:
+            before = list(given)
+            for index in turns:
+                cost = 1 if given[index] else 3  # A first row brings a gap and the titles.
+                if given[index] < len(tables[index].rows) and cost <= height:
+                    given[index] += 1
+                    height -= cost
     return given
 
 
@@ -86,6 +121,8 @@ def _head(vitals: Vitals, screen: Screen) -> list[Text]:
         Text(counted(timers, "timer")),
         Text(counted(len(vitals.cleanups), "cleanup"), "yellow" if vitals.cleanups else ""),
     ]
+    if vitals.status is not None:
+        counts = [*_census(vitals), *(it for it in counts if it.style)]
     if stranded := len(vitals.rollout.stranded):
         counts.append(Text(f"{stranded:,} stranded", "red"))
     lines = [Text.assemble((_clock(vitals.at), "dim"), "  ", (plain(said), "bold"))]
@@ -99,6 +136,12 @@ def _head(vitals: Vitals, screen: Screen) -> list[Text]:
     if trouble := screen.trouble or (vitals.status or {}).get("error"):
         lines.append(Text(plain(trouble), "red"))
     return lines
+
+
+def _census(vitals: Vitals) -> list[Text]:
+    states = Counter(it.state for it in vitals.processes)
+    found = [Text(f"{n:,} {it}", _STYLES.get(it, "yellow")) for it, n in states.most_common()]
+    return found or [Text("no processes")]
 
 
 def _clock(at: float) -> str:
@@ -152,10 +195,15 @@ def _held_up(vitals: Vitals) -> list[list[_Cell]]:
 
 
 def _work(vitals: Vitals) -> list[PendingEffect]:
-    """Without what a supervisor has pending for as long as all is well."""
+    """Of a supervisor's, without what only keeps watch, and what the other tables tell."""
     if vitals.status is None:
         return vitals.pending
-    return [it for it in vitals.pending if it.failures or not it.effect.startswith(_STANDING)]
+    return [
+        it
+        for it in vitals.pending
+        if not (it.failures or it.parked or it.effect.startswith(_STANDING))
+        if it.machine != "process" and it.effect != "Timer"
+    ]
 
 
 def _unlisted(vitals: Vitals) -> int:
@@ -187,22 +235,17 @@ def _event_row(entry: Entry) -> list[_Cell]:
     ]
 
 
-def _table(
-    titles: Sequence[str],
-    rows: list[list[_Cell]],
-    start: int,
-    count: int,
-    right: Sequence[int] = (),
-    unlisted: int = 0,
-) -> list[Text]:
+def _drawn(table: _Table, start: int, count: int, columns: int) -> list[Text]:
     if not count:
         return []
+    titles, rows, right, unlisted = table
     shown = [[_styled(cell) for cell in row] for row in rows[start : start + count]]
     total = len(rows) + unlisted
     part = f" {start + 1:,}-{start + count:,} of {total:,}" if count < total else ""
     shown.insert(0, [(title, "bold") for title in (titles[0] + part, *titles[1:])])
+    widest = min(_WIDEST_COLUMN, max(columns * 3 // 10, cell_len(shown[0][0][0]), 10))
     widths = [
-        min(_WIDEST_COLUMN, max(cell_len(row[column][0]) for row in shown))
+        min(widest, max(cell_len(row[column][0]) for row in shown))
         for column in range(len(titles) - 1)
     ]
     lines = [Text()]
