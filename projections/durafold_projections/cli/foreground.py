@@ -65,11 +65,12 @@ def _import_ahead() -> None:
 
 
 class Foreground:
-    def __init__(self, client: Client, plan: Plan, host: Host) -> None:
+    def __init__(self, client: Client, plan: Plan, host: Host, only: tuple[str, ...] = ()) -> None:
         _import_ahead()
         self._client = client
         self._plan = plan
         self._host = host
+        self._only = only
         self._switch = Switch(client)
         self._id = os.urandom(16).hex()
         self._began = False
@@ -103,7 +104,7 @@ class Foreground:
 
     def _start(self, given: Surroundings | None) -> dict[str, Any]:
         try:
-            status = self._switch.up(self._plan, given, self._id)
+            status = self._switch.up(self._plan, given, self._id, only=self._only)
         except Error as error:
             if not self._client.has_survivor():
                 raise
@@ -299,6 +300,8 @@ class Exits:
             case "RestartScheduled", {"delay": delay}:
                 self._ended.add(key)
                 return f"restarts in {delay:g}s"
+            case "FilesChanged", {"file": file, "others": others}:
+                return f"restarts: {file}{f' and {others:,} more' if others else ''} changed"
             case "GaveUp", _:
                 return "has failed, and is not restarted"
             case "ProcessStarted", {"pid": pid, "generation": generation}:

@@ -1,24 +1,30 @@
 """`durafold up` and `down`."""
 
+import os
 from functools import partial
 from typing import Any
 
 import click
 
+from durafold.supervisor.config import procfile
 from durafold.supervisor.config.plan import Plan
 from durafold.supervisor.control.client import Client
 from durafold.supervisor.output import streams
 from durafold.supervisor.owner import data_folder, inheriting
 from durafold.supervisor.owner.up_down import Switch
+from durafold.supervisor.process import colours
+from durafold.supervisor.release import choosing
 from durafold_projections.cli import hold_ups
 from durafold_projections.cli.hosting import Host
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.screen import say
 from durafold_projections.cli.supervisor import load_config, open_client, print_status
 from durafold_projections.doctor.containment import unenforced_lines
+from durafold_projections.terminal import wants_colour
 
 
 @click.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1)
 @click.option("-d", "--detach", is_flag=True, help="Return once it is up.")
 @click.option(
     "--update-env",
@@ -28,25 +34,38 @@ from durafold_projections.doctor.containment import unenforced_lines
 @location_options
 @json_option
 def up(
-    detach: bool, update_env: bool, config_file: str | None, data_dir: str | None, as_json: bool
+    names: tuple[str, ...],
+    detach: bool,
+    update_env: bool,
+    config_file: str | None,
+    data_dir: str | None,
+    as_json: bool,
 ) -> int:
     """Start the config's processes, or apply its changes.
+
+    With NAMEs, start only those and what they come after.
 
     Without -d, follow their output and exits. Ctrl-C then stops the supervisor, if this began it.
     """
     checked = load_config(config_file, data_dir)
+    if config_file is None and os.path.dirname(file := procfile.chosen(None)):
+        say(f"using {file}")
+    choosing.require_known(checked.plan, names)
     for warning in checked.warnings:
         say(warning)
     client = Client(checked.data_dir)
     host = Host(client, checked.plan, detach)
+    # Only a supervisor that ends with this terminal. One that runs keeps what it hands down.
+    if not (detach or host.is_manager or client.has_survivor()) and wants_colour():
+        os.environ.setdefault(colours.SWITCH, "1")
     notice = inheriting.Notice(client.data_dir, update_env)
     report = partial(_report, client, checked.plan, notice, as_json=as_json)
     if detach:
-        report(Switch(client).up(checked.plan, notice.given))
+        report(Switch(client).up(checked.plan, notice.given, only=names))
         return 0
     from durafold_projections.cli.foreground import Foreground
 
-    return Foreground(client, checked.plan, host).run(notice.given, report)
+    return Foreground(client, checked.plan, host, names).run(notice.given, report)
 
 
 def _report(
