@@ -181,8 +181,11 @@ def test_top_on_a_terminal_shows_processes_and_obeys_keys_and_resizing(site):
         assert float(row("large")[4]) > 40 and row("large")[5] == "MiB"
         assert row("broken")[-3:] == ["exit", "code", "3"] and "\x1b[32mrunning" in top.raw
         assert f"owner {site.owner}" in top.screen[0] and len(top.screen) == 30
-        assert any("ProcessReady" in it for it in top.screen)
-        assert not any("OffsetCommitted" in it for it in top.screen)
+        titles = [it.split()[0] for it in top.screen if it[:6].isupper() and it[0].isalpha()]
+        assert titles == ["PROCESS", "TROUBLE", "LATELY"] and "4 running" in top.screen[1]
+        assert any(it.startswith("broken") and "has failed: exit code 3" in it for it in top.screen)
+        assert any("started as pid" in it for it in top.screen)
+        assert not any("generation=" in it or "Offset" in it for it in top.screen)
 
         top.type("s")
         top.until(lambda: "(memory)" in top.screen[-1] and top.screen[4].startswith("large"))
@@ -224,6 +227,18 @@ def test_top_prints_one_plain_screen_into_a_pipe_or_json(data):
     said = invoke("top", "--json", "--data-dir", data)
     assert (text + said.out).replace("\n", "").isprintable()
     assert said.json["events"][-1]["key"] == HOSTILE and said.json["cleanups"][0]["lease"] == "it"
+
+
+def test_tail_fits_80_columns_and_tells_a_supervisors_events_in_words(site, data):
+    with Terminal([*DURAFOLD, "tail", "--key", "broken"], columns=80, cwd=site.folder) as tail:
+        assert tail.wait() == 0
+    assert "process broken  generation 1 exited with code 3" in tail.text
+    with open_engine(data, MACHINES) as engine:
+        engine.send(journal, "k", write("界 and more " * 30))
+    with Terminal([*DURAFOLD, "tail", "--data-dir", data], columns=80) as mine:
+        assert mine.wait() == 0
+    assert max(map(cell_len, (tail.text + mine.text).split("\r\n"))) <= 80
+    assert "界 and more " * 30 in " ".join(mine.text.split())
 
 
 def test_top_fits_any_screen(site, data):

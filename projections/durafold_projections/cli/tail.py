@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import select
 import sys
 import time
@@ -16,22 +17,22 @@ from durafold.log.fold import Fold
 from durafold.log.following import stretches
 from durafold.log.reading import open_source
 from durafold.log.store import Source
+from durafold.supervisor import layout
+from durafold.words.base import Words
 from durafold_projections.cli.apps import app_option, load_apps, load_projection, projection_option
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
 from durafold_projections.cli.points import POINT, name
 from durafold_projections.history import selecting
 from durafold_projections.history.changes import Change
+from durafold_projections.history.narrow import NarrowEventLines
 from durafold_projections.history.replay import event_data
 from durafold_projections.history.selecting import Point, Time, end_of, latest
 from durafold_projections.history.tail import Filter, Trace
-from durafold_projections.history.text import (
-    EventLines,
-    event_json,
-    event_lines,
-    event_object,
-    traced_line,
-)
-from durafold_projections.terminal import Progress, to_json
+from durafold_projections.history.text import EventLines, event_json, event_object, traced_line
+from durafold_projections.terminal import Progress, to_json, wants_colour
+
+_ROOMY = 160
+"""A terminal with so many columns gets the same lines as a pipe."""
 
 _MEASURED_AHEAD = 200
 """A follower takes its columns' widths from this many of the latest events."""
@@ -98,6 +99,7 @@ def _repeated(option: str, what: str) -> Callable[..., Any]:
 @click.option("--since", type=POINT, help="From this sequence number or time on.")
 @click.option("--until", type=POINT, help="Up to this sequence number or time.")
 @projection_option("Print the changes of")
+@click.option("-w", "--wide", is_flag=True, help="One line of stored fields each, as in a pipe.")
 @json_option
 @app_option
 @location_options
@@ -110,6 +112,7 @@ def tail(
     since: Point | None,
     until: Point | None,
     projection_name: str | None,
+    wide: bool,
     as_json: bool,
     apps: tuple[str, ...],
     config_file: str | None,
@@ -117,18 +120,19 @@ def tail(
 ) -> None:
     """Print the log's events, oldest first.
 
-    They are shown as stored; those of an --app machine as its classes read them today. A POINT is
-    a sequence number, or a time such as 14:05, 2026-03-01T14:05:30Z, or 10m for ten minutes ago.
+    They are shown as stored; those of an --app machine as its classes read them today. A terminal
+    of under 160 columns gets them wrapped, and a supervisor's in words. A POINT is a sequence
+    number, or a time such as 14:05, 2026-03-01T14:05:30Z, or 10m for ten minutes ago.
     """
     wanted = Filter(machine, key, type, since, until)
     fold = Fold(load_apps(apps))
     projection = None if projection_name is None else load_projection(projection_name)
-    source = open_source(resolve_data_dir(config_file, data_dir))
+    source = open_source(location := resolve_data_dir(config_file, data_dir))
     fold.lineage = source.lineage
     with Progress("reading") as progress:
         while True:
             first, last = source.first_seq(), end_of(source)
-            lines = event_lines(last)
+            lines = _lines_for(location, last, is_wide=wide or as_json)
             try:
                 if follow and not as_json and not (machine or key or type):
                     lines.measure(latest(source, _MEASURED_AHEAD))
@@ -145,6 +149,18 @@ def tail(
         printed = _print(source, view, after, last, follow, progress)
     if not printed and count != 0 and not wanted.takes_all:
         _note("no event matches")
+
+
+def _lines_for(location: str, last: int, is_wide: bool) -> EventLines:
+    columns = os.get_terminal_size().columns if sys.stdout.isatty() else 0
+    if is_wide or not 0 < columns < _ROOMY:
+        return EventLines(wants_colour(), last)
+    words: dict[str, Words] = {}
+    if os.path.exists(os.path.join(location, layout.EPOCH)):  # It is a supervisor's.
+        from durafold.supervisor.words import WORDS
+
+        words = {machine.name: its for machine, its in WORDS.items()}
+    return NarrowEventLines(wants_colour(), last, columns, words)
 
 
 def _print(

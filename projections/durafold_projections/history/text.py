@@ -2,9 +2,6 @@
 
 import datetime
 import json
-import os
-import re
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -37,11 +34,6 @@ if TYPE_CHECKING:
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _WIDEST_COLUMN = 32
-_ROOMY = 140
-"""A terminal with so many columns gets one line for each event."""
-_STYLE = re.compile(r"\x1b\[\d+m")
-_WORD = re.compile(r" *[^ ,]+,*| *,+")
-"""A line may break at a space, or after a comma, as within JSON."""
 _TIMES = ("at", "retry_at", "deployed_at")
 _LONG = {"error": 1, "data": 2}
 """These columns come last, in this order."""
@@ -153,18 +145,16 @@ class EventLines:
         texts = (self.paint(text, colour) if colour else text for text, colour in parts)
         return "  ".join([self.head(entry), *texts]).rstrip()
 
+    def _lead(self, entry: Entry) -> str:
+        seq, name, _ = self._widths
+        when = self.paint(f"{entry.seq:>{seq}}  {self._time(entry)}", "dim")
+        return f"{when}  {self.paint(padded(plain(f'{entry.machine} {entry.key}'), name), 'cyan')}"
+
     def head(self, entry: Entry) -> str:
         """The aligned columns: sequence number, time, instance and type."""
-        seq, name, kind = self._widths
-        parts = [
-            self.paint(f"{entry.seq:>{seq}}  {self._time(entry)}", "dim"),
-            self.paint(padded(plain(f"{entry.machine} {entry.key}"), name), "cyan"),
-            self.paint(
-                padded(plain(entry.type), kind),
-                "yellow" if entry.type.startswith(PREFIX) else "green",
-            ),
-        ]
-        return "  ".join(parts)
+        colour = "yellow" if entry.type.startswith(PREFIX) else "green"
+        kind = self.paint(padded(plain(entry.type), self._widths[2]), colour)
+        return f"{self._lead(entry)}  {kind}"
 
     def line(self, entry: Entry, data: Any, effects: bool = True) -> str:
         parts: list[tuple[str, str | None]] = [(event_text(entry.type, data), None)]
@@ -176,54 +166,6 @@ class EventLines:
             owed = ", ".join(plain(effect.effect) for effect in entry.opened)
             parts.append((f"-> {owed}", "magenta"))
         return self.joined(entry, [part for part in parts if part[0]])
-
-
-class NarrowEventLines(EventLines):
-    """For a terminal on which those would wrap anywhere. The date gets a line of its own, and what
-    does not fit beside an event's type goes below it, whole."""
-
-    def __init__(self, colour: bool, last_seq: int, columns: int) -> None:
-        super().__init__(colour, last_seq)
-        self._columns = columns
-        self._day = ""
-
-    def measure(self, entries: list[Entry]) -> None:
-        super().measure(entries)
-        self._widths[1:] = min(self._widths[1], self._columns // 4), 0
-
-    def _time(self, entry: Entry) -> str:
-        return super()._time(entry)[11:19]
-
-    def joined(self, entry: Entry, parts: list[tuple[str, str | None]]) -> str:
-        day = super()._time(entry)[:10]
-        lines = [] if day == self._day else [self.paint(f"{self.indent}{day}", "dim")]
-        lines.append(self.head(entry))
-        self._day = day
-        used = _cells(lines[-1])
-        margin = self.indent + " " * 10 * (self._columns >= 60)
-        whole = sum(2 + _cells(text) for text, _ in parts)
-        if used + whole > self._columns and len(margin) + whole - 2 <= self._columns:
-            used = self._columns  # All on the next line reads better than some on each.
-        for text, colour in parts:
-            is_whole = colour and len(margin) + width(text) <= self._columns
-            for word in [f"  {text}"] if is_whole else _WORD.findall(f"  {text}"):
-                if used + _cells(word) > self._columns:
-                    lines.append(margin)
-                    used, word = len(margin), word.lstrip(" ")
-                lines[-1] += self.paint(word, colour) if colour else word
-                used += _cells(word)
-        return "\n".join(lines)
-
-
-def _cells(painted: str) -> int:
-    return width(_STYLE.sub("", painted))
-
-
-def event_lines(last_seq: int) -> EventLines:
-    """For standard output. A pipe always gets one line for each event."""
-    if sys.stdout.isatty() and 0 < (columns := os.get_terminal_size().columns) < _ROOMY:
-        return NarrowEventLines(wants_colour(), last_seq, columns)
-    return EventLines(wants_colour(), last_seq)
 
 
 def states_json(fold: Fold) -> str:
