@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from durafold.supervisor.containment.model import scope_of
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.status import describe_replication
+from durafold.supervisor.one_off.leases import with_references
 from durafold.supervisor.output import segments
 from durafold.supervisor.output.model import output
 from durafold.supervisor.owner.model import KEY, Owner, owner
@@ -42,6 +44,7 @@ def from_log(data_dir: str, url: str | None = None) -> Status:
         return describe(data_dir, Owner(), {}, Releases(), [])
     supervisor, releases = log.state(owner, KEY), log.state(release, RELEASES)
     report = describe(data_dir, supervisor, log.states(process), releases, log.pending_effects())
+    report = with_references(report, log.pending_effects(), partial(log.state, cleanup))
     replicas = describe_replication(log.states(instance))
     return {**report, "proxy": proxy_status.from_log(data_dir, log), "replication": replicas}
 

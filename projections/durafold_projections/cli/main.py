@@ -30,6 +30,7 @@ _GROUPS = {
         "scale": ("lifecycle", "Run N replicas of a process."),
         "signal": ("lifecycle", "Send a signal, such as HUP, to a process."),
         "wait": ("wait", "Wait until processes are ready, or have exited."),
+        "run": ("run", "Run a command here, in a process's environment and release."),
         "adopt": ("adopt", "Supervise a live process without restarting it."),
     },
     "See what is going on": {

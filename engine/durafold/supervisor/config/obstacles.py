@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from durafold.os.processes import programs
 from durafold.supervisor.config.plan import Plan
+from durafold.supervisor.guardian import limits
 from durafold.supervisor.process import launch
 from durafold.supervisor.process.specs import Spec
 
@@ -26,6 +27,8 @@ def _obstacle(spec: Spec) -> str | None:
         orders = launch.Launcher(0, "").orders(spec, launch.Place())
     except launch.Unlaunchable as error:
         return str(error)
+    if why := limits.out_of_reach(spec.rlimits):
+        return why
     if not os.path.isdir(spec.cwd):
         return f"its folder {spec.cwd} does not exist"
     if (program := _program(orders["argv"])) is None:

@@ -8,6 +8,7 @@ from durafold.os.surroundings import Surroundings
 from durafold.supervisor.config.plan import MOST_PROCESSES, Plan
 from durafold.supervisor.instance import requests
 from durafold.supervisor.job import operations as jobs
+from durafold.supervisor.one_off import requests as one_off_requests
 from durafold.supervisor.process.state import Foreigner
 from durafold.supervisor.release import requests as release_requests
 
@@ -82,6 +83,6 @@ Request = (
     (PingRequest | StatusRequest | UpRequest | DownRequest)
     | (StartRequest | StopRequest | RestartRequest | SignalRequest | ScaleRequest | AdoptRequest)
     | (MeterRequest | PreflightRequest | jobs.Request)
-    | (release_requests.Request | requests.Request)
+    | (release_requests.Request | requests.Request | one_off_requests.Request)
 )
 COMMANDS: tuple[str, ...] = tuple(it.__struct_config__.tag for it in get_args(Request))

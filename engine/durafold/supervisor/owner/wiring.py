@@ -11,6 +11,7 @@ from durafold.supervisor.containment import groups as containment
 from durafold.supervisor.guardian.link import GuardianLink
 from durafold.supervisor.instance import wiring as instances
 from durafold.supervisor.job import operations as jobs
+from durafold.supervisor.one_off import handlers as one_offs
 from durafold.supervisor.output.wiring import Outputs
 from durafold.supervisor.owner import handlers as owner_handlers
 from durafold.supervisor.owner.launching import Orders, owner_argv
@@ -27,7 +28,7 @@ class Wiring:
         self.link = link = GuardianLink(nursery, owner_argv(orders))
         self.settings = settings = orders.settings
         control_socket = os.path.abspath(settings.control_path)
-        launcher = Launcher(orders.open_files, control_socket, settings.bounds)
+        self.launcher = launcher = Launcher(orders.open_files, control_socket, settings.bounds)
         self._groups, closers = containment.wire(settings.containment)
         self.outputs = Outputs(nursery)
         self.traffic = proxy.wire(link)
@@ -46,6 +47,7 @@ class Wiring:
             *closers,
             *proxy_handlers.handlers(self.traffic),
             *jobs.HANDLERS,
+            *one_offs.HANDLERS,
         ]
         # The owner may be killed any number of times, and most of these wait for a child's life.
         # Each effect has a process of its own, so the failures of many are no outage.
