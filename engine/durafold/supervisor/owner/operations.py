@@ -6,6 +6,7 @@ import msgspec
 import trio
 
 from durafold import Engine, Reader, Refused, Send
+from durafold.kits.cleanup.model import cleanup
 from durafold.supervisor import status
 from durafold.supervisor.containment import groups as containment
 from durafold.supervisor.control import requests as r
@@ -16,6 +17,8 @@ from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.roster import Roster
 from durafold.supervisor.instance.status import describe_replication
 from durafold.supervisor.job import operations as jobs
+from durafold.supervisor.one_off import requests as one_off_requests
+from durafold.supervisor.one_off.leases import with_references
 from durafold.supervisor.output.wiring import reroute
 from durafold.supervisor.owner import housekeeping
 from durafold.supervisor.owner.model import KEEP_UP, KEY, ShutDown, owner
@@ -56,6 +59,10 @@ class Operations:
             return await self._instances.perform(request, cause)
         if isinstance(request, processes.Request):
             return await processes.perform(engine, self._wiring.outputs, request, cause)
+        if isinstance(request, one_off_requests.Request):
+            from durafold.supervisor.one_off import operations as one_offs  # Few owners need it.
+
+            return await one_offs.perform(engine, self._wiring.launcher, request, cause)
         match request:
             case r.PingRequest():
                 return {}
@@ -82,6 +89,7 @@ class Operations:
         present, pending = engine.state(owner, KEY), engine.pending_effects()
         states, deployed = engine.states(process), engine.state(release, RELEASES)
         report = status.describe(".", present, states, deployed, pending, self._wiring.probe_errors)
+        report = with_references(report, pending, partial(engine.state, cleanup))
         report["replication"] = describe_replication(engine.states(instance))
         report["instances_stranded"] = len(engine.stranded())
         return {**report, "proxy": await proxy.describe(engine)}
