@@ -14,12 +14,16 @@ from durafold.supervisor.owner.model import owner
 from durafold.supervisor.process.model import process
 from durafold.supervisor.proxy.model import proxy
 from durafold.supervisor.release.model import release
+from durafold.supervisor.restart.model import restart
+from durafold.supervisor.schedule.model import schedule
 
 MACHINES: list[Machine[Any, Any, Any]] = [
     proxy,
     owner,
     process,
     release,
+    schedule,
+    restart,
     instance,
     output,
     workspace,

@@ -32,6 +32,8 @@ from durafold.supervisor.release import status as release_status
 from durafold.supervisor.release.model import KEY as RELEASES
 from durafold.supervisor.release.model import release
 from durafold.supervisor.release.vocabulary import Releases
+from durafold.supervisor.schedule import status as schedule_status
+from durafold.supervisor.schedule.model import schedule
 
 _Machines = list[Machine[Any, Any, Any]]
 
@@ -39,12 +41,13 @@ _Machines = list[Machine[Any, Any, Any]]
 def from_log(data_dir: str, url: str | None = None) -> Status:
     try:
         machines: _Machines = [owner, process, release, output, cleanup, proxy, instance]
-        log = read(url or data_dir, machines)
+        log = read(url or data_dir, [*machines, schedule])
     except LogMissing:
         return describe(data_dir, Owner(), {}, Releases(), [])
     supervisor, releases = log.state(owner, KEY), log.state(release, RELEASES)
     report = describe(data_dir, supervisor, log.states(process), releases, log.pending_effects())
     report = with_references(report, log.pending_effects(), partial(log.state, cleanup))
+    schedule_status.add_to(report["processes"], log.states(schedule))
     replicas = describe_replication(log.states(instance))
     return {**report, "proxy": proxy_status.from_log(data_dir, log), "replication": replicas}
 
@@ -154,6 +157,7 @@ def _describe_process(key: str, name: str, state: Process, unmet: set[str]) -> S
         "port": run.port if run else None,
         "ready": family.is_met(state),
         "task": state.policy.task,
+        "autostart": state.policy.autostart,
         "essential": state.policy.essential,
         "waiting_for": [
             family.plain(other)

@@ -24,6 +24,10 @@ from durafold.supervisor.proxy.model import proxy
 from durafold.supervisor.proxy.words import ProxyWords
 from durafold.supervisor.release.model import release
 from durafold.supervisor.release.words import ReleaseWords
+from durafold.supervisor.restart.model import restart
+from durafold.supervisor.restart.words import RestartWords
+from durafold.supervisor.schedule.model import schedule
+from durafold.supervisor.schedule.words import ScheduleWords
 from durafold.words.base import Words
 
 WORDS: dict[Machine[Any, Any, Any], Words] = {
@@ -36,6 +40,8 @@ WORDS: dict[Machine[Any, Any, Any], Words] = {
     proxy: ProxyWords(),
     registry: RegistryWords(),
     release: ReleaseWords(),
+    restart: RestartWords(),
+    schedule: ScheduleWords(),
     session: SessionWords(),
     workspace: WorkspaceWords(),
 }

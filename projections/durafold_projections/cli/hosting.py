@@ -159,6 +159,8 @@ def _has_failed(row: _Row) -> bool:
 def _ended(rows: list[_Row]) -> list[_Row]:
     """Those that have ended for good, if all the others only wait for them."""
     own = [row for row in rows if not row["waiting_for"]]
+    if any(row.get("schedule") for row in rows):
+        return []
     return own if all(row["state"] in ("exited", "failed") for row in own) else []
 
 

@@ -36,6 +36,7 @@ _GROUPS = {
     "See what is going on": {
         "status": ("status", "Show the supervisor and its processes."),
         "logs": ("logs", "Print or follow the processes' output."),
+        "runs": ("runs", "List a scheduled task's runs, or print one's output."),
         "top": ("top", "Watch processes, trouble and pending work."),
         "why": ("why", "Say how something came to be as it is."),
         "doctor": ("doctor", "Examine the system, the config, the log and the supervisor."),

@@ -6,11 +6,17 @@ from typing import Any
 from durafold.supervisor.process import problems
 from durafold.supervisor.process.problems import AILMENTS
 from durafold.words.amounts import counted, whole_span
-from durafold_projections.status import releases
+from durafold_projections.status import releases, schedules
 from durafold_projections.status.instances import replication_warnings
 from durafold_projections.terminal import paint, plain
 
-_COLOURS = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}
+_COLOURS = {
+    "running": "green",
+    "scheduled": "green",
+    "stopped": "dim",
+    "exited": "dim",
+    "failed": "red",
+}
 _NOT_FOUND = 127
 _PATH_ADVICE = (
     "a command was not found. The supervisor keeps the PATH that it was started with: "
@@ -37,7 +43,7 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
         table = [("NAME", "STATE", "PID", "GEN", "")] + [
             (
                 plain(releases.label(r)),
-                r["state"],
+                schedules.state(r),
                 str(r["pid"] or "-"),
                 str(r["generation"]),
                 note(r),
@@ -52,6 +58,7 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
                 shown = paint(shown, _COLOURS.get(state, "yellow"))
             cells = name.ljust(widths[0]), shown, pid.rjust(widths[2]), generation.rjust(widths[3])
             lines.append("  ".join((*cells, said)).rstrip())
+    lines += schedules.warnings(rows)
     for row in rows:
         if dropped := row.get("output_dropped"):
             what = f"the output of {row['name']} is being dropped: {dropped:,} bytes so far"
@@ -67,7 +74,7 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
 
 
 def process_line(row: dict[str, Any]) -> str:
-    line = f"{plain(releases.label(row))}: {row['state']}"
+    line = f"{plain(releases.label(row))}: {schedules.state(row)}"
     if row["pid"]:
         port = f", port {row['port']}" if row["port"] else ""
         probe = f", probe: {plain(row['probe_error'])}" if row["probe_error"] else ""
@@ -98,17 +105,17 @@ def headline(status: dict[str, Any]) -> str:
 
 
 def note(row: dict[str, Any]) -> str:
-    notes = []
+    notes, scheduled = [], schedules.notes(row)
     if row["started_at"] is not None:
         notes.append(f"up {whole_span(time.time() - row['started_at'])}")
         if row["last_exit"] and _is_bare_failure(row["last_exit"]):
             notes.append(f"last time: {_ending(row['last_exit'])}")
-    elif row["last_exit"] and row["state"] != "starting" and not row["error"]:
+    elif row["last_exit"] and row["state"] != "starting" and not (row["error"] or scheduled):
         notes.append(_ending(row["last_exit"]))
     notes += _problems(row)
     if row["port"]:
         notes.append(f"port {row['port']}")
-    if row.get("task") and row["state"] == "running":
+    if row.get("task") and row["state"] == "running" and not scheduled:
         notes.append("a task, ready once it exits with 0")
     if row["waiting_for"]:
         notes.append(f"waiting for {plain(', '.join(row['waiting_for']))}")
@@ -121,7 +128,7 @@ def note(row: dict[str, Any]) -> str:
         notes.append(plain(row["error"]))
     if row["restart_at"] is not None:
         notes.append(f"next try in {whole_span(row['restart_at'] - time.time())}")
-    return "; ".join(filter(None, notes))
+    return "; ".join(filter(None, [*notes, *scheduled]))
 
 
 def _ending(last: dict[str, Any]) -> str:

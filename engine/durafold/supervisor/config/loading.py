@@ -23,6 +23,7 @@ from durafold.supervisor.process.specs import Spec
 from durafold.supervisor.proxy import config as proxy_config
 from durafold.supervisor.proxy import route_config
 from durafold.supervisor.release import config as release_config
+from durafold.supervisor.schedule import config as schedule_config
 from durafold.supervisor.watch import config as watch_config
 
 DEFAULT_HISTORY_LIMIT = 256 << 20
@@ -89,7 +90,7 @@ class _Reader(Checker):
             return replace(spec, region=region, purge=purge, **tier)
 
         services, outputs = {}, {}
-        for name, written in top.get("process", {}).items():
+        for name, written in schedule_config.with_defaults(top.get("process", {})).items():
             key = ("process", name)
             if not isinstance(written, dict):
                 self.note(key, "give each process its own [process.NAME] table")

@@ -46,19 +46,28 @@ class ProcessRequest(_Request):
     id: _Id | None = None
 
 
-class StartRequest(ProcessRequest, tag="start"):
+class _ForSeveral(ProcessRequest):
+    """It has one of `name`, `names` and `all`."""
+
+    name: str = ""
+    names: Annotated[tuple[str, ...], Meta(max_length=MOST_PROCESSES)] = ()
+    all: bool = False
+
+
+class StartRequest(_ForSeveral, tag="start"):
+    later: bool = False
+    """A scheduled task's schedule is resumed, and it is not run now."""
+
+
+class StopRequest(_ForSeveral, tag="stop"):
     pass
 
 
-class StopRequest(ProcessRequest, tag="stop"):
+class RestartRequest(_ForSeveral, tag="restart"):
     pass
 
 
-class RestartRequest(ProcessRequest, tag="restart"):
-    pass
-
-
-class SignalRequest(ProcessRequest, tag="signal", kw_only=True):
+class SignalRequest(_ForSeveral, tag="signal", kw_only=True):
     signal: str
 
 

@@ -27,6 +27,7 @@ from durafold.supervisor.process.state import (
     Role,
 )
 from durafold.supervisor.proxy import route_config
+from durafold.supervisor.schedule import config as schedule_config
 from durafold.supervisor.spelling import nearest
 from durafold.supervisor.watch import config as watch_config
 
@@ -153,6 +154,7 @@ PROCESS: Readers = {
     **dict.fromkeys(("ready", "live", "stop", "backoff", "output"), table),
     **environment_config.KEYS,
     **containment_config.PROCESS,
+    **schedule_config.PROCESS,
 }
 _PROBE_KINDS: Readers = {"http": _http, "tcp": _tcp, "command": values.command}
 _READY: Readers = {
@@ -255,7 +257,7 @@ def read(
         watch=watch_config.placed(checker.file, spec.cwd, own.get("watch", ())),
         routes=own.get("route", ()),
     )
-    return Service(spec, policy, errands)
+    return schedule_config.read(checker, key, own, Service(spec, policy, errands))
 
 
 def _role(checker: Checker, key: Key, own: Mapping[str, Any]) -> Role:
@@ -331,6 +333,7 @@ def _backoff(checker: Checker, key: Key, written: dict[str, Any]) -> Backoff:
 
 def relate(checker: Checker, services: Mapping[str, Service]) -> dict[str, Service]:
     """Checks `after` and the fixed ports, and tells each process whether others come after it."""
+    schedule_config.relate(checker, services)
     services = _relate_roles(checker, services)
     order = {name: service.policy.after for name, service in services.items()}
     for name, after in order.items():
