@@ -27,6 +27,26 @@ def test_the_port_is_remembered_after_down():
     assert m.HoldListener(A, A.address, 4000, False, None) in m.pending(state)
 
 
+def test_maintenance_needs_a_proxy_and_outlasts_it():
+    on = m.BeginMaintenance((m.ALL,), 60, None)
+    given(proxy).when(on).then_refused("no_proxy")
+    begun = m.MaintenanceBegun((m.ALL,), 60, None, 1.0)
+    again = given(proxy, *SERVING, begun, m.ProxyClosed(), m.ListenerClosed(), *SERVING)
+    again.when(on).then().when(m.EndMaintenance()).then(m.MaintenanceEnded((m.ALL,)))
+
+
+def test_one_site_cannot_leave_while_all_are_in_maintenance():
+    web, everything = (m.MaintenanceBegun((it,), 60, None, 1.0) for it in ("web", m.ALL))
+    off = m.EndMaintenance(("api", "web"))
+    given(proxy, *SERVING, web).when(off).then(m.MaintenanceEnded(("web",)))
+    given(proxy, *SERVING, web, everything).when(off).then_refused("all_in_maintenance")
+
+
+def test_a_new_page_keeps_the_time_at_which_maintenance_began():
+    events = (m.MaintenanceBegun(("web",), 60, page, at) for page, at in (("a", 1.0), ("b", 2.0)))
+    assert given(proxy, *SERVING, *events).state.maintenance == {"web": m.Maintenance(1.0, 60, "b")}
+
+
 class Host(NamedTuple):
     accepting: frozenset = frozenset()
     bound: str | None = None
@@ -38,6 +58,8 @@ def configure(scene):
     for address in ("here", "there"):
         yield Send(proxy, KEY, m.Begin(m.Generation(key, "", address, 0)))
     yield Send(proxy, KEY, m.Close())
+    on = m.BeginMaintenance((m.ALL,), 60, None)
+    yield Send(proxy, KEY, m.EndMaintenance() if state.maintenance else on)
 
 
 def hold(effect: m.HoldListener, attempt, scene):

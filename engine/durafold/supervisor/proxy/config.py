@@ -9,6 +9,7 @@ from msgspec import Struct
 from durafold.supervisor.config import file as config_file
 from durafold.supervisor.config import values
 from durafold.supervisor.config.values import Checker, Mistake, Readers
+from durafold.supervisor.proxy import page_file
 from durafold.supervisor.proxy.program.routes import Settings
 
 _UNIX = "unix:"
@@ -79,7 +80,14 @@ def _trusted(value: object) -> tuple[str, ...]:
         raise Mistake(fix) from None
 
 
+def _access_log(value: object) -> object:
+    if not isinstance(value, bool) and value != "with-queries":
+        raise Mistake('use true, false or "with-queries". `durafold logs proxy` shows the lines')
+    return value
+
+
 _SETTINGS: Readers = {
+    "access_log": _access_log,
     "wait_timeout": values.duration,
     "header_timeout": values.delay,
     "idle_timeout": values.delay,
@@ -96,6 +104,7 @@ _READERS: Readers = {
     "mode": values.socket_mode,
     "drain_timeout": values.bound,
     "purge": values.flag,
+    "maintenance_page": values.path,
     **_SETTINGS,
 }
 
@@ -104,6 +113,11 @@ def read(checker: Checker, table: dict[str, Any]) -> tuple[ProxyConfig, bool]:
     """With the value of `purge`, which is for the processes."""
     own = checker.read(("proxy",), table, _READERS)
     purge = own.pop("purge", False)
+    if page := own.pop("maintenance_page", None):  # The verb reads it. The owner has no use for it.
+        try:
+            page_file.read(config_file.resolve_path(checker.file, page))
+        except Mistake as mistake:
+            checker.note(("proxy", "maintenance_page"), mistake)
     settings = Settings(**{name: own.pop(name) for name in _SETTINGS if name in own})
     if settings.collect_bodies and settings.max_collected_body > settings.collect_disk:
         key = "collect_disk" if "collect_disk" in table else "max_collected_body"

@@ -11,16 +11,19 @@ Invariants:
 - No generation is told to leave before the current one has been seen to accept connections.
 - Every generation gets routes for as long as it may have a connection.
 - A listening socket is either held on purpose or being given up.
+- Maintenance ends only when it is told to, whatever becomes of the generations.
 """
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from durafold import Command, Context, Effect, Event, Machine, Refused, State, replace
 
 KEY = "proxy"
 PREFIX = "proxy@"
+ALL = "*"
+"""In place of a name: all requests are in maintenance."""
 
 Phase = Literal["closed", "starting", "serving", "closing"]
 
@@ -35,6 +38,13 @@ class Generation(Struct, frozen=True):
     """Of a Unix socket."""
 
 
+class Maintenance(Struct, frozen=True):
+    since: float
+    retry_after: int
+    page: str | None
+    """The name of its file in the data folder."""
+
+
 class Proxy(State):
     current: Generation | None = None
     serving: bool = False
@@ -46,6 +56,8 @@ class Proxy(State):
     listening: bool = False
     error: str | None = None
     """Why the address of the current generation can't be listened on."""
+    maintenance: dict[str, Maintenance] = field(default_factory=dict)
+    """By the name of a proxied process, the host of an instance, or `ALL`."""
 
     @property
     def phase(self) -> Phase:
@@ -70,6 +82,19 @@ class Begin(Command):
 
 class Close(Command):
     """Sent along with the removal of every generation's process."""
+
+
+class BeginMaintenance(Command):
+    """For a name that is in maintenance already, it changes the answer."""
+
+    names: tuple[str, ...]
+    retry_after: int
+    page: str | None
+
+
+class EndMaintenance(Command):
+    names: tuple[str, ...] = ()
+    """With none, all of it ends."""
 
 
 class NoteListening(Command):
@@ -126,6 +151,17 @@ class ListenerClosed(Event):
     pass
 
 
+class MaintenanceBegun(Event):
+    names: tuple[str, ...]
+    retry_after: int
+    page: str | None
+    at: float
+
+
+class MaintenanceEnded(Event):
+    names: tuple[str, ...]
+
+
 # Effects.
 
 
@@ -168,9 +204,9 @@ class Drain(Effect):
 
 
 Report = NoteListening | NoteCannotListen | NoteServing | NoteEmptied | NoteGivenUp
-ProxyCommand = Begin | Close | Report
+ProxyCommand = Begin | Close | BeginMaintenance | EndMaintenance | Report
 ProxyEvent = (ProxyGenerationBegun | ProxyTookOver | ProxyDrained | ProxyClosed) | (
-    ListenerBound | ListenFailed | ListenerClosed
+    ListenerBound | ListenFailed | ListenerClosed | MaintenanceBegun | MaintenanceEnded
 )
 ProxyEffect = HoldListener | GiveUpListener | FollowRoutes | Attend | AwaitServing | Drain
 
@@ -187,6 +223,10 @@ def decide(state: Proxy, command: ProxyCommand, ctx: Context) -> list[ProxyEvent
             return [ProxyGenerationBegun(generation)]
         case Close():
             return [ProxyClosed()] if state.current else []
+        case BeginMaintenance():
+            return _begin_maintenance(state, command, ctx.now)
+        case EndMaintenance(names):
+            return _end_maintenance(state, names)
         case NoteListening(address, port):
             return [] if _is_known(state) and port == state.port else [ListenerBound(address, port)]
         case NoteCannotListen(_, error):
@@ -197,6 +237,23 @@ def decide(state: Proxy, command: ProxyCommand, ctx: Context) -> list[ProxyEvent
             return [ProxyDrained(key)]
         case NoteGivenUp():
             return [ListenerClosed()]
+
+
+def _begin_maintenance(state: Proxy, command: BeginMaintenance, now: float) -> list[ProxyEvent]:
+    if state.current is None:
+        raise Refused("no_proxy", "maintenance mode needs the proxy: set [proxy] listen")
+    answer = (command.retry_after, command.page)
+    same = {name for name, it in state.maintenance.items() if (it.retry_after, it.page) == answer}
+    names = tuple(it for it in command.names if it not in same)
+    return [MaintenanceBegun(names, *answer, now)] if names else []
+
+
+def _end_maintenance(state: Proxy, names: tuple[str, ...]) -> list[ProxyEvent]:
+    if names and ALL in state.maintenance:
+        why = "all requests are in maintenance: `durafold maintenance off` without a name ends that"
+        raise Refused("all_in_maintenance", why)
+    ended = tuple(sorted(state.maintenance.keys() & (names or state.maintenance)))
+    return [MaintenanceEnded(ended)] if ended else []
 
 
 def _is_late(state: Proxy, report: Report) -> bool:
@@ -229,6 +286,13 @@ def evolve(state: Proxy, event: ProxyEvent) -> Proxy:
             return replace(state, current=None, serving=False, leaving=(), error=None)
         case ListenerClosed():
             return replace(state, listening=False)
+        case MaintenanceBegun(names, retry_after, page, at):
+            since = {name: it.since for name, it in state.maintenance.items()}
+            begun = {it: Maintenance(since.get(it, at), retry_after, page) for it in names}
+            return replace(state, maintenance=state.maintenance | begun)
+        case MaintenanceEnded(names):
+            left = {name: it for name, it in state.maintenance.items() if name not in names}
+            return replace(state, maintenance=left)
 
 
 def pending(state: Proxy) -> list[ProxyEffect]:

@@ -10,7 +10,7 @@ from durafold.reading import Snapshot
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.state import Process
-from durafold.supervisor.proxy.model import KEY, Proxy, proxy
+from durafold.supervisor.proxy.model import ALL, KEY, Proxy, proxy
 from durafold.supervisor.proxy.program import socket_path
 
 _COUNTS = ("connections", "requests", "websockets", "waiting")
@@ -50,7 +50,20 @@ def describe(data_dir: str, state: Proxy, processes: Mapping[str, Process]) -> S
         "groups": {name: dict(numbers) for name, numbers in groups.items()},
         "generations": generations,
         "error": error,
+        "maintenance": maintenance(state),
     }
+
+
+def maintenance(state: Proxy) -> list[Status]:
+    return [
+        {
+            "name": None if name == ALL else name,
+            "since": it.since,
+            "retry_after": it.retry_after,
+            "has_page": it.page is not None,
+        }
+        for name, it in sorted(state.maintenance.items())
+    ]
 
 
 def trouble(key: str, state: Process) -> str | None:

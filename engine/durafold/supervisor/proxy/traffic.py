@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import trio
 
-from durafold import Engine, Refused
-from durafold.supervisor.proxy.model import KEY, proxy
+from durafold import Engine, Refused, replace
+from durafold.supervisor.proxy.model import ALL, KEY, Maintenance, proxy
 from durafold.supervisor.proxy.program.fleet import Fleet, pauses
 from durafold.supervisor.proxy.program.holding import Holding
-from durafold.supervisor.proxy.program.routes import Failure, Route
+from durafold.supervisor.proxy.program.routes import DEFAULT, Answer, Failure, Route
 
 
 class Source(NamedTuple):
@@ -91,6 +91,8 @@ class Traffic:
         newest = engine.seq
         fleet.change({**dict.fromkeys(fleet.routes), **self._all_routes()})
         async for record in engine.subscribe(newest):
+            if record.machine == proxy.name:  # Maintenance may have begun or ended.
+                touched |= {DEFAULT, *fleet.routes}
             for source in self._sources:
                 if name := source.touches(record.machine, record.key):
                     touched.add(name)
@@ -127,12 +129,23 @@ class Traffic:
 
     def _look_up(self, name: str) -> tuple[Source | None, Route | None]:
         assert self._engine
+        closed = self._engine.state(proxy, KEY).maintenance
         for source in self._sources:
             if route := source.route(self._engine, name):
-                return source, route
-        return None, None
+                return source, _with_maintenance(route, name, closed) if closed else route
+        is_answered = name == DEFAULT and ALL in closed  # Even before the first release.
+        return None, _with_maintenance(Route(), name, closed) if is_answered else None
 
     def _all_routes(self) -> dict[str, Route | None]:
         engine = self._engine
         assert engine
-        return {name: it.route(engine, name) for it in self._sources for name in it.names(engine)}
+        return {name: self._look_up(name)[1] for it in self._sources for name in it.names(engine)}
+
+
+def _with_maintenance(route: Route, name: str, closed: Mapping[str, Maintenance]) -> Route:
+    """It keeps its backends, for the requests that are in flight."""
+    parts = {key: _with_maintenance(it, key, closed) for key, it in route.parts.items()}
+    answer = route.answer
+    if found := closed.get(route.process or name) or closed.get(ALL):
+        answer = Answer(503, "this site is down for maintenance", found.retry_after, found.page)
+    return replace(route, answer=answer, parts=parts)

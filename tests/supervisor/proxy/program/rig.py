@@ -119,7 +119,7 @@ class Generation:
             given,
             key,
         ]
-        self.process = subprocess.Popen(argv, stderr=subprocess.PIPE)
+        self.process = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         self.owner = None
 
     def dial(self):

@@ -20,6 +20,7 @@ operations and fields are only ever added.
 
 FOLDER = "run/proxy"
 ROUTES_CACHE = f"{FOLDER}/routes.json"
+PAGES = "pages"
 MOST_MESSAGE_BYTES = 64 << 20
 
 

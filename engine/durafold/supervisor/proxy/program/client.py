@@ -10,12 +10,12 @@ the usual path is kept free of calls and objects that it can do without.
 import socket
 from collections.abc import Callable, Collection
 
-from durafold.supervisor.proxy.program import bodies, heads
+from durafold.supervisor.proxy.program import answers, bodies, heads
 from durafold.supervisor.proxy.program.bodies import Collector
 from durafold.supervisor.proxy.program.heads import END, Malformed, Origin
 from durafold.supervisor.proxy.program.loop import PIECE, Stream
 from durafold.supervisor.proxy.program.router import Backend, Lane
-from durafold.supervisor.proxy.program.routes import DEFAULT, NOT_SERVED
+from durafold.supervisor.proxy.program.routes import DEFAULT, NOT_SERVED, Answer
 from durafold.supervisor.proxy.program.site import LINGER, Activity, Site
 from durafold.supervisor.proxy.program.tunnel import Tunnel
 
@@ -25,6 +25,8 @@ MOST_REPEATS = 2
 MOST_REPEATABLE_BYTES = 2 * PIECE
 MOST_RESPONSE_HEAD_BYTES = 256 << 10
 
+_SLOWEST_READER = 8 << 10
+"""Bytes a second, of one of the proxy's own answers."""
 _HEAD = b"%b HTTP/1.1\r\nHost: %b%b%b\r\n\r\n"
 _SWITCHED = b"\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
 
@@ -235,7 +237,7 @@ class Client:
         if lane is None:
             self.refuse(404, NOT_SERVED)
         elif answer := lane.route.answer:
-            self.refuse(answer.status, answer.message)
+            self._answer(answer)
         return self.lane
 
     def _on_uploaded(self) -> None:
@@ -412,17 +414,23 @@ class Client:
     # The ways in which it ends early.
 
     def refuse(self, status: int, message: str) -> None:
+        self._answer(Answer(status, message))
+
+    def _answer(self, answer: Answer) -> None:
         """Answers in the backend's place, unless its answer has begun, and closes."""
         if self._download:
             self.abort()
             return
-        with_body = self._request is None or self._request.method != b"HEAD"
+        head, body = answers.write(answer)
+        self._send_own(head, b"" if self._request and self._request.method == b"HEAD" else body)
+
+    def _send_own(self, head: bytes, body: bytes) -> None:
         self._let_go()
         self._drop_body()
         self._request = self._upload = None
         self._unread, self._closing = b"", True
-        self._stream.send(heads.own_answer(status, message, with_body))
-        self.deadline = self._loop.now + LINGER
+        self._stream.send(head + body)
+        self.deadline = self._loop.now + LINGER + len(body) / _SLOWEST_READER
         if not self._stream.unsent:
             self._next()
 

@@ -4,11 +4,11 @@ import contextlib
 import errno
 import resource
 import socket
+from collections.abc import Callable
 
 from durafold.os import sockets
 from durafold.supervisor.proxy import listeners
 from durafold.supervisor.proxy.program import socket_path
-from durafold.supervisor.proxy.program.client import Client
 from durafold.supervisor.proxy.program.site import Connection, Site
 
 _MOST_ACCEPTS_A_TURN = 64
@@ -17,16 +17,19 @@ _SPARE_DESCRIPTORS = 64
 MOST_AT_ONCE = 200
 """The kernel takes 253 descriptors a message."""
 
+Serve = Callable[[Site, socket.socket], Connection]
+
 
 class Entrance(listeners.Keeper):
     """Accepts once it has both the listener and routes, and until it is told to leave."""
 
-    def __init__(self, key: str, address: str, site: Site) -> None:
+    def __init__(self, key: str, address: str, site: Site, serve: Serve) -> None:
         super().__init__(site.loop.watch, site.loop.forget, key)
         self.routed = False
         self.leaving = False
         self._own_address = address
         self._site = site
+        self._serve_client = serve
         self._handover: Handover | None = None
         self._watched: int | None = None
         # A connection needs a second descriptor for its backend, and a third for its body.
@@ -63,7 +66,7 @@ class Entrance(listeners.Keeper):
     def admit(self, connection: socket.socket) -> None:
         try:
             connection.setblocking(False)
-            Client(self._site, connection)
+            self._serve_client(self._site, connection)
         except OSError:  # It has been reset already.
             connection.close()
 

@@ -11,7 +11,6 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from http import HTTPStatus
 from typing import TypeVar
 from wsgiref.handlers import format_date_time
 
@@ -39,8 +38,8 @@ _OTHER_VERSION = re.compile(rb"%b \S++ HTTP/(?!1\.[01])\d\.\d" % _TOKEN)
 _BARE_LINE_FEED = re.compile(rb"(?<!\r)\n")
 _METHOD_SO_FAR = re.compile(rb"\Z|%b(?: |\Z)" % _TOKEN)
 _MOST_LENGTH_DIGITS = 18
+_MOST_HOPS = 16
 _TWO_LENGTHS = "there are two Content-Length fields"
-_PHRASES = {it.value: it.phrase for it in HTTPStatus}
 _MOST_REMEMBERED_LINES = 2048
 _LONGEST_REMEMBERED_LINE = 512
 
@@ -293,7 +292,7 @@ def read_response(head: bytes, method: bytes) -> Response:
         keep_alive = b"close" not in named and (modern or b"keep-alive" in named)
         dated = dated and b"date" not in named
     if not dated and status >= 200:
-        kept.append(_date(int(time.time())))
+        kept.append(date(int(time.time())))
     if coding is not None:
         length = _chunked(coding, length, modern)
     elif length is None:
@@ -320,7 +319,7 @@ def _chunked(coding: bytes, length: int | None, modern: bool) -> int:
 
 
 @lru_cache(maxsize=1)
-def _date(second: int) -> bytes:
+def date(second: int) -> bytes:
     return b"Date: " + format_date_time(second).encode()
 
 
@@ -338,20 +337,6 @@ def host_name(host: bytes) -> str:
     if found is None:
         raise Malformed("the Host field is not a host name")
     return found[1].decode().lower().removesuffix(".")
-
-
-def own_answer(status: int, message: str, with_body: bool = True) -> bytes:
-    body = message.encode(errors="replace") + b"\n"
-    head = (
-        f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\n"
-        f"{_date(int(time.time())).decode()}\r\n"
-        "Content-Type: text/plain; charset=utf-8\r\n"
-        "X-Content-Type-Options: nosniff\r\n"
-        "Cache-Control: no-store\r\n"
-        f"Content-Length: {len(body)}\r\n"
-        "Connection: close\r\n\r\n"
-    )
-    return head.encode() + (body if with_body else b"")
 
 
 _X_FOR, _X_PROTO, _X_HOST = b"x-forwarded-for", b"x-forwarded-proto", b"x-forwarded-host"
@@ -373,6 +358,18 @@ class Origin:
         """Who can reach a Unix socket is up to its mode."""
         return not self._address or _is_among(self._address, self._trusted)
 
+    def client(self, claimed: Sequence[tuple[bytes, bytes]]) -> str:
+        """The nearest hop that is not a trusted proxy. Those before it may have been made up."""
+        address = self._address
+        hops = b",".join(value for name, value in claimed if name == _X_FOR).split(b",")
+        for hop in reversed(hops[-_MOST_HOPS:]):
+            if address and not _is_among(address, self._trusted):
+                break
+            if not (earlier := _ip_address(hop.strip()[:64])):
+                break
+            address = earlier
+        return address
+
     def fields(self, host: bytes, claimed: Sequence[tuple[bytes, bytes]] = ()) -> bytes:
         """Each comes after a line break."""
         if claimed and not self.is_trusted():
@@ -385,6 +382,14 @@ class Origin:
         named = {name for name, _ in fields}
         fields += (it for it in ((_X_PROTO, b"http"), (_X_HOST, host)) if it[0] not in named)
         return b"".join(b"\r\n%b: %b" % (name.title(), value) for name, value in fields)
+
+
+@functools.lru_cache(maxsize=1024)
+def _ip_address(text: bytes) -> str | None:
+    try:
+        return str(ipaddress.ip_address(text.partition(b"%")[0].decode()))
+    except ValueError:
+        return None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -29,9 +29,9 @@ class Loop:
         self.callbacks: dict[int, Callable[[int], None]] = {}
         self.epoll.register(self.clients, EPOLLIN)
 
-    def watch(self, descriptor: int, callback: Callable[[], None]) -> None:
+    def watch(self, descriptor: int, callback: Callable[[], None], events: int = EPOLLIN) -> None:
         """The callback may find nothing to read: its number may just have been another's."""
-        self.epoll.register(descriptor, EPOLLIN)
+        self.epoll.register(descriptor, events)
         self.callbacks[descriptor] = lambda events: callback()
 
     def forget(self, descriptor: int) -> None:

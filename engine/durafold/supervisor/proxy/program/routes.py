@@ -1,6 +1,7 @@
 """What the owner tells a proxy: its settings at the start, and its routes at any time."""
 
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 from msgspec import Struct, structs
 
@@ -16,9 +17,12 @@ class Failure(Struct, frozen=True):
     message: str
 
 
-class Answer(Struct, frozen=True):
+class Answer(Struct, frozen=True, omit_defaults=True):
     status: int
     message: str
+    retry_after: int | None = None
+    page: str | None = None
+    """The name of a file in `PAGES`, which is sent in place of the message."""
 
 
 class Route(Struct, frozen=True, omit_defaults=True):
@@ -75,3 +79,4 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     collect_memory: int = 64 << 20
     """For all bodies together, as is the next."""
     collect_disk: int = 2 << 30
+    access_log: bool | Literal["with-queries"] = False

@@ -7,14 +7,16 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import Callable
 
 import msgspec
 
 from durafold.os import files
 from durafold.supervisor.proxy.program import ROUTES_CACHE
+from durafold.supervisor.proxy.program.client import Client
 from durafold.supervisor.proxy.program.control import Control
-from durafold.supervisor.proxy.program.entrance import Entrance
-from durafold.supervisor.proxy.program.loop import Loop
+from durafold.supervisor.proxy.program.entrance import Entrance, Serve
+from durafold.supervisor.proxy.program.loop import Loop, ignore
 from durafold.supervisor.proxy.program.router import SHUNNED_FOR
 from durafold.supervisor.proxy.program.routes import Route, Settings
 from durafold.supervisor.proxy.program.site import Site
@@ -32,7 +34,14 @@ class Server:
     def __init__(self, key: str, address: str, settings: Settings) -> None:
         self._loop = Loop()
         self._site = Site(self._loop, settings)
-        self._entrance = Entrance(key, address, self._site)
+        serve: Serve = Client
+        self._flush_log: Callable[[], None] = ignore
+        if settings.access_log:
+            from durafold.supervisor.proxy.program.access_log import AccessLog
+
+            log = AccessLog(self._loop)
+            serve, self._flush_log = log.admit, log.flush
+        self._entrance = Entrance(key, address, self._site, serve)
         # Before the cache is read: an owner that finds no socket counts on the cache alone.
         self._control = Control(key, self._site, self._entrance)
         self._started_at = self._loop.now
@@ -59,6 +68,7 @@ class Server:
             if self._stop_at != math.inf and self._wind_down():
                 break
             loop.turn(min(timeout, tick_at - loop.now))
+        self._flush_log()
         self._entrance.close()
         self._control.door.close()
 
@@ -68,6 +78,7 @@ class Server:
             connection.time_out()
         site.router.expire(now - site.settings.backend_idle_timeout)
         site.router.remind()
+        self._flush_log()
         self._control.door.tend()
         entrance.door.tend()
         entrance.resume()
