@@ -8,10 +8,13 @@ import subprocess
 from tests.benchmarks.growth import SAME
 from tests.benchmarks.rows import Comparison, Row
 from tests.benchmarks.supervisors import Durafold, program, running
+from tests.end_to_end.project import program as program_of
 from tests.end_to_end.project import until
 from tests.support.ports import free_port
 
 _SECONDS = 3
+_TARGET = 0.7
+_DEEP_PATH = "/api/v2/users/7?full=1"
 
 _NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
@@ -27,7 +30,7 @@ _BACKEND = 'server { listen 127.0.0.1:%d backlog=8192; return 200 "hello\\n"; }'
 _PROXY = """
   upstream app { server 127.0.0.1:%d; keepalive 8192; keepalive_requests 100000000; }
   server {
-    listen 127.0.0.1:%d backlog=8192;
+    listen 127.0.0.1:%d backlog=8192; %s
     location / {
       proxy_pass http://app; proxy_http_version 1.1;
       proxy_set_header Connection ""; proxy_set_header Host $http_host;
@@ -47,10 +50,11 @@ _RUN_NGINX = ["-p", ".", "-e", "stderr", "-c", "nginx.conf"]
 
 
 @contextlib.contextmanager
-def _nginx_before(folder, backend):
+def _nginx_before(folder, backend, logged):
     folder.mkdir()
     port = free_port()
-    (folder / "nginx.conf").write_text(_NGINX % (_PROXY % (backend, port)))
+    log = "access_log access.log combined buffer=32k;" if logged else ""
+    (folder / "nginx.conf").write_text(_NGINX % (_PROXY % (backend, port, log)))
     with subprocess.Popen([program("nginx"), *_RUN_NGINX], cwd=folder) as process:
         try:
             until(lambda: _answers(port))
@@ -60,22 +64,28 @@ def _nginx_before(folder, backend):
 
 
 @contextlib.contextmanager
-def _proxies(fresh):
+def _proxies(fresh, routes=(), logged=False):
     """The ports of durafold's proxy and of nginx's."""
     (folder := fresh()).mkdir()
     (folder / "template").write_text(_NGINX % _BACKEND.replace("%d", "PORT"))
     start = f'sed "s/PORT/$PORT/" template >nginx.conf; exec {program("nginx")} '
     web = {"policy": "proxied", "command": start + " ".join(_RUN_NGINX), "ready": {"http": "/"}}
+    processes = {"web": web}
+    if routes:  # The load goes to `web` all the same, by way of a host and two segments.
+        web["route"] = "127.0.0.1/api/v2"
+        processes["other"] = {"policy": "proxied", "command": program_of("echo"), "route": routes}
+    top = f'[proxy]\nlisten = "127.0.0.1:0"\naccess_log = {str(logged).lower()}'
     with (
-        running(Durafold(folder, {"web": web}, '[proxy]\nlisten = "127.0.0.1:0"')) as ours,
-        _nginx_before(fresh(), ours.project.row("web")["port"]) as theirs,
+        running(Durafold(folder, processes, top)) as ours,
+        _nginx_before(fresh(), ours.project.row("web", ready=True)["port"], logged) as theirs,
     ):
         yield ours.proxy_port(), theirs
 
 
-def _rate(port, connections):
+def _rate(port, connections, path="/"):
     load = ["-t1", f"-c{connections}", f"-d{_SECONDS}s", "--timeout", "10s"]
-    said = subprocess.check_output([program("wrk"), *load, f"http://127.0.0.1:{port}/"], text=True)
+    url = f"http://127.0.0.1:{port}{path}"
+    said = subprocess.check_output([program("wrk"), *load, url], text=True)
     assert "Non-2xx" not in said and "Socket errors" not in said, said
     return float(re.search(r"Requests/sec:\s+(\S+)", said)[1])
 
@@ -85,7 +95,20 @@ def proxy(fresh):
         yield Comparison(
             "one nginx worker",
             lambda: _rate(theirs, 64),
-            [Row("proxy, 64 connections", lambda: _rate(ours, 64), 0.5)],
+            [Row("proxy, 64 connections", lambda: _rate(ours, 64), _TARGET)],
+        )
+    routes = [it for n in range(50) for it in (f"site{n}.test/api", f"127.0.0.1/api/r{n}")]
+    with _proxies(fresh, routes) as (ours, theirs):
+        yield Comparison(
+            "one nginx worker",
+            lambda: _rate(theirs, 64, _DEEP_PATH),
+            [Row("proxy, 100 routes", lambda: _rate(ours, 64, _DEEP_PATH), _TARGET)],
+        )
+    with _proxies(fresh, logged=True) as (ours, theirs):
+        yield Comparison(
+            "one nginx worker with a buffered log",
+            lambda: _rate(theirs, 64),
+            [Row("proxy, access log", lambda: _rate(ours, 64), _TARGET)],
         )
 
 
