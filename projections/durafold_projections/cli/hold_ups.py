@@ -50,12 +50,15 @@ def _telling(
 
     def tell() -> None:
         said: set[str] = set()
+        statuses = client.statuses()
         while not over.wait(next(pauses)):
-            with contextlib.suppress(Error, OSError):
-                for line in lines(client.status()):
+            try:
+                for line in lines(next(statuses)):
                     if line not in said and not over.is_set():
                         said.add(line)
                         click.echo(plain(line), err=True)
+            except (Error, OSError):
+                statuses = client.statuses()
 
     teller = Thread(target=tell, daemon=True)
     teller.start()

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from durafold import Error, Refused, UsageError
@@ -105,15 +105,23 @@ class Client:
 
     def status(self) -> protocol.Status:
         """From the owner if it answers soon, and else from the log."""
-        try:
-            answer: protocol.Status = self.ask_once("status", timeout=_STATUS_PATIENCE)
-            return answer
-        except NoAnswer:
-            if self._outside_socket:
-                raise
-        from durafold.supervisor.status import from_log
+        return next(self.statuses())
 
-        return from_log(self.data_dir)
+    def statuses(self) -> Iterator[protocol.Status]:
+        """The status at each look. While no owner answers, the log is read once, and again only
+        when an owner or a guardian has come or gone."""
+        read_under = None
+        while True:
+            try:
+                status, read_under = self.ask_once("status", timeout=_STATUS_PATIENCE), None
+            except NoAnswer:
+                if self._outside_socket:
+                    raise
+                if (holders := (self.holder("owner"), self.holder("guardian"))) != read_under:
+                    from durafold.supervisor.status import from_log
+
+                    status, read_under = from_log(self.data_dir), holders
+            yield status
 
 
 def result_of(line: bytes, path: str) -> Any:
