@@ -33,6 +33,7 @@ CHECKED_ELSEWHERE = {
     ("diagrams.md", "stateDiagram"): ("tests/views/test_graph.py", "diagrams.page(found)"),
     ("reference.md", ""): ("tests/compatibility/test_surface.py", "reference.page("),
     ("services.md", ""): ("tests/docs/test_services.py", 'blocks("services.md")'),
+    ("tls.md", ""): ("tests/docs/test_tls.py", 'blocks("tls.md")'),
     ("upgrading.md", '"unknown_command"'): ("tests/end_to_end/test_old_owner.py", "upgrading.md"),
 }
 """The file that does it, and words in that file."""

@@ -45,6 +45,7 @@ _GROUPS = {
     "Deploy and host": {
         "deploy": ("deploy", "Start a release, and switch to it once it is ready."),
         "rollback": ("deploy", "Go back to an earlier release."),
+        "maintenance": ("maintenance", "Answer requests with a 503 page, or stop doing so."),
         "instance": ("instance", "Manage instances, which sleep while they are idle."),
         "job": ("job", "Run a typed job: files and processes in a workspace."),
         "box": ("box", "Keep one Boat sandbox for each owner."),

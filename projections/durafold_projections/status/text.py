@@ -6,7 +6,7 @@ from typing import Any
 from durafold.supervisor.process import problems
 from durafold.supervisor.process.problems import AILMENTS
 from durafold.words.amounts import counted, whole_span
-from durafold_projections.status import releases, schedules
+from durafold_projections.status import releases, schedules, sites
 from durafold_projections.status.instances import replication_warnings
 from durafold_projections.terminal import paint, plain
 
@@ -179,4 +179,5 @@ def _proxy_lines(proxy: dict[str, Any] | None) -> list[str]:
         parts.append(f"{proxy['waiting']} waiting for a backend")
     if draining := sum(it["state"] == "draining" for it in proxy["generations"]):
         parts.append(f"{counted(draining, 'older generation')} draining")
-    return [f"proxy: {', '.join(parts)}", *([plain(proxy["error"])] if proxy["error"] else [])]
+    errors = [plain(proxy["error"])] if proxy["error"] else []
+    return [f"proxy: {', '.join(parts)}", *errors, *sites.lines(proxy)]

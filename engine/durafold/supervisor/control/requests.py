@@ -10,6 +10,7 @@ from durafold.supervisor.instance import requests
 from durafold.supervisor.job import operations as jobs
 from durafold.supervisor.one_off import requests as one_off_requests
 from durafold.supervisor.process.state import Foreigner
+from durafold.supervisor.proxy.requests import MaintenanceRequest
 from durafold.supervisor.release import requests as release_requests
 
 _Id = Annotated[str, Meta(min_length=1, max_length=200)]
@@ -91,7 +92,7 @@ class PreflightRequest(_Request, tag="preflight"):
 Request = (
     (PingRequest | StatusRequest | UpRequest | DownRequest)
     | (StartRequest | StopRequest | RestartRequest | SignalRequest | ScaleRequest | AdoptRequest)
-    | (MeterRequest | PreflightRequest | jobs.Request)
+    | (MeterRequest | PreflightRequest | MaintenanceRequest | jobs.Request)
     | (release_requests.Request | requests.Request | one_off_requests.Request)
 )
 COMMANDS: tuple[str, ...] = tuple(it.__struct_config__.tag for it in get_args(Request))
