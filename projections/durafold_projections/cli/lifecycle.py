@@ -1,33 +1,78 @@
 """`durafold start`, `stop`, `restart`, `scale` and `signal`."""
 
 import os
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
+from durafold import UsageError
 from durafold.supervisor.config.values import Mistake, stop_signal
 from durafold_projections.cli import hold_ups
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import open_client, print_processes
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 
-def _verb(verb: str, summary: str) -> click.Command:
-    @click.command(verb, help=summary)
-    @click.argument("name")
-    @location_options
-    @json_option
-    def command(name: str, config_file: str | None, data_dir: str | None, as_json: bool) -> None:
+_names = click.argument("names", metavar="[NAME]...", nargs=-1)
+
+
+def _all(which: str) -> Callable[[_F], _F]:
+    return click.option("--all", "every", is_flag=True, help=f"In place of names: {which}.")
+
+
+def _ask(
+    verb: str,
+    names: tuple[str, ...],
+    every: bool,
+    config_file: str | None,
+    data_dir: str | None,
+    as_json: bool,
+    **arguments: object,
+) -> None:
+    if bool(names) == every or "" in names:
+        raise UsageError(f"give the NAME of each process to {verb}, or else --all")
+    name = names[0] if len(names) == 1 else None
+    arguments |= {"all": True} if every else {"name": name} if name else {"names": names}
+    client = open_client(config_file, data_dir)
+    with hold_ups.told(client, name):
         # The id makes it safe to ask again when an owner dies over the request.
-        client = open_client(config_file, data_dir)
-        with hold_ups.told(client, name):
-            result = client.ask(verb, name=name, id=os.urandom(16).hex())
+        result = client.ask(verb, id=os.urandom(16).hex(), **arguments)
+    if as_json or result.get("processes") != []:
         print_processes(result, as_json)
+    else:
+        click.echo(f"durafold: there is no process to {verb}", err=True)
 
-    return command
+
+@click.command()
+@_names
+@_all("all that `up` would start or `stop` has stopped. No scheduled task is run now")
+@click.option("--later", is_flag=True, help="Resume a task's schedule, and don't run it now.")
+@location_options
+@json_option
+def start(later: bool, **given: Any) -> None:
+    """Start processes that are not running. A scheduled task is run now."""
+    _ask("start", **(given | {"later": True} if later else given))  # An older owner has no `later`.
 
 
-start = _verb("start", "Start a process, unless it is running.")
-stop = _verb("stop", "Stop a process and all its descendants.")
-restart = _verb("restart", "Stop a process, then start it again.")
+@click.command()
+@_names
+@_all("every process of the config")
+@location_options
+@json_option
+def stop(**given: Any) -> None:
+    """Stop processes and all their descendants. A task's schedule is paused."""
+    _ask("stop", **given)
+
+
+@click.command()
+@_names
+@_all("all but the tasks and what is stopped")
+@location_options
+@json_option
+def restart(**given: Any) -> None:
+    """Stop processes, then start them again. Replicas take turns."""
+    _ask("restart", **given)
 
 
 @click.command()
@@ -44,17 +89,15 @@ def scale(
 
 
 @click.command()
-@click.argument("name")
+@_names
 @click.argument("which", metavar="SIGNAL")
+@_all("all that are running")
 @location_options
 @json_option
-def signal(
-    name: str, which: str, config_file: str | None, data_dir: str | None, as_json: bool
-) -> None:
-    """Send a signal, such as HUP, to a process but not to its descendants."""
+def signal(which: str, **given: Any) -> None:
+    """Send a signal, such as HUP, to processes but not to their descendants."""
     try:
         which = stop_signal(which)
     except Mistake as mistake:
         raise click.BadParameter(str(mistake), param_hint="SIGNAL") from None
-    client = open_client(config_file, data_dir)
-    print_processes(client.ask("signal", name=name, signal=which, id=os.urandom(16).hex()), as_json)
+    _ask("signal", **given, signal=which)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from durafold import Refused
+from durafold import Refused, UsageError
 from durafold.os.pacing import pauses
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.spelling import nearest
@@ -24,6 +24,7 @@ _AT_REST = ("stopped", "exited", "failed")
 
 @click.command()
 @click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.option("--all", "every", is_flag=True, help="The same as giving no NAME.")
 @click.option(
     "--for",
     "goal",
@@ -36,6 +37,7 @@ _AT_REST = ("stopped", "exited", "failed")
 @json_option
 def wait(
     names: tuple[str, ...],
+    every: bool,
     goal: str,
     timeout: float | None,
     config_file: str | None,
@@ -43,6 +45,8 @@ def wait(
     as_json: bool,
 ) -> None:
     """Wait until processes are ready, or have exited. Without a NAME: all that are not stopped."""
+    if every and names:
+        raise UsageError("give the NAME of each process to wait for, or else --all")
     client = open_client(config_file, data_dir)
     timeout = math.inf if timeout is None else timeout
     deadline, pace = time.monotonic() + timeout, pauses(_FIRST_POLL, _SLOWEST_POLL, factor=1.5)
@@ -56,8 +60,9 @@ def wait(
         if goal == "exit":
             late = [row for row in rows if not _has_exited(row, first_seen)]
         else:
-            late = [row for row in rows if not row["ready"]]
+            late = [row for row in rows if not row["ready"] and not row.get("schedule")]
             _require_hope(late, status["processes"])
+            late += filter(_is_running_by_schedule, rows)
         if late or not rows:
             client.require_survivor()
         if not late:
@@ -90,12 +95,24 @@ def _chosen(
             raise Refused("unknown_process", f"there is no process named {name[:200]!r}. {advice}")
     if not names:
         ours = (it for it in rows if it["release"] in (None, active) and "@" not in it["name"])
-        return [it for it in ours if it["state"] != "stopped"]
+        return [it for it in ours if it["state"] != "stopped" and not it.get("schedule")]
     return [row for row in rows if any(_is_called(row, name, active) for name in names)]
 
 
+def _is_running_by_schedule(row: _Row) -> bool:
+    """In whichever release. Refuses if it is not, and its last run did not succeed."""
+    own = row.get("schedule")
+    if own and not own["running"] and (own["last_run"] or {}).get("outcome") != "succeeded":
+        raise Refused("not_ready", process_line(row) + ("" if own["last_run"] else "; no run yet"))
+    return bool(own and own["running"])
+
+
 def _has_exited(row: _Row, first_seen: dict[str, int]) -> bool:
-    """Of the generation that was running, or about to, at the first look."""
+    """Of the generation, or the scheduled runs, that were under way at the first look."""
+    if own := row.get("schedule"):
+        numbers = [run["number"] for run in own["running"]]
+        latest = first_seen.setdefault(row["name"], max(numbers, default=0))
+        return all(number > latest for number in numbers)
     awaited = row["generation"] + bool(row["waiting_for"])
     first = first_seen.setdefault(row["key"], awaited)
     return bool(row["state"] in (*_AT_REST, "backoff") or row["generation"] > first)

@@ -8,6 +8,7 @@ from durafold.supervisor.config.plan import Service
 from durafold.supervisor.process import environment, specs
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.vocabulary import Declare, Policy
+from durafold.supervisor.schedule.zone import local_zone
 
 
 def store(services: Mapping[str, Service]) -> dict[str, Declare]:
@@ -16,7 +17,7 @@ def store(services: Mapping[str, Service]) -> dict[str, Declare]:
     for name, service in services.items():
         spec, *others = specs.store([service.spec, *service.errands.values()])
         digests = dict(zip(service.errands, others, strict=True))
-        declared[name] = Declare(spec, _with_errands(service.policy, digests), realm)
+        declared[name] = Declare(spec, _completed(service.policy, digests), realm)
     return declared
 
 
@@ -48,11 +49,14 @@ def is_stored(service: Service, spec: str, policy: Policy) -> bool:
     return (
         stored == service.spec
         and {name: specs.load(digest) for name, digest in digests.items()} == service.errands
-        and _with_errands(service.policy, digests) == policy
+        and _completed(service.policy, digests) == policy
     )
 
 
-def _with_errands(policy: Policy, digests: Mapping[str, str]) -> Policy:
+def _completed(policy: Policy, digests: Mapping[str, str]) -> Policy:
+    """With the digests of its errands, and with the supervisor's zone rather than the caller's."""
+    if policy.schedule and not policy.schedule.zone:
+        policy = replace(policy, schedule=replace(policy.schedule, zone=local_zone()))
     ready, live = (
         probe and replace(probe, target=digests[probe.target])
         for probe in (policy.ready, policy.live)

@@ -17,6 +17,7 @@ from durafold.os.processes import oom, ports
 from durafold.supervisor.containment.groups import Groups
 from durafold.supervisor.guardian.link import GuardianLink
 from durafold.supervisor.output.wiring import Outputs
+from durafold.supervisor.owner.model import Owner
 from durafold.supervisor.process import probes
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.children import (
@@ -35,6 +36,8 @@ from durafold.supervisor.process.reactions import reactions
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.state import ANY_PORT
 from durafold.supervisor.release import model as releases
+from durafold.supervisor.restart import reactions as restarts
+from durafold.supervisor.schedule import reactions as schedules
 from durafold.supervisor.watch import handlers as watching
 
 _RETRY = Retry(max_delay=2.0)
@@ -169,6 +172,10 @@ def wire(
         cleared = v.NoteCleared(number, lost_bytes)
         return [Send(process, key, cleared), *outputs.retiring(key, number, lost_bytes)]
 
+    def is_present(logged: Owner) -> bool:
+        """Not by the pid: in a container that is started again, it may be the last owner's."""
+        return logged.epoch == link.epoch
+
     starting = (choose_port, spawn, take_over, find)
     running = (watch, check, children.watch_memory, children.pass_signal)
     signalling = (children.send_signal, children.signal_top, children.signal_orphans)
@@ -177,8 +184,9 @@ def wire(
     return [
         *(Handler(run, retry=_RETRY, concurrency=None) for run in (*starting, *running, *stopping)),
         watching.HANDLER,
-        # Not by the pid: in a container that is started again, it may be the last owner's.
-        *reactions(lambda logged: logged.epoch == link.epoch),
+        *reactions(is_present),
+        *schedules.reactions(is_present),
+        *restarts.reactions(is_present),
     ]
 
 

@@ -7,6 +7,7 @@ from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.process.rules.family import States
+from durafold.supervisor.schedule.model import Suspend, schedule
 from durafold.supervisor.spelling import nearest
 
 
@@ -29,7 +30,10 @@ def shut_down(states: States, keep: bool) -> list[Send]:
             sends.append(Send(process, key, v.Stop("down")))
         elif state.wanted == "up":  # The others are gone, or on their way out.
             sends.append(Send(process, key, v.Stop("down", keep_scale=True)))
-    return sends
+    scheduled = {
+        family.split(family.plain(key))[0] for key in states if states[key].policy.schedule
+    }
+    return sends + [Send(schedule, name, Suspend(keep)) for name in sorted(scheduled)]
 
 
 def scale(states: States, name: str, count: int, realm: str) -> list[Send]:
@@ -39,6 +43,10 @@ def scale(states: States, name: str, count: int, realm: str) -> list[Send]:
         raise Refused("unknown_process", f"{name} can't be scaled: name a process of the config")
     state = states[keys[0]]
     assert state.spec is not None
+    if state.policy.schedule:
+        raise Refused(
+            "bad_request", f"{family.plain(name)} is a scheduled task: it has no replicas"
+        )
     if state.policy.role == "singleton" and count > 1:
         raise Refused("bad_request", f"{family.plain(name)} is a singleton: it can't have replicas")
     policy = replace(scaling.policy_of(state.policy, -family.split(keys[0])[1]), scaled=count)

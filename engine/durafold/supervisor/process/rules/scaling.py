@@ -7,6 +7,7 @@ from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.rules.family import States
+from durafold.supervisor.schedule.model import Resume, schedule
 
 
 def declare(states: States, declared: Mapping[str, v.Declare]) -> list[Send]:
@@ -16,11 +17,14 @@ def declare(states: States, declared: Mapping[str, v.Declare]) -> list[Send]:
         first = states.get(key_of(states, name, 0, declare.policy), v.Process())
         # What `scale` said holds until the config says something new, or until `down`.
         remembered = first.wanted != "down" or first.keeps_scale
+        remembered = remembered and not declare.policy.schedule
         if remembered and first.policy.replicas == declare.policy.replicas:
             declare = replace(declare, policy=replace(declare.policy, scaled=first.policy.scaled))
         keys = present.get(name, [])
         resized = list(_resize(states, name, keys, declare))
         sends += resized
+        if (timing := declare.policy.schedule) and declare.chosen is not False:
+            sends.append(Send(schedule, family.plain(name), Resume(timing, bool(declare.chosen))))
         # What the user stopped stays stopped, also when the config gives it more replicas.
         stopped = keys and all(states[key].wanted == "stopped" for key in keys)
         if stopped and first.policy.scaled != 0 and not declare.chosen:
@@ -47,7 +51,7 @@ def _resize(states: States, name: str, present: list[str], declare: v.Declare) -
         yield Send(process, key, replace(declare, policy=policy_of(policy, number)))
     if count == 0 and before.spec is None:  # It was not declared yet, and ignored the first.
         yield Send(process, keys[0], v.Stop())
-    if count and before.policy.scaled == 0:
+    if count and before.policy.scaled == 0 and not policy.schedule:
         yield Send(process, keys[0], v.Start())
     is_started = before.wanted == "up" or before.policy.scaled == 0
     if count and is_started and not policy.autostart and not policy.task:  # New ones join it.
