@@ -9,6 +9,7 @@ from durafold import Refused, UsageError
 from durafold.supervisor import layout
 from durafold.supervisor.output import streams as output
 from durafold.supervisor.process.rules import family
+from durafold.supervisor.proxy.model import PREFIX as PROXY
 from durafold.supervisor.spelling import nearest
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.points import microseconds
@@ -84,6 +85,8 @@ def logs(
     moment = None if since is None else _moment(since)
     client = open_client(config_file, data_dir)
     known = output.names(client.data_dir)
+    if name == "proxy" and not any(covers(name, key) for key in known):
+        name = PROXY if any(covers(PROXY, key) for key in known) else name
     if name is not None and not any(covers(name, key) for key in known):
         known += map(label, client.status()["processes"])
     keys = [key for key in known if covers(name, key)]

@@ -14,6 +14,7 @@ from durafold import UsageError
 from durafold.supervisor import layout
 from durafold.supervisor.output import streams as output
 from durafold.supervisor.process.rules import family
+from durafold.supervisor.proxy.model import PREFIX as PROXY
 from durafold_projections.logs import text as render
 from durafold_projections.terminal import wants_colour
 
@@ -107,15 +108,20 @@ def pause() -> None:
 
 def covers(name: str | None, key: str) -> bool:
     """A name covers its replicas and releases. Replica 0 may have the bare name."""
-    forms = (key, family.plain(key))
+    forms = (key, _lasting(key))
     return any(name in (None, it, it.partition("#")[0], f"{it}#0") for it in forms)
+
+
+def _lasting(key: str) -> str:
+    """The part that stays the same from one release, or generation of the proxy, to the next."""
+    return PROXY if key.startswith(PROXY) else family.plain(key)
 
 
 class RawReader:
     """One replica's bytes, a generation at a time, in whichever releases it has run."""
 
     def __init__(self, data_dir: str, name: str, keys: list[str], stream: str) -> None:
-        replicas = sorted({family.plain(key) for key in keys})
+        replicas = sorted({_lasting(key) for key in keys})
         if family.plain(name) in replicas:  # Replica 0, which kept its bare name when scaled.
             replicas = [family.plain(name)]
         if len({it.removesuffix("#0") for it in replicas}) > 1:
@@ -129,10 +135,10 @@ class RawReader:
         keys = [
             key
             for key in output.names(self._data_dir)
-            if covers(self._name, key) and family.plain(key).removesuffix("#0") == self._replica
+            if covers(self._name, key) and _lasting(key).removesuffix("#0") == self._replica
         ]
         for key in set(keys) - self._readers.keys():
-            timed = len(keys) > 1 or family.release_of(key) is not None
+            timed = len(keys) > 1 or _lasting(key) != key
             self._readers[key] = output.Reader(self._data_dir, key, [self._stream], timed)
         return list(self._readers.values())
 
