@@ -157,6 +157,7 @@ def _describe_process(key: str, name: str, state: Process, unmet: set[str]) -> S
         "port": run.port if run else None,
         "ready": family.is_met(state),
         "task": state.policy.task,
+        "left_out": state.left_out,
         "autostart": state.policy.autostart,
         "essential": state.policy.essential,
         "waiting_for": [

@@ -130,7 +130,7 @@ def _is_unasked(exit: dict[str, Any]) -> bool:
 def _counts(row: _Row, status: dict[str, Any]) -> bool:
     """Jobs and instances come and go, and so do the processes of a past release."""
     past = row["release"] not in (None, status["active_release"]) and row["state"] == "stopped"
-    return not family.is_managed(row["key"]) and not past
+    return not family.is_managed(row["key"]) and not past and not row.get("left_out")
 
 
 def _summary(rows: list[_Row]) -> str:

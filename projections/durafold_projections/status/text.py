@@ -113,6 +113,8 @@ def note(row: dict[str, Any]) -> str:
     elif row["last_exit"] and row["state"] != "starting" and not (row["error"] or scheduled):
         notes.append(_ending(row["last_exit"]))
     notes += _problems(row)
+    if row.get("left_out"):
+        notes.append("`up` named others")
     if row["port"]:
         notes.append(f"port {row['port']}")
     if row.get("task") and row["state"] == "running" and not scheduled:
