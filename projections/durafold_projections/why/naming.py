@@ -13,6 +13,7 @@ from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.release.model import KEY as RELEASES
 from durafold.supervisor.release.model import release
+from durafold.supervisor.restart.model import restart
 from durafold.supervisor.spelling import nearest
 from durafold.words.base import Subject
 from durafold_projections.history.replay import built_in
@@ -35,6 +36,7 @@ def subjects(inquiry: Inquiry, name: str, machine: str | None) -> list[Subject]:
     if machine is None:
         # A process's output has the same key, and is a topic of its own.
         found = [it for it in found if it.machine != "output"] or found
+        found = _with_restarts(inquiry, found) if processes else found
         found = found or _by_role(inquiry, name)
     if machine in (None, "box") and all(it.machine == registry.name for it in found):
         entry = inquiry.states(registry).get(name)
@@ -42,6 +44,15 @@ def subjects(inquiry: Inquiry, name: str, machine: str | None) -> list[Subject]:
     if not (found := found or erased):
         raise _unknown(inquiry, name, machine)
     return list(dict.fromkeys(found))
+
+
+def _with_restarts(inquiry: Inquiry, found: list[Subject]) -> list[Subject]:
+    """A rolling restart is shown after its replicas, unless it has gone through."""
+    rolls = inquiry.states(restart)
+    names = (family.split(it.key)[0] for it in found if it.machine == process.name)
+    news = [name for name in names if name in rolls and rolls[name].phase != "done"]
+    others = (it for it in found if it.machine != restart.name)
+    return [*others, *(Subject(restart.name, name) for name in news)]
 
 
 def _by_role(inquiry: Inquiry, name: str) -> list[Subject]:
