@@ -118,7 +118,8 @@ def test_maintenance_answers_with_the_page_through_kills_and_upgrades_until_it_i
     assert [site.ask("/", it)[2] for it in ("own.test", "unknown.test")] == [body, body]
     project.cue("let-go")
     assert who(held) == "web initial"
-    assert "maintenance: 503 for all requests" in project.run("status").stdout
+    shown = "route to api: a.test/api\nroute to web: a.test\nmaintenance: 503 for all requests"
+    assert shown in project.run("status").stdout
     why = project.run("why", "proxy").stdout
     assert "in maintenance for all requests" in why and "maintenance was turned on" in why
 

@@ -14,7 +14,7 @@ from durafold.supervisor.proxy import page_file
 from durafold.supervisor.proxy.requests import LONGEST_RETRY_AFTER, MOST_NAMES, RETRY_AFTER
 from durafold_projections.cli.options import json_option, location_options, seconds
 from durafold_projections.cli.supervisor import open_client
-from durafold_projections.status.maintenance import lines
+from durafold_projections.status.sites import maintenance_lines
 
 
 @click.command()
@@ -61,7 +61,7 @@ def maintenance(
             why = "the running supervisor has no maintenance mode: `durafold up -d` upgrades it"
             raise Refused(refusal.code, why) from None
         raise
-    said = "\n".join(lines(result["maintenance"])) or "maintenance: off"
+    said = "\n".join(maintenance_lines(result["maintenance"])) or "maintenance: off"
     click.echo(json.dumps(result) if as_json else said)
 
 

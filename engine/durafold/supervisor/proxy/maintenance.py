@@ -52,9 +52,7 @@ async def perform(
 
 def _resolve(reader: Reader, request: MaintenanceRequest) -> tuple[str, ...]:
     """What is in maintenance can be taken out of it, even if the config no longer has it."""
-    releases = reader.state(release, RELEASES)
-    members = active.members if (active := releases.get(releases.active)) else ()
-    known = {it.name for it in members if it.policy.role == "proxied"}
+    known = set(status.routes(reader.state(release, RELEASES)))
     known |= set() if request.on else reader.state(proxy, KEY).maintenance.keys() - {ALL}
     names = set()
     for name in request.names:

@@ -20,6 +20,8 @@ from durafold.supervisor.proxy.config import ProxyConfig
 from durafold.supervisor.proxy.model import KEY, PREFIX, Begin, Close, Generation, Proxy, proxy
 from durafold.supervisor.proxy.program.holding import CannotListen
 from durafold.supervisor.proxy.traffic import Traffic
+from durafold.supervisor.release.model import KEY as RELEASES
+from durafold.supervisor.release.model import release
 from durafold.supervisor.waiting import first_of
 
 _POLICY = v.Policy(backoff=v.Backoff(delay=0.02, max_delay=2.0, reset_after=2.0))
@@ -99,7 +101,8 @@ async def describe(engine: Engine) -> Status | None:
     processes = {key: engine.state(process, key) for key in state.keys}
     if not processes:
         return None
-    return await trio.to_thread.run_sync(proxy_status.describe, ".", state, processes)
+    releases = engine.state(release, RELEASES)
+    return await trio.to_thread.run_sync(proxy_status.describe, ".", state, processes, releases)
 
 
 async def finish(engine: Engine) -> None:

@@ -12,16 +12,24 @@ from durafold.supervisor.process.model import process
 from durafold.supervisor.process.state import Process
 from durafold.supervisor.proxy.model import ALL, KEY, Proxy, proxy
 from durafold.supervisor.proxy.program import socket_path
+from durafold.supervisor.proxy.program.routes import EVERYTHING
+from durafold.supervisor.release.model import KEY as RELEASES
+from durafold.supervisor.release.model import release
+from durafold.supervisor.release.vocabulary import Releases
 
 _COUNTS = ("connections", "requests", "websockets", "waiting")
 _PATIENCE = 0.5
 
 
 def from_log(data_dir: str, log: Snapshot) -> Status | None:
-    return describe(data_dir, log.state(proxy, KEY), log.states(process))
+    return describe(
+        data_dir, log.state(proxy, KEY), log.states(process), log.state(release, RELEASES)
+    )
 
 
-def describe(data_dir: str, state: Proxy, processes: Mapping[str, Process]) -> Status | None:
+def describe(
+    data_dir: str, state: Proxy, processes: Mapping[str, Process], releases: Releases
+) -> Status | None:
     """Blocks for half a second on each generation that is stuck, whose counts are then null."""
     if state.current is None:
         return None
@@ -50,7 +58,20 @@ def describe(data_dir: str, state: Proxy, processes: Mapping[str, Process]) -> S
         "groups": {name: dict(numbers) for name, numbers in groups.items()},
         "generations": generations,
         "error": error,
+        "routes": routes(releases),
         "maintenance": maintenance(state),
+    }
+
+
+def routes(releases: Releases) -> dict[str, list[str]]:
+    """Of each proxied process of the active release, as a config would have them."""
+    members = active.members if (active := releases.get(releases.active)) else ()
+    return {
+        it.name: [
+            route.removesuffix("/") or EVERYTHING for route in it.policy.routes or [EVERYTHING]
+        ]
+        for it in members
+        if it.policy.role == "proxied"
     }
 
 
