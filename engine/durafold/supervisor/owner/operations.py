@@ -27,6 +27,7 @@ from durafold.supervisor.process import operations as processes
 from durafold.supervisor.process import roster, specs
 from durafold.supervisor.process.model import process
 from durafold.supervisor.proxy import operations as proxy
+from durafold.supervisor.proxy.requests import MaintenanceRequest
 from durafold.supervisor.release import operations as releases
 from durafold.supervisor.release.model import KEY as RELEASES
 from durafold.supervisor.release.model import release
@@ -77,6 +78,10 @@ class Operations:
                 return {}
             case DeployRequest() | RollbackRequest():
                 return await self._releases.perform(request, cause)
+            case MaintenanceRequest():
+                from durafold.supervisor.proxy import maintenance
+
+                return await maintenance.perform(engine, self._wiring.traffic, request, cause)
             case r.MeterRequest():
                 return msgspec.structs.asdict(engine.commit_stats())
             case r.PreflightRequest():
