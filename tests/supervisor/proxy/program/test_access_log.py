@@ -114,15 +114,16 @@ def test_each_way_for_a_request_to_end_gives_one_line(logging):
 
 
 def test_traffic_goes_on_while_nobody_reads_and_the_lines_dropped_are_counted(own):
-    process, client = start(own).proxy.process, own.client()
+    process, client = start(own, header_timeout=0.01).proxy.process, own.client()
     large = b"\xff" * LONGEST_FIELD
     asked = request(fields=b"User-Agent: %b\r\nReferer: %b\r\n" % (large, large))
-    count, server = MOST_BUFFERED // (8 * LONGEST_FIELD) + 50, None
+    count, server = MOST_BUFFERED // (8 * LONGEST_FIELD) + 300, None
     for _ in range(count):
         client.send(asked)
         (server := server or own.app.accept()).serve()
         assert client.answer() == (200, b"ok")
-    own.proxy.until(requests=0)
+    # It drops them at its next tick, which is also when it times this one out.
+    assert own.client().send(b"GET").answer()[0] == 408
     lines = []
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(lambda: lines.extend(process.stdout))
@@ -130,7 +131,7 @@ def test_traffic_goes_on_while_nobody_reads_and_the_lines_dropped_are_counted(ow
         process.kill()
         reading.result()
     dropped = int(re.fullmatch(rb"durafold: the access log dropped (\d+) lines\n", note)[1])
-    assert dropped + len(lines) == count and all(map(LINE.fullmatch, lines))
+    assert dropped + len(lines) == count + 1 and all(map(LINE.fullmatch, lines))
 
 
 @pytest.mark.parametrize(("access_log", "lines"), [(True, 1), (False, 0)])

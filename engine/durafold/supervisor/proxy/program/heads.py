@@ -361,6 +361,8 @@ class Origin:
     def client(self, claimed: Sequence[tuple[bytes, bytes]]) -> str:
         """The nearest hop that is not a trusted proxy. Those before it may have been made up."""
         address = self._address
+        if not claimed:
+            return address
         hops = b",".join(value for name, value in claimed if name == _X_FOR).split(b",")
         for hop in reversed(hops[-_MOST_HOPS:]):
             if address and not _is_among(address, self._trusted):

@@ -11,6 +11,8 @@ from urllib.parse import unquote_to_bytes
 T = TypeVar("T")
 
 _NOT_PLAIN = re.compile(rb"%|/[/.]")
+_MOST_REMEMBERED = 2048
+_LONGEST_REMEMBERED = 512
 
 
 def segments(path: bytes) -> list[bytes]:
@@ -38,6 +40,7 @@ class Paths(Generic[T]):
 
     def __init__(self, values: Mapping[str, T]) -> None:
         self._hosts: dict[str, _Node[T]] = {}
+        self._found: dict[tuple[str, bytes], T | None] = {}
         for name, value in values.items():
             host, _, path = name.partition("/")
             node = self._hosts.setdefault(host, _Node())
@@ -47,7 +50,17 @@ class Paths(Generic[T]):
 
     def find(self, host: str, line: bytes) -> T | None:
         """`line` is a method and a target. The closest host wins, and then the longest path."""
-        path = line.partition(b"?")[0].partition(b"/")[2]
+        key = (host, line := line.partition(b"?")[0])
+        if key in self._found:
+            return self._found[key]
+        found = self._search(host, line.partition(b"/")[2])
+        if len(host) + len(line) <= _LONGEST_REMEMBERED:
+            if len(self._found) >= _MOST_REMEMBERED:
+                self._found.clear()
+            self._found[key] = found
+        return found
+
+    def _search(self, host: str, path: bytes) -> T | None:
         is_plain = not _NOT_PLAIN.search(b"/" + path)
         parts = path.split(b"/") if is_plain else segments(path)
         for name in (host, "*." + host.partition(".")[2], ""):

@@ -39,7 +39,7 @@ class Server:
         if settings.access_log:
             from durafold.supervisor.proxy.program.access_log import AccessLog
 
-            log = AccessLog(self._loop)
+            log = AccessLog(self._site)
             serve, self._flush_log = log.admit, log.flush
         self._entrance = Entrance(key, address, self._site, serve)
         # Before the cache is read: an owner that finds no socket counts on the cache alone.
