@@ -53,7 +53,8 @@ def why(
 ) -> None:
     """Say how something came to be as it is.
 
-    NAME is a process, a release, a host, a box's owner or id, `owner`, or any instance's key.
+    NAME is a process, a release, a host, an alert, a box's owner or id, `owner`, or any
+    instance's key.
     """
     if len(words) > 2:
         raise UsageError("give one NAME, or a MACHINE and a NAME")

@@ -6,6 +6,7 @@ Either may be missing from a copy. Of a launch spec, the environment is never sh
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec.json import decode
 
@@ -22,6 +23,11 @@ _MOST_BYTES = 8192
 """Of each stream."""
 
 
+class Spawn(NamedTuple):
+    spec: str
+    at: float
+
+
 def add_evidence(
     run: Run, spec: str | None, data_dir: str, source: Source, seq: int, cut: bool
 ) -> None:
@@ -30,7 +36,8 @@ def add_evidence(
     `spec` is the run's, if the state still has it: its spawn may have been compacted away.
     """
     with contextlib.suppress(OSError, LookupError, TypeError):
-        spec = spec or _spec_of(run, source, seq)
+        if spec is None and (spawn := spawn_of(run, source, seq)):
+            spec = spawn.spec
         fields = files.read_json(os.path.join(data_dir, layout.SPECS, f"{spec}.json"))
         run.command, run.cwd = list(map(_text, fields["argv"])), _text(fields["cwd"])
     last = (
@@ -38,15 +45,23 @@ def add_evidence(
         if cut and seq >= source.first_seq()
         else None
     )
-    until = last[0].at / 1e6 if last else None
+    run.output = last_lines(run, data_dir, last[0].at / 1e6 if last else None)
+
+
+def last_lines(
+    run: Run, data_dir: str, until: float | None = None, whole: bool = False
+) -> list[OutputLine]:
+    """With `whole`, a line whose start is too far back is left out."""
     folder = os.path.join(data_dir, layout.output_folder(run.process, run.generation))
     with contextlib.suppress(OSError):
-        lines = [it for stream in layout.STREAMS for it in _last(Captured(folder, stream), until)]
-        run.output = [line for _, line in sorted(lines, key=lambda it: it[0])[-LINES:]]
+        streams = (Captured(folder, stream) for stream in layout.STREAMS)
+        lines = [it for captured in streams for it in _last(captured, until, whole)]
+        return [line for _, line in sorted(lines, key=lambda it: it[0])[-LINES:]]
+    return []
 
 
-def _spec_of(run: Run, source: Source, until: int) -> str | None:
-    """The one that this generation was spawned from, whatever the config has said since."""
+def spawn_of(run: Run, source: Source, until: int) -> Spawn | None:
+    """What this generation was spawned from, whatever the config has said since."""
 
     def begins(entry: Entry) -> bool:
         return entry.type == "SpawnBegun" and decode(entry.data)["generation"] == run.generation
@@ -55,14 +70,18 @@ def _spec_of(run: Run, source: Source, until: int) -> str | None:
     first = source.first_seq() - 1
     after = start_of_latest(source, 1, *name, wanted=begins, after=first, until=until)
     found = next(select(source, *name, after=after, until=min(after + 1, until)), None)
-    return str(decode(found[0].data)["spec"]) if found and begins(found[0]) else None
+    if not (found and begins(found[0])):
+        return None
+    return Spawn(decode(found[0].data)["spec"], found[0].at / 1e6)
 
 
 def _text(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def _last(captured: Captured, until: float | None) -> Iterator[tuple[float, OutputLine]]:
+def _last(
+    captured: Captured, until: float | None, whole: bool
+) -> Iterator[tuple[float, OutputLine]]:
     later = None if until is None else captured.offset_at(until)
     end = captured.end() if later is None else later
     start = captured.back(end, LINES, floor=max(0, end - _MOST_BYTES))[0]
@@ -71,6 +90,8 @@ def _last(captured: Captured, until: float | None) -> Iterator[tuple[float, Outp
     found = captured.read(start, end - start)
     times, offset = list(captured.times(found.start, found.end)), found.start
     for line in found.data.removesuffix(b"\n").split(b"\n") if found.data else ():
+        is_cut = 0 < offset == end - _MOST_BYTES
         offset = min(offset + len(line) + 1, found.end)
         at = next((at for stop, at in times if stop >= offset), 0.0)
-        yield at, OutputLine(captured.stream, line.decode(errors="backslashreplace"))
+        if not (whole and is_cut):
+            yield at, OutputLine(captured.stream, line.decode(errors="backslashreplace"))

@@ -7,6 +7,7 @@ from durafold.core.errors import Refused
 from durafold.core.indexing import spell_text
 from durafold.kits.box.registry import registry
 from durafold.log.table.cache import Cache
+from durafold.supervisor.alert.model import alert
 from durafold.supervisor.builtin import MACHINES
 from durafold.supervisor.owner.model import KEY, owner
 from durafold.supervisor.process.model import process
@@ -58,6 +59,8 @@ def _with_restarts(inquiry: Inquiry, found: list[Subject]) -> list[Subject]:
 def _by_role(inquiry: Inquiry, name: str) -> list[Subject]:
     if name == owner.name:
         return _keyed(inquiry, KEY, owner.name)[0]
+    if name in (alert.name, "alerts"):
+        return [Subject(alert.name, key) for key, it in inquiry.states(alert).items() if it.on]
     latest = _release_ids(inquiry)[-1:] if name in (release.name, "deploy") else []
     return [Subject(release.name, RELEASES, id) for id in latest]
 

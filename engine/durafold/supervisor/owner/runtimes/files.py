@@ -29,7 +29,12 @@ DISTRIBUTIONS = (
 
 _MODULES = {"python_dotenv": ["dotenv"], "attrs": ["attr", "attrs"]}
 _PACKAGE = os.path.abspath(os.path.join(__file__, "../../../.."))
-_NEVER_RUN = re.compile(r"(^|/)(__pycache__|_tests)/|^durafold/testing/|\.(pyi|pyx|pxd|c|h|typed)$")
+_NEVER_RUN = re.compile(
+    r"(^|/)(__pycache__|_tests)/|^durafold/testing/(?!__init__|canonical)|\.(pyi|pyx|pxd|c|h|typed)$"
+)
+_COMMAND = "durafold_projections"
+_FOR_WHY = ("__init__.py", "terminal.py", "words.py", "history", "logs", "rollout", "why")
+"""The parts of the command's package that a program needs to explain an alert."""
 
 
 class File(NamedTuple):
@@ -56,7 +61,8 @@ def version() -> str | None:
 
 
 def survey() -> Survey:
-    files = {file.name: file for file in (*_dependencies(), *_read(_PACKAGE, "durafold"))}
+    found = (*_dependencies(), *_read(_PACKAGE, "durafold"), *_for_why())
+    files = {file.name: file for file in found}
     ordered = [files[name] for name in sorted(files)]
     own = version()
     lines = [copies.interpreter(), sys.version, str(own)]
@@ -73,6 +79,12 @@ def _read(path: str, name: str) -> Iterator[File]:
         with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
             modified, content = os.fstat(file.fileno()).st_mtime_ns, file.read()
             yield File(name, path, _sha256(content), content, modified)
+
+
+def _for_why() -> Iterator[File]:
+    if (spec := find_spec(_COMMAND)) and spec.origin:
+        for part in _FOR_WHY:
+            yield from _read(f"{os.path.dirname(spec.origin)}/{part}", f"{_COMMAND}/{part}")
 
 
 def _dependencies() -> Iterator[File]:

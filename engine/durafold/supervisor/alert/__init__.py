@@ -1,0 +1,1 @@
+"""Alerts, to a webhook or a command. An owner imports none of this unless it has an alert."""
