@@ -1,0 +1,1 @@
+"""`durafold init`: a config from a supervisord.conf or a Procfile."""
