@@ -52,14 +52,18 @@ def as_spec(table: Table) -> Spec:
 def check(shared: Shared, tables: Mapping[str, Table], strict: loading.Strictness) -> Config:
     """As if the config had these tables, and no other instance or process."""
     if taken := sorted({*map(canonical, tables)}.intersection(shared.routed)):
-        why = f"a `route` of the config names {taken[0]}, and an instance takes all of its host"
-        raise Refused("host_routed", why)
+        raise routed(taken[0])
     file = os.path.join(shared.folder, config_file.NAME)
     try:
         return loading.check(file, {**shared.document, "instance": tables}, os.getcwd(), strict)
     except config_file.ConfigError as error:
         mistakes = str(error).replace(f"{file}: ", "").replace("the config has", "there are", 1)
         raise Refused("bad_settings", mistakes) from None
+
+
+def routed(host: str) -> Refused:
+    why = f"a process has a `route` for {host}, and an instance takes all requests for its host"
+    return Refused("host_routed", why)
 
 
 def setups_of(states: Mapping[str, Instance]) -> dict[str, Setup]:

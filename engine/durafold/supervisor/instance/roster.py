@@ -19,7 +19,10 @@ from durafold.supervisor.instance.state import Instance, Setup
 from durafold.supervisor.owner.model import KEEP_UP
 from durafold.supervisor.process import specs
 from durafold.supervisor.process.specs import Spec
+from durafold.supervisor.proxy import status as proxy_status
 from durafold.supervisor.proxy.traffic import Traffic
+from durafold.supervisor.release.model import KEY as RELEASES
+from durafold.supervisor.release.model import release
 
 
 class Roster:
@@ -85,6 +88,9 @@ class Roster:
         plan = replace(config.plan.instances, tools=last.tools or config.plan.instances.tools)
         async with self._adding:
             before = engine.state(instance, host).setup
+            live = proxy_status.routes(engine.state(release, RELEASES)).values()
+            if before is None and any(it.partition("/")[0] == host for own in live for it in own):
+                raise added.routed(host)
             if before is None and not self._take_room():
                 raise Refused("too_many_instances", added.TOO_MANY)
             shared.mark()
