@@ -24,13 +24,13 @@ class Choice(NamedTuple):
     """By name. Their runs are begun by their schedules, and may be in any release."""
 
 
-def everything(states: States, active: str | None, verb: Verb) -> list[str]:
-    """What `--all` means. It sets no work going that `up` would not, and repeats none."""
+def everything(states: States, active: str | None, verb: Verb) -> dict[str, list[str]]:
+    """By name, what `--all` means. It sets no work going that `up` would not, and repeats none."""
 
     def is_meant(state: Process) -> bool:
         policy, has_succeeded = state.policy, state.policy.task and family.is_met(state)
         if policy.schedule:
-            return verb != "restart"
+            return verb in ("stop", "signal") or (verb == "start" and not state.removal_owed)
         match verb:
             case "start":
                 was_started = state.wanted != "down" and not policy.task
@@ -44,10 +44,12 @@ def everything(states: States, active: str | None, verb: Verb) -> list[str]:
             case "signal":
                 return is_alive(state)
 
-    keys = (key for keys in family.replicas(states).values() for key in keys)
-    return [
-        key for key in keys if family.release_of(key) in (None, active) and is_meant(states[key])
-    ]
+    return {
+        name: meant
+        for name, keys in family.replicas(states).items()
+        if family.release_of(name) in (None, active)
+        if (meant := [key for key in keys if is_meant(states[key])])
+    }
 
 
 def choose(states: States, active: str | None, meant: Mapping[str, list[str]]) -> Choice:

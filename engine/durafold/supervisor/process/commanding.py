@@ -65,12 +65,12 @@ async def _choose(engine: Engine, request: Request) -> Choice:
     names = [request.name] if request.name else list(dict.fromkeys(request.names))
     for name in names:
         await releases.reach(engine, replace(request, name=name))
+        await trio.lowlevel.checkpoint()
     if request.all and not isinstance(request, r.SignalRequest):
         await releases.settled(engine)
     states, active = engine.states(process), engine.state(release, RELEASES).active
     if request.all:
-        keys = choosing.everything(states, active, _verb(request))
-        return choosing.choose(states, active, {key: [key] for key in keys})
+        return choosing.choose(states, active, choosing.everything(states, active, _verb(request)))
     groups = family.replicas(states)
     meant = {
         name: groups.get(family.scoped(name, active)) or groups.get(name) or _resolve(engine, name)

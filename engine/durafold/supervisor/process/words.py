@@ -181,7 +181,8 @@ class ProcessWords(Words):
             fault = f": it {_misfortune(state)}" if state.fault else ""
             return f"is stopping{fault}{hold_up(case)}"
         if state.policy.schedule and state.spec and stage in ("stopped", "exited", "failed"):
-            before = f"; the last one {_misfortune(state)}" if state.generation else ""
+            has_run = state.last_exit or state.spawn_error
+            before = f"; the last one {_misfortune(state)}" if has_run else ""
             return f"is a scheduled task, and has no run under way{before}"
         if stage == "stopped" and state.left_out:
             return "is stopped: `up` named other processes"

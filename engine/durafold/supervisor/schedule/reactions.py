@@ -1,6 +1,7 @@
 """Begins a scheduled task's runs, sees them end, and follows the config that is in force."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 from durafold import Reaction, Reader, Retry, Send
 from durafold.kits.cleanup.model import cleanup
@@ -61,17 +62,16 @@ def _begin(slot: float | None, reader: Reader, supervisor: owners.Owner) -> list
         return None
     if family.release_of(first) and not history.staffed:
         return None  # It still has the rules of a release on trial.
-    own = {
-        key: state
-        for key, state in reader.states(process).items()
-        if family.split(family.plain(key))[0] == name
-    }
+    tracked = {run.process for run in reader.state(schedule, name).running}
+    scopes = (None, *(it.id for it in history.releases if it.phase != "stopped"))
+    # It may have run otherwise than by this schedule, as in an older release's config.
+    others = (key for id in scopes for key in _keys(reader, family.scoped(name, id)))
+    own = {key: reader.state(process, key) for key in sorted({*tracked, *others})}
     busy = [
         key
         for key, state in own.items()
         if not is_at_rest(state) or reader.state(cleanup, scope_of(key)).leftovers
     ]
-    tracked = {run.process for run in reader.state(schedule, name).running}
     if tracked - {*busy} or any(_may_be_over(own[key], supervisor.epoch, slot) for key in busy):
         return None
     if len(busy) >= (m.MOST_AT_ONCE if timing.overlap else 1):
@@ -79,10 +79,19 @@ def _begin(slot: float | None, reader: Reader, supervisor: owners.Owner) -> list
     spare = (f"{family.split(first)[0]}#{number}" for number in range(1, m.MOST_AT_ONCE))
     key = next(key for key in (first, *spare) if key not in busy)
     return [
-        Send(schedule, name, m.NoteBegun(slot, key, own.get(key, Process()).generation + 1)),
+        Send(schedule, name, m.NoteBegun(slot, key, reader.state(process, key).generation + 1)),
         Send(process, key, p.Declare(declared.spec, declared.policy, supervisor.realm)),
         Send(process, key, p.Start()),
     ]
+
+
+def _keys(reader: Reader, name: str) -> Iterator[str]:
+    """Those that its replicas may have."""
+    yield from (name, f"{name}#0")
+    for number in itertools.count(1):
+        if reader.state(process, key := f"{name}#{number}").generation == 0:
+            return
+        yield key
 
 
 def _may_be_over(state: Process, epoch: int, slot: float | None) -> bool:
