@@ -51,6 +51,7 @@ _GROUPS = {
         "box": ("box", "Keep one Boat sandbox for each owner."),
     },
     "Set up": {
+        "init": ("init", "Write a config from a supervisord.conf or a Procfile."),
         "check": ("check", "Check the config, and start nothing."),
         "env": ("env", "List the variables that a process's env file overrides."),
         "systemd": ("systemd", "Print a systemd unit that runs this config."),
