@@ -11,7 +11,7 @@ def deploy(id, request=None, path=None, revision=None):
 
 
 def begun(id):
-    return v.DeployBegun(id, f"/{id}", None, (), (), id, 0.0)
+    return v.DeployBegun(id, f"/{id}", None, (), (), id, 0.0, means="deploy")
 
 
 def deployed(id):
@@ -50,7 +50,7 @@ def test_the_drain_deadline_counts_from_the_switch_and_a_rollback_lifts_it():
     draining = quieted.then(v.ReleaseQuieted("initial", 65))
     draining.then_pending(v.AwaitDrained("initial"), Timer(65, v.EndDrain("initial")))
     back = draining.when(v.RollBack("r"), now=6).then(
-        v.RollbackBegun("initial", "r", 6, ("initial",))
+        v.RollbackBegun("initial", "r", 6, ("initial",), "rollback")
     )
     back.then_pending(v.AwaitStage("initial", "services")).when(v.EndDrain("initial")).then()
 
@@ -62,13 +62,15 @@ def test_the_configs_folder_is_a_release_only_until_the_first_deploy():
 def test_a_pruned_id_that_is_deployed_again_keeps_its_output():
     gone = (v.ReleaseStopped("v1", 0.0), v.ReleasePruned("v1"))
     pruned = given(release, *deployed("v1"), *deployed("v2"), *gone).then_pending(v.Discard("v1"))
-    again = replace(begun("v1"), superseded=("v2",))
-    pruned.when(deploy("v1"), now=0).then(again).then_pending(v.AwaitStage("v1", "services"))
+    again = replace(begun("v1"), request="r", superseded=("v2",))
+    pruned.when(deploy("v1", "r"), now=0).then(again).then_pending(v.AwaitStage("v1", "services"))
 
 
 def test_a_release_is_superseded_also_by_a_deploy_whose_event_does_not_say_so():
     history = given(release, *deployed("v1"), *deployed("v2"))
-    back = history.when(v.RollBack("r"), now=0).then(v.RollbackBegun("v1", "r", 0, ("v1",)))
+    back = history.when(v.RollBack("r"), now=0).then(
+        v.RollbackBegun("v1", "r", 0, ("v1",), "rollback")
+    )
     assert [is_superseded(back.state, it) for it in back.state.releases] == [False, True]
 
 

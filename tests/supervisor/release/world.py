@@ -265,7 +265,7 @@ def supervisor(policies, *verbs, changes=(), keep=10, invariants=()):
         present = scene.state(owner, o.KEY)
         if present.phase != "up" or not scene.world.owners:
             return
-        used = {it.request for it in state.releases}
+        used = {it.request for it in (*state.releases, *state.answered)}
         request = next(it for it in map(str, range(99)) if it not in used)
         set_rules = Send(
             release,

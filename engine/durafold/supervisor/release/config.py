@@ -21,6 +21,9 @@ class ReleasePlan(Struct, frozen=True):
     """Each `cwd` that is relative, as it was written: a release's starts at that one's folder."""
     keep: Annotated[int, Meta(ge=1, le=MOST_KEPT)] = Rules().keep
     keep_for: Annotated[float, Meta(ge=0)] | None = Rules().keep_for
+    rollback_within: Annotated[float, Meta(ge=0)] = Rules().rollback_within
+    file: str | None = None
+    """The config, which a deploy over the control socket reads again."""
 
 
 def _keep(value: object) -> int:
@@ -29,7 +32,7 @@ def _keep(value: object) -> int:
     return value
 
 
-_RELEASES: Readers = {"keep": _keep, "keep_for": values.bound}
+_RELEASES: Readers = {"keep": _keep, "keep_for": values.bound, "rollback_within": values.duration}
 
 
 def read(checker: Checker, top: Mapping[str, Any]) -> ReleasePlan:
@@ -40,4 +43,9 @@ def read(checker: Checker, top: Mapping[str, Any]) -> ReleasePlan:
         if isinstance(cwd, str) and not cwd.startswith(("/", "~")):
             subfolders[name] = os.path.normpath(cwd)
     own = checker.read(("releases",), top.get("releases", {}), _RELEASES)
-    return ReleasePlan(config_file.resolve_path(checker.file, "."), subfolders, **own)
+    return ReleasePlan(
+        config_file.resolve_path(checker.file, "."),
+        subfolders,
+        file=config_file.lasting_path(checker.file),
+        **own,
+    )

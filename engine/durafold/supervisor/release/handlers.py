@@ -10,7 +10,7 @@ from functools import partial
 
 import trio
 
-from durafold import Attempt, Engine, Handler, Reaction
+from durafold import Attempt, Engine, Handler, Reaction, Refused
 from durafold.os.processes import identity
 from durafold.supervisor import layout
 from durafold.supervisor.output import segments
@@ -24,9 +24,9 @@ from durafold.supervisor.proxy.model import PREFIX
 from durafold.supervisor.proxy.program.fleet import pauses
 from durafold.supervisor.proxy.program.routes import DEFAULT, EVERYTHING, Route, of_release
 from durafold.supervisor.proxy.traffic import Source, Traffic
-from durafold.supervisor.release import reactions, rules
+from durafold.supervisor.release import reactions, refusals, rules
 from durafold.supervisor.release import vocabulary as v
-from durafold.supervisor.release.model import KEY, PROBATION, release
+from durafold.supervisor.release.model import KEY, PROBATION, previous, release
 
 
 def handlers(traffic: Traffic, probe_errors: dict[str, str | None]) -> list[Handler | Reaction]:
@@ -48,6 +48,16 @@ def handlers(traffic: Traffic, probe_errors: dict[str, str | None]) -> list[Hand
     async def switch(effect: v.Switch, attempt: Attempt) -> v.NoteSwitched:
         await traffic.in_force(DEFAULT)
         return v.NoteSwitched(effect.release)
+
+    async def check_fallback(
+        effect: v.CheckFallback, attempt: Attempt, engine: Engine
+    ) -> v.NoteFallback:
+        try:
+            if fallback := previous(engine.state(release, KEY)):
+                refusals.require_runnable(fallback)
+        except Refused as refusal:
+            return v.NoteFallback(effect.release, str(refusal))
+        return v.NoteFallback(effect.release, None)
 
     async def await_drained(effect: v.AwaitDrained, attempt: Attempt) -> v.NoteDrained:
         await traffic.drained(effect.release)
@@ -71,7 +81,10 @@ def handlers(traffic: Traffic, probe_errors: dict[str, str | None]) -> list[Hand
 
     own = (
         Handler(function, retry=reactions.RETRY, concurrency=None)
-        for function in (await_probation, read_last_probe, switch, await_drained, dismiss, discard)
+        for function in (
+            *(await_probation, read_last_probe, switch, check_fallback),
+            *(await_drained, dismiss, discard),
+        )
     )
     return [*own, *reactions.REACTIONS]
 

@@ -9,6 +9,11 @@ A deploy or rollback has a step. Its release is `starting` in the first three, a
 
     services -> companions -> proxied -> switch -> singletons
 
+If a service has an `activate` hook, three more stages come before the switch. See handover.py.
+
+    proxied -> handover -> quieting -> activating -> switch
+                  `-----------`-----------`-- it failed --> reactivating
+
 Invariants:
 
 - At most one release is active, and at most one starting. Once one has been active, one always is.
@@ -16,21 +21,29 @@ Invariants:
   replaces nothing. A process that has no readiness probe is ready once it has lasted `PROBATION`.
 - Nothing is done to a replaced release while requests may still be sent to it.
 - A release's singletons are declared only after those of all others were seen to be gone.
+- A crash loop is rolled back only in a release that a deploy has just made active, and only once.
 - Until a release has stopped, it is active or some effect is pending that will move it on.
 - After `down`, nothing is pending that would start a process.
 """
 
 from functools import reduce
 from itertools import takewhile
-from typing import Any
 
 from durafold import Context, Effect, Machine, Refused, Timer, replace
+from durafold.supervisor.process.rules import activation
 from durafold.supervisor.release import vocabulary as v
+from durafold.supervisor.release.evolving import evolve
 from durafold.supervisor.release.vocabulary import INITIAL, Release, ReleaseEvent, Releases
 
 KEY = "releases"
 
-NEXT_STAGE: dict[v.Stage, v.Stage] = {"services": "companions", "companions": "proxied"}
+NEXT_STAGE: dict[v.Stage, v.Stage] = {
+    "services": "companions",
+    "companions": "proxied",
+    "handover": "quieting",
+    "quieting": "activating",
+}
+HANDOVER = ("handover", "quieting", "activating")
 
 PROBATION = 0.5
 """In seconds."""
@@ -42,10 +55,17 @@ PROBATION = 0.5
 def step(state: Releases) -> v.Step | None:
     """Of the deploy or rollback that is under way."""
     if state.rollout:
-        return state.rollout.stage
+        return "quieting" if state.rollout.stage == "handover" else state.rollout.stage
+    if _owes_reactivation(state):
+        return "reactivating"
     if state.switching:
         return "switch"
     return "singletons" if state.active and not state.vacated and not state.halted else None
+
+
+def _owes_reactivation(state: Releases) -> bool:
+    handing_over = state.rollout is not None and state.rollout.stage in HANDOVER
+    return state.deactivated and state.active is not None and not (state.halted or handing_over)
 
 
 def is_deploying(state: Releases) -> bool:
@@ -68,7 +88,13 @@ def is_superseded(state: Releases, release: Release) -> bool:
 
 
 def asked_by(state: Releases, request: str) -> Release | None:
-    return next((it for it in state.releases if it.request == request), None)
+    return next((it for it in (*state.releases, *state.answered) if it.request == request), None)
+
+
+def failed_deploy(state: Releases) -> Release | None:
+    """That of the latest request, if it never went live or got into a crash loop once it had."""
+    asked = [it for it in state.releases if it.means != "automatic"]
+    return asked[-1] if asked and (asked[-1].failure or asked[-1].crash_loop) else None
 
 
 def previous(state: Releases) -> Release | None:
@@ -79,6 +105,9 @@ def previous(state: Releases) -> Release | None:
 
 def rollback_target(state: Releases, id: str | None) -> Release:
     target = previous(state) if id is None else state.get(id)
+    if target and target.crash_loop and id is None:
+        why = f"the release before, {target.id}, was in a crash loop"
+        raise Refused("no_previous_release", f"{why}: name the one to go to")
     if target and target.turn:
         return target
     if id is None:
@@ -96,7 +125,7 @@ def rollback_target(state: Releases, id: str | None) -> Release:
 
 def decide(state: Releases, command: v.ReleaseCommand, ctx: Context) -> list[ReleaseEvent]:
     if isinstance(command, v.Report):
-        events = [] if _is_late(state, command) else [_take_report(state, command, ctx.now)]
+        events = [] if _is_late(state, command) else _take_report(state, command, ctx.now)
     else:
         events = [] if isinstance(command, v.Prune) else _take_command(state, command, ctx.now)
     after = reduce(evolve, events, state)
@@ -114,19 +143,23 @@ def _take_command(state: Releases, command: v.UserCommand, now: float) -> list[R
             if id != state.active:
                 others = tuple(it.id for it in state.releases if it.id != id)
                 begun = v.DeployBegun(id, path, revision, members, services, request, now)
-                return [replace(begun, superseded=others)]
+                return [replace(begun, superseded=others, means="deploy")]
+            return [v.ReleaseKept(id, request)]
         case v.RollBack(request, id):
             if (target := rollback_target(state, id)).id != state.active:
-                older = tuple(it.id for it in state.releases if is_superseded(state, it))
-                return [v.RollbackBegun(target.id, request, now, older)]
+                return [_begin_rollback(state, target, request, now)]
+            return [v.ReleaseKept(target.id, request)]
         case v.UseConfigFolder(path, members) if state.active in (None, INITIAL):
             known = state.get(INITIAL)
             if not is_deploying(state) and (
                 not known or (known.path, known.members) != (path, members)
             ):
                 return [v.ConfigFolderUsed(path, members, now)]
-        case v.SetRules(rules) if rules != state.rules:
-            return [v.RulesChanged(rules)]
+        case v.SetRules(rules, config):
+            named = [v.ConfigNamed(config)] if config and config != state.config else []
+            return [*([v.RulesChanged(rules)] if rules != state.rules else []), *named]
+        case v.AwaitFirstRelease(on) if on != state.awaiting_first and state.active is None:
+            return [v.FirstReleaseAwaited(on)]
         case v.Choose(only) if only != state.only:
             return [v.ProcessesChosen(only)]
         case v.Resume() if state.active and (state.halted or state.staffed):
@@ -138,6 +171,11 @@ def _take_command(state: Releases, command: v.UserCommand, now: float) -> list[R
         case v.RequireActive(id) if id != state.active or not state.staffed:
             raise Refused("busy", "the active release is changing")
     return []
+
+
+def _begin_rollback(state: Releases, target: Release, request: str, now: float) -> v.RollbackBegun:
+    older = tuple(it.id for it in state.releases if is_superseded(state, it))
+    return v.RollbackBegun(target.id, request, now, older, "rollback")
 
 
 def _require_same_release(known: Release | None, path: str, revision: str | None) -> None:
@@ -152,6 +190,9 @@ _ANSWERS: dict[type[v.Report], type[Effect]] = {
     v.NoteFailure: v.AwaitStage,
     v.NoteLastProbe: v.ReadLastProbe,
     v.NoteSwitched: v.Switch,
+    v.NoteReactivated: v.Reactivate,
+    v.NoteCrash: v.AwaitCrash,
+    v.NoteFallback: v.CheckFallback,
     v.NoteStaffed: v.Staff,
     v.NoteSingletonsGone: v.AwaitSingletons,
     v.NoteQuieted: v.Quieten,
@@ -171,23 +212,53 @@ def _is_late(state: Releases, report: v.Report) -> bool:
     match report:
         case v.NoteStageReady(_, stage):
             return v.AwaitStage(id, stage) not in owed
+        case v.EndWatch():
+            return state.watch is None or id != state.active
     return _ANSWERS[type(report)] not in map(type, owed)
 
 
-def _take_report(state: Releases, report: v.ReleaseReport, now: float) -> ReleaseEvent:
+def _take_report(state: Releases, report: v.ReleaseReport, now: float) -> list[ReleaseEvent]:
+    event = _news(state, report, now)
+    if isinstance(event, v.CrashLoopSeen):
+        assert state.watch is not None
+        if obstacle := _why_no_fallback(state, state.watch.replaced_a_failing_one):
+            return [event, v.RollbackForgone(event.release, obstacle)]
+    return [event]
+
+
+def _why_no_fallback(state: Releases, was_failing: bool = False) -> str | None:
+    if (fallback := previous(state)) is None:
+        return "no earlier release is on record"
+    if was_failing or fallback.crash_loop:
+        return f"the release before, {fallback.id}, was in a crash loop too"
+    return None
+
+
+def _after_stage(state: Releases, ready: v.NoteStageReady, now: float) -> ReleaseEvent:
+    assert state.rollout is not None
+    id, within = ready.release, state.rules.rollback_within
+    if ready.stage in NEXT_STAGE:
+        return v.StageBegun(id, NEXT_STAGE[ready.stage])
+    if ready.stage == "proxied":
+        proven = state.rollout.proven_until
+        ends = [at + PROBATION for at in ready.started if is_on_probation(at, now)]
+        ends = [end for end in ends if proven is None or end > proven]
+        # However old it is by the log, it may have ended while no owner was there to see it.
+        if ends or (ready.started and proven is None):
+            return v.ProbationBegun(id, max(ends, default=now))
+        live = (it for it in state.releases if it.phase != "stopped")
+        if any(activation.has_hook(member.policy) for it in live for member in it.members):
+            return v.StageBegun(id, "handover")
+    if within and state[id].means == "deploy":
+        return v.ReleaseActivated(id, v.Watch(now, now + within, now < ready.failing_until))
+    return v.ReleaseActivated(id)
+
+
+def _news(state: Releases, report: v.ReleaseReport, now: float) -> ReleaseEvent:
     id = report.release
     match report:
-        case v.NoteStageReady(_, stage) if stage in NEXT_STAGE:
-            return v.StageBegun(id, NEXT_STAGE[stage])
-        case v.NoteStageReady(_, _, started):
-            assert state.rollout is not None
-            proven = state.rollout.proven_until
-            ends = [at + PROBATION for at in started if is_on_probation(at, now)]
-            ends = [end for end in ends if proven is None or end > proven]
-            # However old it is by the log, it may have ended while no owner was there to see it.
-            if ends or (started and proven is None):
-                return v.ProbationBegun(id, max(ends, default=now))
-            return v.ReleaseActivated(id)
+        case v.NoteStageReady():
+            return _after_stage(state, report, now)
         case v.EndProbation():
             return v.ProbationEnded(id)
         case v.NoteFailure(_, failure, probed):
@@ -197,6 +268,21 @@ def _take_report(state: Releases, report: v.ReleaseReport, now: float) -> Releas
             return v.DeployFailed(id, replace(state.rollout.failure, probe=error))
         case v.NoteSwitched():
             return v.TrafficSwitched(id)
+        case v.NoteReactivated():
+            return v.ReleaseReactivated(id)
+        case v.NoteCrash(_, failure, decisive):
+            assert state.watch is not None
+            count = 1 + sum(it.process == failure.process for it in state.watch.crashes)
+            if decisive or count >= v.CRASHES:
+                return v.CrashLoopSeen(id, failure, now)
+            return v.CrashSeen(id, failure)
+        case v.EndWatch():
+            return v.WatchEnded(id)
+        case v.NoteFallback(_, obstacle):
+            if obstacle := _why_no_fallback(state) or obstacle:
+                return v.RollbackForgone(id, obstacle)
+            begun = _begin_rollback(state, rollback_target(state, None), f"automatic {now}", now)
+            return replace(begun, means="automatic")
         case v.NoteStaffed():
             return v.ReleaseStaffed(id)
         case v.NoteSingletonsGone():
@@ -237,107 +323,6 @@ def _expiry(state: Releases, release: Release) -> float | None:
     return None if age is None or release.stopped_at is None else release.stopped_at + age
 
 
-# Evolve.
-
-
-def evolve(state: Releases, event: ReleaseEvent) -> Releases:
-    match event:
-        case v.RulesChanged(rules):
-            return replace(state, rules=rules)
-        case v.ConfigFolderUsed(path, members, at):
-            initial = Release(INITIAL, path, None, members, "active", "", at)
-            return replace(_activated(_appended(state, initial), INITIAL), halted=False)
-        case v.DeployBegun(id, path, revision, members, services, request, at, superseded):
-            known = state.get(id)
-            turn = known.turn if known else 0
-            revision = known.revision if known and turn else revision
-            begun = Release(id, path, revision, members, "starting", request, at, turn)
-            return _superseded(_begun(state, begun, services), superseded)
-        case v.RollbackBegun(id, request, at, superseded):
-            old = state[id]
-            begun = Release(
-                id, old.path, old.revision, old.members, "starting", request, at, old.turn
-            )
-            return _superseded(_begun(state, begun, ()), superseded)
-        case v.StageBegun(_, stage):
-            return _rolled_on(state, stage=stage)
-        case v.ProbationBegun(_, until):
-            return _rolled_on(state, probation_until=until)
-        case v.ProbationEnded():
-            ended = state.rollout.probation_until if state.rollout else None
-            return _rolled_on(state, probation_until=None, proven_until=ended)
-        case v.FailureSeen(_, failure):
-            return _rolled_on(state, failure=failure)
-        case v.DeployFailed(id, failure):
-            return _changed(replace(state, rollout=None), id, phase="retiring", failure=failure)
-        case v.ReleaseActivated(id):
-            state = _changed(state, state.active, phase="retiring")
-            return replace(_activated(state, id), rollout=None, switching=True, only=())
-        case v.TrafficSwitched():
-            return replace(state, switching=False)
-        case v.ReleaseStaffed():
-            return replace(state, staffed=True)
-        case v.SingletonsVacated():
-            return replace(state, vacated=True, staffed=False)
-        case v.ReleaseQuieted(id, until):
-            return _changed(state, id, phase="draining", drain_until=until)
-        case v.ReleaseDrained(id):
-            return _changed(state, id, phase="drained", drain_until=None)
-        case v.ReleaseDismissed(id):
-            return _changed(state, id, phase="stopping")
-        case v.ReleaseServicesDismissed(id):
-            return _changed(state, id, phase="closing")
-        case v.ReleaseStopped(id, at):
-            return _changed(state, id, phase="stopped", stopped_at=at)
-        case v.ReleasePruned(id):
-            kept = tuple(it for it in state.releases if it.id != id)
-            return replace(state, releases=kept, discarding=(*state.discarding, id))
-        case v.OutputDiscarded(id):
-            return replace(state, discarding=tuple(it for it in state.discarding if it != id))
-        case v.ReleasesHalted():
-            for old in state.releases:
-                if old.phase in ("retiring", "draining"):
-                    state = _changed(state, old.id, phase="drained", drain_until=None)
-            return replace(state, halted=True, switching=False, staffed=False, only=())
-        case v.ProcessesChosen(only):
-            return replace(state, only=only)
-        case v.ReleasesResumed():
-            return replace(state, halted=False, staffed=False)
-
-
-def _rolled_on(state: Releases, **fields: Any) -> Releases:
-    return replace(state, rollout=state.rollout and replace(state.rollout, **fields))
-
-
-def _changed(state: Releases, id: str | None, **fields: Any) -> Releases:
-    releases = tuple(replace(it, **fields) if it.id == id else it for it in state.releases)
-    return replace(state, releases=releases)
-
-
-def _appended(state: Releases, release: Release) -> Releases:
-    others = (it for it in state.releases if it.id != release.id)
-    discarding = tuple(it for it in state.discarding if it != release.id)
-    return replace(state, releases=(*others, release), discarding=discarding)
-
-
-def _begun(state: Releases, release: Release, services: tuple[str, ...]) -> Releases:
-    rollout = v.Rollout(release.id, services=services)
-    return replace(_appended(state, release), rollout=rollout, halted=False)
-
-
-def _superseded(state: Releases, ids: tuple[str, ...]) -> Releases:
-    named = set(ids)
-    releases = (replace(it, superseded=True) if it.id in named else it for it in state.releases)
-    return replace(state, releases=tuple(releases))
-
-
-def _activated(state: Releases, id: str) -> Releases:
-    state = _changed(state, id, phase="active", turn=1 + max(it.turn for it in state.releases))
-    members = (member for it in state.releases if it.phase != "stopped" for member in it.members)
-    has_singletons = any(member.policy.role == "singleton" for member in members)
-    return replace(state, active=id, staffed=False, vacated=not has_singletons)
-
-
 # Pending.
 
 
@@ -350,11 +335,25 @@ def pending(state: Releases) -> list[v.ReleaseEffect | Timer]:
             effects.append(v.Staff(state.active, state.vacated))
         elif not state.vacated and not state.switching:
             effects.append(v.AwaitSingletons(state.active))
+        effects += _safeguards(state, state[state.active])
     for known in state.releases:
         effects += _way_out(state, known)
     if expiries := [at for it in state.releases if (at := _expiry(state, it)) is not None]:
         effects.append(Timer(min(expiries), v.Prune()))
     return [*effects, *map(v.Discard, state.discarding)]
+
+
+def _safeguards(state: Releases, active: Release) -> list[v.ReleaseEffect | Timer]:
+    effects: list[v.ReleaseEffect | Timer] = []
+    if _owes_reactivation(state):
+        effects.append(v.Reactivate(active.id))
+    if watch := state.watch:
+        effects.append(Timer(watch.until, v.EndWatch(active.id)))
+        if state.staffed:  # Until then, its processes are not restarted.
+            effects.append(v.AwaitCrash(active.id, len(watch.crashes)))
+    if active.crash_loop and not active.crash_loop.obstacle and not is_deploying(state):
+        effects.append(v.CheckFallback(active.id))
+    return effects
 
 
 def _way_in(rollout: v.Rollout) -> list[v.ReleaseEffect | Timer]:
@@ -403,8 +402,14 @@ def no_release_is_left_half_way(state: Releases) -> bool:
 
 
 def nothing_is_started_after_down(state: Releases) -> bool:
-    starters = (v.AwaitStage, v.Staff)
+    starters = (v.AwaitStage, v.Staff, v.CheckFallback)
     return not state.halted or not any(isinstance(it, starters) for it in pending(state))
+
+
+def only_a_deploy_is_rolled_back_by_itself(state: Releases) -> bool:
+    watched = [state[state.active]] if state.watch and state.active else []
+    watched += (it for it in state.releases if it.crash_loop)
+    return all(it.means == "deploy" for it in watched)
 
 
 release = Machine(
@@ -418,5 +423,6 @@ release = Machine(
         only_the_rollout_is_starting,
         no_release_is_left_half_way,
         nothing_is_started_after_down,
+        only_a_deploy_is_rolled_back_by_itself,
     ],
 )

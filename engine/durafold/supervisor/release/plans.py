@@ -3,7 +3,7 @@
 import os
 import re
 
-from durafold import replace
+from durafold import Refused, replace
 from durafold.supervisor.config.plan import Plan, Service
 from durafold.supervisor.process import declaring
 from durafold.supervisor.process.rules import family
@@ -13,7 +13,8 @@ _LONGEST_STEM = 56
 
 
 def rules(plan: Plan) -> Rules:
-    return Rules(plan.proxy.drain_timeout, plan.releases.keep, plan.releases.keep_for)
+    own = plan.releases
+    return Rules(plan.proxy.drain_timeout, own.keep, own.keep_for, own.rollback_within)
 
 
 def services(plan: Plan) -> dict[str, Service]:
@@ -22,6 +23,15 @@ def services(plan: Plan) -> dict[str, Service]:
 
 def has_members(plan: Plan) -> bool:
     return any(it.policy.role != "service" for it in plan.services.values())
+
+
+def require_members(plan: Plan) -> None:
+    if not has_members(plan):
+        raise Refused(
+            "bad_request",
+            "there is nothing to deploy, since every process is a service: in durafold.toml, "
+            'give one a policy, such as "proxied"',
+        )
 
 
 def place(plan: Plan, id: str, path: str) -> dict[str, Service]:

@@ -11,14 +11,13 @@ from durafold import Reaction, Reader, Retry, Send
 from durafold.kits.cleanup.model import cleanup
 from durafold.supervisor.containment.model import scope_of
 from durafold.supervisor.owner import model as owners
-from durafold.supervisor.process import vocabulary as p
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.rules.family import States
 from durafold.supervisor.process.state import Process
-from durafold.supervisor.release import rules
+from durafold.supervisor.release import crash_loops, handover, rules
 from durafold.supervisor.release import vocabulary as v
-from durafold.supervisor.release.model import KEY, NEXT_STAGE, pending, release
+from durafold.supervisor.release.model import HANDOVER, KEY, NEXT_STAGE, pending, release
 from durafold.supervisor.release.vocabulary import Failure, Release, Releases
 
 RETRY = Retry(max_delay=2.0)
@@ -33,9 +32,16 @@ def await_stage(effect: v.AwaitStage, reader: Reader) -> list[Send] | None:
 
     def is_waiting(states: States) -> bool:
         failure, awaited = _progress(state, states)
-        return not failure and (effect.on_probation or not all(map(family.is_met, awaited)))
+        return not failure and (
+            effect.on_probation
+            or not all(map(family.is_met, awaited))
+            or (effect.stage == "quieting" and bool(handover.rivals(states, id)))
+            or (effect.stage == "activating" and any(map(handover.is_awaiting_activation, awaited)))
+        )
 
-    states = _once_over(is_waiting, reader, [*state.rollout.services, *_names(state[id])])
+    names = [*state.rollout.services, *_names(state[id])]
+    names += _own_services(state) if effect.stage in HANDOVER else []
+    states = _once_over(is_waiting, reader, names)
     if states is None:
         return None
     failure, awaited = _progress(state, states)
@@ -44,7 +50,12 @@ def await_stage(effect: v.AwaitStage, reader: Reader) -> list[Send] | None:
         probed = failure.probe is None and bool(policy.ready or policy.live)
         return [_report(v.NoteFailure(id, failure, probed))]
     started = tuple(it.run.started_at for it in awaited if it.run and it.policy.ready is None)
-    sends = [_report(v.NoteStageReady(id, effect.stage, started))]
+    failing_until = crash_loops.failing_until(states, state.active)
+    sends = [_report(v.NoteStageReady(id, effect.stage, started, failing_until))]
+    if effect.stage == "handover":
+        return sends + handover.quiet_others(state, state[id], states)
+    if effect.stage == "quieting":
+        return sends + handover.activate(states, id)
     candidate = rules.as_started(state, state[id], states)
     for member in rules.of_stage(candidate, NEXT_STAGE.get(effect.stage)):
         sends += rules.try_out(states, id, member, state.active, _realm(reader))
@@ -55,6 +66,8 @@ def _progress(state: Releases, states: States) -> tuple[Failure | None, list[Pro
     """The first failure among the processes that the rollout waits for, or else all of those."""
     assert state.rollout is not None
     candidate = rules.as_started(state, state[state.rollout.release], states)
+    if state.rollout.stage == "quieting" and (failure := handover.refusal(states, candidate.id)):
+        return failure, []
     replicas, awaited = family.replicas(states), []
     for name, restart in _started_so_far(state.rollout, candidate, states):
         for key in replicas.get(name, ()):
@@ -75,7 +88,7 @@ def _started_so_far(
         restart = {family.split(key)[0]: it.policy.restart for key, it in services.items()}
         return [(name, restart[name]) for name in rollout.services if name in restart]
     members = rules.of_stage(candidate, "companions")
-    members += rules.of_stage(candidate, "proxied") if rollout.stage == "proxied" else []
+    members += rules.of_stage(candidate, "proxied") if rollout.stage != "companions" else []
     return [(family.scoped(it.name, candidate.id), it.policy.restart) for it in members]
 
 
@@ -113,6 +126,24 @@ def await_singletons(effect: v.AwaitSingletons, reader: Reader) -> v.NoteSinglet
     return None if _once_over(is_waiting, reader, names) is None else v.NoteSingletonsGone(id)
 
 
+# While it is active.
+
+
+def reactivate(effect: v.Reactivate, reader: Reader) -> list[Send] | None:
+    id, names = effect.release, _own_services(reader.state(release, KEY))
+    states = _once_over(lambda states: handover.rivals(states, id), reader, names)
+    if states is None:
+        return None
+    return [_report(v.NoteReactivated(id)), *handover.activate(states, id)]
+
+
+def await_crash(effect: v.AwaitCrash, reader: Reader) -> v.NoteCrash | None:
+    state = reader.state(release, KEY)
+    assert state.watch is not None
+    states = _read_with_dependencies(reader, _names(state[effect.release]))
+    return crash_loops.next_crash(state.watch, states, effect.release)
+
+
 # On the way out.
 
 
@@ -122,8 +153,7 @@ def quieten(effect: v.Quieten, reader: Reader) -> list[Send]:
     sends += rules.removals(
         key for key, it in own if it.policy.role == "singleton" or it.policy.drain_at_switch
     )
-    services = (key for key, it in own if it.policy.role == "per_release")
-    return [*sends, *(Send(process, key, p.Quiet(True)) for key in services)]
+    return sends + [handover.quiet(key, it) for key, it in own if it.policy.role == "per_release"]
 
 
 def dismiss(effect: v.Dismiss, reader: Reader) -> list[Send]:
@@ -143,20 +173,28 @@ def await_clients(effect: v.AwaitClients, reader: Reader) -> list[Send] | None:
     return [_report(v.NoteClientsGone(id)), *rules.removals(family.of_release(states, id))]
 
 
-def await_stopped(effect: v.AwaitStopped, reader: Reader) -> v.NoteStopped | None:
-    id = effect.release
+def await_stopped(effect: v.AwaitStopped, reader: Reader) -> list[Send] | None:
+    state, id = reader.state(release, KEY), effect.release
 
     def is_waiting(states: States) -> bool:
         own = (key for key in states if family.release_of(key) == id)
         return bool(family.of_release(states, id)) or _is_any_closing(reader, own)
 
-    names = _names(reader.state(release, KEY)[id])
-    return None if _once_over(is_waiting, reader, names) is None else v.NoteStopped(id)
+    states = _once_over(is_waiting, reader, _names(state[id]))
+    if states is None:
+        return None
+    sends = [_report(v.NoteStopped(id))]
+    if state.awaiting_first and all(it.id == id or it.phase == "stopped" for it in state.releases):
+        sends += rules.removals(family.of_release(states, None))  # They were started only for it.
+    return sends
 
 
 REACTIONS = [
     Reaction(function, retry=RETRY)
-    for function in (await_stage, staff, await_singletons, quieten, await_clients, await_stopped)
+    for function in (
+        *(await_stage, staff, await_singletons, reactivate, await_crash),
+        *(quieten, await_clients, await_stopped),
+    )
 ]
 
 
@@ -193,6 +231,16 @@ def _read_with_dependencies(reader: Reader, names: Iterable[str]) -> States:
 
 def _names(known: Release) -> list[str]:
     return [family.scoped(member.name, known.id) for member in known.members]
+
+
+def _own_services(state: Releases) -> list[str]:
+    """Of every release that may have a process."""
+    return [
+        family.scoped(member.name, known.id)
+        for known in state.releases
+        for member in known.members
+        if known.phase != "stopped" and member.policy.role == "per_release"
+    ]
 
 
 def _is_any_closing(reader: Reader, keys: Iterable[str]) -> bool:

@@ -1,17 +1,47 @@
-"""Tells the user why a deploy failed, or why a process of a release can't be reached."""
+"""Tells the user why a deploy is refused or failed, or why a process can't be reached."""
 
+import os
+
+from durafold import Refused
 from durafold.supervisor import layout
 from durafold.supervisor.control import requests as r
 from durafold.supervisor.output.captured import Captured
+from durafold.supervisor.process import declaring
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.rules.family import States
 from durafold.supervisor.release import rules
+from durafold.supervisor.release.requests import DeployRequest, Request
 from durafold.supervisor.release.status import summary
-from durafold.supervisor.release.vocabulary import Failure, Releases
+from durafold.supervisor.release.vocabulary import Failure, Release, Releases
 
 _LAST_LINES = 10
 """Of each stream."""
 _LAST_BYTES = 4000
+
+
+def require_folder(path: str) -> None:
+    if not os.path.isdir(path):
+        raise Refused("no_such_folder", f"there is no folder at {path}")
+
+
+def require_runnable(target: Release) -> None:
+    """A singleton starts after the switch, when the one that worked has been stopped."""
+    require_folder(target.path)
+    for member in target.members:
+        if member.policy.role == "singleton" and (why := declaring.env_file_problem(member.spec)):
+            raise Refused("start_failed", f"{member.name}: {why}. Nothing was rolled back")
+
+
+def require_repeat(request: Request, first: Release) -> None:
+    """Or a client that reuses an id would hear that something succeeded which was never tried."""
+    if isinstance(request, DeployRequest):
+        same = first.means != "rollback" and request.revision in (None, first.revision)
+        same &= first.path in (request.path, os.path.realpath(request.path))
+    else:
+        same = first.means != "deploy"
+    if not same or request.release not in (None, first.id):
+        which = f"{first.id} in {first.path}"
+        raise Refused("id_reused", f"that id was given to another request, for {which}")
 
 
 def explain(heading: str, failure: Failure) -> str:

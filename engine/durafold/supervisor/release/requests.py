@@ -14,10 +14,11 @@ _Release = Annotated[str, Meta(pattern=NAME_PATTERN)]
 
 class DeployRequest(Struct, tag_field="command", tag="deploy", forbid_unknown_fields=True):
     id: _Id
-    plan: Plan
     path: Annotated[str, Meta(pattern=r"^/[^\x00]*\Z", max_length=4096)]
     release: _Release | None = None
     revision: Annotated[str, Meta(min_length=1, max_length=LONGEST_REVISION)] | None = None
+    plan: Plan | None = None
+    """Private to the command, which reads the config itself."""
 
 
 class RollbackRequest(Struct, tag_field="command", tag="rollback", forbid_unknown_fields=True):

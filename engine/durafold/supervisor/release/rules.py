@@ -17,6 +17,7 @@ from durafold.supervisor.process.problems import AILMENTS
 from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.process.rules.family import States
 from durafold.supervisor.process.state import Process, phase
+from durafold.supervisor.release import handover
 from durafold.supervisor.release.model import is_on_probation, is_steady, is_superseded
 from durafold.supervisor.release.vocabulary import (
     INITIAL,
@@ -146,6 +147,8 @@ def failure_of(states: States, key: str, restart: str) -> Failure | None:
     if fault and (run is None or run.stopping):
         if fault.ailment == "memory":
             return Failure(f"grew too large: {fault.detail}", key, state.generation)
+        if fault.ailment in ("not_activated", "not_quieted"):
+            return Failure(f"{AILMENTS[fault.ailment]} ({fault.detail})", key, state.generation)
         return Failure(AILMENTS[fault.ailment], key, state.generation, probe=fault.detail)
     if run and not run.over:
         return None
@@ -174,7 +177,8 @@ def staff(state: Releases, states: States, realm: str) -> list[Send]:
     names = {it.name for it in members}
     strays = [key for key in family.of_release(states, id) if name_of(key) not in names]
     namesakes = [key for key in family.of_release(states, None) if name_of(key) in names]
-    return [*removals([*strays, *namesakes]), *scaling.declare(states, declared)]
+    sends = scaling.declare(states, declared)
+    return [*removals([*strays, *namesakes]), *sends, *handover.activate_declared(state, sends)]
 
 
 def chosen(only: tuple[str, ...], name: str) -> bool | None:

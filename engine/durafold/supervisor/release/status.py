@@ -6,7 +6,7 @@ from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.rules.family import States
 from durafold.supervisor.process.state import Policy, Process
 from durafold.supervisor.release import model, rules
-from durafold.supervisor.release.vocabulary import Failure, Phase, Release, Releases
+from durafold.supervisor.release.vocabulary import CrashLoop, Failure, Phase, Release, Releases
 
 _STATES: dict[Phase, str] = {"retiring": "draining", "drained": "stopping", "closing": "stopping"}
 
@@ -18,6 +18,7 @@ def describe(state: Releases, states: States) -> Status:
         "release_references": [{"id": it.id, "path": it.path} for it in in_use],
         "releases": [row(state, it, states) for it in state.releases],
         "deploy": _deploy(state),
+        "awaiting_first_release": state.awaiting_first,
     }
 
 
@@ -53,6 +54,7 @@ def policy_name(policy: Policy) -> str:
 
 def row(state: Releases, release: Release, states: States) -> Status:
     is_live = release.phase in ("starting", "active")
+    watch = state.watch if release.id == state.active else None
     return {
         "id": release.id,
         "path": release.path,
@@ -63,11 +65,29 @@ def row(state: Releases, release: Release, states: States) -> Status:
         "stopped_at": release.stopped_at,
         "error": release.failure and summary(release.failure),
         "skipped_tasks": rules.skipped(state, release, states) if is_live else [],
+        "watched_until": watch and watch.until,
+        "crash_loop": release.crash_loop and _crash_loop(release.crash_loop),
     }
 
 
+def _crash_loop(loop: CrashLoop) -> Status:
+    return {
+        "error": summary(loop.failure),
+        "at": loop.at,
+        "rolled_back_to": loop.rolled_back_to,
+        "obstacle": loop.obstacle and obstacle(loop.obstacle),
+    }
+
+
+def obstacle(failure: Failure) -> str:
+    """Why a crash loop was not rolled back."""
+    id = failure.process and family.release_of(failure.process)
+    return f"{id} did not come up: {summary(failure)}" if id else summary(failure)
+
+
 def state_of(release: Release) -> str:
-    if release.failure and not release.turn and release.phase == "stopped":
+    has_failed = release.crash_loop or (release.failure and not release.turn)
+    if has_failed and release.phase == "stopped":
         return "failed"
     return _STATES.get(release.phase, release.phase)
 

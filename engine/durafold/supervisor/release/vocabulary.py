@@ -10,12 +10,17 @@ from durafold.supervisor.process.state import Exit, Policy
 INITIAL = "initial"
 """The id of the release that the config's own folder is."""
 
+CRASHES = 3
+"""So many of one process are a crash loop."""
+
 Phase = Literal[
     "starting", "active", "retiring", "draining", "drained", "stopping", "closing", "stopped"
 ]
-Stage = Literal["services", "companions", "proxied"]
-Step = Stage | Literal["switch", "singletons"]
-"""Of a deploy or rollback: its stages, and what follows once its release is active."""
+Stage = Literal["services", "companions", "proxied", "handover", "quieting", "activating"]
+Step = Stage | Literal["switch", "singletons", "reactivating"]
+"""Of a deploy or rollback: its stages, and what follows once it has succeeded or failed."""
+Means = Literal["deploy", "rollback", "automatic", "none"]
+"""How a release was started. "none" is for a request that found it active already."""
 
 
 class Rules(Struct, frozen=True):
@@ -24,6 +29,7 @@ class Rules(Struct, frozen=True):
     drain_timeout: float | None = 60.0
     keep: int = 10
     keep_for: float | None = 30 * 86400.0
+    rollback_within: float = 0.0
 
 
 class Member(Struct, frozen=True):
@@ -43,6 +49,25 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     probe: str | None = None
 
 
+class CrashLoop(Struct, frozen=True):
+    """Its rollback is owed until one of the last two fields is set."""
+
+    failure: Failure
+    at: float
+    rolled_back_to: str | None = None
+    obstacle: Failure | None = None
+    """Why it was not rolled back."""
+
+
+class Watch(Struct, frozen=True):
+    """Over the active release, for as long as a crash loop would roll it back."""
+
+    since: float
+    until: float
+    replaced_a_failing_one: bool = False
+    crashes: tuple[Failure, ...] = ()
+
+
 class Release(Struct, frozen=True):
     id: str
     path: str
@@ -59,6 +84,8 @@ class Release(Struct, frozen=True):
     failure: Failure | None = None
     superseded: bool = False
     """Another release's deploy has begun since its own. Ask `model.is_superseded`."""
+    means: Means | None = None
+    crash_loop: CrashLoop | None = None
 
 
 class Rollout(Struct, frozen=True):
@@ -91,6 +118,15 @@ class Releases(State):
     """Pruned releases whose output has yet to be deleted."""
     only: tuple[str, ...] = ()
     """The processes that the latest `up` was to start, if it named some."""
+    deactivated: bool = False
+    """The active release's own services were quieted for a candidate, and not activated since."""
+    watch: Watch | None = None
+    awaiting_first: bool = False
+    """A deploy started the supervisor, and nothing runs but for it until a release is active."""
+    config: str | None = None
+    """The path of the config, for a deploy that does not bring one."""
+    answered: tuple[Release, ...] = ()
+    """The latest requests that `releases` does not name, each with what became of it."""
 
     def get(self, id: str | None) -> Release | None:
         return next((it for it in self.releases if it.id == id), None)
@@ -127,6 +163,11 @@ class UseConfigFolder(Command):
 
 class SetRules(Command):
     rules: Rules
+    config: str | None = None
+
+
+class AwaitFirstRelease(Command):
+    on: bool
 
 
 class Choose(Command):
@@ -158,6 +199,8 @@ class NoteStageReady(Report):
     stage: Stage
     started: tuple[float, ...] = ()
     """When each of its running processes that has no readiness probe was started."""
+    failing_until: float = 0.0
+    """Until then, the release that it replaces counts as being in a crash loop."""
 
 
 class EndProbation(Report):
@@ -176,6 +219,24 @@ class NoteLastProbe(Report):
 
 class NoteSwitched(Report):
     pass
+
+
+class NoteReactivated(Report):
+    pass
+
+
+class NoteCrash(Report):
+    failure: Failure
+    decisive: bool = False
+    """It is a crash loop, however few of its crashes were counted."""
+
+
+class EndWatch(Report):
+    pass
+
+
+class NoteFallback(Report):
+    obstacle: str | None
 
 
 class NoteStaffed(Report):
@@ -225,6 +286,21 @@ class RulesChanged(Event):
     rules: Rules
 
 
+class ConfigNamed(Event):
+    path: str
+
+
+class FirstReleaseAwaited(Event):
+    on: bool
+
+
+class ReleaseKept(Event):
+    """A request named the release that was active already."""
+
+    release: str
+    request: str
+
+
 class ConfigFolderUsed(Event):
     path: str
     members: tuple[Member, ...]
@@ -240,6 +316,7 @@ class DeployBegun(Event):
     request: str
     at: float
     superseded: tuple[str, ...] = ()
+    means: Means | None = None
 
 
 class RollbackBegun(Event):
@@ -247,6 +324,7 @@ class RollbackBegun(Event):
     request: str
     at: float
     superseded: tuple[str, ...] = ()
+    means: Means | None = None
 
 
 class StageBegun(Event):
@@ -274,6 +352,31 @@ class DeployFailed(Event):
 
 
 class ReleaseActivated(Event):
+    release: str
+    watch: Watch | None = None
+
+
+class ReleaseReactivated(Event):
+    release: str
+
+
+class CrashSeen(Event):
+    release: str
+    failure: Failure
+
+
+class CrashLoopSeen(Event):
+    release: str
+    failure: Failure
+    at: float
+
+
+class RollbackForgone(Event):
+    release: str
+    obstacle: str
+
+
+class WatchEnded(Event):
     release: str
 
 
@@ -366,6 +469,23 @@ class Switch(Effect):
     release: str
 
 
+class Reactivate(Effect):
+    """Wait until no other release's services may be active, then activate this one's."""
+
+    release: str
+
+
+class AwaitCrash(Effect):
+    release: str
+    counted: int
+
+
+class CheckFallback(Effect):
+    """See whether the release before this one still has what it needs on disk."""
+
+    release: str
+
+
 class Staff(Effect):
     """Declare the active release's processes, with or without its singletons."""
 
@@ -411,24 +531,29 @@ class Discard(Effect):
     release: str
 
 
-UserCommand = (
-    Deploy | RollBack | UseConfigFolder | SetRules | Choose | Resume | Halt | RequireActive
+UserCommand = (Deploy | RollBack | UseConfigFolder | SetRules | AwaitFirstRelease) | (
+    Choose | Resume | Halt | RequireActive
 )
 ReleaseReport = (
     (NoteStageReady | EndProbation | NoteFailure | NoteLastProbe)
     | (NoteSwitched | NoteStaffed | NoteSingletonsGone)
     | (NoteQuieted | NoteDrained | EndDrain | NoteDismissed | NoteClientsGone)
     | (NoteStopped | NoteDiscarded)
+    | (NoteReactivated | NoteCrash | EndWatch | NoteFallback)
 )
 ReleaseCommand = UserCommand | ReleaseReport | Prune
 ReleaseEvent = (
     (RulesChanged | ConfigFolderUsed | ReleasesHalted | ReleasesResumed | ProcessesChosen)
     | (DeployBegun | RollbackBegun | StageBegun | ProbationBegun | ProbationEnded)
-    | (FailureSeen | DeployFailed)
+    | (ConfigNamed | FirstReleaseAwaited | ReleaseKept)
+    | (FailureSeen | DeployFailed | ReleaseReactivated)
+    | (CrashSeen | CrashLoopSeen | RollbackForgone | WatchEnded)
     | (ReleaseActivated | TrafficSwitched | ReleaseStaffed | SingletonsVacated)
     | (ReleaseQuieted | ReleaseDrained | ReleaseDismissed | ReleaseServicesDismissed)
     | (ReleaseStopped | ReleasePruned | OutputDiscarded)
 )
-ReleaseEffect = (AwaitStage | AwaitProbation | ReadLastProbe | Switch | Staff | AwaitSingletons) | (
-    Quieten | AwaitDrained | Dismiss | AwaitClients | AwaitStopped | Discard
+ReleaseEffect = (
+    (AwaitStage | AwaitProbation | ReadLastProbe | Switch | Staff | AwaitSingletons)
+    | (Reactivate | AwaitCrash | CheckFallback)
+    | (Quieten | AwaitDrained | Dismiss | AwaitClients | AwaitStopped | Discard)
 )
