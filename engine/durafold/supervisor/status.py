@@ -24,7 +24,7 @@ from durafold.supervisor.owner.model import KEY, Owner, owner
 from durafold.supervisor.owner.runtimes import copies
 from durafold.supervisor.process import problems
 from durafold.supervisor.process.model import classify, phase, process
-from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.rules import activation, family
 from durafold.supervisor.process.vocabulary import Process, Stopping
 from durafold.supervisor.proxy import status as proxy_status
 from durafold.supervisor.proxy.model import proxy
@@ -156,6 +156,7 @@ def _describe_process(key: str, name: str, state: Process, unmet: set[str]) -> S
         "error_code": state.spawn_code if state.spawn_error else None,
         "port": run.port if run else None,
         "ready": family.is_met(state),
+        "activation": activation.of(state),
         "task": state.policy.task,
         "left_out": state.left_out,
         "autostart": state.policy.autostart,

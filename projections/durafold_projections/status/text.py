@@ -115,6 +115,8 @@ def note(row: dict[str, Any]) -> str:
     notes += _problems(row)
     if row.get("left_out"):
         notes.append("`up` named others")
+    if row.get("activation") and row["state"] == "running":
+        notes.append(row["activation"])
     if row["port"]:
         notes.append(f"port {row['port']}")
     if row.get("task") and row["state"] == "running" and not scheduled:

@@ -35,6 +35,8 @@ class UpRequest(_Request, tag="up"):
     """With `--update-env`: what children are to get from now on."""
     only: tuple[str, ...] = ()
     """If there are any, it starts just these and what they come after."""
+    for_deploy: bool = False
+    """A deploy is to follow, so nothing starts that has not run here before."""
 
 
 class DownRequest(_Request, tag="down"):

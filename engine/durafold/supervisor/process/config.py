@@ -139,6 +139,8 @@ PROCESS: Readers = {
     "command": values.command,
     "policy": values.one_of("service", "proxied", "companion", "singleton"),
     "per_release": values.flag,
+    "activate": values.command,
+    "activate_timeout": values.bound,
     "drain_at_switch": values.flag,
     "restart": values.one_of("always", "on-failure", "never"),
     "task": values.flag,
@@ -220,10 +222,14 @@ def read(
         if entry in stop:
             errands[name] = Spec(stop[entry], "")
             hooks.append(Hook(name, name, stop.get(f"{name}_timeout", timeout)))
+    if "activate" in own:
+        errands["activate"] = Spec(own["activate"], "")
+        hooks.append(Hook("activate", "activate", own.get("activate_timeout", 30.0)))
     restart = own.get("restart", "never" if own.get("task") else "always")
     task = own.get("task", restart == "never" and not {"ready", "live", "port"} & own.keys())
     if task and restart == "always":
         checker.note((*key, "restart"), 'a task must be able to end: use "on-failure" or "never"')
+    _check_activation(checker, key, own, task)
     if task and ready:
         checker.note((*key, "ready"), "a task is ready once it has succeeded: remove this probe")
     if own.get("watch") and "schedule" in written:
@@ -258,6 +264,20 @@ def read(
         routes=own.get("route", ()),
     )
     return schedule_config.read(checker, key, own, Service(spec, policy, errands))
+
+
+def _check_activation(checker: Checker, key: Key, own: Mapping[str, Any], task: bool) -> None:
+    if "activate" not in own:
+        if "activate_timeout" in own:
+            checker.note((*key, "activate_timeout"), 'add activate = "...", or remove this')
+    elif not own.get("per_release"):
+        checker.note((*key, "activate"), "this is for a service with per_release = true")
+    elif task:
+        checker.note((*key, "activate"), "a task can't be activated: set task = false")
+    elif "quiet" not in own.get("stop", {}):
+        checker.note((*key, "activate"), 'add the hook that undoes it: stop = { quiet = "..." }')
+    elif own.get("activate_timeout") == 0:
+        checker.note((*key, "activate_timeout"), 'give it some time, such as "30s"')
 
 
 def _role(checker: Checker, key: Key, own: Mapping[str, Any]) -> Role:
