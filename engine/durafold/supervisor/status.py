@@ -41,6 +41,11 @@ _Machines = list[Machine[Any, Any, Any]]
 def from_log(data_dir: str, url: str | None = None) -> Status:
     try:
         machines: _Machines = [owner, process, release, output, cleanup, proxy, instance]
+        if has_alerts := os.path.exists(os.path.join(data_dir, layout.ALERTS)):
+            from durafold.supervisor.alert import model as alerts
+            from durafold.supervisor.alert import status as alert_status
+
+            machines.append(alerts.alert)
         log = read(url or data_dir, [*machines, schedule])
     except LogMissing:
         return describe(data_dir, Owner(), {}, Releases(), [])
@@ -48,6 +53,8 @@ def from_log(data_dir: str, url: str | None = None) -> Status:
     report = describe(data_dir, supervisor, log.states(process), releases, log.pending_effects())
     report = with_references(report, log.pending_effects(), partial(log.state, cleanup))
     schedule_status.add_to(report["processes"], log.states(schedule))
+    if has_alerts:
+        report["alerts"] = alert_status.describe(log.states(alerts.alert), log.pending_effects())
     replicas = describe_replication(log.states(instance))
     return {**report, "proxy": proxy_status.from_log(data_dir, log), "replication": replicas}
 
@@ -94,6 +101,7 @@ def describe(
         **_describe_owner(data_dir, supervisor),
         "proxy": None,
         "replication": None,
+        "alerts": [],
         "processes": release_status.in_deploy_order(releases, rows),
     }
 

@@ -10,6 +10,8 @@ from durafold.kits.cleanup.model import cleanup
 from durafold.kits.cleanup.words import CleanupWords
 from durafold.kits.session.model import session
 from durafold.kits.session.words import SessionWords
+from durafold.supervisor.alert.model import alert
+from durafold.supervisor.alert.words import AlertWords
 from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.words import InstanceWords
 from durafold.supervisor.job.model import workspace
@@ -31,6 +33,7 @@ from durafold.supervisor.schedule.words import ScheduleWords
 from durafold.words.base import Words
 
 WORDS: dict[Machine[Any, Any, Any], Words] = {
+    alert: AlertWords(),
     box: BoxWords(),
     cleanup: CleanupWords(),
     instance: InstanceWords(),

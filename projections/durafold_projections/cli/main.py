@@ -40,6 +40,7 @@ _GROUPS = {
         "top": ("top", "Watch processes, trouble and pending work."),
         "why": ("why", "Say how something came to be as it is."),
         "doctor": ("doctor", "Examine the system, the config, the log and the supervisor."),
+        "alert": ("alert", "Send a test message through the config's alerts."),
         "metrics": ("metrics", "Print metrics in Prometheus's format, or serve them."),
     },
     "Deploy and host": {

@@ -6,7 +6,7 @@ from typing import Any
 from durafold.supervisor.process import problems
 from durafold.supervisor.process.problems import AILMENTS
 from durafold.words.amounts import counted, whole_span
-from durafold_projections.status import releases, schedules, sites
+from durafold_projections.status import alerts, releases, schedules, sites
 from durafold_projections.status.instances import replication_warnings
 from durafold_projections.terminal import paint, plain
 
@@ -70,6 +70,7 @@ def status_lines(status: dict[str, Any], colour: bool) -> list[str]:
     if lost := [releases.label(row) for row in wanted if row["exit_code"] == _NOT_FOUND]:
         lines.append(plain(f"warning: {', '.join(lost)} exited with {_NOT_FOUND}: {_PATH_ADVICE}"))
     lines += map(plain, replication_warnings(status))
+    lines += map(plain, alerts.lines(status))
     return lines
 
 

@@ -46,6 +46,7 @@ _TOP: Readers = {
     **containment_config.TOP,
     **dict.fromkeys(("control", "process", "proxy", "output", "tier", "jobs", "releases"), table),
     "instance": table,
+    "alert": table,
 }
 _TOP_VALUES = [name for name, reader in _TOP.items() if reader is not table]
 
@@ -81,6 +82,7 @@ class _Reader(Checker):
             control.get("group", Settings().control_gid),
             control.get("replace_timeout", Settings().replace_timeout),
             bounds=environments.bounds,
+            has_alerts=bool(top.get("alert")),
         )
 
         def complete(key: Key, own: dict[str, Any], spec: Spec) -> Spec:
@@ -119,6 +121,11 @@ class _Reader(Checker):
             *self._warnings({**apps, **services}, environments),
             *instance_config.warnings(instances, has_proxy=proxy.listen is not None),
         )
+        if settings.has_alerts:
+            from durafold.supervisor.alert import config as alert_config
+
+            plan = replace(plan, alerts=alert_config.read(self, top["alert"], environments))
+            warnings += tuple(alert_config.warnings(plan.alerts))
         return Config(data_dir, replace(plan, instances=instances), warnings)
 
     def _control_path(self, path: str | None, data_dir: str) -> str:

@@ -91,10 +91,14 @@ class PreflightRequest(_Request, tag="preflight"):
     name: str | None = None
 
 
+class AlertTestRequest(_Request, tag="alert.test"):
+    name: str | None = None
+
+
 Request = (
     (PingRequest | StatusRequest | UpRequest | DownRequest)
     | (StartRequest | StopRequest | RestartRequest | SignalRequest | ScaleRequest | AdoptRequest)
-    | (MeterRequest | PreflightRequest | MaintenanceRequest | jobs.Request)
+    | (MeterRequest | AlertTestRequest | PreflightRequest | MaintenanceRequest | jobs.Request)
     | (release_requests.Request | requests.Request | one_off_requests.Request)
 )
 COMMANDS: tuple[str, ...] = tuple(it.__struct_config__.tag for it in get_args(Request))

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -14,6 +15,7 @@ from durafold.supervisor.job import operations as jobs
 from durafold.supervisor.one_off import handlers as one_offs
 from durafold.supervisor.output.wiring import Outputs
 from durafold.supervisor.owner import handlers as owner_handlers
+from durafold.supervisor.owner import machines
 from durafold.supervisor.owner.launching import Orders, owner_argv
 from durafold.supervisor.owner.reactions import reactions
 from durafold.supervisor.process import handlers as process_handlers
@@ -21,6 +23,9 @@ from durafold.supervisor.process.launch import Launcher
 from durafold.supervisor.proxy import handlers as proxy_handlers
 from durafold.supervisor.proxy import operations as proxy
 from durafold.supervisor.release import handlers as release_handlers
+
+if TYPE_CHECKING:
+    from durafold.supervisor.alert.wiring import Alerts
 
 
 class Wiring:
@@ -49,6 +54,12 @@ class Wiring:
             *jobs.HANDLERS,
             *one_offs.HANDLERS,
         ]
+        self.alerts: Alerts | None = None
+        if machines.has_alerts(settings):
+            from durafold.supervisor.alert import wiring as alerts
+
+            self.alerts = alerts.Alerts(launcher)
+            handlers += self.alerts.handlers()
         # The owner may be killed any number of times, and most of these wait for a child's life.
         # Each effect has a process of its own, so the failures of many are no outage.
         self.handlers = [
@@ -67,4 +78,7 @@ class Wiring:
         """The supervisor is down."""
         await containment.finish(engine)
         await proxy.finish(engine)
-        await self.outputs.finish(engine)
+        async with trio.open_nursery() as nursery:  # Each gives its receiver a moment.
+            nursery.start_soon(self.outputs.finish, engine)
+            if self.alerts:
+                nursery.start_soon(self.alerts.finish, engine)
