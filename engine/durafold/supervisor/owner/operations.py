@@ -29,6 +29,7 @@ from durafold.supervisor.process.model import process
 from durafold.supervisor.proxy import operations as proxy
 from durafold.supervisor.proxy.requests import MaintenanceRequest
 from durafold.supervisor.release import operations as releases
+from durafold.supervisor.release.deployer import Deployer
 from durafold.supervisor.release.model import KEY as RELEASES
 from durafold.supervisor.release.model import release
 from durafold.supervisor.release.requests import DeployRequest, RollbackRequest
@@ -40,7 +41,7 @@ class Operations:
         self._wiring = wiring
         self._applied: str | None = None
         self._drop_specs = partial(housekeeping.drop_unused_specs, engine)
-        self._releases = releases.Deployer(engine)
+        self._releases = Deployer(engine)
         self._jobs = jobs.JobRunner(engine, wiring.settings.jobs, self._drop_specs)
         self._instances = Roster(
             engine, wiring.traffic, wiring.settings.containment, self._drop_specs
@@ -116,7 +117,7 @@ class Operations:
         """Makes the processes those of the plan, in one commit."""
         engine, plan = self._engine, request.plan
         with specs.until_committed():
-            declare = releases.prepare_up(engine, plan, request.only)
+            declare = releases.prepare_up(engine, plan, request.only, request.for_deploy)
             route = self._wiring.outputs.store(plan.output)
             declare_instances = self._instances.prepare_up(plan.instances)
             new_proxy = proxy.configure(engine, plan.proxy) if plan.proxy.listen else None
