@@ -52,8 +52,7 @@ def wait(
     deadline, pace = time.monotonic() + timeout, pauses(_FIRST_POLL, _SLOWEST_POLL, factor=1.5)
     first_seen: dict[str, int] = {}
     active = None
-    while True:
-        status = client.status()
+    for status in client.statuses():
         # An exit is awaited of the release that was active at the first look.
         active = (goal == "exit" and active) or status["active_release"]
         rows = _chosen(status, names, goal, active)
