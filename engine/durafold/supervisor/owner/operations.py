@@ -83,6 +83,10 @@ class Operations:
                 from durafold.supervisor.proxy import maintenance
 
                 return await maintenance.perform(engine, self._wiring.traffic, request, cause)
+            case r.AlertTestRequest(name):
+                if (alerts := self._wiring.alerts) is None:
+                    raise Refused("unknown_alert", "the running config has no [alert.NAME]")
+                return await alerts.try_out(name)
             case r.MeterRequest():
                 return msgspec.structs.asdict(engine.commit_stats())
             case r.PreflightRequest():
@@ -97,6 +101,8 @@ class Operations:
         report = status.describe(".", present, states, deployed, pending, self._wiring.probe_errors)
         report = with_references(report, pending, partial(engine.state, cleanup))
         report["replication"] = describe_replication(engine.states(instance))
+        if self._wiring.alerts:
+            report["alerts"] = self._wiring.alerts.describe(engine)
         report["instances_stranded"] = len(engine.stranded())
         return {**report, "proxy": await proxy.describe(engine)}
 
@@ -115,12 +121,14 @@ class Operations:
 
     async def apply(self, request: r.UpRequest, cause: str) -> None:
         """Makes the processes those of the plan, in one commit."""
-        engine, plan = self._engine, request.plan
+        engine, plan, alerts = self._engine, request.plan, self._wiring.alerts
         with specs.until_committed():
             declare = releases.prepare_up(engine, plan, request.only, request.for_deploy)
             route = self._wiring.outputs.store(plan.output)
             declare_instances = self._instances.prepare_up(plan.instances)
             new_proxy = proxy.configure(engine, plan.proxy) if plan.proxy.listen else None
+            if alerts:
+                alerts.store(plan.alerts)
 
             def up(reader: Reader) -> list[Send]:
                 return [
@@ -129,10 +137,13 @@ class Operations:
                     *reroute(reader, route),
                     *declare_instances(reader),
                     *(new_proxy or proxy.close(reader)),
+                    *(alerts.declare(reader) if alerts else ()),
                 ]
 
             await engine.read_and_send(owner, KEY, up, cause=cause)
         self._applied = request.id
+        if alerts:
+            await alerts.applied(engine, cause)
 
     async def _down(self, request: r.DownRequest, cause: str) -> None:
         engine = self._engine

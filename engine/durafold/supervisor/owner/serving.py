@@ -10,12 +10,18 @@ import trio
 from durafold import Engine, Refused, open_engine
 from durafold.os.processes import identity
 from durafold.supervisor import layout, presence
-from durafold.supervisor.builtin import MACHINES
 from durafold.supervisor.control import server as control
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.control.requests import DownRequest, Request, UpRequest
 from durafold.supervisor.guardian import daemons
-from durafold.supervisor.owner import housekeeping, inheriting, launching, model, replacing
+from durafold.supervisor.owner import (
+    housekeeping,
+    inheriting,
+    launching,
+    machines,
+    model,
+    replacing,
+)
 from durafold.supervisor.owner.housekeeping import LogHeadroom, Reserve
 from durafold.supervisor.owner.launching import Orders
 from durafold.supervisor.owner.model import KEY, owner
@@ -48,7 +54,7 @@ async def run(orders: Orders, first: dict[str, Any] | None, inheritance: Inherit
         headroom = LogHeadroom()
         async with open_engine(
             data_dir,
-            MACHINES,
+            machines.needed(settings),
             handlers=wiring.handlers,
             history_limit=settings.history_limit,
             rollback_after=0,  # Whoever had the owner's lock before is dead.
@@ -97,6 +103,8 @@ class _Owner:
         nursery.start_soon(housekeeping.sweep_specs, engine)
         nursery.start_soon(housekeeping.prune_runtimes, engine, self._link, self._authority)
         nursery.start_soon(self._reserve.keep)
+        if self._wiring.alerts:
+            nursery.start_soon(self._wiring.alerts.keep_watch, engine)
 
     @property
     def _state(self) -> model.Owner:

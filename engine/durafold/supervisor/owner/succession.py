@@ -23,13 +23,12 @@ from durafold.os import sockets
 from durafold.os.processes import identity
 from durafold.reading import read
 from durafold.supervisor import presence
-from durafold.supervisor.builtin import MACHINES
 from durafold.supervisor.config import unchanged
 from durafold.supervisor.config.plan import Plan
 from durafold.supervisor.containment import subtree
 from durafold.supervisor.control import server as control
 from durafold.supervisor.control.client import ASK_AGAIN, PATIENCE, POLL, advertised_socket
-from durafold.supervisor.owner import launching, replacing
+from durafold.supervisor.owner import launching, machines, replacing
 from durafold.supervisor.owner.incumbent import (
     Absent,
     Holder,
@@ -97,7 +96,8 @@ class _Candidacy:
 
     def run(self) -> Inheritance:
         with contextlib.suppress(LogMissing):
-            read(".", MACHINES, strict=True)  # Code that can't read the log must not get it.
+            # Code that can't read the log must not get it.
+            read(".", machines.needed(self._plan.settings), strict=True)
         try:
             patience = time.monotonic() + PATIENCE
             while presence.take(".", "owner") is None:
