@@ -89,6 +89,9 @@ def _for_why() -> Iterator[File]:
 
 def _dependencies() -> Iterator[File]:
     installed, wanted = _installed(), list(DISTRIBUTIONS)
+    # Schedules need time zones. Some hosts have none, and some lack the older names.
+    if not os.path.exists("/usr/share/zoneinfo/US/Eastern"):
+        wanted.append("tzdata")
     for name in wanted:
         info = installed.get(name)
         yield from (info and _recorded(info)) or _found(name, info)
