@@ -33,6 +33,8 @@ from durafold.supervisor.release.deployer import Deployer
 from durafold.supervisor.release.model import KEY as RELEASES
 from durafold.supervisor.release.model import release
 from durafold.supervisor.release.requests import DeployRequest, RollbackRequest
+from durafold.supervisor.schedule import status as schedule_status
+from durafold.supervisor.schedule.model import schedule
 
 
 class Operations:
@@ -100,6 +102,7 @@ class Operations:
         states, deployed = engine.states(process), engine.state(release, RELEASES)
         report = status.describe(".", present, states, deployed, pending, self._wiring.probe_errors)
         report = with_references(report, pending, partial(engine.state, cleanup))
+        schedule_status.add_to(report["processes"], engine.states(schedule))
         report["replication"] = describe_replication(engine.states(instance))
         if self._wiring.alerts:
             report["alerts"] = self._wiring.alerts.describe(engine)
