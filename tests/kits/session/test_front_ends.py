@@ -7,7 +7,7 @@ import trio
 import durafold
 from durafold import EngineClosed, aio, session
 from durafold.kits.session.clients import Client
-from durafold.session import Session, StartFailed, Status
+from durafold.session import CloseFailed, Session, StartFailed, Status
 from tests.kits.session.support import HANDLERS, failing, opened
 from tests.support.programs import eventually
 
@@ -56,6 +56,25 @@ async def test_a_cancelled_trio_task_leaves_no_client_and_reopens_nothing(tmp_pa
         await trio.to_thread.run_sync(eventually, lambda: is_at_rest(main))
         assert (main.status(), provider.on_disk()) == (Status(), [])
     assert provider.calls == ["start a", "close a", "start b", "close b"]
+
+
+async def test_an_open_whose_caller_left_during_a_slow_release_does_not_keep_the_session_busy(
+    tmp_path, provider
+):
+    gate = threading.Event()
+    provider.during["close a"] = lambda run: gate.wait(60)
+    async with durafold.open_engine(tmp_path / "data", session.MACHINES, handlers=HANDLERS) as it:
+        main = Session(it, "main", provider)
+        await main.open("a")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(main.open, "b")
+            await trio.to_thread.run_sync(eventually, lambda: "close a" in provider.calls)
+            nursery.cancel_scope.cancel()
+        with pytest.raises(CloseFailed):
+            await Session(it, "main", timeout=0.01).close()
+        gate.set()
+        await main.close()
+    assert (provider.calls, provider.on_disk()) == (["start a", "close a"], [])
 
 
 def test_a_cancelled_asyncio_task_leaves_no_client(tmp_path, provider):

@@ -276,7 +276,14 @@ class Session(Generic[E]):
             try:
                 await self._engine.wait(session, self._name, free, timeout=self._timeout)
             except WaitTimeout:
-                require_turn(self._engine.state(session, self._name), me, self._name)
+                version, state, _ = self._read()
+                run, opening = state.run, state.opening
+                is_left = opening and opening.holder == me and opening.id not in calls
+                if not (is_left and run and run.phase == "retired"):
+                    require_turn(state, me, self._name)
+                    continue
+                # Its caller has left, so nobody else ends its wait for that release.
+                await self._commit(version, [Send(session, self._name, NoteNotReleased(run.id))])
         if read[1].run and (client := clients.get(read[1].run.id)):
             self._last = client
         return read
