@@ -362,7 +362,7 @@ def test_a_candidate_that_exits_before_it_is_ready_is_reported_with_pid_code_and
 
 def test_code_that_cannot_read_the_log_is_refused_before_anything_is_prepared(running, monkeypatch):
     older = Machine("process", supervisor.Owner, supervisor.decide, supervisor.evolve)
-    monkeypatch.setattr(succession, "MACHINES", [older])
+    monkeypatch.setattr(succession.machines, "needed", lambda settings: [older])
     with pytest.raises(UnreadableEvent):
         running.fail_to_replace(changed(), **WEB)
     assert story(running) == []
