@@ -24,7 +24,7 @@ def notes(row: _Row) -> list[str]:
         said.append(f"next at {wording.moment(own['next_at'], own['zone'])}")
     elif own["state"] == "paused":
         said.append("its schedule is paused")
-    if (last := own["last_run"]) and not row["pid"]:
+    if (last := own["last_run"]) and not (row["pid"] or row["error"]):
         said.append(f"run {last['number']} {plain(last['detail'])}")
     return said
 
