@@ -133,13 +133,14 @@ def test_a_deploy_neither_runs_a_scheduled_task_nor_cuts_short_or_overlaps_its_r
         "by-hand": {"command": site.say("by-hand"), "policy": "companion", "autostart": False},
     }
     project.apply(**processes)
-    project.configure(**processes, job={"command": work, "schedule": EACH_SECOND})
+    project.configure(**processes, job={"command": work, "schedule": EACH_SECOND, "after": ["app"]})
     site.deploy("v1")
     site.await_line("begin v1")
     site.deploy("v2", "cue")
     since = time.time()
     until(lambda: any(it["slot"] > since for it in skips(project, "job")), "a skipped slot")
     assert site.written() == ["begin v1"] and site.states()["v1"] != "stopped"
+    assert site.row("app:v1", stop_step="dependents")["pid"]
     assert project.refusal("start", name="nightly:v1").code in ("bad_request", "unknown_process")
 
     site.folder("v1", "cue")

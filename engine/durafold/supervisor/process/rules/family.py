@@ -142,7 +142,10 @@ def is_leaving(state: Process) -> bool:
 
 
 def leaving_dependents(states: States, key: str) -> list[str]:
-    """Those that come after it, however indirectly, and are being stopped too."""
+    """Those that come after it, however indirectly, and are being stopped too.
+
+    A scheduled run that is left to end in the same release counts as one.
+    """
     following = defaultdict(set)
     for other, state in states.items():
         if state.spec is not None or state.run:
@@ -157,7 +160,13 @@ def leaving_dependents(states: States, key: str) -> list[str]:
         ahead += fresh
     if own in found:  # The old config and the new one together make a cycle.
         return []
-    return [other for other in states if split(other)[0] in found and is_leaving(states[other])]
+    release = release_of(key)
+    return [
+        other
+        for other, state in states.items()
+        if split(other)[0] in found
+        if is_leaving(state) or (state.removal_owed and release and release_of(other) == release)
+    ]
 
 
 def needs_port(state: Process) -> bool:
