@@ -10,10 +10,8 @@ from typing import cast
 import trio
 
 from durafold import Engine, Reader, Refused, Send, replace
-from durafold.kits.cleanup.model import cleanup
 from durafold.supervisor import status
 from durafold.supervisor.config.values import Mistake, stop_signal
-from durafold.supervisor.containment.model import scope_of, why_stuck
 from durafold.supervisor.control import requests as r
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.instance.model import instance
@@ -24,6 +22,7 @@ from durafold.supervisor.process import choosing, declaring, roster
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.choosing import Choice
 from durafold.supervisor.process.model import phase, process
+from durafold.supervisor.process.operations import require_closed, started, until
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.release import operations as releases
 from durafold.supervisor.release.model import KEY as RELEASES
@@ -176,22 +175,6 @@ def _states(engine: Engine, keys: Iterable[str]) -> dict[str, v.Process]:
 # Waiting.
 
 
-async def until(
-    engine: Engine, key: str, asked: v.Process, done: Callable[[v.Run], object]
-) -> None:
-    """Waits until the run of `asked` has ended, or is `done`."""
-    await engine.wait(
-        process, key, lambda now: not now.run or now.generation > asked.generation or done(now.run)
-    )
-
-
-def require_closed(engine: Engine, keys: Iterable[str]) -> None:
-    """Refuses if a cgroup has failed to close: something of that process may be alive."""
-    for key in keys:
-        if why := why_stuck(engine.state(cleanup, scope_of(key))):
-            raise Refused("cleanup_pending", f"{key}: {why}")
-
-
 async def _all_ready(engine: Engine, choice: Choice, rolls: Mapping[str, Begin]) -> None:
     """Waits for all of them, and then raises the first refusal, if there was one."""
     refusals = []
@@ -280,15 +263,3 @@ def _why_not_ready(state: v.Process) -> str:
     exit = state.last_exit
     how = exit and (exit.signal or (exit.code is not None and f"exit code {exit.code}"))
     return f"it ended{f' with {how}' if how else ''}: see `durafold logs`"
-
-
-def started(asked: v.Process, far_enough: Callable[[v.Run], object]) -> Callable[[v.Process], bool]:
-    """Whether the generation that was running or owed in `asked` has got there, or never will."""
-    generation = asked.generation + asked.start_owed
-
-    def started(state: v.Process) -> bool:
-        if state.wanted != "up" or state.generation > generation:
-            return True
-        return state.generation == generation and (state.run is None or bool(far_enough(state.run)))
-
-    return started

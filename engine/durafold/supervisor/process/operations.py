@@ -1,22 +1,22 @@
 """Carries out `scale` and `adopt`, and passes the other requests for processes to commanding.py."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import trio
 
 from durafold import Engine, Reader, Refused, Send, replace
+from durafold.kits.cleanup.model import cleanup
 from durafold.os.processes import identity
 from durafold.supervisor import status
+from durafold.supervisor.containment.model import scope_of, why_stuck
 from durafold.supervisor.control import requests as r
 from durafold.supervisor.control.protocol import Status
 from durafold.supervisor.output.wiring import Outputs, reroute
 from durafold.supervisor.owner import up_down
 from durafold.supervisor.owner.model import KEEP_UP, KEY, owner
-from durafold.supervisor.process import commanding, declaring, foreign, specs
+from durafold.supervisor.process import declaring, foreign, specs
 from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.children import identity_of
-from durafold.supervisor.process.commanding import require_closed as require_closed
-from durafold.supervisor.process.commanding import started, until
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.release import operations as releases
@@ -36,6 +36,8 @@ async def perform(engine: Engine, outputs: Outputs, request: Request, cause: str
             return await _scale(engine, request, cause)
         case r.AdoptRequest():
             return await _adopt(engine, outputs, request, cause)
+    from durafold.supervisor.process import commanding  # Many an owner is never asked.
+
     return await commanding.perform(engine, request, cause)
 
 
@@ -151,3 +153,31 @@ async def _executed(engine: Engine, key: str, epoch: int) -> None:
     else:
         done = started(await engine.wait(process, key, seen), lambda run: run.child)
         await engine.wait(process, key, lambda state: done(state) or held(state))
+
+
+async def until(
+    engine: Engine, key: str, asked: v.Process, done: Callable[[v.Run], object]
+) -> None:
+    """Waits until the run of `asked` has ended, or is `done`."""
+    await engine.wait(
+        process, key, lambda now: not now.run or now.generation > asked.generation or done(now.run)
+    )
+
+
+def require_closed(engine: Engine, keys: Iterable[str]) -> None:
+    """Refuses if a cgroup has failed to close: something of that process may be alive."""
+    for key in keys:
+        if why := why_stuck(engine.state(cleanup, scope_of(key))):
+            raise Refused("cleanup_pending", f"{key}: {why}")
+
+
+def started(asked: v.Process, far_enough: Callable[[v.Run], object]) -> Callable[[v.Process], bool]:
+    """Whether the generation that was running or owed in `asked` has got there, or never will."""
+    generation = asked.generation + asked.start_owed
+
+    def started(state: v.Process) -> bool:
+        if state.wanted != "up" or state.generation > generation:
+            return True
+        return state.generation == generation and (state.run is None or bool(far_enough(state.run)))
+
+    return started
