@@ -158,7 +158,9 @@ def _has_failed(row: _Row) -> bool:
 
 def _ended(rows: list[_Row]) -> list[_Row]:
     """Those that have ended for good, if all the others only wait for them."""
-    own = [row for row in rows if not row["waiting_for"]]
+    idle = (row for row in rows if row["state"] == "stopped" and not row.get("autostart", True))
+    never_asked = {row["key"] for row in idle if not row["generation"]}
+    own = [row for row in rows if not row["waiting_for"] and row["key"] not in never_asked]
     if any(row.get("schedule") for row in rows):
         return []
     return own if all(row["state"] in ("exited", "failed") for row in own) else []
