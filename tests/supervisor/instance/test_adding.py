@@ -2,13 +2,14 @@
 
 import json
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from durafold import Refused
-from tests.end_to_end.project import alive, kill, program, running_in
+from durafold.supervisor.config import loading
+from durafold.supervisor.instance import added
+from tests.end_to_end.project import Project, alive, kill, program, running_in
 from tests.supervisor.instance.site import Host, until
 from tests.support.programs import contents
 
@@ -98,7 +99,6 @@ def test_a_removal_waits_for_a_store_that_is_away_and_survives_a_kill(site, add)
     until(lambda: not site.client.ask("instance.list")["instances"], "the removal")
     assert not host.database.exists()
     assert add(host.name, replica="flaky").get() == ["one", "bye"]
-    shutil.rmtree(host.folder, ignore_errors=True)
 
 
 def test_an_add_calls_off_a_removal_that_is_under_way(site, add):
@@ -123,16 +123,16 @@ def test_an_add_is_repeated_safely_and_changes_settings_only_when_told_to(site, 
 
 
 def test_a_host_is_the_configs_or_was_added_and_never_both(site, add):
-    configured, added = site.add(replica=None), add()
+    configured, new = site.add(replica=None), add()
     assert refusal(add, configured.name).code == "instance_in_config"
     assert configured.refusal("remove").code == "instance_in_config"
-    owner, site.instances[added.name] = site.owner, site.instances[configured.name]
+    owner, site.instances[new.name] = site.owner, site.instances[configured.name]
     clash = refusal(site.reapply)
-    assert clash.code == "instance_added" and f"instance remove {added.name}" in str(clash)
-    assert site.owner == owner and added.get() == []
-    added.ask("remove")
+    assert clash.code == "instance_added" and f"instance remove {new.name}" in str(clash)
+    assert site.owner == owner and new.get() == []
+    new.ask("remove")
     site.reapply()
-    assert added.row()["added"] is False
+    assert new.row()["added"] is False
 
 
 def test_an_added_instance_outlasts_up_a_kill_and_down_and_follows_the_config(site, add):
@@ -174,6 +174,16 @@ def test_an_added_instance_outlasts_up_a_kill_and_down_and_follows_the_config(si
 def test_settings_with_a_mistake_are_refused_as_in_a_config(_site, host, settings, words):
     error = _site.refusal("instance.add", host=host, settings=settings)
     assert error.code == "bad_settings" and words in str(error)
+
+
+def test_a_host_that_a_process_has_a_route_for_is_not_added(tmp_path):
+    project = Project(tmp_path)
+    web = {"command": "true", "policy": "proxied", "route": "shop.test/api"}
+    project.configure('[proxy]\nlisten = "127.0.0.1:0"', web=web)
+    shared = loading.load(str(project.config)).plan.instances.shared
+    assert (
+        refusal(added.check, shared, {"Shop.test": {"command": "x"}}, "all").code == "host_routed"
+    )
 
 
 def test_the_command_takes_a_file_and_options(site, add):

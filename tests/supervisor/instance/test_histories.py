@@ -26,6 +26,11 @@ def test_waking_parking_and_going_down_lose_no_write_and_never_boot_fresh_over_d
     assert explore(world, commands=3, faults=1).states > 500
 
 
+def test_a_removal_ends_with_every_write_in_the_replica_whichever_step_fails():
+    found = explore(build(instance, writes=1, wishes=("remove", "add")), commands=3, faults=1)
+    assert any(v.InstanceRemoved() in step.events for step in found.transitions)
+
+
 def test_a_spoiled_replica_is_rebuilt_whichever_step_of_that_fails():
     assert explore(build(instance, writes=1, wishes=()), commands=1, faults=3).states > 500
 
@@ -142,6 +147,7 @@ def test_a_lost_replica_never_leads_to_a_fresh_boot():
 if __name__ == "__main__":
     for wishes, commands, faults in (
         (("wake", "park", "down"), 4, 2),
+        (("remove", "add", "wake", "down"), 4, 2),
         (("move",), 3, 1),
         (("move",), 2, 2),
         (("move", "cancel", "wake"), 3, 1),

@@ -72,8 +72,8 @@ class Earth(NamedTuple):
         return self._replace(**{key: getattr(self, key)._replace(**changes), OTHER[key]: other})
 
 
-def setup_of(key):
-    return Setup("spec", idle_timeout=1.0, store=key)
+def setup_of(key, added=None):
+    return Setup("spec", idle_timeout=1.0, store=key, added=added)
 
 
 def _survey(cycle, earth, key, site):
@@ -207,7 +207,8 @@ def build(
     reboots=False,
 ):
     # Only these wishes cut a launch short. Without them, a spawn within it saves many states.
-    spawns_at_once = {"park", "down"}.isdisjoint(wishes)
+    spawns_at_once = {"park", "down", "remove"}.isdisjoint(wishes)
+    added = "table" if "remove" in wishes else None
 
     def take_step(effect: Work, attempt, scene):
         earth, key = scene.world, attempt.key
@@ -287,8 +288,8 @@ def build(
             yield Outcome(world=earth.at(EAST, replica=0), fault=True)
 
     def users(scene):
-        if scene.state(instance, EAST).setup is None:
-            declare = [Send(instance, key, v.Declare(setup_of(key))) for key in OTHER]
+        if scene.state(instance, WEST).setup is None:
+            declare = [Send(instance, key, v.Declare(setup_of(key, added))) for key in OTHER]
             yield [*declare, Send(instance, EAST, v.Wake())]
             return
         for key in OTHER:
@@ -304,7 +305,9 @@ def build(
                     OTHER[key],
                 ),
                 "cancel": v.CancelMove(),
-                "down": v.Declare(setup_of(key)) if state.suspended else v.Suspend(),
+                "remove": v.BeginRemoval(),
+                "add": v.Add(setup_of(key, added)),
+                "down": v.Declare(setup_of(key, added)) if state.suspended else v.Suspend(),
             }
             yield from (Send(instance, key, options[it]) for it in wishes if involved)
 
@@ -326,7 +329,7 @@ def build(
         states = {key: scene.state(instance, key) for key in OTHER}
         if any(it.suspended for it in states.values()):
             return not any(it.stint for it in states.values())
-        if scene.pending() or not states[EAST].setup:
+        if scene.pending() or not any(it.setup or it.txid for it in states.values()):
             return not scene.pending()
         keys = [key for key, it in states.items() if is_here(it) and (it.txid or key == EAST)]
         assert len(keys) == 1 or (shared and keys)
