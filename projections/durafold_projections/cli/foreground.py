@@ -205,7 +205,8 @@ class Foreground:
         ends the wait, so it must not come between the first and its `down`."""
         deadline = time.monotonic() + _DELIVERY_PATIENCE
         with contextlib.suppress(Error, OSError):
-            while self._client.status()["supervisor"] == "up":
+            statuses = self._client.statuses()
+            while next(statuses)["supervisor"] == "up":
                 if not self._began or self._down.done() or time.monotonic() > deadline:
                     screen.say(_LEFT_RUNNING)
                     return
