@@ -1,6 +1,7 @@
 """Flows against bare effects and DBOS, and what an outage costs."""
 
 import functools
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from tests.benchmarks import ours, peers, runs
 from tests.benchmarks.growth import tenfold
 from tests.benchmarks.rows import Comparison, Row, apart, within
 from tests.support.postgres import Server, fresh_schema
+from tests.support.programs import REPOSITORY
 
 
 def _in_a_row(fresh):
@@ -39,6 +41,19 @@ def _at_once(fresh, count=1000):
             lambda: server.url(schema=fresh_schema()),
             5,
         )
+
+
+def _against_temporal(fresh, count=1000):
+    def theirs(flows, steps):
+        """Steps a second."""
+        given = json.dumps([str(fresh()), flows, steps])
+        command = [sys.executable, "-m", "tests.benchmarks.temporal", given]
+        return float(subprocess.check_output(command, cwd=REPOSITORY))
+
+    row = Row("100 steps in a row", lambda: trio.run(runs.steps_in_a_row, fresh(), 100))
+    yield Comparison("Temporal", lambda: theirs(1, 100), [row], most_rounds=3)
+    row = Row(f"{count:,} flows at once", lambda: trio.run(runs.at_once, fresh(), count, False))
+    yield Comparison("Temporal", lambda: theirs(count, 3) / 3, [row], most_rounds=1)
 
 
 def _fan_out(fresh):
@@ -85,5 +100,5 @@ def _outage(fresh, count=50_000, seconds=20):
 
 
 def flows(fresh):
-    for part in (_in_a_row, _at_once, _fan_out, _sleeping, _lines, _outage):
+    for part in (_in_a_row, _at_once, _against_temporal, _fan_out, _sleeping, _lines, _outage):
         yield from part(fresh)
