@@ -94,7 +94,8 @@ class _Comparison:
     def __init__(self, as_event: bool) -> None:
         self._as_event = as_event
         self._copies: dict[int, Any] = {}
-        self._taken: set[int] = set()
+        self._taken: dict[int, Any] = {}
+        """The other way round. Between them they keep both alive, so that no id is used twice."""
 
     def of(self, given: Any, again: Any) -> Difference | None:
         kind = type(given)
@@ -118,7 +119,7 @@ class _Comparison:
             same = self._copies.get(id(given)) is again
         else:
             self._copies[id(given)] = again
-            self._taken.add(id(again))
+            self._taken[id(again)] = given
             return self._within(given, again)
         return None if same else Difference((), given, again)
 

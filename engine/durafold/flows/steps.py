@@ -1,5 +1,6 @@
 """`@step`: a function that a flow may call, and the handler that runs it."""
 
+import functools
 import inspect
 import types
 from collections.abc import Callable, Coroutine, Iterator
@@ -74,7 +75,8 @@ class Step(Handler, Generic[F]):
     """The function as it was written."""
 
     def __init__(self, function: Callable[..., Any], **options: Unpack[StepOptions]) -> None:
-        if not inspect.isroutine(function):  # A partial's keywords would be stored as arguments.
+        # A partial's keywords would be stored as arguments. From Python 3.14 on it is a routine.
+        if isinstance(function, functools.partial) or not inspect.isroutine(function):
             raise DefinitionError(
                 f"@step takes a function or a method, not {kind_of(function)}, and options by "
                 "name. To give a step a client, use a closure"
