@@ -303,6 +303,8 @@ class Exits:
                 return f"restarts in {delay:g}s"
             case "FilesChanged", {"file": file, "others": others}:
                 return f"restarts: {file}{f' and {others:,} more' if others else ''} changed"
+            case "durafold.EffectFailed", {"effect": "WatchFiles", "attempt": 1, "error": error}:
+                return f"is not restarted on changes: {error}"
             case "GaveUp", _:
                 return "has failed, and is not restarted"
             case "ProcessStarted", {"pid": pid, "generation": generation}:

@@ -9,6 +9,7 @@ from durafold.supervisor.builtin import MACHINES
 from durafold.supervisor.words import words_for
 from durafold.words.amounts import counted
 from durafold.words.base import Named
+from durafold_projections.status import sites
 from durafold_projections.status import text as status
 from durafold_projections.status.instances import replication_warnings
 from durafold_projections.status.releases import label
@@ -43,6 +44,8 @@ def troubles(vitals: Vitals) -> list[Trouble]:
             how = "is parked" if it.parked else f"has failed {counted(it.failures, 'time')}"
             text = f"{it.effect} {how}: {it.error}"
             found.append(Trouble(_title(it.machine, it.key), text, it.parked))
+    paused = sites.maintenance_lines((said.get("proxy") or {}).get("maintenance", []))
+    found += (Trouble("proxy", it) for it in paused)
     warnings = replication_warnings(said)
     found += (Trouble("replication", it.removeprefix("warning: ")) for it in warnings)
     return sorted(found, key=lambda it: not it.is_grave)

@@ -202,7 +202,7 @@ def _work(vitals: Vitals) -> list[PendingEffect]:
         it
         for it in vitals.pending
         if not (it.failures or it.parked or it.effect.startswith(_STANDING))
-        if it.machine != "process" and it.effect != "Timer"
+        if it.machine not in ("process", "schedule", "alert") and it.effect != "Timer"
     ]
 
 
