@@ -152,7 +152,7 @@ def tail(
 
 
 def _lines_for(location: str, last: int, is_wide: bool) -> EventLines:
-    columns = os.get_terminal_size().columns if sys.stdout.isatty() else 0
+    columns = os.get_terminal_size(sys.stdout.fileno()).columns if sys.stdout.isatty() else 0
     if is_wide or not 0 < columns < _ROOMY:
         return EventLines(wants_colour(), last)
     words: dict[str, Words] = {}
