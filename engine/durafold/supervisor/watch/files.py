@@ -60,6 +60,13 @@ def _below(rests: _Rests, name: str, is_ignored: _Matcher = lambda name: False) 
     )
 
 
+@functools.lru_cache(256)
+def _last_names(rests: _Rests, among: _Matcher | None) -> _Matcher:
+    """For the files in a folder, what `_below` is for its folders, in one quick match."""
+    names = (rest[0] if rest else "*" for rest in rests if {*rest[1:]} <= {"**"})
+    return _matcher("", *sorted(it for it in names if among is None or among(it)))
+
+
 class _Scope(NamedTuple):
     wanted: _Rests
     unwanted: _Rests
@@ -72,8 +79,9 @@ class _Scope(NamedTuple):
 
     def takes(self, name: str) -> bool:
         """Whether a file of that name in this folder is watched."""
-        wanted = _below(self.wanted, name, _matcher(*_IGNORED_FILES))
-        return () in wanted and () not in _below(self.unwanted, name)
+        wanted, is_ignored = self.wanted, _matcher(*_IGNORED_FILES)
+        is_wanted = _last_names(wanted, is_ignored if is_ignored(name) else None)
+        return bool(is_wanted(name)) and not _last_names(self.unwanted, None)(name)
 
     def names(self) -> set[str]:
         """Those that a pattern spells out."""
@@ -121,21 +129,23 @@ class Survey:
             return []
         self._seen.add(identity)  # Links may lead in a circle.
         self._scopes[folder] = scope
-        named, inner = scope.names(), []
+        prefix, named, inner = os.path.join(folder, ""), scope.names(), []
         # The folders far above, such as /home, are busy and are not replaced.
         matters = scope.is_open() or f"{folder}/".startswith(f"{self._cwd}/")
         for name in sorted(os.listdir(folder) if scope.is_open() else named):
             self._count()
-            path = os.path.join(folder, name)
+            path = prefix + name
             try:
-                found = os.stat(path)
+                found = os.lstat(path)
+                if is_link := stat.S_ISLNK(found.st_mode):
+                    found = os.stat(path)
             except OSError:
                 matters = True
                 continue
             if not stat.S_ISDIR(found.st_mode):
                 matters = True
                 if stat.S_ISREG(found.st_mode) and scope.takes(name):
-                    self._note(path, found)
+                    self._note(path, found, is_link)
             elif (below := scope.enter(name)) and (name in named or not _is_shunned(path)):
                 matters = matters or below.is_open()
                 inner.append((path, below))
@@ -143,10 +153,10 @@ class Survey:
             self.places[folder] = own.st_ino
         return inner
 
-    def _note(self, path: str, found: os.stat_result) -> None:
+    def _note(self, path: str, found: os.stat_result, is_link: bool) -> None:
         self.files[path] = Version(found.st_ino, found.st_size, found.st_mtime_ns, found.st_mode)
         self.touched[path] = found.st_ctime
-        if os.path.islink(path):
+        if is_link:
             self.places[path] = found.st_ino
 
     def _count(self) -> None:
