@@ -28,6 +28,7 @@ from durafold.supervisor.instance.plan import (
     canonical,
 )
 from durafold.supervisor.instance.rules import membership
+from durafold.supervisor.instance.shared import is_marked
 from durafold.supervisor.instance.state import Instance, Setup
 from durafold.supervisor.process.specs import Spec
 
@@ -86,7 +87,7 @@ def plans(
     except Refused as refusal:
         raise Refused(
             refusal.code,
-            "the config does not go with the instances that were added. Change it, or first "
+            "this config does not go with the instances that were added. Change it, or first "
             f"change them with `instance add --replace`:\n{refusal}",
         ) from None
     # The data must not be looked for elsewhere because a link or a variable has changed.
@@ -102,6 +103,8 @@ def _table(setup: Setup, data_dir: str) -> Table | None:
 
 def from_log(plan: InstancesPlan, data_dir: str) -> dict[str, InstancePlan]:
     """`plans`, for a command."""
+    if not is_marked(data_dir):
+        return {}
     try:
         states = read(data_dir, [instance]).states(instance)
     except LogMissing:
