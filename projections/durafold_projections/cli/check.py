@@ -2,8 +2,11 @@
 
 import click
 
+from durafold import Refused
 from durafold.supervisor.config import obstacles
 from durafold.supervisor.config.file import ConfigError
+from durafold.supervisor.config.plan import Config
+from durafold.supervisor.instance import added
 from durafold.words.amounts import counted
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import load_config
@@ -21,6 +24,7 @@ def check(strict: bool, config_file: str | None, data_dir: str | None, as_json: 
     """
     try:
         checked = load_config(config_file, data_dir, strict="all")
+        _require_fit_for_added(checked)
     except ConfigError as error:
         if as_json:
             print(to_json({"ok": False, "mistakes": mistakes(error), "warnings": []}))
@@ -39,6 +43,13 @@ def check(strict: bool, config_file: str | None, data_dir: str | None, as_json: 
     also = f", {counted(len(hosts), 'instance')}" if hosts else ""
     print(f"the config is valid: {counted(count, 'process', 'processes')}{also}")
     return int(not ok)
+
+
+def _require_fit_for_added(checked: Config) -> None:
+    try:
+        added.from_log(checked.plan.instances, checked.data_dir)
+    except Refused as refusal:
+        raise ConfigError(str(refusal)) from None
 
 
 def mistakes(error: ConfigError) -> list[str]:

@@ -101,10 +101,16 @@ class Host:
         if failed := _fatal([row for row in rows if row["release"] in serving]):
             return f"the container can't go on{self._blame(failed)}"
         busy = deploying or self._has_instances or any(row["pid"] for row in status["processes"])
-        if not busy and (ended := _ended(rows)):
+        if not busy and (ended := _ended(rows)) and not self._has_added_instances():
             vital = [row for row in ended if row["essential"] or row["task"]] or ended
             return f"no process is left to run{self._blame([*filter(_has_failed, vital)])}"
         return None
+
+    def _has_added_instances(self) -> bool:
+        try:
+            return bool(self._client.ask_once("instance.list", _STATUS_PATIENCE)["instances"])
+        except (Error, OSError):
+            return True  # The next look will tell.
 
     def _blame(self, failed: list[_Row]) -> str:
         """Takes the exit status of the first of them, and names it."""
