@@ -54,6 +54,7 @@ def load_config(
 def service_named(config: "Config", name: str) -> "Service":
     """`name` may be that of a replica, or the host of an instance."""
     from durafold.supervisor.config.plan import Service
+    from durafold.supervisor.instance import added
     from durafold.supervisor.instance.plan import canonical
     from durafold.supervisor.process.rules import family
     from durafold.supervisor.spelling import nearest
@@ -61,7 +62,8 @@ def service_named(config: "Config", name: str) -> "Service":
     services = config.plan.services
     if service := services.get(family.split(family.plain(name))[0]):
         return service
-    if it := config.plan.instances.hosts.get(canonical(name.removeprefix("instance@"))):
+    host, instances = canonical(name.removeprefix("instance@")), config.plan.instances
+    if it := instances.hosts.get(host) or added.from_log(instances, config.data_dir).get(host):
         return Service(it.spec, it.policy, it.errands)
     advice = f". Did you mean {near!r}?" if (near := nearest(name, services)) else ""
     raise Refused("unknown_process", f"the config has no process named {name[:200]!r}{advice}")
