@@ -1,5 +1,6 @@
 """Takes the values of its variables out of a process's output, before that leaves the machine."""
 
+import functools
 import hashlib
 import json
 import os
@@ -24,6 +25,7 @@ _HARMLESS = re.compile(
 )
 _SECRET_WORD = r"(?:pass(?:w(?:or)?d|phrase)?|secret|token|api[_-]?key|credentials?|authorization)"
 _SECRET_NAME = re.compile(rf"{_SECRET_WORD}|key|pin\b|pwd|auth", re.IGNORECASE)
+_WORD = re.compile("[A-Z]?[a-z]{1,11}")
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/]+)(?=@)")
 _ASSIGNED = re.compile(
     rf"""({_SECRET_WORD}["']?(?:[ \t]?=>?[ \t]?|(?<=["']):[ \t]?|(?<=tion):[ \t]?)"""
@@ -51,16 +53,26 @@ def mask_for(digest: str, started_at: float, others: list[str]) -> Callable[[str
         if not _HARMLESS.fullmatch(name):
             shortest = _SHORTEST_SECRET if _SECRET_NAME.search(name) else SHORTEST
             marks |= dict.fromkeys(_forms(value, shortest), f"${{{name}}}")
-    longest_first = sorted(marks, key=len, reverse=True)
+    return functools.partial(_masked, marks)
 
-    def mask(text: str) -> str:
-        if present := [re.escape(it) for it in longest_first if it in text]:
-            text = re.sub("|".join(present), lambda found: marks[found[0]], text)
-        for pattern in _URL_PASSWORD, _ASSIGNED:
-            text = pattern.sub(lambda it: it[0] if "${" in it[2] else it[1] + _HIDDEN, text)
-        return text
 
-    return mask
+def _masked(marks: dict[str, str], text: str) -> str:
+    """All are looked for in the text as it was written, since one may overlap another."""
+    spans = [
+        (found.start(), found.start() + len(secret), mark)
+        for secret, mark in marks.items()
+        if secret in text
+        for found in re.finditer(f"(?={re.escape(secret)})", text)
+    ]
+    spans += (
+        (*it.span(2), _HIDDEN) for form in (_URL_PASSWORD, _ASSIGNED) for it in form.finditer(text)
+    )
+    parts, done = [], 0
+    for start, end, mark in sorted(spans, key=lambda it: (it[0], -it[1])):
+        if start >= done:
+            parts += text[done:start], mark
+        done = max(done, end)
+    return "".join(parts) + text[done:]
 
 
 def _has_the_same_files(spec: Spec, started_at: float) -> bool:
@@ -90,7 +102,7 @@ def _forms(value: str, shortest: int) -> set[str]:
     words = re.split(r"""\\n|[\s"',;{}]+""", value)
     if "://" in value:
         words += re.split(r"[/?&=#]", value.partition("://")[2])[1:]
-    parts.update(it for it in words if len(it) >= _SHORTEST_PART)
+    parts.update(it for it in words if len(it) >= _SHORTEST_PART and not _WORD.fullmatch(it))
     return {form for part in parts for form in _spellings(part)}
 
 

@@ -216,10 +216,9 @@ def _misfortune(state: Process) -> str:
 
 
 def _deploys(state: Releases) -> Findings:
-    """A failure stands until somebody's later deploy or rollback has succeeded."""
-    records = state.releases
-    good = [place for place, it in enumerate(records) if _has_succeeded(it)]
-    standing = records[good[-1] + 1 :] if good else records
+    """A failure stands until a later deploy, or a rollback that was asked for, has gone live."""
+    live = next(filter(_was_made_live, reversed(state.releases)), None)
+    standing = state.releases[state.releases.index(live) :] if live else state.releases
     troubles = [
         Trouble(it.id, summary, releases.release.name, it.id)
         for it in standing
@@ -227,24 +226,27 @@ def _deploys(state: Releases) -> Findings:
     ]
 
     def outcome(incident: Incident) -> str | None:
-        if not good or any(it.id == incident.name for it in standing):
-            return None
-        last = records[good[-1]]
-        if last.id == incident.name:
+        if live and live.id == incident.name:
             return "has been deployed"
-        is_later = state.get(incident.name) or last.deployed_at >= incident.since
-        return f"is history: {last.id} has been deployed" if is_later else None
+        if live is None or any(it.id == incident.name for it in standing):
+            return None
+        is_later = state.get(incident.name) or live.deployed_at >= incident.since
+        return f"had failed, and {live.id} has been deployed since" if is_later else None
 
     return Findings(troubles, outcome)
 
 
-def _has_succeeded(it: Release) -> bool:
-    return bool(it.turn) and it.phase != "starting" and not _failed_deploy(it)
+def _was_made_live(it: Release) -> bool:
+    return bool(it.turn) and it.phase != "starting" and it.means != "automatic" and not it.failure
 
 
 def _failed_deploy(it: Release) -> str | None:
+    if it.crash_loop:
+        crash = release_status.summary(it.crash_loop.failure)
+        return f"the deploy of {it.id} went live, and got into a crash loop: {crash}"
     if it.failure:
-        return f"the deploy of {it.id} has failed: {release_status.summary(it.failure)}"
+        what = "deploy of" if it.means in (None, "deploy") else "rollback to"
+        return f"the {what} {it.id} has failed: {release_status.summary(it.failure)}"
     return None
 
 
