@@ -1,5 +1,6 @@
 """Takes the values of its variables out of a process's output, before that leaves the machine."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -46,10 +47,13 @@ def mask_for(digest: str, started_at: float, others: list[str]) -> Callable[[str
         built = environment.build(inherited, *launch.tables(spec), environment.Owned()).variables
     except environment.EnvFileError:
         return None
+    loaded: dict[str, str] = {}
+    with contextlib.suppress(environment.EnvFileError):  # Many programs read this one themselves.
+        loaded = environment.read_file(os.path.join(spec.cwd, ".env"), built)
     marks: dict[str, str] = {}
     for secret in (*others, *_in_arguments(spec.argv)):
         marks |= dict.fromkeys(_forms(secret, _SHORTEST_SECRET), _HIDDEN)
-    for name, value in (*inherited.items(), *built.items()):
+    for name, value in (*loaded.items(), *inherited.items(), *built.items()):
         if not _HARMLESS.fullmatch(name):
             shortest = _SHORTEST_SECRET if _SECRET_NAME.search(name) else SHORTEST
             marks |= dict.fromkeys(_forms(value, shortest), f"${{{name}}}")

@@ -29,6 +29,7 @@ def digest(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(surroundings, "own_variables", lambda: INHERITED)
     (tmp_path / "app.env").write_text("DATABASE_URL=postgres://app:hunter2@db/shop\n")
+    (tmp_path / ".env").write_text("OWN=read-by-the-program\n")
     (tmp_path / "durafold.toml").write_text(CONFIG)
     return specs.store([loading.load("durafold.toml").plan.services["web"].spec])[0]
 
@@ -39,6 +40,7 @@ def digest(tmp_path, monkeypatch):
         ("shared-value, inherited-value", "${SHARED}, ${INHERITED}"),
         ("no postgres://app:hunter2@db/shop", "no ${DATABASE_URL}"),
         ("shared-value-that-overlaps secret=abc", "${SHARED} ${MODE}=***"),
+        ("read-by-the-program", "${OWN}"),
         ("wrong password hunter2", "wrong password ${DATABASE_URL}"),
         (
             f"{ODD} {ODD!r} {json.dumps(ODD)} {quote(ODD, safe='')}",

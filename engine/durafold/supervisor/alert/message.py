@@ -9,6 +9,8 @@ MOST_LISTED = 10
 """Of the names in the text."""
 MOST_WHY_CHARACTERS = 3000
 
+_LONGEST_NAME = 300
+"""In a variable, which Linux limits to 128 KiB."""
 _NOUNS = {"deploy": "release ", "task": "the task "}
 
 
@@ -54,11 +56,12 @@ class Letter(NamedTuple):
         }
 
     def variables(self) -> dict[str, str]:
+        names = "\n".join(_printable(it["name"])[:_LONGEST_NAME] for it in self.incidents)
         return {
             "DURAFOLD_ALERT_ID": self.id,
             "DURAFOLD_ALERT_KIND": self.kind,
             "DURAFOLD_ALERT_STATUS": self.status,
-            "DURAFOLD_ALERT_NAMES": "\n".join(_printable(it["name"]) for it in self.incidents),
+            "DURAFOLD_ALERT_NAMES": names,
             "DURAFOLD_ALERT_SUBJECT": self.heading().partition("\n")[0],
             "DURAFOLD_ALERT_TEXT": self.text(),
         }

@@ -18,6 +18,8 @@ from durafold.supervisor import layout
 
 _RUNNING = f"{layout.RUN}/alerts"
 _MOST_OUTPUT_BYTES = 1 << 16
+_DRAIN_SECONDS = 1.0
+"""For the rest of the output. A process that could not be ended may keep the pipe open."""
 
 
 class Ending(NamedTuple):
@@ -36,44 +38,30 @@ async def run(
     stderr: int = subprocess.DEVNULL,
 ) -> Ending:
     """`given` is its standard input. Raises `OSError` if it can't be started."""
-    output, status = bytearray(), None
+    variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
     reader, writer = os.pipe()
     with contextlib.closing(trio.lowlevel.FdStream(reader)) as pipe:
         with open(writer, "wb"), open(syscalls.memfd_create("alert"), "w+b") as stdin:
             stdin.write(given)
             stdin.seek(0)
             gated = leased.Gated(cwd, stdin, writer, stderr)
-        note = f"{_RUNNING}/{gated.process.pid}"
+        note, output = f"{_RUNNING}/{gated.process.pid}", bytearray()
         try:
-            with contextlib.suppress(OSError):  # A full disk must not keep an alert from going out.
+            with contextlib.suppress(OSError):  # The alert matters more than its note.
                 files.write_json(note, gated.name)
-            variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
-            orders = list(map(os.fsencode, argv)), variables
+            await trio.to_thread.run_sync(gated.run, list(map(os.fsencode, argv)), variables)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(_keep_the_end, pipe, output)
-                failure = await trio.to_thread.run_sync(_open_gate, gated, *orders)
-                with trio.move_on_after(0 if failure else timeout):
-                    status = await trio.to_thread.run_sync(
-                        gated.process.wait, abandon_on_cancel=True
-                    )
-                await _end(gated.name)
-                nursery.cancel_scope.deadline = trio.current_time() + 1.0
-            if failure:
-                raise failure
+                with trio.move_on_after(timeout):
+                    await trio.to_thread.run_sync(gated.process.wait, abandon_on_cancel=True)
+                status = gated.process.returncode
+                nursery.cancel_scope.cancel()
         finally:
             gated.close()
-            await _end(gated.name)
-            with contextlib.suppress(OSError):
-                os.unlink(note)
+            await _end(note, gated.name)
+        with trio.move_on_after(_DRAIN_SECONDS):
+            await _keep_the_end(pipe, output)
     return Ending(status, bytes(output))
-
-
-def _open_gate(gated: leased.Gated, argv: list[bytes], env: dict[bytes, bytes]) -> OSError | None:
-    try:
-        gated.run(argv, env)
-    except OSError as error:
-        return error
-    return None
 
 
 async def _keep_the_end(pipe: trio.lowlevel.FdStream, output: bytearray) -> None:
@@ -82,15 +70,16 @@ async def _keep_the_end(pipe: trio.lowlevel.FdStream, output: bytearray) -> None
         del output[:-_MOST_OUTPUT_BYTES]
 
 
-async def _end(name: str) -> None:
+async def _end(note: str, name: str | None) -> None:
+    """The program and all that it has started. If that fails, the note stays for the next owner."""
     with trio.CancelScope(shield=True), contextlib.suppress(OSError):
-        await trio.to_thread.run_sync(leased.end_tree, name)
+        if name:
+            await trio.to_thread.run_sync(leased.end_tree, name)
+        os.unlink(note)
 
 
 async def end_leftovers() -> None:
     """Those of an earlier owner."""
     with contextlib.suppress(OSError):
-        for entry in os.listdir(_RUNNING):
-            if name := files.read_json(f"{_RUNNING}/{entry}"):
-                await _end(name)
-            os.unlink(f"{_RUNNING}/{entry}")
+        for note in [f"{_RUNNING}/{entry}" for entry in os.listdir(_RUNNING)]:
+            await _end(note, files.read_json(note))
