@@ -71,7 +71,7 @@ def _masked(marks: dict[str, str], text: str) -> str:
     spans += (
         (*it.span(2), _HIDDEN) for form in (_URL_PASSWORD, _ASSIGNED) for it in form.finditer(text)
     )
-    parts, done = [], 0
+    parts, done = list[str](), 0
     for start, end, mark in sorted(spans, key=lambda it: (it[0], -it[1])):
         if start >= done:
             parts += text[done:start], mark

@@ -101,5 +101,6 @@ class AlertWords(Words):
             *(v.Configure(on) for on in (("task",), ())),
             v.Report("task", seen=(trouble,)),
             v.Report("task", eased=(v.Relief("web", ""),)),
+            v.Report("task", crashes=(v.Crashes("task", "web", (1.0,)),)),
             *(v.NoteDelivered(it.id) for it in state.outbox),
         ]
