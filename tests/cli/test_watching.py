@@ -268,6 +268,20 @@ def test_top_and_metrics_tell_releases_apart_and_show_the_proxy(site):
         assert values["durafold_process_restarts_total", "again", release] == 1
 
 
+def test_top_keeps_trouble_in_sight_however_many_processes_there_are(site):
+    vitals = Monitor(str(site.data)).sample()
+    status = {
+        **vitals.status,
+        "processes": vitals.status["processes"][:1] * 99 + vitals.status["processes"],
+        "releases": [{"id": "v2", "error": "web exited with code 1"}],
+    }
+    vitals = replace(vitals, status=status, processes=vitals.processes[:1] * 99 + vitals.processes)
+    status["processes"][0]["last_exit"] = None
+    said = [" ".join(line.plain.split()) for line in frame(vitals, Screen(79, 23))]
+    assert "broken has failed: exit code 3" in said
+    assert "release v2 has failed: web exited with code 1" in said
+
+
 def test_a_copied_folder_shows_no_live_process_and_is_left_unchanged(site, tmp_path):
     def special(folder, names):
         paths = {name: os.path.join(folder, name) for name in names}

@@ -12,7 +12,7 @@ from durafold.words.base import Named
 from durafold_projections.status import sites
 from durafold_projections.status import text as status
 from durafold_projections.status.instances import replication_warnings
-from durafold_projections.status.releases import label
+from durafold_projections.status.releases import crash_loop, label
 from durafold_projections.top.vitals import Vitals, urgency
 
 _MOST_EVENTS = 8
@@ -24,6 +24,8 @@ _SMALL_STEPS = (
     *("StartRequested", "StopBegun", "DependentsStopped", "SignalSent", "DescendantsSignalled"),
     *("GenerationEnded", "RestartScheduled", "RestartDeferred", "ProcessForgotten"),
     *("GuardianSeenAgain", "RulesChanged", "ReleaseStaffed", "SingletonsVacated"),
+    *("ReleaseQuieted", "ReleaseDrained", "ReleaseDismissed", "ReleaseServicesDismissed"),
+    *("CrashesCounted", "MessageComposed", "RunRequested", "RunBegun", "RunEnded"),
 )
 _WORDS = {machine.name: words_for(machine) for machine in MACHINES}
 
@@ -44,6 +46,10 @@ def troubles(vitals: Vitals) -> list[Trouble]:
             how = "is parked" if it.parked else f"has failed {counted(it.failures, 'time')}"
             text = f"{it.effect} {how}: {it.error}"
             found.append(Trouble(_title(it.machine, it.key), text, it.parked))
+    for release in said.get("releases", [])[-2:]:
+        error = release["error"] if release is said["releases"][-1] else None
+        if what := f"has failed: {error}" if error else crash_loop(release):
+            found.append(Trouble(f"release {release['id']}", what))
     paused = sites.maintenance_lines((said.get("proxy") or {}).get("maintenance", []))
     found += (Trouble("proxy", it) for it in paused)
     warnings = replication_warnings(said)
@@ -57,6 +63,8 @@ def _of_process(row: dict[str, Any]) -> Iterator[Trouble]:
     is_fresh = time.time() - (row["started_at"] or 0) < _FRESH_SECONDS
     if state == "failed" or (state == "exited" and ended_badly):
         yield Trouble(label(row), f"has failed: {status.note(row)}", is_grave=True)
+    elif state == "scheduled" and ended_badly:
+        yield Trouble(label(row), f"its last run failed: {status.note(row)}")
     elif state == "backoff":
         yield Trouble(label(row), f"is to restart: {status.note(row)}")
     elif state != "stopped" and (

@@ -22,7 +22,13 @@ from durafold_projections.top.vitals import ProcessVitals, Vitals, urgency
 
 ORDERS = ("name", "memory", "cpu", "restarts")
 
-_STYLES = {"running": "green", "stopped": "dim", "exited": "dim", "failed": "red"}
+_STYLES = {
+    "running": "green",
+    "scheduled": "green",
+    "stopped": "dim",
+    "exited": "dim",
+    "failed": "red",
+}
 _STANDING = ("Watch", "Check", "Tail", "Ship", "Outlive", "Follow", "Attend", "Hold", "AwaitIdle")
 """How the names of the effects begin that only keep watch."""
 _WIDEST_COLUMN = 32
