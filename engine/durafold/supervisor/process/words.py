@@ -12,7 +12,7 @@ from durafold.supervisor.process.model import process
 from durafold.supervisor.process.problems import AILMENTS, ending
 from durafold.supervisor.process.rules import activation, family
 from durafold.supervisor.process.state import Exit as LastExit
-from durafold.supervisor.process.state import Process, phase
+from durafold.supervisor.process.state import Process, Timing, phase
 from durafold.supervisor.release.model import release
 from durafold.supervisor.release.vocabulary import Releases
 from durafold.words.amounts import counted, span
@@ -242,6 +242,7 @@ class ProcessWords(Words):
         policies = [state.policy] if state.spec else _example_policies()
         return [
             *(v.Declare("spec", policy, "realm") for policy in policies),
+            v.Declare("spec", policies[0], "realm", chosen=False),
             v.Adopt("spec", policies[0], v.Foreigner(child, None, None, None)),
             v.Signal("SIGHUP"),
             # Removal first, or its state looks familiar and the survey never sends it a Forget.
@@ -306,6 +307,7 @@ def _example_policies() -> list[v.Policy]:
         v.Policy("never", hooks=(*hooks, v.Hook("activate", "", None))),
         v.Policy("never", watch=("./src",), ports=v.Ports(1, 2)),
         v.Policy("on-failure", backoff=v.Backoff(attempts=2), ports=v.Ports(1, 1)),
+        v.Policy("never", task=True, autostart=False, schedule=Timing("@daily", "UTC")),
         v.Policy(
             hooks=hooks, ready=probe, live=probe, memory=1, after=("other",), has_dependents=True
         ),

@@ -188,9 +188,7 @@ class AwaitRun(Effect):
 ScheduleCommand = (Resume | Pause | RunNow | Suspend) | (
     NoteConfig | NoteBegun | NoteBusy | NoteEnded | slots.Reach
 )
-SlotEvent = (slots.Declared | slots.Realigned | slots.Removed) | (
-    slots.SlotsSkipped | slots.SlotReached
-)
+SlotEvent = slots.Declared | slots.Removed | slots.SlotsSkipped | slots.SlotReached
 ScheduleEvent = (TimingSet | ScheduleResumed | SchedulePaused | ScheduleSuspended | SlotEvent) | (
     RunRequested | RequestDropped | RunBegun | RunEnded | RunSkipped
 )
@@ -259,6 +257,9 @@ def _turn_on(state: Schedule, timing: Timing, ctx: Context) -> list[ScheduleEven
 def _slots(state: Schedule, command: slots.Commands, ctx: Context) -> list[ScheduleEvent]:
     events: list[ScheduleEvent] = []
     for event in slots.decide(state.timetable, command, ctx):
+        if isinstance(event, slots.Realigned):  # The clock or the zone's rules have changed.
+            was = state.timetable
+            event = slots.Declared(was.key, was.expression, was.zone, "latest", None, event.due)
         assert isinstance(event, SlotEvent), "it is never sent a Confirm"
         events.append(event)
         if isinstance(event, slots.SlotsSkipped):

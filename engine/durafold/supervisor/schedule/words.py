@@ -6,6 +6,7 @@ from typing import ClassVar
 import msgspec
 
 from durafold import Command, Reaction
+from durafold.kits.schedule.model import Reach
 from durafold.supervisor.process.state import Timing
 from durafold.supervisor.schedule import model as m
 from durafold.supervisor.schedule.model import Schedule
@@ -30,9 +31,6 @@ class ScheduleWords(Words):
         "SchedulePaused": "a stop was asked for",
         "ScheduleSuspended": "the supervisor was going down",
         "Declared": lambda data: f"its next slot was {moment(data['due'])}",
-        "Realigned": lambda data: (
-            f"the clock or the zone had changed, so its next slot became {moment(data['due'])}"
-        ),
         "Removed": "",
         "SlotsSkipped": "",
         "SlotReached": lambda data: f"the slot of {moment(data['slot'])} came",
@@ -96,9 +94,10 @@ class ScheduleWords(Words):
 
     def examples(self, state: Schedule) -> list[Command]:
         return [
-            m.Resume(Timing("@daily", "UTC")),
+            m.Resume(Timing("@weekly", "UTC")),
             m.NoteConfig(None),
-            m.NoteBegun(state.slot, f"task#{state.count}", 1),
+            Reach(state.timetable.due or 0.0),
+            m.NoteBegun(state.slot, "task", 1),
             m.NoteBusy(state.slot, "task"),
             m.NoteEnded(state.count, 1, "succeeded", ""),
         ]
