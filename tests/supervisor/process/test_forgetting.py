@@ -43,7 +43,7 @@ def unanswered(kind):
 OTHERS = (
     *(v.AwaitDependencies, v.ChoosePort, v.TakeOver, v.Check, v.WatchMemory, v.PassSignal),
     *(v.AwaitDependents, v.RunHook, v.SendSignal, v.SignalTop, v.SignalOrphans, o.Ship),
-    *(v.AwaitRequests, v.ClaimPort),
+    *(v.AwaitRequests, v.ClaimPort, v.WatchFiles),
 )
 
 
