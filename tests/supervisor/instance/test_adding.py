@@ -11,6 +11,7 @@ from durafold.supervisor.config import loading
 from durafold.supervisor.instance import added
 from tests.end_to_end.project import Project, alive, kill, program, running_in
 from tests.supervisor.instance.site import Host, until
+from tests.support.invoking import invoke
 from tests.support.programs import contents
 
 pytestmark = pytest.mark.thorough
@@ -130,6 +131,7 @@ def test_a_host_is_the_configs_or_was_added_and_never_both(site, add):
     clash = refusal(site.reapply)
     assert clash.code == "instance_added" and f"instance remove {new.name}" in str(clash)
     assert site.owner == owner and new.get() == []
+    assert str(clash) in invoke("check", "-c", site.config, status=2).err
     new.ask("remove")
     site.reapply()
     assert new.row()["added"] is False
@@ -192,4 +194,5 @@ def test_the_command_takes_a_file_and_options(site, add):
     arguments = "cli.test", "--settings", "settings.toml", "--idle-timeout", "1h"
     assert site.run("instance", "add", *arguments).stdout == "cli.test  asleep\n"
     assert Host(site, "cli.test").get("/env")["A"] == "1"
+    assert invoke("env", "cli.test", "-c", site.config, "--json").json["shadowed"] == []
     assert "its database stays at" in site.run("instance", "remove", "cli.test").stdout
