@@ -228,7 +228,7 @@ def test_repeating_a_deploy_is_a_no_op_and_concurrent_ones_are_serialised(projec
     assert (again["changed"], again["release"]["id"]) == (False, "v2")
     assert not site.rollback("v2")["changed"]
     project.apply()
-    assert site.pids() == pids and len(project.story("releases")) == len(story)
+    assert site.pids() == pids and project.story("releases")[len(story) :] == 2 * ["ReleaseKept"]
     assert site.refusal(site.deploy, "v1", release="v2").code == "release_id_taken"
     assert site.deploy("v2", revision="0123456789abcdef")["release"]["id"] == "0123456789ab"
 
@@ -464,10 +464,10 @@ def test_releases_overlap_in_containment_slots_of_their_own(project, site):
         (["missing"], 2, "does not exist"),
         ([".", "--id", "a/b"], 2, "ASCII letters"),
         ([".", "--revision", "a\nb"], 2, "on one line"),
-        (["."], 1, "start it with `durafold up`"),
+        (["."], 1, "there is nothing to deploy"),
     ],
 )
 def test_a_deploy_that_cannot_begin_says_why(project, arguments, status, said):
-    project.configure(web=WEB)
+    project.configure(web={"command": SLEEP})
     assert said in project.run("deploy", *arguments, status=status).stderr
     assert not project.data.exists()

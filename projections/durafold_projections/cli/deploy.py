@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from durafold import UsageError
+from durafold import Refused, UsageError
 from durafold_projections.cli import hold_ups
 from durafold_projections.cli.options import json_option, location_options
 from durafold_projections.cli.supervisor import load_config, open_client
@@ -16,6 +16,7 @@ from durafold_projections.status import releases as render
 from durafold_projections.terminal import plain
 
 if TYPE_CHECKING:
+    from durafold.supervisor.config.plan import Plan
     from durafold.supervisor.control.client import Client
 
 
@@ -59,7 +60,10 @@ def deploy(
     data_dir: str | None,
     as_json: bool,
 ) -> None:
-    """Run the config's release processes in PATH, and switch to them once they are ready."""
+    """Run the config's release processes in PATH, and switch to them once they are ready.
+
+    It starts the supervisor, if that is not running.
+    """
     from durafold.supervisor.control.client import Client
 
     if not (path := os.path.realpath(path)).isprintable():
@@ -67,9 +71,35 @@ def deploy(
     config = load_config(config_file, data_dir, strict="release")
     for warning in config.warnings:
         _say(f"durafold: {warning}")
+    client = Client(config.data_dir)
+    _prepare_supervisor(client, config.plan)
     plan = msgspec.to_builtins(config.plan)
     arguments = {"plan": plan, "path": path, "release": release, "revision": revision}
-    _carry_out(Client(config.data_dir), "deploy", arguments, as_json)
+    _carry_out(client, "deploy", arguments, as_json)
+
+
+def _prepare_supervisor(client: "Client", plan: "Plan") -> None:
+    """Until there is a first release, each try also applies the rest of the config."""
+    status = client.status()
+    if "awaiting_first_release" not in status:
+        raise Refused(
+            "outdated_supervisor",
+            "the supervisor runs an older durafold, which would ignore newer keys in the config: "
+            "upgrade it with `durafold up -d` first",
+        )
+    if client.has_survivor() and not status["awaiting_first_release"]:
+        return
+    from durafold.supervisor.owner import data_folder
+    from durafold.supervisor.owner.up_down import Switch
+    from durafold.supervisor.release import plans
+    from durafold_projections.cli.hosting import Host
+
+    if status["active_release"] is None:
+        plans.require_members(plan)
+    Host(client, plan, detach=True)
+    Switch(client).up(plan, for_deploy=True)
+    if exposure := data_folder.exposure(client.data_dir):
+        _say(f"durafold: {exposure}")
 
 
 @click.command()
@@ -91,6 +121,8 @@ def _carry_out(client: "Client", verb: str, arguments: dict[str, Any], as_json: 
     except KeyboardInterrupt:
         _say(f"durafold: the {verb} goes on without this command: `durafold status` shows it")
         raise
+    if result["changed"] and result["release"].get("crash_loop"):
+        raise Refused("deploy_failed", render.outcome(result))
     click.echo(json.dumps(result) if as_json else render.outcome(result))
     if skipped := render.skipped(result["release"]):
         _say(f"durafold: {skipped}")

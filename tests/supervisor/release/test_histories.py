@@ -2,14 +2,16 @@
 
 import pytest
 
+from durafold import replace
 from durafold.supervisor.owner import model as o
 from durafold.supervisor.process import vocabulary as p
-from durafold.supervisor.release import rules
+from durafold.supervisor.process.rules import activation
+from durafold.supervisor.release import handover, rules
 from durafold.supervisor.release import vocabulary as v
 from durafold.testing import explore, simulate
 from tests.supervisor.process import world
 from tests.supervisor.release import world as release_world
-from tests.supervisor.release.world import BROKER, CLOCK, WEB, WORKER, supervisor
+from tests.supervisor.release.world import BROKER, CLOCK, FRAIL, LEADER, WEB, WORKER, supervisor
 from tests.testing.conftest import draws_depend_only_on_the_seed  # noqa: F401
 
 pytestmark = pytest.mark.thorough
@@ -20,8 +22,8 @@ def reached(model, commands, faults):
     return {type(event) for step in steps for event in step.events}
 
 
-def problem(model, commands):
-    found = explore(model, commands=commands, faults=0, horizon=0, strict=False)
+def problem(model, commands, faults=0):
+    found = explore(model, commands=commands, faults=faults, horizon=0, strict=False)
     return found.counterexample.problem
 
 
@@ -64,6 +66,33 @@ def test_a_rollback_that_runs_the_old_migration_is_caught(monkeypatch):
 def test_a_proxied_process_that_does_not_wait_for_the_migration_is_caught(monkeypatch):
     monkeypatch.setattr(rules, "as_started", lambda state, release, states: release)
     assert "nothing_serves_before_its_migration" in problem(release_world.migrating(), commands=0)
+
+
+def test_two_releases_are_never_active_whichever_hook_fails_and_whatever_dies():
+    model = release_world.leading(LEADER, "deploy", changes=[world.a_child_ends])
+    events = reached(model, commands=1, faults=1)
+    assert events >= {p.ProcessActivated, p.ProcessUnhealthy, v.ReleaseReactivated, o.OwnerLost}
+
+
+def test_an_activation_that_does_not_wait_for_the_quiet_hook_is_caught(monkeypatch):
+    monkeypatch.setattr(handover, "rivals", lambda states, id: [])
+    found = problem(release_world.leading(LEADER, "deploy"), commands=1)
+    assert "never_two_releases_with_an_active_service" in found
+
+
+def test_trusting_a_quiet_hook_after_an_activation_that_timed_out_is_caught(monkeypatch):
+    def trustingly(run, failure):
+        return replace(run, activation="doubtful" if failure else "inactive")
+
+    monkeypatch.setattr(activation, "after_quiet_hook", trustingly)
+    found = problem(release_world.leading(LEADER, "deploy"), commands=1, faults=1)
+    assert "never_two_releases_with_an_active_service" in found
+
+
+@pytest.mark.soak
+def test_a_crash_at_any_step_of_a_fresh_release_ends_with_a_release_that_runs():
+    events = reached(release_world.crash_looping(FRAIL, "deploy"), commands=1, faults=1)
+    assert events >= {v.DeployFailed, v.CrashLoopSeen, v.RollbackBegun}
 
 
 def test_an_heir_that_does_not_wait_for_the_lock_is_caught():

@@ -1,6 +1,6 @@
 from durafold import Timer, replace
 from durafold.supervisor.release import vocabulary as v
-from durafold.supervisor.release.model import is_superseded, release
+from durafold.supervisor.release.model import failed_deploy, is_superseded, pending, release
 from durafold.testing import given
 
 INITIAL = (v.ConfigFolderUsed("/app", (), 0.0), v.ReleaseStaffed("initial"))
@@ -109,3 +109,34 @@ def test_a_failed_deploy_records_the_last_probe_and_down_does_not_hide_the_failu
     probed = v.DeployFailed("v1", replace(failure, probe="HTTP 503"))
     seen.when(v.NoteLastProbe("v1", "HTTP 503")).then(probed)
     seen.when(v.Halt()).then(v.DeployFailed("v1", failure), v.ReleasesHalted())
+
+
+def watched():
+    watch, rules = v.Watch(0.0, 300.0), v.RulesChanged(v.Rules(rollback_within=300.0))
+    second = begun("v2"), v.ReleaseActivated("v2", watch), *deployed("v2")[2:]
+    return given(release, rules, *deployed("v1"), v.ReleaseStaffed("v1"), *second)
+
+
+def crash(generation, key="web:v2"):
+    return v.Failure("exited", key, generation)
+
+
+def test_only_three_crashes_of_one_process_within_the_time_are_a_crash_loop():
+    history = watched()
+    for failure in (crash(1), crash(1, "other:v2"), crash(2)):
+        history = history.when(v.NoteCrash("v2", failure)).then(v.CrashSeen("v2", failure))
+    third = v.NoteCrash("v2", crash(3))
+    history.when(third, now=299).then(v.CrashLoopSeen("v2", crash(3), 299))
+    history.when(v.EndWatch("v2"), now=300).then(v.WatchEnded("v2")).when(third).then()
+
+
+def test_an_automatic_rollback_that_down_cuts_short_begins_again_after_up():
+    looping = watched().when(v.NoteCrash("v2", crash(1), decisive=True), now=1)
+    looping = looping.then(v.CrashLoopSeen("v2", crash(1), 1))
+    back = v.RollbackBegun("v1", "automatic 2.0", 2, ("v1",), "automatic")
+    going = looping.when(v.NoteFallback("v2", None), now=2.0).then(back)
+    why = v.Failure("the supervisor was told to go down")
+    down = going.when(v.Halt(), now=3).then(v.DeployFailed("v1", why), v.ReleasesHalted())
+    assert v.CheckFallback("v2") not in pending(down.state)
+    up = down.when(v.Resume(), now=4).then(v.ReleasesResumed())
+    assert v.CheckFallback("v2") in pending(up.state) and failed_deploy(up.state).id == "v2"

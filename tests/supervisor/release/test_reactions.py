@@ -3,7 +3,7 @@ from durafold.kits.cleanup.model import Lease, Resource, Scope, cleanup
 from durafold.supervisor.containment.model import scope_of
 from durafold.supervisor.process import vocabulary as p
 from durafold.supervisor.process.model import process
-from durafold.supervisor.release import reactions
+from durafold.supervisor.release import crash_loops, reactions
 from durafold.supervisor.release import vocabulary as v
 from durafold.supervisor.release.model import KEY, release
 from durafold.testing import given
@@ -122,3 +122,16 @@ def test_a_rollback_that_comes_while_connections_are_cut_keeps_its_processes():
     assert stop in reactions.dismiss(v.Dismiss("v1"), Log(drained, processes))
     back = Log((*drained, v.RollbackBegun("v1", "r", 0.0)), processes)
     assert reactions.dismiss(v.Dismiss("v1"), back) == []
+
+
+def test_a_worker_that_renews_itself_and_a_failing_task_are_no_crashes():
+    def crash(policy=WEB, kind="error", cause=None, at=5.0, **fields):
+        exit = p.Exit(kind, int(kind == "error"), None, at, cause)
+        state = replace(crashed(policy), last_exit=exit, restart_at=9.0, automatic=True, **fields)
+        return crash_loops.next_crash(v.Watch(1.0, 300.0), {"web:v1": state}, "v1")
+
+    assert crash() and not crash().decisive and crash(short_runs=3).decisive
+    assert crash(kind="clean", short_runs=1) and not crash(kind="clean")
+    assert crash(kind="requested", cause=p.Cause("not_live", ""))
+    assert not crash(kind="requested", cause=p.Cause("memory", ""))
+    assert not (crash(replace(WEB, task=True)) or crash(at=0.5) or crash(at=301.0))

@@ -12,7 +12,7 @@ from durafold.supervisor.owner import model as o
 from durafold.supervisor.owner.model import owner
 from durafold.supervisor.process import vocabulary as p
 from durafold.supervisor.process.model import phase, process
-from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.rules import activation, family
 from durafold.supervisor.release import reactions, rules
 from durafold.supervisor.release import vocabulary as v
 from durafold.supervisor.release.model import KEY, is_deploying, is_steady, previous, release
@@ -26,6 +26,10 @@ ABRUPT = p.Policy(stop_signal="SIGKILL")
 WEB = {"web": replace(ABRUPT, role="proxied", ready=PROBE)}
 CLOCK = {"clock": replace(ABRUPT, role="singleton")}
 BROKER = {"broker": replace(ABRUPT, role="per_release", hooks=(p.Hook("quiet", "hook", 1),))}
+_TURNS = (p.Hook("quiet", "hook", 1), p.Hook("activate", "hook", 1))
+LEADER = {"leader": replace(ABRUPT, role="per_release", hooks=_TURNS, ready=PROBE)}
+TWO_LEADERS = LEADER | {"other": LEADER["leader"]}
+FRAIL = {"frail": replace(ABRUPT, role="companion", ready=PROBE, backoff=p.Backoff(attempts=1))}
 WORKER = {"worker": p.Policy(role="companion", drain_at_switch=True)}
 MIGRATE = {"migrate": replace(ABRUPT, role="companion", task=True, restart="never")}
 KEEP_UP = Send(owner, o.KEY, o.KeepUp())
@@ -47,6 +51,10 @@ class System(NamedTuple):
     """The releases that have a request open."""
     migrated: frozenset[str] = frozenset()
     """The releases whose migration has succeeded. The greatest id is the schema's."""
+    active: frozenset[tuple[str, int]] = frozenset()
+    """The generations that an activate hook has reached, and no quiet hook since."""
+    delayed: frozenset[tuple[str, int]] = frozenset()
+    """Those that an activation which timed out has yet to reach."""
 
     child, put, without = base.System.child, base.System.put, base.System.without
 
@@ -64,6 +72,10 @@ def await_probation(effect: v.AwaitProbation, attempt, scene):
 
 def read_last_probe(effect: v.ReadLastProbe, attempt, scene):
     yield Outcome(v.NoteLastProbe(effect.release, None))
+
+
+def check_fallback(effect: v.CheckFallback, attempt, scene):
+    yield Outcome(v.NoteFallback(effect.release, None))
 
 
 def switch(effect: v.Switch, attempt, scene):
@@ -91,8 +103,20 @@ def no_lease_is_taken(effect: leases.ReleaseResource | leases.OutliveHolder, att
 
 
 def run_hook(effect: p.RunHook, attempt, scene):
-    if base.watcher(scene):
-        yield Outcome(p.NoteHookEnded(effect.generation.number, effect.hook.name, None))
+    """With an activate hook, either may fail: before it has had its effect, or after."""
+    if not base.watcher(scene):
+        return
+    world, number, name = scene.world, effect.generation.number, effect.hook.name
+    if not activation.has_hook(scene.state(process, attempt.key).policy):
+        yield Outcome(p.NoteHookEnded(number, name, None))
+        return
+    own, failed = {(attempt.key, number)}, p.NoteHookEnded(number, name, "it failed")
+    done = world._replace(active=world.active | own if name == "activate" else world.active - own)
+    yield Outcome(p.NoteHookEnded(number, name, None), done)
+    yield Outcome(failed, done, fault=True)
+    if name == "activate":
+        world = world._replace(delayed=world.delayed | own)
+    yield Outcome(failed, world, fault=True)
 
 
 def watch_candidate(effect: o.WatchCandidate, attempt, scene):
@@ -112,6 +136,19 @@ def a_long_request_arrives(scene):
     world = scene.world
     if world.routed and world.routed not in world.busy and not scene.state(release, KEY).halted:
         yield Outcome(world=world._replace(busy=world.busy | {world.routed}), fault=True)
+
+
+def a_delayed_activation_arrives(scene):
+    if (world := scene.world).delayed:
+        yield Outcome(
+            world=world._replace(active=world.active | world.delayed, delayed=frozenset())
+        )
+
+
+def a_deployed_process_crashes(scene):
+    for outcome in base.a_child_ends(scene):
+        if "exits 1" in outcome.note and v.INITIAL not in outcome.note:
+            yield outcome
 
 
 def a_migration_ends(scene):
@@ -194,6 +231,35 @@ def never_two_singletons(scene):
     )
 
 
+def _active_keys(scene):
+    present = ((it.name, it.generation.number) for it in scene.world.children if it.present)
+    return {key for key, _ in scene.world.active.intersection(present)}
+
+
+def never_two_releases_with_an_active_service(scene):
+    return len({*map(family.release_of, _active_keys(scene))}) < 2
+
+
+def traffic_moves_only_to_what_was_activated(scene):
+    state = scene.state(release, KEY)
+    members = state[state.active].members if state.switching else ()
+    hooked = {
+        family.scoped(it.name, state.active) for it in members if activation.has_hook(it.policy)
+    }
+    # One that has crashed since may be on its way to its next activation.
+    return all(
+        key in _active_keys(scene)
+        or scene.state(process, key).generation > 1
+        or _is_gone(scene, key)
+        for key in hooked
+    )
+
+
+def _is_gone(scene, key):
+    stopping = family.is_leaving(scene.state(process, key))
+    return stopping or not any(it.name == key and it.running for it in scene.world.children)
+
+
 def nothing_serves_before_its_migration(scene):
     state, states = view(scene)
     serving = (it.name for it in scene.world.children if states[it.name].policy.role == "proxied")
@@ -232,6 +298,7 @@ def one_release_serves_and_the_rest_have_stopped(scene):
         return supervisor.epoch > 0 and not running
     assert scene.world.owners == {supervisor.pid} and scene.world.routed == state.active
     assert not any(states[key].quiet or states[key].policy.restart == "never" for key in running)
+    assert _active_keys(scene) == {it for it in running if activation.has_hook(states[it].policy)}
     lasting = (it for it in state[state.active].members if not it.policy.task)
     return running == {family.scoped(it.name, state.active) for it in lasting}
 
@@ -240,6 +307,8 @@ def members(policies, id):
     """As the config has them: the rest come after the release's own services."""
     own = [name for name, it in policies.items() if it.role == "per_release"]
     after = tuple(family.scoped(name, id) for name in own)
+    if id == v.INITIAL:  # With nothing to go back to, it must never be given up.
+        policies = {name: replace(it, backoff=p.Backoff()) for name, it in policies.items()}
     return tuple(
         v.Member(
             name, id, replace(it, has_dependents=True) if name in own else replace(it, after=after)
@@ -254,7 +323,7 @@ def _is_running(state, states):
     )
 
 
-def supervisor(policies, *verbs, changes=(), keep=10, invariants=()):
+def supervisor(policies, *verbs, changes=(), keep=10, invariants=(), rollback_within=0):
     """Users may run `verbs`: deploy, rollback, replace and down.
 
     Unless `early` is among them, they begin once the config's own release is running.
@@ -270,7 +339,11 @@ def supervisor(policies, *verbs, changes=(), keep=10, invariants=()):
         set_rules = Send(
             release,
             KEY,
-            v.SetRules(v.Rules(60.0 if a_long_request_arrives in changes else None, keep, None)),
+            v.SetRules(
+                v.Rules(
+                    60.0 if a_long_request_arrives in changes else None, keep, None, rollback_within
+                )
+            ),
         )
         if "early" not in verbs and len(state.releases) == 1 and not _is_running(state, states):
             return
@@ -293,7 +366,7 @@ def supervisor(policies, *verbs, changes=(), keep=10, invariants=()):
             yield [Send(owner, o.KEY, o.ShutDown()), *stops, Send(release, KEY, v.Halt())]
 
     handlers = [await_probation, read_last_probe, switch, await_drained, dismiss, discard]
-    handlers += [*reactions.REACTIONS, no_lease_is_taken]
+    handlers += [*reactions.REACTIONS, check_fallback, no_lease_is_taken]
     handlers += [run_hook, probes.check, watch_candidate, dismiss_guardian]
     owners = [the_incumbent_commits, an_owner_exits_or_is_killed, the_heir_takes_charge]
     owners += [the_guardian_revives_an_owner, the_first_up_is_run(policies)]
@@ -305,6 +378,8 @@ def supervisor(policies, *verbs, changes=(), keep=10, invariants=()):
             never_two_owners,
             never_two_active_releases,
             never_two_singletons,
+            never_two_releases_with_an_active_service,
+            traffic_moves_only_to_what_was_activated,
             nothing_is_quieted_while_it_gets_requests,
             nothing_serves_before_its_migration,
             *invariants,
@@ -324,10 +399,19 @@ def migrating():
     return supervisor(MIGRATE | WEB, *verbs, changes=[a_migration_ends], invariants=checks)
 
 
+def leading(policies, *verbs, changes=()):
+    return supervisor(policies, *verbs, changes=[a_delayed_activation_arrives, *changes])
+
+
+def crash_looping(policies, *verbs):
+    return supervisor(policies, *verbs, changes=[a_deployed_process_crashes], rollback_within=1e9)
+
+
 def everything():
     changes = [base.a_child_ends, base.the_guardian_is_killed, a_long_request_arrives]
+    changes += [a_delayed_activation_arrives]
     verbs = ("early", "deploy", "rollback", "replace", "down")
-    return supervisor(BROKER | WORKER | WEB | CLOCK, *verbs, changes=changes, keep=1)
+    return supervisor(BROKER | LEADER | WORKER | WEB | CLOCK, *verbs, changes=changes, keep=1)
 
 
 def main():
@@ -336,6 +420,10 @@ def main():
         ("singleton", supervisor(CLOCK, "deploy", "rollback", "replace"), 3, 0),
         ("singleton, owners", supervisor(CLOCK, "deploy", "replace"), 2, 1),
         ("singleton, exits", supervisor(CLOCK, "deploy", "rollback", "down", changes=ends), 2, 1),
+        ("activation", leading(LEADER, "deploy", "rollback", "down", changes=ends), 2, 1),
+        ("activation, two faults", leading(LEADER, "deploy", changes=ends), 1, 2),
+        ("two activations", leading(TWO_LEADERS, "deploy"), 1, 1),
+        ("crash loops", crash_looping(FRAIL, "deploy", "rollback"), 2, 1),
         ("migrations", migrating(), 2, 0),
         ("all policies", supervisor(BROKER | WORKER | WEB | CLOCK, "deploy"), 1, 0),
     ]:

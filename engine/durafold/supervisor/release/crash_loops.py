@@ -35,7 +35,8 @@ def failing_until(states: States, id: str | None) -> float:
 
 def _lasting(states: States, id: str) -> dict[str, Process]:
     own = family.of_release(states, id).items()
-    return {key: it for key, it in own if it.wanted == "up" and not it.policy.task}
+    lasting = ((key, it) for key, it in own if not (it.policy.task or it.policy.schedule))
+    return {key: it for key, it in lasting if it.wanted == "up"}
 
 
 def _last_crash(key: str, state: Process) -> Failure | None:

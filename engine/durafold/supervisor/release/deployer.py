@@ -17,6 +17,7 @@ from durafold.supervisor.process import declaring, roster, specs
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import activation, family, scaling
 from durafold.supervisor.process.state import Process, stage
+from durafold.supervisor.process.vocabulary import Declare, Start
 from durafold.supervisor.release import model, plans, refusals, rules
 from durafold.supervisor.release import status as release_status
 from durafold.supervisor.release import vocabulary as v
@@ -133,7 +134,7 @@ class Deployer:
                     raise Refused("busy", "the active release is changing")
                 # What is left of an earlier try at a first release has served nobody.
                 missing = stored if state.awaiting_first else _missing(states, stored)
-                declare = roster.apply if state.awaiting_first else scaling.declare
+                declare = _declare_anew if state.awaiting_first else scaling.declare
                 begin = v.Deploy(request.id, id, path, revision, members, tuple(missing))
                 return [
                     KEEP_UP,
@@ -245,6 +246,14 @@ def _concerns(watched: family.States) -> Callable[[Record], bool]:
     """Any process may be what holds up one that waits for others."""
     waits = any(state.start_owed for state in watched.values())
     return lambda record: waits or record.machine == release.name or record.key in watched
+
+
+def _declare_anew(states: family.States, services: Mapping[str, Declare]) -> list[Send]:
+    """Also starts those that have ended, as after a kill of everything."""
+    sends = roster.apply(states, services)
+    keys = (it.key for it in sends if isinstance(it.command, Declare) and it.key in states)
+    ended = (key for key in keys if states[key].wanted == "up" and not family.is_met(states[key]))
+    return sends + [Send(process, key, Start()) for key in ended if states[key].policy.autostart]
 
 
 def _missing(states: family.States, services: Mapping[str, T]) -> dict[str, T]:

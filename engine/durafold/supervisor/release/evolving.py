@@ -153,6 +153,5 @@ def _activated(state: Releases, id: str) -> Releases:
     state = _changed(state, id, phase="active", turn=1 + max(it.turn for it in state.releases))
     members = (member for it in state.releases if it.phase != "stopped" for member in it.members)
     has_singletons = any(member.policy.role == "singleton" for member in members)
-    return replace(
-        state, active=id, staffed=False, vacated=not has_singletons, awaiting_first=False
-    )
+    state = replace(state, active=id, awaiting_first=False, watch=None)
+    return replace(state, staffed=False, vacated=not has_singletons)

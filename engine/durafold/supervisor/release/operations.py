@@ -13,7 +13,6 @@ from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.process.vocabulary import Process
 from durafold.supervisor.release import choosing, handover, model, plans, refusals, rules
 from durafold.supervisor.release import vocabulary as v
-from durafold.supervisor.release.deployer import Deployer as Deployer
 from durafold.supervisor.release.model import KEY, release
 
 HALT = Send(release, KEY, v.Halt())
