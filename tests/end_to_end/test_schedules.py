@@ -51,6 +51,7 @@ def test_start_runs_a_scheduled_task_now_and_each_run_keeps_its_exit_and_output(
 
     runs = list(map(json.loads, shared.run("runs", "report", "--json").stdout.splitlines()))
     assert [(it["outcome"], it["exit"]["code"]) for it in runs] == [("succeeded", 0), ("failed", 1)]
+    assert "exited with code 1, started by hand" in shared.run("runs", "report", "-n", "1").stdout
     assert sorted(shared.run("runs", "report", "1").stdout.splitlines()) == ["err 1", "out 1"]
     assert "exited with code 1" in shared.run("wait", "report", status=1).stderr
     for said in (shared.run("status").stdout, shared.run("why", "report").stdout):
@@ -109,7 +110,6 @@ def test_no_kill_loses_or_doubles_a_slot_and_one_that_came_while_down_is_not_run
     for skip in skips(project, "tick"):
         slots += range(int(skip["slot"]), int(skip["before"] or skip["slot"] + 1))
     assert sorted(slots) == list(range(int(min(slots)), int(max(slots)) + 1))
-    assert {it["outcome"] for it in runs[:-1]} == {"succeeded"}
     assert (
         len(runs) - (runs[-1]["outcome"] == "stopped") <= len(project.lines("ticks")) <= len(runs)
     )

@@ -87,6 +87,8 @@ def test_replicas_restart_in_turn_after_what_they_come_after_and_a_failure_ends_
     shared.client.ask("restart", names=["app", "base"])
     in_turn = [(key, step) for key in keys for step in ("StopBegun", "ProcessReady")]
     assert steps(shared, *keys, after=before) == in_turn
+    without_a_probe = ["TurnBegun", "ProbationBegun", "ProbationEnded", "TurnEnded"] * 2
+    assert [it.type for it in shared.history("app", machine="restart")][1:-1] == without_a_probe
 
     pids = column(shared, "pid")
     shared.cue("broken")
@@ -95,15 +97,6 @@ def test_replicas_restart_in_turn_after_what_they_come_after_and_a_failure_ends_
     assert shared.refusal("restart", name="app").code == "start_deferred"
     assert [key for key in keys if column(shared, "pid")[key] != pids[key]] == ["base#0"]
     assert "rolling restart of base has failed" in shared.run("why", "base").stdout
-
-
-def test_a_replica_without_a_probe_must_stay_up_before_the_next_one_restarts(shared):
-    shared.apply(bare={"command": GATED["command"], "replicas": 2})
-    pid = shared.row("bare#1", state="running")["pid"]
-    until(lambda: b"sleep\x00600" in open(f"/proc/{pid}/cmdline", "rb").read())  # noqa: SIM115
-    shared.cue("broken")
-    assert shared.refusal("restart", name="bare").code == "not_ready"
-    assert shared.rows()["bare#1"]["pid"] == pid
 
 
 def test_a_rolling_restart_goes_on_after_a_kill_and_fails_no_request(project):
