@@ -353,7 +353,7 @@ def watch_it(reader, block):
     with Terminal([*COMMAND, "top"], cwd=reader.folder) as terminal:
         *screen, keys = [it.rstrip() for it in terminal.until(lambda: terminal.screen)]
     *shown, shown_keys = block.text.splitlines()
-    end = next(at for at, line in enumerate(shown) if line.startswith("SEQ")) + 1
+    end = next(at for at, line in enumerate(shown) if line.startswith("LATELY")) + 1
     reader.compare("\n".join([*shown[:end], shown_keys]), "\n".join([*screen[:end], keys]))
 
 
