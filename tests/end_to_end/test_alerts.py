@@ -2,14 +2,14 @@
 
 import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from tests.end_to_end.deploying import Site
 from tests.end_to_end.project import SLEEP, alive, await_file, kill, until
+from tests.supervisor.alert.webhook import serving
+from tests.supervisor.instance import site as instances
 
 pytestmark = pytest.mark.thorough
 
@@ -17,44 +17,10 @@ QUICK = {"delay": "10ms", "max_delay": "200ms", "reset_after": "3s"}
 SECRETS = ("path-s3cret", "header-s3cret", "env-s3cret", "file-s3cret", "argument-s3cret")
 
 
-class Webhook(ThreadingHTTPServer):
-    """It answers with `status`. With None, it keeps the caller waiting."""
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Hook)
-        self.url = f"http://127.0.0.1:{self.server_port}/path-s3cret"
-        self.status, self.calls, self.closed = 200, [], threading.Event()
-
-    def got(self, kind, status, count=1, answered=200):
-        def look():
-            wanted = (kind, status, answered)
-            found = [it for _, it, code in self.calls if (it["kind"], it["status"], code) == wanted]
-            return found if len(found) >= count else None
-
-        return until(look, f"{kind} to be {status}")
-
-
-class _Hook(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.calls.append((self.headers, body, status := self.server.status))
-        if status is None:
-            self.server.closed.wait()
-            return
-        self.send_response(status)
-        self.end_headers()
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def webhook():
-    with Webhook() as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    with serving() as server:
         yield server
-        server.closed.set()
-        server.shutdown()
 
 
 def names(message):
@@ -177,6 +143,7 @@ def test_a_failed_deploy_and_a_failed_scheduled_run_are_told_and_so_is_what_mend
         worker={
             "command": f"test -e broken && {{ {check}; }}; exec sleep 600",
             "policy": "companion",
+            "ready": {"command": "test ! -e broken", "interval": "100ms"},
         },
         sweep={"command": check, "schedule": "0 0 1 1 *"},
     )
@@ -196,3 +163,38 @@ def test_a_failed_deploy_and_a_failed_scheduled_run_are_told_and_so_is_what_mend
     recovery, _ = webhook.got("deploy", "resolved", count=2)
     assert "v2 has been deployed since" in recovery["text"] and "v2 is active" in recovery["why"]
     assert len(webhook.calls) == 6
+
+
+@pytest.mark.soak
+def test_what_fails_just_before_down_goes_out_and_a_silent_webhook_does_not_keep_it_up(
+    project, webhook
+):
+    webhook.status = None
+    project.apply(
+        f'[alert.silent]\nwebhook = "{webhook.url}"\ntimeout = "10m"\n'
+        '[alert.mail]\ncommand = "cat > told"\n',
+        once={"command": "exit 4", "task": True},
+    )
+    project.row("once", state="exited")
+    project.run("down")
+    project.assert_nothing_runs()
+    assert "the task once has failed" in (project.folder / "told").read_text()
+    assert "alert silent has 1 message to send after the next `up`" in project.run("status").stdout
+
+
+@pytest.mark.soak
+def test_replication_that_fails_is_told_and_so_is_its_recovery(project, webhook, tmp_path):
+    instances.require_litestream()
+    (tmp_path / "disk").mkdir()
+    (store := tmp_path / "store").symlink_to(tmp_path / "disk")
+    with instances.isolated():
+        site = instances.Site(project.folder, top=f'[alert.ops]\nwebhook = "{webhook.url}"')
+        host = site.add(replica=str(store))
+    host.write("one")
+    (tmp_path / "disk").rename(tmp_path / "away")
+    host.write("two")
+    [alert] = webhook.got("replication", "firing")
+    assert names(alert) == [host.name] and "its replica may lack writes" in alert["why"]
+    (tmp_path / "away").rename(tmp_path / "disk")
+    assert "is replicated again" in webhook.got("replication", "resolved")[0]["text"]
+    assert len(webhook.calls) == 2

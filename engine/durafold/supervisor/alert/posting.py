@@ -26,7 +26,7 @@ class Result(msgspec.Struct):
     retry_after: int = 0
 
 
-async def _post(post: Post) -> Result:
+async def send(post: Post) -> Result:
     import httpx  # The owner imports this module for the types above.
 
     from durafold.os import http, sockets
@@ -55,5 +55,5 @@ async def _post(post: Post) -> Result:
 
 
 if __name__ == "__main__":
-    result = trio.run(_post, msgspec.json.decode(sys.stdin.buffer.read(), type=Post))
+    result = trio.run(send, msgspec.json.decode(sys.stdin.buffer.read(), type=Post))
     sys.stdout.buffer.write(msgspec.json.encode(result))

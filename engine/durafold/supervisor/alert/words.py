@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
+import msgspec
+
 from durafold import Command, Reaction
 from durafold.supervisor.alert import vocabulary as v
 from durafold.supervisor.alert.model import owed
@@ -66,6 +68,9 @@ class AlertWords(Words):
         if any(map(owed, state.incidents)):
             return "gathering"
         return "firing" if any(it.stage != "over" for it in state.incidents) else "quiet"
+
+    def is_bad_news(self, event: str, json: bytes | msgspec.Raw) -> bool:
+        return event == "TroubleSeen"
 
     def reactions(self) -> list[Reaction]:
         from durafold.supervisor.alert.reactions import REACTIONS
