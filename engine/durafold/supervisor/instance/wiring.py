@@ -16,6 +16,7 @@ from durafold.supervisor.instance.state import (
 from durafold.supervisor.process import declaring, specs
 from durafold.supervisor.proxy.program.routes import Answer, Failure, Route
 from durafold.supervisor.proxy.traffic import Source, Traffic
+from durafold.supervisor.release import model as releases
 
 
 def wire(traffic: Traffic) -> list[Handler | Reaction]:
@@ -110,4 +111,5 @@ def route(state: Instance, host: str) -> Route | None:
 
 
 async def _wake(engine: Engine, host: str) -> None:
-    await engine.send(instance, host, v.Wake(), cause=f"a request for {host}")
+    if not engine.state(releases.release, releases.KEY).awaiting_first:
+        await engine.send(instance, host, v.Wake(), cause=f"a request for {host}")
