@@ -7,11 +7,11 @@ engine with the same key, or the explorer trying another branch.
 
 import atexit
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from durafold.core.locks import new_rlock
 from durafold.flows.history import History
 from durafold.flows.runner import Runner
 
@@ -54,7 +54,7 @@ class Runners:
     """Every method needs `lock`, since the table is saved in a thread that calls `pending`."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_rlock()
         self._busy = _Shelf(_BUSY_BYTES)
         self._idle = _Shelf(_IDLE_BYTES)
         """Those that are quick to replay and wait for no step. They don't push the others out."""

@@ -2,11 +2,11 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from durafold.core.errors import StorageError, Unreachable
+from durafold.core.locks import new_lock
 from durafold.core.machine import AnyMachine
 from durafold.core.queries import Page, Query
 from durafold.log.file.waiting import HeldUp
@@ -47,7 +47,7 @@ def _unless_unwritable() -> Iterator[None]:
 class Reads:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._sweeping = threading.Lock()
+        self._sweeping = new_lock()
         self._sweeps: tuple[Cache | None, dict[str, Sweep]] = (None, {})
         self._held_up = ""
         self.on_swept: Callable[[], None] = lambda: None

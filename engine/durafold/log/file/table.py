@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from durafold.core.errors import DiskFull, StorageError
+from durafold.core.locks import new_lock
 from durafold.log.file.disk import Disk, opened, storage_error
 from durafold.log.file.waiting import BUSY, PATIENCE_SECONDS, WRITING, patiently
 from durafold.log.table import schema
@@ -106,7 +107,7 @@ class _Pools:
     drops the process's locks on it."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = new_lock()
         self.guard = threading.Condition(self.lock)
         self.busy = self.waiting = 0
         self.every: weakref.WeakSet[FolderDatabase] = weakref.WeakSet()
@@ -161,7 +162,11 @@ class FolderDatabase:
 
         address = f"file:{quote(os.fsencode(path))}?mode=rw"
         connection = sqlite3.connect(
-            address, PATIENCE_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+            address,
+            timeout=PATIENCE_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+            uri=True,
         )
         try:
             connection.text_factory = bytes

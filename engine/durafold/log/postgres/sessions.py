@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 from durafold.core.errors import StorageError
+from durafold.core.locks import new_lock
 from durafold.log.location import Address
 from durafold.log.postgres import schema
 from durafold.log.postgres.connection import WITHOUT_WAITING, Line, Row, Statement
@@ -67,7 +68,7 @@ class Sessions:
         self._address, self._ask, self._own = address, ask, own
         self._live: list[Session] = []
         self._thread: threading.Thread | None = None
-        self._guard = threading.Lock()
+        self._guard = new_lock()
         self._is_closed = False
 
     def ending(self, session: int = 0) -> Statement:

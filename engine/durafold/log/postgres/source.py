@@ -12,7 +12,6 @@ import contextlib
 import itertools
 import struct
 import sys
-import threading
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
@@ -21,6 +20,7 @@ import msgspec
 from msgspec import Struct
 
 from durafold.core.errors import HistoryCompacted, LogMissing, UnreadableEvent
+from durafold.core.locks import new_lock
 from durafold.log.base import Base, BaseReplaced
 from durafold.log.entry import Entry
 from durafold.log.erasure import Erasing
@@ -203,7 +203,7 @@ class PostgresSource:
         self._stamp = b""
         self._identity = ""
         self._side = Line(address, self._writable)
-        self._side_guard = threading.Lock()
+        self._side_guard = new_lock()
         self._closed = False
         self._base: tuple[tuple[int, int], Base] | None = None
         self.scratch: str | None = None

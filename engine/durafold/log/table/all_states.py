@@ -4,9 +4,8 @@ The table is read in pages while engines go on committing, so one page may have 
 The events since the first page are therefore folded on top, which brings all to the same `seq`.
 """
 
-import threading
-
 from durafold.core.errors import HistoryCompacted
+from durafold.core.locks import new_lock
 from durafold.core.values import State
 from durafold.log.fold import Fold
 from durafold.log.receipts import NULL
@@ -27,7 +26,7 @@ class AllStates:
         assert shelf.machine is not None
         self._source, self._reading, self._shelf = source, reading, shelf
         self._machine = shelf.machine
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._fold: Fold | None = None
         self._seq = 0
         self.weight = self.origin = 0

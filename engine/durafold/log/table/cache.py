@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from durafold.core import notices
 from durafold.core.errors import Stranded
+from durafold.core.locks import new_rlock
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.messages import PendingEffect
 from durafold.core.values import State
@@ -58,7 +59,7 @@ class Cache(Fold):
     ) -> None:
         super().__init__(machines, every_effect, source.lineage, strands)
         self.source, self.limit = source, limit
-        self.lock = lock or threading.RLock()
+        self.lock = lock or new_rlock()
         self.reading = Reading(source.database)
         self.shelves: dict[str, Shelf] = {}
         self.names: set[str] = set()
@@ -80,7 +81,7 @@ class Cache(Fold):
         """False while it changes, and for good if that was interrupted."""
         self.in_use: Callable[[Name], bool] = lambda name: False
         self.on_release: Callable[[Name], object] = lambda name: None
-        self.saving = threading.RLock()
+        self.saving = new_rlock()
         self.command_ids = CommandIds()
         self._largest: tuple[Name | None, int] = (None, 0)
         """One large instance has room beyond `limit`, or each command would save and load it."""

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 from durafold.core import notices
 from durafold.core.errors import Stranded, Unreachable
+from durafold.core.locks import new_rlock
 from durafold.core.machine import AnyMachine, Machine
 from durafold.core.values import State
 from durafold.log.entry import Entry
@@ -54,7 +55,7 @@ class LiveCache(Cache):
         super().__init__(server, machines, every_effect, True, limit, lock)
         self.server = server
         self.has_table = self.is_live = True
-        self.turn = threading.RLock()
+        self.turn = new_rlock()
         """Taken before `lock`, by whoever commits or changes what is in memory."""
         self.outage: Callable[[], Unreachable | None] = lambda: None
         self.on_news: Callable[[list[Entry]], None] = self.apply

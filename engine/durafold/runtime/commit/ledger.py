@@ -8,7 +8,6 @@ import abc
 import itertools
 import logging
 import os
-import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
@@ -22,6 +21,7 @@ from durafold.core.errors import (
     Unreachable,
     UsageError,
 )
+from durafold.core.locks import new_lock
 from durafold.core.machine import AnyMachine
 from durafold.log.store import Store
 from durafold.log.table.cache import CACHE_BYTES, Cache
@@ -64,7 +64,7 @@ class Ledger(abc.ABC):
         """Why the server could not be reached, the last time that was tried."""
         self.machines = machines
         self.host = host
-        self.mutex = threading.Lock()
+        self.mutex = new_lock()
         self.view = View(Cache(store, machines, every_effect, strands, cache_bytes), served)
         self.in_use: Callable[[Name], bool] = lambda name: False
         self.on_unsaved: Callable[[], None] = lambda: None

@@ -1,12 +1,12 @@
 """Group commit: gathers waiting requests into one call of the ledger, and waits out the lock."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import trio
 
 from durafold.core.errors import EngineClosed, Error, LockTimeout, Unreachable
+from durafold.core.locks import new_lock
 from durafold.runtime.bell import Bell
 from durafold.runtime.commit.ledger import Ledger
 from durafold.runtime.commit.request import Request
@@ -32,7 +32,7 @@ class Pipeline:
         self._ledger = ledger
         self._lock_timeout = lock_timeout
         self._bell = Bell()
-        self._guard = threading.Lock()
+        self._guard = new_lock()
         self._queue: list[Request] = []
         self._busy = 0
         self._stopped = False

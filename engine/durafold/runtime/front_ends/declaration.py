@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from durafold.core.errors import EngineClosed, LogMissing
+from durafold.core.locks import new_lock
 from durafold.log.file.folder import Folder
 from durafold.log.location import Location
 from durafold.log.reading import open_source
@@ -119,7 +120,7 @@ class Declared(Generic[E]):
         process_hooks.follow(self)
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._probe = Probe()
         self._opening: Opening[E] | None = None
         self._closing: list[Future[None]] = []

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from durafold.core.errors import DiskFull, Error
 from durafold.core.health import Health
+from durafold.core.locks import new_lock
 from durafold.log.file.folder import Folder
 from durafold.log.file.headroom import Headroom
 from durafold.runtime.effects.handlers import describe_failure
@@ -44,7 +45,7 @@ class Probe:
     """Callers share the check that is under way, so a log that hangs costs one thread."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._latest: Future[Health] | None = None
 
     def start(self, check: Callable[[], object]) -> Future[Health]:
