@@ -48,7 +48,7 @@ class Installation:
             (self.site / "borrowed.pth").write_text(f"{_SITE}\n")
             return
         tops = {file.name.partition("/")[0] for file in runtime_files.survey().files}
-        for name in tops - {"durafold"} | {"click", "rich"}:
+        for name in tops - {"durafold", "durafold_projections"} | {"click", "rich"}:
             if (_SITE / name).is_dir():
                 shutil.copytree(_SITE / name, self.site / name, copy_function=_link)
             else:
