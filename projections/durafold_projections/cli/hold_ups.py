@@ -23,13 +23,13 @@ _FIRST_LOOK = 0.1
 _SLOWEST_LOOK = 1.0
 
 
-def told(client: "Client", name: str | None = None) -> contextlib.AbstractContextManager[None]:
-    """Of a stop: that of the process `name`, or of any."""
+def told(client: "Client", *given: str) -> contextlib.AbstractContextManager[None]:
+    """Of a stop: that of the processes with those names, or of any."""
 
     def lines(status: dict[str, Any]) -> Iterator[str]:
         for row in status["processes"]:
             names = (row["name"], releases.label(row))
-            meant = name in (None, *names, *(it.partition("#")[0] for it in names))
+            meant = not given or {*given} & {*names, *(it.partition("#")[0] for it in names)}
             if meant and (line := hold_up(row)):
                 yield f"durafold: {line}"
 

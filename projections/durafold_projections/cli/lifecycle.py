@@ -35,7 +35,7 @@ def _ask(
     name = names[0] if len(names) == 1 else None
     arguments |= {"all": True} if every else {"name": name} if name else {"names": names}
     client = open_client(config_file, data_dir)
-    with hold_ups.told(client, name):
+    with hold_ups.told(client, *names):
         # The id makes it safe to ask again when an owner dies over the request.
         result = client.ask(verb, id=os.urandom(16).hex(), **arguments)
     if as_json or result.get("processes") != []:

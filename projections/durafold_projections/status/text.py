@@ -86,7 +86,11 @@ def process_line(row: dict[str, Any]) -> str:
 def hold_up(row: dict[str, Any]) -> str | None:
     """What a stop of it is waiting for. It changes only when that does."""
     why = row["cleanup_error"]
-    if not why and row["state"] == "stopping":
+    if (
+        not why
+        and row["state"] == "stopping"
+        and (row["stop_step"] or row["error"] or not row.get("schedule"))
+    ):
         why = row["error"] or _STOP_STEPS.get(row["stop_step"], _STOP_STEPS["kill"])
     pid = f" (pid {row['pid']})" if row["pid"] else ""
     return plain(f"{releases.label(row)}{pid} is not gone yet: {why}") if why else None
