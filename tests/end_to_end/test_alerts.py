@@ -1,11 +1,14 @@
 """Alerts of a real supervisor, to a webhook on loopback and to commands."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 
+from durafold.supervisor.config.plan import Settings
+from durafold.supervisor.owner import machines
 from tests.end_to_end.deploying import Site
 from tests.end_to_end.project import SLEEP, alive, await_file, kill, until
 from tests.supervisor.alert.webhook import serving
@@ -129,7 +132,9 @@ def test_a_command_is_cut_off_and_never_leaked_and_is_run_even_if_why_fails(proj
     project.apply("# No alert.", idle={"command": SLEEP})
     until(lambda: not alive(int(pid)), "the command to be ended")
     assert project.client.status()["alerts"] == []
-    assert not (project.data / "specs" / "alerts.json").exists()
+    assert (project.data / "specs" / "alerts.json").read_text() == "{}"
+    with contextlib.chdir(project.data):  # Or no later owner could compact the log.
+        assert "alert" in [it.name for it in machines.needed(Settings())]
 
 
 def test_a_failed_deploy_and_a_failed_scheduled_run_are_told_and_so_is_what_mends_them(

@@ -12,6 +12,8 @@ from durafold.supervisor.process.model import process
 from durafold.supervisor.process.state import Child, Exit, Generation, Policy, Process, Run, Timing
 from durafold.supervisor.release.model import KEY, release
 from durafold.supervisor.release.vocabulary import CrashLoop, Failure, Member, Release, Releases
+from durafold.supervisor.schedule import model as schedules
+from durafold.supervisor.schedule.model import schedule
 from durafold.testing import given
 
 
@@ -21,7 +23,7 @@ class Log(Reader):
     def __init__(self):
         super().__init__("alert", "ops")
         self.scenario = given(alert, v.AlertConfigured(v.KINDS), key="ops")
-        self.tables = {process: {}, release: {}, instance: {}}
+        self.tables = {process: {}, release: {}, instance: {}, schedule: {}}
         self.now = 1000.0
 
     def get(self, machine, key):
@@ -162,16 +164,25 @@ def test_a_task_that_is_retried_has_not_failed_until_it_keeps_failing(log):
     assert log.show(process, {"sync": replace(crashed(3), policy=policy)}) == {"sync": "failing"}
 
 
+def last_run(outcome, at=1.0, is_running=False):
+    run = schedules.Run(1, None, at, "sweep:v1#1", 1, 1, outcome, "exited with code 1", None, at)
+    return {"sweep": schedules.Schedule(last=run, running=(run,) * is_running)}
+
+
 def test_a_scheduled_task_stands_by_its_last_run_wherever_that_was(log):
-    log.releases(record("v1", "stopped", 1), record("v2", "active", 2))
-    old = ended(1, at=5.0, policy=NIGHTLY, spec=None, wanted="down")
-    new = Process("spec", NIGHTLY)
-    assert log.show(process, {"sweep:v1": old, "sweep:v2": new}) == {"sweep": "failing"}
-    assert log.show(process, {"sweep:v1": old, "sweep:v2": ended(0, 6.0, policy=NIGHTLY)}) == {}
+    log.show(process, {"sweep": Process("spec", NIGHTLY)})
+    assert log.show(schedule, last_run("failed", is_running=True)) == {"sweep": "failing"}
+    assert log.incident("sweep").trouble.key == "sweep:v1#1"
+    assert log.show(schedule, last_run("stopped")) == {"sweep": "failing"}
+    assert log.show(schedule, last_run("succeeded")) == {}
 
 
-def test_a_scheduled_run_has_failed_even_if_the_next_has_begun(log):
-    assert log.show(process, {"sweep": running(ended(1, policy=NIGHTLY))}) == {"sweep": "failing"}
+def test_a_scheduled_run_that_is_retried_for_ever_is_not_mended_by_the_one_before(log):
+    log.show(schedule, last_run("succeeded", is_running=True))
+    looping = replace(crashed(3), policy=replace(NIGHTLY, restart="on-failure"))
+    assert log.show(process, {"sweep": looping}) == {"sweep": "failing"}
+    assert log.show(process, {"sweep": running(looping)}) == {"sweep": "failing"}
+    assert log.show(schedule, last_run("succeeded", log.now + 1, is_running=True)) == {}
 
 
 def test_each_failed_deploy_stands_until_a_later_one_is_live(log):

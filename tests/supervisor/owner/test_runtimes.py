@@ -42,7 +42,7 @@ def site(tmp_path, monkeypatch):
             (tmp_path / name).write_text(text)
         sys.path_importer_cache.pop(str(tmp_path), None)
         survey = runtime_files.survey()
-        return survey.digest, {it.name for it in survey.files if "durafold/" not in it.name}
+        return survey.digest, {it.name for it in survey.files if not it.name.startswith("durafold")}
 
     return install
 

@@ -22,6 +22,7 @@ from durafold.supervisor.process.state import Process, is_at_rest, stage
 from durafold.supervisor.release import model as releases
 from durafold.supervisor.release import status as release_status
 from durafold.supervisor.release.vocabulary import Release, Releases
+from durafold.supervisor.schedule.model import Schedule, schedule
 
 LOOP = 3
 """So many short runs in a row are a crash loop, and so many crashes within `LOOP_WITHIN`."""
@@ -87,6 +88,8 @@ def _processes(reader: Reader, known: Alert, kind: Kind) -> Findings:
     troubles, crashes = [], []
     for name, group in groups.items():
         trouble = _failure(name, group)
+        if _is_scheduled(group):
+            trouble = _failed_run(name, reader.state(schedule, name)) or trouble
         last = _last_crash(group)
         if last and (times := _with_crash(counted.pop(name, ()), group[last])):
             crashes.append(v.Crashes(kind, name, times))
@@ -97,7 +100,9 @@ def _processes(reader: Reader, known: Alert, kind: Kind) -> Findings:
     members = deployed[deployed.active].members if deployed.active else ()
 
     def outcome(incident: Incident) -> str | None:
-        if group := groups.get(incident.name):
+        if (group := groups.get(incident.name)) and _is_scheduled(group):
+            return _later_success(incident, reader.state(schedule, incident.name))
+        if group:
             return _recovery(group)
         is_coming = not releases.is_steady(deployed) or deployed.halted
         if is_coming and any(it.name == incident.name for it in members):
@@ -118,19 +123,30 @@ def _parts(key: str) -> tuple[str, str | None] | None:
 def _groups(states: family.States, active: str | None, tasks: bool) -> dict[str, _Group]:
     """Of the releases only the active one counts: a failure in the next is a failed deploy."""
     groups: dict[str, _Group] = defaultdict(dict)
-    scheduled: dict[str, _Group] = defaultdict(dict)
     for key, state in states.items():
-        if state.policy.task == tasks and (parts := _parts(key)):
-            if state.spec and parts[1] in (None, active):
-                groups[parts[0]][key] = state
-            if state.policy.schedule and state.last_exit:
-                scheduled[parts[0]][key] = state
-    # A schedule stands by its last run, even if that was beside another or in an older release.
-    for name, runs in scheduled.items():
-        if any(it.policy.schedule for it in groups.get(name, {}).values()):
-            unstarted = {key: it for key, it in groups[name].items() if it.spawn_error}
-            groups[name] = unstarted or dict([max(runs.items(), key=_exit_time)])
+        is_wanted = state.policy.task == tasks and state.spec
+        if is_wanted and (parts := _parts(key)) and parts[1] in (None, active):
+            groups[parts[0]][key] = state
     return groups
+
+
+def _is_scheduled(group: _Group) -> bool:
+    return next(iter(group.values())).policy.schedule is not None
+
+
+def _failed_run(name: str, state: Schedule) -> Trouble | None:
+    """A schedule stands by its last run, even one beside another or in an old release."""
+    if state.last is None or state.last.outcome != "failed":
+        return None
+    summary = f"the task {name} has failed: it {state.last.detail}"
+    return Trouble(name, summary, process.name, state.last.process)
+
+
+def _later_success(incident: Incident, state: Schedule) -> str | None:
+    """The trouble may be with the retries of a run that is still under way."""
+    last = state.last
+    is_later = last and (not state.running or (last.ended_at or 0.0) >= incident.since)
+    return "has succeeded" if last and last.outcome == "succeeded" and is_later else None
 
 
 def _exit_time(item: tuple[str, Process]) -> float:
@@ -152,9 +168,7 @@ def _failure(name: str, group: _Group) -> Trouble | None:
         last, policy = state.last_exit, state.policy
         is_bad = _has_crashed(state) or (last is not None and last.kind == "unknown")
         has_ended = state.gave_up or (is_bad and stage(state) == "exited")
-        # A schedule may have begun the next run already, or removed the process.
-        is_last_try = policy.restart == "never" or is_at_rest(state)
-        if has_ended or (policy.schedule and is_last_try and _has_crashed(state)):
+        if has_ended and not policy.schedule:
             what = f"the task {name} has failed" if policy.task else f"{name} is down for good"
             summary = f"{what}: it {_misfortune(state)}"
             return Trouble(name, summary, process.name, key, _calm(state))

@@ -51,8 +51,12 @@ class Alerts:
         return [self._courier.handler(), *reactions.REACTIONS]
 
     def store(self, receivers: dict[str, Receiver]) -> None:
-        """Before the commit of an `up`."""
-        if receivers and receivers != self._receivers:
+        """Before the commit of an `up`.
+
+        The file stays when the last alert has gone, so that owners go on loading the machine:
+        without its code, its events could not be compacted.
+        """
+        if receivers != self._receivers or not os.path.exists(layout.ALERTS):
             data = json.dumps(msgspec.to_builtins(receivers)).encode()
             files.write_file(layout.ALERTS, data, durable=True)
         self._receivers = receivers
@@ -64,12 +68,9 @@ class Alerts:
         return [Send(alert, name, v.Configure(wanted.get(name, ()))) for name in names]
 
     async def applied(self, engine: Engine, cause: str) -> None:
-        """After it. The file tells the next owner to load all this, so it is the last to go."""
-        if not self._receivers:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(layout.ALERTS)
-        elif any(it.failures for it in engine.pending_effects(alert)):
-            await engine.retry(alert, cause=cause)  # The address may just have been mended.
+        """After it. An address may just have been mended."""
+        if any(it.failures for it in engine.pending_effects(alert)):
+            await engine.retry(alert, cause=cause)
 
     def describe(self, engine: Engine) -> list[Status]:
         return status.describe(engine.states(alert), engine.pending_effects(alert))
