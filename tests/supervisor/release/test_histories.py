@@ -89,7 +89,6 @@ def test_trusting_a_quiet_hook_after_an_activation_that_timed_out_is_caught(monk
     assert "never_two_releases_with_an_active_service" in found
 
 
-@pytest.mark.soak
 def test_a_crash_at_any_step_of_a_fresh_release_ends_with_a_release_that_runs():
     events = reached(release_world.crash_looping(FRAIL, "deploy"), commands=1, faults=1)
     assert events >= {v.DeployFailed, v.CrashLoopSeen, v.RollbackBegun}

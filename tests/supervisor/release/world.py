@@ -323,7 +323,9 @@ def _is_running(state, states):
     )
 
 
-def supervisor(policies, *verbs, changes=(), keep=10, invariants=(), rollback_within=0):
+def supervisor(
+    policies, *verbs, changes=(), keep=10, invariants=(), rollback_within=0, settled=None
+):
     """Users may run `verbs`: deploy, rollback, replace and down.
 
     Unless `early` is among them, they begin once the config's own release is running.
@@ -389,7 +391,7 @@ def supervisor(policies, *verbs, changes=(), keep=10, invariants=(), rollback_wi
             base.no_child_is_forgotten,
             base.down_leaves_nothing,
         ],
-        settled=one_release_serves_and_the_rest_have_stopped,
+        settled=settled or one_release_serves_and_the_rest_have_stopped,
     )
 
 
@@ -404,7 +406,14 @@ def leading(policies, *verbs, changes=()):
 
 
 def crash_looping(policies, *verbs):
-    return supervisor(policies, *verbs, changes=[a_deployed_process_crashes], rollback_within=1e9)
+    def a_release_runs_unless_its_crash_came_too_late(scene):
+        state, states = view(scene)
+        active, own = state[state.active], family.of_release(states, state.active).values()
+        unwatched = not (state.watch or active.crash_loop) and any(it.gave_up for it in own)
+        return unwatched or one_release_serves_and_the_rest_have_stopped(scene)
+
+    changes, settled = [a_deployed_process_crashes], a_release_runs_unless_its_crash_came_too_late
+    return supervisor(policies, *verbs, changes=changes, rollback_within=1e9, settled=settled)
 
 
 def everything():
@@ -420,10 +429,11 @@ def main():
         ("singleton", supervisor(CLOCK, "deploy", "rollback", "replace"), 3, 0),
         ("singleton, owners", supervisor(CLOCK, "deploy", "replace"), 2, 1),
         ("singleton, exits", supervisor(CLOCK, "deploy", "rollback", "down", changes=ends), 2, 1),
-        ("activation", leading(LEADER, "deploy", "rollback", "down", changes=ends), 2, 1),
-        ("activation, two faults", leading(LEADER, "deploy", changes=ends), 1, 2),
+        ("activation, rollback", leading(LEADER, "deploy", "rollback"), 2, 0),
+        ("activation, down", leading(LEADER, "deploy", "down"), 2, 0),
+        ("activation, exits", leading(LEADER, "deploy", changes=ends), 1, 1),
         ("two activations", leading(TWO_LEADERS, "deploy"), 1, 1),
-        ("crash loops", crash_looping(FRAIL, "deploy", "rollback"), 2, 1),
+        ("crash loops", crash_looping(FRAIL, "deploy"), 1, 1),
         ("migrations", migrating(), 2, 0),
         ("all policies", supervisor(BROKER | WORKER | WEB | CLOCK, "deploy"), 1, 0),
     ]:

@@ -24,7 +24,7 @@ _HANDOVER = {
         "the services of other releases were to be quiet",
         "no service of another release to be active",
     ),
-    "activating": ("no other was active, so its services were to be", "its activate hooks to end"),
+    "activating": ("its own services were to be activated", "its activate hooks to end"),
 }
 _PHASES = {
     "starting": "is being deployed",
@@ -95,7 +95,7 @@ class ReleaseWords(Words):
         "FailureSeen": "a process of {release} had failed",
         "DeployFailed": _failed,
         "ReleaseActivated": "{release} was ready, and became the active release",
-        "ReleaseReactivated": "no other was active, so the services of {release} were to be again",
+        "ReleaseReactivated": "the services of {release} were to be activated again",
         "CrashSeen": _failure,
         "CrashLoopSeen": lambda data: f"{data['release']} was in a crash loop: {_failure(data)}",
         "RollbackForgone": "it could not be rolled back: {obstacle}",
@@ -118,7 +118,7 @@ class ReleaseWords(Words):
     }
     effects: ClassVar[Mapping[str, Phrase]] = {
         "AwaitStage": _stage_awaited,
-        "Reactivate": "no other release's service to be active, so that those of {release} can be",
+        "Reactivate": "the services of the failed release to be inactive",
         "AwaitCrash": "a crash loop in {release}, should one come",
         "CheckFallback": "word of whether the release before {release} can still run",
         "ReadLastProbe": "the last probe of {process} to be recorded",
