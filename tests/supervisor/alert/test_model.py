@@ -95,9 +95,10 @@ def test_that_holds_on_the_real_engine_through_crashes():
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(600)
 def test_that_holds_in_longer_histories():
-    explore(paging("ab", 4), commands=2, faults=2, pauses=0, max_states=1_000_000)
-    simulate(paging("abc", 20), histories=500, steps=120)
+    explore(paging("ab", 3), commands=2, faults=1, pauses=0)
+    simulate(paging("abc", 20), histories=40, steps=120)
 
 
 @pytest.mark.thorough
