@@ -160,7 +160,10 @@ class Run:
     def receive(
         self, message: type[C], *, timeout: float | timedelta | datetime | None = None
     ) -> Awaited[C | None]:
-        """The oldest message of that class that is not yet received, or None after `timeout`."""
+        """The oldest message of that class that is not yet received, or None after `timeout`.
+
+        A message that comes early waits, even one that comes before the start.
+        """
         if message not in self._runner.flow.receives:
             name = getattr(message, "__name__", kind_of(message))
             raise Misuse(f"the flow does not take {name}: add it to @flow(receives=[...])")
@@ -185,6 +188,8 @@ class Run:
 
         After a failure no more begin and the others are cancelled. It raises once all have ended.
         While cleaning up or shielded, every branch runs to its end all the same.
+
+        The first failure is raised. If it is a `StepFailed`, the rest are in its `others`.
         """
         branches = list(branches)
         if type(limit) is not int or not 1 <= limit <= MOST_AT_ONCE:
@@ -199,7 +204,16 @@ class Run:
     @overload
     def race(self, *branches: Awaitable[T]) -> Awaited[T]: ...
     def race(self, *branches: Awaitable[Any]) -> Awaited[Any]:
-        """What the first branch to end returns or raises, once the others have been cancelled."""
+        """What the first branch to end returns or raises, once the others have been cancelled.
+
+        A losing step may have happened, and its result or failure is dropped. If a loser fails
+        while it cleans up, is shielded or has caught `Cancelled`, or a losing child fails instead
+        of ending as cancelled, that failure is raised in place of the winner's result.
+
+        Here and in `all`, a message that a `receive` branch took, and that the group does not
+        return, goes back to its place in the inbox. One that an `async def` has received stays
+        read.
+        """
         if not 1 <= len(branches) <= MOST_AT_ONCE:
             discard(branches)
             raise Misuse(f"run.race takes 1 to {MOST_AT_ONCE:,} branches, not {len(branches):,}")

@@ -42,7 +42,10 @@ class ChildFailed(StepFailed):
 
 
 class Cancelled(BaseException):
-    """The run was cancelled, or this branch of `run.all` or `run.race` is no longer wanted."""
+    """The run was cancelled, or this branch of `run.all` or `run.race` is no longer wanted.
+
+    It is raised once. A run that catches it and returns has succeeded.
+    """
 
 
 class Misuse(BaseException):

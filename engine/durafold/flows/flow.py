@@ -172,7 +172,18 @@ def flow(
     *, receives: Iterable[type[M]], **options: Unpack[FlowOptions]
 ) -> Callable[[Function[P, R]], Flow[P, R, M]]: ...
 def flow(function: Function[..., Any] | None = None, /, **options: Any) -> Any:
-    """Makes a machine of an `async def` of `(run, ...)`, which must be deterministic."""
+    """Makes a machine of an `async def` of `(run, ...)`, which must be deterministic.
+
+    It runs in the commit path, as `decide` does, and again from the top whenever a run is loaded.
+    The run fails with the code `misuse` if the function awaits something foreign, leaves a step or
+    a coroutine unawaited, or leaves open an async generator whose closing would await. `except
+    Exception` does not catch that, and `finally` blocks run.
+
+    If a replay differs from the history, the run is stranded. Where that shows only during a
+    command, the command raises `MachineFault`, and a step's result is parked. A finished run never
+    needs the function, but its `result` is read by today's return type. If that fails, `verify
+    --app` lists the run, and `engine.stranded` does not.
+    """
     if function is None:
         return lambda function: Flow(function, **options)
     return Flow(function, **options)

@@ -2,6 +2,11 @@
 async generators that it left open.
 
 A replay must find the same, so nothing here depends on when the garbage collector runs.
+
+That is why two missing awaits go unnoticed. One is of a coroutine that is stored in an object or in
+a helper's variable, or is passed to another function: Python tells of that only when it frees it.
+The other is of a call that is kept in a variable while an `await` raises, since the error may
+rightly have skipped it.
 """
 
 from __future__ import annotations

@@ -188,7 +188,16 @@ def step(
 @overload
 def step(**options: Unpack[StepOptions]) -> _Decorator: ...
 def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOptions]) -> Any:
-    """Makes a step of a plain or async function of `(attempt, ...)`. It runs at least once."""
+    """Makes a step of a plain or async function of `(attempt, ...)`. It runs at least once.
+
+    Each call has its own idempotency key, even with equal arguments. `name` is its stored name, by
+    default the function's, and `body` is the function as it was written, for tests. It should get
+    its clients from a global, a closure or its object, since arguments are stored.
+
+    Raising `StepFailed`, or `AttemptFailed` with `park=True`, ends it with no further attempt. The
+    `StepFailed` that the flow gets is `uncertain` unless every attempt raised one of those classes
+    with `uncertain=False`, and no crash came between.
+    """
     if function is None:
         return lambda function: Step(function, **options)
     return Step(function, **options)

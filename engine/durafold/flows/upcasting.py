@@ -1,4 +1,10 @@
-"""`upcast=`: brings the records in a payload from the fields of older classes to today's."""
+"""`upcast=`: brings the records in a payload from the fields of older classes to today's.
+
+A function is called only for a value that today's types can't read, and then for each record of its
+class in that value, at any depth: a model, a struct, a dataclass or a message. A record that fits
+no one member of a union is offered to each member's function, and goes to the one that returns it
+with its own `$class`, `Literal` field or tag.
+"""
 
 import copy
 from collections.abc import Callable, Mapping
