@@ -2,6 +2,11 @@
 
 The explorer and the checker judge the engine by this. It is kept from the entries and from what
 each version's `pending` gives, and uses none of the engine's matching.
+
+No effect may get a second key, or run under another's, because the code changed. Old code may start
+no effect of an instance that it has seen live new code take. An instance may be stranded only if
+the code can't read it or has cause to doubt its effects. After a compaction from which the other
+version reads a different `pending` than from the events, that instance's keys are not judged.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -1,4 +1,20 @@
-"""Runs the real engine through random histories of crashes, on a simulated disk and clock."""
+"""Runs the real engine through random histories of crashes, on a simulated disk and clock.
+
+After every step:
+
+- The invariants hold, and each engine's states, its table, `get` and `find` agree with a replay.
+- Whatever anybody has seen would outlive a power cut, and never changes.
+- Nothing that was refused is in the log, and no remembered `command_id` is decided twice.
+- No effect starts before its commit is durable, runs twice at once, or changes its key.
+  `attempt.uncertain` and `attempt.number` are truthful. No late result is accepted, and no timer
+  fires early.
+- A handler that keeps killing its process is parked, and the effects beside it are not.
+- No file, nor one that a power cut could bring back, has anything of an erased instance.
+
+Some engines have room for only two instances, so that they evict and page. A queue of effects is
+cut only if several keys share a shard, as `a`, `j` and `s` do. Of damage to the table, that which
+leaves a page valid and changes no row, such as a flipped bit in an index, is not played.
+"""
 
 import importlib.util
 from collections.abc import Mapping
@@ -45,6 +61,10 @@ def check(
     Raises a shrunk `Counterexample`, saved within `save_to`.
     After `steps` steps faults stop, and the model must settle within `patience` more. `commands`
     is a strategy to use in place of the model's commands: it gives commands, or `Send`s.
+
+    The first half of the histories are calm, with one engine on a sound disk, so that a machine
+    gets far. Shrinking is bounded, so a counterexample is short but not always a shortest one. The
+    result counts how often each rule was played.
     """
     __tracebackhide__ = True
     _check_arguments(model, histories, steps, seed, patience)

@@ -1,6 +1,9 @@
 """Judges the commits of sends, reactions and `read_and_send` by the states just before them.
 
 It calls the user's functions anew, and shares nothing with the engine's serving of them.
+
+That catches a second delivery and a stale read. Across an upgrade, only that the commit ends its
+effect is checked.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -41,7 +41,10 @@ class Step(NamedTuple):
 
 
 class Counterexample(Error, AssertionError):
-    """`problem` is what went wrong, `steps` is how, and `path` is where the log was saved."""
+    """`problem` is what went wrong, `steps` is how, and `path` is where the log was saved.
+
+    In the steps, `#1` is the first generated id, and `T+5` is five seconds after the start.
+    """
 
     code = "counterexample"
 

@@ -55,6 +55,16 @@ def explore(
     Times that are more than `horizon` seconds ago count as equal. Raises a shortest
     `Counterexample`, saved within `save_to`, or `LimitExceeded` past `max_states`. With
     `strict=False` it raises neither, and the result tells.
+
+    These count as faults: an attempt that does not arrive, or whose reply is lost or delayed; a
+    crash; a timer that fires before an earlier one; one of `waits`; a pause; and an outcome that is
+    marked as one. A pause is 1 s or 400 days, and ends before the next timer is due. It finds a
+    time that moves when a command is repeated, and an age that passes a limit, at the price of up
+    to several times as many states. States that differ only in fresh ids, or by a shift in time,
+    count as one.
+
+    In the result, `complete` means complete within the bounds, and `stuck` is how many states can
+    never settle.
     """
     __tracebackhide__ = True
     if not isinstance(model, Model):

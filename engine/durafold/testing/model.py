@@ -63,6 +63,15 @@ class Model:
 
     `erase` are the machines whose instances users may erase at any moment, and `force_erase` those
     for which they may also force it. The explorer erases nothing.
+
+    With `new`, one world serves both versions. A handler also serves the other version's class of
+    the same stored name, and each version gets a command in its own class of that name, less the
+    fields that it lacks. Read a scene with the new machine: old code may raise `Stranded`. By
+    default effects of one name are the same work, as are those of a renamed class with a field in
+    common.
+
+    An erased instance leaves the scene. The invariants must hold until `retain` has erased all that
+    has ended; `settled` need not.
     """
 
     def __init__(

@@ -27,7 +27,10 @@ T = TypeVar("T", bound=State)
 
 
 def given(machine: Machine[S, C, E], *events: E, key: str = "a") -> "Scenario[S, C, E]":
-    """The instance that has had these events."""
+    """The instance that has had these events.
+
+    `key` is what `decide` sees as `ctx.key`. Match a fresh id with `unittest.mock.ANY`.
+    """
     _refuse_lists("given", events)
     model = Model([machine], commands=())
     instances = {(machine.name, check_name("a key", key)): _instance(machine, events)}

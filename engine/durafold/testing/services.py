@@ -20,6 +20,13 @@ class Service:
 
     Each time that `undo` happens, it undoes one call that its arguments refer to, or one for which
     `matches(call, undo_call)` is true. An `undo` that is not described itself is `Idempotent`.
+
+    To refer to a call, the undo's parameters that share a name with the call's must be equal.
+    Another argument may be the call's result, a part of that, one of its arguments or its run's
+    key. If any of those others has the type of the result or of a part of it, one such must be
+    that, or the run's key. So `refund(item, cents)` does not undo a `charge(cents)` that returned a
+    payment. An undo with no parameters is for a call of its own run. One that finds no call does
+    nothing, and one with limited attempts can still run out of them.
     """
 
     _is_idempotent: ClassVar[bool] = False
@@ -102,6 +109,10 @@ class Services(World[Ledger]):
     """A world that counts the steps which it describes. `scene.world` is a `Ledger`.
 
     `handlers` and `changes` are as for any `World`, and leave the ledger as it is.
+
+    For a service with state of its own, use a plain `World` with a handler whose effect is
+    annotated `step.effect`. `step.arguments_of(effect)` gives its arguments, and its outcome's
+    result is `step.reply(effect, result)` or a `StepFailed`.
     """
 
     def __init__(

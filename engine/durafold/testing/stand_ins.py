@@ -1,4 +1,9 @@
-"""The handlers that take the place of a flow's steps, whose bodies are never run."""
+"""The handlers that take the place of a flow's steps, whose bodies are never run.
+
+Made-up results are each value of a bool, a literal, an enum or a union; 1 and 0; a text or a UUID
+that is the call's own; and collections of no and one item. `check` draws no others. A refusal is
+one fault, and so is running out of limited attempts.
+"""
 
 import contextlib
 import dataclasses

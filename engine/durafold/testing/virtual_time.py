@@ -32,6 +32,22 @@ class VirtualTime:
     """Within its `with` block, each engine that this process opens is on its clock.
 
     A declared engine gets an empty log in a temporary folder, and is closed at the end.
+
+    The clock starts at 2030-01-01 00:00 UTC, and until an engine opens, `advance` also takes an
+    earlier datetime. It governs `ctx.now`, `run.now()`, timers, schedules, backoffs, rates, a
+    handler's `timeout` and `retain`. The `timeout` of `wait`, `lock_timeout` and `close_timeout`
+    stay real.
+
+    - Time passes while a handler is in `engine.wait`. A thread that has timed out holds up its
+      effect until it ends.
+    - Each stop takes a few milliseconds. The clock does not stop for `retain`: what has run out is
+      erased at the next stop, or at the end of `advance`.
+    - The log is not fsynced, and ids stay random.
+    - A handler that outlives the block gets `EngineClosed` from a declared engine. So does a thread
+      that started within it, if it would open the real log; during a later test it reaches that
+      test's log.
+
+    `pytest -p no:durafold` leaves out the plugin that has the fixture `virtual_time`.
     """
 
     patience = 30.0

@@ -120,6 +120,9 @@ class World(Generic[W]):
 
     A change is a function of `(scene)`: something that happens by itself, at any moment. The result
     of its outcome, if any, is a list of `Send`, and the world changes only if they are accepted.
+
+    An exception in a handler or a change is a counterexample, so a handler can `assert` that it is
+    never asked to do something.
     """
 
     def __init__(
