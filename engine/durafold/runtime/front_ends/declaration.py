@@ -6,6 +6,27 @@
 
 The first call opens one that is unopened. Only `open` opens one that is closed, or a handler that
 was left behind would undo the closing.
+
+Mistakes in machines, handlers and options raise at the declaration, which touches no log. If an
+opening fails, that call raises and the next tries again. A log that has vanished or been replaced
+gives `LogMissing` until it is back, the location changes, or `close` and `open` are called. After a
+fork the parent keeps its locks, claims and connections.
+
+SIGTERM closes it if the program has no handler for that, and then ends the process; a second signal
+ends it at once. In a forked child it must be opened in the main thread for that, unless the child's
+server handles the signal. At exit it closes before the `atexit` hooks, while handlers can still use
+a `ThreadPoolExecutor`, or else after the threads that are no daemons. An attempt that Python then
+refuses a thread does not count. Where `atexit` is skipped, OpenTelemetry's providers are flushed
+for at most 3 s.
+
+When its asyncio loop ends, `asyncio.run` has already cancelled the async handlers, which run again
+later; `async with engine:` lets them finish. A method that is never awaited blocks that loop if it
+has to open the engine.
+
+An effect's `timeout` starts only once it has one of the `threads`. `around_attempt(attempt)` gives
+a context manager that is entered in that thread, and what it raises fails the attempt. It is not
+used for async handlers. Under Django a thread's connections are closed after each attempt, whatever
+`CONN_MAX_AGE` says; Django's `pool` option reuses them.
 """
 
 import contextlib
