@@ -1,4 +1,9 @@
-"""Counts a log's pending effects and its instances, at a bounded cost. Any thread may ask."""
+"""Counts a log's pending effects and its instances, at a bounded cost. Any thread may ask.
+
+A collection that does not get through a machine's effects reports the last complete pass, so the
+figures are missing until the first pass ends. An age counts from the commit that made the effect
+pending, or from a timer's time. A reaction that waits is `due`.
+"""
 
 import itertools
 import threading

@@ -31,7 +31,10 @@ def begins_trace(event: E) -> E:
 
 
 def count_by(machine: AnyMachine, field: str, values: Iterable[object]) -> None:
-    """Have the metric `durafold.instances` count just these values of an indexed field."""
+    """Have the metric `durafold.instances` count just these values of an indexed field.
+
+    It takes up to 32. With none, the field is left out.
+    """
     if not isinstance(machine, Machine):
         raise UsageError(f"count_by takes a durafold.Machine, not {machine!r}")
     position_of(machine, field)

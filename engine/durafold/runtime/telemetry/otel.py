@@ -1,6 +1,14 @@
 """The spans and the durations of sends and attempts, through OpenTelemetry's API.
 
 They carry names, keys and the classes of errors. Never give them a value or an error's text.
+
+A send's span lasts until its commit, and names its first command. An attempt's includes the commit
+of its result. Timers, sends and reactions have one too, except when a reaction says "not yet". Only
+the outcome `failed` sets the error status. An effect that has no trace starts one with each
+attempt.
+
+With a parent-based sampler a request is recorded with all that follows from it, or not at all. A
+backend that samples whole traces after a fixed wait sees a late attempt as a separate piece.
 """
 
 import functools
