@@ -48,6 +48,8 @@ def diff(
 
     A and B are sequence numbers, or times such as 14:05, 2026-03-01T14:05:30Z, or 10m for ten
     minutes ago. B defaults to the end.
+
+    B may be the earlier point. It exits 0 whether or not anything differs.
     """
     if projection_name is not None and (machine, key) != (None, None):
         raise UsageError("--projection takes neither --machine nor --key")

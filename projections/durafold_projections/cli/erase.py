@@ -54,6 +54,10 @@ def erase(
     """Take instances out of the log for good.
 
     It returns once their data is in none of the log's files. Engines may keep running.
+
+    It needs no code, and is safe to repeat. If a key is unknown, the others are erased and it exits
+    1. A key that is used again begins from the initial state. `why` tells who erased an instance,
+    until that event is compacted.
     """
     if (machine is not None) if finish else not keys:
         raise UsageError("give a MACHINE and at least one KEY, or else --finish")

@@ -30,6 +30,8 @@ def export(file: str, as_json: bool, config_file: str | None, data_dir: str | No
     """Write the whole log as JSON lines, to FILE or to standard output.
 
     It is the log of one moment, also while others write. FILE appears whole or not at all.
+
+    On a file system without O_TMPFILE, a killed export leaves FILE.*.partial.
     """
     if not os.path.basename(file) or os.path.isdir(file):
         raise UsageError(f"{file!r} can't take the export: name a file, such as backup.jsonl")
@@ -74,6 +76,9 @@ def import_(file: IO[bytes], as_json: bool, config_file: str | None, data_dir: s
     """Fill an empty log from FILE, which `export` wrote; - is standard input.
 
     It takes all of the file or nothing, also if it is killed.
+
+    A killed import leaves log.loading/ in the folder, which the next one clears away. A BOM or CRLF
+    line endings do no harm.
     """
     location = resolve_data_dir(config_file, data_dir)
     whole = Import(file, "standard input" if file is sys.stdin.buffer else file.name)

@@ -84,6 +84,15 @@ def list_(
     """List a page of a machine's instances.
 
     Fields need the machine's code. With several of --failing, --parked and --stranded, any will do.
+
+    In a condition, write true, false and null, an enum's value or name, a duration such as 90s, or
+    a time such as 2026-03-01T14:05Z, now or '10m ago'. A time without a zone is UTC for a datetime,
+    and local for a float. Text with a comma goes in double quotes. Ranges include their ends, and
+    may be open: total=10..
+
+    The next page's cursor is printed on stderr, and stays valid under writes. With -n 0, --count
+    only counts. If the table of instances is far behind, this fills it first, or replays in memory
+    where it may not write.
     """
     check_name("a machine's name", machine)
     given = {it.name: it for it in load_apps(apps)}

@@ -25,6 +25,10 @@ def repair(dry_run: bool, as_json: bool, config_file: str | None, data_dir: str 
     """Drop everything from the first damage on, keeping a copy.
 
     Acknowledged events are lost, so prefer a backup. Nothing may have the log open.
+
+    A lost list of revisions is filled with placeholders, so that the next code to open the log
+    outranks them all. That loss goes unnoticed if the events name only revision 1, since a sound
+    log may have no list.
     """
     location = resolve_data_dir(config_file, data_dir)
     if is_url(location):

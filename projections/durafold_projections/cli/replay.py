@@ -79,6 +79,13 @@ def replay(
 
     A POINT is a sequence number, or a time such as 14:05, 2026-03-01T14:05:30Z, or 10m for ten
     minutes ago.
+
+    FIELD is a path into the state, such as lines[-1] or run.child.pid, or into the event, such as
+    event.type or event.data.code. A process also has phase, and a flow has result and
+    arguments.NAME. VALUE is JSON or bare text. If no event matches, it exits 1.
+
+    --check tests invariants after each command, since nobody sees a state between two of its
+    events. In a damaged log, --at can still show what lies before the damage.
     """
     _check_options(click.get_current_context())
     conditions = [Condition(text) for text in until]

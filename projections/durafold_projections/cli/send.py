@@ -63,6 +63,9 @@ def send(
     JSON has the command's fields; - reads it from standard input. The effects that it makes
     pending are run by whichever process has the handlers. A flow takes `start`, with its
     arguments as JSON, `cancel`, and its messages.
+
+    It exits 1 on a refusal, and 2 for a wrong name or field. The built-in machines take commands
+    only through their own verbs, and it adds no machine to a supervisor's log.
     """
     chosen = _machine_named(machine, load_apps(apps))
     if isinstance(chosen, Flow):

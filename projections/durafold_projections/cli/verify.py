@@ -53,6 +53,13 @@ def verify(
     says what can't be read, which states would change, and what would become of each effect in
     flight. It exits 1 if anything would be stranded or lost, an invariant is broken, the table
     of instances differs from the log, or a scrub is overdue.
+
+    An effect is kept, withdrawn, closed (as a replaced timer is), opened with a new key, back with
+    its old key, or left waiting for newer code.
+
+    Without --against, states are compared with those that an engine last saved, which it does after
+    10,000 events, or 1,000 when it closes. Of an instance with later events it can't tell. The
+    modules of --against that differ need other names than the new code's.
     """
     machines, present = load_apps(apps), load_apps(against)
     given = {it.name for it in machines}

@@ -31,6 +31,10 @@ def worker(apps: tuple[str, ...], config_file: str | None, data_dir: str | None)
     """Run your handlers, timers and reactions until SIGTERM or Ctrl-C.
 
     It then lets the running handlers finish. A second signal ends it at once.
+
+    A list's async handlers run under asyncio. For a declared engine, --data-dir replaces its
+    location. If DJANGO_SETTINGS_MODULE is set, Django is set up first. It exits with an error if
+    the engine can't open or go on.
     """
     sys.path.insert(0, os.getcwd())
     set_up_django()

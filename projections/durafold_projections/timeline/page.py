@@ -2,6 +2,11 @@
 
 Nothing from the log is written as HTML: it travels as compressed JSON in base64, and the scripts
 put it on the page as text. The page's policy lets only those scripts run, and load nothing.
+
+Besides the keys that its buttons name, Home and End go to the ends, Enter in the filter goes to the
+nearest match, and `#123` in the address picks that event. The filter ignores case. A long value
+shows its first 3,000 and last 1,000 characters. If a reducer raises, the page ends in front of that
+event and says so.
 """
 
 import base64
