@@ -1,4 +1,16 @@
-"""For libraries around a machine, such as durafold's own kits. docs/composing.md describes it."""
+"""For libraries around a machine, such as durafold's own kits.
+
+portable, portable_method   let one async trio function serve the engine of any front end
+AnyEngine, AsyncEngine      the types of any engine, and of the trio and asyncio ones
+trio_side, blocking_side    the same engine, for code on its trio loop or in a thread
+require_handlers, would_run whether the engine runs a machine's effects, or one effect
+this_host, answers_for      this host's id, and whether the engine runs a host's effects
+last_state                  a state, even once the engine has closed
+describe_failure            what may be stored of an exception, whose text could hold a secret
+check_*                     check an argument by the engine's own rules, with its messages
+require_own                 refuses a folder that is neither this user's nor root's
+Headroom, CommitStats       for a full disk, and what `engine.commit_stats()` returns
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any

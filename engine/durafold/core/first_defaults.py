@@ -10,6 +10,9 @@ both sides one meaning for good:
 
 A record within a value is known by its place, such as `event Placed v1.items`. Its class
 may be renamed freely.
+
+A stored field that its class lacks is passed over only if no other field is missing, so a renamed
+field never silently reads as its default.
 """
 
 import contextlib

@@ -68,6 +68,14 @@ class Rate:
     """At most `count` attempts start in any `per` seconds, among all the processes of a log.
 
     Handlers whose rates have the same `name` share one limit.
+
+    Without a name it goes by the stored name of its handler's effect class, the first in the
+    alphabet if there are several. Name it if that may change, or if another program on the log has
+    an unrelated effect of that name. A new name also ends a pause that `retry_after` has set.
+
+    An attempt is counted just before it starts, and for 4% longer than `per`, or 1 s if that is
+    less. A process that stalls for longer than that margin can bunch its starts. An export has no
+    counts.
     """
 
     count: int
@@ -117,6 +125,14 @@ class Handler:
     `interruptible=True` is for a handler that loses nothing when it is cut off and run again, such
     as one that only watches. Closing cancels it at once, and no death of its process counts
     against its effect.
+
+    If the function's result can never be stored, because it is no command of the machine or the
+    rules raise on it or its events are unstorable, the effect is parked and the call is not
+    repeated. An interruptible handler is retried if the rules raise.
+
+    With `on_give_up`, a timeout is recorded only once the attempt's thread or task has ended, so
+    that what undoes the work can't overtake it. A pool's name that ends in `@` and a host's id
+    leaves the effect to that host.
     """
 
     ALONE: ClassVar[str] = "*"

@@ -44,6 +44,21 @@ class Machine(Generic[S, C, E]):
     last `command_window`. Raise `version` when the rules change in a way that their code does not
     show, as in a file that they read. A cycle of sends or reactions is parked once it has come back
     to an instance `max_rounds` times with no command from outside.
+
+    An indexed field holds text, a number, a bool, an enum, a UUID, a date, a datetime, a timedelta
+    or None. An enum sorts by value, a naive datetime counts as UTC, and a property that raises
+    counts as None.
+
+    An ended instance gets its `Erased` event within a tenth of `retain`, but between 1 s and a
+    minute. Its data is scrubbed within a further tenth, but between a minute and an hour, and
+    perhaps only in the next run of a program that never stays open. One on which `final` raises is
+    kept, with a warning. A key that has had command ids and no event ends `remember_ids` after the
+    last of them. A change to `final`, `retain`, `remember_ids` or `command_window` is a new
+    revision.
+
+    mypy and pyright both find another machine's command in a send, and a wrong field in `replace`
+    of a state. Only mypy checks `replace` of other structs, and it misses a wrong message to a flow
+    that receives several classes.
     """
 
     def __init__(

@@ -3,6 +3,25 @@
 A model is stored as what it holds, by its fields' names, and is put together again as pickle does
 it. Its aliases, validators and serializers are for the application's own input and output. None of
 them need give the same value twice, so none takes part.
+
+- Kept: `model_fields_set`, `use_enum_values`, extra fields, a `RootModel`, and a generic model of
+  the annotated class (`Page[int](...)`, not `Page(...)`). So are `EmailStr`, URLs without a
+  password, `AwareDatetime` and the like, `JsonValue`, constrained types, paths, IP addresses and
+  `ZoneInfo`. A field that was added later is unset, and a renamed field never turns into an extra
+  one.
+- Private attributes come from today's defaults and `model_post_init`, which runs at each read. If
+  that gives another value, the send is refused.
+- Refused at definition: secrets, a field with `exclude=True` (also of a dataclass or a
+  `TypedDict`), a union that JSON can't tell apart, `ByteSize`, `NameEmail` and other classes. A
+  command may hold them, unless it is a flow's start or message, which are stored.
+- A model that is not frozen is copied as a list is. As a state's default it needs
+  `msgspec.field(default_factory=...)`.
+- An edit of a model's fields, defaults, validators or settings makes a new revision.
+- `durafold send` validates a command's models, but can't make a command whose own field is a union
+  of them.
+
+Each model in an event adds about 50 µs to its send and 10 µs to its replay, or 60 µs if it has a
+zone, extra fields, private attributes or a field that was added since.
 """
 
 import dataclasses

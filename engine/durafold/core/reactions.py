@@ -49,6 +49,9 @@ class Reaction:
     It serves the effects that its first annotation names. It returns a command or a list of `Send`
     that ends the effect, or None for "not yet", and is then called again when anything that it
     read has changed. `retry` is for when it raises, or its commands are refused.
+
+    It may take the place of a handler that only waits, while those effects are in flight. On
+    PostgreSQL a call may see outdated states, and is then repeated.
     """
 
     function: Callable[[Any, Reader], Answer]

@@ -75,7 +75,14 @@ else:
 
 
 class State(Value):
-    """What is known about one instance. Every field has a default: that is the initial state."""
+    """What is known about one instance. Every field has a default: that is the initial state.
+
+    A state is never refused. Beyond what an `Event` keeps, it is stored with any NaN or infinity,
+    an `int` in any number's field, another container than the annotated one, and one object in two
+    places. If it has anything else that an event would refuse or convert, compaction keeps the
+    instance's last stored state and its events since. Those are folded at each load, until a
+    compaction finds the state storable.
+    """
 
 
 class Command(Value):
@@ -83,13 +90,34 @@ class Command(Value):
 
 
 class Event(Value):
-    """A fact. `class New(Event, name="Old", version=2)` says how it is stored."""
+    """A fact. `class New(Event, name="Old", version=2)` says how it is stored.
+
+    It comes back from the log as it was decided, at any depth. That is more than `==`: classes,
+    zones, folds, the order of a dict, the sign of a zero and the exponent of a `Decimal` are kept.
+
+    - Converted: an `int` takes the annotated `float` or `Decimal` type, if that holds it exactly.
+      Another library's fixed offset becomes a `timezone`. One list or dict in two places becomes
+      two.
+    - Refused: a NaN or an infinity; a tuple, list, set or deque where another is annotated, or any
+      but a list in `Any`; an enum member in a `str` or `int` field; `True` in an `int` field; a
+      subclass of the annotated class; a pytz or dateutil zone; a `defaultdict` of a lambda.
+    - Slower to replay: about 10 times with a `ZoneInfo` in one of its own fields, and 50 times with
+      other marks. A dataclass, an attrs class, a `TypedDict` or a struct that allows unknown fields
+      adds up to half, since it is checked for dropped fields.
+    """
 
 
 class Effect(Value):
     """Something that the world still owes a state. Equal fields mean the same effect.
 
     With `class Charge(Effect, identity=("order",))`, only those fields need be equal.
+
+    `1` and `1.0` are equal, and so are two datetimes of one instant, but not the two 01:30s of a
+    night when clocks go back. In that hour Python takes no time for equal to one in another zone. A
+    NaN is refused. A field that was added later does not count while it is at its default.
+
+    A field may be a dict, a list, `Any` or a pydantic model. Each attempt then gets a copy. Such a
+    body is hashed after each command to its instance, so keep a large one elsewhere.
     """
 
 

@@ -9,6 +9,9 @@
     {"end":M,"check":...}
 
 `check` is the CRC-32 of the file up to there, so the first line that was changed can be named.
+
+An export fails, and says to try again, if the base is replaced while it reads that. One that began
+before a scrub ended may have the erased data, which the first engine scrubs after an import.
 """
 
 import re

@@ -14,6 +14,11 @@ class Declare(Command):
 
     Of the slots that are overdue, as after an outage, `missed="latest"` sends the newest and
     `"all"` sends each in order. A slot that is more than `within` late is skipped.
+
+    That is judged when the slot comes due, so one that then waits for its target is still
+    delivered. A schedule that is declared again after `Remove` owes nothing for the time between.
+    After a clock that was far ahead is corrected, the next declaration goes on from the present,
+    and leaves out the slots that were sent under the wrong clock.
     """
 
     cron: Cron

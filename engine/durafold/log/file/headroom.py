@@ -15,6 +15,10 @@ class Headroom:
 
     The space lies past the end of the log's last file, so the log stays in that file while the
     disk is full. A subclass may have its own `has_room` and `is_disk_full`.
+
+    Override those where free blocks don't tell, as under a quota. By default the disk counts as
+    full with under 256 KiB free, and no erasure is scrubbed then. Without Linux's `fallocate`,
+    nothing is allocated.
     """
 
     def __init__(self, size: int = 0) -> None:

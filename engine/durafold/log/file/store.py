@@ -1,4 +1,14 @@
-"""Appends to a file log: creation, recovery, group commit, and segment rolls."""
+"""Appends to a file log: creation, recovery, group commit, and segment rolls.
+
+A writer takes the lock, catches up, decides, writes one frame, fsyncs, publishes the watermark and
+unlocks. Only then are senders answered. A segment ends in zeros while it is open, because an fsync
+is quicker when the file does not grow. Its successor is created before it is sealed, so a seal
+without a successor always means a lost file.
+
+The watermark is a lower bound, and is fsynced on a clean close. A writer that finds a frame past it
+writes that frame again and syncs it before deciding, since after a failed fsync the kernel holds
+such pages as clean.
+"""
 
 import contextlib
 import errno

@@ -3,6 +3,9 @@
 `table/` has one database, whose name holds its inode. A copy of a folder that was in use may have
 caught the file and its WAL at different moments, which SQLite can't tell: so a copy is not used.
 A new table gets a new name, so that it never shares the WAL of one that a process still has open.
+
+SQLite makes files beside a database even to read it. So a table is used only by its owner, unless
+that is root, and only where it can be written. Other readers replay the log.
 """
 
 import contextlib

@@ -2,6 +2,12 @@
 
 Every file is replaced whole, by a rename. A segment is scrubbed only once it is sealed and a
 durable watermark has passed it, so no writer and no recovery depends on an offset within it.
+
+An erasure makes `log/erasing` durable, and then the `Erased` event. It seals the instance's
+segments, replaces them newest first, and replaces the base if the instance is in it. It deletes
+torn copies and drafts, wipes the table's free room, and last deletes `log/erasing`. Every step can
+be repeated. Frames are merged up to 128 KiB, so a later repair there cuts back to the start of such
+a frame.
 """
 
 import bisect

@@ -5,6 +5,10 @@ for ever on a server that has gone silent.
 
 Each call is a transaction that brings its own settings. Nothing is left with the session, and
 nothing is expected of it, so a pooler may give each call another.
+
+That includes `synchronous_commit`, so a reload of the server's settings can't weaken it. `local` is
+kept only if the connection asks for it, with `options=-csynchronous_commit%3Dlocal`. PgBouncer
+passes an `application_name` in the URL on to clients that give none.
 """
 
 import contextlib

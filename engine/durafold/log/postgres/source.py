@@ -6,6 +6,9 @@ is a beginning of the log, and no event can turn up later behind one that it has
 A commit is hidden until the synchronous standbys have it, unless that wait is cut short: by the end
 of its session, a cancellation or a restart of the server. Then it is visible, though a failover
 would undo it. So a reader that acts on what it reads first makes sure that the standbys have it.
+
+It does so with an empty `pg_logical_emit_message` after each read of others' commits. That costs a
+round trip and a commit, and only where `synchronous_standby_names` is set.
 """
 
 import contextlib

@@ -2,6 +2,9 @@
 
 The table is read in pages while engines go on committing, so one page may have half of a commit.
 The events since the first page are therefore folded on top, which brings all to the same `seq`.
+
+`pending_effects` without a key is different: it is read in pages of 500 instances, each of its own
+moment.
 """
 
 from durafold.core.errors import HistoryCompacted

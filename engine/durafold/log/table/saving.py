@@ -4,6 +4,10 @@ It goes in small transactions, so that nothing waits long for it, and each row i
 moment at which it was copied. Only the last transaction moves `upto`, to where the saving began.
 An instance's receipts are never written later than its row, since whoever loads that row passes
 over the events that it has.
+
+A save begins once half of the cache is unsaved, every 10,000 to 100,000 events, and at closing if
+1,000 are unsaved. Once more than `cache_bytes` is unsaved senders are slowed, down to 5,000 events
+or 50 MB a second at twice as much.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,9 @@
 
 It reads the log in order, in steps, and the edition's `upto` is where it stands. So any process
 with the same code can go on with it, and they take turns.
+
+The table keeps states for up to four versions of a machine. One that has not been used for a day is
+dropped, unless it is the latest.
 """
 
 from collections.abc import Iterable, Iterator

@@ -13,6 +13,12 @@ to believe the note. Notes are not fsynced, and the usual attempt writes none:
 
 A suspect with a strike goes first, and no other handler starts during its turn, so that a newcomer
 which kills the process does not add to its strikes. The third strike parks it.
+
+A turn ends with its attempt, or after 10 s. Each turn that runs out halves the next, down to 0.5 s.
+Each death that was nobody's strike doubles the first turn, up to ten minutes, which finds a handler
+that kills slowly. A death is no failed attempt: it changes neither `attempt.number` nor what is
+left of `Retry(attempts=)`, and `on_failure` is not called. A power cut or an export may reset the
+counts.
 """
 
 import logging

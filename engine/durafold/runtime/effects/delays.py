@@ -4,6 +4,10 @@ A wait ends when the wall clock shows its time, or when its length has passed on
 clock, whichever comes first. The former covers a suspend and a step forward, the latter a step
 back. The log has each wait's length, so that holds across a restart too. A timer that was given
 a datetime goes by the wall clock alone.
+
+After a step back, a timer that sets the next one keeps its pace, with `ctx.now` ahead of the wall
+clock. Such a chain runs 1% slow until the two agree. Commands from callers always get the wall
+clock. After a step forward, what is overdue runs within 0.25 s, or 1 s on PostgreSQL.
 """
 
 import heapq

@@ -64,6 +64,11 @@ class Engine(Front):
         A repeat of `command_id` returns the first result. `expected_version` refuses the command
         unless the instance has had exactly that many events. `cause` is stored with the events.
         If this call is cancelled, nothing was appended.
+
+        A repeat always has the first `events` and `version`. It has the present `state` if the
+        first one was not kept, since a machine's remembered states share 8 MiB. `cause` defaults to
+        the program and its pid and uid, or within a handler to `during:` and the effect's
+        idempotency key. A handler's result has `effect:` and that key.
         """
         request = self._send_request(machine, key, command, command_id, expected_version, cause)
         receipt: Receipt[S] = await self._send(request)
@@ -116,6 +121,11 @@ class Engine(Front):
 
         `where` has a value, a set of values or a `Range` for each field. `order_by` is a field,
         or "key", with "-" in front for descending. `after` is the `next` of the page before.
+
+        Ties go by key. `after` stays valid under writes and in other processes, and holds the last
+        key and value. A page costs the same at any size for up to 16 values of one field and a
+        range of the order's field. Any other query sorts the matches of its narrowest condition if
+        there are under 2,000, and otherwise filters instances in order until the page is full.
         """
         find = self._finding(machine, where, order_by, limit, after, count)
         await trio.lowlevel.checkpoint()
@@ -128,6 +138,11 @@ class Engine(Front):
 
         It returns once nothing but the key is left in any of the log's files. It is refused
         while effects are pending, unless `force` drops them.
+
+        Waiters then see the initial state, and subscribers get `Erased`. If the disk is full, or a
+        suspended process holds a folder's table, the instance is gone but its data is not, and this
+        raises `StorageError`. Any engine finishes the work as it opens or closes, or within a
+        minute. Calling this again waits for that.
         """
         return await self._runtime.eraser.erase(*self._erasure(machine, key, force, cause))
 
@@ -160,7 +175,10 @@ class Engine(Front):
     async def retry(
         self, machine: AnyMachine | None = None, key: str | None = None, *, cause: str = ""
     ) -> list[PendingEffect]:
-        """Run the parked and the backing-off effects now. Returns them as they were."""
+        """Run the parked and the backing-off effects now. Returns them as they were.
+
+        It commits 1,000 at a time, so after an error call it again for the rest.
+        """
         finding, resuming = self._retry_requests(machine, key, cause)
         resumed: list[PendingEffect] = []
         for request in resuming(await self._runtime.pipeline.call(finding)):
@@ -242,6 +260,21 @@ async def open_engine(
     event that this code can't read raises, where it would otherwise strand its instance. `headroom`
     keeps disk space for commits. The plain handlers that set no `concurrency` share `threads`
     threads. Each attempt of a plain handler runs within `with around_attempt(attempt):`.
+
+    Closing goes in this order:
+
+    - Nothing more starts, and interruptible handlers are cancelled.
+    - The other handlers get `close_timeout` seconds, in which the engine still serves their calls.
+      A result that came in time may wait one `lock_timeout` more for the log.
+    - The rest are cancelled. A thread or an asyncio task that has not stopped a second later is
+      left behind.
+    - Unless `close_timeout` is 0, what `retain` has run out for is erased in the time that is left,
+      and a scrub that is due runs to its end.
+
+    `history_limit` compacts to half of itself. It does not count the base, and a burst can
+    overshoot it for a moment. `cache_bytes` is at least 64 KiB, and counts 900 bytes and four times
+    the JSON for each state and effect. The largest instance, watched ones, and up to 64 with many
+    effects are kept beyond it.
     """
     if not trio.lowlevel.in_trio_task():
         raise UsageError(

@@ -3,6 +3,13 @@
 An engine takes no more than it can start, so effects spread over any number of workers, and one
 that is suspended holds up only what it was about to run. It takes an effect in the commit that
 opens it, or at a poll, and gives it back as soon as it has no job for it.
+
+A timer or a retry is claimed about a second before it is due. If the server's clock is set back,
+the waits that nobody has claimed yet get longer by that much. Rows don't name their pool, so a new
+worker declines each due effect of another pool once, up to 512 at a time.
+
+A handler that has lost its claim gets `ClaimLost` from its calls of the kits too, so a cleanup
+lease that it took stays held until its process ends or another caller releases it.
 """
 
 import itertools
