@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 import socket
+import tomllib
 
 import pytest
 
@@ -23,7 +24,6 @@ NOT_RUN = {
     ("benchmarks.md", "just bench"): "it installs the peers, and takes 20 minutes",
     ("operating.md", "sudo systemctl enable"): "it installs a unit in this machine's systemd",
     ("operating.md", "CMD ["): "it needs a container runtime",
-    ("machines.md", "command -> decide"): "it is a drawing",
     ("output.md", "process -> pipe"): "it is a drawing",
 }
 
@@ -107,6 +107,24 @@ def curl_is_installed(reader):
 # The library
 
 
+@instead("tutorial-library.md", "pip install")
+def the_tests_own_environment_stands_in(reader, block):
+    """It has the project installed, with the extra and the packages that the page asks for."""
+    extra, packages = re.search(r"pip install '\.\[(\w+)\]' (.*)", block.text).groups()
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    assert extra in project["optional-dependencies"]
+    reader.run(f"python3 -c 'import durafold, {packages.replace(' ', ', ')}'")
+    reader.varying += [r"pid \d+, uid \d+", r"(\d{4}-\d\d-\d\d )?\d\d:\d\d:[\d.]+", r"\(in \w+\)"]
+
+
+@before("tutorial-library.md", "durafold verify")
+def verify_objects_without_the_marker(reader):
+    marked = (reader.folder / "orders.py").read_text()
+    reader.save("orders.py", marked.replace('run.changed("invoice")', "True"))
+    assert "cy" in reader.run(first("tutorial-library.md", "durafold verify").text, status=1)
+    reader.save("orders.py", marked)
+
+
 @instead("testing.md", "def test_")
 def add_it_to_a_file_of_tests(reader, block):
     with (reader.folder / "test_volume.py").open("a") as file:
@@ -176,6 +194,7 @@ def compare_with_a_real_base(reader, block):
 
 
 @before("postgresql.md")
+@before("tutorial-library.md", "DATABASE_URL")
 @before("projections.md", "DATABASE_URL")
 @before("cleanup.md", "DATABASE_URL")
 def a_database_exists(reader):
