@@ -1,4 +1,10 @@
-"""A generation's cgroup in the owner: made before its spawn, and closed by its lease's releaser."""
+"""A generation's cgroup in the owner: made before its spawn, and closed by its lease's releaser.
+
+The child joins its group before exec, and so do its hooks and command probes. A stop signals the
+tree, which takes in the whole group, and waits `stop.timeout`. Releasing the lease then kills the
+group with `cgroup.kill`, gives it 5 s to empty, and removes it. That also follows a failed start. A
+limit that the kernel rejects for a `best-effort` spawn is noted in `run/diagnostics.txt`.
+"""
 
 import contextlib
 from collections.abc import Callable

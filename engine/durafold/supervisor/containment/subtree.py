@@ -2,6 +2,13 @@
 
 Only the config or systemd can hand one over. Being able to write to a group proves nothing: root
 can write to all of them, and a user to all below `user@.service`.
+
+systemd 251 and later marks a delegated group; in a user's unit, `systemctl --user` is asked. The
+root group can't be a subtree, and a change of `cgroup_root` holds from each process's next start.
+
+The kernel lets no group have both processes and limited groups below it. So the top group's
+processes are moved to `supervisor` before the first limit is set, or at the first spawn if the
+subtree has the memory controller.
 """
 
 import contextlib
