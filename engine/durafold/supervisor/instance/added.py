@@ -27,6 +27,7 @@ from durafold.supervisor.instance.plan import (
     Shared,
     canonical,
 )
+from durafold.supervisor.instance.replicas import address
 from durafold.supervisor.instance.rules import membership
 from durafold.supervisor.instance.shared import is_marked
 from durafold.supervisor.instance.state import Instance, Setup
@@ -75,23 +76,32 @@ def plans(
     plan: InstancesPlan, setups: Mapping[str, Setup], data_dir: str
 ) -> dict[str, InstancePlan]:
     """What those instances come to under a config. Refuses if it can't go with them."""
+    return _under(plan, setups, data_dir)[0]
+
+
+def _under(
+    plan: InstancesPlan, setups: Mapping[str, Setup], data_dir: str
+) -> tuple[dict[str, InstancePlan], tuple[str, ...]]:
+    """With the reader's warnings."""
     if both := sorted(setups.keys() & plan.hosts.keys()):
         raise membership.clash(both[0])
     if len(setups) + len(plan.hosts) > MOST_INSTANCES:
         raise Refused("too_many_instances", f"{TOO_MANY}, and {len(setups):,} were added")
     tables = {host: it for host, setup in setups.items() if (it := _table(setup, data_dir))}
     if plan.shared is None or not tables:
-        return {}
+        return {}, ()
     try:
-        found = check(plan.shared, tables, "none").plan.instances.hosts
+        config = check(plan.shared, tables, "none")
     except Refused as refusal:
         raise Refused(
             refusal.code,
             "this config does not go with the instances that were added. Change it, or first "
             f"change them with `instance add --replace`:\n{refusal}",
         ) from None
+    found = config.plan.instances.hosts
     # The data must not be looked for elsewhere because a link or a variable has changed.
-    return {host: replace(it, store=setups[host].store) for host, it in found.items()}
+    hosts = {host: replace(it, store=setups[host].store) for host, it in found.items()}
+    return hosts, config.warnings
 
 
 def _table(setup: Setup, data_dir: str) -> Table | None:
@@ -103,10 +113,24 @@ def _table(setup: Setup, data_dir: str) -> Table | None:
 
 def from_log(plan: InstancesPlan, data_dir: str) -> dict[str, InstancePlan]:
     """`plans`, for a command."""
+    return plans(plan, _logged(data_dir), data_dir)
+
+
+def included(config: Config) -> Config:
+    """For a command that warns: as if the added instances had tables in it. Refuses as `plans`."""
+    own = config.plan.instances
+    hosts, warnings = _under(own, _logged(config.data_dir), config.data_dir)
+    # They keep the Litestream and the keys that they have, whatever this shell lacks.
+    news = (it for it in warnings if it not in (address.NO_LITESTREAM, address.NO_KEYS))
+    plan = replace(config.plan, instances=replace(own, hosts=own.hosts | hosts))
+    return Config(config.data_dir, plan, tuple(dict.fromkeys((*config.warnings, *news))))
+
+
+def _logged(data_dir: str) -> dict[str, Setup]:
     if not is_marked(data_dir):
         return {}
     try:
         states = read(data_dir, [instance]).states(instance)
     except LogMissing:
         return {}
-    return plans(plan, setups_of(states), data_dir)
+    return setups_of(states)

@@ -79,6 +79,7 @@ class Roster:
         return await operations.perform(self._engine, self._settings, request, cause)
 
     async def _add(self, request: r.AddRequest, cause: str) -> Status:
+        from durafold.supervisor.config.obstacles import obstacles
         from durafold.supervisor.instance import added
 
         engine, host, table = self._engine, canonical(request.host), added.as_spec(request.settings)
@@ -109,6 +110,7 @@ class Roster:
             self._sweep()
         await self._traffic.in_force(host)
         warnings = [it for it in config.warnings if _still_holds(it, plan.tools)]
+        warnings += obstacles(config.plan)
         return HostedInstance(engine, host, cause).describe() | {"warnings": warnings}
 
     def _take_room(self) -> bool:
