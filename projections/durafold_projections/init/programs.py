@@ -1,5 +1,6 @@
 """One `[program:NAME]` section, as the tables of durafold that do the same."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -170,6 +171,12 @@ class Program(Section):
         inheriting = " ".join(variables.values()) if "PORT" in variables else texts
         if "PORT" in ini.references(inheriting):
             self.notes["%(ENV_PORT)s"] = "PORT is not inherited: add `port = NUMBER`"
+        for name in sorted(ini.split_references(" ".join(argv))):
+            if re.search(r"""["'\\]""", variables.get(name, "") + os.environ.get(name, "")):
+                self.notes[f"%(ENV_{name})s"] = (
+                    "the quotes or backslashes in its value, which are now plain text: "
+                    "write those arguments in the command"
+                )
         if re.search("supervisorctl|SUPERVISOR_", texts):
             self.notes["command"] = "supervisorctl and the SUPERVISOR_ variables, which it uses"
         elif any(map(_SHELL_ONLY.fullmatch, argv)):
@@ -256,6 +263,8 @@ def _command(argv: list[str], late: Mapping[str, str], directory: str) -> list[s
     if not all(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) for name in late):
         raise Unreadable("its environment makes a variable from others that a shell can't name")
     steps = ["export " + " ".join(map(ini.for_a_shell, settings))] if late else []
+    if ini.split_references(" ".join(argv)):
+        steps.append("set -f")  # A * in a value names no files.
     if ini.references(directory):
         steps.append(f"cd {ini.for_a_shell(directory)}")
     return " && ".join([*steps, "exec " + " ".join(map(ini.for_a_shell, argv))])

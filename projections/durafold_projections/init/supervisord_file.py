@@ -105,6 +105,11 @@ def references(text: str) -> set[str]:
     return {name for name, _ in _REFERENCE.findall(text)}
 
 
+def split_references(text: str) -> set[str]:
+    """Those of a word whose values are split into further words."""
+    return {name for name, splits in _REFERENCE.findall(text) if splits} - {REPLICA, HOST_NAME}
+
+
 def expand(text: str, known: Mapping[str, str | int]) -> str:
     """Fills in `%(name)s`. An `ENV_` name that is not `known` becomes a reference."""
     room = _LONGEST_VALUE - len(text)
