@@ -67,7 +67,7 @@ def memory(fresh):
     yield Comparison(
         "supervisord",
         lambda: mebibytes(Supervisord(fresh(), TEN)),
-        [Row("memory, 10 children", lambda: mebibytes(Durafold(fresh(), TEN)), at_most=2.5)],
+        [Row("memory, 10 children", lambda: mebibytes(Durafold(fresh(), TEN)), at_most=1.8)],
         "MiB",
         most_rounds=3,
     )

@@ -154,7 +154,8 @@ class Walk:
         yield vars(function) or None
         for name in sorted(outer.keys() - self._variables(codes, outer)):
             yield from (name, outer[name])
-        if own:  # A library's are for its rare paths, and may be slow to load.
+        # A library's are for its rare paths, and may be slow to load. So are durafold's own.
+        if own and not str(scope.get("__name__")).startswith("durafold."):
             yield from bytecode.imported(codes, scope.get("__package__"))
 
     def _class(self, cls: type) -> Iterator[object]:

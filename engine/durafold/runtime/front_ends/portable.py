@@ -4,12 +4,22 @@ Every engine has a trio loop, its caller's or its own. The operation runs there,
 waits in its own way: a blocking engine gives the result, and the others an awaitable.
 """
 
-import asyncio
 import concurrent.futures
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    ForwardRef,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    Union,
+    overload,
+)
 
 import trio
 
@@ -19,21 +29,27 @@ from durafold.core.values import Effect, State
 from durafold.runtime.bell import Bell
 from durafold.runtime.effects.acting import ACTING
 from durafold.runtime.effects.handlers import describe_failure as describe_failure
-from durafold.runtime.front_ends import aio, blocking
+from durafold.runtime.front_ends import blocking
 from durafold.runtime.front_ends.engine import Engine
+from durafold.runtime.front_ends.front import Front
 
 P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S", bound=State)
 E = TypeVar("E", covariant=True)
 
-AsyncEngine = Engine | aio.Engine
-AnyEngine = Engine | aio.Engine | blocking.Engine
+if TYPE_CHECKING:
+    from durafold.runtime.front_ends.aio import Engine as _AsyncioEngine
+else:  # asyncio takes 1.5 MiB, which a program without it should not pay.
+    _AsyncioEngine = ForwardRef("Engine", module="durafold.runtime.front_ends.aio")
+
+AsyncEngine = Union[Engine, _AsyncioEngine]  # noqa: UP007
+AnyEngine = Union[Engine, _AsyncioEngine, blocking.Engine]  # noqa: UP007
 
 
 def trio_side(engine: AnyEngine) -> Engine:
     """The same engine, for code that runs on its trio loop."""
-    if not isinstance(engine, AnyEngine):
+    if not isinstance(engine, Front):
         raise UsageError(f"expected an engine from open_engine, not {type(engine).__name__}")
     found = engine._runtime.attempts.engines["trio"]
     assert isinstance(found, Engine)
@@ -126,6 +142,8 @@ def _block(engine: AnyEngine, work: Callable[[], Awaitable[R]]) -> R:
 
 
 async def _await(engine: AnyEngine, work: Callable[[], Awaitable[R]]) -> R:
+    import asyncio
+
     done = asyncio.wrap_future((errand := _Errand(engine, work)).done)
     done.add_done_callback(asyncio.Future.exception)  # A cancelled caller has no use for it.
     try:

@@ -26,6 +26,7 @@ def _serve(first: dict[str, Any] | None) -> None:
 
     from durafold.supervisor.owner import inheriting, serving
 
+    gc.collect()
     gc.freeze()
     gc.enable()
     orders = msgspec.convert(json.loads(sys.argv[1]), Orders)

@@ -19,6 +19,7 @@ from durafold.supervisor.owner import (
     inheriting,
     launching,
     machines,
+    memory,
     model,
     replacing,
 )
@@ -85,6 +86,7 @@ class _Owner:
         server = control.ControlServer(self._orders.settings, self._perform, inheritance.listener)
         try:
             await self._take_charge(first, inheritance)
+            memory.give_back()
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(server.serve)
                 nursery.start_soon(self._engine.failed)

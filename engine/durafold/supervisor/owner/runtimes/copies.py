@@ -47,9 +47,13 @@ def argv(module: str, digest: str = _CURRENT) -> list[str]:
 
 
 def script(name: str, digest: str = _CURRENT) -> list[str]:
-    """Runs a file of the package with nothing but the standard library on its path."""
+    """Runs a file of the package with nothing but the standard library on its path.
+
+    The columns in tracebacks take over 1 MiB. The option is one word, since a guardian takes the
+    first word without a dash for the script.
+    """
     root = folder(digest) if digest else _ROOT
-    return [interpreter(), "-I", "-S", f"{root}/durafold/{name}"]
+    return [interpreter(), "-I", "-S", "-Xno_debug_ranges", f"{root}/durafold/{name}"]
 
 
 def hold(path: str) -> int | None:
