@@ -50,6 +50,9 @@ async def plain(run: Run) -> int: return 1
 async def adding(run: Run) -> None: pass
 @flow(name="both", receives=[Add, Reset])
 async def both(run: Run) -> None: pass
+class Rename(Command): name: str
+@flow(receives=[Add, Rename])
+async def unlike(run: Run) -> None: pass
 
 counter = Machine("counter", Count, count, counted)
 notes = Machine("notes", Note, note, noted)
@@ -71,6 +74,7 @@ with open_engine("data", machines, handlers=handlers) as engine:
     engine.send(plain, "k", Cancel())
     engine.send(adding, "k", Add())
     engine.send_all([Send(both, "k", Reset()), Send(both, "k", both.start())])
+    engine.send(unlike, "k", Rename("a"))
     engine.send(plain, "k", Add())  # Wrong.
     engine.send(adding, "k", Reset())  # Wrong.
     engine.send(both, "k", Write())  # Wrong for pyright.

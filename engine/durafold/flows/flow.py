@@ -23,6 +23,13 @@ from durafold.flows.upcasting import Upcast, checked_upcast
 P = ParamSpec("P")
 R = TypeVar("R")
 M = TypeVar("M", bound=Command)
+if typing.TYPE_CHECKING:
+    import typing_extensions
+
+    # mypy infers nothing from a list of classes with different fields, and then takes the default.
+    Received = typing_extensions.TypeVar("Received", bound=Command, default=Command)
+else:
+    Received = M
 
 Function = Callable[Concatenate[Run, P], Coroutine[Any, Any, R]]
 
@@ -163,14 +170,18 @@ def result_can_be_read(state: FlowState[Any]) -> None:
 def flow(function: Function[P, R], /, **options: Unpack[FlowOptions]) -> Flow[P, R, Never]: ...
 @overload
 def flow(
-    function: Function[P, R], /, *, receives: Iterable[type[M]], **options: Unpack[FlowOptions]
-) -> Flow[P, R, M]: ...
+    function: Function[P, R],
+    /,
+    *,
+    receives: Iterable[type[Received]],
+    **options: Unpack[FlowOptions],
+) -> Flow[P, R, Received]: ...
 @overload
 def flow(**options: Unpack[FlowOptions]) -> Callable[[Function[P, R]], Flow[P, R, Never]]: ...
 @overload
 def flow(
-    *, receives: Iterable[type[M]], **options: Unpack[FlowOptions]
-) -> Callable[[Function[P, R]], Flow[P, R, M]]: ...
+    *, receives: Iterable[type[Received]], **options: Unpack[FlowOptions]
+) -> Callable[[Function[P, R]], Flow[P, R, Received]]: ...
 def flow(function: Function[..., Any] | None = None, /, **options: Any) -> Any:
     """Makes a machine of an `async def` of `(run, ...)`, which must be deterministic.
 
