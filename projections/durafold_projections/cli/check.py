@@ -24,13 +24,13 @@ def check(strict: bool, config_file: str | None, data_dir: str | None, as_json: 
     """
     try:
         checked = load_config(config_file, data_dir, strict="all")
-        _require_fit_for_added(checked)
+        whole = _with_added(checked)
     except ConfigError as error:
         if as_json:
             print(to_json({"ok": False, "mistakes": mistakes(error), "warnings": []}))
         raise
     services, hosts = checked.plan.services, list(checked.plan.instances.hosts)
-    warnings = [*checked.warnings, *obstacles.obstacles(checked.plan)]
+    warnings = [*whole.warnings, *obstacles.obstacles(whole.plan)]
     ok = not (strict and warnings)
     if as_json:
         found = {"data_dir": checked.data_dir, "processes": list(services), "instances": hosts}
@@ -45,9 +45,9 @@ def check(strict: bool, config_file: str | None, data_dir: str | None, as_json: 
     return int(not ok)
 
 
-def _require_fit_for_added(checked: Config) -> None:
+def _with_added(checked: Config) -> Config:
     try:
-        added.from_log(checked.plan.instances, checked.data_dir)
+        return added.included(checked)
     except Refused as refusal:
         raise ConfigError(str(refusal)) from None
 

@@ -16,6 +16,7 @@ from durafold.supervisor.config import loading, procfile
 from durafold.supervisor.config.plan import Plan, Settings
 from durafold.supervisor.containment import status as containment_report
 from durafold.supervisor.control.client import Client
+from durafold.supervisor.instance import added
 from durafold_projections.cli.apps import spare_app_option
 from durafold_projections.cli.check import mistakes
 from durafold_projections.cli.options import json_option, location_options, resolve_data_dir
@@ -130,6 +131,8 @@ class _Visit:
             self.gravest = 2
         else:
             self._plan = checked.plan
+            with self._examining("instances"):
+                checked = added.included(checked)
             self.findings += diagnosis.of_config(checked)
 
     def _examine_log(self) -> bool:

@@ -196,3 +196,18 @@ def test_the_command_takes_a_file_and_options(site, add):
     assert Host(site, "cli.test").get("/env")["A"] == "1"
     assert invoke("env", "cli.test", "-c", site.config, "--json").json["shadowed"] == []
     assert "its database stays at" in site.run("instance", "remove", "cli.test").stdout
+
+
+def test_an_add_warns_of_a_program_that_is_not_there(site, add):
+    said = site.client.ask("instance.add", host="typo.test", settings={"command": ["pyhton"]})
+    assert said["warnings"] == ["instance typo.test: pyhton is not on its PATH"]
+    assert said["warnings"][0] in invoke("check", "-c", site.config).out
+
+
+def test_up_and_check_warn_of_an_added_instances_lost_or_broken_env_file(site, add):
+    (file := site.folder / "added.env").write_text("A=1\n")
+    host = add(env_file="added.env")
+    file.write_text('A="never closed\n')
+    assert f"{host.name}: no start or change" in invoke("check", "-c", site.config).out
+    file.unlink()
+    assert f"{host.name}: the env file {file} does not exist" in site.run("up", "-d").stderr
