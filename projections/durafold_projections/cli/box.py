@@ -111,6 +111,9 @@ def box() -> None:
     """Keep one Boat sandbox for each owner.
 
     The account is that of BOAT_API_KEY, at BOAT_BASE_URL if that is set.
+
+    `list`, `forget` and `resolve --abandon` need no API key. `exec` exits with 0 if the command
+    did, and otherwise with 1; its --json has the exit code or the signal.
     """
 
 

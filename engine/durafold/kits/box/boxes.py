@@ -60,6 +60,10 @@ class Boxes(Generic[E]):
 
     The methods block if the engine is a blocking one, and are awaited otherwise; `records`, `name`
     and `resource` never wait. `prefix` begins the name of each box that is created.
+
+    `ensure`, `stop`, `delete` and an `exec` that must resume the box are refused if the engine
+    lacks this account's handlers. A prefix has 1 to 32 small letters, digits or hyphens.
+    While a call runs, the unfinished steps of other owners are carried on too.
     """
 
     def __init__(self, engine: E, provider: Provider, *, prefix: str = PREFIX) -> None:
@@ -96,6 +100,21 @@ class Boxes(Generic[E]):
         A new box stops by itself after `ttl_seconds` (None: never). One that is about to is given
         its whole TTL again. If the call fails after it has created a box that no other call came
         near, that box is deleted.
+
+        That rollback takes up to 15 s more. It spares a box that was recovered, found or adopted,
+        and the box of a call that was killed or cancelled. What happens to an existing box depends
+        on its state:
+
+        - With less than an hour and less than half of its TTL left, it is renewed. The call
+          fails if that is refused.
+        - If it is stopped, or its stop keeps failing, it is resumed. If that is refused and it is
+          still stopped 2 s later, the call fails. Once its disk has expired, the reason is
+          `snapshot_data_expired`, until the box is deleted.
+        - If it is in `error`, the call fails until it is deleted. A teammate's private box is
+          `forbidden`.
+        - If it is cancelled or gone, it is replaced, by the next call if this one made it. A 404 to
+          another API key than the recorded one proves nothing, and fails the call. A new key that
+          sees the box takes it over.
         """
         provider, call, id = self._provider, self._call(owner, timeout), str(uuid.uuid4())
         order = v.Order(self.name(owner), provider.body(ttl_seconds), provider.key_seconds)
@@ -119,6 +138,9 @@ class Boxes(Generic[E]):
 
         A stopped box is resumed first, and one that is about to stop by itself is given more time.
         Neither the command nor its output is stored.
+
+        If more time is refused, the command is still sent. No box is created. A lost reply or a 5xx
+        gives the outcome `unknown`.
         """
         owner, account = self._known(owner), self._provider.account
         _check_command(command)
@@ -152,7 +174,13 @@ class Boxes(Generic[E]):
     async def delete(self, owner: str, *, timeout: float = TIMEOUT) -> str | None:
         """Delete the owner's box for good. Returns its id once it is gone; None if it had none.
 
-        An unresolved create is sent again first, since only its answer tells what to delete.
+        An unresolved create is sent again first, since only its answer tells what to delete. If
+        its first attempt never arrived, that makes a box and deletes it at once.
+
+        The deletion is a cleanup lease in the scope `box/OWNER`. Each attempt polls for 15 s, and
+        the record ends only when the operation is over and a look-up by id finds no box. The call
+        waits until its timeout, or until the lease is parked: after the last attempt, or at once on
+        a 401, 402 or 403. Nothing cuts a `Retry-After` short.
         """
         call = self._call(self._known(owner), timeout)
         while (box_id := await self._begin_deletion(call)) is None:
@@ -163,7 +191,11 @@ class Boxes(Generic[E]):
 
     @portable_method
     async def adopt(self, owner: str, box_id: str) -> BoxRecord:
-        """Make an existing box the owner's. Returns the record as it was. Nothing is deleted."""
+        """Make an existing box the owner's. Returns the record as it was. Nothing is deleted.
+
+        It is idempotent, and supersedes the owner's unresolved create or earlier box. It fails with
+        `box_taken` if another owner has the box. The box keeps its name, visibility and secrets.
+        """
         owner = check_owner(owner)
         if (await self._look(check_box_id(box_id))).phase == "gone":
             raise BoxError("box_gone", f"this account has no box {box_id}")

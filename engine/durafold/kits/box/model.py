@@ -14,6 +14,23 @@ Invariants:
 - Nothing is deleted unasked but a box that the failing call created, and that no other came near.
 - Every request ends: it pauses a bounded number of times, and supplies one box a caller at most.
 - An owner is erased only while it has no box, no create and no request that goes on.
+
+Before a create, the account's own boxes are searched for the owner's name, and one that a look-up
+by id confirms is taken. Absence from a list never proves that a box is gone.
+
+A create is uncertain once any attempt with its key may have reached the provider. If it meets:
+
+- No answer, a 5xx or `idempotency_in_progress`: the same key and bytes are sent again, also by the
+  next process after a crash. After the last attempt the effect is parked.
+- A refusal while not uncertain: the key is discarded. If a trial account refused the TTL, a new key
+  is sent with a TTL of 7200 s.
+- A 401, 402, 403 or 429 while uncertain: the key is kept, and an effect is parked until the next
+  `ensure` or `durafold retry`.
+- Another 4xx while uncertain: the key is kept, and only `ensure` sends it again. That includes a
+  refused TTL, since the earlier attempt may have met another plan.
+- `Retry-After`: it is waited out up to 3 times, for 60 s each, as on any step of `ensure` or
+  `stop`. A longer wait fails the call, and nothing is sent until it is over. An uncertain create
+  waits for any length of time, with or without a caller.
 """
 
 import math

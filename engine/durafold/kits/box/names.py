@@ -1,4 +1,8 @@
-"""Owners' names, and the stable names of their boxes."""
+"""Owners' names, and the stable names of their boxes.
+
+A name is PREFIX-INSTALLATION-SLUG-OWNER, where INSTALLATION is a hash of the log's id and OWNER a
+hash of the owner. A box whose create was never answered still has the provider's default name.
+"""
 
 import hashlib
 import re

@@ -7,6 +7,8 @@ Invariants:
 - An entry changes hands, or loses its owner, only in a commit in which the last owner is seen to be
   without the box.
 - An entry is erased only once a deletion was confirmed, and it has no owner.
+
+That erasure comes 7 days after the deletion. The entry of a forgotten or lost box is kept.
 """
 
 from durafold import Command, Context, Event, Machine, Refused, State, replace

@@ -46,6 +46,15 @@ class Boat:
 
     `size` is that of the boxes that it creates, and `shared` lets the members of the paying
     organization use them. `request_timeout` bounds one request, in seconds.
+
+    A personal account refuses `shared`. A create is always repeated with its first bytes; if those
+    state no visibility and Boat has shared the box, it is made private before its id is recorded. A
+    teammate's box is never found by its name. Boxes are billed to the account's active wallet, and
+    Boat keeps an idempotency key for 24 hours.
+
+    `HTTPS_PROXY` and `SSL_CERT_FILE` are honoured, but loopback is never reached through a proxy.
+    `Retry-After` counts for a day at most. Boat's messages are cut to 500 characters, and one that
+    quotes 8 or more characters of a command is left out.
     """
 
     key_seconds = 24 * 3600 - 300.0

@@ -89,6 +89,15 @@ class Provider(Protocol):
 
     `search`, `rename`, `desktop` and `deleting` may be left out. One that reports boxes as
     `expiring` also needs `async extend(box_id)`.
+
+    They may also raise `NotImplementedError`. Without `search` and `rename`, only the log knows
+    whose a box is, and `resolve` lists no candidates. Without `desktop`, `desktop_url` is None.
+    Without `deleting`, `look` alone confirms a deletion. Without `extend`, `ensure` fails on an
+    expiring box.
+
+    `account` has 1 to 60 letters, digits, `_`, `.` or `-`, and a box's id has 1 to 1,000 printable
+    characters. With `key_seconds` of 0 a create is sent once, and a lost reply needs `resolve`. The
+    phase of a `Sighting` is `starting`, `ready`, `stopping`, `stopped`, `failed` or `gone`.
     """
 
     @property

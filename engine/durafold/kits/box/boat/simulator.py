@@ -39,6 +39,9 @@ class Simulator:
     Any API key is an account of its own. Boxes are records in memory, and no command is ever run.
     Starting, stopping and deleting a box each take `delay` seconds. With `organization`, all the
     accounts are members of one, which pays for their boxes and by default shares them.
+
+    It turns away requests from web pages, and remembers the last 10,000 calls. It leaves out start
+    limits, wallets, labels, files, saved snapshots and detached commands.
     """
 
     api_key = "boat_simulated"
