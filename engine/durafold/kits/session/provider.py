@@ -115,7 +115,11 @@ def _position(*kinds: str) -> int:
 
 
 class Provider(Protocol[C]):
-    """Plain functions, called in threads of the process that opened the target."""
+    """Plain functions, called in threads of the process that opened the target.
+
+    Of an exception that they raise, the log holds only the type and the place, or the text of an
+    `AttemptFailed`.
+    """
 
     def start(self, run: Run, /) -> C:
         """Open `run.target`, and return the client. Called once for a run."""

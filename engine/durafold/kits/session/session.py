@@ -125,7 +125,16 @@ class Closed(msgspec.Struct, frozen=True):
 
 class Session(Generic[E]):
     """A named session of a log. `open`, `execute` and `close` block or are awaited, as `engine`'s
-    methods are. `timeout` bounds each wait for a cleanup or for another call's open."""
+    methods are. `timeout` bounds each wait for a cleanup or for another call's open.
+
+    Only `open` needs the provider. While another process holds the session, `open`, `execute` and
+    `close` are refused with `session_in_use`; once its run has ended, anyone may retry the cleanup.
+    If another open outlasts `timeout`, the code is `session_busy`.
+
+    A client outlives the engine's block, and is still there if its process opens the log again. A
+    session whose process died, or whose cleanup ended after the call, is not erased until its next
+    `close`.
+    """
 
     def __init__(
         self,
@@ -161,7 +170,25 @@ class Session(Generic[E]):
 
     @portable_method
     async def open(self, target: Path, *, cancel: CancelToken | None = None) -> Status:
-        """Open a target, in place of any other. A path object is made absolute."""
+        """Open a target, in place of any other. A path object is made absolute.
+
+        The target that is already open keeps its client, unless that is unhealthy. If the new
+        target won't start, its leftovers are released and the old one is reopened under a new run
+        id. If a release fails on the way, nothing more starts.
+
+        What the `cancel` token does depends on when it is cancelled. Each case raises
+        `OpenCancelled`:
+
+        - Before the call: nothing is touched.
+        - While the last run is released: that cleanup finishes, and nothing starts, not even the
+          old target.
+        - During the start: `run.cancelled` turns true, and once `start` returns it counts as
+          failed.
+
+        If the calling task is cancelled, or gets Ctrl-C, the call ends at once. The engine releases
+        what the open had acquired and reopens nothing, though an open that was just finishing may
+        succeed.
+        """
         if self._provider is None:
             raise UsageError(f"session {self._name!r} was given no provider, so it can't open")
         require_handlers(self._engine, session, "session.MACHINES and session.HANDLERS")
@@ -224,6 +251,11 @@ class Session(Generic[E]):
         `retain_documents=None` leaves an earlier choice standing. `save_to` first writes the
         results to that file. `retry_operation` is what a failure tells its reader to call again:
         the documents then wait for that call.
+
+        The choice about the documents is in the log, and survives restarts. `Closed.retained` names
+        only those that were still there. `save_to` replaces a regular file; a link, a pipe or a
+        device there fails the save. A close sets `run.cancelled`, and waits 5 s for a running
+        `execute`. Closing nothing succeeds.
         """
         if not isinstance(retain_documents, (bool, type(None))):
             raise UsageError(f"retain_documents must be a bool or None, not {retain_documents!r}")

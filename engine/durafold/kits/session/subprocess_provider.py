@@ -151,6 +151,12 @@ class SubprocessProvider:
 
     The program starts in its runtime folder, which is also its `TMPDIR`, and writes its outputs
     to `DURAFOLD_DOCUMENTS`. It is started once it has printed the line `ready`; None skips that.
+
+    The runtime folder has mode 0700, and is made under `runtime_root`, by default the temporary
+    folder. `documents_root` defaults to `runtime_root`. `env` replaces the inherited environment,
+    and `DURAFOLD_RUN_ID` is the run's id. A target that starts with `-` fails the start, unless
+    `argv` ends with `--`. Only the last 1,000 bytes of stderr are kept, for `ClientFailed` to
+    quote.
     """
 
     def __init__(
