@@ -2,6 +2,9 @@
 
 Each command that it sends names the very process, run or resource that it found, and does nothing
 once that is gone. So it may be repeated, and can't touch what a host takes after coming back.
+
+If the host does come back, its old process finds its session closed or in use. Its next `open` or
+`close` calls the provider's `close` for the old client, with the documents retained.
 """
 
 import contextlib
@@ -74,6 +77,12 @@ def reclaim(
 
     Its sessions are closed, and its directories and process trees count as gone. The rest of its
     leases, such as boxes, is released by whichever engine has the handlers.
+
+    A session's documents can't be retained. In a lease that the host does not hold, only the host's
+    own resources are written off.
+
+    It refuses a host that is not silent, and this host, with `host_present`. A log of schema
+    version 1 has no record of hosts, so it needs --force, which migrates it.
     """
     if not all(map(HOST.fullmatch, hosts)):
         raise UsageError(f"that is no host's id, as `durafold doctor` lists them: {HOST_RULE}")

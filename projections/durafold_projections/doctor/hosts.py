@@ -1,5 +1,9 @@
 """What each host holds in a log in PostgreSQL, where no other host may let go of it, and how
 `doctor` and `reclaim` say so.
+
+A host is silent once none of its engines has been heard from for the `lease` of the log's URL. The
+log remembers that time for 90 days. The command that `doctor` prints has the URL without its
+password and options.
 """
 
 import contextlib

@@ -41,6 +41,11 @@ def releaser(
     `function` takes `(resource, attempt)` or `(resource, attempt, engine)`. It returns once the
     resource is known to be gone, also if it never existed, and raises otherwise. It may return a
     list of `Send`, which is committed along with the release.
+
+    `function` may be plain or async. The text of an `AttemptFailed` is stored; of any other
+    exception, only the type and the place. `retry` must be bounded, and `pool` is a function of the
+    resource. A process leaves alone the kinds that it has no releaser for, and a slow kind delays
+    no other. Of two releasers for one kind, the first in the list is used.
     """
     if not (isinstance(kind, str) and KIND.fullmatch(kind)):
         raise DefinitionError(f"{kind!r} can't name a kind: {KIND_RULE}")

@@ -40,14 +40,23 @@ class AcquireFailed(Error):
 
 
 def directory(path: Path) -> Resource:
-    """The directory that is at `path` now, and no later one of that name."""
+    """The directory that is at `path` now, and no later one of that name.
+
+    Pass it to `hold`; a crash before that returns leaks it. For another kind, hold
+    `replace(directory(path), kind=...)`, since a directory without its identity stays unless it is
+    empty.
+    """
     name = resolve(path)
     with _explaining(f"{name} can't be leased as a directory"):
         return Resource(DIRECTORY, name, directories.identify(name), this_host())
 
 
 def process_tree(pid: int) -> Resource:
-    """The process that has this pid now, and its descendants."""
+    """The process that has this pid now, and its descendants.
+
+    Pass it to `hold`; a crash before that returns leaks it. Descendants are found only by ancestry
+    and session, since they lack the mark that `spawn` gives.
+    """
     if type(pid) is not int or pid <= 1 or pid == os.getpid():
         raise UsageError(f"expected the pid of another process than this one or 1, not {pid!r}")
     if (identity := holders.name_of(pid)) is None:
@@ -85,6 +94,9 @@ async def make_directory(
 
     Another `kind` can be kept apart from the rest, and needs `releaser(kind, remove_directory)`.
     `position` and `along` are as for `spawn`.
+
+    After a crash between recording and creating, its identity is unknown, so only an empty
+    directory at that path is removed.
     """
     if check_name("a kind", kind) == PROCESS_TREE:
         raise UsageError(f"a directory can't be of the kind {PROCESS_TREE!r}")
@@ -129,6 +141,10 @@ async def spawn(
 
     `position` is that of `Hold`. `along` is committed with the `Hold`, so if any of it is refused,
     nothing runs. With it, pending cleanup is not retried first, and refuses the call.
+
+    If the system then refuses the command, `along` stays committed. Nor is a dead holder's lease
+    released first, so just after a crash a call with `along` may be refused with `already_exists`,
+    `lease_conflict` or `scope_in_use`, until the handlers have released it.
     """
     record = await _prepare(engine, scope, lease, outlive, position, along)
     words, variables = encode_command(argv, os.environ if env is None else env)
@@ -213,6 +229,10 @@ async def release(
     """Release one lease, or all in the scope. Raises `CleanupIncomplete` at the first failure.
 
     `keep` names kinds of resource to leave as they are; None leaves an earlier choice standing.
+
+    A lease that does not exist counts as released. Leases are released independently of each other,
+    and a confirmed step is never repeated. Callers who ask during an attempt share it, also across
+    processes, and a caller who finds the step parked starts its schedule over.
     """
     _check_timeout(timeout)
     kinds = tuple(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else None
