@@ -1,4 +1,7 @@
-"""Posts batches as JSON lines. No error that leaves here has the address or the token in it."""
+"""Posts batches as JSON lines. No error that leaves here has the address or the token in it.
+
+The usual proxy variables and `SSL_CERT_FILE` apply. `Retry-After` counts only in seconds.
+"""
 
 import base64
 from typing import Any

@@ -10,6 +10,10 @@ Invariants:
   or a function to deliver to; then it is forgotten. While any is kept, some effect is pending.
 - A function that takes the spool's place gets what the spool still holds before any later line.
 - The output as a whole is forgotten only while it has no session, and is erased only after that.
+
+A restarted process is tailed while up to four earlier generations drain. `OffsetCommitted` is
+recorded at most every 3 seconds for a stream, and once at its end, so an idle process adds no
+events. A failed delivery moves no offset, and is retried after 1 s at first and 30 s at most.
 """
 
 from collections.abc import Iterator

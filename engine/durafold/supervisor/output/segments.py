@@ -8,6 +8,14 @@
     output/NAME/GENERATION/unattended      there if its last bytes may have been lost
 
 Offsets never start again, so whatever is missing shows as a hole before the next segment.
+
+Retention drops about a sixteenth of the limit at a time, and counts each file as 4 KiB more than
+its size. A line's time is when the guardian captured its end, to within 5 ms, so what waited in a
+pipe or in an adopted process's file has a later time than its writing.
+
+An adopted process's files are copied from their first byte, and again from the start if they are
+truncated. On a full disk that copying waits, and loses nothing. If stdout and stderr are one file,
+all of it counts as stdout.
 """
 
 import contextlib

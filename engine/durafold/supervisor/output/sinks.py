@@ -1,6 +1,10 @@
 """The sinks: the spool, or a user's function.
 
 Their blocking work goes to threads, a bounded number at a time.
+
+The function runs in the owner, in the data folder, and never twice at once for one stream. An async
+one gets an asyncio loop of its own for each call. `up` imports its module again if the file has
+changed. It gets a line without a newline only when the stream ends, or as a piece of a long line.
 """
 
 import importlib

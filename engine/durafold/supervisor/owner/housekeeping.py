@@ -109,6 +109,11 @@ class Reserve:
 
     What the reserve lets go of can be taken by any program, such as the one that filled the disk.
     What is allocated to the log can't, but it serves no other file, and no later one of the log.
+
+    The log gets 1 MiB, and 1 more for every 85 processes. The reserve gets four times that, for the
+    receipts of hooks and for a new owner. While the disk is full the log stays in its last file,
+    however long that grows. A hook that can't be spawned counts as failed, and the stop goes on to
+    its signal.
     """
 
     def __init__(self, engine: Engine, headroom: Headroom) -> None:
