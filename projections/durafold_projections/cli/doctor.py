@@ -45,6 +45,10 @@ def doctor(name: str | None, config_file: str | None, data_dir: str | None, as_j
 
     It changes nothing. The exit status is 3 if the log is damaged, 2 if the config is wrong, and 1
     on another problem, such as that the next spawn of any process, or of NAME, would be refused.
+
+    With no supervisor running, it says what `up` would find from this shell. It tests signals from
+    its own process, so run it under the supervisor's seccomp profile. A sleeping instance is listed
+    only if NAME is its host.
     """
     require_linux()
     visit = _Visit(config_file, data_dir)

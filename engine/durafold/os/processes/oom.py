@@ -1,4 +1,9 @@
-"""Notices that the kernel has killed a process for lack of memory."""
+"""Notices that the kernel has killed a process for lack of memory.
+
+A cgroup with the memory controller counts its own kills, and a child that ends badly within 5 s of
+one is taken for its victim. Otherwise there is only the whole machine's count, and a child that
+dies of SIGKILL, or exits with 137, within 3 s of a rise in it has "probably" run out of memory.
+"""
 
 import contextlib
 import math
