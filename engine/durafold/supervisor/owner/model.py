@@ -35,6 +35,10 @@ class Authority(Struct, frozen=True):
     """The digests of what an owner runs with. Any other takes another owner.
 
     Unlike a `State`, it ignores unknown fields: it also comes from candidates of later versions.
+
+    The config's digest covers its meaning and its env files, but not comments, layout or order. It
+    is keyed, so it gives no secret away. The runtime's covers the files of the copy, durafold's
+    version, and the interpreter's path and version.
     """
 
     config: str

@@ -9,6 +9,21 @@
     refuses, can't be reached, or answers nonsense     gives up
 
 The candidate appends nothing and runs no effect until the incumbent is dead.
+
+It first loads its code, replays the log, and binds a new control path or tries out the socket's
+mode, owner and group on a temporary name. `ReplacementPrepared` then fences the incumbent, which
+refuses all but reading requests. `ReplacementCommitted` raises the epoch and names the new
+authority. If the candidate dies before that commit, `ReplacementAborted` lifts the fence. If it
+dies afterwards, the guardian brings back an owner of the new authority, and the next `up` applies
+the config.
+
+Killing a silent incumbent is how a suspended owner loses the log's lock; the library itself never
+kills a lock's holder. An incumbent without the protocol recorded no digest, so its config is
+compared part by part. The candidates of several `up`s take turns and the last one wins; a suspended
+candidate is killed by the next, at the deadline.
+
+A new control path is left alone, and `up` fails, if it is in use, is not a socket, or is another
+user's. A dead socket of the supervisor's user or of `control.owner` is replaced.
 """
 
 import contextlib

@@ -1,4 +1,10 @@
-"""Puts a copy of the installed runtime into a data folder."""
+"""Puts a copy of the installed runtime into a data folder.
+
+Every `up` checks the copy, and makes it again if a file is missing or the machine has rebooted. On
+the same file system dependencies are hard links, and their digest comes from the installer's
+`RECORD`. Installers replace files, which leaves the copy alone, but an edit in place changes it and
+replaces no owner. durafold's own files and editable dependencies are read and copied.
+"""
 
 import contextlib
 import errno
