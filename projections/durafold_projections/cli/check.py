@@ -21,6 +21,9 @@ def check(strict: bool, config_file: str | None, data_dir: str | None, as_json: 
     """Check the config as `up` would, and start nothing; exit 2 on a mistake.
 
     Programs, folders and users that this machine lacks are warnings.
+
+    The program of a shell command is checked only if the command is a single program with its
+    arguments.
     """
     try:
         checked = load_config(config_file, data_dir, strict="all")

@@ -1,4 +1,13 @@
-"""What a foreground `up` owes to whatever started it: systemd, or a container's runtime."""
+"""What a foreground `up` owes to whatever started it: systemd, or a container's runtime.
+
+`up` knows that it is a unit's main process from `NOTIFY_SOCKET` or `SYSTEMD_EXEC_PID`. As PID 1, a
+verb goes on in a child while PID 1 reaps orphans and passes signals on, and `up -d` is refused.
+
+A process has failed for good when it is `failed`, or has `exited` with another code than 0. An
+essential process that waits for such a one ends the container too. When all have ended, a service
+that is not essential decides the exit status only if there is no essential process or task. A
+stopped process or a configured instance keeps the container alive.
+"""
 
 import signal
 import time

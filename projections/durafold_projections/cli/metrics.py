@@ -27,7 +27,11 @@ _ADDRESS = re.compile(r"(?:(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9.-]{1,253})):)?([0
 def metrics(
     listen: str | None, as_json: bool, config_file: str | None, data_dir: str | None
 ) -> None:
-    """Print metrics in Prometheus's format, or serve them."""
+    """Print metrics in Prometheus's format, or serve them.
+
+    The server drops a connection that is silent for 10 s, and answers 503 while the log can't be
+    read. A service has no `release` label.
+    """
     address = None if listen is None else _address(listen)
     if address and as_json:
         raise UsageError("--listen serves Prometheus's format: leave out --json")

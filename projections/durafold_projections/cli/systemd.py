@@ -31,6 +31,11 @@ def systemd(
     """Print a systemd unit that runs this config.
 
     It has readiness notification, a cgroup subtree for containment, and your present PATH.
+
+    A --user unit goes in ~/.config/systemd/user/. systemd's timeouts for start and stop are
+    extended while the supervisor answers, so the config's own apply. One process's OOM kill leaves
+    the others running, and so does a proxy that can't listen. The unit is not restarted after a
+    wrong config or a damaged log.
     """
     if own and run_as is not None:
         raise UsageError("a --user unit runs as its user: leave out --run-as")

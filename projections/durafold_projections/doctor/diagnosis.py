@@ -1,4 +1,7 @@
-"""The examinations of `doctor`. Each only looks, and says what to do about what it finds."""
+"""The examinations of `doctor`. Each only looks, and says what to do about what it finds.
+
+For a PostgreSQL URL, only the log, its effects, the server and the hosts are examined.
+"""
 
 import contextlib
 import os
