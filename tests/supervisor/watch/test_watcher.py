@@ -9,7 +9,7 @@ import trio
 
 from durafold import AttemptFailed
 from durafold.supervisor.config.values import Mistake
-from durafold.supervisor.watch import config, files, watcher
+from durafold.supervisor.watch import config, echoes, files, watcher
 
 
 @pytest.fixture
@@ -109,3 +109,50 @@ async def test_each_way_of_changing_files_is_seen(app, nursery, monkeypatch, pol
     assert await seen(lambda: write(app, "later/on/b.py")) == {"later/on/b.py"}
     assert await seen(lambda: write(app, "src/\udcff.py")) == {"src/\udcff.py"}
     assert await seen((app / "src/a.py").unlink) == {"src/a.py"}
+
+
+def restart_until_it_is_its_own(known, gaps, waits_out=True):
+    """The pauses, for starts after which "out" changes at those moments."""
+    pauses = []
+    for start, gap in enumerate(gaps, 1):
+        known.begin(1000.0 * start)
+        pauses.append(pause := known.pause("out", 1000.0 * start + gap))
+        if pause is not None and (waits_out or not pause):
+            known.note_restart("out")
+    return pauses
+
+
+def test_a_file_that_moves_with_each_start_is_the_processs_own_until_it_changes_much_later():
+    known = echoes.Echoes()
+    assert restart_until_it_is_its_own(known, [2, 2.2] * 4) == [*echoes.PAUSES, None, None]
+    assert known.pause("out", 8005) is None and known.pause("other", 8005) == 0
+    assert known.pause("out", 8060) == 0
+
+
+def test_a_file_that_keeps_its_own_time_or_is_never_left_alone_is_not_the_processs_own():
+    each_minute = [60, 60, 60, 60, 58, 60, 60, 60, 60, 58]
+    assert None not in restart_until_it_is_its_own(echoes.Echoes(), each_minute)
+    assert None not in restart_until_it_is_its_own(echoes.Echoes(), [1] * 20, waits_out=False)
+
+
+async def test_a_process_that_writes_what_it_watches_comes_to_rest_and_still_sees_edits(
+    app, monkeypatch
+):
+    monkeypatch.setattr(echoes, "PAUSES", (0.0, 0.05))
+    monkeypatch.setattr(echoes, "ALIKE", 600)
+    known, where = echoes.Echoes(), placed(app, ["."])
+
+    async def start(*written):
+        await trio.sleep(0.03)  # The times of files are coarser than the clock.
+        since = time.time()
+        await trio.sleep(0.03)
+        write(app, *written)
+        return since
+
+    with trio.fail_after(60):
+        for _ in echoes.PAUSES:
+            assert await watcher.changed_since(await start("out"), *where, known) == [f"{app}/out"]
+        with pytest.raises(watcher.OwnFiles):
+            await watcher.changed_since(since := await start("out"), *where, known)
+        write(app, "a.py")
+        assert await watcher.changed_since(since, *where, known) == [f"{app}/a.py"]

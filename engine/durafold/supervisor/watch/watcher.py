@@ -15,6 +15,8 @@ import trio
 from watchfiles import Change
 from watchfiles._rust_notify import RustNotify  # Documented, and alone in saying when it is armed.
 
+from durafold.supervisor.waiting import first_of
+from durafold.supervisor.watch.echoes import Echoes
 from durafold.supervisor.watch.files import Survey
 
 QUIET = 0.3
@@ -28,14 +30,59 @@ _CLOCK_TICK = 0.02
 _shared: dict[tuple[str, tuple[str, ...]], "_Watcher"] = {}
 
 
-async def changed_since(since: float, cwd: str, patterns: tuple[str, ...]) -> list[str]:
+class OwnFiles(Exception):
+    """The process has been found to write these itself. From now on that is no change."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.paths = paths
+
+
+async def changed_since(
+    since: float, cwd: str, patterns: tuple[str, ...], echoes: Echoes | None = None
+) -> list[str]:
     """The files that have changed after that time, once there are any. The latest comes first."""
-    with _watcher(cwd, patterns) as watcher:
-        while not (found := watcher.since(since)):
+    echoes = echoes or Echoes()
+    echoes.begin(since)
+    known, own = dict[str, float](), echoes.own_files()
+    pauses: dict[str, float] = {}
+
+    def news() -> dict[str, float]:
+        return {it: at for it, at in watcher.since(since).items() if known.get(it) != at}
+
+    async def hear() -> None:
+        while not news():
             async with watcher.turn:
-                if not watcher.since(since):
+                if not news():
                     await trio.to_thread.run_sync(watcher.advance, limiter=watcher.thread)
-        return found
+
+    async def sit_out() -> None:
+        """It asks the files, since the watcher says nothing until a burst is over."""
+        if not pauses:
+            await trio.sleep_forever()
+        while (end := max(_touched(it, known[it]) + pauses[it] for it in pauses)) > time.time():
+            await trio.sleep(max(end - time.time(), 0))
+
+    with _watcher(cwd, patterns) as watcher:
+        while True:
+            await first_of(hear, sit_out)
+            for path, at in (found := news()).items():
+                known[path] = at
+                if (pause := echoes.pause(path, at)) is not None:
+                    pauses[path] = pause
+            if due := [path for path, pause in pauses.items() if not found or not pause]:
+                for path in due:
+                    echoes.note_restart(path)
+                return sorted(pauses, key=lambda it: -known[it])
+            if learnt := echoes.own_files() - own:
+                raise OwnFiles(sorted(learnt))
+
+
+def _touched(path: str, known: float) -> float:
+    try:
+        at = os.stat(path).st_ctime
+    except OSError:
+        return known
+    return at if known < at <= time.time() else known
 
 
 @contextlib.contextmanager
@@ -75,9 +122,8 @@ class _Watcher:
         self._is_behind = True
         """Something may have happened that the known survey lacks."""
 
-    def since(self, moment: float) -> list[str]:
-        changes = self._changes
-        return sorted((it for it in changes if changes[it] > moment), key=lambda it: -changes[it])
+    def since(self, moment: float) -> dict[str, float]:
+        return {path: at for path, at in self._changes.items() if at > moment}
 
     def disarm(self) -> None:
         if self._notify:
@@ -86,9 +132,10 @@ class _Watcher:
 
     def advance(self) -> None:
         """Returns after the next burst. The first call finds what has changed before it."""
-        if not self._is_behind and self._known:
+        # A wait that is cancelled drops what it has heard, so the next call must look anew.
+        was_behind, self._is_behind = self._is_behind, True
+        if not was_behind and self._known:
             self._hear(self._known, math.inf if self._notify else _POLL_SECONDS)
-        self._is_behind = True
         end, survey = time.monotonic() + LONGEST_BURST, self._known
         while True:
             while survey and self._hear(survey, QUIET) and time.monotonic() < end:
