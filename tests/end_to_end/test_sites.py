@@ -98,6 +98,24 @@ def test_a_deploy_switches_all_proxied_processes_together_and_drains_each(site, 
     assert both(client) == ["web v1", "api v1"]
 
 
+def test_a_site_stays_in_maintenance_when_a_deploy_renames_or_drops_its_process(site, project):
+    def codes():
+        return [site.code(it) for it in ("/", "/api/x", "/shop", "/blog")]
+
+    web, blog = proxied("web"), proxied("blog", route="/blog")
+    site.apply(web=web, api=proxied("api", route=["/api", "/shop"]), blog=blog)
+    project.client.ask("maintenance", on=True, names=["api"])
+    project.configure(deploying.PROXY, web=web, api2=proxied("api2", route="/api"), blog=blog)
+    site.deploy("v1")
+    assert codes() == [200, 503, 503, 200]
+    project.client.ask("maintenance", on=True, names=["web"])
+    project.configure(deploying.PROXY, front=web, blog=blog)
+    site.deploy("v2")
+    assert codes() == [503, 503, 503, 200]
+    project.client.ask("maintenance", on=False, names=["api", "web"])
+    assert codes() == [200, 200, 200, 200]
+
+
 def test_maintenance_answers_with_the_page_through_kills_and_upgrades_until_it_is_off(
     site, project
 ):

@@ -31,7 +31,9 @@ async def perform(
     def choose(reader: Reader) -> BeginMaintenance | EndMaintenance:
         names = _resolve(reader, request)
         if request.on:
-            return BeginMaintenance(names or (ALL,), request.retry_after, page)
+            known = status.stored_routes(reader.state(release, RELEASES))
+            routes = {name: known[name] for name in names if name in known}
+            return BeginMaintenance(names or (ALL,), request.retry_after, page, routes)
         return EndMaintenance(names)
 
     async with _turn:

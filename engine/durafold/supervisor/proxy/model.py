@@ -43,6 +43,8 @@ class Maintenance(Struct, frozen=True):
     retry_after: int
     page: str | None
     """The name of its file in the data folder."""
+    routes: tuple[str, ...] = ()
+    """Those that the process had. They stay closed if a later release has no such process."""
 
 
 class Proxy(State):
@@ -90,6 +92,8 @@ class BeginMaintenance(Command):
     names: tuple[str, ...]
     retry_after: int
     page: str | None
+    routes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Of the names that are processes."""
 
 
 class EndMaintenance(Command):
@@ -156,6 +160,7 @@ class MaintenanceBegun(Event):
     retry_after: int
     page: str | None
     at: float
+    routes: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 class MaintenanceEnded(Event):
@@ -245,7 +250,8 @@ def _begin_maintenance(state: Proxy, command: BeginMaintenance, now: float) -> l
     answer = (command.retry_after, command.page)
     same = {name for name, it in state.maintenance.items() if (it.retry_after, it.page) == answer}
     names = tuple(it for it in command.names if it not in same)
-    return [MaintenanceBegun(names, *answer, now)] if names else []
+    routes = {name: it for name, it in command.routes.items() if name in names}
+    return [MaintenanceBegun(names, *answer, now, routes)] if names else []
 
 
 def _end_maintenance(state: Proxy, names: tuple[str, ...]) -> list[ProxyEvent]:
@@ -286,9 +292,12 @@ def evolve(state: Proxy, event: ProxyEvent) -> Proxy:
             return replace(state, current=None, serving=False, leaving=(), error=None)
         case ListenerClosed():
             return replace(state, listening=False)
-        case MaintenanceBegun(names, retry_after, page, at):
+        case MaintenanceBegun(names, retry_after, page, at, routes):
             since = {name: it.since for name, it in state.maintenance.items()}
-            begun = {it: Maintenance(since.get(it, at), retry_after, page) for it in names}
+            begun = {
+                it: Maintenance(since.get(it, at), retry_after, page, routes.get(it, ()))
+                for it in names
+            }
             return replace(state, maintenance=state.maintenance | begun)
         case MaintenanceEnded(names):
             left = {name: it for name, it in state.maintenance.items() if name not in names}

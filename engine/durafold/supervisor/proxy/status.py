@@ -65,14 +65,17 @@ def describe(
 
 def routes(releases: Releases) -> dict[str, list[str]]:
     """Of each proxied process of the active release, as a config would have them."""
-    members = active.members if (active := releases.get(releases.active)) else ()
     return {
-        it.name: [
-            route.removesuffix("/") or EVERYTHING for route in it.policy.routes or [EVERYTHING]
-        ]
-        for it in members
-        if it.policy.role == "proxied"
+        name: [route.removesuffix("/") or EVERYTHING for route in own]
+        for name, own in stored_routes(releases).items()
     }
+
+
+def stored_routes(releases: Releases) -> dict[str, tuple[str, ...]]:
+    """The same, as the proxy has them."""
+    members = active.members if (active := releases.get(releases.active)) else ()
+    proxied = (it for it in members if it.policy.role == "proxied")
+    return {it.name: it.policy.routes or (EVERYTHING,) for it in proxied}
 
 
 def maintenance(state: Proxy) -> list[Status]:

@@ -10,7 +10,7 @@ from durafold import Engine, Refused, replace
 from durafold.supervisor.proxy.model import ALL, KEY, Maintenance, proxy
 from durafold.supervisor.proxy.program.fleet import Fleet, pauses
 from durafold.supervisor.proxy.program.holding import Holding
-from durafold.supervisor.proxy.program.routes import DEFAULT, Answer, Failure, Route
+from durafold.supervisor.proxy.program.routes import DEFAULT, EVERYTHING, Answer, Failure, Route
 
 
 class Source(NamedTuple):
@@ -144,8 +144,17 @@ class Traffic:
 
 def _with_maintenance(route: Route, name: str, closed: Mapping[str, Maintenance]) -> Route:
     """It keeps its backends, for the requests that are in flight."""
-    parts = {key: _with_maintenance(it, key, closed) for key, it in route.parts.items()}
-    answer = route.answer
-    if found := closed.get(route.process or name) or closed.get(ALL):
+    parts, orphans = route.parts, {}
+    if name == DEFAULT:  # A deploy that renames or drops a process must not open its site.
+        present = {it.process for it in (route, *parts.values())}
+        orphans = {key: it for who, it in closed.items() if who not in present for key in it.routes}
+        parts = dict.fromkeys(orphans.keys() - {EVERYTHING}, Route(group=route.group)) | parts
+
+    def close(route: Route, name: str, key: str) -> Route:
+        if not (found := closed.get(route.process or name) or orphans.get(key) or closed.get(ALL)):
+            return route
         answer = Answer(503, "this site is down for maintenance", found.retry_after, found.page)
-    return replace(route, answer=answer, parts=parts)
+        return replace(route, answer=answer)
+
+    parts = {key: close(it, key, key) for key, it in parts.items()}
+    return replace(close(route, name, EVERYTHING), parts=parts)
