@@ -109,6 +109,8 @@ MISTAKES = {
     "limits.processes = { soft = 2, hard = 1 }": "no higher than",
     'limits.processes = { soft = "unlimited", hard = 1 }': "no higher than",
     "limits.processes = { max = 1 }": "`soft`, `hard` or both",
+    "limits.stack_size = 8192": "too few bytes to run in",
+    "limits.address_space = 1048576": "too few bytes to run in",
     'limits.core_size = "lots"': "give a size",
     'limits.cpu_time = "1500ms"': "give whole seconds",
     'withhold = ["KEY=s3cret"]': "give a list of names",

@@ -21,6 +21,8 @@ _MOST_ENV_FILES = 16
 _MOST_PATTERNS = 256
 _MOST_NAMED = 5
 _FEWEST_OPEN_FILES = 16
+_LEAST_BYTES = {"stack_size": 128 << 10, "data_size": 256 << 10, "address_space": 2 << 20}
+"""A smaller number was meant in KiB, as `ulimit` has it, and ends each start with SIGSEGV."""
 _PATTERN = re.compile(r"!?[\w.*?-]{1,128}", re.ASCII)
 _BYTES = {"b": 1} | {
     prefix + unit: base**power
@@ -65,11 +67,14 @@ def _amount(name: str, value: object) -> int:
     if name in _SIZES and found and found[2] in _BYTES:
         amount = int(float(found[1]) * _BYTES[found[2]])
     least = _FEWEST_OPEN_FILES if name == "open_files" else 0
+    if 0 <= amount < _LEAST_BYTES.get(name, 0):
+        raise Mistake('that is too few bytes to run in: give a size with its unit, such as "8MiB"')
     if least <= amount < 1 << 62:
         return amount
     if name in _SIZES:
         raise Mistake('give a size, such as "64MiB" or 0, or "unlimited"')
-    raise Mistake(f'give a whole number of at least {least}, without quotes, or "unlimited"')
+    other = "" if name == "open_files" else ', or "unlimited"'
+    raise Mistake(f"give a whole number of at least {least}, without quotes{other}")
 
 
 def _limit(name: str) -> Callable[[object], Limit]:
