@@ -106,6 +106,7 @@ def test_it_has_the_folder_umask_and_limits_of_a_stopped_process_and_the_callers
         (["web", "--", "sh", "-c", "kill -KILL $$"], 137, ""),
         (["web", "--", "psql s3cret"], 127, "psql ...: not found on the process's PATH. A line"),
         (["web", "--", "../shared.env"], 126, "../shared.env: Permission denied"),
+        (["web", "--", "A=s3cret", "true"], 127, "To set a variable, put `env` in front"),
         (["wbe", "--", "true"], 125, "Did you mean 'web'?"),
     ],
 )
@@ -158,6 +159,20 @@ def test_ctrl_c_ctrl_z_and_the_window_size_work_under_a_shell(host):
         answer("print(os.get_terminal_size(), s.sigpending())\n", "columns=77, lines=22) set()")
         answer("raise SystemExit(9)\n", "[ready]")
         answer("echo status $?\n", "status 9")
+
+
+def test_ctrl_c_ends_the_script_around_it_as_it_would_without_durafold(host):
+    one_off = [*COMMAND, "run", "web", "--", "sh", "-c", "echo begun; exec sleep 600"]
+    with Terminal(["bash", "-c", '"$@"; echo went on', "-", *one_off], cwd=host.folder) as terminal:
+        terminal.until(lambda: "begun" in terminal.text)
+        terminal.type("\x03")
+        assert terminal.wait() == -signal.SIGINT and "went on" not in terminal.text
+
+
+def test_a_script_whose_interpreter_is_missing_is_not_said_to_be_missing_itself(host):
+    (script := host.folder / "app/saved-on-windows").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
+    script.chmod(0o755)
+    assert "ends with CR LF" in host.run("run", "web", "./saved-on-windows", status=127).stderr
 
 
 def test_a_hang_up_reaches_the_command_of_a_caller_that_leads_its_session(host):

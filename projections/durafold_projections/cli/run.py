@@ -73,6 +73,7 @@ def run(name: str, command: tuple[str, ...], config_file: str | None, data_dir: 
             lease = {"scope": answer["scope"], "lease": answer["lease"]}
             client.ask_once("run.end", _END_PATIENCE, **lease, status=status)
     one_off.dismiss_keeper()
+    one_off.share_an_interrupt()
     return status
 
 

@@ -18,6 +18,7 @@ from durafold.supervisor import layout
 from durafold.supervisor.guardian import limits
 
 _CANNOT_RUN = 127
+_NOT_EXECUTED = "its command can't be executed"
 
 
 def fork(request: dict[str, Any], realm: str, epoch: int) -> tuple[dict[str, Any], int]:
@@ -98,7 +99,7 @@ def _execute(request: dict[str, Any], folder: str) -> None:
                 become_user(user, pipes)
             problem, subject = entering
             os.chdir(scope if root else request["cwd"])
-        problem, subject = "its command can't be executed", programs.shown(request["argv"][0])
+        problem, subject = _NOT_EXECUTED, programs.shown(request["argv"][0])
         signal.set_wakeup_fd(-1)
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(number, signal.SIG_DFL)
@@ -110,12 +111,26 @@ def _execute(request: dict[str, Any], folder: str) -> None:
         reason = error.strerror if isinstance(error, OSError) else "it has an illegal character"
         if request.get("root") and isinstance(error, OSError):
             reason = workspace.meaning(error)[1]
+        elif isinstance(error, FileNotFoundError) and problem == _NOT_EXECUTED:
+            reason = lacks_interpreter(request["argv"][0]) or reason
         # The subject goes only to the output: the receipt's text ends up in the event log.
         line = f"durafold: {problem}: {subject}: {reason}\n"
         os.write(2, line.encode(errors="backslashreplace"))
         os.seteuid(os.getresuid()[2])
         os.fchdir(data_dir)
         files.write_json(f"{folder}/{layout.FAILED}", f"{problem}: {reason}")
+
+
+def lacks_interpreter(program: str) -> str | None:
+    """Why Linux says "No such file" of a script that exists. None if it is no such script."""
+    if os.sep not in program:
+        return None
+    with contextlib.suppress(OSError), open(program, "rb") as script:
+        if (line := script.readline(256)).startswith(b"#!"):
+            if line.endswith(b"\r\n"):
+                return "its #! line ends with CR LF: save it with Unix line ends"
+            return "the interpreter in its #! line does not exist"
+    return None
 
 
 def set_limits_and_umask(request: dict[str, Any]) -> None:

@@ -29,6 +29,8 @@ class OneOff:
 
     def __init__(self, argv: list[str], say: Callable[[str], None]) -> None:
         self._say = say
+        self._heard: set[int] = set()
+        self._status = 0
         holders.here()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, no exit status is kept.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HEARD)
@@ -49,7 +51,7 @@ class OneOff:
         signal.pthread_sigmask(signal.SIG_BLOCK, _HEARD)
         with contextlib.suppress(BrokenPipeError), open(self._gate, "wb") as gate:
             marshal.dump((tuple(holders.parse(self._name)), orders), gate)
-        status = self._wait()
+        status = self._status = self._wait()
         try:
             leased.end_tree(self._name)
         except OSError as error:
@@ -60,6 +62,15 @@ class OneOff:
         os.kill(self.keeper, signal.SIGKILL)
         os.waitpid(self.keeper, 0)
 
+    def share_an_interrupt(self) -> None:
+        """Dies of a Ctrl-C that the command died of. After a mere status of 130, a shell would
+        take it for handled, and go on with its script or loop."""
+        was_heard = signal.SIGINT in self._heard | signal.sigpending()
+        if was_heard and self._status == -signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+
     def _wait(self) -> int:
         while True:
             found, status = os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED)
@@ -67,7 +78,10 @@ class OneOff:
                 return os.waitstatus_to_exitcode(status)
             if found:
                 self._stop_too(os.WSTOPSIG(status))
-            elif _is_for_the_command(heard := signal.sigwaitinfo(_HEARD), self.pid):
+                continue
+            heard = signal.sigwaitinfo(_HEARD)
+            self._heard.add(heard.si_signo)
+            if _is_for_the_command(heard, self.pid):
                 self._pass_on(heard.si_signo)
 
     def _pass_on(self, number: int) -> None:
@@ -146,11 +160,15 @@ def _execute(argv: list[str], env: dict[str, str]) -> NoReturn:
         paths = (os.path.join(folder or ".", program) for folder in os.get_exec_path(env))
         if not (found := [path for path in paths if os.path.isfile(path)]):
             advice = ". A line for a shell needs sh -c '...'" if " " in program else ""
+            if "=" in program.partition(" ")[0]:
+                advice = ". To set a variable, put `env` in front"
             raise OSError(errno.ENOENT, f"not found on the process's PATH{advice}")
         program = next((path for path in found if os.access(path, os.X_OK)), found[0])
     try:
         os.execve(program, argv, env)
     except OSError as error:
+        if error.errno == errno.ENOENT and (why := spawn.lacks_interpreter(program)):
+            raise OSError(errno.ENOENT, why) from None
         if error.errno != errno.ENOEXEC or _is_binary(program):
             raise
     os.execve("/bin/sh", ["sh", program, *argv[1:]], env)
