@@ -9,6 +9,7 @@ import click
 from durafold.supervisor.config import procfile
 from durafold.supervisor.config.plan import Plan
 from durafold.supervisor.control.client import Client
+from durafold.supervisor.instance import added
 from durafold.supervisor.output import streams
 from durafold.supervisor.owner import data_folder, inheriting
 from durafold.supervisor.owner.up_down import Switch
@@ -51,7 +52,7 @@ def up(
     if config_file is None and os.path.dirname(file := procfile.chosen(None)):
         say(f"using {file}")
     choosing.require_known(checked.plan, names)
-    for warning in checked.warnings:
+    for warning in added.included(checked).warnings:
         say(warning)
     client = Client(checked.data_dir)
     host = Host(client, checked.plan, detach)
