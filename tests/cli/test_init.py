@@ -42,13 +42,16 @@ def program(*lines):
 
 REPORT = """#!/bin/sh
 name=$1
-{ pwd; umask; printf '<%s>\\n' "$@"; env | grep -E '^(T_|PORT=)' | sort; } > "$OUT/.$name"
+{ grep -E 'open files|processes' /proc/self/limits
+pwd; umask; printf '<%s>\\n' "$@"; env | grep -E '^(T_|PORT=)' | sort; } > "$OUT/.$name"
 mv "$OUT/.$name" "$OUT/$name"
 exec sleep 600
 """
 MAIN = """
 [supervisord]
 nodaemon=true
+minfds=1025
+minprocs=2000
 environment=T_SHARED="a,b",T_BOTH=top,T_MADE="%(ENV_GIVEN)s/x",PORT=7000
 [include]
 files = conf.d/*.conf
@@ -61,7 +64,7 @@ environment=T_BOTH="own",T_RAW="a\\b 'c'",T_BARE=/x:y,
   T_EMPTY="",PORT="7001"
 [program:inherited]
 COMMAND: %(here)s/report inherited x%(ENV_GIVEN)s "y%(ENV_GIVEN)s" %(ENV_T_OWN)s %(ENV_T_SHARED)s
-  '%(host_node_name)s' "%(ENV_T_PATH)s"
+  '%(host_node_name)s' "%(ENV_T_PATH)s" %(ENV_STAR)s
 environment=T_OWN=mine,T_PATH="/bin:%(ENV_T_PATH)s",T_WAS="%(ENV_T_OWN)s"
 directory=%(ENV_OUT)s
 [group:pool]
@@ -94,6 +97,7 @@ def test_children_get_the_arguments_variables_folder_and_umask_that_supervisord_
     invoke("init")
     out = tmp_path / "out"
     env = {**os.environ, "OUT": str(out), "GIVEN": "1 2", "T_PATH": "/p", "T_OWN": "outer"}
+    env["STAR"] = "/*"
 
     def reports():
         until(lambda: len(list(out.glob("[!.]*"))) == 6, "each program's report")
@@ -145,7 +149,7 @@ def test_a_programs_keys_are_carried_over(lines, table):
 def test_the_daemons_settings_reach_every_process():
     text = "[supervisord]\nuser=app\numask=7\ndirectory=/srv\nminfds=4096\n[program:a]\ncommand=x"
     document, _ = convert(text + "\ndirectory=a")
-    assert (document["umask"], document["limits"]) == ("007", {"open_files": {"soft": 4096}})
+    assert (document["umask"], document["limits"]) == ("007", {"open_files": {"at_least": 4096}})
     assert (document["process"]["a"]["user"], document["process"]["a"]["cwd"]) == ("app", "/srv/a")
 
 
@@ -189,6 +193,13 @@ def test_a_process_whose_user_is_not_known_does_not_start_by_itself(monkeypatch)
     assert table["autostart"] is False and "$WHO" in notes["[program:a] user"]
     monkeypatch.setenv("WHO", "app")
     assert program("user=%(ENV_WHO)s")[0]["user"] == "app"
+
+
+def test_quotes_in_a_variable_that_is_split_into_arguments_are_listed(monkeypatch):
+    monkeypatch.setenv("OPTS", '--name "my app"')
+    notes = convert("[program:a]\ncommand=run %(ENV_OPTS)s")[1]
+    assert "quotes" in notes["[program:a] %(ENV_OPTS)s"] and "my app" not in str(notes)
+    assert not convert("[program:a]\ncommand=run '%(ENV_OPTS)s'")[1]
 
 
 def test_a_port_that_was_inherited_is_asked_for():

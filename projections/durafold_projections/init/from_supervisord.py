@@ -106,7 +106,7 @@ class _Conversion:
             section.notes[", ".join(idle)] = "with nodaemon, supervisord does not apply that either"
         for key, (limit, usual) in _MINIMUMS.items():
             if (least := section.get(key, integer, usual)) > usual:
-                top.setdefault("limits", {})[limit] = {"soft": least}
+                top.setdefault("limits", {})[limit] = {"at_least": least}
         if own := list(filter(_OF_THE_DAEMON.fullmatch, section.left)):
             section.notes[", ".join(own)] = "durafold keeps its own files in its data folder"
             section.left = {key: None for key in section.left if key not in own}

@@ -1,5 +1,8 @@
 """`env`, `env_file`, `withhold`, `umask` and `limits`, from the file to what a child is given."""
 
+import subprocess
+import sys
+
 import pytest
 
 from durafold.supervisor.config import loading
@@ -128,3 +131,16 @@ def test_a_mistake_is_named_at_the_top_and_in_a_process(load, line):
         with pytest.raises(ConfigError, match=MISTAKES[line]) as raised:
             load(text)
         assert "s3cret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("inherited", "given"), [(50, 100), (200, 200)])
+def test_a_minimum_raises_a_lower_limit_and_keeps_a_higher_one(load, inherited, given):
+    wanted = orders(load("limits.open_files.at_least = 100" + WEB))["own_limits"]
+    script = f"""
+from resource import *
+from durafold.supervisor.guardian import limits
+setrlimit(RLIMIT_NOFILE, ({inherited}, 300))
+limits.require({wanted})
+print(*getrlimit(RLIMIT_NOFILE))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{given} 300\n"

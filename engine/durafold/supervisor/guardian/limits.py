@@ -24,6 +24,8 @@ NAMES = {
 """As in the config, and as in setrlimit(2)."""
 
 UNLIMITED = -1
+ONLY_RAISE = -2
+"""In place of a hard limit: the soft one is a minimum, and a higher one is kept."""
 Limit = tuple[int | None, int | None]
 """Soft and hard. None leaves that one as it is inherited, as far as the other allows."""
 
@@ -33,6 +35,8 @@ def require(limits: Mapping[str, Sequence[int | None]]) -> None:
     for name, (soft, hard) in limits.items():
         number = LIMITS[NAMES[name]]
         present, ceiling = resource.getrlimit(number)
+        if hard == ONLY_RAISE:
+            soft, hard = soft if is_above(soft or 0, present) else present, None
         if hard is None:
             hard = soft if soft is not None and is_above(soft, ceiling) else ceiling
         if soft is None:

@@ -13,7 +13,7 @@ from durafold.os.surroundings import is_above
 from durafold.supervisor.config import file as config_file
 from durafold.supervisor.config import values
 from durafold.supervisor.config.values import Checker, Key, Mistake, Readers
-from durafold.supervisor.guardian.limits import NAMES, UNLIMITED, Limit
+from durafold.supervisor.guardian.limits import NAMES, ONLY_RAISE, UNLIMITED, Limit
 from durafold.supervisor.process import environment, launch, specs
 from durafold.supervisor.process.specs import Spec
 
@@ -80,14 +80,16 @@ def _amount(name: str, value: object) -> int:
 def _limit(name: str) -> Callable[[object], Limit]:
     def read(value: object) -> Limit:
         both = value if isinstance(value, dict) else {"soft": value, "hard": value}
+        if is_minimum := both.keys() == {"at_least"}:
+            both = {"soft": both["at_least"]}
         if not both or both.keys() - {"soft", "hard"}:
-            raise Mistake("give one value, or a table with `soft`, `hard` or both")
+            raise Mistake("give one value, or a table with `soft`, `hard` or both, or `at_least`")
         soft, hard = (_amount(name, both[it]) if it in both else None for it in ("soft", "hard"))
         if name == "open_files" and UNLIMITED in (soft, hard):
             raise Mistake("Linux always limits open files: give a number, such as 65536")
         if soft is not None and hard is not None and is_above(soft, hard):
             raise Mistake("make `soft` no higher than `hard`")
-        return soft, hard
+        return soft, ONLY_RAISE if is_minimum else hard
 
     return read
 
