@@ -60,6 +60,11 @@ def first(page, words):
     return next((it for it in blocks(page) if words in it.text), None)
 
 
+@before("README.md", "Counterexample")
+def _a_new_folder_for_each_counterexample(reader):
+    reader.varying.append(r"\S*counterexample-\w+")
+
+
 def shape(value):
     """Its keys and types."""
     if isinstance(value, dict):
