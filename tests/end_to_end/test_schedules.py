@@ -156,3 +156,21 @@ def test_a_deploy_neither_runs_a_scheduled_task_nor_cuts_short_or_overlaps_its_r
     assert not [line for line in site.written() if line.startswith(("nightly", "by-hand"))]
     project.client.ask("start", name="nightly")
     site.await_line("nightly v3")
+
+
+def test_a_run_that_is_waiting_to_start_moves_to_the_next_release(project):
+    site = Site(project)
+    job = {"command": site.say("job"), "schedule": NEVER_SOON, "after": ["db"]}
+    project.apply(
+        db={"command": SLEEP, "autostart": False},
+        app={"command": SLEEP, "policy": "companion", "ready": {"command": "true"}},
+        job=job,
+    )
+    assert project.refusal("start", name="job").code == "start_deferred"
+    site.deploy("v1")
+    site.row("job:v1", state="starting")
+    assert "in v1" in project.run("runs", "job").stdout
+    project.client.ask("start", name="db")
+    (run,) = until(lambda: ended(project, "job"))
+    assert (run["number"], run["outcome"], site.written()) == (1, "succeeded", ["job v1"])
+    assert "release machine" not in project.run("why", "job").stdout

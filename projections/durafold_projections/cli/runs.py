@@ -118,7 +118,7 @@ def _find(location: str, name: str, state: m.Schedule, number: int) -> m.Run:
         raise Refused("unknown_run", f"{name} has no run {number}: it has had {state.count}")
     found = next((run for run in _known(state) if run.number == number), None)
     for entries in () if found else select(open_source(location), m.schedule.name, name):
-        for entry in (it for it in entries if it.type in ("RunBegun", "RunEnded")):
+        for entry in (it for it in entries if it.type in ("RunBegun", "RunMoved", "RunEnded")):
             run = msgspec.json.decode(entry.data, type=m.RunEnded).run
             if run.number == number:
                 found = run

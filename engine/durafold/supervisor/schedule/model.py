@@ -112,6 +112,12 @@ class NoteBegun(Command):
     generation: int
 
 
+class NoteMoved(Command):
+    number: int
+    process: str
+    generation: int
+
+
 class NoteBusy(Command):
     slot: float | None
     detail: str
@@ -158,6 +164,12 @@ class RunBegun(Event):
     run: Run
 
 
+class RunMoved(Event):
+    """Its release was replaced while it waited for what the task comes after."""
+
+    run: Run
+
+
 class RunEnded(Event):
     run: Run
 
@@ -186,11 +198,11 @@ class AwaitRun(Effect):
 
 
 ScheduleCommand = (Resume | Pause | RunNow | Suspend) | (
-    NoteConfig | NoteBegun | NoteBusy | NoteEnded | slots.Reach
+    NoteConfig | NoteBegun | NoteMoved | NoteBusy | NoteEnded | slots.Reach
 )
 SlotEvent = slots.Declared | slots.Removed | slots.SlotsSkipped | slots.SlotReached
 ScheduleEvent = (TimingSet | ScheduleResumed | SchedulePaused | ScheduleSuspended | SlotEvent) | (
-    RunRequested | RequestDropped | RunBegun | RunEnded | RunSkipped
+    RunRequested | RequestDropped | RunBegun | RunMoved | RunEnded | RunSkipped
 )
 
 
@@ -216,6 +228,13 @@ def decide(state: Schedule, command: ScheduleCommand, ctx: Context) -> list[Sche
             return _slots(state, command, ctx)
         case NoteBegun(slot, process, generation) if _is_owed(state, slot):
             return [RunBegun(Run(state.count + 1, slot, ctx.now, process, generation, generation))]
+        case NoteMoved(number, process, generation):
+            is_free = all(run.process != process for run in state.running)
+            return [
+                RunMoved(Run(number, run.slot, run.began_at, process, generation, generation))
+                for run in state.running
+                if run.number == number and is_free
+            ]
         case NoteBusy(slot, detail) if _is_owed(state, slot):
             if slot is None:
                 return [RequestDropped(detail)]
@@ -287,6 +306,9 @@ def evolve(state: Schedule, event: ScheduleEvent) -> Schedule:
                 return replace(state, is_asked_for=False)
             is_catching_up = state.skipped and state.skipped.before == run.slot
             return replace(_served(state), skipped=state.skipped if is_catching_up else None)
+        case RunMoved(run):
+            runs = (run if it.number == run.number else it for it in state.running)
+            return replace(state, running=tuple(runs))
         case RunEnded(run):
             others = tuple(it for it in state.running if it.number != run.number)
             return replace(state, running=others, last=run)

@@ -110,10 +110,28 @@ def await_run(effect: m.AwaitRun, reader: Reader) -> list[Send] | None:
     state = reader.state(process, effect.process)
     if not is_at_rest(state):
         return None
+    is_removed_unstarted = state.spec is None and state.generation < effect.generation
+    if is_removed_unstarted and (moved := _move(effect, reader)) != []:
+        return moved
     sends = [Send(schedule, reader.key, _ending(effect, state))]
     if family.split(effect.process)[1]:  # It was declared for this run alone.
         sends.append(Send(process, effect.process, p.Stop("removed")))
     return sends
+
+
+def _move(effect: m.AwaitRun, reader: Reader) -> list[Send] | None:
+    """Hands a run that a deploy has removed unstarted to the active release. Empty if it can't."""
+    own, (key, timing) = reader.state(schedule, reader.key), in_force(reader, reader.key)
+    if own.phase != "on" or timing is None or key in (run.process for run in own.running):
+        return []
+    heir = reader.state(process, key)
+    is_staffed = reader.state(releases.release, releases.KEY).staffed
+    if heir.spec is None or (family.release_of(key) and not is_staffed):
+        return None
+    if not is_at_rest(heir):
+        return []
+    moved = m.NoteMoved(effect.number, key, heir.generation + 1)
+    return [Send(schedule, reader.key, moved), Send(process, key, p.Start())]
 
 
 def _ending(effect: m.AwaitRun, state: Process) -> m.NoteEnded:

@@ -37,6 +37,7 @@ class ScheduleWords(Words):
         "RunRequested": "a run was asked for",
         "RequestDropped": "{detail} was running already",
         "RunBegun": _begun,
+        "RunMoved": "run {run[number]} had yet to start, and went to {run[process]}",
         "RunEnded": "run {run[number]} {run[detail]}",
         "RunSkipped": lambda data: skipped(data["skip"]),
     }
@@ -66,7 +67,16 @@ class ScheduleWords(Words):
         return "; ".join(parts)
 
     def related(self, case: Case) -> Iterator[Subject]:
-        return (Subject("process", it.process) for it in case.state.running)
+        """Between runs it is the task, and not the release that its config is read from."""
+        from durafold.supervisor.process.model import process
+        from durafold.supervisor.process.rules import family
+
+        keys = [it.process for it in case.state.running] or [
+            key
+            for key, it in case.log.states(process).items()
+            if it.spec and family.split(family.plain(key))[0] == case.subject.key
+        ]
+        return (Subject("process", key) for key in keys)
 
     def run(self, case: Case) -> Run | None:
         """The last run, if it failed in a process that `why` no longer shows."""
@@ -98,6 +108,7 @@ class ScheduleWords(Words):
             m.NoteConfig(None),
             Reach(state.timetable.due or 0.0),
             m.NoteBegun(state.slot, "task", 1),
+            m.NoteMoved(state.count, "task:next", 1),
             m.NoteBusy(state.slot, "task"),
             m.NoteEnded(state.count, 1, "succeeded", ""),
         ]
