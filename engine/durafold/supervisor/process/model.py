@@ -140,7 +140,9 @@ def _has_rebooted(state: Process, command: v.Declare) -> bool:
 
 def _is_left_to_end(state: Process) -> bool:
     is_running = stage(state) in _STAYING or (stage(state) == "clearing" and state.wanted == "up")
-    return is_running and state.policy.schedule is not None and not state.policy.drain_at_switch
+    policy = state.policy
+    is_by_hand = policy.task and not policy.autostart and policy.role == "companion"
+    return is_running and (policy.schedule is not None or is_by_hand) and not policy.drain_at_switch
 
 
 def concerns_up(state: Process, command: v.Declare) -> bool:

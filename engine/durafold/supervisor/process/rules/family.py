@@ -144,7 +144,7 @@ def is_leaving(state: Process) -> bool:
 def leaving_dependents(states: States, key: str) -> list[str]:
     """Those that come after it, however indirectly, and are being stopped too.
 
-    A scheduled run that is left to end in the same release counts as one.
+    A run that is left to end in the same release counts as one.
     """
     following = defaultdict(set)
     for other, state in states.items():

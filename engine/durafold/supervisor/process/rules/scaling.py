@@ -44,6 +44,8 @@ def _resize(states: States, name: str, present: list[str], declare: v.Declare) -
     keys = [key_of(states, name, number, policy) for number in range(max(count, 1))]
     before = states.get(keys[0], v.Process())
     for key in sorted({*present} - {*keys}):
+        if policy.task and not (policy.autostart or policy.schedule):  # It would be left to end.
+            yield Send(process, key, v.Stop("down"))
         yield Send(process, key, v.Stop("removed"))
     if count == 0:
         yield Send(process, keys[0], v.Stop())
