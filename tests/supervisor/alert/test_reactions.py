@@ -177,6 +177,25 @@ def test_a_scheduled_task_stands_by_its_last_run_wherever_that_was(log):
     assert log.show(schedule, last_run("succeeded")) == {}
 
 
+def test_stopping_a_scheduled_task_ends_its_incident_and_only_a_new_failure_begins_another(log):
+    log.show(process, {"sweep": Process("spec", NIGHTLY)})
+    failed = last_run("failed", log.now - 1)
+    assert log.show(schedule, failed) == {"sweep": "failing"}
+    assert log.show(schedule, {"sweep": replace(failed["sweep"], phase="down")}) != {}
+    assert log.show(schedule, {"sweep": replace(failed["sweep"], phase="paused")}) == {}
+    assert log.incident("sweep").outcome == "was stopped"
+    assert log.show(schedule, failed) == {}
+
+    for _ in range(2):  # Its alert, and its recovery notice.
+        log.scenario = log.scenario.when(v.Flush(), now=log.now)
+        log.scenario = log.scenario.when(v.NoteDelivered(log.scenario.state.outbox[0].id))
+    log.now += 86400
+    other = {"sweep": Process("spec", NIGHTLY), "other": ended(1, policy=TASK)}
+    assert log.show(process, other) == {"other": "failing"}
+    assert "sweep" in log.show(schedule, last_run("failed", log.now))
+    assert log.incident("sweep").relapses == 0
+
+
 def test_a_scheduled_run_that_is_retried_for_ever_is_not_mended_by_the_one_before(log):
     log.show(schedule, last_run("succeeded", is_running=True))
     looping = replace(crashed(3), policy=replace(NIGHTLY, restart="on-failure"))

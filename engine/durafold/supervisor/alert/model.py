@@ -35,6 +35,9 @@ CALMS = (0.0, 30.0, 300.0, 1800.0)
 """The least calm of an incident, by its relapses."""
 RELAPSE_WITHIN = 3600.0
 
+STOPPED = "was stopped"
+"""An outcome. A task's is kept, since its failed run is still its last when it is resumed."""
+
 MOST_NAMES = 200
 """Of a message, and of each list in a report."""
 MOST_MESSAGES = 8
@@ -179,11 +182,14 @@ def _with_new(state: Alert, seen: v.TroubleSeen) -> Alert:
     known = {
         (it.kind, it.name): it
         for it in state.incidents
-        if it.told != "resolved" or seen.at < it.until + RELAPSE_WITHIN
+        if it.told != "resolved"
+        or seen.at < it.until + RELAPSE_WITHIN
+        or (it.kind, it.outcome) == ("task", STOPPED)
     }
     for position, trouble in enumerate(seen.troubles):
         last = known.pop((seen.kind, trouble.name), None)
-        relapses = min(last.relapses + 1, len(CALMS) - 1) if last else 0
+        is_recent = last and (last.told != "resolved" or seen.at < last.until + RELAPSE_WITHIN)
+        relapses = min(last.relapses + 1, len(CALMS) - 1) if last and is_recent else 0
         id, calm = f"{seen.id}.{position}", max(trouble.calm, CALMS[relapses])
         known[seen.kind, trouble.name] = Incident(id, seen.kind, trouble, seen.at, calm, relapses)
     return replace(state, incidents=tuple(known.values()))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from durafold import PendingEffect, Reaction, Reader, replace
 from durafold.supervisor.alert import vocabulary as v
-from durafold.supervisor.alert.model import MOST_NAMES, alert, open_incidents
+from durafold.supervisor.alert.model import MOST_NAMES, STOPPED, alert, open_incidents
 from durafold.supervisor.alert.vocabulary import Alert, Incident, Kind, Trouble
 from durafold.supervisor.instance.model import instance
 from durafold.supervisor.instance.state import LAGGING, LITESTREAM_PREFIX
@@ -85,11 +85,16 @@ def _processes(reader: Reader, known: Alert, kind: Kind) -> Findings:
     deployed = reader.state(releases.release, releases.KEY)
     groups = _groups(reader.states(process), deployed.active, tasks=kind == "task")
     counted = {it.name: it.times for it in known.crashes if it.kind == kind}
+    stopped = {
+        it.name: it.until - it.calm
+        for it in known.incidents
+        if (it.kind, it.outcome) == (kind, STOPPED)
+    }
     troubles, crashes = [], []
     for name, group in groups.items():
         trouble = _failure(name, group)
         if _is_scheduled(group):
-            trouble = _failed_run(name, reader.state(schedule, name)) or trouble
+            trouble = _failed_run(name, reader.state(schedule, name), stopped.get(name)) or trouble
         last = _last_crash(group)
         if last and (times := _with_crash(counted.pop(name, ()), group[last])):
             crashes.append(v.Crashes(kind, name, times))
@@ -101,7 +106,11 @@ def _processes(reader: Reader, known: Alert, kind: Kind) -> Findings:
 
     def outcome(incident: Incident) -> str | None:
         if (group := groups.get(incident.name)) and _is_scheduled(group):
-            return _later_success(incident, reader.state(schedule, incident.name))
+            state = reader.state(schedule, incident.name)
+            # Resuming it does not take the stop back.
+            if state.phase == "paused" or incident.name in stopped:
+                return STOPPED
+            return _later_success(incident, state)
         if group:
             return _recovery(group)
         is_coming = not releases.is_steady(deployed) or deployed.halted
@@ -134,9 +143,14 @@ def _is_scheduled(group: _Group) -> bool:
     return next(iter(group.values())).policy.schedule is not None
 
 
-def _failed_run(name: str, state: Schedule) -> Trouble | None:
-    """A schedule stands by its last run, even one beside another or in an old release."""
-    if state.last is None or state.last.outcome != "failed":
+def _failed_run(name: str, state: Schedule, stopped_at: float | None) -> Trouble | None:
+    """A schedule stands by its last run, even one beside another or in an old release.
+
+    `stopped_at` is when a `stop` ended its last incident, and so dealt with the runs before.
+    """
+    if state.last is None or state.last.outcome != "failed" or state.phase == "paused":
+        return None
+    if stopped_at is not None and (state.last.ended_at or 0.0) <= stopped_at:
         return None
     summary = f"the task {name} has failed: it {state.last.detail}"
     return Trouble(name, summary, process.name, state.last.process)
@@ -204,7 +218,7 @@ def _with_crash(times: tuple[float, ...], state: Process) -> tuple[float, ...] |
 def _recovery(group: _Group) -> str | None:
     states = list(group.values())
     if all(it.wanted == "stopped" for it in states):
-        return "was stopped"
+        return STOPPED
     wanted = [it for it in states if it.wanted != "stopped"]
     if states[0].policy.task:
         have_ended = (it.last_exit and it.last_exit.kind == "clean" for it in wanted)
