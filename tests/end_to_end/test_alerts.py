@@ -17,7 +17,14 @@ from tests.supervisor.instance import site as instances
 pytestmark = pytest.mark.thorough
 
 QUICK = {"delay": "10ms", "max_delay": "200ms", "reset_after": "3s"}
-SECRETS = ("path-s3cret", "header-s3cret", "env-s3cret", "file-s3cret", "argument-s3cret")
+SECRETS = (
+    "path-s3cret",
+    "header-s3cret",
+    "env-s3cret",
+    "file-s3cret",
+    "argument-s3cret",
+    "own-s3cret",
+)
 
 
 @pytest.fixture
@@ -35,12 +42,16 @@ def test_a_storm_is_one_alert_that_survives_a_kill_and_is_followed_by_its_recove
 ):
     monkeypatch.setenv("HOOK", webhook.url)
     (project.folder / "app.env").write_text("FROM_FILE=file-s3cret\nTOKEN=header-s3cret\n")
-    crash = 'echo "<!channel> ``` $FROM_ENV $FROM_FILE $HOOK $1"; exit 3'.replace("`", r"\`")
+    (project.folder / "ops.env").write_text("OWN=own-s3cret\n")
+    crash = 'echo "<!channel> ``` $FROM_ENV $FROM_FILE $HOOK $1"; cat ops.env; exit 3'.replace(
+        "`", r"\`"
+    )
     line = f"[ -e mended ] && exec sleep 600; {crash}"
     webhook.status = None
     project.apply(
         'env_file = "app.env"\n'
-        '[alert.ops]\nwebhook = "${HOOK}"\nheaders = { Authorization = "Bearer ${TOKEN}" }\n'
+        '[alert.ops]\nwebhook = "${HOOK}"\nenv_file = "ops.env"\n'
+        'headers = { Authorization = "Bearer ${TOKEN}", X-Own = "${OWN}" }\n'
         'timeout = "5m"\n',
         web={
             "command": ["sh", "-c", line, "sh", "--password=argument-s3cret"],
@@ -157,6 +168,7 @@ def test_a_failed_deploy_and_a_failed_scheduled_run_are_told_and_so_is_what_mend
     alerts = {it["alert"]: it for it in webhook.got("deploy", "firing", count=2)}
     assert "the deploy of v1 has failed: worker exited with code 7" in alerts["terse"]["text"]
     assert "release v1 failed to deploy" in alerts["terse"]["why"]
+    assert "next commit" not in alerts["terse"]["why"]
     assert ["on fire" in alerts[name]["why"] for name in ("ops", "terse")] == [True, False]
     [task] = webhook.got("task", "firing")
     assert names(task) == ["sweep"] and "on fire" in task["why"]
@@ -203,3 +215,19 @@ def test_replication_that_fails_is_told_and_so_is_its_recovery(project, webhook,
     (tmp_path / "away").rename(tmp_path / "disk")
     assert "is replicated again" in webhook.got("replication", "resolved")[0]["text"]
     assert len(webhook.calls) == 2
+
+
+@pytest.mark.soak
+def test_a_secret_in_a_hook_s_command_is_masked_in_what_the_hook_prints(project, webhook):
+    site = Site(project)
+    project.apply(
+        f'[alert.ops]\nwebhook = "{webhook.url}"\n',
+        worker={
+            "command": SLEEP,
+            "per_release": True,
+            "activate": ["sh", "-c", 'echo "refused $2"; exit 1', "sh", "--token", "hook-s3cret"],
+            "stop": {"quiet": "true"},
+        },
+    )
+    site.refusal(site.deploy, "v1")
+    assert "refused ***" in webhook.got("deploy", "firing")[0]["why"]

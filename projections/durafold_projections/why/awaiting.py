@@ -21,7 +21,7 @@ S = TypeVar("S", bound=State)
 Call = Callable[[Reader], object]
 
 _MOST_NAMED = 4
-_OVER = " (no longer held up: the owner's next commit ends it)"
+OVER = " (no longer held up: the owner's next commit ends it)"
 
 
 class States(Protocol):
@@ -85,7 +85,7 @@ def follow(
     reader = _Reader(subject, log)
     try:
         if call(reader) is not None:
-            over = _OVER if has_phrase else ", whose reaction has an answer to commit"
+            over = OVER if has_phrase else ", whose reaction has an answer to commit"
             return replace(wait, text=wait.text + over)
     except Exception as error:  # Without its message, which may hold a secret.
         return replace(wait, text=f"{wait.text}, whose reaction raises {type(error).__name__}")

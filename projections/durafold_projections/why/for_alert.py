@@ -21,7 +21,7 @@ from durafold.supervisor.release.model import KEY as RELEASES
 from durafold.supervisor.release.model import release
 from durafold.words.base import Run, Subject
 from durafold_projections.history.selecting import end_of_commit, start_of_latest
-from durafold_projections.why import evidence, masking
+from durafold_projections.why import awaiting, evidence, masking
 from durafold_projections.why.explaining import Inquiry
 from durafold_projections.why.explanation import Explanation, Text
 from durafold_projections.why.naming import subjects
@@ -45,6 +45,8 @@ def _explain(source: Source, question: Question, incident: Incident) -> str:
     inquiry = Inquiry(source, [], _moment(source, question.alert, id))
     explanation = inquiry.explain(_subject(inquiry, incident, is_recovery))
     for it in _all(explanation):
+        # Such a wait was over long before anybody reads this.
+        it.awaiting = [wait for wait in it.awaiting if not wait.text.endswith(awaiting.OVER)]
         if it.run and question.output and (note := _add_output(it.run, inquiry, question.secrets)):
             it.notes.append(note)
     lines = list(Text(colour=False, now=None).lines(explanation))
@@ -88,6 +90,8 @@ def _add_output(run: Run, inquiry: Inquiry, secrets: list[str]) -> str | None:
     """Without the command, whose arguments may be anything. Returns why there is none, if so."""
     lines = evidence.last_lines(run, ".", whole=True)
     spawn = evidence.spawn_of(run, inquiry.source, inquiry.seq)
+    if state := inquiry.states(process).get(run.process):  # Its hooks print to the same streams.
+        secrets = [*secrets, *masking.in_commands(it.command for it in state.policy.hooks)]
     if lines and (mask := spawn and masking.mask_for(spawn.spec, spawn.at, secrets)):
         run.output = [msgspec.structs.replace(it, text=mask(it.text)) for it in lines]
     elif lines:

@@ -1,12 +1,15 @@
 """What is taken out of the output that goes with an alert."""
 
+import base64
 import json
+import os
 import time
 from urllib.parse import quote
 
 import pytest
 
 from durafold.os import surroundings
+from durafold.supervisor import layout
 from durafold.supervisor.config import loading
 from durafold.supervisor.process import specs
 from durafold.words.base import Run
@@ -16,9 +19,11 @@ KEY = "-----BEGIN KEY-----\nMIIEvQIBADANBg\nkqhkiG9w0BAQEF\n-----END KEY-----"
 ODD = 'p@ss "wörd"/1'
 INHERITED = {"INHERITED": "inherited-value", "MODE": "secret", "TAIL": "value-that-overlaps"}
 CONFIG = f"""
-env = {{ SHARED = "shared-value" }}
+env = {{ SHARED = "shared-value", HELD = "held-back", API_KEY = "Zq81mWx02LpRt6Yb3Nc" }}
+withhold = ["HELD"]
 [process.web]
-command = ["app", "--token", "in-an-option", "postgres://me:in-an-address@db/shop"]
+command = ["app", "--token", "in-an-option", "postgres://me:in-an-address@db/shop",
+    "--password", "two words", "mysqldump -u me -pglued-on; curl -u me:for-curl; A_KEY=inline"]
 env = {{ ODD = {json.dumps(ODD)}, KEY = {json.dumps(KEY)}, PIN = "4711", WORKERS = "4" }}
 env_file = ["app.env", "absent.env"]
 """
@@ -55,6 +60,30 @@ def digest(tmp_path, monkeypatch):
             '{"password": "a b"} Authorization: Bearer abc',
             '{"password": ***} Authorization: Bearer ***',
         ),
+        ("shared\x1b[1m\x1b[K-value", "${SHARED}"),
+        ("\x1b[36mpassword\x1b[0m=\x1b[35mabc\x1b[0m", "password=***"),
+        (f"{ODD.encode()} {base64.b64encode(ODD.encode()).decode()}", "b'${ODD}' ${ODD}"),
+        ("input_value='Zq81mWx02L...Rt6Yb3Nc'", "input_value='${API_KEY}...${API_KEY}'"),
+        ("held-back", "${HELD}"),
+        ("two words, glued-on, for-curl, inline", "***, ***, ***, ***"),
+        (
+            'SECRET_KEY  = "a b" AWS_ACCESS_KEY=abc',
+            "SECRET_KEY  = *** AWS_ACCESS_KEY=***",
+        ),
+        ("{ password: 'a b', token: 'abcdefgh' }", "{ password: ***, token: *** }"),
+        (r'{"password": "a\"b"} "{\"passwd\": \"a b\"}"', r'{"password": ***} "{\"passwd\": ***}"'),
+        ("password=b'a b' Cookie: a=b; c=d", "password=*** Cookie: ***"),
+        ("redis://:with/slash@cache", "redis://:***@cache"),
+        ("sent Bearer abcdefgh12345678 eyJhbGci.eyJzdWIi.c2ln", "sent Bearer *** ***"),
+        ("Ab1+" * 16, "***"),
+        (
+            r"-----BEGIN RSA PRIVATE KEY-----\nAb1\n-----END",
+            "${KEY}RSA PRIVATE${KEY}***${KEY}",
+        ),
+        (
+            "KeyError: 'id' primary_key=True http://a:80/@me",
+            "KeyError: 'id' primary_key=True http://a:80/@me",
+        ),
         ("SyntaxError: Unexpected token: '<'", "SyntaxError: Unexpected token: '<'"),
     ],
 )
@@ -68,6 +97,17 @@ def test_nothing_goes_out_if_the_variables_of_the_run_are_no_longer_known(digest
     assert masking.mask_for(digest, time.time() - 60, []) is None  # The file is newer than the run.
     (tmp_path / "app.env").unlink()
     assert masking.mask_for(digest, time.time() + 1, []) is None
+
+
+@pytest.mark.parametrize("path", [".env", layout.SURROUNDINGS])
+def test_nothing_goes_out_after_a_secret_may_have_been_replaced(digest, tmp_path, path):
+    """In the program's own file, or by `up --update-env`."""
+    started_at = os.stat("durafold.toml").st_ctime
+    assert masking.mask_for(digest, started_at, [])
+    (file := tmp_path / path).parent.mkdir(exist_ok=True)
+    while not file.exists() or file.stat().st_ctime <= started_at:
+        file.write_text("OWN=another\n")
+    assert masking.mask_for(digest, started_at, []) is None
 
 
 def test_a_line_that_might_begin_within_a_secret_is_left_out(tmp_path):

@@ -1,5 +1,6 @@
 """Delivers a message. No failure that leaves here has an address, a header or any output in it."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -80,7 +81,7 @@ class Courier:
             "message": owed.id,
             "incidents": owed.incidents[:_MOST_EXPLAINED],
             "output": receiver.output and owed.status == "firing",
-            "secrets": [it for each in self._receivers().values() for it in _written_secrets(each)],
+            "secrets": [it for each in self._receivers().values() for it in self._secrets(each)],
         }
         variables = surroundings.of_children().variables
         try:
@@ -89,6 +90,17 @@ class Courier:
             return msgspec.json.decode(ending.output, type=tuple[str, ...])
         except (OSError, msgspec.DecodeError):
             return ()
+
+    def _secrets(self, receiver: Receiver) -> list[str]:
+        """A webhook's address and headers, as they are written and with their variables."""
+        if not receiver.webhook:
+            return []
+        secrets = [receiver.webhook, *receiver.headers.values()]
+        with contextlib.suppress(Unlaunchable, Mistake):
+            variables = self._launcher.orders(receiver.spec, Place(task=True))["env"]
+            url, headers = config.filled_in(receiver, variables)
+            secrets += url, *headers.values()
+        return secrets
 
     async def _send(self, receiver: Receiver, letter: Letter) -> None:
         spec, place, problem = receiver.spec, Place(task=True), ""
@@ -147,7 +159,3 @@ def _ending(status: int | None, timeout: float) -> str:
 def _origin(name: str, receiver: Receiver) -> dict[str, str]:
     origin = {"host": socket.gethostname(), "folder": receiver.spec.cwd, "alert": name}
     return {key: it.encode(errors="backslashreplace").decode() for key, it in origin.items()}
-
-
-def _written_secrets(receiver: Receiver) -> list[str]:
-    return [*filter(None, [receiver.webhook]), *receiver.headers.values()]
