@@ -100,10 +100,10 @@ def _signature(indent, name, fact):
     return _wrapped(f"{indent}{lead}{name}(", listed.split(", "), ending)
 
 
-def _wrapped(start, items, end):
+def _wrapped(start, items, end, between=", "):
     lines, indent = [start], " " * (len(start) - len(start.lstrip()) + 8 * bool(start.strip()))
     for index, item in enumerate(items):
-        word = item + (end if index == len(items) - 1 else ", ")
+        word = item + (end if index == len(items) - 1 else between)
         if len(lines[-1] + word.rstrip()) > _WIDTH:
             lines.append(indent)
         lines[-1] += word
@@ -111,14 +111,17 @@ def _wrapped(start, items, end):
 
 
 def _command():
-    yield from ("| `durafold` | Flags | Does |", "| --- | --- | --- |")
+    yield "```text"
     for name, verb in supervisor.verbs():
         if not isinstance(verb, click.Group):
             usage = [name.removeprefix("durafold ")]
             usage += [_argument(it) for it in verb.params if isinstance(it, click.Argument)]
             options = [it for it in verb.params if isinstance(it, click.Option) and not it.hidden]
-            flags = [f"`{_flag(it)}`" for it in options if not _EVERYWHERE & {*it.opts}]
-            yield _row(f"`{' '.join(usage)}`", " ".join(flags), _first_sentence(verb.help))
+            flags = [f"[{_flag(it)}]" for it in options if not _EVERYWHERE & {*it.opts}]
+            yield from (
+                _wrapped(" ".join(usage) + " ", flags, "", " ") if flags else [" ".join(usage)]
+            )
+    yield "```"
 
 
 def _argument(argument):
