@@ -135,11 +135,13 @@ class Deployer:
                 # What is left of an earlier try at a first release has served nobody.
                 missing = stored if state.awaiting_first else _missing(states, stored)
                 declare = _declare_anew if state.awaiting_first else scaling.declare
+                set_rules = v.SetRules(plans.rules(plan), plan.releases.file)
+                is_news = set_rules != v.SetRules(state.rules, state.config)
                 begin = v.Deploy(request.id, id, path, revision, members, tuple(missing))
                 return [
                     KEEP_UP,
                     Send(release, KEY, begin),
-                    Send(release, KEY, v.SetRules(plans.rules(plan), plan.releases.file)),
+                    *([Send(release, KEY, set_rules)] if is_news else []),
                     *declare(states, missing),
                 ]
 

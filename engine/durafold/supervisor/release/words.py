@@ -9,7 +9,7 @@ import msgspec
 from durafold import Command, Reaction
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
-from durafold.supervisor.process.vocabulary import Policy
+from durafold.supervisor.process.vocabulary import Hook, Policy
 from durafold.supervisor.process.words import exit_of, has_failed
 from durafold.supervisor.release import handover, status
 from durafold.supervisor.release import vocabulary as v
@@ -222,22 +222,34 @@ class ReleaseWords(Words):
 
     def examples(self, state: Releases) -> list[Command]:
         """The config's folder is the other release. The two take turns, and it never stops."""
-        followed, members = self.example_part, (v.Member("a", "spec", Policy(role="singleton")),)
+        followed, hooks = self.example_part, (Hook("activate", "", None),)
+        members = (v.Member("a", "spec", Policy(role="singleton", hooks=hooks)),)
+        if state.only or state.awaiting_first:
+            return []  # Neither changes a release's way, and each would double the search.
+        if not state.config:
+            rules = v.SetRules(v.Rules(keep=1, rollback_within=300.0), "config")
+            return [rules, v.Choose(("a",)), v.AwaitFirstRelease(True)]
         request = next(it for it in map(str, itertools.count()) if not asked_by(state, it))
         rollout = state.rollout or v.Rollout(followed)
+        if rollout.release == v.INITIAL:
+            ready = v.NoteStageReady(v.INITIAL, rollout.stage)
+            return [ready, v.NoteFailure(v.INITIAL, Failure("exited"))]
         plain = [it for it in v.Report.__subclasses__() if it.__struct_fields__ == ("release",)]
-        first = [v.UseConfigFolder("folder", ()), v.SetRules(v.Rules(keep=1))]
         begun = (known.deployed_at,) if (known := state.get(followed)) else ()
+        asking = v.Deploy(request, followed, "path", None, members), v.RollBack(request)
         return [
-            *(first if state == Releases() else ()),
-            v.Deploy(request, followed, "path", None, members),
-            v.RollBack(request),
+            *(() if state.releases else [v.UseConfigFolder("folder", ())]),
+            *(() if state.answered else asking),
             v.RequireActive(followed),
             v.NoteStageReady(rollout.release, rollout.stage),
             v.NoteStageReady(followed, "proxied", started=begun),
             v.NoteFailure(followed, Failure("exited")),
             v.NoteFailure(followed, Failure("exited", "a"), probed=True),
             v.NoteLastProbe(followed, None),
+            v.NoteCrash(followed, Failure("exited"), bool(state.watch and state.watch.crashes)),
+            v.NoteFallback(followed, "gone"),
+            v.Resume() if state.halted else v.Halt(),
+            v.NoteReactivated(v.INITIAL),
             v.NoteSwitched(v.INITIAL),
             *(report(followed) for report in plain),
         ]
