@@ -86,7 +86,8 @@ def progress(status: dict[str, Any]) -> Iterator[str]:
                 port = f" (its $PORT is {row['port']})" if is_deaf else ""
                 yield f"{id}: {row['name']} is not ready yet: {row['probe_error']}{port}"
         elif row["state"] == "running" and row["task"] and row["release"] == id:
-            yield f"{id}: {row['name']} is running, and has to succeed"
+            if row.get("autostart", True):  # No other task is waited for.
+                yield f"{id}: {row['name']} is running, and has to succeed"
         elif row["stop_step"] and (
             row["release"] == id
             or (step == "singletons" and row["policy"] == "singleton")

@@ -57,12 +57,12 @@ def evolve(state: Releases, event: ReleaseEvent) -> Releases:
             if state[id].means == "automatic" and failure.process:
                 state = _crash_loop_ended(state, obstacle=failure)
             return _changed(replace(state, rollout=None), id, phase="retiring", failure=failure)
-        case v.ReleaseActivated(id, watch):
+        case v.ReleaseActivated(id, watch, by_hand):
             if state[id].means == "automatic":
                 state = _crash_loop_ended(state, rolled_back_to=id)
             state = _activated(_changed(state, state.active, phase="retiring"), id)
             state = replace(state, rollout=None, switching=True, only=())
-            return replace(state, deactivated=False, watch=watch)
+            return replace(state, deactivated=False, watch=watch, by_hand=by_hand)
         case v.ReleaseReactivated():
             return replace(state, deactivated=False)
         case v.CrashSeen(_, failure):
@@ -78,7 +78,7 @@ def evolve(state: Releases, event: ReleaseEvent) -> Releases:
         case v.TrafficSwitched():
             return replace(state, switching=False)
         case v.ReleaseStaffed():
-            return replace(state, staffed=True)
+            return replace(state, staffed=True, by_hand=() if state.vacated else state.by_hand)
         case v.SingletonsVacated():
             return replace(state, vacated=True, staffed=False)
         case v.ReleaseQuieted(id, until):
@@ -101,7 +101,7 @@ def evolve(state: Releases, event: ReleaseEvent) -> Releases:
             for old in state.releases:
                 if old.phase in ("retiring", "draining"):
                     state = _changed(state, old.id, phase="drained", drain_until=None)
-            return replace(state, halted=True, switching=False, staffed=False, only=())
+            return replace(state, halted=True, switching=False, staffed=False, only=(), by_hand=())
         case v.ProcessesChosen(only):
             return replace(state, only=only)
         case v.ReleasesResumed():

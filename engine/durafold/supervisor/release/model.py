@@ -249,9 +249,10 @@ def _after_stage(state: Releases, ready: v.NoteStageReady, now: float) -> Releas
         live = (it for it in state.releases if it.phase != "stopped")
         if any(activation.has_hook(member.policy) for it in live for member in it.members):
             return v.StageBegun(id, "handover")
+    watch = None
     if within and state[id].means == "deploy":
-        return v.ReleaseActivated(id, v.Watch(now, now + within, now < ready.failing_until))
-    return v.ReleaseActivated(id)
+        watch = v.Watch(now, now + within, now < ready.failing_until)
+    return v.ReleaseActivated(id, watch, ready.by_hand)
 
 
 def _news(state: Releases, report: v.ReleaseReport, now: float) -> ReleaseEvent:

@@ -15,7 +15,7 @@ from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.rules.family import States
 from durafold.supervisor.process.state import Process
-from durafold.supervisor.release import crash_loops, handover, rules
+from durafold.supervisor.release import by_hand, crash_loops, handover, rules
 from durafold.supervisor.release import vocabulary as v
 from durafold.supervisor.release.model import HANDOVER, KEY, NEXT_STAGE, pending, release
 from durafold.supervisor.release.vocabulary import Failure, Release, Releases
@@ -51,7 +51,8 @@ def await_stage(effect: v.AwaitStage, reader: Reader) -> list[Send] | None:
         return [_report(v.NoteFailure(id, failure, probed))]
     started = tuple(it.run.started_at for it in awaited if it.run and it.policy.ready is None)
     failing_until = crash_loops.failing_until(states, state.active)
-    sends = [_report(v.NoteStageReady(id, effect.stage, started, failing_until))]
+    owed = by_hand.owed(state, state[id], states)
+    sends = [_report(v.NoteStageReady(id, effect.stage, started, failing_until, owed))]
     if effect.stage == "handover":
         return sends + handover.quiet_others(state, state[id], states)
     if effect.stage == "quieting":
@@ -94,7 +95,7 @@ def _started_so_far(
 
 def _is_excused(candidate: Release, state: Process) -> bool:
     """A rollback does not wait for a companion's drain, which may take any time."""
-    if not state.policy.autostart:
+    if not (state.policy.autostart or by_hand.is_started(state)):
         return True
     run = state.run
     draining = run is not None and run.spec == state.spec and state.start_owed

@@ -17,7 +17,7 @@ from durafold.supervisor.process.problems import AILMENTS
 from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.process.rules.family import States
 from durafold.supervisor.process.state import Process, phase
-from durafold.supervisor.release import handover
+from durafold.supervisor.release import by_hand, handover
 from durafold.supervisor.release.model import is_on_probation, is_steady, is_superseded
 from durafold.supervisor.release.vocabulary import (
     INITIAL,
@@ -116,12 +116,13 @@ def try_out(states: States, id: str, member: Member, active: str | None, realm: 
         policy = replace(policy, scaled=theirs.scaled)
     declare = p.Declare(member.spec, policy, realm)
     sends = scaling.exactly(states, family.scoped(member.name, id), declare)
-    for key in [it.key for it in sends if isinstance(it.command, p.Declare)]:
+    keys = [it.key for it in sends if isinstance(it.command, p.Declare)]
+    for key in keys:
         if (known := states.get(key)) and known.spec and policy.scaled != 0:  # It was draining.
             sends.append(Send(process, key, p.Quiet(False)))
             if policy.autostart and not (known.policy.task and family.is_met(known)):
                 sends.append(Send(process, key, p.Start()))
-    return sends
+    return sends + by_hand.follow(states, keys, serving or [], policy)
 
 
 def is_proven(state: Process, now: float) -> bool:
@@ -178,6 +179,7 @@ def staff(state: Releases, states: States, realm: str) -> list[Send]:
     strays = [key for key in family.of_release(states, id) if name_of(key) not in names]
     namesakes = [key for key in family.of_release(states, None) if name_of(key) in names]
     sends = scaling.declare(states, declared)
+    sends += by_hand.start_declared(state, states, sends)
     return [*removals([*strays, *namesakes]), *sends, *handover.activate_declared(state, sends)]
 
 

@@ -127,6 +127,8 @@ class Releases(State):
     """The path of the config, for a deploy that does not bring one."""
     answered: tuple[Release, ...] = ()
     """The latest requests that `releases` does not name, each with what became of it."""
+    by_hand: tuple[str, ...] = ()
+    """Processes that somebody had started in the release before, and that have yet to start."""
 
     def get(self, id: str | None) -> Release | None:
         return next((it for it in self.releases if it.id == id), None)
@@ -201,6 +203,7 @@ class NoteStageReady(Report):
     """When each of its running processes that has no readiness probe was started."""
     failing_until: float = 0.0
     """Until then, the release that it replaces counts as being in a crash loop."""
+    by_hand: tuple[str, ...] = ()
 
 
 class EndProbation(Report):
@@ -354,6 +357,7 @@ class DeployFailed(Event):
 class ReleaseActivated(Event):
     release: str
     watch: Watch | None = None
+    by_hand: tuple[str, ...] = ()
 
 
 class ReleaseReactivated(Event):
