@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from durafold import UsageError
+from durafold import Refused, UsageError
 from durafold.supervisor.config.values import Mistake, stop_signal
 from durafold_projections.cli import hold_ups
 from durafold_projections.cli.options import json_option, location_options
@@ -36,8 +36,14 @@ def _ask(
     arguments |= {"all": True} if every else {"name": name} if name else {"names": names}
     client = open_client(config_file, data_dir)
     with hold_ups.told(client, *names):
-        # The id makes it safe to ask again when an owner dies over the request.
-        result = client.ask(verb, id=os.urandom(16).hex(), **arguments)
+        try:
+            # The id makes it safe to ask again when an owner dies over the request.
+            result = client.ask(verb, id=os.urandom(16).hex(), **arguments)
+        except Refused as refusal:
+            if refusal.code != "bad_request" or "unknown field" not in str(refusal):
+                raise
+            why = f"the running supervisor is too old for this form of `{verb}`"
+            raise Refused(refusal.code, f"{why}: `durafold up -d` upgrades it") from None
     if as_json or result.get("processes") != []:
         print_processes(result, as_json)
     else:
