@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from tests.end_to_end.deploying import PROXY, WEB, Site
-from tests.end_to_end.project import SLEEP, kill, until
+from tests.end_to_end.project import SLEEP, await_file, kill, until
 
 pytestmark = pytest.mark.thorough
 
@@ -127,3 +127,14 @@ def test_a_rolling_restart_goes_on_after_a_kill_and_fails_no_request(project):
     loading.result()
     assert [(row["generation"], row["state"]) for row in rows] == [(2, "running")] * 2
     assert {answer[0] for answer in answers} == {"initial"}
+
+
+def test_why_gives_the_exit_of_a_process_whose_descendants_are_being_stopped(shared):
+    command = f"trap '' TERM; ({await_file('leave')}) & exit 3"
+    shared.apply(leaky={"command": command, "restart": "never", "stop": {"timeout": "unlimited"}})
+    try:
+        until(lambda: shared.rows()["leaky"]["state"] == "stopping")
+        said = shared.run("why", "leaky").stdout
+        assert "leaky exited with code 3, and is stopping what it left behind" in said
+    finally:
+        (shared.folder / "leave").touch()

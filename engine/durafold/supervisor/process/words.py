@@ -177,6 +177,8 @@ class ProcessWords(Words):
             unready = f": pid {run.child.pid} is not ready yet" if run and run.child else ""
             before = f"; the one before {_misfortune(state)}" if _had_a_cause(state) else ""
             return f"is starting{unready}{hold_up(case)}{before}"
+        if stage == "stopping" and run and run.over and (run.child or state.spawn_error):
+            return f"{_misfortune(state)}, and is stopping what it left behind{hold_up(case)}"
         if stage == "stopping":
             fault = f": it {_misfortune(state)}" if state.fault else ""
             return f"is stopping{fault}{hold_up(case)}"
