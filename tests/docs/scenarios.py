@@ -17,6 +17,7 @@ from tests.end_to_end.project import COMMAND, until
 from tests.supervisor.instance.site import require_litestream
 from tests.support import postgres
 from tests.support.cgroups import scratch_group
+from tests.support.ports import free_port
 from tests.support.programs import REPOSITORY
 from tests.support.terminals import Terminal
 
@@ -104,6 +105,7 @@ def the_fixtures_are_at_hand(reader):
 @before("instances.md")
 @before("operating.md")
 @before("proxy.md")
+@before("tutorial-supervisor.md")
 def curl_is_installed(reader):
     if not shutil.which("curl"):
         pytest.skip("curl is not installed")
@@ -224,6 +226,32 @@ def run_it_in_another_terminal(reader, block):
 
 
 # The supervisor
+
+
+@instead("tutorial-supervisor.md", "pip install")
+def the_tests_own_packages_stand_in(reader, block):
+    for package in re.search(r"pip install \. (.*)", block.text)[1].split():
+        pytest.importorskip(package)
+    reader.stand_ins |= {"/home/you/notes": str(reader.folder), "8000": str(free_port())}
+    reader.varying.append(r"(?:(?<=pid )|(?<=owner ))\d+")
+
+
+@instead("tutorial-supervisor.md", "# db.py")
+@instead("tutorial-supervisor.md", "# web.py")
+@instead("tutorial-supervisor.md", "# worker.py")
+def the_supervisor_will_run_it(reader, block):
+    reader.save(block.file, block.text)
+
+
+@instead("tutorial-supervisor.md", "$ ")
+def type_it_no_faster_than_a_person(reader, block):
+    """A command that only looks may have to be repeated. Of `why`, the page has the first line."""
+    for command, output in commands(block):
+        if command.startswith(("curl -s http", "grep", "durafold logs", "durafold why")):
+            first_line = " | sed -n 1p" if command.startswith("durafold why") else ""
+            reader.run_until(f"sleep 0.5; {command}{first_line} || true", output)
+        else:
+            reader.run(command, output or None)
 
 
 @before("jobs.md")
