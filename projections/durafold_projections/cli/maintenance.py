@@ -41,6 +41,13 @@ def maintenance(
     """Answer requests with 503 and a page, or stop doing so. The processes keep running.
 
     A NAME is a proxied process, or the host of an instance. Without one, it is about all requests.
+
+    The page is UTF-8, or UTF-16 with a byte order mark. It is sent as HTML unless its name ends
+    with .json or .txt. It is copied, so run `on` again after an edit.
+
+    If a deploy renames or drops a process that is in maintenance, its routes stay closed until
+    `off` with the old name, or with none. `off NAME` is refused while all requests are in
+    maintenance. No request wakes an instance that is in maintenance.
     """
     if switch == "off" and (page, retry_after) != (None, None):
         raise UsageError("--page and --retry-after are for `maintenance on`")

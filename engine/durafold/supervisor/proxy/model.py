@@ -12,6 +12,11 @@ Invariants:
 - Every generation gets routes for as long as it may have a connection.
 - A listening socket is either held on purpose or being given up.
 - Maintenance ends only when it is told to, whatever becomes of the generations.
+
+An old generation has no deadline of its own: it obeys routes and drain deadlines, and exits with
+its last connection. One that is stopped with SIGSTOP holds up switches and drains, since it may
+still have the old routes. If a new address or generation fails, the old one stays in use and the
+new one is tried again every second or two.
 """
 
 from typing import Literal

@@ -1,6 +1,9 @@
 """A line on standard output for each request: the combined format, the host and the seconds.
 
 Only a proxy with an access log imports this. It then has `LoggedClient` in place of `Client`.
+
+A WebSocket is logged at its handshake, with 101. The size counts the framing of chunks. The number
+of lines that were dropped is printed on standard error.
 """
 
 import os

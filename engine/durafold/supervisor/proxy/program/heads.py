@@ -2,6 +2,16 @@
 
 The fields that say where a message ends, or that concern only one connection, are never passed on.
 They are taken out and written anew, so the next hop can't read them in another way than we did.
+
+A request gets 400, and an answer is replaced by 502, if it has:
+
+- both Content-Length and Transfer-Encoding, two of either, a length that is not plain digits, or
+  `chunked` anywhere but as the last coding;
+- a line that does not end with CR LF, a folded line, a space before a colon, or a control
+  character.
+
+Any coding but `chunked` gets 501 in a request, and 502 in an answer. An HTTP/1.1 request needs
+exactly one Host. Forwarded fields that are spelled with "_" are removed, whoever sent them.
 """
 
 import functools

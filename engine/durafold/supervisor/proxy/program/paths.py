@@ -1,6 +1,10 @@
 """Finds the route that fits a request best, among those that have a host, a path or both.
 
 A route's name is its host and then its path: "example.com/api", "*.example.com/" or "/api".
+
+A host matches in any case, on any port, and with or without a final dot. A path's case counts. The
+path is normalised only for the match: the backend gets it as the client wrote it. The requests of a
+process that is down are held, and never go to another route.
 """
 
 import re

@@ -3,6 +3,11 @@
 A body's first bytes are kept in memory and the rest in a file without a name, which the kernel
 removes however the proxy ends. Budgets count the bytes that have come, and not those that a head
 announces, so promising a large body takes nothing from other clients.
+
+The proxy answers `Expect: 100-continue` itself for a body that it collects. Since the backend is
+chosen once the body is whole, an upload that spans a deploy or a restart goes to the new process
+and holds up no drain. It keeps an instance awake, but wakes one only at its end. While the proxy is
+being replaced, each generation has its own budgets.
 """
 
 import os
