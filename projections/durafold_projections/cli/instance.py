@@ -74,6 +74,7 @@ def add(
     """Add an instance to the running supervisor, until `instance remove`.
 
     A COMMAND of one word is a line for /bin/sh. It and the options override the settings.
+    Paths in the settings start at the config's folder, and those of options at the shell's.
 
     \b
       durafold instance add notes.example.com --replica replicas -- python3 notes.py
@@ -135,7 +136,11 @@ def _read_settings(file: str) -> dict[str, Any]:
 def remove(
     host: str, force: bool, config_file: str | None, data_dir: str | None, as_json: bool
 ) -> None:
-    """Park an instance that was added, and take its route away. Its data stays."""
+    """Park an instance that was added, and take its route away. Its data stays.
+
+    If the replica can't be written, it fails with not_replicated and durafold keeps trying, until
+    `instance add` calls that off. --force leaves the local copy, and the claim in the store.
+    """
     client = open_client(config_file, data_dir)
     _print(client.ask("instance.remove", host=host, force=force, id=os.urandom(16).hex()), as_json)
 
@@ -187,7 +192,11 @@ def move(
     data_dir: str | None,
     as_json: bool,
 ) -> None:
-    """Move an instance and its data to another supervisor, and wait until it is awake there."""
+    """Move an instance and its data to another supervisor, and wait until it is awake there.
+
+    Until it is first awake there, the app and Litestream run only under strict containment. The
+    source keeps its old replica, which a move back replaces.
+    """
     if cancel == (to is not None):
         raise click.UsageError("give either --to TARGET or --cancel")
     client = open_client(config_file, data_dir)

@@ -21,6 +21,10 @@ Invariants:
 - A local copy that may be ahead of its replica is never left at that: a cycle is owed for it.
 - An instance that is being removed serves nobody, and keeps its setup while a cycle is owed.
 - An instance that sleeps has nothing pending.
+
+While a cgroup of the app or of Litestream has failed to close, something in it may still write, so
+the instance takes no further step. A request that comes during a park waits for the comparison and
+wakes the instance again, with the local copy kept.
 """
 
 from collections.abc import Callable

@@ -7,6 +7,9 @@
     _claims/HOST/             who has it awake: see `Claim`
 
 Each operation may be cut short at any point, and is finished by doing it again.
+
+A receipt has the name, size and SHA-256 of each object copied, so that an interrupted copy can
+resume. Receipts are never restored from, promoted or deleted.
 """
 
 import contextlib

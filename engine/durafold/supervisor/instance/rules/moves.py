@@ -10,6 +10,10 @@
 Up to `CopyStaged` the source may abandon the move. From then on the target's log alone says who has
 the instance: it records either `InstanceArrived` or `ArrivalCalledOff`, and the source waits to
 hear which.
+
+A wake promotes a staged copy: it tests it by a restore, empties the replica, puts the copy in its
+place, restores from there, and only then drops the staging. The copy of a move that was called off
+is ignored, and that of a move which the log does not know fails the wake.
 """
 
 from durafold import Refused, replace

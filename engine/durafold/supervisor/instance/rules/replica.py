@@ -8,6 +8,15 @@ a comparison, and a replica that differs is made anew from the local copy:
     rebuilding -> switching -> rechecking
 
 A step that fails keeps the local copy, and a later cycle begins again.
+
+A rebuild needs a local copy that passes SQLite's integrity check. The new replica is built and
+compared in `rebuilding/`. Then the old one is copied to `_replaced/`, the new one is uploaded
+beside it with a higher transaction id, and only then are the old files deleted, so that the store
+never looks empty.
+
+A database gets a new random mark whenever durafold begins to fill an empty replica, and the log
+records it. A restored database must have that mark and, if nothing was replicated since the last
+park, that park's SHA-256. A log that has no mark takes the database that it finds.
 """
 
 from durafold import replace
