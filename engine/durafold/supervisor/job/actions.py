@@ -1,6 +1,16 @@
 """Action files, and which process a job means by one.
 
 A start file says what a job's process is, and a control file stands for one.
+
+What a stop or a status job means by its target:
+
+- A start file that has been started: that process, even if the file has been deleted since.
+- One that was never started, or whose process was erased: nothing. The state is `stopped` if no
+  process of the scope runs, and otherwise the job is refused with `no_process`.
+- A control file with a `start_key`: what that start file would mean.
+- One without: the scope's process that runs, or else the one that ended last. If several run, the
+  job is refused with `ambiguous_target`. For a server root, only the processes that were started in
+  its present folder count.
 """
 
 import errno

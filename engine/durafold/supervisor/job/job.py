@@ -66,6 +66,12 @@ class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class Entry(Struct, frozen=True):
+    """One name in a listing.
+
+    `kind` is "file", "directory", "symlink" or "other". `path` starts at the scope, so it can be
+    the target of a job, and `key` is the same. Entries are sorted by path, in code point order.
+    """
+
     name: str
     kind: str
     path: str
@@ -79,7 +85,11 @@ class Exit(Struct, frozen=True):
 
 
 class Result(Struct, frozen=True, omit_defaults=True):
-    """What a job did or found. Fields that its capability has no use for are None."""
+    """What a job did or found. Fields that its capability has no use for are None.
+
+    `state` is "done" for a file job. For a process it is the present state, even in the answer to a
+    repeated `command_id`. `unreadable` has the first 1,000 folders that a listing could not enter.
+    """
 
     id: str
     capability: str

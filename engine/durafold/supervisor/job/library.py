@@ -46,7 +46,11 @@ class Jobs(Generic[E]):
 
     @portable_method
     async def run(self, job: Job | dict[str, Any]) -> Result:
-        """Raises `Refused` with the reason's code."""
+        """Raises `Refused` with the reason's code.
+
+        A write keeps an existing file's permissions and, where the system allows, its owner.
+        Cancelling the task cancels a write that is not accepted yet.
+        """
         job = jobs.parse(job)
         jobs.check(job, CAPABILITIES)
         return await self._files.run(job, f"job {job.id}")

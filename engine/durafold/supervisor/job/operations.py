@@ -1,4 +1,9 @@
-"""The owner's side of jobs. A job's process is an instance of the process machine."""
+"""The owner's side of jobs. A job's process is an instance of the process machine.
+
+A start leaves a running process alone, so an edit of its start file or of [jobs] applies at the
+next one. The working folder and the program are opened without following a symlink. A binary is
+executed from that descriptor, but a script by its path, so that `dirname "$0"` is its folder.
+"""
 
 import os
 from collections.abc import Callable
