@@ -33,6 +33,8 @@ def init(source: str | None, output: str, as_json: bool) -> None:
     """Write a config from a supervisord.conf or a Procfile, and list what is not carried over.
 
     SOURCE is by default the one in this folder. Nothing is overwritten, and nothing is started.
+
+    Variables may be secrets, so the config gets mode 0600 unless anybody may read the source.
     """
     is_printed = output == "-"
     file = configs.NAME if is_printed else output

@@ -1,4 +1,9 @@
-"""One `[program:NAME]` section, as the tables of durafold that do the same."""
+"""One `[program:NAME]` section, as the tables of durafold that do the same.
+
+A command is split as supervisord splits it, and becomes a line for the shell only if it refers to
+the environment in a way that a list can't. `numprocs` becomes `replicas`, unless the program needs
+a padded number or one that does not start at 0: then each copy gets a table of its own.
+"""
 
 import os
 import re
