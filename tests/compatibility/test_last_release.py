@@ -1,14 +1,19 @@
 """Real processes of the last release, beside today's on one log."""
 
 import json
+import os
+import signal
 import subprocess
 
 import pytest
 
+from durafold import Refused
 from durafold.blocking import open_engine
 from durafold.log.reading import open_source, read_log
 from durafold.supervisor.builtin import MACHINES
-from tests.end_to_end.project import SLEEP, Project, alive, kill_all_in, program, until
+from durafold.supervisor.control.client import Client
+from durafold_projections.cli.outdated import current_status
+from tests.end_to_end.project import SLEEP, Project, alive, freeze, kill_all_in, program, until
 from tests.support.invoking import invoke
 from tests.support.last_release import last_release  # noqa: F401
 from tests.support.machines import Finish, Work, everything, is_done, journal, task, write
@@ -121,3 +126,37 @@ def test_a_released_supervisor_upgrades_in_place_and_is_migrated_only_once_it_is
         until(lambda: not alive(pids[0]["two"]))
     finally:
         kill_all_in(tmp_path)
+
+
+def test_a_released_supervisor_is_never_given_keys_that_it_would_ignore(last_release, tmp_path):  # noqa: F811
+    project = Project(tmp_path / "project")
+    project.configure(one={"command": SLEEP})
+    today, project.command = project.command, last_release.command
+    foreigner = subprocess.Popen(SLEEP, cwd=project.folder)
+
+    class Thawing(Client):
+        def holder(self, role):
+            if len(tries) > 1:  # The first request has timed out.
+                os.kill(owner, signal.SIGCONT)
+            return super().holder(role)
+
+        def ask_once(self, command, timeout=None, **arguments):
+            tries.append(command)
+            return super().ask_once(command, timeout, **arguments)
+
+    try:
+        project.run("up", "-d")
+        project.command = today
+        worker = {"command": SLEEP, "policy": "companion"}
+        project.configure('umask = "077"', two={"command": SLEEP}, worker=worker)
+        for verb in (["adopt", "two", "--pid", str(foreigner.pid)], ["deploy", "."]):
+            assert "would ignore newer keys" in project.run(*verb, status=1).stderr
+        assert project.rows().keys() == {"one"}
+
+        owner, tries = project.owner, []
+        freeze(owner)
+        with pytest.raises(Refused, match="would ignore newer keys"):
+            current_status(Thawing(str(project.data)), "")
+    finally:
+        kill_all_in(tmp_path)
+        foreigner.wait()

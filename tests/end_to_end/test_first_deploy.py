@@ -2,11 +2,12 @@
 
 import json
 import socket
+import subprocess
 
 import pytest
 
 from tests.end_to_end.deploying import PROXY, WEB, Site
-from tests.end_to_end.project import kill, kill_all_in, until
+from tests.end_to_end.project import SLEEP, kill, kill_all_in, until
 
 
 @pytest.fixture
@@ -22,6 +23,7 @@ def test_nothing_runs_before_the_first_release_however_its_deploy_ends(project, 
     assert site.written() == ["start cache", "stop cache"] and site.rows() == {}
     assert "nothing runs before the first release" in project.run("up", "-d").stdout
     assert site.rows() == {} and site.status()["awaiting_first_release"]
+    assert "`durafold deploy PATH`" in str(project.refusal("start", name="web"))
 
     with project.begin("deploy", str(site.folder("v2", "worker.slow"))) as command:
         site.await_line("start worker v2")
@@ -32,6 +34,21 @@ def test_nothing_runs_before_the_first_release_however_its_deploy_ends(project, 
     assert site.get()[0] == "v2" and not site.status()["awaiting_first_release"]
     assert site.rows().keys() == {"cache", "web:v2", "worker:v2"}
     assert "initial" not in site.states() and not any("initial" in it for it in site.written())
+
+
+@pytest.mark.thorough
+def test_a_first_deploy_after_adopt_opens_the_proxy_and_leaves_the_service_alone(project, site):
+    project.configure(PROXY, web=WEB, db={"command": SLEEP})
+    with subprocess.Popen(SLEEP, cwd=project.folder) as db:
+        try:
+            project.run("adopt", "db", "--pid", str(db.pid))
+            alert = '[alert.ops]\ncommand = "true"'
+            project.configure(PROXY + alert, web=WEB, db={"command": SLEEP, "env": {"A": "1"}})
+            project.run("deploy", str(site.folder("v1")))
+            assert site.get()[0] == "v1" and site.pids()["db"] == db.pid
+            assert [it["name"] for it in project.client.ask("alert.test")["alerts"]] == ["ops"]
+        finally:
+            db.kill()
 
 
 def test_a_request_on_the_socket_is_carried_out_once_however_late_it_is_repeated(project, site):
@@ -69,8 +86,11 @@ def test_a_request_on_the_socket_is_carried_out_once_however_late_it_is_repeated
     assert refusal("a", project.folder / "v2").code == "id_reused"
     assert project.refusal("rollback", id="a").code == "id_reused"
     assert refusal("h", "v2").code == "bad_request"
+    assert refusal("h", "/\ud800").code == refusal("\ud800", project.folder).code == "bad_request"
     assert refusal("h", project.folder / "v2", revision="\x1b[2J").code == "bad_request"
     assert refusal("h", project.folder / "missing").code == "no_such_folder"
+    project.configure(PROXY, web=WEB)
+    assert "`durafold up -d` first" in str(refusal("h", project.folder / "v2"))
     project.config.write_text("[process.worker]\ncomand = 1")
     assert refusal("h", project.folder / "v2").code == "bad_config"
     assert deploy("g", "v4")["release"]["state"] == "active"

@@ -471,3 +471,22 @@ def test_a_deploy_that_cannot_begin_says_why(project, arguments, status, said):
     project.configure(web={"command": SLEEP})
     assert said in project.run("deploy", *arguments, status=status).stderr
     assert not project.data.exists()
+
+
+@pytest.mark.thorough
+def test_a_changed_env_file_waits_for_a_restart_and_not_for_a_deploy(project, site):
+    def awaited():
+        result = site.deploy("v1", release="v1")
+        return result["awaiting_deploy"], result["awaiting_restart"]
+
+    (file := project.folder / ".env").write_text("A=1")
+    web, worker = WEB | {"replicas": 2}, site.writer("worker", "companion")
+    project.configure(f'env_file = ".env"\n{PROXY}', web=web, worker=worker)
+    project.run("deploy", str(site.folder("v1")))
+    file.write_text("A=2")
+    project.configure(f'env_file = ".env"\n{PROXY}', web=web, worker=worker | {"env": {"B": "1"}})
+    assert awaited() == (["worker"], ["web"])
+    project.client.ask("restart", name="web#0")
+    assert awaited() == (["worker"], ["web"])
+    project.client.ask("restart", name="web#1")
+    assert awaited() == (["worker"], [])

@@ -11,9 +11,14 @@ from durafold.supervisor.process import foreign
 from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.process.state import Child, Foreigner
 from durafold_projections.cli.options import json_option, location_options
+from durafold_projections.cli.outdated import current_status
 from durafold_projections.cli.supervisor import load_config, print_processes, service_named
 
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
+_UPGRADE_FIRST = (
+    "upgrade it with `durafold up -d` first. Until then, leave the processes that are yet to be "
+    "adopted out of the config, or `up` starts them a second time"
+)
 
 
 @click.command()
@@ -60,7 +65,9 @@ def adopt(
         port = ports.low if ports.low == ports.high else foreign.port(pid)
         if port is None:
             raise UsageError(f"pid {pid} has no PORT in its environment: give --port")
-    switch = Switch(Client(config.data_dir))
+    client = Client(config.data_dir)
+    current_status(client, _UPGRADE_FIRST)
+    switch = Switch(client)
     print_processes(switch.adopt(config.plan, name, Foreigner(child, *files, port)), as_json)
     for stream, path in zip(("stdout", "stderr"), files, strict=True):
         if path is None:

@@ -80,14 +80,10 @@ def deploy(
 
 def _prepare_supervisor(client: "Client", plan: "Plan") -> None:
     """Until there is a first release, each try also applies the rest of the config."""
-    status = client.status()
-    if "awaiting_first_release" not in status:
-        raise Refused(
-            "outdated_supervisor",
-            "the supervisor runs an older durafold, which would ignore newer keys in the config: "
-            "upgrade it with `durafold up -d` first",
-        )
-    if client.has_survivor() and not status["awaiting_first_release"]:
+    from durafold_projections.cli.outdated import current_status
+
+    status = current_status(client, "upgrade it with `durafold up -d` first")
+    if client.has_survivor() and status["active_release"]:
         return
     from durafold.supervisor.owner import data_folder
     from durafold.supervisor.owner.up_down import Switch
@@ -130,6 +126,8 @@ def _carry_out(client: "Client", verb: str, arguments: dict[str, Any], as_json: 
         _say(f"durafold: the config of {', '.join(names)} has changed: deploy with another --id")
     elif verb == "deploy" and not (result["changed"] or as_json):
         _say("durafold: if the code in that folder has changed, give a new --revision or --id")
+    if stale := render.awaiting_restart(result):
+        _say(f"durafold: {stale}")
 
 
 def _say(line: str) -> None:

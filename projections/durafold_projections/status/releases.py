@@ -31,7 +31,16 @@ def lines(status: dict[str, Any]) -> list[str]:
     found += filter(None, map(skipped, shown))
     if names := status.get("awaiting_deploy"):
         found.append(f"the config of {', '.join(names)} has changed: the next deploy applies that")
+    if stale := awaiting_restart(status):
+        found.append(stale)
     return [plain(line) for line in found]
+
+
+def awaiting_restart(result: dict[str, Any]) -> str | None:
+    if not (names := result.get("awaiting_restart")):
+        return None
+    what = f"an env file of {', '.join(names)} has changed"
+    return f"{what}: `durafold restart {' '.join(names)}` applies that, as does the next deploy"
 
 
 def _is_news(release: dict[str, Any], releases: list[dict[str, Any]]) -> bool:

@@ -18,6 +18,7 @@ from durafold.supervisor.process.model import process
 from durafold.supervisor.process.rules import activation, family, scaling
 from durafold.supervisor.process.state import Process, stage
 from durafold.supervisor.process.vocabulary import Declare, Start
+from durafold.supervisor.proxy import model as proxies
 from durafold.supervisor.release import model, plans, refusals, rules
 from durafold.supervisor.release import status as release_status
 from durafold.supervisor.release import vocabulary as v
@@ -66,11 +67,11 @@ class Deployer:
             await self._engine.wait(release, KEY, model.is_steady)
         done: Status = {"changed": changed}
         if isinstance(request, DeployRequest):
-            done["awaiting_deploy"] = []
+            done |= {"awaiting_deploy": [], "awaiting_restart": []}
             if own.id == self.state.active and (plan := plan or await self._config_if_sound()):
                 await self._start_held_back(plan, cause)
                 if not changed:
-                    done["awaiting_deploy"] = plans.changes(plan, self.state.get(own.id) or own)
+                    done |= plans.unapplied(plan, self.state.get(own.id) or own, self._states)
         shown = self.state.get(own.id) or own
         return done | {"release": release_status.row(self.state, shown, self._states)}
 
@@ -114,9 +115,10 @@ class Deployer:
 
     async def _begin_deploy(self, request: DeployRequest, plan: Plan, cause: str) -> None:
         path, revision = os.path.realpath(request.path), request.revision
-        if not (path + (revision or "")).isprintable():
-            raise Refused("bad_request", "deploy: give a path and a revision in plain characters")
+        if not path.isprintable():
+            raise Refused("bad_request", "deploy: that path leads to a folder without a plain name")
         refusals.require_folder(path)
+        refusals.require_proxy(plan, self._engine.state(proxies.proxy, proxies.KEY))
         if self.state.active is None:
             plans.require_members(plan)
         id = request.release or plans.choose_id(self.state, plan, path, revision)

@@ -24,7 +24,7 @@ def prepare_up(
     """Stores the specs. The function gives what `up` makes of the config's processes.
 
     With `names`, it starts only those and what they come after. `for_deploy` is for the `up` of a
-    deploy that found no supervisor: it starts nothing that has not run here before.
+    deploy that found no supervisor or no release: it starts nothing that has not run here before.
     """
     choosing.require_known(plan, names)
     realm, now, folder = identity.realm(), time.time(), plan.releases.folder
@@ -50,6 +50,8 @@ def prepare_up(
                 states, {it: replace(stored[it], chosen=True) for it in named if it in stored}
             )
             return [*sends, *(Send(release, KEY, command) for command in commands)]
+        if for_deploy and state.active is None:  # Services run already, and a deploy changes none.
+            return [Send(release, KEY, command) for command in commands]
         if renewal and _takes_config_folder(plan, state, states, now):
             commands.append(renewal)
         renewed = renewal in commands
@@ -116,6 +118,7 @@ async def reach(engine: Engine, request: ProcessRequest) -> None:
         await engine.wait(release, KEY, lambda now: now != state)
     if why := refusals.why_out_of_reach(request, state, engine.states(process)):
         raise Refused("not_running", f"{request.name[:200]} {why}")
+    refusals.require_declared(request, state, engine.states(process))
 
 
 def keys_of_up(engine: Engine) -> list[str]:

@@ -1,11 +1,12 @@
 """What a config comes to in one release's folder."""
 
+import math
 import os
 import re
 
 from durafold import Refused, replace
 from durafold.supervisor.config.plan import Plan, Service
-from durafold.supervisor.process import declaring
+from durafold.supervisor.process import declaring, specs
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.release.vocabulary import INITIAL, Member, Release, Releases, Rules
 
@@ -63,6 +64,38 @@ def changes(plan: Plan, release: Release) -> list[str]:
         if it.name in wanted and declaring.is_stored(wanted[it.name], it.spec, it.policy)
     }
     return sorted({*wanted, *(it.name for it in release.members)} - same)
+
+
+def unapplied(plan: Plan, release: Release, states: family.States) -> dict[str, list[str]]:
+    """The changes, by what each waits for. Env files are read anew at every start."""
+    wanted, replicas = place(plan, release.id, release.path), family.replicas(states)
+    known = {it.name: it for it in release.members}
+    deploy, restart = [], []
+    for name in changes(plan, release):
+        if not (name in wanted and name in known and _differs_in_files(wanted[name], known[name])):
+            deploy.append(name)
+        elif not wanted[name].policy.task:
+            changed_at = max(map(_changed_at, wanted[name].spec.env_files), default=0)
+            runs = (states[key].run for key in replicas.get(family.scoped(name, release.id), ()))
+            if any(run and run.child and run.started_at <= changed_at for run in runs):
+                restart.append(name)
+    return {"awaiting_deploy": deploy, "awaiting_restart": restart}
+
+
+def _differs_in_files(service: Service, member: Member) -> bool:
+    """And in nothing but what its env files hold."""
+    if (stored := specs.load(member.spec)) is None:
+        return False
+    spec = replace(service.spec, env_file_digest=stored.env_file_digest)
+    return declaring.is_stored(replace(service, spec=spec), member.spec, member.policy)
+
+
+def _changed_at(file: str) -> float:
+    """Not its mtime, which `mv` and `rsync` keep. It may be a link that was moved."""
+    try:
+        return max(os.stat(file).st_ctime, os.lstat(file).st_ctime)
+    except OSError:
+        return math.inf
 
 
 def choose_id(state: Releases, plan: Plan, path: str, revision: str | None) -> str:

@@ -4,11 +4,13 @@ import os
 
 from durafold import Refused
 from durafold.supervisor import layout
+from durafold.supervisor.config.plan import Plan
 from durafold.supervisor.control import requests as r
 from durafold.supervisor.output.captured import Captured
 from durafold.supervisor.process import declaring
 from durafold.supervisor.process.rules import family
 from durafold.supervisor.process.rules.family import States
+from durafold.supervisor.proxy.model import Proxy
 from durafold.supervisor.release import rules
 from durafold.supervisor.release.requests import DeployRequest, Request
 from durafold.supervisor.release.status import summary
@@ -22,6 +24,14 @@ _LAST_BYTES = 4000
 def require_folder(path: str) -> None:
     if not os.path.isdir(path):
         raise Refused("no_such_folder", f"there is no folder at {path}")
+
+
+def require_proxy(plan: Plan, proxy: Proxy) -> None:
+    """Or the deploy would succeed with nothing listening."""
+    is_needed = any(it.policy.role == "proxied" for it in plan.services.values())
+    if is_needed and plan.proxy.listen and proxy.current is None:
+        why = "the config's [proxy] is new, so no request would reach the release"
+        raise Refused("cannot_listen", f"{why}: open it with `durafold up -d` first")
 
 
 def require_runnable(target: Release) -> None:
@@ -94,6 +104,19 @@ def why_out_of_reach(request: r.ProcessRequest, state: Releases, states: States)
     if leaving and not isinstance(request, (r.StopRequest, r.SignalRequest)):
         return "is being stopped for good: it can only be signalled"
     return None
+
+
+def require_declared(request: r.ProcessRequest, state: Releases, states: States) -> None:
+    """Before the first release, the usual advice to run `up` would not help."""
+    if not state.awaiting_first or isinstance(request, r.AdoptRequest):
+        return
+    names = {rules.name_of(key) for key, it in states.items() if it.spec or it.run}
+    if not family.is_managed(request.name) and rules.name_of(request.name) not in names:
+        raise Refused(
+            "unknown_process",
+            f"there is no process named {request.name[:200]!r} before the first release: "
+            "`durafold deploy PATH` starts that, and `durafold up -d NAME` a service",
+        )
 
 
 def _is_upcoming(given: str, state: Releases, states: States) -> bool:
