@@ -57,7 +57,14 @@ def _ask(
 @location_options
 @json_option
 def start(later: bool, **given: Any) -> None:
-    """Start processes that are not running. A scheduled task is run now."""
+    """Start processes that are not running. A scheduled task is run now.
+
+    Return when they are ready or, for a task, when it has been executed; `wait` gives its outcome.
+    A backoff is cut short.
+
+    Exit with 1 if one can't be executed, does not get ready, or comes after a process that is not
+    on its way up. The others still start.
+    """
     _ask("start", **(given | {"later": True} if later else given))  # An older owner has no `later`.
 
 
@@ -67,7 +74,12 @@ def start(later: bool, **given: Any) -> None:
 @location_options
 @json_option
 def stop(**given: Any) -> None:
-    """Stop processes and all their descendants. A task's schedule is paused."""
+    """Stop processes and all their descendants. A task's schedule is paused.
+
+    They stop in the reverse of their `after` order, and stay stopped until `start` or `down`.
+    Return when all are gone, even if one outlives SIGKILL, as it can on a dead network file system.
+    Ctrl-C ends the wait, but not the stop.
+    """
     _ask("stop", **given)
 
 
@@ -77,7 +89,11 @@ def stop(**given: Any) -> None:
 @location_options
 @json_option
 def restart(**given: Any) -> None:
-    """Stop processes, then start them again. Replicas take turns."""
+    """Stop processes, then start them again. Replicas take turns.
+
+    They get the config of the last `up`. A scheduled task's runs are stopped, and another begins.
+    To restart all replicas at once, use `stop` and then `start`.
+    """
     _ask("restart", **given)
 
 
@@ -89,7 +105,12 @@ def restart(**given: Any) -> None:
 def scale(
     name: str, count: int, config_file: str | None, data_dir: str | None, as_json: bool
 ) -> None:
-    """Run N replicas of a process. Those that stay are left alone."""
+    """Run N replicas of a process. Those that stay are left alone.
+
+    Those with the highest numbers are stopped first. N holds until the config's `replicas` changes,
+    or until `down`. It works without `replicas` too. It is refused if a fixed port would run into
+    another process's.
+    """
     client = open_client(config_file, data_dir)
     print_processes(client.ask("scale", name=name, replicas=count), as_json)
 
@@ -101,7 +122,10 @@ def scale(
 @location_options
 @json_option
 def signal(which: str, **given: Any) -> None:
-    """Send a signal, such as HUP, to processes but not to their descendants."""
+    """Send a signal, such as HUP, to processes but not to their descendants.
+
+    If one of them is not running, none is signalled. A task's schedule stays on.
+    """
     try:
         which = stop_signal(which)
     except Mistake as mistake:

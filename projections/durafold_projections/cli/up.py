@@ -47,6 +47,17 @@ def up(
     With NAMEs, start only those and what they come after.
 
     Without -d, follow their output and exits. Ctrl-C then stops the supervisor, if this began it.
+
+    SIGTERM and a hangup stop it too, but it then remembers `stop` and `scale`. A second Ctrl-C ends
+    the wait, and the supervisor goes down by itself. If this is killed, the supervisor runs on. To
+    watch one without applying the config, use `logs -f`.
+
+    With -d, wait up to 10 s for the processes to be executed, but not for probes or tasks. One that
+    can't start is only a warning.
+
+    A NAME starts even if you had stopped it or it has `autostart = false`. A task that has
+    succeeded is not run again, and a scheduled one only gets its schedule. The others that are not
+    running stay stopped until `start`, a deploy, or an `up` without names.
     """
     checked = load_config(config_file, data_dir)
     if config_file is None and os.path.dirname(file := procfile.chosen(None)):
@@ -89,7 +100,11 @@ def _report(
 @click.command()
 @location_options
 def down(config_file: str | None, data_dir: str | None) -> None:
-    """Stop every process, then the supervisor."""
+    """Stop every process, then the supervisor.
+
+    Return when all are gone, even if the owner and the guardian were dead. If the supervisor was
+    up, what `stop` and `scale` set is forgotten.
+    """
     client = open_client(config_file, data_dir)
     with hold_ups.told(client):
         was_up = Switch(client).down()

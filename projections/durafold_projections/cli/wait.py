@@ -44,7 +44,14 @@ def wait(
     data_dir: str | None,
     as_json: bool,
 ) -> None:
-    """Wait until processes are ready, or have exited. Without a NAME: all that are not stopped."""
+    """Wait until processes are ready, or have exited. Without a NAME: all that are not stopped.
+
+    Scheduled tasks count only if they are named: this then waits until no run is going on, and
+    fails unless the last one succeeded.
+
+    Fail once a process is stopped, exited or failed without having succeeded, or is waiting for
+    such a one. With `--for exit`, return when the present generation has ended, however it did.
+    """
     if every and names:
         raise UsageError("give the NAME of each process to wait for, or else --all")
     client = open_client(config_file, data_dir)

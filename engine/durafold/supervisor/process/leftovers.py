@@ -3,6 +3,9 @@
 Those are the jobs that ended `keep_for` ago, the other removed processes that ended a week ago and
 have no output, and any that a pruning has left. What makes them due is in several machines and on
 disk, where no rule of one machine can see it.
+
+Nothing is forgotten while it has a process, a cgroup or a line that a sink has yet to get. The
+owner looks at its start and then about once an hour, and writes nothing if it finds none.
 """
 
 import logging
