@@ -43,7 +43,15 @@ def adopt(
     data_dir: str | None,
     as_json: bool,
 ) -> None:
-    """Supervise a live process as the config's NAME, without restarting it."""
+    """Supervise a live process as the config's NAME, without restarting it.
+
+    It is probed, stopped and restarted like any other, and its successor runs the config's command.
+    The supervisor is started if need be, but no other process.
+
+    Its output files are captured from their start. Output to a pipe or a terminal is not, and
+    neither is that of its hooks. A pid file that is older than the process is refused, and so is a
+    process with strict containment.
+    """
     if pid is None and pid_file is not None:
         pid = foreign.read_pid_file(pid_file)
     elif pid is None or pid_file is not None:

@@ -2,6 +2,9 @@
 
 The guardian spawns them as it does any child, under an id made from their generation's. So a kill
 of the owner neither repeats a hook nor leaves one behind.
+
+While an env file is broken, they get the variables that the child was started with. They can't run
+then if the child has cleared those, or written a process title over them.
 """
 
 import contextlib

@@ -1,4 +1,15 @@
-"""One check of a server. Each returns None if it passed, and else why not, in words for the log."""
+"""One check of a server. Each returns None if it passed, and else why not, in words for the log.
+
+An HTTP check uses no proxy. It sends the config's headers as they are written, and over HTTPS their
+`Host` is also the name in the handshake.
+
+Checks are not events, so a new owner counts `ready.timeout` and `live.failures` from zero. A check
+that could not be made, as on a full disk, or whose result was lost with the guardian, is not a
+failure of `live`.
+
+The default probe of a proxied process takes any answer in the active release, even a 500, since the
+other pages may work.
+"""
 
 import functools
 import os

@@ -2,6 +2,10 @@
 
 A reaction that waits is called again whenever anything that it read changes. So each reads only
 the few states that hold it up, and hundreds of them can wait at once.
+
+No two processes of a supervisor have the same port. Each gets its last one again if that is free,
+and otherwise, from a range, the lowest free one. At a spawn, only a stranger's listener that
+127.0.0.1 or ::1 would reach is in the way.
 """
 
 import itertools

@@ -8,6 +8,14 @@ Invariants:
 - A replica is told to restart in the commit that records its turn, so it has exactly one.
 - After a failure, no other replica is touched.
 - Until it has ended, an effect is pending that will move it on.
+
+Replicas that are stopped or not ready go first, together. A restart waits for what the process
+comes after, and ends if that is not on its way up. If the same command restarts that too, it goes
+first, and its failure keeps this one from beginning.
+
+It fails if a replica does not come up, or if one of the last 8 fails afterwards. `stop`, `down` and
+a deploy end it, but a `stop` of a replica that is still waiting only takes away its turn. Another
+`Begin` gives every replica a new turn after the present one.
 """
 
 from typing import Literal
