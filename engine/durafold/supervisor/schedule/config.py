@@ -1,4 +1,10 @@
-"""The keys `schedule` and `autostart` of a process."""
+"""The keys `schedule` and `autostart` of a process.
+
+A process with `autostart = false` that was started follows its `restart` rule, and unless it is a
+task, `up` restarts it for a changed config. At a deploy or a rollback it stays stopped if it was,
+and otherwise starts in the new release and has to get ready. But a companion task that is running
+finishes in the old release, and does not start in the new one.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,10 @@
-"""Begins a scheduled task's runs, sees them end, and follows the config that is in force."""
+"""Begins a scheduled task's runs, sees them end, and follows the config that is in force.
+
+Neither `up` nor a deploy begins a run. A run waits for what its task comes after, and its retries
+count as the same run. One that is under way at a deploy keeps the old release `stopping`, with that
+release's own services and what the task comes after. One that was still waiting moves to the new
+release. A process whose `schedule` is removed becomes an ordinary one, which `up` starts.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
