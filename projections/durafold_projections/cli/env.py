@@ -16,7 +16,10 @@ from durafold_projections.terminal import plain
 @location_options
 @json_option
 def env(name: str, config_file: str | None, data_dir: str | None, as_json: bool) -> None:
-    """List the variables of a process's config that an env file overrides. No value is shown."""
+    """List the variables of a process's config that an env file overrides. No value is shown.
+
+    It reads the files as they are now, and needs no running supervisor.
+    """
     spec = service_named(load_config(config_file, data_dir), name).spec
     found = environment.build(os.environ, *launch.tables(spec), environment.Owned())
     written = {**spec.shared_env, **spec.env}

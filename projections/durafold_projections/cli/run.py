@@ -46,6 +46,14 @@ def run(name: str, command: tuple[str, ...], config_file: str | None, data_dir: 
 
     The exit status is the command's, or 128 + N after signal N. It is 127 if the command was not
     found, 126 if it can't be executed, and 125 if durafold could not get that far.
+
+    NAME is the first replica in the active release; `web#2` and `web:v41` name others. It need not
+    be running, and what it comes after is not started. The command is executed directly, from the
+    process's PATH. Of this shell's variables it gets only those of the terminal, such as TERM.
+
+    When it ends, all that it started gets SIGTERM, and SIGKILL 2 s later. It runs on through a
+    deploy, and when the supervisor stops. Signals are passed on, so one that is sent to the whole
+    job, as by `kill %1`, arrives twice.
     """
     try:
         require_linux()

@@ -1,6 +1,9 @@
 """A one-off in the log: a lease on its tree of processes and on its release's folder.
 
 Each has a scope of its own, so that one that won't die holds up no other.
+
+The scope is `run@NAME+PID`. It has the caller's pid and uid, the release and the exit status, but
+never the command, the variables or the output.
 """
 
 from collections.abc import Callable, Iterable

@@ -5,6 +5,18 @@ the config; the process's table; and the variables that durafold owns, which not
 supply. In each of the config's two tables, the env files come after `env`.
 
 No message quotes a line of an env file: it may hold a secret.
+
+The layers are put together anew for each start, hook, probe and one-off. A table withholds only
+from the layers before it, and a reference in an env file does not see what is withheld. The proxy
+and Litestream get nothing from these tables, and an alert's command gets all but the limits.
+
+A broken env file affects only the processes that use it. `up` warns, and leaves a running one as it
+is, whatever else has changed. `restart` and `deploy` are refused, and so is a rollback if a
+singleton uses the file. Any other start fails and follows the restart rule, so a service starts by
+itself once the file is mended. A Procfile is refused, since all its processes share `.env`.
+
+`DURAFOLD_INSTANCE_KEY` is not owned. An env file's value wins unless it is empty, and is reported
+as shadowed even if `env` does not set it.
 """
 
 import fnmatch

@@ -1,5 +1,10 @@
 """The keys that say what a process is started with: `env`, `env_file`, `withhold`, `umask` and
-`limits`. Each may be at the top of the config, for all, and in the table of one process."""
+`limits`. Each may be at the top of the config, for all, and in the table of one process.
+
+A process never starts with another umask or other limits than these. Its start fails instead, as it
+does if the guardian is too old to know them. Inherited limits are not so strict: a guardian that is
+restarted by an owner with a lower hard limit has that one, and so have its children.
+"""
 
 import hashlib
 import json
