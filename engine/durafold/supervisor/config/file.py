@@ -3,6 +3,10 @@
 The data folder is a supervisor's identity. If the config is reached through a link, such as
 `current`, a data folder inside its target would be lost when the link moves, and deleted with that
 release. So it is kept beside the link. One that is inside a release all the same is reported.
+
+The search upwards is not made for a verb that writes to a program's own log, which often lies below
+a supervisor's config, nor from inside another data folder. Under `sudo`, the caller's configs are
+still trusted.
 """
 
 import contextlib

@@ -7,6 +7,8 @@ editor or a build keeps to its own time. Only a file that moves with the start e
 process's own, and even then a change that comes much later than its usual one counts.
 
 What has been learnt is no more than a cache: a new owner finds it out again.
+
+A process that writes a new name at each start, or at irregular times, is not found out.
 """
 
 from typing import NamedTuple

@@ -3,6 +3,10 @@
 watchfiles says when to look, and the difference between two surveys says what has changed. So a
 temporary file that has come and gone is no change, however it was named. It is given each folder
 by itself, since its own recursion would spend the kernel's watches on .git and node_modules.
+
+A file counts when it is written, replaced, made, removed or given another mode, and links are
+followed. A change that came while there was no owner is found by its time. So a file that was only
+removed, or moved with its folder, in that time or in the first moment of a start is missed.
 """
 
 import contextlib
