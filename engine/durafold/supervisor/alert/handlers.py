@@ -1,4 +1,12 @@
-"""Delivers a message. No failure that leaves here has an address, a header or any output in it."""
+"""Delivers a message. No failure that leaves here has an address, a header or any output in it.
+
+After a 400, 413 or 422, the message is offered again without `why`'s text. It goes without that too
+if `why` fails or takes over 20 s. A webhook's variables are filled in at each attempt, so after a
+change of address the rest goes to the new one.
+
+`up` and `retry` try at once. `down` gives the last messages up to 5 s, unless the receiver has
+already failed, and leaves the rest for the next `up`.
+"""
 
 import contextlib
 import os

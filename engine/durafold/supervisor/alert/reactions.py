@@ -2,6 +2,12 @@
 
 Each name is in trouble, or well, or neither. One that is neither, such as a process that is
 starting or a supervisor that is down, begins no incident and ends none.
+
+A process counts by its name, with all its replicas and across releases. It has recovered once all
+replicas have been ready for `backoff.reset_after` or, after crashes that were far apart, for as
+long as those took. A task that is restarted must first keep failing, as in a crash loop. Stopping
+or removing a process ends its incident. Trouble that is there when an alert is added is told at
+once.
 """
 
 import functools
