@@ -249,9 +249,9 @@ def type_it_no_faster_than_a_person(reader, block):
     for command, output in commands(block):
         if command.startswith(("curl -s http", "grep", "durafold logs", "durafold why")):
             first_line = " | sed -n 1p" if command.startswith("durafold why") else ""
-            reader.run_until(f"sleep 0.5; {command}{first_line} || true", output)
+            reader.run_until(f"sleep 1.5; {command}{first_line} || true", output)
         else:
-            reader.run(command, output or None)
+            reader.run(command, output or None, status=int(command.endswith("deploy v3")))
 
 
 @before("jobs.md")

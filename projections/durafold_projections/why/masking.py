@@ -1,4 +1,13 @@
-"""Takes the values of its variables out of a process's output, before that leaves the machine."""
+"""Takes the values of its variables out of a process's output, before that leaves the machine.
+
+The value of a variable that it inherited, or that is in its `env`, its env files or a `.env` in its
+folder, becomes `${NAME}`. So do a line, a long word or a password from such a value, these escaped
+or in Base64, and any 8 characters of a key. A value under 6 characters counts only if its name has
+KEY, PASS or the like.
+
+`***` replaces a password in a URL, what follows `password=` and the like, a cookie, a bearer token,
+a private key, such an argument of its command or hooks, and any alert's address and headers.
+"""
 
 import base64
 import contextlib

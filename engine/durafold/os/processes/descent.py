@@ -8,6 +8,11 @@ bend that rule:
 - A process that may have been passed the signal gets half the time that is left first, since a
   second signal often means "quit now".
 - The reader of a pipeline is due after its writer, which would otherwise die of SIGPIPE.
+
+With no deadline, that half is a minute. Linux does not say which child of a shell is in the
+foreground, so two cases in a bash script with a trap are misread. A foreground command that looks
+like one under `&` gets only SIGKILL, and a background one that undoes all signs of `&`, or whose
+script itself runs under `&`, gets the signal twice if the trap passes it on.
 """
 
 import contextlib
