@@ -486,6 +486,8 @@ def test_a_changed_env_file_waits_for_a_restart_and_not_for_a_deploy(project, si
     file.write_text("A=2")
     project.configure(f'env_file = ".env"\n{PROXY}', web=web, worker=worker | {"env": {"B": "1"}})
     assert awaited() == (["worker"], ["web"])
+    said = project.run("up", "-d").stdout
+    assert "the config of worker has changed" in said and "`durafold restart web`" in said
     project.client.ask("restart", name="web#0")
     assert awaited() == (["worker"], ["web"])
     project.client.ask("restart", name="web#1")

@@ -74,8 +74,7 @@ class Operations:
                 return await self._status()
             case r.UpRequest():
                 await self._up(request, cause)
-                awaiting = releases.awaiting_deploy(engine, request.plan)
-                return await self._status() | {"awaiting_deploy": awaiting}
+                return await self._status() | releases.unapplied(engine, request.plan)
             case r.DownRequest():
                 await self._down(request, cause)
                 return {}

@@ -127,9 +127,11 @@ def keys_of_up(engine: Engine) -> list[str]:
     return [key for key in keys if family.release_of(key) in ours and not family.is_managed(key)]
 
 
-def awaiting_deploy(engine: Engine, plan: Plan) -> list[str]:
+def unapplied(engine: Engine, plan: Plan) -> dict[str, list[str]]:
     state = engine.state(release, KEY)
-    return plans.changes(plan, state[state.active]) if state.active else []
+    if state.active is None:
+        return {"awaiting_deploy": [], "awaiting_restart": []}
+    return plans.unapplied(plan, state[state.active], engine.states(process))
 
 
 def scale(reader: Reader, name: str, count: int, realm: str) -> tuple[str, list[Send]]:
