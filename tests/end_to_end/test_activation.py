@@ -68,6 +68,20 @@ def test_the_old_is_quieted_and_the_new_activated_before_traffic_moves_through_k
     held.result(PATIENCE)
 
 
+@pytest.mark.thorough
+def test_a_restart_fails_with_the_activation_and_spares_the_other_replicas(project, site):
+    project.apply(one=leader(site, "one"), many=leader(site, "many", replicas=2))
+    site.deploy("v1")
+    assert project.client.ask("restart", name="one")["activation"] == "active"
+    rows = project.client.ask("restart", name="many")["processes"]
+    assert [it["activation"] for it in rows] == ["active", "active"]
+
+    site.folder("v1", "one.activate.fails", "many.activate.fails")
+    assert "was not activated: exit code 1" in str(project.refusal("restart", name="one"))
+    assert "failed its activate hook" in str(project.refusal("restart", name="many"))
+    assert site.row("many:v1#1", activation="active")["pid"] == rows[1]["pid"]
+
+
 def test_a_hook_that_fails_or_times_out_leaves_the_old_services_active(project, site):
     processes = {"web": WEB, "one": leader(site, "one"), "two": leader(site, "two")}
     project.configure(PROXY, **processes)

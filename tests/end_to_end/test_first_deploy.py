@@ -24,6 +24,8 @@ def test_nothing_runs_before_the_first_release_however_its_deploy_ends(project, 
     assert "nothing runs before the first release" in project.run("up", "-d").stdout
     assert site.rows() == {} and site.status()["awaiting_first_release"]
     assert "`durafold deploy PATH`" in str(project.refusal("start", name="web"))
+    project.run("down")
+    assert "before the first release" in project.run("run", "web", "--", "pwd", status=125).stderr
 
     with project.begin("deploy", str(site.folder("v2", "worker.slow"))) as command:
         site.await_line("start worker v2")

@@ -16,7 +16,7 @@ from durafold.supervisor.process.rules import family, scaling
 from durafold.supervisor.process.rules.family import States
 from durafold.supervisor.process.specs import Spec
 from durafold.supervisor.process.state import Policy, Process
-from durafold.supervisor.release import plans
+from durafold.supervisor.release import plans, refusals
 from durafold.supervisor.release.model import KEY, release
 from durafold.supervisor.release.vocabulary import INITIAL, Member, Release, Releases
 
@@ -42,6 +42,7 @@ def choose(
         for member in meant.members:
             if (scoped := family.scoped(member.name, meant.id)) not in declared:
                 states |= _as_if_declared(scoped, member.spec, member.policy)
+    refusals.require_declared(name, releases, states)
     key = roster.resolve(states, name, releases.active)[0]
     digest = states[key].spec
     if not digest or (spec := load(digest)) is None:
@@ -66,7 +67,7 @@ def choose_while_down(name: str, config: Config) -> Choice:
     with contextlib.suppress(LogMissing):
         releases = read(config.data_dir, [release]).state(release, KEY)
     wanted = plans.services(plan)
-    if releases.active in (None, INITIAL):
+    if releases.active in (None, INITIAL) and not releases.awaiting_first:
         placed = plans.place(plan, INITIAL, plan.releases.folder)
         members = tuple(Member(member, member, it.policy) for member, it in placed.items())
         initial = Release(INITIAL, plan.releases.folder, None, members, "active", "", 0.0)

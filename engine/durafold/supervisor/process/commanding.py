@@ -23,7 +23,7 @@ from durafold.supervisor.process import vocabulary as v
 from durafold.supervisor.process.choosing import Choice
 from durafold.supervisor.process.model import phase, process
 from durafold.supervisor.process.operations import require_closed, started, until
-from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.rules import activation, family
 from durafold.supervisor.release import operations as releases
 from durafold.supervisor.release.model import KEY as RELEASES
 from durafold.supervisor.release.model import release
@@ -240,6 +240,22 @@ async def _ready(engine: Engine, key: str, asked: v.Process) -> None:
         raise Refused("start_failed", f"{key} was told to stop while it was starting")
     if state.policy.ready and state.run is None and not state.start_owed:
         raise Refused("not_ready", f"{key} did not get ready: {_why_not_ready(state)}")
+    if state.run and activation.is_owed(state):
+        await _activated(engine, key, state.generation)
+
+
+async def _activated(engine: Engine, key: str, generation: int) -> None:
+    def is_over(now: v.Process) -> bool:
+        return (
+            now.generation != generation or phase(now) != "running" or not activation.is_owed(now)
+        )
+
+    state = await engine.wait(process, key, is_over)
+    if state.wanted != "up":
+        raise Refused("start_failed", f"{key} was told to stop while it was starting")
+    is_replaced = state.generation != generation or state.start_owed
+    if activation.is_owed(state) and (state.automatic or not is_replaced):
+        raise Refused("not_ready", f"{key} was not activated: {_why_not_ready(state)}")
 
 
 async def _others_have_changed(engine: Engine, seq: int) -> None:

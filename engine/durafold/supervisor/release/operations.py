@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from durafold import Engine, Reader, Refused, Send, replace
 from durafold.os.processes import identity
 from durafold.supervisor.config.plan import Plan
-from durafold.supervisor.control.requests import ProcessRequest
+from durafold.supervisor.control.requests import AdoptRequest, ProcessRequest
 from durafold.supervisor.process import declaring, roster
 from durafold.supervisor.process.model import phase, process
 from durafold.supervisor.process.rules import family, scaling
@@ -118,7 +118,8 @@ async def reach(engine: Engine, request: ProcessRequest) -> None:
         await engine.wait(release, KEY, lambda now: now != state)
     if why := refusals.why_out_of_reach(request, state, engine.states(process)):
         raise Refused("not_running", f"{request.name[:200]} {why}")
-    refusals.require_declared(request, state, engine.states(process))
+    if not isinstance(request, AdoptRequest):
+        refusals.require_declared(request.name, state, engine.states(process))
 
 
 def keys_of_up(engine: Engine) -> list[str]:

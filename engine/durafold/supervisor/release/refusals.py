@@ -106,15 +106,15 @@ def why_out_of_reach(request: r.ProcessRequest, state: Releases, states: States)
     return None
 
 
-def require_declared(request: r.ProcessRequest, state: Releases, states: States) -> None:
+def require_declared(name: str, state: Releases, states: States) -> None:
     """Before the first release, the usual advice to run `up` would not help."""
-    if not state.awaiting_first or isinstance(request, r.AdoptRequest):
+    if not state.awaiting_first:
         return
     names = {rules.name_of(key) for key, it in states.items() if it.spec or it.run}
-    if not family.is_managed(request.name) and rules.name_of(request.name) not in names:
+    if not family.is_managed(name) and rules.name_of(name) not in names:
         raise Refused(
             "unknown_process",
-            f"there is no process named {request.name[:200]!r} before the first release: "
+            f"there is no process named {name[:200]!r} before the first release: "
             "`durafold deploy PATH` starts that, and `durafold up -d NAME` a service",
         )
 

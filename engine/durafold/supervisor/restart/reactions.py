@@ -8,7 +8,7 @@ from durafold.supervisor.process import problems
 from durafold.supervisor.process import vocabulary as p
 from durafold.supervisor.process.model import process
 from durafold.supervisor.process.reactions import replicas
-from durafold.supervisor.process.rules import family
+from durafold.supervisor.process.rules import activation, family
 from durafold.supervisor.process.state import Process, is_at_rest, phase
 from durafold.supervisor.release import model as releases
 from durafold.supervisor.restart import model as m
@@ -109,6 +109,8 @@ def _await_turn(state: Roll, reader: Reader, epoch: int) -> list[Send] | None:
                     if not family.is_met(other):
                         return _await_dependency(state, reader, name, other)
         if it.generation < turn.generation or not family.is_met(it, epoch):
+            return None
+        if it.run and activation.is_owed(it):
             return None
     has_probe = all(it.policy.ready for it in states.values())
     return [Send(restart, reader.key, m.NoteReady(state.step, has_probe))]

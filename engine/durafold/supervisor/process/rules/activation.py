@@ -32,6 +32,11 @@ def may_be_active(state: Process) -> bool:
     return of(state) is not None and (state.to_be_active or of(state) != "inactive")
 
 
+def is_owed(state: Process) -> bool:
+    """Whether it is to be active, and has yet to become so."""
+    return state.to_be_active and of(state) not in (None, "active")
+
+
 def obey(state: Process, command: v.SetActive) -> list[v.ProcessEvent]:
     if state.spec is None or not has_hook(state.policy):
         return []
