@@ -169,6 +169,7 @@ def test_children_get_no_variable_that_python_added(project, locale):
         "PWD": str(project.folder),
         "PYTHONUNBUFFERED": "1",
         "DURAFOLD_CONTROL_SOCKET": str(project.data / "control.sock"),
+        "DURAFOLD_PROCESS": "web",
     }
     assert project.environment("web") == variables | ours
     kill(project.owner)
