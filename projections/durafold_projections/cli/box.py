@@ -167,6 +167,8 @@ def exec_(
     """Run COMMAND in OWNER's box, at most once.
 
     One argument is a line of shell. Several, after --, are a program and its arguments.
+
+    Exit with 0 if the command did, and otherwise with 1; --json has its exit code or signal.
     """
     line = command[0] if len(command) == 1 else shlex.join(command)
     with _open(owner, where) as boxes:

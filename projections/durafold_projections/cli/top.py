@@ -59,6 +59,8 @@ def top(
     """Watch processes, trouble, pending work and what has happened lately.
 
     q quits, s changes the order, and the arrows scroll the processes.
+
+    --once and --json show no CPU use, which needs two samples.
     """
     terminal = sys.stdout.isatty()
     live = terminal and os.getenv("TERM") != "dumb" and not (once or as_json)

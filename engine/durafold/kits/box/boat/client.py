@@ -50,7 +50,8 @@ class Boat:
     A personal account refuses `shared`. A create is always repeated with its first bytes; if those
     state no visibility and Boat has shared the box, it is made private before its id is recorded. A
     teammate's box is never found by its name. Boxes are billed to the account's active wallet, and
-    Boat keeps an idempotency key for 24 hours.
+    Boat keeps an idempotency key for 24 hours. Turning monitoring off for the account stops its
+    command history, process lists and usage samples, for new boxes.
 
     `HTTPS_PROXY` and `SSL_CERT_FILE` are honoured, but loopback is never reached through a proxy.
     `Retry-After` counts for a day at most. Boat's messages are cut to 500 characters, and one that
