@@ -4,7 +4,8 @@ This runs in the guardian. An owner that sent the signal itself could be killed 
 heard of it, and its successor would send a second one.
 
 The guardian can be killed too, between the receipt and the signal. So a fork of it sees to both.
-The fork shares the guardian's lock, so no successor reads the receipt before it has finished.
+The fork shares the guardian's lock, so no successor reads the receipt before it has finished. A
+kill that hits the fork too may drop the signal, and SIGKILL still follows at the stop's deadline.
 """
 
 import contextlib
