@@ -28,7 +28,11 @@ _STRINGS_AND_SCALARS = re.compile(rb'"(?>(?:[^"\\]++|\\.)*)"|[^\[\]{}"]++')
 
 @dataclass(frozen=True)
 class Upcaster:
-    """`convert` turns the stored fields of `type` at `from_version` into those of the next."""
+    """`convert` turns the stored fields of `type` at `from_version` into those of the next.
+
+    A value that it moves keeps its zone or its class. One that it works out anew has only what it
+    is given, so return a zoned `datetime` rather than text.
+    """
 
     type: type[Event] | type[State]
     from_version: int

@@ -167,6 +167,9 @@ class Tell(Effect, name="durafold.Tell"):
     `machine` is a machine or its name. `then` goes to the instance that owes this, in the same
     commit, and must take it out of `pending`. If the target refuses, `refused(error)` gives the
     command to send in place of `then`; without that, the effect is parked.
+
+    If the reply would leave it pending, nothing is sent and it is parked. If a `decide` raises or
+    the reply is refused, nothing is sent and it is tried again with the default `Retry`.
     """
 
     machine: str
@@ -240,7 +243,11 @@ class Context:
 
 
 class Attempt:
-    """One run of a handler."""
+    """One run of a handler.
+
+    An effect that leaves `pending` and comes back gets a new key, and starts only once its earlier
+    run has ended.
+    """
 
     __slots__ = ("cancelled", "idempotency_key", "key", "machine", "number", "uncertain")
 

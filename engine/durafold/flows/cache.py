@@ -3,6 +3,9 @@
 A runner is used only for a history that begins with its own. That is checked by content, so it
 holds whatever has happened meanwhile: a commit that failed, another process's commit, another
 engine with the same key, or the explorer trying another branch.
+
+About 32 MiB is kept for runs with a step in flight or a long history, and 1 MiB for other
+unfinished ones. The estimate leaves out their local variables.
 """
 
 import atexit

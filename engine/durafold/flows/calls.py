@@ -190,6 +190,8 @@ class Run:
         While cleaning up or shielded, every branch runs to its end all the same.
 
         The first failure is raised. If it is a `StepFailed`, the rest are in its `others`.
+
+        Each result costs time for each wait that the run has open.
         """
         branches = list(branches)
         if type(limit) is not int or not 1 <= limit <= MOST_AT_ONCE:

@@ -2,6 +2,8 @@
 
 Two situations that differ only in which fresh ids they use, or in when they began, behave alike.
 The form is used only to tell that a situation was met before: the machines see real values.
+
+An id is recognised only where it appears whole.
 """
 
 import dataclasses

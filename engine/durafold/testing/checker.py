@@ -14,6 +14,9 @@ After every step:
 Some engines have room for only two instances, so that they evict and page. A queue of effects is
 cut only if several keys share a shard, as `a`, `j` and `s` do. Of damage to the table, that which
 leaves a page valid and changes no row, such as a flipped bit in an index, is not played.
+
+The clock runs for 100 years. A history that is left with a later timer ends without having to
+settle.
 """
 
 import importlib.util

@@ -1,4 +1,9 @@
-"""The table of instances of a log in PostgreSQL, in the log's own schema."""
+"""The table of instances of a log in PostgreSQL, in the log's own schema.
+
+A table that was dropped comes back when an engine of the schema's owner next opens. Of single rows
+that were deleted, engines notice an effect's or an instance's, `verify` also a state's, and nothing
+a command id's.
+"""
 
 import itertools
 import os

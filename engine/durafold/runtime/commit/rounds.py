@@ -9,6 +9,8 @@ so the count holds across processes and restarts:
     a fan-out, or a hub        stays low  may grow
     fed from outside           starts over with each newer origin
     a cycle                    grows      grow
+
+`retry` starts a parked cycle's count over.
 """
 
 from collections.abc import Iterable

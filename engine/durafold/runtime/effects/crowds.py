@@ -3,6 +3,9 @@
 An instance is followed here while this process runs its effects, and all that happens to it is that
 this process's commands open, close and fail them. Anything else, such as another process's commit
 or a change of code, has the whole instance compared again.
+
+So does a new effect that declares an `identity`, or results for more than 64 such instances in
+turn. Comparing costs some microseconds for each effect.
 """
 
 from collections.abc import Mapping

@@ -10,6 +10,11 @@ place among its handler's `concurrency` depends on who chose that limit:
 
 Lending finishes one tree of work before it begins the next, so it takes the limit times the depth
 in threads, however many parents are queued. A handler that is stuck all the same is reported.
+
+A default limit's places go to any effect after 0.2 s without a loan, for up to 1,024 threads or
+16,384 tasks. An attempt whose wait ends goes on at once, beside its borrower. So if a limit guards
+something that a parent holds while it waits, give the children a handler of their own. Polling with
+`get` or `state` does not count as waiting.
 """
 
 import logging

@@ -10,6 +10,9 @@ Once 100 different effects have failed, their retries take turns:
 
 A turn that succeeds earns ten more, and the outage is over when 100 have piled up. Waiting for a
 turn is no attempt, and writes nothing. Each process judges by its own attempts.
+
+The allowance is 1,000 for each handler. It grows back by one in 5 s, and by two for each retry that
+succeeds. Timers and reactions take no turns.
 """
 
 import math

@@ -126,6 +126,8 @@ class Engine(Front):
         key and value. A page costs the same at any size for up to 16 values of one field and a
         range of the order's field. Any other query sorts the matches of its narrowest condition if
         there are under 2,000, and otherwise filters instances in order until the page is full.
+
+        After a change of code, it raises `StorageError` while the table can't be written.
         """
         find = self._finding(machine, where, order_by, limit, after, count)
         await trio.lowlevel.checkpoint()
@@ -169,7 +171,10 @@ class Engine(Front):
     def subscribe(
         self, after: int = 0, *, machine: AnyMachine | None = None, key: str | None = None
     ) -> AsyncIterator[Record]:
-        """The durable events whose `seq` is above `after`, then new ones, until closing."""
+        """The durable events whose `seq` is above `after`, then new ones, until closing.
+
+        On PostgreSQL, `HistoryCompacted` is raised at the first record and not at this call.
+        """
         return _Subscription(self._feed(after, machine, key))
 
     async def retry(

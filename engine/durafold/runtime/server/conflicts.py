@@ -7,6 +7,8 @@ a conflict           the instances are brought up to date, and the same requests
 a second conflict    the requests that need those instances go into a batch of their own, and
                      the others go on without them
 a conflict there     that batch gets a place in line, and is tried until it has its turn
+
+A place in line lasts about three times as long as its last try took, and at most a lease.
 """
 
 import time
