@@ -11,6 +11,7 @@ from durafold import Refused, jobs
 from durafold.blocking import open_engine
 from durafold.supervisor.job import actions
 from durafold.supervisor.job import job as vocabulary
+from durafold.supervisor.job.config import JobsConfig
 from durafold.supervisor.job.scopes import Scopes
 from tests.fuzz.target import JSON_WORDS, target
 
@@ -110,7 +111,7 @@ def action_file():
     def check(data):
         Path("root/s/w/run.json").write_bytes(data)
         try:
-            spec = actions.load(scopes, scope, scopes.place(scope, "run.json"))
+            spec = actions.load(JobsConfig(), scopes, scope, scopes.place(scope, "run.json")).spec
         except Refused as refusal:
             assert refusal.code and scopes.root not in str(refusal)
             return
