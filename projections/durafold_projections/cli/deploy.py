@@ -63,6 +63,13 @@ def deploy(
     """Run the config's release processes in PATH, and switch to them once they are ready.
 
     It starts the supervisor, if that is not running.
+
+    Without --id, a release on record with the same folder, revision and config is used again. The
+    id of an earlier release makes it active again, with the present config; the id of one that has
+    served is refused with another folder or revision.
+
+    A deploy starts the services that are new in the config. It changes none that is running, and
+    leaves a stopped one stopped.
     """
     from durafold.supervisor.control.client import Client
 
@@ -105,7 +112,11 @@ def _prepare_supervisor(client: "Client", plan: "Plan") -> None:
 def rollback(
     release: str | None, config_file: str | None, data_dir: str | None, as_json: bool
 ) -> None:
-    """Go back to the release that was active before, or to the one with this ID."""
+    """Go back to the release that was active before, or to the one with this ID.
+
+    It gets the config that it was deployed with. After a crash loop was rolled back, give the ID:
+    the release before is then the one that crashed.
+    """
     _carry_out(open_client(config_file, data_dir), "rollback", {"release": release}, as_json)
 
 

@@ -1,4 +1,8 @@
-"""Tells a crash loop in a fresh release, and whether the release before was in one. All pure."""
+"""Tells a crash loop in a fresh release, and whether the release before was in one. All pure.
+
+A crash is an exit that nobody asked for, a failed spawn, or a stop for a failed probe or `activate`
+hook. If the rollback fails, the new release stays active and its processes are restarted as usual.
+"""
 
 import math
 

@@ -1,4 +1,9 @@
-"""Carries out `deploy` and `rollback`. The machine takes the steps, and this tells the client."""
+"""Carries out `deploy` and `rollback`. The machine takes the steps, and this tells the client.
+
+On a new host the services start as the first deploy's first step. If it fails they are stopped
+again, so that the next try has their present config; those that were adopted, or that `up` had
+started, are left alone. A request that is refused before it begins has not used up its id.
+"""
 
 import contextlib
 import math

@@ -2,6 +2,14 @@
 
 A service is told to be active only in a commit which has read that no service of another release
 is active, may be, or is to become so. process/rules/activation.py has what it then does.
+
+A failed activation may have had its effect, so that process is stopped before the old services are
+activated again. A failed quiet hook fails a deploy, while a rollback restarts that service and goes
+on. In the deploy that adds the `activate` hook, the old service is quieted first, but a failure of
+its quiet hook is ignored.
+
+`start` and `restart` wait for the activation too. Under `up`, the other processes start as soon as
+the service is ready.
 """
 
 from collections.abc import Iterable

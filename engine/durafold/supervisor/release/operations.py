@@ -1,4 +1,12 @@
-"""The releases' part of `up`, `down` and `scale`."""
+"""The releases' part of `up`, `down` and `scale`.
+
+`up` leaves a release's processes to the next deploy. The exception is `initial`, which it also
+changes after `down`, or while one of its processes has failed or is in a crash loop.
+
+From the switch until the old singleton has stopped, the new one is shown as `starting`, and
+requests about it wait for its turn. A signal is refused, and the old one can be signalled as
+NAME:ID.
+"""
 
 import time
 from collections.abc import Callable, Sequence
