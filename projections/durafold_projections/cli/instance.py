@@ -151,7 +151,7 @@ def remove(
     "--force",
     is_flag=True,
     help="Take it from a supervisor that it has moved to, or that has claimed its replica. "
-    "Only if that one is gone for good.",
+    "Only if that one is gone for good. After a move, it has the data that it left with.",
 )
 @location_options
 @json_option

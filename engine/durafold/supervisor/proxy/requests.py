@@ -1,4 +1,4 @@
-"""The request that turns maintenance mode on and off."""
+"""The request that turns maintenance mode on and off. It does not read the config's page."""
 
 from typing import Annotated, Literal
 
