@@ -49,10 +49,14 @@ class ProcessRequest(_Request):
     id: _Id | None = None
 
 
+NO_NAME = "-"
+"""The `name` of a request that has none. No process can be called that."""
+
+
 class _ForSeveral(ProcessRequest):
     """It has one of `name`, `names` and `all`."""
 
-    name: str = ""
+    name: str = NO_NAME
     names: Annotated[tuple[str, ...], Meta(max_length=MOST_PROCESSES)] = ()
     all: bool = False
 

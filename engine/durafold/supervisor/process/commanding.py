@@ -52,16 +52,17 @@ async def perform(engine: Engine, request: Request, cause: str) -> Status:
     states = engine.states(process)
     keys = [*choice.keys, *choosing.of_tasks(states, choice.scheduled)]
     rows = schedule_status.add_to(status.describe_processes(states, keys), engine.states(schedule))
-    if not request.name:
+    if request.name == r.NO_NAME:
         return {"processes": rows}
     is_one = len(rows) == 1 and rows[0]["name"] == family.plain(request.name)
     return rows[0] if is_one else {"name": request.name, "processes": rows}
 
 
 async def _choose(engine: Engine, request: Request) -> Choice:
-    if bool(request.name) + bool(request.names) + request.all != 1:
+    has_name = request.name != r.NO_NAME
+    if has_name + bool(request.names) + request.all != 1:
         raise Refused("bad_request", "give exactly one of `name`, `names` and `all`")
-    names = [request.name] if request.name else list(dict.fromkeys(request.names))
+    names = [request.name] if has_name else list(dict.fromkeys(request.names))
     for name in names:
         await releases.reach(engine, replace(request, name=name))
         await trio.lowlevel.checkpoint()
