@@ -162,7 +162,9 @@ def test_ctrl_c_ctrl_z_and_the_window_size_work_under_a_shell(host):
 
 
 def test_ctrl_c_ends_the_script_around_it_as_it_would_without_durafold(host):
-    one_off = [*COMMAND, "run", "web", "--", "sh", "-c", "echo begun; exec sleep 600"]
+    # Not a shell, which may lose a SIGINT that comes just before its `exec`.
+    code = "from signal import *; signal(SIGINT, SIG_DFL); print('begun', flush=True); pause()"
+    one_off = [*COMMAND, "run", "web", "--", sys.executable, "-c", code]
     with Terminal(["bash", "-c", '"$@"; echo went on', "-", *one_off], cwd=host.folder) as terminal:
         terminal.until(lambda: "begun" in terminal.text)
         terminal.type("\x03")

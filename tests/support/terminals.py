@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import select
+import signal
 import struct
 import subprocess
 import termios
@@ -15,6 +16,7 @@ _SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def _take_terminal():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A run in the background inherits it ignored.
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
