@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 INTERVAL = 5.0
 
+_MOST_LINES = 10
 _FIRST_LOOK = 0.1
 _SLOWEST_LOOK = 1.0
 
@@ -27,11 +28,15 @@ def told(client: "Client", *given: str) -> contextlib.AbstractContextManager[Non
     """Of a stop: that of the processes with those names, or of any."""
 
     def lines(status: dict[str, Any]) -> Iterator[str]:
+        found = []
         for row in status["processes"]:
             names = (row["name"], releases.label(row))
             meant = not given or {*given} & {*names, *(it.partition("#")[0] for it in names)}
             if meant and (line := hold_up(row)):
-                yield f"durafold: {line}"
+                found.append(f"durafold: {line}")
+        yield from found[:_MOST_LINES]
+        if more := len(found[_MOST_LINES:]):
+            yield f"durafold: nor are {more:,} more, which `durafold status` shows"
 
     return _telling(client, lines, itertools.repeat(INTERVAL))
 
