@@ -48,7 +48,8 @@ def doctor(name: str | None, config_file: str | None, data_dir: str | None, as_j
 
     With no supervisor running, it says what `up` would find from this shell. It tests signals from
     its own process, so run it under the supervisor's seccomp profile. A sleeping instance is listed
-    only if NAME is its host.
+    only if NAME is its host. Of the table of instances it checks only the checksums: `verify` does
+    the rest.
     """
     require_linux()
     visit = _Visit(config_file, data_dir)
