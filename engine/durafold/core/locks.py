@@ -21,6 +21,9 @@ class _Guarded:
         self._lock, self.__exit__ = lock, lock.__exit__
         self.acquire, self.release, self.locked = lock.acquire, lock.release, lock.locked
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lock, name)
+
     def __enter__(self) -> None:
         taken: list[bool] = []
         try:
