@@ -52,6 +52,8 @@ def derive():
         if isinstance(thing, type):
             facts[name] = _class(thing, classes)
             facts |= {f"{name}.{member}": fact for member, fact in _members(thing)}
+        elif typing.get_origin(thing) is typing.Union:
+            facts[name] = "value UnionType"
         elif callable(thing):
             facts[name] = _function(thing)
         else:
