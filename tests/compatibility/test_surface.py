@@ -4,6 +4,7 @@ import re
 import typing
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import click
 import pytest
@@ -61,16 +62,18 @@ def test_a_removal_is_caught(part):
         assert part.breaks(recorded, present) == [f"{name} is gone"]
 
 
-def test_a_name_a_verb_a_flag_and_a_key_that_leave_the_code_are_caught(monkeypatch):
+def test_a_name_a_verb_a_flag_and_a_key_that_leave_the_code_are_caught(monkeypatch, request):
     from durafold.supervisor.process import config
     from durafold_projections.cli import main, verify
 
     monkeypatch.setattr(durafold, "__all__", [it for it in durafold.__all__ if it != "replace"])
     monkeypatch.delattr(durafold.Retry, "backoff")
-    monkeypatch.delitem(main.VERBS, "demo")
+    for table, key in (main.VERBS, "demo"), (config.PROCESS, "cwd"):
+        (patch := mock.patch.dict(table)).start()  # Unlike monkeypatch, it restores the order.
+        request.addfinalizer(patch.stop)
+        del table[key]
     kept = [it for it in verify.verify.params if "--json" not in it.opts]
     monkeypatch.setattr(verify.verify, "params", kept)
-    monkeypatch.delitem(config.PROCESS, "cwd")
     parts = (surface.PYTHON, surface.COMMAND, surface.CONFIG)
     assert {how for it in parts for how in it.breaks(it.read(), it.derive())} >= {
         "durafold.replace is gone",
