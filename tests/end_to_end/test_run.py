@@ -23,7 +23,7 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="the kernel lets only roo
 
 TOP = """
 env = { SHARED = "all" }
-env_file = "shared.env"
+env_file = "common.env"
 withhold = ["CLOUD_*"]
 umask = "027"
 releases.keep = 1
@@ -49,7 +49,7 @@ TREE = "(env -i setsid sleep 600 & echo $!); echo $$; exec env -i sleep 600"
 def host(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("run"))
     (project.folder / "app").mkdir()
-    (project.folder / "shared.env").write_text("TOKEN=s3cret-of-the-file")
+    (project.folder / "common.env").write_text("TOKEN=s3cret-of-the-file")
     project.configure(TOP, **PROCESSES)
     try:
         project.run("up", "-d", env={**os.environ, "OF_UP": "1", "CLOUD_KEY": "1", "TERM": "up"})
@@ -105,7 +105,7 @@ def test_it_has_the_folder_umask_and_limits_of_a_stopped_process_and_the_callers
     [
         (["web", "--", "sh", "-c", "kill -KILL $$"], 137, ""),
         (["web", "--", "psql s3cret"], 127, "psql ...: not found on the process's PATH. A line"),
-        (["web", "--", "../shared.env"], 126, "../shared.env: Permission denied"),
+        (["web", "--", "../common.env"], 126, "../common.env: Permission denied"),
         (["web", "--", "A=s3cret", "true"], 127, "To set a variable, put `env` in front"),
         (["wbe", "--", "true"], 125, "Did you mean 'web'?"),
     ],
